@@ -1,0 +1,26 @@
+"""The one place where a module's function meets Ansible."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from .account import Account, service_account
+from .isolate import as_refusal
+
+# Who runs the services. Paths are `str` everywhere: Ansible's `path` would expand `$NAME` in them.
+ACCOUNT_ARGUMENTS = {"user": {"type": "str"}, "become": {"type": "bool", "default": False}}
+
+
+def account_of(module: Any) -> Account:
+    return service_account(module.params["user"], become=module.params["become"])
+
+
+def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
+    """End the module with the result of `work`, or with its refusal under `refusal`."""
+    try:
+        result = work()
+    except Exception as error:
+        refusal = as_refusal(error)
+        module.fail_json(msg=str(refusal), refusal=refusal.to_json())
+    else:
+        module.exit_json(**result)

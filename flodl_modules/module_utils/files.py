@@ -1,0 +1,134 @@
+"""Files that are whole or absent, whenever their writer is interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Iterator
+
+from .findings import Refusal, refuse
+
+BLOCK = 1 << 20
+
+
+def write_atomically(path: Path, data: str | bytes, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(handle, "wb") as stream:
+            stream.write(data.encode() if isinstance(data, str) else data)
+            stream.flush()
+            os.fchmod(handle, mode)
+            os.fsync(handle)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def write_json(path: Path, value: Any, mode: int = 0o644) -> None:
+    write_atomically(path, json.dumps(value, indent=1, sort_keys=True) + "\n", mode)
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None where it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def digest(value: Any) -> str:
+    """A short stable name for a JSON value."""
+    return hashlib.sha256(canonical(value).encode()).hexdigest()[:16]
+
+
+def sha256_file(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with path.open("rb") as stream:
+        for block in iter(lambda: stream.read(BLOCK), b""):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if os.path.exists(candidate))
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `target` only if the block succeeds. The caller holds a lock."""
+    partial = target.with_name(target.name + ".partial")
+    remove(partial)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        remove(target)
+        partial.rename(target)
+    finally:
+        remove(partial)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: float) -> Iterator[None]:
+    """Hold a lock that the kernel frees when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + wait
+    with path.open("a") as stream:
+        while True:
+            try:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise refuse(
+                        "busy",
+                        f"Another process has held {path} for over {wait:.0f} s.",
+                        "Let the other deploy finish, then run this one again.",
+                    ) from None
+                time.sleep(0.1)
+        yield
+
+
+def explain_os_error(error: OSError) -> Refusal:
+    """The refusal for a file operation that failed where no caller expected it to."""
+    place = f" at {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return refuse(
+            "disk-full",
+            f"The disk is full{place}: {error.strerror}.",
+            "Free some space, or point deploy.home or ckpt_dir at a larger disk.",
+        )
+    return refuse("os-error", f"{error.strerror or error}{place}.", "Check that path and its owner.")

@@ -1,0 +1,109 @@
+"""A cluster file after loading: defaults filled in, rules checked, nothing left to interpret."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ...module_utils.address import join_address
+from ...module_utils.findings import Finding
+
+Workload = Literal["flodl", "torch", "pipeline"]
+State = Literal["ready", "dialing", "joined"]
+
+
+@dataclass(frozen=True)
+class Ssh:
+    target: str
+    user: str | None = None
+    port: int | None = None
+    identity_file: Path | None = None
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Node:
+    """One pipeline stage's place and settings."""
+
+    address: str  # a name or an IP, without brackets
+    port: int
+    host: str  # the name of its Host
+    ckpt_dir: str  # a path on that host, as typed
+    devices: tuple[str, ...] = ("cpu",)  # canonical names; the first is the primary
+    precision: str = "bf16"
+    kv_cache: str = "device"
+    rng_seed: int | None = None  # the node's, else the pipeline's
+    max_ram_gb: float | None = None
+    layers: tuple[int, int] | None = None  # half-open
+    role: str = "active"
+    standby_for: str | None = None
+
+    @property
+    def addr(self) -> str:
+        return join_address(self.address, self.port)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    model: str  # a hub name, or the absolute path of a folder on the control node
+    nodes: tuple[Node, ...]  # in pipeline order
+    revision: str | None = None
+    policy: str = "ram_balanced"
+    context: int | None = None  # unset: 4096, or the model's limit where that is lower
+    max_requests: int = 2
+    reserve_ram_gb: float = 0.5
+    # Settings given that have no field above, by dotted key, such as "placement.objective.optimize".
+    others: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str  # its name in the inventory and in reports
+    address: str  # what other hosts dial
+    ssh: Ssh | None = None  # None: this machine
+    become: bool = False
+    user: str | None = None  # who runs the services; None: whoever logs in
+    home: str | None = None  # deploy.home, a path on that host
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Controller:
+    host: str  # the name of its Host
+    address: str  # what nodes dial
+    port: int = 1337
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Where software comes from, and how much of it the control node may keep."""
+
+    wheels: Path | None = None  # deploy.wheels: take wheels from this folder alone
+    index: tuple[str, ...] = ()  # deploy.index: hosts install from these indexes themselves
+    conda_channel: str = "conda-forge"  # deploy.conda_channel: the source of the standalone Python
+    cache_gb: float | None = None  # deploy.cache_gb: most model bytes on the control node's disk
+
+
+@dataclass(frozen=True)
+class Cluster:
+    path: Path  # absolute
+    name: str = "default"
+    workload: Workload | None = None
+    until: State | None = None  # None: the workload's default
+    hosts: tuple[Host, ...] = ()
+    controller: Controller | None = None
+    pipeline: Pipeline | None = None
+    supply: Supply = Supply()
+    ssh_config: Path | None = None
+    home: str | None = None  # deploy.home as it applies to the control node
+    stall_timeout: float = 120.0  # deploy.stall_timeout: seconds that any step may make no progress
+    notices: tuple[Finding, ...] = ()  # warnings and notices; errors are raised
+    merged: Mapping[str, Any] = field(default_factory=dict)  # the merged file, secrets masked
+
+    def host(self, name: str) -> Host | None:
+        return next((host for host in self.hosts if host.name == name), None)
+
+    def nodes_on(self, name: str) -> tuple[Node, ...]:
+        return tuple(node for node in self.pipeline.nodes if node.host == name) if self.pipeline else ()
