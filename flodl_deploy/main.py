@@ -1,0 +1,38 @@
+"""The `fdl-deploy` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from flodl_modules.module_utils.files import explain_os_error
+from flodl_modules.module_utils.findings import Refusal
+
+from .commands.validate import validate
+from .common import note
+
+app = typer.Typer(
+    help="From one cluster file to machines that are probed, prepared and joined.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _root() -> None:
+    pass
+
+
+app.command()(validate)
+
+
+def main() -> None:
+    try:
+        app()
+    except (Refusal, OSError) as error:
+        refusal = error if isinstance(error, Refusal) else explain_os_error(error)
+        note(f"error: {refusal}")
+        sys.exit(refusal.exit_code)

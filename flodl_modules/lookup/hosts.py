@@ -1,0 +1,103 @@
+"""The hosts that a play must cover."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+name: hosts
+short_description: The cluster's hosts, for a play's C(hosts) keyword
+description:
+  - Returns the names of the cluster file's hosts, or of the inventory's where the file names none.
+  - Ends the run when the play would cover no host, when the inventory lacks a host of the file, or when
+    another inventory plugin has claimed the file. Ansible itself exits 0 in each of these cases.
+options:
+  file_required:
+    description: Whether a run without a cluster file is an error.
+    type: bool
+    default: true
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Probe the cluster
+  hosts: "{{ query('flodl.cluster.hosts') }}"
+  roles: [flodl.cluster.probe]
+"""
+
+RETURN = r"""
+_list:
+  description: Host names.
+  type: list
+  elements: str
+"""
+
+from pathlib import Path
+from typing import Any
+
+from ansible import context
+from ansible.inventory.manager import InventoryManager
+from ansible.plugins.lookup import LookupBase
+
+from ..module_utils.findings import Refusal, refuse
+from ..plugin_utils.config import looks_like_cluster_file
+from ..plugin_utils.source_file import GROUP, abort, cluster_at, config_path
+
+
+class LookupModule(LookupBase):
+    def run(self, terms: list[str], variables: Any = None, **options: Any) -> list[str]:
+        self.set_options(direct=options)
+        if context.CLIARGS.get("syntax"):
+            return ["localhost"]
+        try:
+            groups = {
+                str(group): [str(host) for host in hosts] for group, hosts in variables["groups"].items()
+            }
+            _check_sources(variables.get("ansible_inventory_sources") or [], groups)
+            names = self._names(variables, groups)
+            self._check_limit(names, groups)
+        except Refusal as refusal:
+            abort(refusal)
+        return names
+
+    def _names(self, variables: Any, groups: dict[str, list[str]]) -> list[str]:
+        path = config_path(variables, self._templar)
+        if path is None and groups["all"]:  # set in the inventory, which a play's keywords do not see
+            path = config_path(variables["hostvars"][groups["all"][0]], self._templar)
+        if path is None and self.get_option("file_required"):
+            fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
+            raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
+        names = [host.name for host in cluster_at(path).hosts] if path else []
+        absent = [name for name in names if name not in groups["all"] and name != "localhost"]
+        if absent:
+            cause = f"The inventory lacks {', '.join(absent)}, which {path} names."
+            fix = "List each host under the name that the file gives it, or add the file as an inventory too."
+            raise refuse("host-not-in-inventory", cause, fix, permanent=True)
+        if not names and not groups["all"]:
+            fix = "Name hosts in the cluster file, or pass an inventory with -i."
+            raise refuse("no-hosts", "No host matched: the run has none.", fix, permanent=True)
+        return names or groups["all"]
+
+    def _check_limit(self, names: list[str], groups: dict[str, list[str]]) -> None:
+        limit = context.CLIARGS.get("subset")
+        if not limit:
+            return
+        inventory = InventoryManager(self._loader, parse=False)
+        for group, hosts in groups.items():
+            inventory.add_group(group)
+            for host in hosts:
+                inventory.add_host(host, group)
+        inventory.subset(limit)
+        if not inventory.get_hosts(names):
+            cause = f"No host matched: --limit {limit} selects none of {', '.join(names)}."
+            raise refuse("no-hosts", cause, "Give --limit a host or a group of this cluster.", permanent=True)
+
+
+def _check_sources(sources: list[str], groups: dict[str, list[str]]) -> None:
+    for source in map(Path, sources):
+        if GROUP not in groups and source.is_file() and looks_like_cluster_file(source):
+            raise refuse(
+                "plugin-not-enabled",
+                f"Ansible read {source} as an ordinary inventory: the plugin flodl.cluster.fdl is not enabled.",
+                "Run beside the ansible.cfg that `fdl-deploy init` writes, or export "
+                "ANSIBLE_INVENTORY_ENABLED=flodl.cluster.fdl,host_list,script,auto,yaml,ini,toml",
+                permanent=True,
+            )

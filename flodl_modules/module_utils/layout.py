@@ -1,0 +1,108 @@
+"""Where one host keeps one cluster's state.
+
+The host's name is part of the path, so machines that share a home over NFS share nothing here.
+"""
+
+from __future__ import annotations
+
+import fcntl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ContextManager
+from urllib.parse import quote
+
+from .account import Account
+from .files import locked, read_json
+from .findings import refuse
+
+FORMAT = 1
+LOCK_WAIT = 600.0
+
+
+def path_name(text: str) -> str:
+    """Any text as one path component, different texts giving different components."""
+    return quote(text, safe="").replace(".", "%2E") if text.startswith(".") else quote(text, safe="")
+
+
+def read_stored(path: Path) -> dict[str, Any] | None:
+    """A record of ours, or None where it is missing or damaged."""
+    record = read_json(path)
+    if not isinstance(record, dict):
+        return None
+    if record.get("format", FORMAT) > FORMAT:
+        cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
+        raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
+    return record
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @classmethod
+    def of(cls, account: Account, home: str | None, cluster: str, host: str) -> Layout:
+        return cls(account.flodl_home(home) / "clusters" / cluster / "hosts" / path_name(host))
+
+    @property
+    def current(self) -> Path:
+        """A link to the active release."""
+        return self.root / "current"
+
+    @property
+    def incoming(self) -> Path:
+        """Files on their way from the control node, until they are installed."""
+        return self.root / "incoming"
+
+    @property
+    def releases(self) -> Path:
+        return self.root / "releases"
+
+    @property
+    def envs(self) -> Path:
+        return self.root / "envs"
+
+    @property
+    def pythons(self) -> Path:
+        return self.root / "pythons"
+
+    @property
+    def state(self) -> Path:
+        return self.root / "state"
+
+    @property
+    def run(self) -> Path:
+        return self.root / "run"
+
+    def service_file(self, service: str, kind: str) -> Path:
+        """`kind` is lock, status, fault or progress."""
+        return self.run / f"{service}.{kind}"
+
+    def log(self, service: str) -> Path:
+        return self.root / "logs" / f"{service}.log"
+
+    def lock(self) -> ContextManager[None]:
+        return locked(self.root / "lock", LOCK_WAIT)
+
+    def manifest(self) -> dict[str, Any] | None:
+        """What the active release was made from."""
+        return read_stored(self.current / "release.json")
+
+    def running(self) -> dict[str, dict[str, Any]]:
+        """The status of each live agent. An agent holds its lock for life, so no stale pid is trusted."""
+        agents = {}
+        for lock in sorted(self.run.glob("*.lock")):
+            with lock.open() as stream:
+                try:
+                    fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    agents[lock.stem] = read_json(lock.with_suffix(".status")) or {}
+        return agents
+
+
+def own_ports(account: Account, home: str | None, cluster_name: str, host_name: str) -> set[int]:
+    """The ports that this cluster's healthy services hold on this host."""
+    try:
+        agents = Layout.of(account, home, cluster_name, host_name).running()
+    except OSError:
+        return set()
+    return {status["port"] for status in agents.values() if status.get("child")}

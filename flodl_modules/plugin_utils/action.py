@@ -1,0 +1,143 @@
+"""What all our action plugins share: the cluster, module calls, progress and refusals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ansible.errors import AnsibleConnectionFailure, AnsibleError
+from ansible.plugins.action import ActionBase
+from ansible.utils.display import Display
+
+from ..module_utils.files import explain_os_error
+from ..module_utils.findings import Refusal, refuse
+from .config import HOST_VARIABLES, Cluster, Host, with_inventory
+from .progress import PROGRESS_MARK
+from .source_file import cluster_at, config_path
+
+REPLY_LIMIT = 1500
+
+
+class ClusterAction(ActionBase):
+    """Subclasses implement `act`. A refusal fails the task, and is returned under `refusal`."""
+
+    _supports_check_mode = True
+    variables: Mapping[str, Any]
+
+    def act(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def run(self, tmp: None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        super().run(tmp, task_vars)
+        self.variables = task_vars or {}
+        try:
+            return {"changed": False, **self.act()}
+        except Refusal as error:
+            refusal = error
+        except OSError as error:
+            refusal = explain_os_error(error)
+        finally:
+            self._remove_tmp_path(self._connection._shell.tmpdir)
+        return {"failed": True, "msg": str(refusal), "refusal": refusal.to_json()}
+
+    @property
+    def name(self) -> str:
+        """The host that this task acts on."""
+        return str(self._task.delegate_to or self.variables["inventory_hostname"])
+
+    @property
+    def has_file(self) -> bool:
+        return config_path(self.variables, self._templar) is not None
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        """The cluster file with the inventory's `flodl_*` variables laid over it."""
+        path = config_path(self.variables, self._templar)
+        if path is None:
+            fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
+            raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
+        cluster = cluster_at(path)
+        overrides = {}
+        for name in [host.name for host in cluster.hosts] or self.variables["groups"]["all"]:
+            if name in self.variables["hostvars"]:
+                theirs = self.variables["hostvars"][name]
+                overrides[str(name)] = {key: plain(theirs[key]) for key in HOST_VARIABLES if key in theirs}
+        return with_inventory(cluster, overrides)
+
+    @property
+    def host(self) -> Host:
+        host = self.cluster.host(self.name)
+        if host is None:
+            cause = f"{self.name} is not a host of {self.cluster.path}."
+            raise refuse(
+                "not-in-cluster", cause, "Add it to the file, or leave it out of the play.", permanent=True
+            )
+        return host
+
+    def fact(self, host: str, name: str) -> Any:
+        """A host's fact or variable as plain data, or None."""
+        return plain(self.variables["hostvars"][host].get(name))
+
+    def say(self, text: str, *, host: str | None = None) -> None:
+        """Show progress while the task runs."""
+        Display().display(f"{PROGRESS_MARK}{host or self.name}: {text}")
+
+    def call(self, module: str, **arguments: Any) -> dict[str, Any]:
+        """Run one of our modules on the host, for the user who runs its services."""
+        user = self.host.user if self.has_file else None
+        arguments = {"user": user, "become": self._connection.become is not None, **arguments}
+        try:
+            result: dict[str, Any] = self._execute_module(
+                module_name=f"flodl.cluster.{module}",
+                module_args={key: value for key, value in arguments.items() if value is not None},
+                task_vars=self.variables,
+            )
+        except AnsibleError as error:
+            raise self.connection_refusal(error) from None
+        if "refusal" in result:
+            raise Refusal.from_json(result["refusal"])
+        if result.get("failed"):
+            raise _module_refusal(self.name, result)
+        result.pop("invocation", None)
+        return result
+
+    def connection_refusal(self, error: AnsibleError) -> Refusal:
+        said = " ".join(str(error).split())[-REPLY_LIMIT:]
+        if "password" in said and self._connection.become and not isinstance(error, AnsibleConnectionFailure):
+            fix = "Pass -K and give the right sudo password, or set deploy.become: false."
+            return refuse("sudo-failed", f"sudo on {self.name} did not let us in: {said}", fix)
+        fix = "Check that the host is up and that `ssh` logs in to it without a prompt (key and known host)."
+        return refuse("unreachable", f"Cannot reach {self.name}: {said}", fix)
+
+
+def _module_refusal(host: str, result: Mapping[str, Any]) -> Refusal:
+    """Why a module ended without an answer of its own."""
+    output = f"{result.get('module_stdout', '')}\n{result.get('module_stderr', '')}".strip()[-REPLY_LIMIT:]
+    said = f"{result.get('msg', '')} {output}".strip()
+    if "No space left on device" in said or "No usable temporary directory" in said:
+        return refuse(
+            "disk-full", f"{host} has no room for a temporary file.", "Free some space in /tmp.", log=output
+        )
+    if "sudoers" in said or "sudo:" in said or "may not run sudo" in said:
+        fix = "Have an admin grant this user sudo, or set deploy.become: false."
+        return refuse("sudo-failed", f"sudo on {host} did not let us in: {output}", fix)
+    if result.get("rc") == 127 or "requires Python" in said or "SyntaxError" in said:
+        fix = "Install python3 (3.8 or newer) there, or name one with ansible_python_interpreter."
+        return refuse("no-python", f"{host} has no usable python3: {output or said}", fix)
+    return refuse(
+        "module-failed", f"A step failed on {host}: {result.get('msg')}", "See its output.", log=output
+    )
+
+
+def plain(value: Any) -> Any:
+    """Ansible's lazy and tagged values as ordinary JSON data."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, float) else "".join(str(value))

@@ -1,0 +1,71 @@
+"""How Ansible reaches a host of the cluster file."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ansible import constants, context
+
+from ..module_utils.address import is_ours, resolve
+from .config import Cluster, Host
+from .ssh import ssh_options
+
+# Ansible's default adds -C, and compressing weights and wheels only slows them down.
+SHARED_CONNECTIONS = "-o ControlMaster=auto -o ControlPersist=60s"
+
+# Variables under which an inventory may already have said the same thing.
+ALIASES = {
+    "ansible_host": ("ansible_ssh_host",),
+    "ansible_user": ("ansible_ssh_user",),
+    "ansible_port": ("ansible_ssh_port",),
+    "ansible_private_key_file": ("ansible_ssh_private_key_file",),
+    "ansible_pipelining": ("ansible_ssh_pipelining",),
+}
+
+
+def is_local(host: Host) -> bool:
+    return host.ssh is None or (host.ssh_implied and any(map(is_ours, resolve(host.address))))
+
+
+def connection_variables(cluster: Cluster, host: Host) -> dict[str, Any]:
+    """The file's word on this host's connection, less what a command-line flag overrides."""
+    variables: dict[str, Any] = {"ansible_pipelining": True}
+    if host.become:
+        variables["ansible_become"] = True
+    if host.ssh is None or is_local(host):
+        return {**variables, "ansible_connection": "local", "ansible_python_interpreter": sys.executable}
+    configured_args, origin = _ssh_setting("ssh_args")
+    common = [_ssh_setting("ssh_common_args")[0] or "", shlex.join(ssh_options(cluster, host.ssh))]
+    optional = {
+        "ansible_host": host.ssh.target,
+        "ansible_port": host.ssh.port,
+        "ansible_user": None if context.CLIARGS.get("remote_user") else host.ssh.user,
+        "ansible_private_key_file": None
+        if context.CLIARGS.get("private_key_file")
+        else host.ssh.identity_file and str(host.ssh.identity_file),
+        "ansible_python_interpreter": "python3",
+        "ansible_ssh_args": SHARED_CONNECTIONS if origin == "default" else configured_args,
+        "ansible_ssh_common_args": " ".join(filter(None, common)),
+    }
+    return variables | {name: value for name, value in optional.items() if value}
+
+
+def missing_from(variables: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in wanted.items()
+        if not any(spelling in variables for spelling in (name, *ALIASES.get(name, ())))
+    }
+
+
+def _ssh_setting(name: str) -> tuple[Any, str]:
+    from ansible.plugins.loader import connection_loader
+
+    connection_loader.get("ssh", class_only=True)  # registers the plugin's settings
+    value, origin = constants.config.get_config_value_and_origin(
+        name, plugin_type="connection", plugin_name="ssh"
+    )
+    return context.CLIARGS.get(name) or value, origin

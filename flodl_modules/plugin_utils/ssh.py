@@ -1,0 +1,25 @@
+"""OpenSSH arguments for a host of the cluster file."""
+
+from __future__ import annotations
+
+from .config import Cluster, Ssh
+
+# A host that goes silent ends its connection after 20 s instead of blocking for ever.
+KEEPALIVE = ("-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=4")
+
+
+def ssh_options(cluster: Cluster, ssh: Ssh) -> list[str]:
+    """The user's options come first: ssh keeps the first value that it sees."""
+    arguments = ["-F", str(cluster.ssh_config)] if cluster.ssh_config else []
+    for option in ssh.options:
+        arguments += ["-o", option]
+    return [*arguments, *KEEPALIVE]
+
+
+def ssh_arguments(cluster: Cluster, ssh: Ssh) -> list[str]:
+    """All that follows `ssh` and comes before the remote command."""
+    arguments = ssh_options(cluster, ssh)
+    for flag, value in (("-l", ssh.user), ("-p", ssh.port), ("-i", ssh.identity_file)):
+        if value:
+            arguments += [flag, str(value)]
+    return [*arguments, "--", ssh.target]

@@ -1,0 +1,3 @@
+---
+- name: Read the cluster file
+  flodl.cluster.cluster:
