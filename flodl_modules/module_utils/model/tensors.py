@@ -1,0 +1,117 @@
+"""The tensors that a checkpoint must hold, grouped into the units that are dealt out to stages."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Container, Mapping, Sequence
+
+from ..findings import Finding, Refusal
+from .architecture import Architecture
+
+EMBED = "model.embed_tokens.weight"
+NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+_DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
+
+
+def layer_prefix(index: int) -> str:
+    return f"model.layers.{index}."
+
+
+def layer_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    """One layer's tensors, without the layer's prefix."""
+    queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+    shapes: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (arch.hidden,),
+        "post_attention_layernorm.weight": (arch.hidden,),
+    }
+    for name, rows, columns, bias in (
+        ("self_attn.q_proj", queries, arch.hidden, arch.qkv_bias),
+        ("self_attn.k_proj", keys, arch.hidden, arch.qkv_bias),
+        ("self_attn.v_proj", keys, arch.hidden, arch.qkv_bias),
+        ("self_attn.o_proj", arch.hidden, queries, arch.output_bias),
+        ("mlp.gate_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
+        ("mlp.up_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
+        ("mlp.down_proj", arch.hidden, arch.intermediate, arch.mlp_bias),
+    ):
+        shapes[f"{name}.weight"] = (rows, columns)
+        if bias:
+            shapes[f"{name}.bias"] = (rows,)
+    if arch.qk_norm:
+        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (arch.head_dim,)
+    return shapes
+
+
+def units(arch: Architecture) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Unit name -> tensor name -> shape."""
+    shapes = layer_shapes(arch)
+    found: dict[str, dict[str, tuple[int, ...]]] = {"embed": {EMBED: (arch.vocab, arch.hidden)}}
+    for index in range(arch.layers):
+        found[f"layer-{index}"] = {layer_prefix(index) + name: shape for name, shape in shapes.items()}
+    found["norm"] = {NORM: (arch.hidden,)}
+    if not arch.tied:
+        found["head"] = {HEAD: (arch.vocab, arch.hidden)}
+    return found
+
+
+def stage_units(arch: Architecture, start: int, stop: int) -> list[str]:
+    """The units that the stage with layers start:stop loads, each once."""
+    names = ["embed"] if start == 0 else []
+    names += [f"layer-{index}" for index in range(start, stop)]
+    if stop == arch.layers:
+        names += ["norm", "embed" if arch.tied else "head"]
+    return list(dict.fromkeys(names))
+
+
+def as_stored(arch: Architecture, names: Container[str]) -> Architecture:
+    """The architecture, untied if the checkpoint has a head of its own.
+
+    transformers uses a stored head that differs from the embedding whatever the config says. A header
+    cannot tell whether it differs, and using it is right in both cases.
+    """
+    return dataclasses.replace(arch, tied=False) if HEAD in names else arch
+
+
+def check_tensors(arch: Architecture, found: Mapping[str, tuple[str, Sequence[int]]]) -> Architecture:
+    """Refuse a checkpoint that is not this model. Plan with the RESULT, which is `as_stored`."""
+    arch = as_stored(arch, found)
+    wanted = {name: shape for unit in units(arch).values() for name, shape in unit.items()}
+    extra = [name for name in found if name not in wanted and not name.endswith(_DERIVED)]
+    _raise_any([*_mismatches(wanted, found), *_finding("tensor-unexpected", "has unknown tensors", extra)])
+    return arch
+
+
+def require_tensors(
+    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[str, Sequence[int]]]
+) -> None:
+    """Refuse unless every wanted tensor is there, whatever else is."""
+    _raise_any(_mismatches(wanted, found))
+
+
+def _mismatches(
+    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[str, Sequence[int]]]
+) -> list[Finding]:
+    present = {name: found[name] for name in wanted if name in found}
+    misshapen = [
+        f"{name} is {list(shape)}, not {list(wanted[name])}"
+        for name, (_, shape) in present.items()
+        if tuple(shape) != wanted[name]
+    ]
+    packed = [f"{name} is {dtype}" for name, (dtype, _) in present.items() if dtype not in FLOAT_TYPES]
+    return [
+        *_finding("tensor-missing", "lacks tensors", [name for name in wanted if name not in found]),
+        *_finding("tensor-shape", "has tensors of the wrong shape", misshapen),
+        *_finding("tensor-type", f"has tensors that are not {', '.join(FLOAT_TYPES)}", packed),
+    ]
+
+
+def _finding(code: str, problem: str, items: list[str]) -> list[Finding]:
+    more = f"; and {len(items) - 3} more" if len(items) > 3 else ""
+    fix = "Use a whole, unquantized checkpoint with the config.json that it was saved with."
+    return [Finding(code, f"The checkpoint {problem}: {'; '.join(items[:3])}{more}.", fix)] if items else []
+
+
+def _raise_any(findings: list[Finding]) -> None:
+    if findings:
+        raise Refusal(findings, permanent=True)

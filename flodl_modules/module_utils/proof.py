@@ -1,0 +1,43 @@
+"""Proving that one holds a secret without sending it."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import secrets
+from typing import Any
+
+from .files import canonical
+
+SCHEME = "Flodl-HMAC"
+
+
+def new_nonce() -> str:
+    return secrets.token_hex(16)
+
+
+def prove(secret: str, purpose: str, *facts: Any) -> str:
+    """HMAC-SHA256 of JSON values. A proof made for one purpose is worthless for another."""
+    message = canonical(["flodl-deploy/1", purpose, *facts]).encode()
+    return hmac.new(secret.encode(), message, hashlib.sha256).hexdigest()
+
+
+def verify(proof: object, secret: str, purpose: str, *facts: Any) -> bool:
+    if not isinstance(proof, str) or not proof.isascii():
+        return False
+    return hmac.compare_digest(proof, prove(secret, purpose, *facts))
+
+
+def client_key(token: str) -> str:
+    """All that asking the model needs. It admits no node, and the token cannot be had from it."""
+    return prove(token.strip(), "client-key")
+
+
+def fingerprint(token: str) -> str:
+    """Enough to tell two tokens apart in a log."""
+    return prove(token.strip(), "fingerprint")[:8]
+
+
+def authorization(key: str, nonce: str, path: str, body: bytes) -> str:
+    """The Authorization header that answers a challenge, good for this one request."""
+    return f"{SCHEME} {nonce} {prove(key, 'request', nonce, path, hashlib.sha256(body).hexdigest())}"
