@@ -1,0 +1,84 @@
+"""What a test can do to one host."""
+
+import shlex
+import subprocess
+from pathlib import PurePosixPath
+
+from . import cgroups, network
+from .power import Power, Rack
+from .process import WITHOUT_KERNEL_RIGHTS, BedError, StrPath, capture
+
+# As much of a login as `systemctl --user` needs, without opening a session that would start the manager.
+_LOGIN = "umask 022; cd ~ 2>/dev/null; export XDG_RUNTIME_DIR=/run/user/$UID LANG=C.UTF-8; "
+
+
+class Host:
+    def __init__(self, rack: Rack, number: int) -> None:
+        self.power = Power(rack, number)
+        self.name = self.power.name
+        self.address = network.address(number)
+        self._number = number
+        self._switch = rack.switch
+
+    def __repr__(self) -> str:
+        return f"<Host {self.name}>"
+
+    def run(
+        self,
+        shell_script: str,
+        *,
+        user: str = "root",
+        check: bool = True,
+        input: str | None = None,
+        timeout: float = 60,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a bash script (no `set -e`) in the user's home. It uses no ssh, so it works during a cut."""
+        if self.power.pid is None:
+            raise BedError(f"{self.name} is off")
+        argv = [
+            *cgroups.joining(self.power.cgroup / "init.scope"),
+            *("nsenter", f"--target={self.power.pid}", "--all"),
+            *WITHOUT_KERNEL_RIGHTS,
+            *(f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"),
+            *("/bin/bash", "-c", _LOGIN + shell_script),
+        ]
+        return capture(argv, input=input, timeout=timeout, check=check)
+
+    def write(self, path: StrPath, text: str, mode: int = 0o644) -> None:
+        """Write a file as root, creating its parents. A link at that path is replaced, not followed."""
+        parent, file = shlex.quote(str(PurePosixPath(path).parent)), shlex.quote(str(path))
+        self.run(f"mkdir -p {parent} && rm -f {file} && cat >{file} && chmod {mode:o} {file}", input=text)
+
+    def hide(self, *glob_patterns: str) -> None:
+        """Delete whatever matches from this host's disk. A pattern may match nothing."""
+        patterns = shlex.join(glob_patterns)
+        self.run(f"IFS=; set -- {patterns}; rm -rf --one-file-system -- $@")
+
+    def grant_sudo(self, user: str, password: str) -> None:
+        """Let the user run anything through sudo, after giving this password."""
+        self.run("chpasswd", input=f"{user}:{password}\n")
+        self.write(f"/etc/sudoers.d/{user}", f"{user} ALL=(ALL:ALL) ALL\n", 0o440)
+
+    def kill(self) -> None:
+        """Lose power. The cable goes first, so that no peer is told that its connection has closed."""
+        self._switch.unplug(self._number)
+        self.power.off()
+        self.power.wait_until_off()
+
+    def boot(self) -> None:
+        """Start again from the same disk, and return once sshd is up."""
+        self.power.on()
+        self.power.wait_until_ready()
+
+    def reboot(self) -> None:
+        """Shut down cleanly, start again, and return once sshd is up."""
+        boot = self.power.boots
+        self.run("systemctl reboot", check=False)  # The shutdown may kill systemctl itself.
+        self.power.wait_until_ready(after_boot=boot)
+
+    def cut(self) -> None:
+        """Silently drop all traffic to and from this host until `heal`, across boots too."""
+        self._switch.isolate(self._number)
+
+    def heal(self) -> None:
+        self._switch.rejoin(self._number)

@@ -1,0 +1,41 @@
+"""Fixtures and settings for the whole suite."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.bed import Bed, unavailable
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def require_hosts():
+    """Skip where test hosts cannot run, except in CI, where a skip would pass for green."""
+    if reason := unavailable():
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"CI must run the tests on hosts, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hosts"):
+        require_hosts()
+
+
+@pytest.fixture(scope="session")
+def make_bed():
+    """`with make_bed(count, **options) as bed`, in a test or in a fixture of any scope."""
+    require_hosts()
+    return Bed
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """The folder of sample files that lies beside the repository and is never copied into it."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "fixtures"
+    if not folder.is_dir():
+        pytest.skip(f"the sample files are not in {folder}")
+    return folder
