@@ -99,7 +99,7 @@ def main() -> None:
     os.rmdir(MACHINE)
 
     systemd = "/usr/lib/systemd/systemd"
-    os.execve(systemd, [systemd, "--unit=multi-user.target"], {"container": "bed", "PATH": SYSTEM_PATH})
+    os.execve(systemd, [systemd], {"container": "bed", "PATH": SYSTEM_PATH})
 
 
 if __name__ == "__main__":
