@@ -65,8 +65,6 @@ class Switch:
             f"link set port{number} master switch up",
         )
         _bring_up(host_pid, "eth0", number)
-        # The kernel may take a second to act on a new carrier, unless it is asked about the link.
-        _configure(self.pid, f"link show port{number}", "link show switch")
 
     def unplug(self, number: int) -> None:
         with contextlib.suppress(subprocess.CalledProcessError):  # The port goes when its host does.
