@@ -59,6 +59,72 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
+class Worker:
+    """An entry of floDl's `cluster.workers`. Its paths are on that host, as typed."""
+
+    local_devices: tuple[int, ...] | None = None  # None: all
+    nccl_socket_ifname: str = ""  # may be blank for a lone worker
+    path: str = ""
+    arch: str | None = None  # None: whatever <path>/libtorch/.active names
+    data_path: str | None = None
+    docker: str | None = None
+    tunnel: bool = False
+    gpu_ram_share: float | None = None  # the worker's, else the cluster's
+
+
+@dataclass(frozen=True)
+class Source:
+    from_: str  # the key `from`
+    cwd: str | None = None
+    build: str = "cargo build --release"
+    bin: str | None = None
+
+
+@dataclass(frozen=True)
+class Join:
+    """floDl's `join` recipe, without its token. Its paths are on the host, as typed."""
+
+    controller: str = "127.0.0.1:1337"  # always with a port
+    ssh: Ssh | None = None
+    bin: str | None = None
+    source: Source | None = None
+    libtorch: str | None = None  # auto, cpu, cu126, cu128, rocm7.0 or rocm7.1; None: keep the active one
+    host: str | None = None
+    devices: tuple[int, ...] | None = None  # None: all
+    persist: bool = False
+    data_path: str | None = None  # /flodl/data where only data_source is given
+    data_source: str | None = None
+    gpu_ram_share: float | None = None  # on a Host: the recipe's, else the worker's, else the cluster's
+    sig_probe: bool = True
+    args: tuple[str, ...] = ()
+    # The keys as given, which a later override is merged into.
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Admission:
+    """floDl's `cluster.controller.join`, without its token."""
+
+    min_rank_start: int | None = None  # None: every GPU of the workers, one of which offers `all`
+    target_ranks: int | None = None  # None: the same, or no target with discovery or a manual start
+    join_timeout: int = 300
+    max_join_timeout: int = 600
+    open_admission: bool = False
+    discovery: bool = False
+    tunnel_only: bool = False
+    start: str = "auto"
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    """One place that the file names for the token. `declared_token` reads it."""
+
+    kind: Literal["text", "env", "file"]
+    where: str  # "file:line: key"
+    value: str = field(repr=False)  # the token or its Vault text, a variable's name, or a path
+
+
+@dataclass(frozen=True)
 class Host:
     name: str  # its name in the inventory and in reports
     address: str  # what other hosts dial
@@ -67,11 +133,14 @@ class Host:
     user: str | None = None  # who runs the services; None: whoever logs in
     home: str | None = None  # deploy.home, a path on that host
     env: Mapping[str, str] = field(default_factory=dict)
+    ssh_implied: bool = False  # the file gives no ssh for it, so its address may be this machine's
+    worker: Worker | None = None  # its entry in cluster.workers
+    join: Join | None = None  # the recipe with this host's overrides
 
 
 @dataclass(frozen=True)
 class Controller:
-    host: str  # the name of its Host
+    host: str  # the name of its Host; floDl's launcher need not run on one
     address: str  # what nodes dial
     port: int = 1337
 
@@ -84,6 +153,7 @@ class Supply:
     index: tuple[str, ...] = ()  # deploy.index: hosts install from these indexes themselves
     conda_channel: str = "conda-forge"  # deploy.conda_channel: the source of the standalone Python
     cache_gb: float | None = None  # deploy.cache_gb: most model bytes on the control node's disk
+    libtorch_mirror: str | None = None  # deploy.libtorch_mirror: a URL, or an absolute path
 
 
 @dataclass(frozen=True)
@@ -101,6 +171,15 @@ class Cluster:
     stall_timeout: float = 120.0  # deploy.stall_timeout: seconds that any step may make no progress
     notices: tuple[Finding, ...] = ()  # warnings and notices; errors are raised
     merged: Mapping[str, Any] = field(default_factory=dict)  # the merged file, secrets masked
+    join: Join | None = None  # the recipe before any host's overrides
+    admission: Admission = Admission()
+    checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
+    files: tuple[Path, ...] = ()  # every file that was merged, lowest first
+    tokens: tuple[TokenSource, ...] = ()
+    # What a host that only the inventory names starts from.
+    host_defaults: Host = field(default_factory=lambda: Host("", ""), repr=False)
+    # Where each setting was given: "file:line" by dotted key, such as "pipeline.nodes[0].device".
+    places: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def host(self, name: str) -> Host | None:
         return next((host for host in self.hosts if host.name == name), None)
