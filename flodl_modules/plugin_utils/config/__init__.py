@@ -1,8 +1,28 @@
 """The cluster file: reading, merging, checking, and the dataclasses that result."""
 
-from .model import Admission, Cluster, Controller, Host, Join, Node, Pipeline, Source, Ssh, Supply, Worker
+from .discovery import find_cluster_file, looks_like_cluster_file
+from .inventory import HOST_VARIABLES, with_inventory
+from .loader import load_cluster
+from .model import (
+    Admission,
+    Cluster,
+    Controller,
+    Host,
+    Join,
+    Node,
+    Pipeline,
+    Source,
+    Ssh,
+    State,
+    Supply,
+    Worker,
+    Workload,
+)
+from .support import unsupported
+from .tokens import check_token, declared_token, token_findings
 
 __all__ = [
+    "HOST_VARIABLES",
     "Admission",
     "Cluster",
     "Controller",
@@ -12,6 +32,16 @@ __all__ = [
     "Pipeline",
     "Source",
     "Ssh",
+    "State",
     "Supply",
     "Worker",
+    "Workload",
+    "check_token",
+    "declared_token",
+    "find_cluster_file",
+    "load_cluster",
+    "looks_like_cluster_file",
+    "token_findings",
+    "unsupported",
+    "with_inventory",
 ]

@@ -1,0 +1,133 @@
+"""From a path to a Cluster, or to all that is wrong with the file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ...module_utils.findings import WARNING
+from . import flodl
+from .document import Document
+from .hosts import Roster
+from .layers import Layers
+from .model import Cluster, Host, Supply, Workload
+from .pipeline import build_pipeline, check_pipeline
+from .schema import cluster_schema
+from .tokens import masked, token_sources
+from .tree import Keys, Report, dotted
+
+
+def load_cluster(path: Path, env: str | None = None) -> Cluster:
+    """Read, merge and check a cluster file. No name is looked up and no secret is read."""
+    report = Report()
+    layers = Layers(report)
+    tree = layers.gather(Path(path), (env or os.environ.get("FDL_ENV", "")).strip())
+    doc = Document(tree, cluster_schema(), report)
+
+    workload = _workload(doc)
+    ours, recipes = workload in ("pipeline", "torch"), workload != "pipeline"
+    admission = flodl.build_admission(doc)
+    flodl.check_window(doc, admission)
+    flodl.check_workers(doc, launcher=not ours)
+    flodl.check_recipe(doc)
+    if doc.get("pipeline") is not None:
+        check_pipeline(doc)
+    roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
+    hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
+    if workload == "flodl":
+        _check_agents(doc, hosts or (defaults,))
+    _check_deploy(doc, workload)
+    tokens = token_sources(doc)
+    report.raise_errors()
+
+    return Cluster(
+        path=Path(os.path.abspath(path)),
+        name=doc.get("deploy", "name", default=Cluster.name),
+        workload=workload,
+        until=doc.get("deploy", "until"),
+        hosts=hosts,
+        controller=roster.controller,
+        pipeline=build_pipeline(doc, roster.host_of) if workload == "pipeline" else None,
+        supply=_supply(doc),
+        ssh_config=doc.path("deploy", "ssh_config"),
+        home=doc.get("deploy", "home"),
+        stall_timeout=float(doc.get("deploy", "stall_timeout", default=Cluster.stall_timeout)),
+        notices=report.findings(),
+        merged=masked(doc.whole, tokens),
+        join=flodl.build_join(defaults.join.given, roster.controller, None) if defaults.join else None,
+        admission=admission,
+        checkpoint_path=doc.get("deploy", "checkpoint_path"),
+        files=layers.files,
+        tokens=tokens,
+        host_defaults=defaults,
+        places={dotted(keys): str(place) for keys, place in doc.places.items()},
+    )
+
+
+def _recipes(doc: Document) -> list[Keys]:
+    overrides = [("deploy", "hosts", name, "join") for name in doc.get("deploy", "hosts", default={})]
+    return [keys for keys in (("join",), *overrides) if doc.given(*keys)]
+
+
+def _workload(doc: Document) -> Workload | None:
+    at = ("deploy", "workload")
+    chosen: Workload | None = doc.get(*at)
+    if not doc.given(*at) and doc.given("pipeline") and _recipes(doc):
+        cause = f"The file has both a pipeline and a join recipe (at {doc.place(*_recipes(doc)[0])})."
+        doc.flag(("pipeline",), "conflict", cause, "Choose one with deploy.workload: pipeline or flodl.")
+    if chosen == "pipeline" and not doc.given("pipeline"):
+        doc.flag(
+            at, "missing-key", "The workload is pipeline, and there is no such block.", "Add `pipeline:`."
+        )
+    if chosen == "flodl" and not (_recipes(doc) or doc.given("cluster")):
+        doc.flag(at, "missing-key", "The workload is flodl, and there is no recipe.", "Add `join:`.")
+    return chosen or ("pipeline" if doc.given("pipeline") else "flodl" if _recipes(doc) else None)
+
+
+def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
+    if not (recipes := _recipes(doc)):
+        return
+    flodl.check_admittance(doc)
+    agents = [host for host in hosts if host.join and not host.worker]
+    if any(host.join and not (host.join.bin or host.join.source) for host in agents):
+        cause = "The recipe has neither bin nor source, so an agent would have nothing to run."
+        doc.flag(recipes[0], "nothing-to-run", cause, "Add one before you deploy.", WARNING)
+    names: dict[str, str] = {}
+    for host in agents:
+        name = host.join.host if host.join and host.join.host else host.name
+        if (first := names.setdefault(name, host.name)) != host.name:
+            cause = f"{first} and {host.name} would both join as {name}, and the second would be refused."
+            at = ("deploy", "hosts", host.name, "join", "host")
+            fix = "Remove join.host, or set it for each host under deploy.hosts."
+            doc.flag(at if doc.given(*at) else ("join", "host"), "duplicate-host", cause, fix)
+
+
+def _check_deploy(doc: Document, workload: Workload | None) -> None:
+    until = doc.get("deploy", "until", default="ready")
+    if workload is None and until != "ready" and not doc.broken("deploy", "workload"):
+        cause = f"deploy.until is {until}, but the file has no workload to join."
+        doc.flag(("deploy", "until"), "conflict", cause, "Use ready, or add a `pipeline:` or `join:` block.")
+    if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
+        doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
+    unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [("pipeline",)]
+    if workload in (None, "flodl"):
+        unused += [("deploy", "controller"), ("deploy", "port")]
+    for keys in (keys for keys in unused if doc.given(*keys)):
+        reason = f"the workload is {workload}" if workload else "the file has no workload"
+        cause = f"{dotted(keys)} is not used, because {reason}."
+        doc.flag(keys, "no-effect", cause, "Remove it, or change deploy.workload.", WARNING)
+
+
+def _supply(doc: Document) -> Supply:
+    deploy = doc.get("deploy", default={})
+    index, mirror = deploy.get("index", ()), deploy.get("libtorch_mirror")
+    channel = deploy.get("conda_channel", Supply.conda_channel)
+    return Supply(
+        wheels=doc.path("deploy", "wheels"),
+        index=(index,) if isinstance(index, str) else tuple(index),
+        conda_channel=str(doc.path("deploy", "conda_channel")) if channel[0] in "./~" else channel,
+        cache_gb=float(deploy["cache_gb"]) if "cache_gb" in deploy else None,
+        libtorch_mirror=str(doc.path("deploy", "libtorch_mirror"))
+        if mirror and "://" not in mirror
+        else mirror,
+    )

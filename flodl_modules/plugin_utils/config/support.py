@@ -1,0 +1,70 @@
+"""The settings that load but that this release cannot deploy, so that none is accepted and ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...module_utils.findings import Finding
+from .model import Cluster, Node, Pipeline
+from .pipeline import MEANINGLESS
+
+_WINDOW = "cluster.controller.join."
+_Gap = tuple[str, str, str]  # the key, its value where only that is at fault, and the fix
+
+
+def unsupported(cluster: Cluster) -> list[Finding]:
+    """One error for each such setting. A deploy raises them; `validate` shows them as warnings."""
+    return [
+        Finding(
+            "not-supported",
+            f"{_place(cluster, key)}: This release cannot deploy {key}{f': {value}' if value else ''}.",
+            fix,
+        )
+        for key, value, fix in _gaps(cluster)
+    ]
+
+
+def _place(cluster: Cluster, key: str) -> str:
+    candidates = (key, "join", "deploy.hosts") if key == "deploy.workload" else (key,)
+    return next((cluster.places[k] for k in candidates if k in cluster.places), f"{cluster.path}:1")
+
+
+def _gaps(cluster: Cluster) -> Iterator[_Gap]:
+    if cluster.workload in ("flodl", "torch"):
+        yield "deploy.workload", cluster.workload, "`fdl-deploy validate` and `fdl-deploy probe` work on it."
+    elif cluster.supply.libtorch_mirror:
+        yield "deploy.libtorch_mirror", "", "Remove it: only the flodl workload installs libtorch."
+    if cluster.pipeline:
+        for key in cluster.places:
+            if key.startswith(_WINDOW) and key != _WINDOW + "token":
+                yield key, "", "Remove it: a pipeline admits its listed nodes, by their token."
+        yield from _pipeline_gaps(cluster.pipeline)
+
+
+def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
+    planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
+    if pipeline.policy in ("auto", "throughput") and any(n.devices[0] != "cpu" for n in planned.values()):
+        fix = "It needs every node on cpu. Use ram_balanced or manual."
+        yield "pipeline.placement.policy", pipeline.policy, fix
+    if any(key.startswith("discover.") for key in pipeline.others):
+        yield "pipeline.discover", "", "Remove it, and list each host under nodes."
+    for key, value in pipeline.others.items():
+        if key == "placement.objective.optimize":
+            if value != "throughput":
+                yield f"pipeline.{key}", value, "Use throughput, or set the layers with policy: manual."
+        elif key not in MEANINGLESS and not key.startswith("discover.") and value != []:
+            yield f"pipeline.{key}", "", "Remove it."
+    for index, node in planned.items():
+        for key, value, fix in _node_gaps(node):
+            yield f"pipeline.nodes[{index}].{key}", value, fix
+
+
+def _node_gaps(node: Node) -> Iterator[_Gap]:
+    if node.devices not in (("cpu",), ("cuda",), ("rocm",)):
+        yield "device", "+".join(node.devices), "Use one of cpu, cuda and rocm."
+    if node.precision not in ("f32", "f16", "bf16"):
+        yield "precision", node.precision, "Use f32, f16 or bf16."
+    if node.kv_cache == "none" or (node.kv_cache == "host" and node.devices[0] != "cpu"):
+        yield "kv_cache", node.kv_cache, "Use device, or remove the key."
+    if node.role == "standby":
+        yield "role", node.role, "Make the node active, or remove it."
