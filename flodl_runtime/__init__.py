@@ -1,0 +1,1 @@
+"""The processes that a cluster runs: its controller, and the stages of a model."""

@@ -31,7 +31,7 @@ _HARMLESS = frozenset(
     max_length min_length max_new_tokens do_sample temperature top_k top_p typical_p early_stopping
     num_beams num_beam_groups num_return_sequences diversity_penalty repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size remove_invalid_values
-    """.split()
+    """.split()  # noqa: SIM905 - a list would take a line a word
 )
 # Keys that change the logits, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

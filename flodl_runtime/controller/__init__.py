@@ -1,0 +1,1 @@
+"""Admission, epochs and the HTTP API. Imports neither torch nor numpy."""

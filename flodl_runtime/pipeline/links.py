@@ -1,0 +1,87 @@
+"""Tensors between neighbouring stages: one gloo group of two for each link and epoch."""
+
+from __future__ import annotations
+
+import re
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from flodl_modules.module_utils.address import join_address
+
+from ..protocol import LINK_TIMEOUT, printable
+
+_FORMING = timedelta(seconds=LINK_TIMEOUT)
+_SENDER, _RECEIVER = 0, 1
+
+
+class LinkDown(Exception):
+    def __init__(self, side: str, why: object) -> None:
+        self.side = side
+        text = re.sub(r"\[[^\] ]*:\d+\] ", "", str(why).partition("\n")[0])  # gloo cites its source files
+        super().__init__(printable(text.partition(". ")[0], 200))
+
+
+class Link:
+    def __init__(self, store: distributed.Store, key: str, rank: int, ip: str, patience: float) -> None:
+        self._side = "downstream" if rank == _SENDER else "upstream"
+        self._peer = 1 - rank
+        gloo: Any = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout, options._threads = _FORMING, 1
+        options._devices = [gloo.create_device(hostname=ip, lazy_init=False)]  # this address alone
+        self._group = gloo(distributed.PrefixStore(key, store), rank, 2, options)
+        self._patience = _FORMING
+        self._move(self._group.send if rank == _SENDER else self._group.recv, torch.zeros(1))  # a trial
+        self._patience = timedelta(seconds=patience)
+
+    def send(self, tensor: torch.Tensor) -> None:
+        self._move(self._group.send, tensor.contiguous())
+
+    def receive(self, *shape: int) -> torch.Tensor:
+        """Call only when data is on its way: a wait cannot be cancelled, and its timeout ends the link."""
+        tensor = torch.empty(shape, dtype=torch.float32)
+        self._move(self._group.recv, tensor)
+        return tensor
+
+    def _move(self, operation: Any, tensor: torch.Tensor) -> None:
+        try:
+            operation([tensor], self._peer, 0).wait(self._patience)
+        except RuntimeError as error:
+            raise LinkDown(self._side, error) from None
+
+
+class Rendezvous:
+    """The two ends of a link find each other in the store on the receiving node's port."""
+
+    def __init__(self, ip: str, listener: socket.socket) -> None:
+        self._ip, self._port = ip, listener.getsockname()[1]
+        # Left to itself, TCPStore listens on every interface.
+        self._server = distributed.TCPStore(
+            ip, self._port, None, True, _FORMING, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+    def accept(self, key: str, patience: float) -> Link:
+        try:
+            return Link(_store_at(self._ip, self._port), key, _RECEIVER, self._ip, patience)
+        except RuntimeError as error:
+            raise LinkDown("upstream", error) from None
+
+    def connect(self, ip: str, port: int, key: str, patience: float) -> Link:
+        try:
+            # TCPStore would retry in silence; a plain connection says what is wrong.
+            socket.create_connection((ip, port), LINK_TIMEOUT / 2).close()
+            return Link(_store_at(ip, port), key, _SENDER, self._ip, patience)
+        except OSError as error:
+            why = f"cannot connect to {join_address(ip, port)}: {error.strerror or error}"
+            raise LinkDown("downstream", why) from None
+        except RuntimeError as error:
+            raise LinkDown("downstream", error) from None
+
+
+def _store_at(ip: str, port: int) -> distributed.Store:
+    """A connection of the link's own: an abandoned epoch may still be waiting on the last one."""
+    return distributed.TCPStore(ip, port, None, False, _FORMING, wait_for_workers=False)

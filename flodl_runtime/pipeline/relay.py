@@ -1,0 +1,88 @@
+"""One epoch on one stage: form the links, then receive, compute and pass on each step in order."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+
+import torch
+
+from ..process import log, spawn
+from ..protocol import LINK_TIMEOUT, Message, Step, encode
+from .engine import Engine
+from .links import Link, LinkDown, Rendezvous
+
+
+class Relay:
+    """Its threads may be stuck in gloo when the epoch ends, so nobody ever waits for them."""
+
+    def __init__(
+        self, engine: Engine, rendezvous: Rendezvous, form: Message, tell: Callable[[str], None]
+    ) -> None:
+        self._engine = engine
+        self._rendezvous = rendezvous
+        self._form = form
+        self._tell = tell
+        self._links: dict[str, Link] = {}
+        self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._abandoned = threading.Event()
+        spawn(f"epoch-{form['epoch']}", self._run)
+
+    def submit(self, step: Step) -> None:
+        self._steps.put(step)
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        self._steps.put(None)
+
+    def _report(self, kind: str, **fields: object) -> None:
+        if not self._abandoned.is_set():
+            self._tell(encode(kind, epoch=self._form["epoch"], **fields))
+
+    def _run(self) -> None:
+        # Both at once, so that a link which cannot form is not blamed on its neighbour.
+        sides = [side for side in ("upstream", "downstream") if self._form[side]]
+        for thread in [spawn(side, self._link, side) for side in sides]:
+            thread.join()
+        try:
+            if len(self._links) == len(sides) and not self._abandoned.is_set():
+                log.info("Linked in epoch %d.", self._form["epoch"])
+                self._report("formed")
+                while (step := self._steps.get()) and not self._abandoned.is_set():
+                    self._relay(step)
+        except LinkDown as error:
+            self._report_down(error)
+        finally:
+            self._links.clear()  # closing a group wakes the neighbour that waits on it
+
+    def _link(self, side: str) -> None:
+        link = self._form[side]
+        # Longer than every stage together may take over a step: the controller notices a stall first.
+        patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
+        try:
+            if side == "upstream":
+                self._links[side] = self._rendezvous.accept(link["key"], patience)
+            else:
+                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], link["key"], patience)
+            self._report("linked", side=side)
+        except LinkDown as error:
+            self._report_down(error)
+
+    def _report_down(self, error: LinkDown) -> None:
+        if not self._abandoned.is_set():
+            log.info("The link with %s is down: %s.", self._form[error.side]["addr"], error)
+        self._report("unlinked", side=error.side, why=str(error))
+
+    def _relay(self, step: Step) -> None:
+        upstream = self._links.get("upstream")
+        x = upstream.receive(step.count, self._engine.config.architecture.hidden) if upstream else None
+        try:
+            result = self._engine.run(step, x, self._abandoned)
+        except FloatingPointError:
+            result = None
+        if isinstance(result, torch.Tensor):
+            self._report("done", id=step.id)
+            self._links["downstream"].send(result)
+        else:
+            self._report("done", id=step.id, token=result)

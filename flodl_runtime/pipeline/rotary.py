@@ -1,0 +1,46 @@
+"""Rotary position embedding."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from flodl_modules.module_utils.model.rope import Rope
+
+
+def frequencies(rope: Rope, head_dim: int) -> torch.Tensor:
+    """Radians per position for each pair of a head's channels."""
+    plain: torch.Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rope.kind == "llama3":
+        turns = plain * rope.trained / (2 * math.pi)
+        kept = ((turns - rope.slow) / (rope.fast - rope.slow)).clamp(0, 1)
+    elif rope.kind == "yarn":
+        kept = 1 - _yarn_ramp(rope, head_dim)
+    else:
+        return plain / rope.factor
+    return plain * kept + plain / rope.factor * (1 - kept)
+
+
+def _yarn_ramp(rope: Rope, head_dim: int) -> torch.Tensor:
+    def pair_with(turns: float) -> float:
+        return head_dim / 2 * math.log(rope.trained / (2 * math.pi * turns), rope.theta)
+
+    low, high = pair_with(rope.fast), pair_with(rope.slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    return ((torch.arange(head_dim // 2, dtype=torch.float32) - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+class Rotation:
+    """The turn of a run of positions, shared by every layer of one step."""
+
+    def __init__(self, rates: torch.Tensor, amplitude: float, positions: range, dtype: torch.dtype) -> None:
+        steps = torch.arange(positions.start, positions.stop, dtype=torch.float32, device=rates.device)
+        angles = torch.outer(steps, rates)
+        cos, sin = (angles.cos() * amplitude).to(dtype), (angles.sin() * amplitude).to(dtype)
+        self._cos, self._sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+    def __call__(self, heads: torch.Tensor) -> torch.Tensor:  # [heads, positions, head_dim]
+        return heads * self._cos + heads.roll(heads.shape[-1] // 2, -1) * self._sin

@@ -1,0 +1,83 @@
+"""How a runtime process starts, logs and ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from flodl_modules.module_utils.files import explain_os_error, write_json
+from flodl_modules.module_utils.findings import Refusal, refuse
+
+from .settings import Settings
+
+log = logging.getLogger("flodl")
+
+
+def spawn(name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
+    """Start a thread. An exception that escapes it ends the process as a fault."""
+    thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
+    """Run `main` on the config file named by the one argument, until a signal or a fault."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: _stop())
+    if len(sys.argv) != 2:
+        log.error("Usage: python -m flodl_runtime.%s CONFIG.json", role)
+        os._exit(2)
+    ending = threading.Lock()
+    fault_file = None
+
+    def fail(error: BaseException | None) -> NoReturn:
+        ending.acquire()  # the first fault is the cause; any other thread's is its effect
+        refusal = _as_refusal(role, error)
+        log.error("%s", refusal)
+        if fault_file:
+            with contextlib.suppress(OSError):  # on a full disk, the log is all there is
+                write_json(fault_file, refusal.to_json())
+        os._exit(refusal.exit_code)
+
+    threading.excepthook = lambda caught: fail(caught.exc_value)
+    try:
+        settings = Settings.read(Path(sys.argv[1]))
+        fault_file = settings.path("fault_file")
+        fault_file.unlink(missing_ok=True)
+        settings.check_format()
+    except (Refusal, OSError) as error:
+        fail(error)
+    # Only the main thread handles signals, so it must never enter a call that blocks in torch.
+    spawn(role, main, settings)
+    while True:
+        time.sleep(0.2)
+
+
+def _stop() -> NoReturn:
+    """Nothing needs saving, and Python's own shutdown would wait for threads blocked in gloo."""
+    with contextlib.suppress(OSError):
+        os.write(2, time.strftime("%Y-%m-%d %H:%M:%S Stopped on a signal.\n").encode())
+    os._exit(0)
+
+
+def _as_refusal(role: str, error: BaseException | None) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, OSError) and error.filename:
+        return explain_os_error(error)
+    log.error("Unexpected error:", exc_info=error)
+    return refuse(
+        "runtime-crashed",
+        f"The {role} process failed with {type(error).__name__}: {error}",
+        "See the traceback in its log (`fdl-deploy logs HOST`), and report it if it happens again.",
+    )

@@ -1,0 +1,65 @@
+"""What a controller and its stages say to each other: JSON objects on a WebSocket, each with a `type`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+VERSION = 1
+MAX_MESSAGE = 64 << 10
+HELLO_TIMEOUT = 5.0
+PING_INTERVAL = 1.0
+SILENCE_LIMIT = 5.0
+LOADING_SILENCE_LIMIT = 60.0  # importing torch from a slow disk stops every Python thread
+LINK_TIMEOUT = 10.0
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`draw` is the random number itself, in [0, 1), so that a stage keeps no generator."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    draw: float
+
+
+@dataclass(frozen=True)
+class Step:
+    """Run positions `position` to `position + count` of the request whose cache is in `slot`."""
+
+    id: int
+    slot: int
+    position: int
+    count: int
+    tokens: list[int] | None  # for the first stage
+    sampling: Sampling | None  # for the last stage, when a token is wanted
+
+    @classmethod
+    def from_json(cls, data: Message) -> Step:
+        sampling = data["sampling"] and Sampling(**data["sampling"])
+        return cls(data["id"], data["slot"], data["position"], data["count"], data["tokens"], sampling)
+
+
+def encode(kind: str, **fields: Any) -> str:
+    return json.dumps({"type": kind, **fields}, default=vars, separators=(",", ":"))
+
+
+def decode(data: str | bytes) -> Message:
+    """Raises ValueError for anything but a message."""
+    try:
+        message = json.loads(data)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+        raise ValueError("not a message")
+    return message
+
+
+def printable(value: object, limit: int = 100) -> str:
+    """A peer's text, made fit for one line of a log."""
+    text = str(value)
+    return "".join(char if char.isprintable() else "?" for char in text[:limit]) + "..." * (len(text) > limit)

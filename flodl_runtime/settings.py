@@ -1,0 +1,108 @@
+"""Typed access to the JSON file that a runtime process is started with."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.findings import Refusal, refuse
+
+FORMAT = 1
+
+
+def _wrong(path: Path, problem: str) -> Refusal:
+    fix = "Run `fdl-deploy up --force` to write it again."
+    return refuse("bad-runtime-config", f"{path} {problem}.", fix, permanent=True)
+
+
+class Settings:
+    def __init__(self, values: dict[str, Any], source: Path, prefix: str = "") -> None:
+        self.values = values
+        self._source = source
+        self._prefix = prefix
+
+    @classmethod
+    def read(cls, path: Path) -> Settings:
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise _wrong(path, f"cannot be read: {error}") from None
+        if not isinstance(values, dict):
+            raise _wrong(path, "is not a JSON object")
+        return cls(values, path)
+
+    def check_format(self) -> None:
+        if self.values.get("format") != FORMAT:
+            raise self.wrong("format", str(FORMAT))
+
+    def wrong(self, key: str, wanted: str) -> Refusal:
+        found = json.dumps(self.values.get(key))[:80]
+        return _wrong(self._source, f"has {found} for {self._prefix}{key}, which must be {wanted}")
+
+    def _typed(self, key: str, wanted: str, *kinds: type) -> Any:
+        if type(self.values.get(key)) not in kinds:
+            raise self.wrong(key, wanted)
+        return self.values.get(key)
+
+    def _list(self, key: str, wanted: str, kind: type) -> list[Any]:
+        items = list(self._typed(key, wanted, list))
+        if any(type(item) is not kind for item in items):
+            raise self.wrong(key, wanted)
+        return items
+
+    def text(self, key: str) -> str:
+        return str(self._typed(key, "text", str))
+
+    def optional_text(self, key: str) -> str | None:
+        return None if self.values.get(key) is None else self.text(key)
+
+    def texts(self, key: str) -> list[str]:
+        return self._list(key, "a list of texts", str)
+
+    def path(self, key: str) -> Path:
+        return Path(self.text(key))
+
+    def choice(self, key: str, choices: Collection[str]) -> str:
+        if self.text(key) not in choices:
+            raise self.wrong(key, f"one of {', '.join(choices)}")
+        return self.text(key)
+
+    def count(self, key: str, most: int = 1 << 31) -> int:
+        value = int(self._typed(key, "a whole number", int))
+        if not 1 <= value <= most:
+            raise self.wrong(key, f"from 1 to {most}")
+        return value
+
+    def seconds(self, key: str) -> float:
+        value = float(self._typed(key, "a number of seconds", int, float))
+        if not value > 0:
+            raise self.wrong(key, "above 0")
+        return min(value, 86400.0)
+
+    def seed(self) -> int | None:
+        return None if self.values.get("seed") is None else int(self._typed("seed", "a whole number", int))
+
+    def layers(self) -> tuple[int, int]:
+        ends = self._list("layers", "[start, stop]", int)
+        if len(ends) != 2 or not 0 <= ends[0] < ends[1]:
+            raise self.wrong("layers", "[start, stop], with start below stop")
+        return ends[0], ends[1]
+
+    def section(self, key: str) -> Settings:
+        return Settings(self._typed(key, "an object", dict), self._source, f"{self._prefix}{key}.")
+
+    def sections(self, key: str) -> list[Settings]:
+        items = self._list(key, "a list of objects", dict)
+        return [Settings(item, self._source, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
+
+    def token(self) -> str:
+        path = self.path("token_file")
+        try:
+            token = path.read_text(encoding="utf-8-sig").strip()
+        except (OSError, ValueError) as error:
+            raise _wrong(path, f"cannot be read: {getattr(error, 'strerror', 'not UTF-8')}") from None
+        if not token:
+            raise _wrong(path, "holds no token")
+        return token

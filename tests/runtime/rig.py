@@ -1,0 +1,179 @@
+"""A controller and its stages as real processes on loopback."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jsonschema
+
+from flodl_modules.module_utils.client import Client
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.proof import client_key
+
+ROOT = Path(__file__).parents[2]
+TOKEN = "the-token-of-a-test-cluster"
+STATE_SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "schemas/state.schema.json").read_text()))
+
+
+def free_ports(count):
+    """Below the ephemeral range, where no connection takes them while a process restarts."""
+    ports = set()
+    while len(ports) < count:
+        port = 20000 + secrets.randbelow(12000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.03)
+    return result
+
+
+def code_of(caught):
+    return caught.value.findings[0].code
+
+
+class Process:
+    def __init__(self, role, folder, config, env):
+        folder.mkdir(parents=True)
+        self.folder = folder
+        files = {"fault_file": str(folder / "fault.json"), "progress_file": str(folder / "progress.json")}
+        (folder / "config.json").write_text(json.dumps({**config, **files}))
+        with (folder / "log").open("w") as log:
+            command = [sys.executable, "-m", f"flodl_runtime.{role}", "config.json"]
+            self.popen = subprocess.Popen(command, cwd=folder, stderr=log, env={**os.environ, **env})
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def proc(self, name):
+        return Path(f"/proc/{self.popen.pid}/{name}").read_text()
+
+    def fault(self):
+        """Wait for the process to end with a fault, and return its first finding."""
+        code = self.popen.wait(90)
+        refusal = Refusal.from_json(json.loads((self.folder / "fault.json").read_text()))
+        assert code == refusal.exit_code
+        assert refusal.findings[0].cause in self.log
+        assert "Traceback" not in self.log
+        return refusal.findings[0]
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Rig:
+    """`cuts` are the layer boundaries: [0, 2, 6] is two stages. `common` goes into every config."""
+
+    def __init__(self, folder, model, cuts, *, env=None, **common):
+        self.folder, self.model, self.env = Path(folder), Path(model), env or {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.port, *self.ports = free_ports(len(cuts))
+        self.addrs = [f"127.0.0.1:{port}" for port in self.ports]
+        self.layers = [list(cuts[index : index + 2]) for index in range(len(cuts) - 1)]
+        self.processes, self.stages, self.controller = [], {}, None
+        (self.folder / "token").write_text(TOKEN + "\n")
+        self.common = {
+            "format": 1,
+            "cluster": "lab",
+            "release": "r1",
+            "token_file": str(self.folder / "token"),
+            "context": 1024,
+            "max_requests": 2,
+            "seed": None,
+            "stall_timeout": 60,
+            **common,
+        }
+        self.client = Client.direct("127.0.0.1", self.port, client_key(TOKEN))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for process in self.processes:
+            process.kill()
+            if kind:
+                print(process.folder.name, process.log, sep="\n")
+
+    def _start(self, role, config):
+        folder = self.folder / f"{len(self.processes)}-{role}"
+        self.processes.append(Process(role, folder, {**self.common, **config}, self.env))
+        return self.processes[-1]
+
+    def start_controller(self, **changes):
+        stages = [
+            {"addr": addr, "host": f"h{index}", "layers": layers, "precision": "f32", "device": "cpu"}
+            for index, (addr, layers) in enumerate(zip(self.addrs, self.layers, strict=True))
+        ]
+        config = {
+            "bind": "127.0.0.1",
+            "port": self.port,
+            "state_dir": str(self.folder / "state"),
+            "model": {"name": "test", "commit": None, "signature": "s1", "dir": str(self.model)},
+            "stages": stages,
+        }
+        self.controller = self._start("controller", {**config, **changes})
+        return self.controller
+
+    def start_stage(self, index, **changes):
+        model = json.loads((self.model / "config.json").read_text())
+        config = {
+            "addr": self.addrs[index],
+            "host": f"h{index}",
+            "address": "127.0.0.1",
+            "port": self.ports[index],
+            "peers": [],
+            "controller": {"address": "127.0.0.1", "port": self.port},
+            "model": {"name": "test", "signature": "s1", "config": model},
+            "weights": sorted(map(str, self.model.glob("*.safetensors"))),
+            "layers": self.layers[index],
+            "precision": "f32",
+            "device": "cpu",
+            "threads": 1,
+        }
+        self.stages[index] = self._start("pipeline", {**config, **changes})
+        return self.stages[index]
+
+    def start(self, **stage_changes):
+        self.start_controller()
+        for index in range(len(self.addrs)):
+            self.start_stage(index, **stage_changes)
+        self.serving()
+        return self
+
+    def state(self, wanted=lambda state: True):
+        """The first state that is as wanted. Every state seen on the way must fit the schema."""
+
+        def look():
+            try:
+                state = self.client.state()
+            except Refusal:
+                assert self.controller.popen.poll() is None, self.controller.log
+                return None
+            STATE_SCHEMA.validate(state)
+            return state if wanted(state) else None
+
+        return until(look)
+
+    def serving(self, after_epoch=0):
+        def ready(state):
+            for stage in self.stages.values():
+                assert stage.popen.poll() is None, stage.log
+            return state["serving"] and state["epoch"] > after_epoch
+
+        return self.state(ready)
+
+    def ask(self, prompt="Hello", **options):
+        return list(self.client.generate(prompt=prompt, **{"max_tokens": 12, **options}))[-1]
