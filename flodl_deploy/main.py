@@ -9,6 +9,13 @@ import typer
 from flodl_modules.module_utils.files import explain_os_error
 from flodl_modules.module_utils.findings import Refusal
 
+from .commands.ask import chat, generate
+from .commands.fetch import fetch
+from .commands.init import init
+from .commands.plan import plan
+from .commands.probe import probe
+from .commands.status import logs, status
+from .commands.up import down, up
 from .commands.validate import validate
 from .common import note
 
@@ -21,12 +28,8 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _root() -> None:
-    pass
-
-
-app.command()(validate)
+for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, down):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,135 @@
+"""The probe's three steps on a host. Between two steps, Ansible waits for all hosts.
+
+A step hands its result on through a registered variable: `kept` for its own host, and a small `card` for
+the others. Both are JSON text, which costs Ansible the least to pass around.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from typing import Any
+
+from ansible.errors import AnsibleError
+from ansible.utils.display import Display
+
+from ..module_utils.findings import WARNING, Finding, Refusal, refuse
+from ..module_utils.probe.dial import CONNECT_WAIT, longest_dialling
+from ..module_utils.probe.report import blank_report, conclude
+from ..plugin_utils.action import ClusterAction, plain
+from ..plugin_utils.probe.cards import card_of, order_for
+from ..plugin_utils.probe.consistency import compare
+from ..plugin_utils.probe.deadline import deadline
+from ..plugin_utils.probe.flows import judge_flows
+from ..plugin_utils.probe.needs import OPTIONS, Options, request_for, request_without_file
+
+LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
+RELAY = (
+    "import socket,sys;i=sys.stdin.buffer;s=socket.create_connection(('127.0.0.1',int(i.readline())),"
+    "float(i.readline()));s.sendall(i.read());sys.stdout.buffer.write(s.makefile('rb').readline())"
+)
+PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
+ARGUMENTS = {
+    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict"]},
+    "settings": {"type": "dict", "options": OPTIONS},
+}
+
+
+class ActionModule(ClusterAction):
+    def act(self) -> dict[str, Any]:
+        arguments = self.validate_argument_spec(ARGUMENTS)[1]
+        if arguments["step"] == "survey":
+            return self._survey(Options(**plain(arguments["settings"])))
+        kept = json.loads(self.variables[f"flodl_probe_{PREVIOUS[arguments['step']]}"]["kept"])
+        return self._pairs(kept) if arguments["step"] == "pairs" else self._verdict(kept)
+
+    @property
+    def _batch(self) -> list[str]:
+        return [str(name) for name in self.variables["ansible_play_batch"]]
+
+    def _cards(self, step: str) -> dict[str, Any]:
+        """What each host of the play has made known; None for a host that has not come so far."""
+        results = {name: self.variables["hostvars"][name].get(f"flodl_probe_{step}") for name in self._batch}
+        return {name: json.loads(result["card"]) if result else None for name, result in results.items()}
+
+    def _survey(self, options: Options) -> dict[str, Any]:
+        hosts, dialled = (
+            len(self._batch),
+            plain(self._connection.get_option("host") if self._is_ssh else None),
+        )
+        if self.has_file:
+            request = request_for(self.cluster, self.host, options, dialled=dialled)
+        else:
+            peers = [self.fact(name, "ansible_host") or name for name in self._batch if name != self.name]
+            request = request_without_file(self.name, dialled, peers, options)
+        limit = 2 * options.timeout + LOGIN_SECONDS
+        if hosts > 1:
+            rounds = math.ceil(hosts / self.variables.get("ansible_forks", hosts))
+            request["listen"] = rounds * (limit + longest_dialling(hosts, options.timeout) + LOGIN_SECONDS)
+        try:
+            with deadline(limit, self.name):
+                report = self.call("probe", request=request, require_ready=False)["report"]
+        except Refusal as refusal:
+            if any(finding.code == "bad-request" for finding in refusal.findings):
+                raise
+            report = conclude(blank_report(self.name), {"connection": refusal.findings}, strict=False)
+        report["checks"] = {"connection": [], **report["checks"]}
+        listener = report.pop("listener", None)
+        controller = self.cluster.controller if self.has_file else None
+        kept = {"report": report, "listener": listener, "options": vars(options)}
+        card = card_of(report, listener, request, controller.address if controller else None)
+        return {"kept": json.dumps(kept), "card": json.dumps(card)}
+
+    @property
+    def _is_ssh(self) -> bool:
+        return bool(self._connection.transport == "ssh")
+
+    def _pairs(self, kept: dict[str, Any]) -> dict[str, Any]:
+        options, card = Options(**kept["options"]), json.loads(self.variables["flodl_probe_survey"]["card"])
+        if kept["listener"]:
+            order = order_for(self.name, self._cards("survey"), bandwidth=options.bandwidth)
+            try:
+                reply = self._tell(kept, order, longest_dialling(len(order["peers"]), options.timeout))
+                kept["report"]["pairs"], kept["markers"] = reply["pairs"], reply["markers"]
+                card["called"] = {pair["to"]: pair if pair["faults"] else None for pair in reply["pairs"]}
+            except Refusal as refusal:
+                kept["report"] = conclude(kept["report"], {"pairs": refusal.findings}, strict=False)
+                kept["listener"] = None
+        return {"kept": json.dumps(kept), "card": json.dumps(card)}
+
+    def _verdict(self, kept: dict[str, Any]) -> dict[str, Any]:
+        options, report = Options(**kept["options"]), kept["report"]
+        findings: dict[str, list[Finding]] = {}
+        if kept["listener"]:
+            cards = self._cards("pairs")
+            findings["pairs"] = judge_flows(report, cards, bandwidth=options.bandwidth)
+            findings["consistency"] = compare(self.name, cards, kept["markers"])
+            try:
+                self._tell(kept, {"do": "stop"}, CONNECT_WAIT + options.timeout)
+            except Refusal as refusal:
+                findings["pairs"] += refusal.findings
+        report = conclude(report, findings, strict=options.strict)
+        for finding in map(Finding.from_json, report["findings"] if options.show_warnings else ()):
+            if finding.severity == WARNING:
+                Display().warning(f"{self.name}: {finding}")
+        return {"ansible_facts": {"flodl_report": report}}
+
+    def _tell(self, kept: dict[str, Any], order: dict[str, Any], seconds: float) -> Any:
+        """Pass an order to the host's listener. A bare command costs a tenth of a module."""
+        listener = kept["listener"]
+        lines = [listener["control_port"], seconds, listener["control_key"], json.dumps(order), ""]
+        command = shlex.join([listener["python"], "-IS", "-c", RELAY])
+        try:
+            with deadline(seconds + LOGIN_SECONDS, self.name):
+                done = self._low_level_execute_command(
+                    command, sudoable=False, in_data="\n".join(map(str, lines)).encode()
+                )
+            return json.loads(done["stdout_lines"][-1])
+        except AnsibleError as error:
+            raise self.connection_refusal(error) from None
+        except (IndexError, ValueError):
+            said = done["stderr"].strip().rpartition("\n")[2] or "no reply"
+            cause = f"The probe's listener on {self.name} ended before its work was done: {said}."
+            fix = "Keep ssh's ControlPersist on, or set KillUserProcesses=no in the host's logind.conf."
+            raise refuse("pairs-unchecked", cause, fix) from None

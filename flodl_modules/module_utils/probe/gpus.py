@@ -1,0 +1,132 @@
+"""Which GPUs a host has, which of them the job is offered, and whether that is enough."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Sequence
+
+from ..findings import ERROR, NOTICE, WARNING, Finding
+from . import spoof
+from .amd import apply_override, detect_amd
+from .gpu import MIB, VENDOR_NAMES, Detected, Gpu
+from .looks import Seen, listed
+from .machine import is_mac, memory, sysctl
+from .masks import apply_masks, masks_in_force
+from .nvidia import detect_nvidia
+from .request import Request
+
+DEVICE_VENDORS = {"cuda": "nvidia", "rocm": "amd", "metal": "apple"}
+METAL_SHARE = 2 / 3  # of RAM; Metal's default working set is at least this
+
+
+def needed_vendors(request: Request) -> set[str]:
+    """The vendors whose faults stop the job."""
+    if request.training:
+        return set() if request.cpu else {"nvidia", "amd"}
+    devices = {device for devices in request.node_devices.values() for device in devices}
+    return {DEVICE_VENDORS[device] for device in devices if device in DEVICE_VENDORS}
+
+
+def weigh(finding: Finding, vendor: str, request: Request) -> Finding:
+    """A fault of a GPU that the job does not need only warns."""
+    if finding.severity == ERROR and vendor not in needed_vendors(request):
+        return replace(finding, severity=WARNING)
+    return finding
+
+
+def look_at_gpus(request: Request, user: str) -> Seen:
+    root, findings = Path(request.root), []
+    if os.environ.get(spoof.VARIABLE, "").strip():
+        detected = spoof.spoofed(os.environ[spoof.VARIABLE])
+        detected["amd"].faults += apply_override(detected["amd"].gpus)
+        findings.append(Finding("gpu-spoofed", f"{spoof.VARIABLE} stands in for the GPUs.", "", NOTICE))
+    elif is_mac():
+        detected = {"apple": _detect_apple(root)}
+    else:
+        amd = detect_amd(root, user, needs_runtime=request.training)
+        detected = {"nvidia": detect_nvidia(root), "amd": amd}
+    gpus = [gpu for found in detected.values() for gpu in found.gpus]
+    for vendor, found in detected.items():
+        faults = found.faults + apply_masks(vendor, found.gpus, os.environ)
+        findings += [weigh(fault, vendor, request) for fault in faults]
+    _budget(gpus, memory(root), request.gpu_ram_share)
+    findings += _choose(gpus, request)
+    if not any(finding.severity == ERROR for finding in findings):  # a broken driver is never "no GPU"
+        findings += _shortfall(gpus, request)
+    return Seen({"gpus": [gpu.to_json() for gpu in gpus]}, findings)
+
+
+def _detect_apple(root: Path) -> Detected:
+    if sysctl("hw.optional.arm64") != "1":  # true under Rosetta too, where uname says x86_64
+        return Detected()
+    chip, ram = sysctl("machdep.cpu.brand_string") or "Apple silicon", memory(root)
+    size = int(ram["total"] * METAL_SHARE) // MIB if ram else 0
+    return Detected([Gpu(0, chip, "apple", "-".join(chip.lower().split()), size, unified=True)])
+
+
+def _budget(gpus: Sequence[Gpu], ram: dict[str, int] | None, share: float | None) -> None:
+    """A unified GPU draws on the host's RAM, so it has no more than that, or than its share of it."""
+    for gpu in gpus:
+        if gpu.unified and ram:
+            gpu.vram_mb = min(gpu.vram_mb or ram["total"], ram["total"] // MIB)
+            allowed = gpu.vram_mb if share is None else int(min(share, 1) * ram["total"]) // MIB
+            gpu.free_mb = min(gpu.vram_mb, allowed, ram["available"] // MIB)
+        elif gpu.free_mb is None:
+            gpu.free_mb = gpu.vram_mb
+
+
+def _choose(gpus: Sequence[Gpu], request: Request) -> list[Finding]:
+    """Apply `devices`. Where nobody has chosen, a card displaces the graphics inside the processor."""
+    visible = [gpu for gpu in gpus if gpu.offered]
+    if request.devices is not None:
+        for gpu in visible:
+            gpu.offered = gpu.index in request.devices
+        absent = sorted(set(request.devices) - {gpu.index for gpu in visible})
+        if not absent or not visible:
+            return []
+        cause = f"The file asks for GPU {listed(absent)}, and this host shows only {listed(visible)}."
+        finding = Finding("gpu-index-missing", cause, "Correct `devices` or `local_devices`, or the mask.")
+        return [weigh(finding, visible[0].vendor, request)]
+    usable = [gpu for gpu in visible if gpu.vendor in (needed_vendors(request) or VENDOR_NAMES)]
+    cards = [gpu for gpu in usable if not gpu.unified and (request.training or gpu.vendor == "amd")]
+    displaced = [gpu for gpu in visible if gpu.unified and gpu.vendor == "amd"]
+    if not cards or not displaced or masks_in_force("amd", os.environ):
+        return []
+    for gpu in displaced:
+        gpu.offered = False
+    cause = f"{listed(displaced)} is integrated and would hold back {listed(cards)}, so it is not offered."
+    return [Finding("gpu-integrated-skipped", cause, "To use it, name it in `devices`.", NOTICE)]
+
+
+def _shortfall(gpus: Sequence[Gpu], request: Request) -> list[Finding]:
+    offered = [gpu for gpu in gpus if gpu.offered]
+    if request.training:
+        if request.cpu or any(gpu.vendor != "apple" for gpu in offered):
+            return []
+        if offered or not gpus:
+            cause = "No usable GPU: this host has none from NVIDIA or AMD, and floDl needs one."
+            return [Finding("gpu-missing", cause, "Use a host with a GPU, or waive it with --cpu.")]
+        cause = f"No usable GPU: a mask or `devices` withholds {listed(gpus)}."
+        return [Finding("gpu-missing", cause, "Widen the mask or `devices`.")]
+    findings = []
+    for device in sorted(
+        {device for devices in request.node_devices.values() for device in devices} - {"cpu"}
+    ):
+        nodes = [addr for addr, devices in request.node_devices.items() if device in devices]
+        if device not in DEVICE_VENDORS:
+            cause = f"Node {listed(nodes)} asks for {device}, a kind of device that the probe cannot find."
+            findings.append(Finding("device-unknown", cause, "Use cpu, cuda, rocm or metal."))
+            continue
+        have = sum(gpu.vendor == DEVICE_VENDORS[device] for gpu in offered)
+        need = 1 if device == "metal" else len(nodes)
+        if have < need:
+            vendor = VENDOR_NAMES[DEVICE_VENDORS[device]]
+            cause = (
+                f"Device {device} for {listed(nodes)} takes {need} {vendor} GPU(s); this host offers {have}."
+            )
+            findings.append(
+                Finding("gpu-missing", cause, "Set `device: cpu`, or move the node to a GPU host.")
+            )
+    return findings

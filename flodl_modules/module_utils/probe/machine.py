@@ -1,0 +1,132 @@
+"""The system, its processors and its memory, within any cgroup's limits."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+from ..account import Account
+from ..findings import Finding
+from .looks import Seen, numbers, read, run
+from .request import Request
+
+COPY_BYTES = 32 << 20
+COPY_SECONDS = 0.03
+
+
+def look_at_machine(request: Request, account: Account, home: Path) -> Seen:
+    root = Path(request.root)
+    system = {
+        "os": sys.platform,
+        "machine": os.uname().machine,
+        "libc": glibc_version(),
+        "python": ".".join(map(str, sys.version_info[:3])),
+        "python_path": sys.executable,
+        "hostname": os.uname().nodename,
+        "machine_id": read(root / "etc/machine-id").strip() or None,
+        "user": account.name,
+        "home": str(home),
+    }
+    ram = memory(root)
+    cpu = {
+        "model": cpu_model(root),
+        "cores": usable_cores(root),
+        "copy_gbps": copy_speed(ram["available"]) if ram and request.measure_copy else None,
+    }
+    seen = Seen({"system": system, "cpu": cpu, "memory": ram})
+    if ram is None:
+        fix = "Mount /proc. Hosts must run Linux or macOS."
+        seen.findings.append(Finding("memory-unknown", "This host does not tell how much RAM it has.", fix))
+    return seen
+
+
+def glibc_version() -> str | None:
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (ValueError, OSError):
+        return None
+
+
+def sysctl(name: str) -> str:
+    return run(["sysctl", "-n", name], PATH=os.environ.get("PATH", "") + ":/usr/sbin")[1].strip()
+
+
+def is_mac() -> bool:
+    return sys.platform == "darwin"
+
+
+def cpu_model(root: Path) -> str | None:
+    if is_mac():
+        return sysctl("machdep.cpu.brand_string") or None
+    match = re.search(r"^(?:model name|Model|Hardware|cpu)\s*:\s*(.+)$", read(root / "proc/cpuinfo"), re.M)
+    return match[1].strip() if match else None
+
+
+def cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroup and those above it. A limit on any of them binds."""
+    folders = []
+    for line in read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents)]
+    return folders
+
+
+def usable_cores(root: Path) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in cgroups(root, "cpu"):
+        first_version = f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
+        quota = (read(group / "cpu.max") or first_version).split()
+        if len(quota) == 2 and all(part.isdecimal() and int(part) for part in quota):
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def memory(root: Path) -> dict[str, int] | None:
+    if is_mac():
+        return _mac_memory()
+    info = numbers(read(root / "proc/meminfo"))
+    if "MemTotal" not in info:
+        return None
+    total, available = info["MemTotal"] * 1024, info.get("MemAvailable", info.get("MemFree", 0)) * 1024
+    for group in cgroups(root, "memory"):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limit = read(group / name).strip()
+            if limit.isdecimal():
+                total = min(total, int(limit))
+                available = min(available, max(0, int(limit) - _held_by(group)))
+    return {"total": total, "available": available}
+
+
+def _held_by(group: Path) -> int:
+    """A cgroup's use, less the file cache that the kernel gives up on demand."""
+    used = (read(group / "memory.current") or read(group / "memory.usage_in_bytes")).strip()
+    stat = numbers(read(group / "memory.stat"))
+    cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+    return max(0, int(used) - cache) if used.isdecimal() else 0
+
+
+def _mac_memory() -> dict[str, int] | None:
+    total, statistics = sysctl("hw.memsize"), run(["vm_stat"])[1]
+    page = re.search(r"page size of (\d+)", statistics)
+    if not total.isdecimal() or not page:
+        return None
+    pages = re.findall(r"^Pages (?:free|inactive|speculative):\s*(\d+)", statistics, re.M)
+    return {"total": int(total), "available": sum(map(int, pages)) * int(page[1])}
+
+
+def copy_speed(available: int) -> float:
+    """GB copied per second by one thread: the best of a few passes over more than most caches hold."""
+    size = min(COPY_BYTES, max(available // 8, 1 << 20))
+    buffer = memoryview(bytearray(b"\1") * (2 * size))
+    best, end = math.inf, time.perf_counter() + COPY_SECONDS
+    while best == math.inf or time.perf_counter() < end:
+        start = time.perf_counter()
+        buffer[:size] = buffer[size:]
+        best = min(best, time.perf_counter() - start)
+    return round(size / best / 1e9, 2)

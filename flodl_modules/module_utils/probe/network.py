@@ -1,0 +1,133 @@
+"""The address and interface that a job will use, and whether its ports are free."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..account import Account
+from ..address import is_loopback, is_ours, listen, own_address, resolve, source_towards
+from ..findings import WARNING, Finding, Refusal, refuse
+from ..layout import own_ports
+from .looks import Seen, entries, listed, read
+from .machine import is_mac
+from .request import Request
+
+
+def interfaces() -> list[tuple[str, str]]:
+    """Each interface's first IPv4 address, then the IPv6 addresses that need no scope."""
+    found = []
+    get_address = 0xC0206921 if is_mac() else 0x8915  # SIOCGIFADDR
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(handle, get_address, struct.pack("256s", name.encode()))
+                found.append((name, socket.inet_ntoa(reply[20:24])))
+    for row in map(str.split, read(Path("/proc/net/if_inet6")).splitlines()):
+        if not row[0].startswith("fe80"):
+            found.append((row[-1], str(ipaddress.IPv6Address(int(row[0], 16)))))
+    return found
+
+
+def interface_matches(setting: str, name: str) -> bool:
+    """NCCL_SOCKET_IFNAME: prefixes, whole names after `=`, and all others after `^`."""
+    excluding = setting.startswith("^")
+    exact = setting.lstrip("^").startswith("=")
+    wanted = filter(None, map(str.strip, setting.lstrip("^=").split(",")))
+    return any(name == entry if exact else name.startswith(entry) for entry in wanted) != excluding
+
+
+def look_at_network(request: Request, account: Account, owned_home: str) -> Seen:
+    seen = Seen({"ports": []})
+    if request.address:
+        try:
+            seen.facts["network"] = _place(request)
+        except Refusal as refusal:
+            seen.findings += refusal.findings
+    own = own_ports(account, owned_home, request.cluster, request.host or "") if request.ports else set()
+    for wanted in request.ports:
+        try:
+            ip = own_address(wanted["address"], request.peers)
+        except Refusal as refusal:
+            if wanted["use"] != "launcher":
+                seen.findings += [finding for finding in refusal.findings if finding not in seen.findings]
+            continue
+        port = {"address": ip, "port": wanted["port"], "use": wanted["use"], "state": "free"}
+        seen.facts["ports"].append(port)
+        try:
+            listen(ip, port["port"]).close()
+        except Refusal as refusal:
+            held = refusal.findings[0].code == "port-in-use"
+            port["state"] = "ours" if held and port["port"] in own else "held" if held else "barred"
+            if not held:
+                seen.findings += refusal.findings
+    return seen
+
+
+def _place(request: Request) -> dict[str, Any]:
+    known = interfaces()
+    if request.interface:
+        matching = [(name, ip) for name, ip in known if interface_matches(request.interface, name)]
+        if not matching:
+            have = listed((f"{name} ({ip})" for name, ip in known), 16)
+            cause = f"No interface with an address matches {request.interface}. This host has {have}."
+            raise refuse(
+                "interface-missing", cause, "Set nccl_socket_ifname to one that routes to the peers."
+            )
+        address = matching[0][1]
+    else:
+        address = _job_address(request)
+    ephemeral = [int(port) for port in read(Path("/proc/sys/net/ipv4/ip_local_port_range")).split()]
+    return {
+        "address": address,
+        "interface": next((name for name, ip in known if ip == address), None),
+        "ephemeral_ports": ephemeral or [49152, 65535],
+    }
+
+
+def _job_address(request: Request) -> str:
+    try:
+        return own_address(request.address or "", request.peers)
+    except Refusal:
+        if not request.training:
+            raise
+        # A training host's name may be a mere ssh alias: its ranks use whatever routes to their peers.
+        routes = (source_towards(ip) for peer in request.peers for ip in resolve(peer) if not is_loopback(ip))
+        dialled = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+        return next(filter(None, routes), None) or next(filter(is_ours, dialled), "127.0.0.1")
+
+
+def port_held(port: Mapping[str, Any]) -> Finding:
+    number, use = port["port"], port["use"]
+    holder = _holder(number) or "another program"
+    if use == "launcher":
+        cause = f"The controller's port {number} is held by {holder}."
+        return Finding(
+            "port-in-use", cause, "Unless that is floDl's launcher, stop it or change the port.", WARNING
+        )
+    setting = "deploy.port" if use == "controller" else "the node's addr"
+    cause = f"Port {number} on {port['address']}, which the {use} needs, is in use by {holder}."
+    fix = f"Stop that program (see `sudo ss -tanp 'sport = :{number}'`), or change the port in {setting}."
+    return Finding("port-in-use", cause, fix)
+
+
+def _holder(port: int) -> str | None:
+    """Who has the port. Never its command line, which may hold a secret."""
+    tables = read(Path("/proc/net/tcp")) + read(Path("/proc/net/tcp6"))
+    rows = [row for row in map(str.split, tables.splitlines()) if row[1].endswith(f":{port:04X}")]
+    rows = [row for row in rows if row[3] == "0A"] or rows  # listeners, else a connection from that port
+    if not rows:
+        return None
+    sockets = {f"socket:[{row[9]}]" for row in rows}
+    for process in entries(Path("/proc")):
+        for descriptor in entries(process / "fd") if process.name.isdecimal() else ():
+            with contextlib.suppress(OSError):
+                if os.readlink(descriptor) in sockets:
+                    return f"{read(process / 'comm').strip()} (pid {process.name}, uid {rows[0][7]})"
+    return f"a process of uid {rows[0][7]}"

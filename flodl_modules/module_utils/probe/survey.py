@@ -1,0 +1,128 @@
+"""One host's report."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..account import Account, service_account
+from ..findings import ERROR, WARNING, Finding
+from .data import DEFAULT_PATH, look_at_data
+from .fitness import judge_libtorch
+from .gpu import Gpu
+from .gpus import look_at_gpus, needed_vendors
+from .libtorch import look_at_its_nccl, look_at_libtorch
+from .listener import start_listener
+from .looks import Look, Seen, look_at, take
+from .machine import look_at_machine
+from .network import look_at_network, port_held
+from .programs import HEADERS, look_at_headers, look_at_programs
+from .report import blank_report, conclude
+from .request import Request
+from .storage import hung, look_at_checkpoints, look_at_disk
+
+
+def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The report for a JSON request. With `listen`, it also says under `listener` where peers may call."""
+    request = Request.from_json(settings)
+    account = service_account(request.user, become=request.become)
+    home = account.flodl_home(request.home)
+    seen = look_at(_looks(request, account, home), request, account)
+    report = blank_report(request.host or os.environ.get("FLODL_HOST_NAME") or os.uname().nodename)
+    findings: dict[str, list[Finding]] = {}
+    for name, one in seen.items():
+        check, _, path = name.partition(" ")
+        if not path:
+            report.update(one.facts)
+        elif one.facts:
+            report["disks"][path] = one.facts
+        findings.setdefault(check, []).extend(one.findings)
+    if "libtorch" in seen:
+        _judge_build(report, findings, request, account)
+    if "data" in seen and report["data_path"] is None:  # it hangs
+        report["data_path"] = {"path": str(_data_path(request, account)), "exists": True, "readable": False}
+    for port in report["ports"]:
+        if port["state"] == "held":  # as the login, since root can name any holder
+            unnamed = Finding("port-in-use", f"Port {port['port']} is in use.", "Stop what holds it.")
+            look = Look(partial(_name_holder, port), unnamed)
+            findings["network"] += take(look, request, service_account(None)).findings
+    if request.listen:
+        look = Look(partial(start_listener, report, request), _late("The listener", request))
+        listening = take(look, request, account)
+        report.update(listening.facts)
+        findings.setdefault("network", []).extend(listening.findings)
+    return conclude(report, findings, strict=request.strict)
+
+
+def _name_holder(port: Mapping[str, Any]) -> Seen:
+    return Seen(findings=[port_held(port)])
+
+
+def _data_path(request: Request, account: Account) -> Path:
+    return account.expand(request.data_path or DEFAULT_PATH)
+
+
+def _late(what: str, request: Request) -> Finding:
+    fix = "Look for a hung mount or name server on this host. If it is only slow, raise --timeout."
+    return Finding("check-timeout", f"{what} gave no answer in {request.timeout:g} s.", fix)
+
+
+def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
+    """By the name of their check, followed for a disk by its path."""
+    root, user, timeout = Path(request.root), account.name, request.timeout
+    driver_hangs = Finding(
+        "gpu-driver-hung",
+        f"The GPU driver hangs: nvidia-smi or KFD gave no answer in {timeout:g} s.",
+        "Read `dmesg` for NVIDIA driver faults (Xid), and reboot. If it is only slow, raise --timeout.",
+        ERROR if needed_vendors(request) else WARNING,
+    )
+    looks = {
+        "host": Look(
+            partial(look_at_machine, request, account, home), _late("The look at CPU and RAM", request)
+        ),
+        "gpus": Look(partial(look_at_gpus, request, user), driver_hangs),
+    }
+    for name in dict.fromkeys([str(home), *request.disks]):
+        path = account.expand(name)
+        looks[f"disks {name}"] = Look(partial(look_at_disk, path, root), hung(path, "The folder", timeout))
+    checkpoints = account.expand(request.checkpoint_path) if request.checkpoint_path else None
+    if checkpoints:
+        work = partial(look_at_checkpoints, checkpoints, user, root)
+        looks["checkpoints"] = Look(work, hung(checkpoints, "The checkpoint path", timeout))
+    if request.address or request.ports:
+        work = partial(look_at_network, request, account, str(home))
+        looks["network"] = Look(work, _late("The look at addresses and ports", request))
+    if not request.skip_mount and (request.data_path or (request.training and request.data_default)):
+        data = _data_path(request, account)
+        work = partial(look_at_data, data, checkpoints, user, request)
+        looks["data"] = Look(work, hung(data, "The data path", timeout))
+    if request.training or request.libtorch_path:
+        looks["libtorch"] = Look(
+            partial(look_at_libtorch, request, account, home), _late("libtorch", request)
+        )
+    if request.training:
+        looks["programs"] = Look(partial(look_at_programs, request, account), _late("The PATH", request))
+        if not request.docker:
+            looks["nccl"] = Look(partial(look_at_its_nccl, request, account, home), _late("NCCL", request))
+    return looks
+
+
+def _judge_build(
+    report: dict[str, Any], findings: dict[str, list[Finding]], request: Request, account: Account
+) -> None:
+    """What follows from the looks at GPUs, libtorch and NCCL together."""
+    gpus = [Gpu.from_json(gpu) for gpu in report["gpus"]]
+    findings["libtorch"] += judge_libtorch(report["libtorch"], gpus, report["system"] or {}, request)
+    if not request.training:
+        return
+    if request.docker:
+        report["nccl"] = {"via_docker": request.docker}
+    elif request.cpu or not any(gpu.offered and gpu.vendor == "nvidia" for gpu in gpus):
+        del findings["nccl"]
+    vendor = (report["libtorch"] or {}).get("vendor")
+    if request.headers and vendor in HEADERS:
+        work = partial(look_at_headers, vendor, request.headers, Path(request.root))
+        look = Look(work, _late("The search for headers", request))
+        findings["programs"] += take(look, request, account).findings

@@ -1,0 +1,15 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: probe_gate
+short_description: Fail a host whose probe is red
+description:
+  - A part of the role C(flodl.cluster.probe). Fails with the errors in the fact C(flodl_report), as text
+    in C(msg) and as data in C(refusal).
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Stop at a host that is not ready
+  flodl.cluster.probe_gate:
+"""

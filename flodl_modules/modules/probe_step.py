@@ -1,0 +1,25 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: probe_step
+short_description: One step of the probe role
+description:
+  - A part of the role C(flodl.cluster.probe), and of no use outside it.
+  - No step fails for a host's sake, so that every host ends with a report in the fact C(flodl_report).
+options:
+  step:
+    description: Look at the host, have it call the others, or conclude.
+    type: str
+    choices: [survey, pairs, verdict]
+    required: true
+  settings:
+    description: The role's variables, without their prefix.
+    type: dict
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Probe the hosts
+  ansible.builtin.import_role:
+    name: flodl.cluster.probe
+"""

@@ -1,0 +1,28 @@
+---
+- name: Look at the host
+  flodl.cluster.probe_step:
+    step: survey
+    settings:
+      cpu: "{{ flodl_probe_cpu }}"
+      skip_mount: "{{ flodl_probe_skip_mount }}"
+      data_path: "{{ flodl_probe_data_path | default(none) }}"
+      libtorch_path: "{{ flodl_probe_libtorch_path | default(none) }}"
+      docker: "{{ flodl_probe_docker | default(none) }}"
+      strict: "{{ flodl_probe_strict }}"
+      timeout: "{{ flodl_probe_timeout }}"
+      bandwidth: "{{ flodl_probe_bandwidth }}"
+      show_warnings: "{{ flodl_probe_show_warnings }}"
+  register: flodl_probe_survey
+
+- name: Call the other hosts
+  flodl.cluster.probe_step:
+    step: pairs
+  register: flodl_probe_pairs
+
+- name: Compare the hosts and report
+  flodl.cluster.probe_step:
+    step: verdict
+
+- name: Stop at a host that is not ready
+  flodl.cluster.probe_gate:
+  when: not ansible_facts.flodl_report.ready
