@@ -80,6 +80,11 @@ class Outcome:
             return 0
         return max((refusal.exit_code for refusal in self.refusals.values()), default=2)
 
+    @property
+    def hosts(self) -> list[str]:
+        """Those that took part."""
+        return sorted({host for results in self.results.values() for host in results})
+
     def result(self, module: str) -> Any:
         """The result of one of our actions that runs once."""
         return next(iter(self.results[f"flodl.cluster.{module}"].values()), None)

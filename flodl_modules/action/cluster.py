@@ -1,4 +1,4 @@
-"""Gives a host of the user's own inventory the file's connection settings."""
+"""Reads the cluster file, for a host of the user's own inventory its connection settings above all."""
 
 from __future__ import annotations
 
@@ -13,12 +13,21 @@ from ..plugin_utils.connection import connection_variables, missing_from
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
-            return {}
-        if self.name == self.variables["ansible_play_hosts_all"][0]:
+            return {"settings": [], "outside": []}
+        playing = self.variables["ansible_play_hosts_all"]
+        if self.name == playing[0]:
             for notice in self.cluster.notices:
                 Display().warning(str(notice))
-        wanted = connection_variables(self.cluster, self.host)
-        facts = missing_from(self.variables, wanted)
-        if "flodl_become" in self.variables:
-            facts["ansible_become"] = self.host.become
-        return {"ansible_facts": facts}
+        known = [host for host in self.cluster.hosts if host.name in self.variables["hostvars"]]
+        outside = [host.name for host in known if host.name not in playing]
+        settings = []
+        for host in [
+            self.host,
+            *(host for host in known if host.name in outside and self.name == playing[0]),
+        ]:
+            theirs = self.variables if host.name == self.name else self.variables["hostvars"][host.name]
+            missing = missing_from(theirs, connection_variables(self.cluster, host))
+            if "flodl_become" in theirs:
+                missing["ansible_become"] = host.become
+            settings += [{"host": host.name, "name": name, "value": value} for name, value in missing.items()]
+        return {"settings": settings, "outside": outside}

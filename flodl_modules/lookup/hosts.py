@@ -51,17 +51,19 @@ class LookupModule(LookupBase):
             groups = {
                 str(group): [str(host) for host in hosts] for group, hosts in variables["groups"].items()
             }
-            _check_sources(variables.get("ansible_inventory_sources") or [], groups)
-            names = self._names(variables, groups)
+            sources = map(Path, variables.get("ansible_inventory_sources") or [])
+            files = [
+                str(source) for source in sources if source.is_file() and looks_like_cluster_file(source)
+            ]
+            if files and GROUP not in groups:
+                raise _plugin_not_enabled(files[0])
+            names = self._names(config_path(variables, self._templar) or next(reversed(files), None), groups)
             self._check_limit(names, groups)
         except Refusal as refusal:
             abort(refusal)
         return names
 
-    def _names(self, variables: Any, groups: dict[str, list[str]]) -> list[str]:
-        path = config_path(variables, self._templar)
-        if path is None and groups["all"]:  # set in the inventory, which a play's keywords do not see
-            path = config_path(variables["hostvars"][groups["all"][0]], self._templar)
+    def _names(self, path: str | None, groups: dict[str, list[str]]) -> list[str]:
         if path is None and self.get_option("file_required"):
             fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
@@ -91,13 +93,11 @@ class LookupModule(LookupBase):
             raise refuse("no-hosts", cause, "Give --limit a host or a group of this cluster.", permanent=True)
 
 
-def _check_sources(sources: list[str], groups: dict[str, list[str]]) -> None:
-    for source in map(Path, sources):
-        if GROUP not in groups and source.is_file() and looks_like_cluster_file(source):
-            raise refuse(
-                "plugin-not-enabled",
-                f"Ansible read {source} as an ordinary inventory: the plugin flodl.cluster.fdl is not enabled.",
-                "Run beside the ansible.cfg that `fdl-deploy init` writes, or export "
-                "ANSIBLE_INVENTORY_ENABLED=flodl.cluster.fdl,host_list,script,auto,yaml,ini,toml",
-                permanent=True,
-            )
+def _plugin_not_enabled(file: str) -> Refusal:
+    return refuse(
+        "plugin-not-enabled",
+        f"Ansible read {file} as an ordinary inventory: the plugin flodl.cluster.fdl is not enabled.",
+        "Run beside the ansible.cfg that `fdl-deploy init` writes, or export "
+        "ANSIBLE_INVENTORY_ENABLED=flodl.cluster.fdl,host_list,script,auto,yaml,ini,toml",
+        permanent=True,
+    )

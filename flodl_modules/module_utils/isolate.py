@@ -104,3 +104,8 @@ def _read_line(reader: int, timeout: float | None) -> bytes:
             break
         line += block
     return line
+
+
+def on_behalf(account: Account, work: Callable[[], T]) -> T:
+    """Do `work` as the account, so that it owns what is written and a root-squashed home stays readable."""
+    return work() if account.is_current else isolated(work, account=account)

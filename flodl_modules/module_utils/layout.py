@@ -44,6 +44,10 @@ class Layout:
         return cls(account.flodl_home(home) / "clusters" / cluster / "hosts" / path_name(host))
 
     @property
+    def flodl_home(self) -> Path:
+        return self.root.parents[3]
+
+    @property
     def current(self) -> Path:
         """A link to the active release."""
         return self.root / "current"

@@ -76,8 +76,10 @@ class ClusterAction(ActionBase):
         return host
 
     def fact(self, host: str, name: str) -> Any:
-        """A host's fact or variable as plain data, or None."""
-        return plain(self.variables["hostvars"][host].get(name))
+        """A host's variable or fact as plain data. None where it is unset, or is a skipped task's result."""
+        theirs = self.variables["hostvars"][host]
+        value = plain(theirs[name] if name in theirs else theirs.get("ansible_facts", {}).get(name))
+        return None if isinstance(value, dict) and value.get("skipped") else value
 
     def say(self, text: str, *, host: str | None = None) -> None:
         """Show progress while the task runs."""

@@ -9,9 +9,8 @@ from typing import Any
 
 from ansible import constants, context
 
-from ..module_utils.address import is_ours, resolve
 from .config import Cluster, Host
-from .ssh import ssh_options
+from .ssh import is_local, ssh_options
 
 # Ansible's default adds -C, and compressing weights and wheels only slows them down.
 SHARED_CONNECTIONS = "-o ControlMaster=auto -o ControlPersist=60s"
@@ -24,10 +23,6 @@ ALIASES = {
     "ansible_private_key_file": ("ansible_ssh_private_key_file",),
     "ansible_pipelining": ("ansible_ssh_pipelining",),
 }
-
-
-def is_local(host: Host) -> bool:
-    return host.ssh is None or (host.ssh_implied and any(map(is_ours, resolve(host.address))))
 
 
 def connection_variables(cluster: Cluster, host: Host) -> dict[str, Any]:

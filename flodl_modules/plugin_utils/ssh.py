@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from .config import Cluster, Ssh
+from ..module_utils.address import is_ours, resolve
+from .config import Cluster, Host, Ssh
 
 # A host that goes silent ends its connection after 20 s instead of blocking for ever.
 KEEPALIVE = ("-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=4")
+
+
+def is_local(host: Host) -> bool:
+    return host.ssh is None or (host.ssh_implied and any(map(is_ours, resolve(host.address))))
 
 
 def ssh_options(cluster: Cluster, ssh: Ssh) -> list[str]:

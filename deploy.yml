@@ -1,0 +1,3 @@
+---
+- name: Deploy the cluster
+  ansible.builtin.import_playbook: flodl.cluster.deploy

@@ -1,0 +1,103 @@
+"""Reaches a cluster's controller from the control node: directly on this machine, else through SSH."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+
+from flodl_modules.module_utils.client import Client
+from flodl_modules.module_utils.findings import Refusal, refuse
+from flodl_modules.module_utils.proof import client_key
+from flodl_modules.plugin_utils.config import Cluster, declared_token
+from flodl_modules.plugin_utils.control import Records
+from flodl_modules.plugin_utils.ssh import is_local, ssh_arguments
+
+# Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
+RELAY = """
+import os, select, socket, sys
+try:
+    link = socket.create_connection((sys.argv[1], int(sys.argv[2])), 10)
+except OSError as error:
+    sys.exit("port %s: %s" % (sys.argv[2], error))
+while True:
+    for source in select.select([0, link], [], [])[0]:
+        data = os.read(0, 65536) if source == 0 else link.recv(65536)
+        if not data:
+            sys.exit()
+        link.sendall(data) if source == 0 else (sys.stdout.buffer.write(data), sys.stdout.flush())
+"""
+
+
+@contextlib.contextmanager
+def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
+    """`asks` is whether the client is to ask the model, which needs a key."""
+    controller = cluster.controller
+    host = cluster.host(controller.host) if controller else None
+    if controller is None or host is None:
+        cause = f"{cluster.path} describes no controller of ours."
+        raise refuse(
+            "no-controller", cause, "Give it a pipeline block, or pass another file.", permanent=True
+        )
+    record = Records.of(cluster).access() or {
+        "ssh": None if host.ssh is None or is_local(host) else ssh_arguments(cluster, host.ssh),
+        "python": "python3",
+    }
+    key = (record.get("key") or _key(cluster)) if asks else None
+    if record["ssh"] is None:
+        yield Client.direct(controller.address, controller.port, key)
+        return
+    relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.address, str(controller.port)])
+    with _Tunnel(["ssh", "-T", "-o", "ConnectTimeout=10", *record["ssh"], relay], host.name) as tunnel:
+        yield Client(tunnel.connect, key, place=f"port {controller.port} of {host.name}")
+
+
+def _key(cluster: Cluster) -> str:
+    token = declared_token(cluster) or Records.of(cluster).token()
+    if token is None:
+        cause = f"This machine has not deployed the cluster {cluster.name}, so it lacks the token."
+        raise refuse("no-key", cause, "Run `fdl-deploy up`. It restarts nothing that runs already.")
+    return client_key(token)
+
+
+class _Tunnel:
+    """Runs ssh for each connection, and adds what ssh said to a failure."""
+
+    def __init__(self, command: Sequence[str], host: str) -> None:
+        self._command, self._host = command, host
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def connect(self) -> socket.socket:
+        self._end()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                self._command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._errors
+            )
+        return ours
+
+    def _end(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.5)
+            self._process.kill()
+            self._process.wait()
+
+    def __enter__(self) -> _Tunnel:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._end()
+        with self._errors:
+            self._errors.seek(0)
+            said = self._errors.read()[-1000:].decode(errors="replace").strip()
+        if not isinstance(error, Refusal) or not said:
+            return
+        if self._process and self._process.returncode == 255:
+            fix = "Check that the host is up and that `ssh` logs in to it."
+            raise refuse("unreachable", f"Cannot reach {self._host}: {said}", fix) from None
+        raise Refusal(error.findings, permanent=error.permanent, log=error.log or said) from None

@@ -1,0 +1,84 @@
+"""`status` and `logs`: the controller's view, and a host's own."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from flodl_modules.module_utils.findings import Finding, refuse
+
+from ..access import controller_client
+from ..common import (
+    AskVaultOption,
+    BecomeOption,
+    EnvOption,
+    FileOption,
+    InventoryOption,
+    JsonOption,
+    VaultFileOption,
+    VaultIdOption,
+    load,
+    print_json,
+)
+from ..report import print_table
+from ..runner import Flags, run_playbook
+
+
+def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False) -> None:
+    """Show the controller's view. Exits 1 unless the model can answer."""
+    cluster = load(file, env)
+    with controller_client(cluster, asks=False) as client:
+        state = client.state()
+    if state.get("cluster") != cluster.name:
+        cause = f"The controller on that port belongs to {state.get('cluster', 'another program')}, not {cluster.name}."
+        raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
+    if json_output:
+        print_json(state)
+    else:
+        serving = "is serving" if state["serving"] else "is not serving"
+        requests = "{running} running, {waiting} waiting".format(**state["requests"])
+        print(
+            f"{cluster.name} {serving} {state['model']['name']} (epoch {state['epoch']}; requests: {requests})"
+        )
+        keys = ("addr", "host", "layers", "precision", "device", "state")
+        print_table([["node", *keys[1:]], *([stage[key] for key in keys] for stage in state["stages"])])
+        if state["error"]:
+            print(Finding.from_json(state["error"]))
+        for refusal in [] if state["serving"] else state["refusals"]:
+            print(f"refused {refusal['addr']}: {refusal['cause']}")
+    raise typer.Exit(0 if state["serving"] else 1)
+
+
+def logs(
+    host: Annotated[str, typer.Argument(help="A host's name, or a node's addr.")],
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines of each service's log.")] = 100,
+    inventory: InventoryOption = None,
+    ask_become_pass: BecomeOption = False,
+    ask_vault_pass: AskVaultOption = False,
+    vault_password_file: VaultFileOption = None,
+    vault_id: VaultIdOption = None,
+) -> None:
+    """Print the ends of a host's logs."""
+    cluster = load(file, env)
+    names = {node.addr: known.name for known in cluster.hosts for node in cluster.nodes_on(known.name)}
+    name = names.get(host, host)
+    if cluster.host(name) is None:
+        fix = f"Name one of {', '.join(known.name for known in cluster.hosts)}."
+        raise refuse("not-in-cluster", f"{host} is not a host of {cluster.path}.", fix, permanent=True)
+    flags = Flags(inventory, name, ask_become_pass, ask_vault_pass, vault_password_file, vault_id)
+    outcome = run_playbook("logs", cluster, flags, {"flodl_log_lines": lines})
+    if outcome.rc:
+        outcome.explain()
+        raise typer.Exit(outcome.exit_code)
+    found = outcome.result("logs")["logs"]
+    if json_output:
+        print_json({"host": name, "logs": found})
+    else:
+        print(
+            "\n\n".join(f"== {service}\n{text}" for service, text in found.items())
+            or f"{name} has no logs yet."
+        )

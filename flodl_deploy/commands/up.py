@@ -1,0 +1,95 @@
+"""`up` and `down`: converge the cluster, and stop it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from ..common import (
+    AskVaultOption,
+    BecomeOption,
+    EnvOption,
+    FileOption,
+    InventoryOption,
+    JsonOption,
+    LimitOption,
+    VaultFileOption,
+    VaultIdOption,
+    VerboseOption,
+    load,
+    print_json,
+)
+from ..report import print_table
+from ..runner import Flags, Outcome, run_playbook
+
+
+def up(
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Change nothing; exit 1 if a host would change.")
+    ] = False,
+    limit: LimitOption = None,
+    inventory: InventoryOption = None,
+    ask_become_pass: BecomeOption = False,
+    ask_vault_pass: AskVaultOption = False,
+    vault_password_file: VaultFileOption = None,
+    vault_id: VaultIdOption = None,
+    verbose: VerboseOption = 0,
+) -> None:
+    """Probe, plan, prepare and join every host."""
+    flags = Flags(
+        inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose, check
+    )
+    outcome = run_playbook("deploy", load(file, env), flags)
+    verdict = None if outcome.rc else outcome.result("verdict")
+    if verdict is None:
+        listed = outcome.results["flodl.cluster.wait"]
+        joined = {host for host, result in listed.items() if result.get("listed")}
+        rows = [
+            {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
+        ]
+        verdict = {"hosts": rows, "serving": False, "notes": []}
+    _report(outcome, {key: verdict[key] for key in ("hosts", "serving", "notes")}, json_output)
+    raise typer.Exit(outcome.exit_code or int(check and bool(outcome.changed)))
+
+
+def down(
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    limit: LimitOption = None,
+    inventory: InventoryOption = None,
+    ask_become_pass: BecomeOption = False,
+    ask_vault_pass: AskVaultOption = False,
+    vault_password_file: VaultFileOption = None,
+    vault_id: VaultIdOption = None,
+    verbose: VerboseOption = 0,
+) -> None:
+    """Stop the cluster, also across a reboot. Environments and weights stay."""
+    flags = Flags(inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
+    outcome = run_playbook("teardown", load(file, env), flags)
+    _report(outcome, {"hosts": [{"host": host, "state": "down"} for host in outcome.hosts]}, json_output)
+    raise typer.Exit(outcome.exit_code)
+
+
+def _report(outcome: Outcome, verdict: dict[str, Any], json_output: bool) -> None:
+    outcome.explain()
+    for row in verdict["hosts"]:
+        row.update(changed=row["host"] in outcome.changed, notes=row.get("notes", []))
+        if refusal := outcome.refusals.get(row["host"]):
+            row.update(state="failed", findings=refusal.to_json()["findings"])
+    if json_output:
+        print_json(verdict)
+        return
+    rows = [
+        [row["host"], row["state"], "changed" if row["changed"] else "no change"] for row in verdict["hosts"]
+    ]
+    print_table(rows)
+    for row in verdict["hosts"]:
+        for note in row["notes"]:
+            print(f"{row['host']}: {note}")
+    for note in verdict.get("notes", []):
+        print(note)

@@ -1,0 +1,42 @@
+"""Makes the plan, once, from every host's probe and survey."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..module_utils.findings import Refusal
+from ..module_utils.proof import fingerprint
+from ..plugin_utils.action import ClusterAction
+from ..plugin_utils.cluster_token import cluster_token
+from ..plugin_utils.config import unsupported
+from ..plugin_utils.planning.plan import Planner
+
+
+class ActionModule(ClusterAction):
+    def act(self) -> dict[str, Any]:
+        if findings := unsupported(self.cluster):
+            raise Refusal(findings, permanent=True)
+        plan: dict[str, Any] = {
+            "stages": [],
+            "hosts": {},
+            "switching": [],
+            "units": [],
+            "slots": 0,
+            "witness": None,
+            "until": "ready",
+        }
+        if self.cluster.workload == "pipeline":
+            token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
+            plan.update(self._planner().plan(token), until=self.cluster.until or "joined")
+        return plan
+
+    def _planner(self) -> Planner:
+        playing = [str(name) for name in self.variables["ansible_play_hosts"]]
+        reports = {name: self.fact(name, "flodl_report") for name in playing}
+        surveys = {name: self.fact(name, "flodl_survey") for name in playing}
+        for found in (self.fact(self.name, "flodl_outsiders") or {}).get("results", ()):
+            if "report" in found:
+                reports[found["item"]], surveys[found["item"]] = found["report"], found
+        return Planner(
+            self.cluster, reports, surveys, playing, lambda text: self.say(text, host="control node")
+        )

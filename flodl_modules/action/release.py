@@ -1,0 +1,34 @@
+"""Sends a host the files of its release, and has it write the release."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..module_utils.files import canonical
+from ..module_utils.release import TOKEN
+from ..plugin_utils.cluster_token import cluster_token
+from ..plugin_utils.models.source import Source
+from ..plugin_utils.parcel import Parcel, Span
+from ..plugin_utils.site_action import SiteAction
+from ..plugin_utils.supply.app import app_parcel
+
+
+class ActionModule(SiteAction):
+    MODULE = "release"
+
+    def act(self) -> dict[str, Any]:
+        if "manifest" in self._task.args:
+            return self.on_site()
+        if not self.work.get("stage") or self._task.check_mode:
+            return {"changed": bool(self.work.get("stage"))}
+        manifest = self.work["manifest"]
+        token = cluster_token(self.cluster, self.variables, self._loader)
+        parcels = [app_parcel(), Parcel.of(TOKEN, [token.encode()])]
+        if manifest["model_files"]:
+            folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder
+            for name, sha256 in manifest["model_files"].items():
+                parcels.append(Parcel.of(f"model/{name}", [Span.whole(folder / name)], sha256))
+        self.courier(self.survey).send(self.survey["home"]["incoming"], parcels)
+        return self.on_site(
+            manifest=canonical(manifest), files={parcel.name: parcel.sha256 for parcel in parcels}
+        )

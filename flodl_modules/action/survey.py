@@ -1,0 +1,53 @@
+"""Surveys a host. Delegated, it looks at a host outside --limit, whose silence is no failure."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..module_utils.findings import Refusal
+from ..module_utils.proof import fingerprint
+from ..module_utils.release import TOKEN
+from ..plugin_utils.cluster_token import given_token
+from ..plugin_utils.control import Records
+from ..plugin_utils.probe.deadline import deadline
+from ..plugin_utils.probe.needs import Options, request_for
+from ..plugin_utils.site_action import SiteAction
+
+OUTSIDE_LIMIT = 90.0
+
+
+class ActionModule(SiteAction):
+    MODULE = "survey"
+
+    def act(self) -> dict[str, Any]:
+        if not self.has_file:
+            return self.on_site()
+        if self.cluster.workload != "pipeline":
+            return {}
+        if not self._task.delegate_to:
+            return self._survey()
+        try:
+            request = request_for(self.cluster, self.host, Options(), dialled=None)
+            with deadline(OUTSIDE_LIMIT, self.name):
+                return {"report": self.call("probe", request=request)["report"], **self._survey()}
+        except Refusal as refusal:
+            self.say(f"outside --limit and not surveyed: {refusal.findings[0].cause}")
+            return {}
+
+    def _survey(self) -> dict[str, Any]:
+        nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]
+        survey = self.on_site(nodes=nodes)
+        if survey["active"] in survey["releases"] and not given_token(
+            self.cluster, self.variables, self._loader
+        ):
+            self._adopt_token(survey)
+        return survey
+
+    def _adopt_token(self, survey: dict[str, Any]) -> None:
+        """A second control node takes over a running cluster's token, instead of changing it."""
+        records = Records.of(self.cluster)
+        kept = records.token()
+        decides = self.cluster.controller is not None and self.cluster.controller.host == self.name
+        if kept is None or (decides and fingerprint(kept) != survey["manifest"]["token"]):
+            token = self.courier(survey).read(f"{survey['home']['path']}/current/{TOKEN}")
+            records.keep_token(token.strip(), replace=decides)

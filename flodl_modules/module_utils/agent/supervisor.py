@@ -1,0 +1,134 @@
+"""The agent: runs one service of the active release, records how it ends, backs off and runs it again."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import IO, Any
+
+from ..files import locked, read_json, remove, write_json
+from ..findings import refuse
+from ..layout import FORMAT, Layout
+from ..release import APP
+
+BACKOFF = (1, 2, 5, 10, 20, 30)
+SETTLED = 120.0  # a service that ran this long starts the backoff afresh
+STOP_GRACE = 10.0
+LOG_BYTES = 2_000_000
+
+
+def supervise(layout: Layout, service: str) -> None:
+    with locked(layout.service_file(service, "lock"), wait=5):
+        _Supervisor(layout, service).run()
+
+
+class _Supervisor:
+    def __init__(self, layout: Layout, service: str) -> None:
+        self.layout, self.service = layout, service
+        self.release = layout.current.resolve()
+        self.spec = read_json(self.release / "release.json")["services"][service]
+        self.log = _open_log(layout, service)
+        self.stopping = False
+        self.status: dict[str, Any] = {
+            "format": FORMAT,
+            "pid": os.getpid(),
+            "release": self.release.name,
+            "port": self.spec["settings"]["port"],
+            "child": None,
+            "failures": 0,
+            "fault": None,
+        }
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._stop)
+        streak = 0
+        while not self.stopping:
+            started = time.monotonic()
+            status = self._attempt()
+            if self.stopping:
+                break
+            streak = 0 if time.monotonic() - started > SETTLED else streak
+            pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
+            streak += 1
+            self._note(f"{self.service} {_ending(status)}; starting it again in {pause:.0f} s")
+            self._publish(child=None, failures=self.status["failures"] + 1, fault=self._fault(status))
+            resume = time.monotonic() + pause
+            while not self.stopping and time.monotonic() < resume:
+                time.sleep(0.1)
+        self._note("stopped")
+
+    def _stop(self, *_: object) -> None:
+        self.stopping = True
+
+    def _attempt(self) -> int:
+        remove(self.layout.service_file(self.service, "fault"))
+        self._note(f"starting {self.service} from release {self.release.name}")
+        python, app, settings = (
+            str(self.release / name) for name in ("env/bin/python", APP, f"{self.service}.json")
+        )
+        with subprocess.Popen(
+            [python, "-I", "-u", app, "run", self.spec["module"], settings],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **self.spec["env"]},
+        ) as child:
+            self._publish(child=child.pid)
+            copier = threading.Thread(target=self._copy, args=(child.stdout,), daemon=True)
+            copier.start()
+            while copier.is_alive() and not self.stopping:
+                copier.join(0.2)
+            if self.stopping:
+                child.terminate()
+            try:
+                child.wait(STOP_GRACE)
+            except subprocess.TimeoutExpired:
+                child.kill()
+            copier.join(1)
+        return child.returncode
+
+    def _copy(self, output: IO[bytes]) -> None:
+        for line in output:
+            self.log.info("%s", line.decode(errors="replace").rstrip())
+
+    def _fault(self, status: int) -> Any:
+        fix = "See its log."
+        if status == -signal.SIGKILL:
+            fix = "The kernel may have run out of memory (see `dmesg`): free some, or lower max_ram_gb."
+        died = refuse("service-died", f"{self.service} {_ending(status)}.", fix)
+        return read_json(self.layout.service_file(self.service, "fault")) or died.to_json()
+
+    def _note(self, text: str) -> None:
+        self.log.info("%s agent: %s", time.strftime("%Y-%m-%d %H:%M:%S"), text)
+
+    def _publish(self, **changes: Any) -> None:
+        self.status.update(changes)
+        with contextlib.suppress(OSError):  # a full disk must not stop a running service
+            write_json(self.layout.service_file(self.service, "status"), self.status)
+
+
+def _ending(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _open_log(layout: Layout, service: str) -> logging.Logger:
+    """A bounded file, which needs no right to read the journal, and standard error for the journal."""
+    layout.log(service).parent.mkdir(exist_ok=True)
+    logging.raiseExceptions = False
+    log = logging.Logger(service)
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.addHandler(
+        logging.handlers.RotatingFileHandler(
+            layout.log(service), maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8"
+        )
+    )
+    return log

@@ -1,0 +1,79 @@
+"""Runs other programs without ever waiting for ever."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
+
+from .findings import refuse
+
+KEPT_LINES = 25
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int
+    output: str  # its last lines, both streams together
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+
+def run(
+    command: Sequence[str],
+    *,
+    stall: float,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+    pulse: Callable[[], object] | None = None,
+) -> Ended:
+    """Run until it ends, or has shown no progress for `stall` seconds: no output, and no change in `pulse`."""
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+        )
+    except OSError as error:
+        return Ended(127, f"{command[0]}: {error.strerror}")
+    assert process.stdout
+    lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+    rest, beat, active = b"", None, time.monotonic()
+    try:
+        while True:
+            if select.select([process.stdout], [], [], min(1.0, stall))[0]:
+                block = os.read(process.stdout.fileno(), 1 << 16)
+                *whole, rest = (rest + (block or b"\n")).split(b"\n")
+                for line in filter(None, (raw.decode(errors="replace").rstrip() for raw in whole)):
+                    lines.append(line)
+                    if on_line:
+                        on_line(line)
+                if not block:
+                    return Ended(process.wait(stall), "\n".join(lines))
+                active = time.monotonic()
+            elif pulse and beat != (beat := pulse()):
+                active = time.monotonic()
+            elif time.monotonic() - active > stall:
+                raise subprocess.TimeoutExpired(command, stall)
+    except subprocess.TimeoutExpired:
+        cause = f"{Path(command[0]).name} made no progress for {stall:.0f} s."
+        fix = "Check the disk and the network, or raise deploy.stall_timeout."
+        raise refuse("stalled", cause, fix, log="\n".join(lines)) from None
+    finally:
+        process.stdout.close()
+        if process.poll() is None:
+            with contextlib.suppress(OSError):
+                process.send_signal(signal.SIGKILL)

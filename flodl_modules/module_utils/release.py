@@ -1,0 +1,129 @@
+"""A release: the code, settings and token that a host's services run from.
+
+Its folder never changes once written, and one link says which release is active.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Mapping
+
+from .account import Account
+from .files import digest, remove, sha256_file, staged, write_json
+from .layout import FORMAT, Layout, read_stored
+from .weights import Store, spare_files
+
+CONTROLLER = "controller"
+TOKEN = "token"
+APP = "app.pyz"
+SEAL = "seal.json"
+
+Manifest = Mapping[str, Any]
+
+
+def release_name(manifest: Manifest) -> str:
+    return digest(manifest)
+
+
+def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> Store:
+    return Store.of(account, node["ckpt_dir"], manifest["cluster"], manifest["host"], node["port"])
+
+
+def is_intact(folder: Path) -> bool:
+    seal = read_stored(folder / SEAL)
+    if seal is None or not (folder / "env").is_symlink():
+        return False
+    return all(
+        (folder / name).is_file() and sha256_file(folder / name) == sha for name, sha in seal["files"].items()
+    )
+
+
+def ensure_release(
+    layout: Layout, account: Account, manifest: Manifest, files: Mapping[str, str], *, check: bool
+) -> bool:
+    """Write the release beside the active one. `files` maps its file names to delivered blobs."""
+    folder = layout.releases / release_name(manifest)
+    if is_intact(folder):
+        return False
+    if check:
+        return True
+    with layout.lock():
+        layout.releases.mkdir(mode=0o700, exist_ok=True)
+        with staged(folder) as partial:
+            for name, blob in files.items():
+                (partial / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(layout.incoming / blob, partial / name)
+            (partial / TOKEN).chmod(0o600)
+            write_json(partial / "release.json", manifest, 0o600)
+            for service in manifest["services"]:
+                write_json(partial / f"{service}.json", _settings(layout, account, manifest, service))
+            written = [file for file in partial.rglob("*") if file.is_file()]
+            hashes = {str(file.relative_to(partial)): sha256_file(file) for file in written}
+            write_json(partial / SEAL, {"format": FORMAT, "files": hashes}, 0o600)
+            (partial / "env").symlink_to(os.path.relpath(layout.envs / manifest["environment"], folder))
+        for blob in files.values():
+            remove(layout.incoming / blob)
+    return True
+
+
+def _settings(layout: Layout, account: Account, manifest: Manifest, service: str) -> dict[str, Any]:
+    """A service's settings, with the paths that only this host knows."""
+    folder = layout.releases / release_name(manifest)
+    settings = {
+        **manifest["services"][service]["settings"],
+        "format": FORMAT,
+        "cluster": manifest["cluster"],
+        "release": folder.name,
+        "token_file": str(folder / TOKEN),
+        "fault_file": str(layout.service_file(service, "fault")),
+    }
+    if service == CONTROLLER:
+        return {
+            **settings,
+            "state_dir": str(layout.state),
+            "model": {**settings["model"], "dir": str(folder / "model")},
+        }
+    node = manifest["nodes"][service]
+    store = store_of(account, manifest, node)
+    own = [store.unit_file(manifest["model"]["signature"], unit) for unit in node["units"]]
+    weights = [store.ckpt_dir / name for name in node["checkpoint"]] + own
+    progress = layout.service_file(service, "progress")
+    return {**settings, "weights": [str(file) for file in weights], "progress_file": str(progress)}
+
+
+def active_name(layout: Layout) -> str | None:
+    return Path(os.readlink(layout.current)).name if layout.current.is_symlink() else None
+
+
+def activate(layout: Layout, name: str) -> None:
+    link = layout.root / "current.next"
+    remove(link)
+    link.symlink_to(Path(layout.releases.name, name))
+    link.replace(layout.current)
+
+
+def leftovers(layout: Layout, account: Account) -> list[Path]:
+    """What the active release has no use for. A cluster that has joined on it can do without them."""
+    manifest = layout.manifest()
+    if manifest is None:
+        return []
+    environment = layout.envs / manifest["environment"]
+    interpreter = Path(os.path.realpath(environment / "bin" / "python"))
+    found = [folder for folder in layout.releases.iterdir() if folder.name != active_name(layout)]
+    found += [folder for folder in layout.envs.glob("*") if folder != environment]
+    found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in interpreter.parents]
+    found += layout.incoming.glob("*")
+    for node in manifest["nodes"].values():
+        found += spare_files(store_of(account, manifest, node), manifest["model"]["signature"], node["units"])
+    return found
+
+
+def tidy(layout: Layout, account: Account, *, check: bool) -> bool:
+    spare = leftovers(layout, account)
+    if spare and not check:
+        with layout.lock():
+            for path in leftovers(layout, account):
+                remove(path)
+    return bool(spare)

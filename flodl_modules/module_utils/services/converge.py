@@ -1,0 +1,98 @@
+"""Brings a host's services in line with one release, or removes them."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, Mapping
+
+from ..files import remove, write_json
+from ..findings import refuse
+from ..layout import FORMAT, read_stored
+from ..logs import tail
+from ..release import CONTROLLER, activate, active_name
+from ..site import Site
+from .managers import USER, choose_kind, enable_linger, lingers, manager_of
+
+START_WAIT = 30.0
+
+
+def installed(site: Site) -> dict[str, str]:
+    """Each service that we have set up here, with its kind of manager."""
+    record = site.do(lambda: read_stored(site.layout.state / "services.json"))
+    return dict((record or {}).get("services", {}))
+
+
+def _record(site: Site, services: Mapping[str, str]) -> None:
+    record = {"format": FORMAT, "services": dict(services)}
+    site.do(lambda: write_json(site.layout.state / "services.json", record))
+
+
+def _is_healthy(status: Mapping[str, Any] | None, release: str) -> bool:
+    return status is not None and status.get("release") == release and bool(status.get("child"))
+
+
+def ensure_services(site: Site, release: str, kind: str | None = None, *, check: bool) -> list[str]:
+    """Activate the release and run its services. Returns what had to change, in words."""
+    account, layout = site.account, site.layout
+    kind = kind or choose_kind(account, root=os.geteuid() == 0)
+    manager = manager_of(site, kind)
+    manifest = site.do(lambda: read_stored(layout.releases / release / "release.json"))
+    if manifest is None:
+        if check:
+            return [f"activate release {release}"]
+        raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
+    wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
+    known, running = installed(site), site.running()
+    retired = [service for service, old in known.items() if service not in wanted or old != kind]
+    unset = [service for service in wanted if known.get(service) != kind or not manager.is_installed(service)]
+    starts = [
+        service for service in wanted if service in retired or not _is_healthy(running.get(service), release)
+    ]
+    switch = site.do(lambda: active_name(layout)) != release
+    linger = kind == USER and not lingers(account)
+    steps = [
+        *([f"activate release {release}"] if switch else []),
+        *(["enable linger"] if linger else []),
+        *(f"remove {service}" for service in retired),
+        *(f"install {service}" for service in unset),
+        *(f"start {service}" for service in starts),
+    ]
+    if check or not steps:
+        return steps
+    if linger:
+        enable_linger(account)
+    for service in retired:
+        manager_of(site, known[service]).uninstall(service)
+    _record(site, dict.fromkeys(wanted, kind))
+    for service in unset:
+        manager.install(service)
+    for service in reversed(starts):  # all stop first: one may take over another's port
+        manager.stop(service)
+    site.do(lambda: activate(layout, release))
+    for service in starts:
+        site.do(lambda: remove(layout.service_file(service, "status")))  # noqa: B023
+        manager.start(service)
+        _await_agent(site, service, release)
+    return steps
+
+
+def _await_agent(site: Site, service: str, release: str) -> None:
+    deadline = time.monotonic() + START_WAIT
+    while site.running().get(service, {}).get("release") != release:
+        if time.monotonic() > deadline:
+            log = site.do(lambda: tail(site.layout, service, 15))
+            cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."
+            fix = f"Run it by hand as {site.account.name} to see why: {' '.join(site.command(service))}"
+            raise refuse("agent-not-started", cause, fix, log=log)
+        time.sleep(0.05)
+
+
+def remove_services(site: Site, *, check: bool) -> list[str]:
+    """Stop everything, also across a reboot."""
+    known = installed(site)
+    if known and not check:
+        for service, kind in known.items():
+            manager_of(site, kind).uninstall(service)
+        _record(site, {})
+    return [f"remove {service}" for service in known]

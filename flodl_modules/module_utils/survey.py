@@ -1,0 +1,140 @@
+"""What a host already has of a cluster, and what it would take to install the rest. Changes nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from .environment import is_built
+from .files import free_bytes, nearest_existing, size_of
+from .findings import WARNING, Finding, refuse
+from .isolate import Overdue, isolated
+from .release import active_name, is_intact, leftovers
+from .services.converge import ensure_services, installed
+from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
+from .site import Site
+from .weights import Store, checkpoint_ledger
+
+TIME_LIMIT = 60.0
+
+
+def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    root = os.geteuid() == 0
+    try:
+        return isolated(lambda: _survey(site, nodes, root), account=site.account, timeout=TIME_LIMIT)
+    except Overdue:
+        places = ", ".join([str(site.layout.root), *(node["ckpt_dir"] for node in nodes)])
+        cause = f"Looking at {places} took over {TIME_LIMIT:.0f} s."
+        raise refuse("stalled", cause, "Check for a hung mount or a failing disk.") from None
+
+
+def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[str, Any]:
+    layout = site.layout
+    kind = choose_kind(site.account, root=root)
+    home = _folder(layout.root, layout.incoming)
+    active = active_name(layout) if home["readable"] else None
+    found: dict[str, Any] = {
+        "user": site.account.name,
+        "root": root,
+        "python": sys.executable,
+        "manager": kind,
+        "home": home,
+        "flodl_home": str(layout.flodl_home),
+        "active": active,
+        "installed": False,
+        "untidy": False,
+        "nodes": {str(node["port"]): _node(site, node) for node in nodes},
+        "manifest": None,
+        "releases": [],
+        "environments": [],
+        "agents": {},
+        "pending": [],
+        "findings": [],
+    }
+    if home["readable"]:
+        found.update(
+            manifest=layout.manifest(),
+            installed=bool(installed(site)),
+            untidy=bool(leftovers(layout, site.account)),
+            releases=[folder.name for folder in layout.releases.glob("*") if is_intact(folder)],
+            environments=[folder.name for folder in layout.envs.glob("*") if is_built(folder)],
+            agents={
+                name: {**status, "rss": _rss(status.get("child"))}
+                for name, status in layout.running().items()
+            },
+            pending=ensure_services(site, active, kind, check=True) if active else [],
+            findings=[finding.to_json() for finding in _service_findings(site, kind, root)],
+        )
+    return found
+
+
+def _folder(path: Path, incoming: Path) -> dict[str, Any]:
+    """Where files for `path` would land, and whether the service's user may put them there."""
+    existing = nearest_existing(path)
+    readable = existing.is_dir() and os.access(existing, os.X_OK)
+    return {
+        "path": str(path),
+        "existing": str(existing),
+        "readable": readable,
+        "writable": readable and os.access(existing, os.W_OK),
+        "device": existing.stat().st_dev,
+        "free": free_bytes(existing),
+        "incoming": str(incoming),
+        "received": sum(map(size_of, incoming.glob("*"))) if readable else 0,
+    }
+
+
+def _node(site: Site, node: Mapping[str, Any]) -> dict[str, Any]:
+    store = Store.of(site.account, node["ckpt_dir"], site.cluster, site.host, node["port"])
+    folder = _folder(store.folder, store.incoming)
+    checkpoint = store.checkpoint() if folder["readable"] else {}
+    ledger = checkpoint_ledger(site.layout) if checkpoint and os.path.exists(site.layout.state) else None
+    return {
+        **folder,
+        "ckpt_dir": str(store.ckpt_dir),
+        "held": store.held() if folder["readable"] else {},
+        "checkpoint": checkpoint,
+        "checked": {name: ledger.hash_of(store.ckpt_dir / name) for name in checkpoint} if ledger else {},
+    }
+
+
+def _rss(pid: int | None) -> int:
+    """The memory that a running service would give back."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return 0
+    match = re.search(r"^RssAnon:\s*(\d+) kB", status, re.MULTILINE)
+    return int(match.group(1)) * 1024 if match else 0
+
+
+def _service_findings(site: Site, kind: str, root: bool) -> list[Finding]:
+    findings = []
+    if not root and SYSTEM in installed(site).values():
+        cause = "This cluster runs here as system units, and this login is not root."
+        findings.append(Finding("needs-root", cause, "Set deploy.become: true, or run `down` with it first."))
+    if kind == PROCESS and not has_systemd():
+        cause = "There is no systemd, so the cluster will not come back by itself after a reboot."
+        findings.append(Finding("no-restart", cause, "Run the deploy again after one.", WARNING))
+    elif kind == PROCESS:
+        user = site.account.name
+        fix = f"Have an admin run: sudo loginctl enable-linger {shlex.quote(user)}"
+        if os.environ.get("SSH_CONNECTION") and _logout_kills():
+            findings.append(
+                Finding("needs-root", f"{user} may not linger, and logging out ends all it runs.", fix)
+            )
+        else:
+            cause = f"{user} may not linger, so the cluster will not come back by itself after a reboot."
+            findings.append(Finding("no-restart", cause, fix, WARNING))
+    return findings
+
+
+def _logout_kills() -> bool:
+    files = [Path("/etc/systemd/logind.conf"), *sorted(Path("/etc/systemd/logind.conf.d").glob("*.conf"))]
+    text = "\n".join(file.read_text(errors="replace") for file in files if os.access(file, os.R_OK))
+    values = re.findall(r"^\s*KillUserProcesses\s*=\s*(\w+)", text, re.MULTILINE)
+    return bool(values) and values[-1].lower() in ("yes", "true", "on", "1")

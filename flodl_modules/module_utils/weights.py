@@ -1,0 +1,121 @@
+"""A node's tensors on its own disk: one file for each unit (the embedding, a layer, the head).
+
+Our files lie in a subfolder of `ckpt_dir`. A checkpoint of the user's beside it is only ever read.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from .account import Account
+from .files import sha256_file, size_of, write_json
+from .findings import refuse
+from .layout import FORMAT, Layout, path_name, read_stored
+
+SUFFIX = ".safetensors"
+
+
+class Ledger:
+    """The hashes of files as they were last checked, so that weights are not read again on every run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._files: dict[str, Any] = (read_stored(path) or {}).get("files", {})
+
+    def hash_of(self, file: Path) -> str | None:
+        entry = self._files.get(str(file))
+        return entry["sha256"] if entry and file.exists() and entry["stamp"] == _stamp(file) else None
+
+    def record(self, file: Path, sha256: str) -> None:
+        self._files = {name: entry for name, entry in self._files.items() if Path(name).exists()}
+        self._files[str(file)] = {"sha256": sha256, "stamp": _stamp(file)}
+        write_json(self._path, {"format": FORMAT, "files": self._files})
+
+    def measure(self, file: Path) -> str:
+        """The file's hash, read from the file only if it has changed."""
+        known = self.hash_of(file)
+        if known is None:
+            known = sha256_file(file)
+            self.record(file, known)
+        return known
+
+
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where one node keeps its tensors. Nodes never share one, even on a shared `ckpt_dir`."""
+
+    ckpt_dir: Path
+    folder: Path
+
+    @classmethod
+    def of(cls, account: Account, ckpt_dir: str, cluster: str, host: str, port: int) -> Store:
+        root = account.expand(ckpt_dir)
+        return cls(root, root / "flodl-shards" / cluster / f"{path_name(host)}-{port}")
+
+    @property
+    def incoming(self) -> Path:
+        return self.folder / "incoming"
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder / "ledger.json")
+
+    def unit_file(self, signature: str, unit: str) -> Path:
+        return self.folder / signature / (unit + SUFFIX)
+
+    def held(self) -> dict[str, list[str]]:
+        """The intact units here, by model signature."""
+        ledger = self.ledger()
+        units: dict[str, list[str]] = {}
+        for file in sorted(self.folder.glob("*/*" + SUFFIX)):
+            if ledger.hash_of(file):
+                units.setdefault(file.parent.name, []).append(file.stem)
+        return units
+
+    def checkpoint(self) -> dict[str, int]:
+        """The sizes of the user's own weight files."""
+        return {file.name: size_of(file) for file in sorted(self.ckpt_dir.glob("*" + SUFFIX))}
+
+
+def checkpoint_ledger(layout: Layout) -> Ledger:
+    return Ledger(layout.state / "checkpoints.json")
+
+
+def ensure_units(store: Store, signature: str, units: Mapping[str, str], *, check: bool) -> bool:
+    """Move delivered units, named by their SHA-256, into place."""
+    ledger = store.ledger()
+    missing = {
+        unit: sha for unit, sha in units.items() if ledger.hash_of(store.unit_file(signature, unit)) != sha
+    }
+    if not check:
+        for unit, sha in missing.items():
+            file = store.unit_file(signature, unit)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            (store.incoming / sha).replace(file)
+            ledger.record(file, sha)
+    return bool(missing)
+
+
+def ensure_checkpoint(layout: Layout, store: Store, files: Mapping[str, str], *, check: bool) -> bool:
+    """Make sure that the user's files are the model's. The result is noted in our own state."""
+    ledger = checkpoint_ledger(layout)
+    unchecked = [name for name, sha in files.items() if ledger.hash_of(store.ckpt_dir / name) != sha]
+    for name in [] if check else unchecked:
+        found = ledger.measure(store.ckpt_dir / name)
+        if found != files[name]:
+            cause = f"{store.ckpt_dir / name} is not this model's: its SHA-256 is {found}, not {files[name]}."
+            fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
+            raise refuse("other-checkpoint", cause, fix, permanent=True)
+    return bool(unchecked)
+
+
+def spare_files(store: Store, signature: str, units: Sequence[str]) -> list[Path]:
+    """What the node has received and no longer needs."""
+    wanted = {store.unit_file(signature, unit) for unit in units}
+    return sorted({*store.folder.glob("*/*" + SUFFIX), *store.incoming.glob("*")} - wanted)

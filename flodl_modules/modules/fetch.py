@@ -1,0 +1,15 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: fetch
+short_description: Download what the plan needs to the control node
+description:
+  - Runs once, after M(flodl.cluster.plan). Each file is downloaded once for all hosts.
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Download once for all hosts
+  flodl.cluster.fetch:
+  run_once: true
+"""

@@ -1,0 +1,18 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: plan
+short_description: Give each node its layers, and each host its work
+description:
+  - Runs once, on the control node, after M(flodl.cluster.probe) and M(flodl.cluster.survey).
+  - Checks the model, access to it, memory, disk space and rights, so that a refusal comes before any change.
+  - Register its result as C(flodl_plan), where the other modules look for it.
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Plan the cluster
+  flodl.cluster.plan:
+  register: flodl_plan
+  run_once: true
+"""

@@ -1,0 +1,61 @@
+"""Report what a host already has of a cluster."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: survey
+short_description: Report what a host already has of a cluster
+description:
+  - Looks at the environment, weights, releases and services as the user who runs them, and changes nothing.
+  - Register its result as C(flodl_survey), from which M(flodl.cluster.plan) tells what is left to do.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  nodes:
+    description: The host's nodes, each with its C(port) and C(ckpt_dir).
+    type: list
+    elements: dict
+    default: []
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Survey the host
+  flodl.cluster.survey:
+"""
+
+RETURN = r"""
+active:
+  description: The name of the active release.
+  type: str
+  returned: success
+pending:
+  description: What its services lack, in words.
+  type: list
+  returned: success
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import finish
+from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.survey import survey
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "nodes": {"type": "list", "elements": "dict", "default": []},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    return {"changed": False, **survey(Site.of(module), module.params["nodes"])}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Remove what the active release no longer needs."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: tidy
+short_description: Remove what the active release no longer needs
+description:
+  - Removes older releases and environments, and the layers that a new plan has moved elsewhere.
+extends_documentation_fragment: flodl.cluster.site
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Tidy up
+  flodl.cluster.tidy:
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import finish
+from ..module_utils.release import tidy
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    return {"changed": site.do(lambda: tidy(site.layout, site.account, check=module.check_mode))}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

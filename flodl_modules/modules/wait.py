@@ -1,0 +1,60 @@
+"""Wait for the controller's word."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: wait
+short_description: Wait for the controller's word
+description:
+  - Asks the controller from the host. A failure carries the end of the host's own logs.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  until:
+    description:
+      - C(idle) waits for the requests in flight to finish.
+      - C(joined) waits for the controller to list this host's nodes.
+      - C(serving) waits for one token to pass through the whole pipeline.
+    type: str
+    choices: [idle, joined, serving]
+    required: true
+  stall:
+    description: Seconds without progress after which the module gives up.
+    type: float
+    default: 120
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Wait to be admitted
+  flodl.cluster.wait:
+    until: joined
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import finish
+from ..module_utils.joining import await_answer, await_idle, await_listed
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "until": {"type": "str", "choices": ["idle", "joined", "serving"], "required": True},
+    "stall": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    wait = {"idle": await_idle, "joined": await_listed, "serving": await_answer}[module.params["until"]]
+    return {"changed": False, "found": site.do(lambda: wait(site.layout, module.params["stall"]))}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Put a node's tensors in its checkpoint folder."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: weights
+short_description: Put a node's tensors in its checkpoint folder
+description:
+  - The action plugin sends each missing unit (the embedding, a layer, the head) as a file of its own.
+  - A checkpoint that is there already is checked by hash, once, and never altered.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  ckpt_dir:
+    description: The node's checkpoint folder.
+    type: str
+    required: true
+  port:
+    description: The node's port, which tells it from others on the host.
+    type: int
+    required: true
+  signature:
+    description: The model's signature.
+    type: str
+    required: true
+  units:
+    description: The SHA-256 of each unit that has been sent.
+    type: dict
+    default: {}
+  checkpoint:
+    description: The SHA-256 that each of the user's own files must have.
+    type: dict
+    default: {}
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Deliver the weights
+  flodl.cluster.weights:
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import finish
+from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.weights import Store, ensure_checkpoint, ensure_units
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "ckpt_dir": {"type": "str", "required": True},
+    "port": {"type": "int", "required": True},
+    "signature": {"type": "str", "required": True},
+    "units": {"type": "dict", "default": {}},
+    "checkpoint": {"type": "dict", "default": {}},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site, given, check = Site.of(module), module.params, module.check_mode
+    store = Store.of(site.account, given["ckpt_dir"], site.cluster, site.host, given["port"])
+    placed = site.do(lambda: ensure_units(store, given["signature"], given["units"], check=check))
+    checked = site.do(lambda: ensure_checkpoint(site.layout, store, given["checkpoint"], check=check))
+    return {"changed": placed or checked}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The token of an Ansible run. It is read where it is needed and never becomes a variable or a fact."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ansible.errors import AnsibleError
+
+from ..module_utils.findings import refuse
+from .config import Cluster, check_token, declared_token
+from .control import Records
+
+
+def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
+    """The inventory's `flodl_token`, else the file's. None where neither names one."""
+    try:
+        hostvars = variables["hostvars"]
+        theirs = (hostvars[host.name] for host in cluster.hosts if host.name in hostvars)
+        tokens = {
+            check_token(str(own["flodl_token"]), "flodl_token") for own in theirs if "flodl_token" in own
+        }
+        if len(tokens) > 1:
+            cause = "Hosts have different values of flodl_token, and the controller admits only one."
+            raise refuse("wrong-token", cause, "Set it once, for all hosts.", permanent=True)
+        return (
+            tokens.pop()
+            if tokens
+            else declared_token(cluster, lambda text: loader._vault.decrypt(text).decode())
+        )
+    except AnsibleError as error:
+        fix = "Pass --ask-vault-pass or --vault-password-file with the right password."
+        raise refuse("token-locked", f"Cannot read the token: {error.message}", fix, permanent=True) from None
+
+
+def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
+    return given_token(cluster, variables, loader) or Records.of(cluster).keep_token()

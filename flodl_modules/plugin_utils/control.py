@@ -1,0 +1,62 @@
+"""What the control node keeps: its downloads, and what it needs to reach a cluster again."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..module_utils.account import service_account
+from ..module_utils.files import digest, locked, write_atomically, write_json
+from ..module_utils.layout import FORMAT, read_stored
+from .config import Cluster
+
+CACHE_LOCK_WAIT = 24 * 3600.0  # its holder gives up by itself when it stops making progress
+
+
+def control_home(cluster: Cluster) -> Path:
+    """`deploy.home` may name a folder that exists only on the hosts; the default then serves here."""
+    account = service_account(None)
+    home = account.flodl_home(cluster.home)
+    existing = next(folder for folder in (home, *home.parents) if os.path.exists(folder))
+    return home if os.access(existing, os.W_OK) else account.flodl_home(None)
+
+
+def cache_folder(cluster: Cluster) -> Path:
+    return control_home(cluster) / "cache"
+
+
+@dataclass(frozen=True)
+class Records:
+    folder: Path
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> Records:
+        """Unrelated clusters often share the default name, so the controller tells them apart."""
+        controller = cluster.controller.host if cluster.controller else None
+        return cls(control_home(cluster) / "clusters" / cluster.name / "control" / digest(controller))
+
+    def token(self) -> str | None:
+        """The token kept for a file that names none."""
+        file = self.folder / "token"
+        return file.read_text().strip() or None if file.exists() else None
+
+    def keep_token(self, token: str | None = None, *, replace: bool = False) -> str:
+        """Keep this token, or a new one, unless one is kept already."""
+        with locked(self.folder / "lock", 30):
+            kept = self.token()
+            if kept is None or replace:
+                kept = token or secrets.token_hex(16)
+                write_atomically(self.folder / "token", kept + "\n", 0o600)
+        return kept
+
+    def access(self) -> dict[str, Any] | None:
+        """How the last good deploy reached the controller, and the key that asks the model."""
+        return read_stored(self.folder / "access.json")
+
+    def keep_access(self, ssh: list[str] | None, python: str, key: str) -> None:
+        record = {"format": FORMAT, "ssh": ssh, "python": python, "key": key}
+        if record != self.access():
+            write_json(self.folder / "access.json", record, 0o600)

@@ -1,0 +1,171 @@
+"""A model on the Hugging Face hub, at one commit. Once described, it opens without the network."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ...module_utils.download import Denied, download, read_range
+from ...module_utils.files import locked, sha256_file, write_json
+from ...module_utils.findings import Refusal, refuse
+from ...module_utils.layout import FORMAT, path_name, read_stored
+from ..control import CACHE_LOCK_WAIT
+from ..progress import Meter, Say
+from .model import CONTROLLER_FILES, Model, WeightFile, weight_files
+from .safetensors import Tensor, read_tensors
+
+ANSWER_WAIT = 20.0
+DESCRIPTION = "flodl-model.json"
+
+
+@dataclass(frozen=True)
+class Hub:
+    name: str
+    cache: Path
+    stall: float
+
+    @property
+    def root(self) -> Path:
+        return self.cache / "models" / path_name(self.name.replace("/", "--"))
+
+    def open(self, revision: str | None, commit: str | None = None) -> Model:
+        """A branch or tag keeps the commit that it first named here, unless `commit` says otherwise."""
+        pin = self.root / "pins" / f"{path_name(revision or 'main')}.json"
+        commit = commit or (read_stored(pin) or {}).get("commit")
+        model = self._stored(commit) if commit else None
+        if model is None:
+            model = self._describe(commit or revision or "main")
+            write_json(pin, {"format": FORMAT, "commit": model.commit})
+        return model
+
+    def check_access(self, model: Model, file: str) -> None:
+        self._read(str(model.commit), file, 0, 1)
+
+    def read(self, commit: str, file: str, start: int, stop: int) -> Iterator[bytes]:
+        with self._explained():
+            yield from read_range(self._url(commit, file), start, stop, headers=_headers(), stall=self.stall)
+
+    def download(self, model: Model, files: Sequence[str], say: Say) -> None:
+        with locked(self.root / "lock", CACHE_LOCK_WAIT):
+            for name in files:
+                if not model.is_here(name):
+                    file = model.files[name]
+                    meter = Meter(say, f"downloading {name}", file.size)
+                    self._download(str(model.commit), name, file.size, file.sha256, meter)
+
+    def _stored(self, commit: str) -> Model | None:
+        record = read_stored(self.root / commit / DESCRIPTION)
+        if record is None or not all((self.root / commit / name).is_file() for name in record["small"]):
+            return None
+        files = {name: WeightFile(**file) for name, file in record["files"].items()}
+        tensors = {
+            name: Tensor(**{**at, "shape": tuple(at["shape"])}) for name, at in record["tensors"].items()
+        }
+        return Model(self.name, commit, self.root / commit, files, tensors)
+
+    def _describe(self, revision: str) -> Model:
+        import huggingface_hub
+
+        with self._explained(revision):
+            info = huggingface_hub.model_info(
+                self.name, revision=revision, timeout=min(ANSWER_WAIT, self.stall)
+            )
+        commit, present = str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+        folder = self.root / path_name(commit)
+
+        def small_file(name: str) -> Path:
+            if not (folder / name).is_file():
+                self._download(commit, name, *self._facts(commit, name))
+            return folder / name
+
+        with locked(self.root / "lock", CACHE_LOCK_WAIT):
+            files, tensors = {}, {}
+            for name in weight_files(self.name, present, small_file):
+                size, sha256 = self._facts(commit, name)
+                files[name] = WeightFile(size, sha256 or sha256_file(small_file(name)))
+                tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
+            record = {
+                "format": FORMAT,
+                "small": [small_file(name).name for name in CONTROLLER_FILES if name in present],
+                "files": {name: asdict(file) for name, file in files.items()},
+                "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
+            }
+            write_json(folder / DESCRIPTION, record)
+        return Model(self.name, commit, folder, files, tensors)
+
+    def _facts(self, commit: str, file: str) -> tuple[int, str | None]:
+        """A file's size and, for one in large-file storage, its SHA-256."""
+        import huggingface_hub
+
+        with self._explained():
+            wait = min(ANSWER_WAIT, self.stall)
+            facts = huggingface_hub.get_hf_file_metadata(self._url(commit, file), timeout=wait)
+        return int(facts.size or 0), facts.etag if re.fullmatch("[0-9a-f]{64}", facts.etag or "") else None
+
+    def _download(
+        self, commit: str, file: str, size: int, sha256: str | None, meter: Meter | None = None
+    ) -> None:
+        with self._explained():
+            download(
+                self._url(commit, file),
+                self.root / path_name(commit) / file,
+                size=size,
+                sha256=sha256,
+                headers=_headers(),
+                stall=self.stall,
+                advance=meter.advance if meter else lambda size: None,
+            )
+
+    def _read(self, commit: str, file: str, start: int, stop: int) -> bytes:
+        return b"".join(self.read(commit, file, start, stop))
+
+    def _url(self, commit: str, file: str) -> str:
+        import huggingface_hub
+
+        return huggingface_hub.hf_hub_url(self.name, file, revision=commit)
+
+    @contextlib.contextmanager
+    def _explained(self, revision: str = "") -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except Denied as error:
+            raise (
+                self._no_access(f"status {error.status}") if error.status in (401, 403) else error
+            ) from None
+        except errors.GatedRepoError:
+            raise self._no_access("it is gated") from None
+        except errors.RevisionNotFoundError:
+            cause = f"{self.name} has no revision {revision}."
+            raise refuse("unknown-model", cause, "Correct pipeline.revision.", permanent=True) from None
+        except Refusal:
+            raise
+        except Exception as error:  # the hub's client raises its HTTP library's own types
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                cause = (
+                    f"The hub has no model {self.name} that you may read ({status or 'not a valid name'})."
+                )
+                fix = "Correct pipeline.model (owner/name, or ./folder). A private model needs HF_TOKEN."
+                raise refuse("unknown-model", cause, fix, permanent=True) from None
+            if isinstance(error, OSError) and error.errno and error.filename:
+                raise
+            cause = f"Cannot get {self.name} from the hub: {str(error).strip() or type(error).__name__}"
+            fix = "Check the network and HF_ENDPOINT, or run `fdl-deploy fetch` while you are online."
+            raise refuse("hub-unreachable", cause, fix) from None
+
+    def _no_access(self, why: str) -> Refusal:
+        fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
+        return refuse("model-gated", f"The hub denies access to {self.name}: {why}.", fix, permanent=True)
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub import get_token
+
+    token = get_token()
+    return {"User-Agent": "flodl-deploy", **({"Authorization": f"Bearer {token}"} if token else {})}

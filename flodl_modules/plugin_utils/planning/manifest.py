@@ -1,0 +1,163 @@
+"""All that a host's release is made from. Its digest names the release, so equal inputs change nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...module_utils.address import is_loopback
+from ...module_utils.files import digest, sha256_file
+from ...module_utils.findings import refuse
+from ...module_utils.layout import FORMAT
+from ...module_utils.model.tensors import stage_units
+from ...module_utils.release import CONTROLLER
+from ..config import Cluster, Host
+from ..models.model import Model
+from ..supply.app import app_parcel
+from ..supply.requirements import Needs, build_for
+from .machines import Machine
+from .placement import Stage
+
+
+def service_of(stage: Stage) -> str:
+    return f"node-{stage.node.port}"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What all hosts have in common."""
+
+    cluster: Cluster
+    model: Model
+    stages: Sequence[Stage]
+    context: int
+    inputs: str  # a digest of the settings that the placement followed
+    token: str  # its fingerprint
+
+    def stages_on(self, host: str) -> list[Stage]:
+        return [stage for stage in self.stages if stage.node.host == host]
+
+    def controls(self, host: str) -> bool:
+        return self.cluster.controller is not None and self.cluster.controller.host == host
+
+    def needs(self, host: str, machine: Machine) -> Needs:
+        return Needs(build_for(host, list(machine.gpus.values())) if self.stages_on(host) else None)
+
+    @cached_property
+    def shared(self) -> dict[str, Any]:
+        """The part of a manifest on which every host must agree, or the pipeline cannot form."""
+        assert self.cluster.pipeline and self.cluster.controller
+        return {
+            "format": FORMAT,
+            "cluster": self.cluster.name,
+            "app": app_parcel().sha256,
+            "token": self.token,
+            "controller": {"address": self.cluster.controller.address, "port": self.cluster.controller.port},
+            "model": {
+                "name": self.model.name,
+                "revision": self.cluster.pipeline.revision,
+                "commit": self.model.commit,
+                "signature": self.model.signature,
+            },
+            "layers": [[stage.node.addr, *stage.layers] for stage in self.stages],
+        }
+
+    def manifest(self, host: Host, machine: Machine, survey: Mapping[str, Any]) -> dict[str, Any]:
+        stages = self.stages_on(host.name)
+        services = {service_of(stage): self._stage(host, machine, stage) for stage in stages}
+        if self.controls(host.name):
+            services[CONTROLLER] = self._controller(host)
+        files = self.model.controller_files() if self.controls(host.name) else {}
+        return {
+            **self.shared,
+            "host": host.name,
+            "inputs": self.inputs,
+            "environment": self.needs(host.name, machine).name,
+            "model_files": {name: sha256_file(path) for name, path in files.items()},
+            "nodes": {service_of(stage): self._weights(stage, survey) for stage in stages},
+            "services": services,
+        }
+
+    def _common_settings(self) -> dict[str, Any]:
+        assert self.cluster.pipeline
+        return {
+            "context": self.context,
+            "max_requests": self.cluster.pipeline.max_requests,
+            "stall_timeout": self.cluster.stall_timeout,
+        }
+
+    def _identity(self) -> dict[str, Any]:
+        return {"name": self.model.name, "signature": digest([self.model.signature, self.model.config])}
+
+    def _controller(self, host: Host) -> dict[str, Any]:
+        settings = {
+            **self._common_settings(),
+            "bind": self._controller_bind(),
+            "port": self.shared["controller"]["port"],
+            "model": {**self._identity(), "commit": self.model.commit},
+            "seed": self.stages[-1].node.rng_seed,
+            "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
+        }
+        for stage in settings["stages"]:
+            del stage["bytes"]
+        return {"module": "flodl_runtime.controller", "env": dict(host.env), "settings": settings}
+
+    def _controller_bind(self) -> str:
+        """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
+        address = self.shared["controller"]["address"]
+        if address == "localhost":
+            return "127.0.0.1"
+        with contextlib.suppress(ValueError):  # a name
+            if is_loopback(address):
+                return str(address)
+        return "::" if ":" in address else "0.0.0.0"
+
+    def _stage(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
+        node = stage.node
+        settings = {
+            **self._common_settings(),
+            "addr": node.addr,
+            "host": host.name,
+            "address": node.address,
+            "port": node.port,
+            "peers": [other.address for other in self.cluster.hosts if other.name != host.name],
+            "controller": self.shared["controller"],
+            "model": {**self._identity(), "config": self.model.config},
+            "layers": list(stage.layers),
+            "precision": node.precision,
+            "device": node.devices[0],
+            "threads": max(1, machine.cores // len(self.stages_on(host.name))),
+            "seed": node.rng_seed,
+        }
+        return {
+            "module": "flodl_runtime.pipeline",
+            "env": {**host.env, **machine.mask_for(node)},
+            "settings": settings,
+        }
+
+    def _weights(self, stage: Stage, survey: Mapping[str, Any]) -> dict[str, Any]:
+        """The node reads the user's own checkpoint where that has all it needs, else units that we send."""
+        node, files = stage.node, self.model.files
+        units = stage_units(self.model.architecture, *stage.layers)
+        found = survey["nodes"][str(node.port)]
+        theirs = {
+            name for name, size in found["checkpoint"].items() if name in files and files[name].size == size
+        }
+        needed = self.model.files_of(units)
+        whole = theirs.issuperset(needed)
+        foreign = sorted(set(found["checkpoint"]) - theirs)
+        if foreign and not whole:
+            cause = (
+                f"{found['ckpt_dir']} on {node.host} holds {foreign[0]}, which is not {self.model.name}'s."
+            )
+            fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
+            raise refuse("other-checkpoint", cause, fix, permanent=True)
+        return {
+            "ckpt_dir": node.ckpt_dir,
+            "port": node.port,
+            "units": [] if whole else units,
+            "checkpoint": {name: files[name].sha256 for name in needed if whole},
+        }

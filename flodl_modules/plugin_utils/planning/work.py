@@ -1,0 +1,127 @@
+"""What must be done on one host, from its manifest and its survey, and what stands in the way."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from ...module_utils.findings import Finding, gb
+from ...module_utils.release import release_name
+from ..models.model import Model
+from ..supply.requirements import Needs
+
+RELEASE_BYTES = 50_000_000  # a release, its logs and some air
+
+
+@dataclass(frozen=True)
+class Work:
+    host: str
+    manifest: Mapping[str, Any]
+    survey: Mapping[str, Any]
+    needs: Needs
+    model: Model
+
+    @property
+    def release(self) -> str:
+        return release_name(self.manifest)
+
+    @property
+    def builds(self) -> bool:
+        return self.needs.name not in self.survey["environments"]
+
+    def found(self, service: str) -> Mapping[str, Any]:
+        found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
+        return found
+
+    def missing_units(self) -> dict[str, list[str]]:
+        return {
+            service: missing
+            for service, node in self.manifest["nodes"].items()
+            if (
+                missing := [
+                    u
+                    for u in node["units"]
+                    if u not in self.found(service)["held"].get(self.model.signature, ())
+                ]
+            )
+        }
+
+    def unchecked(self) -> list[str]:
+        """The nodes whose own checkpoint has not been hashed as it is now."""
+        nodes = self.manifest["nodes"].items()
+        return [
+            name
+            for name, node in nodes
+            if not node["checkpoint"].items() <= self.found(name)["checked"].items()
+        ]
+
+    def writes(self) -> Iterator[tuple[Mapping[str, Any], PurePosixPath, float]]:
+        """Each place that will be written: its survey, the folder that the user named, the bytes."""
+        home, size = self.survey["home"], self.needs.size
+        if self.builds or self.release not in self.survey["releases"]:
+            environment = size.wheel_bytes + size.installed_bytes if self.builds else 0
+            yield home, PurePosixPath(self.survey["flodl_home"]), environment + RELEASE_BYTES
+        for service, units in self.missing_units().items():
+            found = self.found(service)
+            yield found, PurePosixPath(found["ckpt_dir"]), sum(map(self.model.unit_size, units))
+
+    def closed_folders(self) -> list[str]:
+        """The folders that root must make or hand over before the service's user can write."""
+        folders = []
+        for place, named, _ in self.writes():
+            existing, path = PurePosixPath(place["existing"]), PurePosixPath(place["path"])
+            if not place["writable"] and place["readable"]:
+                below = [folder for folder in (path, *path.parents) if existing in folder.parents]
+                folders.append(str(named if named in below else below[-1] if below else path))
+        return list(dict.fromkeys(folders))
+
+    def obstacles(self) -> Iterator[Finding]:
+        user = self.survey["user"]
+        need: Counter[int] = Counter()
+        for place, _, size in self.writes():
+            need[place["device"]] += int(size - place["received"])
+            if not place["readable"]:
+                cause = f"On {self.host}, {place['existing']} is not a folder that {user} may enter."
+                yield Finding("bad-folder", cause, "Choose another deploy.home or ckpt_dir.")
+        for place, named, _ in self.writes():
+            if (size := need.pop(place["device"], 0)) > place["free"]:
+                cause = f"{self.host} needs {gb(size)} on the disk of {named}, which has {gb(place['free'])} free."
+                yield Finding(
+                    "disk-full", cause, "Free some space, or move deploy.home or ckpt_dir to a larger disk."
+                )
+        existing = {place["existing"] for place, _, _ in self.writes()}
+        for folder in self.closed_folders():
+            if not self.survey["root"] or folder in existing:
+                command = f"sudo install -d -o {shlex.quote(user)} {shlex.quote(folder)}"
+                other = "" if self.survey["root"] else " (or set deploy.become: true)"
+                fix = f"Have an admin run this{other}: {command}"
+                yield Finding("needs-root", f"On {self.host}, {user} may not create {folder}.", fix)
+
+    def to_json(self) -> dict[str, Any]:
+        units = self.missing_units()
+        stages = self.release not in self.survey["releases"]
+        pending = (
+            self.survey["pending"] if self.survey["active"] == self.release else ["activate the new release"]
+        )
+        steps = [
+            *(f"create {folder}" for folder in self.closed_folders()),
+            *([f"build the environment {self.needs.name}"] if self.builds else []),
+            *(f"send {len(names)} weight files to {service}" for service, names in units.items()),
+            *(f"check the checkpoint of {service}" for service in self.unchecked()),
+            *([f"write release {self.release}"] if stages else []),
+        ]
+        return {
+            "manifest": self.manifest,
+            "release": self.release,
+            "folders": self.closed_folders(),
+            "environment": {"build": self.needs.build} if self.builds else None,
+            "units": units,
+            "unchecked": self.unchecked(),
+            "stage": stages,
+            "prepare": steps,
+            "activate": pending,
+        }

@@ -1,0 +1,37 @@
+"""The zipapp that a host's agent and runtime run from."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import io
+import zipfile
+from pathlib import Path
+
+from ...module_utils.findings import refuse
+from ...module_utils.release import APP
+from ..parcel import Parcel
+
+MAIN = "from flodl_modules.module_utils.agent.main import main\n\nmain()\n"
+
+
+@functools.cache
+def app_parcel() -> Parcel:
+    """The same sources give the same bytes on any control node, so an unchanged host stays unchanged."""
+    modules = Path(__file__).resolve().parents[2]
+    runtime = importlib.util.find_spec("flodl_runtime")
+    if runtime is None or runtime.origin is None:
+        fix = "Install flodl-deploy with pip into the environment that runs Ansible."
+        raise refuse("not-installed", "The package flodl_runtime is missing.", fix, permanent=True)
+    files = {"__main__.py": MAIN.encode(), "flodl_modules/__init__.py": b""}
+    packages = {
+        "flodl_modules/module_utils": modules / "module_utils",
+        "flodl_runtime": Path(runtime.origin).parent,
+    }
+    for package, folder in packages.items():
+        files |= {f"{package}/{file.relative_to(folder)}": file.read_bytes() for file in folder.rglob("*.py")}
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name])
+    return Parcel.of(APP, [data.getvalue()])

@@ -1,0 +1,111 @@
+"""What a host's environment must hold, and which torch build fits its devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...module_utils.files import digest
+from ...module_utils.findings import refuse
+
+TORCH = "2.13.0"
+UV = "uv>=0.11,<1"
+CONTROLLER = (
+    "fastapi>=0.115,<1",
+    "jinja2>=3.1,<4",
+    "tokenizers>=0.21,<1",
+    "uvicorn>=0.35,<1",
+    "websockets>=15",
+)
+STAGE = ("numpy>=1.26,<3", "safetensors>=0.5,<1")
+
+
+@dataclass(frozen=True)
+class Build:
+    """One of PyTorch's builds of torch, by its published support matrix."""
+
+    vendor: str | None
+    wheel_bytes: float  # about what it takes to download, with all that it needs
+    installed_bytes: float
+    driver: tuple[int, ...] = ()  # the oldest NVIDIA driver that runs it
+    capabilities: range = range(0)  # 86 is compute capability 8.6
+
+
+BUILDS = {  # of one vendor, the best comes first
+    "cpu": Build(None, 0.3e9, 1.2e9),
+    "cu130": Build("nvidia", 3.0e9, 6.0e9, (580,), range(75, 1000)),
+    "cu126": Build("nvidia", 3.5e9, 7.0e9, (525, 60, 13), range(50, 100)),
+    "rocm7.2": Build("amd", 6.5e9, 16.0e9),
+}
+WITHOUT_TORCH = Build(None, 0.05e9, 0.15e9)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """One environment's contents. A host that runs only the controller has no torch."""
+
+    build: str | None
+
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        """All but torch."""
+        return CONTROLLER + STAGE if self.build else CONTROLLER
+
+    @property
+    def imports(self) -> list[str]:
+        return [
+            "fastapi",
+            "tokenizers",
+            "uvicorn",
+            "websockets",
+            *(["safetensors", "torch"] if self.build else []),
+        ]
+
+    @property
+    def torch(self) -> list[str]:
+        """Requirements that give a working torch, best first. PyPI's is CUDA 13, which also runs on a CPU."""
+        if self.build is None:
+            return []
+        return [
+            f"torch=={TORCH}+{self.build}",
+            *([f"torch=={TORCH}"] if self.build in ("cpu", "cu130") else []),
+        ]
+
+    @property
+    def name(self) -> str:
+        """The same on every control node, whatever versions its index offered."""
+        return f"{self.build or 'controller'}-{digest([self.requirements, self.torch])[:8]}"
+
+    @property
+    def size(self) -> Build:
+        return BUILDS[self.build] if self.build else WITHOUT_TORCH
+
+
+def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
+    """The build that drives all of these GPUs."""
+    if not gpus:
+        return "cpu"
+    for name, build in BUILDS.items():
+        if all(_drives(build, gpu) for gpu in gpus):
+            return name
+    found = ", ".join(
+        f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
+    )
+    raise refuse(
+        "no-torch-build",
+        f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}.",
+        "cu126 needs driver 525.60.13 and capability 5.0 to 9.0; cu130 needs driver 580 and capability 7.5 "
+        "or more. Upgrade the driver, use GPUs of one kind, or set device: cpu.",
+        permanent=True,
+    )
+
+
+def _drives(build: Build, gpu: Mapping[str, Any]) -> bool:
+    if build.vendor != gpu["vendor"]:
+        return False
+    if build.vendor != "nvidia":
+        return True
+    driver = tuple(int(part) for part in (gpu.get("driver") or "").split(".") if part.isdigit())
+    capability = int("".join(filter(str.isdigit, gpu["arch"])))
+    return capability in build.capabilities and (not driver or driver >= build.driver)

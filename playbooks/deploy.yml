@@ -1,0 +1,14 @@
+---
+- name: Take the cluster from its file to joined
+  hosts: "{{ query('flodl.cluster.hosts') }}"
+  gather_facts: false
+  strategy: linear
+  any_errors_fatal: true # so no host changes unless all can, and none restarts unless all are prepared
+  roles:
+    - flodl.cluster.probe
+    - flodl.cluster.plan
+    - flodl.cluster.supply
+    - flodl.cluster.runtime
+    - flodl.cluster.weights
+    - flodl.cluster.agent
+    - flodl.cluster.verdict

@@ -1,0 +1,7 @@
+---
+- name: Stop the cluster
+  hosts: "{{ query('flodl.cluster.hosts') }}"
+  gather_facts: false
+  strategy: linear
+  roles:
+    - flodl.cluster.teardown

@@ -1,0 +1,10 @@
+---
+argument_specs:
+  main:
+    short_description: Run the controller and one agent for each node
+    description:
+      - Stages the release on every host, lets requests in flight finish, then restarts what changed.
+    options:
+      flodl_config:
+        description: The cluster file. The inventory plugin sets it.
+        type: str

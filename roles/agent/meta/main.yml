@@ -1,0 +1,4 @@
+---
+dependencies:
+  - role: flodl.cluster.runtime
+  - role: flodl.cluster.weights

@@ -1,0 +1,21 @@
+---
+- name: Stage the release
+  flodl.cluster.release:
+
+- name: Switch to the release
+  when:
+    - flodl_plan.until != 'ready'
+    - inventory_hostname in flodl_plan.switching
+  block:
+    - name: Let requests in flight finish
+      flodl.cluster.wait:
+        until: idle
+
+    # First, so that no node of the new release meets a controller of the old one.
+    - name: Run the controller's host
+      flodl.cluster.services:
+      when: inventory_hostname == flodl_plan.witness
+
+    - name: Run the other hosts
+      flodl.cluster.services:
+      when: inventory_hostname != flodl_plan.witness

@@ -1,0 +1,10 @@
+---
+argument_specs:
+  main:
+    short_description: Give each node its layers, and each host its work
+    description:
+      - Changes no host. Sets the variable C(flodl_plan), or refuses the deploy with the reason.
+    options:
+      flodl_config:
+        description: The cluster file. The inventory plugin sets it.
+        type: str

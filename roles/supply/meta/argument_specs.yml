@@ -1,0 +1,10 @@
+---
+argument_specs:
+  main:
+    short_description: Download what the hosts lack, and make room for it
+    description:
+      - Downloads each file once, to the control node. With root it creates the folders that the file names.
+    options:
+      flodl_config:
+        description: The cluster file. The inventory plugin sets it.
+        type: str

@@ -1,0 +1,4 @@
+---
+- name: Stop the services
+  flodl.cluster.services:
+    state: absent

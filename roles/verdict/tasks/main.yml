@@ -1,0 +1,27 @@
+---
+- name: Wait for the cluster
+  when:
+    - flodl_plan.until == 'joined'
+    - inventory_hostname in flodl_plan.hosts
+    - not ansible_check_mode
+  block:
+    - name: Wait until the controller lists this host
+      flodl.cluster.wait:
+        until: joined
+      register: flodl_joined
+
+    - name: Pass one token through the pipeline
+      flodl.cluster.wait:
+        until: serving
+      register: flodl_answer
+      when:
+        - inventory_hostname == flodl_plan.witness
+        - flodl_joined.absent | intersect(flodl_file.outside) | length == 0
+
+    - name: Remove what the release no longer needs
+      flodl.cluster.tidy:
+      when: flodl_survey.untidy or (flodl_survey.active is not none and inventory_hostname in flodl_plan.switching)
+
+- name: Give the verdict
+  flodl.cluster.verdict:
+  run_once: true # noqa: run-once[task]
