@@ -13,9 +13,9 @@ from .tree import MAX_BYTES, Item, Report, Unreadable
 NAMES = ("fdl.cluster.yaml", "fdl.cluster.yml", "fdl.cluster.json", "cluster.toml")
 _OUR_NAME = re.compile(r"fdl(\..+)?\.(ya?ml|json)|cluster\.toml")
 _BLOCKS = ("cluster", "join", "pipeline", "deploy", "inherit-from", "publish", "commands", "description")
-_TOML_SIGN = re.compile(r"^\s*(\[\[\s*nodes?\s*\]\]|\[(placement|discover)[\].]|model\s*=)", re.MULTILINE)
+_TOML_SIGN = re.compile(r"^[ \t]*+(\[\[ *nodes? *\]\]|\[(placement|discover)[\].]|model\s*=)", re.MULTILINE)
 _BLOCK_SIGN = re.compile(
-    r"""(^|^\s*\{?\s*")(inherit-from|cluster|join|pipeline|deploy)"?\s*:[\s{]*+(#.*+\s*+)*+"""
+    r"""(^|^[ \t{]*+")(inherit-from|cluster|join|pipeline|deploy)"?\s*:[\s{]*+(#.*+\s*+)*+"""
     r"""(?!"?(hosts|children|vars)\b)""",
     re.MULTILINE,
 )

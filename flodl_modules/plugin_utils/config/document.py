@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from ...module_utils.findings import ERROR, WARNING
 from .layers import local_path
-from .schema import Schema, child, faults, types_of
-from .tree import Item, Keys, Place, Report, dotted
+from .schema import Fault, Schema, child, faults, types_of
+from .tree import MAX_ERRORS, Item, Keys, Place, Report, dotted
 from .values import closest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"([-+]?[0-9](?:_?[0-9]){0,24})(?:\.0+)?")
 _NUMBER = re.compile(r"[-+]?(?:[0-9](?:_?[0-9])*+(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
-MAX_FAULTS = 200
 
 
 class Document:
@@ -68,7 +68,7 @@ class Document:
             ]
         if not isinstance(item.value, dict):
             return None if item.value is None else _scalar(item.value, item.style == "plain", schema)
-        entries = {}
+        entries: dict[str, Any] = {}
         for key, entry in item.value.items():
             rules, below = child(schema, key), (*keys, key)
             if rules is None:  # the schema refuses it below
@@ -83,29 +83,32 @@ class Document:
                 fix = "Give it a value, or remove the key. To delete one that a lower file sets, write ~."
                 self.report.add(entry.place, "token-empty", f"{dotted(below)} is empty.", fix)
                 self.places[below] = entry.place
-            elif entry.style == "blank" and "object" not in types_of(rules):
-                cause = f"{dotted(below)} has no value, so it counts as unset."
-                fix = 'Give it one ("" is empty text), or remove the key.'
+            elif types_of(rules) != ["object"]:
+                cause = f"{dotted(below)} is blank or null, so it counts as unset."
+                fix = 'Give it a value, or remove the key. Quote "", "~" or "null" to mean that text.'
                 self.report.add(entry.place, "blank-value", cause, fix, WARNING)
         return entries
 
     def _enforce(self, schema: Schema) -> None:
-        found = []
+        found: dict[Keys, Fault] = {}
         for fault in faults(self.whole, schema):
-            found.append(fault)
-            if len(found) > MAX_FAULTS:
-                cause = f"The file has more than {MAX_FAULTS} faults; the rest are not listed."
-                self.flag((), "too-many-faults", cause, "Check that this is the cluster file.")
+            found.setdefault(fault.keys, fault)
+            if len(found) > MAX_ERRORS:
                 break
-        misspelt = {fault.keys for fault in found if fault.code == "unknown-key"}
-        for fault in found:
-            *parent, key = fault.keys
-            typos = [str(keys[-1]) for keys in misspelt if list(keys[:-1]) == parent]
-            if not (fault.code == "missing-key" and any(closest(typo, [str(key)]) for typo in typos)):
-                self.flag(fault.keys, fault.code, fault.cause, fault.fix)
-            self._drop(fault.keys)
-        if len(found) > MAX_FAULTS:
+        unknown = [keys for keys, fault in found.items() if fault.code == "unknown-key"]
+        for keys, fault in found.items():
+            typos = [str(other[-1]) for other in unknown if other[:-1] == keys[:-1]]
+            misspelt = fault.code == "missing-key" and any(closest(typo, [str(keys[-1])]) for typo in typos)
+            if not misspelt or len(found) > MAX_ERRORS:
+                self.flag(keys, fault.code, fault.cause, fault.fix)
+            self._drop(keys)
+        if len(found) > MAX_ERRORS:  # what is left has not been checked, so no rule may read it
             self.report.raise_errors()
+        for keys in self.deletions:
+            block: Any = self.whole
+            for key in keys[:-1]:
+                block = block[key]
+            block[keys[-1]] = None
 
     def _drop(self, keys: Keys) -> None:
         parent, key = self.get(*keys[:-1]), keys[-1]
@@ -121,7 +124,7 @@ def _scalar(text: str, plain: bool, schema: Schema) -> Any:
     """The text as the type that its key takes; where it is none, the text, for the schema to refuse."""
     kinds, word = types_of(schema), text.strip().lower()
     if "enum" in schema:
-        spelling = re.sub(r"[-\s]+", "_", word)
+        spelling = re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", word))
         return spelling if spelling in schema["enum"] else text
     if "string" in kinds:
         return {"trim": text.strip(), "lower": word}.get(schema.get("x-tidy", ""), text)

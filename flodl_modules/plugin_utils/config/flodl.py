@@ -74,7 +74,7 @@ def patch_recipe(doc: Document, recipe: Mapping[str, Any], at: Keys) -> dict[str
     for key, value in patch.items():
         block[key] = {**block.get(key, {}), **value} if isinstance(value, dict) else value
     for *parents, key in (keys[len(at) :] for keys in doc.deletions if keys[: len(at)] == at):
-        (block.get(str(parents[0]), {}) if parents else block).pop(key, None)
+        (block.get(str(parents[0]), {}) if parents else block).pop(str(key), None)
     for part, needed in (("source", "from"), ("ssh", "target")):
         if part in patch and needed not in block[part] and not doc.given(*at, part, needed):
             cause = f"Neither {dotted((*at, part))} nor the recipe under it has {needed}."
@@ -171,6 +171,11 @@ def check_admittance(doc: Document) -> None:
     remote = [worker for worker in doc.get(*WORKERS, default=[]) if _is_remote(worker)]
     on_loopback = _on(doc, "tunnel_only") or (remote and all(worker.get("tunnel") for worker in remote))
     if on_loopback or _on(doc, "open_admission"):
+        sources: list[Keys] = [("join", "token"), ("deploy", "token_file"), ("deploy", "token_env")]
+        for keys in (keys for keys in sources if doc.given(*keys)):
+            cause = f"The agents have {dotted(keys)}, but an open launcher expects them to have no token."
+            fix = "Remove it, or make it cluster.controller.join.token and remove any open_admission."
+            doc.flag(keys, "token-not-at-launcher", cause, fix, WARNING)
         return
     if key := next((key for key in ("token_file", "token_env") if doc.given("deploy", key)), None):
         cause = f"floDl's launcher does not read deploy.{key}, and makes a new token for each run."

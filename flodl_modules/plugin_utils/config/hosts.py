@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...module_utils.findings import WARNING
 from .document import Document
 from .flodl import WORKERS, build_join, build_ssh, build_worker, patch_recipe
 from .model import Controller, Host, Ssh
 from .tree import Keys
 from .values import (
+    did_you_mean,
     names_every_interface,
     names_loopback,
     names_this_machine,
@@ -56,6 +58,8 @@ class Roster:
                 draft.ssh = (draft.ssh or {}) | ssh
         if own_controller and self.controller:
             self._check_reach(self.controller)
+        if self.controller and nodes and len(self.nodes) == len(nodes):
+            self._check_idle(self.controller)
 
     @property
     def host_of(self) -> dict[int, str]:
@@ -86,7 +90,7 @@ class Roster:
         }
 
     def _reached_by(self, at: Keys) -> _Draft:
-        """The host of a login. It is named for its target, and for its user or port where only those differ."""
+        """The host of a login: named for its target, and for its user or port where those differ."""
         ssh = self.logins[at]
         peers = [other for other in self.logins.values() if other["target"].lower() == ssh["target"].lower()]
         differing = [key for key in ("user", "port") if len({peer.get(key) for peer in peers}) > 1]
@@ -165,8 +169,8 @@ class Roster:
         draft = self._reached_by(_OURS) if _OURS in self.logins else self._known_as(address)
         if draft is None:
             draft = self._draft(LOCAL if names_this_machine(address) else address, at)
-        if address.lower() == draft.name.lower():  # perhaps only an alias in the SSH config
-            address = self._address(draft)
+        if address.lower() == draft.name.lower() and not names_loopback(address):
+            address = self._address(draft)  # the name may be only an alias in the SSH config
         draft.address = draft.address or address
         return Controller(draft.name, address, port)
 
@@ -204,6 +208,14 @@ class Roster:
                 cause = f"The controller listens on port {port} of {address} too."
                 fix = "Give the node another port, or set deploy.port."
                 self.doc.flag((*_NODES, index, "addr"), "duplicate-address", cause, fix)
+
+    def _check_idle(self, controller: Controller) -> None:
+        """A misspelt name in deploy.hosts adds a host, and leaves the intended one as it was."""
+        busy = [d.name for d in self.drafts.values() if d.nodes or d.worker or d.name == controller.host]
+        for draft in [draft for draft in self.drafts.values() if draft.name not in busy][:20]:
+            cause = f"{draft.name} in deploy.hosts has no node, so it will serve no layers."
+            fix = did_you_mean(draft.name, busy) + "A node's host is named for its ssh target."
+            self.doc.flag(draft.at, "idle-host", cause, fix, WARNING)
 
     def defaults(self, recipes: bool) -> Host:
         """What every host starts from."""

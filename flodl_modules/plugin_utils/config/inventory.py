@@ -104,7 +104,7 @@ def _item(value: Any, place: Place, depth: int = 0) -> Item:
         return Item([_item(entry, place, depth + 1) for entry in value], place)
     if value is None:
         return Item(None, place)
-    # Joining makes a plain str of Ansible's tagged ones, which it would otherwise template again.
+    # Joining drops the tags of Ansible's str subclasses, one of which would have it templated again.
     return Item(json.dumps(value) if isinstance(value, bool) else "".join(list(str(value))), place, "quoted")
 
 

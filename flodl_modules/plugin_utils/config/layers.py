@@ -49,7 +49,7 @@ def read_tree(file: Path, report: Report, named_at: Place | None = None) -> Item
         raise Unreadable(Place(file), "file-too-large", cause, "Check that this is the cluster file.")
     text = decode(data, file)
     if text.startswith("$ANSIBLE_VAULT;"):
-        fix = "Decrypt it and encrypt only the token, with `ansible-vault encrypt_string` or in deploy.token_file."
+        fix = "Decrypt it, and encrypt only the token: `ansible-vault encrypt_string`."
         raise Unreadable(
             Place(file), "file-unreadable", "The whole file is encrypted with Ansible Vault.", fix
         )
@@ -137,12 +137,15 @@ class Layers:
 
     def merged(self, path: Path) -> Item:
         result = Item({}, Place(path))
+        if all(tree.value is None for _, tree in self.trees.values()):
+            fix = "Write a starter file with `fdl-deploy init`."
+            self.report.add(Place(path), "empty-file", "The file is empty.", fix, WARNING)
         for file, tree in self.trees.values():
             if tree.value is not None:
                 result = merge(result, tree)
             elif result.value and not file.name.startswith("fdl.deploy."):
                 cause = "This file is empty, which erases all that lies under it, as in floDl."
-                self.report.add(Place(file), "empty-overlay", cause, "Write {} to change nothing.", WARNING)
+                self.report.add(Place(file), "empty-file", cause, "Write {} to change nothing.", WARNING)
                 result = Item({}, Place(file))
         return result
 

@@ -132,7 +132,7 @@ class Host:
     become: bool = False
     user: str | None = None  # who runs the services; None: whoever logs in
     home: str | None = None  # deploy.home, a path on that host
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
     ssh_implied: bool = False  # the file gives no ssh for it, so its address may be this machine's
     worker: Worker | None = None  # its entry in cluster.workers
     join: Join | None = None  # the recipe with this host's overrides

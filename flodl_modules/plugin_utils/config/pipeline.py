@@ -68,9 +68,9 @@ def _check_addresses(doc: Document, nodes: list[dict[str, Any]]) -> None:
             cause = f"standby_for is {node['standby_for']}, which is the addr of no active node."
             fix = did_you_mean(node["standby_for"], active.values()) + "Copy that node's addr."
             doc.flag(keys, "unknown-node", cause, fix)
-    if nodes and all(node.get("role", "active") != "active" for node in nodes):
-        if not doc.given("pipeline", "discover"):
-            doc.flag(_NODES, "no-nodes", "No node is active.", "Give at least one node role: active.")
+    resting = all(node.get("role", "active") != "active" for node in nodes)
+    if nodes and resting and not doc.given("pipeline", "discover"):
+        doc.flag(_NODES, "no-nodes", "No node is active.", "Give at least one node role: active.")
 
 
 def _check_manual(doc: Document, nodes: list[dict[str, Any]]) -> None:

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from .syntax import too_deep, too_many
+from .syntax import syntax_error, too_deep, too_many
 from .tree import MAX_DEPTH, MAX_VALUES, Item, Keys, Place, Report, Unreadable
 
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
@@ -28,7 +28,7 @@ def parse_toml(text: str, file: Path, report: Report) -> Item:
         found = re.search(r"at line (\d+)", str(error))
         place = Place(file, int(found[1]) if found else text.rstrip("\n").count("\n") + 1)
         fix = 'Quote text, as in layers = "0:16", and give each key once.'
-        raise Unreadable(place, "syntax", f"This is not valid TOML: {error}.", fix) from None
+        raise syntax_error(text, place, f"This is not valid TOML: {error}.", fix) from None
     lines, count = _lines_of(text), 0
 
     def item(value: Any, keys: Keys, line: int) -> Item:

@@ -111,13 +111,15 @@ def _explain(error: ValidationError) -> Iterator[Fault]:
         yield from (_unknown(keys, key, schema) for key in value if key not in schema["properties"])
     elif error.validator == "required":
         for key in (key for key in rule if key not in value):
-            yield Fault((*keys, key), "missing-key", f"{name} has no {key}.", f"Add {key}.")
+            yield Fault((*keys, key), "missing-key", f"{name} has no {key}.", _how_to_add(key, schema))
     elif error.validator == "not":
         yield Fault(keys, "bad-value", f"{name} {rule['x-why']}.", rule["x-fix"])
     elif schema.get("x-secret"):
         empty = isinstance(value, str) and not value
         code, what = ("token-empty", "is empty") if empty else ("token-invalid", "is not a token")
         yield Fault(keys, code, f"{name} {what}.", f"Give {expectation(schema)}.")
+    elif error.validator in ("maxItems", "maxProperties") and rule:
+        yield Fault(keys, "bad-value", f"{name} has {len(value)} entries.", f"List at most {rule}.")
     elif error.validator == "uniqueItems":
         yield Fault(keys, "bad-value", f"{name} repeats an entry.", "List each once.")
     else:
@@ -132,6 +134,10 @@ def _explain(error: ValidationError) -> Iterator[Fault]:
         else:
             cause = f"{name} cannot be {_shown(value, keys)}."
         yield Fault(keys, code, cause, f"{hint}Give {expectation(schema)}.")
+
+
+def _how_to_add(key: str, schema: Schema) -> str:
+    return f"Add {key}. {schema.get('properties', {}).get(key, {}).get('description', '')}".strip()
 
 
 def _shown(value: Any, keys: Keys) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ _TAGS = {None, "!", "!unsafe", "!vault"} | {
     _CORE + name for name in ("str", "int", "float", "bool", "null", "map", "seq")
 }
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[{}\[\]]|\n|[^\s{}\[\],:"]+')
+_PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d\u3000\uff1a]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -169,12 +171,24 @@ def _yaml_error(error: yaml.MarkedYAMLError, text: str, file: Path) -> Unreadabl
     lines = text.removesuffix("\n").split("\n")
     line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     start = error.context_mark.line + 1 if error.context_mark else line
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit of its own
+        return too_deep(Place(file, line))
     cause = f"This is not valid YAML: {error.problem}"
     cause += f" ({error.context} that starts on line {start})." if start < line else "."
-    fix = "Check the indentation and brackets, and quote a value that holds ': ' or starts with [, {, %, @ or *."
+    fix = "Check the indentation and brackets. Quote a value that holds ': ' or starts with [, {, %, @ or *."
     if re.match(r" *\t", lines[line - 1]):
         fix = "Indent with spaces: YAML allows no tabs there."
-    return Unreadable(Place(file, line), "syntax", cause, fix)
+    return syntax_error(text, Place(file, line), cause, fix)
+
+
+def syntax_error(text: str, place: Place, cause: str, fix: str) -> Unreadable:
+    """A parser's complaint, with a better fix where the text shows signs of having been pasted."""
+    for number, line in enumerate(text.split("\n")[: place.line], 1):
+        if line.startswith("```"):
+            fix = f"Remove the ``` on line {number}, and the one that closes it."
+        elif number >= place.line - 2 and (odd := _PASTED.search(line.partition("#")[0])):
+            fix = f"Line {number} holds a {unicodedata.name(odd[0]).lower()}: type the plain character."
+    return Unreadable(place, "syntax", cause, fix)
 
 
 def parse_json(text: str, file: Path, report: Report) -> Item:
@@ -185,7 +199,7 @@ def parse_json(text: str, file: Path, report: Report) -> Item:
     except json.JSONDecodeError as error:
         cause = f"This is not valid JSON: {error.msg} (column {error.colno})."
         fix = "Check the commas and quotes. For comments or trailing commas, use YAML."
-        raise Unreadable(Place(file, error.lineno), "syntax", cause, fix) from None
+        raise syntax_error(text, Place(file, error.lineno), cause, fix) from None
     except RecursionError:
         raise too_deep(Place(file)) from None
     events = _json_events(text)

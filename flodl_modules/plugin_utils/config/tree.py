@@ -14,6 +14,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 MAX_TEXT = 8 << 20  # characters, with aliases expanded
 MAX_FILES = 32
+MAX_ERRORS = 200
 MASK = "********"
 
 Keys = tuple[str | int, ...]
@@ -52,7 +53,11 @@ class Report:
         return tuple(sorted(self._found, key=lambda f: (str(self._found[f].file), self._found[f].line)))
 
     def raise_errors(self) -> None:
-        if errors := [finding for finding in self.findings() if finding.severity == ERROR]:
+        errors = [finding for finding in self.findings() if finding.severity == ERROR]
+        if len(errors) > MAX_ERRORS:
+            cause = f"{self._found[errors[MAX_ERRORS]]}: Faults past the first {MAX_ERRORS} are not listed."
+            errors[MAX_ERRORS:] = [Finding("too-many-faults", cause, "Check that this is the cluster file.")]
+        if errors:
             raise Refusal(errors, permanent=True)
 
 

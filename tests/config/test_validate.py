@@ -1,0 +1,43 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from .samples import TOKEN, pipeline
+
+
+def validate(folder, *arguments):
+    command = [Path(sys.executable).with_name("fdl-deploy"), "validate", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+def test_a_valid_file_is_summed_up_with_its_warnings_aside(write):
+    result = validate(write(pipeline("precision: mxfp4")).parent)
+    assert result.returncode == 0
+    assert "org/model over 1 node on 1 host" in result.stdout and "cannot deploy" in result.stdout
+    assert result.stderr.startswith("warning: ") and "precision: mxfp4" in result.stderr
+
+
+def test_json_is_the_merged_file_without_its_token(write):
+    write(f"cluster: {{controller: {{join: {{token: {TOKEN}}}}}}}", "fdl.ci.yml")
+    result = validate(write(pipeline("layers: 12:24")).parent, "--json", "--env", "ci")
+    assert json.loads(result.stdout) == {
+        "pipeline": {
+            "model": "org/model",
+            "nodes": [{"ckpt_dir": "/m", "addr": "h1:9100", "layers": "12:24"}],
+        },
+        "cluster": {"controller": {"join": {"token": "********"}}},
+    }
+
+
+def test_a_wrong_file_exits_2_with_every_fault(write, tmp_path):
+    result = validate(tmp_path, "-f", write(pipeline("precison: f32, device: cudaa"), "lab.yml"))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.count("lab.yml:4: ") == 2 and "Traceback" not in result.stderr
+
+
+def test_an_empty_token_file_fails(write, tmp_path):
+    write(pipeline() + "deploy: {token_file: token}")
+    write("\n", "token")
+    result = validate(tmp_path)
+    assert result.returncode == 2 and "[token-empty]" in result.stderr
