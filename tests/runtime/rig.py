@@ -7,6 +7,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -59,6 +60,19 @@ class Process:
 
     def proc(self, name):
         return Path(f"/proc/{self.popen.pid}/{name}").read_text()
+
+    def peak_bytes(self):
+        return int(self.proc("status").partition("VmHWM:")[2].split()[0]) * 1024
+
+    def listening(self):
+        """The addresses of its listening sockets, in the kernel's hexadecimal."""
+        own = set()
+        for path in Path(f"/proc/{self.popen.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                own.add(os.readlink(path))
+        tables = [name for name in ("net/tcp", "net/tcp6") if Path("/proc", name).exists()]
+        rows = [line.split() for name in tables for line in self.proc(name).splitlines()[1:]]
+        return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
     def fault(self):
         """Wait for the process to end with a fault, and return its first finding."""
@@ -177,3 +191,42 @@ class Rig:
 
     def ask(self, prompt="Hello", **options):
         return list(self.client.generate(prompt=prompt, **{"max_tokens": 12, **options}))[-1]
+
+
+class Recorder:
+    """A loopback proxy that keeps every byte that passes, either way."""
+
+    def __init__(self, port):
+        self._target = ("127.0.0.1", port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.sent, self.received = [], []  # for each connection
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                for source, sink, records in ((near, far, self.sent), (far, near, self.received)):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    records.append(bytearray())
+                    threading.Thread(target=relay, args=(source, sink, records[-1]), daemon=True).start()
+
+
+def relay(source, sink, record):
+    with contextlib.suppress(OSError):
+        while data := source.recv(65536):
+            record += data
+            sink.sendall(data)
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)
+    source.close()

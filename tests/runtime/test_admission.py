@@ -1,0 +1,229 @@
+"""A real controller, with real stages where they end quickly and scripted ones otherwise."""
+
+import contextlib
+import json
+import socket
+import threading
+
+import pytest
+from websockets.sync.client import connect
+from websockets.sync.server import serve
+
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.proof import authorization, new_nonce, prove
+from flodl_runtime.controller.challenges import LIFETIME, Challenges
+from flodl_runtime.protocol import VERSION, decode, encode
+
+from .rig import TOKEN, Rig, code_of
+
+
+@pytest.fixture(scope="module")
+def rig(tiny, tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("admission"), tiny, [0, 2, 6]) as rig:
+        rig.start_controller(stall_timeout=1.5)
+        rig.state()
+        yield rig
+
+
+@pytest.fixture(autouse=True)
+def empty(rig):
+    yield
+    while rig.stages:
+        rig.stages.popitem()[1].kill()
+    rig.state(lambda state: {stage["state"] for stage in state["stages"]} == {"absent"})
+
+
+def hello(rig, index, challenge, **changes):
+    node = {
+        **{key: rig.common[key] for key in ("cluster", "release", "context", "max_requests", "seed")},
+        **{"version": VERSION, "instance": new_nonce(), "signature": "s1", "precision": "f16"},
+        **{"addr": rig.addrs[index], "host": f"h{index}", "ip": "127.0.0.1", "port": rig.ports[index]},
+        **{"layers": rig.layers[index], "device": "cpu", **changes},
+    }
+    return encode("hello", node=node, nonce="n", proof=prove(TOKEN, "node", challenge, "n", node))
+
+
+@contextlib.contextmanager
+def dial(rig, first_words):
+    with connect(f"ws://127.0.0.1:{rig.port}/join", proxy=None, close_timeout=0.1) as connection:
+        words = first_words(decode(connection.recv(10))["nonce"])
+        if words:
+            connection.send(words)
+        yield connection, decode(connection.recv(20))
+
+
+@contextlib.contextmanager
+def scripted(rig, index, on_step=None):
+    """A node that says it has loaded and linked, and answers pings."""
+
+    def obey():
+        epoch = None
+        with contextlib.suppress(Exception):
+            for message in map(decode, connection):
+                if message["type"] == "ping":
+                    connection.send(encode("pong"))
+                elif message["type"] == "form":
+                    epoch = message["epoch"]
+                    connection.send(encode("formed", epoch=epoch))
+                elif message["type"] == "step" and on_step:
+                    connection.send(encode("done", epoch=epoch, id=message["step"]["id"], token=on_step()))
+
+    with dial(rig, lambda challenge: hello(rig, index, challenge)) as (connection, reply):
+        assert reply["type"] == "welcome"
+        connection.send(encode("loaded", gpus=[]))
+        threading.Thread(target=obey, daemon=True).start()
+        yield
+
+
+def refusal_code(rig, first_words):
+    with dial(rig, first_words) as (_, reply):
+        return reply["refusal"]["findings"][0]["code"]
+
+
+def test_a_wrong_token_ends_the_stage_before_it_loads_and_both_ends_say_why(rig):
+    (rig.folder / "other").write_text("another token")
+    stage = rig.start_stage(0, token_file=str(rig.folder / "other"))
+
+    finding = stage.fault()
+
+    assert (finding.code, stage.popen.returncode) == ("wrong-token", 2)
+    assert "Loading" not in stage.log
+    assert finding.cause in rig.controller.log
+    assert rig.state()["refusals"][-1] == {
+        "addr": rig.addrs[0],
+        "code": "wrong-token",
+        "cause": finding.cause,
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        ({"cluster": "other"}, "wrong-cluster"),
+        ({"version": VERSION + 1}, "wrong-version"),
+        ({"signature": "s2"}, "wrong-model"),
+        ({"addr": "stranger:1\nAdmitted"}, "unknown-node"),
+        ({"layers": [0, 3]}, "wrong-layers"),
+        ({"context": 16}, "wrong-capacity"),
+        ({"max_requests": 1}, "wrong-capacity"),
+        ({"port": None}, "bad-hello"),
+        ({"host": "h" * 10_000}, "bad-hello"),
+    ],
+)
+def test_a_node_that_is_not_the_planned_one_is_refused(rig, change, code):
+    assert refusal_code(rig, lambda challenge: hello(rig, 0, challenge, **change)) == code
+    assert code in [refusal["code"] for refusal in rig.state()["refusals"]]
+    assert "\nAdmitted" not in rig.controller.log
+
+
+@pytest.mark.parametrize("words", ["nonsense", b"\x80", "[" * 99, '{"type": "hello", "node": 1}', None])
+def test_anything_but_a_hello_is_refused(rig, words):
+    assert refusal_code(rig, lambda _: words) == "bad-hello"
+
+
+def test_a_hello_is_good_for_one_challenge(rig):
+    said = []
+    with dial(rig, lambda challenge: said.append(hello(rig, 0, challenge)) or said[0]) as (_, reply):
+        assert reply["type"] == "welcome"
+    assert refusal_code(rig, lambda _: said[0]) == "wrong-token"
+
+
+def test_a_node_that_answers_keeps_its_place(rig):
+    with scripted(rig, 0):
+        assert refusal_code(rig, lambda challenge: hello(rig, 0, challenge)) == "duplicate-node"
+        assert rig.state()["stages"][0]["state"] == "joined"
+
+
+def test_a_restarted_node_replaces_its_dead_connection(rig):
+    with dial(rig, lambda challenge: hello(rig, 0, challenge)), scripted(rig, 0):
+        assert rig.state(lambda state: state["members"])["members"][0]["addr"] == rig.addrs[0]
+
+
+def test_a_stage_refuses_a_controller_that_cannot_prove_the_token(rig):
+    def pretend(connection):
+        connection.send(encode("challenge", nonce="c"))
+        connection.send(encode("welcome", proof=json.loads(connection.recv())["proof"]))
+
+    with serve(pretend, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        stage = rig.start_stage(
+            0, controller={"address": "127.0.0.1", "port": server.socket.getsockname()[1]}
+        )
+        assert "could not prove" in stage.fault().cause
+
+
+def test_a_link_that_cannot_form_is_reported_and_tried_again(rig):
+    rig.start_stage(0)
+    with scripted(rig, 1):  # nothing listens on its port
+        state = rig.state(lambda state: state["error"] and state["error"]["code"] == "link-failed")
+        assert (state["phase"], state["serving"]) == ("forming", False)
+        assert f"from {rig.addrs[0]} to {rig.addrs[1]}" in state["error"]["cause"]
+        assert f"port {rig.ports[1]}" in state["error"]["fix"]
+        assert rig.state(lambda later: later["epoch"] > state["epoch"])["error"] == state["error"]
+
+
+def test_a_step_that_never_ends_fails_the_request_and_names_the_stage(rig):
+    with scripted(rig, 0, lambda: None), scripted(rig, 1):
+        epoch = rig.serving()["epoch"]
+        with pytest.raises(Refusal, match=rig.addrs[1]) as caught:
+            rig.ask()
+        assert code_of(caught) == "pipeline-stalled"
+        rig.serving(after_epoch=epoch)
+
+
+def test_without_max_tokens_an_answer_fills_the_context(rig):
+    with scripted(rig, 0, lambda: None), scripted(rig, 1, lambda: 50):
+        rig.serving()
+        answer = rig.ask("a" * 1000, max_tokens=None)
+    assert (answer["token_ids"], answer["finish_reason"]) == ([50] * 24, "length")
+
+
+def test_a_model_that_overflows_gets_a_fix(rig):
+    with scripted(rig, 0, lambda: None), scripted(rig, 1, lambda: None):
+        rig.serving()
+        with pytest.raises(Refusal, match="bf16 or f32") as caught:
+            rig.ask()
+    assert code_of(caught) == "not-finite"
+
+
+def test_a_port_in_use_ends_either_process(rig):
+    controller = rig.controller
+    with socket.create_server(("127.0.0.1", rig.ports[0])):
+        assert rig.start_stage(0).fault().code == "port-in-use"
+    second, rig.controller = rig.start_controller(), controller
+    assert second.fault().code == "port-in-use"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"format": 2}, {"layers": [0, 7]}, {"precision": "f8"}, {"port": "1"}, {"token_file": "absent"}],
+)
+def test_a_wrong_config_ends_the_stage_with_a_fault(rig, change):
+    assert rig.start_stage(0, **change).fault().code == "bad-runtime-config"
+
+
+def test_a_missing_gpu_is_a_refusal(rig, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert rig.start_stage(0, device="cuda").fault().code == "device-missing"
+
+
+def test_a_crash_in_a_thread_ends_the_process_with_a_fault_and_a_traceback(rig, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("1 / 0")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    stage = rig.start_stage(0)
+    assert stage.popen.wait(60) == 1
+    assert (
+        "ZeroDivisionError" in json.loads((stage.folder / "fault.json").read_text())["findings"][0]["cause"]
+    )
+    assert "Traceback" in stage.log
+
+
+def test_a_clients_challenge_expires_and_binds_the_body():
+    now = [0.0]
+    challenges = Challenges("key", lambda: now[0])
+    header = authorization("key", challenges.issue(), "/generate", b"body")
+    with pytest.raises(Refusal, match="wrong-token"):
+        challenges.redeem(header, "/generate", b"another body")
+    now[0] += LIFETIME + 1
+    with pytest.raises(Refusal, match="too old"):
+        challenges.redeem(header, "/generate", b"body")

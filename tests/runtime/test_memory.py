@@ -1,0 +1,32 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from flodl_modules.module_utils.model.architecture import parse_architecture
+from flodl_modules.module_utils.model.memory import stage_memory
+
+from .rig import Rig
+from .tiny import make_tiny_model
+
+# In each, the part named is larger than the estimate's margin.
+CASES = {
+    "one-large-tensor": ("bf16", 300, {"vocab_size": 200_000, "hidden_size": 256, "num_hidden_layers": 1}),
+    "cache": ("f32", 768, {"num_hidden_layers": 16, "head_dim": 256, "num_key_value_heads": 4}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
+    precision, context, shape = CASES[case]
+    model = make_tiny_model(tmp_path / "model", eos_token_id=None, tie_word_embeddings=True, **shape)
+    arch = parse_architecture(json.loads((model / "config.json").read_text()))
+    with Rig(tmp_path, model, [0, arch.layers], context=context) as rig, ThreadPoolExecutor(2) as pool:
+        rig.start(precision=precision)
+
+        answers = pool.map(lambda n: rig.ask("a" * (context - n), temperature=1.0, top_p=0.9), [2, 3])
+
+        assert [len(answer["token_ids"]) for answer in answers] == [2, 3]
+        estimate = stage_memory(arch, 0, arch.layers, precision=precision, context=context, max_requests=2)
+        assert estimate / 2 < rig.stages[0].peak_bytes() < estimate
+    (model / "model.safetensors").unlink()

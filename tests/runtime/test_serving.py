@@ -1,0 +1,183 @@
+"""One cluster of two stages, run from a zip, as its clients see it."""
+
+import contextlib
+import http.client
+import json
+import socket
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from flodl_modules.module_utils.client import MAX_BODY, Client
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.proof import authorization, client_key
+from flodl_runtime.controller.scheduler import MAX_WAITING
+
+from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
+
+KEY = client_key(TOKEN)
+
+
+@pytest.fixture(scope="module")
+def rig(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serving")
+    with zipfile.ZipFile(folder / "code.zip", "w") as archive:
+        for path in [*ROOT.glob("flodl_runtime/**/*.py"), *ROOT.glob("flodl_modules/**/*.py")]:
+            archive.write(path, path.relative_to(ROOT))
+    env = {"PYTHONPATH": str(folder / "code.zip"), "ws_proxy": "http://127.0.0.1:1"}
+    with Rig(folder, tiny, [0, 2, 6], env=env, context=8192) as rig:
+        rig.recorder = Recorder(rig.port)
+        rig.start_controller(seed=1)
+        rig.start_stage(0, controller={"address": "127.0.0.1", "port": rig.recorder.port})
+        rig.start_stage(1, seed=2, precision="bf16")
+        rig.serving()
+        yield rig
+        rig.recorder.close()
+
+
+def post(rig, body, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=30)
+    if headers is None:
+        connection.request("GET", "/challenge")
+        nonce = json.load(connection.getresponse())["nonce"]
+        headers = {"Authorization": authorization(KEY, nonce, "/generate", body)}
+    connection.request("POST", "/generate", body, headers)
+    return connection, connection.getresponse()
+
+
+def refusal_of(rig, body, headers=None):
+    connection, response = post(rig, body, headers)
+    with contextlib.closing(connection):
+        return response.status, json.load(response)["refusal"]["findings"][0]["code"]
+
+
+def test_the_state_lists_the_members_as_they_run(rig):
+    state = rig.state()
+    assert (state["phase"], state["joined_ranks"], state["error"]) == ("training", 2, None)
+    members = [(one["addr"], one["layers"], one["ranks"], one["release"]) for one in state["members"]]
+    assert members == [(rig.addrs[0], "0:2", [0], "r1"), (rig.addrs[1], "2:6", [1], "r1")]
+    assert [one["precision"] for one in state["stages"]] == ["f32", "bf16"]
+    assert json.loads((rig.stages[0].folder / "progress.json").read_text())["phase"] == "loaded"
+
+
+def test_streamed_events_add_up_to_the_answer(rig):
+    before = rig.state()["requests"]["steps"]
+    *events, last = rig.client.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=9)
+    assert [event["token_id"] for event in events] == last["token_ids"]
+    assert "".join(event["text"] for event in events) == last["text"]
+    assert (len(events), last["finish_reason"], last["prompt_tokens"]) == (9, "length", 21)
+    assert rig.state()["requests"]["steps"] > before
+
+
+def test_the_seed_decides_the_tokens_and_the_last_stages_is_the_default(rig):
+    default, two, again, one = (rig.ask(temperature=1.5, seed=seed)["token_ids"] for seed in (None, 2, 2, 1))
+    assert default == two == again != one
+
+
+def test_requests_at_once_get_their_solo_answers(rig):
+    prompts = [f"{number} " * (1 + number * 20) for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(rig.ask, prompts)) == [rig.ask(prompt) for prompt in prompts]
+
+
+def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
+    held = [post(rig, b'{"prompt": "Hello"}') for _ in range(2 + MAX_WAITING)]
+    try:
+        assert {response.status for _, response in held} == {200}
+        assert refusal_of(rig, b'{"prompt": "Hello"}') == (429, "queue-full")
+        requests = rig.state()["requests"]
+        assert (requests["running"], requests["waiting"]) == (2, MAX_WAITING)
+        assert held[-1][1].readline() == b"\n"  # a keep-alive
+    finally:
+        for connection, _ in held:
+            connection.close()
+    after = rig.state(lambda state: state["requests"]["running"] == state["requests"]["waiting"] == 0)
+    assert after["requests"]["steps"] - requests["steps"] < 8000
+    assert rig.ask()["done"]
+
+
+@pytest.mark.parametrize(
+    ("ask", "code", "named"),
+    [
+        ({"prompt": "a" * 8192}, "prompt-too-long", "8192 tokens"),
+        ({"prompt": "a" * 2_000_000}, "prompt-too-long", "2000000 characters"),
+        ({"prompt": "a" * MAX_BODY}, "body-too-large", "4 MiB"),
+        ({"prompt": ""}, "bad-request", "empty"),
+        ({"prompt": "\ud800"}, "bad-request", "body"),
+        ({}, "bad-request", "prompt or messages"),
+        ({"messages": [{"role": "user"}]}, "bad-request", "messages.0.content"),
+        ({"prompt": "a", "max_tokens": 0}, "bad-request", "max_tokens"),
+        ({"prompt": "a", "temperature": float("nan")}, "bad-request", "temperature"),
+        ({"prompt": "a", "top_p": 0}, "bad-request", "top_p"),
+    ],
+)
+def test_a_wrong_request_is_refused_by_name(rig, ask, code, named):
+    with pytest.raises(Refusal, match=named) as caught:
+        next(rig.client.generate(**ask))
+    assert (code_of(caught), caught.value.exit_code) == (code, 2)
+
+
+def test_the_server_refuses_what_our_client_would_not_send(rig):
+    assert refusal_of(rig, b"[" * 100_000) == (400, "bad-request")
+    assert refusal_of(rig, b'{"prompt": "a", "stop": "b"}') == (400, "bad-request")
+    assert refusal_of(rig, b'{"prompt": "a"}', {}) == (401, "bad-challenge")
+    assert refusal_of(rig, b"", {"Content-Length": str(MAX_BODY + 1)}) == (413, "body-too-large")
+
+
+def test_a_wrong_key_is_refused(rig):
+    with pytest.raises(Refusal) as caught:
+        next(Client.direct("127.0.0.1", rig.port, client_key("another")).generate(prompt="a"))
+    assert code_of(caught) == "wrong-token"
+
+
+def unmasked(stream):
+    """The payloads of a WebSocket client's frames."""
+    rest, payloads = stream.partition(b"\r\n\r\n")[2], bytearray()
+    while len(rest) > 8:
+        size, at = (int.from_bytes(rest[2:4]), 4) if rest[1] & 127 == 126 else (rest[1] & 127, 2)
+        payloads += bytes(byte ^ rest[at + n % 4] for n, byte in enumerate(rest[at + 4 : at + 4 + size]))
+        del rest[: at + 4 + size]
+    return payloads
+
+
+def test_no_secret_crosses_the_wire_and_a_recorded_request_cannot_be_used_again(rig):
+    recorder = rig.recorder
+    joining = unmasked(recorder.sent[-1])
+    list(Client.direct("127.0.0.1", recorder.port, KEY).generate(prompt="a private matter", max_tokens=1))
+
+    wire = b"".join([joining, *recorder.sent, *recorder.received]).decode("latin-1")
+    logs = "".join(process.log for process in rig.processes)
+    assert '"type":"hello"' in wire and "a private matter" in wire
+    assert TOKEN not in wire + logs and KEY not in wire + logs and "private" not in logs
+    *_, head, body = bytes(recorder.sent[-1]).split(b"\r\n\r\n")
+    proof = head.partition(b"Authorization: ")[2].partition(b"\r\n")[0]
+    assert proof and refusal_of(rig, body, {"Authorization": proof}) == (401, "bad-challenge")
+
+
+def test_a_client_works_through_a_relayed_socket_pair(rig):
+    def connect():
+        ours, theirs = socket.socketpair()
+        far = socket.create_connection(("127.0.0.1", rig.port))
+        for ends in ((theirs, far), (far, theirs)):
+            threading.Thread(target=relay, args=(*ends, bytearray()), daemon=True).start()
+        return ours
+
+    assert list(Client(connect, KEY).generate(prompt="Hello", max_tokens=12))[-1] == rig.ask()
+
+
+def test_everything_listens_on_loopback_alone(rig):
+    assert [process.listening() for process in rig.processes] == [{"0100007F"}] * 3
+
+
+def test_the_controller_loads_no_torch_and_no_stage_keeps_its_files_mapped(rig):
+    maps = rig.controller.proc("maps")
+    assert "libtorch" not in maps and "numpy" not in maps
+    assert not any(str(rig.model) in stage.proc("maps") for stage in rig.stages.values())
+
+
+def test_a_client_pointed_at_a_stages_port_does_it_no_harm(rig):
+    with pytest.raises(Refusal):
+        Client.direct("127.0.0.1", rig.ports[1], timeout=1).state()
+    assert rig.ask()["done"]
