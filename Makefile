@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint
+
+demo: .venv/base.stamp
+	$(BIN)/ansible-playbook deploy.yml
+	@printf '\n> What is the capital of France?\n'
+	@$(BIN)/fdl-deploy generate "What is the capital of France?"
+	@printf '\nChat:  $(BIN)/fdl-deploy chat\nStop:  $(BIN)/fdl-deploy down\n'
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/ansible-lint --offline -q
+
+.venv/base.stamp: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing flodl-deploy into .venv"
+	@$(BIN)/pip install -qq -e .
+	@touch $@
+
+# The CPU build of torch, from wherever it is to be had: PyPI's brings gigabytes of CUDA.
+.venv/dev.stamp: .venv/base.stamp
+	$(BIN)/pip install -qq '$(TORCH)+cpu' \
+		|| $(BIN)/pip install -qq '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
+		|| $(BIN)/pip install -qq '$(TORCH)'
+	$(BIN)/pip install -qq -e '.[runtime,dev]'
+	@touch $@

@@ -1,0 +1,69 @@
+"""A hub on loopback that serves one model folder, and misbehaves on request."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+import time
+
+
+class FakeHub(http.server.ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commit = "a" * 40
+        self.token = None  # set, the model is gated
+        self.cut_after = None  # bytes of a reply after which the connection drops
+        self.delay = 0  # seconds before each 64 kB
+        self.corrupt = False
+        self.redirect_to = None
+        self.sent = 0  # bytes of weights
+        self.credentials = []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose."""
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        for start in range(0, len(body[: self.server.cut_after]) * (self.command == "GET"), 65536):
+            time.sleep(self.server.delay)
+            self.wfile.write(body[: self.server.cut_after][start : start + 65536])
+
+    def do_GET(self):
+        hub = self.server
+        hub.credentials.append(self.headers.get("Authorization"))
+        if "/lab/tiny/" not in self.path:
+            return self.reply(401, X_Error_Code="RepoNotFound")
+        if self.path.startswith("/api/"):
+            if not re.search("/revision/(main|[0-9a-f]{40})", self.path):
+                return self.reply(404, X_Error_Code="RevisionNotFound")
+            commit = hub.commit if "/main" in self.path else re.search("[0-9a-f]{40}", self.path)[0]
+            siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            return self.reply(
+                200, json.dumps({"id": "lab/tiny", "sha": commit, "siblings": siblings}).encode()
+            )
+        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+            return self.reply(401, X_Error_Code="GatedRepo")
+        if hub.redirect_to and self.command == "GET":
+            return self.reply(302, Location=hub.redirect_to + self.path)
+        data = (hub.folder / self.path.rpartition("/")[2]).read_bytes()
+        facts = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X_Repo_Commit": hub.commit}
+        if hub.corrupt:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        if wanted := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            data = data[int(wanted[1]) : int(wanted[2]) + 1]
+            hub.sent += len(data[: hub.cut_after]) * self.path.endswith(".safetensors")
+        return self.reply(206 if wanted else 200, data, **facts)
+
+    do_HEAD = do_GET

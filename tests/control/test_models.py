@@ -1,0 +1,192 @@
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.plugin_utils.config import Cluster, Pipeline, Supply
+from flodl_modules.plugin_utils.models.safetensors import read_tensors
+from flodl_modules.plugin_utils.models.source import Source
+
+from .hub import FakeHub
+
+
+def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None):
+    pipeline = Pipeline(str(model), (), revision=revision)
+    cluster = Cluster(
+        Path("/fdl.cluster.yml"), pipeline=pipeline, supply=Supply(cache_gb=cache_gb), stall_timeout=stall
+    )
+    return Source.open(cluster, lambda text: None, commit)
+
+
+def code_of(work):
+    with pytest.raises(Refusal) as caught:
+        work()
+    return caught.value.findings[0].code
+
+
+def download_all(source):
+    source.download(list(source.model.units), lambda text: None)
+
+
+def weight_bytes(folder):
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def test_units_hold_exactly_the_checkpoints_tensors(hub, sharded):
+    import safetensors.torch
+
+    expected = {}
+    for file in sharded.glob("*.safetensors"):
+        expected |= safetensors.torch.load_file(file)
+    source, found = open_source(sharded), {}
+    for unit in source.model.units:
+        with source.unit(unit, 0) as parcel:
+            assert parcel.size == source.model.unit_size(unit)
+            found |= safetensors.torch.load(parcel.read(0, parcel.size))
+
+    assert found.keys() == expected.keys()
+    assert all(found[name].equal(tensor) for name, tensor in expected.items())
+
+
+def test_planning_reads_only_headers_and_the_weights_come_once(hub, sharded):
+    source = open_source()
+    assert hub.sent < weight_bytes(sharded) / 50
+    hub.sent = 0
+
+    download_all(source)
+    download_all(open_source())
+
+    assert hub.sent == weight_bytes(sharded)
+    assert source.model.signature == open_source(sharded).model.signature
+
+
+def test_a_stage_costs_only_the_files_that_hold_its_layers(hub, sharded):
+    source = open_source()
+    source.download(["layer-3"], lambda text: None)
+    assert 0 < weight_bytes(source.model.folder) < weight_bytes(sharded) * 0.6
+
+
+def test_a_branch_stays_at_its_first_commit_and_opens_offline(hub):
+    assert open_source().model.commit == "a" * 40
+    hub.commit, hub.credentials = "b" * 40, []
+
+    assert open_source().model.commit == "a" * 40
+    assert hub.credentials == []
+    assert open_source(revision="b" * 40).model.commit == "b" * 40
+    assert open_source().model.commit == "a" * 40
+
+
+def test_a_gated_model_needs_the_token_which_follows_no_redirect(hub, sharded, monkeypatch):
+    hub.token = "hf_secret"
+    assert code_of(open_source) == "model-gated"
+
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with FakeHub(sharded) as storage:
+        hub.redirect_to = storage.url
+        source = open_source()
+        storage.shutdown()
+    assert set(storage.credentials) == {None}
+
+    monkeypatch.delenv("HF_TOKEN")
+    assert code_of(lambda: source.slots_for(["embed"])) == "model-gated"
+
+
+@pytest.mark.parametrize("named", [{"model": "lab/other"}, {"revision": "v9"}, {"model": "not a name"}])
+def test_an_unknown_model_is_refused(hub, named):
+    assert code_of(lambda: open_source(**named)) == "unknown-model"
+
+
+def test_a_download_goes_on_across_dropped_connections(hub, sharded):
+    source = open_source()
+    hub.sent, hub.cut_after = 0, 200_000
+    download_all(source)
+    assert hub.sent == weight_bytes(source.model.folder) == weight_bytes(sharded)
+
+
+def test_a_slow_download_outlasts_the_stall_limit_and_a_silent_one_does_not(hub):
+    source = open_source(stall=0.8)
+    hub.delay = 0.1
+    download_all(source)
+
+    next(source.model.folder.glob("*.safetensors")).unlink()
+    hub.delay = 5
+    assert code_of(lambda: download_all(source)) == "download-failed"
+
+
+def test_a_corrupt_download_is_not_kept(hub):
+    source = open_source()
+    hub.corrupt = True
+    assert code_of(lambda: download_all(source)) == "download-corrupt"
+    assert list(source.model.folder.glob("*.safetensors?*")) == [
+        source.model.folder / "model.safetensors.index.json"
+    ]
+    assert weight_bytes(source.model.folder) == 0
+
+
+def test_a_small_cache_streams_the_same_units_and_keeps_its_bound(hub, sharded):
+    whole, source = open_source(sharded), open_source(cache_gb=0.0004)
+    slots, peaks, same = source.slots_for(list(source.model.units)), [], []
+
+    def pass_on(unit):
+        with source.unit(unit, slots) as streamed, whole.unit(unit, 0) as cut:
+            peaks.append(sum(file.stat().st_size for file in source.model.folder.glob("stream/*.unit")))
+            same.append(streamed.read(0, streamed.size) == cut.read(0, cut.size))
+            done.wait(0.05)
+
+    done = threading.Event()
+    workers = [threading.Thread(target=pass_on, args=(unit,)) for unit in source.model.units]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+
+    assert same == [True] * len(workers)
+    assert max(peaks) <= 400_000
+    assert weight_bytes(source.model.folder) == 0
+
+
+def test_a_cache_too_small_for_one_unit_is_refused(hub):
+    assert code_of(lambda: open_source(cache_gb=0.00001).slots_for(["layer-0"])) == "disk-full"
+
+
+def edit_config(folder, **values):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda folder: edit_config(folder, model_type="gpt2"), "gpt2"),
+        (lambda folder: edit_config(folder, quantization_config={"bits": 4}), "quantization_config"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
+        (lambda folder: min(folder.glob("*.safetensors")).unlink(), "model-00001"),
+        (
+            lambda folder: min(folder.glob("*.safetensors")).write_text("version https://git-lfs"),
+            "git lfs pull",
+        ),
+    ],
+)
+def test_a_model_that_we_cannot_run_is_refused_by_name(hub, sharded, tmp_path, damage, named):
+    folder = shutil.copytree(sharded, tmp_path / "model")
+    damage(folder)
+    with pytest.raises(Refusal, match=named):
+        open_source(folder)
+
+
+@given(st.data())
+def test_a_damaged_header_is_refused_or_stays_inside_the_file(sharded, data):
+    content = bytearray(min(sharded.glob("*.safetensors")).read_bytes())
+    content[data.draw(st.integers(0, 600))] = data.draw(st.integers(0, 255))
+    del content[data.draw(st.sampled_from([0, 5, 300, 100_000, len(content)])) :]
+    try:
+        tensors = read_tensors("file", len(content), lambda start, stop: bytes(content[start:stop]))
+    except Refusal as refusal:
+        assert refusal.findings[0].code == "damaged-checkpoint"
+    else:
+        assert all(8 < tensor.start <= tensor.stop <= len(content) for tensor in tensors.values())

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from flodl_modules.module_utils import commands
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.plugin_utils.config import Cluster, Supply
+from flodl_modules.plugin_utils.supply.app import app_parcel
+from flodl_modules.plugin_utils.supply.kits import Kits
+from flodl_modules.plugin_utils.supply.requirements import TORCH, Needs
+from flodl_modules.plugin_utils.supply.target import Target
+from flodl_modules.plugin_utils.supply.wheels import Gatherer
+
+
+def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any"):
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
+        fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        wheel.writestr(
+            f"{name}-{version}.dist-info/METADATA",
+            "\n".join(fields + [f"Requires-Dist: {need}" for need in requires]),
+        )
+        wheel.writestr(f"{name}-{version}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+
+
+def test_wheels_are_gathered_by_the_targets_markers_not_ours(tmp_path):
+    source, kit = tmp_path / "source", tmp_path / "kit"
+    make_wheel(source, "app", requires=['backport; python_version < "3.11"', 'windows; os_name == "nt"'])
+    make_wheel(source, "backport", requires=["native"])
+    for machine in ("x86_64", "aarch64"):
+        make_wheel(source, "native", tag=f"cp310-cp310-manylinux_2_17_{machine}")
+    kit.mkdir()
+
+    Gatherer(Target("linux", "aarch64", "3.10"), source, 60, print).gather(kit, ["app"], None)
+
+    assert sorted(file.name for file in kit.glob("*.whl")) == [
+        "app-1.0-py3-none-any.whl",
+        "backport-1.0-py3-none-any.whl",
+        "native-1.0-cp310-cp310-manylinux_2_17_aarch64.whl",
+    ]
+
+
+def test_a_missing_wheel_is_named_and_nothing_is_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLODL_HOME", str(tmp_path))
+    make_wheel(tmp_path / "source", "uv", "0.12")
+    kits = Kits(Cluster(tmp_path / "file", supply=Supply(wheels=tmp_path / "source")), print)
+
+    with pytest.raises(Refusal, match=f"No wheel of torch=={TORCH}"):
+        kits.for_host(Target("linux", "x86_64"), Needs("cpu"))
+
+    assert [file.name for file in (tmp_path / "cache/wheels").iterdir()] == ["lock"]
+
+
+@pytest.mark.parametrize(("machine", "libc"), [("armv7l", "2.36"), ("x86_64", "2.17"), ("x86_64", None)])
+def test_a_platform_without_torch_is_refused(machine, libc):
+    with pytest.raises(Refusal, match=r"(?s)old-box.*unsupported-platform"):
+        Target.of_host("old-box", {"os": "linux", "machine": machine, "libc": libc, "python": "3.9.2"})
+
+
+def test_hosts_get_what_the_runtime_extra_lists():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert sorted(project["optional-dependencies"]["runtime"]) == sorted(
+        [*Needs("cpu").requirements, f"torch=={TORCH}"]
+    )
+
+
+def test_the_agent_imports_only_the_standard_library(tmp_path):
+    app = tmp_path / "app.pyz"
+    app.write_bytes(app_parcel().read(0, app_parcel().size))
+    load = f"import sys; sys.path.insert(0, {str(app)!r}); import flodl_modules.module_utils.agent.main"
+    assert subprocess.run([sys.executable, "-IS", "-c", load], check=False).returncode == 0
+
+
+def test_a_program_is_given_up_on_for_silence_not_for_its_length():
+    chatty = commands.run(["sh", "-c", "for i in 1 2 3 4 5 6; do echo $i; sleep 0.4; done"], stall=2)
+    assert (chatty.ok, chatty.output.split()) == (True, list("123456"))
+    with pytest.raises(Refusal, match=r"(?s)stalled.*last words"):
+        commands.run(["sh", "-c", "echo last words; exec sleep 30"], stall=0.5)

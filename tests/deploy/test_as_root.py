@@ -1,0 +1,167 @@
+"""The real model over three hosts that have no compiler, pip, rsync or git. The tests share one cluster."""
+
+import json
+
+import pytest
+
+from tests.bed.process import wait_until
+
+from .project import SMOL, Project, changes, node, processes, states
+
+pytestmark = pytest.mark.hosts
+HOSTS = ["h1", "h2", "h3"]
+CHECKPOINT_BYTES = 269_060_552
+TOOLS = [
+    "gcc*",
+    "g++*",
+    "cc",
+    "c++",
+    "clang*",
+    "x86_64-linux-gnu-g*",
+    "make",
+    "pip*",
+    "rsync",
+    "git*",
+    "curl",
+    "wget",
+]
+
+
+@pytest.fixture(scope="module")
+def project(make_bed, cache, tmp_path_factory):
+    with make_bed(3) as bed:
+        for host in bed.hosts:
+            host.hide(
+                *(f"/usr/bin/{tool}" for tool in TOOLS),
+                "/usr/lib/python3*/ensurepip",
+                "/usr/lib/python3/dist-packages",
+            )
+        project = Project(tmp_path_factory.mktemp("root"), cache, bed)
+        project.write(SMOL, [node(name) for name in HOSTS])
+        project.first_run = project.playbook("-vvv", "--diff")
+        yield project
+
+
+def shards(host):
+    """Each weight file's name with its inode and size."""
+    listing = host.run("find ~/models -name '*.safetensors' -printf '%f %i %s\\n'").stdout
+    return {name: (inode, int(size)) for name, inode, size in map(str.split, listing.splitlines())}
+
+
+def test_every_host_ends_joined(project):
+    assert all(f"{name}: joined\n" in project.first_run.stdout for name in HOSTS)
+    state = project.json("status")
+    assert sorted(member["host"] for member in state["members"]) == HOSTS
+    assert project.bed["h2"].run("systemctl is-enabled flodl-default-h2-node-9100").stdout == "enabled\n"
+    assert project.bed["h2"].run("command -v gcc pip3 rsync git; python3 -m pip", check=False).stdout == ""
+
+
+def test_a_cpu_host_gets_no_cuda(project):
+    packages = (
+        project.bed["h3"].run("ls ~/.flodl/clusters/default/hosts/h3/current/env/lib/*/site-packages").stdout
+    )
+    assert "+cpu.dist-info" in packages
+    assert "nvidia" not in packages
+
+
+def test_no_node_holds_more_than_its_share(project):
+    held = [sum(size for _, size in shards(host).values()) for host in project.bed.hosts]
+    assert sum(held) > CHECKPOINT_BYTES
+    assert max(held) <= 0.6 * CHECKPOINT_BYTES
+
+
+def test_the_answer_is_that_of_transformers(project):
+    import torch
+    import transformers
+
+    folder = next((project.home / "cache/models").glob("*SmolLM2*/*/config.json")).parent
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = tokenizer("The three primary colours are", return_tensors="pt")
+    expected = model.generate(**prompt, max_new_tokens=32, do_sample=False)[0, prompt.input_ids.shape[1] :]
+
+    answer = project.json("generate", "--raw", "--max-tokens", 32, "The three primary colours are")
+
+    assert answer["token_ids"] == expected.tolist()
+
+
+def test_chat_remembers_the_conversation(project):
+    talk = project.cli("chat", "--json", "--max-tokens", 4, input="Hello\nHello\n/reset\nHello\n")
+    first, second, afresh = (json.loads(line)["prompt_tokens"] for line in talk.stdout.splitlines())
+    assert second > first == afresh
+
+
+def test_the_token_is_private_and_never_printed(project):
+    (kept,) = project.home.glob("clusters/default/control/*/token")
+    token = kept.read_text().strip()
+    host = project.bed["h2"]
+    assert kept.stat().st_mode & 0o777 == 0o600
+    assert (
+        host.run(f"grep -rlF {token} ~/.flodl/clusters/*/hosts/*/releases | xargs stat -c %a").stdout
+        == "600\n"
+    )
+    seen = (
+        project.first_run.output
+        + project.cli("logs", "h1").stdout
+        + host.run("ps axeww; journalctl -q").stdout
+    )
+    assert "Serving" in seen
+    assert token not in seen
+
+
+def test_a_second_run_changes_and_restarts_nothing(project):
+    before = [processes(host) for host in project.bed.hosts]
+    assert changes(project.playbook()) == dict.fromkeys(HOSTS, 0)
+    assert [processes(host) for host in project.bed.hosts] == before
+
+
+def test_another_control_node_takes_over_without_a_change(project, cache, tmp_path):
+    other = Project(tmp_path, cache, project.bed)
+    other.file.write_text(project.file.read_text())
+
+    run = other.playbook("-vvv")
+
+    assert changes(run) == dict.fromkeys(HOSTS, 0)
+    assert next(other.home.glob("clusters/*/control/*/token")).read_text().strip() not in run.output
+    assert other.json("generate", "--max-tokens", 1, "Hi")["token_ids"]
+
+
+def test_the_cluster_comes_back_by_itself(project):
+    project.bed["h1"].kill()  # the controller's host
+    project.bed["h3"].reboot()
+    project.bed["h1"].boot()
+
+    wait_until(project.is_serving, "the cluster to serve again", 120)
+
+    assert "Paris" in project.cli("generate", "What is the capital of France?").stdout
+
+
+def test_a_new_plan_moves_only_the_layers_that_changed_and_spares_a_running_answer(project):
+    first, second, third = (stage["layers"] for stage in project.json("status")["stages"])
+    edge, end = map(int, second.split(":"))
+    before = [shards(host) for host in project.bed.hosts]
+    project.write(
+        SMOL, [node("h1", layers=f"0:{edge + 1}"), node("h2", layers=f"{edge + 1}:{end}"), node("h3")]
+    )
+
+    deploy = project.start("fdl-deploy", "up", "--json")
+    next(line for line in deploy.stderr if "weight files" in line)
+    answer = project.json("generate", "--raw", "--max-tokens", 200, "1, 2, 3, 4,")
+    verdict = json.loads(deploy.communicate(timeout=300)[0])
+
+    assert len(answer["token_ids"]) == 200
+    assert states(verdict) == dict.fromkeys(HOSTS, "joined")
+    assert [stage["layers"] for stage in project.json("status")["stages"]] != [first, second, third]
+    after, moved = [shards(host) for host in project.bed.hosts], f"layer-{edge}.safetensors"
+    assert after[0] == {**before[0], moved: after[0][moved]}
+    assert after[1] == {name: file for name, file in before[1].items() if name != moved}
+    assert after[2] == before[2]
+
+
+def test_down_holds_across_a_reboot(project):
+    assert states(project.json("down")) == dict.fromkeys(HOSTS, "down")
+    project.bed["h1"].reboot()
+    project.bed["h1"].run("systemctl is-system-running --wait", check=False)
+
+    assert [processes(host) for host in project.bed.hosts] == [[], [], []]
+    assert "controller-unreachable" in project.cli("status", expect=1).stderr

@@ -1,0 +1,110 @@
+"""A user without sudo, on hosts that share a home and sit behind a bastion, from an inventory of her own.
+
+h2 has Python 3.8, h3 refuses linger, and h4 is the bastion. The tests share one cluster.
+"""
+
+import asyncio
+
+import pytest
+import rattler
+
+from tests.bed.process import wait_until
+
+from .project import Project, changes, node, our_files, processes
+
+pytestmark = pytest.mark.hosts
+HOSTS = ["h1", "h2", "h3"]
+NO_LINGER = "polkit.addRule(function(action) { if (/linger/.test(action.id)) return polkit.Result.NO; });\n"
+
+
+@pytest.fixture(scope="module")
+def python38(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("python38")
+
+    async def install():
+        records = await rattler.solve(
+            ["conda-forge"], ["python 3.8.*"], virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(records, folder / "prefix", cache_dir=folder / "cache", show_progress=False)
+
+    asyncio.run(install())
+    return folder / "prefix"
+
+
+@pytest.fixture(scope="module")
+def project(make_bed, cache, python38, tmp_path_factory):
+    with make_bed(4, shared=["/home/op"], binds={"/opt/python38": python38}) as bed:
+        bed["h2"].hide("/usr/bin/python3*")
+        bed["h2"].run("ln -s /opt/python38/bin/python3.8 /usr/bin/python3")
+        bed["h3"].write("/etc/polkit-1/rules.d/10-no-linger.rules", NO_LINGER)
+        for name in HOSTS:
+            rule = "ip saddr 198.18.0.254 drop"
+            bed[name].run(f"nft 'table ip f {{ chain i {{ type filter hook input priority 0; {rule}; }}; }}'")
+        project = Project(tmp_path_factory.mktemp("op"), cache, bed)
+        (project.folder / "ssh config").write_text(
+            f"Host h1 h2 h3\n  ProxyJump h4\nHost *\n{bed.ssh_config.read_text()}"
+        )
+        (project.folder / "hosts.ini").write_text("[lab]\nh1\nh2\nh3\n[other]\nh4\n")
+        (project.folder / "group_vars").mkdir()
+        (project.folder / "group_vars/lab.yml").write_text("ansible_user: op\nflodl_precision: bf16\n")
+        yield project
+
+
+def deploy(project, model, **settings):
+    project.write(model, [node(name, user="nobody") for name in HOSTS], ssh_config="ssh config", **settings)
+    arguments = ["-i", "hosts.ini", "flodl.cluster.deploy", "-e", "flodl_config=fdl.cluster.yml"]
+    return project.run("ansible-playbook", *arguments, expect=None)
+
+
+def test_what_needs_root_is_printed_for_an_admin_before_anything_changes(project, tiny):
+    run = deploy(project, tiny, home="/opt/lab flodl")
+
+    assert run.returncode != 0
+    assert "sudo install -d -o op '/opt/lab flodl'" in run.stdout
+    assert [our_files(project.bed[name]) for name in HOSTS] == [[], [], []]
+    assert project.bed["h1"].run("ls /var/lib/systemd/linger", check=False).stdout == ""
+
+
+def test_every_host_ends_joined_and_the_verdict_names_the_one_that_cannot_come_back(project, tiny):
+    run = deploy(project, tiny)
+
+    assert run.returncode == 0, run.output
+    assert "h1: joined\nh2: joined\nh3: joined; op may not linger" in run.stdout
+    assert "sudo loginctl enable-linger op" in run.stdout
+    assert (
+        project.bed["h1"].run("systemctl --user is-active flodl-default-h1-controller", user="op").stdout
+        == "active\n"
+    )
+    assert processes(project.bed["h4"]) == []
+
+
+def test_group_vars_win_over_the_file_and_commands_pass_the_bastion(project):
+    assert [stage["precision"] for stage in project.json("status")["stages"]] == ["bf16"] * 3
+    assert len(project.json("generate", "--raw", "--max-tokens", 3, "Hi")["token_ids"]) == 3
+
+
+def test_only_the_host_with_an_old_python_is_sent_one(project):
+    host = project.bed["h2"]
+    assert host.run("python3 -V").stdout.startswith("Python 3.8")
+    assert host.run("cd ~/.flodl/clusters/default/hosts; ls -d */pythons", user="op").stdout == "h2/pythons\n"
+
+
+def test_a_second_run_changes_and_restarts_nothing(project, tiny):
+    before = [processes(host) for host in project.bed.hosts]
+    assert changes(deploy(project, tiny)) == dict.fromkeys(HOSTS, 0)
+    assert [processes(host) for host in project.bed.hosts] == before
+
+
+def test_after_a_reboot_a_host_starts_its_own_services_and_not_its_neighbours(project):
+    project.bed["h2"].kill()
+    project.bed["h2"].boot()
+
+    epoch = project.json("status", expect=None)["epoch"]
+    wait_until(lambda: len(processes(project.bed["h2"])) == 2, "h2's agent and stage", 60)
+    wait_until(lambda: project.json("status", expect=None)["epoch"] > epoch, "a new epoch", 120)
+    wait_until(project.is_serving, "the cluster to serve again", 120)
+
+    running = project.bed["h2"].run(
+        "systemctl --user --no-legend --plain --state=active list-units 'flodl-*'", user="op"
+    )
+    assert [line.split()[0] for line in running.stdout.splitlines()] == ["flodl-default-h2-node-9100.service"]
