@@ -8,7 +8,11 @@ import os
 import re
 import socket
 from collections.abc import Callable, Iterable
-from typing import Any
+
+from ...module_utils.remote import Remote, parse_ip
+from ...module_utils.remote import parse_endpoint as parse_endpoint
+from ...module_utils.remote import parse_host as parse_host
+from ...module_utils.remote import parse_ssh as parse_ssh
 
 _DEVICES = {
     "cpu": (),
@@ -29,9 +33,6 @@ _DEVICES = {
     "hexagon": ("htp", "qnn"),
 }
 DEVICES = {alias: name for name, aliases in _DEVICES.items() for alias in (name, *aliases)}
-_NAME = re.compile(r"\w[\w.+-]{0,252}")
-_USER = re.compile(r"[^-\s:/][^\s:/]*")
-_TARGET = re.compile(r"(?P<login>(?:[^/@]*@)?(?:\[[^\]]*\]|[^:/]*)(?::[0-9]+)?):?(?P<path>/.*)")
 # Spellings from other tools that are too far from ours for a comparison of letters.
 _MEANT = {"fp16": "f16", "fp32": "f32", "float16": "f16", "float32": "f32", "bfloat16": "bf16", "half": "f16"}
 _MEANT |= {"mps": "metal", "fp8e4m3": "f8e4m3", "address": "addr", "addr": "address", "hostname": "host"}
@@ -49,30 +50,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {match}? " if match else ""
 
 
-def parse_host(text: str) -> str:
-    """A name or an IP address, without brackets."""
-    bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-    if ":" in bare or bare != text:
-        address, _, zone = bare.partition("%")
-        if _ip(address) and ":" in address and (bare == address or _NAME.fullmatch(zone)):
-            return bare
-    elif _NAME.fullmatch(text) and ".." not in text:
-        if not re.fullmatch(r"[0-9]+(\.[0-9]+){3}", text) or _ip(text):
-            return text
-        raise ValueError("Each part of an IPv4 address runs from 0 to 255, with no leading zero. ")
-    raise ValueError
-
-
-def parse_endpoint(text: str) -> tuple[str, int | None]:
-    """host, host:port, [IPv6]:port, or an IPv6 address alone."""
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]") or (":" in host and not host.endswith("]")):
-        return parse_host(text), None
-    if not re.fullmatch(r"[0-9]{1,5}", port.strip()) or not 0 < int(port) < 65536:
-        raise ValueError
-    return parse_host(host.strip()), int(port)
-
-
 def parse_addr(text: str) -> tuple[str, int]:
     host, port = parse_endpoint(text)
     if port is None:
@@ -80,15 +57,6 @@ def parse_addr(text: str) -> tuple[str, int]:
             "An IPv6 address needs brackets before its port. " if ":" in host else "Add the port. "
         )
     return host, port
-
-
-def parse_ssh(text: str) -> dict[str, Any]:
-    """[user@]host[:port] as the keys of floDl's ssh map."""
-    user, at, rest = text.removeprefix("ssh://").rpartition("@")
-    if at and not (_USER.fullmatch(user) and user.isprintable()):
-        raise ValueError
-    target, port = parse_endpoint(rest)
-    return {key: value for key, value in {"target": target, "user": user, "port": port}.items() if value}
 
 
 def parse_devices(text: str) -> tuple[str, ...]:
@@ -108,23 +76,16 @@ def parse_layers(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _check_target(text: str) -> None:
-    found = _TARGET.fullmatch(text)
-    if not found or not found["path"].strip("/") or not text.isprintable():
-        raise ValueError
-    parse_ssh(found["login"])
-
-
 def _check_sshfs(text: str) -> None:
     if not text.startswith("sshfs://"):
         raise ValueError
-    _check_target(text.removeprefix("sshfs://"))
+    Remote.parse(text.removeprefix("sshfs://"))
 
 
 def _check_source(text: str) -> None:
     scheme, _, rest = text.partition("://")
     if scheme == "rsync":
-        _check_target(rest)
+        Remote.parse(rest)
     elif scheme in ("git+https", "git+ssh", "git+file"):
         url, _, ref = rest.rpartition("#")
         if not url or not ref:
@@ -158,27 +119,19 @@ FORMATS: dict[str, Callable[[str], object]] = {
 }
 
 
-def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(text)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
 def same_as(host: str) -> str:
     """One spelling for all the ways to write a name or an address."""
-    name = str(_ip(host) or host.lower().removesuffix("."))
+    name = str(parse_ip(host) or host.lower().removesuffix("."))
     return "127.0.0.1" if name == "localhost" else name
 
 
 def names_loopback(host: str) -> bool:
-    address = _ip(same_as(host))
+    address = parse_ip(same_as(host))
     return bool(address and address.is_loopback)
 
 
 def names_every_interface(host: str) -> bool:
-    address = _ip(host)
+    address = parse_ip(host)
     return bool(address and address.is_unspecified)
 
 
