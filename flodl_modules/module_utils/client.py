@@ -194,11 +194,11 @@ class _Exchange:
     def _explain(self, error: Exception) -> Refusal:
         broken = isinstance(error, (OSError, http.client.IncompleteRead))
         if broken and self._answered:
-            why = error if isinstance(error, OSError) else "the connection closed"
+            why = str(error) if isinstance(error, OSError) else "the connection closed"
             return refuse("controller-lost", f"The answer from {self._place} broke off: {why}.", _LOOK)
         if broken:
             return _unreachable(self._place, error)
-        why = "it does not speak HTTP" if isinstance(error, http.client.HTTPException) else error
+        why = "it does not speak HTTP" if isinstance(error, http.client.HTTPException) else str(error)
         return refuse(
             "not-a-controller",
             f"What answers at {self._place} is not a controller: {why}.",

@@ -43,6 +43,7 @@ class Member:
         self.heard.clear()
         self.send("ping")
         hearing = asyncio.ensure_future(self.heard.wait())
-        await asyncio.wait([hearing, self.gone], timeout=within, return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [hearing, self.gone]
+        await asyncio.wait(either, timeout=within, return_when=asyncio.FIRST_COMPLETED)
         hearing.cancel()
         return self.heard.is_set() and not self.gone.done()

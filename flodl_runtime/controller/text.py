@@ -80,7 +80,8 @@ class Codec:
 
     def stop_tokens(self, *, chat: bool) -> frozenset[int]:
         """Many chat models name the token that ends a turn only in their tokenizer's settings."""
-        return (self._ends | {self._turn_end} if chat else self._ends) - {None}
+        ends = self._ends | {self._turn_end} if chat else self._ends
+        return frozenset(token for token in ends if token is not None)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         if self._template is None:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import distributed
+from torch.distributed import PrefixStore, ProcessGroupGloo, Store, TCPStore  # type: ignore[attr-defined]
 
 from flodl_modules.module_utils.address import join_address
 
@@ -26,14 +26,14 @@ class LinkDown(Exception):
 
 
 class Link:
-    def __init__(self, store: distributed.Store, key: str, rank: int, ip: str, patience: float) -> None:
+    def __init__(self, store: Store, key: str, rank: int, ip: str, patience: float) -> None:
         self._side = "downstream" if rank == _SENDER else "upstream"
         self._peer = 1 - rank
-        gloo: Any = distributed.ProcessGroupGloo
+        gloo: Any = ProcessGroupGloo
         options = gloo._Options()
         options._timeout, options._threads = _FORMING, 1
         options._devices = [gloo.create_device(hostname=ip, lazy_init=False)]  # this address alone
-        self._group = gloo(distributed.PrefixStore(key, store), rank, 2, options)
+        self._group = gloo(PrefixStore(key, store), rank, 2, options)
         self._patience = _FORMING
         self._move(self._group.send if rank == _SENDER else self._group.recv, torch.zeros(1))  # a trial
         self._patience = timedelta(seconds=patience)
@@ -60,7 +60,7 @@ class Rendezvous:
     def __init__(self, ip: str, listener: socket.socket) -> None:
         self._ip, self._port = ip, listener.getsockname()[1]
         # Left to itself, TCPStore listens on every interface.
-        self._server = distributed.TCPStore(
+        self._server = TCPStore(
             ip, self._port, None, True, _FORMING, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
@@ -82,6 +82,6 @@ class Rendezvous:
             raise LinkDown("downstream", error) from None
 
 
-def _store_at(ip: str, port: int) -> distributed.Store:
+def _store_at(ip: str, port: int) -> Store:
     """A connection of the link's own: an abandoned epoch may still be waiting on the last one."""
-    return distributed.TCPStore(ip, port, None, False, _FORMING, wait_for_workers=False)
+    return TCPStore(ip, port, None, False, _FORMING, wait_for_workers=False)

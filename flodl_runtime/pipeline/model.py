@@ -11,6 +11,7 @@ from torch.nn import functional
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix, layer_shapes
 
+from .products import linear
 from .rotary import Rotation, frequencies
 
 
@@ -49,7 +50,7 @@ class Layer:
         return x + self._project("mlp.down_proj", gated)
 
     def _project(self, name: str, x: Tensor) -> Tensor:
-        return functional.linear(x, self._tensors[name + ".weight"], self._tensors.get(name + ".bias"))
+        return linear(x, self._tensors[name + ".weight"], self._tensors.get(name + ".bias"))
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self._tensors[name + ".weight"], self._arch.norm_eps)
@@ -100,4 +101,4 @@ class Stage:
 
     def logits(self, x: Tensor) -> Tensor:
         head = self._tensors[EMBED if self.arch.tied else HEAD]
-        return functional.linear(rms_norm(x, self._tensors[NORM], self.arch.norm_eps), head).float()
+        return linear(rms_norm(x, self._tensors[NORM], self.arch.norm_eps), head).float()

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.address import join_address, listen, own_address
@@ -61,7 +61,8 @@ class Node:
                     self._dialled.set()
                     self._obey(connection)
             except (OSError, ValueError, EOFError, WebSocketException) as error:
-                why = printable(getattr(error, "strerror", None) or error)
+                closed = isinstance(error, ConnectionClosed) and "the connection closed"
+                why = closed or printable(getattr(error, "strerror", None) or error)
                 if why != trouble:
                     log.info("No controller at %s (%s). Dialling again; loaded weights are kept.", place, why)
                 trouble = why

@@ -1,6 +1,16 @@
 import pytest
+import torch
 
 from .tiny import make_tiny_model
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """On a busy machine, threads that spin for each other are many times slower than one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

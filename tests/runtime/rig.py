@@ -19,6 +19,7 @@ from flodl_modules.module_utils.proof import client_key
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-token-of-a-test-cluster"
+BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # or each process may have to compile torch anew
 STATE_SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "schemas/state.schema.json").read_text()))
 
 
@@ -52,7 +53,9 @@ class Process:
         (folder / "config.json").write_text(json.dumps({**config, **files}))
         with (folder / "log").open("w") as log:
             command = [sys.executable, "-m", f"flodl_runtime.{role}", "config.json"]
-            self.popen = subprocess.Popen(command, cwd=folder, stderr=log, env={**os.environ, **env})
+            self.popen = subprocess.Popen(
+                command, cwd=folder, stderr=log, env={**os.environ, **BYTECODE, **env}
+            )
 
     @property
     def log(self):

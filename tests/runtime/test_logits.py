@@ -111,9 +111,10 @@ def test_a_head_stored_in_a_tied_checkpoint_is_used_as_transformers_uses_it(tmp_
 
 
 @pytest.mark.parametrize(("precisions", "error"), [(["f16"] * 3, 0.01), (["bf16", "f32", "f16"], 0.05)])
-def test_narrow_precisions_stay_near_f32(tiny, precisions, error):
-    exact = ours(tiny)
-    assert 0 < (ours(tiny, precisions) - exact).norm() / exact.norm() < error
+def test_narrow_precisions_stay_near_f32(tmp_path, precisions, error):
+    folder = make_tiny_model(tmp_path, "qwen2", intermediate_size=600)
+    exact = ours(folder)
+    assert 0 < (ours(folder, precisions) - exact).norm() / exact.norm() < error
 
 
 def test_one_file_per_unit_read_in_blocks_gives_the_same_logits(tiny, tmp_path, monkeypatch):

@@ -12,7 +12,11 @@ from .tiny import make_tiny_model
 # In each, the part named is larger than the estimate's margin.
 CASES = {
     "one-large-tensor": ("bf16", 300, {"vocab_size": 200_000, "hidden_size": 256, "num_hidden_layers": 1}),
-    "cache": ("f32", 768, {"num_hidden_layers": 16, "head_dim": 256, "num_key_value_heads": 4}),
+    "cache": (
+        "f32",
+        130,
+        {"num_hidden_layers": 20, "hidden_size": 16, "head_dim": 1024, "num_key_value_heads": 4},
+    ),
 }
 
 

@@ -20,7 +20,7 @@ ASKS = [
     {"prompt": "def fibonacci(n):\n"},
     {"prompt": "Counting on: " + ", ".join(map(str, range(75)))},  # more than one prefill chunk
     {"messages": [{"role": "user", "content": "Explain how a rainbow forms."}]},
-    {"messages": [{"role": "user", "content": "Décris la ville de Zürich, s'il te plaît. 🙂"}]},
+    {"messages": [{"role": "user", "content": "Write a long story about a café in Zürich. 🙂"}]},
 ]
 SHORT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
@@ -34,8 +34,7 @@ def model():
 def expected(model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     judge = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    threads, answers = torch.get_num_threads(), []
-    torch.set_num_threads(1)  # on a busy machine, threads that spin for each other are many times slower
+    answers = []
     for ask in [*ASKS, SHORT]:
         text = ask.get("prompt") or tokenizer.apply_chat_template(
             ask["messages"], add_generation_prompt=True, tokenize=False
@@ -52,7 +51,6 @@ def expected(model):
                 "prompt_tokens": count,
             }
         )
-    torch.set_num_threads(threads)
     assert [len(answer["token_ids"]) for answer in answers[:-1]] == [32] * 5
     assert answers[-1]["finish_reason"] == "stop"
     return answers

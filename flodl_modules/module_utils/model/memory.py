@@ -11,6 +11,7 @@ from .tensors import layer_shapes
 WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 PREFILL_CHUNK = 256  # positions in one step
 LOAD_BLOCK = 8 << 20  # bytes of a checkpoint in memory at once
+WIDENED_ROWS = 256  # rows of a 16-bit matrix that a CPU holds in f32 at once
 TORCH_BYTES = 400_000_000  # Python, torch and the code that its kernels page in
 _SAMPLING_BYTES = 64  # per entry of the vocabulary: logits, their order, and running sums
 
@@ -37,7 +38,8 @@ def _step_bytes(arch: Architecture, context: int, width: int) -> int:
     chunk = min(PREFILL_CHUNK, context)
     activations = chunk * (8 * arch.hidden + 8 * arch.heads * arch.head_dim + 6 * arch.intermediate) * 4
     masks = chunk * context * (2 * (arch.heads // arch.kv_heads) * width + 8)
-    # The kernels for 16-bit types repack their operands: one matrix, and one layer's keys and values.
-    repacked = arch.hidden * max(arch.intermediate, arch.heads * arch.head_dim)
-    repacked += 2 * arch.kv_heads * context * arch.head_dim
-    return activations + masks + (repacked * width if width < 4 else 0)
+    widened = WIDENED_ROWS * max(arch.hidden, arch.intermediate, arch.heads * arch.head_dim) * 4
+    repacked = (
+        2 * arch.kv_heads * context * arch.head_dim * width
+    )  # 16-bit attention may copy a layer's cache
+    return activations + masks + (widened + repacked if width < 4 else 0)
