@@ -6,6 +6,7 @@ import http.client
 import time
 import urllib.error
 import urllib.request
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 from urllib.parse import urlsplit
@@ -54,18 +55,50 @@ def read_range(
                     yield block
                     failures, active = 0, time.monotonic()
         except (OSError, http.client.HTTPException) as error:
-            if (
-                isinstance(error, urllib.error.HTTPError)
-                and error.code < 500
-                and error.code not in (408, 429)
-            ):
-                raise _denied(url, error) from None
             failures += 1
-            if failures >= ATTEMPTS or time.monotonic() - active >= stall:
-                cause = f"The download of {url} stopped at byte {start}: {getattr(error, 'reason', error)}."
-                fix = "Check the network or proxy and run again; the download resumes."
-                raise refuse("download-failed", cause, fix) from None
-            time.sleep(0.25 * 2**failures)
+            _back_off(url, start, error, failures, time.monotonic() - active >= stall)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a server has at an address."""
+
+    status: int
+    kind: str  # its Content-Type
+    size: int | None
+    edition: str  # changes when the file does, on a server that tells
+    start: bytes
+
+
+def peek(url: str, length: int, *, headers: Mapping[str, str], stall: float) -> Offer:
+    """Ask for the first bytes, since signed addresses and some proxies refuse HEAD."""
+    opener = urllib.request.build_opener(_Redirects)
+    failures, began = 0, time.monotonic()
+    while True:
+        request = urllib.request.Request(url, headers={**headers, "Range": f"bytes=0-{length - 1}"})
+        try:
+            with opener.open(request, timeout=stall / 2) as reply:
+                said = reply.headers
+                size = said.get("Content-Range" if reply.status == 206 else "Content-Length", "")
+                size = size.rpartition("/")[2].strip()
+                edition = said.get("ETag") or said.get("Last-Modified", "")
+                known = int(size) if size.isdecimal() else None
+                return Offer(reply.status, said.get_content_type(), known, edition, reply.read(length))
+        except (OSError, http.client.HTTPException) as error:
+            failures += 1
+            _back_off(url, 0, error, failures, time.monotonic() - began >= stall)
+
+
+def _back_off(url: str, offset: int, error: Exception, failures: int, stalled: bool) -> None:
+    """Wait for the next attempt, or refuse where there is to be none."""
+    if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
+        raise _denied(url, error) from None
+    if failures >= ATTEMPTS or stalled:
+        reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
+        cause = f"The download of {url} stopped at byte {offset}: {reason}."
+        fix = "Check the network or proxy and run again; the download resumes."
+        raise refuse("download-failed", cause, fix) from None
+    time.sleep(0.25 * 2**failures)
 
 
 def _denied(url: str, error: urllib.error.HTTPError) -> Denied:

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import Mapping
 
 from ..findings import Finding
 from .gpu import MIB, Detected, Gpu, cards_on_bus
@@ -94,9 +95,9 @@ def _unusable(root: Path, cards: str, gpus: list[Gpu], devices: list[Path], user
     return None
 
 
-def runtime_folder(root: Path) -> Path | None:
+def runtime_folder(root: Path, env: Mapping[str, str] = os.environ) -> Path | None:
     """Where the system's ROCm runtime lies."""
-    homes = [Path(os.environ[name]) for name in ("ROCM_PATH", "HIP_PATH", "HSA_PATH") if os.environ.get(name)]
+    homes = [Path(env[name]) for name in ("ROCM_PATH", "HIP_PATH", "HSA_PATH") if env.get(name)]
     for home in (*homes, root / "opt/rocm"):
         for folder in (home / "lib", home / "lib64"):
             if any(os.path.exists(folder / f"libhsa-runtime64.so{end}") for end in ("", ".1")):

@@ -1,0 +1,1 @@
+"""Installs libtorch in floDl's layout. `ensure.ensure_libtorch` is the way in."""

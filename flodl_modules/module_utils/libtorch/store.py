@@ -1,0 +1,149 @@
+"""The folder `libtorch/` as floDl lays it out, and the environment of a program that uses a variant."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..files import digest, remove, size_of, write_atomically, write_json
+from ..layout import FORMAT, read_stored
+from ..probe.amd import runtime_folder
+from ..probe.looks import entries, read
+from ..probe.variants import Variant
+
+RECEIPT = ".receipt.json"
+FEATURES = {"nvidia": "cuda", "amd": "rocm"}
+_AT_CWD, _EXCHANGE = -100, 2  # of renameat2(2)
+
+
+@dataclass(frozen=True)
+class Libtorch:
+    """A variant that is installed."""
+
+    name: str  # precompiled/cu128
+    folder: Path
+    vendor: str  # nvidia, amd or cpu
+    identity: str  # changes when its libraries do
+
+    @classmethod
+    def at(cls, name: str, folder: Path, vendor: str) -> Libtorch:
+        libraries = [(file.name, file.stat()) for file in _libraries(folder)]
+        stamps = [(file, status.st_size, int(status.st_mtime)) for file, status in libraries]
+        return cls(name, folder, vendor, digest([name, receipt(folder).get("sha256"), stamps]))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Libtorch:
+        return cls(data["name"], Path(data["folder"]), data["vendor"], data["identity"])
+
+    def to_json(self) -> dict[str, str]:
+        return {
+            "name": self.name,
+            "folder": str(self.folder),
+            "vendor": self.vendor,
+            "identity": self.identity,
+        }
+
+
+def libtorch_environment(libtorch: Libtorch, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What floDl lays over `inherited` to build or run a program."""
+    search = [str(libtorch.folder / "lib"), *inherited.get("LD_LIBRARY_PATH", "").split(":")]
+    if libtorch.vendor == "amd":  # the bundled runtime can crash on the system's kernel driver
+        fallback = Path(inherited.get("ROCM_PATH") or "/opt/rocm", "lib")
+        search.insert(0, str(runtime_folder(Path("/"), inherited) or fallback))
+    return {
+        "LIBTORCH_PATH": str(libtorch.folder),
+        "LD_LIBRARY_PATH": ":".join(dict.fromkeys(filter(None, search))),
+        "FDL_GPU_FEATURE": FEATURES.get(libtorch.vendor, ""),
+    }
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    pointer: Path
+
+    @classmethod
+    def under(cls, root: Path, env: Mapping[str, str]) -> Store:
+        folder, case = Path(os.path.abspath(root), "libtorch"), env.get("FDL_LIBTORCH_CASE", "").strip()
+        return cls(folder, folder / (f".active.{case}" if case else ".active"))
+
+    @property
+    def staging(self) -> Path:
+        return self.folder / "precompiled/.staging"
+
+    def downloads(self, variant: Variant) -> Path:
+        return self.folder / f".download-{variant.folder}"
+
+    def active(self) -> str | None:
+        return read(self.pointer).strip().partition("\n")[0].strip() or None
+
+    def activate(self, name: str) -> None:
+        write_atomically(self.pointer, name + "\n")
+
+    def builds(self) -> list[str]:
+        return [f"builds/{folder.name}" for folder in entries(self.folder / "builds") if folder.is_dir()]
+
+    def put(self, staged: Path, name: str) -> None:
+        """Move a finished folder to its place in one step. What lay there becomes NAME-previous."""
+        place, previous = self.folder / name, self.folder / f"{name}-previous"
+        _flush(staged)
+        if not os.path.lexists(place):
+            staged.rename(place)
+            return
+        old = staged
+        if not _exchange(staged, place):
+            old = place.rename(self.staging / "replaced")
+            staged.rename(place)
+        if self.active() != f"{name}-previous":
+            remove(previous)
+            old.rename(previous)
+
+
+def precompiled(variant: Variant) -> str:
+    return f"precompiled/{variant.folder}"
+
+
+def receipt(folder: Path) -> dict[str, Any]:
+    """What we unpacked there. Empty for a variant that floDl installed."""
+    return read_stored(folder / RECEIPT) or {}
+
+
+def arch_note(variant: Variant, version: str, machine: str) -> str:
+    lines = [f"cuda={variant.cuda or 'none'}", f"torch={version}", f"archs={variant.archs_on(machine)}"]
+    return "\n".join([*lines, "source=precompiled", f"variant={variant.name}", ""])
+
+
+def write_receipt(folder: Path, sha256: str) -> None:
+    sizes = {file.name: size_of(file) for file in _libraries(folder)}
+    write_json(folder / RECEIPT, {"format": FORMAT, "sha256": sha256, "libraries": sizes})
+
+
+def is_intact(folder: Path) -> bool:
+    return all(size_of(folder / "lib" / name) == size for name, size in receipt(folder)["libraries"].items())
+
+
+def _libraries(folder: Path) -> list[Path]:
+    return [file for file in entries(folder / "lib") if os.path.isfile(file)]
+
+
+def _flush(folder: Path) -> None:
+    """Or a power loss could leave the new name on empty files. One call costs far less than 10,000 fsyncs."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "syncfs"):
+        return os.sync()
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        if libc.syncfs(handle) and (code := ctypes.get_errno()) != errno.ENOSYS:
+            raise OSError(code, os.strerror(code), str(folder))
+    finally:
+        os.close(handle)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """False where the system cannot swap two names at once, as on NFS and macOS."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(swap and swap(_AT_CWD, os.fsencode(one), _AT_CWD, os.fsencode(other), _EXCHANGE) == 0)
