@@ -1,0 +1,152 @@
+"""Tries what a service will do at a far end, with the same ssh options. Nothing is written there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+import time
+from typing import Callable, Sequence
+
+from .. import commands
+from ..account import service_account
+from ..findings import Refusal, refuse
+from ..isolate import Overdue, isolated
+from ..probe.looks import quoted
+from ..probe.programs import PACKAGES, install_commands
+from ..remote import Remote
+
+PATIENCE = 30.0
+ATTEMPTS = 4
+_CROWDED = re.compile(r"(kex|ssh)_exchange_identification")  # sshd's MaxStartups, when a fleet calls at once
+_UNREACHABLE = re.compile(
+    r"Could not resolve|ssh: connect to|timed out|_exchange_identification|not responding|did not answer"
+)
+_SFTP_INIT, _SFTP_OPENDIR, _SFTP_HANDLE = 1, 11, 102
+
+
+class _Opened(Exception):
+    """The forward is open, and need not be used."""
+
+
+def require(program: str) -> str:
+    """The program's path."""
+    path = shutil.which(program)
+    if path is None:
+        cause = f"{program} is not on {service_account(None).name}'s PATH."
+        fix = f"Run {install_commands(*PACKAGES.get(program, (program, program)))}."
+        raise refuse("program-missing", cause, fix, permanent=True)
+    return path
+
+
+def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:
+    """Open the folder over SFTP."""
+    command = [*remote.ssh(options), "-s", "--", remote.login, "sftp"]
+    _try(remote, f"read {remote.path}", lambda: _open_folder(command, remote.path), timeout)
+
+
+def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: float = PATIENCE) -> None:
+    """Ask for the forward. A closed port passes: floDl's launcher listens only during a run."""
+    said: list[str] = []
+
+    def hear(line: str) -> None:
+        if "open confirm" in line or "open failed: connect failed: Connection refused" in line:
+            raise _Opened
+        if not line.startswith(("debug", "OpenSSH_", "Authenticated")):
+            said.append(line)
+
+    def attempt() -> str | None:
+        with contextlib.suppress(_Opened):
+            command = [*remote.ssh(options), "-vv", "-W", forward, "--", remote.login]
+            commands.run(command, stall=2 * timeout, on_line=hear)
+            return "\n".join(said)
+        return None
+
+    _try(remote, f"forward to {forward}", attempt, timeout)
+
+
+def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:
+    """List the tree or the repository."""
+    env = {**os.environ, "LC_ALL": "C"}
+    if url.startswith("git+"):
+        env.update(GIT_SSH_COMMAND=shlex.join(Remote(remote.host).ssh(options)), GIT_SSH_VARIANT="ssh")
+        command = [require("git"), "ls-remote", "--", url[4:].rpartition("#")[0] or url[4:], "HEAD"]
+    else:
+        shell = " ".join("'" + word.replace("'", "''") + "'" for word in remote.ssh(options))
+        command = [require("rsync"), "--list-only", "-e", shell, "--", remote.spec.rstrip("/") + "/"]
+
+    def attempt() -> str | None:
+        ended = commands.run(command, stall=2 * timeout, env=env)
+        return None if ended.ok else ended.output
+
+    _try(remote, f"read {remote.path}", attempt, timeout)
+
+
+def gives_shell(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> bool:
+    command = [*remote.ssh(options), "--", remote.login, "echo flodl''shell"]
+    with contextlib.suppress(Overdue):
+        return "flodlshell" in isolated(lambda: commands.run(command, stall=timeout).output, timeout=timeout)
+    return False
+
+
+def _try(remote: Remote, aim: str, attempt: Callable[[], str | None], timeout: float) -> None:
+    """`attempt` returns what went wrong, or None."""
+    require("ssh")
+    for number in range(ATTEMPTS):
+        time.sleep(number * random.uniform(0.5, 1.5))
+        try:
+            said = isolated(attempt, timeout=timeout)
+        except Overdue:
+            said = f"It did not answer in {timeout:g} s."
+        if said is None:
+            return
+        if not _CROWDED.search(said):
+            break
+    raise _refusal(remote, aim, said or "The connection closed.")
+
+
+def _refusal(remote: Remote, aim: str, said: str) -> Refusal:
+    user = service_account(None).name
+    if "Host key verification failed" in said:
+        cause = f"{user} does not know the host key that {remote.host} shows."
+        fix = (
+            f"Log in to {remote.host} once from the control node, checking its fingerprint, and deploy again."
+            f" Or add its key to {user}'s ~/.ssh/known_hosts."
+        )
+        return refuse("far-key-unknown", cause, fix, log=said)
+    cause = f"{user} cannot {aim} at {remote.login}: {quoted(said)}"
+    if _UNREACHABLE.search(said):
+        return refuse("far-unreachable", cause, f"Check that {remote.host} is up, and the name and the port.")
+    if re.search(r"Permission denied \(|Too many authentication", said):
+        fix = (
+            f"Deploy again, which authorizes this host's key, or give {user} a key that {remote.host} knows."
+        )
+        return refuse("far-login-refused", cause, fix)
+    fix = f"Check that it exists, that the login may {aim}, and that the key's line and sshd_config allow it."
+    return refuse("far-access-denied", cause, fix)
+
+
+def _open_folder(command: Sequence[str], path: str) -> str | None:
+    pipe, name = subprocess.PIPE, os.fsencode(path)
+    ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+    assert ssh.stdin and ssh.stdout and ssh.stderr
+    requests = (struct.pack(">BI", _SFTP_INIT, 3), struct.pack(">BII", _SFTP_OPENDIR, 1, len(name)) + name)
+    try:
+        for request in requests:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(ssh.stdin.fileno(), struct.pack(">I", len(request)) + request)
+            head = ssh.stdout.read(4)
+            if len(head) < 4:
+                return ssh.stderr.read().decode(errors="replace")
+            if head[0]:  # text where a length belongs
+                return "The login printed text in place of SFTP: see its shell and its start-up files."
+            reply = ssh.stdout.read(int.from_bytes(head, "big"))
+        size = int.from_bytes(reply[9:13], "big")
+        return None if reply[0] == _SFTP_HANDLE else reply[13 : 13 + size].decode(errors="replace")
+    finally:
+        ssh.kill()

@@ -1,0 +1,186 @@
+"""The unit that keeps a data mount: apart from the agent, and back after a reboot or a crash."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Sequence
+
+from ..access.trial import try_data
+from ..files import nearest_existing, remove, write_json
+from ..findings import WARNING, Finding
+from ..folders import ensure_folders
+from ..layout import FORMAT, read_stored
+from ..probe.data import DEFAULT_PATH
+from ..remote import ssh_options
+from ..services import unit
+from ..services.managers import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
+from ..site import Site
+from . import sshfs
+from .health import look, resolve
+from .mount import TIMEOUT, Mounter, ensure_data, is_running, parse_source, unit_suffix
+
+# Waits while anything else is mounted there, and takes the lock that `Mounter` takes. It is sh, so that
+# the mount needs nothing of ours on the host.
+_KEEP = "; ".join(
+    [
+        "point=$1 unmount=$2",
+        "shift 2",
+        'while kind=$(findmnt -no FSTYPE -M "$point"); do [ "$kind" = fuse.sshfs ]'
+        ' && LC_ALL=C stat -f "$point" 2>&1 >/dev/null | grep -q "not connected"'
+        ' && "$unmount" -uz "$point" || sleep 2; done',
+        'exec 9<"$point"',
+        'flock -n 9 && ! findmnt -M "$point" >/dev/null || exit 0',
+        '[ -z "$(ls -A "$point")" ] || { echo "$point has files in it"; exec sleep 10 9<&-; }',
+        "trap 'kill $!; wait; exit 0' TERM",
+        '"$@" -f 9<&- & wait $!',
+        "[ $? != 1 ] || exec sleep 5 9<&-",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Keeper(Units):
+    command: Sequence[str] = ()
+
+    def text(self, service: str) -> str:
+        description = f"flodl-deploy data mount of cluster {self.site.cluster}"
+        if self.kind == SYSTEM:
+            return unit.render(description, self.command, user=self.site.account.name)
+        return unit.render(description, self.command, user=None, conditions=unit.this_host_only(self.folder))
+
+
+@dataclass
+class Kept:
+    path: str | None = None
+    steps: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def ensure_kept(
+    site: Site,
+    data_path: str | None,
+    data_source: str | None,
+    identity_file: str | None = None,
+    options: Sequence[str] = (),
+    *,
+    timeout: float = TIMEOUT,
+    check: bool,
+) -> Kept:
+    """`ensure_data`, and what needs an installer: the mount point, the unit, and the end of an earlier one."""
+    if not data_source:
+        steps = remove_kept(site, check=check)
+        if steps and check:
+            return Kept(str(site.account.expand(data_path)) if data_path else None, steps)
+        return Kept(site.do(lambda: ensure_data(data_path, None, timeout=timeout, check=check)), steps)
+    remote, path = parse_source(data_source), site.account.expand(data_path or DEFAULT_PATH)
+    point = Path(site.do(lambda: str(resolve(path, timeout))))
+    chosen = site.do(lambda: ssh_options(site.layout.root / "ssh", "data", identity_file, options))
+    mounter, kind = Mounter(point, remote, chosen, timeout), choose_kind(site.account, root=os.geteuid() == 0)
+    kept = Kept(str(path), findings=[_not_at_boot(site, path)] if kind == PROCESS else [])
+    wanted = {"format": FORMAT, "point": str(point), "source": data_source, "kind": kind}
+    known = site.do(lambda: read_stored(_record(site)))
+    if known and known != wanted:
+        if not check:
+            site.do(lambda: try_data(remote, chosen))  # or a typing error would cost the mount that works
+        kept.steps += remove_kept(site, check=check)
+    if os.geteuid() == 0 and not site.account.is_current:
+        kept.steps += _prepare_as_root(site, mounter, check=check)
+    if check and kept.steps:
+        kept.steps.append(f"mount {remote.spec} at {point}")
+        return kept
+    mounting = site.do(lambda: mounter.converge(check=True))
+    kept.steps += mounting
+    if known != wanted and not check:
+        site.do(lambda: write_json(_record(site), wanted))
+    if mounting and not check and not sshfs.mount_at(point):
+        site.do(lambda: point.mkdir(parents=True, exist_ok=True))
+    if kind != PROCESS:
+        kept.steps += _ensure_unit(site, kind, mounter, restart=bool(mounting), check=check)
+    if mounting and not check:
+        site.do(lambda: mounter.converge(check=False))
+    return kept
+
+
+def remove_kept(site: Site, *, check: bool) -> list[str]:
+    """End the mount that was set up for this cluster. Its folder stays."""
+    known = site.do(lambda: read_stored(_record(site)))
+    if not known:
+        return []
+    point, remote = Path(known["point"]), parse_source(known["source"])
+
+    def unmount() -> None:
+        mount = sshfs.mount_at(point)
+        shared = is_running(f"flodl-*-{unit_suffix(point)}.service")  # another cluster keeps it too
+        if mount and not shared and sshfs.serves(mount, remote) and sshfs.owner_of(mount) == os.geteuid():
+            sshfs.clear(point)
+        remove(_record(site))
+
+    if not check:
+        if known["kind"] != PROCESS:
+            Keeper(site, known["kind"]).uninstall(unit_suffix(point))
+        site.do(unmount)
+    return [f"unmount {remote.spec} from {point}"]
+
+
+def _record(site: Site) -> Path:
+    return site.layout.state / "data.json"
+
+
+def _ensure_unit(site: Site, kind: str, mounter: Mounter, *, restart: bool, check: bool) -> list[str]:
+    """A mount that works is never restarted: new options apply when it is next mounted."""
+    point, service = mounter.point, unit_suffix(mounter.point)
+    mount = sshfs.command(point, mounter.remote, mounter.options)
+    keeper = Keeper(site, kind, ["/bin/sh", "-c", _KEEP, "keep", str(point), sshfs.fusermount(), *mount])
+    name, steps = keeper.file(service).name, []
+    if kind == USER and not lingers(site.account):
+        steps.append("enable linger")
+        if not check:
+            enable_linger(site.account)
+    if not keeper.is_installed(service):
+        steps.append(f"install {name}")
+        if not check:
+            keeper.install(service)
+    if restart or not is_running(name):
+        steps.append(f"start {name}")
+        if not check:
+            keeper.start(service)
+    return steps
+
+
+def _prepare_as_root(site: Site, mounter: Mounter, *, check: bool) -> list[str]:
+    """What the service's user may not do: clear root's dead mount, and get a folder outside its home."""
+    point, account, steps = mounter.point, site.account, []
+    mount = sshfs.mount_at(point)
+    if mount:
+        theirs = sshfs.serves(mount, mounter.remote) and sshfs.owner_of(mount) != account.uid
+        if not theirs or not look(point, mounter.timeout).dead:
+            return []
+        steps.append(f"clear the stale mount at {point}")
+        if check:
+            return steps
+        sshfs.clear(point)
+    if look(point, mounter.timeout).silent or site.do(lambda: os.access(nearest_existing(point), os.W_OK)):
+        return steps
+    above = nearest_existing(point.parent)
+    # The user could swap anything below a folder that it may write to for a link, and root would follow it.
+    if site.do(lambda: any(os.access(folder, os.W_OK) for folder in (above, *above.parents))):
+        return steps
+    if not os.path.lexists(point):
+        ensure_folders(account, [str(point)], check=check)
+        steps.append(f"create {point}")
+    elif point.is_dir() and point.stat().st_uid == 0 and not os.listdir(point):
+        steps.append(f"give {point} to {account.name}")
+        if not check:
+            os.chown(point, account.uid, account.gid, follow_symlinks=False)
+    return steps
+
+
+def _not_at_boot(site: Site, path: Path) -> Finding:
+    fix = "Run the deploy again after a reboot, or start `fdl-deploy join` at boot."
+    if has_systemd():
+        linger = f"sudo loginctl enable-linger {shlex.quote(site.account.name)}"
+        fix = f"Set deploy.become: true, or have an admin run `{linger}` and deploy again."
+    return Finding("data-not-at-boot", f"Nothing will mount {path} again after a reboot.", fix, WARNING)

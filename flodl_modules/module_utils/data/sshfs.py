@@ -1,0 +1,120 @@
+"""Starts and ends sshfs. It always runs as the user who will read the mount."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Sequence
+
+from .. import commands
+from ..access.trial import require
+from ..account import service_account
+from ..findings import refuse
+from ..probe.looks import entries, quoted, read
+from ..probe.storage import Mount, mount_of
+from ..remote import Remote
+
+PATIENCE = 45.0
+# sshfs knows only some of ssh's options, and splits at commas and spaces. So they pass it by in a variable.
+_SSH = 'ssh_command=/bin/sh -c eval$IFS"$FLODL_SSH" ssh'
+
+
+def mount_at(point: Path) -> Mount | None:
+    mount = mount_of(point, Path("/"))
+    return mount if mount and mount.point == str(point) else None
+
+
+def serves(mount: Mount, remote: Remote) -> bool:
+    """Whether the mount is of that folder, under whichever login."""
+    found = re.fullmatch(r"(?:sshfs#)?(?:[^/]*@)?\[?([^/]*?)\]?:(/.*)", mount.source)
+    if not found or not mount.fs_type.endswith(("fuse", "sshfs")):
+        return False
+    same_path = posixpath.normpath(found[2]) == posixpath.normpath(remote.path)
+    return same_path and found[1].lower() == remote.host.lower()
+
+
+def owner_of(mount: Mount) -> int | None:
+    found = re.search(r"\buser_id=(\d+)", mount.options)
+    return int(found[1]) if found else None
+
+
+def fusermount() -> str:
+    return shutil.which("fusermount3") or shutil.which("fusermount") or "fusermount3"
+
+
+def command(point: Path, remote: Remote, options: Sequence[str]) -> list[str]:
+    shared = re.search(r"^\s*user_allow_other\s*$", read(Path("/etc/fuse.conf")), re.M)
+    flags = "ro,reconnect,allow_other" if shared else "ro,reconnect"
+    ssh = f'FLODL_SSH=exec {shlex.join(remote.ssh(options))} "$@"'
+    return ["env", ssh, require("sshfs"), remote.spec, str(point), "-o", flags, "-o", _SSH]
+
+
+def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
+    """Mount, and leave sshfs running apart from this process."""
+    with tempfile.TemporaryFile() as log:  # sshfs and its ssh would hold a pipe open
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            done = subprocess.run(
+                [*_own_scope(), *command(point, remote, options)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=bus_environment(),
+                start_new_session=True,
+                timeout=PATIENCE,
+            )
+            if done.returncode == 0:
+                return
+        log.seek(0)
+        said = log.read(4000).decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
+    fix = "Check that /dev/fuse exists and is open to this user, and that fusermount3 is setuid root."
+    raise refuse("mount-failed", f"sshfs could not mount {remote.spec} at {point}: {quoted(said)}", fix)
+
+
+def bus_environment() -> dict[str, str]:
+    return {**os.environ, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+
+
+def _own_scope() -> list[str]:
+    """systemd ends all of a service's processes with it, so sshfs leaves the service where it may."""
+    if not re.search(r"\.service$", read(Path("/proc/self/cgroup")), re.M):
+        return []
+    scope = ["systemd-run", *(["--user"] if os.geteuid() else []), "--scope", "--quiet", "--collect", "--"]
+    return scope if commands.run([*scope, "true"], stall=PATIENCE, env=bus_environment()).ok else []
+
+
+def clear(point: Path) -> None:
+    """Detach the mount without touching it, and end its sshfs, which frees whoever is blocked on it."""
+    servers, mount = servers_of(point), mount_at(point)
+    unmount = ["umount", "-lc"] if os.geteuid() == 0 else [fusermount(), "-uz"]
+    ended = commands.run([*unmount, str(point)], stall=PATIENCE)
+    end(servers)
+    if not ended.ok and mount and mount_at(point) == mount and owner_of(mount) != os.geteuid():
+        cause = f"{service_account(None).name} may not clear the mount at {point}: {quoted(ended.output)}"
+        fix = f"Set deploy.become: true, or have an admin run: sudo umount -l {shlex.quote(str(point))}"
+        raise refuse("needs-root", cause, fix)
+
+
+def servers_of(point: Path) -> list[int]:
+    """This user's sshfs processes for that mount point."""
+    found, namespace = [], os.readlink("/proc/self/ns/mnt")
+    for process in entries(Path("/proc")):
+        if process.name.isdigit() and read(process / "comm") == "sshfs\n":
+            with contextlib.suppress(OSError):
+                ours = process.stat().st_uid == os.geteuid() and os.readlink(process / "ns/mnt") == namespace
+                if ours and str(point) in read(process / "cmdline").split("\0"):
+                    found.append(int(process.name))
+    return found
+
+
+def end(servers: Sequence[int]) -> None:
+    for pid in servers:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
