@@ -1,0 +1,8 @@
+"""Fetches a training program's source, and builds it against this host's libtorch."""
+
+from .ensure import Outcome, ensure_build
+from .job import stop_build
+from .kept import Build, last_build
+from .order import DEFAULT_BUILD, Source
+
+__all__ = ["DEFAULT_BUILD", "Build", "Outcome", "Source", "ensure_build", "last_build", "stop_build"]

@@ -1,0 +1,129 @@
+"""From the origin to a recorded build. The record is written last, so a build counts wholly or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..files import digest, remove, write_json
+from ..findings import refuse
+from ..layout import FORMAT, read_stored
+from . import diagnose, kept, manifest, trees
+from .fetch import fetch, files_differ, remote_commit, tree_of
+from .order import Order, masked
+from .shell import Shell, shown
+
+_SETUP = ("cwd", "build", "bin", "libtorch")  # build tools do not notice that these changed
+
+
+def state_of(
+    order: Order, published: Mapping[str, Any] | None, tree: str, commit: str | None
+) -> dict[str, Any]:
+    """All that a build depends on or hands on, as a diff shows it."""
+    origin = {"from": masked(order.source.from_), "commit": commit, "tree": tree}
+    return {**origin, **manifest.recipe_of(order.source, published), "libtorch": order.libtorch_identity}
+
+
+def expected_state(order: Order, record: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What `converge` would leave, as far as that is known without fetching."""
+    unknown = {"from": masked(order.source.from_), "tree": "(to be fetched)"}
+    if not record or not kept.is_laid_out(order.folder, record):
+        return unknown
+    state, shell, tree = record["state"], Shell(order.stall), tree_of(order)
+    if order.origin.ref:
+        commit = remote_commit(order, shell)
+        if commit != state["commit"]:
+            return {**state, **unknown, "commit": commit}
+    elif (
+        not tree.is_dir() or files_differ(order, shell) or digest(trees.listing_of(tree)) != record["listing"]
+    ):
+        return {**state, **unknown, "commit": None}
+    return state_of(order, record["manifest"], state["tree"], state["commit"])
+
+
+def converge(order: Order, shell: Shell) -> None:
+    folder, tree = order.folder, tree_of(order)
+    commit = fetch(order, shell)
+    listing, published = trees.listing_of(tree), manifest.read_manifest(tree, order.yaml_zip)
+    # Publishing the same code again, with new arguments, needs no build.
+    code = {name: found for name, found in listing.items() if name != manifest.NAME}
+    state = state_of(order, published, digest(code), commit)
+    old = kept.whole_record(folder)
+    new = {"format": FORMAT, "state": state, "manifest": published, "listing": digest(listing)}
+    if (
+        old
+        and kept.is_laid_out(folder, old)
+        and all(old["state"][key] == state[key] for key in ("tree", *_SETUP))
+    ):
+        if {**old, **new} != old:
+            write_json(folder.record("build"), {**old, **new})
+        return
+    if state["cwd"].split("/")[0] in ("", "..") or not (tree / state["cwd"]).is_dir():
+        cause = f"cwd is {state['cwd']}, and the fetched tree has no such folder."
+        raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
+    binary = _compile(order, shell, code, state)
+    copy = kept.keep(folder, binary, _own_libraries(order, shell, binary, state["bin"]))
+    kept.lay_out_run(folder, code, copy)
+    write_json(folder.record("build"), {**new, **copy})
+    kept.prune(folder, [copy["kept"], *([old["kept"]] if old else [])])
+
+
+def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str, Any]) -> Path:
+    """Build on top of the last build where that can be trusted, else from nothing."""
+    work, note, started = order.folder.work, order.folder.record("work"), time.time()
+    setup, last = digest([state[key] for key in _SETUP]), read_stored(note) or {}
+    from_nothing = last.get("setup") != setup or not work.is_dir()
+    write_json(note, {"format": FORMAT})  # until the build has ended in good order
+    if from_nothing:
+        trees.wipe(work)
+    else:
+        trees.discard(work, set(last["sources"]) - set(code))
+    trees.copy_changed(tree_of(order), work, code)
+    if order.origin.ref:  # for a build that asks git for its commit or its submodules
+        (work / ".git").write_text(f"gitdir: {os.path.relpath(tree_of(order) / '.git', work)}\n")
+    else:
+        remove(work / ".git")
+    binary = Path(os.path.normpath(work / state["cwd"] / state["bin"]))
+    if work in binary.parents and str(binary.relative_to(work)) not in code and binary.is_file():
+        binary.unlink()  # or the last one would pass for this build's
+
+    shell.note(f"building: {state['build']}")
+    command = ["/bin/sh", "-c", state["build"]]
+    status, lines = shell.run("The build", command, order.build_env(), work / state["cwd"])
+    if not status and not binary.is_file() and not from_nothing:
+        return _compile(order, shell, code, state)
+    if not status or not diagnose.was_cut_short(status, lines):
+        trees.flush(work, trees.names(work), started)
+        write_json(note, {"format": FORMAT, "setup": setup, "sources": list(code)})
+    if status:
+        raise diagnose.failed_build(order, state["build"], status, lines)
+    if not (binary.is_file() and os.access(binary, os.X_OK)):
+        cause = f"The build succeeded, but left no program at {state['bin']} in {work / state['cwd']}."
+        fix = "Set bin to the program's path relative to cwd, such as target/release/NAME."
+        raise refuse("artifact-missing", cause, fix, permanent=True, log=shown(lines))
+    return binary
+
+
+def _own_libraries(order: Order, shell: Shell, binary: Path, name: str) -> list[Path]:
+    """Has the loader link the binary without running it. Returns what it took from the build tree."""
+    with binary.open("rb") as stream:
+        if stream.read(4) != b"\x7fELF" or not shutil.which("ldd"):
+            return []
+    work, real = order.folder.work, order.folder.work.resolve()
+    status, lines = shell.ask("ldd", ["ldd", "-r", str(binary)], {**order.build_env(), "LC_ALL": "C"})
+    # Other people's libraries may have undefined functions that nothing calls.
+    ours = tuple(f"({path}" for path in (work, real, binary))
+    faults = [
+        line.strip()
+        for line in lines
+        if "not found" in line or ("undefined symbol" in line and any(path in line for path in ours))
+    ]
+    if faults or (status and not any("not a dynamic executable" in line for line in lines)):
+        raise diagnose.unloadable(order, name, faults or lines)
+    loaded = [Path(found[1]) for line in lines if (found := re.search(r" => (/.*) \(0x", line))]
+    places = [path.parent.resolve() / path.name for path in loaded]
+    return [work / path.relative_to(real) for path in places if real in path.parents]

@@ -1,0 +1,156 @@
+"""Keeps an exact copy of the origin on local disk."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Sequence
+
+from ..files import remove, write_json
+from ..findings import Refusal, refuse
+from ..layout import FORMAT
+from ..probe.programs import PACKAGES, install_commands
+from .order import Order, masked
+from .shell import Shell, shown
+from .trees import wipe
+
+EXCLUDED = ("target/", "/libtorch/", ".git/")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# git refuses to serve a local repository that another user owns. Naming it as the source is that trust.
+_ANY_OWNER = "--upload-pack=git -c 'safe.directory=*' upload-pack"
+_GIT_SETTINGS = ("gc.autoDetach=false", "core.autocrlf=false", "core.fsmonitor=false")
+
+
+def tree_of(order: Order) -> Path:
+    return order.folder.fetched / ("git" if order.origin.ref else "files")
+
+
+def missing_program(name: str) -> Refusal:
+    fix = f"Run {install_commands(*PACKAGES.get(name, (name, name)))}."
+    return refuse("program-missing", f"The source needs {name}, which is not on PATH.", fix, permanent=True)
+
+
+def require_fetchable(order: Order) -> None:
+    for name in ("git" if order.origin.ref else "rsync", *["ssh"] * bool(order.origin.remote)):
+        if not shutil.which(name, path=order.fetch_env()["PATH"]):
+            raise missing_program(name)
+    if Path(order.origin.place) in (order.folder.root, *order.folder.root.parents):
+        cause = f"The source {order.origin.place} holds {order.folder.root}, into which it would be copied."
+        raise refuse("bad-source", cause, "Name the project's own folder.", permanent=True)
+
+
+def fetch(order: Order, shell: Shell) -> str | None:
+    """Returns the commit, where the origin is git."""
+    tree = tree_of(order)
+    shell.note(f"fetching {order.source.from_}")
+    tree.mkdir(parents=True, exist_ok=True)
+    for other in set(order.folder.fetched.iterdir()) - {tree}:
+        wipe(other)
+    if order.origin.ref:
+        return _fetch_git(order, shell, tree)
+    status, lines = shell.run("rsync", _rsync(order), order.fetch_env())
+    if status:
+        raise _failure(order, lines)
+    return None
+
+
+def _rsync(order: Order, *more: str) -> list[str]:
+    """By content: size and time miss an edit made within a second, and see one where there is none."""
+    command = [
+        "rsync",
+        "--recursive",
+        "--links",
+        "--executability",
+        "--checksum",
+        "--chmod=u+rwX",
+        "--delete",
+    ]
+    command += [f"--exclude={pattern}" for pattern in EXCLUDED]
+    if order.origin.remote:  # rsync splits this itself, and knows no backslash
+        words = order.origin.remote.ssh(order.ssh_options)
+        command += ["-e", " ".join("'" + word.replace("'", "''") + "'" for word in words)]
+    return [*command, *more, "--", order.origin.place.rstrip("/") + "/", f"{tree_of(order)}/"]
+
+
+def _git(order: Order, *arguments: str) -> list[str]:
+    settings = [word for setting in _GIT_SETTINGS for word in ("-c", setting)]
+    return ["git", "-C", str(tree_of(order)), "--git-dir=.git", *settings, *arguments]
+
+
+def _git_origin(order: Order) -> list[str]:
+    return [*[_ANY_OWNER] * order.origin.place.startswith("file:"), "--", order.origin.place]
+
+
+def _git_env(order: Order) -> dict[str, str]:
+    env = order.fetch_env()
+    for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"):  # set inside a hook
+        env.pop(name, None)
+    if order.origin.remote:  # git adds the URL's port
+        options = [word for option in order.ssh_options for word in ("-o", option)]
+        env.update(GIT_SSH_COMMAND=shlex.join(["ssh", *options]), GIT_SSH_VARIANT="ssh")
+    return {**env, "GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "LC_ALL": "C"}
+
+
+def _fetch_git(order: Order, shell: Shell, tree: Path) -> str:
+    unfinished, env, ref = order.folder.record("fetching"), _git_env(order), str(order.origin.ref)
+    if unfinished.exists():  # a git that was killed leaves locks and stray files
+        wipe(tree)
+        tree.mkdir()
+
+    def head() -> str:
+        status, lines = shell.ask("git", _git(order, "rev-parse", "--verify", "--quiet", "HEAD"), env)
+        return "" if status else lines[-1]
+
+    if _COMMIT.fullmatch(ref) and head() == ref:
+        return ref
+    write_json(unfinished, {"format": FORMAT})
+    for step in (
+        ["init", "--quiet"],
+        ["config", "core.bare", "false"],
+        ["fetch", "--progress", "--no-tags", "--depth=1", *_git_origin(order), ref],
+        ["checkout", "--quiet", "--detach", "--force", "FETCH_HEAD"],
+    ):
+        status, lines = shell.run("git", _git(order, *step), env)
+        if status:
+            if step[0] == "fetch" and status == 128 and not any((tree / ".git").glob("*.lock")):
+                remove(unfinished)  # it gave up in good order
+            raise _failure(order, lines)
+    remove(unfinished)
+    return head()
+
+
+def remote_commit(order: Order, shell: Shell) -> str:
+    """What a fetch would get. Nothing is written."""
+    ref = str(order.origin.ref)
+    if _COMMIT.fullmatch(ref):
+        return ref
+    command = ["git", "-C", "/", "ls-remote", *_git_origin(order), ref, ref + "^{}"]
+    status, lines = shell.ask("git", command, _git_env(order))
+    commits = {name: commit for commit, _, name in (line.partition("\t") for line in lines)}
+    for name in () if status else (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
+        if name in commits:
+            return commits.get(name + "^{}", commits[name])
+    raise _failure(order, lines if status else [f"couldn't find remote ref {ref}"])
+
+
+def files_differ(order: Order, shell: Shell) -> bool:
+    """Whether a fetch would change the copy. Nothing is written."""
+    status, lines = shell.ask("rsync", _rsync(order, "--dry-run", "--out-format=%i"), order.fetch_env())
+    if status:
+        raise _failure(order, lines)
+    return any(re.match(r"\*deleting|[>c][fdL]|\.f...p", line) for line in lines)
+
+
+def _failure(order: Order, lines: Sequence[str]) -> Refusal:
+    log, url = shown(lines), masked(order.source.from_)
+    if "find remote ref" in log or "not our ref" in log or "unadvertised object" in log:
+        fix = "Push it, or name a tag, a branch or a commit's full 40 digits."
+        return refuse("ref-missing", f"The origin of {url} has no such ref.", fix, log=log)
+    fix = "Check the path, and that the origin is up and readable by the service's user."
+    if re.search(r"Permission denied \(|Host key verification|protocol version mismatch", log):
+        fix = "A service has no ssh agent: run the role flodl.cluster.access, or set join.ssh.identity_file."
+    elif "terminal prompts disabled" in log:
+        fix = "Give the service's user a git credential helper, or use git+ssh://."
+    return refuse("fetch-failed", f"Cannot fetch {url}.", fix, log=log)

@@ -1,0 +1,115 @@
+"""What to build, and where each part of a build lies."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping, Sequence
+
+from ..findings import refuse
+from ..remote import Remote
+
+DEFAULT_BUILD = "cargo build --release"
+_GIT = ("git+https", "git+ssh", "git+file")
+_FORMS = (
+    "Write file:///path, rsync://[user@]host[:port]/path, or git+https://, git+ssh:// or git+file:// URL#ref."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """floDl's `join.source`."""
+
+    from_: str
+    cwd: str | None = None
+    build: str = DEFAULT_BUILD
+    bin: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    place: str  # as git or rsync takes it
+    ref: str | None = None  # None: not git
+    remote: Remote | None = None  # None: not over ssh
+
+    @classmethod
+    def parse(cls, url: str) -> Origin:
+        scheme, _, rest = url.partition("://")
+        place, _, ref = rest.rpartition("#")
+        try:
+            if not url.isprintable():
+                raise ValueError
+            if scheme in _GIT and place and re.fullmatch(r"[^-+^\s:*][^\s:*]*", ref) and place[0] != "-":
+                return cls(f"{scheme[4:]}://{place}", ref, Remote.of_url(url))
+            if scheme == "rsync":
+                remote = Remote.parse(rest)
+                return cls(remote.spec, None, remote)
+            if scheme == "file" and rest.startswith("/"):
+                return cls(rest)
+        except ValueError:
+            pass
+        raise refuse("bad-source", f"{masked(url)!r} is not a source.", _FORMS, permanent=True)
+
+
+def masked(text: str) -> str:
+    """Without the credentials of any https URL in it."""
+    return re.sub(r"(https?://)[^/\s]*@", r"\1***@", text)
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @property
+    def fetched(self) -> Path:
+        """Holds an exact copy of the origin."""
+        return self.root / "fetched"
+
+    @property
+    def work(self) -> Path:
+        """Where the build command runs. It can be deleted at any time between builds."""
+        return self.root / "work"
+
+    @property
+    def run(self) -> Path:
+        """Where the program runs. Only a good build changes it, and what the program wrote stays."""
+        return self.root / "run"
+
+    @property
+    def kept(self) -> Path:
+        """One folder for each good binary."""
+        return self.root / "kept"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "build.log"
+
+    def record(self, name: str) -> Path:
+        return self.root / "records" / f"{name}.json"
+
+
+@dataclass(frozen=True)
+class Order:
+    folder: Folder
+    source: Source
+    origin: Origin
+    libtorch_env: Mapping[str, str]
+    libtorch_identity: str
+    ssh_options: Sequence[str]
+    env: Mapping[str, str]
+    stall: float
+    yaml_zip: bytes | None
+
+    def fetch_env(self) -> dict[str, str]:
+        env = {**os.environ, **self.env}
+        cargo = os.path.expanduser("~/.cargo/bin")
+        return {**env, "PATH": f"{cargo}:{env.get('PATH') or os.defpath}"}
+
+    def build_env(self) -> dict[str, str]:
+        env = {**self.fetch_env(), **self.libtorch_env}
+        paths = [where.get("LD_LIBRARY_PATH", "") for where in (self.libtorch_env, self.env)]
+        if all(paths):
+            env["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
+        return env
