@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ...module_utils.findings import WARNING
+from ...module_utils.findings import WARNING, Refusal
+from ...module_utils.libtorch.origin import Origin
 from . import flodl
 from .document import Document
 from .hosts import Roster
@@ -37,6 +38,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
     if workload == "flodl":
         _check_agents(doc, hosts or (defaults,))
     _check_deploy(doc, workload)
+    _check_libtorch(doc)
     tokens = token_sources(doc)
     report.raise_errors()
 
@@ -118,9 +120,27 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         doc.flag(keys, "no-effect", cause, "Remove it, or change deploy.workload.", WARNING)
 
 
+def _check_libtorch(doc: Document) -> None:
+    given = {name: doc.get("deploy", f"libtorch_{name}") for name in ("mirror", "wheel", "sha256")}
+    cases: dict[Keys, dict[str, object]] = {
+        ("libtorch_mirror",): {"mirror": given["mirror"]},
+        ("libtorch_wheel",): {"mirror": given["mirror"] and "any", "wheel": given["wheel"]},
+        **{
+            ("libtorch_sha256", name): {"sha256": {name: one}}
+            for name, one in (given["sha256"] or {}).items()
+        },
+    }
+    for keys, settings in cases.items():
+        try:
+            Origin.from_json(settings)
+        except Refusal as refusal:
+            doc.flag(("deploy", *keys), "bad-value", refusal.findings[0].cause, refusal.findings[0].fix)
+
+
 def _supply(doc: Document) -> Supply:
     deploy = doc.get("deploy", default={})
     index, mirror = deploy.get("index", ()), deploy.get("libtorch_mirror")
+    wheel, hashes = deploy.get("libtorch_wheel", ""), deploy.get("libtorch_sha256", {})
     channel = deploy.get("conda_channel", Supply.conda_channel)
     return Supply(
         wheels=doc.path("deploy", "wheels"),
@@ -130,4 +150,8 @@ def _supply(doc: Document) -> Supply:
         libtorch_mirror=str(doc.path("deploy", "libtorch_mirror"))
         if mirror and "://" not in mirror
         else mirror,
+        libtorch_wheel=str(doc.path("deploy", "libtorch_wheel")) if wheel.endswith(".whl") else wheel or None,
+        libtorch_sha256={
+            name: (one,) if isinstance(one, str) else tuple(one) for name, one in hashes.items()
+        },
     )

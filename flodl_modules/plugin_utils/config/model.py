@@ -154,6 +154,8 @@ class Supply:
     conda_channel: str = "conda-forge"  # deploy.conda_channel: the source of the standalone Python
     cache_gb: float | None = None  # deploy.cache_gb: most model bytes on the control node's disk
     libtorch_mirror: str | None = None  # deploy.libtorch_mirror: a URL, or an absolute path
+    libtorch_wheel: str | None = None  # deploy.libtorch_wheel: a version, or an absolute path
+    libtorch_sha256: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by variant, as typed
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,10 @@ def _place(cluster: Cluster, key: str) -> str:
 def _gaps(cluster: Cluster) -> Iterator[_Gap]:
     if cluster.workload in ("flodl", "torch"):
         yield "deploy.workload", cluster.workload, "`fdl-deploy validate` and `fdl-deploy probe` work on it."
-    elif cluster.supply.libtorch_mirror:
-        yield "deploy.libtorch_mirror", "", "Remove it: only the flodl workload installs libtorch."
+    elif not any(host.worker and host.worker.arch for host in cluster.hosts):
+        for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
+            if getattr(cluster.supply, key):
+                yield f"deploy.{key}", "", "Remove it: no host of this file gets libtorch."
     if cluster.pipeline:
         for key in cluster.places:
             if key.startswith(_WINDOW) and key != _WINDOW + "token":

@@ -47,6 +47,17 @@ class Gatherer:
             self._pip(folder, [*extra, *asked])
         raise _unavailable(f"pip did not supply {', '.join(missing)} for {self.target}.", "")
 
+    def gather_libraries(self, folder: Path, torch: str) -> None:
+        """Fill `folder` with torch and the wheels of NVIDIA's libraries that it needs on the target."""
+        extra, needs = self._torch(folder, torch), []
+        for need in _requires(next(folder.glob("torch-*.whl"))):
+            applies = need.marker is None or need.marker.evaluate({**self.target.markers(), "extra": ""})
+            if applies and need.name.startswith(("nvidia", "cuda-toolkit")):
+                need.marker = None
+                needs.append(str(need))
+        if needs:
+            self._pip(folder, [*extra, *needs])
+
     def _torch(self, folder: Path, torch: str) -> list[str]:
         """Download torch alone. Returns the pip options under which its own requirements are found."""
         build = torch.partition("+")[2]
