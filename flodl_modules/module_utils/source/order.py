@@ -108,8 +108,4 @@ class Order:
         return {**env, "PATH": f"{cargo}:{env.get('PATH') or os.defpath}"}
 
     def build_env(self) -> dict[str, str]:
-        env = {**self.fetch_env(), **self.libtorch_env}
-        paths = [where.get("LD_LIBRARY_PATH", "") for where in (self.libtorch_env, self.env)]
-        if all(paths):
-            env["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
-        return env
+        return {**self.fetch_env(), **self.libtorch_env}

@@ -6,7 +6,7 @@ import os
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from .. import commands
 from ..files import size_of
@@ -57,14 +57,14 @@ class Shell:
     def ask(self, what: str, command: Sequence[str], env: Mapping[str, str]) -> tuple[int, list[str]]:
         """Its exit status and all its lines."""
         lines: list[str] = []
-        return self._watch(what, command, env, None, lines.append), lines
+        return self._watch(what, command, env, None, lines), lines
 
     def run(
         self, what: str, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None
     ) -> tuple[int, list[str]]:
         """Its exit status and the end of the log, to which its output goes."""
         assert self.log
-        status = self._watch(what, ["/bin/sh", "-c", _LOGGED, "sh", str(self.log), *command], env, cwd, None)
+        status = self._watch(what, ["/bin/sh", "-c", _LOGGED, "sh", str(self.log), *command], env, cwd, [])
         return status, end_of(self.log)
 
     def _watch(
@@ -73,18 +73,19 @@ class Shell:
         command: Sequence[str],
         env: Mapping[str, str],
         cwd: Path | None,
-        on_line: Callable[[str], None] | None,
+        lines: list[str],
     ) -> int:
         marked = {**env, MARK: self.mark}
         try:
             return commands.run(
-                command, stall=self.stall, env=marked, cwd=cwd, on_line=on_line, pulse=self._pulse
+                command, stall=self.stall, env=marked, cwd=cwd, on_line=lines.append, pulse=self._pulse
             ).status
         except Refusal:
             end_all(self.mark, self.session)
             cause = f"{what} printed nothing and did no work for {self.stall:g} s, and was stopped."
             fix = "See what it waits for: a lock, the network or a disk. Or raise deploy.stall_timeout."
-            raise refuse("stalled", cause, fix, log=shown(end_of(self.log)) if self.log else "") from None
+            log = shown(lines or (end_of(self.log) if self.log else []))
+            raise refuse("stalled", cause, fix, log=log) from None
 
     def _pulse(self) -> object:
         size = size_of(self.log) if self.log else 0

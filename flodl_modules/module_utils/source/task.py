@@ -1,0 +1,57 @@
+"""The module's work: from its options to `ensure_build`, and from the outcome to its result."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from typing import Any, Mapping
+
+from ..account import Account
+from ..findings import Refusal
+from ..layout import Layout
+from ..libtorch.ensure import ensure_libtorch
+from ..libtorch.store import libtorch_environment
+from ..remote import ssh_options
+from .ensure import ensure_build
+from .order import Source
+
+
+def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+    home, env, stall = (
+        account.flodl_home(given["home"]),
+        json.loads(given["env"] or "{}"),
+        given["stall_timeout"],
+    )
+    root = (
+        Layout.of(account, given["home"], given["cluster"], given["host"]).root if given["cluster"] else home
+    )
+    try:
+        libtorch = ensure_libtorch(home, None, [], env=env, stall=stall, check=True).active
+    except Refusal:
+        if not check:
+            raise
+        libtorch = None  # an earlier role would have replaced it
+    key = given["identity_file"] and str(account.expand(given["identity_file"]))
+    progress: list[str] = []
+    outcome = ensure_build(
+        root / "source",
+        Source(given["from"], given["cwd"], given["build"], given["bin"]),
+        libtorch_env=libtorch_environment(libtorch, {**os.environ, **env}) if libtorch else {},
+        libtorch_identity=libtorch.identity if libtorch else "",
+        ssh_options=ssh_options(root / "ssh", "source", key, given["ssh_options"]),
+        env=env,
+        stall=stall,
+        check=check,
+        say=progress.append,
+        wait=given["wait"],
+        ticket=given["ticket"],
+        yaml_zip=base64.b64decode(given["pyyaml"]) if given["pyyaml"] else None,
+    )
+    return {
+        "changed": outcome.changed,
+        "finished": outcome.finished,
+        "progress": progress[-1] if progress else "",
+        "build": outcome.build and outcome.build.to_json(),
+        "diff": {"before": outcome.before, "after": outcome.after},
+    }

@@ -1,0 +1,126 @@
+"""Fetch a training program's source and build it."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: source
+short_description: Fetch a training program's source and build it
+description:
+  - Builds against the active libtorch, when the tree, the command or that libtorch has changed.
+  - The build goes on if the connection drops. One that fails leaves the last good binary in place.
+  - A C(.fdl-run.yml) in the tree overrides O(cwd), O(build) and O(bin).
+options:
+  from:
+    description:
+      - V(file:///path), V(rsync://user@host/path), or a V(git+https), V(git+ssh) or V(git+file) URL that ends
+        in V(#ref). Without one, here or in the cluster file, the task is skipped.
+    type: str
+    required: true
+  cwd:
+    description: The folder, relative to the tree, in which the build and the program run.
+    type: str
+  build:
+    description: The command, for C(sh -c).
+    type: str
+    default: cargo build --release
+  bin:
+    description: The program that it makes, relative to O(cwd).
+    type: str
+  identity_file:
+    description: The host's ssh key for the origin.
+    type: str
+  ssh_options:
+    description: Options for ssh, each as V(Key=Value).
+    type: list
+    elements: str
+    default: []
+  env:
+    description: Variables for the fetch and the build, as a map. They are kept out of logs.
+    type: json
+  home:
+    description: The folder that holds C(libtorch/) and our state. By default C($FLODL_HOME), else C(~/.flodl).
+    type: str
+  cluster:
+    description: The cluster's name. Without one, the build lies in C(source/) under O(home).
+    type: str
+  host:
+    description: This host's name in the cluster.
+    type: str
+  stall_timeout:
+    description: Seconds that a fetch or build may print nothing and do no work.
+    type: float
+    default: 120
+  wait:
+    description: Seconds after which one call returns, the build going on. The action plugin sets it.
+    type: float
+  ticket:
+    description: Tells the calls that follow one build from others. The action plugin sets it.
+    type: str
+  pyyaml:
+    description: PyYAML as a zip in base64, to read the run manifest with. The action plugin sets it.
+    type: str
+  user:
+    description: Who builds, and owns the files. By default whoever logs in.
+    type: str
+  become:
+    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
+    type: bool
+    default: false
+notes:
+  - Supports check mode and diff. Check mode asks the origin, and fetches nothing.
+  - An option that the task leaves out is filled in from the cluster file.
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Build the trainer
+  flodl.cluster.source:
+    from: git+https://example.org/train.git#v3
+    bin: target/release/train
+"""
+
+RETURN = r"""
+build:
+  description:
+    - The last good build's C(binary), C(cwd) and C(library_path), the manifest's C(args) and C(run), the
+      identity of its C(libtorch), and its own C(identity), which changes when a job must be restarted.
+  returned: when there is one
+  type: dict
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
+from ..module_utils.isolate import on_behalf
+from ..module_utils.source.order import DEFAULT_BUILD
+from ..module_utils.source.task import run_task
+
+ARGUMENTS = {
+    **ACCOUNT_ARGUMENTS,
+    **{
+        name: {"type": "str"} for name in ("cwd", "bin", "identity_file", "home", "cluster", "host", "ticket")
+    },
+    "from": {"type": "str", "required": True},
+    "build": {"type": "str", "default": DEFAULT_BUILD},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "env": {"type": "json", "no_log": True},
+    "stall_timeout": {"type": "float", "default": 120},
+    "wait": {"type": "float"},
+    "pyyaml": {"type": "str", "no_log": True},  # no secret, but too long for a log
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    account = account_of(module)
+    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True, required_by={"cluster": "host"})
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

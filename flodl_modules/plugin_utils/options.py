@@ -1,0 +1,19 @@
+"""A task's own options, laid over those that follow from the cluster file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..module_utils.findings import refuse
+from .action import plain
+
+
+def task_options(from_file: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
+    """`env` becomes one JSON text: Ansible would blank each of a secret map's values, even "1", in results."""
+    options = {**plain(from_file), **{key: value for key, value in plain(task).items() if value is not None}}
+    env = options.get("env") or {}
+    if not isinstance(env, dict):
+        raise refuse("bad-request", "env is not a map.", "Write NAME: value pairs.", permanent=True)
+    return {**options, "env": json.dumps({name: str(value) for name, value in env.items()}) if env else None}
