@@ -18,6 +18,7 @@ from flodl_modules.plugin_utils.config import Cluster, find_cluster_file
 from flodl_modules.plugin_utils.probe.junit import junit_xml
 from flodl_modules.plugin_utils.probe.needs import Options, request_for
 from flodl_modules.plugin_utils.probe.table import render
+from flodl_modules.plugin_utils.ssh import is_local
 
 from ..common import (
     AskVaultOption,
@@ -109,8 +110,6 @@ def _probe_here(cluster: Cluster | None, options: Options) -> dict[str, Any]:
     }
     if cluster is None:
         return survey({**options.for_host(), **paths, "cwd": os.getcwd()})
-    from flodl_modules.plugin_utils.connection import is_local  # loads Ansible
-
     for notice in cluster.notices:
         note(f"{notice.severity}: {notice}")
     host = next(filter(is_local, cluster.hosts), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import socket
 import time
 from functools import partial
@@ -52,11 +51,11 @@ class Line:
 
 def longest_dialling(peers: int, timeout: float) -> float:
     """Seconds after which `dial_all` is given up."""
-    return math.ceil(peers / WIDTH) * (2 * timeout + CONNECT_WAIT) + min(peers, 32) * 4 * BANDWIDTH_SECONDS
+    return (1 + peers // WIDTH) * (2 * timeout + CONNECT_WAIT) + min(peers, 32) * 4 * BANDWIDTH_SECONDS
 
 
 def dial_all(peers: Sequence[Mapping[str, Any]], timeout: float) -> list[dict[str, Any]]:
-    """A peer has host, address, port, key, bandwidth, and ports: the job's own, each with its address."""
+    """`order_for`, on the control node, says what a peer is."""
     pairs = side_by_side([partial(_dial, peer, timeout) for peer in peers])
     for peer, pair in zip(peers, pairs):
         if peer["bandwidth"] and not pair["faults"]:
@@ -89,7 +88,7 @@ def _dial(peer: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         "mbps": None,
         "faults": [],
     }
-    kind = "ephemeral"
+    kind = "ephemeral" if peer["ephemeral"] else "port"
     try:
         with _connect(peer, timeout) as line:
             pair["source"] = line.ask(peer["key"])
@@ -100,8 +99,9 @@ def _dial(peer: Mapping[str, Any], timeout: float) -> dict[str, Any]:
                 held = json.loads(line.ask("hold"))
                 tries = [
                     partial(_try_port, port, peer["key"], timeout)
-                    for port in peer["ports"]
-                    if port["port"] in held
+                    if position in held
+                    else partial(_fault, "taken", port, OSError("another program has taken it"))
+                    for position, port in enumerate(peer["ports"])
                 ]
                 pair["faults"] += filter(None, side_by_side(tries))
     except (OSError, ValueError) as error:

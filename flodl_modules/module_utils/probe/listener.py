@@ -26,18 +26,19 @@ from .request import Request
 from .storage import remove_marker, sees_marker, write_marker
 
 MAX_CALLERS = 256
+PROCESS_NAME = "flodl-probe"
 
 
 def start_listener(report: Mapping[str, Any], request: Request) -> Seen:
     address = (report["network"] or {}).get("address")
     checkpoints = report["checkpoint_path"] or {}
-    listener = _Listener(
-        [port for port in report["ports"] if port["state"] == "free"],
-        Path(checkpoints["path"]) if checkpoints.get("writable") else None,
-        request.timeout,
-    )
+    shared = Path(checkpoints["path"]) if checkpoints.get("writable") else None
+    ports = [port for port in report["ports"] if port["state"] == "free"]
+    listener = _Listener(ports, shared, request.timeout)
     control = listen("127.0.0.1", 0)
     public = listen(address, 0) if address else None
+    if ports and ports[0]["use"] == "controller" and not request.address:
+        public = listen(ports[0]["address"], ports[0]["port"])  # the one port that a lone controller opens
     if listener.shared:
         write_marker(listener.shared, listener.key)
     if os.fork() == 0:
@@ -65,6 +66,8 @@ class _Listener:
         try:
             os.setsid()
             os.chdir("/")
+            with contextlib.suppress(OSError):
+                Path("/proc/self/comm").write_text(PROCESS_NAME)
             keep = {0, 1, 2, control.fileno(), public.fileno() if public else 0}
             for descriptor in set(map(int, os.listdir("/dev/fd"))) - keep:
                 with contextlib.suppress(OSError):
@@ -157,9 +160,9 @@ class _Listener:
                     with contextlib.suppress(Refusal):
                         self.held[position] = listen(port["address"], port["port"])
                         _spawn(partial(self.accept, self.held[position], self.greet))
-            numbers = [self.ports[position]["port"] for position in self.held]
+            positions = list(self.held)
         try:
-            yield numbers
+            yield positions
         finally:
             with self.holding:
                 self.holders -= 1

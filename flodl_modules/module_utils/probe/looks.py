@@ -21,7 +21,7 @@ T = TypeVar("T")
 QUOTE_LIMIT = 400
 WIDTH = 64  # jobs at once
 
-# A login's profile often sets these. A systemd unit has them only where the file's `env` gives them.
+# A login's profile often sets these. A service has them only where the file's `env` gives them.
 LOGIN_ONLY = (
     "LD_LIBRARY_PATH", "LD_PRELOAD", "HSA_OVERRIDE_GFX_VERSION", "ROCM_PATH", "HIP_PATH", "HSA_PATH",
     "CUDA_HOME",
@@ -49,7 +49,7 @@ def look_at(looks: Mapping[str, Look], request: Request, account: Account) -> di
 
 def take(look: Look, request: Request, account: Account) -> Seen:
     def work() -> Any:
-        if request.service and os.path.isdir("/run/systemd/system"):
+        if request.service:
             for name in set(LOGIN_ONLY) - set(request.env):
                 os.environ.pop(name, None)
         seen = look.work()

@@ -15,6 +15,7 @@ from ..account import Account
 from ..address import is_loopback, is_ours, listen, own_address, resolve, source_towards
 from ..findings import WARNING, Finding, Refusal, refuse
 from ..layout import own_ports
+from .listener import PROCESS_NAME
 from .looks import Seen, entries, listed, read
 from .machine import is_mac
 from .request import Request
@@ -50,6 +51,10 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
             seen.facts["network"] = _place(request)
         except Refusal as refusal:
             seen.findings += refusal.findings
+    if request.controller and not resolve(request.controller):
+        cause = f"This host cannot resolve {request.controller}, the controller's name."
+        fix = "Add it to DNS or /etc/hosts, or use an IP address."
+        seen.findings.append(Finding("name-unresolved", cause, fix))
     own = own_ports(account, owned_home, request.cluster, request.host or "") if request.ports else set()
     for wanted in request.ports:
         try:
@@ -106,6 +111,9 @@ def _job_address(request: Request) -> str:
 def port_held(port: Mapping[str, Any]) -> Finding:
     number, use = port["port"], port["use"]
     holder = _holder(number) or "another program"
+    if holder.startswith(f"{PROCESS_NAME} "):
+        cause = f"Port {number} is in use by the listener of another probe, {holder}."
+        return Finding("port-in-use", cause, "It ends by itself within minutes. Wait, or kill it.")
     if use == "launcher":
         cause = f"The controller's port {number} is held by {holder}."
         return Finding(

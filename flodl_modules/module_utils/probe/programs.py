@@ -17,6 +17,7 @@ PACKAGES = {
     "sshfs": ("sshfs", "fuse-sshfs"),
     "ssh": ("openssh-client", "openssh-clients"),
 }
+SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # systemd's default
 STAND_INS = {"curl": "wget"}
 
 CUDA_HEADERS = ("cuda_runtime.h", "crt/host_config.h", "cublas_v2.h", "cusolverDn.h", "cusparse.h")
@@ -34,7 +35,7 @@ def install_commands(apt: str, dnf: str) -> str:
 
 def look_at_programs(request: Request, account: Account) -> Seen:
     seen = Seen()
-    path = os.environ.get("PATH", os.defpath)
+    path = request.env.get("PATH", SERVICE_PATH) if request.service else os.environ.get("PATH", os.defpath)
     for program in request.programs:
         search = f"{account.home}/.cargo/bin:{path}" if program == "cargo" else path
         if not any(shutil.which(name, path=search) for name in (program, STAND_INS.get(program, program))):
@@ -57,10 +58,13 @@ def look_at_programs(request: Request, account: Account) -> Seen:
     return seen
 
 
-def look_at_headers(vendor: str, severity: str, root: Path) -> Seen:
+def _toolkit(vendor: str, root: Path) -> Path:
     variable, default = TOOLKITS[vendor]
-    toolkit = Path(os.environ.get(variable) or root / default)
-    folders = (toolkit / "include", root / "usr/include", root / "usr/local/include")
+    return Path(os.environ.get(variable) or root / default)
+
+
+def missing_headers(vendor: str, root: Path) -> list[str]:
+    folders = (_toolkit(vendor, root) / "include", root / "usr/include", root / "usr/local/include")
     missing = [
         name for name in HEADERS[vendor] if not any(os.path.exists(folder / name) for folder in folders)
     ]
@@ -70,6 +74,11 @@ def look_at_headers(vendor: str, severity: str, root: Path) -> Seen:
         )
         known = run(["c++", "-E", "-P", "-x", "c++", "-"], stdin=source)[1].splitlines()
         missing = [name for number, name in enumerate(missing) if f"has {number}" not in known]
+    return missing
+
+
+def look_at_headers(vendor: str, severity: str, root: Path) -> Seen:
+    variable, toolkit, missing = TOOLKITS[vendor][0], _toolkit(vendor, root), missing_headers(vendor, root)
     if not missing:
         return Seen()
     apt = " ".join(dict.fromkeys(HEADERS[vendor][name] for name in missing))

@@ -47,7 +47,9 @@ class Request:
     checkpoint_path: str | None = None
     measure_copy: bool = False
 
-    address: str | None = None  # as declared
+    address: str | None = None  # as declared; None where no tensors travel to this host
+    tunnels: bool = False  # it talks to the controller alone, through ssh
+    controller: str | None = None  # the name that it dials
     interface: str | None = None  # in the syntax of NCCL_SOCKET_IFNAME
     peers: Sequence[str] = ()  # the other hosts' declared addresses
     ports: Sequence[Mapping[str, Any]] = ()  # address, port, and use: node, controller or launcher

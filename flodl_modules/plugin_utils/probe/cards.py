@@ -32,9 +32,10 @@ def card_of(
     return {
         "key": listener and listener["key"],
         "port": listener and listener["port"],
-        "network": report["network"],
-        "ports": ports,
-        "tunnels": request.address is None,
+        "network": report["network"],  # None for a controller without a node, which calls nobody
+        "address": report["network"]["address"] if report["network"] else controller,
+        "ports": ports if report["network"] else [],
+        "tunnels": request.tunnels,
         "vendor": vendor if request.training else None,
         "nccl": (report["nccl"] or {}).get("version") if vendor == "nvidia" else None,
         "torch": libtorch.get("torch"),
@@ -50,12 +51,14 @@ def order_for(name: str, cards: Cards, *, bandwidth: bool) -> dict[str, Any]:
     """Whom a host calls: everyone else, starting with the next, so that bandwidth tests seldom queue."""
     listening = [(host, card) for host, card in cards.items() if card and card["port"]]
     names = [host for host, _ in listening]
-    position = names.index(name) if name in names else None
-    others = [] if position is None else listening[position + 1 :] + listening[:position]
+    calls = any(host == name and card["network"] for host, card in listening)
+    position = names.index(name) if calls else 0
+    others = listening[position + 1 :] + listening[:position] if calls else []
     peers = [
         {
             "host": host,
-            "address": card["network"]["address"],
+            "address": card["address"],
+            "ephemeral": card["network"] is not None,
             "port": card["port"],
             "key": card["key"],
             "ports": card["ports"],

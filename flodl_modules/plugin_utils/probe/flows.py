@@ -41,7 +41,7 @@ def judge_flows(report: Mapping[str, Any], cards: Cards, *, bandwidth: bool = Fa
         (caller, callee): pair
         for caller, card in present.items()
         for callee, pair in card["called"].items()
-        if pair and callee in present
+        if pair and callee in present and pair["faults"][0]["kind"] != "unresolved"  # the caller has said so
     }
     alike: dict[tuple[Any, ...], dict[str, Pair]] = defaultdict(dict)
     for (caller, callee), pair in failed.items():
@@ -57,8 +57,6 @@ def _blamed(
     caller: str, callee: str, failed: Mapping[tuple[str, str], Pair], cards: Mapping[str, Card]
 ) -> tuple[str, ...]:
     """Both ends, unless one of them fails with everybody."""
-    if all(fault["kind"] == "unresolved" for fault in failed[caller, callee]["faults"]):
-        return (caller,)
     callers = [host for host, card in cards.items() if callee in card["called"]]
     callees = [host for host in cards[caller]["called"] if host in cards]
     deaf = len(callers) > 1 and all((host, callee) in failed for host in callers)
@@ -70,11 +68,11 @@ def _explain(callee: str, card: Card, pairs: Mapping[str, Pair], cards: Mapping[
     callers, network, findings = listed(pairs), card["network"], []
     for fault in next(iter(pairs.values()))["faults"]:
         address, said = fault["address"], fault["error"]
-        twins = [host for host in pairs if cards[host]["network"]["address"] == address]
-        if fault["kind"] == "unresolved":
-            cause = f"{callers} cannot resolve {address}, the controller's name: {said}."
-            finding = Finding("name-unresolved", cause, "Add it to DNS or /etc/hosts, or use an IP address.")
-        elif is_loopback(network["address"]) or _is_loopback_name(address):
+        twins = [host for host in pairs if cards[host]["address"] == address]
+        if fault["kind"] == "taken":
+            cause = f"Port {fault['port']} on {callee} was free when the probe began, and is in use now."
+            finding = Finding("port-in-use", cause, "Stop what has taken it, or let another probe finish.")
+        elif _is_loopback_name(address):
             cause = f"{callers} cannot reach {callee} at {address}, which is a loopback address."
             finding = Finding(
                 "address-loopback", cause, f"Give {callee} an address that the others can dial."

@@ -11,6 +11,8 @@ from typing import Any
 from ...module_utils.findings import ERROR
 from ...module_utils.probe.request import TIMEOUT, Request
 from ..config import Cluster, Host, Join, Worker
+from ..config.values import names_loopback
+from ..ssh import is_local
 
 OPTIONS = {
     **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict", "bandwidth", "show_warnings")},
@@ -58,7 +60,7 @@ def request_for(
         "cluster": cluster.name,
         "home": host.home,
         "env": dict(host.env),
-        "service": cluster.workload is not None and not host.worker and host.ssh is not None,
+        "service": cluster.workload is not None and not host.worker and not is_local(host),
         "checkpoint_path": cluster.checkpoint_path,
         "address": host.address,
         "peers": [other.address for other in cluster.hosts if other.name != host.name],
@@ -77,22 +79,28 @@ def request_for(
             is_controller and cluster.workload and not (host.worker or host.join)
         ):
             request["training"] = False
-        tunnels = host.worker.tunnel if host.worker else host.join and host.join.ssh
-        if tunnels:
-            request["address"] = None  # a tunnelled host talks to the controller alone, through ssh
+        if host.worker.tunnel if host.worker else host.join and host.join.ssh:
+            request |= {"address": None, "tunnels": True}
     if cluster.controller and is_controller:
         use = "controller" if cluster.workload in ("pipeline", "torch") else "launcher"
-        request["ports"].append(
-            {"address": cluster.controller.address, "port": cluster.controller.port, "use": use}
-        )
+        bind = _controller_bind(cluster.controller.address)
+        request["ports"].append({"address": bind, "port": cluster.controller.port, "use": use})
     return request | options.for_host()
+
+
+def _controller_bind(address: str) -> str:
+    """A controller listens on every address, unless the file puts it on loopback."""
+    if names_loopback(address):
+        return address
+    return "::" if ":" in address else "0.0.0.0"
 
 
 def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
     nodes = [node for node in cluster.nodes_on(host.name) if node.role != "draining"]
     return {
         "training": False,
-        "address": nodes[0].address if nodes else host.address,
+        "address": nodes[0].address if nodes else None,
+        "controller": cluster.controller.address if cluster.controller and nodes else None,
         "node_devices": {node.addr: list(node.devices) for node in nodes},
         "disks": [node.ckpt_dir for node in nodes],
         "ports": [{"address": node.address, "port": node.port, "use": "node"} for node in nodes],
