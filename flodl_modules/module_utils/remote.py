@@ -70,8 +70,8 @@ def key_file(keys: Path, purpose: Purpose) -> Path:
     return keys / purpose
 
 
-def known_hosts_file(keys: Path, purpose: Purpose) -> Path:
-    return keys / f"{purpose}.known_hosts"
+def known_hosts_file(keys: Path) -> Path:
+    return keys / "known_hosts"
 
 
 def ssh_options(
@@ -90,8 +90,8 @@ def ssh_options(
         defaults = [name for name in _DEFAULT_KEYS if os.path.exists(os.path.expanduser(name))]
         chosen += [f"IdentityFile={_quoted(str(key))}" for key in (key_file(keys, purpose), *defaults)]
         chosen += ["IdentitiesOnly=yes", "IdentityAgent=none"]
-    if keys and os.path.exists(known_hosts_file(keys, purpose)):
-        ours = _quoted(str(known_hosts_file(keys, purpose)))
+    if keys and os.path.exists(known_hosts_file(keys)):
+        ours = _quoted(str(known_hosts_file(keys)))
         chosen += [f"UserKnownHostsFile={ours} ~/.ssh/known_hosts", "UpdateHostKeys=no", "CheckHostIP=no"]
     return [*chosen, *_UNATTENDED, _UNSHARED]
 

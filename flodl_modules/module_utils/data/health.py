@@ -13,7 +13,7 @@ from ..account import service_account
 from ..findings import Refusal, refuse
 from ..isolate import Overdue, isolated
 from ..probe.storage import STALE, Mount, hung, mount_of, stale
-from .sshfs import mount_at
+from .sshfs import mount_at, owner_of
 
 HUNG = -1
 _LINKS = 40
@@ -98,11 +98,8 @@ def fault(path: Path, error: int, timeout: float) -> Refusal:
         return refuse("data-missing", f"The data path {path} does not exist.", fix, permanent=True)
     user, mount = service_account(None).name, mount_of(path, Path("/"))
     fix = f"Make it a folder that {user} may read."
-    if mount and mount.fs_type.startswith("fuse") and "allow_other" not in mount.options:
-        if f"user_id={os.geteuid()}" not in mount.options.split(","):
-            clear = f"sudo umount {shlex.quote(mount.point)}"
-            fix = (
-                f"Another user mounted it. Mount it with `-o allow_other`, or `{clear}` and use data_source."
-            )
+    if mount and owner_of(mount) not in (None, os.geteuid()) and "allow_other" not in mount.options:
+        clear = f"sudo umount {shlex.quote(mount.point)}"
+        fix = f"Another user mounted it. Mount it with `-o allow_other`, or `{clear}` and use data_source."
     cause = f"{user} cannot read the data path {path}: {os.strerror(error)}."
     return refuse("data-unreadable", cause, fix, permanent=True)

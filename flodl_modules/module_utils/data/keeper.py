@@ -69,7 +69,7 @@ def ensure_kept(
     timeout: float = TIMEOUT,
     check: bool,
 ) -> Kept:
-    """`ensure_data`, and what needs an installer: the mount point, the unit, and the end of an earlier one."""
+    """`ensure_data`, plus the mount point, the unit, and the end of an earlier mount."""
     if not data_source:
         steps = remove_kept(site, check=check)
         if steps and check:

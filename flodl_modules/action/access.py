@@ -1,0 +1,107 @@
+"""Has a host make its keys and lists its far ends; then has it trust them and try its access."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..module_utils.access.needs import Need, needs_of
+from ..module_utils.findings import WARNING, Finding, Refusal, refuse
+from ..module_utils.remote import Remote, parse_ssh
+from ..plugin_utils.access.lines import line_for
+from ..plugin_utils.config.values import names_loopback, same_as
+from ..plugin_utils.recipe_action import RecipeAction
+
+KEY_MAY_HELP = ("far-login-refused", "far-access-denied", "far-key-unknown")
+
+
+class ActionModule(RecipeAction):
+    def act(self) -> dict[str, Any]:
+        join = self.join
+        options = self.options(
+            tunnel=self.tunnel,
+            controller=join and join.controller,
+            data_source=join and join.data_source,
+            source=join and join.source and join.source.from_,
+        )
+        needs, grants = needs_of(options), options.pop("grants", None)
+        if not needs:
+            return {"skipped": True, "msg": "No other machine is named.", "ends": []}
+        if grants is not None or options.get("step", "keys") != "keys":
+            return self._finish(options, grants or [])
+        result = self.call("access", **options)
+        return {**result, "ends": self._ends(needs, options, result)}
+
+    def _ends(self, needs: Sequence[Need], options: Mapping[str, Any], made: Mapping[str, Any]) -> list[Any]:
+        """One entry for each login. The file alone says where and what: the host gives only its keys."""
+        ends: dict[Remote, dict[str, Any]] = {}
+        for need in needs:
+            user = need.remote.user or options.get("user") or _checked(made["user"])
+            far = replace(need.remote, user=user, path="")
+            end = ends.setdefault(far, {"host": far.host, "user": user, "port": far.port, "lines": {}})
+            end.update(via=self._inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
+            if key := made["public_keys"].get(need.purpose):
+                line = line_for(need, key, options["cluster"], options["host"])
+                end["lines"][key] = "" if options.get("state") == "absent" else line
+        return list(ends.values())
+
+    def _inventory_host(self, far: Remote) -> str | None:
+        """The inventory's name for the far end. Another port may lead to another machine."""
+        for name in [self.name] if names_loopback(far.host) else self.variables["groups"]["all"]:
+            theirs, host = (
+                self.variables["hostvars"][name],
+                self.cluster.host(name) if self.has_file else None,
+            )
+            names = [name, theirs.get("ansible_host", name), *([host.address] if host else [])]
+            named = names_loopback(far.host) or same_as(far.host) in {same_as(str(one)) for one in names}
+            if named and str(far.port or 22) in ("22", str(theirs.get("ansible_port"))):
+                return str(name)
+        return None
+
+    def _finish(self, options: dict[str, Any], grants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        by_purpose = {purpose: grant for grant in grants for purpose in grant["item"]["purposes"]}
+        host_keys = {purpose: grant["host_keys"] for purpose, grant in by_purpose.items()}
+        pending = self._task.check_mode and any(grant["changed"] for grant in grants)
+        defaults = {"step": "trust" if pending else "try", "host_keys": host_keys}
+        result = self.call("access", **{**defaults, **options})
+        errors = []
+        for purpose, found in result.pop("faults", {}).items():
+            for finding in map(Finding.from_json, found):
+                grant = by_purpose.get(purpose, {})
+                if grant.get("failure") and grant["item"]["lines"] and finding.code in KEY_MAY_HELP:
+                    finding = _for_its_admin(finding, grant, purpose)
+                errors.append(finding)
+        if errors:
+            raise Refusal(errors)
+        for grant in grants if options.get("state") == "absent" else ():
+            if grant["failure"] and grant["item"]["lines"]:
+                result["findings"].append(_left_behind(grant).to_json())
+        return self.warn(result)
+
+
+def _checked(user: str) -> str:
+    try:
+        return str(parse_ssh(f"{user}@host")["user"])
+    except ValueError:
+        cause = f"The service's user, {user!r}, cannot be an ssh login."
+        raise refuse("bad-value", cause, "Name the user in the URL.", permanent=True) from None
+
+
+def _for_its_admin(finding: Finding, grant: Mapping[str, Any], purpose: str) -> Finding:
+    end = grant["item"]
+    key, line = next((key, line) for key, line in end["lines"].items() if line.endswith(f":{purpose}"))
+    cause = f"{finding.cause} The control node could not authorize the key: {grant['failure']}"
+    fix = (
+        f"Have the admin of {end['host']} add this line to ~{end['user']}/.ssh/authorized_keys:\n{line}\n"
+        f"A git service takes it as a read-only deploy key:\n{key}"
+    )
+    return replace(finding, cause=cause, fix=f"{finding.fix} {fix}" if "key-unknown" in finding.code else fix)
+
+
+def _left_behind(grant: Mapping[str, Any]) -> Finding:
+    end = grant["item"]
+    cause = f"This host's lines stay at {end['user']}@{end['host']}: {grant['failure']}"
+    fix = f"Their keys are destroyed. Its admin may delete the lines with {shlex.join(end['lines'])}."
+    return Finding("far-line-left", cause, fix, WARNING)

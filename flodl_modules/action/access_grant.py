@@ -1,0 +1,59 @@
+"""Puts a host's lines in a far end's authorized_keys, and learns the far end's host keys."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ansible.errors import AnsibleError
+
+from ..plugin_utils.access.far_end import Reply, over_ssh, script, trusted_here
+from ..plugin_utils.action import ClusterAction, plain
+from ..plugin_utils.config import Cluster, Ssh
+from ..plugin_utils.config.values import names_loopback
+from ..plugin_utils.ssh import ssh_arguments
+
+
+class ActionModule(ClusterAction):
+    def act(self) -> dict[str, Any]:
+        given = plain(self._task.args)
+        end = given["end"]
+        text = script(end["user"], end["lines"], check=self._task.check_mode)
+        arguments = self._ssh_arguments(end, given.get("ssh_config"))
+        replies = [self._through_ansible(text)] if end["via"] else []
+        if arguments and not any(reply.failure is None for reply in replies):
+            replies.append(over_ssh(arguments, text))
+        unreached = Reply(frozenset(), False, f"{end['host']} is the host itself, on another port.")
+        last = replies[-1] if replies else unreached
+        host_keys = set(trusted_here(arguments) if arguments else ()).union(
+            *(one.host_keys for one in replies)
+        )
+        lines = "".join(f"{line or 'remove ' + key}\n" for key, line in end["lines"].items())
+        return {
+            "changed": last.changed,
+            "failure": last.failure,
+            "host_keys": sorted(host_keys),
+            "diff": {"prepared": lines} if last.changed else {},
+        }
+
+    def _through_ansible(self, text: str) -> Reply:
+        """The task is delegated to the far end, so its connection and sudo apply."""
+        try:
+            done = self._low_level_execute_command("sh -s", in_data=text.encode())
+        except AnsibleError as error:
+            return Reply.read("", str(error))
+        return Reply.read(done["stdout"], done["stderr"])
+
+    def _ssh_arguments(self, end: dict[str, Any], ssh_config: str | None) -> list[str] | None:
+        """How the control node logs in as the far end's user. Its own loopback is not the host's."""
+        cluster = self.cluster if self.has_file else Cluster(Path())
+        if ssh_config:
+            cluster = replace(cluster, ssh_config=Path(os.path.expanduser(ssh_config)))
+        host = cluster.host(end["via"]) if end["via"] else None
+        if host and host.ssh:
+            return ssh_arguments(cluster, replace(host.ssh, user=end["user"]))
+        if names_loopback(end["host"]):
+            return None
+        return ssh_arguments(cluster, Ssh(end["host"], end["user"], end["port"]))

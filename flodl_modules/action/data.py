@@ -1,0 +1,19 @@
+"""Fills in a host's data options from its recipe, or from its entry as a worker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..plugin_utils.recipe_action import RecipeAction
+
+
+class ActionModule(RecipeAction):
+    def act(self) -> dict[str, Any]:
+        join, worker = self.join, self.host.worker if self.has_file else None
+        options = self.options(
+            data_path=worker.data_path if worker else join and join.data_path,
+            data_source=join and join.data_source,
+        )
+        if not (options.get("data_path") or options.get("data_source") or options.get("state") == "absent"):
+            return {"skipped": True, "msg": "No data is asked for."}
+        return self.warn(self.call("data", **options))

@@ -1,0 +1,20 @@
+"""Authorize a host's keys at a far end. All its work is in the action plugin."""
+
+DOCUMENTATION = r"""
+module: access_grant
+short_description: Authorize a host's keys at a far end
+description:
+  - Edits only the lines of those keys in C(~/.ssh/authorized_keys), and returns the far end's host keys.
+  - Never fails for a far end that it cannot reach or change. It says why under C(failure).
+options:
+  end:
+    description: One of the C(ends) that M(flodl.cluster.access) returns. Delegate the task to its C(via).
+    type: dict
+    required: true
+  ssh_config:
+    description: The control node's OpenSSH config file. By default C(deploy.ssh_config).
+    type: str
+notes:
+  - Supports check mode.
+author: The flodl-deploy maintainers
+"""

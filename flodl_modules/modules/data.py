@@ -1,0 +1,101 @@
+"""Verify the data path, or mount it and keep it mounted."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: data
+short_description: Verify the data path, or mount it and keep it mounted
+description:
+  - With O(data_source), mounts it read-only as the service's user, under a systemd unit of its own.
+  - Repairs a stale mount. Never covers another mount, a writable one, or a folder with files in it.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  data_path:
+    description: The folder that the job reads. With O(data_source), by default C(/flodl/data).
+    type: str
+  data_source:
+    description: C(sshfs://[user@]host[:port][:]/path).
+    type: str
+  identity_file:
+    description: A private key on the host, used as it is in place of the host's own keys.
+    type: str
+  ssh_options:
+    description: Options for C(ssh -o), as C(Key=Value). They win over ours.
+    type: list
+    elements: str
+    default: []
+  timeout:
+    description: Seconds in which the data path must answer.
+    type: float
+    default: 10
+  state:
+    description: V(absent) ends the mount that this module set up, and removes its unit.
+    type: str
+    choices: [present, absent]
+    default: present
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Mount the data
+  flodl.cluster.data:
+    data_source: sshfs://op@nas/export/data
+"""
+
+RETURN = r"""
+path:
+  description: The absolute path to hand to the job, or null.
+  returned: success
+  type: str
+steps:
+  description: What had to change, in words.
+  returned: success
+  type: list
+  elements: str
+"""
+
+import os
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.data.keeper import Kept, ensure_kept, remove_kept
+from ..module_utils.entry import finish
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "data_path": {"type": "str"},
+    "data_source": {"type": "str"},
+    "identity_file": {"type": "str"},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "timeout": {"type": "float", "default": 10},
+    "state": {"type": "str", "choices": ["present", "absent"], "default": "present"},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site, given, check = Site.of(module), module.params, module.check_mode
+    os.environ.pop("SSH_AUTH_SOCK", None)  # a service has no agent
+    if given["state"] == "absent":
+        kept = Kept(steps=remove_kept(site, check=check))
+    else:
+        key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
+        where = given["data_path"], given["data_source"]
+        kept = ensure_kept(site, *where, key, given["ssh_options"], timeout=given["timeout"], check=check)
+    return {
+        "changed": bool(kept.steps),
+        "path": kept.path,
+        "steps": kept.steps,
+        "findings": [finding.to_json() for finding in kept.findings],
+        "diff": {"prepared": "\n".join(kept.steps)} if kept.steps else {},
+    }
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

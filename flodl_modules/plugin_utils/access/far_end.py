@@ -1,0 +1,129 @@
+"""Edits a far end's authorized_keys and reads its host keys. A far end needs only `sh`, as a NAS has."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import shlex
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...module_utils.probe.looks import quoted
+from ..ssh import KEEPALIVE
+
+PATIENCE = 90.0
+_HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
+_SHOW_HOST_KEYS = """\
+for file in /etc/ssh/ssh_host_*_key.pub; do [ -r "$file" ] && echo "flodl-host-key $(cat "$file")"; done
+"""
+# $1 is "check" or "apply". Then come pairs: a key, and its line or nothing.
+_EDIT = r"""
+set -e; umask 077; export LC_ALL=C; cd "$HOME"
+mode=$1; shift
+file=$PWD/.ssh/authorized_keys
+[ ! -L "$file" ] || file=$(readlink -f "$file")
+[ ! -e "$file" ] || cat "$file" >/dev/null
+differs() {
+    while [ $# -gt 0 ]; do
+        [ "$(grep -asF -e "$1" "$file" || true)" = "$2" ] || return 0
+        shift 2
+    done
+    return 1
+}
+differs "$@" || { echo flodl-same; exit 0; }
+[ ! -e "$file" ] || [ -w "$file" ] || { echo "$file is not writable" >&2; exit 1; }
+[ "$mode" = apply ] || { echo flodl-changed; exit 0; }
+mkdir -p .ssh
+new=$file.flodl-new tries=0
+if command -v flock >/dev/null; then
+    exec 9>>.ssh/.flodl-lock
+    lock() { flock -n 9; }
+else
+    lock() { mkdir .ssh/.flodl-locked 2>/dev/null && trap 'rmdir .ssh/.flodl-locked' EXIT; }
+fi
+until lock; do
+    tries=$((tries + 1))
+    [ $tries -lt 40 ] || { echo "Another edit holds the lock $PWD/.ssh/.flodl-lock*" >&2; exit 1; }
+    sleep 1
+done
+touch "$file"
+while [ $# -gt 0 ]; do
+    cp -p "$file" "$new"
+    grep -avF -e "$1" "$file" >"$new" || [ $? = 1 ]
+    [ -z "$2" ] || printf '%s\n' "$2" >>"$new"
+    sync "$new" 2>/dev/null || true
+    mv -f "$new" "$file"
+    shift 2
+done
+echo flodl-changed
+"""
+
+
+@dataclass(frozen=True)
+class Reply:
+    host_keys: frozenset[str]
+    changed: bool
+    failure: str | None  # why the lines are not in place
+
+    @classmethod
+    def read(cls, stdout: str, stderr: str) -> Reply:
+        keys = frozenset(re.findall(rf"^flodl-host-key {_HOST_KEY}", stdout, re.M))
+        outcome = re.search(r"^flodl-(same|changed)\s*$", stdout, re.M)
+        if outcome:
+            return cls(keys, outcome[1] == "changed", None)
+        said = stderr.strip() or re.sub(r"flodl-host-key .*", "", stdout).strip() or "It ran no command."
+        return cls(keys, False, quoted(said))
+
+
+def script(user: str, lines: Mapping[str, str], *, check: bool) -> str:
+    """For `sh -s`, as the user or as root. `lines` gives each public key's line; an empty one removes it."""
+    if not lines:
+        return f"{_SHOW_HOST_KEYS}echo flodl-same\n"
+    pairs = [word for key, line in lines.items() for word in (key, line)]
+    edit = shlex.join(["sh", "-c", _EDIT, "sh", "check" if check else "apply", *pairs])
+    name = shlex.quote(user)
+    return (
+        f"{_SHOW_HOST_KEYS}edit={shlex.quote(edit)}\n"
+        f'if [ "$(id -un)" = {name} ]; then sh -c "$edit" </dev/null\n'
+        f'elif [ "$(id -u)" = 0 ]; then su -s /bin/sh -c "$edit" {name} </dev/null\n'
+        f'else echo "The login is $(id -un), which cannot act for" {name} >&2; fi\n'
+    )
+
+
+def over_ssh(arguments: Sequence[str], text: str) -> Reply:
+    """Run the script through the control node's own ssh. It cannot be asked to accept an unknown host."""
+    command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *arguments, "sh -s"]
+    for attempt in range(4):
+        time.sleep(attempt * random.uniform(0.5, 1.5))
+        stdout, stderr = _run(command, text)
+        if "_exchange_identification" not in stderr:  # sshd's MaxStartups
+            break
+    return Reply.read(stdout, stderr)
+
+
+def trusted_here(arguments: Sequence[str]) -> frozenset[str]:
+    """The far end's keys in the control node's known_hosts, for one that lets us run nothing."""
+    settings = dict(line.partition(" ")[::2] for line in _run(["ssh", "-G", *arguments])[0].splitlines())
+    if "hostname" not in settings:
+        return frozenset()
+    host, port = settings["hostname"], settings["port"]
+    name = settings.get("hostkeyalias") or (host if port == "22" else f"[{host}]:{port}")
+    lists = [settings.get(f"{scope}knownhostsfile", "") for scope in ("user", "global")]
+    # `ssh -G` prints a list of files without quotes, so only a space before a path parts them.
+    files = {os.path.expanduser(file) for names in lists for file in re.split(r" (?=[/~])", names)}
+    found = "".join(_run(["ssh-keygen", "-F", name, "-f", file])[0] for file in files if os.path.isfile(file))
+    revoked = re.findall(rf"^@revoked\s+\S+\s+{_HOST_KEY}", found, re.M)
+    return frozenset(re.findall(rf"^[^#@\s]\S*\s+{_HOST_KEY}", found, re.M)) - set(revoked)
+
+
+def _run(command: Sequence[str], text: str = "") -> tuple[str, str]:
+    try:
+        done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=PATIENCE)
+    except subprocess.TimeoutExpired:
+        return "", f"It did not answer in {PATIENCE:g} s."
+    except OSError as error:
+        return "", f"{command[0]}: {error.strerror}"
+    return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")

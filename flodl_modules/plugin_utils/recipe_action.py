@@ -1,0 +1,43 @@
+"""The base of the actions that reach other machines from a host: its recipe gives their options."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ansible.utils.display import Display
+
+from ..module_utils.address import join_address
+from ..module_utils.findings import Finding
+from .action import ClusterAction, plain
+from .config import Join
+
+
+class RecipeAction(ClusterAction):
+    @property
+    def join(self) -> Join | None:
+        """A listed worker follows no recipe: floDl's launcher starts it."""
+        return self.host.join if self.has_file and not self.host.worker else None
+
+    def options(self, **from_file: Any) -> dict[str, Any]:
+        """The task's options over the file's, over the defaults of a play that has no file."""
+        site = {"cluster": "default", "host": self.name}
+        if self.has_file:
+            from_file.update(cluster=self.cluster.name, home=self.host.home, user=self.host.user)
+        if self.join and (ssh := self.join.ssh):
+            key = ssh.identity_file and str(ssh.identity_file)
+            from_file.update(identity_file=key, ssh_options=list(ssh.options))
+        layers = (site, from_file, plain(self._task.args))
+        return {key: value for layer in layers for key, value in layer.items() if value is not None}
+
+    @property
+    def tunnel(self) -> str | None:
+        ssh = self.join.ssh if self.join else None
+        if ssh is None:
+            return None
+        host = join_address(ssh.target, ssh.port) if ssh.port else ssh.target
+        return f"{ssh.user}@{host}" if ssh.user else host
+
+    def warn(self, result: dict[str, Any]) -> dict[str, Any]:
+        for finding in result.get("findings", ()):
+            Display().warning(f"{self.name}: {Finding.from_json(finding)}")
+        return result
