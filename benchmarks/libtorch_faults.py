@@ -1,0 +1,31 @@
+"""Kills the download and the unpacking of a real libtorch at random points.
+
+    .venv/bin/python -m benchmarks.libtorch_faults
+
+After each kill the active variant must be absent or whole, file by file, and the next run must converge.
+"""
+
+import argparse
+import collections
+import tempfile
+from pathlib import Path
+
+from tests.libtorch.archive import real_archive
+from tests.libtorch.faults import kill_rounds
+from tests.libtorch.mirror import Mirror
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, Mirror(Path(scratch, "mirror")) as mirror:
+        real_archive(mirror.folder)
+        hits = kill_rounds(Path(scratch, "home"), mirror, given.rounds, given.seed)
+    where = ", ".join(f"{count} {phase}" for phase, count in collections.Counter(hits).items())
+    print(f"{len(hits)} kills ({where}): no broken active variant, and every next run converged")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Asks the host what libtorch it lacks, and sends that from the control node's cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..module_utils.account import service_account
+from ..module_utils.files import digest, locked
+from ..module_utils.libtorch.ensure import STALL, download_named
+from ..module_utils.libtorch.origin import Origin
+from ..plugin_utils.action import plain
+from ..plugin_utils.control import CACHE_LOCK_WAIT, cache_folder
+from ..plugin_utils.parcel import Parcel, Span
+from ..plugin_utils.progress import Meter
+from ..plugin_utils.site_action import SiteAction
+from ..plugin_utils.supply.libtorch import Shelf, origin_of, wanted_by
+from ..plugin_utils.transfer import Courier
+
+
+class ActionModule(SiteAction):
+    def act(self) -> dict[str, Any]:
+        given = {key: value for key, value in plain(self._task.args).items() if value is not None}
+        options = {"host": self.name, **self._from_file(given), **given}
+        if not options.get("variant"):
+            return {"skipped": True, "msg": "No libtorch is asked for."}
+        origin = Origin.from_json(options)
+        if options.get("mirror") and "archives" not in options and not options.get("direct"):
+            options["mirror"] = None  # the host has no use for it, nor for its password
+        result = self.call("libtorch", **options)
+        if result.get("wants") and not self._task.check_mode:
+            result = self._deliver(result["wants"], origin, options)
+        if result["changed"] and result["why"]:
+            self.say(result["why"])
+        return result
+
+    def _from_file(self, given: dict[str, Any]) -> dict[str, Any]:
+        if not self.has_file:
+            return {}
+        host, worker = self.host, self.host.worker
+        return {
+            **origin_of(self.cluster).to_json(),
+            **({"mirror": None, "wheel": None} if given.keys() & {"mirror", "wheel"} else {}),
+            "variant": wanted_by(host),
+            "home": worker.path if worker else host.home,
+            "devices": plain(worker.local_devices if worker else host.join and host.join.devices),
+            # Workers may share one tree, and the launcher goes by each one's `arch`.
+            "switch": not (worker and worker.arch and "variant" not in given),
+            "env": dict(host.env),
+            "stall_timeout": self.cluster.stall_timeout,
+        }
+
+    def _deliver(self, wants: dict[str, str], origin: Origin, options: dict[str, Any]) -> dict[str, Any]:
+        variant, stall = download_named(wants["variant"]), float(options.get("stall_timeout", STALL))
+        assert variant
+        cache = (
+            cache_folder(self.cluster) if self.has_file else service_account(None).flodl_home(None) / "cache"
+        )
+        wheels = self.cluster.supply.wheels if self.has_file else None
+        shelf = Shelf(cache / "libtorch", origin, wheels, stall, self.say)
+        archives = shelf.archives(variant, wants["platform"])
+        parcels = [Parcel.of(one.name, [Span.whole(one.path)], one.sha256) for one in archives]
+        courier = Courier(self._execute, python=wants["python"], user=wants["user"], stall=stall)
+        # Two runs must not append to one file on the host.
+        with locked(shelf.folder / "sending" / digest([self.name, wants["folder"]]), CACHE_LOCK_WAIT):
+            meter = Meter(self.say, f"sending libtorch {variant.name}", sum(one.size for one in parcels))
+            courier.send(wants["folder"], parcels, meter.advance)
+            self.say(f"unpacking libtorch {variant.name}")
+            sent = [{"name": one.name, "sha256": one.sha256} for one in archives]
+            return self.call("libtorch", **{**options, "archives": sent})

@@ -1,0 +1,62 @@
+"""The module's work: from its options to `ensure_libtorch`, and from the outcome to its result."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Mapping
+
+from ..account import Account
+from ..files import digest, remove
+from ..findings import refuse
+from ..probe.variants import vendor_of
+from .archive import Archive, BadArchive
+from .ensure import download_named, ensure_libtorch
+from .judge import find_gpus
+from .origin import Origin, this_platform
+
+
+def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+    """Where an archive must be sent first, the result says under `wants` which, and how."""
+    root, wanted, stall = account.flodl_home(given["home"]), given["variant"], given["stall_timeout"]
+    if stall <= 0:
+        raise refuse(
+            "libtorch-bad-setting", f"stall_timeout is {stall:g}.", "Give more than 0.", permanent=True
+        )
+    env = {str(name): str(value) for name, value in given["env"].items()}
+    named = download_named(wanted or "")
+    gpus = [] if named and vendor_of(named.folder) == "cpu" else find_gpus(given["devices"], env, stall)
+    incoming = root / "libtorch" / f".incoming-{digest(given['host'])}"
+    sent = [
+        Archive(incoming / one["sha256"], one["name"], one["sha256"], one["name"])
+        for one in given["archives"]
+    ]
+    try:
+        outcome = ensure_libtorch(
+            root,
+            wanted,
+            gpus,
+            origin=Origin.from_json(given),
+            env=env,
+            stall=stall,
+            delivered=None if given["direct"] else sent,
+            switch=given["switch"],
+            check=check,
+        )
+    except BadArchive:
+        remove(incoming)
+        raise
+    before = f"active: {outcome.before or 'none'}\n"
+    after = "\n".join([f"active: {outcome.after or 'none'}", *outcome.changes, ""])
+    result = {
+        "changed": outcome.changed,
+        "changes": list(outcome.changes),
+        "why": outcome.why,
+        "libtorch": outcome.active and outcome.active.to_json(),
+        "diff": {"before": before, "after": after},
+    }
+    if outcome.lacks:
+        place = {"folder": str(incoming), "python": sys.executable, "user": account.name}
+        result["wants"] = {"variant": outcome.lacks, "platform": this_platform(), **place}
+    elif not check:
+        remove(incoming)
+    return result

@@ -1,0 +1,134 @@
+"""Install and activate a libtorch variant."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: libtorch
+short_description: Install and activate a libtorch variant
+description:
+  - Uses floDl's layout. The control node downloads the archive once and sends it to each host that lacks it.
+  - A variant is activated only after it has loaded, and only if it covers the host's GPUs.
+options:
+  variant:
+    description:
+      - V(auto), a download such as V(cpu), V(cu128) or V(rocm7.0), or a folder such as V(builds/sm61), which
+        is only verified. Without one, here or in the cluster file, the task is skipped.
+    type: str
+  home:
+    description: The folder that holds C(libtorch/). By default C($FLODL_HOME), else C(~/.flodl).
+    type: str
+  mirror:
+    description: A URL with the paths of PyTorch's download site, or a folder on the control node.
+    type: str
+  wheel:
+    description: Take libtorch from torch's wheel. A version, or the path of a wheel on the control node.
+    type: str
+  sha256:
+    description: By variant, the SHA-256 that its archive must have, or a list of those allowed.
+    type: dict
+    default: {}
+  direct:
+    description: Have the host download for itself. Paths in O(mirror) and O(wheel) are then the host's.
+    type: bool
+    default: false
+  devices:
+    description: The indices of the GPUs that count. By default all.
+    type: list
+    elements: int
+  switch:
+    description: Whether to rewrite an C(.active) that names another variant.
+    type: bool
+    default: true
+  env:
+    description: The job's variables, under which GPUs are detected and the library is loaded.
+    type: dict
+    default: {}
+  stall_timeout:
+    description: Seconds that any step may make no progress.
+    type: float
+    default: 120
+  archives:
+    description: The C(name) and C(sha256) of each file that has been sent. The action plugin sets it.
+    type: list
+    elements: dict
+    default: []
+  host:
+    description: This host's name, which keeps its transfer apart from others in a shared home.
+    type: str
+    default: ""
+  user:
+    description: Who owns the files. By default whoever logs in.
+    type: str
+  become:
+    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
+    type: bool
+    default: false
+notes:
+  - Supports check mode and diff.
+  - An option that the task leaves out is filled in from the cluster file.
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Install the libtorch that suits this host
+  flodl.cluster.libtorch:
+    variant: auto
+    mirror: https://mirror.example.org/libtorch
+"""
+
+RETURN = r"""
+libtorch:
+  description: The variant's C(name), C(folder), C(vendor) and C(identity), which changes when it does.
+  returned: when it is installed
+  type: dict
+changes:
+  description: What was done, or in check mode would be.
+  returned: success
+  type: list
+why:
+  description: What V(auto) chose, and why.
+  returned: success
+  type: str
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
+from ..module_utils.isolate import on_behalf
+from ..module_utils.libtorch.task import run_task
+
+ARGUMENTS = {
+    **ACCOUNT_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("variant", "home", "mirror", "wheel")},
+    "sha256": {"type": "dict", "default": {}},
+    "direct": {"type": "bool", "default": False},
+    "devices": {"type": "list", "elements": "int"},
+    "switch": {"type": "bool", "default": True},
+    "env": {"type": "dict", "default": {}},
+    "stall_timeout": {"type": "float", "default": 120},
+    "archives": {"type": "list", "elements": "dict", "default": []},
+    "host": {"type": "str", "default": ""},
+}
+
+
+class UnloggedModule(AnsibleModule):
+    """`env` may hold secrets, and no_log would blank each of its values out of the result too."""
+
+    def log(self, msg: str, log_args: Any = None) -> None:
+        pass
+
+
+def act(module: Any) -> dict[str, Any]:
+    account = account_of(module)
+    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
+
+
+def main() -> None:
+    module = UnloggedModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()
