@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import importlib.util
 import io
 import zipfile
 from pathlib import Path
+
+import yaml
 
 from ...module_utils.findings import refuse
 from ...module_utils.release import APP
@@ -23,15 +26,35 @@ def app_parcel() -> Parcel:
     if runtime is None or runtime.origin is None:
         fix = "Install flodl-deploy with pip into the environment that runs Ansible."
         raise refuse("not-installed", "The package flodl_runtime is missing.", fix, permanent=True)
-    files = {"__main__.py": MAIN.encode(), "flodl_modules/__init__.py": b""}
+    files = {"__main__.py": MAIN.encode(), "flodl_modules/__init__.py": b"", **_yaml_files()}
     packages = {
         "flodl_modules/module_utils": modules / "module_utils",
         "flodl_runtime": Path(runtime.origin).parent,
     }
     for package, folder in packages.items():
         files |= {f"{package}/{file.relative_to(folder)}": file.read_bytes() for file in folder.rglob("*.py")}
+    return Parcel.of(APP, [_zipped(files, zipfile.ZIP_STORED)])
+
+
+@functools.cache
+def yaml_zip() -> bytes:
+    """PyYAML for a module, whose payload can hold only this collection's files."""
+    return _zipped(_yaml_files(), zipfile.ZIP_DEFLATED)
+
+
+def _yaml_files() -> dict[str, bytes]:
+    """PyYAML's pure-Python part and its licence. A host reads floDl's run manifest with it."""
+    sources = [file for file in Path(yaml.__file__).parent.glob("*.py") if file.name != "cyaml.py"]
+    licences = [file for file in importlib.metadata.files("PyYAML") or () if file.name == "LICENSE"]
+    return {
+        **{f"yaml/{file.name}": file.read_bytes() for file in sources},
+        **{f"yaml/{file.name}": file.read_binary() for file in licences},
+    }
+
+
+def _zipped(files: dict[str, bytes], compression: int) -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name in sorted(files):
-            archive.writestr(zipfile.ZipInfo(name), files[name])
-    return Parcel.of(APP, [data.getvalue()])
+            archive.writestr(zipfile.ZipInfo(name), files[name], compression)
+    return data.getvalue()
