@@ -7,11 +7,15 @@ from typing import Any
 from ..module_utils.findings import Refusal
 from ..module_utils.probe.report import errors_of
 from ..plugin_utils.action import ClusterAction, plain
+from ..plugin_utils.probe.mending import without_mendable
 
 
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
-        errors = errors_of(plain(self.variables["ansible_facts"]["flodl_report"]))
+        report = plain(self.variables["ansible_facts"]["flodl_report"])
+        if self._task.args.get("before_deploy") and self.has_file:
+            report = without_mendable(report, self.host)
+        errors = errors_of(report)
         if errors:
             raise Refusal(errors)
         return {}

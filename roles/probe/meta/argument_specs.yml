@@ -40,3 +40,7 @@ argument_specs:
         description: Print the report's warnings as Ansible warnings.
         type: bool
         default: true
+      flodl_probe_before_deploy:
+        description: Let a host pass whose only faults a deploy mends, such as a libtorch that the file asks for.
+        type: bool
+        default: false

@@ -25,4 +25,5 @@
 
 - name: Stop at a host that is not ready
   flodl.cluster.probe_gate:
+    before_deploy: "{{ flodl_probe_before_deploy | bool }}"
   when: not ansible_facts.flodl_report.ready
