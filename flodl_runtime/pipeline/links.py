@@ -22,6 +22,8 @@ class LinkDown(Exception):
     def __init__(self, side: str, why: object) -> None:
         self.side = side
         text = re.sub(r"\[[^\] ]*:\d+\] ", "", str(why).partition("\n")[0])  # gloo cites its source files
+        if text.startswith("wait timeout"):  # the store's words, followed by the link's key
+            text = f"the other end did not arrive in {LINK_TIMEOUT:g} s"
         super().__init__(printable(text.partition(". ")[0], 200))
 
 

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.address import join_address, listen, own_address
 from flodl_modules.module_utils.findings import refuse
 
 from ..process import log, spawn
-from ..protocol import SILENCE_LIMIT, Message, Step, decode, encode, printable
+from ..protocol import LOADING_SILENCE_LIMIT, SILENCE_LIMIT, Message, Step, decode, encode, printable
 from ..settings import Settings
 from .config import StageConfig
 from .dial import admitted, introduce
@@ -106,7 +106,8 @@ class Node:
         try:
             self._announce()
             while True:
-                self._handle(connection, decode(connection.recv(SILENCE_LIMIT)))
+                limit = SILENCE_LIMIT if self._loaded else LOADING_SILENCE_LIMIT
+                self._handle(connection, decode(connection.recv(limit)))
         finally:
             self._connection = None
             self._halt()
