@@ -12,6 +12,7 @@ from flodl_modules.module_utils.findings import Refusal
 from .commands.ask import chat, generate
 from .commands.fetch import fetch
 from .commands.init import init
+from .commands.join import join
 from .commands.plan import plan
 from .commands.probe import probe
 from .commands.status import logs, status
@@ -28,7 +29,7 @@ app = typer.Typer(
 )
 
 
-for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, down):
+for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, join, down):
     app.command()(command)
 
 

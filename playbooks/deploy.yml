@@ -4,10 +4,13 @@
   gather_facts: false
   strategy: linear
   any_errors_fatal: true # so no host changes unless all can, and none restarts unless all are prepared
+  vars:
+    flodl_probe_before_deploy: true
   roles:
     - flodl.cluster.probe
     - flodl.cluster.plan
     - flodl.cluster.supply
+    - flodl.cluster.training
     - flodl.cluster.runtime
     - flodl.cluster.weights
     - flodl.cluster.agent

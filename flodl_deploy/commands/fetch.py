@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from flodl_modules.module_utils.findings import Refusal, gb, refuse
+from flodl_modules.module_utils.probe.variants import variant_named
 from flodl_modules.plugin_utils.config import Cluster, unsupported
+from flodl_modules.plugin_utils.control import cache_folder
 from flodl_modules.plugin_utils.models.source import Source
 from flodl_modules.plugin_utils.planning.machines import VENDORS
 from flodl_modules.plugin_utils.supply.kits import Kits
+from flodl_modules.plugin_utils.supply.libtorch import fetch_libtorch
 from flodl_modules.plugin_utils.supply.requirements import BUILDS, Needs
 from flodl_modules.plugin_utils.supply.target import Target
 
@@ -20,8 +23,8 @@ PlatformOption = Annotated[
     list[str] | None,
     typer.Option(
         "--platform",
-        help="linux-x86_64, linux-aarch64 or darwin-arm64; add -cu126 for NVIDIA drivers before 580 or cards "
-        "before Turing. May be repeated. Default: this machine's.",
+        help="linux-x86_64, linux-aarch64 or darwin-arm64. An ending such as -cu126 names the GPU build, which "
+        "no probe is there to choose. May be repeated. Default: this machine's.",
     ),
 ]
 
@@ -32,13 +35,30 @@ def fetch(
     json_output: JsonOption = False,
     platform: PlatformOption = None,
 ) -> None:
-    """Download the model, the wheels and a standalone Python, so that `up` needs no internet."""
+    """Download the model, wheels and Python, or libtorch, so that `up` needs no internet."""
     cluster = load(file, env)
     if findings := unsupported(cluster):
         raise Refusal(findings, permanent=True)
-    if cluster.pipeline is None:
-        raise refuse("nothing-to-fetch", f"{cluster.path} has no pipeline.", "Add one.", permanent=True)
     wanted = [_parse_platform(name) for name in platform] if platform else [(Target.here(), None)]
+    platforms = list(dict.fromkeys(target.platform for target, _ in wanted))
+    result: dict[str, Any] = {"model": None, "libtorch": [], "platforms": platforms}
+    if cluster.pipeline:
+        result["model"] = _fetch_pipeline(cluster, wanted)
+    else:
+        variants = [build for _, build in wanted if build]
+        result["libtorch"] = [
+            archive.name for archive in fetch_libtorch(cluster, platforms, note, auto=variants)
+        ]
+    names = [result["model"]["name"], "the runtime"] if result["model"] else result["libtorch"]
+    if json_output:
+        print_json({**result, "cache": str(cache_folder(cluster))})
+    elif names:
+        print(f"In {cache_folder(cluster)}, for {', '.join(platforms)}: {', '.join(names)}.")
+    else:
+        print("The file asks for nothing that must be downloaded.")
+
+
+def _fetch_pipeline(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -> dict[str, Any]:
     source = Source.open(cluster, note)
     units = list(source.model.units)
     if source.slots_for(units):
@@ -52,19 +72,14 @@ def fetch(
         for needs in _needs(cluster, build):
             kits.for_host(target, needs)
         kits.python(target)  # with it these wheels serve any host, whatever Python it has
-    platforms = [target.platform for target, _ in wanted]
-    if json_output:
-        model = {"name": source.model.name, "commit": source.model.commit}
-        print_json({"model": model, "platforms": platforms, "cache": str(source.cache)})
-    else:
-        print(f"{source.model.name} and the runtime for {', '.join(platforms)} are in {source.cache}.")
+    return {"name": source.model.name, "commit": source.model.commit}
 
 
 def _parse_platform(text: str) -> tuple[Target, str | None]:
     name, _, build = text.rpartition("-")
     return (
         (Target.named(name, "--platform"), build)
-        if build in BUILDS
+        if build in BUILDS or variant_named(build)
         else (Target.named(text, "--platform"), None)
     )
 

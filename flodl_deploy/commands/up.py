@@ -47,7 +47,7 @@ def up(
     verdict = None if outcome.rc else outcome.result("verdict")
     if verdict is None:
         listed = outcome.results["flodl.cluster.wait"]
-        joined = {host for host, result in listed.items() if result.get("listed")}
+        joined = {host for host, result in listed.items() if result.get("state")}
         rows = [
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]

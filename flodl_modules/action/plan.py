@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from ansible.utils.display import Display
+
 from ..module_utils.findings import Refusal
 from ..module_utils.proof import fingerprint
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import cluster_token
+from ..plugin_utils.cluster_token import cluster_token, given_token, token_warnings
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.plan import Planner
+from ..plugin_utils.planning.training import plan_training
 
 
 class ActionModule(ClusterAction):
@@ -28,7 +31,16 @@ class ActionModule(ClusterAction):
         if self.cluster.workload == "pipeline":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
             plan.update(self._planner().plan(token), until=self.cluster.until or "joined")
-        return plan
+        elif self.cluster.workload == "flodl":
+            given = given_token(self.cluster, self.variables, self._loader)
+            surveys = {
+                str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]
+            }
+            training = plan_training(self.cluster, surveys, given and fingerprint(given))
+            plan.update(training, until=self.cluster.until or "open window")
+        for finding in token_warnings(self.cluster, self.variables, self._loader):
+            Display().warning(str(finding))
+        return {**plan, "workload": self.cluster.workload}
 
     def _planner(self) -> Planner:
         playing = [str(name) for name in self.variables["ansible_play_hosts"]]

@@ -22,8 +22,11 @@ class ActionModule(SiteAction):
         if not self.work.get("stage") or self._task.check_mode:
             return {"changed": bool(self.work.get("stage"))}
         manifest = self.work["manifest"]
-        token = cluster_token(self.cluster, self.variables, self._loader)
-        parcels = [app_parcel(), Parcel.of(TOKEN, [token.encode()])]
+        parcels = [app_parcel()]
+        if manifest["token"]:
+            parcels.append(
+                Parcel.of(TOKEN, [cluster_token(self.cluster, self.variables, self._loader).encode()])
+            )
         if manifest["model_files"]:
             folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder
             for name, sha256 in manifest["model_files"].items():

@@ -22,7 +22,7 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
-        if self.cluster.workload != "pipeline":
+        if self.cluster.workload is None or (self._task.delegate_to and not self.cluster.pipeline):
             return {}
         if not self._task.delegate_to:
             return self._survey()
@@ -37,8 +37,11 @@ class ActionModule(SiteAction):
     def _survey(self) -> dict[str, Any]:
         nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]
         survey = self.on_site(nodes=nodes)
-        if survey["active"] in survey["releases"] and not given_token(
-            self.cluster, self.variables, self._loader
+        has_token = survey["active"] in survey["releases"] and survey["manifest"]["token"]
+        if (
+            self.cluster.pipeline
+            and has_token
+            and not given_token(self.cluster, self.variables, self._loader)
         ):
             self._adopt_token(survey)
         return survey

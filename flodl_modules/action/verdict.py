@@ -22,7 +22,7 @@ class ActionModule(SiteAction):
             raise refuse("not-joined", f"{', '.join(lost)} did not finish.", "See the errors above.")
         rows = [self._row(name) for name in playing]
         result: dict[str, Any] = {"hosts": rows, "serving": False, "notes": []}
-        if self.plan["hosts"] and not self._task.check_mode:
+        if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
         Display().display("\n".join([*lines, *result["notes"]]))
@@ -37,9 +37,12 @@ class ActionModule(SiteAction):
         if self._task.check_mode:
             steps = work["prepare"] + (work["activate"] if self.plan["until"] != "ready" else [])
             return {"host": name, "state": "differs" if steps else "unchanged", "notes": [*steps, *notes]}
-        if self.plan["until"] == "joined" and not self.fact(name, "flodl_joined"):
+        reached = self.fact(name, "flodl_joined") or self.fact(name, "flodl_admitted")
+        unasked = ("ready", "dialing") if self.plan["workload"] == "pipeline" else ("ready",)
+        if not reached and self.plan["until"] not in unasked:
             raise refuse("not-joined", f"The controller was never asked about {name}.", "Run the whole play.")
-        return {"host": name, "state": self.plan["until"], "notes": notes}
+        state = reached["state"] if reached else self.plan["until"]
+        return {"host": name, "state": state, "notes": [*(reached or {}).get("notes", ()), *notes]}
 
     def _check_pipeline(self, result: dict[str, Any]) -> None:
         if self.plan["until"] != "ready":

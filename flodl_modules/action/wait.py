@@ -19,5 +19,5 @@ class ActionModule(SiteAction):
         found = self.on_site(stall=self.cluster.stall_timeout if self.has_file else None)["found"]
         if until == "joined":
             absent = sorted({stage["host"] for stage in found["stages"] if stage["state"] != "joined"})
-            return {"listed": True, "absent": absent}
+            return {"state": "joined", "absent": absent}
         return found or {}

@@ -11,14 +11,14 @@ from .findings import Finding, Refusal, refuse
 from .layout import Layout
 from .logs import tail
 from .proof import client_key
-from .release import CONTROLLER, TOKEN, active_name
+from .release import CONTROLLER, JOIN, TOKEN, active_name
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all
 LOG_LINES = 15
 
 
-class _Patience:
+class Patience:
     """Runs out when what it watches has not changed for a while."""
 
     def __init__(self, limit: float) -> None:
@@ -43,9 +43,9 @@ def _active(layout: Layout) -> tuple[dict[str, Any], Client]:
 
 def await_idle(layout: Layout, stall: float) -> None:
     """Let the requests in flight finish before anything restarts. Ones that are stuck are not waited for."""
-    if not layout.running():
+    if not layout.running() or JOIN in layout.running():  # a training agent picks its own moment
         return
-    patience = _Patience(stall)
+    patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
         client = _active(layout)[1]
         while True:
@@ -61,8 +61,8 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
     manifest, client = _active(layout)
     release = active_name(layout)
     failures = {service: status.get("failures", 0) for service, status in layout.running().items()}
-    progress = _Patience(stall)
-    silence = _Patience(stall if CONTROLLER in manifest["services"] else min(stall, DIAL_LIMIT))
+    progress = Patience(stall)
+    silence = Patience(stall if CONTROLLER in manifest["services"] else min(stall, DIAL_LIMIT))
     while True:
         _raise_faults(layout, manifest, failures)
         try:
@@ -72,7 +72,7 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
                 continue
             fix = "Start the controller's host too, and let this host through to that port (firewall, deploy.port)."
             findings = [Finding(finding.code, finding.cause, fix) for finding in refusal.findings]
-            raise Refusal(findings, log=_logs(layout, manifest["services"])) from None
+            raise Refusal(findings, log=logs_of(layout, manifest["services"])) from None
         silence.lasts(time.monotonic())
         absent = list(_unlisted(manifest, state, release))
         if not absent:
@@ -80,7 +80,7 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
         if not progress.lasts([_changed_at(layout, service) for service in absent]):
             cause = f"The controller has not listed {', '.join(absent)}, which made no progress for {stall:.0f} s."
             fix = "See its log. Raise deploy.stall_timeout if this host is merely slow."
-            raise refuse("not-joined", cause, fix, log=_logs(layout, absent))
+            raise refuse("not-joined", cause, fix, log=logs_of(layout, absent))
 
 
 def _unlisted(manifest: Mapping[str, Any], state: Mapping[str, Any], release: str | None) -> Iterator[str]:
@@ -100,11 +100,11 @@ def _raise_faults(layout: Layout, manifest: Mapping[str, Any], failures: Mapping
         if status is None:
             cause = f"The agent of {service} is not running."
             raise refuse(
-                "service-died", cause, "See its log, and deploy again.", log=_logs(layout, [service])
+                "service-died", cause, "See its log, and deploy again.", log=logs_of(layout, [service])
             )
         if status.get("fault") and (not status["child"] or status["failures"] > failures.get(service, 0)):
             fault = Refusal.from_json(status["fault"])
-            raise Refusal(fault.findings, permanent=fault.permanent, log=_logs(layout, [service]))
+            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [service]))
 
 
 def _changed_at(layout: Layout, service: str) -> int:
@@ -112,14 +112,14 @@ def _changed_at(layout: Layout, service: str) -> int:
     return file.stat().st_mtime_ns if file.exists() else 0
 
 
-def _logs(layout: Layout, services: Any) -> str:
+def logs_of(layout: Layout, services: Any) -> str:
     return "\n".join(f"{layout.log(service)}:\n{tail(layout, service, LOG_LINES)}" for service in services)
 
 
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage."""
     manifest, client = _active(layout)
-    patience = _Patience(stall)
+    patience = Patience(stall)
     while True:
         state = client.state()
         if state["serving"]:
@@ -128,10 +128,10 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
                 return {"token_ids": answer["token_ids"]}
             except Refusal as refusal:
                 if refusal.findings[0].code != "queue-full":
-                    raise Refusal(refusal.findings, log=_logs(layout, manifest["services"])) from None
+                    raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
         if not patience.lasts([len(state["members"]), state["requests"]["steps"]]):
             absent = [stage["addr"] for stage in state["stages"] if stage["state"] != "joined"]
             cause = f"The pipeline has not formed in {stall:.0f} s; it waits for {', '.join(absent) or 'its links'}."
             finding = Finding("not-serving", cause, "See `fdl-deploy logs HOST`.")
             findings = [Finding.from_json(state["error"]) if state["error"] else finding]
-            raise Refusal(findings, log=_logs(layout, manifest["services"]))
+            raise Refusal(findings, log=logs_of(layout, manifest["services"]))

@@ -16,6 +16,7 @@ from .files import locked, read_json
 from .findings import refuse
 
 FORMAT = 1
+APP = "app.pyz"
 LOCK_WAIT = 600.0
 
 
@@ -78,11 +79,15 @@ class Layout:
         return self.root / "run"
 
     def service_file(self, service: str, kind: str) -> Path:
-        """`kind` is lock, status, fault or progress."""
+        """`kind` is lock, status, fault, progress or wake."""
         return self.run / f"{service}.{kind}"
 
     def log(self, service: str) -> Path:
         return self.root / "logs" / f"{service}.log"
+
+    def agent_command(self, service: str) -> list[str]:
+        python, app = self.current / "env/bin/python", self.current / APP
+        return [str(python), "-I", str(app), "agent", str(self.root), service]
 
     def lock(self) -> ContextManager[None]:
         return locked(self.root / "lock", LOCK_WAIT)

@@ -16,8 +16,8 @@ from .layout import FORMAT, Layout, read_stored
 from .weights import Store, spare_files
 
 CONTROLLER = "controller"
+JOIN = "join"
 TOKEN = "token"
-APP = "app.pyz"
 SEAL = "seal.json"
 
 Manifest = Mapping[str, Any]
@@ -33,7 +33,7 @@ def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> S
 
 def is_intact(folder: Path) -> bool:
     seal = read_stored(folder / SEAL)
-    if seal is None or not (folder / "env").is_symlink():
+    if seal is None or not os.path.lexists(folder / "env"):
         return False
     return all(
         (folder / name).is_file() and sha256_file(folder / name) == sha for name, sha in seal["files"].items()
@@ -55,14 +55,19 @@ def ensure_release(
             for name, blob in files.items():
                 (partial / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(layout.incoming / blob, partial / name)
-            (partial / TOKEN).chmod(0o600)
+            if TOKEN in files:
+                (partial / TOKEN).chmod(0o600)
             write_json(partial / "release.json", manifest, 0o600)
             for service in manifest["services"]:
                 write_json(partial / f"{service}.json", _settings(layout, account, manifest, service))
             written = [file for file in partial.rglob("*") if file.is_file()]
             hashes = {str(file.relative_to(partial)): sha256_file(file) for file in written}
             write_json(partial / SEAL, {"format": FORMAT, "files": hashes}, 0o600)
-            (partial / "env").symlink_to(os.path.relpath(layout.envs / manifest["environment"], folder))
+            if manifest["environment"]:
+                (partial / "env").symlink_to(os.path.relpath(layout.envs / manifest["environment"], folder))
+            else:  # the agent alone needs only the host's own Python
+                (partial / "env/bin").mkdir(parents=True)
+                (partial / "env/bin/python").symlink_to(manifest["python"])
         for blob in files.values():
             remove(layout.incoming / blob)
     return True
@@ -79,6 +84,8 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         "token_file": str(folder / TOKEN),
         "fault_file": str(layout.service_file(service, "fault")),
     }
+    if service == JOIN:
+        return settings
     if service == CONTROLLER:
         return {
             **settings,
@@ -109,10 +116,11 @@ def leftovers(layout: Layout, account: Account) -> list[Path]:
     manifest = layout.manifest()
     if manifest is None:
         return []
-    environment = layout.envs / manifest["environment"]
-    interpreter = Path(os.path.realpath(environment / "bin" / "python"))
-    found = [folder for folder in layout.releases.iterdir() if folder.name != active_name(layout)]
-    found += [folder for folder in layout.envs.glob("*") if folder != environment]
+    environment = (layout.current / "env").resolve()
+    interpreter = (environment / "bin" / "python").resolve()
+    in_use = {active_name(layout), *(status.get("release") for status in layout.running().values())}
+    found = [folder for folder in layout.releases.iterdir() if folder.name not in in_use]
+    found += [folder for folder in layout.envs.glob("*") if folder.resolve() != environment]
     found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in interpreter.parents]
     found += layout.incoming.glob("*")
     for node in manifest["nodes"].values():

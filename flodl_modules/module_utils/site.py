@@ -9,7 +9,6 @@ from .account import Account
 from .entry import ACCOUNT_ARGUMENTS, account_of
 from .isolate import on_behalf
 from .layout import Layout
-from .release import APP
 
 T = TypeVar("T")
 
@@ -39,8 +38,3 @@ class Site:
 
     def running(self) -> dict[str, dict[str, Any]]:
         return self.do(self.layout.running)
-
-    def command(self, service: str) -> list[str]:
-        current = self.layout.current
-        agent = ["agent", str(self.layout.root), service]
-        return [str(current / "env/bin/python"), "-I", str(current / APP), *agent]

@@ -40,7 +40,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
     found: dict[str, Any] = {
         "user": site.account.name,
         "root": root,
-        "python": sys.executable,
+        "python": sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable),
         "manager": kind,
         "home": home,
         "flodl_home": str(layout.flodl_home),

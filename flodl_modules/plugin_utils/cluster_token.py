@@ -6,8 +6,9 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from ..module_utils.findings import refuse
+from ..module_utils.findings import WARNING, Finding, refuse
 from .config import Cluster, check_token, declared_token
+from .config.tokens import EXAMPLE_TOKEN
 from .control import Records
 
 
@@ -34,3 +35,13 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
     return given_token(cluster, variables, loader) or Records.of(cluster).keep_token()
+
+
+def token_warnings(cluster: Cluster, variables: Any, loader: Any) -> list[Finding]:
+    """What the loader could not see, as it reads no secret."""
+    if given_token(cluster, variables, loader) != EXAMPLE_TOKEN or any(
+        n.code == "token-public" for n in cluster.notices
+    ):
+        return []
+    cause = "The token is floDl's public example token, so anyone can join."
+    return [Finding("token-public", cause, "Make one with `openssl rand -hex 16`.", WARNING)]

@@ -49,10 +49,11 @@ class SiteAction(ClusterAction):
 
     def _execute(self, command: str, data: bytes) -> dict[str, Any]:
         # At -vvv Ansible would print the reply, which may be the token.
-        shown, self._play_context.no_log = self._play_context.no_log, True
+        context = self._connection._play_context
+        shown, context.no_log = context.no_log, True
         try:
             return dict(self._low_level_execute_command(command, in_data=data))
         except AnsibleError as error:
             raise self.connection_refusal(error) from None
         finally:
-            self._play_context.no_log = shown
+            context.no_log = shown

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
+from pathlib import Path
+
 from ..module_utils.address import is_ours, resolve
+from ..module_utils.files import digest
 from .config import Cluster, Host, Ssh
 
 # A host that goes silent ends its connection after 20 s instead of blocking for ever.
@@ -15,10 +20,21 @@ def is_local(host: Host) -> bool:
 
 def ssh_options(cluster: Cluster, ssh: Ssh) -> list[str]:
     """The user's options come first: ssh keeps the first value that it sees."""
-    arguments = ["-F", str(cluster.ssh_config)] if cluster.ssh_config else []
+    arguments = ["-F", _shell_safe(cluster.ssh_config)] if cluster.ssh_config else []
     for option in ssh.options:
         arguments += ["-o", option]
     return [*arguments, *KEEPALIVE]
+
+
+def _shell_safe(config: Path) -> str:
+    """ssh puts this path, unquoted, into the shell command of a ProxyJump. A link with a plain name stands in."""
+    if shlex.quote(str(config)) == str(config):
+        return str(config)
+    link = Path.home() / ".ansible" / "flodl" / digest(str(config))
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(config)
+    return str(link)
 
 
 def ssh_arguments(cluster: Cluster, ssh: Ssh) -> list[str]:

@@ -42,7 +42,7 @@ def project(cluster, tiny):
         controller={"host": "h3", "ssh": "op@h3"},
         become=True,
         user="svc",
-        home=HOME,
+        hosts={name: {"home": HOME} for name in JOINED},
         token_env="LAB_TOKEN",
     )
     return cluster

@@ -50,16 +50,15 @@ def project(make_bed, cache, python38, tmp_path_factory):
         yield project
 
 
-def deploy(project, model, **settings):
+def deploy(project, model, expect=0, **settings):
     project.write(model, [node(name, user="nobody") for name in HOSTS], ssh_config="ssh config", **settings)
     arguments = ["-i", "hosts.ini", "flodl.cluster.deploy", "-e", "flodl_config=fdl.cluster.yml"]
-    return project.run("ansible-playbook", *arguments, expect=None)
+    return project.run("ansible-playbook", *arguments, expect=expect)
 
 
 def test_what_needs_root_is_printed_for_an_admin_before_anything_changes(project, tiny):
-    run = deploy(project, tiny, home="/opt/lab flodl")
+    run = deploy(project, tiny, expect=2, home="/opt/lab flodl")
 
-    assert run.returncode != 0
     assert "sudo install -d -o op '/opt/lab flodl'" in run.stdout
     assert [our_files(project.bed[name]) for name in HOSTS] == [[], [], []]
     assert project.bed["h1"].run("ls /var/lib/systemd/linger", check=False).stdout == ""
@@ -68,7 +67,6 @@ def test_what_needs_root_is_printed_for_an_admin_before_anything_changes(project
 def test_every_host_ends_joined_and_the_verdict_names_the_one_that_cannot_come_back(project, tiny):
     run = deploy(project, tiny)
 
-    assert run.returncode == 0, run.output
     assert "h1: joined\nh2: joined\nh3: joined; op may not linger" in run.stdout
     assert "sudo loginctl enable-linger op" in run.stdout
     assert (

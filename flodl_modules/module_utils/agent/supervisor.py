@@ -16,8 +16,7 @@ from typing import IO, Any
 
 from ..files import locked, read_json, remove, write_json
 from ..findings import refuse
-from ..layout import FORMAT, Layout
-from ..release import APP
+from ..layout import APP, FORMAT, Layout
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
 SETTLED = 120.0  # a service that ran this long starts the backoff afresh
@@ -41,7 +40,7 @@ class _Supervisor:
             "format": FORMAT,
             "pid": os.getpid(),
             "release": self.release.name,
-            "port": self.spec["settings"]["port"],
+            "port": self.spec["settings"].get("port"),
             "child": None,
             "failures": 0,
             "fault": None,
@@ -56,6 +55,8 @@ class _Supervisor:
             status = self._attempt()
             if self.stopping:
                 break
+            if self.layout.current.resolve() != self.release:
+                self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
             pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
             streak += 1
@@ -65,6 +66,12 @@ class _Supervisor:
             while not self.stopping and time.monotonic() < resume:
                 time.sleep(0.1)
         self._note("stopped")
+
+    def _hand_over(self) -> None:
+        """Become the active release's agent. A deploy leaves this to us when it must not end a job."""
+        self._note("handing over to the active release")
+        command = self.layout.agent_command(self.service)
+        os.execv(command[0], command)
 
     def _stop(self, *_: object) -> None:
         self.stopping = True

@@ -6,11 +6,11 @@ import os
 import time
 from typing import Any, Mapping
 
-from ..files import remove, write_json
+from ..files import read_json, remove, write_json
 from ..findings import refuse
 from ..layout import FORMAT, read_stored
 from ..logs import tail
-from ..release import CONTROLLER, activate, active_name
+from ..release import CONTROLLER, JOIN, activate, active_name
 from ..site import Site
 from .managers import USER, choose_kind, enable_linger, lingers, manager_of
 
@@ -32,6 +32,11 @@ def _is_healthy(status: Mapping[str, Any] | None, release: str) -> bool:
     return status is not None and status.get("release") == release and bool(status.get("child"))
 
 
+def _is_training(site: Site, running: Mapping[str, Mapping[str, Any]]) -> bool:
+    news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
+    return news.get("phase") == "dialing" and news["pid"] == running.get(JOIN, {}).get("child")
+
+
 def ensure_services(site: Site, release: str, kind: str | None = None, *, check: bool) -> list[str]:
     """Activate the release and run its services. Returns what had to change, in words."""
     account, layout = site.account, site.layout
@@ -44,6 +49,10 @@ def ensure_services(site: Site, release: str, kind: str | None = None, *, check:
         raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
     wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
     known, running = installed(site), site.running()
+    if JOIN in wanted and JOIN in known and _is_training(site, running):
+        kind = known[JOIN]
+        manager = manager_of(site, kind)
+        running[JOIN]["release"] = release  # it takes the release up by itself, when its run has ended
     retired = [service for service, old in known.items() if service not in wanted or old != kind]
     unset = [service for service in wanted if known.get(service) != kind or not manager.is_installed(service)]
     starts = [
@@ -83,7 +92,7 @@ def _await_agent(site: Site, service: str, release: str) -> None:
         if time.monotonic() > deadline:
             log = site.do(lambda: tail(site.layout, service, 15))
             cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."
-            fix = f"Run it by hand as {site.account.name} to see why: {' '.join(site.command(service))}"
+            fix = f"Run it by hand as {site.account.name} to see why: {' '.join(site.layout.agent_command(service))}"
             raise refuse("agent-not-started", cause, fix, log=log)
         time.sleep(0.05)
 

@@ -44,9 +44,13 @@ class Units:
     def text(self, service: str) -> str:
         description = f"flodl-deploy {service} of cluster {self.site.cluster}"
         if self.kind == SYSTEM:
-            return unit.render(description, self.site.command(service), user=self.site.account.name)
+            return unit.render(
+                description, self.site.layout.agent_command(service), user=self.site.account.name
+            )
         conditions = unit.this_host_only(self.folder)
-        return unit.render(description, self.site.command(service), user=None, conditions=conditions)
+        return unit.render(
+            description, self.site.layout.agent_command(service), user=None, conditions=conditions
+        )
 
     def is_installed(self, service: str) -> bool:
         file = self.file(service)
@@ -103,7 +107,7 @@ class Detached:
         account = self.site.account
         env = {"HOME": str(account.home), "USER": account.name, "PATH": SERVICE_PATH}
         null = subprocess.DEVNULL
-        command = self.site.command(service)
+        command = self.site.layout.agent_command(service)
         isolated(
             lambda: subprocess.Popen(command, stdin=null, stdout=null, stderr=null, env=env, cwd="/").pid,
             account=account,

@@ -1,7 +1,7 @@
 """The cluster file: reading, merging, checking, and the dataclasses that result."""
 
-from .discovery import find_cluster_file, looks_like_cluster_file
-from .inventory import HOST_VARIABLES, with_inventory
+from .discovery import find_cluster_file, find_join_file, looks_like_cluster_file
+from .inventory import HOST_VARIABLES, with_flags, with_inventory
 from .loader import load_cluster
 from .model import (
     Admission,
@@ -39,9 +39,11 @@ __all__ = [
     "check_token",
     "declared_token",
     "find_cluster_file",
+    "find_join_file",
     "load_cluster",
     "looks_like_cluster_file",
     "token_findings",
     "unsupported",
+    "with_flags",
     "with_inventory",
 ]

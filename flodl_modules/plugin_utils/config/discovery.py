@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from .layers import read_bytes, read_tree
+from .layers import is_subcommand, read_bytes, read_tree
 from .syntax import decode
 from .tree import MAX_BYTES, Item, Report, Unreadable
 
@@ -29,6 +29,16 @@ def find_cluster_file(start: Path) -> Path | None:
             for name in NAMES:
                 if os.path.isfile(place / name):
                     return place / name
+    return None
+
+
+def find_join_file(start: Path) -> Path | None:
+    """As floDl's `join` does, the nearest fdl.yml that is no sub-command's; a cluster file beside it wins."""
+    start = Path(os.path.abspath(start))
+    for folder in (start, *start.parents):
+        for name in (*NAMES[:-1], "fdl.yaml", "fdl.yml", "fdl.json"):
+            if os.path.isfile(folder / name) and not is_subcommand(folder / name):
+                return folder / name
     return None
 
 

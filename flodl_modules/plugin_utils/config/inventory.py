@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...module_utils.findings import WARNING
+from ...module_utils.findings import WARNING, Refusal
 from .document import Document
 from .flodl import build_join, patch_recipe
 from .model import Cluster, Host, Node, Ssh
@@ -38,10 +38,10 @@ def with_inventory(cluster: Cluster, variables: Mapping[str, Mapping[str, Any]])
     hosts = cluster.hosts
     if not hosts and not cluster.pipeline:
         hosts = tuple(_adopted(cluster, str(name), report) for name in variables)
-    rules = {name: entry for name, entry, _ in walk(cluster_schema())}
-    schema = {"type": "object", "properties": {name: rules[key] for name, key in _KEYS.items()}}
+    schema = _schema()
     docs = {
-        host.name: _read(cluster, host.name, variables.get(host.name, {}), schema, report) for host in hosts
+        host.name: _read(_place(cluster, host.name), variables.get(host.name, {}), schema, report)
+        for host in hosts
     }
     hosts = tuple(_host(cluster, host, docs[host.name]) for host in hosts)
     until = _until(cluster, docs)
@@ -55,6 +55,24 @@ def with_inventory(cluster: Cluster, variables: Mapping[str, Mapping[str, Any]])
         pipeline = replace(pipeline, nodes=tuple(_node(node, docs[node.host]) for node in pipeline.nodes))
     notices = tuple(dict.fromkeys(cluster.notices + report.findings()))
     return replace(cluster, hosts=hosts, pipeline=pipeline, until=until, places=places, notices=notices)
+
+
+def with_flags(cluster: Cluster, host: Host, flags: Mapping[str, Any]) -> Host:
+    """The host with `fdl-deploy join`'s flags, given as keys of the recipe, laid over its own."""
+    report = Report()
+    doc = _read(Place(cluster.path, label="The command line"), {"flodl_join": flags}, _schema(), report)
+    host = _host(replace(cluster, workload="flodl"), host, doc)
+    try:
+        report.raise_errors()
+    except Refusal as refusal:
+        findings = [replace(one, cause=one.cause.replace("flodl_join", "join")) for one in refusal.findings]
+        raise Refusal(findings, permanent=True) from None
+    return host
+
+
+def _schema() -> Schema:
+    rules = {name: entry for name, entry, _ in walk(cluster_schema())}
+    return {"type": "object", "properties": {name: rules[key] for name, key in _KEYS.items()}}
 
 
 def _place(cluster: Cluster, host: str) -> Place:
@@ -72,8 +90,8 @@ def _adopted(cluster: Cluster, name: str, report: Report) -> Host:
     return replace(cluster.host_defaults, name=name, address=name, ssh=ssh, ssh_implied=not local)
 
 
-def _read(cluster: Cluster, host: str, given: Mapping[str, Any], schema: Schema, report: Report) -> Document:
-    place, entries = _place(cluster, host), {}
+def _read(place: Place, given: Mapping[str, Any], schema: Schema, report: Report) -> Document:
+    entries = {}
     for name in (name for name in HOST_VARIABLES if given.get(name) is not None):
         try:
             value = given[name]

@@ -75,7 +75,7 @@ class Layers:
 
     def gather(self, path: Path, env: str | None) -> Item:
         overlay = _OVERLAY.fullmatch(path.name)
-        if overlay and (base := self.sibling(path, "fdl")) and not _is_subcommand(base):
+        if overlay and (base := self.sibling(path, "fdl")) and not is_subcommand(base):
             self.add(base)
         if overlay and overlay[1] == "deploy" and (cluster := self.sibling(path, "fdl.cluster")):
             self.add(cluster)
@@ -150,7 +150,7 @@ class Layers:
         return result
 
 
-def _is_subcommand(file: Path) -> bool:
+def is_subcommand(file: Path) -> bool:
     try:
         tree = read_tree(file, Report())
     except Unreadable:

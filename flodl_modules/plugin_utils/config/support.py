@@ -30,12 +30,18 @@ def _place(cluster: Cluster, key: str) -> str:
 
 
 def _gaps(cluster: Cluster) -> Iterator[_Gap]:
-    if cluster.workload in ("flodl", "torch"):
+    if cluster.workload == "torch":
         yield "deploy.workload", cluster.workload, "`fdl-deploy validate` and `fdl-deploy probe` work on it."
-    elif not any(host.worker and host.worker.arch for host in cluster.hosts):
+    elif cluster.workload != "flodl" and not any(host.worker and host.worker.arch for host in cluster.hosts):
         for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
             if getattr(cluster.supply, key):
                 yield f"deploy.{key}", "", "Remove it: no host of this file gets libtorch."
+    if cluster.workload == "flodl" and cluster.join and cluster.join.given.get("persist") is False:
+        yield (
+            "join.persist",
+            "false",
+            "Remove it: a service always dials again. `fdl-deploy join` tries once.",
+        )
     if cluster.pipeline:
         for key in cluster.places:
             if key.startswith(_WINDOW) and key != _WINDOW + "token":

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...module_utils.files import digest
-from ...module_utils.findings import ERROR, Finding, Refusal, refuse
+from ...module_utils.findings import Finding, Refusal, refuse
 from ..config import Cluster
 from ..models.source import Source
 from ..progress import Say
@@ -15,7 +15,7 @@ from ..supply.target import Target
 from .machines import Machine
 from .manifest import Blueprint, service_of
 from .placement import Placement, Stage
-from .work import Work
+from .work import Work, schedule
 
 Facts = Mapping[str, Mapping[str, Any]]
 
@@ -58,8 +58,6 @@ class Planner:
         self._check(blueprint, works)
         units = {unit for work in works.values() for names in work.missing_units().values() for unit in names}
         budgets = placement.budgets(machines)
-        hosts = {name: work.to_json() for name, work in works.items()}
-        idle = [name for name in self.playing if name not in works and self.surveys[name]["installed"]]
         return {
             "model": {"name": model.name, "commit": model.commit, "layers": model.architecture.layers},
             "policy": self.cluster.pipeline.policy,
@@ -69,17 +67,17 @@ class Planner:
             "stages": [{**stage.to_json(), "budget": budgets.get(stage.node.addr)} for stage in stages],
             "units": sorted(units),
             "slots": source.slots_for(units, reserved=self._control_bytes(works)),
-            "hosts": hosts,
+            **schedule(works, {name: self.surveys[name] for name in self.playing}),
             # The host that asks the controller on behalf of all.
             "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
-            "switching": [name for name, work in hosts.items() if work["prepare"] or work["activate"]] + idle,
         }
 
     def _manifests(self) -> list[Mapping[str, Any]]:
         """What the hosts run now, the controller's word first."""
         assert self.cluster.controller
         names = sorted(self.surveys, key=self.cluster.controller.host.__ne__)
-        return [self.surveys[name]["manifest"] for name in names if self.surveys[name]["manifest"]]
+        manifests = (self.surveys[name]["manifest"] for name in names)
+        return [manifest for manifest in manifests if manifest and "model" in manifest]
 
     def _deployed_commit(self) -> str | None:
         """A running cluster keeps its commit when the branch moves on, whichever control node deploys."""
@@ -128,9 +126,6 @@ class Planner:
             if work.builds:
                 Target.of_host(name, self.reports[name]["system"])
             findings += work.obstacles()
-            for finding in map(Finding.from_json, work.survey["findings"]):
-                if finding.severity == ERROR:
-                    findings.append(Finding(finding.code, f"On {name}: {finding.cause}", finding.fix))
         for name, survey in self.surveys.items():
             if name not in self.playing and survey["agents"] and survey["manifest"]:
                 findings += _left_behind(name, survey["manifest"], blueprint.shared)
@@ -141,7 +136,7 @@ class Planner:
 
     def _control_bytes(self, works: Mapping[str, Work]) -> int:
         """What this run writes on the control node besides the model: wheels, and any local host's files."""
-        wheels = {work.needs: work.needs.size.wheel_bytes for work in works.values() if work.builds}
+        wheels = {w.needs: w.needs.size.wheel_bytes for w in works.values() if w.needs and w.builds}
         local = [host.name for host in self.cluster.hosts if host.ssh is None and host.name in works]
         return int(sum(wheels.values()) + sum(size for name in local for _, _, size in works[name].writes()))
 
@@ -153,6 +148,6 @@ def _left_behind(host: str, deployed: Mapping[str, Any], shared: Mapping[str, An
         return [
             Finding("wrong-token", cause, "Use the cluster's token, or change it everywhere: drop --limit.")
         ]
-    differing = [key for key in ("app", "controller", "model", "layers") if deployed[key] != shared[key]]
+    differing = [key for key in ("app", "controller", "model", "layers") if deployed.get(key) != shared[key]]
     cause = f"{host} is outside --limit, and this run changes what it must agree on: {', '.join(differing)}."
     return [Finding("limit-splits-cluster", cause, "Run without --limit.")] if differing else []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from ...module_utils.findings import Finding, gb
+from ...module_utils.findings import ERROR, Finding, gb
 from ...module_utils.release import release_name
 from ..models.model import Model
 from ..supply.requirements import Needs
@@ -22,8 +22,8 @@ class Work:
     host: str
     manifest: Mapping[str, Any]
     survey: Mapping[str, Any]
-    needs: Needs
-    model: Model
+    needs: Needs | None = None  # a training host has neither environment nor model
+    model: Model | None = None
 
     @property
     def release(self) -> str:
@@ -31,7 +31,7 @@ class Work:
 
     @property
     def builds(self) -> bool:
-        return self.needs.name not in self.survey["environments"]
+        return self.needs is not None and self.needs.name not in self.survey["environments"]
 
     def found(self, service: str) -> Mapping[str, Any]:
         found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
@@ -45,7 +45,7 @@ class Work:
                 missing := [
                     u
                     for u in node["units"]
-                    if u not in self.found(service)["held"].get(self.model.signature, ())
+                    if u not in self.found(service)["held"].get(self.manifest["model"]["signature"], ())
                 ]
             )
         }
@@ -61,11 +61,13 @@ class Work:
 
     def writes(self) -> Iterator[tuple[Mapping[str, Any], PurePosixPath, float]]:
         """Each place that will be written: its survey, the folder that the user named, the bytes."""
-        home, size = self.survey["home"], self.needs.size
+        home = self.survey["home"]
         if self.builds or self.release not in self.survey["releases"]:
-            environment = size.wheel_bytes + size.installed_bytes if self.builds else 0
+            size = self.needs.size if self.needs and self.builds else None
+            environment = size.wheel_bytes + size.installed_bytes if size else 0
             yield home, PurePosixPath(self.survey["flodl_home"]), environment + RELEASE_BYTES
         for service, units in self.missing_units().items():
+            assert self.model
             found = self.found(service)
             yield found, PurePosixPath(found["ckpt_dir"]), sum(map(self.model.unit_size, units))
 
@@ -80,6 +82,9 @@ class Work:
         return list(dict.fromkeys(folders))
 
     def obstacles(self) -> Iterator[Finding]:
+        for finding in map(Finding.from_json, self.survey["findings"]):
+            if finding.severity == ERROR:
+                yield Finding(finding.code, f"On {self.host}: {finding.cause}", finding.fix)
         user = self.survey["user"]
         need: Counter[int] = Counter()
         for place, _, size in self.writes():
@@ -109,7 +114,7 @@ class Work:
         )
         steps = [
             *(f"create {folder}" for folder in self.closed_folders()),
-            *([f"build the environment {self.needs.name}"] if self.builds else []),
+            *([f"build the environment {self.needs.name}"] if self.needs and self.builds else []),
             *(f"send {len(names)} weight files to {service}" for service, names in units.items()),
             *(f"check the checkpoint of {service}" for service in self.unchecked()),
             *([f"write release {self.release}"] if stages else []),
@@ -118,10 +123,18 @@ class Work:
             "manifest": self.manifest,
             "release": self.release,
             "folders": self.closed_folders(),
-            "environment": {"build": self.needs.build} if self.builds else None,
+            "environment": {"build": self.needs.build} if self.needs and self.builds else None,
             "units": units,
             "unchecked": self.unchecked(),
             "stage": stages,
             "prepare": steps,
             "activate": pending,
         }
+
+
+def schedule(works: Mapping[str, Work], surveys: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Each host's work, and the hosts whose services must change. `surveys` are those of the play's hosts."""
+    hosts = {name: work.to_json() for name, work in works.items()}
+    changing = [name for name, work in hosts.items() if work["prepare"] or work["activate"]]
+    idle = [name for name, survey in surveys.items() if name not in works and survey["installed"]]
+    return {"hosts": hosts, "switching": changing + idle}

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from ...module_utils.findings import refuse
-from ...module_utils.release import APP
+from ...module_utils.layout import APP
 from ..parcel import Parcel
 
 MAIN = "from flodl_modules.module_utils.agent.main import main\n\nmain()\n"

@@ -66,14 +66,19 @@ class Gatherer:
         except Unavailable:
             if self.only_from or not build:
                 raise
-            self._pip(folder, ["--no-deps", "--retries=2", f"--index-url={PYTORCH_INDEX}{build}", torch])
+            self._pip(folder, ["--no-deps", f"--index-url={PYTORCH_INDEX}{build}", torch])
             return [] if build == "cpu" else [f"--extra-index-url={PYTORCH_INDEX}{build}"]
         return []
 
     def _pip(self, folder: Path, arguments: Sequence[str]) -> None:
         env = {**os.environ, "TMPDIR": str(folder)}
         command = [sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-input"]
-        command += ["--progress-bar=raw", f"--timeout={min(self.stall / 4, 30):g}", f"--dest={folder}"]
+        command += [
+            "--progress-bar=raw",
+            "--retries=2",
+            f"--timeout={min(self.stall / 4, 30):g}",
+            f"--dest={folder}",
+        ]
         if self.only_from:
             env["PIP_CONFIG_FILE"] = os.devnull
             command += ["--isolated", "--no-index", f"--find-links={self.only_from}"]

@@ -1,6 +1,7 @@
 ---
-- name: Wait for the cluster
+- name: Wait for the pipeline
   when:
+    - flodl_plan.workload == 'pipeline'
     - flodl_plan.until == 'joined'
     - inventory_hostname in flodl_plan.hosts
     - not ansible_check_mode
@@ -18,9 +19,20 @@
         - inventory_hostname == flodl_plan.witness
         - flodl_joined.absent | intersect(flodl_file.outside) | length == 0
 
-    - name: Remove what the release no longer needs
-      flodl.cluster.tidy:
-      when: flodl_survey.untidy or (flodl_survey.active is not none and inventory_hostname in flodl_plan.switching)
+- name: Wait for floDl's launcher
+  flodl.cluster.admission:
+  register: flodl_admitted
+  when:
+    - flodl_plan.workload == 'flodl'
+    - flodl_plan.until != 'ready'
+    - inventory_hostname in flodl_plan.hosts
+    - not ansible_check_mode
+
+- name: Remove what the release no longer needs
+  flodl.cluster.tidy:
+  when:
+    - flodl_joined is not skipped or flodl_admitted is not skipped
+    - flodl_survey.untidy or (flodl_survey.active is not none and inventory_hostname in flodl_plan.switching)
 
 - name: Give the verdict
   flodl.cluster.verdict:

@@ -1,0 +1,125 @@
+"""Waits until floDl's launcher lists this host or, where there is no launcher to ask, until the agent dials."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..files import read_json
+from ..findings import Refusal, refuse
+from ..joining import Patience, logs_of
+from ..layout import Layout
+from ..release import JOIN, active_name
+from ..source import last_build
+from .recipe import Place, Recipe
+from .signature import TIME_LIMIT
+from .tunnel import launcher_state, way_to_launcher
+
+OPEN = ("waiting", "staging")
+STEADY = 2.0  # seconds for which the binary must live, so that one which cannot even load is not green
+
+
+def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str, Any]:
+    """`until` is joined or dialing. With None it is joined while the launcher's window is open."""
+    manifest = layout.manifest()
+    if manifest is None or JOIN not in manifest["services"]:
+        raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
+    recipe = Recipe(**manifest["services"][JOIN]["settings"]["recipe"])
+    first = _Agent.of(layout)
+    layout.service_file(JOIN, "wake").touch()
+    with way_to_launcher(recipe, Place.of(layout)) as address:
+        patience = Patience(stall + TIME_LIMIT * recipe.sig_probe * (first.phase != "dialing"))
+        while True:
+            state, agent = launcher_state(address), _Agent.of(layout)
+            listed = state is not None and any(
+                member.get("host") == recipe.host for member in state["members"]
+            )
+            is_open = state is not None and state["phase"] in OPEN
+            if listed and agent.phase == "dialing":
+                later = "It keeps its present run; the new build and settings apply from its next one."
+                return {"state": "joined", "notes": [] if agent.is_current else [later]}
+            ended = agent.raise_faults(first)
+            if until == "dialing" or (until is None and not is_open):
+                if agent.is_current and (ended or (agent.phase == "dialing" and agent.age >= STEADY)):
+                    why = (
+                        "No launcher answers" if state is None else f"The launcher's run is {state['phase']}"
+                    )
+                    return {
+                        "state": "dialing",
+                        "notes": [] if is_open else [f"{why}; it joins the next one."],
+                    }
+            elif ended and is_open and agent.is_current and agent.attempt != first.attempt:
+                cause = f"The launcher's window is open, and it did not admit {recipe.host}."
+                fix = "See the log here and the launcher's: check the token, the model and the host's name."
+                raise refuse("not-admitted", cause, fix, log=logs_of(layout, [JOIN]))
+            if ended and (not until or is_open):
+                layout.service_file(JOIN, "wake").touch()
+            if not patience.lasts():
+                raise _overdue(recipe, agent, state, patience.limit)
+
+
+def _overdue(recipe: Recipe, agent: _Agent, state: Mapping[str, Any] | None, limit: float) -> Refusal:
+    place = f"{recipe.controller_host}:{recipe.controller_port}"
+    cause = f"The launcher at {place} has not listed {recipe.host} in {limit:.0f} s."
+    fix = "Start a run with an open window, or set deploy.until: dialing."
+    if not agent.is_current:
+        cause += " The binary of an earlier deploy still runs."
+        fix = "Deploy again when it has ended, or end it with `fdl-deploy down`."
+    elif state and state["phase"] in OPEN:
+        fix = "See the log, and the launcher's."
+    return refuse("not-joined", cause, fix, log=logs_of(agent.layout, [JOIN]))
+
+
+@dataclass(frozen=True)
+class _Agent:
+    layout: Layout
+    status: Mapping[str, Any]  # the supervisor's
+    news: Mapping[str, Any]  # the service's
+
+    @classmethod
+    def of(cls, layout: Layout) -> _Agent:
+        status = layout.running().get(JOIN, {})
+        news = read_json(layout.service_file(JOIN, "progress")) or {}
+        return cls(layout, status, news if news.get("pid", 0) == status.get("child") else {})
+
+    @property
+    def phase(self) -> str | None:
+        return self.news.get("phase")
+
+    @property
+    def attempt(self) -> tuple[Any, Any]:
+        return self.news.get("pid"), self.news.get("attempt")
+
+    @property
+    def age(self) -> float:
+        return float(time.time() - self.news["since"])
+
+    @property
+    def is_current(self) -> bool:
+        if self.status.get("release") != active_name(self.layout):
+            return False
+        folder = self.layout.root / "source"
+        built = folder in Path(self.news.get("binary", "/")).parents
+        build = last_build(folder) if built else None
+        return build is None or str(build.binary) == self.news["binary"]
+
+    def raise_faults(self, first: _Agent) -> bool:
+        """Whether an attempt has run its binary to a plain end since the wait began."""
+        log = [JOIN]
+        if self.status.get("fault") and self.status["failures"] > first.status.get("failures", 0):
+            fault = Refusal.from_json(self.status["fault"])
+            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(self.layout, log))
+        if (
+            self.phase != "resting"
+            or self.news == first.news
+            or self.status["release"] != active_name(self.layout)
+        ):
+            return False
+        if self.news["fault"]:
+            raise Refusal(Refusal.from_json(self.news["fault"]).findings, log=logs_of(self.layout, log))
+        if self.news["status"] not in (0, 1):  # floDl's own agent ends with no other
+            cause = f"The binary ended with status {self.news['status']}."
+            raise refuse("binary-failed", cause, "See its log.", log=logs_of(self.layout, log))
+        return True

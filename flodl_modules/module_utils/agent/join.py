@@ -1,0 +1,109 @@
+"""Joins floDl's launcher, once or again and again. Run as a module, it is a release's `join` service."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any, Callable, NoReturn
+
+from ..files import read_json, remove, write_json
+from ..findings import Refusal
+from ..isolate import as_refusal
+from ..layout import FORMAT, Layout
+from ..release import JOIN, TOKEN, active_name
+from .attempt import Attempt
+from .recipe import Place, Recipe
+
+BACKOFF = (5, 10, 20, 40, 60)
+SETTLED = 120.0  # an attempt this long starts the backoff afresh
+
+
+def say(text: str) -> None:
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", file=sys.stderr, flush=True)
+
+
+def pause_after(streak: int) -> float:
+    """Jittered, so that a fleet which lost its launcher does not dial in step."""
+    return BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.0)
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    sys.exit(128 + number)
+
+
+def join(
+    attempt: Attempt,
+    *,
+    report: Callable[..., None] = lambda **news: None,
+    rest: Callable[[float], None] = time.sleep,
+) -> int:
+    """The exit code: the binary's, or 1 for a fault that may pass. One that will not is raised."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    streak = 0
+    while True:
+        started, fault = time.monotonic(), None
+        report(phase="preparing")
+        try:
+            status = attempt.run(lambda binary: report(phase="dialing", binary=binary))
+        except (Refusal, OSError) as error:
+            fault = as_refusal(error)
+            if fault.permanent or not attempt.recipe.persist:
+                raise fault from None
+            status = 1
+            say(f"error: {fault}")
+        if not attempt.recipe.persist:
+            return status if status >= 0 else 1
+        streak = 0 if time.monotonic() - started > SETTLED else streak
+        pause = pause_after(streak)
+        streak += 1
+        say(f"the attempt ended with status {status}; dialing again in {pause:.0f} s")
+        report(phase="resting", status=status, fault=fault and fault.to_json())
+        rest(pause)
+
+
+def _serve(settings_file: Path) -> None:
+    release = settings_file.parent
+    layout, attempts = Layout(release.parent.parent), 0
+    token = (release / TOKEN).read_text() if (release / TOKEN).exists() else None
+    wake = layout.service_file(JOIN, "wake")
+
+    def report(**news: Any) -> None:
+        nonlocal attempts
+        if news["phase"] == "preparing":
+            attempts += 1
+            remove(wake)
+        record = {"format": FORMAT, "pid": os.getpid(), "attempt": attempts, "since": time.time(), **news}
+        with contextlib.suppress(OSError):
+            write_json(layout.service_file(JOIN, "progress"), record)
+
+    def rest(pause: float) -> None:
+        """A deploy cuts the pause short. A newer release takes over here, between two runs."""
+        resume = time.monotonic() + pause
+        while active_name(layout) == release.name:
+            if time.monotonic() >= resume or wake.exists():
+                return
+            time.sleep(0.1)
+        sys.exit(0)
+
+    os.chdir(Path.home())
+    attempt = Attempt(
+        Recipe(**read_json(settings_file)["recipe"]), Place.of(layout), token, say, deployed=True
+    )
+    try:
+        join(attempt, report=report, rest=rest)
+    except Refusal as refusal:
+        say(f"error: {refusal}")
+        write_json(layout.service_file(JOIN, "fault"), refusal.to_json())
+        sys.exit(refusal.exit_code)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,43 @@
+"""floDl's `join` block as one host's agent follows it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ..layout import Layout
+
+
+@dataclass(frozen=True)
+class Recipe:
+    host: str  # the name that it joins under
+    controller_host: str  # with `ssh`, as that host sees it
+    controller_port: int
+    ssh: Mapping[str, Any] | None = None  # target, user, port, identity_file, options
+    bin: str | None = None
+    source: Mapping[str, Any] | None = None  # the fields of source.Source
+    args: Sequence[str] = ()
+    libtorch: str | None = None  # what ensure_libtorch takes; None: the active one
+    libtorch_root: str | None = None  # holds libtorch/; None: the flodl home
+    libtorch_origin: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    devices: Sequence[int] | None = None
+    data_path: str | None = None
+    data_source: str | None = None
+    gpu_ram_share: float | None = None
+    sig_probe: bool = True
+    persist: bool = False
+    stall_timeout: float = 120.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an agent keeps things."""
+
+    home: Path  # the flodl home
+    work: Path  # holds source/ and state/
+    keys: Path | None = None  # what the access role made; None: the user's own ssh set-up applies
+
+    @classmethod
+    def of(cls, layout: Layout) -> Place:
+        return cls(layout.flodl_home, layout.root, layout.root / "ssh")

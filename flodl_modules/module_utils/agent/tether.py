@@ -1,0 +1,114 @@
+"""Runs a program whose whole process tree ends with it, or with us, however we end."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import IO, Any, Mapping, NoReturn, Sequence
+
+GRACE = 5.0
+PR_SET_CHILD_SUBREAPER = 36
+NOT_STARTED = 127
+
+
+class Tether:
+    """A keeper process stands between us and the program. It adopts the program's orphans, and ends
+    them all when the program ends or when our end of its pipe closes, as it does if we are killed."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        stdout: IO[bytes] | None = None,
+        stderr: IO[bytes] | None = None,
+    ) -> None:
+        leash, self._leash = os.pipe()
+        self._news, news = os.pipe()
+        self._status: int | None = None
+        self._keeper = os.fork()
+        if self._keeper == 0:
+            _keep(leash, news, command, env, cwd, {1: stdout, 2: stderr})
+        os.close(leash)
+        os.close(news)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """The program's status, negative for a signal, once its tree is gone. None while it runs."""
+        if self._status is None and select.select([self._news], [], [], timeout)[0]:
+            self._status = int(os.read(self._news, 16) or -signal.SIGKILL)
+            os.waitpid(self._keeper, 0)
+        return self._status
+
+    def __enter__(self) -> Tether:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._leash)
+        self.wait(3 * GRACE)
+        os.close(self._news)
+
+
+def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, outputs: Any) -> NoReturn:
+    try:
+        os.setsid()  # Ctrl-C reaches the agent alone, which then lets go
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        for number, file in outputs.items():
+            if file:
+                os.dup2(file.fileno(), number)
+        for number in set(range(3, 256)) - {leash, news}:  # among them the leashes of other tethers
+            with contextlib.suppress(OSError):
+                os.close(number)
+        with contextlib.suppress(AttributeError):  # Linux only
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        try:
+            program = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=env, cwd=cwd, start_new_session=True
+            )
+        except OSError as error:
+            os.write(2, f"{command[0]}: {error.strerror}\n".encode())
+            status = NOT_STARTED
+        else:
+            while program.poll() is None and not select.select([leash], [], [], 0.05)[0]:
+                pass
+            _end_tree(program)
+            status = program.returncode if program.returncode is not None else -signal.SIGKILL
+        os.write(news, str(status).encode())
+    finally:
+        os._exit(0)
+
+
+def _end_tree(program: subprocess.Popen[bytes]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        deadline, told = time.monotonic() + GRACE, set()
+        with contextlib.suppress(OSError):
+            os.killpg(program.pid, number)
+        while time.monotonic() < deadline:
+            alive = _descendants()
+            if program.poll() is not None and not alive:
+                return
+            for pid in alive - told:
+                with contextlib.suppress(OSError):
+                    if os.getpgid(pid) != program.pid:
+                        os.kill(pid, number)
+            told |= alive
+            time.sleep(0.02)
+
+
+def _descendants() -> set[int]:
+    parents = {}
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = file.read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                parents[int(file.parent.name)] = int(parent)
+    found = {os.getpid()}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found - {os.getpid()}

@@ -1,0 +1,65 @@
+"""Wait for floDl's launcher to admit a host."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: admission
+short_description: Wait for floDl's launcher to admit a host
+description:
+  - Asks the launcher from the host, through a tunnel where the recipe has one.
+  - Fails when the agent cannot prepare, when its binary crashes, or when an open window turns it away.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  until:
+    description: The state to wait for. By default C(joined) while the launcher's window is open, else C(dialing).
+    type: str
+    choices: [dialing, joined]
+  stall:
+    description: Seconds after which the module gives up.
+    type: float
+    default: 120
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Wait to be admitted
+  flodl.cluster.admission:
+    until: joined
+"""
+
+RETURN = r"""
+state:
+  description: C(joined) or C(dialing).
+  type: str
+  returned: success
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.agent.admission import await_launcher
+from ..module_utils.entry import finish
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "until": {"type": "str", "choices": ["dialing", "joined"]},
+    "stall": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site, given = Site.of(module), module.params
+    if module.check_mode:
+        return {"changed": False}
+    return {"changed": False, **site.do(lambda: await_launcher(site.layout, given["stall"], given["until"]))}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The faults that a deploy is about to mend, and that therefore must not stop it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..config import Host
+from ..supply.libtorch import wanted_by
+
+PACKAGES = ("program-missing", "headers-missing")
+
+
+def without_mendable(report: Mapping[str, Any], host: Host) -> dict[str, Any]:
+    """Each role refuses what it cannot mend after all, and a second probe then judges the result."""
+    checks = ["libtorch", "nccl"] if wanted_by(host) else []
+    if host.join and host.join.data_source and not host.worker:
+        checks += ["data", "consistency"]
+    excused = {position for check in checks for position in report["checks"].get(check, ())}
+    findings = [
+        finding
+        for position, finding in enumerate(report["findings"])
+        if position not in excused and finding["code"] not in PACKAGES
+    ]
+    return {**report, "findings": findings}

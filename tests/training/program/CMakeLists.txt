@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.18)
+project(train CXX)
+set(CMAKE_CXX_STANDARD 20)
+file(STRINGS value VALUE)
+add_executable(train train.cpp)
+target_compile_definitions(train PRIVATE VALUE=${VALUE})
+target_include_directories(train PRIVATE $ENV{LIBTORCH_PATH}/include)
+target_link_libraries(train PRIVATE $ENV{LIBTORCH_PATH}/lib/libtorch_cpu.so)

@@ -1,0 +1,194 @@
+"""floDl's workload from the file to joined. The tests share one cluster.
+
+h1 builds with CMake under sudo, and h2 with cargo as a user without it. h3 has the data, the repository and the
+launcher, which listens on loopback alone. h4 is a listed worker.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.bed.process import wait_until
+from tests.deploy.project import Project, changes, processes, states
+from tests.libtorch.archive import real_archive
+
+pytestmark = pytest.mark.hosts
+HERE = Path(__file__).parent
+TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
+CMAKE = {"build": "cmake -B build && cmake --build build", "bin": "build/train"}
+
+
+def write(project, tag="v1", token=TOKEN, **deploy):
+    worker = {
+        "host": "h4",
+        "local_devices": [0],
+        "nccl_socket_ifname": "eth0",
+        "path": "/srv",
+        "arch": "precompiled/cpu",
+    }
+    content = {
+        "cluster": {
+            "controller": {"host": "h3", "path": "/srv", "join": {"token": token}},
+            "workers": [worker],
+            "env": {"FLODL_TESTING_GPU_JSON": json.dumps([{"vendor": "amd", "arch": "gfx1100"}])},
+        },
+        "join": {
+            "ssh": {"target": "h3", "user": "op"},
+            "libtorch": "cpu",
+            "source": {"from": f"git+ssh://op@h3/home/op/train#{tag}", "bin": "target/release/train"},
+            "data_source": "sshfs://op@h3/home/op/data",
+        },
+        "deploy": {
+            "ssh_config": str(project.bed.ssh_config),
+            "libtorch_mirror": "http://127.0.0.1:8080",
+            "hosts": {
+                "h1": {"user": "op", "join": {"source": CMAKE, "devices": [0]}},
+                "h2": {"ssh": {"user": "op"}, "join": {"data_path": "~/data"}},
+            },
+            **deploy,
+        },
+    }
+    project.file.write_text(yaml.safe_dump(content))
+
+
+@pytest.fixture(scope="module")
+def project(make_bed, tmp_path_factory):
+    mirror = tmp_path_factory.mktemp("mirror")
+    real_archive(mirror)
+    rust = subprocess.run(
+        ["rustc", "--print", "sysroot"], capture_output=True, text=True, check=True
+    ).stdout.strip()
+    tests = shutil.copytree(HERE, tmp_path_factory.mktemp("sources") / "tests")
+    with make_bed(4, binds={"/mnt/tests": tests, "/opt/rust": rust}) as bed:
+        bed["h2"].run("ln -s /opt/rust/bin/cargo /opt/rust/bin/rustc /usr/local/bin")
+        bed["h3"].run(
+            "set -e; mkdir data; echo sample > data/a; cp -r /mnt/tests/program train; cd train; git init -q; git add ."
+            "; git config user.name op; git config user.email op@example.org; git commit -qm one; git tag v1"
+            "; echo 4 > value; git commit -qam two; git tag v2",
+            user="op",
+        )
+        project = Project(tmp_path_factory.mktemp("training"), None, bed)
+        project.requests = mirror / "requests"
+        serve = [
+            sys.executable,
+            "-m",
+            "http.server",
+            "8080",
+            "--bind",
+            "127.0.0.1",
+            "--directory",
+            str(mirror),
+        ]
+        with project.requests.open("w") as log, subprocess.Popen(bed.command(serve), stderr=log) as server:
+            try:
+                yield project
+            finally:
+                server.kill()
+
+
+def launch(project, token=TOKEN):
+    start = f"systemd-run --unit launcher python3 /mnt/tests/launcher.py 1337 {token}"
+    project.bed["h3"].run(
+        f"systemctl stop launcher; {start}; until ss -ltn | grep -q :1337; do sleep .1; done"
+    )
+
+
+def members(project):
+    state = project.bed["h3"].run(
+        "python3 -c \"import urllib.request as u; print(u.urlopen('http://127.0.0.1:1337/state.json').read().decode())\""
+    )
+    return {member["host"]: member for member in json.loads(state.stdout)["members"]}
+
+
+def results(project):
+    return {host: member["result"] for host, member in members(project).items()}
+
+
+def test_one_deploy_installs_mounts_builds_and_joins_through_a_tunnel(project):
+    write(project)
+    launch(project)
+
+    run = project.playbook("-vvv", "--diff")
+
+    assert all(f"{line}\n" in run.stdout for line in ("h1: joined", "h2: joined", "h4: ready"))
+    assert results(project) == {"h1": "c++:9", "h2": "rust:9"}
+    hello = members(project)["h1"]
+    assert hello.pop("controller_port") != 1337
+    assert hello == {
+        "host": "h1",
+        "controller_host": "127.0.0.1",
+        "libtorch": "precompiled/cpu",
+        "local_devices": [0],
+        "data_path": "/flodl/data",
+        "model_sig_hex": "7".zfill(64),
+        "result": "c++:9",
+    }
+    assert project.requests.read_text().count("GET") == 1
+    assert TOKEN not in run.output
+
+
+def test_the_data_is_read_only_and_the_launchers_port_otherwise_closed(project):
+    host = project.bed["h1"]
+    assert host.run("cat /flodl/data/a", user="op").stdout == "sample\n"
+    assert "Read-only file system" in host.run("touch /flodl/data/b", user="op", check=False).stderr
+    assert "refused" in host.run("echo > /dev/tcp/h3/1337", check=False).stderr
+
+
+def test_a_listed_worker_gets_its_libtorch_and_no_agent(project):
+    assert project.bed["h4"].run("ls /srv/libtorch/precompiled/cpu/lib/libtorch.so")
+    assert processes(project.bed["h4"]) == []
+
+
+def test_a_second_run_changes_and_restarts_nothing(project):
+    before = [processes(host) for host in project.bed.hosts]
+    assert changes(project.playbook()) == dict.fromkeys(["h1", "h2", "h4"], 0)
+    assert [processes(host) for host in project.bed.hosts] == before
+
+
+def test_a_new_tag_rebuilds_and_leaves_the_running_job_alone(project):
+    before = members(project)
+    write(project, "v2")
+
+    verdict = project.json("up", "--limit", "h1,h2")
+
+    assert states(verdict) == {"h1": "joined", "h2": "joined"}
+    assert all("keeps its present run" in row["notes"][0] for row in verdict["hosts"])
+    assert members(project) == before
+    launch(project)
+    wait_until(lambda: results(project) == {"h1": "c++:16", "h2": "rust:16"}, "the new builds to join", 90)
+
+
+def test_a_reboot_rejoins(project):
+    before = members(project)
+    for name in ("h1", "h2"):
+        project.bed[name].kill()
+        project.bed[name].boot()
+
+    wait_until(
+        lambda: all(members(project).get(name, old) != old for name, old in before.items()), "both hosts", 120
+    )
+
+    assert project.bed["h2"].run("cat ~/data/a", user="op").stdout == "sample\n"
+
+
+def test_an_open_window_that_turns_the_host_away_is_red(project):
+    launch(project, TOKEN[::-1])
+    codes, said = project.refused("--limit", "h1")
+    assert codes == {"h1": ["not-admitted"]}
+    assert "dialing as h1" in said
+
+
+def test_without_a_launcher_the_verdict_is_dialing_and_down_ends_the_tunnel_too(project):
+    project.bed["h3"].run("systemctl stop launcher")
+
+    (row,) = project.json("up", "--limit", "h1")["hosts"]
+    project.cli("down")
+
+    assert (row["state"], row["changed"]) == ("dialing", False)
+    assert "No launcher answers" in row["notes"][0]
+    assert project.bed["h1"].run("pgrep -fa 'app[.]pyz|[E]xitOnForward'", check=False).stdout == ""
