@@ -119,7 +119,7 @@ class Mounter:
         if health.dead or not health.silent:
             return health.dead
         try:
-            try_data(self.remote, self.options, self.timeout * 1.5)
+            try_data(self.remote, self.options)
         except Refusal as refusal:  # it reconnects when the server is back, and its readers go on
             findings = [*fault(self.point, health.error, self.timeout).findings, *refusal.findings]
             raise Refusal(findings, log=refusal.log) from None
@@ -168,7 +168,7 @@ class Mounter:
         kept = is_running(f"flodl-*-{unit_suffix(self.point)}.service")
         if found.mount and not (kept and found.dead and sshfs.owner_of(found.mount) == os.geteuid()):
             sshfs.clear(self.point)
-        try_data(self.remote, self.options, self.timeout * 1.5)
+        try_data(self.remote, self.options)
         if not sshfs.mount_at(self.point):
             self.point.mkdir(parents=True, exist_ok=True)
         if kept or not self._mount_here():
