@@ -137,6 +137,8 @@ def _by_hand(
     why, fix = "this login is not root", f"Set deploy.become: true, or have an admin run: {command}"
     if manager is None:
         why, fix = "it has neither apt nor dnf", f"Install the like of Debian's {' '.join(packages)}."
+    if "cargo" in programs:
+        fix += "\nA cargo from rustup, in ~/.cargo/bin, serves too and needs no root."
     kinds = {
         "program-missing": listed(programs),
         "headers-missing": headers and f"the headers {listed(headers)}",
@@ -173,7 +175,8 @@ def _apt_install(shell: Shell, packages: Sequence[str]) -> tuple[int, list[str]]
     if any("dpkg was interrupted" in line for line in lines):
         _in_turn(shell, ["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
         status, lines = _in_turn(shell, install)
-    if status and not any(line.startswith("dpkg: error") for line in lines):
+    skipped = any("it cannot be downloaded" in line for line in lines)  # which apt counts as success
+    if skipped or (status and not any(line.startswith("dpkg: error") for line in lines)):
         refresh = _in_turn(shell, [*_APT, "update"])[1]
         status, lines = _in_turn(shell, install)
         lines = [line for line in refresh if line.startswith(("E:", "W:"))] + lines

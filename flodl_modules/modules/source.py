@@ -38,7 +38,7 @@ options:
     description: Variables for the fetch and the build, as a map. They are kept out of logs.
     type: json
   home:
-    description: The folder that holds C(libtorch/) and our state. By default C($FLODL_HOME), else C(~/.flodl).
+    description: The folder that holds libtorch and the build. By default C($FLODL_HOME), else C(~/.flodl).
     type: str
   cluster:
     description: The cluster's name. Without one, the build lies in C(source/) under O(home).

@@ -11,7 +11,7 @@ from .action import plain
 
 
 def task_options(from_file: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
-    """`env` becomes one JSON text: Ansible would blank each of a secret map's values, even "1", in results."""
+    """`env` becomes one JSON text, or Ansible would blank each of its values, even "1", in results."""
     options = {**plain(from_file), **{key: value for key, value in plain(task).items() if value is not None}}
     env = options.get("env") or {}
     if not isinstance(env, dict):

@@ -20,7 +20,7 @@ _OLD_STRING = re.compile(r"std::(basic_)?string\b|_Z\w*Ss")
 _NEW_SYMBOL = re.compile(rb"_ZNK?(?:3c10|2at|5torch)\w{0,400}cxx11")
 _NOT_FOUND = re.compile(r"\b(cargo|cmake|make|c\+\+|cc|g\+\+|gcc): (?:command )?not found")
 _CUT_SHORT = re.compile(
-    r"Killed|Terminated|Interrupt|signal:? \d|SIGKILL|Error 1(29|3\d|43)|No space left|quota exceeded"
+    r"\b(Killed|Terminated|Interrupt|signal:? \d+|Error 1(29|3\d|43)|No space left|quota exceeded)\b"
 )
 
 

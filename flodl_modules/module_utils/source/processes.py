@@ -16,9 +16,10 @@ KILL_WAIT = 10.0
 
 
 def _others() -> Iterator[Path]:
+    """This user's other processes. For root, everyone's: apt downloads as another user."""
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if int(entry.name) != os.getpid() and entry.stat().st_uid == os.geteuid():
+            if int(entry.name) != os.getpid() and os.geteuid() in (0, entry.stat().st_uid):
                 yield entry
 
 
