@@ -23,8 +23,8 @@ PlatformOption = Annotated[
     list[str] | None,
     typer.Option(
         "--platform",
-        help="linux-x86_64, linux-aarch64 or darwin-arm64. An ending such as -cu126 names the GPU build, which "
-        "no probe is there to choose. May be repeated. Default: this machine's.",
+        help="linux-x86_64, linux-aarch64 or darwin-arm64. An ending such as -cu126 names the GPU build, "
+        "which no probe is there to choose. May be repeated. Default: this machine's.",
     ),
 ]
 

@@ -13,7 +13,7 @@ from ..plugin_utils.connection import connection_variables, missing_from
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
-            return {"settings": [], "outside": []}
+            return {"settings": [], "outside": [], "workload": None}
         playing = self.variables["ansible_play_hosts_all"]
         if self.name == playing[0]:
             for notice in self.cluster.notices:
@@ -30,4 +30,4 @@ class ActionModule(ClusterAction):
             if "flodl_become" in theirs:
                 missing["ansible_become"] = host.become
             settings += [{"host": host.name, "name": name, "value": value} for name, value in missing.items()]
-        return {"settings": settings, "outside": outside}
+        return {"settings": settings, "outside": outside, "workload": self.cluster.workload}

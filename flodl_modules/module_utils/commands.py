@@ -16,6 +16,7 @@ from typing import Callable, Mapping, Sequence
 from .findings import refuse
 
 KEPT_LINES = 25
+SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # systemd's default
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def run(
     on_line: Callable[[str], None] | None = None,
     pulse: Callable[[], object] | None = None,
 ) -> Ended:
-    """Run until it ends, or has shown no progress for `stall` seconds: no output, and no change in `pulse`."""
+    """Run until it ends, or has for `stall` seconds given no output and no change in `pulse`."""
     try:
         process = subprocess.Popen(
             command,

@@ -70,7 +70,7 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
         except Refusal as refusal:
             if silence.lasts():
                 continue
-            fix = "Start the controller's host too, and let this host through to that port (firewall, deploy.port)."
+            fix = "Deploy the controller's host too, and let this host through to that port."
             findings = [Finding(finding.code, finding.cause, fix) for finding in refusal.findings]
             raise Refusal(findings, log=logs_of(layout, manifest["services"])) from None
         silence.lasts(time.monotonic())
@@ -78,7 +78,7 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
         if not absent:
             return state
         if not progress.lasts([_changed_at(layout, service) for service in absent]):
-            cause = f"The controller has not listed {', '.join(absent)}, which made no progress for {stall:.0f} s."
+            cause = f"{', '.join(absent)} has not joined, and made no progress for {stall:.0f} s."
             fix = "See its log. Raise deploy.stall_timeout if this host is merely slow."
             raise refuse("not-joined", cause, fix, log=logs_of(layout, absent))
 
@@ -131,7 +131,7 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
         if not patience.lasts([len(state["members"]), state["requests"]["steps"]]):
             absent = [stage["addr"] for stage in state["stages"] if stage["state"] != "joined"]
-            cause = f"The pipeline has not formed in {stall:.0f} s; it waits for {', '.join(absent) or 'its links'}."
+            cause = f"After {stall:.0f} s the pipeline still waits for {', '.join(absent) or 'its links'}."
             finding = Finding("not-serving", cause, "See `fdl-deploy logs HOST`.")
             findings = [Finding.from_json(state["error"]) if state["error"] else finding]
             raise Refusal(findings, log=logs_of(layout, manifest["services"]))

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from .account import Account
+from .commands import SERVICE_PATH
 from .files import size_of
 from .findings import Finding, Refusal, refuse
 from .isolate import isolated
 from .libtorch.ensure import ensure_libtorch
 from .libtorch.judge import find_gpus
 from .probe.looks import Look, Seen, listed, take
-from .probe.programs import HEADERS, PACKAGES, SERVICE_PATH, look_at_programs, missing_headers
+from .probe.programs import HEADERS, PACKAGES, look_at_programs, missing_headers
 from .probe.request import MAX_TIMEOUT, Request
 from .probe.variants import variant_named, vendor_of
 from .source.shell import Shell, shown

@@ -11,7 +11,7 @@ description:
 extends_documentation_fragment: flodl.cluster.site
 options:
   until:
-    description: The state to wait for. By default C(joined) while the launcher's window is open, else C(dialing).
+    description: By default C(joined) while the launcher's window is open, else C(dialing).
     type: str
     choices: [dialing, joined]
   stall:

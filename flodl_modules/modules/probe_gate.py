@@ -6,6 +6,11 @@ short_description: Fail a host whose probe is red
 description:
   - A part of the role C(flodl.cluster.probe). Fails with the errors in the fact C(flodl_report), as text
     in C(msg) and as data in C(refusal).
+options:
+  before_deploy:
+    description: Pass over the faults that a deploy of the cluster file mends.
+    type: bool
+    default: false
 author: The flodl-deploy maintainers
 """
 

@@ -27,7 +27,7 @@ def ssh_options(cluster: Cluster, ssh: Ssh) -> list[str]:
 
 
 def _shell_safe(config: Path) -> str:
-    """ssh puts this path, unquoted, into the shell command of a ProxyJump. A link with a plain name stands in."""
+    """ssh puts this path unquoted into a ProxyJump's shell command, so a link with a plain name stands in."""
     if shlex.quote(str(config)) == str(config):
         return str(config)
     link = Path.home() / ".ansible" / "flodl" / digest(str(config))

@@ -172,7 +172,7 @@ def test_a_sound_file_loads(load, text, remarks):
 @pytest.mark.parametrize(
     ("text", "setting"),
     [
-        (RECIPE, "deploy.workload: flodl"),
+        ("join: {bin: train, persist: false}", "join.persist: false"),
         ("deploy: {workload: torch}", "deploy.workload: torch"),
         (pipeline("precision: mxfp4"), "pipeline.nodes[0].precision: mxfp4"),
         (pipeline("device: cuda+cpu"), "pipeline.nodes[0].device: cuda+cpu"),

@@ -59,7 +59,7 @@ class Project:
             process.kill()
         done = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
         done.output = stdout + stderr
-        assert expect is None or done.returncode == expect, done.output
+        assert expect is None or done.returncode == expect, done.stdout[-4000:] + done.stderr[-4000:]
         assert "Traceback" not in done.output or expect != 0, done.output
         return done
 

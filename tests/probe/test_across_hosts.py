@@ -117,3 +117,13 @@ def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_
     assert [fault["kind"] for fault in taken["faults"]] == ["taken"]
     assert (good["faults"], len(stranger["faults"])) == ([], 1)
     assert not is_open(port["port"])
+
+
+def test_a_listener_left_on_the_controllers_port_gives_way_to_the_next_probe(machine):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        ports = [{"address": "127.0.0.1", "port": free.getsockname()[1], "use": "controller"}]
+    assert machine.probe(training=False, ports=ports, listen=30)["listener"]["port"] == ports[0]["port"]
+
+    report = machine.probe(training=False, ports=ports)
+
+    assert (report["ready"], report["ports"][0]["state"]) == (True, "free")

@@ -2,8 +2,6 @@
 
 import pytest
 
-from flodl_modules.module_utils.probe import programs
-from flodl_modules.module_utils.services.managers import SERVICE_PATH
 from flodl_modules.plugin_utils.config import load_cluster
 from flodl_modules.plugin_utils.probe.needs import Options, request_for
 
@@ -78,7 +76,6 @@ def test_a_service_gets_none_of_the_logins_library_settings_or_path(machine, mon
     assert machine.probe(programs=["only-in-my-login"])["ready"]
     report = machine.probe(programs=["only-in-my-login"], service=True)
     assert set(codes(report)) == {"libtorch-gpu-not-covered", "program-missing"}
-    assert programs.SERVICE_PATH == SERVICE_PATH
 
 
 def test_a_missing_binary_or_checkout_is_named(machine):

@@ -1,7 +1,7 @@
 """floDl's workload from the file to joined. The tests share one cluster.
 
-h1 builds with CMake under sudo, and h2 with cargo as a user without it. h3 has the data, the repository and the
-launcher, which listens on loopback alone. h4 is a listed worker.
+h1 builds with CMake under sudo, and h2 with cargo as a user without it. h3 has the data, the repository
+and the launcher, which listens on loopback alone. h4 is a listed worker.
 """
 
 import json
@@ -21,6 +21,13 @@ pytestmark = pytest.mark.hosts
 HERE = Path(__file__).parent
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
 CMAKE = {"build": "cmake -B build && cmake --build build", "bin": "build/train"}
+ORIGIN = """set -e
+mkdir data; echo sample > data/a
+cp -r /mnt/tests/program train; cd train; git init -q; git add .
+git config user.name op; git config user.email op@example.org
+git commit -qm one; git tag v1
+echo 4 > value; git commit -qam two; git tag v2
+"""
 
 
 def write(project, tag="v1", token=TOKEN, **deploy):
@@ -66,12 +73,7 @@ def project(make_bed, tmp_path_factory):
     tests = shutil.copytree(HERE, tmp_path_factory.mktemp("sources") / "tests")
     with make_bed(4, binds={"/mnt/tests": tests, "/opt/rust": rust}) as bed:
         bed["h2"].run("ln -s /opt/rust/bin/cargo /opt/rust/bin/rustc /usr/local/bin")
-        bed["h3"].run(
-            "set -e; mkdir data; echo sample > data/a; cp -r /mnt/tests/program train; cd train; git init -q; git add ."
-            "; git config user.name op; git config user.email op@example.org; git commit -qm one; git tag v1"
-            "; echo 4 > value; git commit -qam two; git tag v2",
-            user="op",
-        )
+        bed["h3"].run(ORIGIN, user="op")
         project = Project(tmp_path_factory.mktemp("training"), None, bed)
         project.requests = mirror / "requests"
         serve = [
@@ -99,9 +101,7 @@ def launch(project, token=TOKEN):
 
 
 def members(project):
-    state = project.bed["h3"].run(
-        "python3 -c \"import urllib.request as u; print(u.urlopen('http://127.0.0.1:1337/state.json').read().decode())\""
-    )
+    state = project.bed["h3"].run("curl -s http://127.0.0.1:1337/state.json")
     return {member["host"]: member for member in json.loads(state.stdout)["members"]}
 
 

@@ -20,7 +20,8 @@ import json, os, sys
 if "FLODL_INTERNAL_MODEL_SIG_PROBE" in os.environ:
     sys.exit(print("flodl-model-sig: " + "0" * 64, "flodl-model-sig: " + "AB" * 32, sep="\\n"))
 spec = json.loads(bytes.fromhex(os.environ["FLODL_INTERNAL_AGENT_JSON"]))
-print(json.dumps({{"spec": spec, "args": sys.argv[1:], "env": dict(os.environ), "stdin": sys.stdin.read()}}), flush=True)
+seen = {{"spec": spec, "args": sys.argv[1:], "env": dict(os.environ), "stdin": sys.stdin.read()}}
+print(json.dumps(seen), flush=True)
 os.execv("/bin/sh", ["sh", "-c", os.environ.get("THEN", "")])
 """
 

@@ -1,4 +1,4 @@
-"""Waits until floDl's launcher lists this host or, where there is no launcher to ask, until the agent dials."""
+"""Waits until floDl's launcher lists this host or, with no launcher to ask, until the agent dials."""
 
 from __future__ import annotations
 

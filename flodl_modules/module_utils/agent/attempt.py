@@ -155,7 +155,7 @@ class Attempt:
         return outcome.active
 
     def _build(self, libraries: Mapping[str, str], libtorch: Libtorch | None) -> Build:
-        """A deployed git ref moves only with a deploy. A tree is fetched each time, as `fdl publish` expects."""
+        """A deployed git ref moves only with a deploy. A tree is fetched each time, for `fdl publish`."""
         source, folder = Source(**(self.recipe.source or {})), self.place.work / "source"
         identity = libtorch.identity if libtorch else ""
         last = last_build(folder) if self.deployed else None

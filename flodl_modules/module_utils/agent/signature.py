@@ -24,7 +24,7 @@ def model_signature(
     say: Callable[[str], None],
     limit: float = TIME_LIMIT,
 ) -> str | None:
-    """The signature, or None with a warning. Either outcome is kept until the binary or its arguments change."""
+    """The signature, or None with a warning. Either is kept until the binary or its arguments change."""
     status = Path(command[0]).stat()
     key = digest([list(command), status.st_size, status.st_mtime_ns])
     kept = read_stored(cache)

@@ -29,7 +29,7 @@ def options_for(recipe: Recipe, place: Place, purpose: Purpose) -> list[str]:
 
 @contextlib.contextmanager
 def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
-    """The address to dial. Each tunnel takes a free port, so one that an old agent left is in no one's way."""
+    """The address to dial. Each tunnel takes a free port, so one that an old agent left is no obstacle."""
     if not recipe.ssh:
         yield recipe.controller_host, recipe.controller_port
         return
@@ -43,7 +43,7 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
     with tempfile.TemporaryFile("a+b") as said, Tether(command, stdout=said, stderr=said) as ssh:
         if fault := _fault(ssh, port, said):
             cause = f"The tunnel to {far} through {hop.login} {fault}."
-            fix = "Check that host, and that this user's key may forward to that port. A deploy sets the key up."
+            fix = "Check that host, and that this user's key may forward to that port."
             raise refuse("tunnel-failed", cause, fix, log=_text(said))
         yield LOOPBACK, port
 

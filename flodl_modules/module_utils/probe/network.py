@@ -6,8 +6,11 @@ import contextlib
 import fcntl
 import ipaddress
 import os
+import re
+import signal
 import socket
 import struct
+import time
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -106,6 +109,16 @@ def _job_address(request: Request) -> str:
         routes = (source_towards(ip) for peer in request.peers for ip in resolve(peer) if not is_loopback(ip))
         dialled = os.environ.get("SSH_CONNECTION", "").split()[2:3]
         return next(filter(None, routes), None) or next(filter(is_ours, dialled), "127.0.0.1")
+
+
+def displace_listener(port: int) -> Seen:
+    """End the listener that an interrupted probe left on a controller's port, so that the next run works."""
+    with contextlib.suppress(OSError):
+        if left := re.match(rf"{PROCESS_NAME} \(pid (\d+)", _holder(port) or ""):
+            os.kill(int(left[1]), signal.SIGTERM)
+            while _holder(port) is not None and os.path.exists(f"/proc/{left[1]}/fd/0"):
+                time.sleep(0.05)
+    return Seen()
 
 
 def port_held(port: Mapping[str, Any]) -> Finding:

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from ..account import Account
+from ..commands import SERVICE_PATH
 from ..findings import Finding
 from .looks import Seen, listed, run
 from .request import Request
@@ -17,7 +18,7 @@ PACKAGES = {
     "sshfs": ("sshfs", "fuse-sshfs"),
     "ssh": ("openssh-client", "openssh-clients"),
 }
-SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # systemd's default
+
 STAND_INS = {"curl": "wget"}
 
 CUDA_HEADERS = ("cuda_runtime.h", "crt/host_config.h", "cublas_v2.h", "cusolverDn.h", "cusparse.h")

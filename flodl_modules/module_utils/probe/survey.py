@@ -17,7 +17,7 @@ from .libtorch import look_at_its_nccl, look_at_libtorch
 from .listener import start_listener
 from .looks import Look, Seen, look_at, take
 from .machine import look_at_machine
-from .network import look_at_network, port_held
+from .network import displace_listener, look_at_network, port_held
 from .programs import HEADERS, look_at_headers, look_at_programs
 from .report import blank_report, conclude
 from .request import Request
@@ -29,6 +29,10 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     request = Request.from_json(settings)
     account = service_account(request.user, become=request.become)
     home = account.flodl_home(request.home)
+    for port in request.ports:
+        if port["use"] == "controller" and not request.address:
+            look = Look(partial(displace_listener, port["port"]), _late("An earlier probe", request))
+            take(look, request, service_account(None))
     seen = look_at(_looks(request, account, home), request, account)
     report = blank_report(request.host or os.environ.get("FLODL_HOST_NAME") or os.uname().nodename)
     findings: dict[str, list[Finding]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from typing import Any, Mapping
 
@@ -92,7 +93,7 @@ def _await_agent(site: Site, service: str, release: str) -> None:
         if time.monotonic() > deadline:
             log = site.do(lambda: tail(site.layout, service, 15))
             cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."
-            fix = f"Run it by hand as {site.account.name} to see why: {' '.join(site.layout.agent_command(service))}"
+            fix = f"Run it as {site.account.name}: {shlex.join(site.layout.agent_command(service))}"
             raise refuse("agent-not-started", cause, fix, log=log)
         time.sleep(0.05)
 

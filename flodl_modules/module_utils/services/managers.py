@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .. import commands
 from ..account import Account
+from ..commands import SERVICE_PATH
 from ..files import remove, write_atomically
 from ..findings import refuse
 from ..isolate import isolated
@@ -22,7 +23,6 @@ from . import unit
 SYSTEM, USER, PROCESS = "system", "user", "process"
 PATIENCE = 45.0
 STOP_WAIT = 20.0
-SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)

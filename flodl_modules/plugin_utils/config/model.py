@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from ...module_utils.address import join_address
 from ...module_utils.findings import Finding
+from ...module_utils.remote import parse_ip
+from .values import names_loopback
 
 Workload = Literal["flodl", "torch", "pipeline"]
 State = Literal["ready", "dialing", "joined"]
@@ -143,6 +145,13 @@ class Controller:
     host: str  # the name of its Host; floDl's launcher need not run on one
     address: str  # what nodes dial
     port: int = 1337
+
+    @property
+    def bind(self) -> str:
+        """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
+        if names_loopback(self.address):
+            return self.address if parse_ip(self.address) else "127.0.0.1"
+        return "::" if ":" in self.address else "0.0.0.0"
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...module_utils.address import is_loopback
 from ...module_utils.files import digest, sha256_file
 from ...module_utils.findings import refuse
 from ...module_utils.layout import FORMAT
@@ -93,9 +91,10 @@ class Blueprint:
         return {"name": self.model.name, "signature": digest([self.model.signature, self.model.config])}
 
     def _controller(self, host: Host) -> dict[str, Any]:
+        assert self.cluster.controller
         settings = {
             **self._common_settings(),
-            "bind": self._controller_bind(),
+            "bind": self.cluster.controller.bind,
             "port": self.shared["controller"]["port"],
             "model": {**self._identity(), "commit": self.model.commit},
             "seed": self.stages[-1].node.rng_seed,
@@ -104,16 +103,6 @@ class Blueprint:
         for stage in settings["stages"]:
             del stage["bytes"]
         return {"module": "flodl_runtime.controller", "env": dict(host.env), "settings": settings}
-
-    def _controller_bind(self) -> str:
-        """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
-        address = self.shared["controller"]["address"]
-        if address == "localhost":
-            return "127.0.0.1"
-        with contextlib.suppress(ValueError):  # a name
-            if is_loopback(address):
-                return str(address)
-        return "::" if ":" in address else "0.0.0.0"
 
     def _stage(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
         node = stage.node

@@ -94,7 +94,7 @@ class Work:
                 yield Finding("bad-folder", cause, "Choose another deploy.home or ckpt_dir.")
         for place, named, _ in self.writes():
             if (size := need.pop(place["device"], 0)) > place["free"]:
-                cause = f"{self.host} needs {gb(size)} on the disk of {named}, which has {gb(place['free'])} free."
+                cause = f"{self.host} needs {gb(size)} at {named}, which has {gb(place['free'])} free."
                 yield Finding(
                     "disk-full", cause, "Free some space, or move deploy.home or ckpt_dir to a larger disk."
                 )

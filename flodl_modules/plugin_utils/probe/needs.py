@@ -11,7 +11,6 @@ from typing import Any
 from ...module_utils.findings import ERROR
 from ...module_utils.probe.request import TIMEOUT, Request
 from ..config import Cluster, Host, Join, Worker
-from ..config.values import names_loopback
 from ..ssh import is_local
 
 OPTIONS = {
@@ -83,16 +82,9 @@ def request_for(
             request |= {"address": None, "tunnels": True}
     if cluster.controller and is_controller:
         use = "controller" if cluster.workload in ("pipeline", "torch") else "launcher"
-        bind = _controller_bind(cluster.controller.address)
+        bind = cluster.controller.bind
         request["ports"].append({"address": bind, "port": cluster.controller.port, "use": use})
     return request | options.for_host()
-
-
-def _controller_bind(address: str) -> str:
-    """A controller listens on every address, unless the file puts it on loopback."""
-    if names_loopback(address):
-        return address
-    return "::" if ":" in address else "0.0.0.0"
 
 
 def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
@@ -113,6 +105,7 @@ def _of_worker(worker: Worker) -> dict[str, Any]:
         "devices": worker.local_devices,
         "gpu_ram_share": worker.gpu_ram_share,
         "libtorch_path": posixpath.join(worker.path, "libtorch", *filter(None, [worker.arch])),
+        "libtorch_wanted": "cpu" if worker.arch == "precompiled/cpu" else None,  # a choice, so only a warning
         "project_path": worker.path,
         "data_path": worker.data_path,
         "docker": worker.docker,

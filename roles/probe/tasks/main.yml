@@ -11,7 +11,9 @@
       strict: "{{ flodl_probe_strict }}"
       timeout: "{{ flodl_probe_timeout }}"
       bandwidth: "{{ flodl_probe_bandwidth }}"
-      show_warnings: "{{ flodl_probe_show_warnings }}"
+      # A training host is probed again once it is prepared, and only those warnings count.
+      show_warnings: >-
+        {{ flodl_probe_show_warnings | bool and not (flodl_probe_before_deploy | bool and flodl_file.workload == 'flodl') }}
   register: flodl_probe_survey
 
 - name: Call the other hosts
