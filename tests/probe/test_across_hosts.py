@@ -122,7 +122,7 @@ def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_
 def test_a_listener_left_on_the_controllers_port_gives_way_to_the_next_probe(machine):
     with socket.create_server(("127.0.0.1", 0)) as free:
         ports = [{"address": "127.0.0.1", "port": free.getsockname()[1], "use": "controller"}]
-    assert machine.probe(training=False, ports=ports, listen=30)["listener"]["port"] == ports[0]["port"]
+    assert survey({"training": False, "ports": ports, "listen": 30})["listener"]["port"] == ports[0]["port"]
 
     report = machine.probe(training=False, ports=ports)
 

@@ -128,7 +128,9 @@ def test_one_deploy_installs_mounts_builds_and_joins_through_a_tunnel(project):
         "model_sig_hex": "7".zfill(64),
         "result": "c++:9",
     }
-    assert project.requests.read_text().count("GET") == 1
+    assert (
+        project.requests.read_text().count('"GET /') == 2
+    )  # one for its size, one for its bytes, for three hosts
     assert TOKEN not in run.output
 
 

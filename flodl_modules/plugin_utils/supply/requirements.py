@@ -13,12 +13,12 @@ TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
 CONTROLLER = (
     "fastapi>=0.115,<1",
-    "jinja2>=3.1,<4",
+    "jinja2>=3.1.6,<4",
     "tokenizers>=0.21,<1",
     "uvicorn>=0.35,<1",
     "websockets>=15",
 )
-STAGE = ("numpy>=1.26,<3", "safetensors>=0.5,<1")
+STAGE = ("numpy>=1.26,<3",)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Needs:
             "tokenizers",
             "uvicorn",
             "websockets",
-            *(["safetensors", "torch"] if self.build else []),
+            *(["numpy", "torch"] if self.build else []),
         ]
 
     @property
