@@ -45,28 +45,27 @@ def project(bed, tmp_path_factory):
     return Project(tmp_path_factory.mktemp("data"), None, bed)
 
 
+@pytest.fixture(scope="module")
+def runs(bed, project):
+    join = {
+        "ssh": {"target": "h4", "user": "store"},
+        "data_source": SOURCE,
+        "source": {"from": f"git+ssh://store@h4{TREE}#v1", "bin": "train"},
+    }
+    hosts = {
+        "h1": {},
+        "h2": {"ssh": {"user": "op"}, "become": True, "user": "svc"},
+        "h3": {"ssh": {"user": "op"}, "join": {"data_path": "~/my $data"}},
+    }
+    deploy = {"name": "lab", "ssh_config": str(bed.ssh_config), "hosts": hosts}
+    project.file.write_text(yaml.safe_dump({"join": join, "deploy": deploy}))
+    checked = play(project, project.file, "--check", "--diff")
+    left = [host.run("ls -d /flodl {/root,/home/*}/.flodl/*/lab", check=False).stdout for host in bed.hosts]
+    return checked, [*left, *far_lines(bed)], play(project, project.file)
+
+
 class TestFromTheFile:
     """h1 logs in as root, h2 has sudo and another service user, and h3 has no sudo."""
-
-    @pytest.fixture(scope="class")
-    def runs(self, bed, project):
-        join = {
-            "ssh": {"target": "h4", "user": "store"},
-            "data_source": SOURCE,
-            "source": {"from": f"git+ssh://store@h4{TREE}#v1", "bin": "train"},
-        }
-        hosts = {
-            "h1": {},
-            "h2": {"ssh": {"user": "op"}, "become": True, "user": "svc"},
-            "h3": {"ssh": {"user": "op"}, "join": {"data_path": "~/my $data"}},
-        }
-        deploy = {"name": "lab", "ssh_config": str(bed.ssh_config), "hosts": hosts}
-        project.file.write_text(yaml.safe_dump({"join": join, "deploy": deploy}))
-        checked = play(project, project.file, "--check", "--diff")
-        left = [
-            host.run("ls -d /flodl /root/.flodl /home/*/.flodl", check=False).stdout for host in bed.hosts
-        ]
-        return checked, [*left, *far_lines(bed)], play(project, project.file)
 
     def test_check_mode_reports_and_changes_nothing(self, runs):
         checked, left, _ = runs
@@ -97,7 +96,7 @@ class TestFromTheFile:
             "shell": f"{ssh} store@h4 'touch /tmp/shell'; false",
             "controller": f"{ssh} -W 127.0.0.1:1337 store@h4 2>&1 | grep 'Connection refused'",
             "other port": f"{ssh} -W 127.0.0.1:22 store@h4 | grep SSH",
-            "listen": f"{ssh} -v -oExitOnForwardFailure=yes -R 4000:localhost:22 store@h4 2>&1 | grep 'd success'",
+            "listen": f"{ssh} -v -R 4000:localhost:22 store@h4 2>&1 | grep 'd success'",
             "read data": f"echo ls /srv/other | {sftp}",
             "write data": f"echo mkdir /srv/other/new | {sftp}",
             "read source": f"{git} clone -q --depth 1 -b v1 {shlex.quote('ssh://store@h4' + TREE)} clone",
@@ -134,30 +133,31 @@ class TestFromTheFile:
         assert far_lines(bed) == []
 
 
+@pytest.fixture(scope="module")
+def own_run(bed, project):
+    bed["h3"].run("useradd -m -p '*' nas")
+    bed["h3"].write("/etc/ssh/sshd_config.d/nas.conf", "Match User nas\nForceCommand internal-sftp -R\n")
+    bed["h4"].write("/etc/ssh/sshd_config.d/store.conf", "DenyUsers store@198.18.0.254\n")
+    for name in ("h3", "h4"):
+        bed[name].run("systemctl restart ssh")
+    hosts = {
+        "h1": {"flodl_access_source": f"rsync://store@h4:{TREE}"},
+        "h2": {"ansible_user": "op", "flodl_data_source": "sshfs://nas@h3/usr/share"},
+        "h4": {"ansible_user": "op", "ansible_become": True},
+    }
+    shared = {
+        "ansible_ssh_common_args": f"-F {bed.ssh_config}",
+        "ansible_python_interpreter": "python3",
+        "flodl_access_ssh_config": str(bed.ssh_config),
+    }
+    (project.folder / "hosts.yml").write_text(yaml.safe_dump({"all": {"hosts": hosts, "vars": shared}}))
+    return play(project, "hosts.yml", roles=["access"], expect=2)
+
+
 class TestInAPlayOfOnesOwn:
     """No cluster file. h4 is in the inventory and lets only op in. h3 is a NAS that runs no command."""
 
-    @pytest.fixture(scope="class")
-    def run(self, bed, project):
-        bed["h3"].run("useradd -m -p '*' nas")
-        bed["h3"].write("/etc/ssh/sshd_config.d/nas.conf", "Match User nas\nForceCommand internal-sftp -R\n")
-        bed["h4"].write("/etc/ssh/sshd_config.d/store.conf", "DenyUsers store@198.18.0.254\n")
-        for name in ("h3", "h4"):
-            bed[name].run("systemctl restart ssh")
-        hosts = {
-            "h1": {"flodl_access_source": f"rsync://store@h4:{TREE}"},
-            "h2": {"ansible_user": "op", "flodl_data_source": "sshfs://nas@h3/usr/share"},
-            "h4": {"ansible_user": "op", "ansible_become": True},
-        }
-        shared = {
-            "ansible_ssh_common_args": f"-F {bed.ssh_config}",
-            "ansible_python_interpreter": "python3",
-            "flodl_access_ssh_config": str(bed.ssh_config),
-        }
-        (project.folder / "hosts.yml").write_text(yaml.safe_dump({"all": {"hosts": hosts, "vars": shared}}))
-        return play(project, "hosts.yml", roles=["access"], expect=2)
-
-    def test_an_rsync_key_reads_its_tree_alone(self, bed, run):
+    def test_an_rsync_key_reads_its_tree_alone(self, bed, own_run):
         ssh = ssh_of(bed["h1"], "source", "root", "default")
         rsync, tree = f"rsync -a -e {shlex.quote(ssh)}", shlex.quote(f"store@h4:{TREE}/")
         tries = {
@@ -172,11 +172,15 @@ class TestInAPlayOfOnesOwn:
         allowed = bed["h1"].run(f"{script}true")
 
         assert allowed.stdout == "read\n", allowed.stderr
-        assert re.search(r"^h1 .*failed=0", run.stdout, re.M) and changes(run)["h4"] == 0
+        assert re.search(r"^h1 .*failed=0", own_run.stdout, re.M) and changes(own_run)["h4"] == 0
 
-    def test_a_far_end_that_cannot_be_changed_passes_once_its_admin_adds_the_line(self, bed, project, run):
-        line = re.search(r"restrict,command=.*?flodl-deploy:default:h2:data", run.stdout)[0].replace("\\", "")
-        assert "far-login-refused" in run.stdout and "~nas/.ssh/authorized_keys" in run.stdout
+    def test_a_far_end_that_cannot_be_changed_passes_once_its_admin_adds_the_line(
+        self, bed, project, own_run
+    ):
+        line = re.search(r"restrict,command=.*?flodl-deploy:default:h2:data", own_run.stdout)[0].replace(
+            "\\", ""
+        )
+        assert "far-login-refused" in own_run.stdout and "~nas/.ssh/authorized_keys" in own_run.stdout
 
         bed["h3"].write("/home/nas/.ssh/authorized_keys", line + "\n")
         again = play(project, "hosts.yml", roles=["access"], hosts="h2")
