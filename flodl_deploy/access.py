@@ -37,10 +37,13 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
     """`asks` is whether the client is to ask the model, which needs a key."""
     controller = cluster.controller
     host = cluster.host(controller.host) if controller else None
-    if controller is None or host is None:
+    if controller is None or host is None or cluster.workload == "flodl":
         cause = f"{cluster.path} describes no controller of ours."
         raise refuse(
-            "no-controller", cause, "Give it a pipeline block, or pass another file.", permanent=True
+            "no-controller",
+            cause,
+            "Pass a file with a pipeline. For floDl, `fdl status` asks its launcher.",
+            permanent=True,
         )
     record = Records.of(cluster).access() or {
         "ssh": None if host.ssh is None or is_local(host) else ssh_arguments(cluster, host.ssh),

@@ -39,7 +39,6 @@ class Flags:
     vault_ids: Sequence[str] | None = None
     verbose: int = 0
     check: bool = False
-    diff: bool = False
 
     def arguments(self) -> list[str]:
         valued = [
@@ -52,7 +51,6 @@ class Flags:
             "--ask-become-pass": self.ask_become_pass,
             "--ask-vault-pass": self.ask_vault_pass,
             "--check": self.check,
-            "--diff": self.diff,
             "-" + "v" * (self.verbose - 1): self.verbose > 1,
         }
         return [f"{flag}={value}" for flag, value in valued if value] + [*filter(switches.get, switches)]
@@ -113,7 +111,7 @@ class _Watcher:
         kind, data, text = event.get("event", ""), event.get("event_data", {}), event.get("stdout", "")
         if kind == "playbook_on_start":
             self.pid = event.get("pid")
-        if text and (self.flags.verbose or kind == "runner_on_file_diff"):
+        if text and self.flags.verbose:
             note(text)
         elif text.startswith(PROGRESS_MARK):
             note(text.removeprefix(PROGRESS_MARK))

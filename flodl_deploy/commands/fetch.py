@@ -39,7 +39,7 @@ def fetch(
     cluster = load(file, env)
     if findings := unsupported(cluster):
         raise Refusal(findings, permanent=True)
-    wanted = [_parse_platform(name) for name in platform] if platform else [(Target.here(), None)]
+    wanted = [_parse_platform(name) for name in platform or [Target.here().platform]]
     platforms = list(dict.fromkeys(target.platform for target, _ in wanted))
     result: dict[str, Any] = {"model": None, "libtorch": [], "platforms": platforms}
     if cluster.pipeline:

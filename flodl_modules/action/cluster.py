@@ -7,7 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.connection import connection_variables, missing_from
+from ..plugin_utils.connection import missing_from
 
 
 class ActionModule(ClusterAction):
@@ -25,8 +25,8 @@ class ActionModule(ClusterAction):
             self.host,
             *(host for host in known if host.name in outside and self.name == playing[0]),
         ]:
-            theirs = self.variables if host.name == self.name else self.variables["hostvars"][host.name]
-            missing = missing_from(theirs, connection_variables(self.cluster, host))
+            theirs = self.variables["hostvars"][host.name]
+            missing = missing_from(theirs, self.cluster, host)
             if "flodl_become" in theirs:
                 missing["ansible_become"] = host.become
             settings += [{"host": host.name, "name": name, "value": value} for name, value in missing.items()]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ansible import constants, context
 
-from .config import Cluster, Host
+from .config import Cluster, Host, Ssh
 from .ssh import is_local, ssh_options
 
 # Ansible's default adds -C, and compressing weights and wheels only slows them down.
@@ -48,7 +49,11 @@ def connection_variables(cluster: Cluster, host: Host) -> dict[str, Any]:
     return variables | {name: value for name, value in optional.items() if value}
 
 
-def missing_from(variables: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+def missing_from(variables: Mapping[str, Any], cluster: Cluster, host: Host) -> dict[str, Any]:
+    """The file's settings that a host's inventory variables leave open."""
+    if "ansible_host" in variables and "ansible_connection" not in variables:  # whatever its name resolves to
+        host = replace(host, ssh=host.ssh or Ssh(host.name), ssh_implied=False)
+    wanted = connection_variables(cluster, host)
     return {
         name: value
         for name, value in wanted.items()

@@ -90,14 +90,20 @@ def test_a_full_disk_is_found_at_plan_time(project):
 
 
 def test_ctrl_c_leaves_nothing_half_installed(project):
-    deploy = project.start("fdl-deploy", "up")
+    scratch = project.folder / "scratch"
+    scratch.mkdir()
+    deploy = project.start("fdl-deploy", "up", env={"TMPDIR": str(scratch)})
     next(line for line in deploy.stderr if "h1: sending wheels" in line)
     received = f"du -sm {state_of('h1')}/incoming | cut -f1"
     wait_until(lambda: int(project.bed["h1"].run(received).stdout or 0) > 20, "part of the wheels", 120)
+    artifacts = [file.read_bytes() for file in scratch.rglob("*") if file.is_file()]
     os.killpg(deploy.pid, signal.SIGINT)
     said = deploy.communicate(timeout=30)[1]
 
     assert deploy.returncode == 130
+    assert any(b"PLAY" in data for data in artifacts)
+    assert not any(TOKEN.encode() in data for data in artifacts)
+    assert list(scratch.glob("fdl-deploy*")) == []
     assert "Traceback" not in said
     assert subprocess.run(["pgrep", "-f", f"ansible-playbook.*{project.file}"], check=False).returncode == 1
     assert project.bed["h1"].run(f"ls {state_of('h1')}").stdout == "incoming\n"

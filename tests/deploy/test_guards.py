@@ -74,3 +74,19 @@ def test_a_model_that_does_not_fit_is_refused_with_the_shortfall(project, tiny):
     assert f"{nodes[0]['addr']} on localhost would need" in said
     assert "Raise max_ram_gb" in said
     assert not (project.home / "clusters/default/hosts").exists()
+
+
+def test_a_token_in_vault_needs_its_password_and_is_never_shown(project, tiny):
+    token = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
+    (project.folder / "password").write_text("open sesame")
+    (project.folder / "token").write_text(token)
+    project.run("ansible-vault", "encrypt", "--vault-password-file", "password", "token")
+    nodes, port = local_nodes(ckpt_dir=str(project.folder / "weights"))
+    project.write(tiny, nodes, port=port, token_file="token")
+
+    assert "[token-locked]" in project.cli("plan", expect=2).stderr
+    opened = project.cli("plan", "-J", "-vvvv", input="open sesame\n")
+
+    assert "0:6" in opened.stdout
+    assert token not in opened.output
+    assert "open sesame" not in opened.output

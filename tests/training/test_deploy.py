@@ -178,6 +178,18 @@ def test_a_reboot_rejoins(project):
     assert project.bed["h2"].run("cat ~/data/a", user="op").stdout == "sample\n"
 
 
+def test_f17_f26_an_agent_killed_again_and_again_rejoins_with_one_tunnel(project):
+    before, unit = members(project)["h1"], "flodl-default-h1-join"
+    for _ in range(6):
+        project.bed["h1"].run(
+            f"until systemctl -q is-active {unit}; do sleep .1; done; systemctl kill -s KILL {unit}; sleep .2"
+        )
+
+    wait_until(lambda: members(project).get("h1", before) != before, "h1 to join again", 60)
+
+    assert project.bed["h1"].run("pgrep -fc '^ssh .*ExitOnForward'").stdout == "1\n"
+
+
 def test_an_open_window_that_turns_the_host_away_is_red(project):
     launch(project, TOKEN[::-1])
     codes, said = project.refused("--limit", "h1")

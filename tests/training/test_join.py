@@ -11,6 +11,8 @@ import yaml
 
 from flodl_modules.module_utils.agent.join import pause_after
 from flodl_modules.module_utils.agent.signature import model_signature
+from flodl_modules.plugin_utils.config import load_cluster, with_flags
+from flodl_modules.plugin_utils.planning.training import recipe_for
 from tests.bed.process import wait_until
 from tests.deploy.project import Project
 
@@ -115,6 +117,35 @@ def test_a_workers_entry_feeds_its_recipe(project):
         "cluster",
         "eth7",
     ]
+
+
+def test_a_worker_that_tunnels_goes_through_the_controller_and_the_ssh_flag_keeps_the_key(tmp_path):
+    worker = {
+        "host": "a",
+        "local_devices": "all",
+        "nccl_socket_ifname": "",
+        "path": "/srv",
+        "tunnel": True,
+        "arch": "builds/sm61",
+    }
+    content = {
+        "cluster": {"controller": {"host": "ctl", "path": "/srv"}, "workers": [worker]},
+        "join": {"bin": "train"},
+    }
+    (tmp_path / "fdl.yml").write_text(yaml.safe_dump(content))
+    cluster = load_cluster(tmp_path / "fdl.yml")
+    keyed = with_flags(
+        cluster, cluster.host("a"), {"ssh": {"target": "old", "user": "ann", "identity_file": "key"}}
+    )
+
+    plain = recipe_for(cluster, cluster.host("a"))
+    moved = recipe_for(
+        cluster, with_flags(cluster, keyed, {"ssh": {"target": "new", "user": None, "port": None}})
+    )
+
+    assert (plain.ssh["target"], plain.controller_host) == ("ctl", "127.0.0.1")
+    assert (plain.libtorch_root, plain.libtorch) == ("/srv", "builds/sm61")
+    assert [moved.ssh[key] for key in ("target", "user", "identity_file")] == ["new", None, "key"]
 
 
 def test_a_published_tree_is_built_and_its_manifest_honoured(project):

@@ -71,6 +71,7 @@ class _Supervisor:
         """Become the active release's agent. A deploy leaves this to us when it must not end a job."""
         self._note("handing over to the active release")
         command = self.layout.agent_command(self.service)
+        remove(self.release)  # the deploy left it only because we ran from it
         os.execv(command[0], command)
 
     def _stop(self, *_: object) -> None:

@@ -86,7 +86,8 @@ def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, out
 
 def _end_tree(program: subprocess.Popen[bytes]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
-        deadline, told = time.monotonic() + GRACE, set()
+        deadline = time.monotonic() + GRACE
+        told: set[int] = set()
         with contextlib.suppress(OSError):
             os.killpg(program.pid, number)
         while time.monotonic() < deadline:

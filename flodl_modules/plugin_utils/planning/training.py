@@ -28,9 +28,9 @@ def recipe_for(cluster: Cluster, host: Host) -> Recipe:
         host=join.host or host.name,
         controller_host=address,
         controller_port=port or 0,
-        ssh=ssh and {**asdict(ssh), "identity_file": ssh.identity_file and str(ssh.identity_file)},
+        ssh={**asdict(ssh), "identity_file": ssh.identity_file and str(ssh.identity_file)} if ssh else None,
         bin=join.bin,
-        source=join.source and asdict(join.source),
+        source=asdict(join.source) if join.source else None,
         args=join.args,
         libtorch=worker.arch if in_tree else join.libtorch,
         libtorch_root=worker.path if in_tree else None,
@@ -54,7 +54,8 @@ def plan_training(
     cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str | None
 ) -> dict[str, Any]:
     """`token` is a fingerprint. floDl's launcher starts its listed workers itself, so they get no agent."""
-    works, findings = {}, []
+    works = {}
+    findings: list[Finding] = []
     for host in cluster.hosts:
         if host.name not in surveys or host.worker or not host.join:
             continue
