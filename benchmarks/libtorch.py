@@ -19,13 +19,17 @@ import zipfile
 from pathlib import Path
 from urllib.parse import quote
 
-from tests.libtorch.archive import real_archive, small_archive
+from tests.libtorch.archive import archive_path, real_archive, small_archive
 from tests.libtorch.faults import INSTALL, REPO
 from tests.libtorch.mirror import Mirror
 
 TARGET = 1.2
 MEMORY_GROWTH = 1.1  # allowed for a file 16 times as large
 PEAK = "\nprint(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
+
+
+def cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def timed(command: list[str], folder: Path) -> tuple[float, str]:
@@ -62,16 +66,26 @@ def peak_for(megabytes: int, mirror: Mirror, folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument(
+        "--archive", type=Path, help="a cpu zip to use in place of the installed torch's files"
+    )
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Mirror(Path(scratch, "mirror")) as mirror:
-        archive, work = real_archive(mirror.folder, zipfile.ZIP_DEFLATED), Path(scratch, "work")
+        archive, work = archive_path(mirror.folder), Path(scratch, "work")
+        if given.archive:
+            shutil.copy(given.archive, archive)
+        else:
+            real_archive(mirror.folder, zipfile.ZIP_DEFLATED)
         print(f"{archive.name}: {archive.stat().st_size / 1e6:.0f} MB")
         ratios = []
-        for _ in range(rounds):
+        for _ in range(given.rounds):
+            before = cpu_seconds()
             peer = curl_and_unzip(f"{mirror.url}/cpu/{quote(archive.name)}", work)
+            between = cpu_seconds()
             ours, peak = install(mirror.url, work)
             ratios.append(ours / peer)
             print(f"curl + unzip {peer:.2f} s, install {ours:.2f} s in {peak:.0f} MB: {ours / peer:.2f}")
+            print(f"  CPU: {between - before:.2f} s and {cpu_seconds() - between:.2f} s")
         small, large = (peak_for(megabytes, mirror, work) for megabytes in (64, 1024))
     ratio = statistics.median(ratios)
     print(f"median ratio {ratio:.2f} (target {TARGET})")

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 from urllib.parse import urlsplit
 
-from .files import BLOCK, remove, sha256_file, size_of
+from .files import remove, sha256_file, size_of
 from .findings import Refusal, refuse
 
 ATTEMPTS = 4  # in a row that bring no byte
+READ = 1 << 16  # larger reads come back part empty, which fragments the heap
 
 
 class Denied(Refusal):
@@ -45,7 +46,7 @@ def read_range(
             with opener.open(request, timeout=stall / 2) as reply:
                 skip = 0 if reply.status == 206 else start  # a server may ignore the range
                 while start < stop:
-                    block = reply.read1(min(BLOCK, skip or stop - start))
+                    block = reply.read1(min(READ, skip or stop - start))
                     if not block:
                         raise http.client.IncompleteRead(b"")
                     if skip:
