@@ -93,11 +93,10 @@ why:
 
 from typing import Any
 
-from ansible.module_utils.basic import AnsibleModule
-
 from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
 from ..module_utils.isolate import on_behalf
 from ..module_utils.libtorch.task import run_task
+from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
@@ -111,13 +110,6 @@ ARGUMENTS = {
     "archives": {"type": "list", "elements": "dict", "default": []},
     "host": {"type": "str", "default": ""},
 }
-
-
-class UnloggedModule(AnsibleModule):
-    """`env` may hold secrets, and no_log would blank each of its values out of the result too."""
-
-    def log(self, msg: str, log_args: Any = None) -> None:
-        pass
 
 
 def act(module: Any) -> dict[str, Any]:

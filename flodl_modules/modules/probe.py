@@ -72,12 +72,11 @@ report:
 
 from typing import Any
 
-from ansible.module_utils.basic import AnsibleModule
-
 from ..module_utils.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.findings import Refusal
 from ..module_utils.probe.report import errors_of
 from ..module_utils.probe.survey import survey
+from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
@@ -88,13 +87,6 @@ ARGUMENTS = {
     "require_ready": {"type": "bool", "default": True},
     "request": {"type": "dict", "default": {}},
 }
-
-
-class UnloggedModule(AnsibleModule):
-    """`env` may hold secrets, and no_log would blank each of its values out of the report too."""
-
-    def log(self, msg: str, log_args: Any = None) -> None:
-        pass
 
 
 def main() -> None:

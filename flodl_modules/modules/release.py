@@ -28,11 +28,10 @@ EXAMPLES = r"""
 import json
 from typing import Any
 
-from ansible.module_utils.basic import AnsibleModule
-
 from ..module_utils.entry import finish
 from ..module_utils.release import ensure_release
 from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -51,7 +50,7 @@ def act(module: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    module = UnloggedModule(ARGUMENTS, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

@@ -41,6 +41,7 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils.entry import finish
 from ..module_utils.services.converge import ensure_services, remove_services
 from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.source import stop_build
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -53,6 +54,8 @@ def act(module: Any) -> dict[str, Any]:
     site, check = Site.of(module), module.check_mode
     if module.params["state"] == "absent":
         steps = remove_services(site, check=check)
+        if not check and site.do(lambda: stop_build(site.layout.root / "source")):
+            steps.append("stop the build")
     else:
         steps = ensure_services(site, module.params["release"], check=check)
     return {"changed": bool(steps), "steps": steps}
