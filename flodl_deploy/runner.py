@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.plugin_utils.config import Cluster
@@ -161,10 +161,12 @@ def run_playbook(
         number: signal.signal(number, watcher.interrupt) for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        with tempfile.TemporaryDirectory(prefix="fdl-deploy-") as private:
+        with tempfile.TemporaryDirectory(prefix="fdl-deploy-") as private, _nameless_file() as sink:
             artifacts = Path(private, "artifacts", "run")
             artifacts.mkdir(parents=True)
-            (artifacts / "command").symlink_to(os.devnull)  # it would hold the environment, tokens included
+            # ansible-runner records the environment there, tokens included. It also changes the file's
+            # mode, so /dev/null will not do.
+            (artifacts / "command").symlink_to(f"/dev/fd/{sink.fileno()}")
             extra = Path(private, "variables.yml")
             extra.write_text(_as_text(variables or {}))
             run = ansible_runner.run(
@@ -188,6 +190,12 @@ def run_playbook(
         raise KeyboardInterrupt
     watcher.outcome.rc = run.rc
     return watcher.outcome
+
+
+def _nameless_file() -> IO[bytes]:
+    return (
+        os.fdopen(os.memfd_create("sink"), "wb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    )
 
 
 def _as_text(variables: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ def node(host, *, user=None, port=9100, **settings):
 class Project:
     def __init__(self, folder, cache, bed=None, programs=BIN):
         self.folder, self.bed, self.programs = Path(folder), bed, programs
+        self.prefix = []
         self.file = self.folder / "fdl.cluster.yml"
         self.home = self.folder / "control"
         self.home.mkdir(parents=True)
@@ -38,8 +39,19 @@ class Project:
             yaml.safe_dump(content | ({"deploy": deploy} if deploy else {}), allow_unicode=True)
         )
 
+    def give_up_root(self):
+        """Run commands as nobody, keeping only the right to pass file modes, to reach our Python."""
+        if os.geteuid() == 0:
+            right = [
+                "--securebits=+no_setuid_fixup",
+                "--inh-caps=+dac_override",
+                "--ambient-caps=+dac_override",
+            ]
+            self.prefix = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *right]
+            self.env.update(HOME=str(self.folder), USER="nobody", LOGNAME="nobody")
+
     def start(self, program, *arguments, cwd=None, env=None):
-        command = [str(self.programs / program), *map(str, arguments)]
+        command = [*self.prefix, str(self.programs / program), *map(str, arguments)]
         return subprocess.Popen(
             self.bed.command(command) if self.bed else command,
             cwd=cwd or self.folder,

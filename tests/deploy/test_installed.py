@@ -73,8 +73,9 @@ def test_make_demo_answers_and_listens_on_loopback_only(clone, cache, tmp_path):
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
-def test_the_wheel_deploys_in_every_form_without_torch(installed, cache, tiny, tmp_path):
+def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache, tiny, tmp_path):
     project = Project(tmp_path, cache, programs=installed)
+    project.give_up_root()
     nodes, port = local_nodes(2, ckpt_dir=str(tmp_path / "weights"))
     project.write(tiny, nodes, port=port, name="wheel")
     settings = run(
