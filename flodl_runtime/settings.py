@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 def _wrong(path: Path, problem: str) -> Refusal:
-    fix = "Run `fdl-deploy up --force` to write it again."
+    fix = "Run `fdl-deploy up` to write it again."
     return refuse("bad-runtime-config", f"{path} {problem}.", fix, permanent=True)
 
 

@@ -1,6 +1,7 @@
 """Fixtures and settings for the whole suite."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,12 @@ from tests.bed import Bed, unavailable
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+INTERN = sys.intern
+
+
+def pytest_collection_finish():
+    """Importing Ansible replaces sys.intern, and torch then refuses to import."""
+    sys.intern = INTERN
 
 
 def require_hosts():

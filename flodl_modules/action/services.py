@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..module_utils.release import CONTROLLER
+from ..plugin_utils.reach import keep_access
 from ..plugin_utils.site_action import SiteAction
 
 
@@ -16,4 +18,9 @@ class ActionModule(SiteAction):
         if self._task.check_mode:
             return {"changed": bool(self.work["activate"] if self.work else self.survey["installed"])}
         self.say("starting the services" if self.work else "stopping the services")
-        return self.on_site(release=self.work["release"]) if self.work else self.on_site(state="absent")
+        if not self.work:
+            return self.on_site(state="absent")
+        result = self.on_site(release=self.work["release"])
+        if CONTROLLER in self.work["manifest"]["services"]:
+            keep_access(self)  # now, as a new token holds even if the rest of the deploy fails
+        return result

@@ -14,10 +14,15 @@ class ActionModule(SiteAction):
         until = self._task.args.get("until")
         if self._task.check_mode:
             return {}
-        if until == "joined" and "flodl_plan" in self.variables and self.work.get("activate"):
+        planned = "flodl_plan" in self.variables
+        if until == "idle" and planned and self.work and not self.work["activate"]:
+            return {}  # nothing restarts here
+        if until == "idle" and planned and self.survey["agents"] and self.plan["workload"] == "pipeline":
+            self.say("letting requests in flight finish")
+        elif until in ("dialing", "joined") and planned and self.work.get("activate"):
             self.say("waiting for the controller to list it")
         found = self.on_site(stall=self.cluster.stall_timeout if self.has_file else None)["found"]
-        if until == "joined":
-            absent = sorted({stage["host"] for stage in found["stages"] if stage["state"] != "joined"})
-            return {"state": "joined", "absent": absent}
-        return found or {}
+        if until not in ("dialing", "joined"):
+            return found or {}
+        absent = {stage["host"] for stage in found.get("stages", ()) if stage["state"] != "joined"}
+        return {"state": "joined" if found else "dialing", "absent": sorted(absent)}

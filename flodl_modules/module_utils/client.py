@@ -47,6 +47,12 @@ class Client:
         with self._exchange() as exchange:
             return exchange.get("/state.json", "phase", "members")
 
+    def drain(self) -> dict[str, Any]:
+        """Have the controller refuse new requests for a short while. Returns its state."""
+        with self._exchange() as exchange:
+            nonce = str(exchange.get("/challenge", "nonce")["nonce"])
+            return exchange.post("/drain", authorization(self._key or "", nonce, "/drain", b""))
+
     def generate(
         self,
         *,
@@ -130,6 +136,11 @@ class _Exchange:
                 raise ValueError(f"{path} lacks {' or '.join(keys)}")
         self._answered = True
         return reply
+
+    def post(self, path: str, proof: str) -> dict[str, Any]:
+        with self._bounded():
+            self._http.request("POST", path, b"", {"Authorization": proof})
+            return self._object(self._response().read(MAX_REPLY))
 
     def stream(self, path: str, body: bytes, proof: str) -> Iterator[dict[str, Any]]:
         with self._bounded():

@@ -34,7 +34,20 @@ def is_built(folder: Path) -> bool:
     """Whole, and still on the interpreter that it was built for, which a system upgrade may replace."""
     marker = read_stored(folder / MARKER)
     python = folder / "bin" / "python"
-    return marker is not None and python.exists() and os.path.realpath(python) == marker["python"]
+    if marker is None or not python.exists() or os.path.realpath(python) != marker["python"]:
+        return False
+    return bool(marker["sizes"].items() <= _sizes(folder).items())
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    """The bytes in each folder of the environment, so that a lost or truncated file shows."""
+    sizes = {}
+    for parent, children, files in os.walk(folder / "lib"):
+        children[:] = [child for child in children if child != "__pycache__"]
+        sizes[os.path.relpath(parent, folder)] = sum(
+            os.lstat(os.path.join(parent, name)).st_size for name in files
+        )
+    return sizes
 
 
 def ensure_environment(layout: Layout, recipe: Recipe, *, stall: float, check: bool) -> bool:
@@ -78,7 +91,9 @@ class _Build:
         if not any(self._has(install + torch) for torch in preferred):
             self._run(install + last)
         self._run([python, "-I", "-c", "import " + ", ".join(self.recipe.imports)])
-        write_json(folder / MARKER, {"format": FORMAT, "python": os.path.realpath(python)})
+        write_json(
+            folder / MARKER, {"format": FORMAT, "python": os.path.realpath(python), "sizes": _sizes(folder)}
+        )
 
     def _has(self, install: list[str]) -> bool:
         try:

@@ -42,22 +42,25 @@ def _active(layout: Layout) -> tuple[dict[str, Any], Client]:
 
 
 def await_idle(layout: Layout, stall: float) -> None:
-    """Let the requests in flight finish before anything restarts. Ones that are stuck are not waited for."""
+    """Shut new requests out, and let those in flight finish. Ones that are stuck are not waited for."""
     if not layout.running() or JOIN in layout.running():  # a training agent picks its own moment
         return
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
         client = _active(layout)[1]
         while True:
-            requests = client.state().get("requests") or {}
+            requests = client.drain().get("requests") or {}
             if not (requests.get("running") or requests.get("waiting")) or not patience.lasts(
                 requests["steps"]
             ):
                 return
 
 
-def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
-    """Until the controller lists this release's nodes. Fails as soon as one of its services does."""
+def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> dict[str, Any]:
+    """Until the controller lists this release's nodes. Fails as soon as one of its services does.
+
+    With `or_dialing`, nodes that stay up while no controller answers will do, and the result is empty.
+    """
     manifest, client = _active(layout)
     release = active_name(layout)
     failures = {service: status.get("failures", 0) for service, status in layout.running().items()}
@@ -70,6 +73,8 @@ def await_listed(layout: Layout, stall: float) -> dict[str, Any]:
         except Refusal as refusal:
             if silence.lasts():
                 continue
+            if or_dialing and CONTROLLER not in manifest["services"]:
+                return {}
             fix = "Deploy the controller's host too, and let this host through to that port."
             findings = [Finding(finding.code, finding.cause, fix) for finding in refusal.findings]
             raise Refusal(findings, log=logs_of(layout, manifest["services"])) from None
@@ -119,7 +124,7 @@ def logs_of(layout: Layout, services: Any) -> str:
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage."""
     manifest, client = _active(layout)
-    patience = Patience(stall)
+    patience = Patience(max(stall, DIAL_LIMIT))  # longer than a drain takes to lapse
     while True:
         state = client.state()
         if state["serving"]:
@@ -127,7 +132,7 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
                 *_, answer = client.generate(prompt="Hello", max_tokens=1)
                 return {"token_ids": answer["token_ids"]}
             except Refusal as refusal:
-                if refusal.findings[0].code != "queue-full":
+                if refusal.findings[0].code not in ("queue-full", "draining"):
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
         if not patience.lasts([len(state["members"]), state["requests"]["steps"]]):
             absent = [stage["addr"] for stage in state["stages"] if stage["state"] != "joined"]

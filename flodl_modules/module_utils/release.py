@@ -111,6 +111,10 @@ def activate(layout: Layout, name: str) -> None:
     link.replace(layout.current)
 
 
+def _stores(account: Account, manifest: Manifest) -> set[Path]:
+    return {store_of(account, manifest, node).folder.resolve() for node in manifest["nodes"].values()}
+
+
 def leftovers(layout: Layout, account: Account) -> list[Path]:
     """What the active release has no use for. A cluster that has joined on it can do without them."""
     manifest = layout.manifest()
@@ -123,6 +127,10 @@ def leftovers(layout: Layout, account: Account) -> list[Path]:
     found += [folder for folder in layout.envs.glob("*") if folder.resolve() != environment]
     found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in interpreter.parents]
     found += layout.incoming.glob("*")
+    # First, as only its release remembers a store whose node has left, or has another ckpt_dir or port.
+    manifests = filter(None, (read_stored(folder / "release.json") for folder in layout.releases.iterdir()))
+    stores = set().union(*(_stores(account, known) for known in manifests)) - _stores(account, manifest)
+    found[:0] = filter(Path.exists, sorted(stores))
     for node in manifest["nodes"].values():
         found += spare_files(store_of(account, manifest, node), manifest["model"]["signature"], node["units"])
     return found

@@ -11,11 +11,12 @@ extends_documentation_fragment: flodl.cluster.site
 options:
   until:
     description:
-      - C(idle) waits for the requests in flight to finish.
+      - C(idle) shuts new requests out for a short while, and waits for those in flight to finish.
+      - C(dialing) is as C(joined), but passes if the nodes stay up and no controller answers.
       - C(joined) waits for the controller to list this host's nodes.
       - C(serving) waits for one token to pass through the whole pipeline.
     type: str
-    choices: [idle, joined, serving]
+    choices: [idle, dialing, joined, serving]
     required: true
   stall:
     description: Seconds without progress after which the module gives up.
@@ -30,24 +31,32 @@ EXAMPLES = r"""
     until: joined
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
 from ..module_utils.joining import await_answer, await_idle, await_listed
+from ..module_utils.layout import Layout
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
-    "until": {"type": "str", "choices": ["idle", "joined", "serving"], "required": True},
+    "until": {"type": "str", "choices": ["idle", "dialing", "joined", "serving"], "required": True},
     "stall": {"type": "float", "default": 120},
+}
+WAITS: dict[str, Callable[[Layout, float], Any]] = {
+    "idle": await_idle,
+    "dialing": partial(await_listed, or_dialing=True),
+    "joined": await_listed,
+    "serving": await_answer,
 }
 
 
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
-    wait = {"idle": await_idle, "joined": await_listed, "serving": await_answer}[module.params["until"]]
+    wait = WAITS[module.params["until"]]
     return {"changed": False, "found": site.do(lambda: wait(site.layout, module.params["stall"]))}
 
 

@@ -53,7 +53,7 @@ class Records:
         return kept
 
     def access(self) -> dict[str, Any] | None:
-        """How the last good deploy reached the controller, and the key that asks the model."""
+        """How the last deploy reached the controller, and the key that asks the model."""
         return read_stored(self.folder / "access.json")
 
     def keep_access(self, ssh: list[str] | None, python: str, key: str) -> None:

@@ -31,6 +31,7 @@ _STATUS = {
     "queue-full": 429,
     "runtime-crashed": 500,
     "not-serving": 503,
+    "draining": 503,
 }
 
 
@@ -58,6 +59,12 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
             completion = await asyncio.to_thread(Completion, body, codec, cluster.config.context)
             cluster.live_epoch()
             return EventStream(completion.events(scheduler), held.pop_all())
+
+    @app.post("/drain")
+    async def drain(request: Request) -> Response:
+        challenges.redeem(request.headers.get("authorization", ""), "/drain", await _read_body(request))
+        scheduler.drain()
+        return JSONResponse(describe(cluster, scheduler))
 
     @app.websocket("/join")
     async def join(socket: WebSocket) -> None:

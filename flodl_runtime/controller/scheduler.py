@@ -7,6 +7,7 @@ import collections
 import contextlib
 import hashlib
 import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from .cluster import Cluster
 from .epoch import Epoch
 
 MAX_WAITING = 32
+DRAIN_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Scheduler:
         self._turn = asyncio.Semaphore(self._capacity)
         self._free_slots = list(reversed(range(self._capacity)))
         self._places = 0
+        self._drain: tuple[int, float] = (0, 0.0)  # the epoch that it holds for, and until when
+
+    def drain(self) -> None:
+        """Take no new request until the pipeline forms anew. It lapses, in case its deploy dies."""
+        self._drain = (self._cluster.epoch_number, time.monotonic() + DRAIN_SECONDS)
 
     @property
     def running(self) -> int:
@@ -55,6 +62,8 @@ class Scheduler:
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:
         """Hold a place, running or in the queue, or be refused at once."""
+        if self._drain[0] == self._cluster.epoch_number and time.monotonic() < self._drain[1]:
+            raise refuse("draining", "A deploy is about to restart the pipeline.", "Try again shortly.")
         if self._places >= self._capacity + MAX_WAITING:
             raise refuse(
                 "queue-full",

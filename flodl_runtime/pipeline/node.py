@@ -79,7 +79,7 @@ class Node:
             from .engine import Engine
             from .links import Rendezvous
         except (ImportError, OSError) as error:
-            fix = "Run `fdl-deploy up --force` to build the environment again."
+            fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
             raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
         self._note_progress("torch", 0, 0)
         engine = Engine(config, lambda done, total: self._note_progress("weights", done, total))

@@ -96,7 +96,7 @@ def test_ctrl_c_leaves_nothing_half_installed(project):
     next(line for line in deploy.stderr if "h1: sending wheels" in line)
     received = f"du -sm {state_of('h1')}/incoming | cut -f1"
     wait_until(lambda: int(project.bed["h1"].run(received).stdout or 0) > 20, "part of the wheels", 120)
-    artifacts = [file.read_bytes() for file in scratch.rglob("*") if file.is_file()]
+    artifacts = [file.read_bytes() for file in scratch.rglob("*") if file.is_file() and not file.is_symlink()]
     os.killpg(deploy.pid, signal.SIGINT)
     said = deploy.communicate(timeout=30)[1]
 
@@ -143,17 +143,20 @@ def test_the_next_run_converges_as_the_service_user_with_paths_as_typed(project)
     assert changes(project.playbook()) == dict.fromkeys(JOINED, 0)
 
 
-def test_a_stage_that_dies_while_loading_shows_its_log(project):
+def test_a_stage_that_dies_while_loading_shows_its_log_and_lost_files_are_replaced(project):
     host = project.bed["h1"]
+    until_dialing = project.folder / "dialing.ini"
+    until_dialing.write_text("[all:vars]\nflodl_until=dialing\n")
     damage = 'cp -p "$f" /tmp/good; printf xxxxxxxx 1<>"$f"; touch -r /tmp/good "$f"'  # unseen by the survey
     host.run(f"f=$(find /srv/weights -name layer-1.safetensors); {damage}; systemctl stop 'flodl-*'")
 
-    codes, said = project.refused(expect=None)
+    codes, said = project.refused("-i", until_dialing, expect=None)
 
     assert list(codes) == ["h1"]
     assert "layer-1.safetensors" in said
     assert "agent: starting node-9100" in said
     host.run("find /srv/weights -name layer-1.safetensors -delete")
+    host.run(f"truncate -s 1M {state_of('h1')}/current/env/lib/*/site-packages/torch/lib/libtorch_cpu.so")
     done = project.cli("up", "--json")
     assert states(json.loads(done.stdout)) == JOINED
     assert "sending 1 weight file" in done.stderr

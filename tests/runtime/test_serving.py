@@ -181,3 +181,21 @@ def test_a_client_pointed_at_a_stages_port_does_it_no_harm(rig):
     with pytest.raises(Refusal):
         Client.direct("127.0.0.1", rig.ports[1], timeout=1).state()
     assert rig.ask()["done"]
+
+
+def test_a_drain_needs_the_key_lets_a_request_finish_and_shuts_new_ones_out_until_the_next_epoch(rig):
+    client = Client.direct("127.0.0.1", rig.port, KEY)
+    with pytest.raises(Refusal, match="wrong-token"):
+        Client.direct("127.0.0.1", rig.port, "guess").drain()
+    running = client.generate(prompt="Hello", max_tokens=5)
+    next(running)
+
+    epoch = client.drain()["epoch"]
+
+    assert list(running)[-1]["done"]
+    with pytest.raises(Refusal, match="draining"):
+        list(client.generate(prompt="Hello", max_tokens=1))
+    rig.stages[1].kill()
+    rig.start_stage(1, seed=2, precision="bf16")
+    rig.serving(epoch)
+    assert list(client.generate(prompt="Hello", max_tokens=1))[-1]["done"]

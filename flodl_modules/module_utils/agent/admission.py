@@ -19,6 +19,8 @@ from .tunnel import launcher_state, way_to_launcher
 
 OPEN = ("waiting", "staging")
 STEADY = 2.0  # seconds for which the binary must live, so that one which cannot even load is not green
+LATER = "It keeps its present run; the new build and settings apply from its next one."
+UNSIGNED = "Its binary gave no model signature: see `fdl-deploy logs`."
 
 
 def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str, Any]:
@@ -37,19 +39,20 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
                 member.get("host") == recipe.host for member in state["members"]
             )
             is_open = state is not None and state["phase"] in OPEN
+            later = [] if agent.is_current else [LATER]
             if listed and agent.phase == "dialing":
-                later = "It keeps its present run; the new build and settings apply from its next one."
-                return {"state": "joined", "notes": [] if agent.is_current else [later]}
+                return {"state": "joined", "notes": later}
             ended = agent.raise_faults(first)
             if until == "dialing" or (until is None and not is_open):
-                if agent.is_current and (ended or (agent.phase == "dialing" and agent.age >= STEADY)):
+                if ended and state is None:
+                    agent.raise_if_it_gave_up(recipe)
+                if (ended and agent.is_current) or (agent.phase == "dialing" and agent.lived >= STEADY):
                     why = (
                         "No launcher answers" if state is None else f"The launcher's run is {state['phase']}"
                     )
-                    return {
-                        "state": "dialing",
-                        "notes": [] if is_open else [f"{why}; it joins the next one."],
-                    }
+                    notes = [] if is_open else [f"{why}; it joins the next one."]
+                    unsigned = [UNSIGNED] if recipe.sig_probe and not agent.news["signed"] else []
+                    return {"state": "dialing", "notes": [*notes, *later, *unsigned]}
             elif ended and is_open and agent.is_current and agent.attempt != first.attempt:
                 cause = f"The launcher's window is open, and it did not admit {recipe.host}."
                 fix = "See the log here and the launcher's: check the token, the model and the host's name."
@@ -93,8 +96,9 @@ class _Agent:
         return self.news.get("pid"), self.news.get("attempt")
 
     @property
-    def age(self) -> float:
-        return float(time.time() - self.news["since"])
+    def lived(self) -> float:
+        """Seconds for which this attempt's binary has run."""
+        return float(self.news.get("resting_at", time.time()) - self.news["dialing_at"])
 
     @property
     def is_current(self) -> bool:
@@ -104,6 +108,15 @@ class _Agent:
         built = folder in Path(self.news.get("binary", "/")).parents
         build = last_build(folder) if built else None
         return build is None or str(build.binary) == self.news["binary"]
+
+    def raise_if_it_gave_up(self, recipe: Recipe) -> None:
+        """floDl's agent goes on dialling a closed port for 30 s.
+
+        A tunnel accepts and then hangs up, which may end it at once. There a signature vouches for it.
+        """
+        if self.news["status"] and self.lived < STEADY and not (recipe.ssh and self.news["signed"]):
+            cause = "The binary failed at once, where floDl's agent would go on dialling."
+            raise refuse("binary-failed", cause, "See its log.", log=logs_of(self.layout, [JOIN]))
 
     def raise_faults(self, first: _Agent) -> bool:
         """Whether an attempt has run its binary to a plain end since the wait began."""

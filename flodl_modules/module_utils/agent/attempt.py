@@ -52,8 +52,8 @@ class Attempt:
     say: Callable[[str], None]
     deployed: bool = False  # a deploy has installed libtorch and built the source
 
-    def run(self, on_start: Callable[[str], None]) -> int:
-        """The binary's status, negative for a signal. `on_start` is told the binary's path."""
+    def run(self, on_start: Callable[..., None]) -> int:
+        """The binary's status, negative for a signal. `on_start` is told which binary has started."""
         program = self.prepare()
         signature = None
         if self.recipe.sig_probe:
@@ -76,7 +76,7 @@ class Attempt:
             self.say(f"dialing as {self.recipe.host} with {program.command[0]}")
             env = {**program.env, "FLODL_INTERNAL_AGENT_JSON": encoded}
             with Tether(program.command, env=env, cwd=program.cwd) as binary:
-                on_start(program.command[0])
+                on_start(binary=program.command[0], signed=signature is not None)
                 return binary.wait() or 0
 
     def prepare(self) -> Program:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -52,7 +53,7 @@ def join(
         started, fault = time.monotonic(), None
         report(phase="preparing")
         try:
-            status = attempt.run(lambda binary: report(phase="dialing", binary=binary))
+            status = attempt.run(functools.partial(report, phase="dialing"))
         except (Refusal, OSError) as error:
             fault = as_refusal(error)
             if fault.permanent or not attempt.recipe.persist:
@@ -71,16 +72,17 @@ def join(
 
 def _serve(settings_file: Path) -> None:
     release = settings_file.parent
-    layout, attempts = Layout(release.parent.parent), 0
+    layout = Layout(release.parent.parent)
+    record: dict[str, Any] = {"attempt": 0}
     token = (release / TOKEN).read_text() if (release / TOKEN).exists() else None
     wake = layout.service_file(JOIN, "wake")
 
     def report(**news: Any) -> None:
-        nonlocal attempts
+        nonlocal record
         if news["phase"] == "preparing":
-            attempts += 1
+            record = {"format": FORMAT, "pid": os.getpid(), "attempt": record["attempt"] + 1}
             remove(wake)
-        record = {"format": FORMAT, "pid": os.getpid(), "attempt": attempts, "since": time.time(), **news}
+        record.update(news, **{f"{news['phase']}_at": time.time()})
         with contextlib.suppress(OSError):
             write_json(layout.service_file(JOIN, "progress"), record)
 

@@ -18,7 +18,7 @@ from .nccl import look_at_nccl
 from .request import Request
 from .variants import variant_named, vendor_of
 
-INSTALL = "Install one with `fdl libtorch download`, or pass --libtorch-path."
+INSTALL = "Set `libtorch: auto` under join, run `fdl libtorch download`, or give the probe --libtorch-path."
 REINSTALL = "Install the variant again with `fdl libtorch download`."
 
 

@@ -30,7 +30,7 @@ def look_at_nccl(search: Sequence[Path], root: Path) -> Seen:
         path, version = _load(str(ahead[0]) if ahead else SONAME, found)
     except (OSError, AttributeError) as error:
         fix = (
-            f"From NVIDIA's repository: {install_commands('libnccl2', 'libnccl')}. In a container: --docker."
+            f"From NVIDIA's repository: {install_commands('libnccl2', 'libnccl')}. In a container: `docker`."
         )
         if not found:
             cause = "No libnccl.so is in libtorch, on LD_LIBRARY_PATH or in the system's library folders."

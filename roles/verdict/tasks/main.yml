@@ -2,13 +2,13 @@
 - name: Wait for the pipeline
   when:
     - flodl_plan.workload == 'pipeline'
-    - flodl_plan.until == 'joined'
+    - flodl_plan.until != 'ready'
     - inventory_hostname in flodl_plan.hosts
     - not ansible_check_mode
   block:
     - name: Wait until the controller lists this host
       flodl.cluster.wait:
-        until: joined
+        until: "{{ flodl_plan.until }}"
       register: flodl_joined
 
     - name: Pass one token through the pipeline
@@ -16,6 +16,7 @@
         until: serving
       register: flodl_answer
       when:
+        - flodl_plan.until == 'joined'
         - inventory_hostname == flodl_plan.witness
         - flodl_joined.absent | intersect(flodl_file.outside) | length == 0
 

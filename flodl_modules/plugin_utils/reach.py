@@ -1,0 +1,39 @@
+"""Notes how a deploy reached the controller, so that `generate` needs neither Ansible nor Vault."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from ansible import context
+
+from ..module_utils.proof import client_key
+from .action import ClusterAction
+from .cluster_token import cluster_token
+from .control import Records
+
+
+def keep_access(action: ClusterAction) -> None:
+    cluster = action.cluster
+    assert cluster.controller
+    name = cluster.controller.host
+    key = client_key(cluster_token(cluster, action.variables, action._loader))
+    ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
+    python = (action.fact(name, "flodl_survey") or {}).get("python", "python3")
+    Records.of(cluster).keep_access(ssh, python, key)
+
+
+def _ssh_arguments(action: ClusterAction, name: str) -> list[str]:
+    def setting(*names: str, flag: str = "") -> Any:
+        values = (action.fact(name, f"ansible_{spelling}") for spelling in names)
+        return next(filter(None, values), context.CLIARGS.get(flag))
+
+    extra = setting("ssh_extra_args", flag="ssh_extra_args")
+    arguments = shlex.split(f"{setting('ssh_common_args') or ''} {extra or ''}")
+    for option, value in (
+        ("-l", setting("ssh_user", "user", flag="remote_user")),
+        ("-p", setting("ssh_port", "port")),
+        ("-i", setting("ssh_private_key_file", "private_key_file", flag="private_key_file")),
+    ):
+        arguments += [option, str(value)] if value else []
+    return [*arguments, "--", setting("ssh_host", "host") or name]
