@@ -31,16 +31,16 @@ def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOpti
     with controller_client(cluster, asks=False) as client:
         state = client.state()
     if state.get("cluster") != cluster.name:
-        cause = f"The controller on that port belongs to {state.get('cluster', 'another program')}, not {cluster.name}."
+        owner = state.get("cluster", "another program")
+        cause = f"The controller on that port belongs to {owner}, not {cluster.name}."
         raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
     if json_output:
         print_json(state)
     else:
         serving = "is serving" if state["serving"] else "is not serving"
         requests = "{running} running, {waiting} waiting".format(**state["requests"])
-        print(
-            f"{cluster.name} {serving} {state['model']['name']} (epoch {state['epoch']}; requests: {requests})"
-        )
+        model = state["model"]["name"]
+        print(f"{cluster.name} {serving} {model} (epoch {state['epoch']}; requests: {requests})")
         keys = ("addr", "host", "layers", "precision", "device", "state")
         print_table([["node", *keys[1:]], *([stage[key] for key in keys] for stage in state["stages"])])
         if state["error"]:

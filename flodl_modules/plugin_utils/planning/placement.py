@@ -141,7 +141,8 @@ class Placement:
         fixes = [
             "Raise max_ram_gb" if capped else "Free some memory, lower reserve_ram_gb",
             *(["set precision: bf16"] if any(node.precision == "f32" for node in self.nodes) else []),
-            f"lower placement.objective.context ({self.context}) or max_requests ({self.pipeline.max_requests})",
+            f"lower placement.objective.context ({self.context})",
+            f"lower max_requests ({self.pipeline.max_requests})",
             "or add a node.",
         ]
         cause = f"{self.pipeline.model} does not fit, by {gb(short)}: {details}."
