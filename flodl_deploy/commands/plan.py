@@ -63,12 +63,10 @@ def plan(
 def _print_plan(made: dict[str, Any]) -> None:
     model = made["model"]
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
-    print(
-        f"{model['name']}{commit}: {model['layers']} layers, {made['max_requests']} requests of {made['context']} tokens"
-    )
-    print(
-        f"Placed {'as already deployed' if made['kept'] else REASONS[made['policy']]} ({made['policy']}).\n"
-    )
+    room = f"{made['max_requests']} requests of {made['context']} tokens"
+    print(f"{model['name']}{commit}: {model['layers']} layers, {room}")
+    how = "as already deployed" if made["kept"] else REASONS[made["policy"]]
+    print(f"Placed {how} ({made['policy']}).\n")
     keys = ("addr", "host", "layers", "precision", "device")
     rows = [[*map(stage.get, keys), gb(stage["bytes"]), gb(stage["budget"])] for stage in made["stages"]]
     print_table([["node", *keys[1:], "needs", "may take"], *rows])
