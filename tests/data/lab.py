@@ -31,7 +31,7 @@ try:
     print(json.dumps({{"result": {expression}}}), flush=True)
 except Refusal as refusal:
     codes = [finding.code for finding in refusal.findings]
-    print(json.dumps({{"codes": codes, "exit": refusal.exit_code, "text": str(refusal)}}))
+    print(json.dumps({{"codes": codes, "exit": refusal.exit_code, "text": str(refusal)}}), flush=True)
 """
 
 

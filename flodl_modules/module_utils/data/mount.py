@@ -195,7 +195,8 @@ class Mounter:
         for _ in range(2):
             deadline = time.monotonic() + UNIT_WAIT
             while time.monotonic() < deadline:
-                if sshfs.mount_at(self.point) and not look(self.point, self.timeout).silent:
+                health = look(self.point, self.timeout)  # one look: the unit may unmount between two
+                if health.mount and not (health.silent or health.dead):
                     return
                 time.sleep(0.1)
             if not sshfs.mount_at(self.point):  # unmounted by hand under a reader, its sshfs lives on
