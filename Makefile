@@ -1,10 +1,11 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -qq --no-compile
 TORCH := torch==2.13.0
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint types roles
 
 demo: .venv/base.stamp
 	$(BIN)/ansible-playbook deploy.yml
@@ -18,20 +19,25 @@ test: lint
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --jobs 2 --output-sync types roles
+
+types:
 	$(BIN)/mypy
+
+roles:
 	$(BIN)/ansible-lint --offline -q
 
 .venv/base.stamp: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing flodl-deploy into .venv"
-	@$(BIN)/pip install -qq -e .
+	@$(INSTALL) -e .
 	@touch $@
 
 # The CPU build of torch, from wherever it is to be had: PyPI's brings gigabytes of CUDA.
 .venv/dev.stamp: .venv/base.stamp
-	$(BIN)/pip install -qq '$(TORCH)+cpu' \
-		|| $(BIN)/pip install -qq '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
-		|| $(BIN)/pip install -qq '$(TORCH)'
-	$(BIN)/pip install -qq -e '.[runtime,dev]'
+	$(INSTALL) '$(TORCH)+cpu' \
+		|| $(INSTALL) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
+		|| $(INSTALL) '$(TORCH)'
+	$(INSTALL) -e '.[runtime,dev]'
 	@touch $@

@@ -11,6 +11,8 @@ from tests.bed import Bed, unavailable
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+# Several stages share each core here, and threads that spin while they wait would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 INTERN = sys.intern
 
 

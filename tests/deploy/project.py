@@ -34,6 +34,7 @@ class Project:
     def write(self, model, nodes, *, pipeline=None, **deploy):
         if self.bed:
             deploy.setdefault("ssh_config", str(self.bed.ssh_config))
+            deploy.setdefault("env", {"OMP_WAIT_POLICY": os.environ["OMP_WAIT_POLICY"]})
         content = {"pipeline": {"model": str(model), "nodes": nodes, **(pipeline or {})}}
         self.file.write_text(
             yaml.safe_dump(content | ({"deploy": deploy} if deploy else {}), allow_unicode=True)

@@ -49,7 +49,7 @@ def installed(clone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     run(sys.executable, "-m", "build", "--outdir", folder, clone)
     run(sys.executable, "-m", "venv", folder / "env")
-    run(folder / "env/bin/pip", "install", "-qq", *folder.glob("*.whl"))
+    run(folder / "env/bin/pip", "install", "-qq", "--no-compile", *folder.glob("*.whl"))
     return folder / "env/bin"
 
 

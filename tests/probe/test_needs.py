@@ -63,7 +63,7 @@ def test_memory_speed_is_measured_only_for_a_policy_that_uses_it(needs, policy, 
     request = needs(f"pipeline: {{model: a/b, placement: {{policy: {policy}}}, nodes: [{node}]}}")
 
     assert request["measure_copy"] == measured
-    assert [port["address"] for port in request["ports"]] == ["localhost", "localhost"]
+    assert [port["address"] for port in request["ports"]] == ["localhost", "127.0.0.1"]  # as each will bind
 
 
 def test_a_service_gets_none_of_the_logins_library_settings_or_path(machine, monkeypatch):
