@@ -3,6 +3,7 @@ JOBS ?= 2
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -qq --no-compile
 TORCH := torch==2.13.0
+unexport PYTHONDONTWRITEBYTECODE  # modules are compiled when first used, and that must be kept
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint types roles
