@@ -12,14 +12,14 @@ from typing import Any, Mapping, Sequence
 from ..files import remove, write_atomically
 from ..findings import Refusal, refuse
 from ..probe.gpu import Gpu
-from ..probe.looks import read
+from ..probe.looks import read, side_by_side
 from ..probe.variants import VARIANTS, Variant, variant_named
 from ..progress import Say
 from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
 from .origin import Origin, names, this_platform
-from .store import Libtorch, Store, arch_note, is_intact, precompiled, receipt, write_receipt
+from .store import Libtorch, Store, arch_note, flush, is_intact, precompiled, receipt, write_receipt
 from .turn import Turn, take_turn
 
 STALL = 120.0
@@ -217,7 +217,8 @@ class _Job:
         self._write_arch(staged)
         write_receipt(staged, main.sha256)
         candidate = self.judge.examine(name, staged)
-        self.judge.load(candidate, main.source)
+        # The disk works while the library loads, which leaves `put` little to wait for.
+        side_by_side([lambda: self.judge.load(candidate, main.source), lambda: flush(staged)])
         if checksums:
             checksums.record(main)
         turn.beat()

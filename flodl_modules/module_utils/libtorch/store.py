@@ -90,7 +90,7 @@ class Store:
     def put(self, staged: Path, name: str) -> None:
         """Move a finished folder to its place in one step. What lay there becomes NAME-previous."""
         place, previous = self.folder / name, self.folder / f"{name}-previous"
-        _flush(staged)
+        flush(staged)
         if not os.path.lexists(place):
             staged.rename(place)
             return
@@ -130,7 +130,7 @@ def _libraries(folder: Path) -> list[Path]:
     return [file for file in entries(folder / "lib") if os.path.isfile(file)]
 
 
-def _flush(folder: Path) -> None:
+def flush(folder: Path) -> None:
     """Or a power loss could leave the new name on empty files. One call costs far less than 10,000 fsyncs."""
     libc = ctypes.CDLL(None, use_errno=True)
     if not hasattr(libc, "syncfs"):
