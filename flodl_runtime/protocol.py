@@ -28,20 +28,34 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Step:
-    """Run positions `position` to `position + count` of the request whose cache is in `slot`."""
+class Run:
+    """Positions `position` to `position + count` of the request whose cache is in `slot`."""
 
-    id: int
     slot: int
     position: int
     count: int
-    tokens: list[int] | None  # for the first stage
     sampling: Sampling | None  # for the last stage, when a token is wanted
+
+
+@dataclass(frozen=True)
+class Step:
+    """A batch of runs, each in a slot of its own."""
+
+    id: int
+    runs: list[Run]
+    tokens: list[int] | None  # of all runs in order, for the first stage
+
+    @property
+    def count(self) -> int:
+        return sum(run.count for run in self.runs)
 
     @classmethod
     def from_json(cls, data: Message) -> Step:
-        sampling = data["sampling"] and Sampling(**data["sampling"])
-        return cls(data["id"], data["slot"], data["position"], data["count"], data["tokens"], sampling)
+        runs = [
+            Run(run["slot"], run["position"], run["count"], run["sampling"] and Sampling(**run["sampling"]))
+            for run in data["runs"]
+        ]
+        return cls(data["id"], runs, data["tokens"])
 
 
 def encode(kind: str, **fields: Any) -> str:

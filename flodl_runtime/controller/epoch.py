@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from flodl_modules.module_utils.findings import Finding, Refusal
 from flodl_modules.module_utils.proof import new_nonce
 
-from ..protocol import LINK_TIMEOUT, Message, Sampling, Step
+from ..protocol import LINK_TIMEOUT, Message, Run, Sampling, Step
 from .member import Member
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
@@ -87,7 +87,7 @@ class Epoch:
         for member in self.members:
             own_tokens = tokens if member is self.members[0] else None
             own_sampling = sampling if member is self.members[-1] else None
-            member.send("step", step=Step(step, slot, position, len(tokens), own_tokens, own_sampling))
+            member.send("step", step=Step(step, [Run(slot, position, len(tokens), own_sampling)], own_tokens))
         self._pending[step] = asyncio.get_running_loop().create_future()
         return self._pending[step]
 
@@ -104,7 +104,7 @@ class Epoch:
             self._finished[member], self._moved_at = message["id"], time.monotonic()
             self._on_progress()
             if member is self.members[-1]:
-                self._pending.pop(message["id"]).set_result(message["token"])
+                self._pending.pop(message["id"]).set_result(message["tokens"][0])
         elif kind == "formed":
             self._formed.add(member)
             self._changed.set()

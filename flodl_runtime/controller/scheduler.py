@@ -22,7 +22,7 @@ MAX_WAITING = 32
 DRAIN_SECONDS = 20.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     prompt: list[int]
     max_tokens: int
@@ -31,6 +31,7 @@ class Job:
     top_p: float
     top_k: int
     seed: int | None
+    cached: int = 0  # prompt tokens that a cache already held; known with the first new token
 
 
 def draw(seed: int, position: int) -> float:
@@ -58,6 +59,10 @@ class Scheduler:
     @property
     def waiting(self) -> int:
         return self._places - self.running
+
+    def check_open(self) -> None:
+        """Refuse unless a request would be served, now or after a short wait."""
+        self._cluster.live_epoch()
 
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:

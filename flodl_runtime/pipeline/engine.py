@@ -15,7 +15,7 @@ from flodl_modules.module_utils.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.tensors import as_stored, stage_units, units
 
-from ..protocol import Step
+from ..protocol import Sampling, Step
 from .config import StageConfig
 from .model import Stage
 from .sampling import sample
@@ -58,8 +58,11 @@ def load_stage(
 class Engine:
     """Epochs come and go, each with its own threads; their steps take turns here."""
 
-    def __init__(self, config: StageConfig, progress: Progress) -> None:
-        self.config = config
+    def __init__(
+        self, config: StageConfig, layers: tuple[int, int], files: Sequence[Path], progress: Progress
+    ) -> None:
+        self.config, self.layers, self._files = config, layers, files
+        self.kernel = "torch"
         self.weight_bytes = 0
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "compute")
         self._stage, self._caches = self._call(lambda: self._load(progress), None)
@@ -67,14 +70,22 @@ class Engine:
 
     def run(
         self, step: Step, x: torch.Tensor | None, abandoned: threading.Event
-    ) -> torch.Tensor | int | None:
-        """Hidden states for the next stage; on the last stage, the token if one is wanted.
-
-        Raises FloatingPointError where there is no token to choose.
-        """
+    ) -> torch.Tensor | list[int | None]:
+        """Hidden states for the next stage; on the last stage, each run's token if it has one."""
         # An abandoned epoch's step must not write to a slot that the next epoch has dealt out again.
         patience = max(self.config.stall_timeout, _SHORTEST_STALL)
-        return self._call(lambda: None if abandoned.is_set() else self._step(step, x), patience)
+        return self._call(lambda: [] if abandoned.is_set() else self._step(step, x), patience)
+
+    def gpu_room(self) -> int | None:
+        """The GPU memory that this stage holds or could take."""
+        if not self.gpus:
+            return None
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+    def close(self) -> None:
+        """Give the weights and caches back, once the step under way has ended."""
+        self._thread.shutdown()
+        del self._stage, self._caches
 
     def _call(self, work: Callable[[], T], timeout: float | None) -> T:
         try:
@@ -98,25 +109,27 @@ class Engine:
         config = self.config
         torch.set_num_threads(config.threads)
         stage = load_stage(
-            config.architecture, config.layers, config.weights, config.precision, config.device, count
+            config.architecture, self.layers, self._files, config.precision, config.device, count
         )
         caches = [stage.new_cache(config.context) for _ in range(config.max_requests)]
         # A kernel that this device lacks must fail now, not on the first request.
         stage.forward(torch.zeros(1, stage.arch.hidden), caches[0], 0).cpu()
         return stage, caches
 
-    def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | int | None:
+    def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
         stage = self._stage
         x = stage.embed(step.tokens or []) if x is None else x
-        x = stage.forward(x, self._caches[step.slot], step.position)
-        if self.config.layers[1] < stage.arch.layers:
-            return x.to("cpu", torch.float32)  # holds every precision exactly, so neighbours may differ
-        if step.sampling is None:
+        parts = zip(step.runs, x.split([run.count for run in step.runs]), strict=True)
+        states = [stage.forward(part, self._caches[run.slot], run.position) for run, part in parts]
+        if self.layers[1] < stage.arch.layers:
+            return torch.cat(states).to("cpu", torch.float32)  # exact for every precision
+        return [self._token(part, run.sampling) for run, part in zip(step.runs, states, strict=True)]
+
+    def _token(self, x: torch.Tensor, how: Sampling | None) -> int | None:
+        if how is None:
             return None
-        logits = stage.logits(x[-1:])[0]
-        if not logits.isfinite().all():
-            raise FloatingPointError
-        return sample(logits, step.sampling)
+        logits = self._stage.logits(x[-1:])[0]
+        return sample(logits, how) if logits.isfinite().all() else None
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:

@@ -82,7 +82,12 @@ class Node:
             fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
             raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
         self._note_progress("torch", 0, 0)
-        engine = Engine(config, lambda done, total: self._note_progress("weights", done, total))
+        engine = Engine(
+            config,
+            config.layers,
+            config.weights,
+            lambda done, total: self._note_progress("weights", done, total),
+        )
         self._loaded = engine, Rendezvous(self._ip, self._listener)
         self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
         log.info("Loaded at %s on %s in %.1f s.", config.precision, config.device, time.monotonic() - began)

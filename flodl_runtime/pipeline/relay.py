@@ -77,12 +77,9 @@ class Relay:
     def _relay(self, step: Step) -> None:
         upstream = self._links.get("upstream")
         x = upstream.receive(step.count, self._engine.config.architecture.hidden) if upstream else None
-        try:
-            result = self._engine.run(step, x, self._abandoned)
-        except FloatingPointError:
-            result = None
+        result = self._engine.run(step, x, self._abandoned)
         if isinstance(result, torch.Tensor):
             self._report("done", id=step.id)
             self._links["downstream"].send(result)
         else:
-            self._report("done", id=step.id, token=result)
+            self._report("done", id=step.id, tokens=result)

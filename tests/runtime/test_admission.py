@@ -66,7 +66,7 @@ def scripted(rig, index, on_step=None):
                     epoch = message["epoch"]
                     connection.send(encode("formed", epoch=epoch))
                 elif message["type"] == "step" and on_step:
-                    connection.send(encode("done", epoch=epoch, id=message["step"]["id"], token=on_step()))
+                    connection.send(encode("done", epoch=epoch, id=message["step"]["id"], tokens=[on_step()]))
 
     with dial(rig, lambda challenge: hello(rig, index, challenge)) as (connection, reply):
         assert reply["type"] == "welcome"
