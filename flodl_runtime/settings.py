@@ -81,6 +81,16 @@ class Settings:
             raise self.wrong(key, "above 0")
         return min(value, 86400.0)
 
+    def duration(self, key: str) -> float:
+        """Seconds, of which there may be none or very many."""
+        value = float(self._typed(key, "a number of seconds", int, float))
+        if not value >= 0:
+            raise self.wrong(key, "0 or more")
+        return value
+
+    def flag(self, key: str) -> bool:
+        return bool(self._typed(key, "true or false", bool))
+
     def seed(self) -> int | None:
         return None if self.values.get("seed") is None else int(self._typed("seed", "a whole number", int))
 

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.client import MAX_BODY, body_too_large
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.proof import client_key
 
-from .challenges import Challenges
+from ..challenges import Challenges
 from .cluster import Cluster
 from .completion import Completion
 from .join import serve_node

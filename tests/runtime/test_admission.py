@@ -11,7 +11,7 @@ from websockets.sync.server import serve
 
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import authorization, new_nonce, prove
-from flodl_runtime.controller.challenges import LIFETIME, Challenges
+from flodl_runtime.challenges import LIFETIME, Challenges
 from flodl_runtime.protocol import VERSION, decode, encode
 
 from .rig import TOKEN, Rig, code_of
