@@ -21,7 +21,6 @@ from .model import Stage
 from .sampling import sample
 from .weights import Progress, index_tensors, load_tensors
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _SHORTEST_STALL = 10.0
 T = TypeVar("T")
 
@@ -48,11 +47,11 @@ def load_stage(
     progress: Progress = lambda done, total: None,
 ) -> Stage:
     target = choose_device(device)
-    found = index_tensors(files)
+    found = index_tensors(files, precision)
     arch = as_stored(arch, found)
     shapes = units(arch)
     wanted = {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
-    return Stage(arch, *layers, load_tensors(found, wanted, DTYPES[precision], target, progress))
+    return Stage(arch, *layers, load_tensors(found, wanted, precision, target, progress))
 
 
 class Engine:

@@ -6,100 +6,85 @@ largest tensor twice. Reading in blocks keeps the peak while loading to one bloc
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
+from torch import Tensor
 
-from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.tensors import require_tensors
 
-MAX_HEADER = 100_000_000  # the format's own limit
-_STORED = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+from .formats.narrowing import measure_scale, narrowed
+from .formats.packed import Packed
+from .stored import Stored, packed_parts, precision_of
+from .stored import index_tensors as index_tensors
+
+_TYPES = {
+    "U8": torch.uint8,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
 
 Progress = Callable[[int, int], None]
-
-
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-
-def _damaged(path: Path, why: str) -> Refusal:
-    return refuse(
-        "weights-unreadable",
-        f"Cannot read weights from {path}: {why}.",
-        "Remove or replace the file, then run `fdl-deploy up`.",
-    )
-
-
-def index_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
-    for path in paths:
-        try:
-            found.update(_read_header(path))
-        except OSError as error:
-            raise _damaged(path, error.strerror or str(error)) from None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
-            raise _damaged(path, "it is not a safetensors file") from None
-    return found
-
-
-def _read_header(path: Path) -> dict[str, Stored]:
-    size = path.stat().st_size
-    with path.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        if length > min(MAX_HEADER, size):
-            raise ValueError("the header's length is impossible")
-        header = json.loads(stream.read(length))
-    found = {}
-    for name, entry in header.items():
-        if name == "__metadata__":
-            continue
-        begin, end = map(int, entry["data_offsets"])
-        stored = Stored(path, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin)
-        kind = _STORED.get(stored.dtype)
-        if begin < 0 or (kind and end - begin != math.prod(stored.shape) * kind.itemsize):
-            raise ValueError("a tensor's size is not its shape's")
-        if 8 + length + end > size:
-            raise _damaged(path, "it is cut short")
-        found[name] = stored
-    return found
 
 
 def load_tensors(
     found: Mapping[str, Stored],
     wanted: Mapping[str, tuple[int, ...]],
-    dtype: torch.dtype,
-    device: torch.device,
+    precision: str,
+    device: torch.device | Callable[[str], torch.device],
     progress: Progress,
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Tensor | Packed]:
+    """`found` is the index for the same precision. `device` may be a function of a tensor's name."""
     require_tensors(wanted, {name: (stored.dtype, stored.shape) for name, stored in found.items()})
-    done, total = 0, sum(map(math.prod, wanted.values())) * dtype.itemsize
-    block = bytearray(LOAD_BLOCK)
-    tensors = {}
+    formats = {name: precision_of(name, parse_precision(precision)) for name in wanted}
+    done, total = 0, sum(formats[name].tensor_bytes(shape) for name, shape in wanted.items())
+    told = 0
+    tensors: dict[str, Tensor | Packed] = {}
     for name, shape in wanted.items():
-        stored, kind = found[name], _STORED[found[name].dtype]
-        tensors[name] = torch.empty(shape, dtype=dtype, device=device)
-        try:
-            with stored.path.open("rb") as stream:
-                stream.seek(stored.offset)
-                for part in tensors[name].view(-1).split(LOAD_BLOCK // kind.itemsize):
-                    size = part.numel() * kind.itemsize
-                    if stream.readinto(memoryview(block)[:size]) != size:
-                        raise _damaged(stored.path, "it is cut short")
-                    part.copy_(torch.frombuffer(block, dtype=kind, count=part.numel()))
-                    done += part.nbytes
-                    progress(done, total)
-        except OSError as error:
-            if error.filename and Path(error.filename) != stored.path:
-                raise
-            raise _damaged(stored.path, error.strerror or str(error)) from None
+        stored, held = found[name], formats[name]
+        target = device if isinstance(device, torch.device) else device(name)
+        if held.packs(shape):
+            tensors[name], filling = _packed(name, stored, held, target)
+        else:
+            tensors[name] = plain = torch.empty(shape, dtype=_TYPES[held.dtype.upper()], device=target)
+            filling = _copy(stored, plain)
+        for size in filling:
+            done += size
+            if done - told >= LOAD_BLOCK // 8 or done == total:
+                progress(told := done, total)
     return tensors
+
+
+def _packed(name: str, stored: Stored, held: Precision, device: torch.device) -> tuple[Packed, Iterator[int]]:
+    """An empty matrix, and the steps that fill it."""
+    layout = packed_parts(held, stored.shape).values()
+    parts = [torch.empty(shape, dtype=_TYPES[kind], device=device) for kind, shape in layout]
+    scale = stored.tensor_scale if stored.parts else measure_scale(name, stored, held)
+
+    def fill() -> Iterator[int]:
+        if stored.parts:
+            for source, part in zip(stored.parts, parts, strict=True):
+                yield from _copy(source, part)
+            return
+        row = 0
+        for pieces in narrowed(name, stored, held, scale):
+            for piece, part in zip(pieces, parts, strict=True):
+                part[row : row + len(piece)] = torch.from_numpy(piece)
+                yield piece.nbytes
+            row += len(pieces[0])
+
+    rows, columns = stored.shape
+    return Packed(held, (rows, columns), parts[0], parts[1] if held.block else None, scale), fill()
+
+
+def _copy(stored: Stored, target: Tensor) -> Iterator[int]:
+    kind, flat, at = _TYPES[stored.dtype], target.view(math.prod(stored.shape)), 0
+    for block in stored.blocks(LOAD_BLOCK // 2, kind.itemsize):
+        numbers = torch.frombuffer(block, dtype=kind)
+        yield flat[at : at + len(numbers)].copy_(numbers).nbytes
+        at += len(numbers)

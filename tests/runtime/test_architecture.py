@@ -181,4 +181,4 @@ def test_memory_grows_with_the_range(name):
 def test_memory_counts_the_cache_of_each_request():
     arch = parse_architecture(PUBLISHED["Qwen3-0.6B"][0])
     one, two = (stage_memory(arch, 0, 28, precision="bf16", context=131072, max_requests=n) for n in (1, 2))
-    assert two - one == 14 << 30
+    assert two - one == (14 << 30) + 8 * arch.vocab  # and a row of logits, with its copy

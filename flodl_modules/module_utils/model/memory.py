@@ -2,44 +2,103 @@
 
 from __future__ import annotations
 
-import math
+import functools
+from typing import NamedTuple
 
-from ..findings import refuse
 from .architecture import Architecture
+from .precision import WIDTHS as WIDTHS
+from .precision import Precision, parse_precision
 from .tensors import layer_shapes
 
-WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 PREFILL_CHUNK = 256  # positions in one step
-LOAD_BLOCK = 8 << 20  # bytes of a checkpoint in memory at once
-WIDENED_ROWS = 256  # rows of a 16-bit matrix that a CPU holds in f32 at once
+LOAD_BLOCK = 8 << 20  # bytes that reading and packing a checkpoint take at once
+WIDENED_ROWS = 256  # rows of a narrow matrix that a product holds in f32 at once
 TORCH_BYTES = 400_000_000  # Python, torch and the code that its kernels page in
-_SAMPLING_BYTES = 64  # per entry of the vocabulary: logits, their order, and running sums
+GPU_BUILD_BYTES = 500_000_000  # more host RAM where torch is a GPU build, even if no GPU is used
+GPU_HOST_BYTES = 1_200_000_000  # more again once a GPU's driver and libraries are at work
+GPU_CONTEXT_BYTES = 800_000_000  # on the GPU: the context, kernels and the libraries' workspaces
+_SAMPLING_BYTES = 64  # per entry of the vocabulary: one row's order and running sums
+
+
+class Footprint(NamedTuple):
+    ram: int
+    vram: int
+
+
+def weight_bytes(arch: Architecture, start: int, stop: int, precision: str) -> int:
+    """The weights of layers start:stop, with the embedding and the head if they go with these layers."""
+    layer, table = _unit_bytes(arch, precision)
+    first, last = start == 0, stop == arch.layers
+    tables = int(first or last) if arch.tied else first + last
+    return (stop - start) * layer + tables * table + last * arch.hidden * 4
+
+
+def stage_footprint(
+    arch: Architecture,
+    start: int,
+    stop: int,
+    *,
+    precision: str,
+    context: int,
+    max_requests: int,
+    kv_cache: str = "device",
+    gpu_layers: int = 0,
+    gpu_build: bool = False,
+    kv_bytes_per_layer_token: int | None = None,
+) -> Footprint:
+    """The bytes that a stage with layers start:stop stays under. Its first `gpu_layers` are on a GPU.
+
+    `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
+    """
+    held = parse_precision(precision)
+    per_token = kv_bytes_per_layer_token or 2 * arch.kv_heads * arch.head_dim * held.cache_width
+    layer_cache, states = context * per_token, context * arch.hidden * 4
+    border = min(stop, start + gpu_layers)
+
+    def part(begin: int, end: int, keeps_cache: bool) -> int:
+        if begin == end:
+            return 0
+        if kv_cache == "none":
+            cache = layer_cache + states  # the context passes through one layer after another
+        else:
+            cache = layer_cache * ((end - begin) * max_requests if keeps_cache else 1)
+        logits = (end == arch.layers) * arch.vocab * (8 * max_requests + _SAMPLING_BYTES)
+        return weight_bytes(arch, begin, end, precision) + cache + logits + _step_bytes(arch, context, held)
+
+    ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, True)
+    ram += (kv_cache == "none") * max_requests * states
+    if border == start:
+        return Footprint(ram + gpu_build * GPU_BUILD_BYTES, 0)
+    ram += GPU_BUILD_BYTES + GPU_HOST_BYTES
+    ram += (kv_cache == "host") * (border - start) * max_requests * layer_cache
+    ram += (border == arch.layers) * arch.vocab * (4 * max_requests + _SAMPLING_BYTES)
+    return Footprint(ram, GPU_CONTEXT_BYTES + part(start, border, kv_cache != "host"))
 
 
 def stage_memory(
     arch: Architecture, start: int, stop: int, *, precision: str, context: int, max_requests: int
 ) -> int:
     """Bytes of resident memory that a CPU stage with layers start:stop stays under."""
-    if precision not in WIDTHS:
-        cause = f"The runtime cannot hold weights at precision {precision}."
-        raise refuse("unsupported-precision", cause, f"Use one of {', '.join(WIDTHS)}.", permanent=True)
-    width, count = WIDTHS[precision], stop - start
-    first, last = start == 0, stop == arch.layers
-    tables = int(first or last) if arch.tied else first + last
-    layer = sum(map(math.prod, layer_shapes(arch).values()))
-    weights = (count * layer + tables * arch.vocab * arch.hidden + last * arch.hidden) * width
-    cache = count * max_requests * 2 * arch.kv_heads * context * arch.head_dim * width
-    sampling = last * arch.vocab * _SAMPLING_BYTES
-    return TORCH_BYTES + LOAD_BLOCK + weights + cache + sampling + _step_bytes(arch, context, width)
+    return stage_footprint(
+        arch, start, stop, precision=precision, context=context, max_requests=max_requests
+    ).ram
 
 
-def _step_bytes(arch: Architecture, context: int, width: int) -> int:
+@functools.lru_cache(maxsize=64)
+def _unit_bytes(arch: Architecture, precision: str) -> tuple[int, int]:
+    """One layer, and the embedding or the head. Norms and biases may be widened to f32."""
+    held = parse_precision(precision)
+    shapes = layer_shapes(arch).values()
+    layer = sum(held.tensor_bytes(shape) if len(shape) == 2 else 4 * shape[0] for shape in shapes)
+    return layer, held.tables.tensor_bytes((arch.vocab, arch.hidden))
+
+
+def _step_bytes(arch: Architecture, context: int, held: Precision) -> int:
     """What one prefill chunk needs while it passes through a layer."""
     chunk = min(PREFILL_CHUNK, context)
     activations = chunk * (8 * arch.hidden + 8 * arch.heads * arch.head_dim + 6 * arch.intermediate) * 4
-    masks = chunk * context * (2 * (arch.heads // arch.kv_heads) * width + 8)
+    masks = chunk * context * (2 * (arch.heads // arch.kv_heads) * 4 + 8)
     widened = WIDENED_ROWS * max(arch.hidden, arch.intermediate, arch.heads * arch.head_dim) * 4
-    repacked = (
-        2 * arch.kv_heads * context * arch.head_dim * width
-    )  # 16-bit attention may copy a layer's cache
-    return activations + masks + (widened + repacked if width < 4 else 0)
+    widened *= 4 if held.element else held.bits < 32  # unpacking has temporaries
+    cache = (held.cache_width < 4) * 2 * arch.kv_heads * context * arch.head_dim * 4  # a layer's, in f32
+    return activations + masks + widened + cache

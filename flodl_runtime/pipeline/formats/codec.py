@@ -1,0 +1,100 @@
+"""Packing the rows of a matrix.
+
+A weight is `value(code) * its block's scale * the tensor's scale`. A packed matrix is two arrays:
+
+`codes`, uint8 [rows, bytes per row]. A row is padded with zeros to whole groups of 32 elements, and a
+group of N-bit codes takes 4N bytes. It holds one plane for each of 8, 4, 2 and 1 that N is the sum of,
+widest first; the first plane has the codes' lowest bits. A plane of W bits is 4W bytes, with element i in
+byte `i % 4W` from bit `W * (i // 4W)`. So 8-bit codes lie in order, and at 4 bits elements 0 to 15 are the
+low nibbles of 16 bytes and elements 16 to 31 the high ones.
+
+`scales`, [rows, blocks per padded row], for formats that have blocks:
+
+    e8m0  uint8    2^(byte - 127); by the OCP MX rule, 2^(floor(log2 amax) - floor(log2 largest element))
+    e4m3  uint8    an E4M3 code, for NVFP4's blocks of 16: amax / 6 / the tensor's scale
+    f16   float16  amax / 127, for int8, as in GGML's Q8_0
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flodl_modules.module_utils.model.precision import E4M3, GROUP, Precision
+
+from .elements import Codes, Floats, encode, largest, values
+
+E8M0_VALUES: Floats = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
+_TINY = np.finfo(np.float32).tiny
+
+
+def planes(bits: int) -> Iterator[tuple[int, int]]:
+    """Each plane's width, and how many of a code's bits the planes before it hold."""
+    done = 0
+    for width in (8, 4, 2, 1):
+        if bits & width:
+            yield width, done
+            done += width
+
+
+def scale_of_tensor(precision: Precision, amax: float) -> float:
+    """The scale, an f32, that takes the matrix's largest magnitude to the format's."""
+    if not precision.tensor_scale or not amax:
+        return 1.0
+    assert precision.element
+    reach = largest(precision.element) * (largest(E4M3) if precision.block else 1)
+    return float(max(np.float32(amax) / np.float32(reach), _TINY))
+
+
+def pack_rows(precision: Precision, rows: Floats, tensor_scale: float) -> tuple[Codes, NDArray[Any] | None]:
+    """Codes and scales for some rows of finite numbers."""
+    element, count = precision.element, len(rows)
+    assert element
+    if padding := -rows.shape[1] % GROUP:
+        rows = np.pad(rows, ((0, 0), (0, padding)))
+    if not precision.block:
+        return _join(encode(element, rows / np.float32(tensor_scale)), element.bits), None
+    blocks = rows.reshape(-1, precision.block)
+    scales, divisors = _block_scales(precision, _amax(blocks), np.float32(tensor_scale))
+    divisors[divisors == 0] = np.inf  # a block too small for its scale's type is all zeros
+    codes = encode(element, blocks / divisors[:, None])
+    return _join(codes.reshape(count, -1), element.bits), scales.reshape(count, -1)
+
+
+def _amax(blocks: Floats) -> Floats:
+    # numpy reduces short rows slowly, and long ones fast.
+    amax: Floats = np.abs(blocks.T, order="C").max(0)
+    return amax
+
+
+def _block_scales(precision: Precision, amax: Floats, tensor: np.float32) -> tuple[NDArray[Any], Floats]:
+    """The scales as they are stored, and what each block must be divided by."""
+    assert precision.element
+    top = largest(precision.element)
+    if precision.scale == "e8m0":
+        exponents = (amax.view(np.int32) >> 23) - math.floor(math.log2(top))
+        codes = exponents.clip(0, 254).astype(np.uint8)
+        return codes, E8M0_VALUES[codes]
+    if precision.scale == "e4m3":
+        codes = encode(E4M3, amax / np.float32(top) / tensor)
+        return codes, values(E4M3)[codes] * tensor
+    halves = np.minimum(amax / np.float32(top), np.finfo(np.float16).max).astype(np.float16)
+    return halves, halves.astype(np.float32)
+
+
+def _join(codes: Codes, bits: int) -> Codes:
+    """From a byte for each code to planes."""
+    if bits == 8:
+        return codes
+    groups = codes.reshape(-1, GROUP)
+    joined = np.zeros((len(groups), 4 * bits), np.uint8).view(np.uint32)
+    words = groups.view(np.uint32)  # four codes at a time
+    for width, done in planes(bits):
+        plane = words >> done & ((1 << width) - 1) * 0x01010101
+        for word in range(GROUP // 4):
+            joined[:, done + word % width] |= plane[:, word] << width * (word // width)
+    return joined.view(np.uint8).reshape(len(codes), -1)

@@ -1,0 +1,89 @@
+"""A matrix held at 8 bits or fewer. `codec` describes the layout, which kernels read directly."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from flodl_modules.module_utils.model.precision import E4M3, Element, Precision
+
+from .codec import E8M0_VALUES, pack_rows, planes, scale_of_tensor
+from .elements import values
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    format: Precision
+    shape: tuple[int, int]
+    codes: Tensor
+    scales: Tensor | None
+    tensor_scale: float = 1.0
+
+    @classmethod
+    def of(cls, matrix: Tensor, precision: Precision) -> Packed:
+        """Pack a whole matrix at once. Loading goes block by block instead."""
+        rows = matrix.detach().to("cpu", torch.float32).contiguous().numpy()
+        scale = scale_of_tensor(precision, float(abs(rows).max()))
+        codes, scales = pack_rows(precision, rows, scale)
+        block_scales = None if scales is None else torch.from_numpy(scales)
+        return cls(precision, (rows.shape[0], rows.shape[1]), torch.from_numpy(codes), block_scales, scale)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def to(self, device: torch.device | str) -> Packed:
+        scales = None if self.scales is None else self.scales.to(device)
+        return replace(self, codes=self.codes.to(device), scales=scales)
+
+    def widen(self, rows: slice | Tensor | list[int] = slice(None)) -> Tensor:
+        """Some rows in f32, [rows, columns]. On the way this takes up to three times the result's bytes."""
+        element = self.format.element
+        assert element
+        codes = self.codes[rows]
+        if element.exponent:
+            wide = _look_up(value_table(element, self.device), _split(codes, element.bits))
+        else:
+            wide = codes.view(torch.int8).float()
+        if self.scales is None:
+            wide *= self.tensor_scale
+        else:
+            scales = self._scale_values(self.scales[rows])
+            wide.view(*scales.shape, self.format.block).mul_(scales[..., None])
+        return wide[:, : self.shape[1]]
+
+    def _scale_values(self, scales: Tensor) -> Tensor:
+        if self.format.scale == "f16":
+            return scales.float()
+        table = value_table(E4M3 if self.format.scale == "e4m3" else None, self.device)
+        return _look_up(table, scales) * self.tensor_scale
+
+
+@functools.cache
+def value_table(element: Element | None, device: torch.device) -> Tensor:
+    """The f32 value of each code of an element, or of E8M0 for None."""
+    return torch.tensor(values(element) if element else E8M0_VALUES, device=device)
+
+
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def _split(codes: Tensor, bits: int) -> Tensor:
+    """From planes to a byte for each code."""
+    if bits == 8:
+        return codes
+    groups = codes.unflatten(1, (-1, 4 * bits))
+    parts = []
+    for width, done in planes(bits):
+        plane = groups[..., 4 * done : 4 * (done + width)]
+        spread = torch.cat([plane >> shift for shift in range(0, 8, width)], -1)
+        parts.append(spread.bitwise_and_((1 << width) - 1).bitwise_left_shift_(done))
+    return functools.reduce(torch.bitwise_or, parts).flatten(1)
