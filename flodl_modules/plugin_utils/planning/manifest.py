@@ -17,7 +17,7 @@ from ..models.model import Model
 from ..supply.app import app_parcel
 from ..supply.requirements import Needs, build_for
 from .machines import Machine
-from .placement import Stage
+from .stage import Stage
 
 
 def service_of(stage: Stage) -> str:
@@ -105,6 +105,7 @@ class Blueprint:
         return {"module": "flodl_runtime.controller", "env": dict(host.env), "settings": settings}
 
     def _stage(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
+        assert self.cluster.pipeline
         node = stage.node
         settings = {
             **self._common_settings(),
@@ -118,6 +119,11 @@ class Blueprint:
             "layers": list(stage.layers),
             "precision": node.precision,
             "device": node.devices[0],
+            "devices": list(node.devices),
+            "gpu_layers": stage.gpu_layers,
+            "kv_cache": node.kv_cache,
+            "max_ram": None if node.max_ram_gb is None else int(node.max_ram_gb * 1e9),
+            "reserve": int(self.cluster.pipeline.reserve_ram_gb * 1e9),
             "threads": max(1, machine.cores // len(self.stages_on(host.name))),
             "seed": node.rng_seed,
         }

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from ...module_utils.findings import Refusal, gb, refuse
 from ...module_utils.model.architecture import Architecture
@@ -14,26 +12,10 @@ from ...module_utils.model.memory import TORCH_BYTES, WIDTHS, stage_memory
 from ...module_utils.model.tensors import layer_shapes
 from ..config import Node, Pipeline
 from .machines import Machine
-from .split import Bin, Range, nearest_miss, split
+from .split import Bin, nearest_miss, split
+from .stage import Stage
 
 DEFAULT_CONTEXT = 4096
-
-
-@dataclass(frozen=True)
-class Stage:
-    node: Node
-    layers: Range
-    bytes: int  # an upper estimate of its peak memory
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "addr": self.node.addr,
-            "host": self.node.host,
-            "layers": "{}:{}".format(*self.layers),
-            "precision": self.node.precision,
-            "device": self.node.devices[0],
-            "bytes": self.bytes,
-        }
 
 
 class Placement:
@@ -48,7 +30,17 @@ class Placement:
 
     def stages(self, ranges: Sequence[Sequence[int]]) -> list[Stage]:
         pairs = zip(self.nodes, ranges, strict=True)
-        return [Stage(node, (start, stop), self.need(node, start, stop)) for node, (start, stop) in pairs]
+        active = [Stage(node, (start, stop), self.need(node, start, stop)) for node, (start, stop) in pairs]
+        spares = [node for node in self.pipeline.nodes if node.role == "standby"]
+        uncovered = [stage for stage in active if all(n.standby_for != stage.node.addr for n in spares)]
+        standbys = []
+        for node in spares:
+            named = [stage for stage in active if stage.node.addr == node.standby_for]
+            copied = max(reversed(named or uncovered or active), key=lambda one: len(range(*one.layers)))
+            uncovered = [stage for stage in uncovered if stage is not copied]
+            need = self.need(node, *copied.layers)
+            standbys.append(Stage(node, copied.layers, need, covers=copied.node.addr))
+        return active + standbys
 
     def need(self, node: Node, start: int, stop: int) -> int:
         return self._need(node.precision, start, stop)
@@ -129,7 +121,7 @@ class Placement:
         return lambda start, stop: width * ((stop - start) * layer + (stop == shape.layers) * head)
 
     def _too_large(self, stages: Sequence[Stage], budgets: Mapping[str, float]) -> Refusal:
-        over = [stage for stage in stages if stage.bytes > budgets[stage.node.addr]]
+        over = [stage for stage in stages if stage.bytes > budgets.get(stage.node.addr, math.inf)]
         short = sum(stage.bytes - budgets[stage.node.addr] for stage in over)
         details = "; ".join(
             "{} on {} would need {} for layers {}:{} and has {}".format(

@@ -14,7 +14,8 @@ from ..progress import Say
 from ..supply.target import Target
 from .machines import Machine
 from .manifest import Blueprint, service_of
-from .placement import Placement, Stage
+from .placement import Placement
+from .stage import Stage
 from .work import Work, schedule
 
 Facts = Mapping[str, Mapping[str, Any]]
@@ -102,12 +103,12 @@ class Planner:
         deployed = next((manifest for manifest in self._manifests() if manifest["inputs"] == inputs), None)
         if deployed is None:
             return []
-        stages = placement.stages([layers for _, *layers in deployed["layers"]])
+        stages = placement.stages([layers for _, *layers in deployed["layers"][: len(placement.nodes)]])
         budgets = placement.budgets(machines)
         for stage in stages:
             if stage.node.host in machines:
                 agent = self.surveys[stage.node.host]["agents"].get(service_of(stage), {})
-                if not agent.get("child") and stage.bytes > budgets[stage.node.addr]:
+                if not agent.get("child") and stage.bytes > budgets.get(stage.node.addr, stage.bytes):
                     return []
         return stages
 
