@@ -8,13 +8,14 @@ import typer
 
 from flodl_modules.module_utils.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.probe.variants import variant_named
+from flodl_modules.module_utils.torch_builds import BUILDS
 from flodl_modules.plugin_utils.config import Cluster, unsupported
 from flodl_modules.plugin_utils.control import cache_folder
 from flodl_modules.plugin_utils.models.source import Source
 from flodl_modules.plugin_utils.planning.machines import VENDORS
 from flodl_modules.plugin_utils.supply.kits import Kits
 from flodl_modules.plugin_utils.supply.libtorch import fetch_libtorch
-from flodl_modules.plugin_utils.supply.requirements import BUILDS, Needs
+from flodl_modules.plugin_utils.supply.requirements import Needs
 from flodl_modules.plugin_utils.supply.target import Target
 
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json

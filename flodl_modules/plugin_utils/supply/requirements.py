@@ -8,6 +8,7 @@ from typing import Any
 
 from ...module_utils.files import digest
 from ...module_utils.findings import refuse
+from ...module_utils.torch_builds import BUILDS, Build, drives
 
 TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
@@ -19,25 +20,6 @@ CONTROLLER = (
     "websockets>=15",
 )
 STAGE = ("numpy>=1.26,<3",)
-
-
-@dataclass(frozen=True)
-class Build:
-    """One of PyTorch's builds of torch, by its published support matrix."""
-
-    vendor: str | None
-    wheel_bytes: float  # about what it takes to download, with all that it needs
-    installed_bytes: float
-    driver: tuple[int, ...] = ()  # the oldest NVIDIA driver that runs it
-    capabilities: range = range(0)  # 86 is compute capability 8.6
-
-
-BUILDS = {  # of one vendor, the best comes first
-    "cpu": Build(None, 0.3e9, 1.2e9),
-    "cu130": Build("nvidia", 3.0e9, 6.0e9, (580,), range(75, 1000)),
-    "cu126": Build("nvidia", 3.5e9, 7.0e9, (525, 60, 13), range(50, 100)),
-    "rocm7.2": Build("amd", 6.5e9, 16.0e9),
-}
 WITHOUT_TORCH = Build(None, 0.05e9, 0.15e9)
 
 
@@ -87,7 +69,7 @@ def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
     if not gpus:
         return "cpu"
     for name, build in BUILDS.items():
-        if all(_drives(build, gpu) for gpu in gpus):
+        if all(drives(build, gpu) for gpu in gpus):
             return name
     found = ", ".join(
         f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
@@ -99,13 +81,3 @@ def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
         "or more. Upgrade the driver, use GPUs of one kind, or set device: cpu.",
         permanent=True,
     )
-
-
-def _drives(build: Build, gpu: Mapping[str, Any]) -> bool:
-    if build.vendor != gpu["vendor"]:
-        return False
-    if build.vendor != "nvidia":
-        return True
-    driver = tuple(int(part) for part in (gpu.get("driver") or "").split(".") if part.isdigit())
-    capability = int("".join(filter(str.isdigit, gpu["arch"])))
-    return capability in build.capabilities and (not driver or driver >= build.driver)
