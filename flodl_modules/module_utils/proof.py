@@ -33,6 +33,16 @@ def client_key(token: str) -> str:
     return prove(token.strip(), "client-key")
 
 
+def default_api_key(key: str) -> str:
+    """From the client key, which cannot be had from it: it opens the OpenAI routes and nothing else."""
+    return "fdl-" + prove(key, "api-key")[:40]
+
+
+def api_key_check(key: str, api_key: str) -> str:
+    """What a controller is told of an API key. Without the client key, no guess can be tried against it."""
+    return prove(key, "api-key-check", api_key)
+
+
 def fingerprint(token: str) -> str:
     """Enough to tell two tokens apart in a log."""
     return prove(token.strip(), "fingerprint")[:8]

@@ -2,67 +2,75 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-
 from fastapi import FastAPI, Request, Response, WebSocket
 from fastapi.responses import JSONResponse
+from prometheus_client import disable_created_metrics
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from flodl_modules.module_utils.client import MAX_BODY, body_too_large
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.proof import client_key
 
 from ..challenges import Challenges
+from ..protocol import printable
+from . import native
 from .cluster import Cluster
-from .completion import Completion
+from .desk import Desk
+from .gate import Gate
 from .join import serve_node
+from .metrics import Metrics
+from .openai import errors
+from .openai.routes import OpenToPages, openai_routes
 from .scheduler import Scheduler
 from .state import describe
-from .streaming import EventStream
 from .text import Codec
-
-BODY_TIMEOUT = 30.0
-_STATUS = {
-    "wrong-token": 401,
-    "bad-challenge": 401,
-    "body-incomplete": 408,
-    "body-too-large": 413,
-    "queue-full": 429,
-    "runtime-crashed": 500,
-    "not-serving": 503,
-    "draining": 503,
-}
+from .wire import as_refusal, headers_of, read_body, status_of
 
 
 def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
     scheduler = Scheduler(cluster)
     challenges = Challenges(client_key(cluster.config.token))
-    app.add_exception_handler(Refusal, _refused)
-    app.add_exception_handler(Exception, _refused)
+    disable_created_metrics()
+    metrics = Metrics(lambda: describe(cluster, scheduler))
+    desk = Desk(cluster, scheduler, metrics)
+    gate = Gate(cluster.config.token, cluster.config.api_key_check)
+    for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refused)
+    app.add_middleware(OpenToPages)
+    app.include_router(openai_routes(desk, gate, codec, cluster.config.model_name))
 
     @app.get("/state.json")
     async def state() -> Response:
         return JSONResponse(describe(cluster, scheduler))
 
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        cluster.live_epoch()
+        return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
+
+    @app.get("/metrics")
+    async def figures(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
+
     @app.get("/challenge")
     async def challenge() -> Response:
         return JSONResponse({"nonce": challenges.issue()}, headers={"cache-control": "no-store"})
 
+    async def proven(request: Request) -> bytes:
+        body = await read_body(request)
+        challenges.redeem(request.headers.get("authorization", ""), "/generate", body)
+        return body
+
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        body = await _read_body(request)
-        challenges.redeem(request.headers.get("authorization", ""), "/generate", body)
-        with contextlib.ExitStack() as held:
-            held.enter_context(scheduler.place())
-            completion = await asyncio.to_thread(Completion, body, codec, cluster.config.context)
-            cluster.live_epoch()
-            return EventStream(completion.events(scheduler), held.pop_all())
+        return await desk.serve(request, proven, lambda body: native.Generation(body, codec))
 
     @app.post("/drain")
     async def drain(request: Request) -> Response:
-        challenges.redeem(request.headers.get("authorization", ""), "/drain", await _read_body(request))
+        challenges.redeem(request.headers.get("authorization", ""), "/drain", await read_body(request))
         scheduler.drain()
         return JSONResponse(describe(cluster, scheduler))
 
@@ -75,25 +83,19 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
 
 async def _refused(request: Request, error: Exception) -> Response:
     """One request's crash is logged by the server and ends that request alone."""
-    if not isinstance(error, Refusal):
-        cause = f"The controller failed on this request with {type(error).__name__}."
-        error = refuse("runtime-crashed", cause, "See the traceback in its log, and report it.")
-    return JSONResponse({"refusal": error.to_json()}, _STATUS.get(error.findings[0].code, 400))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)
+    path, unrouted = request.scope["path"], error if isinstance(error, HTTPException) else None
+    refusal = _no_route(request.method, path, unrouted) if unrouted else as_refusal(error)
+    # A client whose base URL lacks /v1 should be able to read why, so a path that is not ours counts too.
+    shape = errors.failure if unrouted or path.startswith("/v1/") else native.failure
+    headers = {**headers_of(refusal), **((unrouted and unrouted.headers) or {})}
+    return JSONResponse(shape(refusal), status_of(refusal), headers)
 
 
-async def _read_body(request: Request) -> bytes:
-    async def read() -> bytes:
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY:
-                raise body_too_large()
-        return bytes(body)
-
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise body_too_large()
-    try:
-        return await asyncio.wait_for(read(), BODY_TIMEOUT)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        cause = f"The request's body did not arrive in {BODY_TIMEOUT:g} s."
-        raise refuse("body-incomplete", cause, "Check the network and ask again.") from None
+def _no_route(method: str, path: str, error: HTTPException) -> Refusal:
+    if error.status_code == 405:
+        cause = f"{printable(path)} does not take {printable(method)}."
+        return refuse("wrong-method", cause, f"Use {(error.headers or {}).get('Allow')}.", permanent=True)
+    fix = "This server has /v1/chat/completions, /v1/completions and /v1/models."
+    return refuse("unknown-route", f"There is no {printable(path)} here.", fix, permanent=True)

@@ -63,6 +63,6 @@ class ChatTemplate:
             raise refuse(
                 "chat-template-failed",
                 f"The model's chat template refused these messages: {printable(error, 300)}",
-                "Change the messages to suit it, or send plain text with --raw.",
+                "Change the messages to suit it, or send plain text, with --raw or to /v1/completions.",
                 permanent=True,
             ) from None

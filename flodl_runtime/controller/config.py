@@ -38,6 +38,7 @@ class ControllerConfig:
     seed: int | None
     stall_timeout: float
     stages: tuple[Planned, ...]
+    api_key_check: str | None = None  # stands for the user's own API key
 
     @classmethod
     def parse(cls, settings: Settings) -> ControllerConfig:
@@ -67,4 +68,5 @@ class ControllerConfig:
             seed=settings.seed(),
             stall_timeout=settings.seconds("stall_timeout"),
             stages=stages,
+            api_key_check=settings.optional_text("api_key_check"),
         )

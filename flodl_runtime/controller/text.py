@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from flodl_modules.module_utils.findings import Refusal, refuse
 from ..protocol import printable
 from .chat import ChatTemplate
 
+MAX_MESSAGES = 10_000
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -54,7 +55,7 @@ def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
 
 class Codec:
     def __init__(self, folder: Path, context: int) -> None:
-        self._context = context
+        self.context = context
         try:
             self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
         except Exception as error:  # tokenizers raises nothing narrower
@@ -62,6 +63,8 @@ class Codec:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special: dict[str, int] = {one.content: token for token, one in added.items() if one.special}
         self.config = _read_object(folder / "config.json", needed=True)
         settings = _read_object(folder / "tokenizer_config.json")
         special = _special_tokens(settings)
@@ -83,26 +86,36 @@ class Codec:
         ends = self._ends | {self._turn_end} if chat else self._ends
         return frozenset(token for token in ends if token is not None)
 
+    def special_tokens(self, texts: Iterable[str]) -> frozenset[int]:
+        """The tokens spelled so that never show in an answer's text, where no stop string could find them."""
+        return frozenset(self._special[text] for text in texts if text in self._special)
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         if self._template is None:
-            raise refuse("no-chat-template", self._no_template, "Send plain text with --raw.", permanent=True)
+            fix = "Send plain text, with --raw or to /v1/completions."
+            raise refuse("no-chat-template", self._no_template, fix, permanent=True)
         return self.encode(self._template.render(messages), add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self._context * self._longest_token:
+        if len(text) > self.context * self._longest_token:
             raise self._too_long(f"{len(text)} characters")
         # Only the batch calls let other threads, and so the heartbeats, run.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
             0
         ].ids
-        if len(ids) >= self._context:
+        return self.checked(ids)
+
+    def checked(self, ids: list[int]) -> list[int]:
+        """The ids, if the model can take them as a prompt."""
+        if len(ids) >= self.context:
             raise self._too_long(f"{len(ids)} tokens")
         if not ids:
             raise refuse("bad-request", "The prompt is empty.", "Send some text.", permanent=True)
-        if max(ids) >= self.config.get("vocab_size", 0):
-            token = printable(self._tokenizer.id_to_token(max(ids)))
-            cause = f"The prompt has the token {token}, which the model has no embedding for."
-            raise refuse("bad-request", cause, "Remove it from the prompt.", permanent=True)
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.config.get("vocab_size", 0):
+                name = self._tokenizer.id_to_token(token) if 0 <= token < 2**32 else None
+                cause = f"The model has no embedding for the prompt's token {printable(name or token)}."
+                raise refuse("bad-request", cause, "Remove it from the prompt.", permanent=True)
         return ids
 
     def decoder(self, after: Sequence[int] = ()) -> Decoder:
@@ -111,7 +124,7 @@ class Codec:
     def _too_long(self, size: str) -> Refusal:
         return refuse(
             "prompt-too-long",
-            f"The prompt has {size}, and leaves no room in a context of {self._context} tokens.",
+            f"The prompt has {size}, and leaves no room in a context of {self.context} tokens.",
             "Shorten it, or raise the context in the cluster file.",
             permanent=True,
         )

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_runtime.controller.stops import StopStrings
 from flodl_runtime.controller.text import Codec, Decoder
 
 from .rig import code_of
@@ -101,3 +102,22 @@ def test_streamed_text_is_whole_characters_that_add_up(tiny, prompt, answer):
     for tokenizer in (Tokenizer.from_file(str(tiny / "tokenizer.json")), spaces_and_bytes()):
         decoder = Decoder(tokenizer, tokenizer.encode(prompt).ids)
         assert "".join(decoder.push(token) for token in tokenizer.encode(answer).ids) == answer
+
+
+@given(st.lists(st.text("abé", max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
+def test_text_ends_before_the_first_whole_stop_string_however_it_is_cut(pieces, stops):
+    whole = "".join(pieces)
+    starts = (whole[:end] for end in range(len(whole) + 1))
+    cuts = (
+        text[: -len(stop)] for text in starts for stop in sorted(stops, key=len)[::-1] if text.endswith(stop)
+    )
+    expected = next(cuts, None)
+
+    watch, shown = StopStrings(stops), ""
+    for number, piece in enumerate(pieces, 1):
+        shown += watch.push(piece, last=number == len(pieces))
+        if watch.found:
+            break
+        assert len("".join(pieces[:number])) - len(shown) < max(map(len, stops), default=1)
+
+    assert (shown, watch.found) == (whole if expected is None else expected, expected is not None)

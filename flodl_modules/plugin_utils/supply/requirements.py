@@ -15,6 +15,8 @@ UV = "uv>=0.11,<1"
 CONTROLLER = (
     "fastapi>=0.115,<1",
     "jinja2>=3.1.6,<4",
+    "prometheus-client>=0.20,<1",
+    "pydantic>=2.8,<3",
     "tokenizers>=0.21,<1",
     "uvicorn>=0.35,<1",
     "websockets>=15",
@@ -38,6 +40,7 @@ class Needs:
     def imports(self) -> list[str]:
         return [
             "fastapi",
+            "prometheus_client",
             "tokenizers",
             "uvicorn",
             "websockets",

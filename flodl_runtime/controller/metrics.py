@@ -1,0 +1,94 @@
+"""/metrics: requests and tokens as they pass, and the cluster's figures as /state.json has them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.requests import ClientDisconnect
+
+from .wire import as_refusal
+
+State = dict[str, Any]
+_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
+_STATES = ("absent", "loading", "joined")
+
+
+class Metrics:
+    def __init__(self, state: Callable[[], State]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_ClusterFigures(state))
+        ProcessCollector(registry=self.registry)
+        self._requests = self._counter("requests", "Requests for text, by how they ended", "route", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached ones included")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from the cache")
+        self.generated_tokens = self._counter("generated_tokens", "New tokens")
+        self.first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token")
+        self.inter_token = self._seconds("inter_token", "From one token of an answer to the next")
+        self._duration = self._seconds("request_duration", "From arrival to the end, for answered requests")
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"flodl_{name}", meaning, labels, registry=self.registry)
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"flodl_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+
+    @contextlib.contextmanager
+    def request(self, route: str) -> Iterator[Meter]:
+        """Counts it as `answered`, as `left` by its client, or under the code of its refusal."""
+        meter, outcome = Meter(self), "left"
+        try:
+            yield meter
+            outcome = "answered"
+            self._duration.observe(time.monotonic() - meter.arrived)
+        except Exception as error:
+            if not isinstance(error, ClientDisconnect):
+                outcome = as_refusal(error).findings[0].code
+            raise
+        finally:
+            self._requests.labels(route, outcome).inc()
+
+
+class Meter:
+    """The tokens of one request."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self.arrived = self._latest = time.monotonic()
+        self._begun = False
+
+    def first_token(self, prompt: int, cached: int) -> None:
+        """Of each of its choices."""
+        waited = self._count()
+        if not self._begun:
+            self._metrics.first_token.observe(waited)
+        self._begun = True
+        self._metrics.prompt_tokens.inc(prompt)
+        self._metrics.cached_tokens.inc(cached)
+
+    def next_token(self) -> None:
+        self._metrics.inter_token.observe(self._count())
+
+    def _count(self) -> float:
+        self._metrics.generated_tokens.inc()
+        before, self._latest = self._latest, time.monotonic()
+        return self._latest - before
+
+
+class _ClusterFigures(Collector):
+    def __init__(self, state: Callable[[], State]) -> None:
+        self._state = state
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        requests = state["requests"]
+        yield GaugeMetricFamily("flodl_serving", "1 while the pipeline is formed", state["serving"])
+        yield GaugeMetricFamily("flodl_epoch", "Rises each time the pipeline forms", state["epoch"])
+        yield GaugeMetricFamily("flodl_requests_running", "Requests being answered", requests["running"])
+        yield GaugeMetricFamily("flodl_requests_waiting", "Requests in the queue", requests["waiting"])
+        yield CounterMetricFamily("flodl_steps", "Steps through the whole pipeline", requests["steps"])
