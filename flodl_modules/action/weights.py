@@ -1,14 +1,17 @@
-"""Sends each of a host's nodes the units that it lacks."""
+"""Sends each of a host's nodes the units that it lacks, and has the host pack them as they arrive."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from ..module_utils.model.storage import unit_of
+from ..module_utils.weights import RAW_BATCH
 from ..plugin_utils.models.source import Source
 from ..plugin_utils.progress import Meter
 from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.transfer import LARGEST_BATCH
+from ..plugin_utils.supply.app import app_parcel
 
 
 class ActionModule(SiteAction):
@@ -17,28 +20,54 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if "ckpt_dir" in self._task.args:
             return self.on_site()
-        services = [*self.work.get("units", ()), *self.work.get("unchecked", ())]
+        services = [*self.work.get("files", ()), *self.work.get("unchecked", ())]
         if not services or self._task.check_mode:
             return {"changed": bool(services)}
         source = Source.open(self.cluster, self.say, self.plan["model"]["commit"])
-        for service in services:
-            node = self.work["manifest"]["nodes"][service]
-            if node["checkpoint"]:
-                self.say(f"checking the checkpoint in {node['ckpt_dir']}")
-            units = self._send(source, service, node) if node["units"] else {}
-            place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"], "signature": source.model.signature}
-            self.on_site(**place, units=units, checkpoint=node["checkpoint"])
+        for service in dict.fromkeys(services):
+            self._supply(source, service, self.work["manifest"]["nodes"][service])
         return {"changed": True}
 
-    def _send(self, source: Source, service: str, node: dict[str, Any]) -> dict[str, str]:
-        """Returns each unit's SHA-256."""
+    def _supply(self, source: Source, service: str, node: dict[str, Any]) -> None:
+        stems = {unit_of(stem): stem for stem in self.work["files"].get(service, ())}
+        sent = self.work["units"].get(service, [])
+        place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"], "signature": source.model.signature}
+        packs = any(unit != stem for unit, stem in stems.items())
+        if packs:
+            self.say(f"packing the weights of {service} at {node['precision']}")
+            app = app_parcel()
+            self.courier(self.survey).send(self.survey["home"]["incoming"], [app])
+            place["packer"] = {
+                "app": app.sha256,
+                "environment": self.work["manifest"]["environment"],
+                "precision": node["precision"],
+                "stall": self.cluster.stall_timeout,
+            }
+        due = {stem: "" for unit, stem in stems.items() if unit not in sent}
+        for hashes in self._send(source, service, node, sent) if sent else ():
+            due.update({stems[unit]: sha256 for unit, sha256 in hashes.items()})
+            if packs:  # now, so that the wide copies do not pile up
+                self.on_site(**place, units=due)
+                due = {}
+        if node["checkpoint"]:
+            self.say(f"checking the checkpoint in {node['ckpt_dir']}")
+        if due or node["checkpoint"]:
+            self.on_site(**place, units=due, checkpoint=node["checkpoint"])
+
+    def _send(
+        self, source: Source, service: str, node: dict[str, Any], units: list[str]
+    ) -> Iterator[dict[str, str]]:
+        """Yields the SHA-256 of each unit of a batch, once the batch has arrived."""
         folder, courier = self.survey["nodes"][str(node["port"])]["incoming"], self.courier(self.survey)
-        sizes = {unit: source.model.unit_size(unit) for unit in self.work["units"][service]}
+        sizes = {unit: source.model.unit_size(unit) for unit in units}
         meter = Meter(self.say, f"sending {len(sizes)} weight files to {service}", sum(sizes.values()))
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = courier.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
-        queue = [unit for unit in sizes if held.get(hashes.get(unit, "")) != sizes[unit]]
-        meter.advance(sum(sizes.values()) - sum(sizes[unit] for unit in queue))
+        arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}
+        if arrived:
+            meter.advance(sum(map(sizes.__getitem__, arrived)))
+            yield arrived
+        queue = [unit for unit in sizes if unit not in arrived]
         while queue:
             with contextlib.ExitStack() as stack:
                 # Small units share a round trip, unless each takes a slot of the bounded cache.
@@ -46,10 +75,10 @@ class ActionModule(SiteAction):
                 while (
                     queue
                     and not self.plan["slots"]
-                    and sum(map(sizes.__getitem__, batch)) < 4 * LARGEST_BATCH
+                    and sum(map(sizes.__getitem__, [*batch, queue[0]])) <= RAW_BATCH
                 ):
                     batch.append(queue.pop(0))
                 parcels = [stack.enter_context(source.unit(unit, self.plan["slots"])) for unit in batch]
                 courier.send(folder, parcels, meter.advance, held)
-                hashes.update({parcel.name: parcel.sha256 for parcel in parcels})
-        return hashes
+                hashes = {parcel.name: parcel.sha256 for parcel in parcels}
+            yield hashes

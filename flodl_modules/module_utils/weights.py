@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from .account import Account
-from .files import sha256_file, size_of, write_json
+from .files import remove, sha256_file, size_of, write_json
 from .findings import refuse
 from .layout import FORMAT, Layout, path_name, read_stored
+from .model.storage import unit_of
+from .packer import Packer
 
 SUFFIX = ".safetensors"
+RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one unit is larger
 
 
 class Ledger:
@@ -70,7 +73,7 @@ class Store:
         return self.folder / signature / (unit + SUFFIX)
 
     def held(self) -> dict[str, list[str]]:
-        """The intact units here, by model signature."""
+        """The stems of the intact files here, by model signature."""
         ledger = self.ledger()
         units: dict[str, list[str]] = {}
         for file in sorted(self.folder.glob("*/*" + SUFFIX)):
@@ -87,19 +90,44 @@ def checkpoint_ledger(layout: Layout) -> Ledger:
     return Ledger(layout.state / "checkpoints.json")
 
 
-def ensure_units(store: Store, signature: str, units: Mapping[str, str], *, check: bool) -> bool:
-    """Move delivered units, named by their SHA-256, into place."""
+def ensure_units(
+    store: Store, signature: str, units: Mapping[str, str], packer: Packer | None = None, *, check: bool
+) -> bool:
+    """Move delivered units into place, or pack them there.
+
+    `units` has, by the stem of each wanted file, the SHA-256 that names the delivered unit. Where that is
+    empty, the file is packed from the node's own unpacked one.
+    """
     ledger = store.ledger()
-    missing = {
-        unit: sha for unit, sha in units.items() if ledger.hash_of(store.unit_file(signature, unit)) != sha
-    }
-    if not check:
-        for unit, sha in missing.items():
-            file = store.unit_file(signature, unit)
-            file.parent.mkdir(parents=True, exist_ok=True)
+    missing = {}
+    for stem, sha in units.items():
+        known = ledger.hash_of(store.unit_file(signature, stem))
+        if known is None or (stem == unit_of(stem) and known != sha):
+            missing[stem] = sha
+    if check or not missing:
+        return bool(missing)
+    (store.folder / signature).mkdir(parents=True, exist_ok=True)
+    sources = {}
+    for stem, sha in missing.items():
+        file, raw = store.unit_file(signature, stem), store.unit_file(signature, unit_of(stem))
+        if file == raw:
             (store.incoming / sha).replace(file)
             ledger.record(file, sha)
-    return bool(missing)
+        else:
+            sources[file] = store.incoming / sha if sha else raw
+    if sources:
+        if packer is None:
+            raise refuse(
+                "packing-failed", "A packed unit is wanted, with no packer.", "Give the option packer."
+            )
+        for partial in (store.folder / signature).glob("*.partial"):  # of a packer that was killed
+            remove(partial)
+        packer.pack(sources)
+    for file, source in sources.items():
+        ledger.record(file, sha256_file(file))
+        if source.parent == store.incoming:
+            source.unlink()
+    return True
 
 
 def ensure_checkpoint(layout: Layout, store: Store, files: Mapping[str, str], *, check: bool) -> bool:
@@ -118,4 +146,4 @@ def ensure_checkpoint(layout: Layout, store: Store, files: Mapping[str, str], *,
 def spare_files(store: Store, signature: str, units: Sequence[str]) -> list[Path]:
     """What the node has received and no longer needs."""
     wanted = {store.unit_file(signature, unit) for unit in units}
-    return sorted({*store.folder.glob("*/*" + SUFFIX), *store.incoming.glob("*")} - wanted)
+    return sorted({*store.folder.glob(f"*/*{SUFFIX}*"), *store.incoming.glob("*")} - wanted)

@@ -7,6 +7,7 @@ module: weights
 short_description: Put a node's tensors in its checkpoint folder
 description:
   - The action plugin sends each missing unit (the embedding, a layer, the head) as a file of its own.
+  - The host packs it at the node's precision, where that makes it smaller.
   - A checkpoint that is there already is checked by hash, once, and never altered.
 extends_documentation_fragment: flodl.cluster.site
 options:
@@ -23,9 +24,14 @@ options:
     type: str
     required: true
   units:
-    description: The SHA-256 of each unit that has been sent.
+    description:
+      - By the name of each wanted file, the SHA-256 of the unit that has been sent for it.
+      - An empty hash means that the file is packed from the node's own unpacked one.
     type: dict
     default: {}
+  packer:
+    description: What packs units. It has the keys C(app), C(environment), C(precision) and C(stall).
+    type: dict
   checkpoint:
     description: The SHA-256 that each of the user's own files must have.
     type: dict
@@ -43,6 +49,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
+from ..module_utils.packer import Packer
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.weights import Store, ensure_checkpoint, ensure_units
 
@@ -52,6 +59,7 @@ ARGUMENTS = {
     "port": {"type": "int", "required": True},
     "signature": {"type": "str", "required": True},
     "units": {"type": "dict", "default": {}},
+    "packer": {"type": "dict"},
     "checkpoint": {"type": "dict", "default": {}},
 }
 
@@ -59,7 +67,8 @@ ARGUMENTS = {
 def act(module: Any) -> dict[str, Any]:
     site, given, check = Site.of(module), module.params, module.check_mode
     store = Store.of(site.account, given["ckpt_dir"], site.cluster, site.host, given["port"])
-    placed = site.do(lambda: ensure_units(store, given["signature"], given["units"], check=check))
+    packer = Packer.of(site.layout, **given["packer"]) if given["packer"] else None
+    placed = site.do(lambda: ensure_units(store, given["signature"], given["units"], packer, check=check))
     checked = site.do(lambda: ensure_checkpoint(site.layout, store, given["checkpoint"], check=check))
     return {"changed": placed or checked}
 

@@ -8,7 +8,6 @@ A packed matrix NAME is the tensors NAME.codes and NAME.scales.
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,12 +16,11 @@ from typing import Any
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
-from flodl_modules.module_utils.model.tensors import EMBED, FLOAT_TYPES, HEAD, as_stored, units
+from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precision_of, raw_bytes
+from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
 
 MAX_HEADER = 100_000_000  # the format's own limit
-VERSION = 1
 METADATA_KEY = "flodl"
-ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8}
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Stored:
 
     def blocks(self, most: int, unit: int = 1) -> Iterator[memoryview]:
         """The bytes, at most `most` at a time in multiples of `unit`. Each block overwrites the last."""
-        left = math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        left = raw_bytes(self)
         block = memoryview(bytearray(min(left, max(unit, most - most % unit))))
         try:
             with self.path.open("rb") as stream:
@@ -58,10 +56,6 @@ def damaged(path: Path, why: str) -> Refusal:
         f"Cannot read weights from {path}: {why}.",
         "Remove or replace the file, then run `fdl-deploy up`.",
     )
-
-
-def precision_of(name: str, precision: Precision) -> Precision:
-    return precision.tables if name in (EMBED, HEAD) else precision
 
 
 def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, int]]]:
@@ -114,8 +108,7 @@ def _read_header(path: Path, precision: Precision) -> dict[str, Stored]:
     for name, entry in header.items():
         begin, end = map(int, entry["data_offsets"])
         stored = Stored(path, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin)
-        width = ITEM_BYTES.get(stored.dtype)
-        if begin < 0 or (width and end - begin != math.prod(stored.shape) * width):
+        if begin < 0 or (stored.dtype in ITEM_BYTES and end - begin != raw_bytes(stored)):
             raise ValueError("a tensor's size is not its shape's")
         if 8 + length + end > size:
             raise damaged(path, "it is cut short")

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.storage import precision_of
 from flodl_modules.module_utils.model.tensors import require_tensors
 
 from .formats.narrowing import measure_scale, narrowed
 from .formats.packed import Packed
-from .stored import Stored, packed_parts, precision_of
+from .stored import Stored, packed_parts
 from .stored import index_tensors as index_tensors
 
 _TYPES = {

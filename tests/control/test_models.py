@@ -65,7 +65,7 @@ def test_planning_reads_only_headers_and_the_weights_come_once(hub, sharded):
     assert source.model.signature == open_source(sharded).model.signature
 
 
-def test_a_stage_costs_only_the_files_that_hold_its_layers(hub, sharded):
+def test_f28_a_stage_costs_only_the_files_that_hold_its_layers(hub, sharded):
     source = open_source()
     source.download(["layer-3"], lambda text: None)
     assert 0 < weight_bytes(source.model.folder) < weight_bytes(sharded) * 0.6

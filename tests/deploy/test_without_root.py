@@ -81,6 +81,13 @@ def test_group_vars_win_over_the_file_and_commands_pass_the_bastion(project):
     assert len(project.json("generate", "--raw", "--max-tokens", 3, "Hi")["token_ids"]) == 3
 
 
+def test_the_disks_hold_the_weights_at_the_nodes_precision(project, tiny):
+    listing = project.bed["h1"].run("find ~/models -type f ! -name ledger.json -printf '%f %s\\n'", user="op")
+    sizes = {name: int(size) for name, size in map(str.split, listing.stdout.splitlines())}
+    assert {name.partition(".")[2] for name in sizes if "norm" not in name} == {"bf16.v1.safetensors"}
+    assert sum(sizes.values()) < 0.55 * sum(file.stat().st_size for file in tiny.glob("*.safetensors"))
+
+
 def test_only_the_host_with_an_old_python_is_sent_one(project):
     host = project.bed["h2"]
     assert host.run("python3 -V").stdout.startswith("Python 3.8")

@@ -10,6 +10,7 @@ from typing import Any
 from ...module_utils.files import digest, sha256_file
 from ...module_utils.findings import refuse
 from ...module_utils.layout import FORMAT
+from ...module_utils.model.storage import file_stem
 from ...module_utils.model.tensors import stage_units
 from ...module_utils.release import CONTROLLER
 from ..config import Cluster, Host
@@ -153,6 +154,7 @@ class Blueprint:
         return {
             "ckpt_dir": node.ckpt_dir,
             "port": node.port,
-            "units": [] if whole else units,
+            "precision": node.precision,
+            "units": [file_stem(unit, self.model.units[unit], node.precision) for unit in units if not whole],
             "checkpoint": {name: files[name].sha256 for name in needed if whole},
         }

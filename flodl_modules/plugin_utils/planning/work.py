@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from ...module_utils.findings import ERROR, Finding, gb
+from ...module_utils.model.storage import file_bytes, unit_of
 from ...module_utils.release import release_name
+from ...module_utils.weights import RAW_BATCH
 from ..models.model import Model
 from ..supply.requirements import Needs
 
@@ -37,18 +39,34 @@ class Work:
         found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
         return found
 
-    def missing_units(self) -> dict[str, list[str]]:
+    def _held(self, service: str) -> Collection[str]:
+        held: Collection[str] = self.found(service)["held"].get(self.manifest["model"]["signature"], ())
+        return held
+
+    def missing_files(self) -> dict[str, list[str]]:
+        """The stems of the weight files that each node lacks."""
         return {
             service: missing
             for service, node in self.manifest["nodes"].items()
-            if (
-                missing := [
-                    u
-                    for u in node["units"]
-                    if u not in self.found(service)["held"].get(self.manifest["model"]["signature"], ())
-                ]
-            )
+            if (missing := [stem for stem in node["units"] if stem not in self._held(service)])
         }
+
+    def missing_units(self) -> dict[str, list[str]]:
+        """What must be sent for them. A node that has a unit unpacked packs its own."""
+        return {
+            service: missing
+            for service, stems in self.missing_files().items()
+            if (missing := [unit for unit in map(unit_of, stems) if unit not in self._held(service)])
+        }
+
+    def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
+        """The files, and the batch that waits to be packed."""
+        assert self.model
+        precision = self.manifest["nodes"][service]["precision"]
+        size = sum(file_bytes(self.model.units[unit_of(stem)], precision) for stem in stems)
+        sent = list(map(self.model.unit_size, self.missing_units().get(service, ())))
+        packs = any(stem != unit_of(stem) for stem in stems)
+        return size + packs * min(sum(sent), max([RAW_BATCH, *sent]))
 
     def unchecked(self) -> list[str]:
         """The nodes whose own checkpoint has not been hashed as it is now."""
@@ -66,10 +84,9 @@ class Work:
             size = self.needs.size if self.needs and self.builds else None
             environment = size.wheel_bytes + size.installed_bytes if size else 0
             yield home, PurePosixPath(self.survey["flodl_home"]), environment + RELEASE_BYTES
-        for service, units in self.missing_units().items():
-            assert self.model
+        for service, stems in self.missing_files().items():
             found = self.found(service)
-            yield found, PurePosixPath(found["ckpt_dir"]), sum(map(self.model.unit_size, units))
+            yield found, PurePosixPath(found["ckpt_dir"]), self._weight_bytes(service, stems)
 
     def closed_folders(self) -> list[str]:
         """The folders that root must make or hand over before the service's user can write."""
@@ -107,7 +124,8 @@ class Work:
                 yield Finding("needs-root", f"On {self.host}, {user} may not create {folder}.", fix)
 
     def to_json(self) -> dict[str, Any]:
-        units = self.missing_units()
+        units, files = self.missing_units(), self.missing_files()
+        packed = {service: sum(stem != unit_of(stem) for stem in stems) for service, stems in files.items()}
         stages = self.release not in self.survey["releases"]
         pending = (
             self.survey["pending"] if self.survey["active"] == self.release else ["activate the new release"]
@@ -116,6 +134,7 @@ class Work:
             *(f"create {folder}" for folder in self.closed_folders()),
             *([f"build the environment {self.needs.name}"] if self.needs and self.builds else []),
             *(f"send {len(names)} weight files to {service}" for service, names in units.items()),
+            *(f"pack {count} weight files for {service}" for service, count in packed.items() if count),
             *(f"check the checkpoint of {service}" for service in self.unchecked()),
             *([f"write release {self.release}"] if stages else []),
         ]
@@ -125,6 +144,7 @@ class Work:
             "folders": self.closed_folders(),
             "environment": {"build": self.needs.build} if self.needs and self.builds else None,
             "units": units,
+            "files": files,
             "unchecked": self.unchecked(),
             "stage": stages,
             "prepare": steps,

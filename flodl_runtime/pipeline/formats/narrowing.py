@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from flodl_modules.module_utils.findings import refuse
 from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.storage import ITEM_BYTES
 
-from ..stored import ITEM_BYTES, Stored
+from ..stored import Stored
 from .codec import pack_rows, scale_of_tensor
 from .elements import Floats
 
@@ -28,15 +29,17 @@ def measure_scale(name: str, stored: Stored, precision: Precision) -> float:
 
 
 def narrowed(name: str, stored: Stored, precision: Precision, scale: float) -> Iterator[list[NDArray[Any]]]:
-    """For each run of rows: its codes and any scales, or its 16-bit numbers."""
+    """For each run of rows: its codes and any scales, or its numbers in the plain type."""
     if precision.element:
         for rows in _finite(name, stored):
             yield [part for part in pack_rows(precision, rows, scale) if part is not None]
     else:
         for rows in _rows(stored):
             with np.errstate(over="ignore"):
-                halves = _bf16(rows) if precision.dtype == "bf16" else rows.astype(np.float16)
-            yield [halves]
+                plain = (
+                    _bf16(rows) if precision.dtype == "bf16" else rows.astype(_TYPES[precision.dtype.upper()])
+                )
+            yield [plain]
 
 
 def _bf16(rows: Floats) -> NDArray[np.uint16]:
