@@ -8,11 +8,12 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal, refuse
-from flodl_modules.module_utils.proof import client_key
-from flodl_modules.plugin_utils.config import Cluster, declared_token
+from flodl_modules.module_utils.proof import client_key, default_api_key
+from flodl_modules.plugin_utils.config import Cluster, declared_token, own_api_key
 from flodl_modules.plugin_utils.control import Records
 from flodl_modules.plugin_utils.ssh import is_local, ssh_arguments
 
@@ -45,10 +46,7 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
             "Pass a file with a pipeline. For floDl, `fdl status` asks its launcher.",
             permanent=True,
         )
-    record = Records.of(cluster).access() or {
-        "ssh": None if host.ssh is None or is_local(host) else ssh_arguments(cluster, host.ssh),
-        "python": "python3",
-    }
+    record = access_record(cluster)
     key = (record.get("key") or _key(cluster)) if asks else None
     if record["ssh"] is None:
         yield Client.direct(controller.address, controller.port, key)
@@ -56,6 +54,23 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
     relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.address, str(controller.port)])
     with _Tunnel(["ssh", "-T", "-o", "ConnectTimeout=10", *record["ssh"], relay], host.name) as tunnel:
         yield Client(tunnel.connect, key, place=f"port {controller.port} of {host.name}")
+
+
+def access_record(cluster: Cluster) -> dict[str, Any]:
+    """How the last deploy reached the controller, else how the file says to."""
+    if record := Records.of(cluster).access():
+        return record
+    host = cluster.host(cluster.controller.host) if cluster.controller else None
+    ssh = ssh_arguments(cluster, host.ssh) if host and host.ssh and not is_local(host) else None
+    return {"ssh": ssh, "python": "python3"}
+
+
+def api_key(cluster: Cluster) -> str:
+    """The one last deployed from here, else the one that the file leads to."""
+    record = access_record(cluster)
+    if "key" in record:
+        return record.get("api_key") or default_api_key(record["key"])
+    return own_api_key(cluster) or default_api_key(_key(cluster))
 
 
 def _key(cluster: Cluster) -> str:

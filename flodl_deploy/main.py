@@ -13,6 +13,7 @@ from .commands.ask import chat, generate
 from .commands.fetch import fetch
 from .commands.init import init
 from .commands.join import join
+from .commands.key import key
 from .commands.plan import plan
 from .commands.probe import probe
 from .commands.status import logs, status
@@ -29,7 +30,7 @@ app = typer.Typer(
 )
 
 
-for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, join, down):
+for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, key, join, down):
     app.command()(command)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flodl_modules.module_utils.findings import ERROR, WARNING, Refusal
-from flodl_modules.plugin_utils.config import Cluster, token_findings, unsupported
+from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_findings, unsupported
 
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 
@@ -14,7 +14,7 @@ def validate(file: FileOption = None, env: EnvOption = None, json_output: JsonOp
     """Check the cluster file and its token, touching no host."""
     cluster = load(file, env)
     gaps = [replace(finding, severity=WARNING) for finding in unsupported(cluster)]
-    findings = [*cluster.notices, *gaps, *token_findings(cluster)]
+    findings = [*cluster.notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
     for finding in findings:
         if finding.severity != ERROR:
             note(f"{finding.severity}: {finding}")

@@ -7,9 +7,9 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..module_utils.findings import Refusal
-from ..module_utils.proof import fingerprint
+from ..module_utils.proof import api_key_check, client_key, fingerprint
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import cluster_token, given_token, token_warnings
+from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, token_warnings
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.plan import Planner
 from ..plugin_utils.planning.training import plan_training
@@ -29,8 +29,10 @@ class ActionModule(ClusterAction):
             "until": "ready",
         }
         if self.cluster.workload == "pipeline":
-            token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
-            plan.update(self._planner().plan(token), until=self.cluster.until or "joined")
+            token = cluster_token(self.cluster, self.variables, self._loader)
+            api_key = given_api_key(self.cluster, self.variables, self._loader)
+            check = api_key and api_key_check(client_key(token), api_key)
+            plan.update(self._planner().plan(fingerprint(token), check), until=self.cluster.until or "joined")
         elif self.cluster.workload == "flodl":
             given = given_token(self.cluster, self.variables, self._loader)
             surveys = {

@@ -51,6 +51,9 @@ class ActionModule(SiteAction):
             result["notes"].append(
                 f"{self.plan['model']['name']} answers through {len(self.plan['stages'])} stage(s)"
             )
+            assert self.cluster.controller
+            url = self.cluster.controller.url
+            result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
         elif outside:
             result["notes"].append(f"not serving yet: it waits for {', '.join(outside)}, outside --limit")
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from ansible.errors import AnsibleError
 
 from ..module_utils.findings import WARNING, Finding, refuse
-from .config import Cluster, check_token, declared_token
+from .config import Cluster, check_token, declared_token, own_api_key
 from .config.tokens import EXAMPLE_TOKEN
 from .control import Records
 
@@ -35,6 +35,11 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
     return given_token(cluster, variables, loader) or Records.of(cluster).keep_token()
+
+
+def given_api_key(cluster: Cluster, variables: Any, loader: Any) -> str | None:
+    token = cluster_token(cluster, variables, loader)
+    return own_api_key(cluster, token, lambda text: loader._vault.decrypt(text).decode())
 
 
 def token_warnings(cluster: Cluster, variables: Any, loader: Any) -> list[Finding]:

@@ -56,7 +56,8 @@ class Records:
         """How the last deploy reached the controller, and the key that asks the model."""
         return read_stored(self.folder / "access.json")
 
-    def keep_access(self, ssh: list[str] | None, python: str, key: str) -> None:
-        record = {"format": FORMAT, "ssh": ssh, "python": python, "key": key}
+    def keep_access(self, ssh: list[str] | None, python: str, key: str, api_key: str | None) -> None:
+        """`api_key` is the user's own, if any."""
+        record = {"format": FORMAT, "ssh": ssh, "python": python, "key": key, "api_key": api_key}
         if record != self.access():
             write_json(self.folder / "access.json", record, 0o600)

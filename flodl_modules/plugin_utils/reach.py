@@ -9,7 +9,7 @@ from ansible import context
 
 from ..module_utils.proof import client_key
 from .action import ClusterAction
-from .cluster_token import cluster_token
+from .cluster_token import cluster_token, given_api_key
 from .control import Records
 
 
@@ -20,7 +20,8 @@ def keep_access(action: ClusterAction) -> None:
     key = client_key(cluster_token(cluster, action.variables, action._loader))
     ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
     python = (action.fact(name, "flodl_survey") or {}).get("python", "python3")
-    Records.of(cluster).keep_access(ssh, python, key)
+    api_key = given_api_key(cluster, action.variables, action._loader)
+    Records.of(cluster).keep_access(ssh, python, key, api_key)
 
 
 def _ssh_arguments(action: ClusterAction, name: str) -> list[str]:

@@ -13,6 +13,7 @@ import pytest
 from flodl_modules.module_utils.client import MAX_BODY, Client
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import authorization, client_key
+from flodl_modules.plugin_utils.supply.app import PACKED
 from flodl_runtime.controller.scheduler import MAX_WAITING
 
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
@@ -24,8 +25,9 @@ KEY = client_key(TOKEN)
 def rig(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving")
     with zipfile.ZipFile(folder / "code.zip", "w") as archive:
-        for path in [*ROOT.glob("flodl_runtime/**/*.py"), *ROOT.glob("flodl_modules/**/*.py")]:
-            archive.write(path, path.relative_to(ROOT))
+        for path in [*ROOT.glob("flodl_runtime/**/*"), *ROOT.glob("flodl_modules/**/*.py")]:
+            if path.suffix in PACKED:
+                archive.write(path, path.relative_to(ROOT))
     env = {"PYTHONPATH": str(folder / "code.zip"), "ws_proxy": "http://127.0.0.1:1"}
     with Rig(folder, tiny, [0, 2, 6], env=env, context=8192) as rig:
         rig.recorder = Recorder(rig.port)

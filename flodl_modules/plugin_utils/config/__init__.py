@@ -1,5 +1,6 @@
 """The cluster file: reading, merging, checking, and the dataclasses that result."""
 
+from .api_key import api_key_findings, own_api_key
 from .discovery import find_cluster_file, find_join_file, looks_like_cluster_file
 from .inventory import HOST_VARIABLES, with_flags, with_inventory
 from .loader import load_cluster
@@ -36,12 +37,14 @@ __all__ = [
     "Supply",
     "Worker",
     "Workload",
+    "api_key_findings",
     "check_token",
     "declared_token",
     "find_cluster_file",
     "find_join_file",
     "load_cluster",
     "looks_like_cluster_file",
+    "own_api_key",
     "token_findings",
     "unsupported",
     "with_flags",

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...module_utils.findings import WARNING, Refusal
 from ...module_utils.libtorch.origin import Origin
 from . import flodl
+from .api_key import api_key_source
 from .document import Document
 from .hosts import Roster
 from .layers import Layers
@@ -40,6 +41,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
     _check_deploy(doc, workload)
     _check_libtorch(doc)
     tokens = token_sources(doc)
+    api_key = api_key_source(doc)
     report.raise_errors()
 
     return Cluster(
@@ -61,6 +63,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         checkpoint_path=doc.get("deploy", "checkpoint_path"),
         files=layers.files,
         tokens=tokens,
+        api_key=api_key if workload == "pipeline" else None,
         host_defaults=defaults,
         places={dotted(keys): str(place) for keys, place in doc.places.items()},
     )
@@ -114,6 +117,8 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
     unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [("pipeline",)]
     if workload in (None, "flodl"):
         unused += [("deploy", "controller"), ("deploy", "port")]
+    if workload != "pipeline":
+        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env")]
     for keys in (keys for keys in unused if doc.given(*keys)):
         reason = f"the workload is {workload}" if workload else "the file has no workload"
         cause = f"{dotted(keys)} is not used, because {reason}."

@@ -147,6 +147,10 @@ class Controller:
     port: int = 1337
 
     @property
+    def url(self) -> str:
+        return f"http://{join_address(self.address, self.port)}"
+
+    @property
     def bind(self) -> str:
         """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
         if names_loopback(self.address):
@@ -187,6 +191,7 @@ class Cluster:
     checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
     tokens: tuple[TokenSource, ...] = ()
+    api_key: TokenSource | None = None  # where the user's own is
     # What a host that only the inventory names starts from.
     host_defaults: Host = field(default_factory=lambda: Host("", ""), repr=False)
     # Where each setting was given: "file:line" by dotted key, such as "pipeline.nodes[0].device".

@@ -76,7 +76,7 @@ def token_findings(cluster: Cluster, decrypt: Decrypt | None = None) -> list[Fin
             findings[index] = Finding(finding.code, cause, finding.fix, NOTICE)
     for source, token in tokens.items():
         if token == EXAMPLE_TOKEN and source.value.lower() != token:
-            findings.append(Finding("token-public", f"{_named(source)} {_PUBLIC}", _MAKE_ONE, WARNING))
+            findings.append(Finding("token-public", f"{named(source)} {_PUBLIC}", _MAKE_ONE, WARNING))
     return findings
 
 
@@ -87,34 +87,34 @@ def _read_all(
     findings: list[Finding] = []
     for source in sources:
         try:
-            tokens[source] = check_token(_opened(source, decrypt), _named(source))
+            tokens[source] = check_token(opened(source, decrypt), named(source))
         except Refusal as refusal:
             findings += refusal.findings
             continue
         first = next(iter(tokens))
         if tokens[source] != tokens[first]:
-            cause = f"{_named(source)} gives another token than {_named(first)}."
+            cause = f"{named(source)} gives another token than {named(first)}."
             findings.append(Finding("token-mismatch", cause, _DIFFERENT))
     return tokens, findings
 
 
-def _named(source: TokenSource) -> str:
+def named(source: TokenSource) -> str:
     return source.where if source.kind == "text" else f"{source.where} ({redact(source.value)})"
 
 
-def _opened(source: TokenSource, decrypt: Decrypt | None) -> str:
+def opened(source: TokenSource, decrypt: Decrypt | None) -> str:
     text = _stored(source).strip()
     text = re.sub(r"\A(\w+: *)?!vault *\|\s*", "", text)  # as `ansible-vault encrypt_string` prints it
     if not text.startswith(_VAULT):
         return text
     fix = "Give the password with --ask-vault-pass or --vault-password-file when you deploy."
     if decrypt is None:
-        raise refuse("token-locked", f"{_named(source)} is encrypted with Ansible Vault.", fix)
+        raise refuse("token-locked", f"{named(source)} is encrypted with Ansible Vault.", fix)
     try:
         return decrypt("\n".join(line.strip() for line in text.splitlines()))
     except Exception:  # the caller's library: its errors are not ours to name, and may quote the secret
         raise refuse(
-            "token-locked", f"{_named(source)} cannot be decrypted with Vault's password.", fix
+            "token-locked", f"{named(source)} cannot be decrypted with Vault's password.", fix
         ) from None
 
 
@@ -124,15 +124,15 @@ def _stored(source: TokenSource) -> str:
     if source.kind == "env":
         if source.value not in os.environ:
             fix = f"Export {source.value} with the token as its value. {_MAKE_ONE}"
-            raise refuse("token-missing", f"{_named(source)} is not set.", fix)
+            raise refuse("token-missing", f"{named(source)} is not set.", fix)
         return os.environ[source.value]
     try:
         return decode(read_bytes(Path(source.value), 1 << 16), Path(source.value))
     except OSError as error:
         fix = "Correct the path, or write the output of `openssl rand -hex 16` there, with mode 0600."
-        raise refuse("token-missing", f"{_named(source)} cannot be read: {error.strerror}.", fix) from None
+        raise refuse("token-missing", f"{named(source)} cannot be read: {error.strerror}.", fix) from None
     except Unreadable:
-        raise refuse("token-invalid", f"{_named(source)} is not text.", _MAKE_ONE) from None
+        raise refuse("token-invalid", f"{named(source)} is not text.", _MAKE_ONE) from None
 
 
 def masked(value: Any, sources: Iterable[TokenSource]) -> Any:

@@ -35,6 +35,7 @@ class Blueprint:
     context: int
     inputs: str  # a digest of the settings that the placement followed
     token: str  # its fingerprint
+    api_key_check: str | None = None
 
     def stages_on(self, host: str) -> list[Stage]:
         return [stage for stage in self.stages if stage.node.host == host]
@@ -98,6 +99,7 @@ class Blueprint:
             "bind": self.cluster.controller.bind,
             "port": self.shared["controller"]["port"],
             "model": {**self._identity(), "commit": self.model.commit},
+            "api_key_check": self.api_key_check,
             "seed": self.stages[-1].node.rng_seed,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }

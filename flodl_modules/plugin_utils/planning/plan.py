@@ -29,8 +29,8 @@ class Planner:
     playing: Collection[str]  # the hosts that this run may change
     say: Say
 
-    def plan(self, token: str) -> dict[str, Any]:
-        """`token` is the fingerprint of the cluster's."""
+    def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
+        """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
         assert self.cluster.pipeline
         source = Source.open(self.cluster, self.say, self._deployed_commit())
         model = source.model
@@ -44,7 +44,7 @@ class Planner:
         inputs = self._inputs(placement)
         kept = self._kept_stages(placement, machines, inputs)
         stages = kept or self._new_stages(placement, machines)
-        blueprint = Blueprint(self.cluster, model, stages, placement.context, inputs, token)
+        blueprint = Blueprint(self.cluster, model, stages, placement.context, inputs, token, api_key_check)
         works = {
             host.name: Work(
                 host.name,

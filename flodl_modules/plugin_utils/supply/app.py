@@ -15,6 +15,7 @@ from ...module_utils.findings import refuse
 from ...module_utils.layout import APP
 from ..parcel import Parcel
 
+PACKED = {".py", ".html", ".css", ".js", ".svg"}
 MAIN = "from flodl_modules.module_utils.agent.main import main\n\nmain()\n"
 
 
@@ -32,7 +33,8 @@ def app_parcel() -> Parcel:
         "flodl_runtime": Path(runtime.origin).parent,
     }
     for package, folder in packages.items():
-        files |= {f"{package}/{file.relative_to(folder)}": file.read_bytes() for file in folder.rglob("*.py")}
+        packed = (file for file in folder.rglob("*") if file.suffix in PACKED)
+        files |= {f"{package}/{file.relative_to(folder)}": file.read_bytes() for file in packed}
     return Parcel.of(APP, [_zipped(files, zipfile.ZIP_STORED)])
 
 
