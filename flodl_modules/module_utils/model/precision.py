@@ -13,7 +13,7 @@ from ..findings import Refusal, refuse
 WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 GROUP = 32  # a packed row is padded to a multiple of this many elements
 SCALE_WIDTHS = {"e8m0": 1, "e4m3": 1, "f16": 2}
-NARROW_BITS = 6  # up to this width, fNeXmY has MX scales, and the embedding and the head are held as int8
+MX_BITS = 6  # up to this width, fNeXmY has MX scales
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Precision:
 
     @property
     def tables(self) -> Precision:
-        """The precision of the embedding and the head, which suffer most from few bits."""
-        return _NAMED["int8"] if self.element and self.element.bits <= NARROW_BITS else self
+        """The precision of the embedding and the head, which suffer most from a short mantissa."""
+        return _NAMED["int8"] if self.block else self
 
     def packs(self, shape: Sequence[int]) -> bool:
         """Norms and biases are never packed."""
@@ -117,7 +117,7 @@ def parse_precision(name: str) -> Precision:
         raise _refusal(name, f"its sign, exponent and mantissa take {element.bits} bits, not {bits}")
     if bits > 8 or not exponent:
         raise _refusal(name, "it has over 8 bits" if exponent else "it has no exponent bit")
-    return _packed(name, element, 32, "e8m0") if bits <= NARROW_BITS else _packed(name, element)
+    return _packed(name, element, 32, "e8m0") if bits <= MX_BITS else _packed(name, element)
 
 
 def _refusal(name: str, why: str) -> Refusal:
