@@ -24,8 +24,8 @@ class Challenges:
         text = f"{self._now() + LIFETIME}.{new_nonce()}"
         return f"{text}.{prove(self._secret, 'challenge', text)}"
 
-    def redeem(self, header: str, path: str, body: bytes) -> None:
-        """Accept an Authorization header once."""
+    def redeem(self, header: str, path: str, body: bytes, *, key: str | None = None) -> None:
+        """Accept an Authorization header once. `key` stands in for the clients' one."""
         nonce = [*header.split(" "), ""][1]
         text, _, signature = nonce.rpartition(".")
         if not verify(signature, self._secret, "challenge", text):
@@ -33,7 +33,8 @@ class Challenges:
         now, expiry = self._now(), int(text.partition(".")[0])
         if expiry < now or nonce in self._used:
             raise _stale("answers a challenge that is used up or too old")
-        if not hmac.compare_digest(header.encode(), authorization(self._key, nonce, path, body).encode()):
+        expected = authorization(key or self._key, nonce, path, body)
+        if not hmac.compare_digest(header.encode(), expected.encode()):
             raise refuse(
                 "wrong-token",
                 "The controller has a different token from this client.",

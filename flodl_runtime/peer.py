@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from .protocol import PING_INTERVAL, SILENCE_LIMIT, Message, decode, encode
+from .protocol import SILENCE_LIMIT, Message, decode, encode
 
 CLOSED = (WebSocketDisconnect, OSError, RuntimeError)  # Starlette raises the last on a closed socket
+_TICKS, _TICKS_PER_PING = 25, 5
 
 
 class Peer:
@@ -85,11 +87,15 @@ async def _write(peer: Peer, socket: WebSocket, welcome: str) -> None:
 
 
 async def _check_pulse(peer: Peer) -> None:
-    """Counts unanswered pings, not seconds, so that a pause of the controller's own costs no peer."""
-    unanswered = 0
-    while unanswered * PING_INTERVAL < peer.silence_limit:
+    """Counts ticks, not seconds, so that a pause of the controller's own costs no peer."""
+    silent, limit = 0.0, peer.silence_limit
+    for tick in itertools.count():
+        if tick % _TICKS_PER_PING == 0:
+            peer.send("ping")
         peer.heard.clear()
-        peer.send("ping")
-        await asyncio.sleep(PING_INTERVAL)
-        unanswered = 0 if peer.heard.is_set() else unanswered + 1
-    peer.drop(f"it was silent for {peer.silence_limit:g} s")
+        pause = min(peer.silence_limit, SILENCE_LIMIT) / _TICKS
+        await asyncio.sleep(pause)
+        silent, limit = 0.0 if peer.heard.is_set() else silent + pause, peer.silence_limit
+        if silent > limit - 1.5 * pause:  # it fell silent up to a tick before the count began
+            break
+    peer.drop(f"it was silent for {limit:g} s")

@@ -9,7 +9,6 @@ from typing import Any
 VERSION = 1
 MAX_MESSAGE = 64 << 10
 HELLO_TIMEOUT = 5.0
-PING_INTERVAL = 1.0
 SILENCE_LIMIT = 5.0
 LOADING_SILENCE_LIMIT = 60.0  # importing torch from a slow disk stops every Python thread
 LINK_TIMEOUT = 10.0
@@ -56,6 +55,39 @@ class Step:
             for run in data["runs"]
         ]
         return cls(data["id"], runs, data["tokens"])
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What decides which other layers a node could take."""
+
+    holds: tuple[int, int] | None  # loaded, or being loaded
+    units: frozenset[str]  # the parts of the model that it can read
+    fetches: bool  # whether it can take the others from the controller
+    max_ram: int | None
+    reserve: int
+    kv_cache: str
+    gpu_layers: int | None  # the most that it puts on a GPU; None is all
+
+    def to_json(self) -> Message:
+        return {**vars(self), "units": sorted(self.units)}
+
+    @classmethod
+    def from_json(cls, data: Message) -> Offer:
+        holds = data["holds"] and tuple(data["holds"])
+        return cls(**{**data, "holds": holds, "units": frozenset(data["units"])})
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """A node's answer to each ping. Sizes are bytes."""
+
+    used: int | None = None
+    peak: int | None = None
+    available: int | None = None  # on its host
+    gpu_room: int | None = None
+    read: int = 0  # grows while it loads
+    awaits: list[int] | None = None  # the epoch and step whose hidden states it is waiting for
 
 
 def encode(kind: str, **fields: Any) -> str:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.findings import Refusal, refuse
+from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+
+from .protocol import SILENCE_LIMIT
 
 FORMAT = 1
 
@@ -63,6 +67,26 @@ class Settings:
 
     def path(self, key: str) -> Path:
         return Path(self.text(key))
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def optional_path(self, key: str) -> Path | None:
+        return self.path(key) if self.has(key) else None
+
+    def paths(self, key: str) -> tuple[Path, ...]:
+        return tuple(map(Path, self.texts(key))) if self.has(key) else ()
+
+    def size(self, key: str) -> int | None:
+        return int(self._typed(key, "a number of bytes", int, float)) if self.has(key) else None
+
+    def heartbeat_timeout(self) -> float:
+        return self.seconds("heartbeat_timeout") if self.has("heartbeat_timeout") else SILENCE_LIMIT
+
+    def architecture(self, config: dict[str, Any]) -> Architecture:
+        """Only the whole checkpoint tells whether the head is the embedding, so a deploy passes that on."""
+        found = parse_architecture(config)
+        return dataclasses.replace(found, tied=self.flag("tied")) if self.has("tied") else found
 
     def choice(self, key: str, choices: Collection[str]) -> str:
         if self.text(key) not in choices:

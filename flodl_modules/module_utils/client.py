@@ -48,10 +48,14 @@ class Client:
             return exchange.get("/state.json", "phase", "members")
 
     def drain(self) -> dict[str, Any]:
-        """Have the controller refuse new requests for a short while. Returns its state."""
+        """Have the controller refuse new requests for a short while."""
+        return self.order("/drain")
+
+    def order(self, path: str) -> dict[str, Any]:
+        """Steer the controller by one of its routes. Returns its state."""
         with self._exchange() as exchange:
             nonce = str(exchange.get("/challenge", "nonce")["nonce"])
-            return exchange.post("/drain", authorization(self._key or "", nonce, "/drain", b""))
+            return exchange.post(path, authorization(self._key or "", nonce, path, b""))
 
     def generate(
         self,

@@ -43,6 +43,11 @@ def api_key_check(key: str, api_key: str) -> str:
     return prove(key, "api-key-check", api_key)
 
 
+def weights_key(token: str) -> str:
+    """For fetching the model's weights, which a client may not."""
+    return prove(token.strip(), "weights-key")
+
+
 def fingerprint(token: str) -> str:
     """Enough to tell two tokens apart in a log."""
     return prove(token.strip(), "fingerprint")[:8]

@@ -16,6 +16,7 @@ from ..challenges import Challenges
 from ..protocol import printable
 from . import native
 from .cluster import Cluster
+from .control import add_control_routes
 from .desk import Desk
 from .gate import Gate
 from .join import serve_node
@@ -25,6 +26,7 @@ from .openai.routes import OpenToPages, openai_routes
 from .scheduler import Scheduler
 from .state import describe
 from .text import Codec
+from .weights import add_weights_route
 from .wire import as_refusal, headers_of, read_body, status_of
 
 
@@ -34,7 +36,7 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
     challenges = Challenges(client_key(cluster.config.token))
     disable_created_metrics()
     metrics = Metrics(lambda: describe(cluster, scheduler))
-    desk = Desk(cluster, scheduler, metrics)
+    desk = Desk(scheduler, metrics)
     gate = Gate(cluster.config.token, cluster.config.api_key_check)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
@@ -47,7 +49,8 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        cluster.live_epoch()
+        if not cluster.serving:
+            raise cluster.outage()
         return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
 
     @app.get("/metrics")
@@ -68,16 +71,12 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
     async def generate(request: Request) -> Response:
         return await desk.serve(request, proven, lambda body: native.Generation(body, codec))
 
-    @app.post("/drain")
-    async def drain(request: Request) -> Response:
-        challenges.redeem(request.headers.get("authorization", ""), "/drain", await read_body(request))
-        scheduler.drain()
-        return JSONResponse(describe(cluster, scheduler))
-
     @app.websocket("/join")
     async def join(socket: WebSocket) -> None:
         await serve_node(cluster, socket)
 
+    add_control_routes(app, cluster, scheduler, challenges)
+    add_weights_route(app, cluster.config, challenges)
     return app
 
 

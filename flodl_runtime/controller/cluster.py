@@ -1,57 +1,71 @@
-"""Who is here, and forming the pipeline whenever everyone is."""
+"""Who is here, and forming the pipeline from them again and again."""
 
 from __future__ import annotations
 
 import asyncio
-import collections
 import time
+from collections.abc import Callable
 
-from flodl_modules.module_utils.files import read_json, write_json
 from flodl_modules.module_utils.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..process import log
-from ..protocol import Message
+from ..protocol import Message, Offer, Vitals
 from .admission import Hello
+from .assignment import Candidate, Chain, Present, span, standby_layers
 from .config import ControllerConfig
 from .epoch import Epoch
+from .history import History
 from .member import Member
+from .quorum import Quorum
+from .room import Rooms
+from .seating import Seating
+from .wakeup import Wakeup
 
 INCUMBENT_TIMEOUT = 2.0
 RETRY_AFTER = 2.0
-REFUSALS_KEPT = 8
+MAX_MEMBERS = 512
+_LOOK_AGAIN = 0.5  # free memory, holds and settling change without a message
 
 
 class Cluster:
-    def __init__(self, config: ControllerConfig) -> None:
-        self.config = config
-        self.started_at = time.monotonic()
+    def __init__(self, config: ControllerConfig, arch: Architecture) -> None:
+        self.config, self.arch = config, arch
+        self.started_at = self.progress_at = time.monotonic()
         self.members: dict[str, Member] = {}
-        self.refusals: collections.deque[dict[str, str]] = collections.deque(maxlen=REFUSALS_KEPT)
+        self.history = History()
+        self.seating = Seating(config, arch.layers)
+        self.quorum = Quorum(None if self.seating.chain else config.admission)
         self.error: Finding | None = None
+        self.recovering = False  # it served a moment ago, and has a way to serve again
         self.steps = 0
-        self._epoch_file = config.state_dir / "epoch.json"
-        stored = read_json(self._epoch_file)
-        number = stored.get("epoch") if isinstance(stored, dict) else None
-        self.epoch_number = number if isinstance(number, int) else 0
-        self._store_epoch(self.epoch_number)  # a folder that cannot be written should show at once
+        self.on_change: Callable[[], None] = lambda: None
+        self._rooms = Rooms(config, arch)
         self._epoch: Epoch | None = None
-        self._changed = asyncio.Event()
+        self._changed = Wakeup()
+
+    @property
+    def live(self) -> Epoch | None:
+        return self._epoch if self._epoch and self._epoch.serving else None
 
     @property
     def serving(self) -> bool:
-        return self._epoch is not None and self._epoch.serving
+        return self.live is not None
+
+    @property
+    def chain(self) -> Chain:
+        return self.live.chain if self.live else self.seating.wanted
 
     def missing(self) -> list[str]:
-        loaded = {addr for addr, member in self.members.items() if member.loaded}
-        return [stage.addr for stage in self.config.stages if stage.addr not in loaded]
+        loaded = {addr: member.assigned for addr, member in self._current().items() if member.loaded}
+        return [seat.addr for seat in self.seating.wanted if loaded.get(seat.addr) != seat.layers]
 
-    def live_epoch(self) -> Epoch:
-        if self._epoch and self._epoch.serving:
-            return self._epoch
+    def outage(self) -> Refusal:
         if self.error:
-            raise refuse("not-serving", f"The model is not being served. {self.error.cause}", self.error.fix)
-        why = f"waiting for {', '.join(self.missing())}" if self.missing() else "its stages are linking up"
-        raise refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
+            return refuse("not-serving", f"The model is not being served. {self.error.cause}", self.error.fix)
+        waits = ", ".join(self.missing()) if self.chain else "nodes"
+        why = f"waiting for {waits}" if waits else "its stages are linking up"
+        return refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
 
     async def admit(self, hello: Hello) -> Member:
         """A node that still answers keeps its place; a dead connection gives way."""
@@ -63,72 +77,173 @@ class Cluster:
                     "Stop the other process, or give each node its own addr.",
                 )
             self.remove(present, "it dialled again")
-        member = self.members[hello.addr] = Member(hello)
-        for refusal in [refusal for refusal in self.refusals if refusal["addr"] == hello.addr]:
-            self.refusals.remove(refusal)
-        if len(self.members) == len(self.config.stages):
+        if len(self.members) >= MAX_MEMBERS:
+            raise refuse("cluster-full", f"{MAX_MEMBERS} nodes are connected already.", "Stop some of them.")
+        steady_at = time.monotonic() + self.history.settling(hello.instance)
+        member = self.members[hello.addr] = Member(hello, self.config.heartbeat_timeout, steady_at)
+        self.history.note_admission(hello.addr)
+        if self.error and self.error.code == "node-lost" and not self._absent():
             self.error = None
-        log.info("Admitted %s.", hello.addr)
         return member
 
     def note_refusal(self, addr: str, refusal: Refusal) -> None:
-        finding = refusal.findings[0]
-        entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
-        if entry not in self.refusals:
-            self.refusals.append(entry)
-            log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
+        self.history.note_refusal(addr, refusal)
 
     def remove(self, member: Member, why: str) -> None:
         member.drop(why)
         if self.members.get(member.addr) is not member:
             return
         del self.members[member.addr]
-        self.error = Finding(
-            "node-lost",
-            f"Node {member.addr} on {member.hello.host} was lost: {why}.",
-            f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when the node returns.",
-        )
-        log.warning("%s", self.error.cause)
-        if self._epoch:
-            self._epoch.end(self.error)
+        cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
+        self.history.note_loss(member.hello.instance, cause)
+        if any(seat.addr == member.addr for seat in self.chain):
+            fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
+            self.error = Finding("node-lost", cause, f"{fix} A standby would take its place meanwhile.")
+            if self.live:
+                self.seating.note_loss()
+            if self._epoch and member in self._epoch.members:
+                self._epoch.end(self.error)
         self._changed.set()
 
     def hear(self, member: Member, message: Message) -> None:
-        member.heard.set()
-        if message["type"] == "loaded":
-            if not member.loaded:
-                log.info("%s has loaded its layers.", member.addr)
-            member.mark_loaded([str(name) for name in message["gpus"]])
+        kind = message["type"]
+        if kind == "pong":
+            before, member.vitals = member.vitals, Vitals(**message["vitals"])
+            member.vitals_at = time.monotonic()
+            if member.vitals.read != before.read:
+                self.progress_at = time.monotonic()
+        elif kind == "offer":
+            member.offer, member.vitals = Offer.from_json(message["offer"]), Vitals(**message["vitals"])
+            self._changed.set()
+        elif kind == "loaded":
+            member.mark_loaded(message)
+            if member.loaded and member.assigned:
+                self.history.note("joined", f"{member.addr} has loaded layers {span(member.assigned)}.")
             self._changed.set()
         elif self._epoch:
             self._epoch.hear(member, message)
 
+    def follow(self, config: ControllerConfig) -> None:
+        """Take up a deploy's plan. What serves goes on until that plan's nodes are here."""
+        self.config = config
+        self.seating.follow(config)
+        self._changed.set()
+
+    def fail_back(self) -> None:
+        """Give every node its planned layers again."""
+        if not self.config.chain:
+            raise refuse("no-plan", "This cluster's nodes dial in, so no plan names them.", "Nothing to do.")
+        if absent := [seat.addr for seat in self.config.chain if seat.addr not in self._current()]:
+            cause = f"The plan needs {', '.join(absent)}, which is not connected."
+            raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
+        if self.seating.wanted != self.config.chain:
+            self.history.note("failback", "Every node takes its planned layers again.")
+            self.seating.return_to_plan()
+            self._changed.set()
+
     async def keep_formed(self) -> None:
         while True:
-            while self.missing():
-                await self._changed.wait()
-                self._changed.clear()
-            await asyncio.to_thread(self._store_epoch, self.epoch_number + 1)
-            if not self.missing():
-                await self._run_epoch()
+            chain = self._direct()
+            if chain and not self.missing():
+                await self._run_epoch(chain)
+            else:
+                await self._changed.wait(_LOOK_AGAIN)
 
-    async def _run_epoch(self) -> None:
-        self.epoch_number += 1
-        members = [self.members[stage.addr] for stage in self.config.stages]
-        epoch = self._epoch = Epoch(self.epoch_number, members, self._count_step)
-        await epoch.form()
+    def _current(self) -> dict[str, Member]:
+        """Those started for this plan. A deploy is about to restart or stop the others."""
+        return {
+            addr: one for addr, one in self.members.items() if self.config.expects(addr, one.hello.layers)
+        }
+
+    def _absent(self) -> bool:
+        return any(seat.addr not in self.members for seat in self.seating.wanted)
+
+    def _present(self, *, settling_too: bool = False) -> Present:
+        seated = {seat.addr for seat in (*self.seating.chain, *self.seating.wanted)}
+        return {
+            addr: Candidate(
+                addr,
+                member.hello.host,
+                member.assigned or member.offer.holds,
+                member.loaded,
+                self._rooms.fits(member, self.members.values()),
+                planned.covers if (planned := self.config.planned(addr)) else None,
+            )
+            for addr, member in self._current().items()
+            if member.offer and (settling_too or member.steady or addr in seated or not self.seating.chain)
+        }
+
+    def _direct(self) -> Chain | None:
+        """Choose a chain and tell each node what to load. Requests wait only while there is hope."""
+        everyone = self._present(settling_too=True)
+        chain = self.seating.choose(self._present()) if self.quorum.lets_form(everyone) else None
+        if self.quorum.is_closed and not self.chain and everyone and not self.seating.best(everyone):
+            cause = f"The {len(everyone)} nodes that have joined cannot hold the model."
+            self.error = Finding("model-too-large", cause, "Boot another, or bake a narrower precision.")
+        if self.recovering and not (chain or self.seating.held or self.seating.best(everyone)):
+            self._give_up()
+        self._assign(self.seating.wanted, everyone)
+        return chain
+
+    def _assign(self, chain: Chain, present: Present) -> None:
+        homes = {stage.addr: stage.layers for stage in self.config.stages}
+        wanted = standby_layers(chain, present, homes) | {seat.addr: seat.layers for seat in chain}
+        busy = self.live.members if self.live else []
+        for addr, node in present.items():
+            layers = wanted.get(addr)
+            if self.members[addr] not in busy:
+                self.members[addr].assign(layers if layers and node.can_serve(layers) else node.holds)
+
+    def _give_up(self) -> None:
+        self.recovering = False
+        self.on_change()
+
+    async def _run_epoch(self, chain: Chain) -> None:
+        self.seating.epoch += 1
+        members = [self.members[seat.addr] for seat in chain]
+        epoch = self._epoch = Epoch(self.seating.epoch, chain, members, self.arch.hidden, self._changed.set)
+        epoch.on_step = self._count_step
+        epoch.form()
+        while not (epoch.serving or epoch.fault):
+            await self._changed.wait(_LOOK_AGAIN)
+            epoch.check(self.config.stall_timeout)
         if served := epoch.serving:
-            self.error = None
-            log.info("Serving in epoch %d.", epoch.number)
-        fault = await epoch.watch(self.config.stall_timeout)
-        if fault.code != "node-lost":
-            if fault != self.error:
-                log.warning("Epoch %d ended: %s", epoch.number, fault)
-            self.error = fault
+            await self._serve(epoch)
+        self.progress_at = time.monotonic()
+        assert epoch.fault
+        if epoch.fault.code not in ("node-lost", "plan-changed"):
+            await self._after_trouble(epoch.fault, epoch.suspects, served)
+
+    async def _serve(self, epoch: Epoch) -> None:
+        self.error, self.recovering = None, True
+        self.history.note_change(self.seating.chain, epoch.chain)
+        self.history.note("serving", f"Serving in epoch {epoch.number}.")
+        self.seating.commit(epoch.chain)
+        self.on_change()
+        while not epoch.fault:
+            present, wanted = self._present(settling_too=True), self.seating.chain
+            self._assign(wanted, present)
+            if wanted != epoch.chain and self._is_at_hand(wanted, present, epoch):
+                epoch.end(Finding("plan-changed", "The layers move to other nodes.", "Try again shortly."))
+            else:
+                await self._changed.wait(_LOOK_AGAIN)
+                epoch.check(self.config.stall_timeout)
+        self.on_change()
+
+    def _is_at_hand(self, chain: Chain, present: Present, epoch: Epoch) -> bool:
+        """Whether only the nodes that now serve would have to load anything for this chain."""
+        members = [self.members[seat.addr] for seat in chain if seat.addr in present]
+        return len(members) == len(chain) and all(one.loaded or one in epoch.members for one in members)
+
+    async def _after_trouble(self, fault: Finding, suspects: list[str], served: bool) -> None:
+        if fault != self.error:
+            log.warning("Epoch %d ended: %s", self.seating.epoch, fault)
+        self.error = fault
+        if fault.code == "link-broken":  # it may simply form again
+            return
+        if not self.seating.blame(suspects, self._present()):
+            self._give_up()
             await asyncio.sleep(0 if served else RETRY_AFTER)
 
     def _count_step(self) -> None:
         self.steps += 1
-
-    def _store_epoch(self, number: int) -> None:
-        write_json(self._epoch_file, {"format": 1, "epoch": number})

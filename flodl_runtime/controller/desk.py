@@ -10,7 +10,6 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from .cluster import Cluster
 from .metrics import Meter, Metrics
 from .scheduler import Scheduler
 from .streaming import Event, EventStream, Framing
@@ -26,8 +25,7 @@ class Answer(Protocol):
 
 
 class Desk:
-    def __init__(self, cluster: Cluster, scheduler: Scheduler, metrics: Metrics) -> None:
-        self._cluster = cluster
+    def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:
         self._scheduler = scheduler
         self._metrics = metrics
 
@@ -43,7 +41,7 @@ class Desk:
             body = await admit(request)
             held.enter_context(self._scheduler.place())
             answer = await asyncio.to_thread(parse, body)
-            self._cluster.live_epoch()
+            self._scheduler.check_open()
             events = answer.events(self._scheduler, meter)
             if answer.framing:
                 return EventStream(events, held.pop_all(), answer.framing)

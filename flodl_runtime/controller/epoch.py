@@ -3,144 +3,164 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from flodl_modules.module_utils.findings import Finding, Refusal
+from flodl_modules.module_utils.findings import Finding
 from flodl_modules.module_utils.proof import new_nonce
 
-from ..protocol import LINK_TIMEOUT, Message, Run, Sampling, Step
+from ..protocol import LINK_TIMEOUT, Message, Run, Step
+from .assignment import Chain
 from .member import Member
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
+_SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
+
+Done = Callable[[Sequence[int | None]], None]
+
+
+@dataclass
+class _Flight:
+    done: Done
+    positions: int
+    left_at: list[float]  # when each stage so far had finished it
 
 
 class Epoch:
-    def __init__(self, number: int, members: Sequence[Member], on_progress: Callable[[], None]) -> None:
-        self.number = number
+    def __init__(
+        self, number: int, chain: Chain, members: Sequence[Member], hidden: int, on_change: Callable[[], None]
+    ) -> None:
+        self.number, self.chain = number, chain
         self.members = list(members)
         self.fault: Finding | None = None
-        self._on_progress = on_progress
-        self._changed = asyncio.Event()
+        self.suspects: list[str] = []  # the nodes that the fault may lie with, likeliest first
+        self.ended_at = 0.0
+        self.on_step: Callable[[], None] = lambda: None
+        self._hidden = hidden
+        self._on_change = on_change
         self._formed: set[Member] = set()
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._ids = itertools.count(1)
-        self._pending: dict[int, asyncio.Future[int | None]] = {}
-        self._finished = dict.fromkeys(members, 0)
+        self._flights: dict[int, _Flight] = {}
+        self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self._moved_at = time.monotonic()
 
     @property
     def serving(self) -> bool:
         return self.fault is None and len(self._formed) == len(self.members)
 
-    async def form(self) -> None:
-        """Returns once serving or ended."""
+    def form(self) -> None:
         keys = [f"{self.number}-{new_nonce()}" for _ in self._linked_ends]
         for index, member in enumerate(self.members):
-            upstream = downstream = None
-            if index > 0:
-                upstream = {"addr": self.members[index - 1].addr, "key": keys[index - 1]}
-            if index < len(keys):
-                after = self.members[index + 1].hello
-                downstream = {"addr": after.addr, "ip": after.ip, "port": after.port, "key": keys[index]}
+            upstream = _end(self.members[index - 1], keys[index - 1]) if index else None
+            downstream = _end(self.members[index + 1], keys[index]) if index < len(keys) else None
             member.send(
                 "form", epoch=self.number, stages=len(self.members), upstream=upstream, downstream=downstream
             )
-        deadline = time.monotonic() + LINK_TIMEOUT + 2
-        while not self.serving and not self.fault and time.monotonic() < deadline:
-            await self._wait(deadline - time.monotonic())
+
+    def check(self, stall_timeout: float) -> None:
+        """End the epoch if it has stopped moving."""
+        idle = time.monotonic() - self._moved_at
         if not self.serving:
-            link = next((index for index, ends in enumerate(self._linked_ends) if ends < 2), None)
-            silent = [member for member in self.members if member not in self._formed] or self.members
-            self.end(
-                _stalled(silent[0], LINK_TIMEOUT) if link is None else self._link_fault(link, "timed out")
+            if idle > LINK_TIMEOUT + 2:
+                link = next((index for index, ends in enumerate(self._linked_ends) if ends < 2), None)
+                if link is None:
+                    self._stalled(min(self.members, key=self._formed.__contains__), LINK_TIMEOUT)
+                else:
+                    self._link_down(link, "timed out")
+        elif self._flights and idle > stall_timeout:
+            self._stalled(
+                self.members[self._finished.index(min(self._finished, key=_step_id))], stall_timeout
             )
+        else:
+            self._check_links()
 
-    async def watch(self, stall_timeout: float) -> Finding:
-        """Returns what ended the epoch."""
-        while not self.fault:
-            await self._wait(min(1.0, stall_timeout / 4))
-            if self._pending and time.monotonic() - self._moved_at > stall_timeout:
-                self.end(_stalled(min(self.members, key=self._finished.__getitem__), stall_timeout))
-        return self.fault
+    def _check_links(self) -> None:
+        """Both ends of a link may answer every ping while nothing passes between them."""
+        for link, receiver in enumerate(self.members[1:]):
+            awaited, since = self._finished[link + 1]
+            flight = self._flights.get(awaited + 1)
+            if flight and len(flight.left_at) > link and receiver.vitals.awaits == [self.number, awaited + 1]:
+                limit = receiver.heartbeat + flight.positions * self._hidden * 4 / _SLOWEST_LINK
+                if receiver.vitals_at - max(since, flight.left_at[link]) > limit:
+                    self._link_down(link, f"nothing passed for {limit:.0f} s")
 
-    def end(self, fault: Finding) -> None:
+    def end(self, fault: Finding, suspects: Sequence[str] = ()) -> None:
         if self.fault:
             return
-        self.fault = fault
+        self.fault, self.suspects, self.ended_at = fault, list(suspects), time.monotonic()
         for member in self.members:
             member.send("halt")
-        for future in self._pending.values():
-            future.set_result(None)
-        self._pending.clear()
-        self._changed.set()
+        self._flights.clear()
+        self._on_change()
 
-    def submit(
-        self, slot: int, position: int, tokens: list[int], sampling: Sampling | None
-    ) -> asyncio.Future[int | None]:
-        """Start a step on every stage. Pass the future to `result`."""
-        self._raise_fault()
-        if not self._pending:
+    def submit(self, runs: list[Run], tokens: list[int], done: Done) -> None:
+        """Start a step on every stage. `done` gets each run's token, unless the epoch ends first."""
+        if not self._flights:
             self._moved_at = time.monotonic()
         step = next(self._ids)
+        plain = [dataclasses.replace(run, sampling=None) for run in runs] if self.members[1:] else runs
         for member in self.members:
             own_tokens = tokens if member is self.members[0] else None
-            own_sampling = sampling if member is self.members[-1] else None
-            member.send("step", step=Step(step, [Run(slot, position, len(tokens), own_sampling)], own_tokens))
-        self._pending[step] = asyncio.get_running_loop().create_future()
-        return self._pending[step]
-
-    async def result(self, step: asyncio.Future[int | None]) -> int | None:
-        token = await asyncio.shield(step)  # a step runs to its end even if its client leaves
-        self._raise_fault()
-        return token
+            member.send("step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens))
+        self._flights[step] = _Flight(done, len(tokens), [])
 
     def hear(self, member: Member, message: Message) -> None:
-        if self.fault or message.get("epoch") != self.number or member not in self._finished:
+        if self.fault or message.get("epoch") != self.number or member not in self.members:
             return
-        kind = message["type"]
+        kind, index = message["type"], self.members.index(member)
         if kind == "done":
-            self._finished[member], self._moved_at = message["id"], time.monotonic()
-            self._on_progress()
-            if member is self.members[-1]:
-                self._pending.pop(message["id"]).set_result(message["tokens"][0])
+            self._finish(index, message)
         elif kind == "formed":
             self._formed.add(member)
-            self._changed.set()
+            self._on_change()
         elif kind in ("linked", "unlinked"):
-            link = self.members.index(member) - (message["side"] == "upstream")
+            link = index - (message["side"] == "upstream")
             if kind == "linked":
                 self._linked_ends[link] += 1
             else:
-                asyncio.get_running_loop().call_later(
-                    _GRACE, self.end, self._link_fault(link, message["why"])
-                )
+                asyncio.get_running_loop().call_later(_GRACE, self._link_down, link, message["why"])
 
-    def _raise_fault(self) -> None:
-        if self.fault:
-            raise Refusal([self.fault])
+    def _finish(self, index: int, message: Message) -> None:
+        now, seconds, hop = time.monotonic(), float(message["seconds"]), None
+        flight = self._flights.get(message["id"])  # the last stage's report may overtake another's
+        if flight and len(flight.left_at) == index:
+            if index and flight.left_at[-1] > self._finished[index][1]:  # it was idle, so waited on the hop
+                hop = max(0.0, now - seconds - flight.left_at[-1])
+            flight.left_at.append(now)
+        self._finished[index], self._moved_at = (message["id"], now), now
+        self.members[index].pace.note(seconds, hop)
+        self.on_step()
+        if index == len(self.members) - 1:
+            self._flights.pop(message["id"]).done(message["tokens"])
 
-    async def _wait(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
-        await self._changed.wait()
-        timer.cancel()
-        self._changed.clear()
-
-    def _link_fault(self, link: int, why: str) -> Finding:
+    def _link_down(self, link: int, why: str) -> None:
         sender, receiver = self.members[link].hello, self.members[link + 1].hello
         code, what = ("link-broken", "broke") if self.serving else ("link-failed", "cannot form")
-        return Finding(
+        fault = Finding(
             code,
             f"The link from {sender.addr} to {receiver.addr} {what}: {why}.",
             f"Allow TCP between {sender.ip} and {receiver.ip} in both directions: port {receiver.port}, and "
             "the ephemeral ports (net.ipv4.ip_local_port_range), which gloo uses. It is tried again.",
         )
+        self.end(fault, [receiver.addr, sender.addr])
+
+    def _stalled(self, member: Member, seconds: float) -> None:
+        fault = Finding(
+            "pipeline-stalled",
+            f"Nothing has moved for {seconds:g} s: the pipeline waits on {member.addr} or the link into it.",
+            f"Read `fdl-deploy logs {member.hello.host}`. If it is only slow, raise deploy.stall_timeout.",
+        )
+        self.end(fault, [member.addr])
 
 
-def _stalled(member: Member, seconds: float) -> Finding:
-    return Finding(
-        "pipeline-stalled",
-        f"Nothing has moved for {seconds:g} s: the pipeline waits on {member.addr} or the link into it.",
-        f"Read `fdl-deploy logs {member.hello.host}`. If the host is only slow, raise deploy.stall_timeout.",
-    )
+def _step_id(finished: tuple[int, float]) -> int:
+    return finished[0]
+
+
+def _end(neighbour: Member, key: str) -> Message:
+    names = ("addr", "ip", "port", "host", "device")
+    return {"key": key, **{name: getattr(neighbour.hello, name) for name in names}}

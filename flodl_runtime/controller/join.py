@@ -13,7 +13,7 @@ async def serve_node(cluster: Cluster, socket: WebSocket) -> None:
     config = cluster.config
     await Door(config.cluster, config.port, config.token, "addr").serve(
         socket,
-        admit=lambda node, origin: cluster.admit(check_hello(config, node)),
+        admit=lambda node, origin: cluster.admit(check_hello(cluster.config, node)),
         refused=cluster.note_refusal,
         hear=cluster.hear,
         remove=cluster.remove,

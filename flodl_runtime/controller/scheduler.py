@@ -1,75 +1,65 @@
-"""Turning requests into steps. Each running request owns one cache slot on every stage."""
+"""Turning requests into steps, through as many epochs as it takes. A running request owns a cache slot."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
 import contextlib
-import hashlib
+import functools
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
-from flodl_modules.module_utils.findings import refuse
-from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
+from flodl_modules.module_utils.findings import Refusal, refuse
 
-from ..protocol import Sampling
+from .batching import Job, Request, next_batch
 from .cluster import Cluster
 from .epoch import Epoch
+from .slots import Slots
+
+__all__ = ["MAX_WAITING", "Job", "Scheduler"]
 
 MAX_WAITING = 32
+MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to end them all
 DRAIN_SECONDS = 20.0
-
-
-@dataclass
-class Job:
-    prompt: list[int]
-    max_tokens: int
-    stop_tokens: Collection[int]
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: int | None
-    cached: int = 0  # prompt tokens that a cache already held; known with the first new token
-
-
-def draw(seed: int, position: int) -> float:
-    """The random number for a position: the same whichever stages compute it, and in whichever epoch."""
-    return (int.from_bytes(hashlib.sha256(f"{seed}:{position}".encode()).digest()[:8], "big") >> 11) / 2**53
 
 
 class Scheduler:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._capacity = cluster.config.max_requests
-        self._turn = asyncio.Semaphore(self._capacity)
-        self._free_slots = list(reversed(range(self._capacity)))
+        self._slots = Slots(cluster.config.max_requests)
+        self._queue: collections.deque[Request] = collections.deque()
+        self._running: list[Request] = []
         self._places = 0
+        self._epoch: Epoch | None = None
+        self._flights: collections.deque[bool] = collections.deque()  # whether each step under way decodes
+        self._timer: asyncio.TimerHandle | None = None
         self._drain: tuple[int, float] = (0, 0.0)  # the epoch that it holds for, and until when
+        cluster.on_change = self._advance
 
     def drain(self) -> None:
         """Take no new request until the pipeline forms anew. It lapses, in case its deploy dies."""
-        self._drain = (self._cluster.epoch_number, time.monotonic() + DRAIN_SECONDS)
+        self._drain = (self._cluster.seating.epoch, time.monotonic() + DRAIN_SECONDS)
 
     @property
     def running(self) -> int:
-        return self._capacity - len(self._free_slots)
+        return len(self._running)
 
     @property
     def waiting(self) -> int:
-        return self._places - self.running
+        return max(0, self._places - self.running)
 
     def check_open(self) -> None:
-        """Refuse unless a request would be served, now or after a short wait."""
-        self._cluster.live_epoch()
+        """Refuse unless a request would be served, now or after a failover."""
+        if not self._cluster.serving and not self._has_hope():
+            raise self._cluster.outage()
 
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:
         """Hold a place, running or in the queue, or be refused at once."""
-        if self._drain[0] == self._cluster.epoch_number and time.monotonic() < self._drain[1]:
-            raise refuse("draining", "A deploy is about to restart the pipeline.", "Try again shortly.")
-        if self._places >= self._capacity + MAX_WAITING:
+        if self._drain[0] == self._cluster.seating.epoch and time.monotonic() < self._drain[1]:
+            raise refuse("draining", "A deploy is about to restart the controller.", "Try again shortly.")
+        if self._places >= self._cluster.config.max_requests + MAX_WAITING:
             raise refuse(
                 "queue-full",
                 f"{self.running} requests are running and {self.waiting} are waiting.",
@@ -83,48 +73,104 @@ class Scheduler:
 
     async def generate(self, job: Job) -> AsyncGenerator[int, None]:
         """The new tokens, a stop token included. The caller holds a place, and closes the generator."""
-        async with self._slot() as slot:
-            epoch = self._cluster.live_epoch()
-            seeds = (job.seed, epoch.members[-1].hello.seed, self._cluster.config.seed, secrets.randbits(64))
-            seed = next(seed for seed in seeds if seed is not None)
-            position, tokens = 0, job.prompt
-            for _ in range(job.max_tokens):
-                how = Sampling(job.temperature, job.top_p, job.top_k, draw(seed, position + len(tokens)))
-                token = await _advance(epoch, slot, position, tokens, how)
-                yield token
-                if token in job.stop_tokens:
-                    return
-                position, tokens = position + len(tokens), [token]
+        self.check_open()
+        seeds = (job.seed, self._cluster.config.seed, secrets.randbits(64))
+        request = Request(job, next(seed for seed in seeds if seed is not None), list(job.prompt))
+        self._queue.append(request)
+        try:
+            self._advance()
+            while (item := await request.out.get()) is not None:
+                if isinstance(item, Refusal):
+                    raise item
+                yield item
+        finally:
+            self._retire(request, None)
+            self._advance()
 
-    @contextlib.asynccontextmanager
-    async def _slot(self) -> AsyncIterator[int]:
-        # Stages run steps in order, so a slot can be dealt out again while its last steps are under way.
-        async with self._turn:
-            slot = self._free_slots.pop()
-            try:
-                yield slot
-            finally:
-                self._free_slots.append(slot)
+    def _has_hope(self) -> bool:
+        cluster = self._cluster
+        since = max(cluster.progress_at, self._epoch.ended_at if self._epoch else 0)
+        return cluster.recovering and time.monotonic() - since < cluster.config.stall_timeout
+
+    def _advance(self) -> None:
+        """Called whenever anything has changed: starts every step that can start."""
+        epoch = self._cluster.live
+        if epoch is None:
+            self._sit_out()
+            return
+        if epoch is not self._epoch:
+            self._start_over(epoch)
+        while self._queue and self._slots:
+            request = self._queue.popleft()
+            request.slot, request.fed = self._slots.take(request.tokens)
+            request.job.cached = request.fed
+            self._running.append(request)
+        stages = len(epoch.members)
+        while len(self._flights) <= stages:  # one more than the stages, so the first has its next at hand
+            batch = next_batch(self._running, stages, may_decode=sum(self._flights) < stages)
+            if not batch:
+                return
+            self._flights.append(batch[0][0].unfed == 1)
+            fed = [request.feed(count) for request, count in batch]
+            asked = [request if not request.unfed else None for request, _ in batch]
+            tokens = [token for _, part in fed for token in part]
+            epoch.submit([run for run, _ in fed], tokens, functools.partial(self._take, epoch, asked))
+
+    def _sit_out(self) -> None:
+        requests = [*self._running, *self._queue]
+        if not self._has_hope():
+            error = self._cluster.error
+            for request in requests:
+                self._retire(request, Refusal([error]) if error else self._cluster.outage())
+        elif requests:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(1.0, self._advance)
+
+    def _start_over(self, epoch: Epoch) -> None:
+        """A new stage has no cache, and it needs the hidden states of all before it to make one."""
+        fault = self._epoch.fault if self._epoch else None
+        self._epoch = epoch
+        self._flights.clear()
+        self._slots.forget()
+        for request in list(self._running):
+            request.fed, request.replays = 0, request.replays + 1
+            if fault and request.replays > MAX_REPLAYS:
+                self._retire(request, Refusal([fault]))
+
+    def _take(self, epoch: Epoch, asked: Sequence[Request | None], tokens: Sequence[int | None]) -> None:
+        self._flights.popleft()
+        for request, token in zip(asked, tokens, strict=True):
+            if request is None or request not in self._running:
+                continue
+            if token is None:
+                self._retire(request, _not_finite(epoch))
+                continue
+            job, request.replays = request.job, 0
+            request.tokens.append(token)
+            request.out.put_nowait(token)
+            if token in job.stop_tokens or len(request.tokens) - len(job.prompt) >= job.max_tokens:
+                self._retire(request, None)
+            else:
+                self._running.remove(request)
+                self._running.append(request)
+        self._advance()
+
+    def _retire(self, request: Request, refusal: Refusal | None) -> None:
+        if request in self._running:
+            self._running.remove(request)
+            self._slots.give_back(request.slot, [] if refusal else request.tokens[: request.fed])
+        elif request in self._queue:
+            self._queue.remove(request)
+        request.out.put_nowait(refusal)
 
 
-async def _advance(epoch: Epoch, slot: int, position: int, tokens: list[int], how: Sampling) -> int:
-    """Feed tokens in chunks, as many at once as there are stages, and return the token after them."""
-    under_way: collections.deque[asyncio.Future[int | None]] = collections.deque()
-    for start in range(0, len(tokens), PREFILL_CHUNK):
-        if len(under_way) == len(epoch.members):
-            await epoch.result(under_way.popleft())
-        stop = start + PREFILL_CHUNK
-        under_way.append(
-            epoch.submit(slot, position + start, tokens[start:stop], how if stop >= len(tokens) else None)
-        )
-    token = await epoch.result(under_way[-1])
-    if token is None:
-        narrow = [member.addr for member in epoch.members if member.hello.precision == "f16"]
-        raise refuse(
-            "not-finite",
-            "The model's output holds infinities or NaNs.",
-            f"Some models overflow f16: set precision bf16 or f32 on {', '.join(narrow)}."
-            if narrow
-            else "Check the checkpoint: its weights may be damaged.",
-        )
-    return token
+def _not_finite(epoch: Epoch) -> Refusal:
+    narrow = [member.addr for member in epoch.members if member.hello.precision == "f16"]
+    return refuse(
+        "not-finite",
+        "The model's output holds infinities or NaNs.",
+        f"Some models overflow f16: set precision bf16 or f32 on {', '.join(narrow)}."
+        if narrow
+        else "Check the checkpoint: its weights may be damaged.",
+    )

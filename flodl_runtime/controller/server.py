@@ -1,12 +1,14 @@
-"""Starting the controller."""
+"""Starting the controller, and keeping it to the plan of the host's active release."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import socket
 
 from flodl_modules.module_utils.address import join_address
-from flodl_modules.module_utils.model.architecture import parse_architecture
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..process import log
 from ..settings import Settings
@@ -16,19 +18,35 @@ from .cluster import Cluster
 from .config import ControllerConfig
 from .text import Codec
 
+LOOK_FOR_PLAN = 0.25
+
 
 def main(settings: Settings) -> None:
     config = ControllerConfig.parse(settings)
     listener = open_port(config.bind, config.port)
     codec = Codec(config.model_dir, config.context)
-    layers = parse_architecture(codec.config).layers
-    if config.stages[-1].layers[1] != layers:
-        raise settings.wrong("stages", f"nodes that cover the model's {layers} layers")
-    asyncio.run(_serve(config, codec, listener))
+    arch = settings.section("model").architecture(codec.config)
+    if config.chain and config.chain[-1].layers[1] != arch.layers:
+        raise settings.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
+    asyncio.run(_serve(config, arch, codec, listener))
 
 
-async def _serve(config: ControllerConfig, codec: Codec, listener: socket.socket) -> None:
-    cluster = Cluster(config)
-    place, waiting = join_address(config.bind, config.port), ", ".join(cluster.missing())
+async def _serve(config: ControllerConfig, arch: Architecture, codec: Codec, listener: socket.socket) -> None:
+    cluster = Cluster(config, arch)
+    place, waiting = join_address(config.bind, config.port), ", ".join(cluster.missing()) or "nodes"
     log.info("The controller of %s listens on %s and waits for %s.", config.cluster, place, waiting)
-    await asyncio.gather(serve(build_app(cluster, codec), listener), cluster.keep_formed())
+    await asyncio.gather(serve(build_app(cluster, codec), listener), cluster.keep_formed(), _follow(cluster))
+
+
+async def _follow(cluster: Cluster) -> None:
+    """A deploy that changes only the plan leaves the controller running, and so costs no request."""
+    file, seen = cluster.config.plan_file, None
+    while file:
+        with contextlib.suppress(OSError, Refusal):
+            status = file.stat()
+            if seen != (seen := (status.st_ino, status.st_mtime_ns)):
+                config = ControllerConfig.parse(Settings.read(file))
+                if config.release != cluster.config.release and config.same_process(cluster.config):
+                    log.info("Taking up the plan of release %s.", config.release)
+                    cluster.follow(config)
+        await asyncio.sleep(LOOK_FOR_PLAN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import WIDTHS
 
 from ..settings import Settings
@@ -29,20 +29,25 @@ class StageConfig:
     signature: str
     architecture: Architecture
     weights: tuple[Path, ...]
-    layers: tuple[int, int]
+    spare_weights: tuple[Path, ...]  # files that may hold other layers
+    fetch_dir: Path | None  # for weights from the controller
+    layers: tuple[int, int] | None  # None: it dials in, and the controller chooses
     precision: str
     device: str
     threads: int
     context: int
     max_requests: int
-    seed: int | None
+    max_ram: int | None
+    reserve: int
     stall_timeout: float
+    heartbeat_timeout: float
 
     @classmethod
     def parse(cls, settings: Settings) -> StageConfig:
         model, controller = settings.section("model"), settings.section("controller")
-        architecture = parse_architecture(model.section("config").values)
-        if settings.layers()[1] > architecture.layers:
+        architecture = model.architecture(model.section("config").values)
+        layers = settings.layers() if settings.has("layers") else None
+        if layers and layers[1] > architecture.layers:
             raise settings.wrong("layers", f"within the model's {architecture.layers}")
         return cls(
             cluster=settings.text("cluster"),
@@ -58,13 +63,17 @@ class StageConfig:
             model_name=model.text("name"),
             signature=model.text("signature"),
             architecture=architecture,
-            weights=tuple(map(Path, settings.texts("weights"))),
-            layers=settings.layers(),
+            weights=settings.paths("weights"),
+            spare_weights=settings.paths("spare_weights"),
+            fetch_dir=settings.optional_path("fetch_dir"),
+            layers=layers,
             precision=settings.choice("precision", WIDTHS),
             device=settings.choice("device", DEVICES),
             threads=settings.count("threads", 4096),
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
-            seed=settings.seed(),
+            max_ram=settings.size("max_ram"),
+            reserve=settings.size("reserve") or 0,
             stall_timeout=settings.seconds("stall_timeout"),
+            heartbeat_timeout=settings.heartbeat_timeout(),
         )

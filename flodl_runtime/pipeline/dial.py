@@ -1,15 +1,12 @@
-"""Getting admitted by the controller. No torch here, so that a refusal comes at once."""
+"""What a node tells the controller about itself."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-
-from websockets.sync.client import ClientConnection
+from collections.abc import Collection
 
 from flodl_modules.module_utils.proof import new_nonce
 
-from ..knock import knock
-from ..protocol import VERSION, Message
+from ..protocol import VERSION, Message, Offer
 from .config import StageConfig
 
 
@@ -25,14 +22,21 @@ def introduce(config: StageConfig, ip: str) -> Message:
         "ip": ip,
         "port": config.port,
         "signature": config.signature,
-        "layers": list(config.layers),
+        "layers": list(config.layers or ()),
         "precision": config.precision,
         "device": config.device,
         "context": config.context,
         "max_requests": config.max_requests,
-        "seed": config.seed,
     }
 
 
-def admitted(config: StageConfig, node: Message) -> AbstractContextManager[ClientConnection]:
-    return knock(config.controller, config.token, node)
+def offer(config: StageConfig, holds: tuple[int, int] | None, units: Collection[str]) -> Offer:
+    return Offer(
+        holds=holds,
+        units=frozenset(units),
+        fetches=config.fetch_dir is not None,
+        max_ram=config.max_ram,
+        reserve=config.reserve,
+        kv_cache="device",
+        gpu_layers=0 if config.device == "cpu" else None,
+    )

@@ -1,29 +1,33 @@
-"""A stage's life: hold the port, load once, and stay connected to the controller."""
+"""A stage's life: hold the port, stay connected to the controller, and do as it says."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import os
+import resource
+import sys
 import threading
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.address import join_address, listen, own_address
-from flodl_modules.module_utils.findings import refuse
+from flodl_modules.module_utils.probe.looks import numbers, read
+from flodl_modules.module_utils.probe.machine import memory
 
+from ..knock import knock
 from ..process import log, spawn
-from ..protocol import LOADING_SILENCE_LIMIT, SILENCE_LIMIT, Message, Step, decode, encode, printable
+from ..protocol import LOADING_SILENCE_LIMIT, Message, Step, Vitals, decode, encode, printable
 from ..settings import Settings
 from .config import StageConfig
-from .dial import admitted, introduce
+from .dial import introduce, offer
+from .holder import Holder
 
 if TYPE_CHECKING:
-    from .engine import Engine
     from .links import Rendezvous
     from .relay import Relay
 
@@ -43,8 +47,10 @@ class Node:
         self._ip = own_address(config.address, config.peers)
         self._listener = listen(self._ip, config.port)
         self._dialled = threading.Event()
-        self._loaded: tuple[Engine, Rendezvous] | None = None
-        self._connection: ClientConnection | None = None
+        self._holder = Holder(config)
+        self._rendezvous: Rendezvous | None = None
+        self._asked: tuple[ClientConnection, int] | None = None  # who gave the last order, and its number
+        self._asking = threading.RLock()
         self._relay: Relay | None = None
 
     def run(self) -> None:
@@ -55,10 +61,9 @@ class Node:
         node, trouble = introduce(config, self._ip), ""
         while True:
             try:
-                with admitted(config, node) as connection:
+                with knock(config.controller, config.token, node) as connection:
                     log.info("Admitted by the controller at %s.", place)
                     trouble = ""
-                    self._dialled.set()
                     self._obey(connection)
             except (OSError, ValueError, EOFError, WebSocketException) as error:
                 closed = isinstance(error, ConnectionClosed) and "the connection closed"
@@ -70,71 +75,74 @@ class Node:
             time.sleep(REDIAL_AFTER)
 
     def _load(self) -> None:
-        config = self._config
         self._dialled.wait()  # a refusal should not wait for torch
-        began = time.monotonic()
-        log.info("Loading layers %d:%d of %s.", *config.layers, config.model_name)
-        self._note_progress("starting", 0, 0)
-        try:
-            from .engine import Engine
-            from .links import Rendezvous
-        except (ImportError, OSError) as error:
-            fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
-            raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
-        self._note_progress("torch", 0, 0)
-        engine = Engine(
-            config,
-            config.layers,
-            config.weights,
-            lambda done, total: self._note_progress("weights", done, total),
-        )
-        self._loaded = engine, Rendezvous(self._ip, self._listener)
-        self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
-        log.info("Loaded at %s on %s in %.1f s.", config.precision, config.device, time.monotonic() - began)
-        self._announce()
+        self._holder.start_torch()
+        from .links import Rendezvous
 
-    def _note_progress(self, phase: str, done: int, total: int) -> None:
-        """Replaced whole but not synced: it is worth nothing after a crash."""
-        path = self._config.progress_file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fresh = path.with_name(path.name + ".new")
-        fresh.write_text(json.dumps({"format": 1, "phase": phase, "bytes": done, "total": total}) + "\n")
-        fresh.replace(path)
+        self._rendezvous = Rendezvous(self._ip, self._listener)
+        self._holder.keep_loaded(self._announce)
 
     def _announce(self) -> None:
-        connection, loaded = self._connection, self._loaded
-        if connection and loaded:
-            _tell(connection, encode("loaded", gpus=loaded[0].gpus))
+        with self._asking:
+            if self._asked and (engine := self._holder.engine):
+                connection, order = self._asked
+                _tell(connection, encode("loaded", order=order, gpus=engine.gpus, kernel=engine.kernel))
+                self._asked = None
 
     def _obey(self, connection: ClientConnection) -> None:
-        self._connection = connection
+        holder, heartbeat = self._holder, self._config.heartbeat_timeout
         try:
-            self._announce()
+            made = offer(self._config, holder.wanted, holder.within_reach())
+            connection.send(encode("offer", offer=made.to_json(), vitals=self._vitals()))
+            self._dialled.set()
             while True:
-                limit = SILENCE_LIMIT if self._loaded else LOADING_SILENCE_LIMIT
+                limit = heartbeat if self._rendezvous else max(heartbeat, LOADING_SILENCE_LIMIT)
                 self._handle(connection, decode(connection.recv(limit)))
         finally:
-            self._connection = None
             self._halt()
 
     def _handle(self, connection: ClientConnection, message: Message) -> None:
-        kind = message["type"]
-        if kind == "ping":
-            connection.send(encode("pong"))
-        elif kind == "step" and self._relay:
+        kind, engine = message["type"], self._holder.engine
+        if kind == "step" and self._relay:
             self._relay.submit(Step.from_json(message["step"]))
+        elif kind == "ping":
+            connection.send(encode("pong", vitals=self._vitals()))
         elif kind == "halt":
             self._halt()
-        elif kind == "form" and self._loaded:
+        elif kind == "assign":
+            self._halt()
+            with self._asking:
+                self._holder.want((message["layers"][0], message["layers"][1]))
+                self._asked = connection, message["order"]
+                self._announce()
+        elif kind == "form" and engine and self._rendezvous:
             from .relay import Relay
 
             self._halt()
-            self._relay = Relay(*self._loaded, message, lambda text: _tell(connection, text))
+            self._relay = Relay(
+                engine,
+                self._holder.computing,
+                self._rendezvous,
+                message,
+                lambda text: _tell(connection, text),
+            )
 
     def _halt(self) -> None:
         if self._relay:
             self._relay.abandon()
         self._relay = None
+
+    def _vitals(self) -> Vitals:
+        own, relay = numbers(read(Path("/proc/self/status"))), self._relay
+        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Vitals(
+            used=own.get("VmRSS", 0) * 1024 or most,
+            peak=own.get("VmHWM", 0) * 1024 or most,
+            available=(memory(Path("/")) or {}).get("available"),
+            gpu_room=self._holder.gpu_room,
+            read=self._holder.read,
+            awaits=relay.awaits if relay else None,
+        )
 
 
 def _tell(connection: ClientConnection, text: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 import torch
@@ -18,9 +19,16 @@ class Relay:
     """Its threads may be stuck in gloo when the epoch ends, so nobody ever waits for them."""
 
     def __init__(
-        self, engine: Engine, rendezvous: Rendezvous, form: Message, tell: Callable[[str], None]
+        self,
+        engine: Engine,
+        computing: threading.Lock,
+        rendezvous: Rendezvous,
+        form: Message,
+        tell: Callable[[str], None],
     ) -> None:
+        self.awaits: list[int] | None = None
         self._engine = engine
+        self._computing = computing
         self._rendezvous = rendezvous
         self._form = form
         self._tell = tell
@@ -76,10 +84,17 @@ class Relay:
 
     def _relay(self, step: Step) -> None:
         upstream = self._links.get("upstream")
+        self.awaits = [self._form["epoch"], step.id]
         x = upstream.receive(step.count, self._engine.config.architecture.hidden) if upstream else None
-        result = self._engine.run(step, x, self._abandoned)
+        self.awaits = None
+        with self._computing:
+            if self._abandoned.is_set():
+                return
+            began = time.perf_counter()
+            result = self._engine.run(step, x, self._abandoned)
+        seconds = round(time.perf_counter() - began, 6)
         if isinstance(result, torch.Tensor):
-            self._report("done", id=step.id)
+            self._report("done", id=step.id, seconds=seconds)
             self._links["downstream"].send(result)
         else:
-            self._report("done", id=step.id, tokens=result)
+            self._report("done", id=step.id, seconds=seconds, tokens=result)

@@ -92,14 +92,19 @@ class Process:
 
 
 class Rig:
-    """`cuts` are the layer boundaries: [0, 2, 6] is two stages. `common` goes into every config."""
+    """`cuts` are the layer boundaries: [0, 2, 6] is two stages. `common` goes into every config.
 
-    def __init__(self, folder, model, cuts, *, env=None, **common):
+    `standbys` lists the stage that each further node copies.
+    """
+
+    def __init__(self, folder, model, cuts, *, env=None, standbys=(), **common):
         self.folder, self.model, self.env = Path(folder), Path(model), env or {}
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.port, *self.ports = free_ports(len(cuts))
+        self.port, *self.ports = free_ports(len(cuts) + len(standbys))
         self.addrs = [f"127.0.0.1:{port}" for port in self.ports]
         self.layers = [list(cuts[index : index + 2]) for index in range(len(cuts) - 1)]
+        self.covers = [None] * len(self.layers) + [self.addrs[index] for index in standbys]
+        self.layers += [self.layers[index] for index in standbys]
         self.processes, self.stages, self.controller = [], {}, None
         (self.folder / "token").write_text(TOKEN + "\n")
         self.common = {
@@ -132,6 +137,7 @@ class Rig:
     def start_controller(self, **changes):
         stages = [
             {"addr": addr, "host": f"h{index}", "layers": layers, "precision": "f32", "device": "cpu"}
+            | {"covers": self.covers[index]}
             for index, (addr, layers) in enumerate(zip(self.addrs, self.layers, strict=True))
         ]
         config = {
@@ -191,6 +197,13 @@ class Rig:
             return state["serving"] and state["epoch"] > after_epoch
 
         return self.state(ready)
+
+    def settled(self):
+        """Serving, with every node that was started ready to take a place."""
+        started = {self.addrs[index] for index in self.stages}
+        return self.state(
+            lambda state: state["serving"] and started == {member["addr"] for member in state["members"]}
+        )
 
     def ask(self, prompt="Hello", **options):
         return list(self.client.generate(prompt=prompt, **{"max_tokens": 12, **options}))[-1]

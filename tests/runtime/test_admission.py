@@ -12,7 +12,7 @@ from websockets.sync.server import serve
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import authorization, new_nonce, prove
 from flodl_runtime.challenges import LIFETIME, Challenges
-from flodl_runtime.protocol import VERSION, decode, encode
+from flodl_runtime.protocol import VERSION, Offer, decode, encode
 
 from .rig import TOKEN, Rig, code_of
 
@@ -35,7 +35,7 @@ def empty(rig):
 
 def hello(rig, index, challenge, **changes):
     node = {
-        **{key: rig.common[key] for key in ("cluster", "release", "context", "max_requests", "seed")},
+        **{key: rig.common[key] for key in ("cluster", "release", "context", "max_requests")},
         **{"version": VERSION, "instance": new_nonce(), "signature": "s1", "precision": "f16"},
         **{"addr": rig.addrs[index], "host": f"h{index}", "ip": "127.0.0.1", "port": rig.ports[index]},
         **{"layers": rig.layers[index], "device": "cpu", **changes},
@@ -61,16 +61,20 @@ def scripted(rig, index, on_step=None):
         with contextlib.suppress(Exception):
             for message in map(decode, connection):
                 if message["type"] == "ping":
-                    connection.send(encode("pong"))
+                    connection.send(encode("pong", vitals={}))
+                elif message["type"] == "assign":
+                    connection.send(encode("loaded", order=message["order"], gpus=[], kernel="none"))
                 elif message["type"] == "form":
                     epoch = message["epoch"]
                     connection.send(encode("formed", epoch=epoch))
                 elif message["type"] == "step" and on_step:
-                    connection.send(encode("done", epoch=epoch, id=message["step"]["id"], tokens=[on_step()]))
+                    done = {"id": message["step"]["id"], "seconds": 0, "tokens": [on_step()]}
+                    connection.send(encode("done", epoch=epoch, **done))
 
     with dial(rig, lambda challenge: hello(rig, index, challenge)) as (connection, reply):
         assert reply["type"] == "welcome"
-        connection.send(encode("loaded", gpus=[]))
+        offer = Offer(rig.layers[index], frozenset(), False, None, 0, "device", 0)
+        connection.send(encode("offer", offer=offer.to_json(), vitals={}))
         threading.Thread(target=obey, daemon=True).start()
         yield
 
@@ -131,7 +135,7 @@ def test_a_hello_is_good_for_one_challenge(rig):
 def test_a_node_that_answers_keeps_its_place(rig):
     with scripted(rig, 0):
         assert refusal_code(rig, lambda challenge: hello(rig, 0, challenge)) == "duplicate-node"
-        assert rig.state()["stages"][0]["state"] == "joined"
+        rig.state(lambda state: state["stages"][0]["state"] == "joined")
 
 
 def test_a_restarted_node_replaces_its_dead_connection(rig):

@@ -1,4 +1,4 @@
-"""One cluster of three stages, which each test breaks and sees recover."""
+"""One cluster of three stages with no standby and no room to spare. Each test breaks it."""
 
 import signal
 
@@ -11,7 +11,9 @@ from .rig import Rig, code_of, until
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("recovery"), tiny, [0, 2, 4, 6], context=8192) as rig:
+    with Rig(
+        tmp_path_factory.mktemp("recovery"), tiny, [0, 2, 4, 6], context=8192, max_ram=1, heartbeat_timeout=3
+    ) as rig:
         for index in range(3):
             rig.start_stage(index)
         until(lambda: all("Dialling again" in stage.log for stage in rig.stages.values()))
@@ -38,7 +40,7 @@ def break_during_a_request(rig, fault):
     return caught
 
 
-def test_a_killed_stage_is_named_and_takes_its_place_again(rig):
+def test_f29_a_killed_stage_is_named_and_takes_its_place_again(rig):
     caught = break_during_a_request(rig, rig.stages[1].kill)
 
     assert code_of(caught) == "node-lost" and rig.addrs[1] in str(caught.value)

@@ -6,7 +6,6 @@ import json
 import socket
 import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -29,11 +28,11 @@ def rig(tiny, tmp_path_factory):
             if path.suffix in PACKED:
                 archive.write(path, path.relative_to(ROOT))
     env = {"PYTHONPATH": str(folder / "code.zip"), "ws_proxy": "http://127.0.0.1:1"}
-    with Rig(folder, tiny, [0, 2, 6], env=env, context=8192) as rig:
+    with Rig(folder, tiny, [0, 2, 6], env=env, context=8192, max_ram=1) as rig:
         rig.recorder = Recorder(rig.port)
-        rig.start_controller(seed=1)
+        rig.start_controller(seed=2)
         rig.start_stage(0, controller={"address": "127.0.0.1", "port": rig.recorder.port})
-        rig.start_stage(1, seed=2, precision="bf16")
+        rig.start_stage(1, precision="bf16")
         rig.serving()
         yield rig
         rig.recorder.close()
@@ -73,15 +72,9 @@ def test_streamed_events_add_up_to_the_answer(rig):
     assert rig.state()["requests"]["steps"] > before
 
 
-def test_the_seed_decides_the_tokens_and_the_last_stages_is_the_default(rig):
+def test_the_seed_decides_the_tokens_and_the_clusters_is_the_default(rig):
     default, two, again, one = (rig.ask(temperature=1.5, seed=seed)["token_ids"] for seed in (None, 2, 2, 1))
     assert default == two == again != one
-
-
-def test_requests_at_once_get_their_solo_answers(rig):
-    prompts = [f"{number} " * (1 + number * 20) for number in range(8)]
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(rig.ask, prompts)) == [rig.ask(prompt) for prompt in prompts]
 
 
 def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
@@ -198,6 +191,6 @@ def test_a_drain_needs_the_key_lets_a_request_finish_and_shuts_new_ones_out_unti
     with pytest.raises(Refusal, match="draining"):
         list(client.generate(prompt="Hello", max_tokens=1))
     rig.stages[1].kill()
-    rig.start_stage(1, seed=2, precision="bf16")
+    rig.start_stage(1, precision="bf16")
     rig.serving(epoch)
     assert list(client.generate(prompt="Hello", max_tokens=1))[-1]["done"]

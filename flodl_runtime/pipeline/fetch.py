@@ -1,0 +1,80 @@
+"""Weights from the controller, for layers that no deploy has delivered here."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from flodl_modules.module_utils.files import remove
+from flodl_modules.module_utils.model.tensors import stage_units
+from flodl_modules.module_utils.proof import authorization, weights_key
+from flodl_modules.module_utils.weights import SUFFIX
+
+from .config import StageConfig
+from .stored import readable_layers
+
+_BLOCK = 1 << 20
+
+
+class ControllerLost(Exception):
+    """The transfer broke off, or was refused. What had arrived whole is kept."""
+
+
+def fetch_missing(
+    config: StageConfig, layers: tuple[int, int], held: Collection[str], progress: Callable[[int, int], None]
+) -> list[Path]:
+    """The files of the units that are not `held`. All else that was ever fetched is removed."""
+    if config.fetch_dir is None:
+        return []
+    from .formats.pack import pack_file  # numpy must not be imported before its threads are set
+
+    folder = config.fetch_dir / f"{config.signature}-{config.precision}"
+    units = [unit for unit in stage_units(config.architecture, *layers) if unit not in held]
+    files = {unit: folder / (unit + SUFFIX) for unit in units}
+    folder.mkdir(parents=True, exist_ok=True)
+    for spare in {*config.fetch_dir.iterdir(), *folder.iterdir()} - {folder, *files.values()}:
+        remove(spare)
+    for unit, file in files.items():
+        if unit not in readable_layers(config.architecture, [file], config.precision):
+            raw = folder / "arriving"
+            try:
+                _download(config, unit, raw, progress)
+                pack_file(raw, file, config.precision)
+            finally:
+                remove(raw)
+    return list(files.values())
+
+
+def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[int, int], None]) -> None:
+    path = f"/weights/{config.signature}/{unit}"
+    with (
+        contextlib.closing(http.client.HTTPConnection(*config.controller, config.stall_timeout)) as link,
+        file.open("wb") as stream,
+    ):
+        with _explained():
+            link.request("GET", "/challenge")
+            nonce = json.loads(link.getresponse().read(_BLOCK))["nonce"]
+            proof = authorization(weights_key(config.token), nonce, path, b"")
+            link.request("GET", path, headers={"Authorization": proof})
+            response = link.getresponse()
+            if response.status != 200:
+                raise ControllerLost(f"the controller answered {response.status} for {unit}")
+            total = int(response.headers["content-length"])
+        while stream.tell() < total:
+            with _explained():
+                block = response.read(_BLOCK)
+            if not block:
+                raise ControllerLost(f"{unit} was cut short")
+            stream.write(block)
+            progress(stream.tell(), total)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+        raise ControllerLost(getattr(error, "strerror", None) or error) from None
