@@ -98,7 +98,7 @@ def _spread(order: Sequence[Candidate], held: Mapping[str, Range], layers: int) 
 def standby_layers(chain: Chain, present: Present, homes: Mapping[str, Range]) -> dict[str, Range]:
     """What each spare should load: the stage it already copies, else the largest uncovered that it fits."""
     ranges, spares = [seat.layers for seat in chain], _spares(chain, present)
-    chosen = {}
+    chosen: dict[str, Range] = {}
     for node in spares:
         for layers in (homes.get(node.addr), node.holds):
             if layers in ranges and node.can_serve(layers):

@@ -28,7 +28,7 @@ def add_control_routes(app: FastAPI, cluster: Cluster, scheduler: Scheduler, cha
     actions = {
         "/drain": scheduler.drain,
         "/hold": hold,
-        "/release": lambda: cluster.seating.hold(0),
+        "/release": cluster.seating.release,
         "/start": cluster.quorum.start,
         "/failback": cluster.fail_back,
     }

@@ -7,9 +7,11 @@ from fastapi import WebSocket
 from ..handshake import Door
 from .admission import check_hello
 from .cluster import Cluster
+from .replan import take_up_plan
 
 
 async def serve_node(cluster: Cluster, socket: WebSocket) -> None:
+    take_up_plan(cluster)  # a node of a new release may dial before the next look
     config = cluster.config
     await Door(config.cluster, config.port, config.token, "addr").serve(
         socket,

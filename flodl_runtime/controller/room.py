@@ -18,8 +18,10 @@ class Rooms:
     def __init__(self, config: ControllerConfig, arch: Architecture) -> None:
         self._arch = arch
         self._serves_weights = bool(config.weights)
-        limits = {"context": config.context, "max_requests": config.max_requests}
-        self._footprint = functools.lru_cache(4096)(functools.partial(stage_footprint, arch, **limits))
+        footprint = functools.partial(
+            stage_footprint, arch, context=config.context, max_requests=config.max_requests
+        )
+        self._footprint = functools.lru_cache(4096)(footprint)
 
     def fits(self, member: Member, members: Collection[Member]) -> Callable[[int, int], bool]:
         """Nodes on one host share its free memory evenly. A node always fits what it was planned for."""

@@ -65,6 +65,10 @@ class Seating:
         self._held_until = time.time() + seconds
         self._store()
 
+    def release(self) -> None:
+        if self.held:
+            self.hold(0)
+
     def choose(self, present: Present) -> Chain | None:
         """The chain to form from these nodes. It stays the choice for as long as it is whole."""
         self._trial = self.best(present) or ()

@@ -1,13 +1,11 @@
-"""Starting the controller, and keeping it to the plan of the host's active release."""
+"""Starting the controller."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import socket
 
 from flodl_modules.module_utils.address import join_address
-from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..process import log
@@ -16,9 +14,8 @@ from ..web import open_port, serve
 from .api import build_app
 from .cluster import Cluster
 from .config import ControllerConfig
+from .replan import keep_to_plan
 from .text import Codec
-
-LOOK_FOR_PLAN = 0.25
 
 
 def main(settings: Settings) -> None:
@@ -35,18 +32,6 @@ async def _serve(config: ControllerConfig, arch: Architecture, codec: Codec, lis
     cluster = Cluster(config, arch)
     place, waiting = join_address(config.bind, config.port), ", ".join(cluster.missing()) or "nodes"
     log.info("The controller of %s listens on %s and waits for %s.", config.cluster, place, waiting)
-    await asyncio.gather(serve(build_app(cluster, codec), listener), cluster.keep_formed(), _follow(cluster))
-
-
-async def _follow(cluster: Cluster) -> None:
-    """A deploy that changes only the plan leaves the controller running, and so costs no request."""
-    file, seen = cluster.config.plan_file, None
-    while file:
-        with contextlib.suppress(OSError, Refusal):
-            status = file.stat()
-            if seen != (seen := (status.st_ino, status.st_mtime_ns)):
-                config = ControllerConfig.parse(Settings.read(file))
-                if config.release != cluster.config.release and config.same_process(cluster.config):
-                    log.info("Taking up the plan of release %s.", config.release)
-                    cluster.follow(config)
-        await asyncio.sleep(LOOK_FOR_PLAN)
+    await asyncio.gather(
+        serve(build_app(cluster, codec), listener), cluster.keep_formed(), keep_to_plan(cluster)
+    )
