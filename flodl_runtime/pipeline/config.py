@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import WIDTHS
+from flodl_modules.module_utils.model.precision import parse_precision
 
 from ..settings import Settings
 
-DEVICES = ("cpu", "cuda", "rocm")
+DEVICES = ("cpu", "cuda", "rocm", "metal", "oneapi")
+KV_CACHES = ("device", "host", "none")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class StageConfig:
     layers: tuple[int, int] | None  # None: it dials in, and the controller chooses
     precision: str
     device: str
+    devices: tuple[str, ...]  # `device`, then the one that takes what it cannot
+    gpu_layers: int | None  # how many of the first layers are on `device`; None: all
+    kv_cache: str
     threads: int
     context: int
     max_requests: int
@@ -67,8 +71,11 @@ class StageConfig:
             spare_weights=settings.paths("spare_weights"),
             fetch_dir=settings.optional_path("fetch_dir"),
             layers=layers,
-            precision=settings.choice("precision", WIDTHS),
+            precision=parse_precision(settings.text("precision")).name,
             device=settings.choice("device", DEVICES),
+            devices=_devices(settings),
+            gpu_layers=_gpu_layers(settings),
+            kv_cache=settings.choice("kv_cache", KV_CACHES) if settings.has("kv_cache") else "device",
             threads=settings.count("threads", 4096),
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
@@ -77,3 +84,18 @@ class StageConfig:
             stall_timeout=settings.seconds("stall_timeout"),
             heartbeat_timeout=settings.heartbeat_timeout(),
         )
+
+
+def _devices(settings: Settings) -> tuple[str, ...]:
+    first = settings.choice("device", DEVICES)
+    devices = settings.values.get("devices") or [first]
+    if devices not in ([first], [first, "cpu"]):
+        raise settings.wrong("devices", "the stage's device, alone or followed by cpu")
+    return tuple(devices)
+
+
+def _gpu_layers(settings: Settings) -> int | None:
+    count = settings.values.get("gpu_layers")
+    if count is not None and (type(count) is not int or count < 0):
+        raise settings.wrong("gpu_layers", "a number of layers, or null")
+    return count

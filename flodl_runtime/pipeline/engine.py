@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import ctypes
+import gc
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,29 +16,23 @@ import torch
 
 from flodl_modules.module_utils.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import weight_bytes
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import as_stored, stage_units, units
 
-from ..protocol import Sampling, Step
+from ..protocol import Run, Sampling, Step
+from . import devices
+from .caches import Pass, passes
 from .config import StageConfig
-from .model import Stage
+from .kernels.library import choose_library
+from .kernels.stage import NativeStage
+from .model import TorchStage
 from .sampling import sample
+from .stage import Stage
 from .weights import Progress, index_tensors, load_tensors
 
 _SHORTEST_STALL = 10.0
 T = TypeVar("T")
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device("cpu")
-    if not (torch.version.hip if name == "rocm" else torch.version.cuda):
-        why = f"torch {torch.__version__} is not built for it"
-    elif not torch.cuda.is_available():
-        why = "torch finds no such GPU"
-    else:
-        return torch.device("cuda", 0)
-    fix = "Check the GPU and its driver with `fdl-deploy probe`, or set the node's device to cpu."
-    raise refuse("device-missing", f"The node's device is {name}, but {why}.", fix, permanent=True)
 
 
 def load_stage(
@@ -46,12 +43,25 @@ def load_stage(
     device: str = "cpu",
     progress: Progress = lambda done, total: None,
 ) -> Stage:
-    target = choose_device(device)
+    target, held = devices.choose_device(device), parse_precision(precision)
+    library = choose_library() if device == "cpu" else device
     found = index_tensors(files, precision)
     arch = as_stored(arch, found)
     shapes = units(arch)
     wanted = {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
-    return Stage(arch, *layers, load_tensors(found, wanted, precision, target, progress))
+    tensors = load_tensors(found, wanted, precision, target, progress)
+    if isinstance(library, str):
+        return TorchStage(arch, layers, held, tensors, library)
+    return NativeStage(arch, layers, held, tensors, library)
+
+
+def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
+    """Each device's layers: `gpu_layers` on the first, and the rest on the second."""
+    start, stop = layers
+    whole = len(config.devices) == 1 or config.gpu_layers is None
+    border = stop if whole else min(stop, start + (config.gpu_layers or 0))
+    parts = zip(config.devices, [(start, border), (border, stop)], strict=False)
+    return [(device, part) for device, part in parts if part[0] < part[1]]
 
 
 class Engine:
@@ -60,12 +70,14 @@ class Engine:
     def __init__(
         self, config: StageConfig, layers: tuple[int, int], files: Sequence[Path], progress: Progress
     ) -> None:
-        self.config, self.layers, self._files = config, layers, files
-        self.kernel = "torch"
+        self.config, self.layers = config, layers
+        self.kernel = ""
+        self.gpus: list[str] = []
         self.weight_bytes = 0
+        self._stages: list[Stage] = []
+        self._passes: list[Pass] = []
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "compute")
-        self._stage, self._caches = self._call(lambda: self._load(progress), None)
-        self.gpus = [] if config.device == "cpu" else [torch.cuda.get_device_name(0)]
+        self._call(lambda: self._load(files, progress), None)
 
     def run(
         self, step: Step, x: torch.Tensor | None, abandoned: threading.Event
@@ -77,14 +89,17 @@ class Engine:
 
     def gpu_room(self) -> int | None:
         """The GPU memory that this stage holds or could take."""
-        if not self.gpus:
-            return None
-        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return devices.gpu_room(self._gpus[0]) if self._gpus else None
 
     def close(self) -> None:
         """Give the weights and caches back, once the step under way has ended."""
         self._thread.shutdown()
-        del self._stage, self._caches
+        self._stages, self._passes = [], []
+        gc.collect()
+        for gpu in self._gpus:
+            devices.give_back(gpu)
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def _call(self, work: Callable[[], T], timeout: float | None) -> T:
         try:
@@ -100,35 +115,45 @@ class Engine:
         with self._explaining_memory(), torch.inference_mode():
             return work()
 
-    def _load(self, progress: Progress) -> tuple[Stage, list[torch.Tensor]]:
-        def count(done: int, total: int) -> None:
-            self.weight_bytes = total
-            progress(done, total)
-
+    def _load(self, files: Sequence[Path], progress: Progress) -> None:
         config = self.config
         torch.set_num_threads(config.threads)
-        stage = load_stage(
-            config.architecture, self.layers, self._files, config.precision, config.device, count
-        )
-        caches = [stage.new_cache(config.context) for _ in range(config.max_requests)]
+        # A device that is named must be there, even if it gets no layer.
+        self._gpus = [one for one in map(devices.choose_device, config.devices) if one.type != "cpu"]
+        self.gpus = list(map(devices.gpu_name, self._gpus))
+        parts = shares(config, self.layers)
+        totals = [weight_bytes(config.architecture, *layers, config.precision) for _, layers in parts]
+
+        def count(done: int, total: int) -> None:
+            totals[len(self._stages)] = total
+            self.weight_bytes = sum(totals)
+            progress(sum(totals[: len(self._stages)]) + done, self.weight_bytes)
+
+        for device, layers in parts:
+            self._stages.append(
+                load_stage(config.architecture, layers, files, config.precision, device, count)
+            )
+        self.kernel = " + ".join(stage.kernel for stage in self._stages)
+        self._passes = passes(self._stages, config.kv_cache, config.context, config.max_requests)
         # A kernel that this device lacks must fail now, not on the first request.
-        stage.forward(torch.zeros(1, stage.arch.hidden), caches[0], 0).cpu()
-        return stage, caches
+        trial = Step(0, [Run(0, 0, 1, Sampling(0, 1, 0, 0))], None)
+        self._step(trial, torch.zeros(1, config.architecture.hidden))
 
     def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
-        stage = self._stage
-        x = stage.embed(step.tokens or []) if x is None else x
-        parts = zip(step.runs, x.split([run.count for run in step.runs]), strict=True)
-        states = [stage.forward(part, self._caches[run.slot], run.position) for run, part in parts]
-        if self.layers[1] < stage.arch.layers:
-            return torch.cat(states).to("cpu", torch.float32)  # exact for every precision
-        return [self._token(part, run.sampling) for run, part in zip(step.runs, states, strict=True)]
-
-    def _token(self, x: torch.Tensor, how: Sampling | None) -> int | None:
-        if how is None:
-            return None
-        logits = self._stage.logits(x[-1:])[0]
-        return sample(logits, how) if logits.isfinite().all() else None
+        x = self._stages[0].embed(step.tokens or []) if x is None else x
+        for one in self._passes:
+            x = one(x, step.runs)
+        if self.layers[1] < self.config.architecture.layers:
+            x = x.float()  # holds every precision exactly, so neighbours may differ
+            devices.finish(x.device)
+            return x
+        ends = itertools.accumulate(run.count for run in step.runs)
+        wanted = [end - 1 for run, end in zip(step.runs, ends, strict=True) if run.sampling]
+        if not wanted:
+            devices.finish(x.device)
+            return [None] * len(step.runs)
+        logits = iter(self._stages[-1].logits(x if len(wanted) == len(x) else x[wanted]).numpy(force=True))
+        return [sample(next(logits), run.sampling) if run.sampling else None for run in step.runs]
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:
@@ -139,6 +164,6 @@ class Engine:
                 raise
             raise refuse(
                 "out-of-memory",
-                f"Stage {self.config.addr} ran out of memory on {self.config.device}.",
+                f"Stage {self.config.addr} ran out of memory on {'+'.join(self.config.devices)}.",
                 "Free memory on the host, lower the context or the precision, or add a node.",
             ) from None

@@ -41,7 +41,7 @@ class Link:
         self._patience = timedelta(seconds=patience)
 
     def send(self, tensor: torch.Tensor) -> None:
-        self._move(self._group.send, tensor.contiguous())
+        self._move(self._group.send, tensor.cpu().contiguous())
 
     def receive(self, *shape: int) -> torch.Tensor:
         """Call only when data is on its way: a wait cannot be cancelled, and its timeout ends the link."""

@@ -34,10 +34,12 @@ def _yarn_ramp(rope: Rope, head_dim: int) -> torch.Tensor:
 
 
 class Rotation:
-    """The turn of a run of positions, shared by every layer of one step."""
+    """The turn of a step's positions, shared by every layer."""
 
-    def __init__(self, rates: torch.Tensor, amplitude: float, positions: range, dtype: torch.dtype) -> None:
-        steps = torch.arange(positions.start, positions.stop, dtype=torch.float32, device=rates.device)
+    def __init__(
+        self, rates: torch.Tensor, amplitude: float, positions: list[int], dtype: torch.dtype
+    ) -> None:
+        steps = torch.tensor(positions, dtype=torch.float32, device=rates.device)
         angles = torch.outer(steps, rates)
         cos, sin = (angles.cos() * amplitude).to(dtype), (angles.sin() * amplitude).to(dtype)
         self._cos, self._sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)

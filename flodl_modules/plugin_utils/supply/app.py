@@ -35,6 +35,9 @@ def app_parcel() -> Parcel:
     for package, folder in packages.items():
         packed = (file for file in folder.rglob("*") if file.suffix in PACKED)
         files |= {f"{package}/{file.relative_to(folder)}": file.read_bytes() for file in packed}
+    from flodl_runtime.pipeline.kernels.build import libraries
+
+    files |= {f"flodl_runtime/pipeline/kernels/{name}": library for name, library in libraries().items()}
     return Parcel.of(APP, [_zipped(files, zipfile.ZIP_STORED)])
 
 

@@ -1,0 +1,118 @@
+// Attention over the cache, with the tiles that multiply weights.
+//
+// For each layer and key head, a cache holds the values as [position][channel], then the keys as panels of
+// 32 positions, [panel][channel][position]. Both are read in place as matrices.
+#pragma once
+#include "product.h"
+
+typedef struct {
+    int hidden, intermediate, heads, kv_heads, head_dim;
+    int cache_kind; // F32, F16 or BF16
+    float eps, amplitude;
+    const float *rates; // radians per position, for each pair of channels
+} Shape;
+
+// Consecutive positions of one request.
+typedef struct {
+    byte *cache;
+    int context; // a multiple of 32
+    int position, count;
+} Span;
+
+INLINE long cache_width(const Shape *shape) { return shape->cache_kind == F32 ? 4 : 2; }
+INLINE long values_bytes(const Shape *shape, const Span *span) { return cache_width(shape) * span->context * shape->head_dim; }
+
+INLINE byte *values_of(const Shape *shape, const Span *span, long layer, long head) {
+    return span->cache + (layer * shape->kv_heads + head) * 2 * values_bytes(shape, span);
+}
+
+// The cosines, then the sines, of one position. The angle is rounded to f32 first, as the models were trained.
+static void rotation(const Shape *shape, int position, float *out) {
+    const double turn = 6.283185307179586;
+    for (int pair = 0, pairs = shape->head_dim / 2; pair < pairs; pair++) {
+        double angle = (float)position * shape->rates[pair];
+        angle -= turn * __builtin_rint(angle / turn);
+        double cos = 1, sin = 1;
+        UNROLLED for (int n = 24; n; n -= 2) {
+            cos = 1 - cos * (angle * angle * (1.0 / (n * (n - 1))));
+            sin = 1 - sin * (angle * angle * (1.0 / (n * (n + 1))));
+        }
+        out[pair] = cos * shape->amplitude, out[pairs + pair] = sin * angle * shape->amplitude;
+    }
+}
+
+static void rotate(float *restrict head, const float *restrict turn, int pairs) {
+    for (int pair = 0; pair < pairs; pair++) {
+        float a = head[pair], b = head[pairs + pair], cos = turn[pair], sin = turn[pairs + pair];
+        head[pair] = a * cos - b * sin, head[pairs + pair] = b * cos + a * sin;
+    }
+}
+
+// Write one head's channels to a cache, `step` elements apart.
+static void remember(const Shape *shape, const float *head, byte *out, long step) {
+    for (int start = 0; start < shape->head_dim; start += LANES) {
+        floats x = AT(floats, head + start);
+        shorts narrow = shape->cache_kind == F16 ? AS(shorts, CONVERT(halves, x)) : to_bf16(x);
+        ROLLED for (int lane = 0; lane < MIN(LANES, shape->head_dim - start); lane++) {
+            if (shape->cache_kind == F32) ((float *)out)[(start + lane) * step] = head[start + lane];
+            else ((unsigned short *)out)[(start + lane) * step] = narrow[lane];
+        }
+    }
+}
+
+// Turn one query's scores into weights that are zero outside oldest to newest, and return their sum.
+// Each position keeps its lane and zeros add nothing, so the sum does not depend on the other queries.
+static float soften(float *scores, long stride, int start, int stop, int oldest, int newest) {
+    ints lanes;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    floats best = -__builtin_inff(), sum = 0;
+#define EACH_SCORE                                                                                                   \
+    for (long at = 0, panel = start; panel < stop; panel += PANEL, at += stride)                                     \
+        UNROLLED for (int lane = 0; lane < PANEL; lane += LANES)
+#define SCORE AT(floats, scores + at + lane)
+    EACH_SCORE {
+        ints position = lanes + (int)(panel + lane);
+        floats score = SCORE = position >= oldest && position <= newest ? SCORE : (floats)-__builtin_inff();
+        best = score > best ? score : best;
+    }
+    float top = __builtin_reduce_max(best);
+    EACH_SCORE {
+        floats gap = SCORE - top;
+        sum += SCORE = gap < -60.0f ? (floats)0 : exp_of(gap); // products with less would be subnormal
+    }
+    return sum_of(sum);
+}
+
+// Up to TALL queries that share a key head. A span's queries for it are numbered by position, then by head.
+// `queries` and `out` point at the span's first row.
+static void attend(const Shape *shape, const Span *span, int layer, int window, int head, int top,
+                   const float *queries, float *out, float *scratch) {
+    int group = shape->heads / shape->kv_heads, size = shape->head_dim;
+    int rows = MIN(TALL, span->count * group - top), height = tile_height(rows);
+    long places[TALL], width = cache_width(shape);
+    int positions[TALL];
+    float *input = scratch, *scores = scratch + TALL * padded(size), scale = 1 / __builtin_sqrtf(size);
+    for (int m = 0; m < height; m++) {
+        int query = top + MIN(m, rows - 1);
+        positions[m] = span->position + query / group;
+        places[m] = query / group * padded(shape->heads * size) + (head * group + query % group) * size;
+        for (int k = 0; k < padded(size); k += LANES)
+            AT(floats, input + (k / BLOCK * height + m) * BLOCK + k % BLOCK) = AT(floats, queries + places[m] + k) * scale;
+    }
+    int start = window ? MAX(0, positions[0] - window + 1) / PANEL * PANEL : 0, stop = positions[rows - 1] + 1;
+    const byte *values = values_of(shape, span, layer, head), *keys = values + values_bytes(shape, span);
+
+    Matrix w = {.kind = shape->cache_kind, .columns = size, .block_bytes = BLOCK * PANEL * width};
+    for (long position = start; position < stop; position += PANEL)
+        tile(height, &w, keys + position * size * width, input, scores + (position - start) * height);
+    float totals[TALL], sums[TALL * PANEL] __attribute__((aligned(64)));
+    for (int m = 0; m < height; m++)
+        totals[m] = soften(scores + m * PANEL, height * PANEL, start, stop, window ? positions[m] - window + 1 : 0, positions[m]);
+
+    w.columns = stop - start, w.block_bytes = BLOCK * size * width;
+    for (int channel = 0; channel < size; channel += PANEL) {
+        tile(height, &w, values + ((long)start * size + channel) * width, scores, sums);
+        for (int m = 0; m < rows; m++)
+            for (int k = 0; k < MIN(PANEL, size - channel); k++) out[places[m] + channel + k] = sums[m * PANEL + k] / totals[m];
+    }
+}

@@ -1,0 +1,166 @@
+// A range of decoder layers, and the head, each in one call. structs.py mirrors the types.
+#include "attention.h"
+
+typedef struct {
+    Matrix query, key, value, output, gate, up, down;
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+    int window; // 0 for none
+} Layer;
+
+typedef struct {
+    Team team;
+    const Shape *shape;
+    const float *x; // [count][hidden]
+    float *out;     // the same for `forward`; [count][padded vocabulary] for `head`
+    byte *scratch;
+    int count;
+    const Layer *layers; // for `forward`. A span's cache has as many, in this order
+    const Span *spans;
+    int layer_count, span_count;
+    const Matrix *head; // for `head`
+    const float *norm;
+} Job;
+
+typedef struct {
+    float *x, *normed, *query, *key, *value, *mixed, *gate, *up, *turns, *own;
+    byte *input;
+    long own_floats, bytes;
+} Scratch;
+
+static Scratch divide(const Job *job) {
+    const Shape *shape = job->shape;
+    long count = job->count, hidden = padded(shape->hidden), inner = padded(shape->intermediate), longest = 0, used = 0;
+    long queries = padded(shape->heads * shape->head_dim), keys = padded(shape->kv_heads * shape->head_dim);
+    for (int span = 0; span < job->span_count; span++)
+        longest = MAX(longest, job->spans[span].position + job->spans[span].count);
+    Scratch s = {.own_floats = TALL * (padded(shape->head_dim) + padded(longest))};
+    // The spare block lets a vector be read across the end of a head.
+#define TAKE(name, size) s.name = (void *)(job->scratch + used), used += 4 * (padded(size) + BLOCK)
+    TAKE(x, count * hidden), TAKE(normed, count * hidden), TAKE(turns, count * shape->head_dim);
+    TAKE(query, count * queries), TAKE(key, count * keys), TAKE(value, count * keys), TAKE(mixed, count * queries);
+    TAKE(gate, count * inner), TAKE(up, count * inner), TAKE(own, job->team.threads * s.own_floats);
+    TAKE(input, (count + TALL) * MAX(hidden, MAX(inner, queries)));
+    s.bytes = used;
+    return s;
+}
+
+static void pad(float *row, long size) {
+    for (long k = size; k < padded(size); k++) row[k] = 0;
+}
+
+static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
+    floats squares = 0;
+    int k = 0;
+    for (; k + LANES <= size; k += LANES) squares = FMA(AT(floats, x + k), AT(floats, x + k), squares);
+    float sum = sum_of(squares);
+    ROLLED for (; k < size; k++) sum += x[k] * x[k];
+    float scale = 1 / __builtin_sqrtf(sum / size + eps);
+    for (k = 0; k + LANES <= size; k += LANES) AT(floats, out + k) = AT(floats, x + k) * scale * AT(floats, weight + k);
+    ROLLED for (; k < size; k++) out[k] = x[k] * scale * weight[k];
+}
+
+// Norm the rows of x, which are `stride` apart, and make them the input of w.
+static void norm_for(Member *me, const Job *job, const Scratch *s, const float *x, long stride, const float *weight,
+                     const Matrix *w) {
+    SHARED(row, job->count) {
+        float *normed = s->normed + row * padded(w->columns);
+        rms_norm(x + row * stride, weight, w->columns, job->shape->eps, normed);
+        pad(normed, w->columns);
+        encode(w, normed, row, job->count, s->input);
+    }
+}
+
+static const Span *span_of(const Job *job, long row, int *position) {
+    const Span *span = job->spans;
+    for (; row >= span->count; span++) row -= span->count;
+    *position = span->position + row;
+    return span;
+}
+
+// Rotate one row's queries and keys, and put its keys and values in the cache.
+static void place(const Job *job, const Scratch *s, int index, long row) {
+    const Shape *shape = job->shape;
+    const Layer *layer = job->layers + index;
+    int position, size = shape->head_dim;
+    const Span *span = span_of(job, row, &position);
+    for (int head = 0; head < shape->heads; head++) {
+        float *query = s->query + row * padded(layer->query.rows) + head * size;
+        if (layer->query_norm) rms_norm(query, layer->query_norm, size, shape->eps, query);
+        rotate(query, s->turns + row * size, size / 2);
+    }
+    for (int head = 0; head < shape->kv_heads; head++) {
+        long at = row * padded(layer->key.rows) + head * size, width = cache_width(shape), lane = position % PANEL;
+        if (layer->key_norm) rms_norm(s->key + at, layer->key_norm, size, shape->eps, s->key + at);
+        rotate(s->key + at, s->turns + row * size, size / 2);
+        byte *values = values_of(shape, span, index, head), *keys = values + values_bytes(shape, span);
+        remember(shape, s->value + at, values + width * position * size, 1);
+        remember(shape, s->key + at, keys + width * ((position - lane) * size + lane), PANEL);
+    }
+}
+
+static void attention(Member *me, const Job *job, const Scratch *s, int index, float *own) {
+    const Shape *shape = job->shape;
+    const Layer *layer = job->layers + index;
+    long count = job->count, hidden = padded(shape->hidden), width = padded(layer->query.rows), tiles = 0;
+    norm_for(me, job, s, s->x, hidden, layer->attention_norm, &layer->query);
+    product(me, &layer->query, s->input, count, s->query, 0);
+    product(me, &layer->key, s->input, count, s->key, 0);
+    product(me, &layer->value, s->input, count, s->value, 0);
+    SHARED(row, count) place(job, s, index, row);
+#define TILES(span) groups_of((span)->count * (shape->heads / shape->kv_heads), TALL)
+    for (int span = 0; span < job->span_count; span++) tiles += TILES(job->spans + span);
+    SHARED(task, tiles * shape->kv_heads) {
+        const Span *span = job->spans;
+        long tile = task % tiles, at = 0;
+        for (; tile >= TILES(span); span++) tile -= TILES(span), at += span->count * width;
+        attend(shape, span, index, layer->window, task / tiles, tile * TALL, s->query + at, s->mixed + at, own);
+    }
+    SHARED(row, count) {
+        pad(s->mixed + row * width, layer->query.rows);
+        encode(&layer->output, s->mixed + row * width, row, count, s->input);
+    }
+    product(me, &layer->output, s->input, count, s->x, 1);
+}
+
+static void mlp(Member *me, const Job *job, const Scratch *s, const Layer *layer) {
+    long count = job->count, width = padded(layer->gate.rows);
+    norm_for(me, job, s, s->x, padded(job->shape->hidden), layer->mlp_norm, &layer->gate);
+    product(me, &layer->gate, s->input, count, s->gate, 0);
+    product(me, &layer->up, s->input, count, s->up, 0);
+    SHARED(row, count) {
+        for (long at = row * width; at < (row + 1) * width; at += LANES) {
+            floats gate = AT(floats, s->gate + at);
+            AT(floats, s->gate + at) = gate / (1 + exp_of(-gate)) * AT(floats, s->up + at);
+        }
+        encode(&layer->down, s->gate + row * width, row, count, s->input);
+    }
+    product(me, &layer->down, s->input, count, s->x, 1);
+}
+
+EXPORT long scratch_bytes(const Job *job) { return divide(job).bytes; }
+
+// Each of the team's threads calls this, with its own number.
+EXPORT void forward(Job *job, int thread) {
+    Member *me = &(Member){&job->team};
+    Scratch s = divide(job);
+    long hidden = job->shape->hidden;
+    SHARED(row, job->count) {
+        int position;
+        span_of(job, row, &position);
+        rotation(job->shape, position, s.turns + row * job->shape->head_dim);
+        __builtin_memcpy(s.x + row * padded(hidden), job->x + row * hidden, 4 * hidden);
+        pad(s.x + row * padded(hidden), hidden);
+    }
+    for (int index = 0; index < job->layer_count; index++) {
+        attention(me, job, &s, index, s.own + thread * s.own_floats);
+        mlp(me, job, &s, job->layers + index);
+    }
+    SHARED(row, job->count) __builtin_memcpy(job->out + row * hidden, s.x + row * padded(hidden), 4 * hidden);
+}
+
+EXPORT void head(Job *job, int thread) {
+    Member *me = &(Member){&job->team};
+    Scratch s = divide(job);
+    norm_for(me, job, &s, job->x, job->shape->hidden, job->norm, job->head);
+    product(me, job->head, s.input, job->count, job->out, 0);
+}

@@ -1,0 +1,71 @@
+"""Choosing and loading the kernels that this CPU can run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import pkgutil
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from flodl_modules.module_utils.findings import Refusal, refuse
+
+from .build import VARIANTS, Variant, compiled, compiler
+from .structs import Job
+
+SWITCH = "FLODL_KERNELS"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    code: ctypes.CDLL
+
+
+def runnable() -> list[Variant]:
+    """The variants for this CPU, best first."""
+    if sys.platform != "linux":
+        return []
+    words = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    return [one for one in VARIANTS if one.machine == platform.machine() and words.issuperset(one.needs)]
+
+
+def choose_library() -> Library | str:
+    """The best kernels, or the reason why torch must do their work."""
+    asked, variants = os.environ.get(SWITCH), {variant.name: variant for variant in runnable()}
+    if asked == "torch":
+        return f"{SWITCH}=torch"
+    if asked and asked not in variants:
+        cause = f"{SWITCH} is {asked[:40]}, which this CPU cannot run."
+        fix = f"Unset it, or use one of {', '.join([*variants, 'torch'])}."
+        raise refuse("kernels-unavailable", cause, fix, permanent=True)
+    if not variants:
+        return "the kernels need Linux with AVX2 or NEON"
+    try:
+        return _load(variants[asked or next(iter(variants))])
+    except Refusal as refusal:
+        return refusal.findings[0].cause.rstrip(".")
+    except OSError as error:
+        return f"the kernels cannot be loaded: {error}"
+
+
+@functools.cache
+def _load(variant: Variant) -> Library | str:
+    """A host's zipapp holds the libraries. An installed package has the compiler instead."""
+    image = None
+    with contextlib.suppress(OSError):
+        image = pkgutil.get_data(__name__, f"{variant.name}.so")
+    if not image and not compiler():
+        return "flodl-deploy was installed without ziglang, which builds the kernels"
+    descriptor = os.memfd_create(variant.name)  # stays open, or its path would name the next library too
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(image or compiled(variant))
+    code = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    code.scratch_bytes.argtypes, code.scratch_bytes.restype = [ctypes.POINTER(Job)], ctypes.c_long
+    for entry in (code.forward, code.head):
+        entry.argtypes, entry.restype = [ctypes.POINTER(Job), ctypes.c_int], None
+    return Library(variant.name, code)

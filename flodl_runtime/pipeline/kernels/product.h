@@ -1,0 +1,62 @@
+// Whole products. Rows of activations are f32, and padded with zeros to whole blocks.
+#pragma once
+#include "team.h"
+#include "tile.h"
+
+INLINE long padded(long count) { return groups_of(count, BLOCK) * BLOCK; }
+
+static void to_bytes(int kind, const float *x, Bytes *out) {
+    ints sizes = 0; // as integers, magnitudes keep their order and a NaN wins
+    UNROLLED for (int k = 0; k < BLOCK; k += LANES) sizes = __builtin_elementwise_max(sizes, AT(ints, x + k) & 0x7fffffff);
+    float largest = AS(float, __builtin_reduce_max(sizes)), inverse = largest > 1e-30f ? 127 / largest : 0;
+    ints sums[2] = {};
+    UNROLLED for (int k = 0; k < BLOCK; k += LANES) {
+        ints codes = AS(ints, FMA(AT(floats, x + k), (floats)inverse, (floats)0x1.8p23f)) - 0x4b400000;
+        AT(chars, out->codes + k) = CONVERT(chars, codes);
+        sums[k / 16] -= codes * offset_of(kind);
+    }
+    out->scale = largest / 127;
+    out->start[0] = __builtin_reduce_add(sums[0]), out->start[1] = __builtin_reduce_add(sums[1]);
+    out->start[2] = out->start[0] + out->start[1];
+}
+
+// Put one of `count` rows where the tiles of `w` look for it, in the form that they take.
+static void encode(const Matrix *w, const float *x, long row, long count, byte *input) {
+    long blocks = groups_of(w->columns, BLOCK), size = input_bytes(w->kind), top = row - row % TALL;
+    long height = tile_height(count - top);
+    byte *out = input + (top * blocks + row - top) * size;
+    for (long block = 0; block < blocks; block++, x += BLOCK, out += height * size) {
+        if (takes_bytes(w->kind))
+            to_bytes(w->kind, x, (Bytes *)out);
+        else if (takes_pairs(w->kind))
+            for (int k = 0; k < BLOCK; k += LANES) AT(shorts, out + 2 * k) = to_bf16(AT(floats, x + k));
+        else
+            __builtin_memcpy(out, x, 4 * BLOCK);
+        if (row == count - 1) // stale bytes in the padding could be subnormals, which are slow
+            for (long spare = 1; spare < top + height - row; spare++)
+                for (long at = 0; at < size; at += 16) __builtin_memset(out + spare * size + at, 0, 16);
+    }
+}
+
+// out = input times w, plus its bias. With `add`, the result is added to what `out` holds.
+static void product(Member *me, const Matrix *w, const byte *input, long count, float *out, int add) {
+    long panels = groups_of(w->rows, PANEL), blocks = groups_of(w->columns, BLOCK);
+    long share = groups_of(panels, 4 * me->team->threads);
+    // A band of the input stays in the second-level cache while the weights go by.
+    long row_bytes = blocks * input_bytes(w->kind), band = MAX(72, (400 << 10) / row_bytes / TALL * TALL);
+    band = groups_of(groups_of(count, groups_of(count, band)), TALL) * TALL;
+    float sums[TALL * PANEL] __attribute__((aligned(64)));
+    SHARED(task, groups_of(panels, share))
+    for (long start = 0; start < count; start += band)
+        for (long panel = task * share; panel < MIN(panels, (task + 1) * share); panel++)
+            for (long top = start; top < MIN(count, start + band); top += TALL) {
+                tile(tile_height(count - top), w, w->data + panel * blocks * w->block_bytes, input + top * row_bytes, sums);
+                for (long m = 0; m < MIN(TALL, count - top); m++)
+                    UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {
+                        float *place = out + ((top + m) * panels + panel) * PANEL + lane;
+                        floats result = AT(floats, sums + m * PANEL + lane) * w->scale;
+                        if (w->bias) result += AT(floats, w->bias + panel * PANEL + lane);
+                        AT(floats, place) = add ? AT(floats, place) + result : result;
+                    }
+            }
+}

@@ -1,0 +1,124 @@
+"""The native kernels, with plain torch as their judge."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from flodl_modules.module_utils.findings import Refusal
+from flodl_runtime.pipeline.engine import load_stage
+from flodl_runtime.pipeline.kernels.library import SWITCH, runnable
+from flodl_runtime.pipeline.stage import Span
+
+from .rig import code_of
+from .test_logits import architecture_of
+from .tiny import make_tiny_model
+
+NAMES = [variant.name for variant in runnable()]
+TOKENS = torch.randint(3, 259, (90,), generator=torch.Generator().manual_seed(0)).tolist()
+# What rounding the inputs (to bf16 or to bytes) and the cache may cost, as a share of the logits' size.
+ERRORS = {
+    "f32": 1e-5,
+    "mixed": 1e-5,
+    "f16": 0.01,
+    "bf16": 0.05,
+    **dict.fromkeys(["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6"], 0.02),
+    **dict.fromkeys(["int8", "mxfp4", "nvfp4"], 0.04),
+    **dict.fromkeys(["f8e6m1", "f7e3m3"], 0.002),
+    **dict.fromkeys(["f6e2m3", "f5e2m2", "f4e3m0", "f3e1m1", "f2e1m0"], 0.01),
+}
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """No size is a multiple of a vector, and it has every optional part."""
+    return make_tiny_model(
+        tmp_path_factory.mktemp("awkward"),
+        "qwen3",
+        num_hidden_layers=2,
+        hidden_size=70,
+        intermediate_size=150,
+        num_attention_heads=6,
+        head_dim=38,
+        attention_bias=True,
+        tie_word_embeddings=True,
+        use_sliding_window=True,
+        sliding_window=37,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+
+
+def load(folder, precision, kernels):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(SWITCH, kernels)
+        stage = load_stage(architecture_of(folder), (0, 2), sorted(folder.glob("*.safetensors")), precision)
+    assert stage.kernel.split()[0] == kernels
+    return stage
+
+
+def logits(stage, cuts):
+    cache = stage.new_cache(len(TOKENS)).fill_(torch.nan)
+    chunks = itertools.pairwise([0, *cuts, len(TOKENS)])
+    return torch.cat([stage.logits(stage.forward(stage.embed(TOKENS[a:b]), cache, a)) for a, b in chunks])
+
+
+@functools.cache
+def judged(folder, precision):
+    return logits(load(folder, precision, "torch"), [50, 51])
+
+
+@pytest.mark.parametrize("kernels", NAMES)
+@pytest.mark.parametrize("precision", ERRORS)
+def test_kernels_agree_with_torch_and_with_themselves_in_any_chunks(awkward, precision, kernels):
+    stage, expected = load(awkward, precision, kernels), judged(awkward, precision)
+    whole = logits(stage, [])
+    assert (whole - expected).norm() / expected.norm() < ERRORS[precision]
+    assert torch.equal(logits(stage, itertools.accumulate(range(1, 13))), whole)
+
+
+@pytest.mark.parametrize("kernels", [*NAMES, "torch"])
+@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp4"])
+def test_a_request_is_the_same_in_a_batch_and_on_many_threads(awkward, precision, kernels):
+    alone = load(awkward, precision, kernels)
+    expected = alone.forward(alone.embed(TOKENS), alone.new_cache(90), 0).float()
+    torch.set_num_threads(3)
+    try:
+        stage = load(awkward, precision, kernels)
+    finally:
+        torch.set_num_threads(1)
+    caches, done = [stage.new_cache(90) for _ in range(3)], [0, 0, 0]
+    for counts in [(40, 1, 7), (1, 64, 1), (1, 1, 1), (13, 2, 33)]:
+        rows = [at for start, count in zip(done, counts, strict=True) for at in range(start, start + count)]
+        got = stage.run(stage.embed([TOKENS[row] for row in rows]), list(map(Span, caches, done, counts)))
+        allowed = ERRORS[precision] if kernels == "torch" else 0
+        assert (got - expected[rows]).norm() / expected[rows].norm() <= allowed
+        done = [start + count for start, count in zip(done, counts, strict=True)]
+
+
+@pytest.mark.parametrize("kernels", NAMES)
+@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_number_that_is_not_finite_spoils_its_own_request_and_no_other(awkward, precision, kernels, value):
+    stage = load(awkward, precision, kernels)
+    x = stage.embed(TOKENS[:2])
+    x[0, 5] = value
+    got = stage.logits(stage.run(x, [Span(stage.new_cache(8), 0, 1), Span(stage.new_cache(8), 0, 1)]))
+    assert got.isfinite().any(1).tolist() == got.isfinite().all(1).tolist() == [False, True]
+
+
+@pytest.mark.skipif(not NAMES, reason="needs AVX2 or NEON")
+def test_native_code_is_never_given_places_outside_its_memory(awkward):
+    stage = load(awkward, "f32", NAMES[0])
+    x, cache = stage.embed([1, 2]), stage.new_cache(32)
+    for span in (Span(cache, 31, 2), Span(cache, -1, 2), Span(cache[:1], 0, 2), Span(cache, 0, 3)):
+        with pytest.raises((IndexError, ValueError)):
+            stage.run(x, [span])
+    with pytest.raises(IndexError):
+        stage.embed([259])
+
+
+def test_kernels_that_the_cpu_cannot_run_are_refused(awkward):
+    with pytest.raises(Refusal, match="torch") as caught:
+        load(awkward, "f32", "sve")
+    assert code_of(caught) == "kernels-unavailable"
