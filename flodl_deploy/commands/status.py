@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from flodl_modules.module_utils.findings import Finding, refuse
+from flodl_modules.module_utils.findings import refuse
 
 from ..access import controller_client
 from ..common import (
@@ -21,7 +21,7 @@ from ..common import (
     load,
     print_json,
 )
-from ..report import print_table
+from ..pipeline_view import print_pipeline
 from ..runner import Flags, run_playbook
 
 
@@ -37,16 +37,7 @@ def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOpti
     if json_output:
         print_json(state)
     else:
-        serving = "is serving" if state["serving"] else "is not serving"
-        requests = "{running} running, {waiting} waiting".format(**state["requests"])
-        model = state["model"]["name"]
-        print(f"{cluster.name} {serving} {model} (epoch {state['epoch']}; requests: {requests})")
-        keys = ("addr", "host", "layers", "precision", "device", "state")
-        print_table([["node", *keys[1:]], *([stage[key] for key in keys] for stage in state["stages"])])
-        if state["error"]:
-            print(Finding.from_json(state["error"]))
-        for refusal in [] if state["serving"] else state["refusals"]:
-            print(f"refused {refusal['addr']}: {refusal['cause']}")
+        print_pipeline(state)
     raise typer.Exit(0 if state["serving"] else 1)
 
 

@@ -17,6 +17,7 @@ from ..protocol import printable
 from . import native
 from .cluster import Cluster
 from .control import add_control_routes
+from .dashboard import dashboard_routes
 from .desk import Desk
 from .gate import Gate
 from .join import serve_node
@@ -37,11 +38,12 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
     disable_created_metrics()
     metrics = Metrics(lambda: describe(cluster, scheduler))
     desk = Desk(scheduler, metrics)
-    gate = Gate(cluster.config.token, cluster.config.api_key_check)
+    gate = Gate(cluster.config.token, lambda: cluster.config.api_key_check)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
     app.include_router(openai_routes(desk, gate, codec, cluster.config.model_name))
+    app.include_router(dashboard_routes())
 
     @app.get("/state.json")
     async def state() -> Response:
@@ -51,6 +53,7 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
     async def health() -> Response:
         if not cluster.serving:
             raise cluster.outage()
+        desk.check_taking()
         return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
 
     @app.get("/metrics")

@@ -34,11 +34,6 @@ class Completion:
         self._decoder = codec.decoder(after=() if chat else prompt)
         self._stops = StopStrings(wishes.stop)
 
-    @property
-    def cached(self) -> int:
-        """Prompt tokens that came from the cache."""
-        return 0
-
     async def pieces(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[str, None]:
         """The text that each token adds, which may be none. `finish_reason` is set before the last."""
         job = self.job
@@ -47,7 +42,7 @@ class Completion:
                 if self.token_ids:
                     meter.next_token()
                 else:
-                    meter.first_token(len(job.prompt), self.cached)
+                    meter.first_token(len(job.prompt), job.cached)
                 self.token_ids.append(token)
                 ended = token in job.stop_tokens
                 last = ended or len(self.token_ids) == job.max_tokens

@@ -98,5 +98,5 @@ class ControllerConfig:
 
     def same_process(self, other: ControllerConfig) -> bool:
         """Whether the two differ only in what a running controller can take up."""
-        names = ("release", "model_dir", "seed", "stages")
+        names = ("release", "model_dir", "seed", "stages", "api_key_check")
         return dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other

@@ -10,6 +10,8 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from flodl_modules.module_utils.findings import Refusal
+
 from .metrics import Meter, Metrics
 from .scheduler import Scheduler
 from .streaming import Event, EventStream, Framing
@@ -28,6 +30,15 @@ class Desk:
     def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:
         self._scheduler = scheduler
         self._metrics = metrics
+
+    def check_taking(self) -> None:
+        """Refuse unless new requests are taken. A full queue is only busy."""
+        try:
+            with self._scheduler.place():
+                pass
+        except Refusal as refusal:
+            if refusal.findings[0].code != "queue-full":
+                raise
 
     async def serve(
         self,

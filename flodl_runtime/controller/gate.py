@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 
 from fastapi import Request
 
@@ -16,18 +17,18 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 
 
 class Gate:
-    def __init__(self, token: str, own_check: str | None) -> None:
+    def __init__(self, token: str, own_check: Callable[[], str | None]) -> None:
         """`own_check` stands for the user's own key. That replaces the default, and is asked of everyone."""
         self._secret = client_key(token)
-        self._check = own_check or api_key_check(self._secret, default_api_key(self._secret))
-        self._trusts_loopback = own_check is None
+        self._own_check = own_check
+        self._default_check = api_key_check(self._secret, default_api_key(self._secret))
 
     def check(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        offered = api_key_check(self._secret, key.strip())
-        if scheme.lower() == "bearer" and hmac.compare_digest(offered, self._check):
+        offered, own = api_key_check(self._secret, key.strip()), self._own_check()
+        if scheme.lower() == "bearer" and hmac.compare_digest(offered, own or self._default_check):
             return
-        if self._trusts_loopback and _is_local(request):
+        if own is None and _is_local(request):
             return
         cause = "The API key is wrong." if key.strip() else "The request has no API key."
         fix = "Send the one that `fdl-deploy key` prints, as `Authorization: Bearer KEY`."

@@ -17,6 +17,15 @@ from .wire import as_refusal
 State = dict[str, Any]
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
 _STATES = ("absent", "loading", "joined")
+_STAGE_FIGURES = (
+    (GaugeMetricFamily, "memory_bytes", "used", 1, "Memory in use"),
+    (GaugeMetricFamily, "memory_peak_bytes", "peak", 1, "The most memory it has used"),
+    (GaugeMetricFamily, "memory_cap_bytes", "cap", 1, "The most memory it may use"),
+    (GaugeMetricFamily, "step_seconds", "step_ms", 1e-3, "Recent mean time to compute a step"),
+    (GaugeMetricFamily, "hop_seconds", "hop_ms", 1e-3, "Recent mean time on the link into the stage"),
+    (CounterMetricFamily, "steps", "steps", 1, "Steps computed"),
+    (CounterMetricFamily, "busy_seconds", "busy_seconds", 1, "Time spent computing"),
+)
 
 
 class Metrics:
@@ -92,3 +101,25 @@ class _ClusterFigures(Collector):
         yield GaugeMetricFamily("flodl_requests_running", "Requests being answered", requests["running"])
         yield GaugeMetricFamily("flodl_requests_waiting", "Requests in the queue", requests["waiting"])
         yield CounterMetricFamily("flodl_steps", "Steps through the whole pipeline", requests["steps"])
+        yield CounterMetricFamily(
+            "flodl_failovers", "Times a standby took a lost node's place", state["failovers"]
+        )
+        yield from _stage_figures(state["stages"])
+
+
+def _stage_figures(stages: list[State]) -> Iterator[Metric]:
+    """A figure that a node has not reported is left out."""
+    described = ["host", "role", "layers", "precision", "device", "kernel"]
+    info = GaugeMetricFamily("flodl_stage_info", "What a node is and holds", labels=["addr", *described])
+    states = GaugeMetricFamily("flodl_stage_state", "1 for the node's state", labels=["addr", "state"])
+    for stage in stages:
+        info.add_metric([stage[key] or "" for key in ("addr", *described)], 1)
+        for name in _STATES:
+            states.add_metric([stage["addr"], name], stage["state"] == name)
+    yield from (info, states)
+    for kind, name, key, scale, meaning in _STAGE_FIGURES:
+        family = kind(f"flodl_stage_{name}", meaning, labels=["addr"])
+        for stage in stages:
+            if (value := {**stage, **stage["memory"]}[key]) is not None:
+                family.add_metric([stage["addr"]], value * scale)
+        yield family

@@ -1,6 +1,7 @@
 """The real model over three hosts that have no compiler, pip, rsync or git. The tests share one cluster."""
 
 import json
+import shlex
 
 import pytest
 
@@ -11,6 +12,7 @@ from .project import SMOL, Project, changes, node, processes, states
 pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2", "h3"]
 CHECKPOINT_BYTES = 269_060_552
+OWN_KEY = "a-key-of-my-very-own"
 TOOLS = [
     "gcc*",
     "g++*",
@@ -91,6 +93,29 @@ def test_chat_remembers_the_conversation(project):
     assert second > first == afresh
 
 
+def fetch(host, url, key=""):
+    """The status and the body, as a program on that host gets them."""
+    program = (
+        "import http.client, sys; _, _, place, path = sys.argv[1].split('/', 3);"
+        "c = http.client.HTTPConnection(place);"
+        "c.request('GET', '/' + path, None, {'Authorization': sys.argv[2]});"
+        "r = c.getresponse(); print(r.status, r.read().decode())"
+    )
+    status, _, body = host.run(shlex.join(["python3", "-c", program, url, f"Bearer {key}"])).stdout.partition(
+        " "
+    )
+    return int(status), body
+
+
+def test_the_api_wants_the_key_from_every_host_but_its_own(project):
+    found, (h1, h2, _) = project.json("key"), project.bed.hosts
+    assert found["base_url"] in project.first_run.stdout and found["key"] not in project.first_run.output
+    assert fetch(h2, found["base_url"] + "/models")[0] == 401
+    assert SMOL in fetch(h2, found["base_url"] + "/models", found["key"])[1]
+    assert fetch(h1, "http://localhost:1337/v1/models")[0] == 200
+    assert "<title>" in fetch(h2, found["dashboard"])[1]
+
+
 def test_the_token_is_private_and_never_printed(project):
     (kept,) = project.home.glob("clusters/default/control/*/token")
     token = kept.read_text().strip()
@@ -140,9 +165,9 @@ def test_a_new_plan_moves_only_the_layers_that_changed_and_spares_a_running_answ
     first, second, third = (stage["layers"] for stage in project.json("status")["stages"])
     edge, end = map(int, second.split(":"))
     before = [shards(host) for host in project.bed.hosts]
-    project.write(
-        SMOL, [node("h1", layers=f"0:{edge + 1}"), node("h2", layers=f"{edge + 1}:{end}"), node("h3")]
-    )
+    nodes = [node("h1", layers=f"0:{edge + 1}"), node("h2", layers=f"{edge + 1}:{end}"), node("h3")]
+    (project.folder / "key").write_text(OWN_KEY)
+    project.write(SMOL, nodes, api_key_file="key")
 
     deploy = project.start("fdl-deploy", "up", "--json")
     next(line for line in deploy.stderr if "weight files" in line)
@@ -156,6 +181,13 @@ def test_a_new_plan_moves_only_the_layers_that_changed_and_spares_a_running_answ
     assert after[0] == {**before[0], moved: after[0][moved]}
     assert after[1] == {name: file for name, file in before[1].items() if name != moved}
     assert after[2] == before[2]
+
+
+def test_a_key_of_ones_own_is_wanted_on_loopback_too_and_is_kept_on_no_host(project):
+    host, url = project.bed["h1"], "http://localhost:1337/v1/models"
+    assert project.cli("key").stdout == OWN_KEY + "\n"
+    assert (fetch(host, url)[0], fetch(host, url, OWN_KEY)[0]) == (401, 200)
+    assert host.run(f"grep -rlF {OWN_KEY} ~/.flodl/clusters/*/hosts/*/releases", check=False).stdout == ""
 
 
 def test_down_holds_across_a_reboot(project):

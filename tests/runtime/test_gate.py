@@ -33,7 +33,7 @@ def passes(gate, peer="127.0.0.1", version="1.1", **headers):
     ],
 )
 def test_a_program_on_loopback_needs_no_key(caller):
-    assert passes(Gate("token", None), **caller)
+    assert passes(Gate("token", lambda: None), **caller)
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_a_program_on_loopback_needs_no_key(caller):
     ],
 )
 def test_everyone_else_needs_the_key(caller):
-    gate = Gate("token", None)
+    gate = Gate("token", lambda: None)
     wrong = ["", "Bearer", "Bearer é", f"Basic {KEY}", f"Bearer {KEY[:-1]}", f"Bearer {SECRET}"]
     assert [one for one in wrong if passes(gate, **caller, authorization=one)] == []
     assert passes(gate, **caller, authorization=f"bearer {KEY}")
 
 
 def test_the_users_own_key_replaces_the_default_and_is_asked_on_loopback_too():
-    gate = Gate("token", api_key_check(SECRET, "a-key-of-my-very-own"))
+    gate = Gate("token", lambda: api_key_check(SECRET, "a-key-of-my-very-own"))
     assert not passes(gate) and not passes(gate, authorization=f"Bearer {KEY}")
     assert passes(gate, authorization="Bearer a-key-of-my-very-own")

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import client_key, default_api_key
 from flodl_runtime.controller.scheduler import MAX_WAITING
 
-from .rig import TOKEN, Rig, until
+from .rig import TOKEN, Rig
 
 KEY = default_api_key(client_key(TOKEN))
 HI = [{"role": "user", "content": "Hi"}]
@@ -144,6 +144,14 @@ def test_parts_and_the_developer_role_are_the_plain_messages(client):
     plain = said(client, messages=[{"role": "system", "content": "Be\nbrief"}, *HI], seed=2)
     assert said(client, messages=[{"role": "developer", "content": parts}, *HI], seed=2) == plain
     assert said(client, seed=2) != plain
+
+
+def test_a_conversations_next_turn_reports_its_cached_tokens(client):
+    opening = [{"role": "system", "content": "x" * 200}, *HI]
+    first = chat(client, messages=opening).usage
+    second = chat(client, messages=[*opening, {"role": "assistant", "content": "Yes?"}, *HI]).usage
+    assert first.prompt_tokens_details.cached_tokens < 20
+    assert first.prompt_tokens <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 
 def test_the_lower_limit_on_tokens_holds(client):
@@ -328,11 +336,14 @@ def test_a_lost_node_breaks_a_stream_with_an_error_that_names_it_and_health_turn
     stream = complete(client, **ENDLESS, stream=True)
     next(stream)
 
+    rig.client.drain()
+    assert fetch(rig, "GET", "/health")[0] == 503
     rig.stages[0].kill()
 
     with pytest.raises(openai.APIError, match=rig.addrs[0]) as caught:
         list(stream)
     assert (caught.value.type, caught.value.code) == ("server_error", "node_lost")
-    until(lambda: fetch(rig, "GET", "/health")[0] == 503)
-    with pytest.raises(openai.InternalServerError, match="not being served"):
+    status, _, text = fetch(rig, "GET", "/health")
+    assert (status, "not-serving" in text) == (503, True)
+    with pytest.raises(openai.InternalServerError):
         chat(client)

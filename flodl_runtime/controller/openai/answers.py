@@ -90,7 +90,9 @@ class Reply:
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(one.cached for one in self._choices[:: self._n])},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(one.job.cached for one in self._choices[:: self._n])
+            },
         }
 
 

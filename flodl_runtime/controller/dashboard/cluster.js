@@ -1,0 +1,117 @@
+// Draws state.json, once a second.
+import { byId, element, fill } from "./dom.js";
+
+const INTERVAL_MS = 1000;
+const TIMEOUT_MS = 4000;
+const COLOURS = 5;
+const TONES = {
+  joined: "good", serving: "good", failback: "good",
+  loading: "warn", failover: "warn", takeover: "warn",
+  absent: "bad", lost: "bad",
+};
+
+const bytes = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(2)} GB` : `${Math.round(count / 1e6)} MB`);
+const time = (ms) => (ms === null ? "–" : `${ms.toFixed(ms < 1 ? 2 : ms < 100 ? 1 : 0)} ms`);
+const badge = (word) => element("span", `badge ${TONES[word] ?? ""}`, word);
+const quiet = (text) => element("small", "quiet", text);
+const colour = (stage, index) =>
+  stage.role === "active" && stage.state === "joined" ? `stage-${index % COLOURS}` : "stage-idle";
+
+function bar(share, classes) {
+  const filled = element("i", classes);
+  filled.style.width = `${Math.min(100, 100 * share).toFixed(1)}%`;
+  return element("span", "bar", filled);
+}
+
+function cell(label, ...children) {
+  const made = element("td", "", ...children);
+  made.dataset.label = label;
+  return made;
+}
+
+function memory({ used, peak, cap }, classes) {
+  if (used === null) return ["–", cap === null ? null : quiet(`cap ${bytes(cap)}`)];
+  const most = peak === null ? null : quiet(`peak ${bytes(peak)}`);
+  if (cap === null) return [`${bytes(used)}, no cap`, most];
+  return [`${bytes(used)} of ${bytes(cap)}`, bar(used / cap, used > 0.95 * cap ? "full" : classes), most];
+}
+
+function row(stage, index, stages) {
+  const classes = colour(stage, index);
+  const slowest = Math.max(...stages.map((one) => one.step_ms ?? 0));
+  const role = stage.covers ? `${stage.role} for ${stage.covers}` : stage.role;
+  const build = [stage.precision, stage.device, stage.kernel].filter(Boolean).join(" · ");
+  return element(
+    "tr", "",
+    cell("", element("b", "", element("i", `dot ${classes}`), stage.host), quiet(stage.addr)),
+    cell("", badge(stage.state), quiet(role)),
+    cell("Layers", stage.layers ?? "–", quiet(build)),
+    cell("Memory", ...memory(stage.memory, classes)),
+    cell("Hop in", time(stage.hop_ms)),
+    cell("Step", time(stage.step_ms), stage.step_ms ? bar(stage.step_ms / slowest, classes) : null),
+  );
+}
+
+function segment(stage, index) {
+  const [start, stop] = stage.layers.split(":").map(Number);
+  const made = element("span", colour(stage, index), element("b", "", stage.host), ` ${stage.layers}`);
+  made.style.flexGrow = stop - start;
+  return made;
+}
+
+function event({ at, kind, text }) {
+  const moment = new Date(at * 1000);
+  const today = moment.toDateString() === new Date().toDateString();
+  const clock = moment.toLocaleTimeString([], { hourCycle: "h23" });
+  const when = today ? clock : `${moment.toLocaleDateString([], { month: "short", day: "numeric" })} ${clock}`;
+  return element("li", "", element("time", "quiet", when), badge(kind), element("span", "", text));
+}
+
+function announce(phase, tone, troubles) {
+  if (byId("phase").textContent !== phase) byId("phase").textContent = phase;
+  byId("phase").className = `badge ${tone}`;
+  byId("trouble").hidden = !troubles.length;
+  fill(byId("trouble"), troubles.map((text) => element("p", "", text)));
+}
+
+function draw(state) {
+  const { stages, model } = state;
+  const joined = stages.filter((stage) => stage.state === "joined");
+  const figures = {
+    "Nodes joined": `${joined.length} of ${stages.length}`,
+    Running: state.requests.running,
+    Waiting: state.requests.waiting,
+    Failovers: state.failovers,
+  };
+  const troubles = [
+    ...(state.error ? [`${state.error.cause} ${state.error.fix}`] : []),
+    ...(state.serving ? [] : state.refusals.map(({ addr, cause }) => `Refused ${addr}: ${cause}`)),
+  ];
+  document.title = `${state.cluster} · ${state.serving ? "serving" : "not serving"}`;
+  byId("model").textContent = model.name;
+  byId("about").textContent =
+    `Cluster ${state.cluster} · ${model.layers} layers · context ${state.context} · epoch ${state.epoch}`;
+  announce(state.serving ? "serving" : state.phase, state.serving ? "good" : "warn", troubles);
+  fill(byId("figures"), Object.entries(figures).map(([name, value]) =>
+    element("div", "card", element("dt", "quiet", name), element("dd", "", String(value)))));
+  fill(byId("layers"), stages.filter((stage) => stage.role === "active" && stage.layers).map(segment));
+  byId("detour").hidden = state.as_planned;
+  fill(byId("nodes"), stages.map(row));
+  fill(byId("events"), state.events.map(event).reverse());
+}
+
+async function poll() {
+  let state = null;
+  try {
+    const response = await fetch("state.json", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (response.ok) state = await response.json();
+  } catch {
+    // shown below
+  }
+  setTimeout(poll, INTERVAL_MS);
+  byId("cluster").classList.toggle("stale", !state);
+  if (state) draw(state);
+  else announce("unreachable", "bad", ["The controller does not answer. These figures are its last."]);
+}
+
+poll();
