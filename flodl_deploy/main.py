@@ -10,6 +10,7 @@ from flodl_modules.module_utils.files import explain_os_error
 from flodl_modules.module_utils.findings import Refusal
 
 from .commands.ask import chat, generate
+from .commands.drain import drain, failback
 from .commands.fetch import fetch
 from .commands.init import init
 from .commands.join import join
@@ -30,7 +31,23 @@ app = typer.Typer(
 )
 
 
-for command in (init, validate, probe, plan, fetch, up, status, logs, generate, chat, key, join, down):
+for command in (
+    init,
+    validate,
+    probe,
+    plan,
+    fetch,
+    up,
+    status,
+    logs,
+    generate,
+    chat,
+    key,
+    join,
+    drain,
+    failback,
+    down,
+):
     app.command()(command)
 
 

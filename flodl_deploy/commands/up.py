@@ -44,6 +44,11 @@ def up(
         inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose, check
     )
     outcome = run_playbook("deploy", load(file, env), flags)
+    report_deploy(outcome, json_output)
+    raise typer.Exit(outcome.exit_code or int(check and bool(outcome.changed)))
+
+
+def report_deploy(outcome: Outcome, json_output: bool) -> None:
     verdict = None if outcome.rc else outcome.result("verdict")
     if verdict is None:
         listed = outcome.results["flodl.cluster.wait"]
@@ -53,7 +58,6 @@ def up(
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
     _report(outcome, {key: verdict[key] for key in ("hosts", "serving", "notes")}, json_output)
-    raise typer.Exit(outcome.exit_code or int(check and bool(outcome.changed)))
 
 
 def down(

@@ -12,6 +12,7 @@ from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, token_warnings
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.plan import Planner
+from ..plugin_utils.planning.retired import with_retired
 from ..plugin_utils.planning.training import plan_training
 
 
@@ -51,6 +52,11 @@ class ActionModule(ClusterAction):
         for found in (self.fact(self.name, "flodl_outsiders") or {}).get("results", ()):
             if "report" in found:
                 reports[found["item"]], surveys[found["item"]] = found["report"], found
+        orders = self.fact(self.name, "flodl_drain") or {}
         return Planner(
-            self.cluster, reports, surveys, playing, lambda text: self.say(text, host="control node")
+            with_retired(self.cluster, surveys, orders),
+            reports,
+            surveys,
+            playing,
+            lambda text: self.say(text, host="control node"),
         )

@@ -36,6 +36,9 @@ class ActionModule(SiteAction):
 
     def _survey(self) -> dict[str, Any]:
         nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]
+        controller, pipeline = self.cluster.controller, self.cluster.pipeline
+        if controller and controller.host == self.name and pipeline and pipeline.serve_weights:
+            nodes.append({"port": controller.port, "ckpt_dir": ""})
         survey = self.on_site(nodes=nodes)
         has_token = survey["active"] in survey["releases"] and survey["manifest"]["token"]
         if (

@@ -20,6 +20,8 @@ class ActionModule(SiteAction):
         result: dict[str, Any] = {"hosts": rows, "serving": False, "notes": []}
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
+        for addr in self.plan.get("retired", ()):
+            result["notes"].append(f"{addr} is retired; `fdl-deploy drain --undo {addr}` takes it back")
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
         Display().display("\n".join([*lines, *result["notes"]]))
         return result
@@ -44,13 +46,16 @@ class ActionModule(SiteAction):
             keep_access(self)
         if self.plan["until"] != "joined":
             return
-        result["serving"] = any(self.fact(name, "flodl_answer") for name in self.plan["hosts"])
+        answer = self.fact(self.plan["witness"], "flodl_answer")
+        result["serving"] = bool(answer)
         absent = self.fact(self.plan["witness"], "flodl_joined")["absent"]
         outside = [name for name in absent if name not in self.plan["hosts"]]
         if result["serving"]:
-            result["notes"].append(
-                f"{self.plan['model']['name']} answers through {len(self.plan['stages'])} stage(s)"
-            )
+            stages = answer["stages"]
+            result["notes"].append(f"{self.plan['model']['name']} answers through {len(stages)} stage(s)")
+            if not answer["as_planned"]:
+                now = ", ".join(f"{stage['addr']} has {stage['layers']}" for stage in stages)
+                result["notes"].append(f"a failover is in force ({now}); `fdl-deploy failback` ends it")
             assert self.cluster.controller
             url = self.cluster.controller.url
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")

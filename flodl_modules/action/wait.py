@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..module_utils.joining import awaited
 from ..plugin_utils.site_action import SiteAction
 
 
@@ -15,7 +16,7 @@ class ActionModule(SiteAction):
         if self._task.check_mode:
             return {}
         planned = "flodl_plan" in self.variables
-        if until == "idle" and planned and self.work and not self.work["activate"]:
+        if until in ("held", "idle") and planned and self.work and not self.work["activate"]:
             return {}  # nothing restarts here
         if until == "idle" and planned and self.survey["agents"] and self.plan["workload"] == "pipeline":
             self.say("letting requests in flight finish")
@@ -24,5 +25,5 @@ class ActionModule(SiteAction):
         found = self.on_site(stall=self.cluster.stall_timeout if self.has_file else None)["found"]
         if until not in ("dialing", "joined"):
             return found or {}
-        absent = {stage["host"] for stage in found.get("stages", ()) if stage["state"] != "joined"}
+        absent = {stage["host"] for stage in awaited(found)}
         return {"state": "joined" if found else "dialing", "absent": sorted(absent)}

@@ -11,7 +11,7 @@ from .findings import Finding, Refusal, refuse
 from .layout import Layout
 from .logs import tail
 from .proof import client_key
-from .release import CONTROLLER, JOIN, TOKEN, active_name
+from .release import CONTROLLER, JOIN, TOKEN, active_name, runs_as_wanted
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all
@@ -41,19 +41,21 @@ def _active(layout: Layout) -> tuple[dict[str, Any], Client]:
     return manifest, Client.direct(manifest["controller"]["address"], manifest["controller"]["port"], key)
 
 
-def await_idle(layout: Layout, stall: float) -> None:
-    """Shut new requests out, and let those in flight finish. Ones that are stuck are not waited for."""
+def await_idle(layout: Layout, stall: float, *, drain: bool = True) -> None:
+    """Tell the controller that nodes are about to restart, so that requests wait and no layers move.
+
+    With `drain`, first shut new requests out and let those in flight finish, unless they are stuck.
+    """
     if not layout.running() or JOIN in layout.running():  # a training agent picks its own moment
         return
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
         client = _active(layout)[1]
-        while True:
+        while drain:
             requests = client.drain().get("requests") or {}
-            if not (requests.get("running") or requests.get("waiting")) or not patience.lasts(
-                requests["steps"]
-            ):
-                return
+            busy = requests.get("running") or requests.get("waiting")
+            drain = bool(busy) and patience.lasts(requests["steps"])
+        client.order("/hold")
 
 
 def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> dict[str, Any]:
@@ -62,7 +64,6 @@ def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> d
     With `or_dialing`, nodes that stay up while no controller answers will do, and the result is empty.
     """
     manifest, client = _active(layout)
-    release = active_name(layout)
     failures = {service: status.get("failures", 0) for service, status in layout.running().items()}
     progress = Patience(stall)
     silence = Patience(stall if CONTROLLER in manifest["services"] else min(stall, DIAL_LIMIT))
@@ -79,7 +80,7 @@ def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> d
             findings = [Finding(finding.code, finding.cause, fix) for finding in refusal.findings]
             raise Refusal(findings, log=logs_of(layout, manifest["services"])) from None
         silence.lasts(time.monotonic())
-        absent = list(_unlisted(manifest, state, release))
+        absent = list(_unlisted(layout, manifest, state))
         if not absent:
             return state
         if not progress.lasts([_changed_at(layout, service) for service in absent]):
@@ -88,13 +89,16 @@ def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> d
             raise refuse("not-joined", cause, fix, log=logs_of(layout, absent))
 
 
-def _unlisted(manifest: Mapping[str, Any], state: Mapping[str, Any], release: str | None) -> Iterator[str]:
+def _unlisted(layout: Layout, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[str]:
+    running = layout.running()
     members = {(member.get("addr"), member.get("release")) for member in state["members"]}
     for service, spec in manifest["services"].items():
         if service == CONTROLLER:
-            if state.get("release") != release:
+            if state.get("release") != active_name(layout):
                 yield service
-        elif (spec["settings"]["addr"], release) not in members:
+        elif not runs_as_wanted(running.get(service), manifest, service) or (
+            (spec["settings"]["addr"], running[service]["release"]) not in members
+        ):
             yield service
 
 
@@ -121,21 +125,32 @@ def logs_of(layout: Layout, services: Any) -> str:
     return "\n".join(f"{layout.log(service)}:\n{tail(layout, service, LOG_LINES)}" for service in services)
 
 
+def awaited(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The nodes without which the pipeline cannot form."""
+    return [one for one in state.get("stages", ()) if one["role"] == "active" and one["state"] != "joined"]
+
+
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage."""
     manifest, client = _active(layout)
     patience = Patience(max(stall, DIAL_LIMIT))  # longer than a drain takes to lapse
+    client.order("/release")
     while True:
         state = client.state()
         if state["serving"]:
             try:
                 *_, answer = client.generate(prompt="Hello", max_tokens=1)
-                return {"token_ids": answer["token_ids"]}
+                serving = [stage for stage in state["stages"] if stage["role"] == "active"]
+                return {
+                    "token_ids": answer["token_ids"],
+                    "stages": serving,
+                    "as_planned": state["as_planned"],
+                }
             except Refusal as refusal:
                 if refusal.findings[0].code not in ("queue-full", "draining"):
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
         if not patience.lasts([len(state["members"]), state["requests"]["steps"]]):
-            absent = [stage["addr"] for stage in state["stages"] if stage["state"] != "joined"]
+            absent = [stage["addr"] for stage in awaited(state)]
             cause = f"After {stall:.0f} s the pipeline still waits for {', '.join(absent) or 'its links'}."
             finding = Finding("not-serving", cause, "See `fdl-deploy logs HOST`.")
             findings = [Finding.from_json(state["error"]) if state["error"] else finding]

@@ -71,6 +71,11 @@ class Layout:
         return self.root / "pythons"
 
     @property
+    def fetched(self) -> Path:
+        """Weights that nodes took from the controller."""
+        return self.root / "fetched"
+
+    @property
     def state(self) -> Path:
         return self.root / "state"
 

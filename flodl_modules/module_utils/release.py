@@ -27,6 +27,14 @@ def release_name(manifest: Manifest) -> str:
     return digest(manifest)
 
 
+def runs_as_wanted(status: Mapping[str, Any] | None, manifest: Manifest, service: str) -> bool:
+    """Whether a running service may be left alone. A `key` digests all that its process depends on."""
+    if not status or not status.get("child"):
+        return False
+    key = manifest["services"][service].get("key")
+    return bool(status.get("release") == release_name(manifest) or (key and status.get("key") == key))
+
+
 def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> Store:
     return Store.of(account, node["ckpt_dir"], manifest["cluster"], manifest["host"], node["port"])
 
@@ -86,18 +94,27 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
     }
     if service == JOIN:
         return settings
+    files = {name: _weight_files(account, manifest, node) for name, node in manifest["nodes"].items()}
+    settings["weights"] = files.pop(service, [])
     if service == CONTROLLER:
         return {
             **settings,
             "state_dir": str(layout.state),
+            "plan_file": str(layout.current / f"{service}.json"),
             "model": {**settings["model"], "dir": str(folder / "model")},
         }
-    node = manifest["nodes"][service]
+    return {
+        **settings,
+        "spare_weights": sorted({file for theirs in files.values() for file in theirs}),
+        "fetch_dir": str(layout.fetched / service) if settings.get("fetches") else None,
+        "progress_file": str(layout.service_file(service, "progress")),
+    }
+
+
+def _weight_files(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> list[str]:
     store = store_of(account, manifest, node)
     own = [store.unit_file(manifest["model"]["signature"], unit) for unit in node["units"]]
-    weights = [store.ckpt_dir / name for name in node["checkpoint"]] + own
-    progress = layout.service_file(service, "progress")
-    return {**settings, "weights": [str(file) for file in weights], "progress_file": str(progress)}
+    return [str(file) for file in [*(store.ckpt_dir / name for name in node["checkpoint"]), *own]]
 
 
 def active_name(layout: Layout) -> str | None:
@@ -120,12 +137,14 @@ def leftovers(layout: Layout, account: Account) -> list[Path]:
     manifest = layout.manifest()
     if manifest is None:
         return []
-    environment = (layout.current / "env").resolve()
-    interpreter = (environment / "bin" / "python").resolve()
     in_use = {active_name(layout), *(status.get("release") for status in layout.running().values())}
+    environments = {(layout.releases / name / "env").resolve() for name in filter(None, in_use)}
+    pythons = {folder for one in environments for folder in (one / "bin" / "python").resolve().parents}
     found = [folder for folder in layout.releases.iterdir() if folder.name not in in_use]
-    found += [folder for folder in layout.envs.glob("*") if folder.resolve() != environment]
-    found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in interpreter.parents]
+    found += [folder for folder in layout.envs.glob("*") if folder.resolve() not in environments]
+    found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in pythons]
+    fetching = [name for name, spec in manifest["services"].items() if spec["settings"].get("fetches")]
+    found += [folder for folder in layout.fetched.glob("*") if folder.name not in fetching]
     found += layout.incoming.glob("*")
     # First, as only its release remembers a store whose node has left, or has another ckpt_dir or port.
     manifests = filter(None, (read_stored(folder / "release.json") for folder in layout.releases.iterdir()))

@@ -89,7 +89,8 @@ def _folder(path: Path, incoming: Path) -> dict[str, Any]:
 
 
 def _node(site: Site, node: Mapping[str, Any]) -> dict[str, Any]:
-    store = Store.of(site.account, node["ckpt_dir"], site.cluster, site.host, node["port"])
+    ckpt_dir = node["ckpt_dir"] or str(site.layout.root / "weights")  # the controller has none of its own
+    store = Store.of(site.account, ckpt_dir, site.cluster, site.host, node["port"])
     folder = _folder(store.folder, store.incoming)
     checkpoint = store.checkpoint() if folder["readable"] else {}
     ledger = checkpoint_ledger(site.layout) if checkpoint and os.path.exists(site.layout.state) else None

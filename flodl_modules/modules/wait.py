@@ -11,12 +11,13 @@ extends_documentation_fragment: flodl.cluster.site
 options:
   until:
     description:
-      - C(idle) shuts new requests out for a short while, and waits for those in flight to finish.
+      - C(held) has the controller keep requests waiting, and move no layers, while nodes restart.
+      - C(idle) first shuts new requests out for a short while, and waits for those in flight to finish.
       - C(dialing) is as C(joined), but passes if the nodes stay up and no controller answers.
       - C(joined) waits for the controller to list this host's nodes.
       - C(serving) waits for one token to pass through the whole pipeline.
     type: str
-    choices: [idle, dialing, joined, serving]
+    choices: [held, idle, dialing, joined, serving]
     required: true
   stall:
     description: Seconds without progress after which the module gives up.
@@ -43,10 +44,11 @@ from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
-    "until": {"type": "str", "choices": ["idle", "dialing", "joined", "serving"], "required": True},
+    "until": {"type": "str", "choices": ["held", "idle", "dialing", "joined", "serving"], "required": True},
     "stall": {"type": "float", "default": 120},
 }
 WAITS: dict[str, Callable[[Layout, float], Any]] = {
+    "held": partial(await_idle, drain=False),
     "idle": await_idle,
     "dialing": partial(await_listed, or_dialing=True),
     "joined": await_listed,

@@ -179,7 +179,6 @@ def test_a_sound_file_loads(load, text, remarks):
         (pipeline("device: mtl"), "pipeline.nodes[0].device: metal"),
         (pipeline("kv_cache: none"), "pipeline.nodes[0].kv_cache: none"),
         (pipeline("kv_cache: host, device: cuda"), "pipeline.nodes[0].kv_cache: host"),
-        (pipeline("", f"{SECOND}, role: standby"), "pipeline.nodes[1].role: standby"),
         (pipeline("device: rocm", top="placement: {policy: auto}"), "pipeline.placement.policy: auto"),
         (pipeline(top="placement: {objective: {optimize: latency}}"), "objective.optimize: latency"),
         (pipeline(top="placement: {objective: {hop_secs: 0}}"), "objective.hop_secs"),

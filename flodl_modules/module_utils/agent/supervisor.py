@@ -40,6 +40,7 @@ class _Supervisor:
             "format": FORMAT,
             "pid": os.getpid(),
             "release": self.release.name,
+            "key": self.spec.get("key"),
             "port": self.spec["settings"].get("port"),
             "child": None,
             "failures": 0,
@@ -71,7 +72,9 @@ class _Supervisor:
         """Become the active release's agent. A deploy leaves this to us when it must not end a job."""
         self._note("handing over to the active release")
         command = self.layout.agent_command(self.service)
-        remove(self.release)  # the deploy left it only because we ran from it
+        others = [status for name, status in self.layout.running().items() if name != self.service]
+        if all(status.get("release") != self.release.name for status in others):
+            remove(self.release)  # the deploy left it only because we ran from it
         os.execv(command[0], command)
 
     def _stop(self, *_: object) -> None:

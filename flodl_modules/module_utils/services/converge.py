@@ -11,7 +11,7 @@ from ..files import read_json, remove, write_json
 from ..findings import refuse
 from ..layout import FORMAT, read_stored
 from ..logs import tail
-from ..release import CONTROLLER, JOIN, activate, active_name
+from ..release import CONTROLLER, JOIN, activate, active_name, runs_as_wanted
 from ..site import Site
 from .managers import USER, choose_kind, enable_linger, lingers, manager_of
 
@@ -27,10 +27,6 @@ def installed(site: Site) -> dict[str, str]:
 def _record(site: Site, services: Mapping[str, str]) -> None:
     record = {"format": FORMAT, "services": dict(services)}
     site.do(lambda: write_json(site.layout.state / "services.json", record))
-
-
-def _is_healthy(status: Mapping[str, Any] | None, release: str) -> bool:
-    return status is not None and status.get("release") == release and bool(status.get("child"))
 
 
 def _is_training(site: Site, running: Mapping[str, Mapping[str, Any]]) -> bool:
@@ -57,7 +53,9 @@ def ensure_services(site: Site, release: str, kind: str | None = None, *, check:
     retired = [service for service, old in known.items() if service not in wanted or old != kind]
     unset = [service for service in wanted if known.get(service) != kind or not manager.is_installed(service)]
     starts = [
-        service for service in wanted if service in retired or not _is_healthy(running.get(service), release)
+        service
+        for service in wanted
+        if service in retired or not runs_as_wanted(running.get(service), manifest, service)
     ]
     switch = site.do(lambda: active_name(layout)) != release
     linger = kind == USER and not lingers(account)

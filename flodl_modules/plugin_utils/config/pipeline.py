@@ -32,6 +32,11 @@ def check_pipeline(doc: Document) -> None:
         fix = "Add ckpt_dir: the weights' folder on those hosts."
         doc.flag(discover, "missing-key", "pipeline.discover has ssh_hosts and no ckpt_dir.", fix)
     _check_addresses(doc, nodes)
+    if doc.get("pipeline", "serve_weights") is False and doc.get(
+        "cluster", "controller", "join", "discovery"
+    ):
+        cause = "With discovery, nodes that dial in get their weights from the controller."
+        doc.flag(("pipeline", "serve_weights"), "conflict", cause, "Remove it, or set it to true.")
     if doc.get("pipeline", "placement", "policy") == "manual":
         _check_manual(doc, nodes)
     for key, reason in MEANINGLESS.items():
@@ -110,6 +115,9 @@ def build_pipeline(doc: Document, host_of: Mapping[int, str]) -> Pipeline:
         revision=block.get("revision"),
         policy=placement.get("policy", Pipeline.policy),
         context=others.pop("placement.objective.context", None),
+        heartbeat_timeout=float(block.get("heartbeat_timeout", Pipeline.heartbeat_timeout)),
+        serve_weights=block.get("serve_weights")
+        or doc.get("cluster", "controller", "join", "discovery", default=False),
         max_requests=block.get("max_requests", Pipeline.max_requests),
         reserve_ram_gb=float(block.get("reserve_ram_gb", Pipeline.reserve_ram_gb)),
         others=others,

@@ -74,5 +74,3 @@ def _node_gaps(node: Node) -> Iterator[_Gap]:
         yield "precision", node.precision, "Use f32, f16 or bf16."
     if node.kv_cache == "none" or (node.kv_cache == "host" and node.devices[0] != "cpu"):
         yield "kv_cache", node.kv_cache, "Use device, or remove the key."
-    if node.role == "standby":
-        yield "role", node.role, "Make the node active, or remove it."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..config import Cluster, Host
 from ..models.model import Model
 from ..supply.app import app_parcel
 from ..supply.requirements import Needs, build_for
+from .keys import keyed
 from .machines import Machine
 from .stage import Stage
 
@@ -63,6 +64,7 @@ class Blueprint:
                 "signature": self.model.signature,
             },
             "layers": [[stage.node.addr, *stage.layers] for stage in self.stages],
+            "retired": list(self.cluster.pipeline.retired),
         }
 
     def manifest(self, host: Host, machine: Machine, survey: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,14 +73,20 @@ class Blueprint:
         if self.controls(host.name):
             services[CONTROLLER] = self._controller(host)
         files = self.model.controller_files() if self.controls(host.name) else {}
-        return {
+        nodes = {service_of(stage): self._weights(stage, survey) for stage in stages}
+        if self.controls(host.name) and self.cluster.pipeline and self.cluster.pipeline.serve_weights:
+            nodes[CONTROLLER] = self._whole_model(survey)
+        manifest = {
             **self.shared,
             "host": host.name,
             "inputs": self.inputs,
             "environment": self.needs(host.name, machine).name,
             "model_files": {name: sha256_file(path) for name, path in files.items()},
-            "nodes": {service_of(stage): self._weights(stage, survey) for stage in stages},
-            "services": services,
+            "nodes": nodes,
+        }
+        return {
+            **manifest,
+            "services": {name: keyed(manifest, name, spec) for name, spec in services.items()},
         }
 
     def _common_settings(self) -> dict[str, Any]:
@@ -87,20 +95,27 @@ class Blueprint:
             "context": self.context,
             "max_requests": self.cluster.pipeline.max_requests,
             "stall_timeout": self.cluster.stall_timeout,
+            "heartbeat_timeout": self.cluster.pipeline.heartbeat_timeout,
         }
 
     def _identity(self) -> dict[str, Any]:
-        return {"name": self.model.name, "signature": digest([self.model.signature, self.model.config])}
+        signature = digest([self.model.signature, self.model.config])
+        return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
 
     def _controller(self, host: Host) -> dict[str, Any]:
         assert self.cluster.controller
+        seeds, rules = (
+            [stage.node.rng_seed for stage in self.stages if not stage.covers],
+            self.cluster.admission,
+        )
         settings = {
             **self._common_settings(),
             "bind": self.cluster.controller.bind,
             "port": self.shared["controller"]["port"],
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
-            "seed": self.stages[-1].node.rng_seed,
+            "seed": seeds[-1] if seeds else None,
+            "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }
         for stage in settings["stages"]:
@@ -127,8 +142,10 @@ class Blueprint:
             "kv_cache": node.kv_cache,
             "max_ram": None if node.max_ram_gb is None else int(node.max_ram_gb * 1e9),
             "reserve": int(self.cluster.pipeline.reserve_ram_gb * 1e9),
-            "threads": max(1, machine.cores // len(self.stages_on(host.name))),
-            "seed": node.rng_seed,
+            "threads": max(
+                1, machine.cores // (sum(not one.covers for one in self.stages_on(host.name)) or 1)
+            ),
+            "fetches": self.cluster.pipeline.serve_weights,
         }
         return {
             "module": "flodl_runtime.pipeline",
@@ -136,8 +153,17 @@ class Blueprint:
             "settings": settings,
         }
 
+    def _whole_model(self, survey: Mapping[str, Any]) -> dict[str, Any]:
+        """The controller's copy, as wide as the checkpoint, since each node packs for itself."""
+        port = self.shared["controller"]["port"]
+        place = {"ckpt_dir": survey["nodes"][str(port)]["ckpt_dir"], "port": port}
+        return {**place, "precision": "f32", "units": list(self.model.units), "checkpoint": {}}
+
     def _weights(self, stage: Stage, survey: Mapping[str, Any]) -> dict[str, Any]:
-        """The node reads the user's own checkpoint where that has all it needs, else units that we send."""
+        """The node reads the user's own checkpoint where that has all it needs, else units that we send.
+
+        The rest of that checkpoint is checked too, as it lets the node take over other layers.
+        """
         node, files = stage.node, self.model.files
         units = stage_units(self.model.architecture, *stage.layers)
         found = survey["nodes"][str(node.port)]
@@ -158,5 +184,5 @@ class Blueprint:
             "port": node.port,
             "precision": node.precision,
             "units": [file_stem(unit, self.model.units[unit], node.precision) for unit in units if not whole],
-            "checkpoint": {name: files[name].sha256 for name in needed if whole},
+            "checkpoint": {name: files[name].sha256 for name in sorted(theirs) if whole},
         }

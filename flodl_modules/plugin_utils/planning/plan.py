@@ -8,6 +8,7 @@ from typing import Any
 
 from ...module_utils.files import digest
 from ...module_utils.findings import Finding, Refusal, refuse
+from ...module_utils.release import CONTROLLER
 from ..config import Cluster
 from ..models.source import Source
 from ..progress import Say
@@ -69,6 +70,8 @@ class Planner:
             "units": sorted(units),
             "slots": source.slots_for(units, reserved=self._control_bytes(works)),
             **schedule(works, {name: self.surveys[name] for name in self.playing}),
+            "retired": list(self.cluster.pipeline.retired),
+            "keeps_controller": not any(work.restarts(CONTROLLER) for work in works.values()),
             # The host that asks the controller on behalf of all.
             "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
         }

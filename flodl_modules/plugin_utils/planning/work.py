@@ -11,7 +11,7 @@ from typing import Any
 
 from ...module_utils.findings import ERROR, Finding, gb
 from ...module_utils.model.storage import file_bytes, unit_of
-from ...module_utils.release import release_name
+from ...module_utils.release import release_name, runs_as_wanted
 from ...module_utils.weights import RAW_BATCH
 from ..models.model import Model
 from ..supply.requirements import Needs
@@ -34,6 +34,10 @@ class Work:
     @property
     def builds(self) -> bool:
         return self.needs is not None and self.needs.name not in self.survey["environments"]
+
+    def restarts(self, service: str) -> bool:
+        wanted, status = service in self.manifest["services"], self.survey["agents"].get(service)
+        return wanted and not runs_as_wanted(status, self.manifest, service)
 
     def found(self, service: str) -> Mapping[str, Any]:
         found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]

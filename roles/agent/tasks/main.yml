@@ -7,9 +7,9 @@
     - flodl_plan.until != 'ready'
     - inventory_hostname in flodl_plan.switching
   block:
-    - name: Let requests in flight finish
+    - name: Keep the requests in flight safe
       flodl.cluster.wait:
-        until: idle
+        until: "{{ 'held' if flodl_plan.keeps_controller | default(false) else 'idle' }}"
 
     # First, so that no node of the new release meets a controller of the old one.
     - name: Run the controller's host

@@ -8,3 +8,6 @@ argument_specs:
       flodl_config:
         description: The cluster file. The inventory plugin sets it.
         type: str
+      flodl_drain:
+        description: By a node's addr, true to retire it from this run on, or false to take it back.
+        type: dict
