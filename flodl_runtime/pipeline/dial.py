@@ -37,6 +37,6 @@ def offer(config: StageConfig, holds: tuple[int, int] | None, units: Collection[
         fetches=config.fetch_dir is not None,
         max_ram=config.max_ram,
         reserve=config.reserve,
-        kv_cache="device",
-        gpu_layers=0 if config.device == "cpu" else None,
+        kv_cache=config.kv_cache,
+        gpu_layers=0 if config.device == "cpu" else config.gpu_layers,
     )

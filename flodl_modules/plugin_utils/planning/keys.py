@@ -8,8 +8,8 @@ from typing import Any
 from ...module_utils.files import digest
 from ...module_utils.release import CONTROLLER
 
-# The controller takes up a new plan as it runs. A node needs its peers only to choose an address at start.
-_NO_RESTART = ("stages", "seed", "peers")
+# The controller takes up a new plan or API key as it runs. A node needs its peers only at its start.
+_NO_RESTART = ("stages", "seed", "api_key_check", "peers")
 
 
 def keyed(manifest: Mapping[str, Any], service: str, spec: Mapping[str, Any]) -> dict[str, Any]:
