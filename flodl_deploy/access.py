@@ -43,15 +43,15 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
         raise refuse(
             "no-controller",
             cause,
-            "Pass a file with a pipeline. For floDl, `fdl status` asks its launcher.",
+            "Pass a file of the workload pipeline or torch. For floDl, `fdl status` asks its launcher.",
             permanent=True,
         )
     record = access_record(cluster)
     key = (record.get("key") or _key(cluster)) if asks else None
     if record["ssh"] is None:
-        yield Client.direct(controller.address, controller.port, key)
+        yield Client.direct(controller.inside, controller.port, key)
         return
-    relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.address, str(controller.port)])
+    relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.inside, str(controller.port)])
     with _Tunnel(["ssh", "-T", "-o", "ConnectTimeout=10", *record["ssh"], relay], host.name) as tunnel:
         yield Client(tunnel.connect, key, place=f"port {controller.port} of {host.name}")
 

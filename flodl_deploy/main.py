@@ -17,6 +17,7 @@ from .commands.join import join
 from .commands.key import key
 from .commands.plan import plan
 from .commands.probe import probe
+from .commands.start import start
 from .commands.status import logs, status
 from .commands.up import down, up
 from .commands.validate import validate
@@ -38,6 +39,7 @@ for command in (
     plan,
     fetch,
     up,
+    start,
     status,
     logs,
     generate,

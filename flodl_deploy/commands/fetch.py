@@ -16,6 +16,7 @@ from flodl_modules.plugin_utils.planning.machines import VENDORS
 from flodl_modules.plugin_utils.supply.kits import Kits
 from flodl_modules.plugin_utils.supply.libtorch import fetch_libtorch
 from flodl_modules.plugin_utils.supply.requirements import Needs
+from flodl_modules.plugin_utils.supply.script import ScriptNeeds
 from flodl_modules.plugin_utils.supply.target import Target
 
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
@@ -45,12 +46,15 @@ def fetch(
     result: dict[str, Any] = {"model": None, "libtorch": [], "platforms": platforms}
     if cluster.pipeline:
         result["model"] = _fetch_pipeline(cluster, wanted)
+    elif cluster.workload == "torch":
+        result["environments"] = _fetch_torch(cluster, wanted)
     else:
         variants = [build for _, build in wanted if build]
         result["libtorch"] = [
             archive.name for archive in fetch_libtorch(cluster, platforms, note, auto=variants)
         ]
     names = [result["model"]["name"], "the runtime"] if result["model"] else result["libtorch"]
+    names = result.get("environments", names)
     if json_output:
         print_json({**result, "cache": str(cache_folder(cluster))})
     elif names:
@@ -74,6 +78,19 @@ def _fetch_pipeline(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -
             kits.for_host(target, needs)
         kits.python(target)  # with it these wheels serve any host, whatever Python it has
     return {"name": source.model.name, "commit": source.model.commit}
+
+
+def _fetch_torch(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -> list[str]:
+    """A script's requirements.txt is on its hosts, so only deploy.requirements is known here."""
+    kits, names = Kits(cluster, note), []
+    named = cluster.join and cluster.join.libtorch
+    for target, chosen in wanted:
+        build = next(name for name in (chosen, named, "cpu") if name in BUILDS)
+        for needs in (Needs(None), ScriptNeeds.of(build, cluster.requirements, target)):
+            kits.for_host(target, needs)
+            names.append(needs.name)
+        kits.python(target)
+    return list(dict.fromkeys(names))
 
 
 def _parse_platform(text: str) -> tuple[Target, str | None]:

@@ -90,6 +90,9 @@ def join(
             "no-cluster-file", f"--env {env} has no file to lie over.", "Pass -f FILE.", permanent=True
         )
     cluster = load(path, env) if path else Cluster(Path.cwd())
+    if cluster.workload == "torch":
+        cause = f"`join` runs floDl's agent, and the workload of {cluster.path} is torch."
+        raise refuse("not-supported", cause, "Deploy this host with `up`, or bake an image.", permanent=True)
     for notice in cluster.notices:
         note(f"{notice.severity}: {notice}")
     me = with_flags(cluster, _this_host(cluster, host), flags)

@@ -9,6 +9,7 @@ import typer
 from flodl_modules.module_utils.findings import refuse
 
 from ..access import controller_client
+from ..cohort_report import print_cohort
 from ..common import (
     AskVaultOption,
     BecomeOption,
@@ -26,7 +27,7 @@ from ..runner import Flags, run_playbook
 
 
 def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False) -> None:
-    """Show the controller's view. Exits 1 unless the model can answer."""
+    """Show the controller's view. Exits 1 when the model cannot answer, or a run has failed."""
     cluster = load(file, env)
     with controller_client(cluster, asks=False) as client:
         state = client.state()
@@ -34,6 +35,9 @@ def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOpti
         owner = state.get("cluster", "another program")
         cause = f"The controller on that port belongs to {owner}, not {cluster.name}."
         raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
+    if state["workload"] == "torch":
+        (print_json if json_output else print_cohort)(state)
+        raise typer.Exit(int(state["phase"] == "failed"))
     if json_output:
         print_json(state)
     else:

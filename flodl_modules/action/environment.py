@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.progress import Meter
+from ..plugin_utils.action import plain
 from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.kits import Kits
+from ..plugin_utils.supply.delivery import build_environment
 from ..plugin_utils.supply.requirements import Needs
 from ..plugin_utils.supply.target import Target
 
@@ -20,21 +20,6 @@ class ActionModule(SiteAction):
         wanted = self.work.get("environment")
         if not wanted or self._task.check_mode:
             return {"changed": bool(wanted)}
-        needs = Needs(**wanted)
         target = Target.of_host(self.name, self.fact(self.name, "flodl_report")["system"])
-        kit = Kits(self.cluster, self.say).for_host(target, needs)
-        parcels = [*kit.wheels, *filter(None, [kit.python])]
-        what = "sending wheels and a standalone Python" if kit.python else "sending wheels"
-        meter = Meter(self.say, what, sum(parcel.size for parcel in parcels))
-        self.courier(self.survey).send(self.survey["home"]["incoming"], parcels, meter.advance)
-        self.say("building the environment")
-        recipe = {
-            "name": needs.name,
-            "requirements": list(needs.requirements),
-            "imports": needs.imports,
-            "wheels": {wheel.name: wheel.sha256 for wheel in kit.wheels},
-            "torch": kit.torch,
-            "python": kit.python.sha256 if kit.python else None,
-        }
-        index, env = list(self.cluster.supply.index), dict(self.host.env)
-        return self.on_site(recipe=recipe, index=index, env=env, stall=self.cluster.stall_timeout)
+        site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
+        return build_environment(self, Needs(**wanted), target, self.survey, site | plain(self._task.args))

@@ -11,6 +11,7 @@ from ..module_utils.proof import api_key_check, client_key, fingerprint
 from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, token_warnings
 from ..plugin_utils.config import unsupported
+from ..plugin_utils.planning.cohort import plan_cohort
 from ..plugin_utils.planning.plan import Planner
 from ..plugin_utils.planning.retired import with_retired
 from ..plugin_utils.planning.training import plan_training
@@ -27,6 +28,7 @@ class ActionModule(ClusterAction):
             "units": [],
             "slots": 0,
             "witness": None,
+            "last": None,
             "until": "ready",
         }
         if self.cluster.workload == "pipeline":
@@ -34,16 +36,21 @@ class ActionModule(ClusterAction):
             api_key = given_api_key(self.cluster, self.variables, self._loader)
             check = api_key and api_key_check(client_key(token), api_key)
             plan.update(self._planner().plan(fingerprint(token), check), until=self.cluster.until or "joined")
+        elif self.cluster.workload == "torch":
+            token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
+            plan.update(
+                plan_cohort(self.cluster, self._surveys(), token), until=self.cluster.until or "joined"
+            )
         elif self.cluster.workload == "flodl":
             given = given_token(self.cluster, self.variables, self._loader)
-            surveys = {
-                str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]
-            }
-            training = plan_training(self.cluster, surveys, given and fingerprint(given))
+            training = plan_training(self.cluster, self._surveys(), given and fingerprint(given))
             plan.update(training, until=self.cluster.until or "open window")
         for finding in token_warnings(self.cluster, self.variables, self._loader):
             Display().warning(str(finding))
         return {**plan, "workload": self.cluster.workload}
+
+    def _surveys(self) -> dict[str, Any]:
+        return {str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]}
 
     def _planner(self) -> Planner:
         playing = [str(name) for name in self.variables["ansible_play_hosts"]]

@@ -8,6 +8,7 @@ from ansible.utils.display import Display
 
 from ..module_utils.findings import Finding, refuse
 from ..plugin_utils.reach import keep_access
+from ..plugin_utils.run_report import judge_run
 from ..plugin_utils.site_action import SiteAction
 
 
@@ -20,6 +21,8 @@ class ActionModule(SiteAction):
         result: dict[str, Any] = {"hosts": rows, "serving": False, "notes": []}
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
+        elif self.plan["workload"] == "torch" and self.plan["until"] != "ready" and not self._task.check_mode:
+            self._check_run(result, playing)
         for addr in self.plan.get("retired", ()):
             result["notes"].append(f"{addr} is retired; `fdl-deploy drain --undo {addr}` takes it back")
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
@@ -34,12 +37,21 @@ class ActionModule(SiteAction):
         notes = [f"{finding.cause} {finding.fix}" for finding in findings]
         if self._task.check_mode:
             steps = work["prepare"] + (work["activate"] if self.plan["until"] != "ready" else [])
+            if (self.fact(name, "flodl_script") or {}).get("changed"):
+                steps = ["prepare the script", *steps]
             return {"host": name, "state": "differs" if steps else "unchanged", "notes": [*steps, *notes]}
         reached = self.fact(name, "flodl_joined") or self.fact(name, "flodl_admitted")
         if not reached and self.plan["until"] != "ready":
             raise refuse("not-joined", f"The controller was never asked about {name}.", "Run the whole play.")
         state = reached["state"] if reached else self.plan["until"]
         return {"host": name, "state": state, "notes": [*(reached or {}).get("notes", ()), *notes]}
+
+    def _check_run(self, result: dict[str, Any], playing: list[str]) -> None:
+        """Each host saw the run when it was listed. A failed one may since have made way for a new one."""
+        keep_access(self)
+        seen = [(self.fact(name, "flodl_admitted") or {}).get("run") for name in playing]
+        if latest := max(filter(None, seen), key=lambda state: state["age_secs"], default=None):
+            result["notes"].append(judge_run(latest))
 
     def _check_pipeline(self, result: dict[str, Any]) -> None:
         if self.plan["until"] != "ready":

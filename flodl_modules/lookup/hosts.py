@@ -76,7 +76,8 @@ class LookupModule(LookupBase):
         if not names and not groups["all"]:
             fix = "Name hosts in the cluster file, or pass an inventory with -i."
             raise refuse("no-hosts", "No host matched: the run has none.", fix, permanent=True)
-        return names or groups["all"]
+        open_ended = not path or cluster_at(path).takes_inventory
+        return list(dict.fromkeys([*names, *groups["all"]])) if open_ended else names
 
     def _check_limit(self, names: list[str], groups: dict[str, list[str]]) -> None:
         limit = context.CLIARGS.get("subset")

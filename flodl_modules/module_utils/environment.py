@@ -84,7 +84,16 @@ class _Build:
         uv = [self._unpack_uv(), "--no-config", "--no-cache", "--color=never"]
         python = str(folder / "bin" / "python")
         self._run(
-            [*uv, "venv", "--no-project", "--no-python-downloads", "--python", self._python(), str(folder)]
+            [
+                *uv,
+                "venv",
+                "--relocatable",
+                "--no-project",
+                "--no-python-downloads",
+                "--python",
+                self._python(),
+                str(folder),
+            ]
         )
         install = [*uv, "pip", "install", "--python", python, *self._sources(), *self.recipe.requirements]
         *preferred, last = [[torch] for torch in self.recipe.torch] or [[]]

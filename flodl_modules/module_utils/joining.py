@@ -46,7 +46,8 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True) -> None:
 
     With `drain`, first shut new requests out and let those in flight finish, unless they are stuck.
     """
-    if not layout.running() or JOIN in layout.running():  # a training agent picks its own moment
+    # A training agent picks its own moment, and its ranks need no controller.
+    if not layout.running() or JOIN in layout.running() or "model" not in (layout.manifest() or {}):
         return
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose

@@ -19,6 +19,7 @@ CONTROLLER = "controller"
 JOIN = "join"
 TOKEN = "token"
 SEAL = "seal.json"
+SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; the script's own shelf prunes them
 
 Manifest = Mapping[str, Any]
 
@@ -93,7 +94,9 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         "fault_file": str(layout.service_file(service, "fault")),
     }
     if service == JOIN:
-        return settings
+        return {**settings, "root": str(layout.root)}
+    if service == CONTROLLER and "model" not in settings:
+        return {**settings, "state_dir": str(layout.state)}
     files = {name: _weight_files(account, manifest, node) for name, node in manifest["nodes"].items()}
     settings["weights"] = files.pop(service, [])
     if service == CONTROLLER:
@@ -139,6 +142,7 @@ def leftovers(layout: Layout, account: Account) -> list[Path]:
         return []
     in_use = {active_name(layout), *(status.get("release") for status in layout.running().values())}
     environments = {(layout.releases / name / "env").resolve() for name in filter(None, in_use)}
+    environments.update(folder.resolve() for folder in layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
     pythons = {folder for one in environments for folder in (one / "bin" / "python").resolve().parents}
     found = [folder for folder in layout.releases.iterdir() if folder.name not in in_use]
     found += [folder for folder in layout.envs.glob("*") if folder.resolve() not in environments]

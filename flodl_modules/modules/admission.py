@@ -4,10 +4,11 @@ from __future__ import annotations
 
 DOCUMENTATION = r"""
 module: admission
-short_description: Wait for floDl's launcher to admit a host
+short_description: Wait for floDl's launcher, or a torch cluster's controller, to admit a host
 description:
   - Asks the launcher from the host, through a tunnel where the recipe has one.
   - Fails when the agent cannot prepare, when its binary crashes, or when an open window turns it away.
+  - Opens a new window where that of a torch cluster has expired.
 extends_documentation_fragment: flodl.cluster.site
 options:
   until:
@@ -39,6 +40,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.agent.admission import await_launcher
+from ..module_utils.agent.cohort import await_cohort
 from ..module_utils.entry import finish
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
@@ -53,6 +55,9 @@ def act(module: Any) -> dict[str, Any]:
     site, given = Site.of(module), module.params
     if module.check_mode:
         return {"changed": False}
+    manifest = site.do(site.layout.manifest)
+    if manifest and manifest.get("workload") == "torch":
+        return site.do(lambda: await_cohort(site.layout, manifest, given["stall"], given["until"]))
     return {"changed": False, **site.do(lambda: await_launcher(site.layout, given["stall"], given["until"]))}
 
 

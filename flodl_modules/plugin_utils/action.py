@@ -59,7 +59,9 @@ class ClusterAction(ActionBase):
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
         cluster = cluster_at(path)
         overrides = {}
-        for name in [host.name for host in cluster.hosts] or self.variables["groups"]["all"]:
+        for name in (
+            self.variables["groups"]["all"] if cluster.takes_inventory else [h.name for h in cluster.hosts]
+        ):
             if name in self.variables["hostvars"]:
                 theirs = self.variables["hostvars"][name]
                 overrides[str(name)] = {key: plain(theirs[key]) for key in HOST_VARIABLES if key in theirs}

@@ -173,7 +173,7 @@ def test_a_sound_file_loads(load, text, remarks):
     ("text", "setting"),
     [
         ("join: {bin: train, persist: false}", "join.persist: false"),
-        ("deploy: {workload: torch}", "deploy.workload: torch"),
+        ("deploy: {workload: torch}\njoin: {bin: t.py, libtorch: cu128}", "join.libtorch: cu128"),
         (pipeline("precision: mxfp4"), "pipeline.nodes[0].precision: mxfp4"),
         (pipeline("device: cuda+cpu"), "pipeline.nodes[0].device: cuda+cpu"),
         (pipeline("device: mtl"), "pipeline.nodes[0].device: metal"),

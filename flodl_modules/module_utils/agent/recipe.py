@@ -28,6 +28,7 @@ class Recipe:
     sig_probe: bool = True
     persist: bool = False
     stall_timeout: float = 120.0
+    address: str | None = None  # where the file gives the one that its ranks are to use
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ METAL_SHARE = 2 / 3  # of RAM; Metal's default working set is at least this
 
 def needed_vendors(request: Request) -> set[str]:
     """The vendors whose faults stop the job."""
-    if request.training:
+    if request.training or request.script:
         return set() if request.cpu else {"nvidia", "amd"}
     devices = {device for devices in request.node_devices.values() for device in devices}
     return {DEVICE_VENDORS[device] for device in devices if device in DEVICE_VENDORS}

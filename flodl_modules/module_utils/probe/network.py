@@ -103,7 +103,7 @@ def _job_address(request: Request) -> str:
     try:
         return own_address(request.address or "", request.peers)
     except Refusal:
-        if not request.training:
+        if not (request.training or request.script):
             raise
         # A training host's name may be a mere ssh alias: its ranks use whatever routes to their peers.
         routes = (source_towards(ip) for peer in request.peers for ip in resolve(peer) if not is_loopback(ip))

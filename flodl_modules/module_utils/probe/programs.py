@@ -51,7 +51,7 @@ def look_at_programs(request: Request, account: Account) -> Seen:
         )
     if request.binary:
         binary = account.expand(request.binary)
-        if not (os.path.isfile(binary) and os.access(binary, os.X_OK)):
+        if not (os.path.isfile(binary) and os.access(binary, os.R_OK if request.script else os.X_OK)):
             cause = f"join.bin is {binary}, and {account.name} finds no program to run there."
             seen.findings.append(
                 Finding("binary-missing", cause, "Put it there with mode 0755, or correct `bin`.")

@@ -27,6 +27,7 @@ class Request:
 
     # floDl's needs: a GPU, libtorch, NCCL, a data path and build tools. A pipeline has none of them.
     training: bool = True
+    script: bool = False  # a torchrun script's: its programs and file, and any GPU in working order
     cpu: bool = False
     devices: Sequence[int] | None = None
     gpu_ram_share: float | None = None

@@ -106,9 +106,9 @@ def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
         looks["libtorch"] = Look(
             partial(look_at_libtorch, request, account, home), _late("libtorch", request)
         )
-    if request.training:
+    if request.training or request.script:
         looks["programs"] = Look(partial(look_at_programs, request, account), _late("The PATH", request))
-        if not request.docker:
+        if request.training and not request.docker:
             looks["nccl"] = Look(partial(look_at_its_nccl, request, account, home), _late("NCCL", request))
     return looks
 

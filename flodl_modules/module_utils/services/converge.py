@@ -31,7 +31,7 @@ def _record(site: Site, services: Mapping[str, str]) -> None:
 
 def _is_training(site: Site, running: Mapping[str, Mapping[str, Any]]) -> bool:
     news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
-    return news.get("phase") == "dialing" and news["pid"] == running.get(JOIN, {}).get("child")
+    return news.get("phase") in ("dialing", "training") and news["pid"] == running.get(JOIN, {}).get("child")
 
 
 def ensure_services(site: Site, release: str, kind: str | None = None, *, check: bool) -> list[str]:

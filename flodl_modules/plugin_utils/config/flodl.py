@@ -67,6 +67,16 @@ def build_join(block: Mapping[str, Any], controller: Controller | None, share: f
     )
 
 
+def as_recipe(
+    worker: Worker, controller: str, recipe: Mapping[str, Any], own: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The recipe with what a worker's entry says of the same things. The host's `own` override still wins."""
+    devices = worker.local_devices and list(worker.local_devices)
+    settings = {"devices": devices, "data_path": worker.data_path}
+    hop = {"ssh": {"target": controller}} if worker.tunnel else {}
+    return {**hop, **recipe, **{key: value for key, value in settings.items() if value and key not in own}}
+
+
 def patch_recipe(doc: Document, recipe: Mapping[str, Any], at: Keys) -> dict[str, Any]:
     """The recipe with the override at `at` merged in, and checked where that changed it."""
     patch = doc.get(*at, default={})

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...module_utils.findings import WARNING
 from .document import Document
-from .flodl import WORKERS, build_join, build_ssh, build_worker, patch_recipe
+from .flodl import WINDOW, WORKERS, as_recipe, build_join, build_ssh, build_worker, patch_recipe
 from .model import Controller, Host, Ssh
 from .tree import Keys
 from .values import (
@@ -45,6 +45,7 @@ class _Draft:
 class Roster:
     def __init__(self, doc: Document, *, pipeline: bool, own_controller: bool) -> None:
         self.doc = doc
+        self.torch = own_controller and not pipeline
         self.drafts: dict[str, _Draft] = {}  # by name in lower case
         nodes = doc.get(*_NODES, default=[]) if pipeline else []
         self.nodes = {index: parse_addr(node["addr"]) for index, node in enumerate(nodes) if "addr" in node}
@@ -56,6 +57,8 @@ class Roster:
         for draft in self.drafts.values():
             if draft.overrides and (ssh := self._ssh((*draft.overrides, "ssh"))) is not None:
                 draft.ssh = (draft.ssh or {}) | ssh
+        if self.torch and self.controller and doc.get(*WINDOW, "tunnel_only"):
+            self.controller = replace(self.controller, tunnel_only=True)
         if own_controller and self.controller:
             self._check_reach(self.controller)
         if self.controller and nodes and len(self.nodes) == len(nodes):
@@ -162,6 +165,9 @@ class Roster:
     def _own_controller(self) -> Controller | None:
         fallback = self.doc.get("cluster", "controller", "port", default=Controller.port)
         port, at = self.doc.get("deploy", "port", default=fallback), self._controller_key()
+        if at is None and self.torch:
+            draft = next(iter(self.drafts.values()), None)
+            return draft and Controller(draft.name, self._address(draft), port)
         if at is None:
             first = min(self.nodes, default=None)
             return None if first is None else Controller(self.host_of[first], self.nodes[first][0], port)
@@ -244,6 +250,15 @@ class Roster:
         if recipes and "join" in entry:
             recipe = patch_recipe(self.doc, recipe or {}, (*draft.overrides, "join"))
         share = worker.gpu_ram_share if worker else share
+        env = (draft.worker or {}).get("env", {})
+        if self.torch and worker and self.controller:  # it gets an agent like any other host
+            recipe = as_recipe(worker, self.controller.address, recipe or {}, entry.get("join", {}))
+            env = (
+                {"NCCL_SOCKET_IFNAME": worker.nccl_socket_ifname} if worker.nccl_socket_ifname else {}
+            ) | env
+            worker = None
+        elif self.torch and not draft.overrides:  # it is named only as the controller's
+            recipe = None
         implied = draft.ssh is None and not draft.local
         return replace(
             defaults,
@@ -255,7 +270,7 @@ class Roster:
             if draft.ssh is None
             else build_ssh(draft.ssh, draft.name),
             ssh_implied=implied,
-            env={**defaults.env, **(draft.worker or {}).get("env", {}), **entry.get("env", {})},
+            env={**defaults.env, **env, **entry.get("env", {})},
             worker=worker,
             join=None if recipe is None else build_join(recipe, self.controller, share),
             **{key: entry[key] for key in ("become", "user", "home") if key in entry},

@@ -36,8 +36,8 @@ def with_inventory(cluster: Cluster, variables: Mapping[str, Mapping[str, Any]])
     """
     report = Report()
     hosts = cluster.hosts
-    if not hosts and not cluster.pipeline:
-        hosts = tuple(_adopted(cluster, str(name), report) for name in variables)
+    if cluster.takes_inventory:
+        hosts += tuple(_adopted(cluster, str(name), report) for name in variables if not cluster.host(name))
     schema = _schema()
     docs = {
         host.name: _read(_place(cluster, host.name), variables.get(host.name, {}), schema, report)

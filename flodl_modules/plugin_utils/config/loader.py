@@ -36,7 +36,9 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         check_pipeline(doc)
     roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
     hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
-    if workload == "flodl":
+    if workload == "flodl" and _recipes(doc):
+        flodl.check_admittance(doc)
+    if workload in ("flodl", "torch"):
         _check_agents(doc, hosts or (defaults,))
     _check_deploy(doc, workload)
     _check_libtorch(doc)
@@ -61,6 +63,8 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         join=flodl.build_join(defaults.join.given, roster.controller, None) if defaults.join else None,
         admission=admission,
         checkpoint_path=doc.get("deploy", "checkpoint_path"),
+        requirements=tuple(doc.get("deploy", "requirements", default=())),
+        max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
         files=layers.files,
         tokens=tokens,
         api_key=api_key if workload == "pipeline" else None,
@@ -92,7 +96,6 @@ def _workload(doc: Document) -> Workload | None:
 def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
     if not (recipes := _recipes(doc)):
         return
-    flodl.check_admittance(doc)
     agents = [host for host in hosts if host.join and not host.worker]
     if any(host.join and not (host.join.bin or host.join.source) for host in agents):
         cause = "The recipe has neither bin nor source, so an agent would have nothing to run."
@@ -119,6 +122,8 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         unused += [("deploy", "controller"), ("deploy", "port")]
     if workload != "pipeline":
         unused += [("deploy", "api_key_file"), ("deploy", "api_key_env")]
+    if workload != "torch":
+        unused += [("deploy", "requirements"), ("deploy", "max_tries")]
     for keys in (keys for keys in unused if doc.given(*keys)):
         reason = f"the workload is {workload}" if workload else "the file has no workload"
         cause = f"{dotted(keys)} is not used, because {reason}."

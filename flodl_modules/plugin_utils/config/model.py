@@ -148,6 +148,12 @@ class Controller:
     host: str  # the name of its Host; floDl's launcher need not run on one
     address: str  # what nodes dial
     port: int = 1337
+    tunnel_only: bool = False  # ours then listens on loopback alone
+
+    @property
+    def inside(self) -> str:
+        """What its own host dials."""
+        return "127.0.0.1" if self.tunnel_only else self.address
 
     @property
     def url(self) -> str:
@@ -156,8 +162,8 @@ class Controller:
     @property
     def bind(self) -> str:
         """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
-        if names_loopback(self.address):
-            return self.address if parse_ip(self.address) else "127.0.0.1"
+        if names_loopback(self.inside):
+            return self.inside if parse_ip(self.inside) else "127.0.0.1"
         return "::" if ":" in self.address else "0.0.0.0"
 
 
@@ -192,6 +198,8 @@ class Cluster:
     join: Join | None = None  # the recipe before any host's overrides
     admission: Admission = Admission()
     checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
+    requirements: tuple[str, ...] = ()  # deploy.requirements, besides those of the script
+    max_tries: int = 3  # deploy.max_tries
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
     tokens: tuple[TokenSource, ...] = ()
     api_key: TokenSource | None = None  # where the user's own is
@@ -199,6 +207,13 @@ class Cluster:
     host_defaults: Host = field(default_factory=lambda: Host("", ""), repr=False)
     # Where each setting was given: "file:line" by dotted key, such as "pipeline.nodes[0].device".
     places: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def takes_inventory(self) -> bool:
+        """Whether the file leaves it to the inventory to name the hosts that follow its recipe."""
+        if self.workload == "torch":
+            return not any(host.join for host in self.hosts)
+        return not self.hosts and not self.pipeline
 
     def host(self, name: str) -> Host | None:
         return next((host for host in self.hosts if host.name == name), None)

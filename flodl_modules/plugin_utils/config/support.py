@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ...module_utils.findings import Finding
@@ -31,12 +32,12 @@ def _place(cluster: Cluster, key: str) -> str:
 
 def _gaps(cluster: Cluster) -> Iterator[_Gap]:
     if cluster.workload == "torch":
-        yield "deploy.workload", cluster.workload, "`fdl-deploy validate` and `fdl-deploy probe` work on it."
-    elif cluster.workload != "flodl" and not any(host.worker and host.worker.arch for host in cluster.hosts):
+        yield from _torch_gaps(cluster)
+    if cluster.workload != "flodl" and not any(host.worker and host.worker.arch for host in cluster.hosts):
         for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
             if getattr(cluster.supply, key):
                 yield f"deploy.{key}", "", "Remove it: no host of this file gets libtorch."
-    if cluster.workload == "flodl" and cluster.join and cluster.join.given.get("persist") is False:
+    if cluster.join and cluster.join.given.get("persist") is False:
         yield (
             "join.persist",
             "false",
@@ -47,6 +48,15 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
             if key.startswith(_WINDOW) and key != _WINDOW + "token":
                 yield key, "", "Remove it: a pipeline admits its listed nodes, by their token."
         yield from _pipeline_gaps(cluster.pipeline)
+
+
+def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
+    recipes = [join for join in (cluster.join, *(host.join for host in cluster.hosts)) if join]
+    for variant in sorted({str(join.libtorch) for join in recipes} - {"None", "auto", "cpu", "cu126"}):
+        yield "join.libtorch", variant, "It names torch's build here: use auto, cpu or cu126."
+    for key in cluster.places:
+        if key.endswith(".gpu_ram_share") or re.fullmatch(r"cluster\.workers\[\d+\]\.(arch|docker)", key):
+            yield key, "", "Remove it: it means nothing to a torchrun script."
 
 
 def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:

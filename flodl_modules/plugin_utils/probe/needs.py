@@ -78,7 +78,9 @@ def request_for(
             is_controller and cluster.workload and not (host.worker or host.join)
         ):
             request["training"] = False
-        if host.worker.tunnel if host.worker else host.join and host.join.ssh:
+        if cluster.workload == "torch":
+            request |= _of_script(host.join)
+        elif host.worker.tunnel if host.worker else host.join and host.join.ssh:
             request |= {"address": None, "tunnels": True}
     if cluster.controller and is_controller:
         use = "controller" if cluster.workload in ("pipeline", "torch") else "launcher"
@@ -97,6 +99,21 @@ def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
         "disks": [node.ckpt_dir for node in nodes],
         "ports": [{"address": node.address, "port": node.port, "use": "node"} for node in nodes],
         "measure_copy": cluster.pipeline is not None and cluster.pipeline.policy in ("auto", "throughput"),
+    }
+
+
+def _of_script(join: Join | None) -> dict[str, Any]:
+    """Ranks dial each other, even from hosts that reach the controller through a tunnel."""
+    if join is None:
+        return {"address": None, "checkpoint_path": None}
+    unwanted = ["c++", *([] if "build" in join.given.get("source", {}) else ["cargo"])]
+    programs = [name for name in _of_recipe(join)["programs"] if name not in unwanted]
+    return {
+        "script": True,
+        "programs": programs,
+        "libtorch_wanted": None,
+        "headers": None,
+        "cpu": join.libtorch == "cpu",
     }
 
 

@@ -36,7 +36,8 @@ class Gatherer:
 
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""
-        extra = self._torch(folder, torch) if torch else []
+        # The torch that is here also serves any package that asks for one, or pip would fetch its own.
+        extra = [*self._torch(folder, torch), f"--find-links={folder}", torch] if torch else []
         # pip judges markers by the interpreter that runs it, so we judge them again for the target.
         asked: list[str] = []
         for _ in range(ROUNDS):

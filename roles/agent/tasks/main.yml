@@ -18,4 +18,8 @@
 
     - name: Run the other hosts
       flodl.cluster.services:
-      when: inventory_hostname != flodl_plan.witness
+      when: inventory_hostname not in [flodl_plan.witness, flodl_plan.last]
+
+    - name: Run the host that goes last
+      flodl.cluster.services:
+      when: inventory_hostname == flodl_plan.last

@@ -13,7 +13,8 @@
       bandwidth: "{{ flodl_probe_bandwidth }}"
       # A training host is probed again once it is prepared, and only those warnings count.
       show_warnings: >-
-        {{ flodl_probe_show_warnings | bool and not (flodl_probe_before_deploy | bool and flodl_file.workload == 'flodl') }}
+        {{ flodl_probe_show_warnings | bool
+           and not (flodl_probe_before_deploy | bool and flodl_file.workload in ['flodl', 'torch']) }}
   register: flodl_probe_survey
 
 - name: Call the other hosts

@@ -6,6 +6,7 @@
   check_mode: true
   diff: false
   changed_when: false
+  when: flodl_plan.workload != 'torch'
 
 - name: Install what the job needs
   ansible.builtin.include_role:
@@ -13,6 +14,12 @@
   loop: [packages, access, libtorch, data, source]
   loop_control:
     loop_var: flodl_part
+  when: flodl_plan.workload != 'torch' or flodl_part not in ['libtorch', 'source']
+
+- name: Prepare the script and its environment
+  flodl.cluster.script:
+  register: flodl_script
+  when: flodl_plan.workload == 'torch'
 
 - name: Probe again, with nothing left to excuse
   ansible.builtin.include_role:

@@ -20,11 +20,11 @@
         - inventory_hostname == flodl_plan.witness
         - flodl_joined.absent | intersect(flodl_file.outside) | length == 0
 
-- name: Wait for floDl's launcher
+- name: Wait to be admitted for training
   flodl.cluster.admission:
   register: flodl_admitted
   when:
-    - flodl_plan.workload == 'flodl'
+    - flodl_plan.workload in ['flodl', 'torch']
     - flodl_plan.until != 'ready'
     - inventory_hostname in flodl_plan.hosts
     - not ansible_check_mode

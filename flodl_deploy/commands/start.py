@@ -1,0 +1,32 @@
+"""`start`: close a manual window, or begin another run."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from flodl_modules.plugin_utils.run_report import headline
+
+from ..access import controller_client
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+
+
+def start(
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    again: Annotated[
+        bool, typer.Option("--again", help="Begin a new run, after one that is done or has failed.")
+    ] = False,
+) -> None:
+    """Close a manual or hybrid window, so that the hosts that have joined begin."""
+    cluster = load(file, env)
+    with controller_client(cluster, asks=True) as client:
+        state = client.order("/start/again" if again else "/start")
+    if json_output:
+        print_json(state)
+    else:
+        print(
+            f"{cluster.name}: {headline(state) if state['workload'] == 'torch' else 'the window is closed'}"
+        )

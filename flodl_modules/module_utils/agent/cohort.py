@@ -1,0 +1,112 @@
+"""Waits until the controller of a torch cluster lists this host, and says how its run stands."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, ContextManager, Mapping
+
+from ..client import Client
+from ..files import read_json
+from ..findings import Refusal, refuse
+from ..joining import Patience, logs_of
+from ..layout import Layout
+from ..proof import client_key
+from ..release import CONTROLLER, JOIN, active_name
+from ..script.record import Shelf
+from .identity import current_token
+from .recipe import Place, Recipe
+from .tunnel import launcher_state, way_to_launcher
+
+REFUSALS = 4  # in a row; the first few may come from hosts that have yet to take up the same deploy
+LATER = "It keeps its running job; the new script and settings apply when the cohort next forms."
+NEXT = "It takes part when the cohort next forms."
+
+
+def await_cohort(
+    layout: Layout, manifest: Mapping[str, Any], stall: float, until: str | None
+) -> dict[str, Any]:
+    services, far = manifest["services"], manifest["controller"]
+    settings = services[JOIN]["settings"] if JOIN in services else None
+    way: ContextManager[tuple[str, int]] = contextlib.nullcontext((far["address"], far["port"]))
+    if settings and CONTROLLER not in services:
+        way = way_to_launcher(Recipe(**settings["recipe"]), Place.of(layout))
+    crashes = {name: status.get("failures", 0) for name, status in layout.running().items()}
+    first, patience, reopened = _news(layout), Patience(stall), False
+    with way as address:
+        while True:
+            _raise_crashes(layout, crashes)
+            state, news = launcher_state(address), _news(layout)
+            if state and CONTROLLER in services and state.get("release") != active_name(layout):
+                state = None
+            if state and state["phase"] == "failed" and state["error"]["code"] == "window-expired":
+                state, reopened = (
+                    Client.direct(*address, client_key(current_token(layout))).order("/reopen"),
+                    True,
+                )
+            found: dict[str, Any] | None = {"state": "joined", "notes": []} if state else None
+            if settings:
+                fresh = news.get("attempt", 0) - first.get("attempt", 0) * (
+                    news.get("pid") == first.get("pid")
+                )
+                found = _standing(layout, settings, state, news, until, insists=fresh >= REFUSALS)
+            if found:
+                return {**found, "changed": reopened, "run": state and _summary(state)}
+            if news.get("fault"):
+                layout.service_file(JOIN, "wake").touch()
+            if not patience.lasts():
+                cause = f"The controller has not listed {manifest['host']} in {stall:.0f} s."
+                raise refuse("not-joined", cause, "See the log.", log=logs_of(layout, services))
+
+
+def _news(layout: Layout) -> dict[str, Any]:
+    news: dict[str, Any] = read_json(layout.service_file(JOIN, "progress")) or {}
+    return news if news.get("pid", 0) == layout.running().get(JOIN, {}).get("child") else {}
+
+
+def _raise_crashes(layout: Layout, before: Mapping[str, int]) -> None:
+    for service, status in layout.running().items():
+        if status.get("fault") and status["failures"] > before.get(service, 0):
+            fault = Refusal.from_json(status["fault"])
+            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [service]))
+
+
+def _standing(
+    layout: Layout,
+    settings: Mapping[str, Any],
+    state: Mapping[str, Any] | None,
+    news: Mapping[str, Any],
+    until: str | None,
+    *,
+    insists: bool,
+) -> dict[str, Any] | None:
+    """The host's state and notes, or None while that is still open."""
+    name, record = settings["recipe"]["host"], Shelf(layout).read(settings["script"])
+    member = next((one for one in state["members"] if one["host"] == name), None) if state else None
+    if state and member and news.get("admitted"):
+        current = (
+            member["release"] == active_name(layout) and record and news["script"] == record.script.signature
+        )
+        if member["state"] == "training":
+            return {"state": "joined", "notes": [] if current else [LATER]}
+        if current:
+            return {
+                "state": "joined",
+                "notes": [NEXT] if state["phase"] == "training" and not member["ranks"] else [],
+            }
+    if not (insists and news.get("fault")):
+        return None
+    fault = Refusal.from_json(news["fault"])
+    code = fault.findings[0].code
+    if code == "controller-unreachable" and until == "dialing":
+        return {"state": "dialing", "notes": [fault.findings[0].cause]}
+    if code == "wrong-model" and until != "joined" and state and state["phase"] == "training":
+        return {"state": "dialing", "notes": [f"The running job has another script or arguments. {NEXT}"]}
+    if code == "controller-unreachable" and (state or CONTROLLER in layout.running()):
+        return None  # it has only just started
+    if code in ("controller-unreachable", "wrong-model") and news["failing_for"] < 15:
+        return None
+    raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [JOIN]))
+
+
+def _summary(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in ("members", "refusals")}

@@ -1,0 +1,129 @@
+"""What a host brings to a torch cohort. It is worked out before each dial and each forming."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping, Sequence
+
+from ..account import service_account
+from ..data.mount import ensure_data
+from ..files import digest, write_json
+from ..findings import Refusal, refuse
+from ..isolate import Overdue, isolated
+from ..layout import FORMAT, Layout, read_stored
+from ..libtorch.judge import find_gpus
+from ..probe.gpu import Gpu
+from ..probe.looks import listed
+from ..probe.storage import hung
+from ..proof import new_nonce
+from ..script.prepare import given_script
+from ..script.record import Record, Shelf
+from ..source import trees
+from ..torch_builds import BUILDS, drives
+from .attempt import GPU_WAIT
+from .recipe import Place, Recipe
+from .tunnel import options_for
+
+FOLDER_ID = ".flodl-folder-id"
+FOLDER_WAIT = 20.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    shelf: Shelf
+    record: Record
+    args: Sequence[str]
+    signature: str
+    build: str
+    gpus: Sequence[Gpu]  # none: one rank on the CPU
+    data_path: str | None
+    checkpoint_path: str | None
+    checkpoint_id: str | None  # the same on all hosts that see the same folder
+
+    @property
+    def python(self) -> Path:
+        return self.shelf.python(self.record.environments[self.build])
+
+    @property
+    def cwd(self) -> Path:
+        script = self.record.script
+        return self.shelf.run / script.cwd if script.tree else Path(script.path).parent
+
+    def lay_out(self) -> None:
+        """Bring a fetched script's folder up to date. No deploy does, so it never changes under a job."""
+        script, shelf = self.record.script, self.shelf
+        if script.tree is None:
+            return
+        listing, note = trees.listing_of(shelf.trees / script.tree), shelf.root / "placed.json"
+        trees.discard(shelf.run, set((read_stored(note) or {}).get("files", ())) - set(listing))
+        write_json(note, {"format": FORMAT, "files": list(listing)})
+        trees.copy_changed(shelf.trees / script.tree, shelf.run, listing)
+
+
+def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[Gpu]:
+    gpus = [gpu for gpu in find_gpus(devices, env, GPU_WAIT) if gpu.offered and gpu.vendor != "apple"]
+    if devices and not gpus:
+        cause = f"The file asks for GPU {listed(devices)}, and this host offers none."
+        raise refuse("gpu-missing", cause, "See `fdl-deploy probe`, or remove `devices` to train on the CPU.")
+    return [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus  # one torch drives one vendor's
+
+
+def prepare_offer(layout: Layout, recipe: Recipe, key: str, checkpoint_path: str | None) -> Offer:
+    shelf = Shelf(layout)
+    record = shelf.read(key)
+    if record is None:
+        raise refuse("no-release", "No deploy has prepared the script here.", "Run the whole deploy.")
+    script = record.script if record.script.tree else given_script(Path(record.script.path))
+    gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, {})
+    options = options_for(recipe, Place.of(layout), "data")
+    folder = service_account(None).expand(checkpoint_path) if checkpoint_path else None
+    args = recipe.args if script.args is None else script.args
+    return Offer(
+        shelf=shelf,
+        record=record,
+        args=args,
+        signature=digest([script.signature, list(args)]),
+        build=_build_for(gpus, record),
+        gpus=gpus,
+        data_path=ensure_data(recipe.data_path, recipe.data_source, options, check=False),
+        checkpoint_path=str(folder) if folder else None,
+        checkpoint_id=_folder_id(folder) if folder else None,
+    )
+
+
+def _build_for(gpus: Sequence[Gpu], record: Record) -> str:
+    """Of the installed builds, the best that drives these GPUs. Any of them runs on a CPU."""
+    for name, build in BUILDS.items():
+        if name in record.environments and all(drives(build, gpu.to_json()) for gpu in gpus):
+            return name
+    cause = f"No installed build of torch ({listed(record.environments)}) drives {listed(gpus)}."
+    raise refuse("no-torch-build", cause, "Deploy again, which installs the one that fits.")
+
+
+def _folder_id(folder: Path) -> str:
+    try:
+        return isolated(lambda: _read_or_make_id(folder / FOLDER_ID), timeout=FOLDER_WAIT)
+    except Overdue:
+        raise Refusal([hung(folder, "The checkpoint path", FOLDER_WAIT)]) from None
+
+
+def _read_or_make_id(file: Path) -> str:
+    try:
+        with contextlib.suppress(FileExistsError), file.open("x") as stream:
+            stream.write(new_nonce())
+        if not os.access(file.parent, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+        for _ in range(20):  # another host may be writing it
+            if found := file.read_text(errors="replace")[:32]:
+                return found
+            time.sleep(0.1)
+        file.unlink()
+        raise OSError(0, f"{FOLDER_ID} was empty")
+    except OSError as error:
+        cause = f"Cannot write in deploy.checkpoint_path, {file.parent}: {error.strerror}."
+        fix = "Mount a shared folder there that the service's user may write to."
+        raise refuse("checkpoint-unwritable", cause, fix) from None

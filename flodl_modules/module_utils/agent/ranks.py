@@ -1,0 +1,109 @@
+"""One host's ranks in one forming: torchrun's command and environment, its output and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pkgutil
+import re
+import threading
+from dataclasses import dataclass
+from typing import IO, Mapping
+
+from ..address import join_address
+from ..files import write_atomically
+from ..script.prepare import is_python
+from ..source.trees import wipe
+from .offer import Offer
+from .route import Route
+from .tether import Tether
+
+KEPT_BYTES = 32 << 10
+TAIL_LINES, TAIL_CHARS = 50, 4000
+_TORCHRUNS_OWN = re.compile(r"[WEI]\d{4} \S+ \d+ \S*torch/distributed/")
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the controller gives a host for a static rendezvous."""
+
+    epoch: int
+    hosts: int
+    place: int  # among the hosts; the first holds rank 0
+    master: str
+    port: int
+    backend: str
+
+
+def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[str, str]) -> dict[str, str]:
+    env = {name: value for name, value in inherited.items() if name not in _MASKS}
+    if offer.gpus and offer.gpus[0].vendor == "amd":
+        env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in offer.gpus)
+    else:
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in offer.gpus)
+    paths = {"FLODL_DATA_PATH": offer.data_path, "FLODL_CHECKPOINT_PATH": offer.checkpoint_path}
+    return {
+        "GLOO_SOCKET_IFNAME": route.interface,
+        "TP_SOCKET_IFNAME": route.interface,
+        "NCCL_SOCKET_IFNAME": f"={route.interface}",
+        **env,
+        **{name: path for name, path in paths.items() if path},
+        "FLODL_BACKEND": orders.backend,
+        "FLODL_EPOCH": str(orders.epoch),
+        "VIRTUAL_ENV": str(offer.python.parents[1]),
+        "PATH": f"{offer.python.parent}:{env.get('PATH') or os.defpath}",
+    }
+
+
+class Ranks:
+    """They end with this object's `close`, or with our process, however it ends."""
+
+    def __init__(self, offer: Offer, route: Route, orders: Orders, *, name: str, stall: float) -> None:
+        launcher, logs = offer.shelf.root / "torchrun.py", offer.shelf.root / "torchrun-logs"
+        write_atomically(launcher, pkgutil.get_data(__name__.rpartition(".")[0], "torchrun.py") or b"")
+        wipe(logs)
+        script = offer.cwd / offer.record.script.path
+        command = [
+            *(str(offer.python), "-I", "-u", str(launcher)),
+            f"--nnodes={orders.hosts}",
+            f"--node-rank={orders.place}",
+            f"--nproc-per-node={len(offer.gpus) or 1}",
+            f"--master-addr={orders.master}",
+            f"--master-port={orders.port}",
+            f"--rdzv-endpoint={join_address(orders.master, orders.port)}",
+            f"--rdzv-conf=timeout={max(int(stall), 60)}",
+            f"--rdzv-id={orders.epoch}",
+            f"--local-addr={route.ip}",
+            f"--log-dir={logs}",
+            "--max-restarts=0",
+            *([] if is_python(script) else ["--no-python"]),
+            *("--", str(script), *offer.args),
+        ]
+        env = {**environment(offer, route, orders, os.environ), "FLODL_HOST_NAME": name}
+        self._output = b""
+        reader, writer = os.pipe()
+        with open(writer, "wb") as output:
+            self._tether = Tether(command, env=env, cwd=offer.cwd, stdout=output, stderr=output)
+        self._copier = threading.Thread(target=self._copy, args=(open(reader, "rb", 0),), daemon=True)  # noqa: SIM115
+        self._copier.start()
+
+    @property
+    def status(self) -> int | None:
+        return self._tether.wait(0)
+
+    def close(self) -> str:
+        """End them if they still run. Returns their last lines, which hold any traceback."""
+        self._tether.__exit__()
+        self._copier.join(2)
+        lines = self._output.decode(errors="replace").splitlines()
+        kept = [line for line in lines if line.strip() and not _TORCHRUNS_OWN.match(line)]
+        return "\n".join(kept[-TAIL_LINES:])[-TAIL_CHARS:]
+
+    def _copy(self, output: IO[bytes]) -> None:
+        with output:
+            while block := output.read(1 << 16).replace(b"\r", b"\n"):  # a progress bar never ends its line
+                self._output = (self._output + block)[-KEPT_BYTES:]
+                with contextlib.suppress(OSError):
+                    os.write(1, block)

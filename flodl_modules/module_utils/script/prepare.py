@@ -1,0 +1,138 @@
+"""A deploy's two steps for a script: look at it, and, once its environments are built, put it in place."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping
+
+from ..files import digest, locked, remove, sha256_file, staged
+from ..findings import Refusal, refuse
+from ..layout import LOCK_WAIT
+from ..source import trees
+from ..source.fetch import fetch, files_differ, remote_commit, require_fetchable, tree_of
+from ..source.manifest import read_manifest, recipe_of
+from ..source.order import Order
+from ..source.shell import Shell, shown
+from .record import Record, Script, Shelf
+from .requirements import read_requirements
+
+_COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
+
+
+def is_python(script: Path) -> bool:
+    """Anything else is a program, which torchrun starts as it is."""
+    with script.open("rb") as stream:
+        first = stream.readline(200)
+    other = first.startswith(b"\x7fELF") or (first.startswith(b"#!") and b"python" not in first)
+    return not (other and os.access(script, os.X_OK))
+
+
+def given_script(path: Path) -> Script:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        cause = f"join.bin is {path}, and there is no script to read there."
+        raise refuse("binary-missing", cause, "Put it there, or correct `bin`.", permanent=True)
+    requirements = read_requirements(path.parent)
+    return Script(str(path), digest([sha256_file(path), requirements]), requirements)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    shelf: Shelf
+    key: str
+    origin: Order | Path  # join.source or join.bin
+    env: Mapping[str, str]
+    stall: float
+
+    def look(self, *, check: bool) -> Script | None:
+        """The script as its origin has it. Check mode fetches nothing, and gives None where it would."""
+        order = self.origin
+        if isinstance(order, Path):
+            return given_script(order)
+        if check:
+            return self._unchanged(order)
+        require_fetchable(order)
+        with locked(self.shelf.root / "lock", LOCK_WAIT):
+            remove(order.folder.log)
+            return self._describe(order, fetch(order, Shell(self.stall, order.folder.log)))[0]
+
+    def _unchanged(self, order: Order) -> Script | None:
+        record, shell = self.shelf.read(self.key), Shell(self.stall)
+        if record is None or not tree_of(order).is_dir():
+            return None
+        commit = remote_commit(order, shell) if order.origin.ref else None
+        if commit != record.script.commit or (commit is None and files_differ(order, shell)):
+            return None
+        return self._describe(order, commit)[0]
+
+    def _describe(self, order: Order, commit: str | None) -> tuple[Script, trees.Listing, str]:
+        tree = tree_of(order)
+        recipe = recipe_of(order.source, read_manifest(tree, order.yaml_zip))
+        if recipe["cwd"].split("/")[0] in ("", "..") or not (tree / recipe["cwd"]).is_dir():
+            cause = f"cwd is {recipe['cwd']}, and the fetched tree has no such folder."
+            raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
+        listing = {
+            name: kind
+            for name, kind in trees.listing_of(tree).items()
+            if "__pycache__" not in name.split("/")
+        }
+        cwd = tree / recipe["cwd"]
+        if not recipe["build"] and not (cwd / recipe["bin"]).is_file():
+            raise _no_script(recipe["bin"])
+        requirements = read_requirements((cwd / recipe["bin"]).parent, cwd, tree)
+        signature = digest([listing, recipe])
+        folder = digest([signature, self.key])
+        script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], recipe["args"], commit)
+        return script, listing, recipe["build"]
+
+    def is_in_place(self, record: Record) -> bool:
+        tree = record.script.tree
+        return self.shelf.read(self.key) == record and (tree is None or (self.shelf.trees / tree).is_dir())
+
+    def install(self, record: Record) -> None:
+        script, order = record.script, self.origin
+        python = self.shelf.python(next(iter(record.environments.values())))
+        with locked(self.shelf.root / "lock", LOCK_WAIT):
+            if isinstance(order, Path):
+                self._check_syntax(python, order)
+            elif not (self.shelf.trees / str(script.tree)).is_dir():
+                self._lay_down(order, script, python)
+            self.shelf.write(self.key, record)
+            with self.shelf.layout.lock():
+                self.shelf.prune(self.key)
+
+    def _lay_down(self, order: Order, script: Script, python: Path) -> None:
+        found, listing, build = self._describe(order, script.commit)
+        if found != script:
+            raise refuse(
+                "busy", "Another deploy has fetched another source meanwhile.", "Run this one again."
+            )
+        with staged(self.shelf.trees / str(script.tree)) as partial:
+            trees.copy_changed(tree_of(order), partial, listing)
+            cwd = partial / script.cwd
+            if build:
+                env = order.fetch_env()
+                env["PATH"] = f"{python.parent}:{env['PATH']}"
+                shell = Shell(self.stall, order.folder.log)
+                status, lines = shell.run("The build", ["/bin/sh", "-c", build], env, cwd)
+                if status:
+                    cause = f"source.build ended with status {status}."
+                    raise refuse("build-failed", cause, "See its log.", log=shown(lines))
+            if not (cwd / script.path).is_file():
+                raise _no_script(script.path)
+            self._check_syntax(python, cwd / script.path)
+            trees.flush(partial, trees.names(partial), 0)
+
+    def _check_syntax(self, python: Path, script: Path) -> None:
+        if is_python(script):
+            command = [str(python), "-I", "-S", "-c", _COMPILE, str(script)]
+            status, lines = Shell(self.stall).ask("Python", command, {**os.environ, **self.env})
+            if status:
+                cause = f"The environment's Python cannot compile {script.name}."
+                raise refuse("bad-script", cause, "Correct the script.", permanent=True, log=shown(lines[2:]))
+
+
+def _no_script(path: str) -> Refusal:
+    cause = f"source.bin is {path}, and the fetched tree has no such file."
+    return refuse("artifact-missing", cause, "Give the script's path relative to cwd.", permanent=True)

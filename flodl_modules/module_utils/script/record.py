@@ -1,0 +1,82 @@
+"""What a deploy has prepared of a script. An agent reads it at each forming, so a running job never sees it.
+
+A record is named by a digest of the file's settings, so an older release keeps its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Mapping, Sequence
+
+from ..files import read_json, remove, write_json
+from ..layout import FORMAT, Layout, read_stored
+from ..release import JOIN, SCRIPT_ENVIRONMENTS
+from ..source.trees import wipe
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str  # absolute for join.bin, else relative to `cwd`
+    signature: str  # of its files and requirements; equal on hosts that run the same program
+    requirements: Sequence[str]
+    tree: str | None = None  # a fetched tree's folder, which never changes again
+    cwd: str = "."
+    args: Sequence[str] | None = None  # a run manifest's, which replace the recipe's
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    script: Script
+    environments: Mapping[str, str]  # by torch build
+
+
+@dataclass(frozen=True)
+class Shelf:
+    layout: Layout
+
+    @property
+    def root(self) -> Path:
+        return self.layout.root / "script"
+
+    @property
+    def trees(self) -> Path:
+        return self.root / "trees"
+
+    @property
+    def run(self) -> Path:
+        """Where a fetched script runs. What it writes there stays."""
+        return self.root / "run"
+
+    def file(self, key: str) -> Path:
+        return self.root / "records" / f"{key}.json"
+
+    def python(self, environment: str) -> Path:
+        return self.layout.envs / environment / "bin" / "python"
+
+    def read(self, key: str) -> Record | None:
+        stored = read_stored(self.file(key))
+        try:
+            return Record(Script(**stored["script"]), stored["environments"]) if stored else None
+        except (KeyError, TypeError):
+            return None
+
+    def write(self, key: str, record: Record) -> None:
+        write_json(self.file(key), {"format": FORMAT, **asdict(record)})
+
+    def prune(self, key: str) -> None:
+        """Remove what neither `key`, nor a release, nor a running job needs. The caller holds the lock."""
+        keys = {
+            key,
+            *((read_json(file) or {}).get("script") for file in self.layout.releases.glob("*/join.json")),
+        }
+        for file in self.file(key).parent.glob("*.json"):
+            if file.stem not in keys:
+                remove(file)
+        records = [record for record in (self.read(key) for key in keys if key) if record]
+        needed = {name for record in records for name in (record.script.tree, *record.environments.values())}
+        needed.update((read_json(self.layout.service_file(JOIN, "progress")) or {}).get("uses", ()))
+        for folder in (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*")):
+            if folder.name not in needed:
+                wipe(folder)

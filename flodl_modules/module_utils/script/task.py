@@ -1,0 +1,45 @@
+"""The module's work: from its options to a step of the preparation, and on to its result."""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..agent.offer import offered_gpus
+from ..remote import ssh_options
+from ..site import Site
+from ..source.order import Folder, Order, Origin, Source
+from .prepare import Preparation
+from .record import Record, Script, Shelf
+
+
+def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+    shelf, env, stall = Shelf(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
+    origin = _order(site, shelf, given, env) if given["source"] else Path(site.account.expand(given["bin"]))
+    preparation = Preparation(shelf, given["key"], origin, env, stall)
+    if given["script"]:
+        record = Record(Script(**given["script"]), given["environments"])
+        changed = not preparation.is_in_place(record)
+        if changed and not check:
+            preparation.install(record)
+        return {"changed": changed}
+    script, kept = preparation.look(check=check), shelf.read(given["key"])
+    in_place = kept and kept.script == script and preparation.is_in_place(kept)
+    return {
+        "changed": False,
+        "script": script and asdict(script),
+        "environments": kept.environments if kept and in_place else {},
+        "gpus": [gpu.to_json() for gpu in offered_gpus(given["devices"], env)] if given["gpus"] else [],
+    }
+
+
+def _order(site: Site, shelf: Shelf, given: Mapping[str, Any], env: Mapping[str, str]) -> Order:
+    source = Source(**given["source"])
+    key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
+    options = ssh_options(site.layout.root / "ssh", "source", key, given["ssh_options"])
+    yaml_zip = base64.b64decode(given["pyyaml"]) if given["pyyaml"] else None
+    origin, stall = Origin.parse(source.from_), given["stall_timeout"]
+    return Order(Folder(shelf.root), source, origin, {}, "", options, env, stall, yaml_zip)

@@ -1,0 +1,100 @@
+"""Prepare a torchrun script."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: script
+short_description: Prepare a torchrun script and its environment
+description:
+  - Fetches the script or finds it on the host, and reads its C(requirements.txt).
+  - The action plugin then builds an environment with those and the torch build that fits the host.
+  - A running job is left alone. The agent takes the new script up when its cohort next forms.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  builds:
+    description: The torch builds to install, each in its own environment. By default the one that fits.
+    type: list
+    elements: str
+  key:
+    description: Names the record that the agent reads. The action plugin sets it, as it does all below.
+    type: str
+    required: true
+  bin:
+    description: The script's path on the host.
+    type: str
+  source:
+    description: Where to fetch the script from, as C(from_), C(cwd), C(build) and C(bin).
+    type: dict
+  identity_file:
+    description: The SSH key for the fetch.
+    type: str
+  ssh_options:
+    description: SSH options for the fetch, each as C(Key=Value).
+    type: list
+    elements: str
+    default: []
+  gpus:
+    description: Whether to report the GPUs that the host offers.
+    type: bool
+    default: false
+  devices:
+    description: The GPUs to offer. By default all.
+    type: list
+    elements: int
+  script:
+    description: What an earlier call found. With it, the module puts the script in place.
+    type: dict
+  environments:
+    description: The environment of each torch build.
+    type: dict
+  env:
+    description: Environment variables for the fetch and the build.
+    type: json
+  pyyaml:
+    description: PyYAML as a zip in base64, to read a run manifest with.
+    type: str
+  stall_timeout:
+    description: Seconds that a fetch or build may print nothing and do no work.
+    type: float
+    default: 120
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Prepare the script
+  flodl.cluster.script:
+"""
+
+from typing import Any
+
+from ..module_utils.entry import finish
+from ..module_utils.script.task import run_task
+from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.unlogged import UnloggedModule
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml")},
+    **{name: {"type": "dict"} for name in ("source", "script", "environments")},
+    "builds": {"type": "list", "elements": "str"},
+    "key": {"type": "str", "required": True, "no_log": False},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "gpus": {"type": "bool", "default": False},
+    "devices": {"type": "list", "elements": "int"},
+    "env": {"type": "json"},
+    "stall_timeout": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    return site.do(lambda: run_task(site, module.params, check=module.check_mode))
+
+
+def main() -> None:
+    module = UnloggedModule(ARGUMENTS, supports_check_mode=True, required_one_of=[("bin", "source")])
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The plan of the workload `torch`: our controller, and an agent on each host that trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from ...module_utils.files import digest
+from ...module_utils.findings import Finding, Refusal
+from ...module_utils.layout import FORMAT
+from ...module_utils.release import CONTROLLER, JOIN
+from ..config import Cluster, Host
+from ..supply.app import app_parcel
+from ..supply.requirements import TORCH, Needs
+from .training import recipe_for
+from .work import Work, schedule
+
+AGENT = Needs(None)  # torch is in the script's own environment
+
+
+def script_origin(host: Host) -> dict[str, Any]:
+    """`bin` or `source`, as the module `script` takes them. A script has no default build."""
+    assert host.join
+    if host.join.source is None:
+        return {"bin": host.join.bin}
+    return {"source": {**asdict(host.join.source), "build": host.join.given["source"].get("build", "")}}
+
+
+def script_key(cluster: Cluster, host: Host) -> str:
+    """Names the record that the module `script` writes and the host's service reads."""
+    return digest([script_origin(host), cluster.requirements, TORCH])
+
+
+def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
+    """Holds nothing that was probed, so an image can carry it."""
+    assert cluster.controller
+    named = host.address not in (host.name, host.ssh and host.ssh.target)
+    recipe = replace(recipe_for(cluster, host), persist=True, libtorch_origin={}, source=None, bin=None)
+    recipe = replace(recipe, address=host.address if named else None)
+    if host.name == cluster.controller.host and cluster.controller.tunnel_only and not recipe.ssh:
+        recipe = replace(recipe, controller_host=cluster.controller.inside)
+    settings = {
+        "recipe": asdict(recipe),
+        "script": script_key(cluster, host),
+        "checkpoint_path": cluster.checkpoint_path,
+    }
+    return {"module": "flodl_runtime.cohort.host", "env": dict(host.env), "settings": settings}
+
+
+def controller_service(cluster: Cluster, host: Host) -> dict[str, Any]:
+    assert cluster.controller
+    settings = {
+        "bind": cluster.controller.bind,
+        "port": cluster.controller.port,
+        "window": {**asdict(cluster.admission), "roster": [_joins_as(one) for one in _trainers(cluster)]},
+        "max_tries": cluster.max_tries,
+        "stall_timeout": cluster.stall_timeout,
+    }
+    return {"module": "flodl_runtime.cohort", "env": dict(host.env), "settings": settings}
+
+
+def manifest_for(cluster: Cluster, host: Host, token: str | None) -> dict[str, Any]:
+    """`token` is a fingerprint."""
+    assert cluster.controller
+    services = {JOIN: host_service(cluster, host)} if host.join else {}
+    if host.name == cluster.controller.host:
+        services[CONTROLLER] = controller_service(cluster, host)
+    return {
+        "format": FORMAT,
+        "cluster": cluster.name,
+        "workload": "torch",
+        "host": host.name,
+        "app": app_parcel().sha256,
+        "token": token,
+        "controller": {"address": cluster.controller.inside, "port": cluster.controller.port},
+        "environment": AGENT.name,
+        "model_files": {},
+        "nodes": {},
+        "services": services,
+    }
+
+
+def plan_cohort(cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str) -> dict[str, Any]:
+    if findings := list(_faults(cluster)):
+        raise Refusal(findings, permanent=True)
+    assert cluster.controller
+    works = {
+        host.name: Work(host.name, manifest_for(cluster, host, token), surveys[host.name], AGENT)
+        for host in cluster.hosts
+        if host.name in surveys and (host.join or host.name == cluster.controller.host)
+    }
+    if findings := [finding for work in works.values() for finding in work.obstacles()]:
+        raise Refusal(findings)
+    # Or the new controller could start a run with agents that still have the old settings.
+    return {**schedule(works, surveys), "last": cluster.controller.host}
+
+
+def _trainers(cluster: Cluster) -> list[Host]:
+    return [host for host in cluster.hosts if host.join]
+
+
+def _joins_as(host: Host) -> str:
+    return (host.join and host.join.host) or host.name
+
+
+def _faults(cluster: Cluster) -> Iterator[Finding]:
+    """What only shows with the inventory's hosts and variables, or matters only to a deploy."""
+    if cluster.controller is None:
+        yield Finding("no-controller", "The file names no host for the controller.", "Set deploy.controller.")
+        return
+    if not _trainers(cluster) and not cluster.admission.discovery:
+        fix = "Add `join:` and list hosts under deploy.hosts, or set cluster.controller.join.discovery."
+        yield Finding("nothing-to-run", "No host trains, and none may dial in.", fix)
+    for host in _trainers(cluster):
+        assert host.join
+        if not (host.join.bin or host.join.source):
+            yield Finding(
+                "nothing-to-run", f"The recipe of {host.name} has neither bin nor source.", "Add one."
+            )
+        if cluster.controller.tunnel_only and not host.join.ssh and host.name != cluster.controller.host:
+            cause = f"With tunnel_only, {host.name} could not reach the controller."
+            yield Finding("tunnel-only", cause, "Give its recipe join.ssh.")

@@ -1,0 +1,59 @@
+"""What a torchrun script's environment must hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ...module_utils.files import digest
+from ...module_utils.release import SCRIPT_ENVIRONMENTS
+from ...module_utils.script.requirements import bad_requirement
+from .requirements import TORCH, Needs
+from .target import OWN_PYTHONS, STANDALONE, Target
+
+
+@dataclass(frozen=True)
+class ScriptNeeds(Needs):
+    wanted: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, build: str, lines: Iterable[str], target: Target) -> ScriptNeeds:
+        python = target.python if target.python in OWN_PYTHONS else STANDALONE
+        markers = {**Target(target.os, target.machine, python).markers(), "extra": ""}
+        wanted = {"numpy"}  # without it, torch warns at each import
+        for need in map(_parse, lines):
+            if need.marker is None or need.marker.evaluate(markers):
+                need.marker, need.name = None, canonicalize_name(need.name)
+                if need.name != "torch":
+                    wanted.add(str(need))
+                elif not any(need.specifier.contains(one) for one in (TORCH, f"{TORCH}+{build}")):
+                    fix = "Loosen it or drop it: the deploy chooses each host's build of torch."
+                    raise bad_requirement(f"they ask for {need}, and hosts get torch {TORCH}", fix)
+        return cls(build, tuple(sorted(wanted)))
+
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        return self.wanted
+
+    @property
+    def imports(self) -> list[str]:
+        return ["torch.distributed.run"]
+
+    @property
+    def name(self) -> str:
+        return f"{SCRIPT_ENVIRONMENTS}{self.build}-{digest([self.wanted, self.torch])[:8]}"
+
+
+def _parse(line: str) -> Requirement:
+    fix = "Write a name and a version, and put a wheel of your own in deploy.wheels or deploy.index."
+    try:
+        need = Requirement(line)
+    except InvalidRequirement:
+        need = None
+    if need is None or need.url:
+        shown = line.partition("@")[0].partition("://")[0][:100]  # a URL may hold a password
+        raise bad_requirement(f"{shown.strip()!r} is not the name of a package on an index", fix)
+    return need

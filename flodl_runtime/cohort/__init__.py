@@ -1,0 +1,1 @@
+"""The workload `torch`: a controller that forms cohorts, and the service that runs a host's ranks."""

@@ -1,0 +1,178 @@
+"""Takes a run from its window through its formings to its end. It acts only in `advance` and on `start`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flodl_modules.module_utils.findings import Finding, refuse
+from flodl_modules.module_utils.proof import new_nonce
+from flodl_modules.module_utils.torch_builds import BUILDS
+
+from ..process import log
+from ..window import Window
+from .config import CohortConfig
+from .members import Member, Members
+from .run import Run, Seat, version_of
+from .watch import Watch
+
+STRAGGLERS = 30.0  # how long a quorum waits for the rest of a cohort that is on its way back
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Hosts that have been told to get ready."""
+
+    forming: str
+    members: list[Member]
+    deadline: float
+
+
+class Conductor:
+    def __init__(self, config: CohortConfig, clock: Callable[[], float] = time.monotonic) -> None:
+        self.config = config
+        self.clock = clock
+        self.started_at = clock()
+        self.members = Members(config.rules, clock)
+        self.expired: Finding | None = None
+        self._file = config.state_dir / "run.json"
+        self.run = Run.read(self._file)
+        self.run.write(self._file)  # a folder that cannot be written should show at once
+        self._call: _Call | None = None
+        self._watch = Watch(self.run, self.members, config.rules, clock, restarted=True)
+        self._open_window(sum(seat.ranks for seat in self.run.seats))
+
+    @property
+    def phase(self) -> str:
+        if self.run.phase != "open":
+            return self.run.phase
+        if self.expired or self._call:
+            return "failed" if self.expired else "forming"
+        return "staging" if self.window.standing(self.seats()) == "staging" else "waiting"
+
+    def seats(self) -> dict[str, int]:
+        return {member.host: member.hello.ranks for member in self._free()}
+
+    def held(self) -> dict[str, str]:
+        seats = self.run.seats if self.run.phase == "training" else []
+        return {seat.host: seat.identity for seat in seats if seat.fate == "running"}
+
+    def start(self, *, again: bool = False, reopen: bool = False) -> None:
+        """The operator's word. `again` follows a run that has ended, and `reopen` an expired window."""
+        phase, ended = self.phase, self.run.phase in ("done", "failed")
+        if (again or reopen) and self.expired:
+            self._open_window(sum(seat.ranks for seat in self.run.seats))
+        elif again and ended:
+            self._next_run("on the operator's word")
+        elif phase not in ("waiting", "staging") and not reopen:
+            fix = "Start a new run with `fdl-deploy start --again`." if ended or self.expired else ""
+            raise refuse("window-closed", f"The window is closed: run {self.run.number} is {phase}.", fix)
+        elif not reopen:
+            self.window.arm(self.seats())
+        self.window.armed |= again and self.config.rules.has_quorum(self.seats())
+        self.advance()
+
+    def advance(self) -> None:
+        self._stop_strays()
+        if self.run.phase == "training":
+            self._follow()
+        elif self.run.phase == "failed":
+            versions = {seat.host: seat.version for seat in self.run.seats}
+            if any(versions.get(m.host) not in (None, version_of(m.hello)) for m in self.members):
+                self._next_run("as a deploy has changed what failed")
+        elif self._call:
+            self._launch(self._call)
+        elif self.run.phase == "open" and not self.expired:
+            self._mind_window()
+
+    def _free(self) -> list[Member]:
+        return [member for member in self.members if member.report and member.report.stage != "running"]
+
+    def _open_window(self, ranks: int) -> None:
+        """`ranks` is what a run that has begun hopes to get back."""
+        rules, self.expired = self.config.rules, None
+        self.window = (
+            Window.resuming(rules, ranks, STRAGGLERS, self.clock) if ranks else Window(rules, self.clock)
+        )
+
+    def _next_run(self, why: str) -> None:
+        self.run = self.run.successor()
+        self._store()
+        self._open_window(0)
+        log.info("The window of run %d opens, %s.", self.run.number, why)
+
+    def _mind_window(self) -> None:
+        standing = self.window.standing(self.seats())
+        if standing == "expired":
+            self.expired = self.window.expiry(self.seats())
+            log.warning("%s", self.expired.cause)
+        elif standing == "closed":
+            self._call = call = _Call(new_nonce(), self._free(), self.clock() + self.config.stall_timeout)
+            peers = list(dict.fromkeys(member.hello.ip for member in call.members))[:16]
+            for member in call.members:
+                member.send("form", forming=call.forming, peers=peers)
+
+    def _launch(self, call: _Call) -> None:
+        late = [
+            member for member in call.members if not member.report or member.report.forming != call.forming
+        ]
+        for member in late if self.clock() > call.deadline else ():
+            self.members.remove(member, f"it did not get ready in {self.config.stall_timeout:g} s")
+        for member in () if late else call.members:
+            if member.checkpoints != call.members[0].checkpoints:
+                self.members.remove(member, "its checkpoint folder is no longer the others'")
+        if any(member.gone.done() for member in call.members):
+            self._call = None
+            for member in call.members:
+                member.stop(call.forming)
+            self._open_window(sum(m.hello.ranks for m in call.members if m.returns or not m.gone.done()) or 1)
+        elif not late:
+            self._call = None
+            self._begin(call)
+
+    def _begin(self, call: _Call) -> None:
+        run, hellos, first = self.run, [member.hello for member in call.members], call.members[0].report
+        assert first
+        run.seats = [Seat(hello.host, hello.identity, hello.ranks, version_of(hello)) for hello in hellos]
+        run.phase, run.forming, run.epoch = "training", call.forming, run.epoch + 1
+        self._store()
+        self._watch = Watch(run, self.members, self.config.rules, self.clock, restarted=False)
+        vendors = {
+            BUILDS[one.build].vendor if one.devices and one.build in BUILDS else None for one in hellos
+        }
+        backend = "nccl" if len(vendors) == 1 and None not in vendors else "gloo"
+        orders = {"epoch": run.epoch, "hosts": len(hellos), "master": first.ip, "port": first.port}
+        for place, member in enumerate(call.members):
+            member.send("start", forming=call.forming, orders={**orders, "place": place, "backend": backend})
+        log.info("Epoch %d of run %d trains on %s.", run.epoch, run.number, ", ".join(h.host for h in hellos))
+
+    def _follow(self) -> None:
+        run = self.run
+        if not self._watch.look():
+            return
+        if all(seat.fate != "running" for seat in run.seats):
+            run.conclude(self.config.max_tries)
+            self._open_window(
+                sum(seat.ranks for seat in run.seats if seat.fate != "lost" or self.members.get(seat.host))
+                or 1
+            )
+            log.info("%s", run.error.cause if run.error else f"Run {run.number} is done.")
+        self._store()
+
+    def _stop_strays(self) -> None:
+        """A host that was given up may come back with its ranks still waiting for the others.
+
+        A controller that has formed nothing has replaced another, whose job it lets finish.
+        """
+        held = self.held()
+        for member in self.members if self.run.epoch else ():
+            report = member.report
+            belongs = report and report.forming == self.run.forming and member.host in held
+            if report and report.stage == "running" and not belongs:
+                member.stop(report.forming)
+
+    def _store(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end a job
+            self.run.write(self._file)

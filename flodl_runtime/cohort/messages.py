@@ -1,0 +1,80 @@
+"""What a training host tells its controller.
+
+The controller says `form` (get ready), `start` and `stop`. A host answers each, and opens each
+connection, with a `report` of its whole state, so that neither end depends on what the other missed.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from ..protocol import Message, printable
+
+MAX_DEVICES = 256
+
+
+@dataclass(frozen=True)
+class Hello:
+    host: str
+    identity: str  # of the machine
+    instance: str  # of the process
+    release: str
+    signature: str  # empty: not to be compared
+    build: str
+    ip: str
+    devices: list[int]
+    gpus: list[str]
+
+    @property
+    def ranks(self) -> int:
+        return len(self.devices) or 1
+
+    @classmethod
+    def from_json(cls, node: Message) -> Hello:
+        """Raises ValueError for one that no agent would send."""
+        hello = cls(**{entry.name: node.get(entry.name) for entry in fields(cls)})  # type: ignore[arg-type]
+        texts = [hello.host, hello.identity, hello.instance, hello.release, hello.signature, hello.build]
+        if not (
+            _all(texts, str) and _all(hello.devices, int) and _all(hello.gpus, str) and _all([hello.ip], str)
+        ):
+            raise ValueError("an incomplete hello")
+        if not hello.host.strip() or any(text != printable(text, 255) for text in (*texts, *hello.gpus)):
+            raise ValueError("a blank, overlong or unprintable name")
+        if len(hello.devices) > MAX_DEVICES or len(set(hello.devices)) < len(hello.devices):
+            raise ValueError(f"repeated devices, or over {MAX_DEVICES}")
+        _check_ip(hello.ip)
+        return hello
+
+
+@dataclass(frozen=True)
+class Report:
+    stage: Literal["idle", "ready", "running", "ended"] = "idle"
+    forming: str = ""  # the one that all but `idle` is about
+    ip: str = ""
+    port: int = 0  # free for the store, should this host be the first
+    checkpoints: str = ""  # the id in its checkpoint folder
+    status: int = 0
+    stopped: bool = False  # it ended on the controller's word
+    log: str = ""
+
+    @classmethod
+    def from_json(cls, data: Message) -> Report:
+        report = cls(**{entry.name: data[entry.name] for entry in fields(cls)})
+        if any(type(getattr(report, entry.name)) is not type(entry.default) for entry in fields(cls)):
+            raise ValueError("not a report")
+        if report.stage == "ready":
+            _check_ip(report.ip)
+        return report
+
+
+def _all(items: Any, kind: type) -> bool:
+    return isinstance(items, list) and all(type(item) is kind for item in items)
+
+
+def _check_ip(text: str) -> None:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        raise ValueError("no IP address of its own") from None

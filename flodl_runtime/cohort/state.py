@@ -1,0 +1,56 @@
+"""/state.json of a torch cluster: floDl's fields first, then ours. See schemas/state.schema.json."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .conductor import Conductor
+
+
+def describe(conductor: Conductor) -> dict[str, Any]:
+    config, run, phase = conductor.config, conductor.run, conductor.phase
+    is_open = phase in ("waiting", "staging")
+    members, offered = [], 0
+    lost = {seat.host for seat in run.seats if seat.fate == "lost"}
+    for member in conductor.members:
+        hello, seated = member.hello, run.phase != "open"
+        ranks = run.ranks_of(hello.host) if seated else list(range(offered, offered + hello.ranks))
+        offered += hello.ranks
+        training = member.report is not None and member.report.stage == "running"
+        members.append(
+            {
+                "host": hello.host,
+                "ranks": [] if seated and hello.host in lost else ranks,
+                "local_devices": hello.devices,
+                "gpus": hello.gpus,
+                "libtorch": hello.build,
+                "joined_at_secs": int(member.joined_at - conductor.started_at),
+                "addr": hello.ip,
+                "release": hello.release,
+                "signature": hello.signature,
+                "state": "training" if training else "waiting",
+            }
+        )
+    present = {member.host: member.hello.ranks for member in conductor.members}
+    error = conductor.expired or run.error
+    return {
+        "phase": phase,
+        **conductor.window.describe(present, is_open=is_open),
+        "members": members,
+        "format": 1,
+        "cluster": config.cluster,
+        "workload": "torch",
+        "release": config.release,
+        "epoch": run.epoch,
+        "run": run.number,
+        "age_secs": round(conductor.clock() - conductor.started_at, 3),
+        "cohort": [
+            {"host": seat.host, "ranks": run.ranks_of(seat.host), "fate": seat.fate} for seat in run.seats
+        ],
+        "absent": [host for host in config.rules.roster if host not in present],
+        "failures": run.failures,
+        "max_tries": config.max_tries,
+        "error": error.to_json() if error else None,
+        "traceback": run.traceback or None,
+        "refusals": list(conductor.members.refusals),
+    }

@@ -1,0 +1,126 @@
+"""Who a real controller lets in. The hosts here only shake hands."""
+
+import contextlib
+import json
+import socket
+import time
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from flodl_modules.module_utils.client import Client
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.proof import prove
+from flodl_runtime.cohort.messages import Report
+from flodl_runtime.knock import knock
+from flodl_runtime.protocol import HELLO_TIMEOUT, VERSION, encode
+from tests.runtime.rig import until
+
+from .rig import TOKEN, Rig
+from .test_conductor import hello
+
+
+def node(host, **changes):
+    return hello(host, **{"version": VERSION, "cluster": "lab", **changes})
+
+
+@contextlib.contextmanager
+def joined(rig, host, token=TOKEN, **changes):
+    with knock(("127.0.0.1", rig.port), token, node(host, **changes)) as connection:
+        connection.send(encode("report", **vars(Report())))
+        yield connection
+
+
+def dial(rig):
+    return connect(f"ws://127.0.0.1:{rig.port}/join", proxy=None)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    window = {"discovery": True, "min_rank_start": 2, "start": "manual"}
+    with Rig(tmp_path_factory.mktemp("admission"), "", hosts=(), window=window) as rig:
+        rig.first = rig.host("first", sig_probe=False)
+        rig.checkpoints_id = until(lambda: rig.state()["members"] and (rig.checkpoints / ".flodl-folder-id").read_text())
+        yield rig
+
+
+@pytest.mark.parametrize(
+    ("code", "changes"),
+    [
+        ("wrong-token", {"token": "0" * 32}),
+        ("wrong-token", {"token": ""}),
+        ("wrong-version", {"version": VERSION + 1}),
+        ("wrong-cluster", {"cluster": "other"}),
+        ("bad-hello", {"host": " "}),
+        ("bad-hello", {"host": "a\x1b[2J"}),
+        ("bad-hello", {"devices": [0, 0]}),
+        ("bad-hello", {"devices": list(range(257))}),
+        ("bad-hello", {"ip": "--standalone"}),
+        ("bad-hello", {"identity": None}),
+        ("bad-hello", {"gpus": ["x" * 200] * 50}),
+    ],
+)
+def test_a_refusal_is_told_to_both_ends(rig, code, changes):
+    with pytest.raises(Refusal, match=code) as caught, joined(rig, **{"host": "x", **changes}):
+        pass
+    cause, state = caught.value.findings[0].cause, rig.state()
+    assert cause in rig.controller.log and cause in [one["cause"] for one in state["refusals"]]
+    assert [one["host"] for one in state["members"]] == ["first"]
+
+
+def test_a_replayed_hello_is_refused(rig):
+    with dial(rig) as connection:
+        challenge = json.loads(connection.recv())["nonce"]
+    proof = prove(TOKEN, "node", challenge, "n", node("x"))
+    recorded = {"type": "hello", "node": node("x"), "challenge": challenge, "nonce": "n", "proof": proof}
+    for code, edit in (("replayed-hello", False), ("wrong-token", True)):
+        with dial(rig) as connection:
+            fresh = json.loads(connection.recv())["nonce"]
+            connection.send(json.dumps(recorded | ({"challenge": fresh} if edit else {})))
+            assert json.loads(connection.recv())["refusal"]["findings"][0]["code"] == code
+
+
+def test_f25_a_duplicate_is_reported_and_never_replaces_the_first(rig):
+    identity = json.loads((rig.first.layout.state / "identity.json").read_text())["identity"]
+    for twin in ({"identity": "a sealed clone"}, {"identity": identity}):
+        with pytest.raises(Refusal, match="duplicate-host"), joined(rig, "first", **twin):
+            pass
+    assert rig.refusal("first")["code"] == "duplicate-host"
+    assert rig.first.log.count("Admitted") == 1
+
+
+def test_slow_silent_and_oversized_hellos_block_nobody_and_are_dropped(rig):
+    with contextlib.ExitStack() as held:
+        mute = [held.enter_context(socket.create_connection(("127.0.0.1", rig.port), 60)) for _ in range(40)]
+        for stream in mute[::2]:
+            stream.sendall(b"GET /join HTTP/1.1\r\nHost: ")
+        silent = [held.enter_context(dial(rig)) for _ in range(20)]
+        with dial(rig) as flood, pytest.raises(ConnectionClosed):
+            flood.recv()
+            flood.send("x" * (1 << 20))
+            flood.recv()
+        began = time.monotonic()
+        with joined(rig, "second", checkpoints=rig.checkpoints_id):
+            assert time.monotonic() - began < HELLO_TIMEOUT
+            rig.state(phase="staging")
+        for connection in silent:
+            assert "no hello" in [connection.recv(60) for _ in range(2)][1]
+        assert [stream.recv(1) for stream in mute] == [b""] * 40
+
+
+def test_start_needs_the_token_and_a_quorum(rig):
+    rig.state(phase="waiting")
+    with pytest.raises(Refusal, match="wrong-token"):
+        Client.direct("127.0.0.1", rig.port, "another key").order("/start")
+    refused = rig.cli("start")
+    assert refused.returncode == 1 and "Only 1 of the 2 ranks" in refused.stderr
+
+
+def test_open_admission_takes_no_token_but_not_a_wrong_one_nor_a_stranger_to_the_roster(tmp_path):
+    with Rig(tmp_path, "", window={"open_admission": True}, token_file=None) as rig:
+        rig.host("a", token=None)
+        rig.state(joined_hosts=1)
+        for code, host, token in (("wrong-token", "b", "0" * 32), ("unknown-host", "c", "")):
+            with pytest.raises(Refusal, match=code), joined(rig, host, token):
+                pass

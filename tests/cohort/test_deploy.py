@@ -1,0 +1,126 @@
+"""The workload `torch` from the file to a trained model. The tests share one cluster, in this order.
+
+h1 has the controller, the repository and the text. h2 and h3 train, and each has the faults F14 and F15.
+"""
+
+import re
+
+import pytest
+import yaml
+
+from tests.bed.process import wait_until
+from tests.deploy.project import REPO, Project, states
+
+pytestmark = pytest.mark.hosts
+ORIGIN = """set -e
+mkdir text; cp /usr/share/common-licenses/GPL-3 text/gpl.txt
+cp -r /mnt/example train; cd train
+# The run lasts until the test lets it end, however fast this machine is.
+sed -i 's|^        optimizer.step()|&\\n        while step == 25 and not Path("/mnt/runs/go").exists(): __import__("time").sleep(0.2)|' train.py
+git init -q; git add .; git -c user.name=op -c user.email=op@example.org commit -qm one; git tag v1
+"""  # noqa: E501
+MISLEADING = """set -e
+ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0; ip link set docker0 up
+hosts=$(grep -vw "$(hostname)" /etc/hosts); printf '127.0.1.1 %s\\n%s\\n' "$(hostname)" "$hosts" > /etc/hosts
+"""
+SMALL = ["--width", "32", "--layers", "1", "--context", "32", "--save-every", "10"]
+
+
+def write(project, steps=40, **deploy):
+    window = {"min_rank_start": 1, "start": "manual"}
+    content = {
+        "cluster": {"controller": {"host": "h1", "path": "/srv", "join": window}, "workers": []},
+        "join": {
+            "source": {"from": "git+ssh://op@h1/home/op/train#v1", "bin": "train.py"},
+            "args": [*SMALL, "--steps", str(steps)],
+            "data_source": "sshfs://op@h1/home/op/text",
+        },
+        "deploy": {
+            "workload": "torch",
+            "ssh_config": str(project.bed.ssh_config),
+            "checkpoint_path": "/mnt/runs",
+            "requirements": ["safetensors>=0.4"],
+            "env": {"OMP_NUM_THREADS": "1"},
+            "hosts": {"h2": {}, "h3": {"join": {"ssh": {"target": "h1", "user": "op"}}}},
+            **deploy,
+        },
+    }
+    project.file.write_text(yaml.safe_dump(content))
+
+
+@pytest.fixture(scope="module")
+def project(make_bed, tmp_path_factory):
+    cache = "/tmp/torch-cache"
+    with make_bed(3, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
+        bed["h1"].run(ORIGIN, user="op")
+        for name in ("h2", "h3"):
+            bed[name].run(MISLEADING)
+        project = Project(tmp_path_factory.mktemp("torch"), cache, bed)
+        write(project)
+        project.bed = None  # the control side has no way out
+        project.cli("fetch")
+        project.bed = bed
+        yield project
+
+
+def log(project, host):
+    return project.bed[host].run(f"cat ~/.flodl/clusters/default/hosts/{host}/logs/join.log").stdout
+
+
+def ranks(project):
+    return [project.bed[host].run("pgrep -f 'train[.]py'").stdout for host in ("h2", "h3")]
+
+
+def changed(verdict):
+    return sorted(row["host"] for row in verdict["hosts"] if row["changed"])
+
+
+def phase(project):
+    return re.search(r'"phase":"(\w+)"', project.bed["h1"].run("curl -s h1:1337/state.json").stdout)[1]
+
+
+def test_hosts_join_and_wait_for_the_operator(project):
+    verdict = project.json("up")
+    assert states(verdict) == dict.fromkeys(["h1", "h2", "h3"], "joined")
+    assert "run 1 is staging" in verdict["notes"][0]
+    assert "is forming" in project.cli("start").stdout
+    wait_until(lambda: "step 20 " in log(project, "h2") + log(project, "h3"), "training", 120)
+
+
+def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
+    members = {member["host"]: member["addr"] for member in project.json("status")["members"]}
+    assert members == {name: project.bed[name].address for name in ("h2", "h3")}
+    for name, address in members.items():
+        listening = project.bed[name].run("ss -Hltnp | grep -v -e ssh -e systemd").stdout
+        assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {address}
+
+
+def test_a_redeploy_with_new_settings_leaves_the_job_running(project):
+    before = ranks(project)
+    write(project, steps=50, max_tries=2)
+    verdict = project.json("up")
+    assert changed(verdict) == ["h1", "h2", "h3"]
+    assert all("keeps its running job" in row["notes"][0] for row in verdict["hosts"] if row["host"] != "h1")
+    state = project.json("status")
+    assert (state["phase"], state["epoch"], state["max_tries"], ranks(project)) == ("training", 1, 2, before)
+
+
+def test_the_run_outlives_the_host_of_rank_0(project):
+    first, second = (seat["host"] for seat in project.json("status")["cohort"])
+    losses = re.findall(r"loss (\S+)", log(project, first))
+    project.bed[first].kill()
+    project.bed[second].run("touch /mnt/runs/go")
+    wait_until(lambda: phase(project) == "done", "the end of the run", 180)
+    assert "rank 0 of 1 starts at step 20" in log(project, second)
+    assert float(re.search(r"step 50 loss (\S+)", log(project, second))[1]) < 0.7 * float(losses[0])
+    project.bed[second].run("test -s /mnt/runs/model.safetensors")
+    assert project.json("status")["failures"] == 0
+    project.bed[first].boot()
+
+
+def test_a_finished_run_survives_reboots_and_a_redeploy_that_changes_nothing(project):
+    project.bed["h1"].reboot()
+    wait_until(lambda: len(project.json("status", expect=None)["members"]) == 2, "both hosts", 90)
+    verdict = project.json("up")
+    assert "run 1 is done" in verdict["notes"][0]
+    assert (changed(verdict), project.json("status")["epoch"]) == ([], 2)
