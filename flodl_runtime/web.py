@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from flodl_modules.module_utils.address import listen
 
-from .protocol import MAX_MESSAGE
+from .protocol import HELLO_TIMEOUT, MAX_MESSAGE
+
+
+class _Impatient(H11Protocol):
+    """uvicorn waits for ever for a connection's first request, and enough such would use up our files."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.loop.call_later(2 * HELLO_TIMEOUT, self._drop_if_mute)
+
+    def _drop_if_mute(self) -> None:
+        if self.scope is None:
+            self.transport.close()
 
 
 def open_port(bind: str, port: int) -> socket.socket:
@@ -22,7 +36,7 @@ def open_port(bind: str, port: int) -> socket.socket:
 async def serve(app: FastAPI, *listeners: socket.socket) -> None:
     config = uvicorn.Config(
         app,
-        http="h11",
+        http=_Impatient,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE,
         ws_ping_interval=None,

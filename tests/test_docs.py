@@ -26,7 +26,7 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/serve.md", "docs/train.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/serve.md", "docs/train.md", "docs/torch.md"])
 def test_the_first_example_can_be_deployed(page, tmp_path):
     (tmp_path / "fdl.cluster.yml").write_text(
         re.search(r"```yaml\n(.*?)```", (REPO / page).read_text(), re.S)[1]

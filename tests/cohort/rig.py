@@ -1,4 +1,4 @@
-"""A torch cluster's controller and hosts as real processes on loopback, from a real file and real releases."""
+"""A torch cluster's controller and hosts as real processes on loopback, from a real file and releases."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from flodl_modules.module_utils.proof import client_key
 from flodl_modules.module_utils.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.prepare import given_script
 from flodl_modules.module_utils.script.record import Record, Shelf
-from flodl_modules.plugin_utils.config import load_cluster
+from flodl_modules.plugin_utils.config import load_cluster, with_flags
 from flodl_modules.plugin_utils.planning import cohort
 from tests.runtime.rig import BYTECODE, STATE_SCHEMA, free_ports, until
 
@@ -67,7 +67,7 @@ class Rig:
                 "workload": "torch",
                 "name": "lab",
                 "checkpoint_path": str(self.checkpoints),
-                "token_file": "token",
+                **({} if "open_admission" in controller["join"] else {"token_file": "token"}),
                 "hosts": {name: {} for name in hosts},
                 **deploy,
             },
@@ -93,14 +93,16 @@ class Rig:
         """A machine of its own, whatever its name."""
         host = replace(self.cluster.host_defaults, name=name, address=name, env=env or {})
         cluster = replace(self.cluster, checkpoint_path=str(checkpoint_path or self.checkpoints))
-        return self._start(cluster, replace(host, join=replace(host.join, **join)), token, builds)
+        return self._start(cluster, with_flags(cluster, host, join), token, builds)
 
     def _start(self, cluster, host, token, builds=()):
         layout = Layout(self.folder / "clusters/lab/hosts" / f"{len(self.services)}-{host.name}")
         layout.incoming.mkdir(parents=True)
         (layout.incoming / "token").write_text(token or "")
         manifest = cohort.manifest_for(cluster, host, None)
-        ensure_release(layout, service_account(None), manifest, {"token": "token"} if token else {}, check=False)
+        ensure_release(
+            layout, service_account(None), manifest, {"token": "token"} if token else {}, check=False
+        )
         activate(layout, release_name(manifest))
         if host.join:
             layout.envs.mkdir()

@@ -41,7 +41,9 @@ def rig(tmp_path_factory):
     window = {"discovery": True, "min_rank_start": 2, "start": "manual"}
     with Rig(tmp_path_factory.mktemp("admission"), "", hosts=(), window=window) as rig:
         rig.first = rig.host("first", sig_probe=False)
-        rig.checkpoints_id = until(lambda: rig.state()["members"] and (rig.checkpoints / ".flodl-folder-id").read_text())
+        rig.checkpoints_id = until(
+            lambda: rig.state()["members"] and (rig.checkpoints / ".flodl-folder-id").read_text()
+        )
         yield rig
 
 
@@ -118,7 +120,7 @@ def test_start_needs_the_token_and_a_quorum(rig):
 
 
 def test_open_admission_takes_no_token_but_not_a_wrong_one_nor_a_stranger_to_the_roster(tmp_path):
-    with Rig(tmp_path, "", window={"open_admission": True}, token_file=None) as rig:
+    with Rig(tmp_path, "", window={"open_admission": True}) as rig:
         rig.host("a", token=None)
         rig.state(joined_hosts=1)
         for code, host, token in (("wrong-token", "b", "0" * 32), ("unknown-host", "c", "")):

@@ -64,7 +64,11 @@ class Scene:
                 while not member.outbox.empty() and member.host not in self.deaf:
                     self._obey(member, json.loads(member.outbox.get_nowait()))
         STATE_SCHEMA.validate(self.state)
-        return self.state["phase"], self.state["epoch"], "".join(seat["host"] for seat in self.state["cohort"])
+        return (
+            self.state["phase"],
+            self.state["epoch"],
+            "".join(seat["host"] for seat in self.state["cohort"]),
+        )
 
     def _obey(self, member, order):
         forming, stage = order["forming"], self.reports[member.host].stage
@@ -92,7 +96,11 @@ def test_a_quorum_goes_on_without_rank_0_and_its_return_costs_nothing(scene):
     run = scene()
     assert run.cut("a") == run.wait(4) == ("training", 1, "abc")
     assert run.wait(1) == ("training", 2, "bc")
-    assert (run.orders["b"]["place"], run.state["failures"], run.state["error"]["code"]) == (0, 0, "host-lost")
+    assert (run.orders["b"]["place"], run.state["failures"], run.state["error"]["code"]) == (
+        0,
+        0,
+        "host-lost",
+    )
     assert run.join("a") == ("training", 2, "bc")
     assert run.reports["a"].stopped  # its ranks were still waiting for the others
 
@@ -187,7 +195,9 @@ def test_f25_a_duplicate_never_replaces_the_first_even_while_that_is_away(scene)
     assert run.join(*"abc") == run.wait(100) == ("training", 1, "abc")
 
 
-@pytest.mark.parametrize(("builds", "backend"), [(["cu126", "cu130"], "nccl"), (["cu126", "rocm7.2"], "gloo")])
+@pytest.mark.parametrize(
+    ("builds", "backend"), [(["cu126", "cu130"], "nccl"), (["cu126", "rocm7.2"], "gloo")]
+)
 def test_nccl_is_advised_only_among_one_vendors_gpus(scene, builds, backend):
     run = scene("", roster=("a", "b"))
     for host, build in zip("ab", builds, strict=True):

@@ -53,10 +53,14 @@ def test_when_a_window_closes(rules, present, early, from_join_timeout, at_the_c
 
 def test_the_operators_word_needs_a_quorum_and_lapses_with_it():
     window = Window(Rules(**OPEN, start="manual"), Clock())
-    with pytest.raises(Refusal, match="1 of the 2 ranks.*no-quorum"):
+    with pytest.raises(Refusal, match=r"1 of the 2 ranks.*no-quorum"):
         window.arm(seats(1))
     window.arm(seats(1, 1))
-    assert [window.standing(one) for one in (seats(1, 1), seats(1), seats(1, 1))] == ["closed", "waiting", "staging"]
+    assert [window.standing(one) for one in (seats(1, 1), seats(1), seats(1, 1))] == [
+        "closed",
+        "waiting",
+        "staging",
+    ]
     with pytest.raises(Refusal, match="start-is-auto"):
         Window(Rules(**OPEN)).arm(seats(1, 1))
 

@@ -18,6 +18,8 @@ from .schema import cluster_schema
 from .tokens import masked, token_sources
 from .tree import Keys, Report, dotted
 
+_CHECKPOINTS = ("deploy", "checkpoint_path")
+
 
 def load_cluster(path: Path, env: str | None = None) -> Cluster:
     """Read, merge and check a cluster file. No name is looked up and no secret is read."""
@@ -115,6 +117,10 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
     if workload is None and until != "ready" and not doc.broken("deploy", "workload"):
         cause = f"deploy.until is {until}, but the file has no workload to join."
         doc.flag(("deploy", "until"), "conflict", cause, "Use ready, or add a `pipeline:` or `join:` block.")
+    if workload == "torch" and doc.given(*flodl.WINDOW, "min_rank_start") and not doc.given(*_CHECKPOINTS):
+        cause = "The cohort may go on without rank 0's host, and no shared folder holds its checkpoints."
+        fix = "Set deploy.checkpoint_path to a folder that every host mounts, and have the script save there."
+        doc.flag((*flodl.WINDOW, "min_rank_start"), "no-checkpoint-path", cause, fix, WARNING)
     if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
         doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
     unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [("pipeline",)]
