@@ -50,7 +50,7 @@ def write(project, steps=40, **deploy):
 
 @pytest.fixture(scope="module")
 def project(make_bed, tmp_path_factory):
-    cache = "/tmp/torch-cache"
+    cache = tmp_path_factory.mktemp("torch-cache")
     with make_bed(3, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
         bed["h1"].run(ORIGIN, user="op")
         for name in ("h2", "h3"):
