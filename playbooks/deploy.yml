@@ -9,6 +9,7 @@
   roles:
     - flodl.cluster.probe
     - flodl.cluster.plan
+    - flodl.cluster.network
     - flodl.cluster.supply
     - flodl.cluster.training
     - flodl.cluster.runtime

@@ -13,7 +13,7 @@ from ..plugin_utils.connection import missing_from
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
-            return {"settings": [], "outside": [], "workload": None}
+            return {"settings": [], "outside": [], "workload": None, "hub": None}
         playing = self.variables["ansible_play_hosts_all"]
         if self.name == playing[0]:
             for notice in self.cluster.notices:
@@ -30,4 +30,5 @@ class ActionModule(ClusterAction):
             if "flodl_become" in theirs:
                 missing["ansible_become"] = host.become
             settings += [{"host": host.name, "name": name, "value": value} for name, value in missing.items()]
-        return {"settings": settings, "outside": outside, "workload": self.cluster.workload}
+        hub = self.cluster.controller.host if self.cluster.network and self.cluster.controller else None
+        return {"settings": settings, "outside": outside, "workload": self.cluster.workload, "hub": hub}

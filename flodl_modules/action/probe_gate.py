@@ -14,7 +14,8 @@ class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         report = plain(self.variables["ansible_facts"]["flodl_report"])
         if self._task.args.get("before_deploy") and self.has_file:
-            report = without_mendable(report, self.host)
+            network = self.cluster.network is not None and "flodl_network_spoke" not in self.variables
+            report = without_mendable(report, self.host, network=network)
         errors = errors_of(report)
         if errors:
             raise Refusal(errors)

@@ -17,7 +17,7 @@ class ActionModule(SiteAction):
         playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
         if lost := [name for name in playing if name not in self.variables["ansible_play_hosts"]]:
             raise refuse("not-joined", f"{', '.join(lost)} did not finish.", "See the errors above.")
-        rows = [self._row(name) for name in playing]
+        rows = [self._on_network(self._row(name)) for name in playing]
         result: dict[str, Any] = {"hosts": rows, "serving": False, "notes": []}
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
@@ -52,6 +52,14 @@ class ActionModule(SiteAction):
         seen = [(self.fact(name, "flodl_admitted") or {}).get("run") for name in playing]
         if latest := max(filter(None, seen), key=lambda state: state["age_secs"], default=None):
             result["notes"].append(judge_run(latest))
+
+    def _on_network(self, row: dict[str, Any]) -> dict[str, Any]:
+        joined = self.fact(row["host"], "flodl_network_hub") or self.fact(row["host"], "flodl_network_spoke")
+        if joined and self._task.check_mode and joined["steps"]:
+            return {**row, "state": "differs", "notes": [*joined["steps"], *row["notes"]]}
+        if joined and not self._task.check_mode:
+            return {**row, "notes": [f"private address {joined['status']['address']}", *row["notes"]]}
+        return row
 
     def _check_pipeline(self, result: dict[str, Any]) -> None:
         if self.plan["until"] != "ready":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import ipaddress
 import socket
+import struct
 from typing import Iterable
 
 from .findings import refuse
@@ -50,11 +52,27 @@ def source_towards(ip: str) -> str | None:
         return None
 
 
+def interface_address(name: str) -> str | None:
+    """The first IPv4 address of an interface on Linux."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+            reply = fcntl.ioctl(handle, 0x8915, struct.pack("256s", name.encode()))  # SIOCGIFADDR
+    except OSError:
+        return None
+    return socket.inet_ntoa(reply[20:24])
+
+
 def own_address(declared: str, peers: Iterable[str]) -> str:
     """The IP to bind and advertise for the declared name, given the other hosts' names.
 
     Many hosts files map a machine's own name to 127.0.1.1, which no other host can dial.
+    `%NAME` stands for whatever address the private network has given its interface.
     """
+    if declared.startswith("%"):
+        if private := interface_address(declared[1:]):
+            return private
+        cause = f"The private network's interface {declared[1:]} has no address on this host."
+        raise refuse("network-down", cause, "See `journalctl -u 'flodl-*-network'`, or deploy again.")
     ours = [ip for ip in resolve(declared) if is_ours(ip)]
     outward = [ip for ip in ours if not is_loopback(ip)]
     if outward:

@@ -13,6 +13,7 @@ from .environment import is_built
 from .files import free_bytes, nearest_existing, size_of
 from .findings import WARNING, Finding, refuse
 from .isolate import Overdue, isolated
+from .network.settings import Names
 from .release import active_name, is_intact, leftovers
 from .services.converge import ensure_services, installed
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
@@ -47,6 +48,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         "active": active,
         "installed": False,
         "untidy": False,
+        "network": os.path.exists(Names(site.cluster).settings),
         "nodes": {str(node["port"]): _node(site, node) for node in nodes},
         "manifest": None,
         "releases": [],

@@ -24,6 +24,7 @@ DEVICES = {
     "urandom": (1, 9),
     "tty": (5, 0),
     "fuse": (10, 229),
+    "net/tun": (10, 200),
 }
 MACHINE = "/run/machine-root"
 
@@ -74,6 +75,7 @@ def mount_kernel_views() -> None:
 
 def populate_dev() -> None:
     mount("tmpfs", "/dev", "mode=755")
+    os.mkdir("/dev/net")
     for name, numbers in DEVICES.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*numbers))
         os.chmod(f"/dev/{name}", 0o666)

@@ -68,6 +68,8 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
             continue
         port = {"address": ip, "port": wanted["port"], "use": wanted["use"], "state": "free"}
         seen.facts["ports"].append(port)
+        if port["use"] == "node":
+            seen.findings += exposure(ip, f"A stage would listen on port {port['port']} of")
         try:
             listen(ip, port["port"]).close()
         except Refusal as refusal:
@@ -76,6 +78,14 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
             if not held:
                 seen.findings += refusal.findings
     return seen
+
+
+def exposure(ip: str, who: str) -> list[Finding]:
+    if not ipaddress.ip_address(ip.partition("%")[0]).is_global:
+        return []
+    cause = f"{who} {ip}, a public address, with neither authentication nor encryption."
+    fix = "Set deploy.network: wireguard, use a private address, or let a firewall admit only the cluster."
+    return [Finding("public-address", cause, fix, WARNING)]
 
 
 def _place(request: Request) -> dict[str, Any]:

@@ -16,10 +16,13 @@ from .request import Request
 PACKAGES = {
     "c++": ("g++", "gcc-c++"),
     "sshfs": ("sshfs", "fuse-sshfs"),
+    "wg": ("wireguard-tools", "wireguard-tools"),
+    "ip": ("iproute2", "iproute"),
+    "nft": ("nftables", "nftables"),
     "ssh": ("openssh-client", "openssh-clients"),
 }
 
-STAND_INS = {"curl": "wget"}
+STAND_INS = {"curl": "wget", "wireguard-go": "wireguard"}
 
 CUDA_HEADERS = ("cuda_runtime.h", "crt/host_config.h", "cublas_v2.h", "cusolverDn.h", "cusparse.h")
 ROCM_LIBRARIES = ("rccl", "hipblas", "hipblas-common", "hipblaslt", "hipsolver", "hipsparse")

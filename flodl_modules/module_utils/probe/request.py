@@ -54,6 +54,7 @@ class Request:
     interface: str | None = None  # in the syntax of NCCL_SOCKET_IFNAME
     peers: Sequence[str] = ()  # the other hosts' declared addresses
     ports: Sequence[Mapping[str, Any]] = ()  # address, port, and use: node, controller or launcher
+    network: Mapping[str, Any] | None = None  # its settings for the private network, if there is one
     listen: float = 0  # seconds for which a listener awaits the other hosts; 0: start none
 
     def __post_init__(self) -> None:

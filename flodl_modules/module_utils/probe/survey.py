@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Mapping
@@ -18,6 +19,7 @@ from .listener import start_listener
 from .looks import Look, Seen, look_at, take
 from .machine import look_at_machine
 from .network import displace_listener, look_at_network, port_held
+from .private import look_at_private_network
 from .programs import HEADERS, look_at_headers, look_at_programs
 from .report import blank_report, conclude
 from .request import Request
@@ -29,13 +31,20 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     request = Request.from_json(settings)
     account = service_account(request.user, become=request.become)
     home = account.flodl_home(request.home)
+    findings: dict[str, list[Finding]] = {}
+    if request.network:
+        login = service_account(None)
+        look = Look(partial(look_at_private_network, request, login), _late("The private network", request))
+        private = take(look, request, login)
+        findings["network"] = list(private.findings)
+        if not private.facts.get("up"):
+            request = replace(request, address=None, ports=())
     for port in request.ports:
         if port["use"] == "controller" and not request.address:
             look = Look(partial(displace_listener, port["port"]), _late("An earlier probe", request))
             take(look, request, service_account(None))
     seen = look_at(_looks(request, account, home), request, account)
     report = blank_report(request.host or os.environ.get("FLODL_HOST_NAME") or os.uname().nodename)
-    findings: dict[str, list[Finding]] = {}
     for name, one in seen.items():
         check, _, path = name.partition(" ")
         if not path:

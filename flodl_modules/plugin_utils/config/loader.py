@@ -13,6 +13,7 @@ from .document import Document
 from .hosts import Roster
 from .layers import Layers
 from .model import Cluster, Host, Supply, Workload
+from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipeline
 from .schema import cluster_schema
 from .tokens import masked, token_sources
@@ -37,6 +38,8 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
     if doc.get("pipeline") is not None:
         check_pipeline(doc)
     roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
+    network = build_network(doc, workload, roster.controller, _recipes(doc))
+    roster.controller = on_network(roster.controller, network)
     hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
     if workload == "flodl" and _recipes(doc):
         flodl.check_admittance(doc)
@@ -57,6 +60,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         controller=roster.controller,
         pipeline=build_pipeline(doc, roster.host_of) if workload == "pipeline" else None,
         supply=_supply(doc),
+        network=network,
         ssh_config=doc.path("deploy", "ssh_config"),
         home=doc.get("deploy", "home"),
         stall_timeout=float(doc.get("deploy", "stall_timeout", default=Cluster.stall_timeout)),

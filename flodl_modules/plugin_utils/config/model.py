@@ -149,6 +149,7 @@ class Controller:
     address: str  # what nodes dial
     port: int = 1337
     tunnel_only: bool = False  # ours then listens on loopback alone
+    private: bool = False  # its address is on the private network, and it listens nowhere else
 
     @property
     def inside(self) -> str:
@@ -162,9 +163,28 @@ class Controller:
     @property
     def bind(self) -> str:
         """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
-        if names_loopback(self.inside):
+        if self.private or names_loopback(self.inside):
             return self.inside if parse_ip(self.inside) else "127.0.0.1"
         return "::" if ":" in self.address else "0.0.0.0"
+
+
+@dataclass(frozen=True)
+class Network:
+    """The private network of `deploy.network: wireguard`."""
+
+    subnet: str
+    interface: str
+    endpoints: tuple[str, ...]  # the controller's host, as it is dialled from outside the tunnel
+    port: int = 21820
+    mtu: int = 1380
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What keeps gloo, TensorPipe and NCCL on it. Left alone, NCCL would prefer InfiniBand."""
+        names = dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), self.interface
+        )
+        return {**names, "NCCL_NET": "Socket"}
 
 
 @dataclass(frozen=True)
@@ -190,6 +210,7 @@ class Cluster:
     controller: Controller | None = None
     pipeline: Pipeline | None = None
     supply: Supply = Supply()
+    network: Network | None = None  # None: the hosts' own
     ssh_config: Path | None = None
     home: str | None = None  # deploy.home as it applies to the control node
     stall_timeout: float = 120.0  # deploy.stall_timeout: seconds that any step may make no progress
@@ -217,6 +238,10 @@ class Cluster:
 
     def host(self, name: str) -> Host | None:
         return next((host for host in self.hosts if host.name == name), None)
+
+    def listen_address(self, declared: str) -> str:
+        """What a service listens on, for `own_address` to resolve on its host."""
+        return f"%{self.network.interface}" if self.network else declared
 
     def nodes_on(self, name: str) -> tuple[Node, ...]:
         return tuple(node for node in self.pipeline.nodes if node.host == name) if self.pipeline else ()

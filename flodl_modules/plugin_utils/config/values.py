@@ -105,6 +105,18 @@ def _check_subnet(text: str) -> None:
         raise ValueError
 
 
+def _check_private_subnet(text: str) -> None:
+    ranges = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")
+    try:
+        subnet = ipaddress.IPv4Network(text)
+    except ValueError:
+        raise ValueError from None
+    if not 16 <= subnet.prefixlen <= 24 or not any(
+        subnet.subnet_of(ipaddress.IPv4Network(r)) for r in ranges
+    ):
+        raise ValueError
+
+
 # The schema's `format` names.
 FORMATS: dict[str, Callable[[str], object]] = {
     "host": parse_host,
@@ -116,6 +128,7 @@ FORMATS: dict[str, Callable[[str], object]] = {
     "source": _check_source,
     "sshfs": _check_sshfs,
     "subnet": _check_subnet,
+    "private-subnet": _check_private_subnet,
 }
 
 

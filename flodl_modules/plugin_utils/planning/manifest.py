@@ -125,13 +125,14 @@ class Blueprint:
     def _stage(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
         assert self.cluster.pipeline
         node = stage.node
+        peers = [other.address for other in self.cluster.hosts if other.name != host.name]
         settings = {
             **self._common_settings(),
             "addr": node.addr,
             "host": host.name,
-            "address": node.address,
+            "address": self.cluster.listen_address(node.address),
             "port": node.port,
-            "peers": [other.address for other in self.cluster.hosts if other.name != host.name],
+            "peers": [] if self.cluster.network else peers,
             "controller": self.shared["controller"],
             "model": {**self._identity(), "config": self.model.config},
             "layers": list(stage.layers),

@@ -6,14 +6,23 @@ import ipaddress
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...module_utils.address import is_loopback, join_address
 from ...module_utils.findings import NOTICE, WARNING, Finding
+from ...module_utils.network.settings import PREFIX
 from ...module_utils.probe.looks import listed
 from .cards import ALL_PAIRS_UP_TO, Card, Cards
 
 MAX_SKEW = 1.0  # seconds
+TUNNEL_FIXES = {
+    "pair-blocked": (
+        "Let each host's firewall accept the interface {0} (`sudo ufw allow in on {0}`). The controller's "
+        "host must forward on it, which Docker forbids: `sudo iptables -I FORWARD -i {0} -o {0} -j ACCEPT`."
+    ),
+    "pair-stalled": "Lower deploy.wireguard.mtu to 80 less than the path between the hosts carries.",
+}
 
 Pair = Mapping[str, Any]
 
@@ -66,6 +75,7 @@ def _blamed(
 
 def _explain(callee: str, card: Card, pairs: Mapping[str, Pair], cards: Mapping[str, Card]) -> list[Finding]:
     callers, network, findings = listed(pairs), card["network"], []
+    tunnel = cards[next(iter(pairs))]["network"]["interface"] or ""
     for fault in next(iter(pairs.values()))["faults"]:
         address, said = fault["address"], fault["error"]
         twins = [host for host in pairs if cards[host]["address"] == address]
@@ -101,6 +111,8 @@ def _explain(callee: str, card: Card, pairs: Mapping[str, Pair], cards: Mapping[
                 else f"Add a route to {address} on {callers}."
             )
             finding = Finding("pair-blocked", cause, fix)
+        if tunnel.startswith(PREFIX) and finding.code in TUNNEL_FIXES:
+            finding = replace(finding, fix=TUNNEL_FIXES[finding.code].format(tunnel))
         findings.append(finding)
     return findings
 

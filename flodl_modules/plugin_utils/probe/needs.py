@@ -11,6 +11,7 @@ from typing import Any
 from ...module_utils.findings import ERROR
 from ...module_utils.probe.request import TIMEOUT, Request
 from ..config import Cluster, Host, Join, Worker
+from ..planning.network import network_settings
 from ..ssh import is_local
 
 OPTIONS = {
@@ -86,7 +87,19 @@ def request_for(
         use = "controller" if cluster.workload in ("pipeline", "torch") else "launcher"
         bind = cluster.controller.bind
         request["ports"].append({"address": bind, "port": cluster.controller.port, "use": use})
+    if cluster.network:
+        request |= _on_network(cluster, host, request)
     return request | options.for_host()
+
+
+def _on_network(cluster: Cluster, host: Host, request: dict[str, Any]) -> dict[str, Any]:
+    own = cluster.listen_address(host.address)
+    return {
+        "network": network_settings(cluster, host.name),
+        "address": request["address"] and own,
+        "interface": None,
+        "ports": [{**port, "address": own} for port in request["ports"]],
+    }
 
 
 def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:

@@ -2,3 +2,7 @@
 - name: Stop the services
   flodl.cluster.services:
     state: absent
+
+- name: Remove the private network
+  flodl.cluster.network:
+    state: absent

@@ -35,6 +35,13 @@
     - flodl_joined is not skipped or flodl_admitted is not skipped
     - flodl_survey.untidy or (flodl_survey.active is not none and inventory_hostname in flodl_plan.switching)
 
+- name: Remove a private network that the file no longer asks for
+  flodl.cluster.network:
+    state: unused
+  when:
+    - flodl_file.hub is none
+    - flodl_survey.network | default(false)
+
 - name: Give the verdict
   flodl.cluster.verdict:
   run_once: true # noqa: run-once[task]

@@ -1,0 +1,33 @@
+"""Puts a host on the private network, and says whether the hosts have yet to call each other across it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ..module_utils.network.settings import secret_of
+from ..plugin_utils.cluster_token import cluster_token
+from ..plugin_utils.planning.network import network_settings
+from ..plugin_utils.probe.mending import awaits_network
+from ..plugin_utils.site_action import SiteAction
+
+
+class ActionModule(SiteAction):
+    MODULE = "network"
+
+    def act(self) -> dict[str, Any]:
+        if self._task.args.get("state", "present") != "present" or not self.has_file:
+            return self.on_site()
+        if self.cluster.network is None:
+            return {}
+        reports = [self.fact(name, "flodl_report") for name in self.variables["ansible_play_hosts"]]
+        unproven = any(awaits_network(report) for report in reports if report)
+        if unproven and not self._task.check_mode:
+            self.say("joining the private network")
+        result = self.on_site(
+            settings=json.dumps(network_settings(self.cluster, self.name)),
+            secret=secret_of(cluster_token(self.cluster, self.variables, self._loader)),
+            others=[host.name for host in self.cluster.hosts if host.name != self.name],
+            stall_timeout=self.cluster.stall_timeout,
+        )
+        return {**result, "unproven": unproven}

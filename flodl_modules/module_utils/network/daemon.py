@@ -1,0 +1,92 @@
+"""The network's service. It mends what differs every second, and takes up an update without a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+from ..files import explain_os_error, write_json
+from ..findings import Refusal
+from .device import Device
+from .guard import is_raised, raise_guard
+from .hub import Hub
+from .role import Role, log
+from .settings import FORMAT, Names, NetworkSettings, read_record
+from .spoke import Spoke
+
+GUARD_TICKS = 5  # a reload of the host's firewall may have flushed it
+
+
+class _Service:
+    def __init__(self, names: Names) -> None:
+        record = read_record(names.settings)
+        self.names, self.version = names, record["version"]
+        self.settings = NetworkSettings.from_json(record["settings"])
+        self.role: Role | None = None
+        self.published: dict[str, Any] = {}
+
+    def tend(self, tick: int) -> dict[str, Any]:
+        try:
+            if self.role is None or (tick % GUARD_TICKS == 0 and not is_raised(self.names)):
+                raise_guard(self.settings)
+            if self.role is None:
+                kind = Hub if self.settings.hub else Spoke
+                self.role = kind(self.settings, self.names.secret.read_text())
+            return self.role.tend(tick)
+        except OSError as error:
+            return {"connected": False, "fault": explain_os_error(error).to_json()}
+        except Refusal as refusal:
+            return {"connected": False, "fault": refusal.to_json()}
+
+    def publish(self, status: dict[str, Any]) -> None:
+        status = {"format": FORMAT, "version": self.version, "fault": None, **status}
+        if status["fault"] != self.published.get("fault", "") and status["fault"]:
+            log.warning("%s", Refusal.from_json(status["fault"]))
+        if status != self.published:
+            with contextlib.suppress(OSError):
+                write_json(self.names.status, status)
+                self.published = status
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(read_record(self.names.settings).get("version", self.version) != self.version)
+
+
+def _announce() -> None:
+    """Tell systemd that what waits for the network may start."""
+    if place := os.environ.pop("NOTIFY_SOCKET", ""):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stream:
+            stream.sendto(b"READY=1", "\0" + place[1:] if place.startswith("@") else place)
+
+
+def _crash(failure: Any) -> None:
+    """A thread's bug must not leave a service that looks alive."""
+    log.error("a thread failed", exc_info=failure.exc_value)
+    os._exit(1)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    threading.excepthook = _crash
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    service = _Service(Names(sys.argv[1]))
+    try:
+        for tick in itertools.count():
+            service.publish(service.tend(tick))
+            _announce()
+            time.sleep(1)
+            if service.is_outdated:  # the interfaces, and wireguard-go, stay as they are
+                os.execv(sys.executable, [sys.executable, "-IS", *sys.argv])
+    except SystemExit:  # the guard stays, so that nothing meant for the tunnel leaves by another way
+        for name in (service.names.door, service.names.interface):
+            Device(name).remove()
+        with contextlib.suppress(OSError):
+            service.names.status.unlink()

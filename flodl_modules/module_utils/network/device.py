@@ -1,0 +1,113 @@
+"""One WireGuard interface, driven through `wg` and `ip`. Private keys reach `wg` on its standard input."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping
+
+from ..address import interface_address
+from ..commands import SERVICE_PATH
+from ..findings import Refusal, refuse
+
+PATIENCE = 20.0
+KEEPALIVE = 25  # seconds; shorter than a NAT's memory
+
+
+def tool(*command: str, input: str = "") -> str:
+    try:
+        ended = subprocess.run(
+            command,
+            input=input,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            env={"PATH": SERVICE_PATH, "LC_ALL": "C"},
+        )
+        if ended.returncode == 0:
+            return ended.stdout
+        said = " ".join((ended.stderr or ended.stdout).split())[-400:]
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = getattr(error, "strerror", None) or f"no answer in {PATIENCE:g} s"
+    fix = "Check that root may create WireGuard interfaces and nftables rules here."
+    raise refuse("network-failed", f"`{' '.join(command[:4])}` failed: {said}", fix)
+
+
+def public_key(private: str) -> str:
+    return tool("wg", "pubkey", input=private).strip()
+
+
+def userspace_program() -> str:
+    """Some releases of Debian's package call it `wireguard`."""
+    return "wireguard" if shutil.which("wireguard", path=SERVICE_PATH) else "wireguard-go"
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A peer as WireGuard sees it now."""
+
+    endpoint: str | None
+    routes: str  # its allowed IPs
+    greeted: int  # when a handshake last succeeded, or 0
+
+
+def parse_dump(text: str) -> tuple[str, int, dict[str, Peer]]:
+    """The interface's public key, its port, and its peers by key."""
+    own, *rows = (line.split("\t") for line in text.splitlines())
+    blank = {"(none)": ""}
+    peers = {
+        row[0]: Peer(blank.get(row[2], row[2]) or None, blank.get(row[3], row[3]), int(row[4]))
+        for row in rows
+    }
+    return own[1], int(own[2]), peers
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+
+    @property
+    def exists(self) -> bool:
+        return Path("/sys/class/net", self.name).exists()
+
+    def ensure(self, keys: tuple[str, str], port: int, address: str, mtu: int) -> Mapping[str, Peer]:
+        """Change only what differs, so that a running tunnel is left alone. `port` 0 is any."""
+        if not self.exists:
+            self._create()
+        key, listening, peers = parse_dump(tool("wg", "show", self.name, "dump"))
+        if key != keys[1] or port not in (0, listening):
+            options = ("private-key", "/dev/stdin", "listen-port", str(port))
+            tool("wg", "set", self.name, *options, input=keys[0])
+        if interface_address(self.name) != address.partition("/")[0]:
+            tool("ip", "-4", "address", "flush", "dev", self.name)
+            tool("ip", "address", "add", address, "dev", self.name)
+        facts = Path("/sys/class/net", self.name)
+        if int((facts / "mtu").read_text()) != mtu or not int((facts / "flags").read_text(), 16) & 1:
+            tool("ip", "link", "set", self.name, "mtu", str(mtu), "up")
+        return peers
+
+    def _create(self) -> None:
+        try:
+            tool("ip", "link", "add", self.name, "type", "wireguard")
+        except Refusal:
+            tool(userspace_program(), self.name)  # it goes into the background, and ends with its interface
+
+    def set_peer(
+        self, key: str, *, routes: str | None = None, endpoint: str | None = None, greet: bool = False
+    ) -> None:
+        """With `greet`, a handshake starts at once, and is tried for as long as it fails."""
+        options = [] if routes is None else ["allowed-ips", routes]
+        options += ["endpoint", endpoint] if endpoint else []
+        options += ["persistent-keepalive", str(KEEPALIVE)] if greet else []
+        tool("wg", "set", self.name, "peer", key, *options)
+
+    def drop_peer(self, key: str) -> None:
+        tool("wg", "set", self.name, "peer", key, "remove")
+
+    def remove(self) -> None:
+        if self.exists:
+            with contextlib.suppress(Refusal):  # it may be going already
+                tool("ip", "link", "delete", self.name)

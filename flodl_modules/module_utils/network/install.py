@@ -1,0 +1,194 @@
+"""Installs the network's service on this host and waits for its tunnel, or removes all of it."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import io
+import json
+import os
+import sys
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from .. import address, commands, files, findings, proof
+from ..files import digest, remove, write_atomically
+from ..findings import Refusal, refuse
+from ..services.unit import quote
+from . import daemon, device, door, echo, guard, hub, leases, paths, role, spoke, wire
+from . import settings as settings_module
+from .obstacles import obstacles, programs
+from .settings import FORMAT, Names, NetworkSettings, read_record
+
+__all__ = ["ensure_network", "programs", "remove_network", "status_of"]
+
+UNITS = Path("/etc/systemd/system")
+PATIENCE = 45.0
+
+
+def zipapp() -> bytes:
+    """The service alone, so that it is updated only when its own code changes."""
+    packages = {
+        "flodl": (address, commands, files, findings, proof),
+        "flodl/network": (
+            daemon,
+            device,
+            door,
+            echo,
+            guard,
+            hub,
+            leases,
+            paths,
+            role,
+            settings_module,
+            spoke,
+            wire,
+        ),
+    }
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), "from flodl.network.daemon import main\n\nmain()\n")
+        for package, modules in packages.items():
+            archive.writestr(zipfile.ZipInfo(f"{package}/__init__.py"), "")
+            for module in modules:
+                name = f"{package}/{module.__name__.rpartition('.')[2]}.py"
+                archive.writestr(zipfile.ZipInfo(name), inspect.getsource(module))
+    return data.getvalue()
+
+
+def unit_text(names: Names) -> str:
+    python = sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable)
+    command = ["-c", 'exec "$@"', "flodl", python, "-IS", str(names.app), names.cluster]
+    return f"""\
+# Written by flodl-deploy. The next deploy undoes any edit.
+[Unit]
+Description=flodl-deploy private network of cluster {names.cluster}
+StartLimitIntervalSec=0
+After=network.target nftables.service
+Before=network-online.target
+
+[Service]
+Type=notify
+ExecStart=/bin/sh {" ".join(map(quote, command))}
+Restart=always
+RestartSec=1
+KillMode=mixed
+OOMPolicy=continue
+TimeoutStartSec=40
+TimeoutStopSec=20
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def status_of(cluster: str) -> dict[str, Any]:
+    return read_record(Names(cluster).status)
+
+
+def _link(names: Names) -> Path:
+    return UNITS / "multi-user.target.wants" / names.unit
+
+
+def _systemctl(*arguments: str) -> None:
+    ended = commands.run(["systemctl", *arguments], stall=PATIENCE)
+    if not ended.ok:
+        cause = f"`systemctl {' '.join(arguments)}` failed."
+        raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content
+
+
+def ensure_network(
+    settings: NetworkSettings, secret: str, *, wait: float, in_use: bool = False, check: bool
+) -> list[str]:
+    """Returns what had to change, in words. `in_use` is whether a job runs on the installed network."""
+    if found := obstacles(settings):
+        raise Refusal(found)
+    names, app = settings.names, zipapp()
+    steps = _make_way(settings, in_use=in_use, check=check)
+    version = digest([settings.to_json(), hashlib.sha256(app).hexdigest(), proof.fingerprint(secret)])
+    record = {"format": FORMAT, "version": version, "settings": settings.to_json()}
+    wanted = {  # the settings come after what they announce
+        names.secret: (secret.encode(), 0o600),
+        names.app: (app, 0o644),
+        names.settings: (json.dumps(record, indent=1, sort_keys=True).encode(), 0o644),
+        UNITS / names.unit: (unit_text(names).encode(), 0o644),
+    }
+    stale = [file for file, (content, _) in wanted.items() if not _holds(file, content)]
+    runs = commands.run(["systemctl", "is-active", names.unit], stall=PATIENCE).ok
+    writes = bool(stale) or not _link(names).is_symlink()
+    steps += ["write the private network's service"] if writes else []
+    steps += [] if runs else ["start the private network"]
+    if check:
+        return steps or ([] if status_of(settings.cluster).get("connected") else ["connect to the hub"])
+    if writes:
+        for folder in (names.folder.parent, names.folder):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o755)
+        for file in stale:
+            write_atomically(file, *wanted[file])
+        _systemctl("enable", names.unit)
+    if not runs:
+        remove(names.status)
+        _systemctl("start", names.unit)
+    _await_tunnel(names, version, wait)
+    return steps
+
+
+def _make_way(settings: NetworkSettings, *, in_use: bool, check: bool) -> list[str]:
+    """Another subnet, port or hub is another network."""
+    old = NetworkSettings.installed(settings.cluster)
+    if old is None or old.identity == settings.identity:
+        return []
+    if in_use:
+        cause = "The private network's subnet, port or controller's host has changed, and a job runs on it."
+        raise refuse("network-in-use", cause, "Run `fdl-deploy down` first.", permanent=True)
+    return remove_network(settings.cluster, check=check)
+
+
+def _await_tunnel(names: Names, version: str, wait: float) -> None:
+    deadline = time.monotonic() + wait
+    while True:
+        status = status_of(names.cluster)
+        current = status.get("version") == version
+        if current and status["connected"]:
+            return
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    log = commands.run(["journalctl", "-u", names.unit, "-n", "15", "-o", "cat"], stall=PATIENCE).output
+    if current and status["fault"]:
+        raise Refusal(Refusal.from_json(status["fault"]).findings, log=log)
+    cause = f"{names.unit} did not report within {wait:.0f} s."
+    raise refuse("network-failed", cause, f"See `journalctl -u {names.unit}`.", log=log)
+
+
+def remove_network(cluster: str, *, check: bool) -> list[str]:
+    """The service, its interfaces, its rules and its keys. It works where no systemd runs, too."""
+    names = Names(cluster)
+    unit = UNITS / names.unit
+    if not (names.folder.exists() or unit.exists()):
+        return []
+    if os.geteuid() != 0:
+        cause = f"The private network of {cluster} runs here, and this login is not root."
+        raise refuse("needs-root", cause, "Set deploy.become: true.")
+    if not check:
+        systemd = Path("/run/systemd/system").is_dir()
+        if systemd and unit.exists():
+            _systemctl("disable", "--now", names.unit)
+        for name in (names.door, names.interface):
+            device.Device(name).remove()
+        guard.lower_guard(names)
+        for path in (_link(names), unit, names.status, names.folder):
+            remove(path)
+        for folder in (names.folder.parent, names.status.parent):
+            if folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
+        if systemd:
+            _systemctl("daemon-reload")
+    return ["remove the private network"]

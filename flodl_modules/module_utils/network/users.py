@@ -1,0 +1,36 @@
+"""Who depends on the network that is installed on this host."""
+
+from __future__ import annotations
+
+import re
+from typing import Sequence
+
+from ..files import canonical, read_json
+from ..findings import refuse
+from ..site import Site
+from .settings import NetworkSettings
+
+
+def is_in_use(site: Site) -> bool:
+    """Whether a running service has the hub's address in its settings, to listen on or to dial."""
+    installed = NetworkSettings.installed(site.cluster)
+    if installed is None:
+        return False
+
+    def settings() -> str:
+        running = site.layout.running().items()
+        releases = site.layout.releases
+        return canonical(
+            [read_json(releases / one.get("release", "") / f"{name}.json") for name, one in running]
+        )
+
+    return re.search(rf'"{re.escape(installed.hub_address)}[":]', site.do(settings)) is not None
+
+
+def check_alone(site: Site, others: Sequence[str]) -> None:
+    """A machine has one interface for each cluster, whichever login reaches it."""
+    installed = NetworkSettings.installed(site.cluster)
+    if installed and installed.host in others:
+        cause = f"{site.host} is the machine that joined the private network as {installed.host}."
+        fix = "Reach each machine through one login. If you renamed the host, run `fdl-deploy down` first."
+        raise refuse("duplicate-host", cause, fix, permanent=True)

@@ -1,0 +1,17 @@
+---
+- name: Run the hub on the controller's host
+  flodl.cluster.network:
+  register: flodl_network_hub
+  when: inventory_hostname == flodl_file.hub
+
+- name: Connect the other hosts to it
+  flodl.cluster.network:
+  register: flodl_network_spoke
+  when: inventory_hostname != flodl_file.hub
+
+- name: Probe again, across the tunnel
+  ansible.builtin.include_role:
+    name: flodl.cluster.probe
+  when:
+    - flodl_network_hub.unproven | default(false) or flodl_network_spoke.unproven | default(false)
+    - not ansible_check_mode

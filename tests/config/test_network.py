@@ -1,0 +1,52 @@
+"""`deploy.network` and `deploy.wireguard`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from .samples import codes, pipeline
+
+NODES = pipeline("ssh: h1", "addr: 'h2:9100', ssh: h2")
+TORCH = "deploy: {network: wireguard, workload: torch, controller: {host: h1}}\n"
+
+
+def test_the_controller_moves_to_the_private_network_and_nodes_keep_their_names(load):
+    block = "{subnet: 10.9.8.0/24, port: 4000, public_address: gate.example.org}"
+    cluster = load(NODES + f"deploy: {{network: wireguard, wireguard: {block}}}")
+
+    assert (cluster.controller.address, cluster.controller.bind) == ("10.9.8.1", "10.9.8.1")
+    assert (cluster.network.endpoints, cluster.network.port) == (("h1", "gate.example.org"), 4000)
+    assert [node.addr for node in cluster.pipeline.nodes] == ["h1:9100", "h2:9100"]
+    assert load(TORCH + "join: {bin: t.py}").join.controller.startswith("10.")
+
+
+@pytest.mark.parametrize(
+    "subnet", ["10.0.0.0/8", "10.0.0.0/25", "10.0.0.1/24", "8.8.0.0/16", "fd00::/64", "lan"]
+)
+def test_a_subnet_must_be_private_and_of_a_fit_size(errors, subnet):
+    found = errors(NODES + f"deploy: {{network: wireguard, wireguard: {{subnet: '{subnet}'}}}}")
+    assert codes(found) == ["bad-value"]
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("deploy: {network: wireguard}\njoin: {bin: /t, ssh: {target: ctl}}", "conflict"),
+        (TORCH + "join: {bin: t.py, ssh: {target: h1}}", "conflict"),
+        (TORCH + "join: {bin: t.py, controller: 'h1:1337'}", "conflict"),
+        (NODES + "deploy: {network: wireguard, port: 21822}", "duplicate-address"),
+    ],
+)
+def test_what_would_not_use_the_network_is_refused(errors, text, code):
+    assert code in codes(errors(text))
+
+
+def test_settings_without_the_network_are_not_ignored_in_silence(load):
+    assert codes(load(NODES + "deploy: {wireguard: {port: 4000}}").notices) == ["no-effect"]
+
+
+def test_the_pages_example_loads(load):
+    page = (Path(__file__).parents[2] / "docs/network.md").read_text()
+    cluster = load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    assert (cluster.notices, cluster.controller.address in page) == ((), True)
