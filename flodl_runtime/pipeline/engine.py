@@ -78,6 +78,7 @@ class Engine:
         self._passes: list[Pass] = []
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "compute")
         self._call(lambda: self._load(files, progress), None)
+        self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
 
     def run(
         self, step: Step, x: torch.Tensor | None, abandoned: threading.Event

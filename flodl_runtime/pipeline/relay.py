@@ -12,7 +12,7 @@ import torch
 from ..process import log, spawn
 from ..protocol import LINK_TIMEOUT, Message, Step, encode
 from .engine import Engine
-from .links import Link, LinkDown, Rendezvous
+from .links import Link, LinkDown, Rendezvous, Terms
 
 
 class Relay:
@@ -68,11 +68,13 @@ class Relay:
         link = self._form[side]
         # Longer than every stage together may take over a step: the controller notices a stall first.
         patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
+        device = self._engine.ends[side == "downstream"]
+        terms = Terms(link["key"], patience, device, self._abandoned)
         try:
             if side == "upstream":
-                self._links[side] = self._rendezvous.accept(link["key"], patience)
+                self._links[side] = self._rendezvous.accept(terms)
             else:
-                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], link["key"], patience)
+                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], terms)
             self._report("linked", side=side)
         except LinkDown as error:
             self._report_down(error)

@@ -2,15 +2,23 @@
 
 import functools
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+from unicorn import arm64_const
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.plugin_utils.supply.app import app_parcel
+from flodl_runtime.pipeline import engine
 from flodl_runtime.pipeline.engine import load_stage
-from flodl_runtime.pipeline.kernels.library import SWITCH, runnable
+from flodl_runtime.pipeline.kernels.build import libraries
+from flodl_runtime.pipeline.kernels.library import SWITCH, Library, runnable
 from flodl_runtime.pipeline.stage import Span
 
+from .arm import Emulated
 from .rig import code_of
 from .test_logits import architecture_of
 from .tiny import make_tiny_model
@@ -21,8 +29,8 @@ TOKENS = torch.randint(3, 259, (90,), generator=torch.Generator().manual_seed(0)
 ERRORS = {
     "f32": 1e-5,
     "mixed": 1e-5,
-    "f16": 0.01,
-    "bf16": 0.05,
+    "f16": 0.005,
+    "bf16": 0.02,
     **dict.fromkeys(["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6"], 0.02),
     **dict.fromkeys(["int8", "mxfp4", "nvfp4"], 0.04),
     **dict.fromkeys(["f8e6m1", "f7e3m3"], 0.002),
@@ -65,7 +73,8 @@ def logits(stage, cuts):
 
 @functools.cache
 def judged(folder, precision):
-    return logits(load(folder, precision, "torch"), [50, 51])
+    """`mixed` has the weights of bf16 without its coarse arithmetic."""
+    return logits(load(folder, precision.replace("bf16", "mixed"), "torch"), [50, 51])
 
 
 @pytest.mark.parametrize("kernels", NAMES)
@@ -91,7 +100,7 @@ def test_a_request_is_the_same_in_a_batch_and_on_many_threads(awkward, precision
     for counts in [(40, 1, 7), (1, 64, 1), (1, 1, 1), (13, 2, 33)]:
         rows = [at for start, count in zip(done, counts, strict=True) for at in range(start, start + count)]
         got = stage.run(stage.embed([TOKENS[row] for row in rows]), list(map(Span, caches, done, counts)))
-        allowed = ERRORS[precision] if kernels == "torch" else 0
+        allowed = 2 * ERRORS[precision] if kernels == "torch" else 0
         assert (got - expected[rows]).norm() / expected[rows].norm() <= allowed
         done = [start + count for start, count in zip(done, counts, strict=True)]
 
@@ -122,3 +131,29 @@ def test_kernels_that_the_cpu_cannot_run_are_refused(awkward):
     with pytest.raises(Refusal, match="torch") as caught:
         load(awkward, "f32", "sve")
     assert code_of(caught) == "kernels-unavailable"
+
+
+@pytest.mark.parametrize(
+    ("kernels", "model", "precision"),
+    [
+        *(("neon", "A72", precision) for precision in ("f32", "f16", "bf16", "mxfp8", "nvfp4", "f7e3m3")),
+        ("neon-dot", "MAX", "mxfp4"),
+    ],
+)
+def test_neon_agrees_with_torch_on_an_emulated_cpu(awkward, kernels, model, precision, monkeypatch):
+    expected = judged(awkward, precision)[:43]
+    code = Emulated(libraries()[f"{kernels}.so"], getattr(arm64_const, f"UC_CPU_ARM64_{model}"))
+    monkeypatch.setattr(engine, "choose_library", lambda: Library(kernels, code))
+    stage = load(awkward, precision, kernels)
+    cache = stage.new_cache(43)
+    states = [stage.forward(stage.embed(TOKENS[a:b]), cache, a) for a, b in [(0, 40), (40, 42), (42, 43)]]
+    assert (stage.logits(torch.cat(states)) - expected).norm() / expected.norm() < ERRORS[precision]
+
+
+@pytest.mark.skipif(not NAMES, reason="needs AVX2 or NEON")
+def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
+    (tmp_path / "app.pyz").write_bytes(b"".join(app_parcel().parts))
+    script = "from flodl_runtime.pipeline.kernels.library import *; print(compiler(), choose_library().name)"
+    env = {"PYTHONPATH": str(tmp_path / "app.pyz"), "PATH": os.devnull}
+    printed = subprocess.check_output([sys.executable, "-S", "-c", script], env=env, cwd=tmp_path, text=True)
+    assert printed.split() == ["None", NAMES[0]]

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from flodl_runtime.controller.scheduler import draw
+from flodl_runtime.controller.batching import draw
 from flodl_runtime.pipeline.sampling import sample
 from flodl_runtime.protocol import Sampling
 
@@ -34,3 +34,14 @@ def test_draws_are_spread_evenly_and_never_change():
     numbers = [draw(7, position) for position in range(4000)]
     assert all(900 < sum(int(number * 4) == quarter for number in numbers) < 1100 for quarter in range(4))
     assert draw(7, 0) == 0.9609280730848716
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token(value, temperature):
+    assert sample(LOGITS.index_fill(0, torch.tensor(7), value), Sampling(temperature, 1, 0, 0.5)) is None
+
+
+def test_equal_logits_share_top_p_and_top_k_in_the_order_of_the_vocabulary():
+    assert sample(torch.zeros(10), Sampling(1, 0.45, 0, 0.99)) == 4
+    assert sample(torch.zeros(10), Sampling(1, 1, 3, 0.99)) == 2

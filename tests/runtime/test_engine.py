@@ -1,0 +1,181 @@
+"""A loaded stage under each setting of its devices and cache."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.distributed import HashStore
+
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_runtime.pipeline import caches, engine, nccl
+from flodl_runtime.pipeline.engine import Engine, shares
+from flodl_runtime.pipeline.formats.packed import Packed
+from flodl_runtime.pipeline.kernels.library import SWITCH
+from flodl_runtime.pipeline.products import scaled_product
+from flodl_runtime.protocol import Run, Sampling, Step
+
+from .rig import code_of
+from .test_logits import architecture_of
+from .tiny import make_tiny_model
+
+GREEDY = Sampling(0, 1, 0, 0)
+GPU = "rocm" if torch.version.hip else "cuda"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def start(folder, layers=(0, 6), progress=lambda done, total: None, **changes):
+    settings = {
+        **{"addr": "node", "architecture": architecture_of(folder), "precision": "f32", "devices": ("cpu",)},
+        **{"gpu_layers": None, "kv_cache": "device", "threads": 1, "context": 300, "max_requests": 2},
+    }
+    config = SimpleNamespace(**{**settings, "stall_timeout": 60, **changes})
+    return Engine(config, layers, sorted(folder.glob("*.safetensors")), progress)
+
+
+def answers(*engines):
+    """Two requests in one batch, one longer than a chunk. Then a slot goes back to an earlier position."""
+
+    def step(*runs):
+        fed = [Run(slot, position, len(tokens), how) for slot, position, tokens, how in runs]
+        result = None
+        for one in engines:
+            result = one.run(
+                Step(0, fed, [token for run in runs for token in run[2]]), result, threading.Event()
+            )
+        return result
+
+    assert step((0, 0, list(range(250)), None)) == [None]
+    tokens = [step((1, 0, [9, 8, 7], GREEDY), (0, 250, list(range(20)), GREEDY))]
+    for index in range(3):
+        one, zero = tokens[-1]
+        tokens.append(step((1, 3 + index, [one], GREEDY), (0, 270 + index, [zero], GREEDY)))
+    return [*tokens, step((1, 6, [4], None), (0, 100, [5, 6], GREEDY))]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return answers(start(tiny))
+
+
+@pytest.mark.parametrize("kernels", ["", "torch"])
+@pytest.mark.parametrize("kv_cache", ["device", "host", "none"])
+def test_every_cache_setting_gives_the_same_tokens(tiny, expected, kv_cache, kernels, monkeypatch):
+    monkeypatch.setenv(SWITCH, kernels)
+    assert answers(start(tiny, (0, 2), kv_cache=kv_cache), start(tiny, (2, 6), kv_cache=kv_cache)) == expected
+
+
+def test_a_cache_that_is_lent_layer_by_layer_gives_the_same_tokens(tiny, expected, monkeypatch):
+    monkeypatch.setenv(SWITCH, "torch")
+    monkeypatch.setattr(caches, "OnDevice", caches.OnHost)  # as on a GPU
+    assert answers(start(tiny)) == expected
+
+
+@pytest.mark.parametrize("kv_cache", ["device", "none"])
+def test_layers_that_spill_give_the_same_tokens(tiny, expected, kv_cache, monkeypatch):
+    monkeypatch.setattr(engine.devices, "choose_device", lambda name: torch.device("cpu"))
+    seen = []
+    spilled = start(
+        tiny, progress=lambda *at: seen.append(at), devices=("cuda", "cpu"), gpu_layers=2, kv_cache=kv_cache
+    )
+    assert spilled.kernel.startswith("torch (cuda) + ")
+    assert answers(spilled) == expected
+    assert seen == sorted(seen)
+    assert seen[-1] == (start(tiny).weight_bytes,) * 2
+
+
+@pytest.mark.parametrize(
+    ("devices", "gpu_layers", "placed"),
+    [
+        (("cuda", "cpu"), 3, [("cuda", (4, 7)), ("cpu", (7, 9))]),
+        (("cuda", "cpu"), None, [("cuda", (4, 9))]),
+        (("cuda", "cpu"), 8, [("cuda", (4, 9))]),
+        (("cuda", "cpu"), 0, [("cpu", (4, 9))]),
+        (("cuda",), 3, [("cuda", (4, 9))]),  # a failover may bring more layers, but never a fall to the CPU
+    ],
+)
+def test_each_layer_gets_one_device(devices, gpu_layers, placed):
+    assert shares(SimpleNamespace(devices=devices, gpu_layers=gpu_layers), (4, 9)) == placed
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("device", ["cuda", "rocm", "metal", "oneapi"])
+def test_a_missing_device_is_refused_even_if_the_cpu_could_take_its_layers(tiny, device):
+    with pytest.raises(Refusal, match=device) as caught:
+        start(tiny, devices=(device, "cpu"), gpu_layers=0)
+    assert code_of(caught) == "device-missing"
+
+
+def test_closing_gives_the_weights_back_to_the_system(tmp_path):
+    def resident():
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+
+    loaded = start(make_tiny_model(tmp_path, hidden_size=256, intermediate_size=2048))
+    before = resident()
+    loaded.close()
+    assert before - resident() > 0.9 * loaded.weight_bytes
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_the_scaled_product_is_near_the_exact_one_for_rows_of_any_size(device):
+    if device == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
+        pytest.skip("needs a GPU that multiplies FP8")
+    numbers = torch.randn(51, 70, generator=torch.Generator().manual_seed(0))
+    weight = Packed.of(numbers[:48], parse_precision("fp8")).to(device)
+    x = (numbers[48:] * torch.tensor([[1e-4], [1], [1e4]])).to(device)
+    exact = x @ weight.widen().T
+    assert ((scaled_product(x, weight) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.05
+
+
+@needs_gpu
+@pytest.mark.parametrize("kv_cache", ["device", "host", "none"])
+@pytest.mark.parametrize("gpu_layers", [None, 2])
+def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
+    loaded = start(tiny, devices=(GPU, "cpu"), gpu_layers=gpu_layers, kv_cache=kv_cache)
+    assert answers(loaded) == expected
+    assert loaded.gpu_room() > loaded.weight_bytes
+
+
+def agreed(devices):
+    store = HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        return list(
+            pool.map(
+                lambda rank: nccl.agree(store, rank, devices[rank], "127.0.0.1", threading.Event()), (0, 1)
+            )
+        )
+
+
+@pytest.mark.parametrize(
+    ("gpus", "broken", "used"),
+    [("ab", (), True), ("aa", (), False), ("a-", (), False), ("-b", (), False), ("ab", (1,), False)],
+)
+def test_both_ends_of_a_link_use_nccl_or_neither_does(gpus, broken, used, monkeypatch):
+    tried = []
+
+    def channel(store, rank, device, ip):
+        tried.append(rank)
+        if rank in broken:
+            raise RuntimeError("no route")
+        return SimpleNamespace(move=lambda *_: None)
+
+    monkeypatch.setattr(nccl, "Channel", channel)
+    monkeypatch.setattr(nccl, "_failed", set())
+    monkeypatch.setattr(nccl, "identity", lambda device: gpus[device.index].strip("-"))
+    for _ in range(2):
+        assert [one is not None for one in agreed([torch.device("cpu", 0), torch.device("cpu", 1)])] == [
+            used
+        ] * 2
+    assert len(tried) == (4 if used else 2 if broken else 0)  # a failure is not repeated
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_nccl_moves_a_tensor_between_two_gpus():
+    channels = agreed([torch.device("cuda", 0), torch.device("cuda", 1)])
+    tensors = [torch.arange(6.0, device="cuda:0"), torch.zeros(6, device="cuda:1")]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda one, tensor: one.move(tensor, 10, threading.Event()), channels, tensors))
+    assert tensors[1].tolist() == tensors[0].tolist()
