@@ -12,6 +12,7 @@ from flodl_modules.module_utils.findings import Refusal
 from .commands.ask import chat, generate
 from .commands.drain import drain, failback
 from .commands.fetch import fetch
+from .commands.image import image
 from .commands.init import init
 from .commands.join import join
 from .commands.key import key
@@ -48,6 +49,7 @@ for command in (
     join,
     drain,
     failback,
+    image,
     down,
 ):
     app.command()(command)

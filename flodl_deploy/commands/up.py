@@ -57,7 +57,7 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
-    _report(outcome, {key: verdict[key] for key in ("hosts", "serving", "notes")}, json_output)
+    report(outcome, {key: verdict[key] for key in ("hosts", "serving", "notes")}, json_output)
 
 
 def down(
@@ -75,11 +75,11 @@ def down(
     """Stop the cluster, also across a reboot. Environments and weights stay."""
     flags = Flags(inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
     outcome = run_playbook("teardown", load(file, env), flags)
-    _report(outcome, {"hosts": [{"host": host, "state": "down"} for host in outcome.hosts]}, json_output)
+    report(outcome, {"hosts": [{"host": host, "state": "down"} for host in outcome.hosts]}, json_output)
     raise typer.Exit(outcome.exit_code)
 
 
-def _report(outcome: Outcome, verdict: dict[str, Any], json_output: bool) -> None:
+def report(outcome: Outcome, verdict: dict[str, Any], json_output: bool) -> None:
     outcome.explain()
     for row in verdict["hosts"]:
         row.update(changed=row["host"] in outcome.changed, notes=row.get("notes", []))

@@ -10,6 +10,7 @@ from ..module_utils.libtorch.ensure import STALL, download_named
 from ..module_utils.libtorch.origin import Origin
 from ..plugin_utils.action import plain
 from ..plugin_utils.control import CACHE_LOCK_WAIT, cache_folder
+from ..plugin_utils.options import with_case
 from ..plugin_utils.parcel import Parcel, Span
 from ..plugin_utils.progress import Meter
 from ..plugin_utils.site_action import SiteAction
@@ -23,6 +24,7 @@ class ActionModule(SiteAction):
         options = {"host": self.name, **self._from_file(given), **given}
         if not options.get("variant"):
             return {"skipped": True, "msg": "No libtorch is asked for."}
+        options = with_case(options)
         origin = Origin.from_json(options)
         if options.get("mirror") and "archives" not in options and not options.get("direct"):
             options["mirror"] = None  # the host has no use for it, nor for its password

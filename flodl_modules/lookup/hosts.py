@@ -14,6 +14,10 @@ options:
     description: Whether a run without a cluster file is an error.
     type: bool
     default: true
+  builders:
+    description: Return the hosts to bake into an image, which the file need not name.
+    type: bool
+    default: false
 author: The flodl-deploy maintainers
 """
 
@@ -39,6 +43,7 @@ from ansible.plugins.lookup import LookupBase
 
 from ..module_utils.findings import Refusal, refuse
 from ..plugin_utils.config import looks_like_cluster_file
+from ..plugin_utils.image.builders import builders
 from ..plugin_utils.source_file import GROUP, abort, cluster_at, config_path
 
 
@@ -67,6 +72,8 @@ class LookupModule(LookupBase):
         if path is None and self.get_option("file_required"):
             fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
+        if path and self.get_option("builders"):
+            return builders(cluster_at(path), groups["all"], limited=bool(context.CLIARGS.get("subset")))
         names = [host.name for host in cluster_at(path).hosts] if path else []
         absent = [name for name in names if name not in groups["all"] and name != "localhost"]
         if absent:

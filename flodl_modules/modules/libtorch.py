@@ -64,6 +64,7 @@ options:
     type: bool
     default: false
 notes:
+  - A task may also give C(case), which adds C(FDL_LIBTORCH_CASE) to O(env).
   - Supports check mode and diff.
   - An option that the task leaves out is filled in from the cluster file.
 author: The flodl-deploy maintainers

@@ -59,13 +59,15 @@ class ClusterAction(ActionBase):
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
         cluster = cluster_at(path)
         overrides = {}
-        for name in (
+        guests = plain(self.variables["ansible_play_hosts_all"]) if "flodl_baking" in self.variables else []
+        named = (
             self.variables["groups"]["all"] if cluster.takes_inventory else [h.name for h in cluster.hosts]
-        ):
+        )
+        for name in [*named, *guests]:
             if name in self.variables["hostvars"]:
                 theirs = self.variables["hostvars"][name]
                 overrides[str(name)] = {key: plain(theirs[key]) for key in HOST_VARIABLES if key in theirs}
-        return with_inventory(cluster, overrides)
+        return with_inventory(cluster, overrides, guests)
 
     @property
     def host(self) -> Host:

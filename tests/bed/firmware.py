@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .process import SYSTEM_PATH, StrPath
 
-MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC = 0x1, 0x20, 0x1000, 0x4000
+MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC, MS_SHARED = 0x1, 0x20, 0x1000, 0x4000, 0x100000
 MNT_DETACH = 0x2
 CLONE_NEWCGROUP = 0x2000000
 DEVICES = {
@@ -27,6 +27,7 @@ DEVICES = {
     "net/tun": (10, 200),
 }
 MACHINE = "/run/machine-root"
+CREDENTIALS = "/run/host/credentials"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -51,10 +52,11 @@ def bind(source: str, target: str, *, writable: bool) -> None:
         call("mount", "", target, "", MS_BIND | MS_REMOUNT | MS_RDONLY, "")
 
 
-def enter_root(ram: str, name: str) -> None:
+def enter_root(ram: str, name: str, saved: list[str]) -> None:
     """Make the host's overlay the root, with the machine's root at MACHINE."""
     os.chdir(ram)
-    mount("overlay", f"{name}/root", f"lowerdir=base:/,upperdir={name}/disk,workdir={name}/work,index=off")
+    lower = ":".join([*saved, "base", "/"])
+    mount("overlay", f"{name}/root", f"lowerdir={lower},upperdir={name}/disk,workdir={name}/work,index=off")
     os.chdir(f"{name}/root")
     mount("tmpfs", "run", "mode=755")
     os.mkdir("." + MACHINE)
@@ -92,16 +94,21 @@ def main() -> None:
 
     Path(settings["cgroup"], "cgroup.procs").write_text("0")
     call("unshare", CLONE_NEWCGROUP)
-    enter_root(settings["ram"], settings["name"])
+    enter_root(settings["ram"], settings["name"], settings["saved"])
     mount_kernel_views()
     populate_dev()
     for target, source, writable in sorted(settings["binds"]):  # Parents first.
         bind(MACHINE + source, target, writable=writable)
     call("umount2", MACHINE, MNT_DETACH)
     os.rmdir(MACHINE)
+    call("mount", "", "/run", "", MS_SHARED, "")  # Or the credentials that systemd mounts reach no service.
 
+    env = {"container": "bed", "PATH": SYSTEM_PATH}
+    for name, value in settings["credentials"].items():  # As a container's manager passes them.
+        os.makedirs(env.setdefault("CREDENTIALS_DIRECTORY", CREDENTIALS), mode=0o700, exist_ok=True)
+        Path(CREDENTIALS, name).write_text(value)
     systemd = "/usr/lib/systemd/systemd"
-    os.execve(systemd, [systemd], {"container": "bed", "PATH": SYSTEM_PATH})
+    os.execve(systemd, [systemd], env)
 
 
 if __name__ == "__main__":

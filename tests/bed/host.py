@@ -1,15 +1,24 @@
 """What a test can do to one host."""
 
 import shlex
+import shutil
 import subprocess
-from pathlib import PurePosixPath
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from . import cgroups, network
+from .image import Layer
 from .power import Power, Rack
 from .process import WITHOUT_KERNEL_RIGHTS, BedError, StrPath, capture
 
 # As much of a login as `systemctl --user` needs, without opening a session that would start the manager.
 _LOGIN = "umask 022; cd ~ 2>/dev/null; export XDG_RUNTIME_DIR=/run/user/$UID LANG=C.UTF-8; "
+
+
+class SavedDisk(NamedTuple):
+    folder: Path  # All that the host wrote, for as long as the bed lasts.
+    layers: list[str]
 
 
 class Host:
@@ -19,6 +28,7 @@ class Host:
         self.address = network.address(number)
         self._number = number
         self._switch = rack.switch
+        self._ram = Path(f"/proc/{rack.switch.pid}/root{rack.folder}/ram")
 
     def __repr__(self) -> str:
         return f"<Host {self.name}>"
@@ -75,6 +85,33 @@ class Host:
         boot = self.power.boots
         self.run("systemctl reboot", check=False)  # The shutdown may kill systemctl itself.
         self.power.wait_until_ready(after_boot=boot)
+
+    def save(self) -> SavedDisk:
+        """Shut down cleanly and keep the disk. The host can boot again only after `clone`."""
+        self.run("systemctl poweroff", check=False)
+        self.power.wait_until_off()
+        layer = f"{self.name}-saved-{self.power.boots}"
+        (self._ram / self.name / "disk").rename(self._ram / layer)
+        return SavedDisk(self._ram / layer, [layer, *self.power.saved])
+
+    def clone(
+        self,
+        disk: SavedDisk,
+        files: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+    ) -> None:
+        """Boot from a copy of a saved disk, and return once sshd is up. The host keeps only its address.
+
+        `files` are written first, for root alone, as a cloud's agent would. `credentials` go to systemd.
+        """
+        self.kill()
+        shutil.rmtree(self._ram / self.name)
+        Layer(self._ram / self.name).folder("work")
+        own = Layer(self._ram / self.name / "disk")
+        for path, text in (files or {}).items():
+            own.write(path.lstrip("/"), text, 0o600)
+        self.power.saved, self.power.credentials = disk.layers, dict(credentials or {})
+        self.boot()
 
     def cut(self) -> None:
         """Silently drop all traffic to and from this host until `heal`, across boots too."""

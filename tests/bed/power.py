@@ -37,6 +37,8 @@ class Power:
         self.cgroup = rack.cgroup / self.name
         self.pid: int | None = None  # The host's PID 1, as this machine numbers it.
         self.boots = 0
+        self.saved: list[str] = []  # The saved disks beneath its own, topmost first.
+        self.credentials: dict[str, str] = {}  # What systemd is given at the next boot.
         self._rack = rack
         self._number = number
         self._log = rack.folder / f"{self.name}.log"
@@ -121,6 +123,8 @@ class Power:
             "name": self.name,
             "cgroup": str(self.cgroup),
             "ram": str(self._rack.folder / "ram"),
+            "saved": self.saved,
+            "credentials": self.credentials,
             "binds": self._rack.binds,
         }
         print(json.dumps(settings), file=launcher.stdin, flush=True)

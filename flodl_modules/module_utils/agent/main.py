@@ -17,6 +17,10 @@ def main() -> None:
     if verb == "agent":
         root, service = arguments
         supervise(Layout(Path(root)), service)
+    elif verb == "boot":
+        from ..image.boot import boot  # which no other verb should pay for
+
+        boot(*arguments)
     else:
         threading.Thread(target=_end_with_agent, daemon=True).start()
         sys.argv = arguments

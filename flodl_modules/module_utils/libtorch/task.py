@@ -24,7 +24,8 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         )
     env = {str(name): str(value) for name, value in given["env"].items()}
     named = download_named(wanted or "")
-    gpus = [] if named and vendor_of(named.folder) == "cpu" else find_gpus(given["devices"], env, stall)
+    needless = given["devices"] == [] or (named and vendor_of(named.folder) == "cpu")
+    gpus = [] if needless else find_gpus(given["devices"], env, stall)
     incoming = root / "libtorch" / f".incoming-{digest(given['host'])}"
     sent = [
         Archive(incoming / one["sha256"], one["name"], one["sha256"], one["name"])

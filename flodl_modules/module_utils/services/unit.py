@@ -21,7 +21,12 @@ def quote(word: str) -> str:
 
 
 def render(
-    description: str, command: Sequence[str], *, user: str | None, conditions: Sequence[str] = ()
+    description: str,
+    command: Sequence[str],
+    *,
+    user: str | None,
+    conditions: Sequence[str] = (),
+    settings: Sequence[str] = (),
 ) -> str:
     """A system unit that runs as `user`, or with no user a user unit."""
     # Through sh, as systemd refuses some characters in a program's path and SELinux refuses a home folder.
@@ -36,6 +41,7 @@ def render(
         "",
         "[Service]",
         *([f"User={user}"] if user else []),
+        *settings,
         f"ExecStart=/bin/sh {start}",
         "Restart=always",
         "RestartSec=2",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,15 +29,19 @@ HOST_VARIABLES = tuple(_KEYS)
 _OF_NODES = {name: key.rpartition(".")[2] for name, key in _KEYS.items() if key.startswith("pipeline.")}
 
 
-def with_inventory(cluster: Cluster, variables: Mapping[str, Mapping[str, Any]]) -> Cluster:
+def with_inventory(
+    cluster: Cluster, variables: Mapping[str, Mapping[str, Any]], guests: Sequence[str] = ()
+) -> Cluster:
     """The cluster with each host's templated variables applied. Names outside HOST_VARIABLES are left alone.
 
-    A file that names no hosts takes the inventory's.
+    A file that names no hosts takes the inventory's. `guests`, the builders of an image, are taken always.
     """
     report = Report()
     hosts = cluster.hosts
     if cluster.takes_inventory:
         hosts += tuple(_adopted(cluster, str(name), report) for name in variables if not cluster.host(name))
+    named = {host.name for host in hosts}
+    hosts += tuple(_adopted(cluster, name, report) for name in guests if name not in named)
     schema = _schema()
     docs = {
         host.name: _read(_place(cluster, host.name), variables.get(host.name, {}), schema, report)

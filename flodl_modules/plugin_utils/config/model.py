@@ -221,6 +221,7 @@ class Cluster:
     checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
     requirements: tuple[str, ...] = ()  # deploy.requirements, besides those of the script
     max_tries: int = 3  # deploy.max_tries
+    image_variants: tuple[str, ...] = ()  # deploy.image.variants, as typed
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
     tokens: tuple[TokenSource, ...] = ()
     api_key: TokenSource | None = None  # where the user's own is

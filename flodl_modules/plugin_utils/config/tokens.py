@@ -18,7 +18,7 @@ from .tree import MASK, Unreadable, dotted, hide_passwords, redact
 EXAMPLE_TOKEN = "0123456789abcdef" * 2  # printed in floDl's own example file
 _VAULT = "$ANSIBLE_VAULT;"
 _IN_FILE = (("cluster", "controller", "join", "token"), ("join", "token"))
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _MAKE_ONE = "Make one with `openssl rand -hex 16`."
 _DIFFERENT = "Keep one source of the token, or give both the same."
 _PUBLIC = "is floDl's public example token, so anyone can join."
@@ -145,7 +145,7 @@ def masked(value: Any, sources: Iterable[TokenSource]) -> Any:
             return {tokens.sub(MASK, name): mask(item, name, key) for name, item in entry.items()}
         if isinstance(entry, list):
             return [mask(item, key, parent) for item in entry]
-        if entry is not None and (key == "token" or (parent == "env" and _SECRET_NAME.search(key))):
+        if entry is not None and (key == "token" or (parent == "env" and SECRET_NAME.search(key))):
             return MASK
         return hide_passwords(tokens.sub(MASK, entry)) if isinstance(entry, str) else entry
 

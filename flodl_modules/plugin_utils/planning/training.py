@@ -61,7 +61,7 @@ def plan_training(
             continue
         if host.join.bin or host.join.source:
             survey = surveys[host.name]
-            works[host.name] = Work(host.name, _manifest(cluster, host, survey["python"], token), survey)
+            works[host.name] = Work(host.name, join_manifest(cluster, host, survey["python"], token), survey)
             findings += works[host.name].obstacles()
         elif cluster.until != "ready":
             cause = f"The recipe of {host.name} has neither bin nor source."
@@ -73,7 +73,7 @@ def plan_training(
     return schedule(works, surveys)
 
 
-def _manifest(cluster: Cluster, host: Host, python: str, token: str | None) -> dict[str, Any]:
+def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) -> dict[str, Any]:
     # A service always dials again, as floDl's own unit does. It installs no libtorch, so needs no mirror.
     recipe = {**asdict(recipe_for(cluster, host)), "persist": True, "libtorch_origin": {}}
     module = "flodl_modules.module_utils.agent.join"

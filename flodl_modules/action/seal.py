@@ -1,0 +1,41 @@
+"""Has a builder seal itself. It is told the token's hash alone, to search for."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from typing import Any
+
+from ansible.utils.display import Display
+
+from ..module_utils.findings import Finding, Refusal
+from ..module_utils.image.builder import marks
+from ..plugin_utils.cluster_token import given_token
+from ..plugin_utils.control import Records
+from ..plugin_utils.image.action import ImageAction
+from ..plugin_utils.image.builders import check_sealable
+
+
+class ActionModule(ImageAction):
+    def act(self) -> dict[str, Any]:
+        playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
+        check_sealable(self.cluster, playing, limited="ansible_limit" in self.variables)
+        ssh = self.design.join.ssh
+        result = self.call(
+            "seal",
+            **self.site(),
+            control=None if self.flag("this_machine") else marks(),
+            identity_file=str(ssh.identity_file) if ssh and ssh.identity_file else None,
+            sought=[hashlib.sha256(token.encode()).hexdigest() for token in self._tokens()],
+        )
+        for finding in map(Finding.from_json, result["findings"]):
+            Display().warning(f"{self.name}: {finding}")
+        if not self._task.check_mode:
+            Display().display(f"{self.name}: sealed; switch it off and save its disk")
+        return result
+
+    def _tokens(self) -> list[str]:
+        tokens = [Records.of(self.cluster).token()]
+        with contextlib.suppress(Refusal):  # whoever bakes need not have the token
+            tokens.append(given_token(self.cluster, self.variables, self._loader))
+        return [token for token in tokens if token]

@@ -1,0 +1,136 @@
+"""A clone's boot: it does what the bake left open, and then becomes an ordinary agent."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+import time
+from pathlib import Path
+from typing import Any, Callable, Mapping, NoReturn, TypeVar
+
+from ..account import Account
+from ..address import resolve, source_towards
+from ..agent.join import say
+from ..files import canonical, remove, write_atomically
+from ..findings import Refusal, refuse
+from ..isolate import as_refusal
+from ..layout import APP, Layout
+from ..probe.looks import read
+from ..proof import fingerprint
+from ..release import TOKEN, activate, ensure_release, release_name
+from ..remote import known_hosts_file
+from .choice import choose
+from .identity import own_name
+from .inputs import PURPOSES, Inputs, read_inputs
+from .record import ADDRESS, NAME, Image, Places, filled
+
+T = TypeVar("T")
+REMIND = 300.0  # seconds after which a fault that lasts is told again
+
+
+def boot(cluster: str) -> NoReturn:
+    """Starts as root, who alone may read what the clone was given."""
+    places = Places(cluster)
+    image = patiently(lambda: Image.read(places), pause=30)
+    account = patiently(lambda: _account(image.user), pause=2)
+    own_key = account.expand(image.identity_file) if image.identity_file else None
+    inputs = patiently(lambda: read_inputs(image, places, own_key), pause=1)
+    name = inputs.name or patiently(lambda: own_name(places, image.prefix), pause=10)
+    secrets = patiently(lambda: _hand_over(places, inputs, account), pause=10)
+    if own_key:
+        secrets = {**dict.fromkeys(PURPOSES, own_key), **secrets}
+
+    account.assume()
+    os.environ.update(HOME=str(account.home), USER=account.name, LOGNAME=account.name)
+    os.environ.pop("CREDENTIALS_DIRECTORY", None)
+    (service, spec), *_ = next(iter(image.variants.values()))["services"].items()
+    os.environ.update({**spec["env"], **inputs.env})
+    variant, why = patiently(lambda: choose(image), pause=10)
+    say(f"this is {name}, with variant {variant}: {why}")
+    manifest = patiently(lambda: _manifest(image, variant, name, inputs), pause=2)
+    layout = image.layout(variant)
+    patiently(lambda: _lay_out(layout, account, manifest, places.app, secrets, inputs), pause=10)
+    command = layout.agent_command(service)
+    os.execv(command[0], command)
+
+
+def patiently(work: Callable[[], T], *, pause: float) -> T:
+    """Nobody watches a clone boot, and all that it lacks may yet arrive. So it says why, and tries on."""
+    said, said_at = "", 0.0
+    while True:
+        try:
+            return work()
+        except (Refusal, OSError) as error:
+            text = str(as_refusal(error))
+        if text != said or time.monotonic() - said_at > REMIND:
+            said, said_at = text, time.monotonic()
+            say(text)
+        time.sleep(pause)
+
+
+def _account(user: str) -> Account:
+    try:
+        entry = pwd.getpwnam(user)
+    except KeyError:
+        cause = f"The image was baked for the user {user}, and this machine has no such user."
+        raise refuse("no-such-user", cause, "Bake it with a deploy.user that stays in the image.") from None
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, Path(entry.pw_dir))
+
+
+def _hand_over(places: Places, inputs: Inputs, account: Account) -> dict[str, Path]:
+    """Copies that the service's user may read, and that never reach the disk."""
+    texts = {purpose: key + "\n" for purpose, key in inputs.keys.items()}
+    if inputs.token:
+        texts[TOKEN] = inputs.token
+    remove(places.handed)
+    places.handed.mkdir(parents=True)
+    for name, text in texts.items():
+        write_atomically(places.handed / name, text, 0o600)
+        os.chown(places.handed / name, account.uid, account.gid)
+    return {name: places.handed / name for name in texts}
+
+
+def _manifest(image: Image, variant: str, name: str, inputs: Inputs) -> dict[str, Any]:
+    template, values = image.variants[variant], {NAME: name}
+    if canonical(ADDRESS).strip('"') in canonical(template):
+        values[ADDRESS] = _own_address(image.controller or "")
+    manifest: dict[str, Any] = filled(template, values)
+    manifest["token"] = inputs.token and fingerprint(inputs.token)
+    for service in manifest["services"].values():  # the clone's own variables are inherited, and must win
+        service["env"] = {key: value for key, value in service["env"].items() if key not in inputs.env}
+    return manifest
+
+
+def _own_address(controller: str) -> str:
+    if address := next(filter(None, map(source_towards, resolve(controller))), None):
+        return address
+    cause = f"This machine has no route to {controller}, or cannot resolve it."
+    raise refuse("name-unresolved", cause, "Check its network and name servers.")
+
+
+def _lay_out(
+    layout: Layout,
+    account: Account,
+    manifest: Mapping[str, Any],
+    app: Path,
+    secrets: Mapping[str, Path],
+    inputs: Inputs,
+) -> None:
+    """Write and activate the clone's release. Its token and keys are links."""
+    release, keys = layout.releases / release_name(manifest), layout.root / "ssh"
+    layout.incoming.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(app, layout.incoming / APP)
+    ensure_release(layout, account, manifest, {APP: APP}, check=False)
+    remove(layout.incoming / APP)
+    keys.mkdir(mode=0o700, exist_ok=True)
+    for link in (release / TOKEN, *(keys / purpose for purpose in PURPOSES)):
+        remove(link)
+        if link.name in secrets:
+            link.symlink_to(secrets[link.name])
+    known = read(known_hosts_file(keys)).splitlines()
+    if new := [line for line in inputs.known_hosts if line not in known]:
+        write_atomically(known_hosts_file(keys), "".join(f"{line}\n" for line in known + new))
+    activate(layout, release.name)
+    for old in [folder for folder in layout.releases.iterdir() if folder != release]:
+        remove(old)

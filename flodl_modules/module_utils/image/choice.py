@@ -1,0 +1,70 @@
+"""Which of an image's variants suits the machine that it has booted on."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Sequence
+
+from ..findings import Refusal, refuse
+from ..libtorch.judge import Judge, find_gpus
+from ..libtorch.store import Store, precompiled
+from ..probe.gpu import Gpu
+from ..probe.looks import listed
+from ..probe.variants import VARIANTS, Variant, vendor_of
+from ..torch_builds import BUILDS, drives
+from .record import AS_IT_IS, Image
+
+PATIENCE = 60.0
+
+
+def choose(image: Image) -> tuple[str, str]:
+    """The variant, and why. A libtorch is activated. Call it as the service's user."""
+    if list(image.variants) == [AS_IT_IS]:
+        return AS_IT_IS, "the recipe asks for no libtorch"
+    if image.workload != "flodl" and list(image.variants) == ["cpu"]:
+        return "cpu", "it is the only torch build baked"
+    judge = Judge(find_gpus(image.devices, {}, PATIENCE), {}, PATIENCE, from_wheel=True)
+    why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
+    if image.workload != "flodl":
+        return torch_build(list(image.variants), judge.offered), why
+    variant = libtorch_variant(list(image.variants), judge)
+    if variant:
+        store = Store.under(Path(image.flodl_home), os.environ)
+        judge.examine(precompiled(variant), store.folder / precompiled(variant))
+        if store.active() != precompiled(variant):
+            store.activate(precompiled(variant))
+    if not variant or not judge.offered:  # a driver may yet load, so the choice is not final
+        cause = "This machine offers no NVIDIA or AMD GPU, and floDl needs one."
+        raise refuse("gpu-missing", cause, "Boot the image on a machine with one, and bake its driver in.")
+    return variant.name, why
+
+
+def libtorch_variant(baked: Sequence[str], judge: Judge) -> Variant | None:
+    """`auto` among those baked. A GPU that none covers is refused, unless the image is for CPUs alone."""
+    cards = [gpu for gpu in judge.offered if gpu.vendor == "nvidia"] or judge.offered
+    vendor = cards[0].vendor if cards and list(baked) != ["cpu"] else "cpu"
+    objections = []
+    for variant in (one for one in VARIANTS if one.name in baked and vendor_of(one.folder) == vendor):
+        against = judge.objections(variant)
+        if not against:
+            return variant
+        objections.append(against[0].cause)
+    if not cards:
+        return None
+    raise _none_fits("libtorch", baked, cards, objections)
+
+
+def torch_build(baked: Sequence[str], gpus: Sequence[Gpu]) -> str:
+    """Any build runs on a CPU."""
+    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
+    for name, build in BUILDS.items():
+        if name in baked and all(drives(build, gpu.to_json()) for gpu in cards):
+            return name
+    raise _none_fits("torch", baked, cards, [])
+
+
+def _none_fits(what: str, baked: Sequence[str], cards: Sequence[Gpu], reasons: Sequence[str]) -> Refusal:
+    cause = " ".join([f"The image has {what} {listed(baked)}, and none suits {listed(cards)}.", *reasons])
+    fix = "Add one that does to deploy.image.variants, or a newer driver to the image, and bake it again."
+    return refuse("no-baked-variant", cause, fix)

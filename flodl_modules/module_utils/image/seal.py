@@ -1,0 +1,124 @@
+"""Takes from a builder all that would make its clones one machine, or give them its secrets."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Collection, Iterator, Sequence
+
+from .. import commands
+from ..files import remove, size_of
+from ..findings import WARNING, Finding, refuse
+from ..probe.looks import listed
+from ..services.managers import PATIENCE, has_systemd
+from .disk import Disk, is_private_key
+
+_OF_THE_MACHINE = {
+    "the machine id": ("var/lib/dbus/machine-id", "var/lib/systemd/random-seed", "var/lib/systemd/*.secret"),
+    "DHCP leases": (
+        "var/lib/dhcp/*.leases",
+        "var/lib/NetworkManager/*.lease",
+        "var/lib/NetworkManager/secret_key",
+    ),
+    "SSH host keys": ("etc/ssh/ssh_host_*",),
+    "cloud-init's state": tuple(
+        f"var/lib/cloud/{name}" for name in ("data", "instance", "instances", "seed", "sem")
+    ),
+    "the node's identity and secrets": (
+        *("etc/flodl/*/*", "var/lib/flodl/*", "etc/credstore*/flodl.*", "etc/wireguard/flodl*"),
+    ),
+    "logs": ("var/log/journal/*",),
+}
+_OF_A_USER = (
+    *(".ssh/authorized_keys*", ".ssh/*.pub", ".git-credentials", ".netrc", ".cache/huggingface/*token*"),
+    *(".bash_history", ".zsh_history", ".python_history"),
+)
+# All else in a host's folder is its own: releases with their token, keys, state and logs.
+_BAKED = ("envs", "pythons", "source", "ssh")
+_ROTATED = re.compile(r".*([.-][0-9]+|\.old|\.gz|\.xz|\.zst)")
+
+
+@dataclass(frozen=True)
+class Sealing:
+    disk: Disk
+    flodl_home: Path
+    identity_file: Path | None = None
+
+    def seal(self, tokens: Collection[str], *, check: bool) -> tuple[list[str], list[Finding]]:
+        """What was removed, in words, and warnings. `tokens` are SHA-256s of those that must not stay."""
+        findings = self._search(tokens)  # first, while ssh can still log in to mend it
+        if not check:
+            self._quieten()
+        doomed, emptied = self._doomed(), self._emptied()
+        if not check:
+            for _, path in doomed:
+                remove(path)
+            for _, path in emptied:
+                os.truncate(path, 0)
+            os.sync()
+        return list(dict.fromkeys(f"remove {what}" for what, _ in (*doomed, *emptied))), findings
+
+    def _search(self, tokens: Collection[str]) -> list[Finding]:
+        found = self.disk.search(tokens, {path for _, path in (*self._doomed(), *self._emptied())})
+        if found.tokens:
+            cause = f"The cluster's token would stay in the image, in {listed(map(str, found.tokens))}."
+            fix = "Take it out of there, or give the cluster a new token. Nothing has been sealed."
+            raise refuse("token-in-image", cause, fix, permanent=True)
+        cause = f"Every clone will have the private keys in {listed(map(str, found.keys))}."
+        return (
+            [Finding("key-in-image", cause, "Remove those that are secret.", WARNING)] if found.keys else []
+        )
+
+    def _quieten(self) -> None:
+        """Or an agent, and journald until the machine is off, would write again what has been removed."""
+        if self.disk.root != Path("/") or not has_systemd():
+            return
+        commands.run(["systemctl", "stop", "flodl-*-image.service"], stall=PATIENCE)
+        commands.run(["journalctl", "--relinquish-var"], stall=PATIENCE)
+        if Path("/etc/machine-id") in self.disk.foreign:  # systemd has covered an empty one for this boot
+            commands.run(["umount", "/etc/machine-id"], stall=PATIENCE)
+
+    def _doomed(self) -> list[tuple[str, Path]]:
+        root, homes = self.disk.root, self.disk.homes()
+        found = [(what, path) for what, globs in _OF_THE_MACHINE.items() for path in _matches(root, globs)]
+        found += [("logs", file) for file in self._logs() if _ROTATED.fullmatch(file.name)]
+        keys = [path for home in homes for path in _matches(home, _OF_A_USER)]
+        candidates = [*(file for home in homes for file in home.glob(".ssh/**/*")), self.identity_file]
+        keys += [file for file in candidates if file and is_private_key(file)]
+        found += [("the builder's keys", path) for path in keys]
+        for folder in dict.fromkeys([self.flodl_home, *(home / ".flodl" for home in homes)]):
+            found += [("the node's identity and secrets", path) for path in _of_clusters(folder)]
+        # A link to /etc/machine-id is how D-Bus comes to share the new id.
+        return [
+            (what, path)
+            for what, path in found
+            if self.disk.holds(path) and not (path.name == "machine-id" and path.is_symlink())
+        ]
+
+    def _emptied(self) -> list[tuple[str, Path]]:
+        """Without its file, systemd would take the boot for an installation's first, and reset its units."""
+        found = [("the machine id", self.disk.root / "etc/machine-id")]
+        found += [("logs", file) for file in self._logs() if not _ROTATED.fullmatch(file.name)]
+        return [(what, file) for what, file in found if self.disk.holds(file) and size_of(file)]
+
+    def _logs(self) -> list[Path]:
+        logs = self.disk.root / "var/log"
+        files = (file for file in logs.rglob("*") if file.is_file() and not file.is_symlink())
+        return [file for file in files if logs / "journal" not in file.parents]
+
+
+def _matches(folder: Path, globs: Sequence[str]) -> Iterator[Path]:
+    for pattern in globs:
+        parent, _, name = pattern.rpartition("/")
+        for found in folder.glob(parent) if parent else [folder]:  # a plain glob misses a dangling link
+            yield from (path for path in (found.iterdir() if found.is_dir() else ()) if path.match(name))
+
+
+def _of_clusters(flodl_home: Path) -> Iterator[Path]:
+    yield from flodl_home.glob("clusters/*/control")
+    for host in flodl_home.glob("clusters/*/hosts/*"):
+        yield from (path for path in host.iterdir() if path.name not in _BAKED)
+        yield from (path for path in _matches(host, ["ssh/*"]) if path.name != "known_hosts")
+        yield from host.glob("source/build.log")

@@ -1,0 +1,81 @@
+"""Check that a host may be baked, and sealed."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: builder
+short_description: Check that a host may be baked, and sealed
+description:
+  - Changes nothing. Refuses a login without root, a deployed host, and sealing the control node.
+  - A task gives only C(seal) and C(this_machine). The action plugin fills in the rest.
+options:
+  cluster:
+    description: The cluster's name.
+    type: str
+    required: true
+  home:
+    description: The folder that holds our state. By default C($FLODL_HOME), else C(~/.flodl).
+    type: str
+  control:
+    description: What marks the control node, which is refused. The action plugin sets it.
+    type: dict
+  app:
+    description: The SHA-256 of the agent's zipapp.
+    type: str
+    required: true
+  user:
+    description: Who runs the services on a clone. By default whoever logs in.
+    type: str
+  become:
+    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
+    type: bool
+    default: false
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Check the builder
+  flodl.cluster.builder:
+    seal: true
+  register: flodl_builder
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import account_of, finish
+from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
+from ..module_utils.image.install import has_app
+from ..module_utils.image.record import Places
+from ..module_utils.probe.machine import look_at_machine
+from ..module_utils.probe.request import Request
+
+
+def act(module: Any) -> dict[str, Any]:
+    account, given = account_of(module), module.params
+    check_builder(given["control"])
+    home: Path = account.flodl_home(given["home"])
+    return {
+        "changed": False,
+        "user": account.name,
+        "flodl_home": str(home),
+        # Not a virtual environment's link, which may not be in the image.
+        "python": sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable),
+        "system": look_at_machine(Request(), account, home).facts["system"],
+        "has_app": has_app(Places(given["cluster"]), given["app"]),
+    }
+
+
+def main() -> None:
+    module = AnsibleModule(
+        {**BUILDER_ARGUMENTS, "app": {"type": "str", "required": True}}, supports_check_mode=True
+    )
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

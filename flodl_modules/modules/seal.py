@@ -1,0 +1,89 @@
+"""Remove a builder's identity and secrets."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: seal
+short_description: Remove a builder's identity and secrets
+description:
+  - Removes the machine id, SSH host keys, its users' keys, cloud-init's state, logs, our node identity and
+    any token. This cannot be undone, and no new SSH login works until the next boot.
+  - Refuses the control node, unless the task gives C(this_machine). The action plugin fills in the rest.
+options:
+  cluster:
+    description: The cluster's name.
+    type: str
+    required: true
+  home:
+    description: The folder that holds our state. By default C($FLODL_HOME), else C(~/.flodl).
+    type: str
+  control:
+    description: What marks the control node, which is refused. The action plugin sets it.
+    type: dict
+  identity_file:
+    description: A private key outside C(~/.ssh) to remove too.
+    type: str
+  sought:
+    description: The SHA-256 of each token that must not stay on the disk.
+    type: list
+    elements: str
+    default: []
+  user:
+    description: Who runs the services on a clone. By default whoever logs in.
+    type: str
+  become:
+    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
+    type: bool
+    default: false
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Seal the builder
+  flodl.cluster.seal:
+"""
+
+RETURN = r"""
+steps:
+  description: What was removed, in words.
+  type: list
+  returned: success
+"""
+
+from pathlib import Path
+from typing import Any
+
+from ..module_utils.entry import account_of, finish
+from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
+from ..module_utils.image.disk import Disk
+from ..module_utils.image.seal import Sealing
+from ..module_utils.unlogged import UnloggedModule
+
+ARGUMENTS = {
+    **BUILDER_ARGUMENTS,
+    "identity_file": {"type": "str"},
+    "sought": {"type": "list", "elements": "str", "default": []},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    account, given = account_of(module), module.params
+    check_builder(given["control"])
+    key = given["identity_file"] and account.expand(given["identity_file"])
+    sealing = Sealing(Disk(Path("/")), account.flodl_home(given["home"]), key)
+    steps, findings = sealing.seal(given["sought"], check=module.check_mode)
+    return {
+        "changed": bool(steps),
+        "steps": steps,
+        "findings": [finding.to_json() for finding in findings],
+        "diff": {"prepared": "\n".join(steps)} if steps else {},
+    }
+
+
+def main() -> None:
+    module = UnloggedModule(ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+---
+argument_specs:
+  main:
+    short_description: Bake a host into a golden image
+    description:
+      - Installs the agent, its recipe, each variant and the enabled unit. It starts nothing and dials nothing.
+      - The host needs no GPU and no running systemd.
+    options:
+      flodl_config:
+        description: The cluster file. The inventory plugin sets it.
+        type: str
+      flodl_seal:
+        description: Then remove the host's identity, keys and logs. This cannot be undone.
+        type: bool
+        default: false
+      flodl_seal_this_machine:
+        description: Let O(flodl_seal) apply to the machine that runs the playbook.
+        type: bool
+        default: false

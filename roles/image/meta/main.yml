@@ -1,0 +1,3 @@
+---
+dependencies:
+  - role: flodl.cluster.cluster

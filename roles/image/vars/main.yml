@@ -1,0 +1,2 @@
+---
+flodl_baking: true # a builder need not be a host of the file
