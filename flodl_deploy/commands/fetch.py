@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from flodl_modules.module_utils.findings import Refusal, gb, refuse
+from flodl_modules.module_utils.probe.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.probe.variants import variant_named
 from flodl_modules.module_utils.torch_builds import BUILDS
 from flodl_modules.plugin_utils.config import Cluster, unsupported
 from flodl_modules.plugin_utils.control import cache_folder
 from flodl_modules.plugin_utils.models.source import Source
-from flodl_modules.plugin_utils.planning.machines import VENDORS
 from flodl_modules.plugin_utils.supply.kits import Kits
 from flodl_modules.plugin_utils.supply.libtorch import fetch_libtorch
 from flodl_modules.plugin_utils.supply.requirements import Needs
@@ -106,8 +106,10 @@ def _needs(cluster: Cluster, chosen: str | None) -> set[Needs]:
     """Without a probe we do not know the GPUs, so each vendor gets its best build unless one is chosen."""
     needs = set()
     for host in cluster.hosts:
-        devices = [node.devices[0] for node in cluster.nodes_on(host.name) if node.role == "active"]
-        vendor = next(filter(None, map(VENDORS.get, devices)), None)
+        devices = [node.devices[0] for node in cluster.nodes_on(host.name) if node.role != "draining"]
+        vendor = next(filter(None, map(DEVICE_VENDORS.get, devices)), None)
+        if not vendor and chosen in BUILDS and any(node.any_device for node in cluster.nodes_on(host.name)):
+            vendor = BUILDS[chosen].vendor
         fitting = [name for name, build in BUILDS.items() if build.vendor == vendor]
         needs.add(Needs((chosen if chosen in fitting else fitting[0]) if devices else None))
     return needs

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import typer
 
 from flodl_modules.module_utils.findings import gb
 
+from ..bars import bar
 from ..common import (
     AskVaultOption,
     BecomeOption,
@@ -27,9 +29,15 @@ from ..runner import Flags, run_playbook
 REASONS = {
     "ram_balanced": "in proportion to each node's memory",
     "manual": "as the file says",
-    "throughput": "in proportion to each host's memory speed",
-    "auto": "in proportion to each host's memory speed",
+    "throughput": "so that the slowest stage is as fast as it can be",
+    "auto": "so that the slowest stage is as fast as it can be, on slow nodes only if need be",
+    "latency": "so that one token goes round soonest",
+    "memory": "so that the largest stage is as small as it can be",
 }
+SHOWN = (
+    *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
+    *("stages", "unused", "warnings"),
+)
 
 
 def plan(
@@ -50,7 +58,7 @@ def plan(
         outcome.explain()
         raise typer.Exit(outcome.exit_code)
     made = outcome.result("plan")
-    shown = {key: made.get(key) for key in ("model", "policy", "context", "max_requests", "kept", "stages")}
+    shown = {key: made.get(key) for key in SHOWN}
     shown["steps"] = {host: work["prepare"] + work["activate"] for host, work in made["hosts"].items()}
     if json_output:
         print_json(shown)
@@ -65,11 +73,34 @@ def _print_plan(made: dict[str, Any]) -> None:
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
     room = f"{made['max_requests']} requests of {made['context']} tokens"
     print(f"{model['name']}{commit}: {model['layers']} layers, {room}")
-    how = "as already deployed" if made["kept"] else REASONS[made["policy"]]
-    print(f"Placed {how} ({made['policy']}).\n")
-    keys = ("addr", "host", "layers", "precision", "device")
-    rows = [[*map(stage.get, keys), gb(stage["bytes"]), gb(stage["budget"])] for stage in made["stages"]]
-    print_table([["node", *keys[1:], "needs", "may take"], *rows])
+    how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
+    print(f"Placed {how} ({made['aim']}).\n")
+    rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]
+    print_table([["node", "host", "precision", "device", "layers", "", "memory", "", "of", ""], *rows])
     print()
+    for node in made["unused"]:
+        print(f"{node['addr']} is unused: {node['reason']}.")
+    if made["ladder"]:
+        print(f"The model fits only lower down the precision ladder, at {made['ladder']}.")
+    if token := made["token_secs"]:
+        slowest = max(stage["secs"] or 0 for stage in made["stages"])
+        print(f"Estimated: {token * 1e3:.1f} ms a token, {slowest * 1e3:.1f} ms in the slowest stage.")
     for host, steps in made["steps"].items():
         print(f"{host}: {', '.join(steps) or 'nothing to do'}")
+
+
+def _rows(stage: dict[str, Any], layers: int) -> Iterator[list[str]]:
+    """One row for its RAM, and one for its GPU's own memory."""
+    start, stop = map(int, stage["layers"].split(":"))
+    node = [
+        *(stage[key] for key in ("addr", "host", "precision", "device", "layers")),
+        bar(start, stop, layers),
+    ]
+    notes = [f"standby for {stage['covers']}"] if stage["covers"] else []
+    if stage["gpu_layers"] is not None:
+        notes.append(f"{stage['gpu_layers']} of {stop - start} layers on the GPU")
+    for kind, memory in stage["memory"].items():
+        need, budget = memory["need"], memory["budget"]
+        drawn = ["", "not probed"] if budget is None else [bar(0, need, max(budget, 1)), gb(budget)]
+        yield [*node, f"{gb(need)} {kind.upper()}", *drawn, ", ".join(notes)]
+        node, notes = [""] * len(node), []

@@ -57,7 +57,9 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
-    report(outcome, {key: verdict[key] for key in ("hosts", "serving", "notes")}, json_output)
+    report(
+        outcome, {key: verdict.get(key, []) for key in ("hosts", "serving", "notes", "warnings")}, json_output
+    )
 
 
 def down(
@@ -75,7 +77,11 @@ def down(
     """Stop the cluster, also across a reboot. Environments and weights stay."""
     flags = Flags(inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
     outcome = run_playbook("teardown", load(file, env), flags)
-    report(outcome, {"hosts": [{"host": host, "state": "down"} for host in outcome.hosts]}, json_output)
+    skipped = {
+        host for host, ended in outcome.results["flodl.cluster.services"].items() if "left_out" in ended
+    }
+    rows = [{"host": host, "state": "skipped" if host in skipped else "down"} for host in outcome.hosts]
+    report(outcome, {"hosts": rows}, json_output)
     raise typer.Exit(outcome.exit_code)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Refusal
+from ..module_utils.findings import Finding, Refusal
 from ..module_utils.proof import api_key_check, client_key, fingerprint
 from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, token_warnings
@@ -23,6 +23,9 @@ class ActionModule(ClusterAction):
             raise Refusal(findings, permanent=True)
         plan: dict[str, Any] = {
             "stages": [],
+            "unused": [],
+            "left_out": [],
+            "warnings": [],
             "hosts": {},
             "switching": [],
             "units": [],
@@ -45,7 +48,8 @@ class ActionModule(ClusterAction):
             given = given_token(self.cluster, self.variables, self._loader)
             training = plan_training(self.cluster, self._surveys(), given and fingerprint(given))
             plan.update(training, until=self.cluster.until or "open window")
-        for finding in token_warnings(self.cluster, self.variables, self._loader):
+        advice = map(Finding.from_json, plan["warnings"])
+        for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
             Display().warning(str(finding))
         return {**plan, "workload": self.cluster.workload}
 
@@ -59,6 +63,8 @@ class ActionModule(ClusterAction):
         for found in (self.fact(self.name, "flodl_outsiders") or {}).get("results", ()):
             if "report" in found:
                 reports[found["item"]], surveys[found["item"]] = found["report"], found
+        ended = (str(name) for name in self.variables["ansible_play_hosts_all"] if name not in playing)
+        reasons = {name: (self.fact(name, "flodl_survey") or {}).get("left_out") for name in ended}
         orders = self.fact(self.name, "flodl_drain") or {}
         return Planner(
             with_retired(self.cluster, surveys, orders),
@@ -66,4 +72,5 @@ class ActionModule(ClusterAction):
             surveys,
             playing,
             lambda text: self.say(text, host="control node"),
+            left_out={name: Finding.from_json(reason) for name, reason in reasons.items() if reason},
         )

@@ -23,6 +23,7 @@ from ..plugin_utils.probe.consistency import compare
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.flows import judge_flows
 from ..plugin_utils.probe.needs import OPTIONS, Options, request_for, request_without_file
+from ..plugin_utils.probe.skipping import left_out
 
 LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
 RELAY = (
@@ -79,7 +80,11 @@ class ActionModule(ClusterAction):
         controller = self.cluster.controller if self.has_file else None
         kept = {"report": report, "listener": listener, "options": vars(options)}
         card = card_of(report, listener, request, controller.address if controller else None)
-        return {"kept": json.dumps(kept), "card": json.dumps(card)}
+        return {"kept": json.dumps(kept), "card": json.dumps({**card, "optional": self._is_optional})}
+
+    @property
+    def _is_optional(self) -> bool:
+        return self.has_file and self.host.optional
 
     @property
     def _is_ssh(self) -> bool:
@@ -110,7 +115,12 @@ class ActionModule(ClusterAction):
             except Refusal as refusal:
                 findings["pairs"] += refusal.findings
         report = conclude(report, findings, strict=options.strict)
-        for finding in map(Finding.from_json, report["findings"] if options.show_warnings else ()):
+        planned = "flodl_plan" in self.variables  # a later probe comes too late to do without a host
+        if self._is_optional and not (report["ready"] or options.strict or planned):
+            report = left_out(report)
+        told_later = report["left_out"] and self.variables.get("flodl_probe_before_deploy") is True
+        shown = report["findings"] if options.show_warnings and not told_later else ()
+        for finding in map(Finding.from_json, shown):
             if finding.severity == WARNING:
                 Display().warning(f"{self.name}: {finding}")
         return {"ansible_facts": {"flodl_report": report}}

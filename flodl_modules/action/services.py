@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from ansible.utils.display import Display
+
+from ..module_utils.findings import Refusal
 from ..module_utils.release import CONTROLLER
+from ..plugin_utils.probe.skipping import skipping
 from ..plugin_utils.reach import keep_access
 from ..plugin_utils.site_action import SiteAction
 
@@ -14,7 +18,7 @@ class ActionModule(SiteAction):
 
     def act(self) -> dict[str, Any]:
         if self._task.args.get("state") == "absent" or "release" in self._task.args:
-            return self.on_site()
+            return self._as_told()
         if self._task.check_mode:
             return {"changed": bool(self.work["activate"] if self.work else self.survey["installed"])}
         self.say("starting the services" if self.work else "stopping the services")
@@ -24,3 +28,13 @@ class ActionModule(SiteAction):
         if CONTROLLER in self.work["manifest"]["services"]:
             keep_access(self)  # now, as a new token holds even if the rest of the deploy fails
         return result
+
+    def _as_told(self) -> dict[str, Any]:
+        try:
+            return self.on_site()
+        except Refusal as refusal:
+            fault = refusal.findings[0]
+            if not (self.has_file and self.host.optional and fault.code in ("unreachable", "no-python")):
+                raise
+            Display().warning(str(skipping(self.name, fault)))
+            return {"left_out": True}

@@ -11,6 +11,7 @@ from ..plugin_utils.cluster_token import given_token
 from ..plugin_utils.control import Records
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.needs import Options, request_for
+from ..plugin_utils.probe.skipping import reason_of, skipping
 from ..plugin_utils.site_action import SiteAction
 
 OUTSIDE_LIMIT = 90.0
@@ -25,7 +26,7 @@ class ActionModule(SiteAction):
         if self.cluster.workload is None or (self._task.delegate_to and not self.cluster.pipeline):
             return {}
         if not self._task.delegate_to:
-            return self._survey()
+            return self._survey_optional() if self.host.optional else self._survey()
         try:
             request = request_for(self.cluster, self.host, Options(), dialled=None)
             with deadline(OUTSIDE_LIMIT, self.name):
@@ -33,6 +34,15 @@ class ActionModule(SiteAction):
         except Refusal as refusal:
             self.say(f"outside --limit and not surveyed: {refusal.findings[0].cause}")
             return {}
+
+    def _survey_optional(self) -> dict[str, Any]:
+        """A discovered host that has failed its probe, or fails now, answers with the reason."""
+        if reason := reason_of(self.fact(self.name, "flodl_report")):
+            return {"left_out": reason.to_json()}
+        try:
+            return self._survey()
+        except Refusal as refusal:
+            return {"left_out": skipping(self.name, refusal.findings[0]).to_json()}
 
     def _survey(self) -> dict[str, Any]:
         nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]

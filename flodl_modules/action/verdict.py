@@ -15,10 +15,19 @@ from ..plugin_utils.site_action import SiteAction
 class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
-        if lost := [name for name in playing if name not in self.variables["ansible_play_hosts"]]:
+        finished = {*self.variables["ansible_play_hosts"], *self.plan["left_out"]}
+        if lost := [name for name in playing if name not in finished]:
             raise refuse("not-joined", f"{', '.join(lost)} did not finish.", "See the errors above.")
         rows = [self._on_network(self._row(name)) for name in playing]
-        result: dict[str, Any] = {"hosts": rows, "serving": False, "notes": []}
+        for row in rows:
+            unused = (node for node in self.plan["unused"] if node["host"] == row["host"])
+            row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
+        result: dict[str, Any] = {
+            "hosts": rows,
+            "serving": False,
+            "notes": [],
+            "warnings": self.plan["warnings"],
+        }
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
         elif self.plan["workload"] == "torch" and self.plan["until"] != "ready" and not self._task.check_mode:
@@ -32,7 +41,11 @@ class ActionModule(SiteAction):
     def _row(self, name: str) -> dict[str, Any]:
         work = self.plan["hosts"].get(name)
         if work is None:
-            return {"host": name, "state": "ready", "notes": []}
+            return {
+                "host": name,
+                "state": "skipped" if name in self.plan["left_out"] else "ready",
+                "notes": [],
+            }
         findings = map(Finding.from_json, self.fact(name, "flodl_survey")["findings"])
         notes = [f"{finding.cause} {finding.fix}" for finding in findings]
         if self._task.check_mode:

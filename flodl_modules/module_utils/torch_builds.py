@@ -22,6 +22,8 @@ BUILDS = {  # of one vendor, the best comes first
     "cu130": Build("nvidia", 3.0e9, 6.0e9, (580,), range(75, 1000)),
     "cu126": Build("nvidia", 3.5e9, 7.0e9, (525, 60, 13), range(50, 100)),
     "rocm7.2": Build("amd", 6.5e9, 16.0e9),
+    "xpu": Build("intel", 2.5e9, 8.0e9),
+    "mps": Build("apple", 0.2e9, 0.8e9),  # the one build that there is for macOS
 }
 
 

@@ -83,6 +83,6 @@ def test_rlx_values_survive():
     assert (seeded.rng_seed, seeded.max_ram_gb) == (42, 44.0)
     example = load_cluster(fixture("cluster.example.toml")).pipeline
     assert (example.policy, example.context, example.reserve_ram_gb) == ("auto", 32768, 6.0)
-    assert example.others["placement.objective.precision_ladder"] == ["f16", "mxfp4"]
-    assert example.others["discover.ssh_hosts"] == ["node-b", "node-c"]
+    assert (example.precision_ladder, example.hop_secs) == (("f16", "mxfp4"), 0.002)
+    assert [node.addr for node in example.nodes[2:]] == ["node-b:9100", "node-c:9100"]
     assert example.nodes[1].standby_for == example.nodes[0].addr

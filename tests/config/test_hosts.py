@@ -187,3 +187,28 @@ def test_a_bare_recipe_takes_the_inventorys_hosts(load):
     assert (gpu.ssh, gpu.ssh_implied, gpu.user, gpu.env) == (Ssh("gpu"), True, "op", {"A": "b"})
     assert (gpu.join.bin, gpu.join.devices, gpu.join.data_path) == ("b", (0,), None)
     assert (local.ssh, local.join) == (None, cluster.join)
+
+
+def test_discovered_nodes_go_last_and_known_addrs_are_dropped(load):
+    found = "discover: {ssh_hosts: ['op@b:2222', A, b, alias], ckpt_dir: /found, precision: f16}"
+    text = pipeline(
+        "addr: 'a:9100', ssh: a", "addr: 'a:9101', ssh: a, role: standby, standby_for: 'B:9100'", top=found
+    )
+    cluster = load(text + "deploy: {hosts: {alias: {address: 192.0.2.7}}}")
+
+    nodes = cluster.pipeline.nodes
+    assert [node.addr for node in nodes] == ["a:9100", "a:9101", "b:9100", "192.0.2.7:9100"]
+    assert (nodes[1].standby_for, nodes[2].ckpt_dir, nodes[2].precision) == ("b:9100", "/found", "f16")
+    assert [(host.name, host.optional) for host in cluster.hosts] == [
+        ("a", False),
+        ("b", True),
+        ("alias", True),
+    ]
+    assert (cluster.host("b").ssh, cluster.notices) == (Ssh("b", "op", 2222), ())
+    chosen = with_inventory(cluster, {"b": {"flodl_device": "cpu"}}).pipeline.nodes
+    assert [node.any_device for node in chosen] == [False, False, False, True]
+
+
+def test_the_first_discovered_host_is_needed_where_it_has_the_controller(load):
+    cluster = load("pipeline: {model: m, discover: {ssh_hosts: [a, b], ckpt_dir: /m}}")
+    assert (cluster.controller.host, [host.optional for host in cluster.hosts]) == ("a", [False, True])

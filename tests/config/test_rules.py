@@ -15,11 +15,7 @@ SECOND = "addr: 'h2:9100'"
 def test_a_pipeline_has_its_defaults(load):
     cluster = load(pipeline())
     assert cluster.pipeline.nodes == (Node("h1", 9100, "localhost", "/m"),)
-    assert (cluster.workload, cluster.pipeline.reserve_ram_gb, cluster.pipeline.others) == (
-        "pipeline",
-        0.5,
-        {},
-    )
+    assert (cluster.workload, cluster.pipeline.reserve_ram_gb) == ("pipeline", 0.5)
     assert (cluster.notices, unsupported(cluster)) == ((), [])
 
 
@@ -61,6 +57,10 @@ def test_the_window_defaults_to_the_workers_gpus(load, window, devices, expected
 
 
 REFUSED = [
+    (pipeline(top="discover: {subnet: 192.0.2.0/24}"), "subnet-scan"),
+    ("pipeline: {model: m, discover: {subnet: 192.0.2.0/24}}", "subnet-scan"),
+    (pipeline("layers: '0:4'", top=MANUAL + "\n  discover: {ssh_hosts: [a], ckpt_dir: /m}"), "conflict"),
+    *((pipeline("layers: '0:4'", f"{SECOND}, layers: '{at}:8'"), "layers-not-contiguous") for at in (3, 5)),
     ("pipeline: {model: m}", "no-nodes"),
     (pipeline("role: draining"), "no-nodes"),
     (pipeline("", "addr: 'H1:9100'"), "duplicate-address"),
@@ -159,6 +159,11 @@ def test_a_broken_rule_is_exactly_one_error(errors, text, code):
             for t in ("h/a b", "u@h:22:/a", "[::1]:22/a")
         ),
         (pipeline("layers: '0 : 4'", f"{SECOND}, role: draining", top=MANUAL), []),
+        (pipeline("role: draining", f"{SECOND}, role: standby, standby_for: 'H1:9100'"), []),
+        (pipeline("", f"{SECOND}, layers: '5:8'"), []),
+        (pipeline("", f"{SECOND}, role: standby, layers: '5:8'"), ["no-effect"]),
+        (pipeline(top="placement: {objective: {hop_secs: 1}}"), ["no-effect"]),
+        (pipeline(top="discover: {port: 9200}"), ["no-effect"]),
         (pipeline() + "cluster: {env: {A: b}}", []),
         (pipeline() + RECIPE + "deploy: {workload: pipeline}", ["no-effect"]),
         (RECIPE + "deploy: {port: 1400}", ["no-effect"]),
@@ -175,15 +180,10 @@ def test_a_sound_file_loads(load, text, remarks):
         ("join: {bin: train, persist: false}", "join.persist: false"),
         ("deploy: {workload: torch}\njoin: {bin: t.py, libtorch: cu128}", "join.libtorch: cu128"),
         (pipeline("precision: mxfp4"), "pipeline.nodes[0].precision: mxfp4"),
-        (pipeline("device: cuda+cpu"), "pipeline.nodes[0].device: cuda+cpu"),
-        (pipeline("device: mtl"), "pipeline.nodes[0].device: metal"),
-        (pipeline("kv_cache: none"), "pipeline.nodes[0].kv_cache: none"),
-        (pipeline("kv_cache: host, device: cuda"), "pipeline.nodes[0].kv_cache: host"),
-        (pipeline("device: rocm", top="placement: {policy: auto}"), "pipeline.placement.policy: auto"),
-        (pipeline(top="placement: {objective: {optimize: latency}}"), "objective.optimize: latency"),
-        (pipeline(top="placement: {objective: {hop_secs: 0}}"), "objective.hop_secs"),
-        (pipeline(top="placement: {objective: {precision_ladder: [f16]}}"), "objective.precision_ladder"),
-        (pipeline(top="discover: {ssh_hosts: [a], ckpt_dir: /m}"), "pipeline.discover"),
+        (pipeline("device: cpu+cuda"), "pipeline.nodes[0].device: cpu+cuda"),
+        (pipeline("device: vk"), "pipeline.nodes[0].device: vulkan"),
+        (pipeline(top="placement: {objective: {precision_ladder: [f4e3m1]}}"), "precision_ladder[0]: f4e3m1"),
+        (pipeline(top="discover: {ssh_hosts: [a, b], ckpt_dir: /m, device: ane}"), "discover.device: ane"),
         (pipeline() + f"cluster: {{controller: {{join: {{start: auto, token: {TOKEN}}}}}}}", "join.start"),
         (pipeline() + "deploy: {libtorch_mirror: m}", "deploy.libtorch_mirror"),
     ],
@@ -198,4 +198,3 @@ def test_what_can_be_deployed_is_not(load):
     settings = "seq: 8\n  placement: {policy: auto, objective: {optimize: throughput, context: 64}}"
     cluster = load(pipeline("kv_cache: host", f"{SECOND}, device: metal, role: draining", top=settings))
     assert (unsupported(cluster), codes(cluster.notices)) == ([], ["no-effect"])
-    assert cluster.pipeline.others == {"seq": 8, "placement.objective.optimize": "throughput"}

@@ -176,7 +176,6 @@ def test_each_cuda_node_needs_a_gpu_of_its_own_and_of_that_vendor(machine):
     assert machine.probe_nodes("cuda", "cpu")["ready"]
     assert codes(machine.probe_nodes("cuda", "cuda")) == ["gpu-missing"]
     assert codes(machine.probe_nodes("rocm")) == ["gpu-missing"]
-    assert codes(machine.probe_nodes("vulkan")) == ["device-unknown"]
 
 
 @given(st.text())

@@ -10,12 +10,12 @@ from ..findings import Finding
 from .looks import entries, read
 
 MIB = 1 << 20
-VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple"}
+VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple", "intel": "Intel"}
 
 
 @dataclass
 class Gpu:
-    index: int  # among its vendor's GPUs, in the order of nvidia-smi or KFD
+    index: int  # among its vendor's GPUs, in the order of nvidia-smi, KFD or Level Zero
     name: str
     vendor: str
     arch: str  # sm_89, gfx942

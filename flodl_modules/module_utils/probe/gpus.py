@@ -10,14 +10,15 @@ from typing import Sequence
 from ..findings import ERROR, NOTICE, WARNING, Finding
 from . import spoof
 from .amd import apply_override, detect_amd
+from .devices import DEVICE_VENDORS, judge_devices
 from .gpu import MIB, VENDOR_NAMES, Detected, Gpu
+from .intel import detect_intel
 from .looks import Seen, listed
 from .machine import is_mac, memory, sysctl
 from .masks import apply_masks, masks_in_force
 from .nvidia import detect_nvidia
 from .request import Request
 
-DEVICE_VENDORS = {"cuda": "nvidia", "rocm": "amd", "metal": "apple"}
 METAL_SHARE = 2 / 3  # of RAM; Metal's default working set is at least this
 
 
@@ -47,6 +48,8 @@ def look_at_gpus(request: Request, user: str) -> Seen:
     else:
         amd = detect_amd(root, user, needs_runtime=request.training)
         detected = {"nvidia": detect_nvidia(root), "amd": amd}
+        if request.any_device or "intel" in needed_vendors(request):
+            detected["intel"] = detect_intel(root)
     gpus = [gpu for found in detected.values() for gpu in found.gpus]
     for vendor, found in detected.items():
         faults = found.faults + apply_masks(vendor, found.gpus, os.environ)
@@ -110,23 +113,4 @@ def _shortfall(gpus: Sequence[Gpu], request: Request) -> list[Finding]:
             return [Finding("gpu-missing", cause, "Use a host with a GPU, or waive it with --cpu.")]
         cause = f"No usable GPU: a mask or `devices` withholds {listed(gpus)}."
         return [Finding("gpu-missing", cause, "Widen the mask or `devices`.")]
-    findings = []
-    for device in sorted(
-        {device for devices in request.node_devices.values() for device in devices} - {"cpu"}
-    ):
-        nodes = [addr for addr, devices in request.node_devices.items() if device in devices]
-        if device not in DEVICE_VENDORS:
-            cause = f"Node {listed(nodes)} asks for {device}, a kind of device that the probe cannot find."
-            findings.append(Finding("device-unknown", cause, "Use cpu, cuda, rocm or metal."))
-            continue
-        have = sum(gpu.vendor == DEVICE_VENDORS[device] for gpu in offered)
-        need = 1 if device == "metal" else len(nodes)
-        if have < need:
-            vendor = VENDOR_NAMES[DEVICE_VENDORS[device]]
-            cause = (
-                f"Device {device} for {listed(nodes)} takes {need} {vendor} GPU(s); this host offers {have}."
-            )
-            findings.append(
-                Finding("gpu-missing", cause, "Set `device: cpu`, or move the node to a GPU host.")
-            )
-    return findings
+    return judge_devices(request.node_devices, offered)

@@ -7,15 +7,19 @@ import os
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..account import Account
 from ..findings import Finding
-from .looks import Seen, numbers, read, run
+from .looks import Seen, numbers, read, run, side_by_side
 from .request import Request
 
-COPY_BYTES = 32 << 20
-COPY_SECONDS = 0.03
+COPY_BYTES = 16 << 20  # for each thread
+COPY_THREADS = 8
+COPY_ROUNDS = 2
+COPY_SECONDS = 0.05
 
 
 def look_at_machine(request: Request, account: Account, home: Path) -> Seen:
@@ -35,9 +39,11 @@ def look_at_machine(request: Request, account: Account, home: Path) -> Seen:
     cpu = {
         "model": cpu_model(root),
         "cores": usable_cores(root),
-        "copy_gbps": copy_speed(ram["available"]) if ram and request.measure_copy else None,
+        "copy_gbps": copy_speed(ram["available"], usable_cores(root))
+        if ram and request.measure_copy
+        else None,
     }
-    seen = Seen({"system": system, "cpu": cpu, "memory": ram})
+    seen = Seen({"system": system, "cpu": cpu, "memory": ram, "memory_pools": memory_pools(root)})
     if ram is None:
         fix = "Mount /proc. Hosts must run Linux or macOS."
         seen.findings.append(Finding("memory-unknown", "This host does not tell how much RAM it has.", fix))
@@ -90,17 +96,35 @@ def usable_cores(root: Path) -> int:
 def memory(root: Path) -> dict[str, int] | None:
     if is_mac():
         return _mac_memory()
+    pools = _pools(root)
+    return {key: min(pool[key] for pool in pools) for key in ("total", "available")} if pools else None
+
+
+def memory_pools(root: Path) -> list[dict[str, Any]]:
+    """The kernel's RAM and each cgroup's limit on it, named alike by all who share them."""
+    if is_mac():
+        ram = _mac_memory()
+        pools, boot = [{"id": "ram", **ram}] if ram else [], sysctl("kern.bootsessionuuid")
+    else:
+        pools, boot = _pools(root), read(root / "proc/sys/kernel/random/boot_id").strip()
+    return [{**pool, "id": f"{boot}/{pool['id']}"} for pool in pools] if boot else []
+
+
+def _pools(root: Path) -> list[dict[str, Any]]:
     info = numbers(read(root / "proc/meminfo"))
     if "MemTotal" not in info:
-        return None
+        return []
     total, available = info["MemTotal"] * 1024, info.get("MemAvailable", info.get("MemFree", 0)) * 1024
+    pools = [{"id": f"ram-{total}", "total": total, "available": available}]
     for group in cgroups(root, "memory"):
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            limit = read(group / name).strip()
-            if limit.isdecimal():
-                total = min(total, int(limit))
-                available = min(available, max(0, int(limit) - _held_by(group)))
-    return {"total": total, "available": available}
+        texts = (
+            read(group / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+        )
+        limit = min((int(text) for text in texts if text.isdecimal()), default=total)
+        if limit < total:
+            left = max(0, limit - _held_by(group))
+            pools.append({"id": f"cgroup-{group.stat().st_ino}", "total": limit, "available": left})
+    return pools
 
 
 def _held_by(group: Path) -> int:
@@ -120,13 +144,25 @@ def _mac_memory() -> dict[str, int] | None:
     return {"total": int(total), "available": sum(map(int, pages)) * int(page[1])}
 
 
-def copy_speed(available: int) -> float:
-    """GB copied per second by one thread: the best of a few passes over more than most caches hold."""
-    size = min(COPY_BYTES, max(available // 8, 1 << 20))
-    buffer = memoryview(bytearray(b"\1") * (2 * size))
-    best, end = math.inf, time.perf_counter() + COPY_SECONDS
-    while best == math.inf or time.perf_counter() < end:
+def copy_speed(available: int, cores: int) -> float:
+    """GB copied per second by several threads: the best of a few passes over more than most caches hold."""
+    try:
+        import ctypes
+    except ImportError:  # a Python that was built without libffi
+        return 0.0
+    threads = min(cores, COPY_THREADS)
+    size = min(COPY_BYTES, max(available // 8 // threads, 1 << 20))
+    buffers = [ctypes.create_string_buffer(2 * size) for _ in range(threads)]
+
+    def copy(address: int) -> None:  # without the interpreter's lock
+        for _ in range(COPY_ROUNDS):
+            ctypes.memmove(address, address + size, size)
+            ctypes.memmove(address + size, address, size)
+
+    jobs = [partial(copy, ctypes.addressof(buffer)) for buffer in buffers]
+    times: list[float] = []
+    while len(times) < 2 or sum(times[1:]) < COPY_SECONDS:  # the first pass also maps the pages
         start = time.perf_counter()
-        buffer[:size] = buffer[size:]
-        best = min(best, time.perf_counter() - start)
-    return round(size / best / 1e9, 2)
+        side_by_side(jobs)
+        times.append(time.perf_counter() - start)
+    return round(2 * COPY_ROUNDS * threads * size / min(times) / 1e9, 2)

@@ -32,6 +32,7 @@ class Request:
     devices: Sequence[int] | None = None
     gpu_ram_share: float | None = None
     node_devices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by the node's addr
+    any_device: bool = False  # a node will take whatever GPU there is
     libtorch_path: str | None = None
     libtorch_wanted: str | None = None
     docker: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...module_utils.findings import WARNING
+from .discover import candidates
 from .document import Document
 from .flodl import WINDOW, WORKERS, as_recipe, build_join, build_ssh, build_worker, patch_recipe
 from .model import Controller, Host, Ssh
@@ -34,7 +35,9 @@ class _Draft:
     address: str | None = None
     ssh: dict[str, Any] | None = None
     worker: dict[str, Any] | None = None
-    nodes: dict[int, tuple[str, int]] = field(default_factory=dict)  # address and port, by position
+    nodes: dict[Keys, tuple[str, int]] = field(
+        default_factory=dict
+    )  # address and port, by where each is given
     overrides: Keys = ()  # its entry in deploy.hosts
 
     @property
@@ -48,7 +51,11 @@ class Roster:
         self.torch = own_controller and not pipeline
         self.drafts: dict[str, _Draft] = {}  # by name in lower case
         nodes = doc.get(*_NODES, default=[]) if pipeline else []
-        self.nodes = {index: parse_addr(node["addr"]) for index, node in enumerate(nodes) if "addr" in node}
+        self.found = {found.at: found for found in candidates(doc)} if pipeline else {}
+        self.nodes: dict[Keys, tuple[str, int]] = {
+            (*_NODES, index): parse_addr(node["addr"]) for index, node in enumerate(nodes) if "addr" in node
+        }
+        self.nodes |= {at: (found.address, found.port) for at, found in self.found.items()}
         self.logins = self._logins(own_controller)
         self._add_workers()
         self._add_nodes()
@@ -61,12 +68,12 @@ class Roster:
             self.controller = replace(self.controller, tunnel_only=True)
         if own_controller and self.controller:
             self._check_reach(self.controller)
-        if self.controller and nodes and len(self.nodes) == len(nodes):
+        if self.controller and self.nodes and len(self.nodes) == len(nodes) + len(self.found):
             self._check_idle(self.controller)
 
     @property
-    def host_of(self) -> dict[int, str]:
-        return {index: draft.name for draft in self.drafts.values() for index in draft.nodes}
+    def host_of(self) -> dict[Keys, str]:
+        return {at: draft.name for draft in self.drafts.values() for at in draft.nodes}
 
     def _draft(self, name: str, at: Keys) -> _Draft:
         return self.drafts.setdefault(name.lower(), _Draft(name, at))
@@ -82,10 +89,13 @@ class Roster:
 
     def _logins(self, own_controller: bool) -> dict[Keys, dict[str, Any]]:
         """The ssh of each node and of our controller, each with its target."""
-        owners: dict[Keys, str] = {(*_NODES, index): address for index, (address, _) in self.nodes.items()}
+        owners = {at: address for at, (address, _) in self.nodes.items()}
         if own_controller and (host := self.doc.get(*_OURS, "host")):
             owners[_OURS] = parse_host(host)
-        found = {at: (self._ssh((*at, "ssh")), address) for at, address in owners.items()}
+        found = {
+            at: (self.found[at].ssh if at in self.found else self._ssh((*at, "ssh")), address)
+            for at, address in owners.items()
+        }
         return {
             at: {"target": address} | (ssh or {})
             for at, (ssh, address) in found.items()
@@ -98,7 +108,7 @@ class Roster:
         peers = [other for other in self.logins.values() if other["target"].lower() == ssh["target"].lower()]
         differing = [key for key in ("user", "port") if len({peer.get(key) for peer in peers}) > 1]
         name = "-".join(str(ssh[key]) for key in ("target", *differing) if key in ssh)
-        if name.lower() == LOCAL and any((*_NODES, index) not in self.logins for index in self.nodes):
+        if name.lower() == LOCAL and any(node not in self.logins for node in self.nodes):
             name += "-ssh"
         draft = self._draft(name, at)
         known = draft.ssh or {}
@@ -120,13 +130,12 @@ class Roster:
             same_as(parse_host(entry["address"])): n for n, entry in listed.items() if "address" in entry
         }
         names |= {same_as(parse_host(name)): name for name in listed}
-        for index, (address, port) in self.nodes.items():
-            at = (*_NODES, index)
+        for at, (address, port) in self.nodes.items():
             if at in self.logins:
                 draft = self._reached_by(at)
             else:
                 draft = self._draft(parse_host(names.get(same_as(address), LOCAL)), at)
-            draft.nodes[index] = (address, port)
+            draft.nodes[at] = (address, port)
             draft.address = draft.address or address
 
     def _add_overrides(self) -> None:
@@ -169,7 +178,7 @@ class Roster:
             draft = next(iter(self.drafts.values()), None)
             return draft and Controller(draft.name, self._address(draft), port)
         if at is None:
-            first = min(self.nodes, default=None)
+            first = next(iter(self.nodes), None)
             return None if first is None else Controller(self.host_of[first], self.nodes[first][0], port)
         address = parse_host(self.doc.get(*at))
         draft = self._reached_by(_OURS) if _OURS in self.logins else self._known_as(address)
@@ -199,7 +208,7 @@ class Roster:
         home, at = self.drafts[controller.host.lower()], self._controller_key()
         serving = [draft for draft in self.drafts.values() if draft.nodes or draft is home]
         machines = sorted({"this machine" if draft.local else draft.name for draft in serving})
-        dialled: dict[Keys, str] = {(*_NODES, i, "addr"): address for i, (address, _) in self.nodes.items()}
+        dialled: dict[Keys, str] = {(*node, "addr"): address for node, (address, _) in self.nodes.items()}
         for keys, address in (dialled | ({at: controller.address} if at else {})).items():
             if len(machines) > 1 and names_loopback(address):
                 cause = f"{address} is a loopback address, and the cluster spans {', '.join(machines[:4])}."
@@ -209,11 +218,11 @@ class Roster:
         if at and names_every_interface(controller.address):
             cause = f"Nodes cannot dial {controller.address}."
             self.doc.flag(at, "bad-value", cause, "Give one address of the controller's host.")
-        for index, (address, port) in home.nodes.items():
+        for node, (address, port) in home.nodes.items():
             if port == controller.port:
                 cause = f"The controller listens on port {port} of {address} too."
                 fix = "Give the node another port, or set deploy.port."
-                self.doc.flag((*_NODES, index, "addr"), "duplicate-address", cause, fix)
+                self.doc.flag((*node, "addr"), "duplicate-address", cause, fix)
 
     def _check_idle(self, controller: Controller) -> None:
         """A misspelt name in deploy.hosts adds a host, and leaves the intended one as it was."""
@@ -241,6 +250,10 @@ class Roster:
     def hosts(self, recipes: bool) -> tuple[Host, ...]:
         defaults = self.defaults(recipes)
         return tuple(self._host(draft, defaults, recipes) for draft in self.drafts.values())
+
+    def _is_optional(self, draft: _Draft) -> bool:
+        controls = self.controller is not None and self.controller.host == draft.name
+        return bool(draft.nodes) and draft.nodes.keys() <= self.found.keys() and not controls
 
     def _host(self, draft: _Draft, defaults: Host, recipes: bool) -> Host:
         entry = self.doc.get(*draft.overrides) if draft.overrides else {}
@@ -270,6 +283,7 @@ class Roster:
             if draft.ssh is None
             else build_ssh(draft.ssh, draft.name),
             ssh_implied=implied,
+            optional=self._is_optional(draft),
             env={**defaults.env, **env, **entry.get("env", {})},
             worker=worker,
             join=None if recipe is None else build_join(recipe, self.controller, share),

@@ -151,7 +151,7 @@ def _host(cluster: Cluster, host: Host, doc: Document) -> Host:
 def _node(node: Node, doc: Document) -> Node:
     changes = {key: doc.get(name) for name, key in _OF_NODES.items() if doc.given(name)}
     if "device" in changes:
-        changes["devices"] = parse_devices(changes.pop("device"))
+        changes.update(devices=parse_devices(changes.pop("device")), any_device=False)
     if "max_ram_gb" in changes:
         changes["max_ram_gb"] = float(changes["max_ram_gb"])
     return replace(node, **changes)

@@ -40,7 +40,9 @@ class Node:
     max_ram_gb: float | None = None
     layers: tuple[int, int] | None = None  # half-open
     role: str = "active"
-    standby_for: str | None = None
+    standby_for: str | None = None  # spelt as that node's addr
+    discovered: bool = False
+    any_device: bool = False  # discovered with no device: it takes its host's largest GPU, if there is one
 
     @property
     def addr(self) -> str:
@@ -50,7 +52,7 @@ class Node:
 @dataclass(frozen=True)
 class Pipeline:
     model: str  # a hub name, or the absolute path of a folder on the control node
-    nodes: tuple[Node, ...]  # in pipeline order
+    nodes: tuple[Node, ...]  # in pipeline order, the discovered ones last
     revision: str | None = None
     policy: str = "ram_balanced"
     context: int | None = None  # unset: 4096, or the model's limit where that is lower
@@ -59,8 +61,20 @@ class Pipeline:
     serve_weights: bool = False  # the controller's host keeps the whole model, for any node to fetch
     retired: tuple[str, ...] = ()  # the nodes that `drain` has made draining, by addr
     reserve_ram_gb: float = 0.5
-    # Settings given that have no field above, by dotted key, such as "placement.objective.optimize".
-    others: Mapping[str, Any] = field(default_factory=dict)
+    rng_seed: int | None = None
+    optimize: str = "throughput"
+    hop_secs: float | None = None  # unset: as the probe measures it
+    kv_bytes_per_layer_token: int | None = None
+    precision_ladder: tuple[str, ...] = ()
+
+    @property
+    def aim(self) -> str:
+        """What the policy and the objective together ask of the planner."""
+        return self.policy if self.policy == "manual" or self.optimize == "throughput" else self.optimize
+
+    @property
+    def needs_speeds(self) -> bool:
+        return self.aim in ("throughput", "auto", "latency")
 
 
 @dataclass(frozen=True)
@@ -139,6 +153,7 @@ class Host:
     home: str | None = None  # deploy.home, a path on that host
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
     ssh_implied: bool = False  # the file gives no ssh for it, so its address may be this machine's
+    optional: bool = False  # only discover.ssh_hosts gives it work, so it is skipped if it fails
     worker: Worker | None = None  # its entry in cluster.workers
     join: Join | None = None  # the recipe with this host's overrides
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from ...module_utils.findings import NOTICE
+from ...module_utils.address import join_address
+from ...module_utils.findings import NOTICE, WARNING
+from .discover import candidates, check_discover, discovered_node
 from .document import Document
 from .model import Node, Pipeline
+from .pins import check_layers
+from .tree import Keys
 from .values import did_you_mean, names_every_interface, parse_addr, parse_devices, parse_layers, same_as
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _NODES = ("pipeline", "nodes")
 # Settings of rlx that have no meaning here, and why.
-MEANINGLESS = {
+_MEANINGLESS = {
     "seq": "prompts may have any length up to the context",
     "placement.objective.on_unknown_kv": "the cache's size is always known from the model's config",
     "placement.objective.kv_dtype": "the cache has its node's precision",
@@ -28,18 +33,17 @@ def check_pipeline(doc: Document) -> None:
     if not (nodes or finds or doc.broken(*_NODES) or doc.broken(*discover) or doc.given("pipeline", "node")):
         fix = "List at least one under nodes ([[node]] in TOML), with addr and ckpt_dir."
         doc.flag(_NODES, "no-nodes", "The pipeline has no nodes.", fix)
-    if doc.get(*discover, "ssh_hosts") and not doc.given(*discover, "ckpt_dir"):
-        fix = "Add ckpt_dir: the weights' folder on those hosts."
-        doc.flag(discover, "missing-key", "pipeline.discover has ssh_hosts and no ckpt_dir.", fix)
+    check_discover(doc)
     _check_addresses(doc, nodes)
     if doc.get("pipeline", "serve_weights") is False and doc.get(
         "cluster", "controller", "join", "discovery"
     ):
         cause = "With discovery, nodes that dial in get their weights from the controller."
         doc.flag(("pipeline", "serve_weights"), "conflict", cause, "Remove it, or set it to true.")
-    if doc.get("pipeline", "placement", "policy") == "manual":
-        _check_manual(doc, nodes)
-    for key, reason in MEANINGLESS.items():
+    _check_roles(doc, nodes)
+    check_layers(doc, nodes)
+    _check_objective(doc)
+    for key, reason in _MEANINGLESS.items():
         if doc.given(*(keys := ("pipeline", *key.split(".")))):
             cause = f"pipeline.{key} means nothing here: {reason}."
             doc.flag(keys, "no-effect", cause, "Remove it, unless rlx reads this file too.", NOTICE)
@@ -62,7 +66,12 @@ def _check_addresses(doc: Document, nodes: list[dict[str, Any]]) -> None:
         if (first := seen.setdefault(identity, index)) != index:
             cause = f"{node['addr']} is also the addr of the node at {doc.place(*_NODES, first, 'addr')}."
             doc.flag(keys, "duplicate-address", cause, "Give each node its own address or port.")
-    active = {key: nodes[i]["addr"] for key, i in seen.items() if nodes[i].get("role") != "standby"}
+
+
+def _check_roles(doc: Document, nodes: list[dict[str, Any]]) -> None:
+    addrs = [node["addr"] for node in nodes if "addr" in node and node.get("role") != "standby"]
+    addrs += [join_address(found.address, found.port) for found in candidates(doc)]
+    active = {_identity(addr): addr for addr in addrs}
     for index, node in enumerate(nodes):
         if "standby_for" not in node or doc.broken(*_NODES, index, "role"):
             continue
@@ -73,54 +82,51 @@ def _check_addresses(doc: Document, nodes: list[dict[str, Any]]) -> None:
             cause = f"standby_for is {node['standby_for']}, which is the addr of no active node."
             fix = did_you_mean(node["standby_for"], active.values()) + "Copy that node's addr."
             doc.flag(keys, "unknown-node", cause, fix)
-    resting = all(node.get("role", "active") != "active" for node in nodes)
-    if nodes and resting and not doc.given("pipeline", "discover"):
+    roles = {node.get("role", "active") for node in nodes}
+    if roles in ({"standby"}, {"draining"}) and not doc.given("pipeline", "discover"):
         doc.flag(_NODES, "no-nodes", "No node is active.", "Give at least one node role: active.")
 
 
-def _check_manual(doc: Document, nodes: list[dict[str, Any]]) -> None:
-    expected: int | None = 0
-    for index, node in enumerate(nodes):
-        keys = (*_NODES, index, "layers")
-        if node.get("role", "active") != "active":
-            continue
-        if "layers" not in node or doc.broken(*_NODES, index, "role"):
-            if node and not doc.given(*keys) and not doc.broken(*_NODES, index, "role"):
-                cause = f"pipeline.nodes[{index}] has no layers, which policy: manual needs."
-                doc.flag(
-                    keys, "missing-key", cause, 'Add a range such as layers: "0:16", or change the policy.'
-                )
-            expected = None
-            continue
-        first, end = parse_layers(node["layers"])
-        if expected is not None and first != expected:
-            fault = "a gap" if first > expected else "an overlap"
-            cause = f"Layers {first}:{end} make {fault}: the next layer to serve is {expected}."
-            doc.flag(
-                keys, "layers-not-contiguous", cause, f"Start this range at {expected}. 0:16 ends at 15."
-            )
-        expected = end
+def _check_objective(doc: Document) -> None:
+    at = ("pipeline", "placement", "objective")
+    policy, optimize = doc.get(*at[:2], "policy"), doc.get(*at, "optimize", default="throughput")
+    if policy == "manual" and optimize != "throughput":
+        cause = f"optimize: {optimize} is not used, because policy: manual leaves nothing to choose."
+        doc.flag((*at, "optimize"), "no-effect", cause, "Remove it, or change the policy.", WARNING)
+    aim = Pipeline("", (), policy=policy or Pipeline.policy, optimize=optimize)
+    if doc.get(*at, "hop_secs") is not None and not aim.needs_speeds and not doc.broken(*at[:2], "policy"):
+        cause = f"hop_secs is not used, because {aim.aim} does not place by time."
+        fix = "Remove it, or set policy: auto, policy: throughput or optimize: latency."
+        doc.flag((*at, "hop_secs"), "no-effect", cause, fix, NOTICE)
 
 
-def build_pipeline(doc: Document, host_of: Mapping[int, str]) -> Pipeline:
+def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
     block = doc.get("pipeline")
     placement = block.get("placement", {})
-    others = dict(_flatten({key: block[key] for key in ("seq", "placement", "discover") if key in block}))
-    others.pop("placement.policy", None)
+    objective = placement.get("objective", {})
+    listed = enumerate(block.get("nodes", ()))
+    nodes = [_node(entry, host_of[*_NODES, index], block.get("rng_seed")) for index, entry in listed]
+    nodes += [discovered_node(doc, found, host_of[found.at]) for found in candidates(doc)]
+    spelt = {_identity(node.addr): node.addr for node in nodes}
     return Pipeline(
         model=_model(doc),
         nodes=tuple(
-            _node(n, host_of[i], block.get("rng_seed")) for i, n in enumerate(block.get("nodes", ()))
+            replace(node, standby_for=node.standby_for and spelt[_identity(node.standby_for)])
+            for node in nodes
         ),
         revision=block.get("revision"),
         policy=placement.get("policy", Pipeline.policy),
-        context=others.pop("placement.objective.context", None),
+        context=objective.get("context"),
         heartbeat_timeout=float(block.get("heartbeat_timeout", Pipeline.heartbeat_timeout)),
         serve_weights=block.get("serve_weights")
         or doc.get("cluster", "controller", "join", "discovery", default=False),
         max_requests=block.get("max_requests", Pipeline.max_requests),
         reserve_ram_gb=float(block.get("reserve_ram_gb", Pipeline.reserve_ram_gb)),
-        others=others,
+        rng_seed=block.get("rng_seed"),
+        optimize=objective.get("optimize", Pipeline.optimize),
+        hop_secs=float(objective["hop_secs"]) if "hop_secs" in objective else None,
+        kv_bytes_per_layer_token=objective.get("kv_bytes_per_layer_token"),
+        precision_ladder=tuple(objective.get("precision_ladder", ())),
     )
 
 
@@ -142,11 +148,3 @@ def _node(entry: dict[str, Any], host: str, seed: int | None) -> Node:
         layers=parse_layers(entry["layers"]) if "layers" in entry else None,
         **{key: entry[key] for key in ("precision", "kv_cache", "role", "standby_for") if key in entry},
     )
-
-
-def _flatten(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

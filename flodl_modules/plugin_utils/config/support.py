@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...module_utils.findings import Finding
+from ...module_utils.findings import Finding, Refusal
+from ...module_utils.model.precision import parse_precision
+from ...module_utils.probe.devices import device_fault
 from .model import Cluster, Node, Pipeline
-from .pipeline import MEANINGLESS
 
 _WINDOW = "cluster.controller.join."
 _Gap = tuple[str, str, str]  # the key, its value where only that is at fault, and the fix
@@ -21,7 +22,7 @@ def unsupported(cluster: Cluster) -> list[Finding]:
             f"{_place(cluster, key)}: This release cannot deploy {key}{f': {value}' if value else ''}.",
             fix,
         )
-        for key, value, fix in _gaps(cluster)
+        for key, value, fix in dict.fromkeys(_gaps(cluster))
     ]
 
 
@@ -61,26 +62,18 @@ def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
 
 def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
     planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
-    if pipeline.policy in ("auto", "throughput") and any(n.devices[0] != "cpu" for n in planned.values()):
-        fix = "It needs every node on cpu. Use ram_balanced or manual."
-        yield "pipeline.placement.policy", pipeline.policy, fix
-    if any(key.startswith("discover.") for key in pipeline.others):
-        yield "pipeline.discover", "", "Remove it, and list each host under nodes."
-    for key, value in pipeline.others.items():
-        if key == "placement.objective.optimize":
-            if value != "throughput":
-                yield f"pipeline.{key}", value, "Use throughput, or set the layers with policy: manual."
-        elif key not in MEANINGLESS and not key.startswith("discover.") and value != []:
-            yield f"pipeline.{key}", "", "Remove it."
+    for index, name in enumerate(pipeline.precision_ladder):
+        try:
+            parse_precision(name)
+        except Refusal as refusal:
+            yield f"pipeline.placement.objective.precision_ladder[{index}]", name, refusal.findings[0].fix
     for index, node in planned.items():
         for key, value, fix in _node_gaps(node):
-            yield f"pipeline.nodes[{index}].{key}", value, fix
+            yield f"pipeline.{'discover' if node.discovered else f'nodes[{index}]'}.{key}", value, fix
 
 
 def _node_gaps(node: Node) -> Iterator[_Gap]:
-    if node.devices not in (("cpu",), ("cuda",), ("rocm",)):
-        yield "device", "+".join(node.devices), "Use one of cpu, cuda and rocm."
+    if fault := device_fault(node.devices):
+        yield "device", "+".join(node.devices), f"{fault[1][:-1]}: {fault[0]}."
     if node.precision not in ("f32", "f16", "bf16"):
         yield "precision", node.precision, "Use f32, f16 or bf16."
-    if node.kv_cache == "none" or (node.kv_cache == "host" and node.devices[0] != "cpu"):
-        yield "kv_cache", node.kv_cache, "Use device, or remove the key."

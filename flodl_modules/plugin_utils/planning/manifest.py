@@ -19,11 +19,11 @@ from ..supply.app import app_parcel
 from ..supply.requirements import Needs, build_for
 from .keys import keyed
 from .machines import Machine
-from .stage import Stage
+from .stage import Stage, service_on
 
 
 def service_of(stage: Stage) -> str:
-    return f"node-{stage.node.port}"
+    return service_on(stage.node)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Blueprint:
     model: Model
     stages: Sequence[Stage]
     context: int
-    inputs: str  # a digest of the settings that the placement followed
+    placement: Mapping[str, Any]  # the record that a redeploy keeps to
     token: str  # its fingerprint
     api_key_check: str | None = None
 
@@ -79,7 +79,7 @@ class Blueprint:
         manifest = {
             **self.shared,
             "host": host.name,
-            "inputs": self.inputs,
+            "placement": self.placement,
             "environment": self.needs(host.name, machine).name,
             "model_files": {name: sha256_file(path) for name, path in files.items()},
             "nodes": nodes,

@@ -2,144 +2,139 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from ...module_utils.findings import Refusal, gb, refuse
+from ...module_utils.findings import Refusal, refuse
 from ...module_utils.model.architecture import Architecture
-from ...module_utils.model.memory import TORCH_BYTES, WIDTHS, stage_memory
-from ...module_utils.model.tensors import layer_shapes
+from ...module_utils.probe.devices import DEVICE_VENDORS
 from ..config import Node, Pipeline
+from . import aims
+from .fitting import Fitting
+from .lineup import Lineup, lineups
 from .machines import Machine
-from .split import Bin, nearest_miss, split
+from .room import Load, Room
+from .shortfall import explain, fits, nearest_miss
+from .speed import Clock
+from .split import Aim
 from .stage import Stage
 
 DEFAULT_CONTEXT = 4096
+DRAINING = "it is draining"
+NOT_NEEDED = {
+    "ram_balanced": "the other nodes leave it no layers, or no memory",
+    "throughput": "layers on it would not make the slowest stage faster",
+    "auto": "layers on it would not make the slowest stage faster",
+    "latency": "layers on it would make each token take longer",
+    "memory": "layers on it would not make the largest stage smaller",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    stages: Sequence[Stage]  # the active ones in pipeline order, then the standbys
+    unused: Mapping[str, str]  # why each other node has no layers, by its addr; never a figure that wobbles
 
 
 class Placement:
-    def __init__(self, pipeline: Pipeline, architecture: Architecture) -> None:
+    """`controller` is the name of the controller's host."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        architecture: Architecture,
+        machines: Mapping[str, Machine],
+        controller: str | None = None,
+    ) -> None:
         self.pipeline, self.architecture = pipeline, architecture
-        self.nodes = [node for node in pipeline.nodes if node.role == "active"]
         self.context = pipeline.context or min(DEFAULT_CONTEXT, architecture.max_positions)
         if self.context > architecture.max_positions:
             cause = f"The context is {self.context} tokens, and the model takes {architecture.max_positions}."
             raise refuse("context-too-long", cause, "Lower placement.objective.context.", permanent=True)
-        self._need = functools.cache(self._memory)
+        per_token = pipeline.kv_bytes_per_layer_token
+        load = Load(architecture, self.context, pipeline.max_requests, per_token if per_token != 0 else 1)
+        self.room = Room(load, machines, pipeline.reserve_ram_gb * 1e9, controller)
+        self.nodes = [self._with_device(node) for node in pipeline.nodes]
 
-    def stages(self, ranges: Sequence[Sequence[int]]) -> list[Stage]:
-        pairs = zip(self.nodes, ranges, strict=True)
-        active = [Stage(node, (start, stop), self.need(node, start, stop)) for node, (start, stop) in pairs]
-        spares = [node for node in self.pipeline.nodes if node.role == "standby"]
-        uncovered = [stage for stage in active if all(n.standby_for != stage.node.addr for n in spares)]
-        standbys = []
-        for node in spares:
-            named = [stage for stage in active if stage.node.addr == node.standby_for]
-            copied = max(reversed(named or uncovered or active), key=lambda one: len(range(*one.layers)))
-            uncovered = [stage for stage in uncovered if stage is not copied]
-            need = self.need(node, *copied.layers)
-            standbys.append(Stage(node, copied.layers, need, covers=copied.node.addr))
-        return active + standbys
-
-    def need(self, node: Node, start: int, stop: int) -> int:
-        return self._need(node.precision, start, stop)
-
-    def budgets(self, machines: Mapping[str, Machine]) -> dict[str, float]:
-        """The bytes that each node may take now, by addr, on the machines that are known."""
-        return self._shares(
-            machines, lambda machine, pool: machine.free(pool, self.pipeline.reserve_ram_gb * 1e9)
+    def _with_device(self, node: Node) -> Node:
+        gpu = self.room.gpu_of(node)
+        if not (node.any_device and gpu):
+            return node
+        return replace(
+            node, devices=tuple(d for d, vendor in DEVICE_VENDORS.items() if vendor == gpu["vendor"])
         )
 
-    def place(self, machines: Mapping[str, Machine]) -> list[Stage]:
-        layers, budgets, strengths = (
-            self.architecture.layers,
-            self.budgets(machines),
-            self._strengths(machines),
+    def place(self) -> Layout:
+        """Draining nodes' places are filled from the standbys before any precision is lowered."""
+        sound = [one for one in lineups(self.nodes) if not one.pin_fault(self.architecture.layers)]
+        rungs = [one.at_most(name) for name in self.pipeline.precision_ladder for one in sound]
+        for lineup in dict.fromkeys([*sound, *rungs]):
+            aim, benches = self._aim(lineup)
+            for benched in benches:
+                if stages := Fitting(self.room, lineup, aim).stages(benched):
+                    return Layout(stages, self._unused(lineup, stages, benched))
+        raise self._refusal([*sound, *rungs])
+
+    def clock(self, nodes: Sequence[Node]) -> Clock:
+        return Clock(self.room, nodes, self.pipeline.hop_secs)
+
+    def _aim(self, lineup: Lineup) -> tuple[Aim, list[frozenset[str]]]:
+        """What a split is judged by, and the sets of nodes to do without, in the order of trying."""
+        name, nodes = self.pipeline.aim, lineup.active
+        if not self.pipeline.needs_speeds:
+            return (aims.by_peak if name == "memory" else aims.by_capacity)(self.room, nodes), [frozenset()]
+        clock = self.clock(nodes)
+        benches = list(aims.benches(clock, nodes)) if name == "auto" else [frozenset()]
+        return aims.by_time(clock, nodes, latency=name == "latency"), benches
+
+    def _unused(self, lineup: Lineup, stages: Sequence[Stage], benched: frozenset[str]) -> dict[str, str]:
+        unused = {node.addr: DRAINING for node in self.nodes if node.role == "draining"}
+        start = int(self.architecture.layers > 1)
+        for node in lineup.active:
+            if all(stage.node.addr != node.addr for stage in stages):
+                if self.room.passed([self.room.stage(node, start, start + 1)]):
+                    unused[node.addr] = "it has too little memory for one layer"
+                elif node.addr in benched:
+                    unused[node.addr] = f"nodes over {aims.SLOW} times as fast hold the whole model"
+                else:
+                    unused[node.addr] = NOT_NEEDED[self.pipeline.aim]
+        return unused
+
+    def _refusal(self, tried: Sequence[Lineup]) -> Refusal:
+        model, layers = self.pipeline.model, self.architecture.layers
+        leaving = ", ".join(node.addr for node in self.nodes if node.role == "draining")
+        keep = "Or make it active again, or give it a standby."
+        miss = nearest_miss(self.room, tried[-1]) if tried else []
+        if not miss:
+            first = next(lineups(self.nodes))
+            fault = first.pin_fault(layers) or "no layer is left for a node that a standby names"
+            cause = f"{model} has {layers} layers, and {fault}."
+            fix = f"In the file's order the ranges must cover 0:{layers} once, and 0:16 ends at 15."
+            if leaving and not self._undrained().pin_fault(layers):
+                cause = (
+                    f"{leaving} cannot be draining: {fault if first.active else 'no other node is active'}."
+                )
+                return refuse("drain-refused", cause, f"Give its layers to others. {keep}", permanent=True)
+            return refuse("bad-layers", cause, fix, permanent=True)
+        shortfall, fix = explain(self.room, tried[-1], miss)
+        ladder = self.pipeline.precision_ladder
+        rung = f" even at {ladder[-1]}" if ladder else ""
+        if leaving and self._fitted_before():
+            cause = f"With {leaving} draining, the rest cannot hold {model}{rung}. They miss {shortfall}."
+            return refuse("drain-refused", cause, f"{fix} {keep}", permanent=True)
+        if tried[-1].standbys and fits(self.room, Lineup(tried[-1].active)):
+            cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
+            return refuse("standby-too-small", cause, f"{fix} Or remove the standby.", permanent=True)
+        cause = f"{model} does not fit{rung}, {shortfall}."
+        return refuse("model-too-large", cause, f"{fix} Another node may do too.", permanent=True)
+
+    def _undrained(self) -> Lineup:
+        draining = (node for node in self.nodes if node.role == "draining" and not node.standby_for)
+        return Lineup.of(self.nodes, {node.addr: node for node in draining})
+
+    def _fitted_before(self) -> bool:
+        """Whether the model would fit if no node were draining."""
+        before = self._undrained()
+        return any(
+            fits(self.room, one) for one in (before, *map(before.at_most, self.pipeline.precision_ladder))
         )
-        bins = [
-            Bin(
-                functools.partial(self.need, node),
-                budgets[node.addr],
-                self._load(node),
-                strength,
-                node.layers,
-            )
-            for node, strength in zip(self.nodes, strengths, strict=True)
-        ]
-        ranges = split(layers, bins)
-        if ranges:
-            return self.stages(ranges)
-        nearest = nearest_miss(layers, bins)
-        if nearest:
-            raise self._too_large(self.stages(nearest), budgets)
-        pins = ", ".join("{} {}:{}".format(node.addr, *node.layers) for node in self.nodes if node.layers)
-        cause = f"The model's {layers} layers cannot be split over {len(bins)} nodes"
-        fix = (
-            f"Each node needs a layer or more, and in the file's order the ranges must cover 0:{layers} once."
-        )
-        raise refuse(
-            "bad-layers", cause + (f" with the pinned ranges {pins}." if pins else "."), fix, permanent=True
-        )
-
-    def _memory(self, precision: str, start: int, stop: int) -> int:
-        limits = {"context": self.context, "max_requests": self.pipeline.max_requests}
-        return stage_memory(self.architecture, start, stop, precision=precision, **limits)
-
-    def _shares(
-        self, machines: Mapping[str, Machine], size: Callable[[Machine, str], float]
-    ) -> dict[str, float]:
-        """Nodes that draw on one pool of memory share it evenly, after the pinned and the capped ones."""
-        pools: dict[tuple[str, str], list[Node]] = {}
-        for node in self.nodes:
-            if node.host in machines:
-                pools.setdefault((node.host, machines[node.host].pool_of(node)), []).append(node)
-        shares = {}
-        for (host, pool), nodes in pools.items():
-            left = max(0.0, size(machines[host], pool))
-            for taken, node in enumerate(sorted(nodes, key=lambda node: (not node.layers, _cap(node)))):
-                fair = left / (len(nodes) - taken)
-                if node.layers and node.layers[1] <= self.architecture.layers:
-                    fair = max(min(left, self.need(node, *node.layers)), fair if len(nodes) == 1 else 0)
-                shares[node.addr] = min(_cap(node), fair)
-                left -= shares[node.addr]
-        return shares
-
-    def _strengths(self, machines: Mapping[str, Machine]) -> list[float]:
-        if self.pipeline.policy in ("auto", "throughput"):
-            # A token costs one read of the weights. Steps of a factor of two hide the measure's noise.
-            speeds = [machines[node.host].speed for node in self.nodes]
-            return [2.0 ** -math.floor(math.log2(max(speeds) / speed)) for speed in speeds]
-        totals = self._shares(machines, Machine.total)  # not free memory, which never holds still
-        return [max(totals[node.addr] - TORCH_BYTES, 1.0) for node in self.nodes]
-
-    def _load(self, node: Node) -> Callable[[int, int], float]:
-        if self.pipeline.policy not in ("auto", "throughput"):
-            return lambda start, stop: 0 if node.layers else self.need(node, start, stop) - TORCH_BYTES
-        shape, width = self.architecture, WIDTHS[node.precision]
-        layer, head = sum(map(math.prod, layer_shapes(shape).values())), shape.vocab * shape.hidden
-        return lambda start, stop: width * ((stop - start) * layer + (stop == shape.layers) * head)
-
-    def _too_large(self, stages: Sequence[Stage], budgets: Mapping[str, float]) -> Refusal:
-        over = [stage for stage in stages if stage.bytes > budgets.get(stage.node.addr, math.inf)]
-        short = sum(stage.bytes - budgets[stage.node.addr] for stage in over)
-        details = "; ".join(
-            "{} on {} would need {} for layers {}:{} and has {}".format(
-                stage.node.addr, stage.node.host, gb(stage.bytes), *stage.layers, gb(budgets[stage.node.addr])
-            )
-            for stage in over
-        )
-        capped = any(budgets[stage.node.addr] == _cap(stage.node) for stage in over)
-        fixes = [
-            "Raise max_ram_gb" if capped else "Free some memory, lower reserve_ram_gb",
-            *(["set precision: bf16"] if any(node.precision == "f32" for node in self.nodes) else []),
-            f"lower placement.objective.context ({self.context})",
-            f"lower max_requests ({self.pipeline.max_requests})",
-            "or add a node.",
-        ]
-        cause = f"{self.pipeline.model} does not fit, by {gb(short)}: {details}."
-        return refuse("model-too-large", cause, ", ".join(fixes), permanent=True)
-
-
-def _cap(node: Node) -> float:
-    return math.inf if node.max_ram_gb is None else node.max_ram_gb * 1e9

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...module_utils.files import digest
-from ...module_utils.findings import Finding, Refusal, refuse
+from ...module_utils.findings import Finding, Refusal
+from ...module_utils.model.architecture import Architecture
 from ...module_utils.release import CONTROLLER
-from ..config import Cluster
+from ..config import Cluster, Host
 from ..models.source import Source
+from ..probe.skipping import skipping
 from ..progress import Say
 from ..supply.target import Target
-from .machines import Machine
-from .manifest import Blueprint, service_of
-from .placement import Placement
-from .stage import Stage
+from .kept import record_of
+from .machines import Facts, Machine
+from .manifest import Blueprint
+from .seating import Seating, absentees
 from .work import Work, schedule
-
-Facts = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -29,44 +28,36 @@ class Planner:
     surveys: Facts
     playing: Collection[str]  # the hosts that this run may change
     say: Say
+    left_out: Mapping[str, Finding] = field(default_factory=dict)  # the discovered hosts that failed
 
     def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
         """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
         assert self.cluster.pipeline
         source = Source.open(self.cluster, self.say, self._deployed_commit())
         model = source.model
-        placement = Placement(self.cluster.pipeline, model.architecture)
-        machines = {
-            name: Machine.of(
-                [node for node in placement.nodes if node.host == name], self.reports[name], survey
-            )
-            for name, survey in self.surveys.items()
-        }
-        inputs = self._inputs(placement)
-        kept = self._kept_stages(placement, machines, inputs)
-        stages = kept or self._new_stages(placement, machines)
-        blueprint = Blueprint(self.cluster, model, stages, placement.context, inputs, token, api_key_check)
-        works = {
-            host.name: Work(
-                host.name,
-                blueprint.manifest(host, machines[host.name], self.surveys[host.name]),
-                self.surveys[host.name],
-                blueprint.needs(host.name, machines[host.name]),
-                model,
-            )
-            for host in self.cluster.hosts
-            if host.name in self.playing and (blueprint.stages_on(host.name) or blueprint.controls(host.name))
-        }
+        seating = self._seating(model.architecture)
+        placement, layout = seating.placement, seating.layout
+        machines, record = placement.room.machines, record_of(placement, layout)
+        blueprint = Blueprint(
+            self.cluster, model, layout.stages, placement.context, record, token, api_key_check
+        )
+        works = {}
+        for host in self.cluster.hosts:
+            if host.name in self.playing and (
+                blueprint.stages_on(host.name) or blueprint.controls(host.name)
+            ):
+                try:
+                    works[host.name] = self._work(blueprint, host, machines[host.name])
+                except Refusal as refusal:
+                    if not host.optional:
+                        raise
+                    left_out = {**self.left_out, host.name: skipping(host.name, refusal.findings[0])}
+                    return replace(self, left_out=left_out).plan(token, api_key_check)
         self._check(blueprint, works)
         units = {unit for work in works.values() for names in work.missing_units().values() for unit in names}
-        budgets = placement.budgets(machines)
         return {
             "model": {"name": model.name, "commit": model.commit, "layers": model.architecture.layers},
-            "policy": self.cluster.pipeline.policy,
-            "context": placement.context,
-            "max_requests": self.cluster.pipeline.max_requests,
-            "kept": bool(kept),
-            "stages": [{**stage.to_json(), "budget": budgets.get(stage.node.addr)} for stage in stages],
+            **seating.to_json(),
             "units": sorted(units),
             "slots": source.slots_for(units, reserved=self._control_bytes(works)),
             **schedule(works, {name: self.surveys[name] for name in self.playing}),
@@ -92,44 +83,26 @@ class Planner:
             (model["commit"] for model in models if (model["name"], model["revision"]) == wanted), None
         )
 
-    def _inputs(self, placement: Placement) -> str:
-        pipeline = placement.pipeline
-        nodes = [
-            [node.addr, node.precision, node.devices, node.max_ram_gb, node.layers]
-            for node in placement.nodes
-        ]
-        settings = [pipeline.policy, placement.context, pipeline.max_requests, pipeline.reserve_ram_gb]
-        return digest([repr(asdict(placement.architecture)), nodes, settings])
+    def _seating(self, architecture: Architecture) -> Seating:
+        records = [manifest["placement"] for manifest in self._manifests() if "placement" in manifest]
+        outside = {host.name for host in self.cluster.hosts} - {*self.playing, *self.left_out}
+        left_out = {
+            **self.left_out,
+            **absentees(self.cluster, self.reports, outside, next(iter(records), None)),
+        }
+        return Seating.of(self.cluster, architecture, self.reports, self.surveys, records, left_out)
 
-    def _kept_stages(self, placement: Placement, machines: Mapping[str, Machine], inputs: str) -> list[Stage]:
-        """The deployed layers stay while the settings do, unless a stage that is down no longer fits."""
-        deployed = next((manifest for manifest in self._manifests() if manifest["inputs"] == inputs), None)
-        if deployed is None:
-            return []
-        stages = placement.stages([layers for _, *layers in deployed["layers"][: len(placement.nodes)]])
-        budgets = placement.budgets(machines)
-        for stage in stages:
-            if stage.node.host in machines:
-                agent = self.surveys[stage.node.host]["agents"].get(service_of(stage), {})
-                if not agent.get("child") and stage.bytes > budgets.get(stage.node.addr, stage.bytes):
-                    return []
-        return stages
-
-    def _new_stages(self, placement: Placement, machines: Mapping[str, Machine]) -> list[Stage]:
-        unknown = sorted({node.host for node in placement.nodes} - set(machines))
-        if unknown:
-            cause = f"A new plan needs the probe of every node's host, and {', '.join(unknown)} gave none."
-            raise refuse(
-                "unreachable", cause, "Bring it back (see `fdl-deploy probe`), or take it out of the file."
-            )
-        return placement.place(machines)
+    def _work(self, blueprint: Blueprint, host: Host, machine: Machine) -> Work:
+        survey, needs = self.surveys[host.name], blueprint.needs(host.name, machine)
+        work = Work(host.name, blueprint.manifest(host, machine, survey), survey, needs, blueprint.model)
+        if work.builds:
+            Target.of_host(host.name, self.reports[host.name]["system"])
+        if host.optional and (obstacles := list(work.obstacles())):
+            raise Refusal(obstacles)
+        return work
 
     def _check(self, blueprint: Blueprint, works: Mapping[str, Work]) -> None:
-        findings: list[Finding] = []
-        for name, work in works.items():
-            if work.builds:
-                Target.of_host(name, self.reports[name]["system"])
-            findings += work.obstacles()
+        findings = [finding for work in works.values() for finding in work.obstacles()]
         for name, survey in self.surveys.items():
             if name not in self.playing and survey["agents"] and survey["manifest"]:
                 findings += _left_behind(name, survey["manifest"], blueprint.shared)

@@ -1,62 +1,139 @@
-"""Cuts a run of layers into one range for each node, in order. Pure arithmetic."""
+"""Cuts a run of layers into one range for each bin, in order. Pure arithmetic.
+
+Layers are alike, so a range counts only by its length and by whether it is the first or the last.
+"""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+import bisect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-Range = tuple[int, int]
+from .stage import Range
+from .walk import Choices, Move, walk
+
+IDLE = 10**40  # the cost of an empty bin where all should have layers: more than any sum of other costs
+FEW = 3  # pools; once more than these have run out, all are watched
+
+Draws = Mapping[str, int]  # bytes, by pool
 
 
 @dataclass(frozen=True)
 class Bin:
-    need: Callable[[int, int], float]  # bytes that it takes to hold layers start:stop
-    budget: float
-    load: Callable[[int, int], float]  # what is to be shared out
-    strength: float  # its share of that
-    pinned: Range | None = None
+    draws: Callable[[int, int], Draws | None]  # for layers start:stop; None where they pass its own limits
+    least: int
+    most: int
+    start: int | None = None  # where a pinned range begins
 
 
-def split(layers: int, bins: Sequence[Bin]) -> list[Range] | None:
-    """The fitting split whose heaviest load for its strength is lightest, and then the most even one."""
+@dataclass(frozen=True)
+class Aim:
+    """The heaviest strain is made as light as can be, and then the sum of the costs.
 
-    def strain(bin: Bin, start: int, stop: int) -> float:
-        return bin.load(start, stop) / bin.strength if bin.need(start, stop) <= bin.budget else math.inf
+    `weigh` gives both for a bin's index, the site of the stage before it, and its range.
+    """
 
-    worst, _ = _cheapest(layers, bins, strain, max)
-
-    def unevenness(bin: Bin, start: int, stop: int) -> float:
-        mine = strain(bin, start, stop)
-        return mine * mine * bin.strength if mine <= worst else math.inf
-
-    return _cheapest(layers, bins, unevenness, operator.add)[1] if worst < math.inf else None
+    weigh: Callable[[int, int, int, int], tuple[int, int]] = lambda index, site, start, stop: (0, 0)
+    sites: Sequence[int] = ()  # by bin; the site before the first stage is 0
+    fills_all: bool = False  # before all else, as few bins as possible stay empty
 
 
-def nearest_miss(layers: int, bins: Sequence[Bin]) -> list[Range] | None:
-    """The split that passes the budgets by the fewest bytes in all. None where the pins allow no split."""
-
-    def excess(bin: Bin, start: int, stop: int) -> float:
-        return max(0.0, bin.need(start, stop) - bin.budget)
-
-    return _cheapest(layers, bins, excess, operator.add)[1] or None
+class Split(NamedTuple):
+    score: tuple[int, int, int]  # lower is better
+    ranges: list[Range]  # by bin; an empty bin's range is empty
 
 
-def _cheapest(
-    layers: int,
-    bins: Sequence[Bin],
-    cost: Callable[[Bin, int, int], float],
-    combine: Callable[[float, float], float],
-) -> tuple[float, list[Range]]:
-    best: dict[int, tuple[float, list[Range]]] = {0: (0.0, [])}  # by the first layer not yet placed
-    for bin in bins:
-        reached: dict[int, tuple[float, list[Range]]] = {}
-        for start, (so_far, ranges) in sorted(best.items()):
-            for stop in range(start + 1, layers + 1):
-                if bin.pinned in (None, (start, stop)):
-                    total = combine(so_far, cost(bin, start, stop))
-                    if total < reached.get(stop, (math.inf,))[0]:
-                        reached[stop] = (total, [*ranges, (start, stop)])
-        best = reached
-    return best.get(layers, (math.inf, []))
+class _Step(NamedTuple):
+    strain: int
+    cost: int
+    draws: Draws
+
+
+_Table = dict[tuple[int, bool, bool], dict[int, _Step]]  # by site, first and last; then by length
+
+
+def split(layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> Split | None:
+    if not sum(bin.least for bin in bins) <= layers <= sum(bin.most for bin in bins):
+        return None
+    search = _Search(layers, bins, pools, aim)
+    best = search.cheapest(IDLE, costs=False)
+    if best is None:
+        return None
+    idle, worst, _ = best.score
+    steps = (step for table in search.tables for row in table.values() for step in row.values())
+    ceilings = sorted({step.strain for step in steps if step.strain < worst})
+
+    def is_reached(ceiling: int) -> bool:
+        nonlocal best
+        found = search.cheapest(ceiling, costs=False)
+        if found and found.score[0] <= idle:
+            best = found
+        return found is best
+
+    bisect.bisect_left(ceilings, True, key=is_reached)
+    if not best.score[2]:
+        return best
+    return min(best, search.cheapest(best.score[1], costs=True) or best, key=lambda found: found.score)
+
+
+def canonical(layers: int, first: bool, last: bool, count: int) -> Range:
+    """The one range that stands for all of this length and position."""
+    return (0, count) if first else (layers - count, layers) if last else (1, 1 + count)
+
+
+class _Search:
+    def __init__(self, layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> None:
+        self.layers, self.bins, self.pools, self.aim = layers, bins, pools, aim
+        self.sites = aim.sites or [0] * len(bins)
+        self.tables = [self._table(index) for index in range(len(bins))]
+        self.watched: list[str] = []  # the pools that several bins have been seen to overdraw together
+
+    def _table(self, index: int) -> _Table:
+        bin, layers = self.bins[index], self.layers
+        table: _Table = {}
+        for first, last in ((True, True), (True, False), (False, True), (False, False)):
+            longest = min(bin.most, layers - (not first) - (not last))
+            for count in range(max(1, bin.least, layers * (first and last)), longest + 1):
+                span = canonical(layers, first, last, count)
+                draws = bin.draws(*span)
+                if draws is None or any(size > self.pools[pool] for pool, size in draws.items()):
+                    break  # nor will more layers fit
+                for site in {0} if first else set(self.sites[:index]):
+                    step = _Step(*self.aim.weigh(index, site, *span), draws)
+                    table.setdefault((site, first, last), {})[count] = step
+        return table
+
+    def cheapest(self, ceiling: int, *, costs: bool) -> Split | None:
+        """Most pools never run out, so each is watched only once a split has overdrawn it."""
+        while True:
+            choices = [self._choices(index, ceiling, costs) for index in range(len(self.bins))]
+            stops = walk(self.layers, choices, [self.pools[pool] for pool in self.watched])
+            if stops is None:
+                return None
+            ranges, steps, site = list(zip([0, *stops], stops, strict=False)), [], 0
+            drawn: Counter[str] = Counter()
+            for index, (start, stop) in enumerate(ranges):
+                if start < stop:
+                    steps.append(self.tables[index][site, start == 0, stop == self.layers][stop - start])
+                    drawn.update(steps[-1].draws)
+                    site = self.sites[index]
+            overdrawn = {pool for pool, size in drawn.items() if size > self.pools[pool]}
+            if not overdrawn:
+                idle = self.aim.fills_all * (len(ranges) - len(steps))
+                return Split((idle, max(s.strain for s in steps), sum(s.cost for s in steps)), ranges)
+            overdrawn.update(self.watched)
+            self.watched = sorted(overdrawn if len(overdrawn) <= FEW else self.pools)
+
+    def _choices(self, index: int, ceiling: int, costs: bool) -> Choices:
+        bin = self.bins[index]
+        moves = {
+            key: [
+                Move(count, step.cost * costs, tuple([step.draws.get(pool, 0) for pool in self.watched]))
+                for count, step in row.items()
+                if step.strain <= ceiling
+            ]
+            for key, row in self.tables[index].items()
+        }
+        return Choices(moves, None if bin.least else IDLE * self.aim.fills_all, bin.start, self.sites[index])

@@ -19,6 +19,7 @@ class Stage:
     ram: int  # upper estimates of its peaks
     vram: int = 0
     gpu_layers: int | None = None  # how many of its first layers go on its first device; None: all
+    gpu: str | None = None  # which one of its host
     covers: str | None = None  # the addr of the stage that this standby copies
 
     @property
@@ -40,3 +41,7 @@ class Stage:
             "covers": self.covers,
             "bytes": self.bytes,
         }
+
+
+def service_on(node: Node) -> str:
+    return f"node-{node.port}"

@@ -65,7 +65,10 @@ def judge_flows(report: Mapping[str, Any], cards: Cards, *, bandwidth: bool = Fa
 def _blamed(
     caller: str, callee: str, failed: Mapping[tuple[str, str], Pair], cards: Mapping[str, Card]
 ) -> tuple[str, ...]:
-    """Both ends, unless one of them fails with everybody."""
+    """Both ends, unless one of them fails with everybody, or only one can be done without."""
+    optional = tuple(host for host in (caller, callee) if cards[host].get("optional"))
+    if len(optional) == 1:
+        return optional
     callers = [host for host, card in cards.items() if callee in card["called"]]
     callees = [host for host in cards[caller]["called"] if host in cards]
     deaf = len(callers) > 1 and all((host, callee) in failed for host in callers)

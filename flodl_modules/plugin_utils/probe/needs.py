@@ -111,7 +111,8 @@ def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
         "node_devices": {node.addr: list(node.devices) for node in nodes},
         "disks": [node.ckpt_dir for node in nodes],
         "ports": [{"address": node.address, "port": node.port, "use": "node"} for node in nodes],
-        "measure_copy": cluster.pipeline is not None and cluster.pipeline.policy in ("auto", "throughput"),
+        "measure_copy": cluster.pipeline is not None and cluster.pipeline.needs_speeds,
+        "any_device": any(node.any_device for node in nodes),
     }
 
 

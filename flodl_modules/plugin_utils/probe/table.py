@@ -32,7 +32,8 @@ def render(reports: Sequence[Report]) -> str:
         ]
     red = [report["host"] for report in reports if not report["ready"]]
     verdict = f"Not ready: {', '.join(red)} ({len(red)} of {len(reports)})."
-    lines += ["", verdict if red else f"Ready: {len(reports)} of {len(reports)}."]
+    taken = sum(not report["left_out"] for report in reports)
+    lines += ["", verdict if red else f"Ready: {taken} of {len(reports)}."]
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in "\n".join(lines))
 
 
@@ -50,7 +51,7 @@ def _row(report: Report) -> dict[str, str | None]:
     good = sum(not pair["faults"] for pair in report["pairs"])
     return {
         "HOST": report["host"],
-        "STATE": "ready" if report["ready"] else "NOT READY",
+        "STATE": "skipped" if report["left_out"] else "ready" if report["ready"] else "NOT READY",
         "CORES": report["cpu"] and str(report["cpu"]["cores"]),
         "FREE RAM": memory and gb(memory["available"]),
         "FREE DISK": gb(min(disk["free"] for disk in report["disks"].values())) if report["disks"] else None,

@@ -52,6 +52,8 @@ class Needs:
         """Requirements that give a working torch, best first. PyPI's is CUDA 13, which also runs on a CPU."""
         if self.build is None:
             return []
+        if self.build == "mps":
+            return [f"torch=={TORCH}"]
         return [
             f"torch=={TORCH}+{self.build}",
             *([f"torch=={TORCH}"] if self.build in ("cpu", "cu130") else []),

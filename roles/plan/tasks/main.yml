@@ -3,6 +3,10 @@
   flodl.cluster.survey:
   register: flodl_survey
 
+- name: Go on without a discovered host that failed
+  ansible.builtin.meta: end_host
+  when: flodl_survey.left_out is defined
+
 - name: Survey the hosts outside the limit
   flodl.cluster.survey:
   delegate_to: "{{ item }}"

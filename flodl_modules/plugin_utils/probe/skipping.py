@@ -1,0 +1,33 @@
+"""A discovered host that fails is left out with a warning, where any other would stop the run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...module_utils.findings import WARNING, Finding
+from ...module_utils.probe.report import conclude, errors_of
+
+SKIPPED = "host-skipped"
+
+
+def skipping(host: str, fault: Finding) -> Finding:
+    cause = f"{host} of discover.ssh_hosts is skipped ({fault.code}): {fault.cause}"
+    return Finding("host-skipped", cause, fault.fix, WARNING)
+
+
+def left_out(report: dict[str, Any]) -> dict[str, Any]:
+    """A red report, with each error turned into the warning that its host is skipped."""
+    errors = errors_of(report)
+    findings = [
+        (skipping(report["host"], finding) if finding in errors else finding).to_json()
+        for finding in map(Finding.from_json, report["findings"])
+    ]
+    return {**conclude({**report, "findings": findings}, {}, strict=False), "left_out": True}
+
+
+def reason_of(report: Mapping[str, Any] | None) -> Finding | None:
+    """Why a report's host was left out."""
+    return next(
+        (Finding.from_json(f) for f in (report or {}).get("findings", ()) if f["code"] == SKIPPED), None
+    )
