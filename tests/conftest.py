@@ -48,3 +48,12 @@ def fixtures():
     if not folder.is_dir():
         pytest.skip(f"the sample files are not in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def torch_cache(tmp_path_factory):
+    """One control node's cache for all tests that train, so that torch is gathered once in a run."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "torch-cache"
+    shared.mkdir(exist_ok=True)
+    return shared

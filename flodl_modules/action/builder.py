@@ -12,7 +12,6 @@ from ..module_utils.image.record import AS_IT_IS, host_of
 from ..plugin_utils.access.far_end import trusted_here
 from ..plugin_utils.config import Ssh, unsupported
 from ..plugin_utils.image.action import ImageAction
-from ..plugin_utils.image.builders import check_sealable
 from ..plugin_utils.ssh import ssh_arguments
 from ..plugin_utils.supply.app import app_parcel
 
@@ -24,8 +23,7 @@ class ActionModule(ImageAction):
         self.design.check()
         variants = [self._variant(name) for name in self.design.variants]
         if self.flag("seal"):
-            playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
-            check_sealable(self.cluster, playing, limited="ansible_limit" in self.variables)
+            self.check_sealable()
         spared = marks() if self.flag("seal") and not self.flag("this_machine") else None
         found = self.call("builder", **self.site(), app=app_parcel().sha256, control=spared)
         host_keys, warnings = self._host_keys()

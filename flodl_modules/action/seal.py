@@ -13,13 +13,11 @@ from ..module_utils.image.builder import marks
 from ..plugin_utils.cluster_token import given_token
 from ..plugin_utils.control import Records
 from ..plugin_utils.image.action import ImageAction
-from ..plugin_utils.image.builders import check_sealable
 
 
 class ActionModule(ImageAction):
     def act(self) -> dict[str, Any]:
-        playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
-        check_sealable(self.cluster, playing, limited="ansible_limit" in self.variables)
+        self.check_sealable()
         ssh = self.design.join.ssh
         result = self.call(
             "seal",

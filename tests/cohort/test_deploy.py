@@ -49,13 +49,12 @@ def write(project, steps=40, **deploy):
 
 
 @pytest.fixture(scope="module")
-def project(make_bed, tmp_path_factory):
-    cache = tmp_path_factory.mktemp("torch-cache")
+def project(make_bed, tmp_path_factory, torch_cache):
     with make_bed(3, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
         bed["h1"].run(ORIGIN, user="op")
         for name in ("h2", "h3"):
             bed[name].run(MISLEADING)
-        project = Project(tmp_path_factory.mktemp("torch"), cache, bed)
+        project = Project(tmp_path_factory.mktemp("torch"), torch_cache, bed)
         write(project)
         project.bed = None  # the control side has no way out
         project.cli("fetch")

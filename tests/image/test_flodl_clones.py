@@ -17,7 +17,7 @@ from tests.bed.image import generate_key
 from tests.deploy.project import BIN, Project, changes
 from tests.libtorch.archive import library, small_archive
 
-from .support import CONTROL_NODE, INPUTS, TOKEN, UNIT, await_line, eventually, journal, secrets_on
+from .support import CONTROL_NODE, INPUTS, TOKEN, UNIT, authorize, await_line, eventually, journal, secrets_on
 
 pytestmark = pytest.mark.hosts
 HERE = Path(__file__).parent
@@ -100,15 +100,10 @@ def identity(host):
 @pytest.fixture(scope="module")
 def clones(project, disk):
     """h1 finds its secrets in files, h2 in credentials, and h3 gets them only later."""
-    bed, public = project.bed, generate_key(project.folder / "key").strip()
+    bed = project.bed
+    authorize(bed["h4"], generate_key(project.folder / "key"))
     key = project.key = (project.folder / "key").read_text()
-    page = (HERE.parents[1] / "docs/image.md").read_text()
-    line = re.search(r"^ *(restrict,.*) ssh-ed25519", page, re.M)[1]
-    bed["h4"].run(
-        "mkdir .ssh data; echo sample > data/a; cat > .ssh/authorized_keys",
-        user="op",
-        input=f"{line} {public}\n",
-    )
+    bed["h4"].run("mkdir data; echo sample > data/a", user="op")
     bed["h4"].run(f"systemd-run --unit launcher python3 /mnt/tests/launcher.py 1337 {TOKEN}")
     env = {name: f"FLODL_TESTING_GPU_JSON={json.dumps(cards)}\n" for name, cards in CARDS.items()}
     bed["h1"].clone(disk, {f"{INPUTS}/token": TOKEN, f"{INPUTS}/key": key, f"{INPUTS}/env": env["h1"]})

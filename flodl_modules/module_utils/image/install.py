@@ -16,6 +16,7 @@ from ..findings import refuse
 from ..folders import ensure_folders
 from ..isolate import on_behalf
 from ..probe.looks import entries
+from ..release import SCRIPT_ENVIRONMENTS
 from ..services.unit import render
 from .inputs import CREDENTIAL, NAMES
 from .record import HOST_PREFIX, Image, Places, host_of
@@ -120,7 +121,8 @@ def _remove_stale(image: Image, check: bool) -> Iterator[str]:
         one for one in entries(image.hosts) if one.name.startswith(HOST_PREFIX) and one.name not in wanted
     ]
     for variant, manifest in image.variants.items():
-        stale += [one for one in entries(image.layout(variant).envs) if one.name != manifest["environment"]]
+        used = (str(manifest["environment"]), SCRIPT_ENVIRONMENTS)
+        stale += [one for one in entries(image.layout(variant).envs) if not one.name.startswith(used)]
     for folder in stale:
         if not check:
             remove(folder)

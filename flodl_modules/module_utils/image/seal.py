@@ -36,7 +36,7 @@ _OF_A_USER = (
     *(".bash_history", ".zsh_history", ".python_history"),
 )
 # All else in a host's folder is its own: releases with their token, keys, state and logs.
-_BAKED = ("envs", "pythons", "source", "ssh")
+_BAKED = ("envs", "pythons", "script", "source", "ssh")
 _ROTATED = re.compile(r".*([.-][0-9]+|\.old|\.gz|\.xz|\.zst)")
 
 
@@ -121,4 +121,4 @@ def _of_clusters(flodl_home: Path) -> Iterator[Path]:
     for host in flodl_home.glob("clusters/*/hosts/*"):
         yield from (path for path in host.iterdir() if path.name not in _BAKED)
         yield from (path for path in _matches(host, ["ssh/*"]) if path.name != "known_hosts")
-        yield from host.glob("source/build.log")
+        yield from host.glob("*/build.log")

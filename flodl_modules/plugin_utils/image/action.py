@@ -9,6 +9,8 @@ from ansible.module_utils.parsing.convert_bool import boolean
 
 from ...module_utils.findings import refuse
 from ..site_action import SiteAction
+from ..source_file import cluster_at
+from .builders import check_sealable
 from .design import Design
 
 
@@ -30,6 +32,11 @@ class ImageAction(SiteAction):
         except TypeError:
             cause = f"{name} is {self._task.args[name]!r}."
             raise refuse("bad-value", cause, "Use true or false.", permanent=True) from None
+
+    def check_sealable(self) -> None:
+        playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
+        as_written = cluster_at(str(self.cluster.path))  # without the hosts that it takes from the inventory
+        check_sealable(as_written, playing, limited="ansible_limit" in self.variables)
 
     def site(self) -> dict[str, Any]:
         return {"cluster": self.cluster.name, "home": self.host.home}

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...module_utils.access.needs import Need, needs_of
 from ...module_utils.address import join_address
 from ...module_utils.findings import WARNING, Finding, refuse
-from ...module_utils.image.record import ADDRESS, AS_IT_IS, NAME, Image
+from ...module_utils.image.record import AS_IT_IS, NAME, Image
 from ...module_utils.probe.looks import listed
 from ...module_utils.probe.variants import VARIANTS
 from ...module_utils.torch_builds import BUILDS
 from ..config import Cluster, Host, Join
 from ..config.tokens import SECRET_NAME
+from ..planning.cohort import AGENT, manifest_for
 from ..planning.training import join_manifest
 from ..supply.requirements import Needs
 
 KEY = "deploy.image.variants"
-ONE_FOR_EACH_VENDOR = {"flodl": ("cu128", "rocm7.0", "cpu"), "torch": ("cu130", "rocm7.2", "cpu")}
+LIBTORCH_OF_EACH_VENDOR = ("cu128", "rocm7.0", "cpu")
+TORCH_OF_EACH_VENDOR = ("cu130", "rocm7.2", "cpu")
 
 
 @dataclass(frozen=True)
@@ -33,46 +35,45 @@ class Design:
         return self.builder.join or Join()
 
     def check(self) -> None:
-        if self.cluster.workload != "flodl" or not (self.join.bin or self.join.source):
+        if self.cluster.workload not in ("flodl", "torch") or not (self.join.bin or self.join.source):
             cause = f"{self.cluster.path} gives a clone of {self.builder.name} nothing to run."
             raise refuse("nothing-to-run", cause, "Add a `join:` recipe with bin or source.", permanent=True)
+        if self.cluster.workload == "torch" and self.cluster.controller is None:
+            cause = "The file names no host for the controller."
+            raise refuse("no-controller", cause, "Set deploy.controller.", permanent=True)
+        if self.cluster.controller and self.cluster.controller.tunnel_only and not self.join.ssh:
+            cause = "With tunnel_only, a clone could not reach the controller."
+            raise refuse("tunnel-only", cause, "Give the recipe join.ssh.", permanent=True)
 
     @property
     def variants(self) -> list[str]:
-        given, wanted = self.cluster.image_variants, self.join.libtorch
-        if self.cluster.workload != "flodl":
-            return self._known(given, list(BUILDS)) or list(ONE_FOR_EACH_VENDOR["torch"])
-        names = self._known(given, [one.name for one in VARIANTS])
+        flodl, names = self.cluster.workload == "flodl", list(dict.fromkeys(self.cluster.image_variants))
+        known, place = [one.name for one in VARIANTS] if flodl else BUILDS, self.cluster.places.get(KEY)
+        if unknown := [name for name in names if name not in known]:
+            cause = f"{place}: The workload {self.cluster.workload} has no variant {listed(unknown)}."
+            raise refuse("bad-value", cause, f"Choose among {listed(known)}.", permanent=True)
+        wanted = self.join.libtorch or (None if flodl else "auto")
         if wanted == "auto":
-            return names or list(ONE_FOR_EACH_VENDOR["flodl"])
+            return names or list(LIBTORCH_OF_EACH_VENDOR if flodl else TORCH_OF_EACH_VENDOR)
         if names and names != [wanted]:
-            cause = f"{self._place}: {KEY} is {listed(names)}, and join.libtorch is {wanted or 'unset'}."
+            cause = f"{place}: {KEY} is {listed(names)}, and join.libtorch is {wanted or 'unset'}."
             raise refuse("conflict", cause, "Set `libtorch: auto`, so that a clone chooses.", permanent=True)
         return [wanted or AS_IT_IS]
 
-    @property
-    def _place(self) -> str:
-        return self.cluster.places.get(KEY, str(self.cluster.path))
-
-    def _known(self, names: Sequence[str], known: list[str]) -> list[str]:
-        if unknown := [name for name in names if name not in known]:
-            cause = f"{self._place}: The workload {self.cluster.workload} has no variant {listed(unknown)}."
-            raise refuse("bad-value", cause, f"Choose among {listed(known)}.", permanent=True)
-        return list(dict.fromkeys(names))
-
     def needs(self, variant: str) -> Needs | None:
-        """What the variant's environment holds."""
-        return None
+        """What the environment of the variant's release holds."""
+        return AGENT if self.cluster.workload == "torch" else None
 
     def manifest(self, variant: str, python: str) -> dict[str, Any]:
-        """That of a clone, with placeholders for what only its boot can tell."""
-        join = self.join
-        # The key arrives at boot, and a clone never fetches from git again.
-        ssh = join.ssh and replace(join.ssh, identity_file=None)
+        """That of a clone, with a placeholder for its name. Its key arrives at boot."""
+        join = replace(self.join, host=None, ssh=self.join.ssh and replace(self.join.ssh, identity_file=None))
+        clone = replace(self.builder, name=NAME, address=NAME, worker=None, join=join)
+        if self.cluster.workload == "torch":
+            on_cpu = replace(join, libtorch="cpu") if self.variants == ["cpu"] else join
+            return manifest_for(self.cluster, replace(clone, join=on_cpu), None)
+        # A clone never fetches from git again.
         source = join.source and replace(join.source, from_=_without_login(join.source.from_))
-        recipe = replace(join, host=None, ssh=ssh, source=source)
-        clone = replace(self.builder, name=NAME, address=ADDRESS, worker=None, join=recipe)
-        return join_manifest(self.cluster, clone, python, None)
+        return join_manifest(self.cluster, replace(clone, join=replace(join, source=source)), python, None)
 
     @property
     def access(self) -> list[Need]:
@@ -102,6 +103,10 @@ class Design:
         )
 
     def warnings(self) -> Iterator[Finding]:
+        if self.cluster.workload != "flodl" and not self.cluster.admission.discovery:
+            cause = "The controller admits only the file's hosts, and a clone makes up its name."
+            fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
+            yield Finding("no-discovery", cause, fix, WARNING)
         if secret := [name for name in self.builder.env if SECRET_NAME.search(name)]:
             cause = f"The image will hold the value of {listed(secret)}, from `env`."
             yield Finding(

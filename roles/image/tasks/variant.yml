@@ -28,6 +28,7 @@
     devices: [] # the builder's GPUs say nothing of a clone's
     case: "{{ flodl_variant.case }}"
   register: flodl_libtorch_result
+  when: flodl_plan.workload == 'flodl'
 
 - name: Build the environment
   flodl.cluster.environment:
@@ -37,3 +38,10 @@
   flodl.cluster.source:
     host: "{{ flodl_variant.host }}"
     case: "{{ flodl_variant.case }}"
+  when: flodl_plan.workload == 'flodl'
+
+- name: Prepare the script and its environment
+  flodl.cluster.script:
+    host: "{{ flodl_variant.host }}"
+    builds: ["{{ flodl_variant.name }}"]
+  when: flodl_plan.workload == 'torch'
