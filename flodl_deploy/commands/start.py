@@ -22,6 +22,8 @@ def start(
 ) -> None:
     """Close a manual or hybrid window, so that the hosts that have joined begin."""
     cluster = load(file, env)
+    if again and cluster.workload == "pipeline":
+        raise typer.BadParameter("--again is for the workload torch: a pipeline has no runs.")
     with controller_client(cluster, asks=True) as client:
         state = client.order("/start/again" if again else "/start")
     if json_output:

@@ -64,7 +64,7 @@ class ActionModule(SiteAction):
         keep_access(self)
         seen = [(self.fact(name, "flodl_admitted") or {}).get("run") for name in playing]
         if latest := max(filter(None, seen), key=lambda state: state["age_secs"], default=None):
-            result["notes"].append(judge_run(latest))
+            result["notes"].append(judge_run(latest, discovery=self.cluster.admission.discovery))
 
     def _on_network(self, row: dict[str, Any]) -> dict[str, Any]:
         joined = self.fact(row["host"], "flodl_network_hub") or self.fact(row["host"], "flodl_network_spoke")

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..module_utils.findings import Finding, Refusal
+from ..module_utils.findings import Finding, Refusal, refuse
 
 
-def judge_run(state: Mapping[str, Any]) -> str:
-    """One line for the verdict. A run that has failed is refused, as the job will not run."""
+def judge_run(state: Mapping[str, Any], *, discovery: bool) -> str:
+    """One line for the verdict. A run that has failed, or can never begin, is refused."""
     if state["phase"] == "failed":
         raise Refusal([Finding.from_json(state["error"])], log=state["traceback"] or "")
+    ranks, quorum = state["joined_ranks"], state["min_rank_start"]
+    if state["phase"] == "waiting" and ranks < quorum and not (discovery or state["absent"]):
+        cause = f"Every host has joined, with {ranks} rank(s) in all, and min_rank_start is {quorum}."
+        raise refuse("no-quorum", cause, "Lower it, or add hosts.", permanent=True)
     return headline(state)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from flodl_modules.module_utils.files import explain_os_error
 from flodl_modules.module_utils.findings import Finding, refuse
 from flodl_modules.module_utils.proof import new_nonce
 from flodl_modules.module_utils.torch_builds import BUILDS
@@ -84,8 +84,21 @@ class Conductor:
                 self._next_run("as a deploy has changed what failed")
         elif self._call:
             self._launch(self._call)
-        elif self.run.phase == "open" and not self.expired:
+        elif self.run.phase == "open" and not self._inherits() and not self.expired:
             self._mind_window()
+
+    def _inherits(self) -> bool:
+        """A controller that was moved has no record. Its hosts know whether a job runs, or has finished."""
+        run, reports = self.run, [member.report for member in self.members if member.report]
+        if (run.number, run.epoch) != (1, 0):
+            return False
+        if any(report.stage == "running" for report in reports):
+            self._open_window(sum(member.hello.ranks for member in self.members))
+            return True
+        if any(report.stage == "ended" and not (report.status or report.stopped) for report in reports):
+            run.phase, self.expired = "done", None
+            self._store()
+        return run.phase == "done"
 
     def _free(self) -> list[Member]:
         return [member for member in self.members if member.report and member.report.stage != "running"]
@@ -162,10 +175,7 @@ class Conductor:
         self._store()
 
     def _stop_strays(self) -> None:
-        """A host that was given up may come back with its ranks still waiting for the others.
-
-        A controller that has formed nothing has replaced another, whose job it lets finish.
-        """
+        """A host that was given up may come back with its ranks still waiting for the others."""
         held = self.held()
         for member in self.members if self.run.epoch else ():
             report = member.report
@@ -174,5 +184,7 @@ class Conductor:
                 member.stop(report.forming)
 
     def _store(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not end a job
+        try:
             self.run.write(self._file)
+        except OSError as error:  # a full disk must not end a job
+            log.warning("A restart would forget how this run stands. %s", explain_os_error(error))

@@ -6,7 +6,7 @@ import contextlib
 import os
 import random
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from flodl_modules.module_utils.agent.identity import current_token, node_identity
@@ -14,7 +14,7 @@ from flodl_modules.module_utils.agent.offer import Offer, prepare_offer
 from flodl_modules.module_utils.agent.ranks import Orders
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
-from flodl_modules.module_utils.files import remove, write_json
+from flodl_modules.module_utils.files import read_json, remove, write_json
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.isolate import as_refusal
 from flodl_modules.module_utils.layout import FORMAT, Layout
@@ -70,7 +70,7 @@ class Host:
         if self._offer is None or not self._duty.is_running:
             self._offer = self._prepare()
         hello, token = self._hello(self._offer), current_token(self._layout)
-        with linked(self._recipe, Place.of(self._layout), token, hello) as link:
+        with linked(self._way(), Place.of(self._layout), token, hello) as link:
             log.info("Admitted as %s.", self._recipe.host)
             self._streak, told = 0, None
             try:
@@ -88,6 +88,12 @@ class Host:
                 raise
             finally:
                 self._duty.stand_down()
+
+    def _way(self) -> Recipe:
+        """A deploy may have moved the controller while this agent finishes a job on an older release."""
+        active = (read_json(self._layout.current / f"{JOIN}.json") or {}).get("recipe", {})
+        keys = active.keys() & {"controller_host", "controller_port", "ssh"}
+        return replace(self._recipe, **{key: active[key] for key in keys})
 
     def _prepare(self) -> Offer:
         offer = prepare_offer(self._layout, self._recipe, self._script, self._checkpoints)

@@ -21,14 +21,24 @@ class Watch:
         self, run: Run, members: Members, rules: Rules, clock: Callable[[], float], *, restarted: bool
     ) -> None:
         self._run, self._members, self._rules, self._clock = run, members, rules, clock
-        self._patient_until = clock() + RETURN_AFTER_RESTART * restarted
+        self._started_at = clock()
+        self._unseen = {seat.host for seat in run.seats if restarted}
         self._absent_since: dict[str, float] = {}
+        self._cut_off = False  # no host is connected, so the fault is likely the controller's
         self._broken_at: float | None = None
 
     def look(self) -> bool:
         """Whether the fate of a host has changed."""
         running = [seat for seat in self._run.seats if seat.fate == "running"]
-        patience = self._patience()
+        present = {member.host: member.hello.ranks for member in self._members}
+        cut_off = not any(seat.host in present for seat in self._run.seats)
+        if self._cut_off and not cut_off:  # the others may be just behind the first to return
+            self._absent_since.clear()
+        self._cut_off, patience = cut_off, RETURN
+        if self._broken_at is None and cut_off:
+            patience = max(RETURN_IF_NEEDED, self._rules.join_timeout)
+        elif self._broken_at is None and not self._rules.has_quorum(present):
+            patience = RETURN_IF_NEEDED
         for seat in running:
             self._judge(seat, patience)
         fates = {seat.fate for seat in self._run.seats}
@@ -41,25 +51,17 @@ class Watch:
                     member.stop(self._run.forming)
         return any(seat.fate != "running" for seat in running)
 
-    def _patience(self) -> float:
-        seats = self._run.seats
-        present = {member.host: member.hello.ranks for member in self._members}
-        if self._broken_at is not None:
-            return RETURN
-        if not any(seat.host in present for seat in seats):  # it is the controller that is cut off
-            return max(RETURN_IF_NEEDED, self._rules.join_timeout)
-        return RETURN if self._rules.has_quorum(present) else RETURN_IF_NEEDED
-
     def _judge(self, seat: Seat, patience: float) -> None:
         member, now = self._members.get(seat.host), self._clock()
-        report = member and member.report
+        report = member.report if member else None
         if report is None:
             since = self._absent_since.setdefault(seat.host, now)
-            if now - since >= patience and now >= self._patient_until:
+            expected = seat.host in self._unseen and now - self._started_at < RETURN_AFTER_RESTART
+            if now - since >= patience and not expected:
                 seat.fate = "lost"
             return
-        if self._absent_since.pop(seat.host, None) is not None:  # the others may be just behind it
-            self._patient_until = max(self._patient_until, now + RETURN)
+        self._absent_since.pop(seat.host, None)
+        self._unseen.discard(seat.host)
         if report.forming != self._run.forming:
             seat.fate = "lost"  # it has restarted
         elif report.stage == "ended":

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.plugin_utils.run_report import judge_run
 from flodl_runtime.cohort.conductor import Conductor
 from flodl_runtime.cohort.config import CohortConfig
 from flodl_runtime.cohort.messages import Report
@@ -203,6 +204,29 @@ def test_nccl_is_advised_only_among_one_vendors_gpus(scene, builds, backend):
     for host, build in zip("ab", builds, strict=True):
         run.join(host, build=build, devices=[0, 1], gpus=["x", "y"])
     assert (run.orders["b"]["backend"], run.state["cohort"][1]["ranks"]) == (backend, [2, 3])
+
+
+@pytest.mark.parametrize(("status", "then"), [(0, ("done", 0, "")), (1, ("training", 1, "abc"))])
+def test_a_moved_controller_lets_the_job_end_and_does_not_repeat_a_finished_one(
+    scene, tmp_path, status, then
+):
+    run = scene()
+    (tmp_path / "run.json").unlink()
+    run.restart()
+    assert run.join(*"abc") == run.wait(5000) == ("waiting", 0, "")
+    for host in "abc":
+        assert run.reports[host].stage == "running"
+        run.end(host, status)
+    assert run.wait(0) == then
+
+
+def test_the_verdict_refuses_a_quorum_that_the_roster_cannot_make(scene):
+    run = scene("ab", min_rank_start=4)
+    assert "is waiting" in judge_run(run.state, discovery=False)
+    run.join("c")
+    assert "is waiting" in judge_run(run.state, discovery=True)
+    with pytest.raises(Refusal, match="no-quorum"):
+        judge_run(run.state, discovery=False)
 
 
 def test_a_damaged_record_is_not_taken_for_a_new_run(scene, tmp_path):

@@ -56,16 +56,22 @@ class Offer:
     def lay_out(self) -> None:
         """Bring a fetched script's folder up to date. No deploy does, so it never changes under a job."""
         script, shelf = self.record.script, self.shelf
-        if script.tree is None:
+        note = shelf.root / "placed.json"
+        placed = read_stored(note) or {}
+        if script.tree is None or (placed.get("tree") == script.tree and (self.cwd / script.path).exists()):
             return
-        listing, note = trees.listing_of(shelf.trees / script.tree), shelf.root / "placed.json"
-        trees.discard(shelf.run, set((read_stored(note) or {}).get("files", ())) - set(listing))
+        listing = trees.listing_of(shelf.trees / script.tree)
+        trees.discard(shelf.run, set(placed.get("files", ())) - set(listing))
         write_json(note, {"format": FORMAT, "files": list(listing)})
         trees.copy_changed(shelf.trees / script.tree, shelf.run, listing)
+        trees.flush(shelf.run, listing, 0)
+        write_json(note, {"format": FORMAT, "files": list(listing), "tree": script.tree})
 
 
 def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[Gpu]:
-    gpus = [gpu for gpu in find_gpus(devices, env, GPU_WAIT) if gpu.offered and gpu.vendor != "apple"]
+    gpus = [
+        gpu for gpu in find_gpus(devices, env, GPU_WAIT, script=True) if gpu.offered and gpu.vendor != "apple"
+    ]
     if devices and not gpus:
         cause = f"The file asks for GPU {listed(devices)}, and this host offers none."
         raise refuse("gpu-missing", cause, "See `fdl-deploy probe`, or remove `devices` to train on the CPU.")

@@ -30,10 +30,14 @@ class Unusable(Refusal):
     """The variant's files do not load, whatever the GPUs."""
 
 
-def find_gpus(devices: Sequence[int] | None, env: Mapping[str, str], timeout: float) -> list[Gpu]:
+def find_gpus(
+    devices: Sequence[int] | None, env: Mapping[str, str], timeout: float, *, script: bool = False
+) -> list[Gpu]:
     """This user's GPUs. A broken driver is refused, so that it never passes for a host without one."""
     account = service_account(None)
-    request = Request(devices=devices, env=env, timeout=min(timeout, MAX_TIMEOUT))
+    request = Request(
+        devices=devices, env=env, timeout=min(timeout, MAX_TIMEOUT), training=not script, script=script
+    )
     cause = f"The GPU driver gave no answer in {request.timeout:g} s."
     hung = Finding("gpu-driver-hung", cause, "Read `dmesg` for driver faults, and reboot.")
     seen = take(Look(partial(look_at_gpus, request, account.name), hung), request, account)

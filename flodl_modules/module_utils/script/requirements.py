@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Iterator
@@ -21,12 +22,12 @@ def read_requirements(*folders: Path) -> list[str]:
     for file in queue:
         for line in _lines(file):
             include = _INCLUDE.fullmatch(line)
-            if include is None and re.search(r"(^|\s)-", line):
+            if include is None and (option := re.search(r"(?:^|\s)(--[\w-]{0,40}|-.?)", line)):
                 fix = "Keep only requirements and -r there. deploy.index and deploy.wheels name sources."
-                raise bad_requirement(f"{file.name} has the option in {line[:100]!r}", fix)
+                raise bad_requirement(f"{file.name} has the option {option[1]!r}", fix)
             if include is None:
                 found.add(line)
-            elif (other := (file.parent / include[1]).resolve()) not in queue:
+            elif (other := Path(os.path.normpath(file.parent / include[1]))) not in queue:
                 queue.append(other)
         if len(queue) > MOST_FILES:
             raise bad_requirement(f"{NAME} includes over {MOST_FILES} files", "Join them.")
@@ -40,7 +41,7 @@ def _lines(file: Path) -> Iterator[str]:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or "it is not text"
-        raise bad_requirement(f"{file} cannot be read: {why}", "Correct the file.") from None
+        raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
     if len(data) > LARGEST:
         raise bad_requirement(f"{file} is larger than {LARGEST >> 10} KiB", "Shorten it.")
     for line in re.sub(r"\\\r?\n", " ", text).splitlines():

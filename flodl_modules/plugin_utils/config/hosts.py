@@ -176,7 +176,7 @@ class Roster:
         port, at = self.doc.get("deploy", "port", default=fallback), self._controller_key()
         if at is None and self.torch:
             draft = next(iter(self.drafts.values()), None)
-            return draft and Controller(draft.name, self._address(draft), port)
+            return Controller(draft.name, self._address(draft), port) if draft else None
         if at is None:
             first = next(iter(self.nodes), None)
             return None if first is None else Controller(self.host_of[first], self.nodes[first][0], port)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +80,7 @@ def request_for(
         ):
             request["training"] = False
         if cluster.workload == "torch":
-            request |= _of_script(host.join)
+            request |= _of_script(host.join, host.env)
         elif host.worker.tunnel if host.worker else host.join and host.join.ssh:
             request |= {"address": None, "tunnels": True}
     if cluster.controller and is_controller:
@@ -116,7 +116,7 @@ def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
     }
 
 
-def _of_script(join: Join | None) -> dict[str, Any]:
+def _of_script(join: Join | None, env: Mapping[str, str]) -> dict[str, Any]:
     """Ranks dial each other, even from hosts that reach the controller through a tunnel."""
     if join is None:
         return {"address": None, "checkpoint_path": None}
@@ -124,6 +124,7 @@ def _of_script(join: Join | None) -> dict[str, Any]:
     programs = [name for name in _of_recipe(join)["programs"] if name not in unwanted]
     return {
         "script": True,
+        "interface": env.get("GLOO_SOCKET_IFNAME") or env.get("NCCL_SOCKET_IFNAME"),
         "programs": programs,
         "libtorch_wanted": None,
         "headers": None,

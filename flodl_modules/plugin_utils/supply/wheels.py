@@ -37,7 +37,7 @@ class Gatherer:
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""
         # The torch that is here also serves any package that asks for one, or pip would fetch its own.
-        extra = [*self._torch(folder, torch), f"--find-links={folder}", torch] if torch else []
+        extra = [*self._torch(folder, torch, requirements), f"--find-links={folder}", torch] if torch else []
         # pip judges markers by the interpreter that runs it, so we judge them again for the target.
         asked: list[str] = []
         for _ in range(ROUNDS):
@@ -59,7 +59,7 @@ class Gatherer:
         if needs:
             self._pip(folder, [*extra, *needs])
 
-    def _torch(self, folder: Path, torch: str) -> list[str]:
+    def _torch(self, folder: Path, torch: str, others: Sequence[str] = ()) -> list[str]:
         """Download torch alone. Returns the pip options under which its own requirements are found."""
         build = torch.partition("+")[2]
         try:
@@ -68,7 +68,9 @@ class Gatherer:
             if self.only_from or not build:
                 raise
             self._pip(folder, ["--no-deps", f"--index-url={PYTORCH_INDEX}{build}", torch])
-            return [] if build == "cpu" else [f"--extra-index-url={PYTORCH_INDEX}{build}"]
+            return (
+                [f"--extra-index-url={PYTORCH_INDEX}{build}"] if build != "cpu" or companions(others) else []
+            )
         return []
 
     def _pip(self, folder: Path, arguments: Sequence[str]) -> None:
@@ -100,6 +102,11 @@ class Gatherer:
         raise refuse(
             "download-failed", f"pip could not gather wheels for {self.target}.", "See its log.", log=log
         )
+
+
+def companions(requirements: Iterable[str]) -> list[str]:
+    """The packages among these that are compiled against one build of torch."""
+    return sorted({Requirement(text).name for text in requirements} & {"torchvision", "torchaudio"})
 
 
 def _unavailable(cause: str, log: str) -> Unavailable:
