@@ -30,16 +30,22 @@ def key(
     if cluster.workload != "pipeline" or controller is None:
         cause = f"{cluster.path} serves no model, so it has no API."
         raise refuse("no-controller", cause, "Pass a file with a pipeline.", permanent=True)
-    secret, base_url, ssh = api_key(cluster), f"{controller.url}/v1", access_record(cluster)["ssh"]
-    near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(controller.bind, controller.bind)
-    forward = f"{controller.port}:{join_address(near, controller.port)}"
+    secret, ssh = api_key(cluster), access_record(cluster)["ssh"]
+    near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(controller.bind)
+    forward = f"{controller.port}:{join_address(near or controller.bind, controller.port)}"
     tunnel = None if ssh is None else shlex.join(["ssh", "-N", "-L", forward, *ssh])
+    hidden = tunnel is not None and near is None  # it listens on another host's loopback or private network
+    forwarded = f"http://localhost:{controller.port}"
+    url = forwarded if hidden else controller.url
     if json_output:
-        print_json({"key": secret, "base_url": base_url, "dashboard": f"{controller.url}/", "tunnel": tunnel})
-    elif export:
-        print(f"export OPENAI_BASE_URL={shlex.quote(base_url)} OPENAI_API_KEY={shlex.quote(secret)}")
+        print_json({"key": secret, "base_url": f"{url}/v1", "dashboard": f"{url}/", "tunnel": tunnel})
+        return
+    if export:
+        print(f"export OPENAI_BASE_URL={shlex.quote(f'{url}/v1')} OPENAI_API_KEY={shlex.quote(secret)}")
     else:
         print(secret, flush=True)
-        note(f"API:       {base_url}\nDashboard: {controller.url}/")
-        if tunnel:
-            note(f"Through SSH, as http://localhost:{controller.port}: {tunnel}")
+        note(f"API:       {url}/v1\nDashboard: {url}/")
+    if hidden:
+        note(f"First forward the port: {tunnel}")
+    elif tunnel and not export:
+        note(f"Through SSH, as {forwarded}: {tunnel}")

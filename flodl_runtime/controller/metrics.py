@@ -100,7 +100,6 @@ class _ClusterFigures(Collector):
         yield GaugeMetricFamily("flodl_epoch", "Rises each time the pipeline forms", state["epoch"])
         yield GaugeMetricFamily("flodl_requests_running", "Requests being answered", requests["running"])
         yield GaugeMetricFamily("flodl_requests_waiting", "Requests in the queue", requests["waiting"])
-        yield CounterMetricFamily("flodl_steps", "Steps through the whole pipeline", requests["steps"])
         yield CounterMetricFamily(
             "flodl_failovers", "Times a standby took a lost node's place", state["failovers"]
         )

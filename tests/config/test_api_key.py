@@ -57,6 +57,7 @@ def test_a_key_in_a_vault_is_printed_from_the_last_deploy_with_the_way_there(loa
 
     printed = json.loads(key(cluster, "--json"))
     assert (printed["key"], printed["tunnel"]) == (OWN, "ssh -N -L 1337:127.0.0.1:1337 -l op -- h1")
+    assert printed["base_url"] == "http://localhost:1337/v1"  # h1 listens on its own loopback
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ class Controller:
 
     @property
     def url(self) -> str:
-        return f"http://{join_address(self.address, self.port)}"
+        return f"http://{join_address(self.inside, self.port)}"
 
     @property
     def bind(self) -> str:
