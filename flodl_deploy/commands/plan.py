@@ -36,7 +36,7 @@ REASONS = {
 }
 SHOWN = (
     *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
-    *("stages", "unused", "warnings"),
+    *("stages", "unused"),
 )
 
 
@@ -59,6 +59,7 @@ def plan(
         raise typer.Exit(outcome.exit_code)
     made = outcome.result("plan")
     shown = {key: made.get(key) for key in SHOWN}
+    shown["warnings"] = made["advice"]
     shown["steps"] = {host: work["prepare"] + work["activate"] for host, work in made["hosts"].items()}
     if json_output:
         print_json(shown)

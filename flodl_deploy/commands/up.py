@@ -57,9 +57,8 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
-    report(
-        outcome, {key: verdict.get(key, []) for key in ("hosts", "serving", "notes", "warnings")}, json_output
-    )
+    shown = {key: verdict[key] for key in ("hosts", "serving", "notes")}
+    report(outcome, {**shown, "warnings": verdict.get("advice", [])}, json_output)
 
 
 def down(

@@ -25,7 +25,7 @@ class ActionModule(ClusterAction):
             "stages": [],
             "unused": [],
             "left_out": [],
-            "warnings": [],
+            "advice": [],  # the warnings, under a key that Ansible leaves alone
             "hosts": {},
             "switching": [],
             "units": [],
@@ -48,7 +48,7 @@ class ActionModule(ClusterAction):
             given = given_token(self.cluster, self.variables, self._loader)
             training = plan_training(self.cluster, self._surveys(), given and fingerprint(given))
             plan.update(training, until=self.cluster.until or "open window")
-        advice = map(Finding.from_json, plan["warnings"])
+        advice = map(Finding.from_json, plan["advice"])
         for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
             Display().warning(str(finding))
         return {**plan, "workload": self.cluster.workload}

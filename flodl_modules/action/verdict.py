@@ -26,7 +26,7 @@ class ActionModule(SiteAction):
             "hosts": rows,
             "serving": False,
             "notes": [],
-            "warnings": self.plan["warnings"],
+            "advice": self.plan["advice"],
         }
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)

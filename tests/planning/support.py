@@ -86,4 +86,4 @@ def refusal(code, *arguments, **settings):
 
 
 def warned(seating):
-    return [finding["code"] for finding in seating.to_json()["warnings"]]
+    return [finding["code"] for finding in seating.to_json()["advice"]]

@@ -3,7 +3,7 @@
 import pytest
 
 from flodl_deploy.commands.plan import _print_plan
-from tests.deploy.project import Project, node
+from tests.deploy.project import Project, node, states
 from tests.runtime.tiny import make_tiny_model
 
 from . import support
@@ -26,14 +26,10 @@ def test_discovered_hosts_follow_the_listed_ones_and_those_that_fail_are_skipped
         project.write(model, [node("h1", port=9200)], pipeline={"discover": found})
 
         verdict = project.json("up", "--check", expect=1)
-        plan = project.json("plan")
 
-    assert [(stage["addr"], stage["precision"]) for stage in plan["stages"]] == [
-        ("h1:9200", "f32"),
-        ("h2:9200", "f16"),
-    ]
-    skipped = [row["host"] for row in verdict["hosts"] if row["state"] == "skipped"]
-    assert skipped == ["h3", "h4"]
+    rows = {row["host"]: row for row in verdict["hosts"]}
+    assert states(verdict) == {"h1": "differs", "h3": "skipped", "h2": "differs", "h4": "skipped"}
+    assert any("weight files to node-9200" in note for note in rows["h2"]["notes"])
     causes = [finding["cause"].partition(":")[0] for finding in verdict["warnings"]]
     assert causes == [
         "h3 of discover.ssh_hosts is skipped (pair-blocked)",

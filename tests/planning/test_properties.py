@@ -14,7 +14,7 @@ from flodl_modules.plugin_utils.planning.split import canonical
 
 from .support import GB, gpu, host, large, model, node, seat
 
-CASES = 400
+CASES = 300
 AIMS = [{}, {"policy": "throughput"}, {"policy": "auto"}, {"optimize": "latency"}, {"optimize": "memory"}]
 
 

@@ -37,7 +37,7 @@ def detect_intel(root: Path) -> Detected:
 def _gpus() -> Iterator[Gpu]:
     import ctypes as c
 
-    head = [("stype", c.c_uint32), ("next", c.c_void_p)]
+    head: list[tuple[str, Any]] = [("stype", c.c_uint32), ("next", c.c_void_p)]
 
     class Device(c.Structure):  # ze_device_properties_t
         _fields_ = (

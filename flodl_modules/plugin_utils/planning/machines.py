@@ -67,7 +67,7 @@ def machines_of(
         report, kernel = reports[host], next(iter(named[host]))
         mine = [node for node in nodes if node.host == host]
         ours_here = [held[node.addr] for node in mine if node.addr in held]
-        spare = [
+        spare: list[Gpu] = [
             {**gpu, "free": _free(gpu, ours_here)}
             for gpu in report["gpus"]
             if gpu["offered"] and (kernel, gpu["uuid"]) not in taken

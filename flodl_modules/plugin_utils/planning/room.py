@@ -73,7 +73,7 @@ class Room:
         self.draw = functools.cache(self._draw)
 
     def pools_of(self, host: str | None) -> Sequence[str]:
-        return list(self.machines[host].pools) if host in self.machines else []
+        return list(self.machines[host].pools) if host and host in self.machines else []
 
     def gpu_of(self, node: Node) -> Gpu | None:
         return self.machines[node.host].gpus.get(node.addr) if node.host in self.machines else None

@@ -77,7 +77,7 @@ class Seating:
             **summary_of(self.placement, self.layout),
             "kept": self.kept,
             "left_out": sorted(self.left_out),
-            "warnings": [finding.to_json() for finding in warnings],
+            "advice": [finding.to_json() for finding in warnings],
         }
 
 

@@ -63,7 +63,7 @@ class Clock:
         if self.hop_secs is not None:
             return round(min(self.hop_secs, 1e6) * 1e9)
         machines = self.room.machines
-        ends = [(one, other), (other, one)]
+        ends = [(one, other), (other, one)] if one and other else []
         trips = [
             machines[a].round_trips[b] for a, b in ends if a in machines and b in machines[a].round_trips
         ]
