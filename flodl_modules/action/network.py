@@ -28,6 +28,9 @@ class ActionModule(SiteAction):
             settings=json.dumps(network_settings(self.cluster, self.name)),
             secret=secret_of(cluster_token(self.cluster, self.variables, self._loader)),
             others=[host.name for host in self.cluster.hosts if host.name != self.name],
+            limited=bool(self.fact(self.name, "flodl_file")["outside"]),
             stall_timeout=self.cluster.stall_timeout,
         )
+        if unproven and self._task.check_mode and not result["steps"]:
+            result.update(changed=True, steps=["dial the other hosts across the private network"])
         return {**result, "unproven": unproven}

@@ -92,6 +92,8 @@ class ActionModule(SiteAction):
             assert self.cluster.controller
             url = self.cluster.controller.url
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
+            if self.cluster.network:
+                result["notes"].append("that address is private: `fdl-deploy key` gives an ssh tunnel to it")
         elif outside:
             result["notes"].append(f"not serving yet: it waits for {', '.join(outside)}, outside --limit")
         else:

@@ -28,6 +28,10 @@ options:
     type: list
     elements: str
     default: []
+  limited:
+    description: Whether the run leaves some of them out, in which case a change of token is refused.
+    type: bool
+    default: false
   stall_timeout:
     description: Seconds that the package manager may make no progress. The hub is awaited as long, up to 60.
     type: float
@@ -62,7 +66,7 @@ from ..module_utils.account import service_account
 from ..module_utils.entry import finish
 from ..module_utils.network.install import ensure_network, programs, remove_network, status_of
 from ..module_utils.network.settings import NetworkSettings
-from ..module_utils.network.users import check_alone, is_in_use
+from ..module_utils.network.users import check_alone, check_same_token, is_in_use
 from ..module_utils.packages import Needs, ensure_packages
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
@@ -73,6 +77,7 @@ ARGUMENTS = {
     "settings": {"type": "json"},
     "secret": {"type": "str", "no_log": True},
     "others": {"type": "list", "elements": "str", "default": []},
+    "limited": {"type": "bool", "default": False},
     "stall_timeout": {"type": "float", "default": 120},
 }
 
@@ -82,6 +87,8 @@ def act(module: Any) -> dict[str, Any]:
     if given["state"] == "present":
         settings, stall = NetworkSettings.from_json(json.loads(given["settings"])), given["stall_timeout"]
         check_alone(site, given["others"])
+        if given["limited"]:
+            check_same_token(site, given["secret"])
         packages = ensure_packages(Needs(programs()), service_account(None), stall=stall, check=check)
         steps = [f"install {name}" for name in packages] + ensure_network(
             settings, given["secret"], wait=min(stall, LONGEST_WAIT), in_use=is_in_use(site), check=check

@@ -46,6 +46,12 @@ def test_settings_without_the_network_are_not_ignored_in_silence(load):
     assert codes(load(NODES + "deploy: {wireguard: {port: 4000}}").notices) == ["no-effect"]
 
 
+def test_an_interface_of_the_users_own_gives_way_with_a_warning(load):
+    cluster = load(NODES + "deploy: {network: wireguard, env: {GLOO_SOCKET_IFNAME: eth0}}")
+    assert codes(cluster.notices) == ["no-effect"]
+    assert cluster.service_env(cluster.hosts[0])["GLOO_SOCKET_IFNAME"] == cluster.network.interface
+
+
 def test_the_pages_example_loads(load):
     page = (Path(__file__).parents[2] / "docs/network.md").read_text()
     cluster = load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])

@@ -9,6 +9,7 @@ import re
 import time
 
 import pytest
+import yaml
 
 from flodl_modules.module_utils.network.settings import Names, NetworkSettings, default_subnet, hub_address
 from tests.bed import process
@@ -16,7 +17,7 @@ from tests.bed.nat import INSIDE, capturing, put_behind_nat
 from tests.deploy.project import REPO, Project, changes, node, processes, states
 
 pytestmark = pytest.mark.hosts
-TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
+TOKEN, NEW_TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0", "cd" * 16
 NAMES, SUBNET = Names("default"), default_subnet("default")
 HUB = hub_address(SUBNET)
 # A WireGuard message starts with its type, from 1 to 4, and three zero bytes.
@@ -32,13 +33,32 @@ for place in sys.argv[1:]:
     except OSError:
         pass
 """
+TRAIN = """
+import os, time, torch
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(int(os.environ["RANK"]))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+for step in range(100):
+    inputs = torch.randn(16, 4)
+    loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+    model.zero_grad()
+    loss.backward()
+    for weight in model.parameters():
+        weight.data -= 0.1 * weight.grad
+    if step == 50:
+        print("halfway", flush=True)
+        while not os.path.exists("/srv/train/go"):
+            time.sleep(0.2)
+print(f"ends with loss {loss.item()} and weights {model.module.weight.tolist()}", flush=True)
+torch.distributed.destroy_process_group()
+"""
 ENROL = """
 import json, sys
 sys.path.insert(0, "/mnt/code")
 from flodl_modules.module_utils.network.install import ensure_network
 from flodl_modules.module_utils.network.settings import NetworkSettings, secret_of
 settings = NetworkSettings(**json.load(sys.stdin))
-ensure_network(settings, secret_of(sys.argv[1]), wait=int(sys.argv[2]), check=False)
+ensure_network(settings, secret_of(sys.argv[1]), wait=int(sys.argv[2]), in_use=True, check=False)
 """
 
 
@@ -81,11 +101,20 @@ def listening(host):
     return [line.split()[3] for line in host.run("ss -Hltn 'sport != :22'").stdout.splitlines()]
 
 
-def tunnel(host):
-    """What would change if the interface were made anew."""
+def life(project):
+    """What would change if an interface, a service or the pipeline were made anew."""
+    hosts = [project.bed[name] for name in ("h1", "h2", "h3")]
+    interface = f"cat /sys/class/net/{NAMES.interface}/ifindex; wg show {NAMES.interface} public-key"
+    state = json.loads(hosts[0].run(f"curl -s {HUB}:1337/state.json").stdout)
+    return [(host.run(interface).stdout, processes(host)) for host in hosts], state["epoch"]
+
+
+def enrol(host, settings, token, wait=50):
+    """What a clone does at boot, and the module in a deploy. Returns the refusal's text."""
+    host.write("/tmp/enrol.py", ENROL)
     return host.run(
-        f"cat /sys/class/net/{NAMES.interface}/ifindex; wg show {NAMES.interface} public-key"
-    ).stdout
+        f"python3 -B /tmp/enrol.py {token} {wait}", input=json.dumps(settings), check=False
+    ).stderr
 
 
 def assert_only_wireguard_and_ssh(seen, bed):
@@ -151,19 +180,25 @@ def test_a_host_outside_reaches_no_port_even_with_a_route_to_the_private_address
     outsider.run(f"ip route del {SUBNET}")
 
 
-def test_a_second_run_changes_nothing_and_a_new_host_or_mtu_leaves_the_tunnel_up(project):
-    bed = project.bed
-    running = [bed[name] for name in ("h1", "h2", "h3")]
-    before = [(tunnel(host), processes(host)) for host in running], project.json("status")["epoch"]
-    assert changes(project.playbook()) == {"h1": 0, "h2": 0, "h3": 0}
-
-    write(project, hosts={"h5": {"ssh": "op@h5"}}, wireguard={"mtu": 1360})
+def test_a_second_run_with_one_more_host_changes_no_other(project):
+    before = life(project)
+    write(project, hosts={"h5": {"ssh": "op@h5"}})
     assert states(project.json("up", "--check", "--limit", "h5", expect=1)) == {"h5": "differs"}
-    assert status(bed["h5"]) == {}
-    project.cli("up")
+    assert status(project.bed["h5"]) == {}
 
-    assert ([(tunnel(host), processes(host)) for host in running], project.json("status")["epoch"]) == before
-    assert bed["h3"].run(f"cat /sys/class/net/{NAMES.interface}/mtu").stdout == "1360\n"
+    assert changes(project.playbook()) == {"h1": 0, "h2": 0, "h3": 0, "h5": 1}
+    assert life(project) == before
+
+
+def test_a_new_token_and_mtu_leave_the_tunnel_up_and_a_new_subnet_is_refused(project):
+    before = life(project)
+    for name in ("h1", "h2", "h3", "h5"):
+        host = project.bed[name]
+        settings = json.loads(host.run(f"cat {NAMES.settings}").stdout)["settings"]
+        assert enrol(host, {**settings, "mtu": 1360}, NEW_TOKEN) == ""
+        assert host.run(f"cat /sys/class/net/{NAMES.interface}/mtu").stdout == "1360\n"
+    assert "network-in-use" in enrol(host, {**settings, "subnet": "10.9.8.0/24"}, NEW_TOKEN)
+    assert life(project) == before
 
 
 def test_hosts_that_reach_each_other_talk_directly_and_otherwise_through_the_hub(project):
@@ -190,15 +225,13 @@ def test_the_probe_is_red_where_the_hub_does_not_relay(project):
     assert re.search(r"iptables\s+-I\s+FORWARD", done.output)
 
 
-def test_a_host_in_no_file_gets_its_address_with_the_token_and_not_without(project):
+def test_a_host_in_no_file_gets_its_address_with_the_token_and_not_with_the_old_one(project):
     host = project.bed["h6"]
     settings = NetworkSettings("default", "clone", SUBNET, 21820, 1360, False, ["h1"]).to_json()
-    host.write("/tmp/enrol.py", ENROL)
-    refused = host.run(f"python3 /tmp/enrol.py {'ab' * 16} 8", input=json.dumps(settings), check=False)
-    assert "network-unreachable" in refused.stderr
+    assert "network-unreachable" in enrol(host, settings, TOKEN, wait=8)
     assert "clone" not in paths(project.bed["h1"])
 
-    host.run(f"python3 /tmp/enrol.py {TOKEN} 50", input=json.dumps(settings))
+    assert enrol(host, settings, NEW_TOKEN) == ""
     stage = f"{status(project.bed['h3'])['address']}:9100"
     assert reached(host, stage) == [stage]
 
@@ -220,7 +253,9 @@ def test_the_network_is_back_after_a_reboot_before_the_services(project):
     addresses = [status(host).get("address") for host in project.bed.hosts]
     hub.reboot()
     project.bed["h5"].reboot()
-    wait_until(lambda: status(project.bed["h5"]).get("connected") and project.is_serving(), "the pipeline")
+    health = f"curl -fs {HUB}:1337/health"
+    wait_until(lambda: status(project.bed["h5"]).get("connected"), "h5")
+    wait_until(lambda: hub.run(health, check=False).returncode == 0, "the pipeline")
 
     assert [status(host).get("address") for host in project.bed.hosts] == addresses
     show = "systemctl show --value -p {}TimestampMonotonic {}"
@@ -228,8 +263,41 @@ def test_the_network_is_back_after_a_reboot_before_the_services(project):
     assert int(ready) <= int(hub.run(show.format("InactiveExit", "flodl-default-h1-controller")).stdout)
 
 
+def test_a_host_behind_nat_carries_a_ddp_rank(project):
+    bed, trainers = project.bed, [project.bed["h2"], project.bed["h3"]]
+    for host in trainers:
+        host.write("/srv/train/train.py", TRAIN)
+    content = yaml.safe_load(project.file.read_text())
+    content["deploy"].update(workload="torch", hosts={name: {"ssh": f"op@{name}"} for name in ("h2", "h3")})
+    project.file.write_text(
+        yaml.safe_dump(
+            {"deploy": content["deploy"], "join": {"bin": "/srv/train/train.py", "libtorch": "cpu"}}
+        )
+    )
+    project.bed = None  # the control side has no way out
+    project.cli("fetch")
+    project.bed = bed
+
+    def said(text):
+        logs = (host.run("cat /home/op/.flodl/clusters/*/hosts/*/logs/join.log").stdout for host in trainers)
+        return re.findall(text, "".join(logs))
+
+    with capturing(bed, project.folder / "torch.pcap") as seen:
+        project.cli("up")
+        wait_until(lambda: len(said("halfway")) == 2, "both ranks")
+        for host in trainers:
+            assert {place.split(":")[0] for place in listening(host)} == {status(host)["address"]}
+        for host in trainers:
+            host.run("touch /srv/train/go")
+        wait_until(lambda: len(said("ends with")) == 2, "the end of the run")
+
+    assert_only_wireguard_and_ssh(seen, bed)
+    [one, other] = said(r"ends with loss (\S+) and weights (.*)")
+    assert (one[1], float(one[0]) < 0.01, len(said("halfway"))) == (other[1], True, 2)
+
+
 def test_down_removes_it(project):
     project.cli("down")
-    for name in ("h1", "h2", "h3", "h5"):
+    for name in ("h1", "h2", "h3"):
         left = "ls /sys/class/net /var/lib /run /etc/systemd/system/{,*/}; nft list tables; ps -eo comm"
         assert re.findall(r"flodl\S*|wireguard-go", project.bed[name].run(left).stdout) == []

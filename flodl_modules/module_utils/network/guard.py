@@ -54,7 +54,7 @@ def is_raised(names: Names) -> bool:
 
 
 def raise_guard(settings: NetworkSettings) -> None:
-    tool("nft", "-f", "/dev/stdin", input=rules(settings))
+    tool("nft", "-f", "-", input=rules(settings))
 
 
 def lower_guard(names: Names) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Sequence
 
 from ..files import canonical, read_json
 from ..findings import refuse
 from ..site import Site
-from .settings import NetworkSettings
+from .settings import Names, NetworkSettings, read_record
 
 
 def is_in_use(site: Site) -> bool:
@@ -34,3 +35,12 @@ def check_alone(site: Site, others: Sequence[str]) -> None:
         cause = f"{site.host} is the machine that joined the private network as {installed.host}."
         fix = "Reach each machine through one login. If you renamed the host, run `fdl-deploy down` first."
         raise refuse("duplicate-host", cause, fix, permanent=True)
+
+
+def check_same_token(site: Site, secret: str) -> None:
+    """For a run that leaves hosts out: a new token here would part this host from them."""
+    names = Names(site.cluster)
+    connected = read_record(names.status).get("connected")
+    if connected and os.access(names.secret, os.R_OK) and names.secret.read_text() != secret:
+        cause = f"This run changes the token on {site.host}, and hosts outside --limit keep the old one."
+        raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)

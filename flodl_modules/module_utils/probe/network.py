@@ -52,6 +52,8 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
     if request.address:
         try:
             seen.facts["network"] = _place(request)
+            if request.script:
+                seen.findings += exposure(seen.facts["network"]["address"], "Ranks would listen on")
         except Refusal as refusal:
             seen.findings += refusal.findings
     if request.controller and not resolve(request.controller):

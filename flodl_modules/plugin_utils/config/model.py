@@ -259,5 +259,9 @@ class Cluster:
         """What a service listens on, for `own_address` to resolve on its host."""
         return f"%{self.network.interface}" if self.network else declared
 
+    def service_env(self, host: Host) -> dict[str, str]:
+        """The variables of a service that moves tensors."""
+        return {**host.env, **(self.network.env if self.network else {})}
+
     def nodes_on(self, name: str) -> tuple[Node, ...]:
         return tuple(node for node in self.pipeline.nodes if node.host == name) if self.pipeline else ()

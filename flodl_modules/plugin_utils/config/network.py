@@ -48,6 +48,11 @@ def build_network(
         doc.flag(
             (*_BLOCK, "port"), "duplicate-address", cause, "Change deploy.port or deploy.wireguard.port."
         )
+    for keys in doc.places:
+        if keys[-1:] == ("nccl_socket_ifname",) or (keys[-2:-1] == ("env",) and keys[-1] in network.env):
+            cause = f"{dotted(keys)} is not used, because tensors travel on the private network."
+            if doc.get(*keys):
+                doc.flag(keys, "no-effect", cause, "Remove it, or leave it blank.", WARNING)
     return network
 
 

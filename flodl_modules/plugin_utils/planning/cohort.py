@@ -45,7 +45,7 @@ def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
         "script": script_key(cluster, host),
         "checkpoint_path": cluster.checkpoint_path,
     }
-    return {"module": "flodl_runtime.cohort.host", "env": dict(host.env), "settings": settings}
+    return {"module": "flodl_runtime.cohort.host", "env": cluster.service_env(host), "settings": settings}
 
 
 def controller_service(cluster: Cluster, host: Host) -> dict[str, Any]:
@@ -118,6 +118,9 @@ def _faults(cluster: Cluster) -> Iterator[Finding]:
             yield Finding(
                 "nothing-to-run", f"The recipe of {host.name} has neither bin nor source.", "Add one."
             )
+        if cluster.network and {"ssh", "controller"} & host.join.given.keys():
+            cause = f"The recipe of {host.name} has its own way to the controller, past the private network."
+            yield Finding("conflict", cause, "Remove ssh and controller from its flodl_join.")
         if cluster.controller.tunnel_only and not host.join.ssh and host.name != cluster.controller.host:
             cause = f"With tunnel_only, {host.name} could not reach the controller."
             yield Finding("tunnel-only", cause, "Give its recipe join.ssh.")

@@ -150,7 +150,7 @@ class Blueprint:
         }
         return {
             "module": "flodl_runtime.pipeline",
-            "env": {**host.env, **machine.mask_for(node)},
+            "env": {**self.cluster.service_env(host), **machine.mask_for(node)},
             "settings": settings,
         }
 

@@ -9,9 +9,11 @@
   register: flodl_network_spoke
   when: inventory_hostname != flodl_file.hub
 
+# A training host is probed again anyway, once it is prepared.
 - name: Probe again, across the tunnel
   ansible.builtin.include_role:
     name: flodl.cluster.probe
   when:
     - flodl_network_hub.unproven | default(false) or flodl_network_spoke.unproven | default(false)
+    - flodl_file.workload == 'pipeline'
     - not ansible_check_mode
