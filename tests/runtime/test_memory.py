@@ -1,11 +1,16 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import stage_memory
+from flodl_modules.plugin_utils.config import Node, Pipeline
+from flodl_modules.plugin_utils.planning.machines import Machine
+from flodl_modules.plugin_utils.planning.placement import Placement
 
+from .large import REQUESTS, Large
 from .rig import Rig
 from .tiny import make_tiny_model
 
@@ -34,3 +39,24 @@ def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
         estimate = stage_memory(arch, 0, arch.layers, precision=precision, context=context, max_requests=2)
         assert estimate / 2 < rig.stages[0].peak_bytes() < estimate
     (model / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp4"])
+def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tmp_path, precision):
+    context = 32
+    large = Large.smallest(precision, context)
+    nodes = [Node(host, 1, host, "models", precision=precision, max_ram_gb=large.cap_gb) for host in "abc"]
+    pipeline = Pipeline("lab/large", tuple(nodes), context=context, max_requests=REQUESTS)
+    stages = Placement(pipeline, large.arch).place(dict.fromkeys("abc", Machine(10**11, 10**11)))
+    cuts, model = [0, *(stage.layers[1] for stage in stages)], large.write(tmp_path / "model")
+    with Rig(tmp_path, model, cuts, context=context) as rig, ThreadPoolExecutor(REQUESTS) as pool:
+        try:
+            rig.start(precision=precision)  # from the checkpoint, so that packing counts too
+        finally:
+            shutil.rmtree(model)
+
+        answers = pool.map(lambda letter: rig.ask(letter * (context - 2), temperature=1.0), "ab")
+
+        assert [answer["prompt_tokens"] + len(answer["token_ids"]) for answer in answers] == [context] * 2
+        peaks = [stage.peak_bytes() for stage in rig.stages.values()]
+        assert max(peaks) < large.cap_gb * 1e9 < large.weights < sum(peaks)

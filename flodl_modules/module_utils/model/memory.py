@@ -6,8 +6,8 @@ import functools
 from typing import NamedTuple
 
 from .architecture import Architecture
+from .precision import GROUP, Precision, parse_precision
 from .precision import WIDTHS as WIDTHS
-from .precision import Precision, parse_precision
 from .tensors import layer_shapes
 
 PREFILL_CHUNK = 256  # positions in one step
@@ -52,27 +52,24 @@ def stage_footprint(
     """
     held = parse_precision(precision)
     per_token = kv_bytes_per_layer_token or 2 * arch.kv_heads * arch.head_dim * held.cache_width
-    layer_cache, states = context * per_token, context * arch.hidden * 4
+    layer_cache, states = _padded(context) * per_token, context * arch.hidden * 4
     border = min(stop, start + gpu_layers)
 
     def part(begin: int, end: int, keeps_cache: bool) -> int:
         if begin == end:
             return 0
-        if kv_cache == "none":
-            cache = layer_cache + states  # the context passes through one layer after another
-        else:
-            cache = layer_cache * ((end - begin) * max_requests if keeps_cache else 1)
+        cache = layer_cache * ((end - begin) * max_requests if keeps_cache else 1)  # else one is lent
         logits = (end == arch.layers) * arch.vocab * (8 * max_requests + _SAMPLING_BYTES)
         return weight_bytes(arch, begin, end, precision) + cache + logits + _step_bytes(arch, context, held)
 
-    ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, True)
-    ram += (kv_cache == "none") * max_requests * states
+    ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, kv_cache != "none")
+    ram += (kv_cache == "none") * (max_requests + 1) * states  # each request's inputs, and a working copy
     if border == start:
         return Footprint(ram + gpu_build * GPU_BUILD_BYTES, 0)
     ram += GPU_BUILD_BYTES + GPU_HOST_BYTES
     ram += (kv_cache == "host") * (border - start) * max_requests * layer_cache
     ram += (border == arch.layers) * arch.vocab * (4 * max_requests + _SAMPLING_BYTES)
-    return Footprint(ram, GPU_CONTEXT_BYTES + part(start, border, kv_cache != "host"))
+    return Footprint(ram, GPU_CONTEXT_BYTES + part(start, border, kv_cache == "device"))
 
 
 def stage_memory(
@@ -87,10 +84,18 @@ def stage_memory(
 @functools.lru_cache(maxsize=64)
 def _unit_bytes(arch: Architecture, precision: str) -> tuple[int, int]:
     """One layer, and the embedding or the head. Norms and biases may be widened to f32."""
+
+    def size(held: Precision, shape: tuple[int, ...]) -> int:
+        return held.tensor_bytes(list(map(_padded, shape))) if len(shape) == 2 else 4 * shape[0]
+
     held = parse_precision(precision)
-    shapes = layer_shapes(arch).values()
-    layer = sum(held.tensor_bytes(shape) if len(shape) == 2 else 4 * shape[0] for shape in shapes)
-    return layer, held.tables.tensor_bytes((arch.vocab, arch.hidden))
+    layer = sum(size(held, shape) for shape in layer_shapes(arch).values())
+    return layer, size(held.tables, (arch.vocab, arch.hidden))
+
+
+def _padded(count: int) -> int:
+    """The kernels round rows, columns and the context up to whole groups."""
+    return -(-count // GROUP) * GROUP
 
 
 def _step_bytes(arch: Architecture, context: int, held: Precision) -> int:

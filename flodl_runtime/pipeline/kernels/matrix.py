@@ -145,8 +145,10 @@ def _move(source: Tensor, place: Tensor, quartered: bool) -> None:
         rows = source[panel * PANEL : (panel + step) * PANEL].view(torch.uint8)
         padding = (0, row_bytes - rows.shape[1], 0, -len(rows) % PANEL)
         words = (functional.pad(rows, padding) if any(padding) else rows).view(place.dtype)
-        words = words.view(-1, PANEL, blocks, turns)
-        place[panel : panel + step] = (words[:, _QUARTERED] if quartered else words).permute(0, 2, 3, 1)
+        words, target = words.view(-1, PANEL, blocks, turns).permute(0, 2, 3, 1), place[panel : panel + step]
+        if quartered:  # by views: copies would litter the heap with tens of megabytes
+            words, target = words.unflatten(3, (2, 4, 4)).transpose(3, 4), target.unflatten(3, (4, 2, 4))
+        target.copy_(words)
         _release(rows.data_ptr(), rows.nbytes)
 
 
