@@ -32,7 +32,7 @@ def measure(project: Project, ports: list[int], precision: str, context: int) ->
     node = {"ckpt_dir": str(store), "precision": precision, "max_ram_gb": large.cap_gb}
     pipeline = {"max_requests": REQUESTS, "placement": {"objective": {"context": context}}}
     nodes = [{"addr": f"127.0.0.1:{port}", **node} for port in ports[1:]]
-    project.write(model, nodes, pipeline=pipeline, controller={"port": ports[0]})
+    project.write(model, nodes, pipeline=pipeline, port=ports[0])
     project.cli("up")
     shutil.rmtree(model)
 

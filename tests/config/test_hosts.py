@@ -155,7 +155,7 @@ def test_inventory_variables_win_over_the_file(load):
         "flodl_device": "NVIDIA",
         "flodl_until": "ready",
     }
-    given |= {"flodl_precision": "fp8", "flodl_max_ram_gb": "2", "flodl_address": "a.lan", "flodl_other": 1}
+    given |= {"flodl_precision": "f64", "flodl_max_ram_gb": "2", "flodl_address": "a.lan", "flodl_other": 1}
     before = load(TWO + "deploy: {env: {A: file, B: file}, user: op}")
     cluster = with_inventory(before, {"a": given, "stranger": {"flodl_user": "-"}})
     host, node = cluster.hosts[0], cluster.pipeline.nodes[0]

@@ -179,7 +179,7 @@ def test_a_sound_file_loads(load, text, remarks):
     [
         ("join: {bin: train, persist: false}", "join.persist: false"),
         ("deploy: {workload: torch}\njoin: {bin: t.py, libtorch: cu128}", "join.libtorch: cu128"),
-        (pipeline("precision: mxfp4"), "pipeline.nodes[0].precision: mxfp4"),
+        (pipeline("precision: f4e3m1"), "pipeline.nodes[0].precision: f4e3m1"),
         (pipeline("device: cpu+cuda"), "pipeline.nodes[0].device: cpu+cuda"),
         (pipeline("device: vk"), "pipeline.nodes[0].device: vulkan"),
         (pipeline(top="placement: {objective: {precision_ladder: [f4e3m1]}}"), "precision_ladder[0]: f4e3m1"),

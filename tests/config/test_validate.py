@@ -12,10 +12,10 @@ def validate(folder, *arguments):
 
 
 def test_a_valid_file_is_summed_up_with_its_warnings_aside(write):
-    result = validate(write(pipeline("precision: mxfp4")).parent)
+    result = validate(write(pipeline("precision: f64")).parent)
     assert result.returncode == 0
     assert "org/model over 1 node on 1 host" in result.stdout and "cannot deploy" in result.stdout
-    assert result.stderr.startswith("warning: ") and "precision: mxfp4" in result.stderr
+    assert result.stderr.startswith("warning: ") and "precision: f64" in result.stderr
 
 
 def test_json_is_the_merged_file_without_its_token(write):

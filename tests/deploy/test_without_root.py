@@ -46,7 +46,7 @@ def project(make_bed, cache, python38, tmp_path_factory):
         )
         (project.folder / "hosts.ini").write_text("[lab]\nh1\nh2\nh3\n[other]\nh4\n")
         (project.folder / "group_vars").mkdir()
-        (project.folder / "group_vars/lab.yml").write_text("ansible_user: op\nflodl_precision: bf16\n")
+        (project.folder / "group_vars/lab.yml").write_text("ansible_user: op\nflodl_precision: mxfp4\n")
         yield project
 
 
@@ -77,15 +77,15 @@ def test_every_host_ends_joined_and_the_verdict_names_the_one_that_cannot_come_b
 
 
 def test_group_vars_win_over_the_file_and_commands_pass_the_bastion(project):
-    assert [stage["precision"] for stage in project.json("status")["stages"]] == ["bf16"] * 3
+    assert [stage["precision"] for stage in project.json("status")["stages"]] == ["mxfp4"] * 3
     assert len(project.json("generate", "--raw", "--max-tokens", 3, "Hi")["token_ids"]) == 3
 
 
 def test_the_disks_hold_the_weights_at_the_nodes_precision(project, tiny):
     listing = project.bed["h1"].run("find ~/models -type f ! -name ledger.json -printf '%f %s\\n'", user="op")
     sizes = {name: int(size) for name, size in map(str.split, listing.stdout.splitlines())}
-    assert {name.partition(".")[2] for name in sizes if "norm" not in name} == {"bf16.v1.safetensors"}
-    assert sum(sizes.values()) < 0.55 * sum(file.stat().st_size for file in tiny.glob("*.safetensors"))
+    assert {name.split(".")[1] for name in sizes if name.startswith("layer")} == {"e2m1-e8m0"}
+    assert sum(sizes.values()) < 0.2 * sum(file.stat().st_size for file in tiny.glob("*.safetensors"))
 
 
 def test_only_the_host_with_an_old_python_is_sent_one(project):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from .architecture import Architecture
 from .precision import GROUP, Precision, parse_precision
-from .precision import WIDTHS as WIDTHS
 from .tensors import layer_shapes
 
 PREFILL_CHUNK = 256  # positions in one step

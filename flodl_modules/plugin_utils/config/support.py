@@ -63,10 +63,7 @@ def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
 def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
     planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
     for index, name in enumerate(pipeline.precision_ladder):
-        try:
-            parse_precision(name)
-        except Refusal as refusal:
-            yield f"pipeline.placement.objective.precision_ladder[{index}]", name, refusal.findings[0].fix
+        yield from _precision_gaps(f"pipeline.placement.objective.precision_ladder[{index}]", name)
     for index, node in planned.items():
         for key, value, fix in _node_gaps(node):
             yield f"pipeline.{'discover' if node.discovered else f'nodes[{index}]'}.{key}", value, fix
@@ -75,5 +72,11 @@ def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
 def _node_gaps(node: Node) -> Iterator[_Gap]:
     if fault := device_fault(node.devices):
         yield "device", "+".join(node.devices), f"{fault[1][:-1]}: {fault[0]}."
-    if node.precision not in ("f32", "f16", "bf16"):
-        yield "precision", node.precision, "Use f32, f16 or bf16."
+    yield from _precision_gaps("precision", node.precision)
+
+
+def _precision_gaps(key: str, name: str) -> Iterator[_Gap]:
+    try:
+        parse_precision(name)
+    except Refusal as refusal:
+        yield key, name, f"{refusal.findings[0].cause} {refusal.findings[0].fix}"
