@@ -76,7 +76,10 @@ class Seating:
 
     def best(self, present: Present) -> Chain | None:
         if self.held or time.monotonic() < self._settled_at:
-            return self.chain if is_whole(self.chain, present) else None
+            if is_whole(self.chain, present):
+                return self.chain
+            if not self.chain or any(seat.addr not in present for seat in self.chain):
+                return None  # else one is back without the room or the weights, and waiting will not help
         for nodes in (_without(present, self._barred[-1:]), present)[not self._barred :]:
             if is_whole(self._trial, nodes):
                 return self._trial

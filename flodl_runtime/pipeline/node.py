@@ -96,7 +96,7 @@ class Node:
             connection.send(encode("offer", offer=made.to_json(), vitals=self._vitals()))
             self._dialled.set()
             while True:
-                limit = heartbeat if self._rendezvous else max(heartbeat, LOADING_SILENCE_LIMIT)
+                limit = heartbeat if holder.engine else max(heartbeat, LOADING_SILENCE_LIMIT)
                 self._handle(connection, decode(connection.recv(limit)))
         finally:
             self._halt()
