@@ -1,4 +1,5 @@
-// Prints the bytes a second that one thread reads from memory: the best of 1, 2 and 4 streams, in huge pages.
+// Prints the bytes a second that one thread reads from huge pages, for about as long as a request decodes.
+// One stream read in order, with no prefetch instruction, is the fastest pattern on Zen 4.
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -19,16 +20,12 @@ int main(void) {
     if (memory == MAP_FAILED) return 1;
     madvise(memory, size, MADV_HUGEPAGE);
     memset(memory, 1, size);
-    double best = 0;
-    for (int turn = 0; turn < 9; turn++) {
-        long streams = 1 << turn % 3, length = size / sizeof(line) / streams - 66;
+    int passes = 24;
+    double began = now();
+    for (int pass = 0; pass < passes; pass++) {
         line seen = {0};
-        double began = now();
-        for (long at = 0; at < length; at += 2)
-            for (line *place = memory + at; place < memory + streams * length; place += length) seen ^= place[0] ^ place[1];
+        for (line *place = memory; place < memory + size / sizeof(line); place += 2) seen ^= place[0] ^ place[1];
         for (int word = 0; word < 8; word++) sink ^= seen[word];
-        double rate = streams * length * sizeof(line) / (now() - began);
-        best = rate > best ? rate : best;
     }
-    printf("%.0f\n", best);
+    printf("%.0f\n", passes * size / (now() - began));
 }
