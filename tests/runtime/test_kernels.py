@@ -11,12 +11,17 @@ import torch
 from unicorn import arm64_const
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.tensors import EMBED, NORM
 from flodl_modules.plugin_utils.supply.app import app_parcel
 from flodl_runtime.pipeline import engine
 from flodl_runtime.pipeline.engine import load_stage
 from flodl_runtime.pipeline.kernels.build import libraries
-from flodl_runtime.pipeline.kernels.library import SWITCH, Library, runnable
+from flodl_runtime.pipeline.kernels.library import SWITCH, Library, choose_library, runnable
+from flodl_runtime.pipeline.kernels.matrix import Kind
+from flodl_runtime.pipeline.kernels.stage import NativeStage
 from flodl_runtime.pipeline.stage import Span
+from flodl_runtime.pipeline.weights import index_tensors, load_tensors
 
 from .arm import Emulated
 from .rig import code_of
@@ -157,3 +162,24 @@ def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
     env = {"PYTHONPATH": str(tmp_path / "app.pyz"), "PATH": os.devnull}
     printed = subprocess.check_output([sys.executable, "-S", "-c", script], env=env, cwd=tmp_path, text=True)
     assert printed.split() == ["None", NAMES[0]]
+
+
+@pytest.mark.skipif("avx512-bf16" not in NAMES, reason="needs AVX-512 with BF16")
+@pytest.mark.parametrize(
+    ("odd", "kind"), [(0, Kind.BF16_SLIM), (60, Kind.BF16_SLIM), (9000, Kind.BF16_PAIRS)]
+)
+def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(awkward, odd, kind):
+    arch, generator = architecture_of(awkward), torch.Generator().manual_seed(0)
+    found = index_tensors(awkward.glob("*.safetensors"), "bf16")
+    shapes = {name: stored.shape for name, stored in found.items()}
+    tensors = load_tensors(found, shapes, "bf16", torch.device("cpu"), lambda done, total: None)
+    places = torch.randperm(259 * 70, generator=generator)[:odd]
+    tensors[EMBED].view(-1)[places] *= -(2.0 ** torch.randint(-60, 60, (odd,), generator=generator))
+    table, norm = tensors[EMBED].float(), tensors[NORM].float()
+
+    stage = NativeStage(arch, (0, 2), parse_precision("bf16"), tensors, choose_library())
+
+    assert stage._panels[EMBED].struct.kind == kind
+    assert torch.equal(stage.embed(list(range(259))), table)
+    inputs = (norm * (1 / 70 + arch.norm_eps) ** -0.5).bfloat16().float()  # of a row with a single 1
+    assert torch.equal(stage.logits(torch.eye(70)), (table * inputs).T)

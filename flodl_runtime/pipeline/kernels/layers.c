@@ -1,5 +1,8 @@
 // A range of decoder layers, and the head, each in one call. structs.py mirrors the types.
 #include "attention.h"
+#if defined(__AVX512BF16__)
+#include "slim.h"
+#endif
 
 typedef struct {
     Matrix query, key, value, output, gate, up, down;

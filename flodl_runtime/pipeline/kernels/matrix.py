@@ -24,10 +24,11 @@ from ..formats.packed import Packed
 from . import structs
 
 PANEL = BLOCK = 32
+_MOST_STRAYS = 1 / 256  # past this share, they take longer than a quarter of the bytes would
 
 
 class Kind(enum.IntEnum):
-    F32, F16, BF16, BF16_PAIRS, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 = range(10)
+    F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 = range(11)
 
 
 PLAIN = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
@@ -64,7 +65,7 @@ def panel_bytes(weight: Tensor | Packed) -> int:
 
 
 def arena(size: int) -> Tensor:
-    """Zeroed memory in huge pages, where the system has them: weights stream from those a fifth faster."""
+    """Zeroed memory in huge pages, where the system has them: weights stream faster from those."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -101,8 +102,27 @@ class Panels:
         for index, (source, place) in enumerate(zip(sources, self._places, strict=True)):
             _move(source, place, quartered=self._kind == Kind.FP8_PAIRS and index == 0)
 
+    def slim(self, code: ctypes.CDLL) -> int:
+        """Shrink bf16 as slim.h describes, unless it has many strays. Returns the bytes still in use."""
+        struct, table = self.struct, torch.empty(16, dtype=torch.uint8)
+        if self._kind == Kind.BF16_PAIRS:
+            code.slim_table.restype = ctypes.c_long
+            strays = code.slim_table(ctypes.byref(struct), ctypes.c_void_p(table.data_ptr()))
+            if strays <= struct.rows * struct.columns * _MOST_STRAYS:
+                firsts = torch.empty(len(self._memory) + 1, dtype=torch.int32)
+                self._slim = table, torch.empty(strays, dtype=torch.int64), firsts
+                struct.table, struct.strays, struct.first_strays = (one.data_ptr() for one in self._slim)
+                code.slim(ctypes.byref(struct))
+                self._kind, self._code = Kind.BF16_SLIM, code
+        return len(self._memory) * self._blocks * int(struct.block_bytes)
+
     def rows(self, numbers: list[int]) -> Tensor:
         """Some rows in f32, for an embedding that is also the head."""
+        if self._kind == Kind.BF16_SLIM:
+            found = torch.empty(len(numbers), self.struct.columns, dtype=torch.bfloat16)
+            for number, row in zip(numbers, found, strict=True):
+                self._code.slim_row(ctypes.byref(self.struct), number, ctypes.c_void_p(row.data_ptr()))
+            return found.float()
         panels, lanes = [number // PANEL for number in numbers], [number % PANEL for number in numbers]
         turns = [_QUARTERED.index(lane) for lane in lanes] if self._kind == Kind.FP8_PAIRS else lanes
         codes, like = self._places[0][panels, :, :, turns].flatten(1).contiguous(), self._like
@@ -149,10 +169,12 @@ def _move(source: Tensor, place: Tensor, quartered: bool) -> None:
         if quartered:  # by views: copies would litter the heap with tens of megabytes
             words, target = words.unflatten(3, (2, 4, 4)).transpose(3, 4), target.unflatten(3, (4, 2, 4))
         target.copy_(words)
-        _release(rows.data_ptr(), rows.nbytes)
+        release(rows)
 
 
-def _release(address: int, size: int) -> None:
+def release(memory: Tensor) -> None:
+    """Give its whole pages back to the system."""
+    address, size = memory.data_ptr(), memory.nbytes
     start, stop = address + -address % mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < stop:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)

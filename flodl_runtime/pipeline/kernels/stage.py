@@ -19,7 +19,7 @@ from ..rotary import frequencies
 from ..stage import Span, Stage
 from . import structs
 from .library import Library
-from .matrix import PLAIN, Panels, arena, padded, panel_bytes
+from .matrix import PLAIN, Panels, arena, padded, panel_bytes, release
 
 # In the order of structs.Layer, which is the order of use: memory is then read from front to back.
 _MATRICES = (*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down")
@@ -49,12 +49,14 @@ class NativeStage(Stage):
         names = [f"{prefix}{name}_proj.weight" for prefix in prefixes for name in _MATRICES]
         self._head = EMBED if arch.tied else HEAD
         names += [self._head] * (layers[1] == arch.layers)
-        sizes = [panel_bytes(tensors[name]) for name in names]
         pairs = library.name == "avx512-bf16" and precision.cache != "f32"
-        self._panels = {
-            name: Panels(tensors.pop(name), self._vectors.get(name[:-6] + "bias"), pairs, memory)
-            for name, memory in zip(names, arena(sum(sizes)).split(sizes), strict=True)
-        }
+        self._panels: dict[str, Panels] = {}
+        free = arena(sum(panel_bytes(tensors[name]) for name in names))
+        for name in names:
+            memory, bias = free[: panel_bytes(tensors[name])], self._vectors.get(name[:-6] + "bias")
+            self._panels[name] = Panels(tensors.pop(name), bias, pairs, memory)
+            free = free[self._panels[name].slim(self._code) :]
+        release(free)
         self._table = tensors.get(EMBED)
         self._layers = (structs.Layer * self.depth)(*map(self._layer, range(*layers)))
         self._rates = frequencies(arch.rope, arch.head_dim)

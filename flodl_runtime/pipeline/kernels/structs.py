@@ -12,7 +12,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Matrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "data bias table"),
+        *_fields(c_void_p, "data bias table strays first_strays"),
         *_fields(c_int, "rows columns kind block_bytes bits mantissa scaled"),
         ("scale", c_float),
     )

@@ -8,17 +8,22 @@
 
 #define PANEL 32 // rows
 #define BLOCK 32 // columns: a panel holds the codes of a block, then their scales
-#ifndef AHEAD
 #define AHEAD 2048 // bytes of weights asked for before they are needed
-#endif
 
 // As Kind in matrix.py, which also says how each is interleaved.
-enum { F32, F16, BF16, BF16_PAIRS, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 };
+enum { F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 };
+
+typedef struct {
+    int column;
+    unsigned short row, value; // its row in its panel, and its bits
+} Stray;
 
 typedef struct {
     const byte *data;
     const float *bias;
-    const byte *table; // FP8_PAIRS: the low bytes of 128 bf16 values, then the high bytes
+    const byte *table; // FP8_PAIRS: the low bytes of 128 bf16 values, then the high bytes. BF16_SLIM: see slim.h
+    Stray *strays;
+    int *first_strays; // of each panel
     int rows, columns, kind;
     int block_bytes;
     int bits, mantissa, scaled; // of a small float, and whether its blocks have E8M0 scales
@@ -33,7 +38,7 @@ typedef struct {
 } Bytes;
 
 INLINE int takes_bytes(int kind) { return kind >= INT8; }
-INLINE int takes_pairs(int kind) { return kind == BF16_PAIRS || kind == FP8_PAIRS; }
+INLINE int takes_pairs(int kind) { return kind >= BF16_PAIRS && kind <= FP8_PAIRS; }
 INLINE int input_bytes(int kind) { return takes_bytes(kind) ? sizeof(Bytes) : BLOCK * (takes_pairs(kind) ? 2 : 4); }
 INLINE int offset_of(int kind) { return kind == INT8 ? INT8_OFFSET : FP4_OFFSET; }
 
@@ -46,8 +51,9 @@ INLINE int tile_height(int rows) { return rows <= 2 ? rows : rows <= 4 ? 4 : row
 #define SUM AT(floats, sums + m * PANEL + ROW)
 #define WIDEST (PANEL / LANES)
 
-INLINE void fetch(const byte *address, int count) {
-    UNROLLED for (int line = 0; line < count; line += 64) __builtin_prefetch(address + AHEAD + line);
+// A low tile only waits for memory, and the CPU's own prefetching then does better alone.
+INLINE void fetch(int height, const byte *address, int count) {
+    UNROLLED for (int line = 0; height > 2 && line < count; line += 64) __builtin_prefetch(address + AHEAD + line);
 }
 
 INLINE floats from_f16(const byte *address) { return CONVERT(floats, AT(halves, address)); }
@@ -83,7 +89,7 @@ INLINE void plain_tile(int kind, int height, int width, int first, const byte *d
     for (; columns > 0; columns -= BLOCK, x += height * BLOCK) {
         ROLLED for (int k = 0; k < MIN(columns, BLOCK); k++, data += step) {
             floats w[WIDEST];
-            fetch(data, PANEL * (kind == F32 ? 4 : 2));
+            fetch(height, data, PANEL * (kind == F32 ? 4 : 2));
             EACH_VECTOR w[v] = kind == F32   ? AT(floats, data + ROW * 4)
                                : kind == F16 ? from_f16(data + ROW * 2)
                                              : AS(floats, CONVERT(words, AT(shorts, data + ROW * 2)) << 16);
@@ -99,7 +105,7 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     floats sum[TALL][WIDEST] = {};
     ROLLED for (int k = 0; k < BLOCK; k++) {
         floats w[WIDEST];
-        fetch(data + k * PANEL, PANEL);
+        fetch(height, data + k * PANEL, PANEL);
         EACH_VECTOR w[v] = kind == FP8 ? from_fp8(data + k * PANEL + ROW, matrix->mantissa)
                                        : from_planes(matrix, data, k, ROW);
         EACH_ROW EACH_VECTOR sum[m][v] = FMA(w[v], (floats)x[m * BLOCK + k], sum[m][v]);
@@ -116,7 +122,7 @@ INLINE void byte_block(int kind, int height, int width, int first, const byte *d
     const int parts = kind == NVFP4 ? 2 : 1, steps = BLOCK / 4 / parts, code_bytes = PANEL * (kind == INT8 ? 32 : 16);
     quads table;
     UNROLLED for (int i = 0; i < 4 * LANES; i++) table[i] = doubled[i % 16] + FP4_OFFSET;
-    fetch(data, code_bytes + 64);
+    fetch(height, data, code_bytes + 64);
     ROLLED for (int part = 0; part < parts; part++) {
         ints sum[TALL][WIDEST];
         EACH_ROW EACH_VECTOR sum[m][v] = x[m].start[parts == 1 ? 2 : part];
@@ -146,7 +152,12 @@ INLINE void byte_block(int kind, int height, int width, int first, const byte *d
 }
 
 #if defined(__AVX512BF16__)
-// BF16_PAIRS and FP8_PAIRS: two columns at once, at twice the rate of f32.
+// Two columns at once, at twice the rate of f32.
+INLINE floats dot2(floats sum, __m512i w, int pair) {
+    return (floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(pair));
+}
+
+// BF16_PAIRS and FP8_PAIRS.
 INLINE void pair_tile(int kind, int height, const Matrix *matrix, const byte *data, const int *x, float *sums) {
     const int width = 2, first = 0;
     floats sum[TALL][2] = {};
@@ -155,7 +166,7 @@ INLINE void pair_tile(int kind, int height, const Matrix *matrix, const byte *da
     for (int left = matrix->columns; left > 0; left -= BLOCK, x += height * BLOCK / 2) {
         ROLLED for (int k = 0; k < BLOCK / 2; k++, data += kind == FP8_PAIRS ? 64 : 128) {
             __m512i w[2] = {_mm512_loadu_si512(data)};
-            fetch(data, kind == FP8_PAIRS ? 64 : 128);
+            fetch(height, data, kind == FP8_PAIRS ? 64 : 128);
             if (kind == FP8_PAIRS) {
                 __m512i low = _mm512_permutex2var_epi8(table[0], w[0], table[1]);
                 __m512i high = _mm512_permutex2var_epi8(table[2], w[0], table[3]) | (w[0] & _mm512_set1_epi8(-128));
@@ -163,18 +174,43 @@ INLINE void pair_tile(int kind, int height, const Matrix *matrix, const byte *da
             } else {
                 w[1] = _mm512_loadu_si512(data + 64);
             }
-            EACH_ROW {
-                __m512bh pair = (__m512bh)_mm512_set1_epi32(x[m * BLOCK / 2 + k]);
-                EACH_VECTOR sum[m][v] = (floats)_mm512_dpbf16_ps((__m512)sum[m][v], (__m512bh)w[v], pair);
-            }
+            EACH_ROW EACH_VECTOR sum[m][v] = dot2(sum[m][v], w[v], x[m * BLOCK / 2 + k]);
         }
         if (kind == FP8_PAIRS && matrix->scaled) {
             EACH_VECTOR EACH_ROW SUM = FMA(sum[m][v], from_e8m0(data + ROW), SUM), sum[m][v] = 0;
-            fetch(data, 64);
+            fetch(height, data, 64);
             data += PANEL;
         }
     }
     EACH_ROW EACH_VECTOR SUM += sum[m][v];
+}
+
+INLINE void slim_tile(int height, const Matrix *matrix, const byte *data, const int *input, float *sums) {
+    const int width = 2, first = 0;
+    const int *bounds = matrix->first_strays + (data - matrix->data) / (groups_of(matrix->columns, BLOCK) * matrix->block_bytes);
+    const Stray *stray = matrix->strays + bounds[0], *end = matrix->strays + bounds[1];
+    __builtin_prefetch(stray), __builtin_prefetch(end);
+    floats sum[TALL][2] = {};
+    __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)matrix->table));
+    const int *x = input;
+    for (int left = matrix->columns; left > 0; left -= BLOCK, x += height * BLOCK / 2) {
+        ROLLED for (int k = 0; k < BLOCK / 2; k += 2, data += 192) {
+            fetch(height, data, 192);
+            __m512i indexes = _mm512_loadu_si512(data);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                __m512i low = _mm512_loadu_si512(data + 64 + 64 * half);
+                __m512i high = _mm512_permutexvar_epi8(half ? _mm512_srli_epi32(indexes, 4) : indexes, table);
+                __m512i w[2] = {_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)};
+                EACH_ROW EACH_VECTOR sum[m][v] = dot2(sum[m][v], w[v], x[m * BLOCK / 2 + k + half]);
+            }
+        }
+    }
+    EACH_ROW EACH_VECTOR SUM = sum[m][v];
+    for (; stray < end; stray++) {
+        const unsigned short *column = (const unsigned short *)input + stray->column / BLOCK * height * BLOCK + stray->column % BLOCK;
+        ROLLED for (int m = 0; m < height; m++)
+            sums[m * PANEL + stray->row] += AS(float, (unsigned)stray->value << 16) * AS(float, (unsigned)column[m * BLOCK] << 16);
+    }
 }
 #endif
 
@@ -187,6 +223,7 @@ INLINE void tile_of(int kind, int height, const Matrix *w, const byte *data, con
         }
         EACH_ROW EACH_VECTOR SUM = 0;
 #if defined(__AVX512BF16__)
+        if (kind == BF16_SLIM) return slim_tile(height, w, data, (const int *)x, sums);
         if (takes_pairs(kind)) return pair_tile(kind, height, w, data, (const int *)x, sums);
 #endif
         ROLLED for (long block = 0; block * BLOCK < w->columns; block++) {
@@ -212,7 +249,7 @@ static void tile(int height, const Matrix *w, const byte *data, const void *x, f
     switch (w->kind * 16 + height) {
         CASES(F32) CASES(F16) CASES(BF16) CASES(PLANES) CASES(INT8) CASES(MXFP4) CASES(NVFP4)
 #if defined(__AVX512BF16__)
-        CASES(BF16_PAIRS) CASES(FP8_PAIRS)
+        CASES(BF16_PAIRS) CASES(BF16_SLIM) CASES(FP8_PAIRS)
 #else
         CASES(FP8)
 #endif
