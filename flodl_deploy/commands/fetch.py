@@ -42,6 +42,11 @@ def fetch(
     if findings := unsupported(cluster):
         raise Refusal(findings, permanent=True)
     wanted = [_parse_platform(name) for name in platform or [Target.here().platform]]
+    wanted = [
+        (target, one)
+        for target, build in wanted
+        for one in ([build] if build else cluster.image_variants or [None])
+    ]
     platforms = list(dict.fromkeys(target.platform for target, _ in wanted))
     result: dict[str, Any] = {"model": None, "libtorch": [], "platforms": platforms}
     if cluster.pipeline:
@@ -104,7 +109,7 @@ def _parse_platform(text: str) -> tuple[Target, str | None]:
 
 def _needs(cluster: Cluster, chosen: str | None) -> set[Needs]:
     """Without a probe we do not know the GPUs, so each vendor gets its best build unless one is chosen."""
-    needs = set()
+    needs = {Needs(chosen)} if chosen in cluster.image_variants else set()
     for host in cluster.hosts:
         devices = [node.devices[0] for node in cluster.nodes_on(host.name) if node.role != "draining"]
         vendor = next(filter(None, map(DEVICE_VENDORS.get, devices)), None)

@@ -80,7 +80,7 @@ class ActionModule(SiteAction):
         if self.plan["until"] != "joined":
             return
         answer = self.fact(self.plan["witness"], "flodl_answer")
-        result["serving"] = bool(answer)
+        result["serving"] = bool(answer) and "awaits" not in answer
         absent = self.fact(self.plan["witness"], "flodl_joined")["absent"]
         outside = [name for name in absent if name not in self.plan["hosts"]]
         if result["serving"]:
@@ -94,6 +94,9 @@ class ActionModule(SiteAction):
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
             if self.cluster.network:
                 result["notes"].append("that address is private: `fdl-deploy key` gives an ssh tunnel to it")
+        elif answer:
+            note = "not serving yet: it waits for nodes that dial in, and has {} of {}"
+            result["notes"].append(note.format(*answer["awaits"]))
         elif outside:
             result["notes"].append(f"not serving yet: it waits for {', '.join(outside)}, outside --limit")
         else:

@@ -132,9 +132,10 @@ def awaited(state: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
-    """Until one token has passed through every stage."""
+    """Until one token has passed through every stage. With no nodes planned, there may be none to ask."""
     manifest, client = _active(layout)
-    patience = Patience(max(stall, DIAL_LIMIT))  # longer than a drain takes to lapse
+    planned = bool(manifest["layers"])
+    patience = Patience(max(stall * planned, DIAL_LIMIT))  # longer than a drain takes to lapse
     client.order("/release")
     while True:
         state = client.state()
@@ -150,7 +151,10 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
             except Refusal as refusal:
                 if refusal.findings[0].code not in ("queue-full", "draining"):
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
-        if not patience.lasts([len(state["members"]), state["requests"]["steps"]]):
+        lasts = patience.lasts([len(state["members"]), state["requests"]["steps"]])
+        if not planned and not (lasts and any(stage["role"] == "active" for stage in state["stages"])):
+            return {"awaits": [state["joined_ranks"], state["min_rank_start"]]}
+        if not lasts:
             absent = [stage["addr"] for stage in awaited(state)]
             cause = f"After {stall:.0f} s the pipeline still waits for {', '.join(absent) or 'its links'}."
             finding = Finding("not-serving", cause, "See `fdl-deploy logs HOST`.")

@@ -51,6 +51,7 @@ from ..module_utils.entry import account_of, finish
 from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
 from ..module_utils.image.install import has_app
 from ..module_utils.image.record import Places
+from ..module_utils.network.obstacles import programs
 from ..module_utils.probe.machine import look_at_machine
 from ..module_utils.probe.request import Request
 
@@ -66,6 +67,7 @@ def act(module: Any) -> dict[str, Any]:
         # Not a virtual environment's link, which may not be in the image.
         "python": sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable),
         "system": look_at_machine(Request(), account, home).facts["system"],
+        "network_programs": programs(),
         "has_app": has_app(Places(given["cluster"]), given["app"]),
     }
 

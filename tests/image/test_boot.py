@@ -114,6 +114,6 @@ def test_libtorch_is_chosen_among_those_baked(monkeypatch, cards, baked, chosen)
 def test_the_torch_build_is_chosen_among_those_baked(monkeypatch, cards, baked, chosen):
     monkeypatch.setenv("FLODL_TESTING_GPU_JSON", json.dumps(cards))
     try:
-        assert choose(replace(IMAGE, variants={name: {} for name in baked.split()}))[0] == chosen
+        assert choose(replace(IMAGE, variants={name: {} for name in baked.split()})).variant == chosen
     except Refusal as refusal:
         assert refusal.findings[0].code == chosen

@@ -2,11 +2,17 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import yaml
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.image.boot import clone_manifest
+from flodl_modules.module_utils.image.choice import choose
+from flodl_modules.module_utils.image.inputs import Inputs
+from flodl_modules.module_utils.image.record import Image
+from flodl_modules.module_utils.probe.machine import usable_cores
 from flodl_modules.plugin_utils.config import load_cluster, unsupported, with_inventory
 from flodl_modules.plugin_utils.image.builders import builders, check_sealable
 from flodl_modules.plugin_utils.image.design import Design
@@ -111,6 +117,54 @@ def test_clones_of_an_open_cluster_await_nothing(load):
         join=RECIPE, cluster={"controller": {"host": "c", "path": "/", "join": window}, "workers": []}
     )
     assert design_of(cluster).image(BUILDER, has_token=False).awaits == []
+
+
+def pipeline(tiny, window=None, **block):
+    window = {"discovery": True, "min_rank_start": 2} if window is None else window
+    cluster = {"controller": {"host": "127.0.0.1", "path": "/", "join": window}, "workers": []}
+    return {"cluster": cluster, "pipeline": {"model": str(tiny), **block}}
+
+
+@pytest.mark.parametrize(
+    ("discover", "baked"),
+    [({}, "cu130 rocm7.2 cpu"), ({"device": "cpu"}, "cpu"), ({"device": "rocm+cpu"}, "rocm7.2")],
+)
+def test_a_pipelines_variants_follow_its_clones_device(load, discover, baked):
+    assert outcome(lambda: design_of(load(**pipeline("a/b", discover=discover))).variants) == baked
+
+
+def test_a_pipeline_that_would_refuse_its_clones_is_not_baked(load):
+    assert outcome(lambda: design_of(load(pipeline=NODES)).variants) == "no-discovery"
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes", "refused"),
+    [
+        ({"start": "manual", "join_timeout": 5}, [], []),
+        ({"tunnel_only": True}, [], ["tunnel_only"]),
+        ({"start": "manual"}, [{"addr": "127.0.0.1:1", "ckpt_dir": "m"}], ["start"]),
+    ],
+)
+def test_a_pipelines_window_counts_only_where_no_node_is_listed(load, keys, nodes, refused):
+    cluster = load(**pipeline("a/b", {"discovery": True, "min_rank_start": 1, **keys}, nodes=nodes))
+    assert [re.search(r"join\.(\w+)\.$", one.cause)[1] for one in unsupported(cluster)] == refused
+
+
+def test_a_clones_stage_takes_its_name_address_device_and_cores_at_boot(load, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLODL_HOME", str(tmp_path))
+    monkeypatch.setenv("FLODL_TESTING_GPU_JSON", '[{"arch": "sm_89"}]')
+    design = design_of(load(**pipeline(tiny), deploy={"env": {"A": "file", "B": "file"}}))
+    image = Image.from_json(json.loads(json.dumps(design.image(BUILDER, has_token=False).to_json())))
+
+    manifest = clone_manifest(image, choose(image), "c-1", Inputs(TOKEN, {}, [], None, {"A": "boot"}))
+
+    service = manifest["services"]["node-9100"]
+    assert "\\u0000" not in json.dumps(manifest)
+    assert (manifest["environment"][:6], service["env"]) == ("cu130-", {"B": "file"})
+    taken = [
+        service["settings"][key] for key in ("addr", "address", "devices", "layers", "fetches", "threads")
+    ]
+    assert taken == ["c-1:9100", "127.0.0.1", ["cuda"], None, True, usable_cores(Path("/"))]
 
 
 def test_the_manuals_cluster_files_can_be_baked(load):

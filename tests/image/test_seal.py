@@ -26,6 +26,9 @@ REMOVED = {
     **dict.fromkeys(("var/lib/dbus/machine-id", "var/log/journal/a/b", "var/lib/dhcp/a.leases"), "x"),
     **dict.fromkeys(("home/op/.ssh/authorized_keys", "root/.ssh/id_rsa.pub", f"{HOST}/logs/join.log"), "x"),
 }
+REMOVED["var/lib/flodl-network/lab/private.key"] = REMOVED["etc/systemd/system/flodl-lab-network.service"] = (
+    "x"
+)
 EMPTIED = {"etc/machine-id": "a" * 32, "var/log/apt/history.log": TOKEN}
 KEPT = {
     "etc/passwd": "root:x:0:0::/root:/bin/sh\nop:x:1000:1000::/home/op:/bin/sh\nnobody:x:9:9::/:/bin/false\n",
@@ -66,7 +69,7 @@ def test_a_seal_takes_identity_and_secrets_and_nothing_else(root):
     assert contents(root) == KEPT | dict.fromkeys(EMPTIED, "")
     assert os.listdir(root / "var/lib/cloud") == ["scripts"]
     assert done == foreseen
-    assert (len(done[0]), done[1]) == (7, [])
+    assert (len(done[0]), done[1]) == (8, [])
     assert seal(root) == ([], [])
 
 

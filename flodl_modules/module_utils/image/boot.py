@@ -16,16 +16,20 @@ from ..files import canonical, remove, write_atomically
 from ..findings import Refusal, refuse
 from ..isolate import as_refusal
 from ..layout import APP, Layout
+from ..network.install import ensure_network
+from ..network.settings import NetworkSettings, secret_of
 from ..probe.looks import read
+from ..probe.machine import usable_cores
 from ..proof import fingerprint
 from ..release import TOKEN, activate, ensure_release, release_name
 from ..remote import known_hosts_file
-from .choice import choose
+from .choice import Choice, choose
 from .identity import own_name
 from .inputs import PURPOSES, Inputs, read_inputs
-from .record import ADDRESS, NAME, Image, Places, filled
+from .record import ADDRESS, CORES, DEVICE, NAME, Image, Places, filled
 
 T = TypeVar("T")
+NETWORK_WAIT = 30.0
 REMIND = 300.0  # seconds after which a fault that lasts is told again
 
 
@@ -40,16 +44,22 @@ def boot(cluster: str) -> NoReturn:
     secrets = patiently(lambda: _hand_over(places, inputs, account), pause=10)
     if own_key:
         secrets = {**dict.fromkeys(PURPOSES, own_key), **secrets}
+    if image.network:
+        settings, secret = (
+            NetworkSettings.from_json(filled(image.network, {NAME: name})),
+            secret_of(str(inputs.token)),
+        )
+        patiently(lambda: ensure_network(settings, secret, wait=NETWORK_WAIT, check=False), pause=2)
 
     account.assume()
     os.environ.update(HOME=str(account.home), USER=account.name, LOGNAME=account.name)
     os.environ.pop("CREDENTIALS_DIRECTORY", None)
     (service, spec), *_ = next(iter(image.variants.values()))["services"].items()
     os.environ.update({**spec["env"], **inputs.env})
-    variant, why = patiently(lambda: choose(image), pause=10)
-    say(f"this is {name}, with variant {variant}: {why}")
-    manifest = patiently(lambda: _manifest(image, variant, name, inputs), pause=2)
-    layout = image.layout(variant)
+    choice = patiently(lambda: choose(image), pause=10)
+    say(f"this is {name}, with variant {choice.variant}: {choice.why}")
+    manifest = patiently(lambda: clone_manifest(image, choice, name, inputs), pause=2)
+    layout = image.layout(choice.variant)
     patiently(lambda: _lay_out(layout, account, manifest, places.app, secrets, inputs), pause=10)
     command = layout.agent_command(service)
     os.execv(command[0], command)
@@ -91,8 +101,9 @@ def _hand_over(places: Places, inputs: Inputs, account: Account) -> dict[str, Pa
     return {name: places.handed / name for name in texts}
 
 
-def _manifest(image: Image, variant: str, name: str, inputs: Inputs) -> dict[str, Any]:
-    template, values = image.variants[variant], {NAME: name}
+def clone_manifest(image: Image, choice: Choice, name: str, inputs: Inputs) -> dict[str, Any]:
+    template = image.variants[choice.variant]
+    values = {NAME: name, DEVICE: choice.device, CORES: usable_cores(Path("/"))}
     if canonical(ADDRESS).strip('"') in canonical(template):
         values[ADDRESS] = _own_address(image.controller or "")
     manifest: dict[str, Any] = filled(template, values)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
 from ..findings import Refusal, refuse
 from ..libtorch.judge import Judge, find_gpus
 from ..libtorch.store import Store, precompiled
+from ..probe.devices import DEVICE_VENDORS
 from ..probe.gpu import Gpu
 from ..probe.looks import listed
 from ..probe.variants import VARIANTS, Variant, vendor_of
@@ -18,16 +20,32 @@ from .record import AS_IT_IS, Image
 PATIENCE = 60.0
 
 
-def choose(image: Image) -> tuple[str, str]:
-    """The variant, and why. A libtorch is activated. Call it as the service's user."""
-    if list(image.variants) == [AS_IT_IS]:
-        return AS_IT_IS, "the recipe asks for no libtorch"
-    if image.workload != "flodl" and list(image.variants) == ["cpu"]:
-        return "cpu", "it is the only torch build baked"
+@dataclass(frozen=True)
+class Choice:
+    variant: str
+    why: str
+    device: str = "cpu"  # of a pipeline's stage
+
+
+def choose(image: Image) -> Choice:
+    """A libtorch is activated too. Call it as the service's user."""
+    baked = list(image.variants)
+    if baked == [AS_IT_IS]:
+        return Choice(AS_IT_IS, "the recipe asks for no libtorch")
+    if image.workload != "flodl" and baked == ["cpu"]:
+        return Choice("cpu", "it is the only torch build baked")
     judge = Judge(find_gpus(image.devices, {}, PATIENCE), {}, PATIENCE, from_wheel=True)
     why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
-    if image.workload != "flodl":
-        return torch_build(list(image.variants), judge.offered), why
+    if image.workload == "flodl":
+        return Choice(_activate(image, judge), why)
+    # A stage takes the first GPU. As in a plan, the graphics inside a processor do not count.
+    gpus = judge.offered if image.workload == "torch" else [one for one in judge.offered if not one.unified]
+    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
+    devices = (device for device, vendor in DEVICE_VENDORS.items() if cards and vendor == cards[0].vendor)
+    return Choice(torch_build(baked, cards), why, next(devices, "cpu"))
+
+
+def _activate(image: Image, judge: Judge) -> str:
     variant = libtorch_variant(list(image.variants), judge)
     if variant:
         store = Store.under(Path(image.flodl_home), os.environ)
@@ -37,7 +55,7 @@ def choose(image: Image) -> tuple[str, str]:
     if not variant or not judge.offered:  # a driver may yet load, so the choice is not final
         cause = "This machine offers no NVIDIA or AMD GPU, and floDl needs one."
         raise refuse("gpu-missing", cause, "Boot the image on a machine with one, and bake its driver in.")
-    return variant.name, why
+    return variant.name
 
 
 def libtorch_variant(baked: Sequence[str], judge: Judge) -> Variant | None:
@@ -55,9 +73,8 @@ def libtorch_variant(baked: Sequence[str], judge: Judge) -> Variant | None:
     raise _none_fits("libtorch", baked, cards, objections)
 
 
-def torch_build(baked: Sequence[str], gpus: Sequence[Gpu]) -> str:
+def torch_build(baked: Sequence[str], cards: Sequence[Gpu]) -> str:
     """Any build runs on a CPU."""
-    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
     for name, build in BUILDS.items():
         if name in baked and all(drives(build, gpu.to_json()) for gpu in cards):
             return name

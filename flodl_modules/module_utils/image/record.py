@@ -10,7 +10,7 @@ from ..findings import refuse
 from ..layout import APP, FORMAT, Layout, read_stored
 
 # A baked manifest holds these where a clone's own values go. No text of a cluster file can hold a NUL.
-NAME, ADDRESS = "\0name\0", "\0address\0"
+NAME, ADDRESS, DEVICE, CORES = "\0name\0", "\0address\0", "\0device\0", "\0cores\0"
 HOST_PREFIX = "image-"
 AS_IT_IS = "any"  # the one variant of a recipe that asks for no libtorch
 
@@ -65,6 +65,7 @@ class Image:
     devices: Sequence[int] | None = None
     identity_file: str | None = None  # one more place where a key may arrive
     mount_point: str | None = None
+    network: Mapping[str, Any] | None = None  # the settings of the private network's service
 
     @classmethod
     def read(cls, places: Places) -> Image:
@@ -94,12 +95,14 @@ def host_of(variant: str) -> str:
     return HOST_PREFIX + variant
 
 
-def filled(template: Any, values: Mapping[str, str]) -> Any:
-    """A JSON value with each placeholder in its texts replaced."""
+def filled(template: Any, values: Mapping[str, Any]) -> Any:
+    """A JSON value with each placeholder replaced. One that stands for a number is a text by itself."""
     if isinstance(template, Mapping):
         return {key: filled(value, values) for key, value in template.items()}
     if isinstance(template, list):
         return [filled(value, values) for value in template]
     for placeholder, value in values.items() if isinstance(template, str) else ():
-        template = template.replace(placeholder, value)
+        if template == placeholder:
+            return value
+        template = template.replace(placeholder, str(value))
     return template

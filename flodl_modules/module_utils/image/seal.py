@@ -27,7 +27,11 @@ _OF_THE_MACHINE = {
         f"var/lib/cloud/{name}" for name in ("data", "instance", "instances", "seed", "sem")
     ),
     "the node's identity and secrets": (
-        *("etc/flodl/*/*", "var/lib/flodl/*", "etc/credstore*/flodl.*", "etc/wireguard/flodl*"),
+        *("etc/flodl/*/*", "var/lib/flodl/*", "etc/credstore*/flodl.*", "var/lib/flodl-network/*"),
+    ),
+    "the private network's service": (
+        "etc/systemd/system/flodl-*-network.service",
+        "etc/systemd/system/*.wants/flodl-*-network.service",
     ),
     "logs": ("var/log/journal/*",),
 }
@@ -75,7 +79,9 @@ class Sealing:
         """Or an agent, and journald until the machine is off, would write again what has been removed."""
         if self.disk.root != Path("/") or not has_systemd():
             return
-        commands.run(["systemctl", "stop", "flodl-*-image.service"], stall=PATIENCE)
+        commands.run(
+            ["systemctl", "stop", "flodl-*-image.service", "flodl-*-network.service"], stall=PATIENCE
+        )
         commands.run(["journalctl", "--relinquish-var"], stall=PATIENCE)
         if Path("/etc/machine-id") in self.disk.foreign:  # systemd has covered an empty one for this boot
             commands.run(["umount", "/etc/machine-id"], stall=PATIENCE)

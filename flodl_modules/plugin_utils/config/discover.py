@@ -12,6 +12,7 @@ from .tree import Keys
 from .values import parse_addr, parse_devices, parse_host, parse_ssh, same_as
 
 DISCOVER = ("pipeline", "discover")
+DIALS_IN = ("cluster", "controller", "join", "discovery")
 PORT = 9100
 
 
@@ -42,18 +43,23 @@ def candidates(doc: Document) -> list[Candidate]:
 
 
 def discovered_node(doc: Document, candidate: Candidate, host: str) -> Node:
-    block = doc.get(*DISCOVER)
+    block = doc.get(*DISCOVER, default={})
     return Node(
         address=candidate.address,
         port=candidate.port,
         host=host,
-        ckpt_dir=block["ckpt_dir"],
+        ckpt_dir=block.get("ckpt_dir", ""),
         devices=parse_devices(block.get("device", "cpu")),
         precision=block.get("precision", Node.precision),
         rng_seed=doc.get("pipeline", "rng_seed"),
         discovered=True,
         any_device="device" not in block,
     )
+
+
+def newcomer(doc: Document) -> Node | None:
+    unplaced = Candidate(DISCOVER, "", doc.get(*DISCOVER, "port", default=PORT), {})
+    return discovered_node(doc, unplaced, "") if doc.get(*DIALS_IN) else None
 
 
 def check_discover(doc: Document) -> None:
@@ -63,7 +69,10 @@ def check_discover(doc: Document) -> None:
     if doc.get(*DISCOVER, "ssh_hosts") and doc.get("pipeline", "placement", "policy") == "manual":
         cause = "policy: manual needs the layers of every node, and a discovered node has none."
         doc.flag(DISCOVER, "conflict", cause, "List the hosts under nodes, or change the policy.")
-    dials_in = doc.get("cluster", "controller", "join", "discovery")
+    dials_in = doc.get(*DIALS_IN)
+    if dials_in and doc.given(*DISCOVER, "ckpt_dir") and not doc.given(*DISCOVER, "ssh_hosts"):
+        cause = "pipeline.discover.ckpt_dir is not used: a node that dials in keeps its weights in its home."
+        doc.flag((*DISCOVER, "ckpt_dir"), "no-effect", cause, "Remove it, or set deploy.home.", WARNING)
     if doc.get(*DISCOVER, "subnet"):
         cause = "pipeline.discover.subnet asks for a scan. That would find nothing: a deploy needs a login."
         fix = "Name the hosts in pipeline.discover.ssh_hosts, and remove subnet."

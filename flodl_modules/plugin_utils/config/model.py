@@ -66,6 +66,7 @@ class Pipeline:
     hop_secs: float | None = None  # unset: as the probe measures it
     kv_bytes_per_layer_token: int | None = None
     precision_ladder: tuple[str, ...] = ()
+    newcomer: Node | None = None  # with discovery, the settings of a node that dials in; it has no place yet
 
     @property
     def aim(self) -> str:

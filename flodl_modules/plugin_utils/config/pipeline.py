@@ -10,7 +10,7 @@ from typing import Any
 
 from ...module_utils.address import join_address
 from ...module_utils.findings import NOTICE, WARNING
-from .discover import candidates, check_discover, discovered_node
+from .discover import DIALS_IN, candidates, check_discover, discovered_node, newcomer
 from .document import Document
 from .model import Node, Pipeline
 from .pins import check_layers
@@ -19,6 +19,7 @@ from .values import did_you_mean, names_every_interface, parse_addr, parse_devic
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _NODES = ("pipeline", "nodes")
+_OF_A_PLAN = ("optimize", "hop_secs", "kv_bytes_per_layer_token", "precision_ladder")
 # Settings of rlx that have no meaning here, and why.
 _MEANINGLESS = {
     "seq": "prompts may have any length up to the context",
@@ -30,14 +31,16 @@ _MEANINGLESS = {
 def check_pipeline(doc: Document) -> None:
     nodes, discover = doc.get(*_NODES, default=[]), ("pipeline", "discover")
     finds = any(doc.get(*discover, key) or doc.broken(*discover, key) for key in ("ssh_hosts", "subnet"))
-    if not (nodes or finds or doc.broken(*_NODES) or doc.broken(*discover) or doc.given("pipeline", "node")):
+    if not (nodes or finds) and doc.get(*DIALS_IN):
+        _check_without_nodes(doc)
+    elif not (
+        nodes or finds or doc.broken(*_NODES) or doc.broken(*discover) or doc.given("pipeline", "node")
+    ):
         fix = "List at least one under nodes ([[node]] in TOML), with addr and ckpt_dir."
         doc.flag(_NODES, "no-nodes", "The pipeline has no nodes.", fix)
     check_discover(doc)
     _check_addresses(doc, nodes)
-    if doc.get("pipeline", "serve_weights") is False and doc.get(
-        "cluster", "controller", "join", "discovery"
-    ):
+    if doc.get("pipeline", "serve_weights") is False and doc.get(*DIALS_IN):
         cause = "With discovery, nodes that dial in get their weights from the controller."
         doc.flag(("pipeline", "serve_weights"), "conflict", cause, "Remove it, or set it to true.")
     _check_roles(doc, nodes)
@@ -47,6 +50,13 @@ def check_pipeline(doc: Document) -> None:
         if doc.given(*(keys := ("pipeline", *key.split(".")))):
             cause = f"pipeline.{key} means nothing here: {reason}."
             doc.flag(keys, "no-effect", cause, "Remove it, unless rlx reads this file too.", NOTICE)
+
+
+def _check_without_nodes(doc: Document) -> None:
+    for keys in (("placement", "policy"), *(("placement", "objective", key) for key in _OF_A_PLAN)):
+        if doc.given("pipeline", *keys):
+            cause = f"pipeline.{'.'.join(keys)} is not used: the controller places the nodes that dial in."
+            doc.flag(("pipeline", *keys), "no-effect", cause, "Remove it, or list nodes.", WARNING)
 
 
 def _identity(addr: str) -> tuple[str, int]:
@@ -118,8 +128,7 @@ def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
         policy=placement.get("policy", Pipeline.policy),
         context=objective.get("context"),
         heartbeat_timeout=float(block.get("heartbeat_timeout", Pipeline.heartbeat_timeout)),
-        serve_weights=block.get("serve_weights")
-        or doc.get("cluster", "controller", "join", "discovery", default=False),
+        serve_weights=block.get("serve_weights") or doc.get(*DIALS_IN, default=False),
         max_requests=block.get("max_requests", Pipeline.max_requests),
         reserve_ram_gb=float(block.get("reserve_ram_gb", Pipeline.reserve_ram_gb)),
         rng_seed=block.get("rng_seed"),
@@ -127,6 +136,7 @@ def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
         hop_secs=float(objective["hop_secs"]) if "hop_secs" in objective else None,
         kv_bytes_per_layer_token=objective.get("kv_bytes_per_layer_token"),
         precision_ladder=tuple(objective.get("precision_ladder", ())),
+        newcomer=newcomer(doc),
     )
 
 

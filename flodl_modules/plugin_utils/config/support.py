@@ -45,10 +45,19 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
             "Remove it: a service always dials again. `fdl-deploy join` tries once.",
         )
     if cluster.pipeline:
-        for key in cluster.places:
-            if key.startswith(_WINDOW) and key != _WINDOW + "token":
-                yield key, "", "Remove it: a pipeline admits its listed nodes, by their token."
+        yield from _window_gaps(cluster, cluster.pipeline)
         yield from _pipeline_gaps(cluster.pipeline)
+
+
+def _window_gaps(cluster: Cluster, pipeline: Pipeline) -> Iterator[_Gap]:
+    """A window decides when a pipeline with no listed nodes first forms. Discovery requires its quorum."""
+    used = ["token", "discovery", *(["min_rank_start"] if pipeline.newcomer else [])]
+    for key in (key for key in cluster.places if key.startswith(_WINDOW)):
+        name = key.removeprefix(_WINDOW)
+        if name in ("tunnel_only", "open_admission"):
+            yield key, "", "Remove it: a pipeline's nodes dial the controller themselves, with its token."
+        elif name not in used and pipeline.nodes:
+            yield key, "", "Remove it: a pipeline forms when its listed nodes have joined."
 
 
 def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
@@ -64,6 +73,8 @@ def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
     planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
     for index, name in enumerate(pipeline.precision_ladder):
         yield from _precision_gaps(f"pipeline.placement.objective.precision_ladder[{index}]", name)
+    for key, value, fix in _node_gaps(pipeline.newcomer) if pipeline.newcomer else ():
+        yield f"pipeline.discover.{key}", value, fix
     for index, node in planned.items():
         for key, value, fix in _node_gaps(node):
             yield f"pipeline.{'discover' if node.discovered else f'nodes[{index}]'}.{key}", value, fix

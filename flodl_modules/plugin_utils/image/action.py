@@ -17,7 +17,7 @@ from .design import Design
 class ImageAction(SiteAction):
     @cached_property
     def design(self) -> Design:
-        return Design(self.cluster, self.host)
+        return Design(self.cluster, self.host, self.say)
 
     @cached_property
     def builder(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ...module_utils.access.needs import Need, needs_of
@@ -16,26 +17,33 @@ from ...module_utils.probe.variants import VARIANTS
 from ...module_utils.torch_builds import BUILDS
 from ..config import Cluster, Host, Join
 from ..config.tokens import SECRET_NAME
+from ..models.model import Model
+from ..models.source import Source
 from ..planning.cohort import AGENT, manifest_for
+from ..planning.network import network_settings
 from ..planning.training import join_manifest
+from ..progress import Say
 from ..supply.requirements import Needs
+from .stage import builds_for, newcomer, stage_manifest
 
 KEY = "deploy.image.variants"
-LIBTORCH_OF_EACH_VENDOR = ("cu128", "rocm7.0", "cpu")
-TORCH_OF_EACH_VENDOR = ("cu130", "rocm7.2", "cpu")
+ONE_FOR_EACH_VENDOR = ("cu128", "cu130", "rocm7.0", "rocm7.2", "cpu")  # of libtorch, and of torch
 
 
 @dataclass(frozen=True)
 class Design:
     cluster: Cluster
     builder: Host
+    say: Say = lambda text: None
 
     @property
     def join(self) -> Join:
         return self.builder.join or Join()
 
     def check(self) -> None:
-        if self.cluster.workload not in ("flodl", "torch") or not (self.join.bin or self.join.source):
+        if self.cluster.pipeline:
+            newcomer(self.cluster)
+        elif not self.cluster.workload or not (self.join.bin or self.join.source):
             cause = f"{self.cluster.path} gives a clone of {self.builder.name} nothing to run."
             raise refuse("nothing-to-run", cause, "Add a `join:` recipe with bin or source.", permanent=True)
         if self.cluster.workload == "torch" and self.cluster.controller is None:
@@ -48,13 +56,15 @@ class Design:
     @property
     def variants(self) -> list[str]:
         flodl, names = self.cluster.workload == "flodl", list(dict.fromkeys(self.cluster.image_variants))
-        known, place = [one.name for one in VARIANTS] if flodl else BUILDS, self.cluster.places.get(KEY)
+        known, place = [one.name for one in VARIANTS] if flodl else list(BUILDS), self.cluster.places.get(KEY)
+        if self.cluster.pipeline:
+            known = builds_for(newcomer(self.cluster))
         if unknown := [name for name in names if name not in known]:
-            cause = f"{place}: The workload {self.cluster.workload} has no variant {listed(unknown)}."
+            cause = f"{place}: A clone of this {self.cluster.workload} cluster cannot use {listed(unknown)}."
             raise refuse("bad-value", cause, f"Choose among {listed(known)}.", permanent=True)
         wanted = self.join.libtorch or (None if flodl else "auto")
         if wanted == "auto":
-            return names or list(LIBTORCH_OF_EACH_VENDOR if flodl else TORCH_OF_EACH_VENDOR)
+            return names or [name for name in ONE_FOR_EACH_VENDOR if name in known]
         if names and names != [wanted]:
             cause = f"{place}: {KEY} is {listed(names)}, and join.libtorch is {wanted or 'unset'}."
             raise refuse("conflict", cause, "Set `libtorch: auto`, so that a clone chooses.", permanent=True)
@@ -62,10 +72,16 @@ class Design:
 
     def needs(self, variant: str) -> Needs | None:
         """What the environment of the variant's release holds."""
-        return AGENT if self.cluster.workload == "torch" else None
+        return {"torch": AGENT, "pipeline": Needs(variant)}.get(str(self.cluster.workload))
+
+    @cached_property
+    def _model(self) -> Model:
+        return Source.open(self.cluster, self.say).model
 
     def manifest(self, variant: str, python: str) -> dict[str, Any]:
         """That of a clone, with a placeholder for its name. Its key arrives at boot."""
+        if self.cluster.pipeline:
+            return stage_manifest(self.cluster, self.builder, self._model, variant)
         join = replace(self.join, host=None, ssh=self.join.ssh and replace(self.join.ssh, identity_file=None))
         clone = replace(self.builder, name=NAME, address=NAME, worker=None, join=join)
         if self.cluster.workload == "torch":
@@ -85,7 +101,7 @@ class Design:
     def image(self, builder: dict[str, Any], *, has_token: bool) -> Image:
         """`builder` is what the module of that name found. `has_token`: the inventory or the file has one."""
         cluster, join, admission = self.cluster, self.join, self.cluster.admission
-        is_open = not has_token and (admission.open_admission or admission.tunnel_only)
+        is_open = not (has_token or cluster.network) and (admission.open_admission or admission.tunnel_only)
         # The source is baked in, so a clone can do without its key.
         keys = [need.purpose for need in self.access if need.purpose != "source"]
         return Image(
@@ -100,10 +116,11 @@ class Design:
             devices=join.devices,
             identity_file=str(join.ssh.identity_file) if join.ssh and join.ssh.identity_file else None,
             mount_point=join.data_path if join.data_source else None,
+            network=network_settings(cluster, NAME) if cluster.network else None,
         )
 
     def warnings(self) -> Iterator[Finding]:
-        if self.cluster.workload != "flodl" and not self.cluster.admission.discovery:
+        if self.cluster.workload == "torch" and not self.cluster.admission.discovery:
             cause = "The controller admits only the file's hosts, and a clone makes up its name."
             fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
             yield Finding("no-discovery", cause, fix, WARNING)

@@ -69,7 +69,7 @@ class Blueprint:
 
     def manifest(self, host: Host, machine: Machine, survey: Mapping[str, Any]) -> dict[str, Any]:
         stages = self.stages_on(host.name)
-        services = {service_of(stage): self._stage(host, machine, stage) for stage in stages}
+        services = {service_of(stage): self.stage_service(host, machine, stage) for stage in stages}
         if self.controls(host.name):
             services[CONTROLLER] = self._controller(host)
         files = self.model.controller_files() if self.controls(host.name) else {}
@@ -103,7 +103,7 @@ class Blueprint:
         return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
 
     def _controller(self, host: Host) -> dict[str, Any]:
-        assert self.cluster.controller
+        assert self.cluster.controller and self.cluster.pipeline
         seeds, rules = (
             [stage.node.rng_seed for stage in self.stages if not stage.covers],
             self.cluster.admission,
@@ -114,7 +114,7 @@ class Blueprint:
             "port": self.shared["controller"]["port"],
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
-            "seed": seeds[-1] if seeds else None,
+            "seed": seeds[-1] if seeds else self.cluster.pipeline.rng_seed,
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }
@@ -122,7 +122,7 @@ class Blueprint:
             del stage["bytes"]
         return {"module": "flodl_runtime.controller", "env": dict(host.env), "settings": settings}
 
-    def _stage(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
+    def stage_service(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
         assert self.cluster.pipeline
         node = stage.node
         peers = [other.address for other in self.cluster.hosts if other.name != host.name]

@@ -5,6 +5,12 @@
     this_machine: "{{ flodl_seal_this_machine | default(false) }}"
   register: flodl_builder
 
+- name: Install the private network's programs
+  flodl.cluster.packages:
+    programs: "{{ flodl_builder.network_programs }}"
+    headers: false
+  when: flodl_file.hub is not none
+
 - name: Bake each variant
   ansible.builtin.include_tasks: variant.yml
   loop: "{{ flodl_builder.variants }}"

@@ -1,0 +1,3 @@
+from tests.deploy.conftest import cache, tiny
+
+__all__ = ["cache", "tiny"]
