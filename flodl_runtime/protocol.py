@@ -68,6 +68,7 @@ class Offer:
     reserve: int
     kv_cache: str
     gpu_layers: int | None  # the most that it puts on a GPU; None is all
+    gpu_build: bool = False  # such a torch takes more RAM, even on a CPU
 
     def to_json(self) -> Message:
         return {**vars(self), "units": sorted(self.units)}

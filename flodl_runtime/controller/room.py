@@ -62,5 +62,6 @@ class Rooms:
             first + count,
             precision=member.hello.precision,
             kv_cache=member.offer.kv_cache,
+            gpu_build=member.offer.gpu_build,
             gpu_layers=count if most is None else min(count, most),
         )

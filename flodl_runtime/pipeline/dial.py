@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import sys
 from collections.abc import Collection
 
 from flodl_modules.module_utils.proof import new_nonce
@@ -39,4 +41,5 @@ def offer(config: StageConfig, holds: tuple[int, int] | None, units: Collection[
         reserve=config.reserve,
         kv_cache=config.kv_cache,
         gpu_layers=0 if config.device == "cpu" else config.gpu_layers,
+        gpu_build=sys.platform == "linux" and not importlib.metadata.version("torch").endswith("+cpu"),
     )

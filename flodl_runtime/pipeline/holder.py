@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import threading
 import time
@@ -50,10 +51,12 @@ class Holder:
     def start_torch(self) -> None:
         self._note_progress("starting", 0, 0)
         try:
-            from . import engine, links  # noqa: F401
+            from . import devices, engine, links  # noqa: F401
         except (ImportError, OSError) as error:
             fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
             raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
+        if self._config.device != "cpu" and not self._config.layers:  # its layers will be chosen by this
+            self.gpu_room = devices.gpu_room(devices.choose_device(self._config.device))
         self._note_progress("torch", 0, 0)
 
     def keep_loaded(self, on_loaded: Callable[[], None]) -> None:
@@ -87,6 +90,7 @@ class Holder:
                 raise _Superseded
             self._note_progress(phase, done, total)
 
+        gc.collect()  # a load that was given up may still hold its tensors
         config, began = self._config, time.monotonic()
         log.info("Loading layers %d:%d of %s.", *layers, config.model_name)
         files = list(config.weights)
