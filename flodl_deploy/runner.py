@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import getpass
 import os
+import re
 import shlex
 import signal
 import sys
@@ -116,7 +117,9 @@ class _Watcher:
         elif text.startswith(PROGRESS_MARK):
             note(text.removeprefix(PROGRESS_MARK))
         elif text.startswith("[WARNING]"):
-            note(text.replace("[WARNING]", "warning", 1))
+            # One event holds all of a task's warnings, and then the line with its result.
+            warnings = re.split(r"\s+^(?:ok|changed|fatal): \[", text, maxsplit=1, flags=re.MULTILINE)[0]
+            note(re.sub(r"^\[WARNING\]", "warning", warnings, flags=re.MULTILINE))
         elif text and not kind.startswith(("runner_", "playbook_")):
             self.outcome.output.append(text)
         if kind in ("runner_on_ok", "runner_on_failed", "runner_on_unreachable"):

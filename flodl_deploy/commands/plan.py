@@ -65,6 +65,8 @@ def plan(
         print_json(shown)
     elif shown["stages"]:
         _print_plan(shown)
+    elif shown["model"]:
+        print("The file lists no nodes. The controller places the layers as nodes dial in.")
     else:
         print("The file has no pipeline, so there are no layers to place.")
 
@@ -77,7 +79,7 @@ def _print_plan(made: dict[str, Any]) -> None:
     how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
     print(f"Placed {how} ({made['aim']}).\n")
     rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]
-    print_table([["node", "host", "precision", "device", "layers", "", "memory", "", "of", ""], *rows])
+    print_table([["node", "host", "precision", "device", "layers", "", "needs", "", "may take", ""], *rows])
     print()
     for node in made["unused"]:
         print(f"{node['addr']} is unused: {node['reason']}.")

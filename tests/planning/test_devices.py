@@ -1,8 +1,14 @@
-"""Placement on GPUs, without one."""
+"""Placement on GPUs. Only one test needs a real one."""
+
+import os
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.probe.survey import survey
 from flodl_modules.plugin_utils.supply.requirements import Needs, build_for
 
 from .support import GB, gpu, host, large, node, refusal, seat, told, warned
@@ -30,6 +36,21 @@ def test_two_names_of_one_machine_do_not_take_the_same_gpu():
     hosts = {name: host(64, gpus=[gpu(0), gpu(1)], pools=[("kernel", 64)]) for name in "ab"}
     seating = seat([node("a", "cuda"), node("b", "cuda")], hosts)
     assert [stage.gpu for stage in seating.layout.stages] == ["GPU-0", "GPU-1"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_torch_sees_only_the_planned_gpu_and_agrees_on_its_size():
+    device = "rocm" if torch.version.hip else "cuda"
+    report = survey({"training": False, "node_devices": {"a:9100": [device]}})
+    seating = seat([node("a", device)], {"a": report})
+
+    ask = "import torch; print(torch.cuda.device_count(), torch.cuda.mem_get_info()[1])"
+    said = subprocess.check_output([sys.executable, "-c", ask], env={**os.environ, **masks(seating)[0]})
+
+    count, total = map(int, said.split())
+    assert count == 1 and total == pytest.approx(
+        seating.placement.room.gpu_of(node("a"))["vram_mb"] << 20, rel=0.1
+    )
 
 
 def test_each_vendor_has_its_mask():

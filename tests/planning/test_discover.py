@@ -1,5 +1,7 @@
 """`discover.ssh_hosts` from the file to the plan, on test hosts. Nothing is installed."""
 
+import json
+
 import pytest
 
 from flodl_deploy.commands.plan import _print_plan
@@ -25,8 +27,10 @@ def test_discovered_hosts_follow_the_listed_ones_and_those_that_fail_are_skipped
         }
         project.write(model, [node("h1", port=9200)], pipeline={"discover": found})
 
-        verdict = project.json("up", "--check", expect=1)
+        done = project.cli("up", "--check", "--json", expect=1)
 
+    verdict = json.loads(done.stdout)
+    assert done.stderr.count("warning: h") == 2 and "ok: [" not in done.stderr
     rows = {row["host"]: row for row in verdict["hosts"]}
     assert states(verdict) == {"h1": "differs", "h3": "skipped", "h2": "differs", "h4": "skipped"}
     assert any("weight files to node-9200" in note for note in rows["h2"]["notes"])

@@ -93,6 +93,7 @@ class _Search:
     def _table(self, index: int) -> _Table:
         bin, layers = self.bins[index], self.layers
         table: _Table = {}
+        earlier = set(self.sites[:index])
         for first, last in ((True, True), (True, False), (False, True), (False, False)):
             longest = min(bin.most, layers - (not first) - (not last))
             for count in range(max(1, bin.least, layers * (first and last)), longest + 1):
@@ -100,7 +101,7 @@ class _Search:
                 draws = bin.draws(*span)
                 if draws is None or any(size > self.pools[pool] for pool, size in draws.items()):
                     break  # nor will more layers fit
-                for site in {0} if first else set(self.sites[:index]):
+                for site in {0} if first else earlier:
                     step = _Step(*self.aim.weigh(index, site, *span), draws)
                     table.setdefault((site, first, last), {})[count] = step
         return table
