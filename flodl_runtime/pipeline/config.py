@@ -98,4 +98,4 @@ def _gpu_layers(settings: Settings) -> int | None:
     count = settings.values.get("gpu_layers")
     if count is not None and (type(count) is not int or count < 0):
         raise settings.wrong("gpu_layers", "a number of layers, or null")
-    return count
+    return count if len(_devices(settings)) > 1 else None

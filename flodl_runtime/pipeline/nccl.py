@@ -34,7 +34,7 @@ class Channel:
         for name, address in interfaces():
             if address == ip:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined]
+        nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = timedelta(days=1)  # `move` keeps the time
         options.config.blocking = 0  # or connecting could not be given up

@@ -18,6 +18,7 @@ from .build import VARIANTS, Variant, compiled, compiler
 from .structs import Job
 
 SWITCH = "FLODL_KERNELS"
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ def _load(variant: Variant) -> Library | str:
         image = pkgutil.get_data(__name__, f"{variant.name}.so")
     if not image and not compiler():
         return "flodl-deploy was installed without ziglang, which builds the kernels"
-    descriptor = os.memfd_create(variant.name)  # stays open, or its path would name the next library too
+    # It stays open, or its path would name the next library too. Not every Python has os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(variant.name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(f"memfd_create: {os.strerror(ctypes.get_errno())}")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(image or compiled(variant))
     code = ctypes.CDLL(f"/proc/self/fd/{descriptor}")

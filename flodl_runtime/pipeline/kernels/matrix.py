@@ -125,7 +125,8 @@ class Panels:
             return found.float()
         panels, lanes = [number // PANEL for number in numbers], [number % PANEL for number in numbers]
         turns = [_QUARTERED.index(lane) for lane in lanes] if self._kind == Kind.FP8_PAIRS else lanes
-        codes, like = self._places[0][panels, :, :, turns].flatten(1).contiguous(), self._like
+        codes: Tensor = self._places[0][panels, :, :, turns].flatten(1).contiguous()
+        like = self._like
         if isinstance(like, Tensor):
             return codes.view(like.dtype)[:, : like.shape[1]].float()
         scales = None
