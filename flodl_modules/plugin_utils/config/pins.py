@@ -14,7 +14,9 @@ _NODES = ("pipeline", "nodes")
 def check_layers(doc: Document, nodes: list[dict[str, Any]]) -> None:
     manual = doc.get("pipeline", "placement", "policy") == "manual"
     end = 0  # of the last pinned range
-    open_ended = False  # whether a node since then may take the layers that follow it
+    # Whether a node since then may take the layers that follow it. Unless the policy is manual, the
+    # planner judges both ends of the model.
+    open_ended = not manual
     for index, node in enumerate(nodes):
         keys, role = (*_NODES, index, "layers"), node.get("role", "active")
         if role == "standby" and "layers" in node:
