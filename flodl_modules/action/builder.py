@@ -20,12 +20,12 @@ class ActionModule(ImageAction):
     def act(self) -> dict[str, Any]:
         if findings := unsupported(self.cluster):
             raise Refusal(findings, permanent=True)
-        self.design.check()
-        variants = [self._variant(name) for name in self.design.variants]
         if self.flag("seal"):
             self.check_sealable()
         spared = marks() if self.flag("seal") and not self.flag("this_machine") else None
         found = self.call("builder", **self.site(), app=app_parcel().sha256, control=spared)
+        self.design.check()
+        variants = [self._variant(name) for name in self.design.variants]
         host_keys, warnings = self._host_keys()
         for finding in (*self.design.warnings(), *warnings):
             Display().warning(f"{self.name}: {finding}")

@@ -42,7 +42,6 @@ EXAMPLES = r"""
 
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
@@ -58,8 +57,8 @@ from ..module_utils.probe.request import Request
 
 def act(module: Any) -> dict[str, Any]:
     account, given = account_of(module), module.params
-    check_builder(given["control"])
-    home: Path = account.flodl_home(given["home"])
+    home = account.flodl_home(given["home"])
+    check_builder(given["control"], home)
     return {
         "changed": False,
         "user": account.name,

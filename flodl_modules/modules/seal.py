@@ -68,9 +68,10 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     account, given = account_of(module), module.params
-    check_builder(given["control"])
+    home = account.flodl_home(given["home"])
+    check_builder(given["control"], home)
     key = given["identity_file"] and account.expand(given["identity_file"])
-    sealing = Sealing(Disk(Path("/")), account.flodl_home(given["home"]), key)
+    sealing = Sealing(Disk(Path("/")), home, key)
     steps, findings = sealing.seal(given["sought"], check=module.check_mode)
     return {
         "changed": bool(steps),

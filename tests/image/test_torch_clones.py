@@ -89,6 +89,11 @@ def test_three_clones_join_under_distinct_names_and_train(project, clones):
     await_line(clones[state(project)["cohort"][0]["host"]], "step 20 loss")
 
 
+def test_a_deployed_host_is_never_sealed(project, clones):
+    (row,) = project.json("image", "-i", "h5,", "--limit", "h4", "--seal", expect=2)["hosts"]
+    assert [finding["code"] for finding in row["findings"]] == ["builder-in-use"]
+
+
 def test_f25_a_clone_with_a_taken_name_is_reported_and_never_replaces_the_first(project, disk, clones):
     before, twin = state(project), project.bed["h5"]
     name = before["cohort"][0]["host"]

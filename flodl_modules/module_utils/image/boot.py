@@ -35,6 +35,7 @@ REMIND = 300.0  # seconds after which a fault that lasts is told again
 
 def boot(cluster: str) -> NoReturn:
     """Starts as root, who alone may read what the clone was given."""
+    os.umask(0o022)
     places = Places(cluster)
     image = patiently(lambda: Image.read(places), pause=30)
     account = patiently(lambda: _account(image.user), pause=2)

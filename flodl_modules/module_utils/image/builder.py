@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 from ..entry import ACCOUNT_ARGUMENTS
 from ..findings import refuse
-from ..probe.looks import entries, read
+from ..layout import read_stored
+from ..probe.looks import entries, listed, read
 from .disk import Disk
 
 BUILDER_ARGUMENTS = {
@@ -54,29 +55,28 @@ def runs_the_playbook(control: Mapping[str, Any], homes: list[Path]) -> bool:
     return own["boot"] == control["boot"] and outermost and _mark("/proc/1/root") == _mark("/")
 
 
-def check_builder(control: Mapping[str, Any] | None) -> None:
+def check_builder(control: Mapping[str, Any] | None, flodl_home: Path) -> None:
     """`control` is the `marks` of a machine that must not be sealed."""
-    homes = Disk(Path("/")).homes()
-    if control and runs_the_playbook(control, homes):
+    disk = Disk(Path("/"))
+    if control and runs_the_playbook(control, disk.homes()):
         cause = "This host is the machine that runs the playbook, and sealing would destroy its keys."
         fix = "Bake another machine. To seal this one, add --this-machine (flodl_seal_this_machine=true)."
         raise refuse("seal-this-machine", cause, fix, permanent=True)
     if os.geteuid() != 0:
         cause = "An image holds a system unit, and this login is not root."
         raise refuse("needs-root", cause, "Set deploy.become: true, or log in as root.", permanent=True)
-    _require_idle(homes)
+    _require_idle(disk.flodl_homes(flodl_home))
 
 
-def _require_idle(homes: list[Path]) -> None:
+def _require_idle(flodl_homes: Iterable[Path]) -> None:
     """A deployed host would join twice after a bake, and lose its token and keys to a seal."""
-    folders = [Path("/etc/systemd/system"), *(home / ".config/systemd/user" for home in homes)]
-    units = [
-        file.name
-        for folder in folders
-        for file in entries(folder)
-        if file.name.startswith("flodl-") and '"agent"' in read(file)
-    ]
-    if units:
-        cause = f"This host is deployed: it has {', '.join(sorted(units))}."
+    units = entries(Path("/etc/systemd/system"), "flodl-")
+    deployed = [file.name for file in units if '"agent"' in read(file)]
+    for folder in flodl_homes:
+        for record in [] if deployed else folder.glob("clusters/*/hosts/*/state/services.json"):
+            services = (read_stored(record) or {}).get("services", ())
+            deployed += [f"{service} of cluster {record.parents[3].name}" for service in services]
+    if deployed:
+        cause = f"This host is deployed: it has {listed(deployed)}."
         fix = "Bake a fresh machine (name it with -i and --limit), or run `fdl-deploy down` here first."
         raise refuse("builder-in-use", cause, fix, permanent=True)

@@ -57,6 +57,12 @@ class Disk:
         homes = dict.fromkeys(self.root / row[5].lstrip("/") for row in rows if len(row) > 5)
         return [home for home in homes if home != self.root and self.holds(home) and os.path.isdir(home)]
 
+    def flodl_homes(self, configured: Path) -> list[Path]:
+        """With each user's default one, which an earlier deploy may have used."""
+        return list(
+            filter(self.holds, dict.fromkeys([configured, *(home / ".flodl" for home in self.homes())]))
+        )
+
     def search(self, tokens: Collection[str], skipped: Collection[Path]) -> Secrets:
         """The small files that are a private key, or hold a token whose SHA-256 is among `tokens`."""
         found = Secrets()

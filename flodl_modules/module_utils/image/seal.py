@@ -94,7 +94,7 @@ class Sealing:
         candidates = [*(file for home in homes for file in home.glob(".ssh/**/*")), self.identity_file]
         keys += [file for file in candidates if file and is_private_key(file)]
         found += [("the builder's keys", path) for path in keys]
-        for folder in dict.fromkeys([self.flodl_home, *(home / ".flodl" for home in homes)]):
+        for folder in self.disk.flodl_homes(self.flodl_home):
             found += [("the node's identity and secrets", path) for path in _of_clusters(folder)]
         # A link to /etc/machine-id is how D-Bus comes to share the new id.
         return [
