@@ -20,20 +20,6 @@ EnvOption = Annotated[
     str | None, typer.Option("--env", help="Lay fdl.NAME.yml over the file.", metavar="NAME")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-InventoryOption = Annotated[
-    list[str] | None,
-    typer.Option("--inventory", "-i", help="An Ansible inventory to add to the file's hosts."),
-]
-LimitOption = Annotated[str | None, typer.Option("--limit", "-l", help="Act on these hosts or groups only.")]
-BecomeOption = Annotated[bool, typer.Option("--ask-become-pass", "-K", help="Ask for the sudo password.")]
-AskVaultOption = Annotated[bool, typer.Option("--ask-vault-pass", "-J", help="Ask for the Vault password.")]
-VaultFileOption = Annotated[
-    Path | None, typer.Option("--vault-password-file", help="Holds the Vault password.")
-]
-VaultIdOption = Annotated[
-    list[str] | None, typer.Option("--vault-id", help="A Vault identity, as in Ansible.")
-]
 VerboseOption = Annotated[
     int, typer.Option("--verbose", "-v", count=True, help="Show Ansible's own output; repeat for more.")
 ]

@@ -12,38 +12,22 @@ from flodl_modules.module_utils.findings import refuse
 from flodl_modules.plugin_utils.config import Cluster, Node
 
 from ..access import controller_client
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    VaultFileOption,
-    VaultIdOption,
-    VerboseOption,
-    load,
-    note,
-    print_json,
-)
+from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..passthrough import with_flags
 from ..runner import Flags, Outcome, run_playbook
 from .up import report_deploy
 
 _POLL = 1.0
 
 
+@with_flags(limit=False)
 def drain(
+    flags: Flags,
     node: Annotated[str, typer.Argument(help="A node's addr, or the name of a host for all its nodes.")],
     undo: Annotated[bool, typer.Option("--undo", help="Take a retired node back into the plan.")] = False,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Deploy without a node, failing no request. Refuses if the rest cannot hold the model."""
     cluster = load(file, env)
@@ -51,7 +35,6 @@ def drain(
     if undo and any(one.role == "draining" for one in nodes):
         cause = f"{cluster.path} itself gives {node} role: draining."
         raise refuse("conflict", cause, "Remove that, and run `fdl-deploy up`.", permanent=True)
-    flags = Flags(inventory, None, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
     orders = {"flodl_drain": {one.addr: not undo for one in nodes}}
     outcome = run_playbook("deploy", cluster, flags, orders)
     if not undo and _is_dead_weight(cluster, nodes, outcome):

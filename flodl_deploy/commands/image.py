@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from flodl_modules.module_utils.findings import refuse
 
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    LimitOption,
-    VaultFileOption,
-    VaultIdOption,
-    VerboseOption,
-    load,
-)
+from ..common import EnvOption, FileOption, JsonOption, load
+from ..passthrough import with_flags
 from ..runner import Flags, Outcome, run_playbook
 from .up import report
 
 
+@with_flags()
 def image(
+    flags: Flags,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
@@ -38,22 +30,13 @@ def image(
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing; exit 1 if a builder would change.")
     ] = False,
-    limit: LimitOption = None,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Bake a host into an image whose clones join by themselves."""
     if this_machine and not seal:
         raise refuse(
             "bad-request", "--this-machine goes with --seal.", "Give both, or neither.", permanent=True
         )
-    flags = Flags(
-        inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose, check
-    )
+    flags = replace(flags, check=check)
     variables = {"flodl_seal": seal, "flodl_seal_this_machine": this_machine}
     outcome = run_playbook("image", load(file, env), flags, variables)
     report(outcome, {"hosts": [_row(outcome, host, check) for host in outcome.hosts]}, json_output)

@@ -10,19 +10,8 @@ import typer
 from flodl_modules.module_utils.findings import gb
 
 from ..bars import bar
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    VaultFileOption,
-    VaultIdOption,
-    VerboseOption,
-    load,
-    print_json,
-)
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..passthrough import with_flags
 from ..report import print_table
 from ..runner import Flags, run_playbook
 
@@ -40,19 +29,14 @@ SHOWN = (
 )
 
 
+@with_flags(limit=False)
 def plan(
+    flags: Flags,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Show who gets which layers, and what a deploy would do. Changes no host."""
-    flags = Flags(inventory, None, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
     outcome = run_playbook("plan", load(file, env), flags)
     if outcome.rc:
         outcome.explain()

@@ -20,21 +20,8 @@ from flodl_modules.plugin_utils.probe.needs import Options, request_for
 from flodl_modules.plugin_utils.probe.table import render
 from flodl_modules.plugin_utils.ssh import is_local
 
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    LimitOption,
-    VaultFileOption,
-    VaultIdOption,
-    VerboseOption,
-    load,
-    note,
-    print_json,
-)
+from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..passthrough import with_flags
 from ..runner import Flags, run_playbook
 
 TimeoutOption = Annotated[float, typer.Option(help="Seconds that each look at a host may take.", metavar="S")]
@@ -44,7 +31,9 @@ def _switch(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
+@with_flags()
 def probe(
+    flags: Flags,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
@@ -64,23 +53,15 @@ def probe(
     junit: Annotated[
         Path | None, typer.Option(help="Also write JUnit XML.", metavar="FILE", dir_okay=False)
     ] = None,
-    inventory: InventoryOption = None,
-    limit: LimitOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Check that the file's hosts, or with no file this machine, can run the job. Changes nothing."""
     if junit and junit.is_file():
         junit.write_bytes(b"")  # a run that ends early must not leave an earlier run's green
     options = Options(cpu, skip_mount, data_path, libtorch_path, docker, strict, timeout, bandwidth)
-    flags = Flags(inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
-    has_file = file or env or (not local and not inventory and find_cluster_file(Path.cwd()))
+    has_file = file or env or (not local and not flags.inventories and find_cluster_file(Path.cwd()))
     cluster = load(file, env) if has_file else None
-    if local or not (inventory or (cluster and cluster.hosts)):
-        if inventory or limit or bandwidth or ask_become_pass:
+    if local or not (flags.inventories or (cluster and cluster.hosts)):
+        if flags.inventories or flags.limit or bandwidth or flags.ask_become_pass:
             cause = (
                 "--inventory, --limit, --bandwidth and -K concern hosts, and this probes only this machine."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -10,18 +11,8 @@ from flodl_modules.module_utils.findings import refuse
 
 from ..access import controller_client
 from ..cohort_report import print_cohort
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    VaultFileOption,
-    VaultIdOption,
-    load,
-    print_json,
-)
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..passthrough import with_flags
 from ..pipeline_view import print_pipeline
 from ..runner import Flags, run_playbook
 
@@ -45,17 +36,14 @@ def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOpti
     raise typer.Exit(0 if state["serving"] else 1)
 
 
+@with_flags(limit=False)
 def logs(
+    flags: Flags,
     host: Annotated[str, typer.Argument(help="A host's name, or a node's addr.")],
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines of each service's log.")] = 100,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
 ) -> None:
     """Print the ends of a host's logs."""
     cluster = load(file, env)
@@ -64,7 +52,7 @@ def logs(
     if cluster.host(name) is None:
         fix = f"Name one of {', '.join(known.name for known in cluster.hosts)}."
         raise refuse("not-in-cluster", f"{host} is not a host of {cluster.path}.", fix, permanent=True)
-    flags = Flags(inventory, name, ask_become_pass, ask_vault_pass, vault_password_file, vault_id)
+    flags = replace(flags, limit=name)
     outcome = run_playbook("logs", cluster, flags, {"flodl_log_lines": lines})
     if outcome.rc:
         outcome.explain()

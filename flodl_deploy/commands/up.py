@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from ..common import (
-    AskVaultOption,
-    BecomeOption,
-    EnvOption,
-    FileOption,
-    InventoryOption,
-    JsonOption,
-    LimitOption,
-    VaultFileOption,
-    VaultIdOption,
-    VerboseOption,
-    load,
-    print_json,
-)
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..passthrough import with_flags
 from ..report import print_table
 from ..runner import Flags, Outcome, run_playbook
 
 
+@with_flags()
 def up(
+    flags: Flags,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing; exit 1 if a host would change.")
     ] = False,
-    limit: LimitOption = None,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Probe, plan, prepare and join every host."""
-    flags = Flags(
-        inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose, check
-    )
+    flags = replace(flags, check=check)
     outcome = run_playbook("deploy", load(file, env), flags)
     report_deploy(outcome, json_output)
     raise typer.Exit(outcome.exit_code or int(check and bool(outcome.changed)))
@@ -61,20 +43,14 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
     report(outcome, {**shown, "warnings": verdict.get("advice", [])}, json_output)
 
 
+@with_flags()
 def down(
+    flags: Flags,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
-    limit: LimitOption = None,
-    inventory: InventoryOption = None,
-    ask_become_pass: BecomeOption = False,
-    ask_vault_pass: AskVaultOption = False,
-    vault_password_file: VaultFileOption = None,
-    vault_id: VaultIdOption = None,
-    verbose: VerboseOption = 0,
 ) -> None:
     """Stop the cluster, also across a reboot. Environments and weights stay."""
-    flags = Flags(inventory, limit, ask_become_pass, ask_vault_pass, vault_password_file, vault_id, verbose)
     outcome = run_playbook("teardown", load(file, env), flags)
     skipped = {
         host for host, ended in outcome.results["flodl.cluster.services"].items() if "left_out" in ended
