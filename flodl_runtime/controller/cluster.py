@@ -1,4 +1,4 @@
-"""Who is here, and forming the pipeline from them again and again."""
+"""Forming the pipeline from the nodes that are here, again and again."""
 
 from __future__ import annotations
 
@@ -10,37 +10,36 @@ from flodl_modules.module_utils.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..process import log
-from ..protocol import Message, Offer, Vitals
+from ..protocol import Message
 from .admission import Hello
-from .assignment import Candidate, Chain, Present, span, standby_layers
+from .assignment import Chain, Present, standby_layers
 from .config import ControllerConfig
 from .epoch import Epoch
 from .history import History
 from .member import Member
 from .quorum import Quorum
+from .roll import Roll
 from .room import Rooms
 from .seating import Seating
 from .wakeup import Wakeup
 
-INCUMBENT_TIMEOUT = 2.0
 RETRY_AFTER = 2.0
-MAX_MEMBERS = 512
 _LOOK_AGAIN = 0.5  # free memory, holds and settling change without a message
 
 
 class Cluster:
     def __init__(self, config: ControllerConfig, arch: Architecture) -> None:
         self.config, self.arch = config, arch
-        self.started_at = self.progress_at = time.monotonic()
-        self.members: dict[str, Member] = {}
+        self.started_at = time.monotonic()
         self.history = History()
+        self.roll = Roll(Rooms(config, arch), self.history, self._note_loss)
+        self.members = self.roll.members
         self.seating = Seating(config, arch.layers)
         self.quorum = Quorum(None if self.seating.chain else config.admission)
         self.error: Finding | None = None
         self.recovering = False  # it served a moment ago, and has a way to serve again
         self.steps = 0
         self.on_change: Callable[[], None] = lambda: None
-        self._rooms = Rooms(config, arch)
         self._epoch: Epoch | None = None
         self._changed = Wakeup()
 
@@ -56,8 +55,15 @@ class Cluster:
     def chain(self) -> Chain:
         return self.live.chain if self.live else self.seating.wanted
 
+    @property
+    def progress_at(self) -> float:
+        """When a pipeline that does not serve last came nearer to it."""
+        return max(self.roll.loading_at, self._epoch.moved_at if self._epoch else 0)
+
     def missing(self) -> list[str]:
-        loaded = {addr: member.assigned for addr, member in self._current().items() if member.loaded}
+        loaded = {
+            addr: member.assigned for addr, member in self.roll.current(self.config).items() if member.loaded
+        }
         return [seat.addr for seat in self.seating.wanted if loaded.get(seat.addr) != seat.layers]
 
     def outage(self) -> Refusal:
@@ -68,34 +74,21 @@ class Cluster:
         return refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
 
     async def admit(self, hello: Hello) -> Member:
-        """A node that still answers keeps its place; a dead connection gives way."""
-        while (present := self.members.get(hello.addr)) is not None:
-            if present.hello.instance != hello.instance and await present.answers(INCUMBENT_TIMEOUT):
-                raise refuse(
-                    "duplicate-node",
-                    f"{hello.addr} is already connected, from {present.hello.host}, and still answers.",
-                    "Stop the other process, or give each node its own addr.",
-                )
-            self.remove(present, "it dialled again")
-        if len(self.members) >= MAX_MEMBERS:
-            raise refuse("cluster-full", f"{MAX_MEMBERS} nodes are connected already.", "Stop some of them.")
-        steady_at = time.monotonic() + self.history.settling(hello.instance)
-        member = self.members[hello.addr] = Member(hello, self.config.heartbeat_timeout, steady_at)
-        self.history.note_admission(hello.addr)
-        if self.error and self.error.code == "node-lost" and not self._absent():
+        member = await self.roll.admit(hello, self.config.heartbeat_timeout)
+        complete = all(seat.addr in self.members for seat in self.seating.wanted)
+        if complete and self.error and self.error.code == "node-lost":
             self.error = None
         return member
 
-    def note_refusal(self, addr: str, refusal: Refusal) -> None:
-        self.history.note_refusal(addr, refusal)
+    def hear(self, member: Member, message: Message) -> None:
+        if message["type"] in ("pong", "offer", "loaded"):
+            self.roll.hear(member, message)
+            if message["type"] != "pong":
+                self._changed.set()
+        elif self._epoch:
+            self._epoch.hear(member, message)
 
-    def remove(self, member: Member, why: str) -> None:
-        member.drop(why)
-        if self.members.get(member.addr) is not member:
-            return
-        del self.members[member.addr]
-        cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
-        self.history.note_loss(member.hello.instance, cause)
+    def _note_loss(self, member: Member, cause: str) -> None:
         if any(seat.addr == member.addr for seat in self.chain):
             fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
             self.error = Finding("node-lost", cause, f"{fix} A standby would take its place meanwhile.")
@@ -104,24 +97,6 @@ class Cluster:
             if self._epoch and member in self._epoch.members:
                 self._epoch.end(self.error)
         self._changed.set()
-
-    def hear(self, member: Member, message: Message) -> None:
-        kind = message["type"]
-        if kind == "pong":
-            before, member.vitals = member.vitals, Vitals(**message["vitals"])
-            member.vitals_at = time.monotonic()
-            if member.vitals.read != before.read:
-                self.progress_at = time.monotonic()
-        elif kind == "offer":
-            member.offer, member.vitals = Offer.from_json(message["offer"]), Vitals(**message["vitals"])
-            self._changed.set()
-        elif kind == "loaded":
-            member.mark_loaded(message)
-            if member.loaded and member.assigned:
-                self.history.note("joined", f"{member.addr} has loaded layers {span(member.assigned)}.")
-            self._changed.set()
-        elif self._epoch:
-            self._epoch.hear(member, message)
 
     def follow(self, config: ControllerConfig) -> None:
         """Take up a deploy's plan. What serves goes on until that plan's nodes are here."""
@@ -133,7 +108,9 @@ class Cluster:
         """Give every node its planned layers again."""
         if not self.config.chain:
             raise refuse("no-plan", "This cluster's nodes dial in, so no plan names them.", "Nothing to do.")
-        if absent := [seat.addr for seat in self.config.chain if seat.addr not in self._current()]:
+        if absent := [
+            seat.addr for seat in self.config.chain if seat.addr not in self.roll.current(self.config)
+        ]:
             cause = f"The plan needs {', '.join(absent)}, which is not connected."
             raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
         if self.seating.wanted != self.config.chain:
@@ -149,29 +126,11 @@ class Cluster:
             else:
                 await self._changed.wait(_LOOK_AGAIN)
 
-    def _current(self) -> dict[str, Member]:
-        """Those started for this plan. A deploy is about to restart or stop the others."""
-        return {
-            addr: one for addr, one in self.members.items() if self.config.expects(addr, one.hello.layers)
-        }
-
-    def _absent(self) -> bool:
-        return any(seat.addr not in self.members for seat in self.seating.wanted)
-
     def _present(self, *, settling_too: bool = False) -> Present:
-        seated = {seat.addr for seat in (*self.seating.chain, *self.seating.wanted)}
-        return {
-            addr: Candidate(
-                addr,
-                member.hello.host,
-                member.assigned or member.offer.holds,
-                member.loaded,
-                self._rooms.fits(member, self.members.values()),
-                planned.covers if (planned := self.config.planned(addr)) else None,
-            )
-            for addr, member in self._current().items()
-            if member.offer and (settling_too or member.steady or addr in seated or not self.seating.chain)
-        }
+        seated = [seat.addr for seat in (*self.seating.chain, *self.seating.wanted)]
+        return self.roll.candidates(
+            self.config, self.members if settling_too or not self.seating.chain else seated
+        )
 
     def _direct(self) -> Chain | None:
         """Choose a chain and tell each node what to load. Requests wait only while there is hope."""
@@ -209,7 +168,6 @@ class Cluster:
             epoch.check(self.config.stall_timeout)
         if served := epoch.serving:
             await self._serve(epoch)
-        self.progress_at = time.monotonic()
         assert epoch.fault
         if epoch.fault.code not in ("node-lost", "plan-changed"):
             await self._after_trouble(epoch.fault, epoch.suspects, served)

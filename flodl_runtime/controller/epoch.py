@@ -37,7 +37,6 @@ class Epoch:
         self.members = list(members)
         self.fault: Finding | None = None
         self.suspects: list[str] = []  # the nodes that the fault may lie with, likeliest first
-        self.ended_at = 0.0
         self.on_step: Callable[[], None] = lambda: None
         self._hidden = hidden
         self._on_change = on_change
@@ -46,7 +45,7 @@ class Epoch:
         self._ids = itertools.count(1)
         self._flights: dict[int, _Flight] = {}
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
-        self._moved_at = time.monotonic()
+        self.moved_at = time.monotonic()
 
     @property
     def serving(self) -> bool:
@@ -63,7 +62,7 @@ class Epoch:
 
     def check(self, stall_timeout: float) -> None:
         """End the epoch if it has stopped moving."""
-        idle = time.monotonic() - self._moved_at
+        idle = time.monotonic() - self.moved_at
         if not self.serving:
             if idle > LINK_TIMEOUT + 2:
                 link = next((index for index, ends in enumerate(self._linked_ends) if ends < 2), None)
@@ -91,7 +90,7 @@ class Epoch:
     def end(self, fault: Finding, suspects: Sequence[str] = ()) -> None:
         if self.fault:
             return
-        self.fault, self.suspects, self.ended_at = fault, list(suspects), time.monotonic()
+        self.fault, self.suspects, self.moved_at = fault, list(suspects), time.monotonic()
         for member in self.members:
             member.send("halt")
         self._flights.clear()
@@ -100,7 +99,7 @@ class Epoch:
     def submit(self, runs: list[Run], tokens: list[int], done: Done) -> None:
         """Start a step on every stage. `done` gets each run's token, unless the epoch ends first."""
         if not self._flights:
-            self._moved_at = time.monotonic()
+            self.moved_at = time.monotonic()
         step = next(self._ids)
         plain = [dataclasses.replace(run, sampling=None) for run in runs] if self.members[1:] else runs
         for member in self.members:
@@ -131,7 +130,7 @@ class Epoch:
             if index and flight.left_at[-1] > self._finished[index][1]:  # it was idle, so waited on the hop
                 hop = max(0.0, now - seconds - flight.left_at[-1])
             flight.left_at.append(now)
-        self._finished[index], self._moved_at = (message["id"], now), now
+        self._finished[index], self.moved_at = (message["id"], now), now
         self.members[index].pace.note(seconds, hop)
         self.on_step()
         if index == len(self.members) - 1:

@@ -16,7 +16,7 @@ async def serve_node(cluster: Cluster, socket: WebSocket) -> None:
     await Door(config.cluster, config.port, config.token, "addr").serve(
         socket,
         admit=lambda node, origin: cluster.admit(check_hello(cluster.config, node)),
-        refused=cluster.note_refusal,
+        refused=cluster.history.note_refusal,
         hear=cluster.hear,
-        remove=cluster.remove,
+        remove=cluster.roll.remove,
     )

@@ -89,8 +89,7 @@ class Scheduler:
 
     def _has_hope(self) -> bool:
         cluster = self._cluster
-        since = max(cluster.progress_at, self._epoch.ended_at if self._epoch else 0)
-        return cluster.recovering and time.monotonic() - since < cluster.config.stall_timeout
+        return cluster.recovering and time.monotonic() - cluster.progress_at < cluster.config.stall_timeout
 
     def _advance(self) -> None:
         """Called whenever anything has changed: starts every step that can start."""
