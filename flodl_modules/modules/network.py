@@ -33,7 +33,7 @@ options:
     type: bool
     default: false
   stall_timeout:
-    description: Seconds that the package manager may make no progress. The hub is awaited as long, up to 60.
+    description: Seconds that the package manager may make no progress.
     type: float
     default: 120
 author: The flodl-deploy maintainers
@@ -70,7 +70,7 @@ from ..module_utils.network.users import check_alone, check_same_token, is_in_us
 from ..module_utils.packages import Needs, ensure_packages
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
-LONGEST_WAIT = 60.0
+WAIT = 60.0
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     "state": {"type": "str", "choices": ["present", "absent", "unused"], "default": "present"},
@@ -91,7 +91,7 @@ def act(module: Any) -> dict[str, Any]:
             check_same_token(site, given["secret"])
         packages = ensure_packages(Needs(programs()), service_account(None), stall=stall, check=check)
         steps = [f"install {name}" for name in packages] + ensure_network(
-            settings, given["secret"], wait=min(stall, LONGEST_WAIT), in_use=is_in_use(site), check=check
+            settings, given["secret"], wait=WAIT, in_use=is_in_use(site), check=check
         )
     else:
         stays = given["state"] == "unused" and is_in_use(site)

@@ -48,7 +48,7 @@ class _Service:
 
     def publish(self, status: dict[str, Any]) -> None:
         status = {"format": FORMAT, "version": self.version, "fault": None, **status}
-        if status["fault"] != self.published.get("fault", "") and status["fault"]:
+        if status["fault"] not in (None, self.published.get("fault")):
             log.warning("%s", Refusal.from_json(status["fault"]))
         if status != self.published:
             with contextlib.suppress(OSError):

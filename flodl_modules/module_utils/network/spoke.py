@@ -38,7 +38,7 @@ class Spoke(Role):
     def __init__(self, settings: NetworkSettings, secret: str) -> None:
         super().__init__(settings, secret)
         self._lease: dict[str, Any] = self.stored or {}  # address, hub, hub_ip, version, members
-        self._fault: Refusal | None = no_answer(settings, "it has not been asked yet")
+        self._contact: dict[str, Any] = {"connected": False}
         self._echo: Echo | None = None
         self._paths = Paths(self.device, settings.port, lambda address: self._echoes().call(address))
         self._started = False
@@ -49,12 +49,8 @@ class Spoke(Role):
             if not self._started:
                 self._started = True
                 spawn(self._keep_in_touch)
-            lease, fault = self._lease, self._fault
-            status = {
-                "address": lease.get("address"),
-                "connected": not fault,
-                "fault": fault and fault.to_json(),
-            }
+            lease = self._lease
+            status = {"address": lease.get("address"), **self._contact}
             if lease:
                 peers, own = self._match_hub(), self.keys[1]
                 status["peers"] = self._paths.tend(tick, own, lease["members"], peers, self._echoes().heard())
@@ -89,7 +85,7 @@ class Spoke(Role):
                 failures, fault = failures + 1, no_answer(self.settings, error.strerror or str(error))
             except Refusal as refusal:
                 failures, fault = failures + 1, refusal
-            self._fault = fault
+            self._contact = {"connected": fault is None, "fault": fault and fault.to_json()}
             time.sleep((1.0 if fault else RENEW_EVERY) * random.uniform(0.8, 1.2))
 
     def _enrol(self, turn: int) -> None:
