@@ -190,17 +190,6 @@ def test_a_second_run_with_one_more_host_changes_no_other(project):
     assert life(project) == before
 
 
-def test_a_new_token_and_mtu_leave_the_tunnel_up_and_a_new_subnet_is_refused(project):
-    before = life(project)
-    for name in ("h1", "h2", "h3", "h5"):
-        host = project.bed[name]
-        settings = json.loads(host.run(f"cat {NAMES.settings}").stdout)["settings"]
-        assert enrol(host, {**settings, "mtu": 1360}, NEW_TOKEN) == ""
-        assert host.run(f"cat /sys/class/net/{NAMES.interface}/mtu").stdout == "1360\n"
-    assert "network-in-use" in enrol(host, {**settings, "subnet": "10.9.8.0/24"}, NEW_TOKEN)
-    assert life(project) == before
-
-
 def test_hosts_that_reach_each_other_talk_directly_and_otherwise_through_the_hub(project):
     bed = project.bed
     stage = f"{status(bed['h2'])['address']}:9100"
@@ -219,10 +208,22 @@ def test_hosts_that_reach_each_other_talk_directly_and_otherwise_through_the_hub
 def test_the_probe_is_red_where_the_hub_does_not_relay(project):
     hub = project.bed["h1"]
     hub.run(DROP.format("forward", ""))
-    done = project.cli("probe", "--limit", "h2,h3", expect=1)
+    done = project.cli("probe", "--limit", "h2,h3", expect=None)
     hub.run("nft delete table ip test")
+    assert done.returncode == 1
     assert "pair-blocked" in done.output
     assert re.search(r"iptables\s+-I\s+FORWARD", done.output)
+
+
+def test_a_new_token_and_mtu_leave_the_tunnel_up_and_a_new_subnet_is_refused(project):
+    before = life(project)
+    for name in ("h1", "h2", "h3", "h5"):
+        host = project.bed[name]
+        settings = json.loads(host.run(f"cat {NAMES.settings}").stdout)["settings"]
+        assert enrol(host, {**settings, "mtu": 1360}, NEW_TOKEN) == ""
+        assert host.run(f"cat /sys/class/net/{NAMES.interface}/mtu").stdout == "1360\n"
+    assert "network-in-use" in enrol(host, {**settings, "subnet": "10.9.8.0/24"}, NEW_TOKEN)
+    assert life(project) == before
 
 
 def test_a_host_in_no_file_gets_its_address_with_the_token_and_not_with_the_old_one(project):

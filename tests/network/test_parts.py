@@ -4,6 +4,8 @@ import base64
 import contextlib
 import ipaddress
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 
 from flodl_modules.module_utils.address import own_address
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.network import paths, wire
+from flodl_modules.module_utils.network import install, paths, wire
 from flodl_modules.module_utils.network.device import Peer
 from flodl_modules.module_utils.network.leases import SILENCE, Leases
 from flodl_modules.module_utils.network.settings import NetworkSettings, default_subnet
@@ -156,3 +158,9 @@ def test_clusters_of_different_names_have_different_subnets():
 )
 def test_a_private_address_is_no_cause_for_a_warning(ip):
     assert exposure(ip, "A stage would listen on") == []
+
+
+def test_the_services_archive_holds_all_that_it_imports(tmp_path):
+    (tmp_path / "network.pyz").write_bytes(install.zipapp())
+    script = "import sys; sys.path.insert(0, 'network.pyz'); import flodl.network.daemon"
+    assert subprocess.run([sys.executable, "-IS", "-c", script], cwd=tmp_path).returncode == 0

@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from .. import address, commands, files, findings, proof
+from .. import account, address, commands, files, findings, layout, proof
 from ..files import digest, remove, write_atomically
 from ..findings import Refusal, refuse
 from ..services.unit import quote
@@ -31,7 +31,7 @@ PATIENCE = 45.0
 def zipapp() -> bytes:
     """The service alone, so that it is updated only when its own code changes."""
     packages = {
-        "flodl": (address, commands, files, findings, proof),
+        "flodl": (account, address, commands, files, findings, layout, proof),
         "flodl/network": (
             daemon,
             device,

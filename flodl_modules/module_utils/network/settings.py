@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..files import digest, read_json
-from ..findings import refuse
+from ..files import digest
+from ..layout import read_stored
 from ..proof import prove
 
 FORMAT = 1
@@ -33,13 +33,7 @@ def secret_of(token: str) -> str:
 
 def read_record(path: Path) -> dict[str, Any]:
     """A record of the network's. Empty where it is missing or damaged."""
-    record = read_json(path)
-    if not isinstance(record, dict):
-        return {}
-    if record.get("format", FORMAT) > FORMAT:
-        cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
-        raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
-    return record
+    return read_stored(path) or {}
 
 
 @dataclass(frozen=True)
