@@ -29,6 +29,7 @@ OPTIONS = {
     "LLAMA_OPENSSL": "OFF",
     "CMAKE_BUILD_TYPE": "Release",
 }
+_NO_DEVICES = ctypes.c_void_p()
 
 
 def run(*command: object) -> None:
@@ -82,7 +83,7 @@ class Peer:
             server.wait()
 
     def gguf(self, kind: str) -> Path:
-        """The model in one of llama.cpp's types, made by its own tools. The tied embedding is Q8_0 in all."""
+        """The model in one of llama.cpp's types, made by its own tools. Its embedding is Q8_0 if packed."""
         api, file = self.api, PACKAGE / f"{self._folder.name}-{kind}.gguf"
         partial = file.with_suffix(".partial")
         if file.exists():
@@ -100,9 +101,10 @@ class Peer:
 
     @contextlib.contextmanager
     def model(self, kind: str, split: list[float]) -> Iterator[Any]:
-        """Every layer and the head on the servers."""
+        """Every layer and the head on the servers; with no split, in this process."""
         how = self.api.llama_model_default_params()
-        how.n_gpu_layers = 999
+        how.n_gpu_layers = 999 if split else 0
+        how.devices = None if split else ctypes.addressof(_NO_DEVICES)
         how.tensor_split = (ctypes.c_float * self.api.llama_max_devices())(*split)
         model = self.api.llama_model_load_from_file(bytes(self.gguf(kind)), how)
         try:

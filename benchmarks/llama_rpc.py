@@ -152,7 +152,11 @@ class Contest:
                 for kind, model in models.items():
                     settings, context = best_context(peer, model, work, self.text)
                     stack.callback(context.close)
-                    timers[f"llama.cpp {kind} {settings}"] = context.seconds
+                    timers[f"llama.cpp RPC {kind} {settings}"] = context.seconds
+                if work is DECODE:
+                    alone = Context(peer, stack.enter_context(peer.model(kind, [])), 1)
+                    stack.callback(alone.close)
+                    timers[f"llama.cpp in one process, {kind}"] = alone.seconds
                 if (work, precision) == (DECODE, "bf16"):
                     timers["ours, one stage"] = ours(0, layers)
                 self._measure(work, precision, timers)
@@ -171,7 +175,7 @@ class Contest:
         medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
         for name, values in rates.items():
             print(f"  {medians[name]:7.1f} ({min(values[1:]):.1f} to {max(values[1:]):.1f})  {name}")
-        ours, theirs = medians["ours"], max(rate for name, rate in medians.items() if "llama" in name)
+        ours, theirs = medians["ours"], max(rate for name, rate in medians.items() if "RPC" in name)
         self.judge(f"{work.name}, {precision}, against the peer", ours / theirs, work.target)
         if "ours, one stage" in medians:
             self.judge("two stages against one", ours / medians["ours, one stage"], TWO_STAGES)

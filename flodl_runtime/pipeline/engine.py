@@ -1,14 +1,13 @@
-"""A loaded stage with its caches, and the one thread that computes with them."""
+"""A loaded stage with its caches."""
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextlib
 import ctypes
 import gc
 import itertools
+import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +29,7 @@ from .model import TorchStage
 from .sampling import sample
 from .stage import Stage
 from .weights import Progress, index_tensors, load_tensors
+from .worker import Worker
 
 _SHORTEST_STALL = 10.0
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Engine:
         self.weight_bytes = 0
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "compute")
+        self._worker = Worker()
         self._call(lambda: self._load(files, progress), None)
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
 
@@ -94,7 +94,7 @@ class Engine:
 
     def close(self) -> None:
         """Give the weights and caches back, once the step under way has ended."""
-        self._thread.shutdown()
+        self._worker.close()
         self._stages, self._passes = [], []
         gc.collect()
         for gpu in self._gpus:
@@ -104,17 +104,21 @@ class Engine:
 
     def _call(self, work: Callable[[], T], timeout: float | None) -> T:
         try:
-            return self._thread.submit(self._guarded, work).result(timeout)
-        except concurrent.futures.TimeoutError:
+            return self._worker.call(work, timeout)
+        except queue.Empty:
             raise refuse(
                 "stage-stalled",
                 f"Stage {self.config.addr} has computed one step for over {timeout:g} s.",
                 "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
             ) from None
-
-    def _guarded(self, work: Callable[[], T]) -> T:
-        with self._explaining_memory(), torch.inference_mode():
-            return work()
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            raise refuse(
+                "out-of-memory",
+                f"Stage {self.config.addr} ran out of memory on {'+'.join(self.config.devices)}.",
+                "Free memory on the host, lower the context or the precision, or add a node.",
+            ) from None
 
     def _load(self, files: Sequence[Path], progress: Progress) -> None:
         config = self.config
@@ -155,16 +159,3 @@ class Engine:
             return [None] * len(step.runs)
         logits = iter(self._stages[-1].logits(x if len(wanted) == len(x) else x[wanted]).numpy(force=True))
         return [sample(next(logits), run.sampling) if run.sampling else None for run in step.runs]
-
-    @contextlib.contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate" not in str(error):
-                raise
-            raise refuse(
-                "out-of-memory",
-                f"Stage {self.config.addr} ran out of memory on {'+'.join(self.config.devices)}.",
-                "Free memory on the host, lower the context or the precision, or add a node.",
-            ) from None

@@ -65,8 +65,11 @@ def panel_bytes(weight: Tensor | Packed) -> int:
 
 
 def arena(size: int) -> Tensor:
-    """Zeroed memory in huge pages, where the system has them: weights stream faster from those."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    """Memory in huge pages, where the system has them: weights stream faster from those."""
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise MemoryError from None
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
@@ -136,7 +139,8 @@ class Panels:
 
     def _place(self, start: int, stop: int, turn: int) -> Tensor:
         """Bytes start:stop of each row's share of a block, as [panel, block, turn, row]."""
-        return self._memory[..., start * PANEL : stop * PANEL].view(_WORDS[turn]).unflatten(2, (-1, PANEL))
+        words = self._memory[..., start * PANEL : stop * PANEL].view(_WORDS[turn])
+        return torch.unflatten(words, 2, (-1, PANEL))
 
     def _describe(self, weight: Packed) -> None:
         struct, element = self.struct, weight.format.element
