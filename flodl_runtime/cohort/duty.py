@@ -58,7 +58,7 @@ class Duty:
             *vars(route).values(),
         )
         self._ranks = Ranks(offer, route, orders, name=self._recipe.host, stall=self._recipe.stall_timeout)
-        self.report = Report("running", forming)
+        self.report = Report("running", forming, route.ip)
 
     def stop(self, forming: str) -> None:
         if self.report.forming == forming:

@@ -46,6 +46,7 @@ class Host:
         self._streak, self._failing_since = 0, 0.0
 
     def serve(self) -> None:
+        self._drop_predecessor()
         while True:
             remove(self._layout.service_file(JOIN, "wake"))
             try:
@@ -63,6 +64,13 @@ class Host:
                     failing_for=time.monotonic() - self._failing_since,
                 )
                 self._rest()
+
+    def _drop_predecessor(self) -> None:
+        """A deploy left that release only for its job, which a reboot has ended instead of a hand-over."""
+        last = read_json(self._layout.service_file(JOIN, "progress")) or {}
+        in_use = {self._release, active_name(self._layout)}
+        if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
+            remove(self._layout.releases / last["release"])
 
     def _attend(self) -> None:
         """One connection, until it breaks or this host has something else to offer."""
@@ -111,7 +119,9 @@ class Host:
             "signature": offer.signature if self._recipe.sig_probe else "",
             "checkpoints": offer.checkpoint_id or "",
             "build": offer.build,
-            "ip": advertised(self._recipe, (), os.environ).ip,
+            "ip": self._duty.report.ip
+            if self._duty.is_running
+            else advertised(self._recipe, (), os.environ).ip,
             "devices": [gpu.index for gpu in offer.gpus],
             "gpus": [f"{gpu.name[:40]} ({gpu.vram_mb >> 10}GB, {gpu.arch})" for gpu in offer.gpus[:64]],
         }
@@ -158,6 +168,7 @@ class Host:
         offer, busy = self._offer, self._duty.report.stage in ("ready", "running")
         self._news.update(
             news,
+            release=self._release,
             phase="training" if busy else "waiting",
             script=offer and offer.record.script.signature,
             uses=[offer.record.script.tree, offer.record.environments[offer.build]] if offer else [],

@@ -24,6 +24,7 @@ class Member(Peer):
         super().__init__()
         self.hello = hello
         self.host = hello.host
+        self.ip = hello.ip  # loopback on the controller's own host, until it has heard of its peers
         self.checkpoints = checkpoints
         self.joined_at = joined_at
         self.report: Report | None = None  # until it has sent one, it is not listed
@@ -95,7 +96,7 @@ class Members:
         if message["type"] == "report":
             member.report = Report.from_json(message)
             if member.report.stage == "ready":
-                member.checkpoints = member.report.checkpoints
+                member.ip, member.checkpoints = member.report.ip, member.report.checkpoints
         elif message["type"] == "leave":
             member.returns = message["returns"] is True
             self.remove(member, printable(message["why"], 300))

@@ -25,7 +25,7 @@ def describe(conductor: Conductor) -> dict[str, Any]:
                 "gpus": hello.gpus,
                 "libtorch": hello.build,
                 "joined_at_secs": int(member.joined_at - conductor.started_at),
-                "addr": hello.ip,
+                "addr": member.ip,
                 "release": hello.release,
                 "signature": hello.signature,
                 "state": "training" if training else "waiting",

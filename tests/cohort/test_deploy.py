@@ -1,9 +1,12 @@
 """The workload `torch` from the file to a trained model. The tests share one cluster, in this order.
 
-h1 has the controller, the repository and the text. h2 and h3 train, and each has the faults F14 and F15.
+h1 has the controller, the repository and the text, and h2 reaches it through a tunnel. Both train, and both
+have the faults F14 and F15.
 """
 
+import json
 import re
+import time
 
 import pytest
 import yaml
@@ -12,6 +15,7 @@ from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project, states
 
 pytestmark = pytest.mark.hosts
+HOSTS = ["h1", "h2"]
 ORIGIN = """set -e
 mkdir text; cp /usr/share/common-licenses/GPL-3 text/gpl.txt
 cp -r /mnt/example train; cd train
@@ -41,7 +45,7 @@ def write(project, steps=40, **deploy):
             "checkpoint_path": "/mnt/runs",
             "requirements": ["safetensors>=0.4"],
             "env": {"OMP_NUM_THREADS": "1"},
-            "hosts": {"h2": {}, "h3": {"join": {"ssh": {"target": "h1", "user": "op"}}}},
+            "hosts": {"h1": {}, "h2": {"join": {"ssh": {"target": "h1", "user": "op"}}}},
             **deploy,
         },
     }
@@ -50,9 +54,9 @@ def write(project, steps=40, **deploy):
 
 @pytest.fixture(scope="module")
 def project(make_bed, tmp_path_factory, torch_cache):
-    with make_bed(3, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
+    with make_bed(2, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
         bed["h1"].run(ORIGIN, user="op")
-        for name in ("h2", "h3"):
+        for name in HOSTS:
             bed[name].run(MISLEADING)
         project = Project(tmp_path_factory.mktemp("torch"), torch_cache, bed)
         write(project)
@@ -67,61 +71,65 @@ def log(project, host):
 
 
 def ranks(project):
-    return [project.bed[host].run("pgrep -f 'train[.]py'").stdout for host in ("h2", "h3")]
+    return [project.bed[host].run("pgrep -f 'train[.]py'").stdout for host in HOSTS]
 
 
 def changed(verdict):
     return sorted(row["host"] for row in verdict["hosts"] if row["changed"])
 
 
-def phase(project):
-    return re.search(r'"phase":"(\w+)"', project.bed["h1"].run("curl -s h1:1337/state.json").stdout)[1]
+def awaited(project, **fields):
+    def reached():
+        answer = project.bed["h1"].run("sleep .3; curl -s 127.0.0.1:1337/state.json", check=False).stdout
+        return fields.items() <= json.loads(answer or "{}").items()
+
+    wait_until(reached, str(fields), 180)
 
 
 def test_hosts_join_and_wait_for_the_operator(project):
     verdict = project.json("up")
-    assert states(verdict) == dict.fromkeys(["h1", "h2", "h3"], "joined")
+    assert states(verdict) == dict.fromkeys(HOSTS, "joined")
     assert "run 1 is staging" in verdict["notes"][0]
+    project.bed["h1"].run("systemctl stop flodl-default-h1-join")  # so that h2 is admitted first
+    awaited(project, joined_hosts=1)
+    project.bed["h1"].run("systemctl start flodl-default-h1-join")
+    awaited(project, joined_hosts=2)
     assert "is forming" in project.cli("start").stdout
-    wait_until(lambda: "step 20 " in log(project, "h2") + log(project, "h3"), "training", 120)
+    wait_until(lambda: time.sleep(0.5) or "step 20 " in log(project, "h2"), "training", 180)
 
 
 def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
+    for host in project.bed.hosts:
+        listening = host.run("ss -Hltnp | grep -v -e ssh -e systemd -e :1337").stdout
+        assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {host.address}
     members = {member["host"]: member["addr"] for member in project.json("status")["members"]}
-    assert members == {name: project.bed[name].address for name in ("h2", "h3")}
-    for name, address in members.items():
-        listening = project.bed[name].run("ss -Hltnp | grep -v -e ssh -e systemd").stdout
-        assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {address}
+    assert members == {host.name: host.address for host in project.bed.hosts}
 
 
 def test_a_redeploy_with_new_settings_leaves_the_job_running(project):
     before = ranks(project)
     write(project, steps=50, max_tries=2)
     verdict = project.json("up")
-    assert changed(verdict) == ["h1", "h2", "h3"]
-    assert all("keeps its running job" in row["notes"][0] for row in verdict["hosts"] if row["host"] != "h1")
+    assert changed(verdict) == HOSTS
+    assert all("keeps its running job" in row["notes"][0] for row in verdict["hosts"])
     state = project.json("status")
     assert (state["phase"], state["epoch"], state["max_tries"], ranks(project)) == ("training", 1, 2, before)
 
 
 def test_the_run_outlives_the_host_of_rank_0(project):
-    first, second = (seat["host"] for seat in project.json("status")["cohort"])
-    losses = re.findall(r"loss (\S+)", log(project, first))
-    project.bed[first].kill()
-    project.bed[second].run("touch /mnt/runs/go")
-    wait_until(lambda: phase(project) == "done", "the end of the run", 180)
-    assert "rank 0 of 1 starts at step 20" in log(project, second)
-    assert float(re.search(r"step 50 loss (\S+)", log(project, second))[1]) < 0.7 * float(losses[0])
-    project.bed[second].run("test -s /mnt/runs/model.safetensors")
-    assert project.json("status")["failures"] == 0
-    project.bed[first].boot()
+    first_loss = float(re.search(r"step 1 loss (\S+)", log(project, "h2"))[1])
+    project.bed["h2"].kill()
+    project.bed["h1"].run("touch /mnt/runs/go")
+    awaited(project, phase="done", failures=0)
+    assert "rank 0 of 1 starts at step 20" in log(project, "h1")
+    assert float(re.search(r"step 50 loss (\S+)", log(project, "h1"))[1]) < 0.7 * first_loss
+    project.bed["h1"].run("test -s /mnt/runs/model.safetensors")
 
 
-def test_a_finished_run_survives_reboots_and_a_redeploy_that_changes_nothing(project):
+def test_a_finished_run_survives_a_reboot_and_a_redeploy_that_changes_nothing(project):
     project.bed["h1"].reboot()
-    wait_until(lambda: len(project.json("status", expect=None)["members"]) == 2, "both hosts", 90)
+    project.bed["h2"].boot()
+    awaited(project, joined_hosts=2)
     verdict = project.json("up")
-    assert "run 1 is done" in verdict["notes"][0]
-    state = project.json("status")
-    assert state["epoch"] == 2
-    assert not {"h1", state["cohort"][0]["host"]} & set(changed(verdict))  # the third drops its old release
+    assert changed(verdict) == [] and "run 1 is done" in verdict["notes"][0]
+    awaited(project, phase="done", epoch=2)

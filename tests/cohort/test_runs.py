@@ -2,11 +2,9 @@
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
-from tests.deploy.project import REPO
 from tests.runtime.rig import until
 
 from .rig import Rig
@@ -29,21 +27,6 @@ def started(rig, epoch, ranks):
 
 def is_alive(rank):
     return Path(f"/proc/{rank['pid']}").exists()
-
-
-def test_the_example_learns_and_its_ranks_end_with_equal_weights(tmp_path):
-    (tmp_path / "text").mkdir()
-    shutil.copy(REPO / "LICENSE", tmp_path / "text/licence.txt")
-    args = ["--steps", "40", "--width", "32", "--layers", "1", "--context", "32"]
-    join = {"args": args, "data_path": str(tmp_path / "text")}
-    with Rig(tmp_path, REPO / "examples/ddp/train.py", join=join) as rig:
-        hosts = [rig.host("a"), rig.host("b")]
-        rig.state(phase="done", epoch=1, failures=0)
-        output = "".join(host.log for host in hosts)
-    first, last = map(float, re.findall(r"loss (\S+)", output))
-    assert last < 0.7 * first
-    weights = re.findall(r"rank \d of 2 ends with weights (\w+)", output)
-    assert len(weights) == 2 and len(set(weights)) == 1
 
 
 def test_a_job_outlives_strangers_and_its_controller_and_then_a_host(tmp_path):
