@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterator, Mapping
 
 from flodl_modules.module_utils.findings import Refusal, refuse
@@ -11,11 +10,11 @@ from ..handshake import bad_hello
 from ..peer import Peer
 from ..process import log
 from ..protocol import Message, printable
+from ..refusals import Refusals
 from ..window import Rules
 from .messages import Hello, Report
 
 INCUMBENT_TIMEOUT = 2.0
-REFUSALS_KEPT = 8
 MAX_HOSTS = 1024
 
 
@@ -39,7 +38,7 @@ class Member(Peer):
 
 class Members:
     def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
-        self.refusals: collections.deque[dict[str, str]] = collections.deque(maxlen=REFUSALS_KEPT)
+        self.refusals = Refusals()
         self._rules, self._clock = rules, clock
         self._members: dict[str, Member] = {}
 
@@ -70,8 +69,7 @@ class Members:
         if seat is None:  # a host of the cohort was compared when it got its place
             self._compare(member)
         self._members[hello.host] = member
-        for refusal in [refusal for refusal in self.refusals if refusal["addr"] == hello.host]:
-            self.refusals.remove(refusal)
+        self.refusals.forget(hello.host)
         log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
         return member
 
@@ -106,13 +104,6 @@ class Members:
         if self._members.get(member.host) is member:
             del self._members[member.host]
             log.warning("%s has left: %s.", member.host, why.rstrip("."))
-
-    def note_refusal(self, name: str, refusal: Refusal) -> None:
-        finding = refusal.findings[0]
-        entry = {"addr": name, "code": finding.code, "cause": finding.cause}
-        if entry not in self.refusals:
-            self.refusals.append(entry)
-            log.warning("Refused %s: %s [%s]", name, finding.cause, finding.code)
 
 
 def _duplicate(hello: Hello, why: str) -> Refusal:

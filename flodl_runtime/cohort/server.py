@@ -81,7 +81,7 @@ def build_app(conductor: Conductor) -> FastAPI:
         await door.serve(
             socket,
             admit=lambda node, origin: members.admit(node, origin, conductor.held),
-            refused=members.note_refusal,
+            refused=members.refusals.note,
             hear=hear,
             remove=members.remove,
         )

@@ -6,13 +6,11 @@ import collections
 import time
 from typing import Any
 
-from flodl_modules.module_utils.findings import Refusal
-
 from ..process import log
+from ..refusals import Refusals
 from .assignment import Chain, span
 
 EVENTS_KEPT = 50
-REFUSALS_KEPT = 8
 FLAP_MEMORY = 120.0
 # A spare that has just connected waits this long before it may take a place, by how often its process has
 # lost the connection of late. The shortest lets the others of a general outage return first.
@@ -22,7 +20,7 @@ SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
 class History:
     def __init__(self) -> None:
         self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
-        self.refusals: collections.deque[dict[str, str]] = collections.deque(maxlen=REFUSALS_KEPT)
+        self.refusals = Refusals()
         self.failovers = 0
         self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
 
@@ -30,16 +28,8 @@ class History:
         log.info("%s", text)
         self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
 
-    def note_refusal(self, addr: str, refusal: Refusal) -> None:
-        finding = refusal.findings[0]
-        entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
-        if entry not in self.refusals:
-            self.refusals.append(entry)
-            log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
-
     def note_admission(self, addr: str) -> None:
-        for refusal in [refusal for refusal in self.refusals if refusal["addr"] == addr]:
-            self.refusals.remove(refusal)
+        self.refusals.forget(addr)
         log.info("Admitted %s.", addr)
 
     def note_loss(self, instance: str, text: str) -> None:

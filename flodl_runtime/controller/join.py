@@ -16,7 +16,7 @@ async def serve_node(cluster: Cluster, socket: WebSocket) -> None:
     await Door(config.cluster, config.port, config.token, "addr").serve(
         socket,
         admit=lambda node, origin: cluster.admit(check_hello(cluster.config, node)),
-        refused=cluster.history.note_refusal,
+        refused=cluster.history.refusals.note,
         hear=cluster.hear,
         remove=cluster.roll.remove,
     )
