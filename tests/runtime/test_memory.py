@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.module_utils.model.memory import stage_memory
+from flodl_modules.module_utils.model.memory import stage_footprint, stage_memory
 from flodl_modules.plugin_utils.config import Node, Pipeline
 from flodl_modules.plugin_utils.planning.machines import Machine
 from flodl_modules.plugin_utils.planning.placement import Placement
@@ -60,3 +60,11 @@ def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tm
         assert [answer["prompt_tokens"] + len(answer["token_ids"]) for answer in answers] == [context] * 2
         peaks = [stage.peak_bytes() for stage in rig.stages.values()]
         assert max(peaks) < large.cap_gb * 1e9 < large.weights < sum(peaks)
+
+
+def test_no_setting_takes_the_cache_below_its_real_size():
+    arch, limits = Large.smallest("bf16", 32).arch, {"precision": "bf16", "context": 4096, "max_requests": 2}
+    real, less, more = (
+        stage_footprint(arch, 1, 4, kv_bytes_per_layer_token=size, **limits).ram for size in (None, 1, 1025)
+    )
+    assert real == less == more - 3 * 2 * 4096

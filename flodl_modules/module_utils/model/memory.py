@@ -48,9 +48,10 @@ def stage_footprint(
     """The bytes that a stage with layers start:stop stays under. Its first `gpu_layers` are on a GPU.
 
     `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
+    `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
     """
     held = parse_precision(precision)
-    per_token = kv_bytes_per_layer_token or 2 * arch.kv_heads * arch.head_dim * held.cache_width
+    per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * held.cache_width)
     layer_cache, states = _padded(context) * per_token, context * arch.hidden * 4
     border = min(stop, start + gpu_layers)
 

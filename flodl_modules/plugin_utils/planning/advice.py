@@ -58,7 +58,7 @@ def _memory(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     if given is not None and given < (real := 2 * shape.kv_heads * shape.head_dim * width):
         cause = (
             f"kv_bytes_per_layer_token is {given}, and this model's cache takes {real}, "
-            "so long requests will need more memory than the plan counts."
+            "so the plan counts the latter."
         )
         yield Finding("cache-underestimated", cause, "Remove it, or lower the context instead.", WARNING)
     for stage in stages:

@@ -51,8 +51,7 @@ class Placement:
         if self.context > architecture.max_positions:
             cause = f"The context is {self.context} tokens, and the model takes {architecture.max_positions}."
             raise refuse("context-too-long", cause, "Lower placement.objective.context.", permanent=True)
-        per_token = pipeline.kv_bytes_per_layer_token
-        load = Load(architecture, self.context, pipeline.max_requests, per_token if per_token != 0 else 1)
+        load = Load(architecture, self.context, pipeline.max_requests, pipeline.kv_bytes_per_layer_token)
         self.room = Room(load, machines, pipeline.reserve_ram_gb * 1e9, controller)
         self.nodes = [self._with_device(node) for node in pipeline.nodes]
 
