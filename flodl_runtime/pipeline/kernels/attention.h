@@ -20,7 +20,9 @@ typedef struct {
 } Span;
 
 INLINE long cache_width(const Shape *shape) { return shape->cache_kind == F32 ? 4 : 2; }
-INLINE long values_bytes(const Shape *shape, const Span *span) { return cache_width(shape) * span->context * shape->head_dim; }
+INLINE long values_bytes(const Shape *shape, const Span *span) {
+    return cache_width(shape) * span->context * shape->head_dim;
+}
 
 INLINE byte *values_of(const Shape *shape, const Span *span, long layer, long head) {
     return span->cache + (layer * shape->kv_heads + head) * 2 * values_bytes(shape, span);

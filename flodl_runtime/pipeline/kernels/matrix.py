@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
 
 
 PLAIN = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
-_TURN_BYTES = {Kind.F16: 2, Kind.BF16: 2, Kind.FP8_PAIRS: 2, Kind.FP8: 1}  # of one row's codes; otherwise 4
+_TURN_BYTES = {Kind.F16: 2, Kind.BF16: 2, Kind.FP8_PAIRS: 2, Kind.FP8: 2}  # of one row's codes; otherwise 4
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # AVX-512 widens bytes by quarters of a vector. In this order, the rows come out of that in their own.
 _QUARTERED = [16 * half + 4 * quarter + row for quarter in range(4) for half in range(2) for row in range(4)]

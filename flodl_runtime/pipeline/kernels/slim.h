@@ -5,7 +5,7 @@
 // of those. Each is replaced by 4 bits that index a table of the 15 commonest. A weight with any other is a
 // stray: it is zero in its panel, and listed apart.
 #pragma once
-#include "tile.h"
+#include "matrix.h"
 
 #define SLIM_WORDS 128 // weights that become 64 bytes of indexes, then twice 64 low bytes
 #define SLIM_BYTES 192
@@ -19,8 +19,7 @@ INLINE long words_in_panel(const Matrix *w) { return groups_of(w->columns, BLOCK
 EXPORT long slim_table(const Matrix *w, byte *table) {
     long counts[4][256] = {}, strays = 0, total = groups_of(w->rows, PANEL) * words_in_panel(w);
     const unsigned short *words = (const unsigned short *)w->data;
-    for (long at = 0; at < total; at += 4)
-        UNROLLED for (int i = 0; i < 4; i++) counts[i][words[at + i] >> 8]++;
+    for (long at = 0; at < total; at += 4) UNROLLED for (int i = 0; i < 4; i++) counts[i][words[at + i] >> 8]++;
     ROLLED for (int high = 0; high < 256; high++) counts[0][high] += counts[1][high] + counts[2][high] + counts[3][high];
     ROLLED for (int index = 0; index < 16; index++) {
         int best = 0; // the first entry is always zero
