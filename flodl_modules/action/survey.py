@@ -52,7 +52,7 @@ class ActionModule(SiteAction):
         survey = self.on_site(nodes=nodes)
         has_token = survey["active"] in survey["releases"] and survey["manifest"]["token"]
         if (
-            self.cluster.pipeline
+            self.cluster.workload in ("pipeline", "torch")
             and has_token
             and not given_token(self.cluster, self.variables, self._loader)
         ):

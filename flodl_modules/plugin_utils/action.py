@@ -13,6 +13,7 @@ from ansible.utils.display import Display
 from ..module_utils.files import explain_os_error
 from ..module_utils.findings import Refusal, refuse
 from .config import HOST_VARIABLES, Cluster, Host, with_inventory
+from .payloads import kept_payload
 from .progress import PROGRESS_MARK
 from .source_file import cluster_at, config_path
 
@@ -94,11 +95,12 @@ class ClusterAction(ActionBase):
         user = self.host.user if self.has_file else None
         arguments = {"user": user, "become": self._connection.become is not None, **arguments}
         try:
-            result: dict[str, Any] = self._execute_module(
-                module_name=f"flodl.cluster.{module}",
-                module_args={key: value for key, value in arguments.items() if value is not None},
-                task_vars=self.variables,
-            )
+            with kept_payload(module):
+                result: dict[str, Any] = self._execute_module(
+                    module_name=f"flodl.cluster.{module}",
+                    module_args={key: value for key, value in arguments.items() if value is not None},
+                    task_vars=self.variables,
+                )
         except AnsibleError as error:
             raise self.connection_refusal(error) from None
         if "refusal" in result:
