@@ -8,28 +8,12 @@ short_description: Check that a host may be baked, and sealed
 description:
   - Changes nothing. Refuses a login without root, a deployed host, and sealing the control node.
   - A task gives only C(seal) and C(this_machine). The action plugin fills in the rest.
+extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
 options:
-  cluster:
-    description: The cluster's name.
-    type: str
-    required: true
-  home:
-    description: The folder that holds our state. By default C($FLODL_HOME), else C(~/.flodl).
-    type: str
-  control:
-    description: What marks the control node, which is refused. The action plugin sets it.
-    type: dict
   app:
     description: The SHA-256 of the agent's zipapp.
     type: str
     required: true
-  user:
-    description: Who runs the services on a clone. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
 author: The flodl-deploy maintainers
 """
 

@@ -8,6 +8,7 @@ short_description: Install what boots a clone
 description:
   - Writes the agent, its recipe and its enabled units. It starts nothing, and needs no running systemd.
   - The action plugin fills in every option.
+extends_documentation_fragment: flodl.cluster.image
 options:
   image:
     description: What a clone knows of its cluster, as JSON.
@@ -21,13 +22,6 @@ options:
     description: The interpreter that runs it at boot.
     type: str
     required: true
-  user:
-    description: Who runs the services on a clone. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
 author: The flodl-deploy maintainers
 """
 

@@ -9,17 +9,8 @@ description:
   - Removes the machine id, SSH host keys, its users' keys, cloud-init's state, logs, our node identity and
     any token. This cannot be undone, and no new SSH login works until the next boot.
   - Refuses the control node, unless the task gives C(this_machine). The action plugin fills in the rest.
+extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
 options:
-  cluster:
-    description: The cluster's name.
-    type: str
-    required: true
-  home:
-    description: The folder that holds our state. By default C($FLODL_HOME), else C(~/.flodl).
-    type: str
-  control:
-    description: What marks the control node, which is refused. The action plugin sets it.
-    type: dict
   identity_file:
     description: A private key outside C(~/.ssh) to remove too.
     type: str
@@ -28,13 +19,6 @@ options:
     type: list
     elements: str
     default: []
-  user:
-    description: Who runs the services on a clone. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
 author: The flodl-deploy maintainers
 """
 
