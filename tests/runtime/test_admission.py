@@ -200,7 +200,7 @@ def test_a_port_in_use_ends_either_process(rig):
 
 @pytest.mark.parametrize(
     "change",
-    [{"format": 2}, {"layers": [0, 7]}, {"precision": "f8"}, {"port": "1"}, {"token_file": "absent"}],
+    [{"format": 2}, {"layers": [0, 7]}, {"precision": 8}, {"port": "1"}, {"token_file": "absent"}],
 )
 def test_a_wrong_config_ends_the_stage_with_a_fault(rig, change):
     assert rig.start_stage(0, **change).fault().code == "bad-runtime-config"
