@@ -13,7 +13,7 @@ from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_tok
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.cohort import plan_cohort
 from ..plugin_utils.planning.plan import Planner
-from ..plugin_utils.planning.retired import with_retired
+from ..plugin_utils.planning.retired import require_gentle, with_retired
 from ..plugin_utils.planning.training import plan_training
 
 
@@ -38,7 +38,10 @@ class ActionModule(ClusterAction):
             token = cluster_token(self.cluster, self.variables, self._loader)
             api_key = given_api_key(self.cluster, self.variables, self._loader)
             check = api_key and api_key_check(client_key(token), api_key)
-            plan.update(self._planner().plan(fingerprint(token), check), until=self.cluster.until or "joined")
+            planner = self._planner()
+            plan.update(planner.plan(fingerprint(token), check), until=self.cluster.until or "joined")
+            if self.fact(self.name, "flodl_drain"):
+                require_gentle(self.cluster, planner.surveys, plan)
         elif self.cluster.workload == "torch":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
             plan.update(

@@ -85,7 +85,9 @@ class ActionModule(SiteAction):
         outside = [name for name in absent if name not in self.plan["hosts"]]
         if result["serving"]:
             stages = answer["stages"]
-            result["notes"].append(f"{self.plan['model']['name']} answers through {len(stages)} stage(s)")
+            result["notes"].append(
+                f"{self.plan['model']['name']} answers through {len(stages)} stage{'s' * (len(stages) > 1)}"
+            )
             if not answer["as_planned"]:
                 now = ", ".join(f"{stage['addr']} has {stage['layers']}" for stage in stages)
                 result["notes"].append(f"a failover is in force ({now}); `fdl-deploy failback` ends it")

@@ -37,7 +37,7 @@ class Cluster:
         self.seating = Seating(config, arch.layers)
         self.quorum = Quorum(None if self.seating.chain else config.admission)
         self.error: Finding | None = None
-        self.recovering = False  # it served a moment ago, and has a way to serve again
+        self.recovering = self.seating.held  # it served a moment ago, and has a way to serve again
         self.steps = 0
         self.on_change: Callable[[], None] = lambda: None
         self._epoch: Epoch | None = None
@@ -88,10 +88,17 @@ class Cluster:
         elif self._epoch:
             self._epoch.hear(member, message)
 
-    def _note_loss(self, member: Member, cause: str) -> None:
+    def _note_loss(self, member: Member, why: str) -> None:
+        cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
+        if self.seating.held:
+            self.history.note(
+                "stopped", f"Node {member.addr} on {member.hello.host} stopped during a deploy."
+            )
+        else:
+            self.history.note_loss(member.hello.instance, cause)
         if any(seat.addr == member.addr for seat in self.chain):
             fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
-            self.error = Finding("node-lost", cause, f"{fix} A standby would take its place meanwhile.")
+            self.error = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
             if self.live:
                 self.seating.note_loss()
             if self._epoch and member in self._epoch.members:

@@ -46,9 +46,7 @@ class Roll:
         member.drop(why)
         if self.members.get(member.addr) is member:
             del self.members[member.addr]
-            cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
-            self._history.note_loss(member.hello.instance, cause)
-            self._on_loss(member, cause)
+            self._on_loss(member, why)
 
     def hear(self, member: Member, message: Message) -> None:
         """A pong, an offer, or word that it has loaded."""

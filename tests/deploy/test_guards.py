@@ -71,8 +71,9 @@ def test_a_model_that_does_not_fit_is_refused_with_the_shortfall(project, tiny):
     project.write(tiny, nodes, port=port)
     codes, said = project.refused(expect=2)
     assert codes == {"localhost": ["model-too-large"]}
-    assert f"{nodes[0]['addr']} on localhost would need" in said
-    assert "Raise max_ram_gb" in said
+    assert "does not fit, by " in said and "would need" in said
+    assert f"Not even one layer fits {nodes[0]['addr']}, {nodes[1]['addr']}." in said
+    assert "raise max_ram_gb" in said
     assert not (project.home / "clusters/default/hosts").exists()
 
 

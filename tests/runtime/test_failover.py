@@ -120,6 +120,7 @@ def test_while_a_deploy_holds_the_controller_a_restart_moves_nothing_and_request
     assert answers_through(rig, restart, ASK) == [unbroken]
     rig.client.order("/release")
     assert roles(rig) == before
+    assert [event["kind"] for event in rig.state()["events"]][-3:] == ["stopped", "joined", "serving"]
 
 
 def test_failback_needs_the_planned_nodes_and_costs_no_request(rig):

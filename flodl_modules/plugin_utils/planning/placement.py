@@ -88,10 +88,9 @@ class Placement:
 
     def _unused(self, lineup: Lineup, stages: Sequence[Stage], benched: frozenset[str]) -> dict[str, str]:
         unused = {node.addr: DRAINING for node in self.nodes if node.role == "draining"}
-        start = int(self.architecture.layers > 1)
         for node in lineup.active:
             if all(stage.node.addr != node.addr for stage in stages):
-                if self.room.passed([self.room.stage(node, start, start + 1)]):
+                if self._is_too_small(node):
                     unused[node.addr] = "it has too little memory for one layer"
                 elif node.addr in benched:
                     unused[node.addr] = f"nodes over {aims.SLOW} times as fast hold the whole model"
@@ -99,10 +98,14 @@ class Placement:
                     unused[node.addr] = NOT_NEEDED[self.pipeline.aim]
         return unused
 
+    def _is_too_small(self, node: Node) -> bool:
+        start = int(self.architecture.layers > 1)
+        return bool(self.room.passed([self.room.stage(node, start, start + 1)]))
+
     def _refusal(self, tried: Sequence[Lineup]) -> Refusal:
         model, layers = self.pipeline.model, self.architecture.layers
         leaving = ", ".join(node.addr for node in self.nodes if node.role == "draining")
-        keep = "Or make it active again, or give it a standby."
+        keep = f"Or give {leaving} a standby, or keep it: see `fdl-deploy drain --undo`."
         miss = nearest_miss(self.room, tried[-1]) if tried else []
         if not miss:
             first = next(lineups(self.nodes))
@@ -125,6 +128,8 @@ class Placement:
             cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
             return refuse("standby-too-small", cause, f"{fix} Or remove the standby.", permanent=True)
         cause = f"{model} does not fit{rung}, {shortfall}."
+        if small := [node.addr for node in tried[-1].active if self._is_too_small(node)]:
+            cause += f" Not even one layer fits {', '.join(small)}."
         return refuse("model-too-large", cause, f"{fix} Another node may do too.", permanent=True)
 
     def _undrained(self) -> Lineup:
