@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE  # modules are compiled when first used, and that must be kept
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint types roles
+.PHONY: demo test test-long lint types roles
 
 demo: .venv/base.stamp
 	$(BIN)/ansible-playbook deploy.yml
@@ -15,7 +15,10 @@ demo: .venv/base.stamp
 	@printf '\nChat:  $(BIN)/fdl-deploy chat\nStop:  $(BIN)/fdl-deploy down\n'
 
 test: lint
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m 'not long' $(ARGS)
+
+test-long: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m long $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -33,8 +33,14 @@ def answer(lab, fault=lambda: None):
     return [event["token_id"] for event in lab.ask("Once upon a time", 1000, fault)]
 
 
-@pytest.mark.parametrize("fault", ["kill", "power loss", "partition"])
-@pytest.mark.parametrize("index", range(3), ids=["first", "middle", "last"])
+@pytest.mark.parametrize(
+    ("index", "fault"),
+    [  # each stage and each fault once, and the other pairs in the long run
+        pytest.param(index, fault, id=f"{place}-{fault}", marks=[pytest.mark.long] * (index != turn))
+        for index, place in enumerate(["first", "middle", "last"])
+        for turn, fault in enumerate(["kill", "power loss", "partition"])
+    ],
+)
 def test_an_answer_is_that_of_an_unbroken_run(lab, index, fault):
     host, (strike, mend) = lab.bed[HOSTS[index]], FAULTS[fault]
     before = lab.state()["stages"][3 + index]["steps"]
@@ -52,6 +58,7 @@ def test_an_answer_is_that_of_an_unbroken_run(lab, index, fault):
     assert (returned["role"], returned["covers"]) == ("standby", serving(now)[index])
 
 
+@pytest.mark.long
 def test_a_cut_between_two_stages_that_both_reach_the_controller_fails_over_too(lab):
     host = lab.bed["h3"]
     rule = f"ip saddr {lab.bed['h2'].address} drop"

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.hosts
 
 
 def test_a_host_installs_from_the_index_and_is_sent_only_uv(make_bed, cache, tiny, tmp_path):
-    wheels = next(cache.glob("wheels/*/torch-*.whl")).parent
+    wheels = next(one.parent for one in cache.glob("wheels/*/torch-*") if any(one.parent.glob("fastapi-*")))
     for wheel in wheels.glob("*.whl"):
         page = tmp_path / "simple" / wheel.name.split("-")[0].replace("_", "-").lower()
         page.mkdir(parents=True, exist_ok=True)

@@ -6,9 +6,7 @@ import pytest
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import stage_footprint, stage_memory
-from flodl_modules.plugin_utils.config import Node, Pipeline
-from flodl_modules.plugin_utils.planning.machines import Machine
-from flodl_modules.plugin_utils.planning.placement import Placement
+from tests.planning.support import node, seat
 
 from .large import REQUESTS, Large
 from .rig import Rig
@@ -45,9 +43,9 @@ def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
 def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tmp_path, precision):
     context = 32
     large = Large.smallest(precision, context)
-    nodes = [Node(host, 1, host, "models", precision=precision, max_ram_gb=large.cap_gb) for host in "abc"]
-    pipeline = Pipeline("lab/large", tuple(nodes), context=context, max_requests=REQUESTS)
-    stages = Placement(pipeline, large.arch).place(dict.fromkeys("abc", Machine(10**11, 10**11)))
+    nodes = [node(host, precision=precision, max_ram_gb=large.cap_gb) for host in "abc"]
+    seating = seat(nodes, dict.fromkeys("abc", 100), large.arch, context=context, max_requests=REQUESTS)
+    stages = seating.layout.stages
     cuts, model = [0, *(stage.layers[1] for stage in stages)], large.write(tmp_path / "model")
     with Rig(tmp_path, model, cuts, context=context) as rig, ThreadPoolExecutor(REQUESTS) as pool:
         try:
