@@ -115,9 +115,8 @@ class Cluster:
         """Give every node its planned layers again."""
         if not self.config.chain:
             raise refuse("no-plan", "This cluster's nodes dial in, so no plan names them.", "Nothing to do.")
-        if absent := [
-            seat.addr for seat in self.config.chain if seat.addr not in self.roll.current(self.config)
-        ]:
+        current = self.roll.current(self.config)
+        if absent := [seat.addr for seat in self.config.chain if seat.addr not in current]:
             cause = f"The plan needs {', '.join(absent)}, which is not connected."
             raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
         if self.seating.wanted != self.config.chain:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ..controller_config import CommonConfig
 from ..settings import Settings
 from ..window import Rules
 from .assignment import Chain, Range, Seat
@@ -28,13 +29,7 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class ControllerConfig:
-    cluster: str
-    release: str
-    bind: str
-    port: int
-    token: str = field(repr=False)
-    state_dir: Path
+class ControllerConfig(CommonConfig):
     plan_file: Path | None  # these settings, in whichever release is active
     model_name: str
     commit: str | None
@@ -44,7 +39,6 @@ class ControllerConfig:
     context: int
     max_requests: int
     seed: int | None
-    stall_timeout: float
     heartbeat_timeout: float
     stages: tuple[Planned, ...]
     api_key_check: str | None  # stands for the user's own API key
@@ -54,12 +48,7 @@ class ControllerConfig:
     def parse(cls, settings: Settings) -> ControllerConfig:
         model = settings.section("model")
         config = cls(
-            cluster=settings.text("cluster"),
-            release=settings.text("release"),
-            bind=settings.text("bind"),
-            port=settings.count("port", 65535),
-            token=settings.token(),
-            state_dir=settings.path("state_dir"),
+            **vars(CommonConfig.parse(settings)),
             plan_file=settings.optional_path("plan_file"),
             model_name=model.text("name"),
             commit=model.optional_text("commit"),
@@ -69,7 +58,6 @@ class ControllerConfig:
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
             seed=settings.seed(),
-            stall_timeout=settings.seconds("stall_timeout"),
             api_key_check=settings.optional_text("api_key_check"),
             heartbeat_timeout=settings.heartbeat_timeout(),
             stages=tuple(map(Planned.parse, settings.sections("stages"))),

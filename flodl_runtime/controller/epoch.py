@@ -161,5 +161,5 @@ def _step_id(finished: tuple[int, float]) -> int:
 
 
 def _end(neighbour: Member, key: str) -> Message:
-    names = ("addr", "ip", "port", "host", "device")
-    return {"key": key, **{name: getattr(neighbour.hello, name) for name in names}}
+    hello = neighbour.hello
+    return {"key": key, "addr": hello.addr, "ip": hello.ip, "port": hello.port}

@@ -31,7 +31,7 @@ class Scene:
     def __init__(self, folder, loop, hosts="abc", **rules):
         self.clock, self.loop, self.reports, self.orders, self.deaf = Clock(), loop, {}, {}, set()
         rules = Rules(**{"roster": tuple("abc"), "min_rank_start": 2, **rules})
-        self.config = CohortConfig("lab", "r1", "127.0.0.1", 1337, "token", folder, rules, 3, 120)
+        self.config = CohortConfig("lab", "r1", "127.0.0.1", 1337, "token", folder, 120, rules, 3)
         self.restart()
         self.join(*hosts)
 

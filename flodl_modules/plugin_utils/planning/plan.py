@@ -14,6 +14,7 @@ from ..models.source import Source
 from ..probe.skipping import skipping
 from ..progress import Say
 from ..supply.target import Target
+from .deployed import deployed_manifests
 from .kept import record_of
 from .machines import Facts, Machine
 from .manifest import Blueprint
@@ -67,24 +68,21 @@ class Planner:
             "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
         }
 
-    def _manifests(self) -> list[Mapping[str, Any]]:
-        """What the hosts run now, the controller's word first."""
-        assert self.cluster.controller
-        names = sorted(self.surveys, key=self.cluster.controller.host.__ne__)
-        manifests = (self.surveys[name]["manifest"] for name in names)
-        return [manifest for manifest in manifests if manifest and "model" in manifest]
-
     def _deployed_commit(self) -> str | None:
         """A running cluster keeps its commit when the branch moves on, whichever control node deploys."""
         assert self.cluster.pipeline
         wanted = (self.cluster.pipeline.model, self.cluster.pipeline.revision)
-        models = (manifest["model"] for manifest in self._manifests())
+        models = (manifest["model"] for manifest in deployed_manifests(self.cluster, self.surveys))
         return next(
             (model["commit"] for model in models if (model["name"], model["revision"]) == wanted), None
         )
 
     def _seating(self, architecture: Architecture) -> Seating:
-        records = [manifest["placement"] for manifest in self._manifests() if "placement" in manifest]
+        records = [
+            manifest["placement"]
+            for manifest in deployed_manifests(self.cluster, self.surveys)
+            if "placement" in manifest
+        ]
         outside = {host.name for host in self.cluster.hosts} - {*self.playing, *self.left_out}
         left_out = {
             **self.left_out,

@@ -9,13 +9,13 @@ from typing import Any
 from ...module_utils.findings import refuse
 from ...module_utils.release import CONTROLLER
 from ..config import Cluster
+from .deployed import deployed_manifests
 
 
 def with_retired(cluster: Cluster, surveys: Mapping[str, Any], orders: Mapping[str, bool]) -> Cluster:
     """`orders` says by addr whom this run retires, and whom it takes back."""
-    assert cluster.pipeline and cluster.controller
-    manifests = [surveys[name]["manifest"] for name in sorted(surveys, key=cluster.controller.host.__ne__)]
-    before = next((manifest.get("retired", ()) for manifest in manifests if manifest), ())
+    assert cluster.pipeline
+    before = next((manifest.get("retired", ()) for manifest in deployed_manifests(cluster, surveys)), ())
     nodes = cluster.pipeline.nodes
     if unknown := sorted(set(orders) - {node.addr for node in nodes}):
         fix = f"Name one of {', '.join(node.addr for node in nodes)}."
