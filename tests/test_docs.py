@@ -9,15 +9,21 @@ from flodl_deploy.settings import ansible_cfg
 from flodl_modules.plugin_utils.config import load_cluster, unsupported
 
 REPO = Path(__file__).parents[1]
-PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(REPO.glob("docs/**/*.md"))]
 
 
-def test_every_finding_code_is_listed():
+def test_the_findings_page_lists_exactly_the_codes_of_the_source_each_once():
     source = "\n".join(file.read_text() for file in REPO.glob("flodl_*/**/*.py"))
-    codes = set(re.findall(r'(?:refuse|Finding)\(\s*"([a-z-]+)"', source))
-    listed = set(re.findall(r"`([a-z-]+)`", "\n".join(page.read_text() for page in PAGES)))
-    assert "model-too-large" in codes
-    assert codes - listed == set()
+    loader = "\n".join(file.read_text() for file in REPO.glob("flodl_modules/plugin_utils/config/*.py"))
+    raised = {
+        *re.findall(r'(?:refuse|Finding)\(\s*"([a-z-]+)"', source),
+        *re.findall(r'"([a-z]+(?:-[a-z]+)+)",\s+(?:cause|f?"[A-Z{])', loader),  # a code, then its cause
+    }
+    cells = re.findall(r"^\| (`.*?) \|", (REPO / "docs/findings.md").read_text(), re.M)
+    listed = re.findall(r"`([a-z-]+)`", " ".join(cells))
+    assert {"model-too-large", "unknown-key"} <= raised
+    assert raised - set(listed) == set()
+    assert [code for code in listed if f'"{code}"' not in source or listed.count(code) > 1] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,7 +15,7 @@ from flodl_modules.plugin_utils.config.schema import cluster_schema, walk
 from .samples import launcher, pipeline
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/cluster-file.md").read_text()
+PAGE = (ROOT / "docs/details/cluster-file.md").read_text()
 
 
 def test_the_reference_page_is_current():
@@ -48,14 +48,6 @@ def test_the_schemas_defaults_are_the_loaders():
     shared = stated.keys() & used.keys()
     assert len(shared) >= 20
     assert {name: stated[name] for name in shared} == {name: used[name] for name in shared}
-
-
-def test_the_page_lists_exactly_the_loaders_codes():
-    source = "".join(path.read_text() for path in Path(config.__file__).parent.glob("*.py"))
-    raising = r'"([a-z]+(?:-[a-z]+)+)",\s+(?:cause|f?"[A-Z{])'  # a code, then its cause
-    listed = set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning|notice)", PAGE, re.MULTILINE))
-    assert {code for code in listed if f'"{code}"' not in source} == set()
-    assert set(re.findall(raising, source)) - listed == set()
 
 
 def test_the_pages_examples_load(load):

@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 from xml.etree import ElementTree
 
@@ -11,7 +10,7 @@ from flodl_modules.module_utils.findings import Finding
 from flodl_modules.module_utils.probe.report import blank_report, conclude
 from flodl_modules.plugin_utils.probe.junit import junit_xml
 
-from .support import BIN, REPOSITORY, checked, codes, command_env
+from .support import BIN, checked, codes, command_env
 
 
 @pytest.fixture
@@ -100,30 +99,3 @@ def test_init_refuses_what_is_no_host(tmp_path, command, host):
 
     assert (done.returncode, list(tmp_path.glob("*.*"))) == (2, [])
     assert "is not a host" in done.stderr
-
-
-def test_the_docs_list_exactly_the_probes_codes():
-    package = REPOSITORY / "flodl_modules"
-    shared = (
-        "module_utils/account.py",
-        "module_utils/address.py",
-        "module_utils/isolate.py",
-        "module_utils/files.py",
-    )
-    sources = [
-        *package.glob("*/probe/*.py"),
-        *package.glob("action/probe_*.py"),
-        REPOSITORY / "flodl_deploy/commands/probe.py",
-    ]
-
-    def codes_in(files):
-        return {
-            code
-            for file in files
-            for code in re.findall(r'(?:Finding|refuse)\(\s*"([a-z-]+)"', file.read_text())
-        }
-
-    documented = set(re.findall(r"^\| `([a-z-]+)` \|", (REPOSITORY / "docs/findings.md").read_text(), re.M))
-    passed_on = codes_in(package / name for name in (*shared, "plugin_utils/action.py"))
-
-    assert codes_in(sources) | passed_on - {"busy"} == documented
