@@ -92,30 +92,9 @@ why:
   type: str
 """
 
-from typing import Any
-
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
-from ..module_utils.isolate import on_behalf
-from ..module_utils.libtorch.task import run_task
+from ..module_utils.entry import finish
+from ..module_utils.libtorch.task import ARGUMENTS, act
 from ..module_utils.unlogged import UnloggedModule
-
-ARGUMENTS = {
-    **ACCOUNT_ARGUMENTS,
-    **{name: {"type": "str"} for name in ("variant", "home", "mirror", "wheel")},
-    "sha256": {"type": "dict", "default": {}},
-    "direct": {"type": "bool", "default": False},
-    "devices": {"type": "list", "elements": "int"},
-    "switch": {"type": "bool", "default": True},
-    "env": {"type": "dict", "default": {}},
-    "stall_timeout": {"type": "float", "default": 120},
-    "archives": {"type": "list", "elements": "dict", "default": []},
-    "host": {"type": "str", "default": ""},
-}
-
-
-def act(module: Any) -> dict[str, Any]:
-    account = account_of(module)
-    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
 
 
 def main() -> None:

@@ -62,38 +62,10 @@ packages:
   type: list
 """
 
-import json
-from typing import Any
-
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
-from ..module_utils.isolate import on_behalf
-from ..module_utils.packages import Needs, ensure_packages, needs_of_build
-
-ARGUMENTS = {
-    **ACCOUNT_ARGUMENTS,
-    "programs": {"type": "list", "elements": "str", "default": []},
-    "headers": {"type": "bool", "default": False},
-    "libtorch": {"type": "str"},
-    "devices": {"type": "list", "elements": "int"},
-    "home": {"type": "str"},
-    "env": {"type": "json", "no_log": True},
-    "stall_timeout": {"type": "float", "default": 120},
-}
-
-
-def act(module: Any) -> dict[str, Any]:
-    account, given = account_of(module), module.params
-    env, stall, needs = json.loads(given["env"] or "{}"), given["stall_timeout"], Needs(given["programs"])
-    if given["headers"]:
-        wanted = (account.flodl_home(given["home"]), given["libtorch"], given["devices"])
-        needs = Needs(
-            **on_behalf(account, lambda: vars(needs_of_build(given["programs"], *wanted, env, stall)))
-        )
-    packages = ensure_packages(needs, account, env=env, stall=stall, check=module.check_mode)
-    diff = {"before": "", "after": "".join(f"{name}\n" for name in packages)}
-    return {"changed": bool(packages), "packages": packages, "diff": diff}
+from ..module_utils.entry import finish
+from ..module_utils.packages_task import ARGUMENTS, act
 
 
 def main() -> None:

@@ -65,30 +65,9 @@ EXAMPLES = r"""
   flodl.cluster.script:
 """
 
-from typing import Any
-
 from ..module_utils.entry import finish
-from ..module_utils.script.task import run_task
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.script.task import ARGUMENTS, act
 from ..module_utils.unlogged import UnloggedModule
-
-ARGUMENTS = {
-    **SITE_ARGUMENTS,
-    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml")},
-    **{name: {"type": "dict"} for name in ("source", "script", "environments")},
-    "builds": {"type": "list", "elements": "str"},
-    "key": {"type": "str", "required": True, "no_log": False},
-    "ssh_options": {"type": "list", "elements": "str", "default": []},
-    "gpus": {"type": "bool", "default": False},
-    "devices": {"type": "list", "elements": "int"},
-    "env": {"type": "json"},
-    "stall_timeout": {"type": "float", "default": 120},
-}
-
-
-def act(module: Any) -> dict[str, Any]:
-    site = Site.of(module)
-    return site.do(lambda: run_task(site, module.params, check=module.check_mode))
 
 
 def main() -> None:

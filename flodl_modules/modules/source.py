@@ -89,33 +89,10 @@ build:
   type: dict
 """
 
-from typing import Any
-
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
-from ..module_utils.isolate import on_behalf
-from ..module_utils.source.order import DEFAULT_BUILD
-from ..module_utils.source.task import run_task
-
-ARGUMENTS = {
-    **ACCOUNT_ARGUMENTS,
-    **{
-        name: {"type": "str"} for name in ("cwd", "bin", "identity_file", "home", "cluster", "host", "ticket")
-    },
-    "from": {"type": "str", "required": True},
-    "build": {"type": "str", "default": DEFAULT_BUILD},
-    "ssh_options": {"type": "list", "elements": "str", "default": []},
-    "env": {"type": "json", "no_log": True},
-    "stall_timeout": {"type": "float", "default": 120},
-    "wait": {"type": "float"},
-    "pyyaml": {"type": "str", "no_log": True},  # no secret, but too long for a log
-}
-
-
-def act(module: Any) -> dict[str, Any]:
-    account = account_of(module)
-    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
+from ..module_utils.entry import finish
+from ..module_utils.source.task import ARGUMENTS, act
 
 
 def main() -> None:

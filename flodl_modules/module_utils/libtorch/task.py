@@ -6,13 +6,33 @@ import sys
 from typing import Any, Mapping
 
 from ..account import Account
+from ..entry import ACCOUNT_ARGUMENTS, account_of
 from ..files import digest, remove
 from ..findings import refuse
+from ..isolate import on_behalf
 from ..probe.variants import vendor_of
 from .archive import Archive, BadArchive
 from .ensure import download_named, ensure_libtorch
 from .judge import find_gpus
 from .origin import Origin, this_platform
+
+ARGUMENTS = {
+    **ACCOUNT_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("variant", "home", "mirror", "wheel")},
+    "sha256": {"type": "dict", "default": {}},
+    "direct": {"type": "bool", "default": False},
+    "devices": {"type": "list", "elements": "int"},
+    "switch": {"type": "bool", "default": True},
+    "env": {"type": "dict", "default": {}},
+    "stall_timeout": {"type": "float", "default": 120},
+    "archives": {"type": "list", "elements": "dict", "default": []},
+    "host": {"type": "str", "default": ""},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    account = account_of(module)
+    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
 
 
 def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:

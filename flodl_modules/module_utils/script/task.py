@@ -10,10 +10,28 @@ from typing import Any, Mapping
 
 from ..agent.offer import offered_gpus
 from ..remote import ssh_options
-from ..site import Site
+from ..site import SITE_ARGUMENTS, Site
 from ..source.order import Folder, Order, Origin, Source
 from .prepare import Preparation
 from .record import Record, Script, Shelf
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml")},
+    **{name: {"type": "dict"} for name in ("source", "script", "environments")},
+    "builds": {"type": "list", "elements": "str"},
+    "key": {"type": "str", "required": True, "no_log": False},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "gpus": {"type": "bool", "default": False},
+    "devices": {"type": "list", "elements": "int"},
+    "env": {"type": "json"},
+    "stall_timeout": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    return site.do(lambda: run_task(site, module.params, check=module.check_mode))
 
 
 def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:

@@ -8,13 +8,34 @@ import os
 from typing import Any, Mapping
 
 from ..account import Account
+from ..entry import ACCOUNT_ARGUMENTS, account_of
 from ..findings import Refusal
+from ..isolate import on_behalf
 from ..layout import Layout
 from ..libtorch.ensure import ensure_libtorch
 from ..libtorch.store import libtorch_environment
 from ..remote import ssh_options
 from .ensure import ensure_build
-from .order import Source
+from .order import DEFAULT_BUILD, Source
+
+ARGUMENTS = {
+    **ACCOUNT_ARGUMENTS,
+    **{
+        name: {"type": "str"} for name in ("cwd", "bin", "identity_file", "home", "cluster", "host", "ticket")
+    },
+    "from": {"type": "str", "required": True},
+    "build": {"type": "str", "default": DEFAULT_BUILD},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "env": {"type": "json", "no_log": True},
+    "stall_timeout": {"type": "float", "default": 120},
+    "wait": {"type": "float"},
+    "pyyaml": {"type": "str", "no_log": True},  # no secret, but too long for a log
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    account = account_of(module)
+    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
 
 
 def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""The work of the module `access`, which the survey does too, in check mode."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Mapping
+
+from ..findings import ERROR
+from ..site import SITE_ARGUMENTS, Site
+from .keys import ensure_keys, ensure_known_hosts, public_keys, remove_keys, try_access
+from .needs import needs_of
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("tunnel", "controller", "data_source", "source", "identity_file")},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "step": {"type": "str", "choices": ["keys", "trust", "try"], "default": "keys"},
+    "host_keys": {"type": "dict", "default": {}, "no_log": False},
+    "state": {"type": "str", "choices": ["present", "absent"], "default": "present"},
+}
+
+
+def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
+    keys, needs, options = site.layout.root / "ssh", needs_of(given), given["ssh_options"]
+    identity = given["identity_file"] and str(site.account.expand(given["identity_file"]))
+    own, absent = [] if identity else needs, given["state"] == "absent"
+    if given["step"] == "keys":
+        steps = [] if absent else ensure_keys(keys, own, check=check)
+        return {"steps": steps, "user": site.account.name, "public_keys": public_keys(keys, own)}
+    if absent:
+        return {"steps": remove_keys(keys, check=check)}
+    steps = ensure_known_hosts(keys, needs, given["host_keys"], options, check=check)
+    unready = check and (steps or ensure_keys(keys, own, check=True))
+    result: dict[str, Any] = {"steps": steps, "faults": {}, "findings": []}
+    for need in needs if given["step"] == "try" and not unready else ():
+        for finding in try_access(keys, need, identity, options):
+            group = result["faults"].setdefault(need.purpose, []) if finding.severity == ERROR else None
+            (result["findings"] if group is None else group).append(finding.to_json())
+    return result
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    os.environ.pop("SSH_AUTH_SOCK", None)  # a service has no agent
+    result = site.do(lambda: work(site, module.params, module.check_mode))
+    diff = {"prepared": "\n".join(result["steps"])} if result["steps"] else {}
+    return {"changed": bool(result["steps"]), "diff": diff, "findings": [], **result}
