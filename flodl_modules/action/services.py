@@ -6,6 +6,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
+from ..module_utils.files import canonical
 from ..module_utils.findings import Refusal
 from ..module_utils.release import CONTROLLER
 from ..plugin_utils.probe.skipping import skipping
@@ -20,7 +21,9 @@ class ActionModule(SiteAction):
         if self._task.args.get("state") == "absent" or "release" in self._task.args:
             return self._as_told()
         if self._task.check_mode:
-            return {"changed": bool(self.work["activate"] if self.work else self.survey["installed"])}
+            if not self.work:
+                return self.on_site(state="absent")
+            return self.on_site(release=self.work["release"], manifest=canonical(self.work["manifest"]))
         self.say("starting the services" if self.work else "stopping the services")
         if not self.work:
             return self.on_site(state="absent")

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from . import commands
-from .files import free_bytes, remove, staged, write_json
+from .files import canonical, free_bytes, remove, staged, write_atomically
 from .findings import Refusal, refuse
 from .layout import FORMAT, Layout, read_stored
+from .stamps import damage, take_stamps
 
 MARKER = "flodl-env.json"
 
@@ -30,24 +31,28 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
+def environment_faults(folder: Path) -> list[str]:
+    """What keeps it from being whole, or on the interpreter that it was built for, as after an upgrade."""
+    marker, python = read_stored(folder / MARKER), folder / "bin" / "python"
+    if marker is None or "stamps" not in marker:
+        return [f"{MARKER} is missing"]
+    if not python.exists() or os.path.realpath(python) != marker["python"]:
+        return ["its Python is missing or was replaced"]
+    standalone = _python_faults(Path(marker["standalone"])) if marker["standalone"] else []
+    return damage(folder, marker["stamps"]) + [f"its Python's {fault}" for fault in standalone]
+
+
 def is_built(folder: Path) -> bool:
-    """Whole, and still on the interpreter that it was built for, which a system upgrade may replace."""
-    marker = read_stored(folder / MARKER)
-    python = folder / "bin" / "python"
-    if marker is None or not python.exists() or os.path.realpath(python) != marker["python"]:
-        return False
-    return bool(marker["sizes"].items() <= _sizes(folder).items())
+    return not environment_faults(folder)
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    """The bytes in each folder of the environment, so that a lost or truncated file shows."""
-    sizes = {}
-    for parent, children, files in os.walk(folder / "lib"):
-        children[:] = [child for child in children if child != "__pycache__"]
-        sizes[os.path.relpath(parent, folder)] = sum(
-            os.lstat(os.path.join(parent, name)).st_size for name in files
-        )
-    return sizes
+def _python_faults(home: Path) -> list[str]:
+    marker = read_stored(home / MARKER)
+    return damage(home, marker["stamps"]) if marker else [f"{MARKER} is missing"]
+
+
+def _mark(folder: Path, **facts: str | None) -> None:
+    write_atomically(folder / MARKER, canonical({"format": FORMAT, "stamps": take_stamps(folder), **facts}))
 
 
 def ensure_environment(layout: Layout, recipe: Recipe, *, stall: float, check: bool) -> bool:
@@ -100,9 +105,8 @@ class _Build:
         if not any(self._has(install + torch) for torch in preferred):
             self._run(install + last)
         self._run([python, "-I", "-c", "import " + ", ".join(self.recipe.imports)])
-        write_json(
-            folder / MARKER, {"format": FORMAT, "python": os.path.realpath(python), "sizes": _sizes(folder)}
-        )
+        standalone = self.recipe.python and str(self._standalone)
+        _mark(folder, python=os.path.realpath(python), standalone=standalone)
 
     def _has(self, install: list[str]) -> bool:
         try:
@@ -125,15 +129,20 @@ class _Build:
         os.chmod(program, 0o755)
         return program
 
+    @property
+    def _standalone(self) -> Path:
+        return self.layout.pythons / str(self.recipe.python)[:16]
+
     def _python(self) -> str:
         if self.recipe.python is None:
             # Not a virtual environment's link, which may be gone tomorrow.
             return os.path.realpath(sys.executable)
-        home = self.layout.pythons / self.recipe.python[:16]
-        if not (home / "bin" / "python3").exists():
+        home = self._standalone
+        if _python_faults(home):
             with staged(home) as partial, tarfile.open(self.layout.incoming / self.recipe.python) as archive:
                 archive.extraction_filter = getattr(tarfile, "tar_filter", None)
                 archive.extractall(partial)
+                _mark(partial)
         return str(home / "bin" / "python3")
 
     def _run(self, command: list[str]) -> None:

@@ -17,6 +17,7 @@ from typing import Any, Iterator
 from .findings import Refusal, refuse
 
 BLOCK = 1 << 20
+_AT_CWD, _EXCHANGE = -100, 2  # of renameat2(2)
 
 
 def write_atomically(path: Path, data: str | bytes, mode: int = 0o644) -> None:
@@ -95,10 +96,21 @@ def staged(target: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        remove(target)
-        partial.rename(target)
+        if not (os.path.lexists(target) and exchange(partial, target)):  # a job may be running from it
+            remove(target)
+            partial.rename(target)
     finally:
         remove(partial)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two names at once. False where the system cannot, as on NFS and macOS."""
+    try:
+        import ctypes  # which an idle agent should not pay for
+    except ImportError:
+        return False
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(swap and swap(_AT_CWD, os.fsencode(one), _AT_CWD, os.fsencode(other), _EXCHANGE) == 0)
 
 
 @contextlib.contextmanager

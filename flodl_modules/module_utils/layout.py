@@ -12,7 +12,7 @@ from typing import Any, ContextManager
 from urllib.parse import quote
 
 from .account import Account
-from .files import locked, read_json
+from .files import digest, locked, read_json
 from .findings import refuse
 
 FORMAT = 1
@@ -97,9 +97,11 @@ class Layout:
     def lock(self) -> ContextManager[None]:
         return locked(self.root / "lock", LOCK_WAIT)
 
-    def manifest(self) -> dict[str, Any] | None:
-        """What the active release was made from."""
-        return read_stored(self.current / "release.json")
+    def manifest(self, release: str | None = None) -> dict[str, Any] | None:
+        """What a release was made from, by default the active one. None if that record has been edited."""
+        folder = self.releases / release if release else self.current.resolve()
+        record = read_stored(folder / "release.json")
+        return record if digest(record) == folder.name else None
 
     def running(self) -> dict[str, dict[str, Any]]:
         """The status of each live agent. An agent holds its lock for life, so no stale pid is trusted."""

@@ -40,13 +40,26 @@ def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> S
     return Store.of(account, node["ckpt_dir"], manifest["cluster"], manifest["host"], node["port"])
 
 
+def release_faults(folder: Path) -> list[str]:
+    seal, token = read_stored(folder / SEAL), folder / TOKEN
+    if seal is None or "files" not in seal:
+        return [f"{SEAL} is missing"]
+    faults = [
+        f"{name} {'was changed' if (folder / name).is_file() else 'is missing'}"
+        for name, sha in seal["files"].items()
+        if not (folder / name).is_file() or sha256_file(folder / name) != sha
+    ]
+    if token.exists() and token.stat().st_mode & 0o077 > (folder / SEAL).stat().st_mode & 0o077:
+        faults.append(f"{TOKEN} is open to other users")  # the seal shows what modes this disk can keep
+    environment = (read_stored(folder / "release.json") or {}).get("environment")
+    link = folder / "env" if environment else folder / "env/bin/python"
+    if not link.is_symlink() or (environment and Path(os.readlink(link)).name != environment):
+        faults.append("the link to its Python was changed")
+    return faults
+
+
 def is_intact(folder: Path) -> bool:
-    seal = read_stored(folder / SEAL)
-    if seal is None or not os.path.lexists(folder / "env"):
-        return False
-    return all(
-        (folder / name).is_file() and sha256_file(folder / name) == sha for name, sha in seal["files"].items()
-    )
+    return not release_faults(folder)
 
 
 def ensure_release(
@@ -151,7 +164,7 @@ def leftovers(layout: Layout, account: Account) -> list[Path]:
     found += [folder for folder in layout.fetched.glob("*") if folder.name not in fetching]
     found += layout.incoming.glob("*")
     # First, as only its release remembers a store whose node has left, or has another ckpt_dir or port.
-    manifests = filter(None, (read_stored(folder / "release.json") for folder in layout.releases.iterdir()))
+    manifests = filter(None, (layout.manifest(folder.name) for folder in layout.releases.iterdir()))
     stores = set().union(*(_stores(account, known) for known in manifests)) - _stores(account, manifest)
     found[:0] = filter(Path.exists, sorted(stores))
     for node in manifest["nodes"].values():

@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from .environment import is_built
+from .diffs import some
+from .environment import environment_faults
 from .files import free_bytes, nearest_existing, size_of
 from .findings import WARNING, Finding, refuse
 from .isolate import Overdue, isolated
 from .network.settings import Names
-from .release import active_name, is_intact, leftovers
+from .release import active_name, leftovers, release_faults
 from .services.converge import ensure_services, installed
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
 from .site import Site
@@ -53,17 +54,21 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         "manifest": None,
         "releases": [],
         "environments": [],
+        "damage": {},
         "agents": {},
         "pending": [],
         "findings": [],
     }
     if home["readable"]:
+        releases = {folder.name: release_faults(folder) for folder in layout.releases.glob("*")}
+        environments = {folder.name: environment_faults(folder) for folder in layout.envs.glob("*")}
         found.update(
             manifest=layout.manifest(),
             installed=bool(installed(site)),
             untidy=bool(leftovers(layout, site.account)),
-            releases=[folder.name for folder in layout.releases.glob("*") if is_intact(folder)],
-            environments=[folder.name for folder in layout.envs.glob("*") if is_built(folder)],
+            releases=[name for name, faults in releases.items() if not faults],
+            environments=[name for name, faults in environments.items() if not faults],
+            damage={name: some(faults) for name, faults in {**releases, **environments}.items() if faults},
             agents={
                 name: {**status, "rss": _rss(status.get("child"))}
                 for name, status in layout.running().items()
@@ -102,6 +107,7 @@ def _node(site: Site, node: Mapping[str, Any]) -> dict[str, Any]:
         "held": store.held() if folder["readable"] else {},
         "checkpoint": checkpoint,
         "checked": {name: ledger.hash_of(store.ckpt_dir / name) for name in checkpoint} if ledger else {},
+        "once": {name: ledger.last_hash(store.ckpt_dir / name) for name in checkpoint} if ledger else {},
     }
 
 

@@ -31,6 +31,10 @@ class Ledger:
         entry = self._files.get(str(file))
         return entry["sha256"] if entry and file.exists() and entry["stamp"] == _stamp(file) else None
 
+    def last_hash(self, file: Path) -> str | None:
+        """What the file was when it was last read, whatever has become of it since."""
+        return self._files[str(file)]["sha256"] if str(file) in self._files else None
+
     def record(self, file: Path, sha256: str) -> None:
         self._files = {name: entry for name, entry in self._files.items() if Path(name).exists()}
         self._files[str(file)] = {"sha256": sha256, "stamp": _stamp(file)}

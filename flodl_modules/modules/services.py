@@ -18,6 +18,9 @@ options:
   release:
     description: The release to activate. Needed with O(state=started).
     type: str
+  manifest:
+    description: In check mode, the manifest of O(release) as JSON, since the host may not have that yet.
+    type: str
 author: The flodl-deploy maintainers
 """
 
@@ -34,19 +37,22 @@ steps:
   returned: success
 """
 
+import json
+import os
 from typing import Any
-
-from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
 from ..module_utils.services.converge import ensure_services, remove_services
+from ..module_utils.services.managers import choose_kind, manager_of
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.source import stop_build
+from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     "state": {"type": "str", "choices": ["started", "absent"], "default": "started"},
     "release": {"type": "str"},
+    "manifest": {"type": "str"},
 }
 
 
@@ -56,13 +62,24 @@ def act(module: Any) -> dict[str, Any]:
         steps = remove_services(site, check=check)
         if not check and site.do(lambda: stop_build(site.layout.root / "source")):
             steps.append("stop the build")
-    else:
-        steps = ensure_services(site, module.params["release"], check=check)
-    return {"changed": bool(steps), "steps": steps}
+        return {"changed": bool(steps), "steps": steps}
+    release, given = module.params["release"], module.params["manifest"]
+    manifest = json.loads(given) if given and check else None
+    diff = (
+        unit_diffs(site, manifest or site.do(lambda: site.layout.manifest(release))) if module._diff else []
+    )
+    steps = ensure_services(site, release, manifest=manifest, check=check)
+    return {"changed": bool(steps), "steps": steps, "diff": diff}
+
+
+def unit_diffs(site: Site, release: str, manifest: Any) -> list[Any]:
+    manifest = manifest or site.do(lambda: site.layout.manifest(release))
+    manager = manager_of(site, choose_kind(site.account, root=os.geteuid() == 0))
+    return [one for service in (manifest or {}).get("services", ()) for one in manager.diffs(service)]
 
 
 def main() -> None:
-    module = AnsibleModule(
+    module = UnloggedModule(
         ARGUMENTS, required_if=[("state", "started", ["release"])], supports_check_mode=True
     )
     finish(module, lambda: act(module))

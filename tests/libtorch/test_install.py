@@ -64,7 +64,7 @@ def test_a_case_has_its_own_pointer(ensure, mirror, store):
 @pytest.mark.parametrize("exchange", [True, False])
 def test_another_version_is_replaced_and_kept(ensure, mirror, store, monkeypatch, exchange):
     if not exchange:
-        monkeypatch.setattr("flodl_modules.module_utils.libtorch.store._exchange", lambda *paths: False)
+        monkeypatch.setattr("flodl_modules.module_utils.libtorch.store.exchange", lambda *paths: False)
     small_archive(mirror.folder)
     folder = ensure().active.folder
     (folder / "build-version").write_text("2.10.01+cpu\n")

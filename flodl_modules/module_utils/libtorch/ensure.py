@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from ..diffs import some
 from ..files import remove, write_atomically
 from ..findings import Refusal, refuse
 from ..probe.gpu import Gpu
@@ -19,7 +20,7 @@ from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
 from .origin import Origin, names, this_platform
-from .store import Libtorch, Store, arch_note, flush, is_intact, precompiled, receipt, write_receipt
+from .store import Libtorch, Store, arch_note, damaged_libraries, flush, precompiled, receipt, write_receipt
 from .turn import Turn, take_turn
 
 STALL = 120.0
@@ -161,8 +162,8 @@ class _Job:
         ours, allowed = receipt(self.folder), self.origin.allowed(self.variant)
         if allowed and ours.get("sha256") not in allowed:
             return "it was not from the archive whose SHA-256 is given"
-        if ours and not is_intact(self.folder):
-            return "a library was missing or had the wrong size"
+        if faults := damaged_libraries(self.folder):
+            return some(faults)
         try:
             return self.judge.examine(precompiled(self.variant), self.folder)
         except Unusable:

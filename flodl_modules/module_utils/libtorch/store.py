@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..files import digest, remove, size_of, write_atomically, write_json
+from ..files import digest, exchange, remove, write_atomically, write_json
 from ..layout import FORMAT, read_stored
 from ..probe.amd import runtime_folder
 from ..probe.looks import entries, read
 from ..probe.variants import Variant
+from ..stamps import damage, take_stamps
 
 RECEIPT = ".receipt.json"
 FEATURES = {"nvidia": "cuda", "amd": "rocm"}
-_AT_CWD, _EXCHANGE = -100, 2  # of renameat2(2)
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,11 @@ class Libtorch:
 
     @classmethod
     def at(cls, name: str, folder: Path, vendor: str) -> Libtorch:
+        if receipt(folder) and not damaged_libraries(folder):
+            return cls(name, folder, vendor, unpacked_identity(name, folder))
         libraries = [(file.name, file.stat()) for file in _libraries(folder)]
         stamps = [(file, status.st_size, int(status.st_mtime)) for file, status in libraries]
-        return cls(name, folder, vendor, digest([name, receipt(folder).get("sha256"), stamps]))
+        return cls(name, folder, vendor, digest([name, stamps]))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Libtorch:
@@ -95,7 +97,7 @@ class Store:
             staged.rename(place)
             return
         old = staged
-        if not _exchange(staged, place):
+        if not exchange(staged, place):
             old = place.rename(self.staging / "replaced")
             staged.rename(place)
         if self.active() != f"{name}-previous":
@@ -118,12 +120,16 @@ def arch_note(variant: Variant, version: str, machine: str) -> str:
 
 
 def write_receipt(folder: Path, sha256: str) -> None:
-    sizes = {file.name: size_of(file) for file in _libraries(folder)}
-    write_json(folder / RECEIPT, {"format": FORMAT, "sha256": sha256, "libraries": sizes})
+    write_json(folder / RECEIPT, {"format": FORMAT, "sha256": sha256, "stamps": take_stamps(folder / "lib")})
 
 
-def is_intact(folder: Path) -> bool:
-    return all(size_of(folder / "lib" / name) == size for name, size in receipt(folder)["libraries"].items())
+def unpacked_identity(name: str, folder: Path) -> str:
+    """It goes by the archive, so a repair calls for no new build."""
+    return digest([name, receipt(folder)["sha256"]])
+
+
+def damaged_libraries(folder: Path) -> list[str]:
+    return damage(folder / "lib", receipt(folder).get("stamps", {}))
 
 
 def _libraries(folder: Path) -> list[Path]:
@@ -141,9 +147,3 @@ def flush(folder: Path) -> None:
             raise OSError(code, os.strerror(code), str(folder))
     finally:
         os.close(handle)
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """False where the system cannot swap two names at once, as on NFS and macOS."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(swap and swap(_AT_CWD, os.fsencode(one), _AT_CWD, os.fsencode(other), _EXCHANGE) == 0)

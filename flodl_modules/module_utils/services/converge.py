@@ -11,9 +11,10 @@ from ..files import read_json, remove, write_json
 from ..findings import refuse
 from ..layout import FORMAT, read_stored
 from ..logs import tail
-from ..release import CONTROLLER, JOIN, activate, active_name, runs_as_wanted
+from ..release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
 from ..site import Site
 from .managers import USER, choose_kind, enable_linger, lingers, manager_of
+from .unit_file import install_step
 
 START_WAIT = 30.0
 
@@ -34,15 +35,20 @@ def _is_training(site: Site, running: Mapping[str, Mapping[str, Any]]) -> bool:
     return news.get("phase") in ("dialing", "training") and news["pid"] == running.get(JOIN, {}).get("child")
 
 
-def ensure_services(site: Site, release: str, kind: str | None = None, *, check: bool) -> list[str]:
-    """Activate the release and run its services. Returns what had to change, in words."""
+def ensure_services(
+    site: Site, release: str, kind: str | None = None, *, manifest: Manifest | None = None, check: bool
+) -> list[str]:
+    """Activate the release and run its services. Returns what had to change, in words.
+
+    Check mode may be given the `manifest` of a release that is yet to be written.
+    """
     account, layout = site.account, site.layout
     kind = kind or choose_kind(account, root=os.geteuid() == 0)
     manager = manager_of(site, kind)
-    manifest = site.do(lambda: read_stored(layout.releases / release / "release.json"))
+    manifest = manifest or site.do(lambda: layout.manifest(release))
     if manifest is None:
         if check:
-            return [f"activate release {release}"]
+            return ["activate the new release"]
         raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
     wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
     known, running = installed(site), site.running()
@@ -60,11 +66,11 @@ def ensure_services(site: Site, release: str, kind: str | None = None, *, check:
     switch = site.do(lambda: active_name(layout)) != release
     linger = kind == USER and not lingers(account)
     steps = [
-        *([f"activate release {release}"] if switch else []),
+        *(["activate the new release"] if switch else []),
         *(["enable linger"] if linger else []),
         *(f"remove {service}" for service in retired),
-        *(f"install {service}" for service in unset),
-        *(f"start {service}" for service in starts),
+        *(install_step(service, manager.fault(service) if service in known else None) for service in unset),
+        *(f"{'restart' if service in running else 'start'} {service}" for service in starts),
     ]
     if check or not steps:
         return steps

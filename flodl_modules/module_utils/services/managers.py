@@ -14,11 +14,13 @@ from pathlib import Path
 from .. import commands
 from ..account import Account
 from ..commands import SERVICE_PATH
-from ..files import remove, write_atomically
+from ..diffs import Diff
+from ..files import remove
 from ..findings import refuse
 from ..isolate import isolated
 from ..site import Site
 from . import unit
+from .unit_file import SYSTEM_UNITS, UnitFile
 
 SYSTEM, USER, PROCESS = "system", "user", "process"
 PATIENCE = 45.0
@@ -32,11 +34,7 @@ class Units:
 
     @property
     def folder(self) -> Path:
-        return (
-            Path("/etc/systemd/system")
-            if self.kind == SYSTEM
-            else self.site.account.home / ".config/systemd/user"
-        )
+        return SYSTEM_UNITS if self.kind == SYSTEM else self.site.account.home / ".config/systemd/user"
 
     def file(self, service: str) -> Path:
         return self.folder / unit.unit_name(self.site.cluster, self.site.host, service)
@@ -52,22 +50,34 @@ class Units:
             description, self.site.layout.agent_command(service), user=None, conditions=conditions
         )
 
+    def on_disk(self, service: str) -> UnitFile:
+        if self.kind == SYSTEM:
+            return UnitFile(self.file(service), self.text(service))
+        runtime = Path(f"/run/user/{self.site.account.uid}/systemd/user")
+        return UnitFile(self.file(service), self.text(service), "default", runtime)
+
+    def fault(self, service: str) -> str | None:
+        return self.on_disk(service).fault()
+
     def is_installed(self, service: str) -> bool:
-        file = self.file(service)
-        target = "multi-user" if self.kind == SYSTEM else "default"
-        enabled = (self.folder / f"{target}.target.wants" / file.name).is_symlink()
-        return enabled and file.is_file() and file.read_bytes() == self.text(service).encode()
+        return self.fault(service) is None
+
+    def diffs(self, service: str) -> list[Diff]:
+        return self.on_disk(service).diffs()
 
     def install(self, service: str) -> None:
-        write_atomically(self.file(service), self.text(service))
+        """Enabling reloads the unit, and leaves its processes running."""
+        self.on_disk(service).write()
         self._systemctl("enable", self.file(service).name)
 
     def start(self, service: str) -> None:
         self._systemctl("restart", self.file(service).name)
 
     def stop(self, service: str) -> None:
-        if self.file(service).exists():
-            self._systemctl("stop", self.file(service).name)
+        """Its processes outlive a unit file that was deleted or masked."""
+        name = self.file(service).name
+        if self.file(service).is_file() or self._ask("is-active", name).ok:
+            self._systemctl("stop", name)
 
     def uninstall(self, service: str) -> None:
         file = self.file(service)
@@ -77,18 +87,25 @@ class Units:
             raise refuse("needs-root", cause, f"Set deploy.become: true, or have an admin run: {steps}")
 
         def work() -> None:
-            if file.exists():
-                self._systemctl("disable", "--now", file.name)
-                remove(file)
+            self.stop(service)
+            if paths := list(filter(os.path.lexists, (self.on_disk(service).link, file))):
+                for path in paths:
+                    remove(path)
                 self._systemctl("daemon-reload")
 
         self.site.do(work) if self.kind == USER else work()
 
+    @property
+    def _scope(self) -> list[str]:
+        return ["--user"] if self.kind == USER else []
+
+    def _ask(self, *arguments: str) -> commands.Ended:
+        return commands.run(["systemctl", *self._scope, *arguments], stall=PATIENCE, env=_bus_environment())
+
     def _systemctl(self, *arguments: str) -> None:
-        scope = ["--user"] if self.kind == USER else []
-        ended = commands.run(["systemctl", *scope, *arguments], stall=PATIENCE, env=_bus_environment())
+        ended = self._ask(*arguments)
         if not ended.ok:
-            cause = f"`systemctl {' '.join([*scope, *arguments])}` failed."
+            cause = f"`systemctl {' '.join([*self._scope, *arguments])}` failed."
             raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
 
 
@@ -97,8 +114,14 @@ class Detached:
     site: Site
     kind: str = PROCESS
 
+    def fault(self, service: str) -> str | None:
+        return None
+
     def is_installed(self, service: str) -> bool:
         return True
+
+    def diffs(self, service: str) -> list[Diff]:
+        return []
 
     def install(self, service: str) -> None:
         """Nothing outside the host's own folder is needed."""

@@ -1,0 +1,58 @@
+"""One unit of ours on disk: how it has drifted, and putting it back. Nothing here asks systemd."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+from ..diffs import Diff, diff_of, text_of
+from ..files import remove, write_atomically
+
+SYSTEM_UNITS = Path("/etc/systemd/system")
+SET_ASIDE = ".off"  # systemd reads only the drop-ins that end in .conf
+
+
+@dataclass(frozen=True)
+class UnitFile:
+    path: Path
+    text: str
+    target: str = "multi-user"
+    runtime: Path = Path("/run/systemd/system")  # where `systemctl edit --runtime` writes
+
+    @property
+    def link(self) -> Path:
+        return self.path.parent / f"{self.target}.target.wants" / self.path.name
+
+    def drop_ins(self) -> Sequence[Path]:
+        """Those of this unit alone. One for a whole prefix, as in flodl-.service.d, is the admin's policy."""
+        folders = [f"{base}{end}" for base in (self.path.parent, self.runtime) for end in ("", ".control")]
+        return [file for one in folders for file in sorted(Path(one, f"{self.path.name}.d").glob("*.conf"))]
+
+    def fault(self) -> str | None:
+        """Why the unit has to be installed, in words that follow "it"."""
+        if os.path.realpath(self.path) == os.devnull:
+            return "is masked"
+        if not self.path.is_file():
+            return "is missing"
+        faults = [] if self.path.read_bytes() == self.text.encode() else ["differs"]
+        faults += [f"has the drop-in {file.name}" for file in self.drop_ins()]
+        faults += [] if self.link.is_symlink() else ["is disabled"]
+        return " and ".join(faults) or None
+
+    def diffs(self) -> list[Diff]:
+        found = diff_of(str(self.path), text_of(self.path), self.text)
+        return found + [one for file in self.drop_ins() for one in diff_of(str(file), text_of(file), "")]
+
+    def write(self) -> None:
+        """The caller then enables it. Until then it has a fault, so no interruption skips the reload."""
+        remove(self.link)
+        for file in self.drop_ins():
+            file.replace(file.with_name(file.name + SET_ASIDE))
+        write_atomically(self.path, self.text)
+
+
+def install_step(what: str, fault: str | None) -> str:
+    """`fault` is None for a unit that was never there."""
+    return f"restore the unit of {what}: it {fault}" if fault else f"install the unit of {what}"
