@@ -16,6 +16,7 @@ from typing import Callable, Mapping, Sequence
 from .findings import refuse
 
 KEPT_LINES = 25
+LONGEST_LINE = 1 << 20  # of a longer one, the end is kept
 SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # systemd's default
 
 
@@ -27,6 +28,11 @@ class Ended:
     @property
     def ok(self) -> bool:
         return self.status == 0
+
+
+def bus_environment() -> dict[str, str]:
+    """Lets `systemctl --user` find this user's manager, whatever the login has set."""
+    return {**os.environ, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", "LC_ALL": "C"}
 
 
 def run(
@@ -58,6 +64,7 @@ def run(
             if select.select([process.stdout], [], [], min(1.0, stall))[0]:
                 block = os.read(process.stdout.fileno(), 1 << 16)
                 *whole, rest = (rest + (block or b"\n")).split(b"\n")
+                rest = rest[-LONGEST_LINE:]
                 for line in filter(None, (raw.decode(errors="replace").rstrip() for raw in whole)):
                     lines.append(line)
                     if on_line:

@@ -80,12 +80,55 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(nearest_existing(path)).free
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
+def remove(path: Path) -> bool:
+    """Remove a file or a tree, read-only parts included. No link is followed, and no mount is entered.
+
+    Returns False where a mount point has stayed, with the folders that lead to it.
+    """
+    try:
+        return _remove(os.fspath(path), None)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _remove(name: str, parent: int | None) -> bool:
+    """unlink and rmdir answer EBUSY for any mount point, a bind mount too, and ask the mount nothing."""
+    try:
+        os.unlink(name, dir_fd=parent)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        if error.errno not in (errno.EISDIR, errno.EPERM, errno.EBUSY):  # macOS says EPERM of a folder
+            raise
+        try:
+            return error.errno != errno.EBUSY and _remove_folder(name, parent)
+        except NotADirectoryError:
+            raise error from None
+    return True
+
+
+def _remove_folder(name: str, parent: int | None) -> bool:
+    with contextlib.suppress(FileNotFoundError):  # another host that shares it may be quicker
+        try:
+            os.rmdir(name, dir_fd=parent)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+                raise
+            if error.errno == errno.EBUSY or not _empty(name, parent):
+                return False
+            os.rmdir(name, dir_fd=parent)
+    return True
+
+
+def _empty(name: str, parent: int | None) -> bool:
+    if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+        os.chmod(name, 0o700, dir_fd=parent)
+    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        gone = [_remove(child, folder) for child in os.listdir(folder)]
+    finally:
+        os.close(folder)
+    return all(gone)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import IO, Mapping
 
 from ..address import join_address
-from ..files import write_atomically
+from ..files import remove, write_atomically
 from ..script.prepare import is_python
-from ..source.trees import wipe
 from .offer import Offer
 from .route import Route
 from .tether import Tether
@@ -63,7 +62,7 @@ class Ranks:
     def __init__(self, offer: Offer, route: Route, orders: Orders, *, name: str, stall: float) -> None:
         launcher, logs = offer.shelf.root / "torchrun.py", offer.shelf.root / "torchrun-logs"
         write_atomically(launcher, pkgutil.get_data(__name__.rpartition(".")[0], "torchrun.py") or b"")
-        wipe(logs)
+        remove(logs)
         script = offer.cwd / offer.record.script.path
         command = [
             *(str(offer.python), "-I", "-u", str(launcher)),

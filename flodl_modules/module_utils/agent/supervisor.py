@@ -22,6 +22,7 @@ BACKOFF = (1, 2, 5, 10, 20, 30)
 SETTLED = 120.0  # a service that ran this long starts the backoff afresh
 STOP_GRACE = 10.0
 LOG_BYTES = 2_000_000
+LINE_BYTES = 16_000  # a longer line is logged in pieces
 
 
 def supervise(layout: Layout, service: str) -> None:
@@ -108,7 +109,7 @@ class _Supervisor:
         return child.returncode
 
     def _copy(self, output: IO[bytes]) -> None:
-        for line in output:
+        for line in iter(lambda: output.readline(LINE_BYTES), b""):
             self.log.info("%s", line.decode(errors="replace").rstrip())
 
     def _fault(self, status: int) -> Any:

@@ -80,7 +80,7 @@ def is_running(pattern: str) -> bool:
         return False
     for scope in ("--system", "--user"):
         show = ["systemctl", scope, "show", "--property=ActiveState,Job", pattern]
-        shown = commands.run(show, stall=sshfs.PATIENCE, env=sshfs.bus_environment()).output
+        shown = commands.run(show, stall=sshfs.PATIENCE, env=commands.bus_environment()).output
         if re.search(r"^(ActiveState=activ|Job=[1-9])", shown, re.M):
             return True
     return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import posixpath
 import re
@@ -12,17 +13,19 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Sequence
+from typing import IO, Sequence
 
 from .. import commands
 from ..access.trial import require
 from ..account import service_account
+from ..commands import bus_environment
 from ..findings import refuse
 from ..probe.looks import entries, quoted, read
 from ..probe.storage import Mount, mount_of
 from ..remote import Remote
 
 PATIENCE = 45.0
+LOG_BYTES = 4096
 # sshfs knows only some of ssh's options, and splits at commas and spaces. So they pass it by in a variable.
 _SSH = 'ssh_command=/bin/sh -c eval$IFS"$FLODL_SSH" ssh'
 
@@ -59,7 +62,7 @@ def command(point: Path, remote: Remote, options: Sequence[str]) -> list[str]:
 
 def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
     """Mount, and leave sshfs running apart from this process."""
-    with tempfile.TemporaryFile() as log:  # sshfs and its ssh would hold a pipe open
+    with _bounded_file() as log:
         with contextlib.suppress(subprocess.TimeoutExpired):
             done = subprocess.run(
                 [*_own_scope(), *command(point, remote, options)],
@@ -73,13 +76,19 @@ def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
             if done.returncode == 0:
                 return
         log.seek(0)
-        said = log.read(4000).decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
+        said = log.read().rstrip(b"\0").decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
     fix = "Check that /dev/fuse exists and is open to this user, and that fusermount3 is setuid root."
     raise refuse("mount-failed", f"sshfs could not mount {remote.spec} at {point}: {quoted(said)}", fix)
 
 
-def bus_environment() -> dict[str, str]:
-    return {**os.environ, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+def _bounded_file() -> IO[bytes]:
+    """sshfs and its ssh would hold a pipe open, and write to a file at each reconnect for months."""
+    if not hasattr(os, "memfd_create"):
+        return tempfile.TemporaryFile()
+    handle = os.memfd_create("sshfs", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+    os.ftruncate(handle, LOG_BYTES)
+    fcntl.fcntl(handle, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+    return open(handle, "r+b", 0)
 
 
 def _own_scope() -> list[str]:

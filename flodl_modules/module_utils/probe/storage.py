@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
 from ..findings import WARNING, Finding, gb
 from .looks import Seen, read, run
@@ -26,18 +26,34 @@ class Mount(NamedTuple):
     options: str
 
 
-def mount_of(path: Path, root: Path) -> Mount | None:
-    """The mount that holds a resolved path. Only the kernel's table is read, so a dead mount is safe."""
+def _mounts(root: Path) -> list[Mount]:
+    """Only the kernel's table is read, so a dead mount is safe."""
     if is_mac():
         rows = re.findall(r"^(.*?) on (.*) \((\w+)(.*)\)$", run(["/sbin/mount"])[1], re.M)
-        mounts = [Mount(point, kind, source, options) for source, point, kind, options in rows]
-    else:
-        table = read(root / "proc/self/mountinfo")
-        rows = re.findall(r"^(?:\S+ ){4}(\S+) .*? - (\S+) (\S*) (\S+)$", table, re.M)
-        mounts = [Mount(*map(_unescape, row)) for row in rows]
+        return [Mount(point, kind, source, options) for source, point, kind, options in rows]
+    table = read(root / "proc/self/mountinfo")
+    rows = re.findall(r"^(?:\S+ ){4}(\S+) .*? - (\S+) (\S*) (\S+)$", table, re.M)
+    return [Mount(*map(_unescape, row)) for row in rows]
+
+
+def mount_of(path: Path, root: Path) -> Mount | None:
+    """The mount that holds a resolved path."""
     holders = {str(folder) for folder in (path, *path.parents)}
-    over = [mount for mount in reversed(mounts) if mount.point in holders]
+    over = [mount for mount in reversed(_mounts(root)) if mount.point in holders]
     return max(over, key=lambda mount: len(mount.point), default=None)
+
+
+def mounts_below(folder: Path) -> list[Path]:
+    """The mount points at and in a resolved folder."""
+    points = (Path(mount.point) for mount in _mounts(Path("/")))
+    return [point for point in points if folder in (point, *point.parents)]
+
+
+def is_direct(folder: Path, path: Path, mounts: Collection[Path]) -> bool:
+    """Whether the way from a resolved folder to a path in it enters no link, and none of these mounts."""
+    if any(point in (path, *path.parents) for point in mounts) or folder not in path.parents:
+        return False
+    return os.path.realpath(path.parent) == str(path.parent)
 
 
 def _unescape(text: str) -> str:

@@ -12,7 +12,6 @@ from typing import Mapping, Sequence
 from ..files import read_json, remove, write_json
 from ..layout import FORMAT, Layout, read_stored
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
-from ..source.trees import wipe
 
 
 @dataclass(frozen=True)
@@ -79,4 +78,4 @@ class Shelf:
         needed.update((read_json(self.layout.service_file(JOIN, "progress")) or {}).get("uses", ()))
         for folder in (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*")):
             if folder.name not in needed:
-                wipe(folder)
+                remove(folder)

@@ -100,7 +100,9 @@ class Units:
         return ["--user"] if self.kind == USER else []
 
     def _ask(self, *arguments: str) -> commands.Ended:
-        return commands.run(["systemctl", *self._scope, *arguments], stall=PATIENCE, env=_bus_environment())
+        return commands.run(
+            ["systemctl", *self._scope, *arguments], stall=PATIENCE, env=commands.bus_environment()
+        )
 
     def _systemctl(self, *arguments: str) -> None:
         ended = self._ask(*arguments)
@@ -164,10 +166,6 @@ def _send(pid: int, number: int) -> None:
 
 def manager_of(site: Site, kind: str) -> Units | Detached:
     return Detached(site) if kind == PROCESS else Units(site, kind)
-
-
-def _bus_environment() -> dict[str, str]:
-    return {**os.environ, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", "LC_ALL": "C"}
 
 
 def has_systemd() -> bool:

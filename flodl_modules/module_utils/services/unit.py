@@ -7,6 +7,8 @@ import socket
 from pathlib import Path
 from typing import Sequence
 
+from ..probe.storage import mount_of
+
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "beegfs", "afs")
 
 
@@ -63,12 +65,7 @@ def this_host_only(unit_folder: Path) -> list[str]:
     """
     names = [socket.gethostname()]
     machine_id = Path("/etc/machine-id")
-    if machine_id.exists() and not _file_system(unit_folder).startswith(NETWORK_FILE_SYSTEMS):
+    mount = mount_of(unit_folder.resolve(), Path("/"))
+    if machine_id.exists() and not (mount and mount.fs_type.startswith(NETWORK_FILE_SYSTEMS)):
         names += machine_id.read_text().split()
     return [f"ConditionHost=|{name}" for name in names]
-
-
-def _file_system(path: Path) -> str:
-    rows = [line.split() for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-    types = {Path(row[1].replace("\\040", " ")): row[2] for row in rows}
-    return next((types[folder] for folder in path.resolve().parents if folder in types), "")

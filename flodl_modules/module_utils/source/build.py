@@ -79,7 +79,7 @@ def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str
     from_nothing = last.get("setup") != setup or not work.is_dir()
     write_json(note, {"format": FORMAT})  # until the build has ended in good order
     if from_nothing:
-        trees.wipe(work)
+        remove(work)
     else:
         trees.discard(work, set(last["sources"]) - set(code))
     trees.copy_changed(tree_of(order), work, code)

@@ -14,7 +14,6 @@ from ..layout import FORMAT
 from ..probe.programs import PACKAGES, install_commands
 from .order import Order, masked
 from .shell import Shell, shown
-from .trees import wipe
 
 EXCLUDED = ("target/", "/libtorch/", ".git/")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -47,7 +46,7 @@ def fetch(order: Order, shell: Shell) -> str | None:
     shell.note(f"fetching {order.source.from_}")
     tree.mkdir(parents=True, exist_ok=True)
     for other in set(order.folder.fetched.iterdir()) - {tree}:
-        wipe(other)
+        remove(other)
     if order.origin.ref:
         return _fetch_git(order, shell, tree)
     status, lines = shell.run("rsync", _rsync(order), order.fetch_env())
@@ -96,7 +95,7 @@ def _git_env(order: Order) -> dict[str, str]:
 def _fetch_git(order: Order, shell: Shell, tree: Path) -> str:
     unfinished, env, ref = order.folder.record("fetching"), _git_env(order), str(order.origin.ref)
     if unfinished.exists():  # a git that was killed leaves locks and stray files
-        wipe(tree)
+        remove(tree)
         tree.mkdir()
 
     def head() -> str:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..files import digest, sha256_file, staged, write_json
+from ..files import digest, remove, sha256_file, staged, write_json
 from ..layout import FORMAT, read_stored
 from .order import Folder
 from .processes import in_use
-from .trees import Listing, copy_changed, discard, fingerprint, flush, is_folder, names, wipe
+from .trees import Listing, copy_changed, discard, fingerprint, flush, is_folder, names
 
 
 @dataclass(frozen=True)
@@ -123,4 +123,4 @@ def prune(folder: Folder, wanted: Sequence[str]) -> None:
     """A running job starts its ranks from its own binary, so that one stays however old it is."""
     for home in folder.kept.iterdir():
         if home.name not in wanted and not in_use(home):
-            wipe(home)
+            remove(home)

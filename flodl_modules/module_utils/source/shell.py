@@ -65,6 +65,7 @@ class Shell:
         """Its exit status and the end of the log, to which its output goes."""
         assert self.log
         status = self._watch(what, ["/bin/sh", "-c", _LOGGED, "sh", str(self.log), *command], env, cwd, [])
+        self._trim()
         return status, end_of(self.log)
 
     def _watch(
@@ -87,11 +88,16 @@ class Shell:
             log = shown(lines or (end_of(self.log) if self.log else []))
             raise refuse("stalled", cause, fix, log=log) from None
 
-    def _pulse(self) -> object:
+    def _trim(self) -> int:
+        """Cut a log that has grown too large to its end. Returns the size that it had."""
         size = size_of(self.log) if self.log else 0
         if self.log and size > LARGEST_LOG:
             last = end_of(self.log)
             os.truncate(self.log, 0)
             self.note("\n".join(last))
+        return size
+
+    def _pulse(self) -> object:
+        size = self._trim()
         seconds, written = effort(self.mark, self.session)
         return size, seconds // (BUSY_SHARE * self.stall), written // BUSY_BYTES

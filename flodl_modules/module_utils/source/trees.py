@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Collection, Dict, Iterable, Iterator
 
 from ..files import sha256_file
+from ..probe.storage import is_direct, mounts_below
 
 Listing = Dict[str, str]  # each path's fingerprint, a folder before what it holds
 FOLDER = "folder"
@@ -46,11 +47,12 @@ def is_folder(path: Path) -> bool:
 
 
 def discard(root: Path, gone: Collection[str]) -> None:
-    """Remove these paths. A folder that holds anything else stays."""
+    """Remove these paths. A folder that holds anything else stays, as does all behind a link or a mount."""
     real = root.resolve()
+    mounts = mounts_below(real) if gone else []
     for name in sorted(gone, reverse=True):
         path = real / name
-        if os.path.realpath(path.parent) == str(path.parent):  # else a link now leads elsewhere
+        if is_direct(real, path, mounts):
             with contextlib.suppress(OSError):
                 path.rmdir() if is_folder(path) else path.unlink()
 
@@ -83,14 +85,3 @@ def flush(root: Path, files: Iterable[str], since: float) -> None:
             if stat.S_ISREG(status.st_mode) and status.st_ctime >= since - 2:
                 with (root / name).open("rb") as stream:
                     os.fsync(stream.fileno())
-
-
-def wipe(root: Path) -> None:
-    """Remove a folder, also where a build tool has made parts of it read-only."""
-    if root.exists():
-        root.chmod(0o700)
-        for parent, folders, _ in os.walk(root):
-            for folder in filter(is_folder, (Path(parent, name) for name in folders)):
-                with contextlib.suppress(OSError):
-                    folder.chmod(0o700)
-        shutil.rmtree(root)
