@@ -1,18 +1,66 @@
 ---
-- name: Take the cluster from its file to joined
+# A role's `main` runs the roles that it builds on first. Here they have run, so each is entered at its steps.
+- name: Look at every host, and plan
   hosts: "{{ query('flodl.cluster.hosts') }}"
   gather_facts: false
   strategy: linear
-  any_errors_fatal: true # so no host changes unless all can, and none restarts unless all are prepared
+  any_errors_fatal: true # so no host changes unless all that answer can
   vars:
     flodl_probe_before_deploy: true
-  roles:
-    - flodl.cluster.probe
-    - flodl.cluster.plan
-    - flodl.cluster.network
-    - flodl.cluster.supply
-    - flodl.cluster.training
-    - flodl.cluster.runtime
-    - flodl.cluster.weights
-    - flodl.cluster.agent
-    - flodl.cluster.verdict
+    flodl_probe_spare_dead: true
+  tasks:
+    - name: Plan
+      ansible.builtin.import_role: {name: flodl.cluster.plan, rolespec_validate: false}
+
+    - name: Network
+      ansible.builtin.import_role: {name: flodl.cluster.network, tasks_from: steps}
+
+    - name: Supply
+      ansible.builtin.import_role: {name: flodl.cluster.supply, tasks_from: steps}
+
+- name: Prepare each host at its own pace
+  hosts: "{{ query('flodl.cluster.hosts') }}"
+  gather_facts: false
+  strategy: free
+  tasks:
+    - name: Pass over a host that lacks nothing
+      ansible.builtin.meta: end_host
+      when: inventory_hostname not in flodl_agenda.preparing | default([])
+
+    - name: Fail a host that did not answer
+      flodl.cluster.probe_gate:
+      when: inventory_hostname in flodl_agenda.dead
+
+    - name: Training
+      ansible.builtin.import_role: {name: flodl.cluster.training, tasks_from: steps}
+
+    - name: Runtime
+      ansible.builtin.import_role: {name: flodl.cluster.runtime, tasks_from: steps}
+
+    - name: Weights
+      ansible.builtin.import_role: {name: flodl.cluster.weights, tasks_from: steps}
+
+    - name: Release
+      ansible.builtin.import_role: {name: flodl.cluster.agent, tasks_from: stage}
+
+- name: Switch, and give the verdict
+  hosts: "{{ query('flodl.cluster.hosts') }}"
+  gather_facts: false
+  strategy: linear
+  any_errors_fatal: true
+  tasks:
+    - name: Restart nothing unless every host that is needed is prepared
+      ansible.builtin.meta: end_host
+      when: >-
+        flodl_agenda is not defined
+        or flodl_agenda.needed | difference(ansible_play_hosts) | length > 0
+        or flodl_survey.left_out is defined
+
+    - name: Second probe
+      ansible.builtin.import_role: {name: flodl.cluster.training, tasks_from: prove}
+
+    - name: Switch
+      ansible.builtin.import_role: {name: flodl.cluster.agent, tasks_from: switch}
+
+    - name: Verdict
+      ansible.builtin.import_role: {name: flodl.cluster.verdict, tasks_from: steps}

@@ -31,8 +31,8 @@ def up(
 
 
 def report_deploy(outcome: Outcome, json_output: bool) -> None:
-    verdict = None if outcome.rc else outcome.result("verdict")
-    if verdict is None:
+    verdict = outcome.result("verdict") or {}
+    if "hosts" not in verdict:
         listed = outcome.results["flodl.cluster.wait"]
         joined = {host for host, result in listed.items() if result.get("state")}
         rows = [

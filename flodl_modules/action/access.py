@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from ..module_utils.findings import WARNING, Finding, Refusal, refuse
 from ..module_utils.remote import Remote, parse_ssh
 from ..plugin_utils.access.lines import line_for
 from ..plugin_utils.config.values import names_loopback, same_as
+from ..plugin_utils.connection import login_of
 from ..plugin_utils.recipe_action import RecipeAction
 
 KEY_MAY_HELP = ("far-login-refused", "far-access-denied", "far-key-unknown")
@@ -42,6 +44,7 @@ class ActionModule(RecipeAction):
             far = replace(need.remote, user=user, path="")
             end = ends.setdefault(far, {"host": far.host, "user": user, "port": far.port, "lines": {}})
             end.update(via=self._inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
+            end["trusted"] = made["trusted"]
             if key := made["public_keys"].get(need.purpose):
                 line = line_for(need, key, options["cluster"], options["host"])
                 end["lines"][key] = "" if options.get("state") == "absent" else line
@@ -49,14 +52,13 @@ class ActionModule(RecipeAction):
 
     def _inventory_host(self, far: Remote) -> str | None:
         """The inventory's name for the far end. Another port may lead to another machine."""
+        logins = json.loads((self.variables.get("flodl_file") or {}).get("logins", "{}"))
         for name in [self.name] if names_loopback(far.host) else self.variables["groups"]["all"]:
-            theirs, host = (
-                self.variables["hostvars"][name],
-                self.cluster.host(name) if self.has_file else None,
-            )
-            names = [name, theirs.get("ansible_host", name), *([host.address] if host else [])]
+            address, port = logins[name] if name in logins else login_of(self.variables["hostvars"][name])
+            host = self.cluster.host(name) if self.has_file else None
+            names = [name, address or name, *([host.address] if host else [])]
             named = names_loopback(far.host) or same_as(far.host) in {same_as(str(one)) for one in names}
-            if named and str(far.port or 22) in ("22", str(theirs.get("ansible_port"))):
+            if named and str(far.port or 22) in ("22", str(port)):
                 return str(name)
         return None
 

@@ -9,11 +9,9 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from ..plugin_utils.access.far_end import Reply, over_ssh, script, trusted_here
+from ..plugin_utils.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
 from ..plugin_utils.action import ClusterAction, plain
-from ..plugin_utils.config import Cluster, Ssh
-from ..plugin_utils.config.values import names_loopback
-from ..plugin_utils.ssh import ssh_arguments
+from ..plugin_utils.config import Cluster
 
 
 class ActionModule(ClusterAction):
@@ -47,13 +45,7 @@ class ActionModule(ClusterAction):
         return Reply.read(done["stdout"], done["stderr"])
 
     def _ssh_arguments(self, end: dict[str, Any], ssh_config: str | None) -> list[str] | None:
-        """How the control node logs in as the far end's user. Its own loopback is not the host's."""
         cluster = self.cluster if self.has_file else Cluster(Path())
         if ssh_config:
             cluster = replace(cluster, ssh_config=Path(os.path.expanduser(ssh_config)))
-        host = cluster.host(end["via"]) if end["via"] else None
-        if host and host.ssh:
-            return ssh_arguments(cluster, replace(host.ssh, user=end["user"]))
-        if names_loopback(end["host"]):
-            return None
-        return ssh_arguments(cluster, Ssh(end["host"], end["user"], end["port"]))
+        return login_arguments(cluster, end)

@@ -1,34 +1,45 @@
-"""Reads the cluster file, for a host of the user's own inventory its connection settings above all."""
+"""Reads the cluster file, for hosts of the user's own inventory its connection settings above all."""
 
 from __future__ import annotations
 
+import json
+from collections import ChainMap
 from typing import Any
 
 from ansible.utils.display import Display
 
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.connection import missing_from
+from ..plugin_utils.connection import login_of, missing_from
+
+MAY_HOLD_SECRETS = ("flodl_env", "flodl_join")
 
 
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return {"settings": [], "outside": [], "workload": None, "hub": None}
-        playing = self.variables["ansible_play_hosts_all"]
-        if self.name == playing[0]:
-            for notice in self.cluster.notices:
-                Display().warning(str(notice))
+        for notice in self.cluster.notices:
+            Display().warning(str(notice))
         known = [host for host in self.cluster.hosts if host.name in self.variables["hostvars"]]
-        outside = [host.name for host in known if host.name not in playing]
-        settings = []
-        for host in [
-            self.host,
-            *(host for host in known if host.name in outside and self.name == playing[0]),
-        ]:
+        playing = set(self.variables["ansible_play_hosts_all"])
+        settings, logins = [], {}
+        for host in known:
             theirs = self.variables["hostvars"][host.name]
             missing = missing_from(theirs, self.cluster, host)
             if "flodl_become" in theirs:
                 missing["ansible_become"] = host.become
+            logins[host.name] = login_of(ChainMap(missing, theirs))
             settings += [{"host": host.name, "name": name, "value": value} for name, value in missing.items()]
-        hub = self.cluster.controller.host if self.cluster.network and self.cluster.controller else None
-        return {"settings": settings, "outside": outside, "workload": self.cluster.workload, "hub": hub}
+        shared = {
+            name: {key: value for key, value in theirs.items() if key not in MAY_HOLD_SECRETS}
+            for name, theirs in self.overrides.items()
+        }
+        return {
+            "settings": settings,
+            "outside": [host.name for host in known if host.name not in playing],
+            "workload": self.cluster.workload,
+            "hub": self.cluster.controller.host if self.cluster.network and self.cluster.controller else None,
+            "path": self.config_path,
+            "overrides": json.dumps(shared),
+            "logins": json.dumps(logins),
+        }

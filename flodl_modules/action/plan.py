@@ -39,8 +39,13 @@ class ActionModule(ClusterAction):
             api_key = given_api_key(self.cluster, self.variables, self._loader)
             check = api_key and api_key_check(client_key(token), api_key)
             planner = self._planner()
-            plan.update(planner.plan(fingerprint(token), check), until=self.cluster.until or "joined")
-            if self.fact(self.name, "flodl_drain"):
+            try:
+                plan.update(planner.plan(fingerprint(token), check), until=self.cluster.until or "joined")
+            except Refusal as refusal:
+                if refusal.findings[0].code != "unreachable" or not self._has_dead_host():
+                    raise
+                plan.update(planner.environments())
+            if self.fact(self.name, "flodl_drain") and "keeps_controller" in plan:
                 require_gentle(self.cluster, planner.surveys, plan)
         elif self.cluster.workload == "torch":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
@@ -55,6 +60,11 @@ class ActionModule(ClusterAction):
         for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
             Display().warning(str(finding))
         return {**plan, "workload": self.cluster.workload}
+
+    def _has_dead_host(self) -> bool:
+        return any(
+            "dead" in self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts_all"]
+        )
 
     def _surveys(self) -> dict[str, Any]:
         return {str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]}

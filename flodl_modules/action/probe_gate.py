@@ -8,11 +8,14 @@ from ..module_utils.findings import Refusal
 from ..module_utils.probe.report import errors_of
 from ..plugin_utils.action import ClusterAction, plain
 from ..plugin_utils.probe.mending import without_mendable
+from ..plugin_utils.probe.skipping import is_dead
 
 
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         report = plain(self.variables["ansible_facts"]["flodl_report"])
+        if self._task.args.get("spare_dead") and is_dead(report) and self._another_answers():
+            return {}
         if self._task.args.get("before_deploy") and self.has_file:
             network = self.cluster.network is not None and "flodl_network_spoke" not in self.variables
             report = without_mendable(report, self.host, network=network)
@@ -20,3 +23,7 @@ class ActionModule(ClusterAction):
         if errors:
             raise Refusal(errors)
         return {}
+
+    def _another_answers(self) -> bool:
+        reports = (self.fact(name, "flodl_report") for name in self.variables["ansible_play_hosts"])
+        return any(not (is_dead(report) or report["left_out"]) for report in reports)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from ..module_utils.findings import Refusal
@@ -9,12 +10,20 @@ from ..module_utils.proof import fingerprint
 from ..module_utils.release import TOKEN
 from ..plugin_utils.cluster_token import given_token
 from ..plugin_utils.control import Records
+from ..plugin_utils.planning.agenda import parts_of
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.needs import Options, request_for
-from ..plugin_utils.probe.skipping import reason_of, skipping
+from ..plugin_utils.probe.skipping import is_dead, reason_of, skipping
+from ..plugin_utils.rehearsal import Rehearsal
 from ..plugin_utils.site_action import SiteAction
+from . import access, data, libtorch, packages, script, source
 
 OUTSIDE_LIMIT = 90.0
+ACTIONS: dict[str, Any] = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (access, data, libtorch, packages, script, source)
+}
+ROLE_VARIABLES = (*(f"flodl_{part}_" for part in ACTIONS), "flodl_identity_file", "flodl_ssh_options")
 
 
 class ActionModule(SiteAction):
@@ -23,9 +32,11 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
-        if self.cluster.workload is None or (self._task.delegate_to and not self.cluster.pipeline):
+        if self._task.delegate_to and not self.cluster.pipeline:
             return {}
         if not self._task.delegate_to:
+            if self._report and is_dead(self._report):
+                return {"dead": True}
             return self._survey_optional() if self.host.optional else self._survey()
         try:
             request = request_for(self.cluster, self.host, Options(), dialled=None)
@@ -35,9 +46,13 @@ class ActionModule(SiteAction):
             self.say(f"outside --limit and not surveyed: {refusal.findings[0].cause}")
             return {}
 
+    @cached_property
+    def _report(self) -> Any:
+        return self.fact(self.name, "flodl_report")
+
     def _survey_optional(self) -> dict[str, Any]:
         """A discovered host that has failed its probe, or fails now, answers with the reason."""
-        if reason := reason_of(self.fact(self.name, "flodl_report")):
+        if reason := reason_of(self._report):
             return {"left_out": reason.to_json()}
         try:
             return self._survey()
@@ -49,7 +64,16 @@ class ActionModule(SiteAction):
         controller, pipeline = self.cluster.controller, self.cluster.pipeline
         if controller and controller.host == self.name and pipeline and pipeline.serve_weights:
             nodes.append({"port": controller.port, "ckpt_dir": ""})
-        survey = self.on_site(nodes=nodes)
+        rehearsals = self._rehearsals()
+        asking = [rehearsal for rehearsal in rehearsals.values() if rehearsal.question]
+        survey = self.on_site(nodes=nodes, questions=[rehearsal.question for rehearsal in asking])
+        answers = dict(zip(asking, survey.pop("answers"), strict=True))
+        results = {
+            part: one.result([answers[one]] if one.question else [], survey)
+            for part, one in rehearsals.items()
+        }
+        if results and all(result is not None and not result.get("changed") for result in results.values()):
+            survey.update(settled=True, far_ends=(results["access"] or {})["ends"])
         has_token = survey["active"] in survey["releases"] and survey["manifest"]["token"]
         if (
             self.cluster.workload in ("pipeline", "torch")
@@ -58,6 +82,13 @@ class ActionModule(SiteAction):
         ):
             self._adopt_token(survey)
         return survey
+
+    def _rehearsals(self) -> dict[str, Rehearsal]:
+        """None where the roles must run anyway: the probe is red, or they have variables of their own."""
+        ready = self._report and self._report["ready"] and not self._task.args
+        if not ready or any(name.startswith(ROLE_VARIABLES) for name in self.variables):
+            return {}
+        return {part: Rehearsal(ACTIONS[part].ActionModule, self) for part in parts_of(self.cluster)}
 
     def _adopt_token(self, survey: dict[str, Any]) -> None:
         """A second control node takes over a running cluster's token, instead of changing it."""

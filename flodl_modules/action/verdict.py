@@ -14,7 +14,8 @@ from ..plugin_utils.site_action import SiteAction
 
 class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
-        playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
+        dead = self.fact(self.name, "flodl_agenda")["dead"]  # they have failed the run already
+        playing = [str(name) for name in self.variables["ansible_play_hosts_all"] if name not in dead]
         finished = {*self.variables["ansible_play_hosts"], *self.plan["left_out"]}
         if lost := [name for name in playing if name not in finished]:
             raise refuse("not-joined", f"{', '.join(lost)} did not finish.", "See the errors above.")
@@ -22,6 +23,7 @@ class ActionModule(SiteAction):
         for row in rows:
             unused = (node for node in self.plan["unused"] if node["host"] == row["host"])
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
+        rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
         result: dict[str, Any] = {
             "hosts": rows,
             "serving": False,

@@ -11,6 +11,10 @@ options:
     description: Pass over the faults that a deploy of the cluster file mends.
     type: bool
     default: false
+  spare_dead:
+    description: Let a host pass that cannot be reached, as long as another can.
+    type: bool
+    default: false
 author: The flodl-deploy maintainers
 """
 

@@ -15,6 +15,13 @@ options:
     type: list
     elements: dict
     default: []
+  questions:
+    description:
+      - Calls of the modules that prepare a training host, each with its C(module) and C(arguments).
+      - They run in check mode, and C(answers) holds their results.
+    type: list
+    elements: dict
+    default: []
 author: The flodl-deploy maintainers
 """
 
@@ -36,24 +43,36 @@ pending:
 
 from typing import Any
 
-from ansible.module_utils.basic import AnsibleModule
+from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
 from ..module_utils.entry import finish
+from ..module_utils.parts import answer
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.survey import survey
+from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     "nodes": {"type": "list", "elements": "dict", "default": []},
+    "questions": {"type": "list", "elements": "dict", "default": []},
 }
 
 
+def validate(spec: Any, arguments: Any) -> Any:
+    result = ArgumentSpecValidator(spec).validate(arguments)
+    if result.error_messages:
+        raise ValueError(result.error_messages[0])
+    return result.validated_parameters
+
+
 def act(module: Any) -> dict[str, Any]:
-    return {"changed": False, **survey(Site.of(module), module.params["nodes"])}
+    questions = module.params.pop("questions")  # or the result would repeat them
+    found = survey(Site.of(module), module.params["nodes"])
+    return {"changed": False, **found, "answers": [answer(question, validate) for question in questions]}
 
 
 def main() -> None:
-    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    module = UnloggedModule(ARGUMENTS, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

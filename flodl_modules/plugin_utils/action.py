@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -47,28 +48,47 @@ class ClusterAction(ActionBase):
         """The host that this task acts on."""
         return str(self._task.delegate_to or self.variables["inventory_hostname"])
 
+    @cached_property
+    def config_path(self) -> str | None:
+        return config_path(self.variables, self._templar)
+
     @property
     def has_file(self) -> bool:
-        return config_path(self.variables, self._templar) is not None
+        return self.config_path is not None
 
     @cached_property
     def cluster(self) -> Cluster:
         """The cluster file with the inventory's `flodl_*` variables laid over it."""
-        path = config_path(self.variables, self._templar)
-        if path is None:
+        if self.config_path is None:
             fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
-        cluster = cluster_at(path)
-        overrides = {}
-        guests = plain(self.variables["ansible_play_hosts_all"]) if "flodl_baking" in self.variables else []
-        named = (
-            self.variables["groups"]["all"] if cluster.takes_inventory else [h.name for h in cluster.hosts]
-        )
-        for name in [*named, *guests]:
-            if name in self.variables["hostvars"]:
-                theirs = self.variables["hostvars"][name]
-                overrides[str(name)] = {key: plain(theirs[key]) for key in HOST_VARIABLES if key in theirs}
-        return with_inventory(cluster, overrides, guests)
+        return with_inventory(cluster_at(self.config_path), self.overrides, self._guests)
+
+    @property
+    def _guests(self) -> list[str]:
+        return plain(self.variables["ansible_play_hosts_all"]) if "flodl_baking" in self.variables else []
+
+    @cached_property
+    def overrides(self) -> dict[str, dict[str, Any]]:
+        """Each host's `flodl_*` variables.
+
+        Were every host's task to read them all, a run would grow with the square of its hosts. So such a
+        task takes the others' from the role `cluster`, which leaves out their `flodl_env` and `flodl_join`.
+        """
+        assert self.config_path
+        hostvars, read = self.variables["hostvars"], self.variables.get("flodl_file") or {}
+        if read.get("path") == self.config_path and not self._task.run_once:
+            known, names = json.loads(read["overrides"]), [self.name, self.variables["inventory_hostname"]]
+        else:
+            cluster = cluster_at(self.config_path)
+            named = [host.name for host in cluster.hosts]
+            named = self.variables["groups"]["all"] if cluster.takes_inventory else named
+            known, names = {}, [*named, *self._guests]
+        for name in dict.fromkeys(map(str, names)):
+            if name in hostvars:
+                theirs = hostvars[name]
+                known[name] = {key: plain(theirs[key]) for key in HOST_VARIABLES if key in theirs}
+        return dict(known)
 
     @property
     def host(self) -> Host:
@@ -94,21 +114,21 @@ class ClusterAction(ActionBase):
         """Run one of our modules on the host, for the user who runs its services."""
         user = self.host.user if self.has_file else None
         arguments = {"user": user, "become": self._connection.become is not None, **arguments}
-        try:
-            with kept_payload(module):
-                result: dict[str, Any] = self._execute_module(
-                    module_name=f"flodl.cluster.{module}",
-                    module_args={key: value for key, value in arguments.items() if value is not None},
-                    task_vars=self.variables,
-                )
-        except AnsibleError as error:
-            raise self.connection_refusal(error) from None
+        result = self.execute(module, {key: value for key, value in arguments.items() if value is not None})
         if "refusal" in result:
             raise Refusal.from_json(result["refusal"])
         if result.get("failed"):
             raise _module_refusal(self.name, result)
         result.pop("invocation", None)
         return result
+
+    def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            with kept_payload(module):
+                name = f"flodl.cluster.{module}"
+                return dict(self._execute_module(name, module_args=arguments, task_vars=self.variables))
+        except AnsibleError as error:
+            raise self.connection_refusal(error) from None
 
     def connection_refusal(self, error: AnsibleError) -> Refusal:
         said = " ".join(str(error).split())[-REPLY_LIMIT:]

@@ -61,6 +61,11 @@ def missing_from(variables: Mapping[str, Any], cluster: Cluster, host: Host) -> 
     }
 
 
+def login_of(variables: Mapping[str, Any]) -> list[str | None]:
+    """The address and the port that a host's variables give Ansible."""
+    return [str(variables[name]) if name in variables else None for name in ("ansible_host", "ansible_port")]
+
+
 def _ssh_setting(name: str) -> tuple[Any, str]:
     from ansible.plugins.loader import connection_loader
 

@@ -52,16 +52,6 @@ def state_of(host):
     return shlex.quote(f"{HOME}/clusters/default/hosts/{host}")
 
 
-def test_an_unreachable_host_stops_the_deploy_before_any_change(project):
-    project.bed["h2"].cut()
-    codes, said = project.refused()
-    project.bed["h2"].heal()
-
-    assert codes == {"h2": ["unreachable"]}
-    assert "Cannot reach h2" in said
-    assert our_files(project.bed["h1"]) == []
-
-
 def test_a_wrong_sudo_password_is_named(project):
     del project.env["ANSIBLE_BECOME_PASSWORD_FILE"]
     codes, _ = project.refused("-K", "--limit", "h1", input="guess\n")
@@ -78,6 +68,7 @@ def test_a_port_in_use_is_named(project):
 
     assert codes == {"h1": ["port-in-use"]}
     assert "9100" in said
+    assert our_files(project.bed["h2"]) == []
 
 
 def test_a_full_disk_is_found_at_plan_time(project):
@@ -107,6 +98,18 @@ def test_ctrl_c_leaves_nothing_half_installed(project):
     assert "Traceback" not in said
     assert subprocess.run(["pgrep", "-f", f"ansible-playbook.*{project.file}"], check=False).returncode == 1
     assert project.bed["h1"].run(f"ls {state_of('h1')}").stdout == "incoming\n"
+
+
+def test_a_dead_host_fails_the_deploy_once_the_others_are_prepared(project):
+    project.bed["h2"].cut()
+    codes, said = project.refused()
+    project.bed["h2"].heal()
+
+    assert codes == {"h2": ["unreachable"]}
+    assert "Cannot reach h2" in said
+    assert "--limit 'all,!h2'" in said
+    assert project.bed["h1"].run(f"ls -d {state_of('h1')}/envs/*/lib/*/site-packages/torch")
+    assert project.bed["h1"].run("pgrep -f 'app[.]pyz'", check=False).stdout == ""
 
 
 def test_a_limit_joins_its_hosts_and_leaves_the_others_alone(project):

@@ -88,6 +88,10 @@ def ensure_known_hosts(
     return [f"trust the host key of {name}" for name in sorted(changed)]
 
 
+def trusted_keys(keys: Path) -> list[str]:
+    return [line.partition(" ")[2] for line in read(known_hosts_file(keys)).splitlines()]
+
+
 def _known_as(need: Need, options: Sequence[str]) -> str:
     """The name that ssh will look up, after this user's ssh config and options."""
     require("ssh")

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 from ..findings import ERROR
 from ..site import SITE_ARGUMENTS, Site
-from .keys import ensure_keys, ensure_known_hosts, public_keys, remove_keys, try_access
+from .keys import ensure_keys, ensure_known_hosts, public_keys, remove_keys, trusted_keys, try_access
 from .needs import needs_of
 
 ARGUMENTS = {
@@ -26,7 +26,8 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     own, absent = [] if identity else needs, given["state"] == "absent"
     if given["step"] == "keys":
         steps = [] if absent else ensure_keys(keys, own, check=check)
-        return {"steps": steps, "user": site.account.name, "public_keys": public_keys(keys, own)}
+        made = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
+        return {"steps": steps, "user": site.account.name, **made}
     if absent:
         return {"steps": remove_keys(keys, check=check)}
     steps = ensure_known_hosts(keys, needs, given["host_keys"], options, check=check)

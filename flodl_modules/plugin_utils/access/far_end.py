@@ -9,10 +9,13 @@ import shlex
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ...module_utils.probe.looks import quoted
-from ..ssh import KEEPALIVE
+from ..config import Cluster, Ssh
+from ..config.values import names_loopback
+from ..ssh import KEEPALIVE, ssh_arguments
 
 PATIENCE = 90.0
 _HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
@@ -91,6 +94,16 @@ def script(user: str, lines: Mapping[str, str], *, check: bool) -> str:
         f'elif [ "$(id -u)" = 0 ]; then su -s /bin/sh -c "$edit" {name} </dev/null\n'
         f'else echo "The login is $(id -un), which cannot act for" {name} >&2; fi\n'
     )
+
+
+def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | None:
+    """How the control node logs in as the far end's user. Its own loopback is not the host's."""
+    host = cluster.host(end["via"]) if end["via"] else None
+    if host and host.ssh:
+        return ssh_arguments(cluster, replace(host.ssh, user=end["user"]))
+    if names_loopback(end["host"]):
+        return None
+    return ssh_arguments(cluster, Ssh(end["host"], end["user"], end["port"]))
 
 
 def over_ssh(arguments: Sequence[str], text: str) -> Reply:

@@ -13,10 +13,11 @@ from ..config import Cluster, Host
 from ..models.source import Source
 from ..probe.skipping import skipping
 from ..progress import Say
+from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
 from .deployed import deployed_manifests
 from .kept import record_of
-from .machines import Facts, Machine
+from .machines import Facts, Machine, machines_of
 from .manifest import Blueprint
 from .seating import Seating, absentees
 from .work import Work, schedule
@@ -67,6 +68,18 @@ class Planner:
             # The host that asks the controller on behalf of all.
             "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
         }
+
+    def environments(self) -> dict[str, Any]:
+        """All that can be prepared while a dead host leaves it open who gets which layers."""
+        assert self.cluster.pipeline
+        machines, hosts = machines_of(self.cluster.pipeline.nodes, self.reports, self.surveys, {}), {}
+        for name in (name for name in self.playing if self.cluster.nodes_on(name)):
+            needs = Needs(build_for(name, list(machines[name].gpus.values())))
+            work = Work(name, {"nodes": {}}, self.surveys[name], needs)
+            if obstacles := list(work.obstacles()):
+                raise Refusal(obstacles)
+            hosts[name] = {**work.to_json(), "stage": False}
+        return {"hosts": hosts}
 
     def _deployed_commit(self) -> str | None:
         """A running cluster keeps its commit when the branch moves on, whichever control node deploys."""

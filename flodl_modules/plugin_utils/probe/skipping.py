@@ -1,4 +1,7 @@
-"""A discovered host that fails is left out with a warning, where any other would stop the run."""
+"""The hosts that a run goes on without.
+
+A discovered host that fails is left out with a warning. A dead one fails the run, once the rest are prepared.
+"""
 
 from __future__ import annotations
 
@@ -31,3 +34,7 @@ def reason_of(report: Mapping[str, Any] | None) -> Finding | None:
     return next(
         (Finding.from_json(f) for f in (report or {}).get("findings", ()) if f["code"] == SKIPPED), None
     )
+
+
+def is_dead(report: Mapping[str, Any]) -> bool:
+    return {finding.code for finding in errors_of(report)} == {"unreachable"}

@@ -1,25 +1,16 @@
 ---
-- name: Stage the release
-  flodl.cluster.release:
+- name: Run the role runtime first, unless it has run
+  ansible.builtin.import_role:
+    name: flodl.cluster.runtime
+    allow_duplicates: false
 
-- name: Switch to the release
-  when:
-    - flodl_plan.until != 'ready'
-    - inventory_hostname in flodl_plan.switching
-  block:
-    - name: Keep the requests in flight safe
-      flodl.cluster.wait:
-        until: "{{ 'held' if flodl_plan.keeps_controller | default(false) else 'idle' }}"
+- name: Run the role weights first, unless it has run
+  ansible.builtin.import_role:
+    name: flodl.cluster.weights
+    allow_duplicates: false
 
-    # First, so that no node of the new release meets a controller of the old one.
-    - name: Run the controller's host
-      flodl.cluster.services:
-      when: inventory_hostname == flodl_plan.witness
+- name: Stage
+  ansible.builtin.import_tasks: stage.yml
 
-    - name: Run the other hosts
-      flodl.cluster.services:
-      when: inventory_hostname not in [flodl_plan.witness, flodl_plan.last]
-
-    - name: Run the host that goes last
-      flodl.cluster.services:
-      when: inventory_hostname == flodl_plan.last
+- name: Switch
+  ansible.builtin.import_tasks: switch.yml

@@ -1,7 +1,12 @@
 ---
+- name: Pass over a file that the calling role has read
+  ansible.builtin.meta: end_role
+  when: flodl_file_is_read | default(false)
+
 - name: Read the cluster file
   flodl.cluster.cluster:
   register: flodl_file
+  run_once: true # noqa: run-once[task]
 
 - name: Apply the connection settings that the inventory leaves open
   ansible.builtin.set_fact:
@@ -11,3 +16,4 @@
   loop: "{{ flodl_file.settings }}"
   loop_control:
     label: "{{ item.name }}"
+  run_once: true # noqa: run-once[task]

@@ -9,6 +9,10 @@ argument_specs:
       flodl_config:
         description: The cluster file. The inventory plugin sets it.
         type: str
+      flodl_packages_look_only:
+        description: Install nothing, and fail only if the host lacks a package that it cannot install.
+        type: bool
+        default: false
       flodl_packages_programs:
         description: Programs that must be on the service's PATH, such as V(sshfs), V(c++) or V(cargo).
         type: list

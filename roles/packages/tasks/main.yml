@@ -15,4 +15,4 @@
 
 - name: Install them
   flodl.cluster.packages: *needs
-  when: flodl_packages_lacking.packages | length > 0
+  when: flodl_packages_lacking.packages | length > 0 and not flodl_packages_look_only | default(false)

@@ -44,3 +44,7 @@ argument_specs:
         description: Let a host pass whose only faults a deploy mends, such as a libtorch that the file asks for.
         type: bool
         default: false
+      flodl_probe_spare_dead:
+        description: Do not fail an unreachable host yet, so that the others can be prepared.
+        type: bool
+        default: false

@@ -26,7 +26,11 @@
   flodl.cluster.probe_step:
     step: verdict
 
+- name: Pass a host that is ready
+  ansible.builtin.meta: end_role
+  when: ansible_facts.flodl_report.ready
+
 - name: Stop at a host that is not ready
   flodl.cluster.probe_gate:
     before_deploy: "{{ flodl_probe_before_deploy | bool }}"
-  when: not ansible_facts.flodl_report.ready
+    spare_dead: "{{ flodl_probe_spare_dead | bool }}"

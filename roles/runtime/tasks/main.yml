@@ -1,3 +1,8 @@
 ---
-- name: Build the runtime's environment
-  flodl.cluster.environment:
+- name: Run the role supply first, unless it has run
+  ansible.builtin.import_role:
+    name: flodl.cluster.supply
+    allow_duplicates: false
+
+- name: Provide the runtime
+  ansible.builtin.import_tasks: steps.yml

@@ -1,7 +1,8 @@
 ---
-- name: Download once for all hosts
-  flodl.cluster.fetch:
-  run_once: true # noqa: run-once[task]
+- name: Run the role plan first, unless it has run
+  ansible.builtin.import_role:
+    name: flodl.cluster.plan
+    allow_duplicates: false
 
-- name: Create the folders that only root can
-  flodl.cluster.folders:
+- name: Supply the hosts
+  ansible.builtin.import_tasks: steps.yml

@@ -1,3 +1,8 @@
 ---
-- name: Deliver the weights
-  flodl.cluster.weights:
+- name: Run the role supply first, unless it has run
+  ansible.builtin.import_role:
+    name: flodl.cluster.supply
+    allow_duplicates: false
+
+- name: Provide the weights
+  ansible.builtin.import_tasks: steps.yml

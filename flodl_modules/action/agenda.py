@@ -1,0 +1,35 @@
+"""Lists, once, what each host has to do, so that a host with nothing to do skips its roles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ansible.utils.display import Display
+
+from ..module_utils.findings import WARNING, Finding
+from ..plugin_utils.access.standing import doubted_hosts
+from ..plugin_utils.planning.agenda import agenda
+from ..plugin_utils.site_action import SiteAction
+
+
+class ActionModule(SiteAction):
+    def act(self) -> dict[str, Any]:
+        playing = map(str, self.variables["ansible_play_hosts_all"])
+        surveys = {name: self.fact(name, "flodl_survey") for name in playing}
+        ends = {name: survey["far_ends"] for name, survey in surveys.items() if survey.get("settled")}
+        found = agenda(self.cluster, self.plan, surveys, doubted_hosts(self.cluster, ends))
+        if self.cluster.workload in ("flodl", "torch") and not found["probes_again"]:
+            self._show_warnings(list(ends))
+        if awaited := [name for name in found["dead"] if name in found["needed"]]:
+            limit = ",".join(["all", *(f"!{name}" for name in awaited)])
+            cause = f"Without {', '.join(awaited)} the other hosts are prepared, and no service changes."
+            fix = f"Bring it back, take it out of the file, or go on with --limit '{limit}'."
+            Display().warning(str(Finding("host-awaited", cause, fix, WARNING)))
+        return found
+
+    def _show_warnings(self, hosts: list[str]) -> None:
+        """The first probe of a training host keeps them back for the second, which this run does without."""
+        for name in hosts if self.variables.get("flodl_probe_show_warnings", True) else ():
+            for finding in self.variables["hostvars"][name]["ansible_facts"]["flodl_report"]["findings"]:
+                if finding["severity"] == WARNING:
+                    Display().warning(f"{name}: {Finding.from_json(finding)}")

@@ -1,0 +1,47 @@
+"""Runs an action in check mode with its module call lifted out, so that one survey can make several."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ..module_utils.findings import Refusal
+from .action import ClusterAction
+
+
+class _Asked(Exception):
+    """The action has come to a call that has no answer yet."""
+
+
+class Rehearsal:
+    """`question` is None where the action needs no module."""
+
+    def __init__(self, kind: type[ClusterAction], caller: ClusterAction) -> None:
+        self._kind, self._caller = kind, caller
+        self.question: dict[str, Any] | None = None
+        self.result([], {})
+
+    def result(self, answers: list[dict[str, Any]], survey: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What the action returns, given these answers. None if it refuses, or needs more of them."""
+
+        def execute(module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+            if answers:
+                return answers.pop(0)
+            self.question = self.question or {"module": module, "arguments": arguments}
+            raise _Asked
+
+        caller, task = self._caller, copy.copy(self._caller._task)
+        task.args, task.check_mode = {}, True
+        action = self._kind(task, caller._connection, caller._play_context, caller._loader, caller._templar)
+        vars(action).update(
+            variables=caller.variables,
+            cluster=caller.cluster,
+            survey=survey,
+            execute=execute,
+            say=lambda *_, **__: None,
+        )
+        try:
+            return action.act()
+        except (_Asked, Refusal):
+            return None

@@ -1,4 +1,0 @@
----
-dependencies:
-  - role: flodl.cluster.runtime
-  - role: flodl.cluster.weights

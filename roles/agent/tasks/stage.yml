@@ -1,0 +1,3 @@
+---
+- name: Stage the release
+  flodl.cluster.release:

@@ -1,0 +1,3 @@
+---
+- name: Build the runtime's environment
+  flodl.cluster.environment:

@@ -1,0 +1,28 @@
+---
+- name: Pass over a host that lacks nothing
+  ansible.builtin.meta: end_role
+  when: inventory_hostname not in flodl_agenda.preparing
+
+# A choice of libtorch that cannot work is refused here, before any host has changed.
+- name: Check the choice of libtorch
+  flodl.cluster.libtorch:
+    variant: "{{ flodl_libtorch_variant | default(omit) }}"
+  check_mode: true
+  diff: false
+  changed_when: false
+  when: "'libtorch' in flodl_agenda.preparing[inventory_hostname]"
+
+- name: Hear of packages that a host lacks and cannot install
+  ansible.builtin.include_role:
+    name: flodl.cluster.packages
+  vars:
+    flodl_packages_look_only: true
+    flodl_file_is_read: true
+  when: "'packages' in flodl_agenda.preparing[inventory_hostname]"
+
+- name: Download once for all hosts
+  flodl.cluster.fetch:
+  run_once: true # noqa: run-once[task]
+
+- name: Create the folders that only root can
+  flodl.cluster.folders:

@@ -1,0 +1,3 @@
+---
+- name: Deliver the weights
+  flodl.cluster.weights:
