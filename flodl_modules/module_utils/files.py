@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -52,17 +51,23 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def _sha256(data: bytes = b"") -> Any:
+    import hashlib  # late: OpenSSL takes 4 MB, and an idle agent hashes nothing
+
+    return hashlib.sha256(data)
+
+
 def digest(value: Any) -> str:
     """A short stable name for a JSON value."""
-    return hashlib.sha256(canonical(value).encode()).hexdigest()[:16]
+    return str(_sha256(canonical(value).encode()).hexdigest())[:16]
 
 
 def sha256_file(path: Path) -> str:
-    hasher = hashlib.sha256()
+    hasher = _sha256()
     with path.open("rb") as stream:
         for block in iter(lambda: stream.read(BLOCK), b""):
             hasher.update(block)
-    return hasher.hexdigest()
+    return str(hasher.hexdigest())
 
 
 def size_of(path: Path) -> int:

@@ -1,47 +1,16 @@
-"""One attempt to join floDl's launcher: prepare, ask for the signature, open the tunnel, run the binary."""
+"""One attempt to join floDl's launcher: prepare, open the tunnel, run the binary."""
 
 from __future__ import annotations
 
 import json
 import os
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Callable
 
-from ..data.mount import ensure_data
-from ..files import free_bytes
-from ..findings import Refusal, gb, refuse
-from ..libtorch.ensure import ensure_libtorch
-from ..libtorch.judge import find_gpus
-from ..libtorch.origin import Origin
-from ..libtorch.store import Libtorch, libtorch_environment
-from ..probe.gpu import Gpu
-from ..source import Build, Source, ensure_build, last_build
-from .recipe import Place, Recipe
-from .signature import model_signature
+from ..isolate import isolated
+from .recipe import Place, Program, Recipe
 from .tether import Tether
-from .tunnel import options_for, way_to_launcher
-
-# With any of these set, floDl's binary would take itself for a launcher, a relay or a rank.
-OTHER_ROLES = (
-    "RELAY_JSON",
-    "FULL_CLUSTER_JSON",
-    "CLUSTER_JSON",
-    "LOCAL_RANK",
-    "AGENT_JSON",
-    "MODEL_SIG_PROBE",
-)
-GPU_WAIT = 30.0
-LOW_DISK = 1 << 30
-
-
-@dataclass(frozen=True)
-class Program:
-    command: Sequence[str]
-    cwd: Path | None
-    env: Mapping[str, str]
-    facts: Mapping[str, Any]  # what the agent's JSON says of this host
+from .tunnel import way_to_launcher
 
 
 @dataclass(frozen=True)
@@ -54,20 +23,13 @@ class Attempt:
 
     def run(self, on_start: Callable[..., None]) -> int:
         """The binary's status, negative for a signal. `on_start` is told which binary has started."""
-        program = self.prepare()
-        signature = None
-        if self.recipe.sig_probe:
-            cache = self.place.work / "state" / "signature.json"
-            signature = model_signature(
-                program.command, env=program.env, cwd=program.cwd, cache=cache, say=self.say
-            )
+        program = self._prepare_apart() if self.deployed else self._prepare()
         with way_to_launcher(self.recipe, self.place) as (address, port):
             spec = {
                 "host": self.recipe.host,
                 "controller_host": address,
                 "controller_port": port,
                 "salt_hex": self.token,
-                "model_sig_hex": signature,
                 **program.facts,
             }
             encoded = (
@@ -76,118 +38,24 @@ class Attempt:
             self.say(f"dialing as {self.recipe.host} with {program.command[0]}")
             env = {**program.env, "FLODL_INTERNAL_AGENT_JSON": encoded}
             with Tether(program.command, env=env, cwd=program.cwd) as binary:
-                on_start(binary=program.command[0], signed=signature is not None)
+                on_start(binary=program.command[0], signed=spec.get("model_sig_hex") is not None)
                 return binary.wait() or 0
 
-    def prepare(self) -> Program:
-        recipe = self.recipe
-        gpus = self._gpus()
-        options = options_for(recipe, self.place, "data")
-        data_path = ensure_data(recipe.data_path, recipe.data_source, options, check=False)
-        self._check_scratch()
-        libtorch = self._libtorch(gpus)
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if name.partition("FLODL_INTERNAL_")[2] not in OTHER_ROLES
-        }
-        libraries = libtorch_environment(libtorch, env) if libtorch else {}
-        build = self._build(libraries, libtorch) if recipe.source else None
-        search = [*map(str, build.library_path if build else ()), {**env, **libraries}.get("LD_LIBRARY_PATH")]
-        if any(search):
-            env["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
-        facts = {
-            "libtorch": libtorch.name if libtorch else "",
-            "local_devices": None if recipe.devices is None else list(recipe.devices),
-            "data_path": data_path,
-            "gpu_ram_share": recipe.gpu_ram_share,
-            "run_id": build and build.run,
-        }
-        args = build.args if build and build.args is not None else recipe.args
-        command = [str(build.binary if build else given_binary(recipe)), *args]
-        return Program(command, build.cwd if build else None, {**env, "FLODL_HOST_NAME": recipe.host}, facts)
+    def _prepare(self) -> Program:
+        from .preparation import Preparation
 
-    def _gpus(self) -> list[Gpu]:
+        return Preparation(self.recipe, self.place, self.say, self.deployed).program()
+
+    def _prepare_apart(self) -> Program:
+        """In a child, so that the 10 MB of code which it takes do not stay in a service that mostly waits."""
+        log = os.dup(2)
+
+        def work() -> dict[str, Any]:
+            os.dup2(log, 2)
+            os.close(log)
+            return asdict(self._prepare())
+
         try:
-            gpus = find_gpus(self.recipe.devices, {}, GPU_WAIT)
-        except Refusal as refusal:
-            raise Refusal(refusal.findings, permanent=True) from None
-        if not any(gpu.offered and gpu.vendor != "apple" for gpu in gpus):
-            cause = "This host offers no NVIDIA or AMD GPU, and floDl needs one."
-            raise refuse(
-                "gpu-missing", cause, "See `fdl-deploy probe --local`, and check `devices`.", permanent=True
-            )
-        return gpus
-
-    def _check_scratch(self) -> None:
-        """floDl's ranks stage data in both places."""
-        for folder in (Path.home() / ".flodl" / "data", Path(os.environ.get("TMPDIR") or "/tmp")):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-                    trial.write(b"trial")
-            except OSError as error:
-                cause = f"Cannot write in {folder}: {error.strerror}."
-                raise refuse(
-                    "scratch-unwritable", cause, "Make it writable, with room.", permanent=True
-                ) from None
-            if free_bytes(folder) < LOW_DISK:
-                self.say(f"warning: {folder} has only {gb(free_bytes(folder))} free")
-
-    def _libtorch(self, gpus: Sequence[Gpu]) -> Libtorch | None:
-        recipe = self.recipe
-        outcome = ensure_libtorch(
-            Path(recipe.libtorch_root).expanduser() if recipe.libtorch_root else self.place.home,
-            None if self.deployed else recipe.libtorch,
-            gpus,
-            origin=Origin.from_json(recipe.libtorch_origin),
-            stall=recipe.stall_timeout,
-            say=self.say,
-            switch=recipe.libtorch_root is None,
-            check=False,
-        )
-        if outcome.why:
-            self.say(outcome.why)
-        if recipe.libtorch and not outcome.active:
-            raise refuse(
-                "libtorch-missing", "No libtorch is active here any more.", "Deploy again.", permanent=True
-            )
-        return outcome.active
-
-    def _build(self, libraries: Mapping[str, str], libtorch: Libtorch | None) -> Build:
-        """A deployed git ref moves only with a deploy. A tree is fetched each time, for `fdl publish`."""
-        source, folder = Source(**(self.recipe.source or {})), self.place.work / "source"
-        identity = libtorch.identity if libtorch else ""
-        last = last_build(folder) if self.deployed else None
-        if last and last.libtorch != identity:
-            last = None
-        if last and source.from_.startswith("git+"):
-            return last
-        try:
-            outcome = ensure_build(
-                folder,
-                source,
-                libtorch_env=libraries,
-                libtorch_identity=identity,
-                ssh_options=options_for(self.recipe, self.place, "source"),
-                stall=self.recipe.stall_timeout,
-                say=self.say,
-                check=False,
-            )
-        except Refusal as refusal:
-            if last is None:
-                raise
-            self.say(f"warning: going on with the last good build: {refusal}")
-            return last
-        assert outcome.build
-        return outcome.build
-
-
-def given_binary(recipe: Recipe) -> Path:
-    binary = Path(os.path.abspath(os.path.expanduser(recipe.bin or "")))
-    if not (binary.is_file() and os.access(binary, os.X_OK)):
-        cause = f"join.bin is {binary}, and there is no program to run there."
-        raise refuse(
-            "binary-missing", cause, "Put it there with mode 0755, or correct `bin`.", permanent=True
-        )
-    return binary
+            return Program(**isolated(work))
+        finally:
+            os.close(log)

@@ -16,7 +16,6 @@ from ..files import read_json, remove, write_json
 from ..findings import Refusal
 from ..isolate import as_refusal
 from ..layout import FORMAT, Layout
-from ..release import JOIN, TOKEN, active_name
 from .attempt import Attempt
 from .recipe import Place, Recipe
 
@@ -71,11 +70,12 @@ def join(
 
 
 def _serve(settings_file: Path) -> None:
-    release = settings_file.parent
+    release, service, settings = settings_file.parent, settings_file.stem, read_json(settings_file)
     layout = Layout(release.parent.parent)
     record: dict[str, Any] = {"attempt": 0}
-    token = (release / TOKEN).read_text() if (release / TOKEN).exists() else None
-    wake = layout.service_file(JOIN, "wake")
+    token_file = Path(settings["token_file"])
+    token = token_file.read_text() if token_file.exists() else None
+    wake = layout.service_file(service, "wake")
 
     def report(**news: Any) -> None:
         nonlocal record
@@ -84,26 +84,24 @@ def _serve(settings_file: Path) -> None:
             remove(wake)
         record.update(news, **{f"{news['phase']}_at": time.time()})
         with contextlib.suppress(OSError):
-            write_json(layout.service_file(JOIN, "progress"), record)
+            write_json(layout.service_file(service, "progress"), record)
 
     def rest(pause: float) -> None:
         """A deploy cuts the pause short. A newer release takes over here, between two runs."""
         resume = time.monotonic() + pause
-        while active_name(layout) == release.name:
+        while layout.current.resolve().name == release.name:
             if time.monotonic() >= resume or wake.exists():
                 return
             time.sleep(0.1)
         sys.exit(0)
 
     os.chdir(Path.home())
-    attempt = Attempt(
-        Recipe(**read_json(settings_file)["recipe"]), Place.of(layout), token, say, deployed=True
-    )
+    attempt = Attempt(Recipe(**settings["recipe"]), Place.of(layout), token, say, deployed=True)
     try:
         join(attempt, report=report, rest=rest)
     except Refusal as refusal:
         say(f"error: {refusal}")
-        write_json(layout.service_file(JOIN, "fault"), refusal.to_json())
+        write_json(layout.service_file(service, "fault"), refusal.to_json())
         sys.exit(refusal.exit_code)
 
 

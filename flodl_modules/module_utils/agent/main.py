@@ -9,12 +9,13 @@ import threading
 from pathlib import Path
 
 from ..layout import Layout
-from .supervisor import supervise
 
 
 def main() -> None:
     verb, *arguments = sys.argv[1:]
     if verb == "agent":
+        from .supervisor import supervise
+
         root, service = arguments
         supervise(Layout(Path(root)), service)
     elif verb == "boot":

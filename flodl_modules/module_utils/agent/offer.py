@@ -24,7 +24,7 @@ from ..script.prepare import given_script
 from ..script.record import Record, Shelf
 from ..source import trees
 from ..torch_builds import BUILDS, drives
-from .attempt import GPU_WAIT
+from .preparation import GPU_WAIT
 from .recipe import Place, Recipe
 from .tunnel import options_for
 

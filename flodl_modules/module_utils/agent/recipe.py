@@ -42,3 +42,13 @@ class Place:
     @classmethod
     def of(cls, layout: Layout) -> Place:
         return cls(layout.flodl_home, layout.root, layout.root / "ssh")
+
+
+@dataclass(frozen=True)
+class Program:
+    """The binary, ready to start."""
+
+    command: Sequence[str]
+    cwd: str | None
+    env: Mapping[str, str]
+    facts: Mapping[str, Any]  # what the agent's JSON says of this host

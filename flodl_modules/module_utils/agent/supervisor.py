@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-import logging.handlers
 import os
 import random
 import signal
 import subprocess
-import sys
 import threading
 import time
 from typing import IO, Any
@@ -17,6 +14,7 @@ from typing import IO, Any
 from ..files import locked, read_json, remove, write_json
 from ..findings import refuse
 from ..layout import APP, FORMAT, Layout
+from .log import Log
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
 SETTLED = 120.0  # a service that ran this long starts the backoff afresh
@@ -35,7 +33,7 @@ class _Supervisor:
         self.layout, self.service = layout, service
         self.release = layout.current.resolve()
         self.spec = read_json(self.release / "release.json")["services"][service]
-        self.log = _open_log(layout, service)
+        self.log = Log(layout.log(service), LOG_BYTES)
         self.stopping = False
         self.status: dict[str, Any] = {
             "format": FORMAT,
@@ -130,17 +128,3 @@ class _Supervisor:
 
 def _ending(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-
-
-def _open_log(layout: Layout, service: str) -> logging.Logger:
-    """A bounded file, which needs no right to read the journal, and standard error for the journal."""
-    layout.log(service).parent.mkdir(exist_ok=True)
-    logging.raiseExceptions = False
-    log = logging.Logger(service)
-    log.addHandler(logging.StreamHandler(sys.stderr))
-    log.addHandler(
-        logging.handlers.RotatingFileHandler(
-            layout.log(service), maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8"
-        )
-    )
-    return log

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
+import signal
 import socket
+import subprocess
 import tempfile
 import time
-from typing import IO, Any, Iterator
+from typing import IO, Any, Iterator, Sequence
 
-from ..access.trial import require
 from ..address import join_address
-from ..client import Client
 from ..findings import Refusal, refuse
 from ..remote import Purpose, Remote, ssh_options
 from .recipe import Place, Recipe
-from .tether import Tether
 
 LOOPBACK = "127.0.0.1"
 OPEN_WAIT = 20.0
 ANSWER_WAIT = 5.0
+# Becomes the command. A subshell stays behind, and ends their process group when our pipe closes.
+_LEASHED = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
 
 def options_for(recipe: Recipe, place: Place, purpose: Purpose) -> list[str]:
@@ -33,14 +36,17 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
     if not recipe.ssh:
         yield recipe.controller_host, recipe.controller_port
         return
-    require("ssh")
+    if not shutil.which("ssh"):
+        from ..access.trial import require  # which an idle agent should not pay for
+
+        require("ssh")
     hop = Remote(recipe.ssh["target"], recipe.ssh.get("user"), recipe.ssh.get("port"))
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     far = join_address(recipe.controller_host, recipe.controller_port)
     command = hop.ssh([*options_for(recipe, place, "tunnel"), "ExitOnForwardFailure=yes"])
     command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
-    with tempfile.TemporaryFile("a+b") as said, Tether(command, stdout=said, stderr=said) as ssh:
+    with tempfile.TemporaryFile("a+b") as said, _leashed(command, said) as ssh:
         if fault := _fault(ssh, port, said):
             cause = f"The tunnel to {far} through {hop.login} {fault}."
             fix = "Check that host, and that this user's key may forward to that port."
@@ -48,11 +54,26 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
         yield LOOPBACK, port
 
 
-def _fault(ssh: Tether, port: int, said: IO[bytes]) -> str | None:
+@contextlib.contextmanager
+def _leashed(command: Sequence[str], said: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """Ends with the block, or with us if we are killed. ssh stays in its group, so it needs no Tether."""
+    argv = ["/bin/sh", "-c", _LEASHED, "tunnel", *command]
+    ssh = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=said, stderr=said, start_new_session=True)
+    try:
+        yield ssh
+    finally:
+        with contextlib.suppress(OSError):  # closing the pipe may not do: a fork of ours may hold it open
+            os.killpg(ssh.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            ssh.communicate(timeout=ANSWER_WAIT)
+
+
+def _fault(ssh: subprocess.Popen[bytes], port: int, said: IO[bytes]) -> str | None:
     """A live ssh proves nothing, so a connection is sent through. A closed port beyond it is no fault."""
     deadline = time.monotonic() + OPEN_WAIT
     while True:
-        if ssh.wait(0.05) is not None:
+        time.sleep(0.05)
+        if ssh.poll() is not None:
             return "did not open"
         try:
             stream = socket.create_connection((LOOPBACK, port), ANSWER_WAIT)
@@ -60,8 +81,11 @@ def _fault(ssh: Tether, port: int, said: IO[bytes]) -> str | None:
         except OSError:
             if time.monotonic() > deadline:
                 return f"did not open in {OPEN_WAIT:g} s"
-    with contextlib.suppress(Refusal):
-        Client(lambda: stream, timeout=ANSWER_WAIT).state()
+    deadline = time.monotonic() + ANSWER_WAIT
+    with stream, contextlib.suppress(OSError):
+        stream.sendall(b"GET /state.json HTTP/1.1\r\nHost: controller\r\nConnection: close\r\n\r\n")
+        while stream.recv(1 << 16) and time.monotonic() < deadline:
+            pass
     return "is forbidden there" if "administratively prohibited" in _text(said) else None
 
 
@@ -72,6 +96,8 @@ def _text(said: IO[bytes]) -> str:
 
 def launcher_state(address: tuple[str, int]) -> dict[str, Any] | None:
     """None where no launcher answers, as between two runs."""
+    from ..client import Client  # with OpenSSL, which an idle agent should not pay for
+
     try:
         return Client.direct(*address, timeout=ANSWER_WAIT).state()
     except Refusal:
