@@ -21,7 +21,10 @@ EnvOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 VerboseOption = Annotated[
-    int, typer.Option("--verbose", "-v", count=True, help="Show Ansible's own output; repeat for more.")
+    int,
+    typer.Option(
+        "--verbose", "-v", count=True, show_default=False, help="Show Ansible's own output; repeat for more."
+    ),
 ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 import typer
@@ -26,6 +27,8 @@ from .common import note
 
 app = typer.Typer(
     help="From one cluster file to machines that are probed, prepared and joined.",
+    epilog="Begin with `fdl-deploy init HOST...`, then `fdl-deploy up`. A command exits 0 when it is done, "
+    "1 for a fault that may pass, and 2 for a wrong file or call or a fault that will not pass.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -52,7 +55,8 @@ for command in (
     image,
     down,
 ):
-    app.command()(command)
+    # The list of commands would otherwise cut a long first sentence short.
+    app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
 
 
 def main() -> None:

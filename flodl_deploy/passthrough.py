@@ -21,14 +21,22 @@ def _option(kind: Any, *names: str, **settings: Any) -> Any:
 
 
 _OPTIONS = {  # by their fields in Flags
-    "limit": _option(str | None, "--limit", "-l", help="Act on these hosts or groups only."),
+    "limit": _option(str | None, "--limit", "-l", metavar="HOSTS", help="Act on these hosts or groups only."),
     "inventories": _option(
-        list[str] | None, "--inventory", "-i", help="An Ansible inventory to add to the file's hosts."
+        list[str] | None,
+        "--inventory",
+        "-i",
+        metavar="SOURCE",
+        help="An Ansible inventory to add to the file's hosts.",
     ),
     "ask_become_pass": _option(bool, "--ask-become-pass", "-K", help="Ask for the sudo password."),
     "ask_vault_pass": _option(bool, "--ask-vault-pass", "-J", help="Ask for the Vault password."),
-    "vault_password_file": _option(Path | None, "--vault-password-file", help="Holds the Vault password."),
-    "vault_ids": _option(list[str] | None, "--vault-id", help="A Vault identity, as in Ansible."),
+    "vault_password_file": _option(
+        Path | None, "--vault-password-file", help="A file with the Vault password."
+    ),
+    "vault_ids": _option(
+        list[str] | None, "--vault-id", metavar="ID", help="A Vault identity, as in Ansible."
+    ),
     "verbose": VerboseOption,
 }
 

@@ -219,6 +219,6 @@ def _environment(cluster: Cluster | None) -> dict[str, str]:
     # ansible-runner looks for ansible-playbook on PATH, and ours lies beside this interpreter.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     settings = ansible_environment(len(cluster.hosts) if cluster else 0)
-    if "ANSIBLE_FORKS" in os.environ:
-        del settings["ANSIBLE_FORKS"]
+    for name in {"ANSIBLE_FORKS", "ANSIBLE_PIPELINING"} & os.environ.keys():
+        del settings[name]
     return {**settings, "PATH": path}

@@ -30,6 +30,7 @@ def ansible_environment(hosts: int) -> dict[str, str]:
         "ANSIBLE_INVENTORY_ENABLED": INVENTORY_PLUGINS.replace(" ", ""),
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
         "ANSIBLE_FORKS": str(min(max(FORKS, hosts), 128)),
+        "ANSIBLE_PIPELINING": "true",
         "ANSIBLE_NOCOLOR": "true",
         "ANSIBLE_FORCE_COLOR": "false",
     }

@@ -29,7 +29,7 @@ def drain(
     env: EnvOption = None,
     json_output: JsonOption = False,
 ) -> None:
-    """Deploy without a node, failing no request. Refuses if the rest cannot hold the model."""
+    """Move a node's layers to the others, failing no request. Refuses if they cannot hold the model."""
     cluster = load(file, env)
     nodes = _named(cluster, node)
     if undo and any(one.role == "draining" for one in nodes):
@@ -42,6 +42,12 @@ def drain(
         note(f"{host} cannot be reached, so it is retired in its absence. Take it out of the file next.")
         outcome = run_playbook("deploy", cluster, dataclasses.replace(flags, limit=f"all,!{host}"), orders)
     report_deploy(outcome, json_output)
+    if undo and not outcome.rc:
+        for addr in orders["flodl_drain"]:
+            was_retired = addr in outcome.result("plan")["retired_before"]
+            note(
+                f"{addr} is back in the plan." if was_retired else f"{addr} was not retired: nothing to undo."
+            )
     raise typer.Exit(outcome.exit_code)
 
 

@@ -25,8 +25,9 @@ PlatformOption = Annotated[
     list[str] | None,
     typer.Option(
         "--platform",
-        help="linux-x86_64, linux-aarch64 or darwin-arm64. An ending such as -cu126 names the GPU build, "
-        "which no probe is there to choose. May be repeated. Default: this machine's.",
+        metavar="NAME",
+        help="linux-x86_64, linux-aarch64 or darwin-arm64. Add an ending such as -cu126 to choose the "
+        "GPU build. May be repeated. Default: this machine's.",
     ),
 ]
 

@@ -32,7 +32,7 @@ THIS_MACHINE = "localhost"
 def init(
     hosts: Annotated[
         list[str],
-        typer.Argument(help="[user@]host[:port] or an ssh alias; localhost needs no ssh.", metavar="HOST..."),
+        typer.Argument(help="[user@]host[:port] or an ssh alias; localhost needs no ssh.", metavar="HOST"),
     ],
     file: Annotated[Path, typer.Option("--file", "-f", help="The file to write.")] = Path("fdl.cluster.yml"),
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.", metavar="NAME")] = MODEL,

@@ -20,7 +20,7 @@ def start(
         bool, typer.Option("--again", help="Begin a new run, after one that is done or has failed.")
     ] = False,
 ) -> None:
-    """Close a manual or hybrid window, so that the hosts that have joined begin."""
+    """Begin now with the hosts that have joined. For a file with `start: manual` or `hybrid`."""
     cluster = load(file, env)
     if again and cluster.workload == "pipeline":
         raise typer.BadParameter("--again is for the workload torch: a pipeline has no runs.")

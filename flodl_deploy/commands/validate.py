@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Annotated
+
+import typer
 
 from flodl_modules.module_utils.findings import ERROR, WARNING, Refusal
 from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_findings, unsupported
@@ -10,24 +13,34 @@ from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_f
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 
 
-def validate(file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False) -> None:
+def validate(
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on warnings, such as a setting that cannot be deployed.")
+    ] = False,
+) -> None:
     """Check the cluster file and its token, touching no host."""
     cluster = load(file, env)
     gaps = [replace(finding, severity=WARNING) for finding in unsupported(cluster)]
     findings = [*cluster.notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
+    failing = (ERROR, WARNING) if strict else (ERROR,)
     for finding in findings:
-        if finding.severity != ERROR:
+        if finding.severity not in failing:
             note(f"{finding.severity}: {finding}")
-    if errors := [finding for finding in findings if finding.severity == ERROR]:
+    if errors := [replace(finding, severity=ERROR) for finding in findings if finding.severity in failing]:
         raise Refusal(errors, permanent=True)
     if json_output:
         print_json(cluster.merged)
         return
-    print(f"{cluster.path} is valid: {_contents(cluster)}.")
     if len(cluster.files) > 1:
         print("Merged, lowest first: " + ", ".join(map(str, cluster.files)))
     if gaps:
-        print(f"This release cannot deploy it: see {_count(len(gaps), 'not-supported warning')}.")
+        print(f"{cluster.path} is well formed: {_contents(cluster)}.")
+        print(f"But `up` will refuse it: see the {_count(len(gaps), 'not-supported warning')} above.")
+    else:
+        print(f"{cluster.path} is valid: {_contents(cluster)}.")
 
 
 def _contents(cluster: Cluster) -> str:

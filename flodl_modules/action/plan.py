@@ -13,7 +13,7 @@ from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_tok
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.cohort import plan_cohort
 from ..plugin_utils.planning.plan import Planner
-from ..plugin_utils.planning.retired import require_gentle, with_retired
+from ..plugin_utils.planning.retired import require_gentle, retired_before, with_retired
 from ..plugin_utils.planning.training import plan_training
 
 
@@ -47,6 +47,7 @@ class ActionModule(ClusterAction):
                 plan.update(planner.environments())
             if self.fact(self.name, "flodl_drain") and "keeps_controller" in plan:
                 require_gentle(self.cluster, planner.surveys, plan)
+                plan["retired_before"] = retired_before(self.cluster, planner.surveys)
         elif self.cluster.workload == "torch":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
             plan.update(

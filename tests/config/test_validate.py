@@ -14,8 +14,15 @@ def validate(folder, *arguments):
 def test_a_valid_file_is_summed_up_with_its_warnings_aside(write):
     result = validate(write(pipeline("precision: f64")).parent)
     assert result.returncode == 0
-    assert "org/model over 1 node on 1 host" in result.stdout and "cannot deploy" in result.stdout
+    assert "org/model over 1 node on 1 host" in result.stdout and "`up` will refuse it" in result.stdout
     assert result.stderr.startswith("warning: ") and "precision: f64" in result.stderr
+
+
+def test_strict_fails_on_a_warning_and_not_on_a_notice(write):
+    refused = validate(write(pipeline("device: vulkan")).parent, "--strict")
+    assert (refused.returncode, refused.stdout) == (2, "") and "[not-supported]" in refused.stderr
+    noticed = validate(write(pipeline() + "  seq: 8\n").parent, "--strict")
+    assert noticed.returncode == 0 and noticed.stderr.startswith("notice: ")
 
 
 def test_json_is_the_merged_file_without_its_token(write):

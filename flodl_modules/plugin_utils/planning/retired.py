@@ -12,10 +12,14 @@ from ..config import Cluster
 from .deployed import deployed_manifests
 
 
+def retired_before(cluster: Cluster, surveys: Mapping[str, Any]) -> list[str]:
+    return list(next((manifest.get("retired", ()) for manifest in deployed_manifests(cluster, surveys)), ()))
+
+
 def with_retired(cluster: Cluster, surveys: Mapping[str, Any], orders: Mapping[str, bool]) -> Cluster:
     """`orders` says by addr whom this run retires, and whom it takes back."""
     assert cluster.pipeline
-    before = next((manifest.get("retired", ()) for manifest in deployed_manifests(cluster, surveys)), ())
+    before = retired_before(cluster, surveys)
     nodes = cluster.pipeline.nodes
     if unknown := sorted(set(orders) - {node.addr for node in nodes}):
         fix = f"Name one of {', '.join(node.addr for node in nodes)}."
