@@ -12,10 +12,12 @@ import pytest
 import yaml
 
 from tests.bed.process import wait_until
-from tests.deploy.project import REPO, Project, states
+from tests.deploy.project import REPO, Project
+from tests.manual.pages import example, follow
 
 pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2"]
+NAMES = {"gpu1": "h1", "gpu2": "h2", "nas": "h1"}  # for the manual's
 ORIGIN = """set -e
 mkdir text; cp /usr/share/common-licenses/GPL-3 text/gpl.txt
 cp -r /mnt/example train; cd train
@@ -32,24 +34,19 @@ SMALL = ["--width", "32", "--layers", "1", "--context", "32", "--save-every", "1
 
 def write(project, steps=40, **deploy):
     window = {"min_rank_start": 1, "start": "manual"}
-    content = {
+    ours = {
         "cluster": {"controller": {"host": "h1", "path": "/srv", "join": window}, "workers": []},
-        "join": {
-            "source": {"from": "git+ssh://op@h1/home/op/train#v1", "bin": "train.py"},
-            "args": [*SMALL, "--steps", str(steps)],
-            "data_source": "sshfs://op@h1/home/op/text",
-        },
+        "join": {"args": [*SMALL, "--steps", str(steps)]},
         "deploy": {
-            "workload": "torch",
+            "become": None,
             "ssh_config": str(project.bed.ssh_config),
-            "checkpoint_path": "/mnt/runs",
             "requirements": ["safetensors>=0.4"],
             "env": {"OMP_NUM_THREADS": "1"},
-            "hosts": {"h1": {}, "h2": {"join": {"ssh": {"target": "h1", "user": "op"}}}},
+            "hosts": {"h2": {"join": {"ssh": {"target": "h1", "user": "op"}}}},
             **deploy,
         },
     }
-    project.file.write_text(yaml.safe_dump(content))
+    project.file.write_text(yaml.safe_dump(example("torch.md", NAMES, ours)))
 
 
 @pytest.fixture(scope="module")
@@ -87,15 +84,14 @@ def awaited(project, **fields):
 
 
 def test_hosts_join_and_wait_for_the_operator(project):
-    verdict = project.json("up")
-    assert states(verdict) == dict.fromkeys(HOSTS, "joined")
-    assert "run 1 is staging" in verdict["notes"][0]
+    assert "run 1 is staging" in follow(project, "torch.md#deploy", NAMES)
     project.bed["h1"].run("systemctl stop flodl-default-h1-join")  # so that h2 is admitted first
     awaited(project, joined_hosts=1)
     project.bed["h1"].run("systemctl start flodl-default-h1-join")
     awaited(project, joined_hosts=2)
     assert "is forming" in project.cli("start").stdout
     wait_until(lambda: time.sleep(0.5) or "step 20 " in log(project, "h2"), "training", 180)
+    follow(project, "torch.md#watch", NAMES)
 
 
 def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 
 import jsonschema
@@ -15,7 +14,6 @@ from flodl_modules.plugin_utils.config.schema import cluster_schema, walk
 from .samples import launcher, pipeline
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/details/cluster-file.md").read_text()
 
 
 def test_the_reference_page_is_current():
@@ -48,8 +46,3 @@ def test_the_schemas_defaults_are_the_loaders():
     shared = stated.keys() & used.keys()
     assert len(shared) >= 20
     assert {name: stated[name] for name in shared} == {name: used[name] for name in shared}
-
-
-def test_the_pages_examples_load(load):
-    examples = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-    assert [load(example).workload for example in examples] == ["pipeline", "flodl"]

@@ -6,12 +6,14 @@ import shlex
 import pytest
 
 from tests.bed.process import wait_until
+from tests.manual.pages import example, follow
 
 from .project import SMOL, Project, changes, node, processes, states
 
 pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2", "h3"]
 CHECKPOINT_BYTES = 269_060_552
+EXACT = {"bf16": "f32"}  # for the manual's precision, so that answers equal those of transformers
 OWN_KEY = "a-key-of-my-very-own"
 TOOLS = [
     "gcc*",
@@ -39,7 +41,8 @@ def project(make_bed, cache, tmp_path_factory):
                 "/usr/lib/python3/dist-packages",
             )
         project = Project(tmp_path_factory.mktemp("root"), cache, bed)
-        project.write(SMOL, [node(name) for name in HOSTS])
+        project.write(**example("serve.md", EXACT)["pipeline"])
+        follow(project, "serve.md#plan", EXACT)
         project.first_run = project.playbook("-vvv", "--diff")
         yield project
 
@@ -56,6 +59,14 @@ def test_every_host_ends_joined(project):
     assert sorted(member["host"] for member in state["members"]) == HOSTS
     assert project.bed["h2"].run("systemctl is-enabled flodl-default-h2-node-9100").stdout == "enabled\n"
     assert project.bed["h2"].run("command -v gcc pip3 rsync git; python3 -m pip", check=False).stdout == ""
+
+
+def test_the_manuals_commands_serve_and_gate(project):
+    assert example("ci.md") == example("serve.md")
+    follow(project, "serve.md#deploy", {"changed": "no change"})
+    follow(project, "serve.md#ask")
+    follow(project, "ci.md#check")
+    assert "<testcase" in (project.folder / "probe.xml").read_text()
 
 
 def test_a_cpu_host_gets_no_cuda(project):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from .project import REPO, Project, changes, states
-from .test_guards import local_nodes
+from tests.manual.pages import follow
+
+from .project import REPO, Project, changes
 
 
 def run(*command, **options):
@@ -73,25 +74,22 @@ def test_make_demo_answers_and_listens_on_loopback_only(clone, cache, tmp_path):
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
-def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache, tiny, tmp_path):
+def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache, tmp_path):
     project = Project(tmp_path, cache, programs=installed)
     project.give_up_root()
-    nodes, port = local_nodes(2, ckpt_dir=str(tmp_path / "weights"))
-    project.write(tiny, nodes, port=port, name="wheel")
-    settings = run(
-        installed / "python", "-c", "from flodl_deploy.settings import *; print(ansible_cfg())", cwd=tmp_path
-    )
+    project.env["HOME"] = str(tmp_path)
     try:
-        verdict = project.json("up", "-f", project.file)
+        follow(project, "start.md#deploy-on-this-machine")
+        beside = project.run("ansible-playbook", "flodl.cluster.deploy")
+        (tmp_path / "ansible.cfg").unlink()
         anywhere = project.run(
             "ansible-playbook", "flodl.cluster.deploy", "-e", f"flodl_config={project.file}"
         )
-        (tmp_path / "ansible.cfg").write_text(settings)
-        beside = project.run("ansible-playbook", "-i", project.file, "flodl.cluster.deploy")
-    finally:
-        project.cli("down")
+    except BaseException:
+        project.cli("down", expect=None)
+        raise
+    follow(project, "start.md#stop")
 
-    assert states(verdict) == {"localhost": "joined"}
     assert changes(anywhere) == changes(beside) == {"localhost": 0}
     assert "torch" not in run(installed / "pip", "list")
 

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.probe.machine import usable_cores
 from flodl_modules.plugin_utils.config import load_cluster, unsupported, with_inventory
 from flodl_modules.plugin_utils.image.builders import builders, check_sealable
 from flodl_modules.plugin_utils.image.design import Design
-from tests.deploy.project import REPO
+from tests.manual.pages import example
 
 from .support import TOKEN
 
@@ -167,12 +167,6 @@ def test_a_clones_stage_takes_its_name_address_device_and_cores_at_boot(load, ti
     assert taken == ["c-1:9100", "127.0.0.1", ["cuda"], None, True, usable_cores(Path("/"))]
 
 
-def test_the_manuals_cluster_files_can_be_baked(load):
-    examples = map(
-        yaml.safe_load, re.findall(r"```yaml\n(.*?)```", (REPO / "docs/image.md").read_text(), re.S)
-    )
-    clusters = [load(**example) for example in examples if "cluster" in example]
-    assert clusters
-    for cluster in clusters:
-        assert (cluster.notices, unsupported(cluster)) == ((), [])
-        assert design_of(cluster).variants
+@pytest.mark.parametrize("page", ["image.md", "details/clones.md"])
+def test_the_manuals_cluster_files_can_be_baked(load, page):
+    assert design_of(load(**example(page, changes={"deploy": {"token_file": None}}))).variants

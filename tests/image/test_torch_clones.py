@@ -12,35 +12,30 @@ import yaml
 from tests.bed.image import generate_key
 from tests.cohort.test_deploy import ORIGIN, SMALL
 from tests.deploy.project import REPO, Project
+from tests.manual.pages import example, follow
 
 from .support import INPUTS, TOKEN, authorize, await_line, eventually, journal, secrets_on
 
 pytestmark = pytest.mark.hosts
+NAMES = {"builder": "h1", "ctl": "h4", "nas": "h4"}  # for the manual's
 
 
 @pytest.fixture(scope="module")
 def project(make_bed, tmp_path_factory, torch_cache):
     with make_bed(5, binds={"/mnt/example": REPO / "examples/ddp"}, shared=["/mnt/runs"]) as bed:
         project = Project(tmp_path_factory.mktemp("clones"), torch_cache)
-        window = {"discovery": True, "min_rank_start": 2, "target_ranks": 3, "token": TOKEN}
-        content = {
-            "cluster": {"controller": {"host": "h4", "path": "/srv", "join": window}, "workers": []},
-            "join": {
-                "source": {"from": "git+ssh://op@h4/home/op/train#v1", "bin": "train.py"},
-                "args": [*SMALL, "--steps", "50"],
-                "data_source": "sshfs://op@h4/home/op/text",
-            },
+        ours = {
+            "join": {"args": [*SMALL, "--steps", "50"]},
             "deploy": {
-                "workload": "torch",
-                "user": "op",
+                "become": None,
                 "ssh_config": str(bed.ssh_config),
-                "checkpoint_path": "/mnt/runs",
                 "requirements": ["safetensors>=0.4"],
                 "env": {"OMP_NUM_THREADS": "1"},
                 "image": {"variants": ["cpu"]},
             },
         }
-        project.file.write_text(yaml.safe_dump(content))
+        project.file.write_text(yaml.safe_dump(example("image.md", NAMES, ours)))
+        (project.folder / "token").write_text(TOKEN)
         project.cli("fetch")  # the control side has no way out
         project.bed = bed
         bed["h4"].run(ORIGIN, user="op")
@@ -56,9 +51,8 @@ def disk(project):
     server.run("mkdir .ssh; cat > .ssh/authorized_keys", user="op", input=public)
     builder.run(f"logger {TOKEN}; journalctl --sync")
 
-    (row,) = project.json("image", "-i", "h1,", "--seal")["hosts"]
+    follow(project, "image.md#bake-and-seal", NAMES)
 
-    assert (row["host"], row["state"], row["variants"]) == ("h1", "sealed", ["cpu"])
     return builder.save()
 
 
@@ -69,7 +63,7 @@ def clones(project, disk):
     project.inputs = {f"{INPUTS}/key": (project.folder / "key").read_text(), f"{INPUTS}/token": TOKEN}
     for host in project.bed.hosts[:3]:
         host.clone(disk, project.inputs)
-    assert [row["host"] for row in project.json("up")["hosts"]] == ["h4"]
+    assert follow(project, "image.md#start-the-controller", NAMES).count(" joined  ") == 1
     return {await_line(host, r"this is (\S+),")[1]: host for host in project.bed.hosts[:3]}
 
 
@@ -85,6 +79,7 @@ def test_the_saved_disk_has_no_token_and_no_private_key(disk):
 def test_three_clones_join_under_distinct_names_and_train(project, clones):
     eventually(lambda: state(project)["phase"] == "training", "the cohort to form", clones.values())
     assert len(clones) == 3
+    follow(project, "image.md#boot-clones")
     assert {seat["host"] for seat in state(project)["cohort"]} == set(clones)
     await_line(clones[state(project)["cohort"][0]["host"]], "step 20 loss")
 

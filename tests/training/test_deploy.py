@@ -16,10 +16,12 @@ import yaml
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, processes, states
 from tests.libtorch.archive import real_archive
+from tests.manual.pages import example, follow
 
 pytestmark = pytest.mark.hosts
 HERE = Path(__file__).parent
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
+NAMES = {"gpu1": "h1", "gpu2": "h2", "ctl": "h3", "nas": "h3"}  # for the manual's
 CMAKE = {"build": "cmake -B build && cmake --build build", "bin": "build/train"}
 ORIGIN = """set -e
 mkdir data; echo sample > data/a
@@ -38,29 +40,26 @@ def write(project, tag="v1", token=TOKEN, **deploy):
         "path": "/srv",
         "arch": "precompiled/cpu",
     }
-    content = {
+    window = {"token": token, **dict.fromkeys(["discovery", "min_rank_start", "tunnel_only"])}
+    ours = {
         "cluster": {
-            "controller": {"host": "h3", "path": "/srv", "join": {"token": token}},
+            "controller": {"join": window},
             "workers": [worker],
             "env": {"FLODL_TESTING_GPU_JSON": json.dumps([{"vendor": "amd", "arch": "gfx1100"}])},
         },
-        "join": {
-            "ssh": {"target": "h3", "user": "op"},
-            "libtorch": "cpu",
-            "source": {"from": f"git+ssh://op@h3/home/op/train#{tag}", "bin": "target/release/train"},
-            "data_source": "sshfs://op@h3/home/op/data",
-        },
+        "join": {"libtorch": "cpu"},
         "deploy": {
+            "become": None,
             "ssh_config": str(project.bed.ssh_config),
             "libtorch_mirror": "http://127.0.0.1:8080",
             "hosts": {
-                "h1": {"user": "op", "join": {"source": CMAKE, "devices": [0]}},
+                "h1": {"user": "op", "join": {"source": CMAKE}},
                 "h2": {"ssh": {"user": "op"}, "join": {"data_path": "~/data"}},
             },
             **deploy,
         },
     }
-    project.file.write_text(yaml.safe_dump(content))
+    project.file.write_text(yaml.safe_dump(example("train.md", {**NAMES, "v1": tag}, ours)))
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +131,10 @@ def test_one_deploy_installs_mounts_builds_and_joins_through_a_tunnel(project):
         project.requests.read_text().count('"GET /') == 2
     )  # one for its size, one for its bytes, for three hosts
     assert TOKEN not in run.output
+
+
+def test_the_manuals_commands_find_it_joined(project):
+    follow(project, "train.md#deploy", {**NAMES, "2 hosts": "3 hosts", "changed": "no change"})
 
 
 def test_the_data_is_read_only_and_the_launchers_port_otherwise_closed(project):
