@@ -65,9 +65,7 @@ def act(module: Any) -> dict[str, Any]:
         return {"changed": bool(steps), "steps": steps}
     release, given = module.params["release"], module.params["manifest"]
     manifest = json.loads(given) if given and check else None
-    diff = (
-        unit_diffs(site, manifest or site.do(lambda: site.layout.manifest(release))) if module._diff else []
-    )
+    diff = unit_diffs(site, release, manifest) if module._diff else []
     steps = ensure_services(site, release, manifest=manifest, check=check)
     return {"changed": bool(steps), "steps": steps, "diff": diff}
 
