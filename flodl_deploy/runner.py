@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.plugin_utils.config import Cluster
+from flodl_modules.plugin_utils.lifetime import STARTER
 from flodl_modules.plugin_utils.progress import PROGRESS_MARK
 
 from .common import note
@@ -221,4 +222,4 @@ def _environment(cluster: Cluster | None) -> dict[str, str]:
     settings = ansible_environment(len(cluster.hosts) if cluster else 0)
     for name in {"ANSIBLE_FORKS", "ANSIBLE_PIPELINING"} & os.environ.keys():
         del settings[name]
-    return {**settings, "PATH": path}
+    return {**settings, "PATH": path, STARTER: str(os.getpid())}

@@ -8,6 +8,7 @@
   vars:
     flodl_probe_before_deploy: true
     flodl_probe_spare_dead: true
+    flodl_takes_lock: true
   tasks:
     - name: Plan
       ansible.builtin.import_role: {name: flodl.cluster.plan, rolespec_validate: false}

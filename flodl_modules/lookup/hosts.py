@@ -44,11 +44,13 @@ from ansible.plugins.lookup import LookupBase
 from ..module_utils.findings import Refusal, refuse
 from ..plugin_utils.config import looks_like_cluster_file
 from ..plugin_utils.image.builders import builders
+from ..plugin_utils.lifetime import end_with_starter
 from ..plugin_utils.source_file import GROUP, abort, cluster_at, config_path
 
 
 class LookupModule(LookupBase):
     def run(self, terms: list[str], variables: Any = None, **options: Any) -> list[str]:
+        end_with_starter()
         self.set_options(direct=options)
         if context.CLIARGS.get("syntax"):
             return ["localhost"]

@@ -14,6 +14,7 @@ from ansible.utils.display import Display
 from ..module_utils.files import explain_os_error
 from ..module_utils.findings import Refusal, refuse
 from .config import HOST_VARIABLES, Cluster, Host, with_inventory
+from .lifetime import end_with_parent
 from .payloads import kept_payload
 from .progress import PROGRESS_MARK
 from .source_file import cluster_at, config_path
@@ -31,6 +32,7 @@ class ClusterAction(ActionBase):
         raise NotImplementedError
 
     def run(self, tmp: None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        end_with_parent()
         super().run(tmp, task_vars)
         self.variables = task_vars or {}
         try:

@@ -17,3 +17,7 @@
   loop_control:
     label: "{{ item.name }}"
   run_once: true # noqa: run-once[task]
+
+- name: Lock the cluster, in a play that changes it
+  ansible.builtin.import_role: {name: flodl.cluster.lock, rolespec_validate: false}
+  when: flodl_takes_lock | default(false)
