@@ -1,0 +1,34 @@
+"""A host's copy of the cluster's roster, and what tells its machine from another."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from pathlib import Path
+
+from .files import digest, write_atomically
+from .layout import Layout
+
+LIMIT = 2 << 20
+
+
+def roster_file(layout: Layout) -> Path:
+    return layout.root / "roster.json"
+
+
+def read_roster(layout: Layout) -> str | None:
+    with contextlib.suppress(OSError), roster_file(layout).open(errors="replace") as stream:
+        return stream.read(LIMIT)
+    return None
+
+
+def keep_roster(layout: Layout, text: str) -> None:
+    """Only where the cluster has a folder anyway."""
+    if layout.root.is_dir() and read_roster(layout) != text:
+        write_atomically(roster_file(layout), text, 0o600)
+
+
+def this_machine() -> str:
+    """Clones of one image often share a machine id, so the name counts too."""
+    file = Path("/etc/machine-id")
+    return digest([socket.gethostname(), file.read_bytes().hex() if file.is_file() else ""])

@@ -1,0 +1,152 @@
+"""Every place where a cluster has been installed, and whether the file still names it.
+
+Copies lie on the control node and on two hosts, and any may lag. So each entry has a version, the newest
+wins, and an entry that is done with stays as a marker. A host's copy is not trusted: it holds nothing that
+ssh or a shell would run, and each value is checked.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ...module_utils.files import canonical, digest
+from ...module_utils.findings import refuse
+from ...module_utils.layout import FORMAT
+from ...module_utils.remote import parse_host, parse_ssh
+
+PRESENT = "present"  # in the file
+LEFT = "left"  # no longer in it, and may still run
+RETIRED = "retired"  # stopped; its files are there until a purge
+GONE = "gone"  # purged or forgotten
+MAX_MARKERS = 256
+MAX_ENTRIES = 4096
+
+
+@dataclass(frozen=True)
+class Login:
+    host: str
+    port: int | None = None
+    user: str | None = None
+
+    def __post_init__(self) -> None:
+        parse_host(self.host)
+        if self.user is not None and (parse_ssh(f"{self.user}@host")["user"] != self.user or _odd(self.user)):
+            raise ValueError(self.user)
+        if self.port is not None and not (type(self.port) is int and 0 < self.port < 65536):
+            raise ValueError(self.port)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    user: str  # who runs the services
+    home: str  # the flodl home, as the host resolved it
+    machine: str
+    login: Login
+    local: bool = False  # the control node that deployed it was this machine
+    become: bool = False
+    controls: bool = False
+    asked: str = ""  # a digest of the settings that led to this user and home
+    ends: tuple[Login, ...] = ()  # where its keys are authorized
+    state: str = PRESENT
+    version: int = field(default=0, compare=False)
+
+    @property
+    def key(self) -> str:
+        return digest([self.name, self.user, self.home, self.machine])
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Entry:
+        ends = tuple(Login(**end) for end in data["ends"])
+        entry = cls(**{**data, "login": Login(**data["login"]), "ends": ends})
+        Login(entry.name, user=entry.user)
+        texts = (entry.home, entry.machine, entry.asked)
+        flags = (entry.local, entry.become, entry.controls)
+        if not (
+            all(type(text) is str and "\0" not in text for text in texts)
+            and all(type(flag) is bool for flag in flags)
+            and entry.home.startswith("/")
+            and entry.state in (PRESENT, LEFT, RETIRED, GONE)
+            and type(entry.version) is int
+        ):
+            raise ValueError(entry)
+        return entry
+
+
+def _odd(user: str) -> bool:
+    """ssh puts the login's name into a ProxyCommand's shell line."""
+    return any(character in "'`\"$;&<>|(){}" for character in user)
+
+
+class Roster:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self._entries: dict[str, Entry] = {}
+        self.merge(entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(sorted(self._entries.values(), key=lambda entry: (entry.name, entry.key)))
+
+    def having(self, *states: str) -> list[Entry]:
+        return [entry for entry in self if entry.state in states]
+
+    def merge(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            known = self._entries.get(entry.key)
+            if known is None or _rank(entry) > _rank(known):
+                self._entries[entry.key] = entry
+
+    def put(self, entry: Entry, state: str = PRESENT) -> None:
+        """The clock orders it after what this control node has not seen, and the count after what it has."""
+        known, entry = self._entries.get(entry.key), replace(entry, state=state)
+        if entry != known:
+            version = max(int(time.time() * 1000), known.version + 1 if known else 0)
+            self._entries[entry.key] = replace(entry, version=version)
+
+    def follow(self, seen: Collection[Entry], names: Collection[str]) -> None:
+        """`names` are the file's hosts, and `seen` those that this run has looked at."""
+        keys, looked_at = {entry.key for entry in seen}, {entry.name for entry in seen}
+        for entry in self.having(PRESENT):
+            if entry.key not in keys and (entry.name not in names or entry.name in looked_at):
+                self.put(entry, LEFT)
+        for entry in seen:
+            self.put(entry)
+
+    def is_of(self, names: Collection[str], controller: str | None) -> bool:
+        """Whether it is the roster of a cluster with these hosts, and not of another with the same name."""
+        present = self.having(PRESENT)
+        if heads := [entry.name for entry in present if entry.controls]:
+            return controller in heads
+        return 2 * sum(entry.name in names for entry in present) >= len(present)
+
+    def text(self) -> str:
+        markers = sorted(self.having(RETIRED, GONE), key=_rank)[-MAX_MARKERS:]
+        kept = Roster([*self.having(PRESENT, LEFT), *markers])
+        return canonical({"format": FORMAT, "hosts": [asdict(entry) for entry in kept]})
+
+    @classmethod
+    def parse(cls, text: str | None, place: str) -> Roster:
+        """A damaged copy counts as none, and a damaged entry as absent."""
+        try:
+            record = json.loads(text or "")
+            newer, listed = record["format"] > FORMAT, list(record.get("hosts", ()))[:MAX_ENTRIES]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            return cls()
+        if newer:
+            cause = f"The roster on {place} has format {record['format']}, written by a newer flodl-deploy."
+            raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
+        return cls(filter(None, map(_entry_or_none, listed)))
+
+
+def _rank(entry: Entry) -> tuple[int, str]:
+    return entry.version, repr(entry)
+
+
+def _entry_or_none(data: Any) -> Entry | None:
+    try:
+        return Entry.from_json(data)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return None
