@@ -20,6 +20,7 @@ EnvOption = Annotated[
     str | None, typer.Option("--env", help="Lay fdl.NAME.yml over the file.", metavar="NAME")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+DiffOption = Annotated[bool, typer.Option("--diff", help="Show what changes on each host, secrets masked.")]
 VerboseOption = Annotated[
     int,
     typer.Option(

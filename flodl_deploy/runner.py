@@ -24,6 +24,7 @@ from flodl_modules.plugin_utils.lifetime import STARTER
 from flodl_modules.plugin_utils.progress import PROGRESS_MARK
 
 from .common import note
+from .diffs import unified
 from .settings import ansible_environment
 
 GRACE = 5.0  # seconds that Ansible gets to stop its workers after Ctrl-C
@@ -41,6 +42,7 @@ class Flags:
     vault_ids: Sequence[str] | None = None
     verbose: int = 0
     check: bool = False
+    diff: bool = False
 
     def arguments(self) -> list[str]:
         valued = [
@@ -53,6 +55,7 @@ class Flags:
             "--ask-become-pass": self.ask_become_pass,
             "--ask-vault-pass": self.ask_vault_pass,
             "--check": self.check,
+            "--diff": self.diff,
             "-" + "v" * (self.verbose - 1): self.verbose > 1,
         }
         return [f"{flag}={value}" for flag, value in valued if value] + [*filter(switches.get, switches)]
@@ -72,6 +75,8 @@ class Outcome:
     results: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     refusals: dict[str, Refusal] = field(default_factory=dict)
     changed: set[str] = field(default_factory=set)
+    steps: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # what changed, by host
+    diffs: dict[str, str] | None = None  # by host; None without --diff
     output: list[str] = field(default_factory=list)  # what Ansible printed outside any task
 
     @property
@@ -104,7 +109,7 @@ class _Watcher:
     """Follows a run's events, and passes Ctrl-C on."""
 
     def __init__(self, flags: Flags) -> None:
-        self.outcome = Outcome()
+        self.outcome = Outcome(diffs=defaultdict(str) if flags.diff else None)
         self.flags = flags
         self.pid: int | None = None
         self.interrupted_at: float | None = None
@@ -132,6 +137,10 @@ class _Watcher:
         self.outcome.results[data.get("resolved_action") or data["task_action"]][host] = result
         if result.get("changed"):
             self.outcome.changed.add(host)
+            for entry in (entry for entry in result.get("results", [result]) if entry.get("changed")):
+                self.outcome.steps[host] += entry.get("steps") or [data.get("task", "")]
+                if self.outcome.diffs is not None:
+                    self.outcome.diffs[host] += unified(entry)
         if kind != "runner_on_ok" and not data.get("ignore_errors"):
             failed = [entry for entry in (result, *result.get("results", ())) if "refusal" in entry]
             other = refuse("task-failed", f"{data.get('task')}: {result.get('msg')}", "Run again with -v.")

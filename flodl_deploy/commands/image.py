@@ -9,7 +9,7 @@ import typer
 
 from flodl_modules.module_utils.findings import refuse
 
-from ..common import EnvOption, FileOption, JsonOption, load
+from ..common import DiffOption, EnvOption, FileOption, JsonOption, load
 from ..passthrough import with_flags
 from ..runner import Flags, Outcome, run_playbook
 from .up import report
@@ -30,13 +30,14 @@ def image(
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing; exit 1 if a builder would change.")
     ] = False,
+    diff: DiffOption = False,
 ) -> None:
     """Bake a host into an image whose clones join by themselves."""
     if this_machine and not seal:
         raise refuse(
             "bad-request", "--this-machine goes with --seal.", "Give both, or neither.", permanent=True
         )
-    flags = replace(flags, check=check)
+    flags = replace(flags, check=check, diff=diff)
     variables = {"flodl_seal": seal, "flodl_seal_this_machine": this_machine}
     outcome = run_playbook("image", load(file, env), flags, variables)
     report(outcome, {"hosts": [_row(outcome, host, check) for host in outcome.hosts]}, json_output)
@@ -49,7 +50,7 @@ def _row(outcome: Outcome, host: str, check: bool) -> dict[str, Any]:
         return {"host": host, "state": "stopped short"}
     row = {"host": host, "state": "baked", "variants": baked["variants"], "notes": baked["notes"]}
     if check:
-        steps = [*baked["steps"], *sealed.get("steps", ())]
+        steps = outcome.steps[host]
         return {**row, "state": "differs" if host in outcome.changed else "unchanged", "notes": steps}
     if "steps" in sealed:
         return {**row, "state": "sealed", "notes": [*baked["notes"], "Switch it off and save its disk."]}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..common import DiffOption, EnvOption, FileOption, JsonOption, load, print_json
 from ..passthrough import with_flags
 from ..report import print_table
 from ..runner import Flags, Outcome, run_playbook
@@ -22,12 +22,15 @@ def up(
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing; exit 1 if a host would change.")
     ] = False,
+    diff: DiffOption = False,
 ) -> None:
     """Probe, plan, prepare and join every host."""
-    flags = replace(flags, check=check)
+    flags = replace(flags, check=check, diff=diff)
     outcome = run_playbook("deploy", load(file, env), flags)
     report_deploy(outcome, json_output)
-    raise typer.Exit(outcome.exit_code or int(check and bool(outcome.changed)))
+    rows = (outcome.result("verdict") or {}).get("hosts", ())
+    differs = outcome.changed or any(row["state"] == "differs" for row in rows)
+    raise typer.Exit(outcome.exit_code or int(check and bool(differs)))
 
 
 def report_deploy(outcome: Outcome, json_output: bool) -> None:
@@ -60,21 +63,32 @@ def down(
     raise typer.Exit(outcome.exit_code)
 
 
+def _change(row: dict[str, Any]) -> str:
+    if not row["changed"]:
+        return "no change"
+    return "would change" if row["state"] == "differs" else "changed"
+
+
 def report(outcome: Outcome, verdict: dict[str, Any], json_output: bool) -> None:
     outcome.explain()
     for row in verdict["hosts"]:
         row.update(changed=row["host"] in outcome.changed, notes=row.get("notes", []))
+        row.setdefault("steps", outcome.steps[row["host"]])
+        if outcome.diffs is not None:
+            row["diff"] = outcome.diffs[row["host"]]
         if refusal := outcome.refusals.get(row["host"]):
             row.update(state="failed", findings=refusal.to_json()["findings"])
     if json_output:
         print_json(verdict)
         return
-    rows = [
-        [row["host"], row["state"], "changed" if row["changed"] else "no change"] for row in verdict["hosts"]
-    ]
+    for row in verdict["hosts"]:
+        if row.get("diff"):
+            print(f"=== {row['host']}\n{row['diff']}")
+    rows = [[row["host"], row["state"], _change(row)] for row in verdict["hosts"]]
     print_table(rows)
     for row in verdict["hosts"]:
-        for note in row["notes"]:
+        done = [step for step in row["steps"] if "diff" in row and step not in row["notes"]]
+        for note in (*done, *row["notes"]):
             print(f"{row['host']}: {note}")
     for note in verdict.get("notes", []):
         print(note)

@@ -14,6 +14,7 @@ from ..module_utils.remote import Remote, parse_ssh
 from ..plugin_utils.access.lines import line_for
 from ..plugin_utils.config.values import names_loopback, same_as
 from ..plugin_utils.connection import login_of
+from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.recipe_action import RecipeAction
 
 KEY_MAY_HELP = ("far-login-refused", "far-access-denied", "far-key-unknown")
@@ -45,6 +46,8 @@ class ActionModule(RecipeAction):
             end = ends.setdefault(far, {"host": far.host, "user": user, "port": far.port, "lines": {}})
             end.update(via=self._inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
             end["trusted"] = made["trusted"]
+            if need.purpose in made["unmade"]:
+                end["unmade"] = [*end.get("unmade", ()), need.purpose]
             if key := made["public_keys"].get(need.purpose):
                 line = line_for(need, key, options["cluster"], options["host"])
                 end["lines"][key] = "" if options.get("state") == "absent" else line
@@ -67,7 +70,10 @@ class ActionModule(RecipeAction):
         host_keys = {purpose: grant["host_keys"] for purpose, grant in by_purpose.items()}
         pending = self._task.check_mode and any(grant["changed"] for grant in grants)
         defaults = {"step": "trust" if pending else "try", "host_keys": host_keys}
-        result = self.call("access", **{**defaults, **options})
+        untried = {"changed": True, "steps": ["trust the far ends' host keys"]}  # there is no ssh yet
+        result = after_groundwork(
+            self._task, self.name, lambda: self.call("access", **{**defaults, **options}), untried
+        )
         errors = []
         for purpose, found in result.pop("faults", {}).items():
             for finding in map(Finding.from_json, found):

@@ -12,6 +12,7 @@ from ansible.errors import AnsibleError
 from ..plugin_utils.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
 from ..plugin_utils.action import ClusterAction, plain
 from ..plugin_utils.config import Cluster
+from ..plugin_utils.planning.preview import files_diff
 
 
 class ActionModule(ClusterAction):
@@ -28,12 +29,16 @@ class ActionModule(ClusterAction):
         host_keys = set(trusted_here(arguments) if arguments else ()).union(
             *(one.host_keys for one in replies)
         )
-        lines = "".join(f"{line or 'remove ' + key}\n" for key, line in end["lines"].items())
+        unmade = [] if last.failure else end.get("unmade", [])  # keys that check mode has not made
+        lines = [line or f"(without {key})" for key, line in end["lines"].items() if last.changed]
+        lines += [f"(a line for the new {purpose} key)" for purpose in unmade]
+        login, keeps = f"{end['user']}@{end['host']}", unmade or any(end["lines"].values())
         return {
-            "changed": last.changed,
+            "changed": bool(lines),
             "failure": last.failure,
             "host_keys": sorted(host_keys),
-            "diff": {"prepared": lines} if last.changed else {},
+            "steps": [f"{'authorize' if keeps else 'withdraw'} its keys at {login}"] if lines else [],
+            "diff": files_diff(f"{login}:.ssh/authorized_keys", lines),
         }
 
     def _through_ansible(self, text: str) -> Reply:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.recipe_action import RecipeAction
 
 
@@ -16,4 +17,7 @@ class ActionModule(RecipeAction):
         )
         if not (options.get("data_path") or options.get("data_source") or options.get("state") == "absent"):
             return {"skipped": True, "msg": "No data is asked for."}
-        return self.warn(self.call("data", **options))
+        unmounted = {"changed": True, "steps": [f"mount {options.get('data_source')}"]}
+        return self.warn(
+            after_groundwork(self._task, self.name, lambda: self.call("data", **options), unmounted)
+        )

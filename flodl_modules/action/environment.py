@@ -18,8 +18,13 @@ class ActionModule(SiteAction):
         if "recipe" in self._task.args:
             return self.on_site()
         wanted = self.work.get("environment")
-        if not wanted or self._task.check_mode:
-            return {"changed": bool(wanted)}
+        if not wanted:
+            return {}
+        due = {"changed": True, "steps": self.work["steps"]["environment"]}
+        if self._task.check_mode:
+            return due
         target = Target.of_host(self.name, self.fact(self.name, "flodl_report")["system"])
         site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
-        return build_environment(self, Needs(**wanted), target, self.survey, site | plain(self._task.args))
+        return due | build_environment(
+            self, Needs(**wanted), target, self.survey, site | plain(self._task.args)
+        )

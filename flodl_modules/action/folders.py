@@ -12,4 +12,6 @@ class ActionModule(SiteAction):
 
     def act(self) -> dict[str, Any]:
         paths = self._task.args.get("paths") or self.work.get("folders")
-        return self.on_site(paths=list(paths)) if paths else {}
+        if not paths:
+            return {}
+        return {**self.on_site(paths=list(paths)), "steps": [f"create {path}" for path in paths]}

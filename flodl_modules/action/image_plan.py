@@ -21,5 +21,5 @@ class ActionModule(ImageAction):
         work = Work(self.name, manifest, survey, self.design.needs(variant))
         if findings := list(work.obstacles()):
             raise Refusal(findings)
-        planned = {key: work.to_json()[key] for key in ("folders", "environment")}
+        planned = {key: work.to_json()[key] for key in ("folders", "environment", "steps")}
         return {"hosts": {self.name: planned}, "workload": self.cluster.workload}

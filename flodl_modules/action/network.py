@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ..module_utils.network.install import UNCONNECTED
 from ..module_utils.network.settings import secret_of
 from ..plugin_utils.cluster_token import cluster_token
 from ..plugin_utils.planning.network import network_settings
@@ -31,6 +32,11 @@ class ActionModule(SiteAction):
             limited=bool(self.fact(self.name, "flodl_file")["outside"]),
             stall_timeout=self.cluster.stall_timeout,
         )
-        if unproven and self._task.check_mode and not result["steps"]:
-            result.update(changed=True, steps=["dial the other hosts across the private network"])
+        # Another host's repair may be all that these take.
+        if self._task.check_mode and result["steps"] == [UNCONNECTED]:
+            result.update(
+                changed=False, steps=[], doubts=["it is not connected to the private network's hub"]
+            )
+        elif self._task.check_mode and unproven and not result["steps"]:
+            result["doubts"] = ["not all hosts reach each other across the private network"]
         return {**result, "unproven": unproven}

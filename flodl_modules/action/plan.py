@@ -87,4 +87,5 @@ class ActionModule(ClusterAction):
             playing,
             lambda text: self.say(text, host="control node"),
             left_out={name: Finding.from_json(reason) for name, reason in reasons.items() if reason},
+            check=self._task.check_mode,
         )

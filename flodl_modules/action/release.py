@@ -9,6 +9,7 @@ from ..module_utils.release import TOKEN
 from ..plugin_utils.cluster_token import cluster_token
 from ..plugin_utils.models.source import Source
 from ..plugin_utils.parcel import Parcel, Span
+from ..plugin_utils.planning.preview import settings_diff
 from ..plugin_utils.site_action import SiteAction
 from ..plugin_utils.supply.app import app_parcel
 
@@ -19,9 +20,13 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if "manifest" in self._task.args:
             return self.on_site()
-        if not self.work.get("stage") or self._task.check_mode:
-            return {"changed": bool(self.work.get("stage"))}
+        if not self.work.get("stage"):
+            return {}
         manifest = self.work["manifest"]
+        diff = settings_diff(self.cluster, self.survey["manifest"], manifest) if self._task.diff else []
+        due = {"changed": True, "steps": self.work["steps"]["release"], "diff": diff}
+        if self._task.check_mode:
+            return due
         parcels = [app_parcel()]
         if manifest["token"]:
             parcels.append(
@@ -32,6 +37,6 @@ class ActionModule(SiteAction):
             for name, sha256 in manifest["model_files"].items():
                 parcels.append(Parcel.of(f"model/{name}", [Span.whole(folder / name)], sha256))
         self.courier(self.survey).send(self.survey["home"]["incoming"], parcels)
-        return self.on_site(
+        return due | self.on_site(
             manifest=canonical(manifest), files={parcel.name: parcel.sha256 for parcel in parcels}
         )

@@ -8,7 +8,9 @@ from typing import Any
 
 from ..module_utils.findings import gb, refuse
 from ..plugin_utils.action import plain
+from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.planning.cohort import script_key, script_origin
+from ..plugin_utils.planning.preview import files_diff, remaking
 from ..plugin_utils.site_action import SiteAction
 from ..plugin_utils.supply.app import yaml_zip
 from ..plugin_utils.supply.delivery import build_environment
@@ -39,10 +41,18 @@ def prepare_script(
     cluster, join, options = action.cluster, action.host.join, {**_options(action), **site}
     assert join
     builds = builds or ([join.libtorch] if join.libtorch and join.libtorch != "auto" else [])
-    found = action.call("script", **options, gpus=not builds)
+    unasked = {"doubts": ["the script's origin cannot be asked yet"]}
+    found = after_groundwork(
+        action._task, action.name, lambda: action.call("script", **options, gpus=not builds), unasked
+    )
+    if "doubts" in found:
+        return found
     script = found["script"]
     if script is None:
-        return {"changed": True}
+        return {
+            "changed": True,
+            "steps": ["fetch the script, and build its environment unless that is there"],
+        }
     lines = [*script["requirements"], *cluster.requirements]
     needs = [ScriptNeeds.of(one, lines, target) for one in builds or [build_for(action.name, found["gpus"])]]
     environments = {one.build: one.name for one in needs}
@@ -53,7 +63,16 @@ def prepare_script(
         for one in lacking:
             build_environment(action, one, target, survey, site)
         action.call("script", **options, script=script, environments=environments)
-    return {"changed": changed, "environments": environments, "commit": script["commit"]}
+    steps = [remaking("build", one.name, f"the environment {one.name}", survey) for one in lacking]
+    steps += ["put the script in place"] if environments != found["environments"] else []
+    packages = [name for one in lacking for name in (one.torch[0], *one.requirements)]
+    return {
+        "changed": changed,
+        "steps": steps,
+        "diff": files_diff("the script's environment", packages),
+        "environments": environments,
+        "commit": script["commit"],
+    }
 
 
 def _options(action: SiteAction) -> dict[str, Any]:

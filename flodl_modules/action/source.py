@@ -7,9 +7,13 @@ import secrets
 import time
 from typing import Any
 
+import yaml
+
+from ..module_utils.diffs import diff_of
 from ..module_utils.findings import Refusal
 from ..module_utils.source.job import SILENCE
-from ..plugin_utils.action import ClusterAction
+from ..plugin_utils.action import ClusterAction, plain
+from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.options import task_options
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.supply.app import yaml_zip
@@ -19,17 +23,39 @@ RETRY_PAUSE = 2.0
 STALL = 120.0
 
 
+def _step(result: dict[str, Any]) -> str:
+    before, after = result["before"], result["after"]
+    if result["damaged"]:
+        return "build the training program again: its binary is missing or damaged"
+    changes = [key for key in after if after[key] != before.get(key)]
+    return (
+        f"update the training program: new {', '.join(changes)}"
+        if before and changes
+        else "build the training program"
+    )
+
+
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         options = task_options(self._from_file() if self.has_file else {}, self._task.args)
         if not options.get("from"):
             return {"skipped": True, "msg": "No source is asked for."}
-        if self._task.check_mode:
-            result = self.call("source", **options)
-            result["changed"] |= bool((self.fact(self.name, "flodl_libtorch_result") or {}).get("changed"))
-        else:
-            result = self._follow(options)
-        return {key: result[key] for key in ("changed", "build", "diff")}
+        result = self._foresee(options) if self._task.check_mode else self._follow(options)
+        if not result["changed"]:
+            return {key: result[key] for key in ("changed", "build", "doubts") if key in result}
+        before, after = (
+            yaml.safe_dump(plain(result[side])) if result[side] else "" for side in ("before", "after")
+        )
+        diff = diff_of("the training program", before, after)
+        return {"changed": True, "build": result["build"], "steps": [_step(result)], "diff": diff}
+
+    def _foresee(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Against the libtorch that the run would have made active by now."""
+        libtorch = self.fact(self.name, "flodl_libtorch_result") or {}
+        if libtorch.get("changed"):
+            options = {**options, "libtorch": libtorch["identity"] or "(a new one)"}
+        unasked = {"changed": False, "build": None, "doubts": ["the source's origin cannot be asked yet"]}
+        return after_groundwork(self._task, self.name, lambda: self.call("source", **options), unasked)
 
     def _from_file(self) -> dict[str, Any]:
         host, join = self.host, self.host.join
@@ -50,9 +76,9 @@ class ActionModule(ClusterAction):
                 self.say(said := result["progress"])
             wait = min(1.5 * wait, LONGEST_WAIT)
             result = self._ask_again({**options, "wait": wait})
-        before, after = first["diff"]["before"], result["diff"]["after"]
+        before, after = first["before"], result["after"]
         changed = before != after or first["build"] != result["build"] or result["changed"]
-        return {**result, "changed": changed, "diff": {"before": before, "after": after}}
+        return {**result, "changed": changed, "before": before, "damaged": first["damaged"]}
 
     def _ask_again(self, options: dict[str, Any]) -> dict[str, Any]:
         """Reconnects for as long as a step may stall."""

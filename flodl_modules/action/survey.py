@@ -8,8 +8,7 @@ from typing import Any
 from ..module_utils.findings import Refusal
 from ..module_utils.proof import fingerprint
 from ..module_utils.release import TOKEN
-from ..plugin_utils.cluster_token import given_token
-from ..plugin_utils.control import Records
+from ..plugin_utils.cluster_token import given_token, records_of
 from ..plugin_utils.planning.agenda import parts_of
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.needs import Options, request_for
@@ -92,7 +91,7 @@ class ActionModule(SiteAction):
 
     def _adopt_token(self, survey: dict[str, Any]) -> None:
         """A second control node takes over a running cluster's token, instead of changing it."""
-        records = Records.of(self.cluster)
+        records = records_of(self.cluster, self.variables)
         kept = records.token()
         decides = self.cluster.controller is not None and self.cluster.controller.host == self.name
         if kept is None or (decides and fingerprint(kept) != survey["manifest"]["token"]):

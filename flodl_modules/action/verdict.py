@@ -7,6 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..module_utils.findings import Finding, refuse
+from ..plugin_utils.forecast import foreseen, restarts_note
 from ..plugin_utils.reach import keep_access
 from ..plugin_utils.run_report import judge_run
 from ..plugin_utils.site_action import SiteAction
@@ -24,10 +25,11 @@ class ActionModule(SiteAction):
             unused = (node for node in self.plan["unused"] if node["host"] == row["host"])
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
         rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
+        rows = foreseen(rows) if self._task.check_mode else rows
         result: dict[str, Any] = {
             "hosts": rows,
             "serving": False,
-            "notes": [],
+            "notes": restarts_note(rows) if self._task.check_mode else [],
             "advice": self.plan["advice"],
         }
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
@@ -51,10 +53,7 @@ class ActionModule(SiteAction):
         findings = map(Finding.from_json, self.fact(name, "flodl_survey")["findings"])
         notes = [f"{finding.cause} {finding.fix}" for finding in findings]
         if self._task.check_mode:
-            steps = work["prepare"] + (work["activate"] if self.plan["until"] != "ready" else [])
-            if (self.fact(name, "flodl_script") or {}).get("changed"):
-                steps = ["prepare the script", *steps]
-            return {"host": name, "state": "differs" if steps else "unchanged", "notes": [*steps, *notes]}
+            return {"host": name, "state": "unchanged", "notes": notes}
         reached = self.fact(name, "flodl_joined") or self.fact(name, "flodl_admitted")
         if not reached and self.plan["until"] != "ready":
             raise refuse("not-joined", f"The controller was never asked about {name}.", "Run the whole play.")
@@ -70,8 +69,6 @@ class ActionModule(SiteAction):
 
     def _on_network(self, row: dict[str, Any]) -> dict[str, Any]:
         joined = self.fact(row["host"], "flodl_network_hub") or self.fact(row["host"], "flodl_network_spoke")
-        if joined and self._task.check_mode and joined["steps"]:
-            return {**row, "state": "differs", "notes": [*joined["steps"], *row["notes"]]}
         if joined and not self._task.check_mode:
             return {**row, "notes": [f"private address {joined['status']['address']}", *row["notes"]]}
         return row

@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..module_utils.diffs import Diff, counted
 from ..module_utils.model.storage import unit_of
-from ..module_utils.weights import RAW_BATCH
+from ..module_utils.weights import RAW_BATCH, SUFFIX
 from ..plugin_utils.models.source import Source
+from ..plugin_utils.planning.preview import files_diff
 from ..plugin_utils.progress import Meter
 from ..plugin_utils.site_action import SiteAction
 from ..plugin_utils.supply.app import app_parcel
@@ -21,12 +23,22 @@ class ActionModule(SiteAction):
         if "ckpt_dir" in self._task.args:
             return self.on_site()
         services = [*self.work.get("files", ()), *self.work.get("unchecked", ())]
-        if not services or self._task.check_mode:
-            return {"changed": bool(services)}
+        if not services:
+            return {}
+        result = {"changed": True, "steps": self.work["steps"]["weights"], "diff": self._diff()}
+        if self._task.check_mode:
+            return result
         source = Source.open(self.cluster, self.say, self.plan["model"]["commit"])
         for service in dict.fromkeys(services):
             self._supply(source, service, self.work["manifest"]["nodes"][service])
-        return {"changed": True}
+        return result
+
+    def _diff(self) -> list[Diff]:
+        diffs = []
+        for service, stems in self.work["files"].items():
+            folder = self.survey["nodes"][str(self.work["manifest"]["nodes"][service]["port"])]["path"]
+            diffs += files_diff(folder, [stem + SUFFIX for stem in stems])
+        return diffs
 
     def _supply(self, source: Source, service: str, node: dict[str, Any]) -> None:
         stems = {unit_of(stem): stem for stem in self.work["files"].get(service, ())}
@@ -60,7 +72,9 @@ class ActionModule(SiteAction):
         """Yields the SHA-256 of each unit of a batch, once the batch has arrived."""
         folder, courier = self.survey["nodes"][str(node["port"])]["incoming"], self.courier(self.survey)
         sizes = {unit: source.model.unit_size(unit) for unit in units}
-        meter = Meter(self.say, f"sending {len(sizes)} weight files to {service}", sum(sizes.values()))
+        meter = Meter(
+            self.say, f"sending {counted(len(sizes), 'weight file')} to {service}", sum(sizes.values())
+        )
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = courier.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}

@@ -30,5 +30,5 @@ def act(module: Any) -> dict[str, Any]:
             **on_behalf(account, lambda: vars(needs_of_build(given["programs"], *wanted, env, stall)))
         )
     packages = ensure_packages(needs, account, env=env, stall=stall, check=module.check_mode)
-    diff = {"before": "", "after": "".join(f"{name}\n" for name in packages)}
-    return {"changed": bool(packages), "packages": packages, "diff": diff}
+    steps = [f"install {name}" for name in packages]
+    return {"changed": bool(packages), "packages": packages, "steps": steps}

@@ -10,6 +10,12 @@ from typing import Dict, List
 Stamps = Dict[str, Dict[str, List[int]]]
 
 
+def stamp(file: Path) -> list[int]:
+    """For a file that has a hash to fall back on."""
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
 def take_stamps(root: Path) -> Stamps:
     """Python's bytecode is left out, as it comes and goes."""
     stamps = {}

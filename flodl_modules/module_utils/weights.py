@@ -15,6 +15,7 @@ from .findings import refuse
 from .layout import FORMAT, Layout, path_name, read_stored
 from .model.storage import unit_of
 from .packer import Packer
+from .stamps import stamp
 
 SUFFIX = ".safetensors"
 RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one unit is larger
@@ -23,13 +24,13 @@ RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one u
 class Ledger:
     """The hashes of files as they were last checked, so that weights are not read again on every run."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, written_to: Path | None = None) -> None:
+        self._path = written_to or path
         self._files: dict[str, Any] = (read_stored(path) or {}).get("files", {})
 
     def hash_of(self, file: Path) -> str | None:
         entry = self._files.get(str(file))
-        return entry["sha256"] if entry and file.exists() and entry["stamp"] == _stamp(file) else None
+        return entry["sha256"] if entry and file.exists() and entry["stamp"] == stamp(file) else None
 
     def last_hash(self, file: Path) -> str | None:
         """What the file was when it was last read, whatever has become of it since."""
@@ -37,7 +38,7 @@ class Ledger:
 
     def record(self, file: Path, sha256: str) -> None:
         self._files = {name: entry for name, entry in self._files.items() if Path(name).exists()}
-        self._files[str(file)] = {"sha256": sha256, "stamp": _stamp(file)}
+        self._files[str(file)] = {"sha256": sha256, "stamp": stamp(file)}
         write_json(self._path, {"format": FORMAT, "files": self._files})
 
     def measure(self, file: Path) -> str:
@@ -47,11 +48,6 @@ class Ledger:
             known = sha256_file(file)
             self.record(file, known)
         return known
-
-
-def _stamp(file: Path) -> list[int]:
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns]
 
 
 @dataclass(frozen=True)

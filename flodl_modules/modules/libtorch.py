@@ -82,7 +82,7 @@ libtorch:
   description: The variant's C(name), C(folder), C(vendor) and C(identity), which changes when it does.
   returned: when it is installed
   type: dict
-changes:
+steps:
   description: What was done, or in check mode would be.
   returned: success
   type: list

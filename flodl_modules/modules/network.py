@@ -64,7 +64,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.account import service_account
 from ..module_utils.entry import finish
-from ..module_utils.network.install import ensure_network, programs, remove_network, status_of
+from ..module_utils.network.install import ensure_network, network_diffs, programs, remove_network, status_of
 from ..module_utils.network.settings import NetworkSettings
 from ..module_utils.network.users import check_alone, check_same_token, is_in_use
 from ..module_utils.packages import Needs, ensure_packages
@@ -84,11 +84,13 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     site, given, check = Site.of(module), module.params, module.check_mode
+    diff = []
     if given["state"] == "present":
         settings, stall = NetworkSettings.from_json(json.loads(given["settings"])), given["stall_timeout"]
         check_alone(site, given["others"])
         if given["limited"]:
             check_same_token(site, given["secret"])
+        diff = network_diffs(settings) if module._diff else []
         packages = ensure_packages(Needs(programs()), service_account(None), stall=stall, check=check)
         steps = [f"install {name}" for name in packages] + ensure_network(
             settings, given["secret"], wait=WAIT, in_use=is_in_use(site), check=check
@@ -96,7 +98,7 @@ def act(module: Any) -> dict[str, Any]:
     else:
         stays = given["state"] == "unused" and is_in_use(site)
         steps = [] if stays else remove_network(site.cluster, check=check)
-    return {"changed": bool(steps), "steps": steps, "status": status_of(site.cluster)}
+    return {"changed": bool(steps), "steps": steps, "diff": diff, "status": status_of(site.cluster)}
 
 
 def main() -> None:

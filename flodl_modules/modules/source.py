@@ -56,6 +56,9 @@ options:
   ticket:
     description: Tells the calls that follow one build from others. The action plugin sets it.
     type: str
+  libtorch:
+    description: In check mode, the identity of the libtorch that would be active. The action plugin sets it.
+    type: str
   pyyaml:
     description: PyYAML as a zip in base64, to read the run manifest with. The action plugin sets it.
     type: str

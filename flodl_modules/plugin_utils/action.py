@@ -14,6 +14,7 @@ from ansible.utils.display import Display
 from ..module_utils.files import explain_os_error
 from ..module_utils.findings import Refusal, refuse
 from .config import HOST_VARIABLES, Cluster, Host, with_inventory
+from .forecast import reported
 from .lifetime import end_with_parent
 from .payloads import kept_payload
 from .progress import PROGRESS_MARK
@@ -36,7 +37,9 @@ class ClusterAction(ActionBase):
         super().run(tmp, task_vars)
         self.variables = task_vars or {}
         try:
-            return {"changed": False, **self.act()}
+            return reported(
+                self._task, self.variables["inventory_hostname"], {"changed": False, **self.act()}
+            )
         except Refusal as error:
             refusal = error
         except OSError as error:

@@ -33,8 +33,12 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
         raise refuse("token-locked", f"Cannot read the token: {error.message}", fix, permanent=True) from None
 
 
+def records_of(cluster: Cluster, variables: Any) -> Records:
+    return Records.of(cluster).on_trial() if variables.get("ansible_check_mode") else Records.of(cluster)
+
+
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
-    return given_token(cluster, variables, loader) or Records.of(cluster).keep_token()
+    return given_token(cluster, variables, loader) or records_of(cluster, variables).keep_token()
 
 
 def given_api_key(cluster: Cluster, variables: Any, loader: Any) -> str | None:

@@ -28,6 +28,13 @@ def cache_folder(cluster: Cluster) -> Path:
     return control_home(cluster) / "cache"
 
 
+def run_folder() -> Path:
+    """Private to one Ansible run, which removes it. Check mode writes nowhere else."""
+    from ansible import constants
+
+    return Path(constants.DEFAULT_LOCAL_TMP)
+
+
 @dataclass(frozen=True)
 class Records:
     folder: Path
@@ -37,6 +44,13 @@ class Records:
         """Unrelated clusters often share the default name, so the controller tells them apart."""
         controller = cluster.controller.host if cluster.controller else None
         return cls(control_home(cluster) / "clusters" / cluster.name / "control" / digest(controller))
+
+    def on_trial(self) -> Records:
+        """A copy for check mode, so that a token which it makes or takes over ends with the run."""
+        trial, kept = Records(run_folder() / self.folder.name), self.token()
+        if kept:
+            trial.keep_token(kept)
+        return trial
 
     def token(self) -> str | None:
         """The token kept for a file that names none."""

@@ -181,7 +181,7 @@ def test_a_new_plan_moves_only_the_layers_that_changed_and_spares_a_running_answ
     project.write(SMOL, nodes, api_key_file="key")
 
     deploy = project.start("fdl-deploy", "up", "--json")
-    next(line for line in deploy.stderr if "weight files" in line)
+    next(line for line in deploy.stderr if "weight file" in line)
     answer = project.json("generate", "--raw", "--max-tokens", 200, "1, 2, 3, 4,")
     verdict = json.loads(deploy.communicate(timeout=300)[0])
 

@@ -49,7 +49,7 @@ def test_going_back_to_the_previous_variant_downloads_nothing(ensure, mirror, st
     small_archive(mirror.folder), small_archive(mirror.folder, "cu128")
     cpu, cuda = ensure().active, ensure("cu128").active
     mirror.requests.clear()
-    assert ensure(check=True).changes == ("activated precompiled/cpu",)
+    assert ensure(check=True).changes == ("activate libtorch precompiled/cpu",)
     assert not ensure(switch=False).changed and ensure(None).active == cuda
     assert ensure().active == cpu == ensure(None).active
     assert cpu.identity != cuda.identity and not mirror.requests
@@ -68,7 +68,7 @@ def test_another_version_is_replaced_and_kept(ensure, mirror, store, monkeypatch
     small_archive(mirror.folder)
     folder = ensure().active.folder
     (folder / "build-version").write_text("2.10.01+cpu\n")
-    assert ensure().changes == ("installed precompiled/cpu (it was version 2.10.01+cpu)",)
+    assert ensure().changes == ("install libtorch precompiled/cpu (it is version 2.10.01+cpu)",)
     assert (folder / "build-version").read_text() == "2.10.0+cpu\n"
     assert (store / "precompiled/cpu-previous/build-version").read_text() == "2.10.01+cpu\n"
 
@@ -86,7 +86,7 @@ def test_what_flodl_installed_counts_as_installed(ensure, mirror, store):
     with zipfile.ZipFile(small_archive(mirror.folder)) as zipped:
         zipped.extractall(store / "precompiled")
     (store / "precompiled/libtorch").rename(store / "precompiled/cpu")
-    assert ensure().changes == ("wrote precompiled/cpu/.arch", "activated precompiled/cpu")
+    assert ensure().changes == ("write precompiled/cpu/.arch", "activate libtorch precompiled/cpu")
     assert not ensure().changed and not mirror.requests
 
 

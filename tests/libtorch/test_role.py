@@ -41,7 +41,7 @@ def test_the_role_works_alone_and_a_fleet_downloads_once(tmp_path, mirror):
         "flodl_libtorch_direct": "{{ inventory_hostname == 'c' }}",
     }
     checked = play(project, "a,", "--check", "--diff", variables=variables)
-    assert changes(checked) == {"a": 1} and "+active: precompiled/cpu" in checked.stdout
+    assert changes(checked) == {"a": 1} and "+precompiled/cpu" in checked.stdout
     assert not mirror.requests and not (tmp_path / "a").exists()
 
     assert changes(play(project, "a,b,c", variables=variables)) == {"a": 1, "b": 1, "c": 1}

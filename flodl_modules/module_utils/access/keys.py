@@ -38,7 +38,11 @@ def ensure_keys(keys: Path, needs: Sequence[Need], *, check: bool) -> list[str]:
     missing = [file for file in files if file.name not in usable and not (check and file in loose)]
     for file in [] if check else missing:
         _generate(file)
-    return [*(f"protect {file}" for file in loose), *(f"make the key {file}" for file in missing)]
+    return [*(f"protect {file}" for file in loose), *map(making, missing)]
+
+
+def making(file: Path) -> str:
+    return f"make the key {file}"
 
 
 def _generate(file: Path) -> None:

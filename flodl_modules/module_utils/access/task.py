@@ -6,8 +6,9 @@ import os
 from typing import Any, Mapping
 
 from ..findings import ERROR
+from ..remote import key_file
 from ..site import SITE_ARGUMENTS, Site
-from .keys import ensure_keys, ensure_known_hosts, public_keys, remove_keys, trusted_keys, try_access
+from .keys import ensure_keys, ensure_known_hosts, making, public_keys, remove_keys, trusted_keys, try_access
 from .needs import needs_of
 
 ARGUMENTS = {
@@ -27,7 +28,8 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     if given["step"] == "keys":
         steps = [] if absent else ensure_keys(keys, own, check=check)
         made = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
-        return {"steps": steps, "user": site.account.name, **made}
+        unmade = [need.purpose for need in own if check and making(key_file(keys, need.purpose)) in steps]
+        return {"steps": steps, "user": site.account.name, "unmade": unmade, **made}
     if absent:
         return {"steps": remove_keys(keys, check=check)}
     steps = ensure_known_hosts(keys, needs, given["host_keys"], options, check=check)
@@ -44,5 +46,4 @@ def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
     os.environ.pop("SSH_AUTH_SOCK", None)  # a service has no agent
     result = site.do(lambda: work(site, module.params, module.check_mode))
-    diff = {"prepared": "\n".join(result["steps"])} if result["steps"] else {}
-    return {"changed": bool(result["steps"]), "diff": diff, "findings": [], **result}
+    return {"changed": bool(result["steps"]), "findings": [], **result}

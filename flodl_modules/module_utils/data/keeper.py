@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Sequence
 
 from ..access.trial import try_data
+from ..diffs import Diff
 from ..files import nearest_existing, remove, write_json
 from ..findings import WARNING, Finding
 from ..folders import ensure_folders
@@ -17,6 +18,7 @@ from ..probe.data import DEFAULT_PATH
 from ..remote import ssh_options
 from ..services import unit
 from ..services.managers import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
+from ..services.unit_file import install_step
 from ..site import Site
 from . import sshfs
 from .health import look, resolve
@@ -57,6 +59,7 @@ class Kept:
     path: str | None = None
     steps: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    diffs: list[Diff] = field(default_factory=list)
 
 
 def ensure_kept(
@@ -88,17 +91,19 @@ def ensure_kept(
         kept.steps += remove_kept(site, check=check)
     if os.geteuid() == 0 and not site.account.is_current:
         kept.steps += _prepare_as_root(site, mounter, check=check)
-    if check and kept.steps:
-        kept.steps.append(f"mount {remote.spec} at {point}")
-        return kept
-    mounting = site.do(lambda: mounter.converge(check=True))
+    if check and kept.steps:  # the mount point is not yet as those steps would leave it
+        mounting = [f"mount {remote.spec} at {point}"]
+    else:
+        mounting = site.do(lambda: mounter.converge(check=True))
     kept.steps += mounting
     if known != wanted and not check:
         site.do(lambda: write_json(_record(site), wanted))
     if mounting and not check and not sshfs.mount_at(point):
         site.do(lambda: point.mkdir(parents=True, exist_ok=True))
     if kind != PROCESS:
-        kept.steps += _ensure_unit(site, kind, mounter, restart=bool(mounting), check=check)
+        keeper = _keeper(site, kind, mounter)
+        kept.diffs = keeper.diffs(unit_suffix(point))
+        kept.steps += _ensure_unit(keeper, point, had=known == wanted, restart=bool(mounting), check=check)
     if mounting and not check:
         site.do(lambda: mounter.converge(check=False))
     return kept
@@ -129,18 +134,21 @@ def _record(site: Site) -> Path:
     return site.layout.state / "data.json"
 
 
-def _ensure_unit(site: Site, kind: str, mounter: Mounter, *, restart: bool, check: bool) -> list[str]:
+def _keeper(site: Site, kind: str, mounter: Mounter) -> Keeper:
+    point, mount = mounter.point, sshfs.command(mounter.point, mounter.remote, mounter.options)
+    return Keeper(site, kind, ["/bin/sh", "-c", _KEEP, "keep", str(point), sshfs.fusermount(), *mount])
+
+
+def _ensure_unit(keeper: Keeper, point: Path, *, had: bool, restart: bool, check: bool) -> list[str]:
     """A mount that works is never restarted: new options apply when it is next mounted."""
-    point, service = mounter.point, unit_suffix(mounter.point)
-    mount = sshfs.command(point, mounter.remote, mounter.options)
-    keeper = Keeper(site, kind, ["/bin/sh", "-c", _KEEP, "keep", str(point), sshfs.fusermount(), *mount])
+    site, kind, service = keeper.site, keeper.kind, unit_suffix(point)
     name, steps = keeper.file(service).name, []
     if kind == USER and not lingers(site.account):
         steps.append("enable linger")
         if not check:
             enable_linger(site.account)
-    if not keeper.is_installed(service):
-        steps.append(f"install {name}")
+    if fault := keeper.fault(service):
+        steps.append(install_step("the mount", fault if had else None))
         if not check:
             keeper.install(service)
     if restart or not is_running(name):

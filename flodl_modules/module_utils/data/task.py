@@ -33,5 +33,5 @@ def act(module: Any) -> dict[str, Any]:
         "path": kept.path,
         "steps": kept.steps,
         "findings": [finding.to_json() for finding in kept.findings],
-        "diff": {"prepared": "\n".join(kept.steps)} if kept.steps else {},
+        "diff": [*kept.diffs, {"prepared": "\n".join(kept.steps)}] if kept.steps else [],
     }

@@ -20,7 +20,17 @@ from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
 from .origin import Origin, names, this_platform
-from .store import Libtorch, Store, arch_note, damaged_libraries, flush, precompiled, receipt, write_receipt
+from .store import (
+    Libtorch,
+    Store,
+    arch_note,
+    damaged_libraries,
+    flush,
+    precompiled,
+    receipt,
+    unpacked_identity,
+    write_receipt,
+)
 from .turn import Turn, take_turn
 
 STALL = 120.0
@@ -34,6 +44,7 @@ class Outcome:
     before: str | None = None  # what `.active` named
     after: str | None = None
     lacks: str | None = None  # the variant whose archive is still needed
+    identity: str | None = None  # that which the wanted one has or will have, where that is known
 
     @property
     def changed(self) -> bool:
@@ -79,11 +90,14 @@ def ensure_libtorch(
         job, name = _Job(store, judge, origin, target), precompiled(target)
         found = job.installed()
     after = name if switch or not before else before
-    changes = [f"installed {name} ({found})"] if isinstance(found, str) else []
-    changes += [f"wrote {name}/.arch"] if job and not changes and job.lacks_arch() else []
-    changes += [f"activated {name}"] if after != before else []
+    changes = [f"install libtorch {name} ({found})"] if isinstance(found, str) else []
+    changes += [f"write {name}/.arch"] if job and not changes and job.lacks_arch() else []
+    changes += [f"activate libtorch {name}"] if after != before else []
     lacks = job.variant.name if job and isinstance(found, str) else None
     outcome = Outcome(None if isinstance(found, str) else found, tuple(changes), why, before, after, lacks)
+    outcome = replace(
+        outcome, identity=found.identity if isinstance(found, Libtorch) else job and job.mended()
+    )
     untidy = job and (store.staging.exists() or store.downloads(job.variant).exists())
     if check or not (changes or untidy) or (lacks and delivered is not None and not delivered):
         return outcome
@@ -152,22 +166,33 @@ class _Job:
     def folder(self) -> Path:
         return self.store.folder / precompiled(self.variant)
 
-    def installed(self) -> Libtorch | str:
-        """The variant, or why it has to be installed."""
+    def _mismatch(self) -> str | None:
         if not os.path.isdir(self.folder):
-            return "it was missing"
+            return "it is missing"
         version = read(self.folder / "build-version").strip()
         if version.partition("+")[0] != self.origin.version:
-            return f"it was version {version or 'unknown'}"
+            return f"it is version {version or 'unknown'}"
         ours, allowed = receipt(self.folder), self.origin.allowed(self.variant)
         if allowed and ours.get("sha256") not in allowed:
-            return "it was not from the archive whose SHA-256 is given"
+            return "it is not from the archive whose SHA-256 is given"
+        return None
+
+    def installed(self) -> Libtorch | str:
+        """The variant, or why it has to be installed."""
+        if mismatch := self._mismatch():
+            return mismatch
         if faults := damaged_libraries(self.folder):
             return some(faults)
         try:
             return self.judge.examine(precompiled(self.variant), self.folder)
         except Unusable:
-            return "it did not load"
+            return "it does not load"
+
+    def mended(self) -> str | None:
+        """The identity that it gets back, if only its libraries are at fault."""
+        if self._mismatch() is None and receipt(self.folder):
+            return unpacked_identity(precompiled(self.variant), self.folder)
+        return None
 
     def lacks_arch(self) -> bool:
         return "archs=" not in read(self.folder / ".arch")

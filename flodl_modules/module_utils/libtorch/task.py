@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, Mapping
 
 from ..account import Account
+from ..diffs import diff_of
 from ..entry import ACCOUNT_ARGUMENTS, account_of
 from ..files import digest, remove
 from ..findings import refuse
@@ -15,6 +17,7 @@ from .archive import Archive, BadArchive
 from .ensure import download_named, ensure_libtorch
 from .judge import find_gpus
 from .origin import Origin, this_platform
+from .store import Store
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
@@ -66,14 +69,15 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
     except BadArchive:
         remove(incoming)
         raise
-    before = f"active: {outcome.before or 'none'}\n"
-    after = "\n".join([f"active: {outcome.after or 'none'}", *outcome.changes, ""])
+    pointer = Store.under(root, {**os.environ, **env}).pointer
+    sides = (f"{name}\n" if name else "" for name in (outcome.before, outcome.after))
     result = {
         "changed": outcome.changed,
-        "changes": list(outcome.changes),
+        "steps": list(outcome.changes),
         "why": outcome.why,
         "libtorch": outcome.active and outcome.active.to_json(),
-        "diff": {"before": before, "after": after},
+        "identity": outcome.identity,
+        "diff": [*diff_of(str(pointer), *sides), {"prepared": "\n".join(outcome.changes)}],
     }
     if outcome.lacks:
         place = {"folder": str(incoming), "python": sys.executable, "user": account.name}

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import account, address, commands, files, findings, layout, proof
+from ..diffs import Diff, diff_of
 from ..files import digest, remove, write_atomically
 from ..findings import Refusal, refuse
 from ..services.unit import quote
+from ..services.unit_file import UnitFile, install_step
 from . import daemon, device, door, echo, guard, hub, leases, paths, role, spoke, wire
 from . import settings as settings_module
 from .obstacles import obstacles, programs
@@ -26,6 +28,7 @@ __all__ = ["ensure_network", "programs", "remove_network", "status_of"]
 
 UNITS = Path("/etc/systemd/system")
 PATIENCE = 45.0
+UNCONNECTED = "connect to the hub"
 
 
 def zipapp() -> bytes:
@@ -88,8 +91,14 @@ def status_of(cluster: str) -> dict[str, Any]:
     return read_record(Names(cluster).status)
 
 
-def _link(names: Names) -> Path:
-    return UNITS / "multi-user.target.wants" / names.unit
+def _unit(names: Names) -> UnitFile:
+    return UnitFile(UNITS / names.unit, unit_text(names))
+
+
+def network_diffs(settings: NetworkSettings) -> list[Diff]:
+    sides = (NetworkSettings.installed(settings.cluster), settings)
+    texts = (json.dumps(one.to_json(), indent=1, sort_keys=True) + "\n" if one else "" for one in sides)
+    return diff_of(str(settings.names.settings), *texts) + _unit(settings.names).diffs()
 
 
 def _systemctl(*arguments: str) -> None:
@@ -97,6 +106,10 @@ def _systemctl(*arguments: str) -> None:
     if not ended.ok:
         cause = f"`systemctl {' '.join(arguments)}` failed."
         raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
+
+
+def _runs(names: Names) -> bool:
+    return commands.run(["systemctl", "is-active", names.unit], stall=PATIENCE).ok
 
 
 def _holds(file: Path, content: bytes) -> bool:
@@ -117,21 +130,25 @@ def ensure_network(
         names.secret: (secret.encode(), 0o600),
         names.app: (app, 0o644),
         names.settings: (json.dumps(record, indent=1, sort_keys=True).encode(), 0o644),
-        UNITS / names.unit: (unit_text(names).encode(), 0o644),
     }
     stale = [file for file, (content, _) in wanted.items() if not _holds(file, content)]
-    runs = commands.run(["systemctl", "is-active", names.unit], stall=PATIENCE).ok
-    writes = bool(stale) or not _link(names).is_symlink()
-    steps += ["write the private network's service"] if writes else []
+    runs = _runs(names)
+    unit, had = _unit(names), not steps and names.settings.exists()
+    fault = unit.fault()
+    if stale:
+        steps.append(f"write the private network's {', '.join(file.name for file in stale)}")
+    steps += [install_step("the private network", fault if had else None)] if fault else []
     steps += [] if runs else ["start the private network"]
     if check:
-        return steps or ([] if status_of(settings.cluster).get("connected") else ["connect to the hub"])
-    if writes:
+        return steps or ([] if status_of(settings.cluster).get("connected") else [UNCONNECTED])
+    if stale:
         for folder in (names.folder.parent, names.folder):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o755)
         for file in stale:
             write_atomically(file, *wanted[file])
+    if fault:
+        unit.write()
         _systemctl("enable", names.unit)
     if not runs:
         remove(names.status)
@@ -179,12 +196,12 @@ def remove_network(cluster: str, *, check: bool) -> list[str]:
         raise refuse("needs-root", cause, "Set deploy.become: true.")
     if not check:
         systemd = Path("/run/systemd/system").is_dir()
-        if systemd and unit.exists():
-            _systemctl("disable", "--now", names.unit)
+        if systemd and (unit.is_file() or _runs(names)):  # it outlives a deleted or masked unit
+            _systemctl("stop", names.unit)
         for name in (names.door, names.interface):
             device.Device(name).remove()
         guard.lower_guard(names)
-        for path in (_link(names), unit, names.status, names.folder):
+        for path in (_unit(names).link, unit, names.status, names.folder):
             remove(path)
         for folder in (names.folder.parent, names.status.parent):
             if folder.is_dir() and not any(folder.iterdir()):

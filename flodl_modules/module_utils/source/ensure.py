@@ -29,6 +29,7 @@ class Outcome:
     build: Build | None  # the last good one; None only in check mode or while unfinished
     finished: bool = True
     repaired: bool = False  # built again with nothing in the state changed
+    damaged: bool = False  # there was a build, and it was not whole
 
     @property
     def changes(self) -> list[str]:
@@ -68,17 +69,18 @@ def ensure_build(
     )
     old = whole_record(place)
     before = old["state"] if old else {}
+    damaged = old is None and place.record("build").exists()
     if old or not check:  # on a new host, an earlier role has yet to install the tools
         require_fetchable(order)
     if check:
-        return Outcome(before, expected_state(order, old), build_of(place, old))
+        return Outcome(before, expected_state(order, old), build_of(place, old), damaged=damaged)
     if not _follow(order, ticket or secrets.token_hex(8), wait, say):
-        return Outcome(before, before, build_of(place, old), finished=False)
+        return Outcome(before, before, build_of(place, old), finished=False, damaged=damaged)
     new = whole_record(place)
     if new is None:
         raise refuse("build-killed", f"The build in {folder} was removed as it ended.", "Run it again.")
     repaired = old is not None and old["kept"] != new["kept"] and before == new["state"]
-    return Outcome(before, new["state"], build_of(place, new), repaired=repaired)
+    return Outcome(before, new["state"], build_of(place, new), repaired=repaired, damaged=damaged)
 
 
 def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], None] | None) -> bool:

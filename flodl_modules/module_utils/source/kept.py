@@ -13,6 +13,7 @@ from typing import Any, Mapping, Sequence
 
 from ..files import digest, remove, sha256_file, staged, write_json
 from ..layout import FORMAT, read_stored
+from ..stamps import stamp
 from .order import Folder
 from .processes import in_use
 from .trees import Listing, copy_changed, discard, fingerprint, flush, is_folder, names
@@ -45,7 +46,10 @@ def whole_record(folder: Folder) -> dict[str, Any] | None:
         if not record or not (folder.run / record["state"]["cwd"]).is_dir():
             return None
         home = folder.kept / record["kept"]
-        intact = all(sha256_file(home / name) == sha256 for name, sha256 in record["files"].items())
+        intact = all(  # only a file whose size or time has changed is read
+            stamp(home / name) == record.get("stamps", {}).get(name) or sha256_file(home / name) == sha256
+            for name, sha256 in record["files"].items()
+        )
         return record if intact and os.access(home / record["binary"], os.X_OK) else None
     except (OSError, KeyError):
         return None
@@ -84,7 +88,8 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, A
                     (partial / entry).symlink_to(os.path.relpath(folder.run / entry, partial / parent))
         flush(partial, files, started)
         hashes = {relative: sha256_file(partial / relative) for relative in files}
-    return {"kept": name, "binary": main, "files": hashes}
+        stamps = {relative: stamp(partial / relative) for relative in files}
+    return {"kept": name, "binary": main, "files": hashes, "stamps": stamps}
 
 
 def lay_out_run(folder: Folder, sources: Listing, kept: Mapping[str, Any]) -> None:

@@ -21,7 +21,8 @@ from .order import DEFAULT_BUILD, Source
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
     **{
-        name: {"type": "str"} for name in ("cwd", "bin", "identity_file", "home", "cluster", "host", "ticket")
+        name: {"type": "str"}
+        for name in ("cwd", "bin", "identity_file", "home", "cluster", "host", "ticket", "libtorch")
     },
     "from": {"type": "str", "required": True},
     "build": {"type": "str", "default": DEFAULT_BUILD},
@@ -59,7 +60,7 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         root / "source",
         Source(given["from"], given["cwd"], given["build"], given["bin"]),
         libtorch_env=libtorch_environment(libtorch, {**os.environ, **env}) if libtorch else {},
-        libtorch_identity=libtorch.identity if libtorch else "",
+        libtorch_identity=(check and given["libtorch"]) or (libtorch.identity if libtorch else ""),
         ssh_options=ssh_options(root / "ssh", "source", key, given["ssh_options"]),
         env=env,
         stall=stall,
@@ -74,5 +75,7 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         "finished": outcome.finished,
         "progress": progress[-1] if progress else "",
         "build": outcome.build and outcome.build.to_json(),
-        "diff": {"before": outcome.before, "after": outcome.after},
+        "before": outcome.before,
+        "after": outcome.after,
+        "damaged": outcome.damaged,
     }

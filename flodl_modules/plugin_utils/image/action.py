@@ -17,7 +17,7 @@ from .design import Design
 class ImageAction(SiteAction):
     @cached_property
     def design(self) -> Design:
-        return Design(self.cluster, self.host, self.say)
+        return Design(self.cluster, self.host, self.say, self._task.check_mode)
 
     @cached_property
     def builder(self) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Design:
     cluster: Cluster
     builder: Host
     say: Say = lambda text: None
+    trial: bool = False  # check mode
 
     @property
     def join(self) -> Join:
@@ -76,7 +77,7 @@ class Design:
 
     @cached_property
     def _model(self) -> Model:
-        return Source.open(self.cluster, self.say).model
+        return Source.open(self.cluster, self.say, check=self.trial).model
 
     def manifest(self, variant: str, python: str) -> dict[str, Any]:
         """That of a clone, with a placeholder for its name. Its key arrives at boot."""

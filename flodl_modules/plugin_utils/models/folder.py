@@ -13,12 +13,13 @@ from .model import Model, WeightFile, weight_files
 from .safetensors import read_tensors
 
 
-def open_folder(folder: Path, cache: Path, say: Say) -> Model:
+def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None) -> Model:
+    """With `scratch`, new hashes are noted there and not in the cache."""
     if not folder.is_dir():
         cause = f"The model folder {folder} does not exist on the control node."
         raise refuse("unknown-model", cause, "Correct pipeline.model, or give a hub name.", permanent=True)
     present = {file.name for file in folder.iterdir() if file.is_file()}
-    ledger = Ledger(cache / "folders" / f"{digest(str(folder))}.json")
+    ledger = Ledger(cache / "folders" / f"{digest(str(folder))}.json", scratch and scratch / "hashes.json")
     files, tensors = {}, {}
     for name in weight_files(str(folder), present, folder.joinpath):
         path, size = folder / name, size_of(folder / name)

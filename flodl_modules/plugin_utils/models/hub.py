@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ...module_utils.download import Denied, download, read_range
@@ -32,11 +32,16 @@ class Hub:
     def root(self) -> Path:
         return self.cache / "models" / path_name(self.name.replace("/", "--"))
 
-    def open(self, revision: str | None, commit: str | None = None) -> Model:
-        """A branch or tag keeps the commit that it first named here, unless `commit` says otherwise."""
+    def open(self, revision: str | None, commit: str | None = None, scratch: Path | None = None) -> Model:
+        """A branch or tag keeps the commit that it first named here, unless `commit` says otherwise.
+
+        With `scratch`, a model that the cache does not know is described there, and the cache stays as it is.
+        """
         pin = self.root / "pins" / f"{path_name(revision or 'main')}.json"
         commit = commit or (read_stored(pin) or {}).get("commit")
         model = self._stored(commit) if commit else None
+        if model is None and scratch:
+            return replace(self, cache=scratch).open(revision, commit)
         if model is None:
             model = self._describe(commit or revision or "main")
             write_json(pin, {"format": FORMAT, "commit": model.commit})

@@ -13,7 +13,7 @@ from ...module_utils.files import free_bytes, remove, size_of, write_json
 from ...module_utils.findings import gb, refuse
 from ...module_utils.layout import FORMAT, read_stored
 from ..config import Cluster
-from ..control import cache_folder
+from ..control import cache_folder, run_folder
 from ..parcel import Parcel, Span
 from ..progress import Say
 from .folder import open_folder
@@ -33,14 +33,19 @@ class Source:
     cache_limit: float | None
 
     @classmethod
-    def open(cls, cluster: Cluster, say: Say, commit: str | None = None) -> Source:
+    def open(cls, cluster: Cluster, say: Say, commit: str | None = None, *, check: bool = False) -> Source:
+        """With `check` the cache is only read."""
         assert cluster.pipeline
         name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
+        scratch = run_folder() / "cache" if check else None
         if Path(name).is_absolute():
-            return cls(open_folder(Path(name), cache, say), None, cache, None)
+            return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout)
         return cls(
-            hub.open(cluster.pipeline.revision, commit), hub, cache, None if limit is None else limit * 1e9
+            hub.open(cluster.pipeline.revision, commit, scratch),
+            hub,
+            cache,
+            None if limit is None else limit * 1e9,
         )
 
     def absent_files(self, units: Collection[str]) -> list[str]:

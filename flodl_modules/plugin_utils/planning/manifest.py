@@ -173,7 +173,12 @@ class Blueprint:
         }
         needed = self.model.files_of(units)
         whole = theirs.issuperset(needed)
-        foreign = sorted(set(found["checkpoint"]) - theirs)
+        cut_short = {  # they were this model's once. The node gets units of ours in their place.
+            name
+            for name, size in found["checkpoint"].items()
+            if name in files and size < files[name].size and found["once"].get(name) == files[name].sha256
+        }
+        foreign = sorted(set(found["checkpoint"]) - theirs - cut_short)
         if foreign and not whole:
             cause = (
                 f"{found['ckpt_dir']} on {node.host} holds {foreign[0]}, which is not {self.model.name}'s."

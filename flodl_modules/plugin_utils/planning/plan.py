@@ -31,11 +31,12 @@ class Planner:
     playing: Collection[str]  # the hosts that this run may change
     say: Say
     left_out: Mapping[str, Finding] = field(default_factory=dict)  # the discovered hosts that failed
+    check: bool = False
 
     def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
         """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
         assert self.cluster.pipeline
-        source = Source.open(self.cluster, self.say, self._deployed_commit())
+        source = Source.open(self.cluster, self.say, self._deployed_commit(), check=self.check)
         model = source.model
         seating = self._seating(model.architecture)
         placement, layout = seating.placement, seating.layout

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from ...module_utils.diffs import counted, some
 from ...module_utils.findings import ERROR, Finding, gb
 from ...module_utils.model.storage import file_bytes, unit_of
 from ...module_utils.release import release_name, runs_as_wanted
-from ...module_utils.weights import RAW_BATCH
+from ...module_utils.weights import RAW_BATCH, SUFFIX
 from ..models.model import Model
 from ..supply.requirements import Needs
+from .preview import remaking
 
 RELEASE_BYTES = 50_000_000  # a release, its logs and some air
 
@@ -127,21 +129,44 @@ class Work:
                 fix = f"Have an admin run this{other}: {command}"
                 yield Finding("needs-root", f"On {self.host}, {user} may not create {folder}.", fix)
 
+    def _weight_steps(self) -> Iterator[str]:
+        units = self.missing_units()
+        for service, stems in self.missing_files().items():
+            why = self._why_missing(service, stems)
+            if service in units:
+                yield f"send {counted(len(units[service]), 'weight file')} to {service}{why}"
+            if packed := sum(stem != unit_of(stem) for stem in stems):
+                yield f"pack {counted(packed, 'weight file')} for {service}{why * (service not in units)}"
+        yield from (f"check the checkpoint of {service}" for service in self.unchecked())
+
+    def _why_missing(self, service: str, stems: Sequence[str]) -> str:
+        """Said only of files that the node had."""
+        active, found = self.survey["manifest"] or {}, self.found(service)
+        old = active.get("nodes", {}).get(service)
+        if not old or (active["model"], old["ckpt_dir"]) != (
+            self.manifest["model"],
+            self.manifest["nodes"][service]["ckpt_dir"],
+        ):
+            return ""
+        lost = [stem + SUFFIX for stem in stems if stem in old["units"]]
+        lost += [
+            f"{found['ckpt_dir']}/{name}" for name in old["checkpoint"] if not found["checked"].get(name)
+        ]
+        return f" (lost or damaged: {some(lost)})" if lost else ""
+
     def to_json(self) -> dict[str, Any]:
         units, files = self.missing_units(), self.missing_files()
-        packed = {service: sum(stem != unit_of(stem) for stem in stems) for service, stems in files.items()}
         stages = self.release not in self.survey["releases"]
         pending = (
             self.survey["pending"] if self.survey["active"] == self.release else ["activate the new release"]
         )
-        steps = [
-            *(f"create {folder}" for folder in self.closed_folders()),
-            *([f"build the environment {self.needs.name}"] if self.needs and self.builds else []),
-            *(f"send {len(names)} weight files to {service}" for service, names in units.items()),
-            *(f"pack {count} weight files for {service}" for service, count in packed.items() if count),
-            *(f"check the checkpoint of {service}" for service in self.unchecked()),
-            *([f"write release {self.release}"] if stages else []),
-        ]
+        name = self.needs.name if self.needs and self.builds else None
+        steps = {
+            "folders": [f"create {folder}" for folder in self.closed_folders()],
+            "environment": [remaking("build", name, f"the environment {name}", self.survey)] if name else [],
+            "weights": list(self._weight_steps()),
+            "release": [remaking("write", self.release, "the release", self.survey)] if stages else [],
+        }
         return {
             "manifest": self.manifest,
             "release": self.release,
@@ -151,7 +176,8 @@ class Work:
             "files": files,
             "unchecked": self.unchecked(),
             "stage": stages,
-            "prepare": steps,
+            "steps": steps,
+            "prepare": [step for some_steps in steps.values() for step in some_steps],
             "activate": pending,
         }
 

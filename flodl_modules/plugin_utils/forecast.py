@@ -1,0 +1,78 @@
+"""What a run in check mode would do. Each task notes its steps, and the verdict sums them up.
+
+The notes lie in the run's own temporary folder, so no role has to register anything for them.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..module_utils.findings import Refusal
+from ..module_utils.layout import path_name
+from .control import run_folder
+
+RESTART = "restart "
+GROUNDWORK = ("packages", "access", "access_grant")  # what the later tasks need, even to look
+
+
+def _file(host: str) -> Path:
+    return run_folder() / f"forecast-{path_name(host)}"
+
+
+def _entries(host: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, _file(host).read_text().splitlines())) if _file(host).exists() else []
+
+
+def reported(task: Any, host: str, result: dict[str, Any]) -> dict[str, Any]:
+    """The task's result, with its steps as the diff where it has no better one."""
+    if result.get("failed") or task.changed_when == [False]:  # the latter only looks ahead
+        return result
+    steps = list(result.get("steps") or [task.name]) if result["changed"] else []
+    if task.check_mode and (steps or result.get("doubts")):
+        entry = {"action": task.action.rpartition(".")[2], "steps": steps, "doubts": result.get("doubts", [])}
+        with _file(host).open("a") as stream:
+            stream.write(json.dumps(entry) + "\n")
+    if task.diff and steps and not result.get("diff"):
+        return {**result, "diff": {"prepared": "\n".join(steps)}}
+    return result
+
+
+def after_groundwork(
+    task: Any, host: str, look: Callable[[], dict[str, Any]], otherwise: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `look` finds. In check mode it may lack a program or a key that the run would have put there."""
+    try:
+        return look()
+    except Refusal as refusal:
+        lacking = refusal.findings[0].code.startswith(("program-missing", "far-", "fetch-"))
+        if task.check_mode and lacking and any(entry["action"] in GROUNDWORK for entry in _entries(host)):
+            return dict(otherwise)
+        raise
+
+
+def foreseen(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The verdict's rows. A doubt counts as drift where no step, on any host, may settle it."""
+    found = [(row, _entries(row["host"])) for row in rows]
+    idle = not any(entry["steps"] for _, entries in found for entry in entries)
+    foreseen_rows = []
+    for row, entries in found:
+        steps, doubts = ([text for entry in entries for text in entry[key]] for key in ("steps", "doubts"))
+        foreseen_rows.append(
+            {
+                **row,
+                "state": "differs" if steps or (doubts and idle) else row["state"],
+                "steps": steps,
+                "restarts": [step.split()[1] for step in steps if step.startswith(RESTART)],
+                "notes": [*steps, *doubts, *row["notes"]],
+            }
+        )
+    return foreseen_rows
+
+
+def restarts_note(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    differing = [row for row in rows if row["state"] == "differs"]
+    names = [f"{service} on {row['host']}" for row in differing for service in row["restarts"]]
+    return [f"would restart: {', '.join(names) or 'nothing that runs'}"] if differing else []

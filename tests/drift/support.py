@@ -1,0 +1,61 @@
+"""The round that every kind of drift must pass: reported, repaired as foreseen, then clean."""
+
+import json
+import re
+
+# Not the logs, nor what a running service writes about itself.
+_FILES = r"""find /root /home /srv /flodl /etc/systemd /var/lib/flodl-network /var/lib/systemd/linger -xdev \
+    \( -fstype fuse.sshfs -o -name logs -o -name run -o -name __pycache__ \) -prune \
+    -o ! -type d -printf '%p %s %T@ %m %l\n' -o -printf '%p/\n' 2>/dev/null | sort"""
+
+
+def snapshot(project):
+    """The files of every host and of the control node's home."""
+    own = [str(path) for path in project.home.rglob("*")]
+    found = {
+        f"{host.name}:{line}" for host in project.bed.hosts for line in host.run(_FILES).stdout.split("\n")
+    }
+    return found | set(own)
+
+
+def changed_tasks(said):
+    """The hosts and tasks that Ansible's output calls changed."""
+    found, task = set(), None
+    for line in said.splitlines():
+        if named := re.match(r"TASK \[(.*)\]", line):
+            task = named[1]
+        elif host := re.match(r"changed: \[([^\] ]+)", line):
+            found.add((host[1], task))
+    return found
+
+
+def run(project, *arguments, expect=0, command="up"):
+    done = project.cli(command, "--diff", "--json", "-v", *arguments, expect=expect)
+    verdict = json.loads(done.stdout)
+    done.rows, done.notes = {row["host"]: row for row in verdict["hosts"]}, verdict.get("notes")
+    done.tasks = changed_tasks(done.stderr)
+    return done
+
+
+def foreseen_and_done(project, *arguments, command="up"):
+    """Both runs. The check must change nothing, and name the tasks that the real run then changes."""
+    before = snapshot(project)
+    checked = run(project, "--check", *arguments, expect=1, command=command)
+    assert snapshot(project) ^ before == set()
+    done = run(project, *arguments, command=command)
+    assert checked.tasks ^ done.tasks == set() and done.tasks
+    return checked, done
+
+
+def assert_clean(project, command="up"):
+    clean = run(project, "--check", expect=None, command=command)
+    assert {host: row["notes"] for host, row in clean.rows.items() if row["changed"]} == {}
+    assert clean.returncode == 0, clean.output[-3000:]
+
+
+def assert_steps(done, host, *parts):
+    """The host's steps are just these: each holds its part."""
+    steps = done.rows[host]["steps"]
+    assert len(steps) == len(parts) and all(part in step for part, step in zip(parts, steps, strict=True)), (
+        steps
+    )

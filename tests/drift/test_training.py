@@ -1,0 +1,88 @@
+"""floDl's workload. h1 has system units and starts with no compiler or sshfs; h2 has user units."""
+
+import pytest
+
+from tests.deploy.project import processes
+
+from .clusters import SECRET, TOKEN, strip, training
+from .support import assert_clean, assert_steps, foreseen_and_done
+
+pytestmark = pytest.mark.hosts
+STATE = "/home/op/.flodl/clusters/default/hosts/$(hostname)"
+UNIT = "/etc/systemd/system/flodl-default-h1-join.service"
+
+
+@pytest.fixture(scope="module")
+def project(make_bed, tmp_path_factory):
+    hosts = {"h1": {"user": "op"}, "h2": {"ssh": {"user": "op"}, "join": {"data_path": "~/data"}}}
+    with make_bed(2) as bed:
+        yield training(bed, tmp_path_factory.mktemp("drift"), hosts)
+
+
+def job(host):
+    return [*processes(host), host.run("pgrep -x train").stdout]
+
+
+def test_the_first_deploy_is_foreseen_on_bare_hosts(project):
+    strip(project.bed["h1"], "cc", "sshfs")
+
+    checked, done = foreseen_and_done(project)
+
+    assert "install sshfs" in checked.rows["h1"]["steps"]
+    for run in (checked, done):
+        diff = run.rows["h2"]["diff"]
+        assert all(f"+{line}" in diff for line in ("Restart=always", "precompiled/cpu", "cluster: default"))
+        assert SECRET not in run.output and TOKEN not in run.output
+
+
+def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project):
+    one, two = project.bed.hosts
+    running = job(one)
+    one.run(
+        f"""set -e
+        sed -i 's/^RestartSec=2/RestartSec=77\\nEnvironment=HF_TOKEN={SECRET}/' {UNIT}
+        mkdir {UNIT}.d; printf '[Service]\\nRestart=no\\n' > {UNIT}.d/override.conf
+        systemctl stop 'flodl-*-data-*'; rm /etc/systemd/system/flodl-*-data-*; systemctl daemon-reload
+        echo builds/other > /home/op/.flodl/libtorch/.active
+        echo >> {STATE}/current/join.json"""
+    )
+    two.run(
+        f"""set -e
+        unit=flodl-default-h2-join.service; rm .config/systemd/user/$unit; systemctl --user mask --now $unit
+        systemctl --user disable $(cd .config/systemd/user; ls flodl-*-data-*)
+        truncate -s 100 .flodl/libtorch/precompiled/cpu/lib/libtorch.so
+        rm {STATE}/source/kept/*/train {STATE}/ssh/data""",
+        user="op",
+    )
+
+    checked, _ = foreseen_and_done(project)
+
+    assert_steps(
+        checked,
+        "h1",
+        "activate libtorch precompiled/cpu",
+        "mount op@h1:/home/op/data",
+        "the unit of the mount: it is missing",
+        "start flodl-default-h1-data",
+        "restore the release: join.json was changed",
+        "the unit of join: it differs and has the drop-in override.conf",
+    )
+    assert_steps(
+        checked,
+        "h2",
+        "make the key",
+        "authorize its keys at op@h1",
+        "libtorch.so is truncated",
+        "the unit of the mount: it is disabled",
+        "its binary is missing or damaged",
+        "the unit of join: it is masked",
+        "start join",
+    )
+    assert all(
+        line in checked.rows["h1"]["diff"] for line in ("-RestartSec=77", "-Restart=no", "-builds/other")
+    )
+    assert SECRET not in checked.output and checked.notes == ["would restart: nothing that runs"]
+    assert job(one) == running and two.run("pgrep -x train")
+    loaded = one.run("systemctl show -P Restart -P RestartUSec flodl-default-h1-join; cat /flodl/data/a")
+    assert loaded.stdout.split() == ["always", "2s", "sample"]
+    assert_clean(project)
