@@ -49,6 +49,8 @@ def release_faults(folder: Path) -> list[str]:
         for name, sha in seal["files"].items()
         if not (folder / name).is_file() or sha256_file(folder / name) != sha
     ]
+    if faults:
+        return faults
     if token.exists() and token.stat().st_mode & 0o077 > (folder / SEAL).stat().st_mode & 0o077:
         faults.append(f"{TOKEN} is open to other users")  # the seal shows what modes this disk can keep
     environment = (read_stored(folder / "release.json") or {}).get("environment")

@@ -1,7 +1,10 @@
 """The round that every kind of drift must pass: reported, repaired as foreseen, then clean."""
 
+import itertools
 import json
 import re
+import signal
+from pathlib import Path
 
 # Not the logs, nor what a running service writes about itself.
 _FILES = r"""find /root /home /srv /flodl /etc/systemd /var/lib/flodl-network /var/lib/systemd/linger -xdev \
@@ -59,3 +62,22 @@ def assert_steps(done, host, *parts):
     assert len(steps) == len(parts) and all(part in step for part, step in zip(parts, steps, strict=True)), (
         steps
     )
+
+
+def interrupted_in_turn(project, actions=""):
+    """Deploy again and again, each time killed at one task later. Returns those tasks, and the last run."""
+    record = project.folder / "interrupted"
+    record.write_text("")
+    env = {
+        "ANSIBLE_CALLBACK_PLUGINS": str(Path(__file__).parent / "callbacks"),
+        "ANSIBLE_LOCAL_TEMP": str(project.folder / "ansible"),  # a killed run leaves its folder
+        "INTERRUPTED": str(record),
+        "INTERRUPT_AT": actions,
+    }
+    for count in itertools.count(1):
+        done = project.playbook(env=env, expect=None)
+        if done.returncode != -signal.SIGKILL:
+            break
+        assert len(record.read_text().splitlines()) == count
+    assert done.returncode == 0, f"after {record.read_text()}: {done.output[-4000:]}"
+    return record.read_text().splitlines(), done
