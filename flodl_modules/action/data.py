@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.forecast import after_groundwork
+from ..plugin_utils.forecast import after_groundwork, is_due
 from ..plugin_utils.recipe_action import RecipeAction
 
 
@@ -17,6 +17,8 @@ class ActionModule(RecipeAction):
         )
         if not (options.get("data_path") or options.get("data_source") or options.get("state") == "absent"):
             return {"skipped": True, "msg": "No data is asked for."}
+        if self._task.check_mode and is_due(self.name, ["access"]):
+            options["awaited"] = True
         unmounted = {"changed": True, "steps": [f"mount {options.get('data_source')}"]}
         return self.warn(
             after_groundwork(self._task, self.name, lambda: self.call("data", **options), unmounted)

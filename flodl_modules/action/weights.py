@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..module_utils.diffs import Diff, counted
+from ..module_utils.layout import APP
 from ..module_utils.model.storage import unit_of
 from ..module_utils.weights import RAW_BATCH, SUFFIX
 from ..plugin_utils.models.source import Source
@@ -33,6 +34,13 @@ class ActionModule(SiteAction):
             self._supply(source, service, self.work["manifest"]["nodes"][service])
         return result
 
+    def _app(self) -> str:
+        """The release's zipapp, else one that is sent now and becomes the release's."""
+        if not self.work["stage"]:
+            return f"releases/{self.work['release']}/{APP}"
+        self.courier(self.survey).send(self.survey["home"]["incoming"], [app_parcel()])
+        return f"incoming/{app_parcel().sha256}"
+
     def _diff(self) -> list[Diff]:
         diffs = []
         for service, stems in self.work["files"].items():
@@ -47,10 +55,8 @@ class ActionModule(SiteAction):
         packs = any(unit != stem for unit, stem in stems.items())
         if packs:
             self.say(f"packing the weights of {service} at {node['precision']}")
-            app = app_parcel()
-            self.courier(self.survey).send(self.survey["home"]["incoming"], [app])
             place["packer"] = {
-                "app": app.sha256,
+                "app": self._app(),
                 "environment": self.work["manifest"]["environment"],
                 "precision": node["precision"],
                 "stall": self.cluster.stall_timeout,

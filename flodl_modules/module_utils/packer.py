@@ -27,8 +27,8 @@ class Packer:
 
     @classmethod
     def of(cls, layout: Layout, *, app: str, environment: str, precision: str, stall: float) -> Packer:
-        """`app` is the SHA-256 of the delivered zipapp."""
-        return cls(layout.envs / environment / "bin" / "python", layout.incoming / app, precision, stall)
+        """`app` is the zipapp's path in the host's own folder."""
+        return cls(layout.envs / environment / "bin" / "python", layout.root / app, precision, stall)
 
     def pack(self, files: Mapping[Path, Path]) -> None:
         """Write each target from its source."""

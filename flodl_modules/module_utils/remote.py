@@ -75,22 +75,28 @@ def known_hosts_file(keys: Path) -> Path:
 
 
 def ssh_options(
-    keys: Path | None, purpose: Purpose, identity_file: str | None, options: Sequence[str]
+    keys: Path | None,
+    purpose: Purpose,
+    identity_file: str | None,
+    options: Sequence[str],
+    *,
+    awaited: bool = False,
 ) -> list[str]:
     """`Key=Value` options, each for one `-o`. The user's come first: ssh keeps the first value that it sees.
 
     Call it as the user who runs ssh. Where `keys` holds nothing, that user's own set-up applies.
+    With `awaited`, the options are those for the time when it holds the key and known_hosts.
     """
     chosen = [_OPTION.sub(r"\1=", option, count=1) for option in options]
     if identity_file:
         path = identity_file if identity_file.startswith("~") else os.path.abspath(identity_file)
         chosen.append(f"IdentityFile={_quoted(path)}")
-    elif keys and os.path.exists(key_file(keys, purpose)):
+    elif keys and (awaited or os.path.exists(key_file(keys, purpose))):
         # Naming one key stops ssh from trying its default ones, which a far end may know instead.
         defaults = [name for name in _DEFAULT_KEYS if os.path.exists(os.path.expanduser(name))]
         chosen += [f"IdentityFile={_quoted(str(key))}" for key in (key_file(keys, purpose), *defaults)]
         chosen += ["IdentitiesOnly=yes", "IdentityAgent=none"]
-    if keys and os.path.exists(known_hosts_file(keys)):
+    if keys and (awaited or os.path.exists(known_hosts_file(keys))):
         ours = _quoted(str(known_hosts_file(keys)))
         chosen += [f"UserKnownHostsFile={ours} ~/.ssh/known_hosts", "UpdateHostKeys=no", "CheckHostIP=no"]
     return [*chosen, *_UNATTENDED, _UNSHARED]

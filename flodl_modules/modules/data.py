@@ -28,6 +28,10 @@ options:
     description: Seconds in which the data path must answer.
     type: float
     default: 10
+  awaited:
+    description: In check mode, whether an earlier task would have made the keys. The action plugin sets it.
+    type: bool
+    default: false
   state:
     description: V(absent) ends the mount that this module set up, and removes its unit.
     type: str

@@ -6,7 +6,7 @@ The notes lie in the run's own temporary folder, so no role has to register anyt
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,15 @@ def reported(task: Any, host: str, result: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def steps_of(host: str) -> list[str]:
+    return [step for entry in _entries(host) for step in entry["steps"]]
+
+
+def is_due(host: str, actions: Collection[str]) -> bool:
+    """Whether one of these would have changed the host by now."""
+    return any(entry["steps"] and entry["action"] in actions for entry in _entries(host))
+
+
 def after_groundwork(
     task: Any, host: str, look: Callable[[], dict[str, Any]], otherwise: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -48,7 +57,7 @@ def after_groundwork(
         return look()
     except Refusal as refusal:
         lacking = refusal.findings[0].code.startswith(("program-missing", "far-", "fetch-"))
-        if task.check_mode and lacking and any(entry["action"] in GROUNDWORK for entry in _entries(host)):
+        if task.check_mode and lacking and is_due(host, GROUNDWORK):
             return dict(otherwise)
         raise
 

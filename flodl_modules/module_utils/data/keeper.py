@@ -70,9 +70,13 @@ def ensure_kept(
     options: Sequence[str] = (),
     *,
     timeout: float = TIMEOUT,
+    awaited: bool = False,
     check: bool,
 ) -> Kept:
-    """`ensure_data`, plus the mount point, the unit, and the end of an earlier mount."""
+    """`ensure_data`, plus the mount point, the unit, and the end of an earlier mount.
+
+    In check mode, `awaited` says that the host's keys are yet to be made.
+    """
     if not data_source:
         steps = remove_kept(site, check=check)
         if steps and check:
@@ -80,7 +84,11 @@ def ensure_kept(
         return Kept(site.do(lambda: ensure_data(data_path, None, timeout=timeout, check=check)), steps)
     remote, path = parse_source(data_source), site.account.expand(data_path or DEFAULT_PATH)
     point = Path(site.do(lambda: str(resolve(path, timeout))))
-    chosen = site.do(lambda: ssh_options(site.layout.root / "ssh", "data", identity_file, options))
+    chosen = site.do(
+        lambda: ssh_options(
+            site.layout.root / "ssh", "data", identity_file, options, awaited=awaited and check
+        )
+    )
     mounter, kind = Mounter(point, remote, chosen, timeout), choose_kind(site.account, root=os.geteuid() == 0)
     kept = Kept(str(path), findings=[_not_at_boot(site, path)] if kind == PROCESS else [])
     wanted = {"format": FORMAT, "point": str(point), "source": data_source, "kind": kind}

@@ -15,6 +15,7 @@ ARGUMENTS = {
     "identity_file": {"type": "str"},
     "ssh_options": {"type": "list", "elements": "str", "default": []},
     "timeout": {"type": "float", "default": 10},
+    "awaited": {"type": "bool", "default": False},
     "state": {"type": "str", "choices": ["present", "absent"], "default": "present"},
 }
 
@@ -27,7 +28,15 @@ def act(module: Any) -> dict[str, Any]:
     else:
         key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
         where = given["data_path"], given["data_source"]
-        kept = ensure_kept(site, *where, key, given["ssh_options"], timeout=given["timeout"], check=check)
+        kept = ensure_kept(
+            site,
+            *where,
+            key,
+            given["ssh_options"],
+            timeout=given["timeout"],
+            awaited=given["awaited"],
+            check=check,
+        )
     return {
         "changed": bool(kept.steps),
         "path": kept.path,
