@@ -1,7 +1,28 @@
 """Removes what a host no longer needs."""
 
+from __future__ import annotations
+
+from typing import Any
+
+from ..plugin_utils.forecast import RESTART, steps_of
 from ..plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):
     MODULE = "tidy"
+
+    def act(self) -> dict[str, Any]:
+        changed = self.on_site()["changed"] or (self._task.check_mode and self._frees_a_release())
+        return {"changed": changed, "steps": ["remove what it no longer needs"] if changed else []}
+
+    def _frees_a_release(self) -> bool:
+        """Whether the switch that check mode left out would leave one that nothing runs from."""
+        if "flodl_plan" not in self.variables or not self.work:
+            return False
+        steps, services = steps_of(self.name), self.work["manifest"]["services"]
+        used = {
+            status.get("release")
+            for service, status in self.survey["agents"].items()
+            if service in services and RESTART + service not in steps
+        }
+        return bool({*self.survey["releases"]} - {*used, self.work["release"]})

@@ -12,6 +12,7 @@ import subprocess
 import pytest
 
 from tests.bed.process import wait_until
+from tests.drift.support import assert_clean, assert_steps, foreseen_and_done
 
 from .project import Project, changes, node, our_files, processes, states
 
@@ -166,16 +167,19 @@ def test_a_stage_that_dies_while_loading_shows_its_log_and_lost_files_are_replac
 
 
 def test_check_reports_drift_and_up_repairs_just_that(project):
-    project.bed["h2"].run("systemctl disable --now flodl-default-h2-node-9100")
-    untouched = processes(project.bed["h1"])
+    h1, h2, h3 = project.bed.hosts
+    h1.run("find /srv/weights -name layer-1.safetensors -exec truncate -s 100 {} +")
+    h2.run("systemctl disable --now flodl-default-h2-node-9100")
+    h3.run(f"rm {state_of('h3')}/current/env/lib/*/site-packages/uvicorn/workers.py")
+    untouched = processes(h1), processes(h3)
 
-    check = project.json("up", "--check", expect=1)
-    assert processes(project.bed["h2"]) == []
-    verdict = project.json("up")
+    checked, _ = foreseen_and_done(project)
 
-    assert [row["host"] for row in check["hosts"] if row["changed"]] == ["h2"]
-    assert [row["host"] for row in verdict["hosts"] if row["changed"]] == ["h2"]
-    assert processes(project.bed["h1"]) == untouched
+    assert_steps(checked, "h1", "send 1 weight file to node-9100 (lost or damaged: layer-1.safetensors)")
+    assert_steps(checked, "h2", "the unit of node-9100: it is disabled", "start node-9100")
+    assert_steps(checked, "h3", "uvicorn/workers.py is missing")
+    assert (processes(h1), processes(h3)) == untouched
+    assert_clean(project)
 
 
 def test_another_checkpoint_in_ckpt_dir_is_refused_and_the_cluster_keeps_serving(project):

@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from tests.deploy.project import Project, node, processes
+from tests.deploy.project import REPO, Project, node, processes
 
 from .clusters import SECRET, training
-from .support import assert_clean, assert_steps, foreseen_and_done
+from .support import assert_clean, assert_steps, changed_tasks, foreseen_and_done, snapshot
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
 STATE = "~/.flodl/clusters/default/hosts/$(hostname)"
@@ -44,7 +44,12 @@ def test_a_pipeline_on_the_private_network(make_bed, cache, tiny, tmp_path):
         assert checked.notes == ["would restart: node-9100 on h2"] and processes(one) == running
         assert set(two.run("stat -c %s /srv/checkpoint/*.safetensors").stdout.split()) == {"1000"}
         assert_clean(project)
-        foreseen_and_done(project, command="down")
+        before = snapshot(project)
+        teardown = ["-i", project.file, "flodl.cluster.teardown", "--diff"]
+        checked = project.run("ansible-playbook", *teardown, "--check", cwd=REPO)
+        assert snapshot(project) == before
+        done = project.run("ansible-playbook", *teardown, cwd=REPO)
+        assert changed_tasks(checked.stdout) == changed_tasks(done.stdout) != set()
 
 
 def test_torch(make_bed, torch_cache, tmp_path):
