@@ -1,7 +1,8 @@
 """The probe's three steps on a host. Between two steps, Ansible waits for all hosts.
 
 A step hands its result on through a registered variable: `kept` for its own host, and a small `card` for
-the others. Both are JSON text, which costs Ansible the least to pass around.
+the others. Both are JSON text, which costs Ansible the least to pass around. The cards are collected once
+for all hosts.
 """
 
 from __future__ import annotations
@@ -32,14 +33,17 @@ RELAY = (
 )
 PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
 ARGUMENTS = {
-    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict"]},
+    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict", "cards"]},
+    "of": {"type": "str", "choices": ["survey", "pairs"]},
     "settings": {"type": "dict", "options": OPTIONS},
 }
 
 
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
-        arguments = self.validate_argument_spec(ARGUMENTS)[1]
+        arguments = self.validate_argument_spec(ARGUMENTS, required_if=[("step", "cards", ["of"])])[1]
+        if arguments["step"] == "cards":
+            return self._collect(arguments["of"])
         if arguments["step"] == "survey":
             return self._survey(Options(**plain(arguments["settings"])))
         kept = json.loads(self.variables[f"flodl_probe_{PREVIOUS[arguments['step']]}"]["kept"])
@@ -49,10 +53,15 @@ class ActionModule(ClusterAction):
     def _batch(self) -> list[str]:
         return [str(name) for name in self.variables["ansible_play_batch"]]
 
+    def _collect(self, step: str) -> dict[str, Any]:
+        results = {name: self.variables["hostvars"][name].get(f"flodl_probe_{step}") for name in self._batch}
+        cards = {name: json.loads(result["card"]) if result else None for name, result in results.items()}
+        return {"cards": json.dumps(cards)}
+
     def _cards(self, step: str) -> dict[str, Any]:
         """What each host of the play has made known; None for a host that has not come so far."""
-        results = {name: self.variables["hostvars"][name].get(f"flodl_probe_{step}") for name in self._batch}
-        return {name: json.loads(result["card"]) if result else None for name, result in results.items()}
+        own = json.loads(self.variables[f"flodl_probe_{step}"]["card"])
+        return {**json.loads(self.variables[f"flodl_probe_{step}_cards"]["cards"]), self.name: own}
 
     def _survey(self, options: Options) -> dict[str, Any]:
         hosts, dialled = (

@@ -37,7 +37,7 @@ _list:
 from pathlib import Path
 from typing import Any
 
-from ansible import context
+from ansible import constants, context
 from ansible.inventory.manager import InventoryManager
 from ansible.plugins.lookup import LookupBase
 
@@ -47,6 +47,8 @@ from ..plugin_utils.image.builders import builders
 from ..plugin_utils.lifetime import end_with_starter
 from ..plugin_utils.source_file import GROUP, abort, cluster_at, config_path
 
+POLL = 0.01
+
 
 class LookupModule(LookupBase):
     def run(self, terms: list[str], variables: Any = None, **options: Any) -> list[str]:
@@ -54,6 +56,7 @@ class LookupModule(LookupBase):
         self.set_options(direct=options)
         if context.CLIARGS.get("syntax"):
             return ["localhost"]
+        _poll_less()
         try:
             groups = {
                 str(group): [str(host) for host in hosts] for group, hosts in variables["groups"].items()
@@ -101,6 +104,12 @@ class LookupModule(LookupBase):
         if not inventory.get_hosts(names):
             cause = f"No host matched: --limit {limit} selects none of {', '.join(names)}."
             raise refuse("no-hosts", cause, "Give --limit a host or a group of this cluster.", permanent=True)
+
+
+def _poll_less() -> None:
+    """At Ansible's 1 ms, the free strategy keeps a core busy while hosts work. No variable can set this."""
+    if constants.config.get_config_value_and_origin("DEFAULT_INTERNAL_POLL_INTERVAL")[1] == "default":
+        constants.DEFAULT_INTERNAL_POLL_INTERVAL = POLL
 
 
 def _plugin_not_enabled(file: str) -> Refusal:

@@ -8,10 +8,14 @@ description:
   - No step fails for a host's sake, so that every host ends with a report in the fact C(flodl_report).
 options:
   step:
-    description: Look at the host, have it call the others, or conclude.
+    description: Look at the host, have it call the others, conclude, or collect what the hosts made known.
     type: str
-    choices: [survey, pairs, verdict]
+    choices: [survey, pairs, verdict, cards]
     required: true
+  of:
+    description: The step whose cards are collected.
+    type: str
+    choices: [survey, pairs]
   settings:
     description: The role's variables, without their prefix.
     type: dict

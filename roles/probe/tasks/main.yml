@@ -1,4 +1,9 @@
 ---
+- name: Read the cluster file
+  ansible.builtin.import_role:
+    name: flodl.cluster.cluster
+    rolespec_validate: false # which would cost every host a task
+
 - name: Look at the host
   flodl.cluster.probe_step:
     step: survey
@@ -17,10 +22,24 @@
            and not (flodl_probe_before_deploy | bool and flodl_file.workload in ['flodl', 'torch']) }}
   register: flodl_probe_survey
 
+- name: Collect where each host listens
+  flodl.cluster.probe_step:
+    step: cards
+    of: survey
+  register: flodl_probe_survey_cards
+  run_once: true # noqa: run-once[task]
+
 - name: Call the other hosts
   flodl.cluster.probe_step:
     step: pairs
   register: flodl_probe_pairs
+
+- name: Collect whom each host reached
+  flodl.cluster.probe_step:
+    step: cards
+    of: pairs
+  register: flodl_probe_pairs_cards
+  run_once: true # noqa: run-once[task]
 
 - name: Compare the hosts and report
   flodl.cluster.probe_step:
