@@ -11,6 +11,7 @@ from flodl_modules.module_utils.files import explain_os_error
 from flodl_modules.module_utils.findings import Refusal
 
 from .commands.ask import chat, generate
+from .commands.down import down
 from .commands.drain import drain, failback
 from .commands.fetch import fetch
 from .commands.image import image
@@ -21,7 +22,7 @@ from .commands.plan import plan
 from .commands.probe import probe
 from .commands.start import start
 from .commands.status import logs, status
-from .commands.up import down, up
+from .commands.up import up
 from .commands.validate import validate
 from .common import note
 

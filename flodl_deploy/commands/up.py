@@ -1,4 +1,4 @@
-"""`up` and `down`: converge the cluster, and stop it."""
+"""`up`: converge the cluster."""
 
 from __future__ import annotations
 
@@ -44,23 +44,6 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
         verdict = {"hosts": rows, "serving": False, "notes": []}
     shown = {key: verdict[key] for key in ("hosts", "serving", "notes")}
     report(outcome, {**shown, "warnings": verdict.get("advice", [])}, json_output)
-
-
-@with_flags()
-def down(
-    flags: Flags,
-    file: FileOption = None,
-    env: EnvOption = None,
-    json_output: JsonOption = False,
-) -> None:
-    """Stop the cluster, also across a reboot. Environments and weights stay."""
-    outcome = run_playbook("teardown", load(file, env), flags)
-    skipped = {
-        host for host, ended in outcome.results["flodl.cluster.services"].items() if "left_out" in ended
-    }
-    rows = [{"host": host, "state": "skipped" if host in skipped else "down"} for host in outcome.hosts]
-    report(outcome, {"hosts": rows}, json_output)
-    raise typer.Exit(outcome.exit_code)
 
 
 def _change(row: dict[str, Any]) -> str:

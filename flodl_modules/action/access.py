@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..module_utils.access.needs import Need, needs_of
-from ..module_utils.findings import WARNING, Finding, Refusal, refuse
+from ..module_utils.findings import Finding, Refusal, refuse
 from ..module_utils.remote import Remote, parse_ssh
-from ..plugin_utils.access.lines import line_for
-from ..plugin_utils.config.values import names_loopback, same_as
-from ..plugin_utils.connection import login_of
+from ..plugin_utils.access.lines import left_behind, line_for
 from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.recipe_action import RecipeAction
 
@@ -44,7 +40,7 @@ class ActionModule(RecipeAction):
             user = need.remote.user or options.get("user") or _checked(made["user"])
             far = replace(need.remote, user=user, path="")
             end = ends.setdefault(far, {"host": far.host, "user": user, "port": far.port, "lines": {}})
-            end.update(via=self._inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
+            end.update(via=self.inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
             end["trusted"] = made["trusted"]
             if need.purpose in made["unmade"]:
                 end["unmade"] = [*end.get("unmade", ()), need.purpose]
@@ -52,18 +48,6 @@ class ActionModule(RecipeAction):
                 line = line_for(need, key, options["cluster"], options["host"])
                 end["lines"][key] = "" if options.get("state") == "absent" else line
         return list(ends.values())
-
-    def _inventory_host(self, far: Remote) -> str | None:
-        """The inventory's name for the far end. Another port may lead to another machine."""
-        logins = json.loads((self.variables.get("flodl_file") or {}).get("logins", "{}"))
-        for name in [self.name] if names_loopback(far.host) else self.variables["groups"]["all"]:
-            address, port = logins[name] if name in logins else login_of(self.variables["hostvars"][name])
-            host = self.cluster.host(name) if self.has_file else None
-            names = [name, address or name, *([host.address] if host else [])]
-            named = names_loopback(far.host) or same_as(far.host) in {same_as(str(one)) for one in names}
-            if named and str(far.port or 22) in ("22", str(port)):
-                return str(name)
-        return None
 
     def _finish(self, options: dict[str, Any], grants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         by_purpose = {purpose: grant for grant in grants for purpose in grant["item"]["purposes"]}
@@ -85,7 +69,7 @@ class ActionModule(RecipeAction):
             raise Refusal(errors)
         for grant in grants if options.get("state") == "absent" else ():
             if grant["failure"] and grant["item"]["lines"]:
-                result["findings"].append(_left_behind(grant).to_json())
+                result["findings"].append(left_behind(grant).to_json())
         return self.warn(result)
 
 
@@ -106,10 +90,3 @@ def _for_its_admin(finding: Finding, grant: Mapping[str, Any], purpose: str) -> 
         f"A git service takes it as a read-only deploy key:\n{key}"
     )
     return replace(finding, cause=cause, fix=f"{finding.fix} {fix}" if "key-unknown" in finding.code else fix)
-
-
-def _left_behind(grant: Mapping[str, Any]) -> Finding:
-    end = grant["item"]
-    cause = f"This host's lines stay at {end['user']}@{end['host']}: {grant['failure']}"
-    fix = f"Their keys are destroyed. Its admin may delete the lines with {shlex.join(end['lines'])}."
-    return Finding("far-line-left", cause, fix, WARNING)

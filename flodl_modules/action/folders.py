@@ -1,4 +1,4 @@
-"""Has root create the folders that the plan found closed to the service's user."""
+"""Starts a host's record of what we install, and has root create the folders that are closed to its user."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ class ActionModule(SiteAction):
     MODULE = "folders"
 
     def act(self) -> dict[str, Any]:
-        paths = self._task.args.get("paths") or self.work.get("folders")
-        if not paths:
-            return {}
-        return {**self.on_site(paths=list(paths)), "steps": [f"create {path}" for path in paths]}
+        if "paths" in self._task.args:
+            return self.on_site()
+        paths = list(self.work.get("folders", ()))
+        steps = {"steps": [f"create {path}" for path in paths]}
+        if "flodl_baking" in self.variables or self._task.check_mode or not self.work.get("prepare"):
+            return {**self.on_site(paths=paths, record=False), **steps} if paths else {}
+        nodes = self.work["manifest"]["nodes"]
+        stores = [self.survey["nodes"][str(nodes[name]["port"])]["path"] for name in self.work["files"]]
+        return {**self.on_site(paths=paths, stores=stores, scratch=self.cluster.workload == "flodl"), **steps}

@@ -39,7 +39,13 @@ class ActionModule(SiteAction):
         if not self.has_file:
             return {}
         host, worker = self.host, self.host.worker
+        site = (
+            {}
+            if "flodl_baking" in self.variables
+            else {"cluster": self.cluster.name, "cluster_home": host.home}
+        )
         return {
+            **site,
             **origin_of(self.cluster).to_json(),
             **({"mirror": None, "wheel": None} if given.keys() & {"mirror", "wheel"} else {}),
             "variant": wanted_by(host),

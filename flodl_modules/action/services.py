@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ansible.utils.display import Display
-
 from ..module_utils.files import canonical
-from ..module_utils.findings import Refusal
 from ..module_utils.release import CONTROLLER
-from ..plugin_utils.probe.skipping import skipping
 from ..plugin_utils.reach import keep_access
 from ..plugin_utils.site_action import SiteAction
 
@@ -19,7 +15,7 @@ class ActionModule(SiteAction):
 
     def act(self) -> dict[str, Any]:
         if self._task.args.get("state") == "absent" or "release" in self._task.args:
-            return self._as_told()
+            return self.on_site()
         if self._task.check_mode:
             if not self.work:
                 return self.on_site(state="absent")
@@ -31,13 +27,3 @@ class ActionModule(SiteAction):
         if CONTROLLER in self.work["manifest"]["services"]:
             keep_access(self)  # now, as a new token holds even if the rest of the deploy fails
         return result
-
-    def _as_told(self) -> dict[str, Any]:
-        try:
-            return self.on_site()
-        except Refusal as refusal:
-            fault = refusal.findings[0]
-            if not (self.has_file and self.host.optional and fault.code in ("unreachable", "no-python")):
-                raise
-            Display().warning(str(skipping(self.name, fault)))
-            return {"left_out": True}

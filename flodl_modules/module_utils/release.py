@@ -13,7 +13,7 @@ from typing import Any, Mapping
 from .account import Account
 from .files import digest, remove, sha256_file, staged, write_json
 from .layout import FORMAT, Layout, read_stored
-from .weights import Store, spare_files
+from .weights import Store
 
 CONTROLLER = "controller"
 JOIN = "join"
@@ -144,40 +144,3 @@ def activate(layout: Layout, name: str) -> None:
     remove(link)
     link.symlink_to(Path(layout.releases.name, name))
     link.replace(layout.current)
-
-
-def _stores(account: Account, manifest: Manifest) -> set[Path]:
-    return {store_of(account, manifest, node).folder.resolve() for node in manifest["nodes"].values()}
-
-
-def leftovers(layout: Layout, account: Account) -> list[Path]:
-    """What the active release has no use for. A cluster that has joined on it can do without them."""
-    manifest = layout.manifest()
-    if manifest is None:
-        return []
-    in_use = {active_name(layout), *(status.get("release") for status in layout.running().values())}
-    environments = {(layout.releases / name / "env").resolve() for name in filter(None, in_use)}
-    environments.update(folder.resolve() for folder in layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
-    pythons = {folder for one in environments for folder in (one / "bin" / "python").resolve().parents}
-    found = [folder for folder in layout.releases.iterdir() if folder.name not in in_use]
-    found += [folder for folder in layout.envs.glob("*") if folder.resolve() not in environments]
-    found += [folder for folder in layout.pythons.glob("*") if folder.resolve() not in pythons]
-    fetching = [name for name, spec in manifest["services"].items() if spec["settings"].get("fetches")]
-    found += [folder for folder in layout.fetched.glob("*") if folder.name not in fetching]
-    found += layout.incoming.glob("*")
-    # First, as only its release remembers a store whose node has left, or has another ckpt_dir or port.
-    manifests = filter(None, (layout.manifest(folder.name) for folder in layout.releases.iterdir()))
-    stores = set().union(*(_stores(account, known) for known in manifests)) - _stores(account, manifest)
-    found[:0] = filter(Path.exists, sorted(stores))
-    for node in manifest["nodes"].values():
-        found += spare_files(store_of(account, manifest, node), manifest["model"]["signature"], node["units"])
-    return found
-
-
-def tidy(layout: Layout, account: Account, *, check: bool) -> bool:
-    spare = leftovers(layout, account)
-    if spare and not check:
-        with layout.lock():
-            for path in leftovers(layout, account):
-                remove(path)
-    return bool(spare)

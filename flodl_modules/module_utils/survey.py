@@ -14,8 +14,9 @@ from .environment import environment_faults
 from .files import free_bytes, nearest_existing, size_of
 from .findings import WARNING, Finding, refuse
 from .isolate import Overdue, isolated
+from .leftovers import leftovers
 from .network.settings import Names
-from .release import active_name, leftovers, release_faults
+from .release import active_name, release_faults
 from .services.converge import ensure_services, installed
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
 from .site import Site

@@ -6,7 +6,8 @@ DOCUMENTATION = r"""
 module: folders
 short_description: Create folders for the user who runs the services
 description:
-  - Needs root. A folder that exists is left as it is.
+  - Needs root for O(paths). A folder that exists is left as it is.
+  - Notes on the host what is about to be made, so that a purge finds it whatever the file says by then.
 extends_documentation_fragment: flodl.cluster.site
 options:
   paths:
@@ -14,6 +15,19 @@ options:
     type: list
     elements: str
     required: true
+  stores:
+    description: The folders that weights are about to be sent to.
+    type: list
+    elements: str
+    default: []
+  scratch:
+    description: Whether an agent will make floDl's C(~/.flodl/data).
+    type: bool
+    default: false
+  record:
+    description: Whether to note anything. An image has no such record.
+    type: bool
+    default: true
 author: The flodl-deploy maintainers
 """
 
@@ -23,24 +37,35 @@ EXAMPLES = r"""
     paths: [/opt/flodl]
 """
 
+from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
 from ..module_utils.folders import ensure_folders
+from ..module_utils.installed import begin, note_folder, note_tree
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     "paths": {"type": "list", "elements": "str", "required": True},
+    "stores": {"type": "list", "elements": "str", "default": []},
+    "scratch": {"type": "bool", "default": False},
+    "record": {"type": "bool", "default": True},
 }
 
 
 def act(module: Any) -> dict[str, Any]:
-    return {
-        "changed": ensure_folders(Site.of(module).account, module.params["paths"], check=module.check_mode)
-    }
+    site, given = Site.of(module), module.params
+    if module.check_mode or not given["record"]:
+        return {"changed": ensure_folders(site.account, given["paths"], check=module.check_mode)}
+    changed = begin(site, given["paths"])
+    for store in map(Path, given["stores"]):
+        note_tree(site, store, weights=True)
+    if given["scratch"]:
+        note_folder(site, site.account.home / ".flodl/data")
+    return {"changed": changed}
 
 
 def main() -> None:

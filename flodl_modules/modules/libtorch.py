@@ -56,6 +56,12 @@ options:
     description: This host's name, which keeps its transfer apart from others in a shared home.
     type: str
     default: ""
+  cluster:
+    description: The cluster that uses it. Only what is installed for a cluster is pruned and purged.
+    type: str
+  cluster_home:
+    description: The folder that holds the state of O(cluster).
+    type: str
   user:
     description: Who owns the files. By default whoever logs in.
     type: str

@@ -6,7 +6,8 @@ DOCUMENTATION = r"""
 module: tidy
 short_description: Remove what the active release no longer needs
 description:
-  - Removes older releases and environments, and the layers that a new plan has moved elsewhere.
+  - Removes older releases, environments, scripts and libtorch, and the layers that a new plan has moved.
+  - Spares all that a running service or job uses.
 extends_documentation_fragment: flodl.cluster.site
 author: The flodl-deploy maintainers
 """
@@ -21,7 +22,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
-from ..module_utils.release import tidy
+from ..module_utils.leftovers import tidy
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {

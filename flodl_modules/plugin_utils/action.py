@@ -117,7 +117,7 @@ class ClusterAction(ActionBase):
 
     def call(self, module: str, **arguments: Any) -> dict[str, Any]:
         """Run one of our modules on the host, for the user who runs its services."""
-        user = self.host.user if self.has_file else None
+        user = self.host.user if self.has_file and "user" not in arguments else None
         arguments = {"user": user, "become": self._connection.become is not None, **arguments}
         result = self.execute(module, {key: value for key, value in arguments.items() if value is not None})
         if "refusal" in result:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from ansible.utils.display import Display
 
 from ..module_utils.address import join_address
 from ..module_utils.findings import Finding
+from ..module_utils.remote import Remote
 from .action import ClusterAction, plain
 from .config import Join
+from .config.values import names_loopback, same_as
+from .connection import login_of
 
 
 class RecipeAction(ClusterAction):
@@ -36,6 +40,18 @@ class RecipeAction(ClusterAction):
             return None
         host = join_address(ssh.target, ssh.port) if ssh.port else ssh.target
         return f"{ssh.user}@{host}" if ssh.user else host
+
+    def inventory_host(self, far: Remote) -> str | None:
+        """The inventory's name for the far end. Another port may lead to another machine."""
+        logins = json.loads((self.variables.get("flodl_file") or {}).get("logins", "{}"))
+        for name in [self.name] if names_loopback(far.host) else self.variables["groups"]["all"]:
+            address, port = logins[name] if name in logins else login_of(self.variables["hostvars"][name])
+            host = self.cluster.host(name) if self.has_file else None
+            names = [name, address or name, *([host.address] if host else [])]
+            named = names_loopback(far.host) or same_as(far.host) in {same_as(str(one)) for one in names}
+            if named and str(far.port or 22) in ("22", str(port)):
+                return str(name)
+        return None
 
     def warn(self, result: dict[str, Any]) -> dict[str, Any]:
         for finding in result.get("findings", ()):

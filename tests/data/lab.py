@@ -22,6 +22,7 @@ from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.layout import Layout
 from flodl_modules.module_utils.remote import ssh_options
 from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.teardown.task import tear_down
 
 def site(user=None, cluster="default", host="host"):
     account = service_account(user)

@@ -237,3 +237,33 @@ def test_a_user_who_may_not_linger_gets_the_mount_and_the_admins_command(host, p
     assert "sudo loginctl enable-linger op" in fixes["result"][0]
     assert reads(host, point)
     assert call(host, keep(point)) == {"result": []}
+
+
+def down(site="site('op')", purge=False):
+    return f"tear_down({site}, purge={purge}, check=False)['steps']"
+
+
+def test_down_leaves_the_users_own_mount_of_the_same_source(host, point):
+    mount_by_hand(host, point, "ro")
+    before = sshfs_pids(host, point)
+    call(host, keep(point), user="root")
+
+    assert call(host, down(purge=True), user="root")["result"]
+
+    assert reads(host, point) and sshfs_pids(host, point) == before
+    assert host.run("ls /etc/systemd/system | grep flodl-default", check=False).stdout == ""
+
+
+def test_a_mount_point_that_two_clusters_share_goes_back_to_root_with_the_last(host):
+    point, sites = "/srv/lent", ["site('op', 'one')", "site('op', 'two')"]
+    host.run(f"mkdir {point}")
+    for site in sites:
+        call(host, keep(point, site=site), user="root")
+
+    call(host, down(sites[0], purge=True), user="root")
+    wait_until(lambda: reads(host, point), "the other cluster's mount")
+    host.run("rm /home/op/.flodl/clusters/two/hosts/host/state/data.json")  # its unit is found all the same
+    call(host, down(sites[1], purge=True), user="root")
+
+    left = f"stat -c %U {point}; ls {point}; ls /etc/systemd/system | grep -E 'flodl-(one|two)'"
+    assert host.run(left, check=False).stdout == "root\n"

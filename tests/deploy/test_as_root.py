@@ -7,6 +7,7 @@ import pytest
 
 from tests.bed.process import wait_until
 from tests.manual.pages import example, follow
+from tests.teardown.snapshot import snapshot, undocumented
 
 from .project import SMOL, Project, changes, node, processes, states
 
@@ -41,6 +42,7 @@ def project(make_bed, cache, tmp_path_factory):
                 "/usr/lib/python3/dist-packages",
             )
         project = Project(tmp_path_factory.mktemp("root"), cache, bed)
+        project.before = {host.name: snapshot(host) for host in bed.hosts}
         project.write(**example("serve.md", EXACT)["pipeline"])
         follow(project, "serve.md#plan", EXACT)
         project.first_run = project.playbook("-vvv", "--diff")
@@ -201,10 +203,37 @@ def test_a_key_of_ones_own_is_wanted_on_loopback_too_and_is_kept_on_no_host(proj
     assert host.run(f"grep -rlF {OWN_KEY} ~/.flodl/clusters/*/hosts/*/releases", check=False).stdout == ""
 
 
-def test_down_holds_across_a_reboot(project):
-    assert states(project.json("down")) == dict.fromkeys(HOSTS, "down")
-    project.bed["h1"].reboot()
-    project.bed["h1"].run("systemctl is-system-running --wait", check=False)
+def test_down_stops_the_others_when_one_is_dead_and_holds_across_a_reboot(project):
+    h1, h2, h3 = project.bed.hosts
+    h3.run("systemctl stop ssh; pgrep -x sshd | xargs -r kill")
 
-    assert [processes(host) for host in project.bed.hosts] == [[], [], []]
+    assert states(project.json("down", expect=1)) == {"h1": "down", "h2": "down", "h3": "failed"}
+
+    h3.run("systemctl start ssh")
+    h1.reboot()
+    h1.run("systemctl is-system-running --wait", check=False)
+    rows = project.json("down", "--check", expect=1)["hosts"]
+    assert [row["steps"] for row in rows] == [[], [], ["remove node-9100"]]
+    assert [len(processes(host)) for host in (h1, h2, h3)] == [0, 0, 2]
+    assert [row["changed"] for row in project.json("down")["hosts"]] == [False, False, True]
+    assert processes(h3) == []
     assert "controller-unreachable" in project.cli("status", expect=1).stderr
+
+
+def test_up_after_down_sends_nothing_again(project):
+    verdict = project.json("up")
+
+    assert states(verdict) == dict.fromkeys(HOSTS, "joined")
+    assert {step.split()[0] for row in verdict["hosts"] for step in row["steps"]} == {"install", "start"}
+
+
+def test_a_purge_finds_an_old_ckpt_dir_and_leaves_only_what_the_manual_lists(project):
+    project.bed["h2"].run("echo mine > ~/models/tuned.safetensors")
+    project.write(SMOL, [node(name, ckpt_dir="/srv/elsewhere") for name in HOSTS])
+
+    assert states(project.json("down", "--purge")) == dict.fromkeys(HOSTS, "purged")
+
+    left = [undocumented(host, project.before[host.name]) for host in project.bed.hosts]
+    assert left == [[], ["/root/models", "/root/models/tuned.safetensors"], []]
+    assert [processes(host) for host in project.bed.hosts] == [[], [], []]
+    assert [path.name for path in project.home.iterdir()] == ["cache"]

@@ -9,6 +9,7 @@ import pytest
 import rattler
 
 from tests.bed.process import wait_until
+from tests.teardown.snapshot import snapshot, undocumented
 
 from .project import Project, changes, node, our_files, processes
 
@@ -47,6 +48,7 @@ def project(make_bed, cache, python38, tmp_path_factory):
         (project.folder / "hosts.ini").write_text("[lab]\nh1\nh2\nh3\n[other]\nh4\n")
         (project.folder / "group_vars").mkdir()
         (project.folder / "group_vars/lab.yml").write_text("ansible_user: op\nflodl_precision: mxfp4\n")
+        project.before = {name: snapshot(bed[name]) for name in HOSTS}
         yield project
 
 
@@ -113,3 +115,13 @@ def test_after_a_reboot_a_host_starts_its_own_services_and_not_its_neighbours(pr
         "systemctl --user --no-legend --plain --state=active list-units 'flodl-*'", user="op"
     )
     assert [line.split()[0] for line in running.stdout.splitlines()] == ["flodl-default-h2-node-9100.service"]
+
+
+def test_hosts_that_share_a_home_purge_it_together_and_stop_lingering(project):
+    arguments = ["-i", "hosts.ini", "flodl.cluster.teardown", "-e", "flodl_config=fdl.cluster.yml"]
+
+    project.run("ansible-playbook", *arguments, "-e", "flodl_purge=true")
+
+    for name in HOSTS:
+        assert undocumented(project.bed[name], project.before[name]) == []
+        assert processes(project.bed[name]) == []

@@ -17,6 +17,7 @@ from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, processes, states
 from tests.libtorch.archive import real_archive
 from tests.manual.pages import example, follow
+from tests.teardown.snapshot import snapshot, undocumented
 
 pytestmark = pytest.mark.hosts
 HERE = Path(__file__).parent
@@ -74,6 +75,8 @@ def project(make_bed, tmp_path_factory):
         bed["h2"].run("ln -s /opt/rust/bin/cargo /opt/rust/bin/rustc /usr/local/bin")
         bed["h3"].run(ORIGIN, user="op")
         project = Project(tmp_path_factory.mktemp("training"), None, bed)
+        bed["h4"].write("/srv/libtorch/builds/mine/lib/libtorch.so", "the user's own")
+        project.before = {host.name: snapshot(host) for host in bed.hosts}
         project.requests = mirror / "requests"
         serve = [
             sys.executable,
@@ -209,3 +212,27 @@ def test_without_a_launcher_the_verdict_is_dialing_and_down_ends_the_tunnel_too(
     assert (row["state"], row["changed"]) == ("dialing", False)
     assert "No launcher answers" in row["notes"][0]
     assert project.bed["h1"].run("pgrep -fa 'app[.]pyz|[E]xitOnForward'", check=False).stdout == ""
+    assert [host.run("findmnt -t fuse.sshfs", check=False).stdout for host in project.bed.hosts] == [""] * 4
+
+
+def test_a_purge_goes_by_the_record_and_leaves_what_the_manual_lists_and_the_users_own(project):
+    h1, h2, h3, _ = project.bed.hosts
+    run = "/home/op/.flodl/clusters/default/hosts/h1/source/run"
+    h1.run(f"echo trained > {run}/model.bin; echo tuned >> {run}/value", user="op")
+    h2.run("mkdir /mnt/mine; touch /mnt/mine/a; mount --bind /mnt/mine /home/op/data")
+    content = yaml.safe_load(project.file.read_text())
+    content["join"] = {"controller": "h3", "bin": "/bin/true"}  # no far end, mount, source or libtorch
+    content["deploy"]["hosts"] = {"h1": {"user": "op"}, "h2": {"ssh": {"user": "op"}}}
+    project.file.write_text(yaml.safe_dump(content))
+
+    verdict = project.json("down", "--purge")
+
+    assert states(verdict) == dict.fromkeys(["h1", "h2", "h4"], "purged")
+    assert verdict["hosts"][0]["notes"] == [f"{run} stays: it holds what your program wrote"]
+    assert h1.run(f"ls -A {run}; tail -qn1 {run}/*").stdout == "model.bin\nvalue\ntrained\ntuned\n"
+    assert h2.run("ls /home/op/data").stdout == "a\n"
+    assert h3.run("cat .ssh/authorized_keys data/a", user="op").stdout == "sample\n"
+    for host in project.bed.hosts:
+        own = ["/mnt/mine", "/home/op/data"] if host is h2 else []
+        assert undocumented(host, project.before[host.name], own) == []
+    assert not any(row["changed"] for row in project.json("down", "--purge")["hosts"])

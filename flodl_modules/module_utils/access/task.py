@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any, Mapping
 
+from ..files import canonical
 from ..findings import ERROR
+from ..installed import FAR_LINE, Record, begin
 from ..remote import key_file
 from ..site import SITE_ARGUMENTS, Site
 from .keys import ensure_keys, ensure_known_hosts, making, public_keys, remove_keys, trusted_keys, try_access
-from .needs import needs_of
+from .needs import Need, needs_of
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -28,6 +30,8 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     if given["step"] == "keys":
         steps = [] if absent else ensure_keys(keys, own, check=check)
         made = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
+        for need in [] if check or absent else own:
+            _note_line(site, need, made["public_keys"][need.purpose])
         unmade = [need.purpose for need in own if check and making(key_file(keys, need.purpose)) in steps]
         return {"steps": steps, "user": site.account.name, "unmade": unmade, **made}
     if absent:
@@ -42,8 +46,16 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     return result
 
 
+def _note_line(site: Site, need: Need, key: str) -> None:
+    """The control node is about to authorize this key."""
+    far = {"host": need.remote.host, "user": need.remote.user or site.account.name, "port": need.remote.port}
+    Record.of(site.layout).note(FAR_LINE, canonical([far, key]), **far, key=key, purpose=need.purpose)
+
+
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
     os.environ.pop("SSH_AUTH_SOCK", None)  # a service has no agent
+    if not module.check_mode and (module.params["step"], module.params["state"]) == ("keys", "present"):
+        begin(site)
     result = site.do(lambda: work(site, module.params, module.check_mode))
     return {"changed": bool(result["steps"]), "findings": [], **result}

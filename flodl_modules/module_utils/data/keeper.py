@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shlex
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from ..diffs import Diff
 from ..files import nearest_existing, remove, write_json
 from ..findings import WARNING, Finding
 from ..folders import ensure_folders
-from ..layout import FORMAT, read_stored
+from ..installed import FOLDER, LENT, NEEDED, Record, begin, missing
+from ..layout import FORMAT, Layout, read_stored
 from ..probe.data import DEFAULT_PATH
 from ..remote import ssh_options
 from ..services import unit
@@ -97,6 +99,8 @@ def ensure_kept(
         if not check:
             site.do(lambda: try_data(remote, chosen))  # or a typing error would cost the mount that works
         kept.steps += remove_kept(site, check=check)
+    if not check:
+        _note_point(site, point)
     if os.geteuid() == 0 and not site.account.is_current:
         kept.steps += _prepare_as_root(site, mounter, check=check)
     if check and kept.steps:  # the mount point is not yet as those steps would leave it
@@ -118,7 +122,7 @@ def ensure_kept(
 
 
 def remove_kept(site: Site, *, check: bool) -> list[str]:
-    """End the mount that was set up for this cluster. Its folder stays."""
+    """End this cluster's mount. Its folder stays, as does a mount that the user made."""
     known = site.do(lambda: read_stored(_record(site)))
     if not known:
         return []
@@ -126,8 +130,8 @@ def remove_kept(site: Site, *, check: bool) -> list[str]:
 
     def unmount() -> None:
         mount = sshfs.mount_at(point)
-        shared = is_running(f"flodl-*-{unit_suffix(point)}.service")  # another cluster keeps it too
-        if mount and not shared and sshfs.serves(mount, remote) and sshfs.owner_of(mount) == os.geteuid():
+        fits = mount and sshfs.serves(mount, remote) and sshfs.owner_of(mount) == os.geteuid()
+        if fits and not _is_shared(site, point) and (sshfs.is_ours(point) or look(point, TIMEOUT).dead):
             sshfs.clear(point)
         remove(_record(site))
 
@@ -136,6 +140,25 @@ def remove_kept(site: Site, *, check: bool) -> list[str]:
             Keeper(site, known["kind"]).uninstall(unit_suffix(point))
         site.do(unmount)
     return [f"unmount {remote.spec} from {point}"]
+
+
+def _is_shared(site: Site, point: Path) -> bool:
+    """Whether another cluster keeps it too: by a unit, or else by an agent that runs."""
+    roots = site.layout.root.parents[2].glob(f"*/hosts/{glob.escape(site.layout.root.name)}")
+    others = [Layout(root) for root in roots if root != site.layout.root]
+    points = [(read_stored(one.state / "data.json") or {}).get("point") for one in others if one.running()]
+    return str(point) in points or is_running(f"flodl-*-{unit_suffix(point)}.service")
+
+
+def _note_point(site: Site, point: Path) -> None:
+    def note() -> None:
+        record = Record.of(site.layout)
+        for folder in [] if sshfs.mount_at(point) else missing(point):
+            record.note_place(FOLDER, folder, point=folder == point)
+        record.note_place(NEEDED, point)
+
+    begin(site)
+    site.do(note)
 
 
 def _record(site: Site) -> Path:
@@ -154,7 +177,7 @@ def _ensure_unit(keeper: Keeper, point: Path, *, had: bool, restart: bool, check
     if kind == USER and not lingers(site.account):
         steps.append("enable linger")
         if not check:
-            enable_linger(site.account)
+            enable_linger(site)
     if fault := keeper.fault(service):
         steps.append(install_step("the mount", fault if had else None))
         if not check:
@@ -190,6 +213,8 @@ def _prepare_as_root(site: Site, mounter: Mounter, *, check: bool) -> list[str]:
     elif point.is_dir() and point.stat().st_uid == 0 and not os.listdir(point):
         steps.append(f"give {point} to {account.name}")
         if not check:
+            group = point.stat().st_gid
+            site.do(lambda: Record.of(site.layout).note_place(LENT, point, group=group, point=True))
             os.chown(point, account.uid, account.gid, follow_symlinks=False)
     return steps
 

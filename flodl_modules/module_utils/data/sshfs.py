@@ -123,6 +123,11 @@ def servers_of(point: Path) -> list[int]:
     return found
 
 
+def is_ours(point: Path) -> bool:
+    """Whether a deploy, a keeper or an agent started the sshfs there, and not the user."""
+    return any("$FLODL_SSH" in read(Path(f"/proc/{pid}/cmdline")) for pid in servers_of(point))
+
+
 def end(servers: Sequence[int]) -> None:
     for pid in servers:
         with contextlib.suppress(OSError):

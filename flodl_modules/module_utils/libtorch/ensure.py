@@ -7,7 +7,7 @@ import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from ..diffs import some
 from ..files import remove, write_atomically
@@ -34,6 +34,8 @@ from .store import (
 from .turn import Turn, take_turn
 
 STALL = 120.0
+# Told before any change: the variant, whether it will be installed, and whether it will be activated.
+Claim = Callable[[Store, str, bool, bool], None]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def ensure_libtorch(
     say: Say = lambda text: None,
     delivered: Sequence[Archive] | None = None,
     switch: bool = True,
+    claim: Claim | None = None,
     check: bool,
 ) -> Outcome:
     """Install and activate `wanted` under `root`/libtorch, as the current user.
@@ -98,6 +101,8 @@ def ensure_libtorch(
     outcome = replace(
         outcome, identity=found.identity if isinstance(found, Libtorch) else job and job.mended()
     )
+    if claim and not check:
+        claim(store, name, bool(lacks), after != before)
     untidy = job and (store.staging.exists() or store.downloads(job.variant).exists())
     if check or not (changes or untidy) or (lacks and delivered is not None and not delivered):
         return outcome

@@ -90,7 +90,10 @@ class Store:
         return [f"builds/{folder.name}" for folder in entries(self.folder / "builds") if folder.is_dir()]
 
     def put(self, staged: Path, name: str) -> None:
-        """Move a finished folder to its place in one step. What lay there becomes NAME-previous."""
+        """Move a finished folder to its place in one step. What lay there becomes NAME-previous.
+
+        A copy of ours never takes that name from one of the user's.
+        """
         place, previous = self.folder / name, self.folder / f"{name}-previous"
         flush(staged)
         if not os.path.lexists(place):
@@ -100,7 +103,8 @@ class Store:
         if not exchange(staged, place):
             old = place.rename(self.staging / "replaced")
             staged.rename(place)
-        if self.active() != f"{name}-previous":
+        users_own = os.path.lexists(previous) and not receipt(previous) and receipt(old)
+        if self.active() != f"{name}-previous" and not users_own:
             remove(previous)
             old.rename(previous)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import Any, Mapping
 
 from ..account import Account
@@ -11,9 +12,13 @@ from ..diffs import diff_of
 from ..entry import ACCOUNT_ARGUMENTS, account_of
 from ..files import digest, remove
 from ..findings import refuse
+from ..installed import LIBTORCH, Record, begin
 from ..isolate import on_behalf
+from ..layout import Layout
 from ..probe.variants import vendor_of
+from ..site import Site
 from .archive import Archive, BadArchive
+from .claims import Claims
 from .ensure import download_named, ensure_libtorch
 from .judge import find_gpus
 from .origin import Origin, this_platform
@@ -21,7 +26,7 @@ from .store import Store
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
-    **{name: {"type": "str"} for name in ("variant", "home", "mirror", "wheel")},
+    **{name: {"type": "str"} for name in ("variant", "home", "mirror", "wheel", "cluster", "cluster_home")},
     "sha256": {"type": "dict", "default": {}},
     "direct": {"type": "bool", "default": False},
     "devices": {"type": "list", "elements": "int"},
@@ -35,10 +40,22 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     account = account_of(module)
-    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
+    given, site = module.params, None
+    if given["cluster"] and not module.check_mode:
+        layout = Layout.of(account, given["cluster_home"], given["cluster"], given["host"])
+        begin(site := Site(given["cluster"], given["host"], account, layout))
+    return on_behalf(account, lambda: run_task(account, given, site=site, check=module.check_mode))
 
 
-def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+def _claims(site: Site, root: Path) -> Claims:
+    record, folder = Record.of(site.layout), Path(os.path.realpath(root / "libtorch"))
+    record.note_place(LIBTORCH, folder)
+    return Claims(folder, record.site)
+
+
+def run_task(
+    account: Account, given: Mapping[str, Any], *, site: Site | None = None, check: bool
+) -> dict[str, Any]:
     """Where an archive must be sent first, the result says under `wants` which, and how."""
     root, wanted, stall = account.flodl_home(given["home"]), given["variant"], given["stall_timeout"]
     if stall <= 0:
@@ -54,6 +71,7 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         Archive(incoming / one["sha256"], one["name"], one["sha256"], one["name"])
         for one in given["archives"]
     ]
+    claims = site and _claims(site, root)
     try:
         outcome = ensure_libtorch(
             root,
@@ -64,6 +82,7 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
             stall=stall,
             delivered=None if given["direct"] else sent,
             switch=given["switch"],
+            claim=claims.claim if claims else None,
             check=check,
         )
     except BadArchive:
@@ -84,4 +103,6 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         result["wants"] = {"variant": outcome.lacks, "platform": this_platform(), **place}
     elif not check:
         remove(incoming)
+        if site and claims and outcome.changed and not site.layout.manifest():
+            claims.prune()  # a listed worker has no release, and so is never tidied
     return result

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 from ..files import read_json, remove, write_json
 from ..layout import FORMAT, Layout, read_stored
@@ -70,12 +70,14 @@ class Shelf:
             key,
             *((read_json(file) or {}).get("script") for file in self.layout.releases.glob("*/join.json")),
         }
-        for file in self.file(key).parent.glob("*.json"):
-            if file.stem not in keys:
-                remove(file)
+        for path in self.spare(keys):
+            remove(path)
+
+    def spare(self, keys: Collection[str | None]) -> list[Path]:
+        """The records, trees and environments that neither these keys nor a running job need."""
         records = [record for record in (self.read(key) for key in keys if key) if record]
         needed = {name for record in records for name in (record.script.tree, *record.environments.values())}
         needed.update((read_json(self.layout.service_file(JOIN, "progress")) or {}).get("uses", ()))
-        for folder in (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*")):
-            if folder.name not in needed:
-                remove(folder)
+        folders = (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
+        files = [file for file in self.root.glob("records/*.json") if file.stem not in keys]
+        return [*files, *(folder for folder in folders if folder.name not in needed)]

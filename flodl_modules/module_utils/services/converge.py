@@ -75,7 +75,7 @@ def ensure_services(
     if check or not steps:
         return steps
     if linger:
-        enable_linger(account)
+        enable_linger(site)
     for service in retired:
         manager_of(site, known[service]).uninstall(service)
     _record(site, dict.fromkeys(wanted, kind))

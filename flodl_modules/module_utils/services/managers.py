@@ -17,6 +17,7 @@ from ..commands import SERVICE_PATH
 from ..diffs import Diff
 from ..files import remove
 from ..findings import refuse
+from ..installed import LINGER, Record, note_folder
 from ..isolate import isolated
 from ..site import Site
 from . import unit
@@ -67,6 +68,8 @@ class Units:
 
     def install(self, service: str) -> None:
         """Enabling reloads the unit, and leaves its processes running."""
+        if self.kind == USER:
+            note_folder(self.site, self.on_disk(service).link.parent)
         self.on_disk(service).write()
         self._systemctl("enable", self.file(service).name)
 
@@ -191,7 +194,9 @@ def choose_kind(account: Account, *, root: bool) -> str:
     return USER if lingers(account) or may_linger() else PROCESS
 
 
-def enable_linger(account: Account) -> None:
+def enable_linger(site: Site) -> None:
+    account = site.account
+    Record.of(site.layout).note(LINGER)
     ended = commands.run(["loginctl", "--no-ask-password", "enable-linger"], stall=PATIENCE)
     deadline = time.monotonic() + PATIENCE
     while ended.ok and time.monotonic() < deadline:  # the user's manager may only now be starting

@@ -62,3 +62,9 @@ def in_use(folder: Path) -> bool:
         if f"{folder}/" in read(entry / "cmdline"):  # a script
             return True
     return False
+
+
+def is_loaded(folder: Path) -> bool:
+    """Whether a process of this user has loaded a library from the folder, or has been told to."""
+    named = f"{folder}/lib"
+    return any(named in read(entry / "maps") or named in read(entry / "environ") for entry in _others())

@@ -24,5 +24,5 @@
   flodl.cluster.fetch:
   run_once: true # noqa: run-once[task]
 
-- name: Create the folders that only root can
+- name: Record what will be made, and create the folders that only root can
   flodl.cluster.folders:

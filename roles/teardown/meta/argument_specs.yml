@@ -1,10 +1,15 @@
 ---
 argument_specs:
   main:
-    short_description: Stop the cluster's services, also across a reboot
+    short_description: Stop the cluster, also across a reboot, and remove it if asked
     description:
-      - Keeps the environment and the weights, so the next deploy is quick.
+      - Stops the services, a running build, our data mount and the private network.
+      - Without C(flodl_purge) all files stay, so the next deploy sends nothing again.
     options:
       flodl_config:
         description: The cluster file. The inventory plugin sets it.
         type: str
+      flodl_purge:
+        description: Also remove what we installed. Data, checkpoints and training output stay.
+        type: bool
+        default: false

@@ -1,13 +1,12 @@
 ---
-- name: Stop the services
-  flodl.cluster.services:
-    state: absent
+- name: Stop all that runs
+  flodl.cluster.teardown:
   register: flodl_stopped
 
 - name: Go on without a discovered host that does not answer
   ansible.builtin.meta: end_host
   when: flodl_stopped.left_out is defined
 
-- name: Remove the private network
-  flodl.cluster.network:
-    state: absent
+- name: Remove what we installed
+  ansible.builtin.include_tasks: purge.yml
+  when: flodl_purge | default(false) | bool

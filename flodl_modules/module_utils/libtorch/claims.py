@@ -1,0 +1,129 @@
+"""Who uses which variant in a libtorch folder, and which of them a cluster's deploy has installed.
+
+The record lies in the folder itself, since workers with homes of their own may share it. What a role or
+`fdl-deploy join` installs without a cluster file is not on it, and so counts as the user's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import remove, write_atomically
+from ..installed import NAME, SITE, Record, missing
+from ..probe.looks import read
+from ..probe.storage import is_direct, mounts_below
+from ..source.processes import is_loaded
+from .store import Store, receipt
+
+USES = "uses"  # it stays for as long as a job may be running on it
+VARIANT = "variant"
+POINTER = "pointer"
+_SCRAPS = (".lock", ".checksums.json", ".incoming-*", ".download-*", "precompiled/.staging")
+
+
+@dataclass(frozen=True)
+class Claims:
+    folder: Path  # resolved
+    site: str
+
+    @property
+    def record(self) -> Record:
+        return Record(self.folder / NAME, self.site)
+
+    @property
+    def _common(self) -> Record:
+        return Record(self.folder / NAME, "")
+
+    def claim(self, store: Store, name: str, installs: bool, activates: bool) -> None:
+        """Call it before the folder is changed. In one that no deploy has changed, nothing is written."""
+        if not (installs or activates or os.access(self.record.folder, os.W_OK)):
+            return
+        self._common.note_folders(missing(self.folder / "precompiled" if installs else self.folder))
+        self.record.note(USES, name)
+        self.record.note(SITE, variant=name)
+        if installs and not (name in self._installed() and receipt(self.folder / name)):
+            self._common.note(VARIANT, name, replaced=os.path.lexists(self.folder / name))
+        if activates:
+            known = {entry.name: entry.facts for entry in self._common.own(POINTER)}.get(store.pointer.name)
+            if known is None or store.active() not in (None, *known["ours"]):
+                known = {"before": store.active(), "ours": []}
+            ours = sorted({*known["ours"], name})
+            self._common.note(POINTER, store.pointer.name, before=known["before"], ours=ours)
+
+    def _installed(self) -> dict[str, bool]:
+        """For each variant, whether it took the place of one of the user's."""
+        return {entry.name: entry.facts["replaced"] for entry in self._common.own(VARIANT)}
+
+    def _pointers(self) -> dict[str, str]:
+        return {file.name: read(file).strip().partition("\n")[0] for file in self.folder.glob(".active*")}
+
+    def _is_ours(self, name: str) -> bool:
+        path = self.folder / name
+        direct = is_direct(self.folder, path / "lib", mounts_below(self.folder / "precompiled"))
+        return direct and not mounts_below(path) and bool(receipt(path))
+
+    def spare(self) -> list[Path]:
+        """This host's claims that have lapsed, and the variants that nobody needs."""
+        wanted, lapsed = {entry.facts["variant"] for entry in self.record.own(SITE)}, []
+        for entry in self.record.own(USES):
+            if entry.name not in wanted and not is_loaded(self.folder / entry.name):
+                lapsed.append(entry)
+        claims = [entry for entry in self.record.entries(USES) if entry not in lapsed]
+        needed = {*self._pointers().values(), *(entry.name for entry in claims)}
+        # A job that began before its variant was replaced runs on, and only its own machine can see it.
+        needed.update(f"{one.name}-previous" for one in claims if one.machine != socket.gethostname())
+        ours = [name for name, replaced in self._installed().items() if not replaced]
+        names = [one for name in ours for one in (name, f"{name}-previous") if one not in needed]
+        folders = [self.folder / name for name in names if self._is_ours(name)]
+        unused = [folder for folder in folders if not is_loaded(folder)]
+        return [*map(self.record.file, lapsed), *unused, *self.folder.glob("precompiled/.removing-*")]
+
+    def prune(self) -> None:
+        for _ in range(2):  # hosts that prune at once have each seen the other's claim
+            for path in self.spare():
+                _discard(path) if path.parent.name == "precompiled" else remove(path)
+
+    def give_up(self) -> None:
+        for entry in self.record.own():
+            self.record.drop(entry)
+        self.prune()
+
+    def undo(self) -> list[str]:
+        """Put the folder back as it was found. Returns the variants that must stay."""
+        pointers, stay = self._pointers(), []
+        for entry in self._common.own(POINTER):
+            if pointers.get(entry.name) in entry.facts["ours"]:
+                file, before = self.folder / entry.name, entry.facts["before"]
+                write_atomically(file, before + "\n") if before else remove(file)
+        for name, replaced in self._installed().items():
+            place, previous = self.folder / name, self.folder / f"{name}-previous"
+            if replaced and not os.path.lexists(previous):
+                continue
+            for folder in [place] if replaced else [place, previous]:
+                if self._is_ours(f"precompiled/{folder.name}") and not is_loaded(folder):
+                    _discard(folder)
+                elif mounts_below(folder) or receipt(folder):
+                    stay.append(str(folder))
+            if replaced and not os.path.lexists(place):
+                with contextlib.suppress(FileNotFoundError):  # another host was quicker
+                    previous.rename(place)
+        mounts = mounts_below(self.folder / "precompiled")
+        for path in [path for pattern in _SCRAPS for path in self.folder.glob(pattern)]:
+            shared = path.name == ".checksums.json" and any(self.folder.glob("precompiled/*/.receipt.json"))
+            if is_direct(self.folder, path, mounts) and not shared:
+                remove(path)
+        return stay
+
+
+def _discard(folder: Path) -> None:
+    """Under another name, since half a variant without its receipt would pass for the user's."""
+    doomed = folder.with_name(".removing-" + folder.name.replace(".removing-", ""))
+    if doomed != folder:
+        remove(doomed)
+        with contextlib.suppress(FileNotFoundError):
+            folder.rename(doomed)
+    remove(doomed)

@@ -1,0 +1,1 @@
+"""Stops a cluster on one host, and removes what it installed there."""

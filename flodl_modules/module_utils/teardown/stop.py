@@ -1,0 +1,73 @@
+"""Stops all that a cluster runs on this host, also across a reboot."""
+
+from __future__ import annotations
+
+import re
+from typing import Callable, Sequence
+
+from ..data.keeper import remove_kept
+from ..findings import Finding, Refusal
+from ..isolate import as_refusal
+from ..network.install import remove_network
+from ..network.settings import NetworkSettings
+from ..probe.looks import entries, read
+from ..services.converge import installed, remove_services
+from ..services.managers import SYSTEM, USER, Detached, Units, has_systemd
+from ..services.unit import quote
+from ..site import Site
+from ..source import stop_build
+from ..source.order import Folder
+
+
+def stop(site: Site, others: Sequence[str] = (), *, check: bool) -> list[str]:
+    """One part that fails does not keep the rest running. A network that joined as one of `others` stays."""
+    parts: list[Callable[[], list[str]]] = [
+        lambda: _services(site, check),  # first, or an agent would build and mount again
+        lambda: site.do(lambda: _build(site, check)),
+        lambda: remove_kept(site, check=check),
+        lambda: _network(site, others, check),
+    ]
+    steps: list[str] = []
+    findings: list[Finding] = []
+    log = ""
+    for part in parts:
+        try:
+            steps += part()
+        except (Refusal, OSError) as error:
+            refusal = as_refusal(error)
+            findings, log = [*findings, *refusal.findings], log or refusal.log
+    if findings:
+        raise Refusal(findings, log=log)
+    return steps
+
+
+def _services(site: Site, check: bool) -> list[str]:
+    """Those on record, and those that run on although someone has deleted the record."""
+    known, mount = installed(site), site.do((site.layout.state / "data.json").exists)
+    managers: dict[str, Units | Detached] = dict.fromkeys(site.running(), Detached(site))
+    for units in [Units(site, SYSTEM), Units(site, USER)] if has_systemd() else []:
+        managers.update(dict.fromkeys(site.do(lambda: _services_of(units)), units))  # noqa: B023
+    strays = [name for name in managers if name not in known and not (mount and name.startswith("data-"))]
+    steps = remove_services(site, check=check)
+    for service in [] if check else strays:
+        managers[service].uninstall(service)
+    return [*steps, *(f"remove {service}" for service in strays)]
+
+
+def _services_of(units: Units) -> list[str]:
+    """A unit's name alone could be another user's cluster's, so it must name this host's folder too."""
+    start, root = units.file("").stem, quote(str(units.site.layout.root))[1:-1]
+    pattern = re.compile(re.escape(start) + r"(.+)\.service")
+    found = ((pattern.fullmatch(file.name), file) for file in entries(units.folder))
+    return [name[1] for name, file in found if name and root in read(file)]
+
+
+def _build(site: Site, check: bool) -> list[str]:
+    folder = Folder(site.layout.root / "source")
+    runs = folder.record("job").exists() if check else stop_build(folder.root)
+    return ["stop the build"] if runs else []
+
+
+def _network(site: Site, others: Sequence[str], check: bool) -> list[str]:
+    settings = NetworkSettings.installed(site.cluster)
+    return [] if settings and settings.host in others else remove_network(site.cluster, check=check)

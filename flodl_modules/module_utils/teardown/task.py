@@ -1,0 +1,40 @@
+"""The work of the module `teardown`. It goes by what is on the host, and needs no cluster file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from typing import Any, Sequence
+
+from ..findings import Refusal
+from ..installed import FAR_LINE, Entry, Record
+from ..site import Site
+from .places import finish_as_root, resolved
+from .purge import Purge
+from .stop import stop
+
+
+def tear_down(site: Site, *, purge: bool, others: Sequence[str] = (), check: bool) -> dict[str, Any]:
+    """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
+    far_lines = site.do(lambda: _far_lines(site))
+    steps, stays = stop(site, others, check=check), []
+    if purge:
+        done = site.do(lambda: _purge(site, check))
+        if os.geteuid() == 0:
+            finish_as_root(site.account, [Entry(**entry) for entry in done["for_root"]])
+        if done["faults"]:
+            raise Refusal.from_json({"findings": done["faults"]})
+        steps, stays = steps + done["steps"], done["stays"]
+    return {"changed": bool(steps), "steps": steps, "stays": stays, "far_lines": far_lines}
+
+
+def _far_lines(site: Site) -> list[dict[str, Any]]:
+    resolved(site.layout.flodl_home)  # the first look, so that a home that hangs is refused
+    return [dict(entry.facts) for entry in Record.of(site.layout).own(FAR_LINE)]
+
+
+def _purge(site: Site, check: bool) -> dict[str, Any]:
+    purge = Purge(site, check)
+    purge.run()
+    found = {"faults": [*map(asdict, purge.faults)], "for_root": [*map(asdict, purge.for_root)]}
+    return {"steps": purge.steps, "stays": purge.stays, **found}

@@ -1,0 +1,39 @@
+"""Installs with the product's own functions, in a folder instead of on a host."""
+
+from flodl_modules.module_utils.files import write_atomically
+from flodl_modules.module_utils.installed import begin, note_tree
+from flodl_modules.module_utils.libtorch import task
+from flodl_modules.module_utils.teardown.task import tear_down
+from flodl_modules.module_utils.weights import Store
+from tests.libtorch.archive import small_archive
+
+
+def contents(disk):
+    return {str(path.relative_to(disk)): path.is_file() and path.read_bytes() for path in disk.rglob("*")}
+
+
+def purge(site, check=False):
+    return tear_down(site, purge=True, check=check)
+
+
+def deliver(site, ckpt_dir, unit="layer-0"):
+    store = Store.of(site.account, str(ckpt_dir), site.cluster, site.host, 9100)
+    begin(site)
+    note_tree(site, store.folder, weights=True)
+    write_atomically(store.unit_file("model", unit), "weights")
+    write_atomically(site.layout.log("node-9100"), "started")
+    return store.unit_file("model", unit)
+
+
+def libtorch(site, mirror, variant="cpu", *, root=None, for_cluster=True):
+    """Returns the variant's folder."""
+    small_archive(mirror, variant)
+    options = {name: spec.get("default") for name, spec in task.ARGUMENTS.items()}
+    options |= {"variant": variant, "mirror": str(mirror), "direct": True, "devices": [], "host": site.host}
+    if for_cluster:
+        begin(site)
+    root = root or site.layout.flodl_home
+    task.run_task(
+        site.account, {**options, "home": str(root)}, site=site if for_cluster else None, check=False
+    )
+    return root / "libtorch/precompiled" / variant

@@ -1,0 +1,98 @@
+"""Old versions go, but never from under what runs."""
+
+import contextlib
+import subprocess
+import sys
+
+from flodl_modules.module_utils.files import locked, write_atomically, write_json
+from flodl_modules.module_utils.leftovers import leftovers, tidy
+from flodl_modules.module_utils.release import activate, release_name
+from flodl_modules.module_utils.script.record import Record, Script, Shelf
+
+from .support import deliver, libtorch
+
+
+def release(site, name, *, nodes=None, join=None):
+    manifest = {"cluster": site.cluster, "host": site.host, "services": {}, "model": {"signature": "model"}}
+    manifest |= {"nodes": nodes or {}, "environment": name}
+    folder = site.layout.releases / release_name(manifest)
+    write_json(folder / "release.json", manifest)
+    write_atomically(site.layout.envs / name / "bin/python", "")
+    (folder / "env").symlink_to(site.layout.envs / name)
+    if join:
+        write_json(folder / "join.json", {"recipe": {}, **join})
+    activate(site.layout, folder.name)
+    return [folder, site.layout.envs / name]
+
+
+@contextlib.contextmanager
+def running(site, service, folder):
+    write_json(site.layout.service_file(service, "status"), {"release": folder.name})
+    with locked(site.layout.service_file(service, "lock"), 0):
+        yield
+
+
+def left(site, paths):
+    tidy(site.layout, site.account, check=False)
+    assert leftovers(site.layout, site.account) == []
+    return [path for path in paths if path.exists()]
+
+
+def test_a_node_keeps_its_release_environment_and_weights_for_as_long_as_it_runs(disk, site_of):
+    site, versions = site_of(), []
+    for name, ckpt_dir in (("one", "old"), ("two", "new"), ("three", "new")):
+        node = {"ckpt_dir": str(disk / ckpt_dir), "port": 9100, "units": [name]}
+        versions.append([deliver(site, disk / ckpt_dir, name), *release(site, name, nodes={"node": node})])
+    never_released = deliver(site, disk / "interrupted")
+    one, two, three = versions
+
+    with running(site, "node", two[1]):
+        assert left(site, [*one, *two, *three, never_released]) == [*two, *three]
+    assert left(site, [*two, *three]) == three
+
+
+def test_an_old_script_and_its_environment_go_once_their_job_has_ended(site_of):
+    site, versions = site_of(), []
+    shelf = Shelf(site.layout)
+    for name in ("one", "two"):
+        shelf.write(name, Record(Script("train.py", name, [], name), {"cpu": f"script-{name}"}))
+        versions.append([shelf.trees / name, site.layout.envs / f"script-{name}"])
+        for folder in versions[-1]:
+            folder.mkdir(parents=True)
+        versions[-1] += release(site, name, join={"script": name})
+    built, output = site.layout.root / "source/work/main.o", site.layout.root / "source/run/model.bin"
+    for file in (built, output):
+        write_atomically(file, "from the time when it trained with floDl")
+    one, two = versions
+
+    with running(site, "join", one[2]):
+        assert left(site, [*one, *two, built, output]) == [*one, *two, output]
+    assert left(site, [*one, *two]) == two
+
+
+def test_an_old_libtorch_goes_once_no_job_and_no_other_cluster_uses_it(site_of, tmp_path):
+    site, other, mirror = site_of(), site_of("test-b"), tmp_path / "mirror"
+    for one in (site, other):
+        release(one, "one")
+        old = libtorch(one, mirror, "cu126")
+    new = libtorch(site, mirror)
+    assert left(site, [old, new]) == [old, new]
+    libtorch(other, mirror)
+    job = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1]); print(flush=True); input()"]
+
+    with subprocess.Popen([*job, old / "lib/libtorch.so"], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        assert left(other, [old, new]) == [old, new]
+        process.communicate(b"\n")
+
+    (new / "lib/libtorch.so").write_text("damaged")
+    libtorch(other, mirror)
+    assert left(other, [old, new, new.with_name("cpu-previous")]) == [new]
+
+
+def test_a_folder_that_the_user_has_linked_elsewhere_is_not_pruned(disk, site_of):
+    site = site_of()
+    release(site, "one")
+    write_atomically(disk / "mine/python3.13/bin/python", "")
+    site.layout.pythons.symlink_to(disk / "mine")
+    assert left(site, [disk / "mine/python3.13"]) == [disk / "mine/python3.13"]
