@@ -43,7 +43,7 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
         raise refuse(
             "no-controller",
             cause,
-            "Pass a file of the workload pipeline or torch. For floDl, use `fdl status` and `fdl start`.",
+            "Pass a file of the workload pipeline or torch. For floDl, use `fdl start`.",
             permanent=True,
         )
     record = access_record(cluster)

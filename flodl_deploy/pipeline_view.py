@@ -34,6 +34,8 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
     print_table([_HEADING, *map(_row, state["stages"])])
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")
+    if holding := state.get("holding"):
+        print(f"A deploy restarts the controller, and {holding['requests']} request(s) are held meanwhile.")
     if state["events"]:
         print()
         print_table(

@@ -141,7 +141,7 @@ class _Watcher:
                 self.outcome.steps[host] += entry.get("steps") or [data.get("task", "")]
                 if self.outcome.diffs is not None:
                     self.outcome.diffs[host] += unified(entry)
-        if kind != "runner_on_ok" and not data.get("ignore_errors"):
+        if kind != "runner_on_ok" and not data.get("ignore_errors") and "rollback" not in result:
             failed = [entry for entry in (result, *result.get("results", ())) if "refusal" in entry]
             other = refuse("task-failed", f"{data.get('task')}: {result.get('msg')}", "Run again with -v.")
             self.outcome.refusals.setdefault(

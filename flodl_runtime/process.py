@@ -19,6 +19,12 @@ from flodl_modules.module_utils.findings import Refusal, refuse
 from .settings import Settings
 
 log = logging.getLogger("flodl")
+_last_works: list[Callable[[], object]] = []
+
+
+def before_stop(work: Callable[[], object]) -> None:
+    """Have the main thread do this, which must be brief, when a signal ends the process."""
+    _last_works.append(work)
 
 
 def spawn(name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -64,7 +70,10 @@ def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
 
 
 def _stop() -> NoReturn:
-    """Nothing needs saving, and Python's own shutdown would wait for threads blocked in gloo."""
+    """Python's own shutdown would wait for threads blocked in gloo."""
+    while _last_works:
+        with contextlib.suppress(Exception):
+            _last_works.pop()()
     with contextlib.suppress(OSError):
         os.write(2, time.strftime("%Y-%m-%d %H:%M:%S Stopped on a signal.\n").encode())
     os._exit(0)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from collections.abc import Callable
+from typing import Any, cast
 
 import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from flodl_modules.module_utils.address import listen
+from flodl_modules.module_utils.agent.port import Port
 
 from .protocol import HELLO_TIMEOUT, MAX_MESSAGE
 
 
-class _Impatient(H11Protocol):
+class Impatient(H11Protocol):
     """uvicorn waits for ever for a connection's first request, and enough such would use up our files."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -26,17 +28,15 @@ class _Impatient(H11Protocol):
             self.transport.close()
 
 
-def open_port(bind: str, port: int) -> socket.socket:
-    listener = listen(bind, port)
-    # Connections inherit this. asyncio does not set it on a socket that it is handed.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+def own_port() -> Port:
+    """The agent's, which outlives this process, where there is an agent."""
+    return Port.inherited() or Port.new()
 
 
-async def serve(app: FastAPI, *listeners: socket.socket) -> None:
+def server_for(app: FastAPI, protocol: Callable[..., Impatient] = Impatient) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=_Impatient,
+        http=cast(Any, protocol),
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE,
         ws_ping_interval=None,
@@ -48,4 +48,9 @@ async def serve(app: FastAPI, *listeners: socket.socket) -> None:
         server_header=False,
         timeout_keep_alive=30,
     )
-    await uvicorn.Server(config).serve(list(listeners))
+    config.load()
+    return uvicorn.Server(config)
+
+
+async def serve(app: FastAPI, *listeners: socket.socket) -> None:
+    await server_for(app).serve(list(listeners))

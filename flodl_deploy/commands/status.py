@@ -2,38 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from flodl_modules.module_utils.findings import refuse
+from flodl_modules.plugin_utils.config import Cluster
 
 from ..access import controller_client
+from ..agents_view import gather, is_well, print_agents
 from ..cohort_report import print_cohort
 from ..common import EnvOption, FileOption, JsonOption, load, print_json
 from ..passthrough import with_flags
 from ..pipeline_view import print_pipeline
 from ..runner import Flags, run_playbook
 
+_VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
+    "flodl": (print_agents, is_well),
+    "torch": (print_cohort, lambda state: state["phase"] != "failed"),
+    "pipeline": (print_pipeline, lambda state: state["serving"]),
+}
 
-def status(file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False) -> None:
-    """Show the controller's view. Exits 1 when the model cannot answer, or a run has failed."""
+
+@with_flags(limit=False)
+def status(
+    flags: Flags, file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False
+) -> None:
+    """Show how the cluster stands, and what is pending. Exits 1 when it cannot answer, or has failed."""
     cluster = load(file, env)
+    state = _agents_word(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
+    show, is_good = _VIEWS[state["workload"]]
+    if json_output:
+        print_json(state)
+    else:
+        show(state)
+        for one in state.get("pending", ()):
+            print(f"pending on {one['host']}: {one['what']}")
+    raise typer.Exit(int(not is_good(state)))
+
+
+def _agents_word(cluster: Cluster, flags: Flags) -> dict[str, Any]:
+    outcome = run_playbook("status", cluster, flags)
+    if outcome.rc and not outcome.results["flodl.cluster.status"]:
+        outcome.explain()
+        raise typer.Exit(outcome.exit_code)
+    return gather(cluster, outcome)
+
+
+def _controllers_word(cluster: Cluster) -> dict[str, Any]:
     with controller_client(cluster, asks=False) as client:
         state = client.state()
     if state.get("cluster") != cluster.name:
         owner = state.get("cluster", "another program")
         cause = f"The controller on that port belongs to {owner}, not {cluster.name}."
         raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
-    if state["workload"] == "torch":
-        (print_json if json_output else print_cohort)(state)
-        raise typer.Exit(int(state["phase"] == "failed"))
-    if json_output:
-        print_json(state)
-    else:
-        print_pipeline(state)
-    raise typer.Exit(0 if state["serving"] else 1)
+    return state
 
 
 @with_flags(limit=False)

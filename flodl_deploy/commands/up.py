@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from flodl_modules.module_utils.findings import Finding
+
 from ..common import DiffOption, EnvOption, FileOption, JsonOption, load, print_json
 from ..passthrough import with_flags
 from ..report import print_table
@@ -23,10 +25,17 @@ def up(
         bool, typer.Option("--check", help="Change nothing; exit 1 if a host would change.")
     ] = False,
     diff: DiffOption = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Apply changes now: restart training, and wait for no request.")
+    ] = False,
+    new_token: Annotated[
+        bool, typer.Option("--new-token", help="Replace the token that flodl-deploy has made.")
+    ] = False,
 ) -> None:
     """Probe, plan, prepare and join every host."""
     flags = replace(flags, check=check, diff=diff)
-    outcome = run_playbook("deploy", load(file, env), flags)
+    wishes = {"flodl_force": force, "flodl_new_token": new_token}
+    outcome = run_playbook("deploy", load(file, env), flags, {name: True for name in wishes if wishes[name]})
     report_deploy(outcome, json_output)
     rows = (outcome.result("verdict") or {}).get("hosts", ())
     differs = outcome.changed or any(row["state"] == "differs" for row in rows)
@@ -42,7 +51,15 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
+    ends = (result.get("rollback") for result in outcome.results["flodl.cluster.rollback"].values())
+    rollback = next(filter(None, ends), {"restored": [], "findings": []})
+    if rollback["findings"]:
+        verdict["serving"] = rollback["serving"]
+        verdict["notes"] = [str(Finding.from_json(finding)) for finding in rollback["findings"]]
+        for row in verdict["hosts"]:
+            row["state"] = "restored" if row["host"] in rollback["restored"] else "stopped short"
     shown = {key: verdict[key] for key in ("hosts", "serving", "notes")}
+    shown.update(pending=verdict.get("pending", []), restored=rollback["restored"])
     report(outcome, {**shown, "warnings": verdict.get("advice", [])}, json_output)
 
 

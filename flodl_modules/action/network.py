@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from ..module_utils.network.install import UNCONNECTED
-from ..module_utils.network.settings import secret_of
 from ..plugin_utils.cluster_token import cluster_token
-from ..plugin_utils.planning.network import network_settings
+from ..plugin_utils.network_options import network_options
 from ..plugin_utils.probe.mending import awaits_network
 from ..plugin_utils.site_action import SiteAction
 
@@ -26,11 +24,7 @@ class ActionModule(SiteAction):
         if unproven and not self._task.check_mode:
             self.say("joining the private network")
         result = self.on_site(
-            settings=json.dumps(network_settings(self.cluster, self.name)),
-            secret=secret_of(cluster_token(self.cluster, self.variables, self._loader)),
-            others=[host.name for host in self.cluster.hosts if host.name != self.name],
-            limited=bool(self.fact(self.name, "flodl_file")["outside"]),
-            stall_timeout=self.cluster.stall_timeout,
+            **network_options(self, cluster_token(self.cluster, self.variables, self._loader))
         )
         # Another host's repair may be all that these take.
         if self._task.check_mode and result["steps"] == [UNCONNECTED]:

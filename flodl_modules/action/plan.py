@@ -9,11 +9,12 @@ from ansible.utils.display import Display
 from ..module_utils.findings import Finding, Refusal
 from ..module_utils.proof import api_key_check, client_key, fingerprint
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, token_warnings
+from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, is_set, token_warnings
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.cohort import plan_cohort
 from ..plugin_utils.planning.plan import Planner
-from ..plugin_utils.planning.retired import require_gentle, retired_before, with_retired
+from ..plugin_utils.planning.redeploy import fallback, forced, require_generated, require_same_token
+from ..plugin_utils.planning.retired import retired_before, with_retired
 from ..plugin_utils.planning.training import plan_training
 
 
@@ -34,6 +35,11 @@ class ActionModule(ClusterAction):
             "last": None,
             "until": "ready",
         }
+        if is_set(self.variables, "flodl_new_token"):
+            require_generated(
+                self.cluster, given=bool(given_token(self.cluster, self.variables, self._loader))
+            )
+        surveys = self._surveys()
         if self.cluster.workload == "pipeline":
             token = cluster_token(self.cluster, self.variables, self._loader)
             api_key = given_api_key(self.cluster, self.variables, self._loader)
@@ -46,17 +52,20 @@ class ActionModule(ClusterAction):
                     raise
                 plan.update(planner.environments())
             if self.fact(self.name, "flodl_drain") and "keeps_controller" in plan:
-                require_gentle(self.cluster, planner.surveys, plan)
                 plan["retired_before"] = retired_before(self.cluster, planner.surveys)
         elif self.cluster.workload == "torch":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
-            plan.update(
-                plan_cohort(self.cluster, self._surveys(), token), until=self.cluster.until or "joined"
-            )
+            require_same_token(surveys, token, self.fact(self.name, "flodl_file")["outside"])
+            plan.update(plan_cohort(self.cluster, surveys, token), until=self.cluster.until or "joined")
         elif self.cluster.workload == "flodl":
             given = given_token(self.cluster, self.variables, self._loader)
-            training = plan_training(self.cluster, self._surveys(), given and fingerprint(given))
+            training = plan_training(self.cluster, surveys, given and fingerprint(given))
             plan.update(training, until=self.cluster.until or "open window")
+        plan.update(
+            force=is_set(self.variables, "flodl_force"), fallback=fallback(self.cluster, plan, surveys)
+        )
+        if plan["force"]:
+            plan["switching"] = forced(plan, surveys)
         advice = map(Finding.from_json, plan["advice"])
         for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
             Display().warning(str(finding))

@@ -16,14 +16,17 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if self._task.args.get("state") == "absent" or "release" in self._task.args:
             return self.on_site()
-        if self._task.check_mode:
-            if not self.work:
-                return self.on_site(state="absent")
-            return self.on_site(release=self.work["release"], manifest=canonical(self.work["manifest"]))
-        self.say("starting the services" if self.work else "stopping the services")
+        force, check, stall = self.plan["force"], self._task.check_mode, self.cluster.stall_timeout
+        if not check:
+            self.say("starting the services" if self.work else "stopping the services")
         if not self.work:
-            return self.on_site(state="absent")
-        result = self.on_site(release=self.work["release"])
-        if CONTROLLER in self.work["manifest"]["services"]:
-            keep_access(self)  # now, as a new token holds even if the rest of the deploy fails
+            return self.on_site(state="idle", force=force)
+        manifest = canonical(self.work["manifest"]) if check else None
+        result = self.on_site(release=self.work["release"], manifest=manifest, force=force, stall=stall)
+        if CONTROLLER in self.work["manifest"]["services"] and not check:
+            keep_access(self, unproven=True)  # now, as a new token holds even if the run is interrupted
+            if self.plan["fallback"]["first"] and not self.plan["keeps_controller"]:
+                # No other host restarts for a controller that cannot start.
+                site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
+                self.call("wait", **site, until="started", stall=stall)
         return result

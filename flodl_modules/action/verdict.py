@@ -30,17 +30,30 @@ class ActionModule(SiteAction):
             "hosts": rows,
             "serving": False,
             "notes": restarts_note(rows) if self._task.check_mode else [],
+            "pending": [name for name in playing if self._is_pending(name)],
             "advice": self.plan["advice"],
         }
         if self.plan["workload"] == "pipeline" and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
         elif self.plan["workload"] == "torch" and self.plan["until"] != "ready" and not self._task.check_mode:
             self._check_run(result, playing)
+        if result["pending"]:
+            hosts = ", ".join(result["pending"])
+            result["notes"].append(
+                f"pending on {hosts}, where a job runs; `fdl-deploy up --force` applies it now"
+            )
         for addr in self.plan.get("retired", ()):
             result["notes"].append(f"{addr} is retired; `fdl-deploy drain --undo {addr}` takes it back")
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
         Display().display("\n".join([*lines, *result["notes"]]))
         return result
+
+    def _is_pending(self, name: str) -> bool:
+        if self.plan["workload"] == "pipeline" or self.plan["until"] == "ready":
+            return False
+        if name in self.plan["hosts"]:
+            return bool((self.fact(name, "flodl_admitted") or {}).get("pending"))
+        return not self.plan["force"] and bool(self.fact(name, "flodl_survey").get("training"))
 
     def _row(self, name: str) -> dict[str, Any]:
         work = self.plan["hosts"].get(name)

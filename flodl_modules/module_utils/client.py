@@ -15,6 +15,7 @@ from .proof import authorization
 
 CONNECT_TIMEOUT = 5.0
 TIMEOUT = 30.0  # for a whole reply, or one line of a stream; a controller sends a line every 2 s
+MAX_HOLD = 3600.0
 MAX_BODY = 4 << 20
 MAX_REPLY = 32 << 20
 _LOOK = "Check that the controller runs (`fdl-deploy logs HOST`), or start it with `fdl-deploy up`."
@@ -48,7 +49,7 @@ class Client:
             return exchange.get("/state.json", "phase", "members")
 
     def drain(self) -> dict[str, Any]:
-        """Have the controller refuse new requests for a short while."""
+        """Have the controller hold new requests for a short while."""
         return self.order("/drain")
 
     def order(self, path: str) -> dict[str, Any]:
@@ -87,9 +88,15 @@ class Client:
         if len(body) > MAX_BODY:
             raise body_too_large()
         with self._exchange() as exchange:
-            nonce = str(exchange.get("/challenge", "nonce")["nonce"])
-            proof = authorization(self._key, nonce, "/generate", body)
-            yield from exchange.stream("/generate", body, proof)
+            for last in (False, True):
+                challenge = exchange.get("/challenge", "nonce")
+                proof = authorization(self._key, str(challenge["nonce"]), "/generate", body)
+                try:
+                    yield from exchange.stream("/generate", body, proof, _hold_of(challenge))
+                    return
+                except Refusal as refusal:  # a held request meets a controller that did not set its challenge
+                    if last or refusal.findings[0].code != "bad-challenge":
+                        raise
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[_Exchange]:
@@ -102,6 +109,12 @@ class Client:
             yield exchange
         finally:
             exchange.close()
+
+
+def _hold_of(challenge: Mapping[str, Any]) -> float:
+    """For how long the controller says that a deploy may keep a request waiting."""
+    hold = challenge.get("hold")
+    return min(hold, MAX_HOLD) if isinstance(hold, (int, float)) and hold > 0 else 0.0
 
 
 def body_too_large() -> Refusal:
@@ -119,6 +132,7 @@ class _Exchange:
 
     def __init__(self, stream: socket.socket, place: str, timeout: float) -> None:
         stream.settimeout(timeout)
+        self._stream = stream
         self._place = place
         self._timeout = timeout
         self._http = http.client.HTTPConnection("controller")
@@ -146,8 +160,9 @@ class _Exchange:
             self._http.request("POST", path, b"", {"Authorization": proof})
             return self._object(self._response().read(MAX_REPLY))
 
-    def stream(self, path: str, body: bytes, proof: str) -> Iterator[dict[str, Any]]:
-        with self._bounded():
+    def stream(self, path: str, body: bytes, proof: str, hold: float) -> Iterator[dict[str, Any]]:
+        self._stream.settimeout(self._timeout + hold)
+        with self._bounded(hold):
             self._http.request(
                 "POST", path, body, {"Authorization": proof, "Content-Type": "application/json"}
             )
@@ -187,7 +202,7 @@ class _Exchange:
             self._brake.shutdown(socket.SHUT_RDWR)
 
     @contextlib.contextmanager
-    def _bounded(self) -> Iterator[None]:
+    def _bounded(self, extra: float = 0.0) -> Iterator[None]:
         """A socket's timeout restarts with every byte; this one does not."""
         late = threading.Event()
 
@@ -195,13 +210,13 @@ class _Exchange:
             late.set()
             self._cut()
 
-        timer = threading.Timer(self._timeout, expire)
+        timer = threading.Timer(self._timeout + extra, expire)
         timer.daemon = True
         timer.start()
         try:
             yield
         except (OSError, http.client.HTTPException, ValueError) as error:
-            silence = TimeoutError(f"no reply in {self._timeout:g} s")
+            silence = TimeoutError(f"no reply in {self._timeout + extra:g} s")
             raise self._explain(silence if late.is_set() else error) from None
         finally:
             timer.cancel()

@@ -6,7 +6,7 @@ import contextlib
 import time
 from typing import Any, Iterator, Mapping
 
-from .client import Client
+from .client import TIMEOUT, Client
 from .findings import Finding, Refusal, refuse
 from .layout import Layout
 from .logs import tail
@@ -15,6 +15,7 @@ from .release import CONTROLLER, JOIN, TOKEN, active_name, runs_as_wanted
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all
+LOOK_LIMIT = 3.0  # for one answer: an agent keeps the port open for a controller that has died
 LOG_LINES = 15
 
 
@@ -33,19 +34,24 @@ class Patience:
         return time.monotonic() - self._since < self.limit
 
 
-def _active(layout: Layout) -> tuple[dict[str, Any], Client]:
+def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[dict[str, Any], Client]:
     manifest = layout.manifest()
     if manifest is None:
         raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
     key = client_key((layout.current / TOKEN).read_text())
-    return manifest, Client.direct(manifest["controller"]["address"], manifest["controller"]["port"], key)
+    far = manifest["controller"]
+    return manifest, Client.direct(far["address"], far["port"], key, timeout=timeout)
 
 
-def await_idle(layout: Layout, stall: float, *, drain: bool = True) -> None:
+def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bool = False) -> None:
     """Tell the controller that nodes are about to restart, so that requests wait and no layers move.
 
-    With `drain`, first shut new requests out and let those in flight finish, unless they are stuck.
+    With `drain`, first have it hold new requests, and let those in flight finish, unless they are stuck.
+    With `own_only`, a controller on another host is left alone.
     """
+    own = layout.running().get(CONTROLLER)
+    if (own_only and own is None) or (own is not None and not own.get("child")):  # none here, or it has died
+        return
     # A training agent picks its own moment, and its ranks need no controller.
     if not layout.running() or JOIN in layout.running() or "model" not in (layout.manifest() or {}):
         return
@@ -54,17 +60,28 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True) -> None:
         client = _active(layout)[1]
         while drain:
             requests = client.drain().get("requests") or {}
-            busy = requests.get("running") or requests.get("waiting")
+            busy = requests.get("owed") or requests.get("running")
             drain = bool(busy) and patience.lasts(requests["steps"])
         client.order("/hold")
 
 
-def await_listed(layout: Layout, stall: float, *, or_dialing: bool = False) -> dict[str, Any]:
+def release_hold(layout: Layout, stall: float) -> None:
+    """For a deploy that does not wait for the pipeline. The controller answers once that has formed."""
+    with contextlib.suppress(Refusal):
+        _active(layout, min(stall, TIMEOUT))[1].order("/release")
+
+
+def await_listed(
+    layout: Layout, stall: float, *, or_dialing: bool = False, only: str | None = None
+) -> dict[str, Any]:
     """Until the controller lists this release's nodes. Fails as soon as one of its services does.
 
     With `or_dialing`, nodes that stay up while no controller answers will do, and the result is empty.
+    With `only`, the other services are not waited for.
     """
-    manifest, client = _active(layout)
+    manifest, client = _active(layout, LOOK_LIMIT)
+    if only:
+        manifest = {**manifest, "services": {only: manifest["services"][only]}}
     failures = {service: status.get("failures", 0) for service, status in layout.running().items()}
     progress = Patience(stall)
     silence = Patience(stall if CONTROLLER in manifest["services"] else min(stall, DIAL_LIMIT))
@@ -135,11 +152,13 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage. With no nodes planned, there may be none to ask."""
     manifest, client = _active(layout)
     planned = bool(manifest["layers"])
-    patience = Patience(max(stall * planned, DIAL_LIMIT))  # longer than a drain takes to lapse
+    patience = Patience(max(stall * planned, DIAL_LIMIT))
     client.order("/release")
     while True:
         state = client.state()
-        if state["serving"]:
+        if fault := (state["holding"] or {}).get("fault"):
+            raise Refusal([Finding.from_json(fault)], log=logs_of(layout, manifest["services"]))
+        if state["serving"] and not state["holding"]:
             try:
                 *_, answer = client.generate(prompt="Hello", max_tokens=1)
                 serving = [stage for stage in state["stages"] if stage["role"] == "active"]
@@ -149,7 +168,7 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
                     "as_planned": state["as_planned"],
                 }
             except Refusal as refusal:
-                if refusal.findings[0].code not in ("queue-full", "draining"):
+                if refusal.findings[0].code != "queue-full":
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None
         lasts = patience.lasts([len(state["members"]), state["requests"]["steps"]])
         if not planned and not (lasts and any(stage["role"] == "active" for stage in state["stages"])):

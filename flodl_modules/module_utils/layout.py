@@ -84,7 +84,7 @@ class Layout:
         return self.root / "run"
 
     def service_file(self, service: str, kind: str) -> Path:
-        """`kind` is lock, status, fault, progress or wake."""
+        """`kind` is lock, status, fault, progress, wake or restart."""
         return self.run / f"{service}.{kind}"
 
     def log(self, service: str) -> Path:
@@ -116,9 +116,9 @@ class Layout:
 
 
 def own_ports(account: Account, home: str | None, cluster_name: str, host_name: str) -> set[int]:
-    """The ports that this cluster's healthy services hold on this host."""
+    """The ports that this cluster's services hold on this host."""
     try:
         agents = Layout.of(account, home, cluster_name, host_name).running()
     except OSError:
         return set()
-    return {status["port"] for status in agents.values() if status.get("child")}
+    return {status["port"] for status in agents.values() if status.get("child") or status.get("listens")}

@@ -20,6 +20,7 @@ JOIN = "join"
 TOKEN = "token"
 SEAL = "seal.json"
 SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; the script's own shelf prunes them
+TAKEN_UP = ("stages", "seed", "api_key_check")  # the settings that a running controller follows
 
 Manifest = Mapping[str, Any]
 

@@ -13,11 +13,13 @@ from .diffs import some
 from .environment import environment_faults
 from .files import free_bytes, nearest_existing, size_of
 from .findings import WARNING, Finding, refuse
+from .good import describe_good, settle
 from .isolate import Overdue, isolated
 from .leftovers import leftovers
 from .network.settings import Names
 from .release import active_name, release_faults
 from .services.converge import ensure_services, installed
+from .services.handover import is_training
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
 from .site import Site
 from .weights import Store, checkpoint_ledger
@@ -50,6 +52,8 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         "active": active,
         "installed": False,
         "untidy": False,
+        "good": None,
+        "training": False,
         "network": os.path.exists(Names(site.cluster).settings),
         "nodes": {str(node["port"]): _node(site, node) for node in nodes},
         "manifest": None,
@@ -66,7 +70,10 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         found.update(
             manifest=layout.manifest(),
             installed=bool(installed(site)),
-            untidy=bool(leftovers(layout, site.account)),
+            untidy=settle(layout, serves=bool(installed(site)), check=True)
+            or bool(leftovers(layout, site.account)),
+            good=describe_good(layout),
+            training=is_training(site),
             releases=[name for name, faults in releases.items() if not faults],
             environments=[name for name, faults in environments.items() if not faults],
             damage={name: some(faults) for name, faults in {**releases, **environments}.items() if faults},

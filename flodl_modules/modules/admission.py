@@ -33,6 +33,10 @@ state:
   description: C(joined) or C(dialing).
   type: str
   returned: success
+pending:
+  description: Whether a job still runs on an older version.
+  type: bool
+  returned: success
 """
 
 from typing import Any
@@ -42,6 +46,7 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils.agent.admission import await_launcher
 from ..module_utils.agent.cohort import await_cohort
 from ..module_utils.entry import finish
+from ..module_utils.good import is_behind
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
@@ -57,8 +62,10 @@ def act(module: Any) -> dict[str, Any]:
         return {"changed": False}
     manifest = site.do(site.layout.manifest)
     if manifest and manifest.get("workload") == "torch":
-        return site.do(lambda: await_cohort(site.layout, manifest, given["stall"], given["until"]))
-    return {"changed": False, **site.do(lambda: await_launcher(site.layout, given["stall"], given["until"]))}
+        found = site.do(lambda: await_cohort(site.layout, manifest, given["stall"], given["until"]))
+    else:
+        found = site.do(lambda: await_launcher(site.layout, given["stall"], given["until"]))
+    return {"changed": False, **found, "pending": site.do(lambda: is_behind(site.layout))}
 
 
 def main() -> None:

@@ -11,9 +11,11 @@ description:
 extends_documentation_fragment: flodl.cluster.site
 options:
   state:
-    description: C(absent) stops the services, also across a reboot, and keeps all files.
+    description:
+      - C(absent) stops the services, also across a reboot, and keeps all files.
+      - C(idle) does so for a deploy. It spares a running job, and a rollback may undo it.
     type: str
-    choices: [started, absent]
+    choices: [started, idle, absent]
     default: started
   release:
     description: The release to activate. Needed with O(state=started).
@@ -21,6 +23,14 @@ options:
   manifest:
     description: In check mode, the manifest of O(release) as JSON, since the host may not have that yet.
     type: str
+  force:
+    description: Wait for no request, and restart a job that runs on another version.
+    type: bool
+    default: false
+  stall:
+    description: Seconds without a token after which requests in flight are given up.
+    type: float
+    default: 120
 author: The flodl-deploy maintainers
 """
 
@@ -43,6 +53,7 @@ from typing import Any
 
 from ..module_utils.entry import finish
 from ..module_utils.services.converge import ensure_services, remove_services
+from ..module_utils.services.handover import is_training
 from ..module_utils.services.managers import choose_kind, manager_of
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.source import stop_build
@@ -50,23 +61,30 @@ from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
-    "state": {"type": "str", "choices": ["started", "absent"], "default": "started"},
+    "state": {"type": "str", "choices": ["started", "idle", "absent"], "default": "started"},
     "release": {"type": "str"},
     "manifest": {"type": "str"},
+    "force": {"type": "bool", "default": False},
+    "stall": {"type": "float", "default": 120},
 }
 
 
 def act(module: Any) -> dict[str, Any]:
     site, check = Site.of(module), module.check_mode
-    if module.params["state"] == "absent":
-        steps = remove_services(site, check=check)
+    state, force = module.params["state"], module.params["force"]
+    if state == "idle" and not force and is_training(site):
+        return {"changed": False, "steps": []}
+    if state != "started":
+        steps = remove_services(site, for_good=state == "absent", check=check)
         if not check and site.do(lambda: stop_build(site.layout.root / "source")):
             steps.append("stop the build")
         return {"changed": bool(steps), "steps": steps}
     release, given = module.params["release"], module.params["manifest"]
     manifest = json.loads(given) if given and check else None
     diff = unit_diffs(site, release, manifest) if module._diff else []
-    steps = ensure_services(site, release, manifest=manifest, check=check)
+    steps = ensure_services(
+        site, release, manifest=manifest, force=force, stall=module.params["stall"], check=check
+    )
     return {"changed": bool(steps), "steps": steps, "diff": diff}
 
 

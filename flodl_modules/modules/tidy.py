@@ -6,6 +6,7 @@ DOCUMENTATION = r"""
 module: tidy
 short_description: Remove what the active release no longer needs
 description:
+  - Records the active release as the last good one, so run it only once that has come up.
   - Removes older releases, environments, scripts and libtorch, and the layers that a new plan has moved.
   - Spares all that a running service or job uses.
 extends_documentation_fragment: flodl.cluster.site
@@ -22,7 +23,9 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
+from ..module_utils.good import settle
 from ..module_utils.leftovers import tidy
+from ..module_utils.services.converge import installed
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
@@ -32,6 +35,8 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
+    serves = bool(installed(site))
+    site.do(lambda: settle(site.layout, serves=serves, check=module.check_mode))  # a record, and no change
     return {"changed": site.do(lambda: tidy(site.layout, site.account, check=module.check_mode))}
 
 

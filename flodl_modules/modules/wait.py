@@ -12,12 +12,14 @@ options:
   until:
     description:
       - C(held) has the controller keep requests waiting, and move no layers, while nodes restart.
-      - C(idle) first shuts new requests out for a short while, and waits for those in flight to finish.
+      - C(idle) first has it hold new requests, and waits for those in flight to finish.
+      - C(started) waits for this host's own controller to answer.
       - C(dialing) is as C(joined), but passes if the nodes stay up and no controller answers.
       - C(joined) waits for the controller to list this host's nodes.
+      - C(released) ends a hold, and waits for nothing.
       - C(serving) waits for one token to pass through the whole pipeline.
     type: str
-    choices: [held, idle, dialing, joined, serving]
+    choices: [held, idle, started, dialing, joined, released, serving]
     required: true
   stall:
     description: Seconds without progress after which the module gives up.
@@ -38,21 +40,24 @@ from typing import Any, Callable
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
-from ..module_utils.joining import await_answer, await_idle, await_listed
+from ..module_utils.joining import await_answer, await_idle, await_listed, release_hold
 from ..module_utils.layout import Layout
+from ..module_utils.release import CONTROLLER
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
-ARGUMENTS = {
-    **SITE_ARGUMENTS,
-    "until": {"type": "str", "choices": ["held", "idle", "dialing", "joined", "serving"], "required": True},
-    "stall": {"type": "float", "default": 120},
-}
 WAITS: dict[str, Callable[[Layout, float], Any]] = {
     "held": partial(await_idle, drain=False),
     "idle": await_idle,
+    "started": partial(await_listed, only=CONTROLLER),
     "dialing": partial(await_listed, or_dialing=True),
     "joined": await_listed,
+    "released": release_hold,
     "serving": await_answer,
+}
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "until": {"type": "str", "choices": list(WAITS), "required": True},
+    "stall": {"type": "float", "default": 120},
 }
 
 

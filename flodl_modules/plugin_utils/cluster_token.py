@@ -5,11 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from ansible.errors import AnsibleError
+from ansible.module_utils.parsing.convert_bool import boolean
 
 from ..module_utils.findings import WARNING, Finding, refuse
 from .config import Cluster, check_token, declared_token, own_api_key
 from .config.tokens import EXAMPLE_TOKEN
 from .control import Records
+
+
+def is_set(variables: Any, switch: str) -> bool:
+    """`-e NAME=false` gives text."""
+    try:
+        return bool(boolean(variables.get(switch, False)))
+    except TypeError:
+        cause = f"{switch} is {variables[switch]!r}."
+        raise refuse("bad-request", cause, "Give it true or false.", permanent=True) from None
 
 
 def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
@@ -38,7 +48,10 @@ def records_of(cluster: Cluster, variables: Any) -> Records:
 
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
-    return given_token(cluster, variables, loader) or records_of(cluster, variables).keep_token()
+    if given := given_token(cluster, variables, loader):
+        return given
+    records = records_of(cluster, variables)
+    return records.next_token() if is_set(variables, "flodl_new_token") else records.keep_token()
 
 
 def given_api_key(cluster: Cluster, variables: Any, loader: Any) -> str | None:

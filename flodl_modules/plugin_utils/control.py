@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..module_utils.account import service_account
-from ..module_utils.files import digest, locked, write_atomically, write_json
+from ..module_utils.files import digest, locked, remove, write_atomically, write_json
 from ..module_utils.layout import FORMAT, read_stored
+from ..module_utils.proof import client_key
 from .config import Cluster
 
 CACHE_LOCK_WAIT = 24 * 3600.0  # its holder gives up by itself when it stops making progress
@@ -65,6 +66,39 @@ class Records:
                 kept = token or secrets.token_hex(16)
                 write_atomically(self.folder / "token", kept + "\n", 0o600)
         return kept
+
+    def next_token(self) -> str:
+        """The one that `--new-token` tries. The kept one stays until a cluster has come up with this."""
+        file = self.folder / "token.next"
+        with locked(self.folder / "lock", 30):
+            if not file.exists() or file.read_text().strip() == self.token():
+                write_atomically(file, secrets.token_hex(16) + "\n", 0o600)
+            return file.read_text().strip()
+
+    def begin_switch(self) -> None:
+        """Before a deploy's keys replace those that are known to work. An interrupted run's never are."""
+        if not self._before.exists():
+            write_json(self._before, self.access() or {"format": FORMAT}, 0o600)
+
+    def end_switch(self, generated: str | None) -> None:
+        """`generated` is the token that the cluster now runs with, where that is ours to keep."""
+        if generated and generated != self.token():
+            self.keep_token(generated, replace=True)
+        remove(self.folder / "token.next")
+        remove(self._before)
+
+    def roll_back(self, token: str, *, generated: bool) -> None:
+        """`token` is that of the restored release."""
+        key, now = client_key(token), self.access()
+        if now:
+            before = read_stored(self._before) or now
+            api_key = before["api_key"] if before.get("key") == key else None
+            self.keep_access(now["ssh"], now["python"], key, api_key)
+        self.end_switch(token if generated else None)
+
+    @property
+    def _before(self) -> Path:
+        return self.folder / "access.before.json"
 
     def access(self) -> dict[str, Any] | None:
         """How the last deploy reached the controller, and the key that asks the model."""

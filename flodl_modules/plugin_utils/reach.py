@@ -9,19 +9,24 @@ from ansible import context
 
 from ..module_utils.proof import client_key
 from .action import ClusterAction
-from .cluster_token import cluster_token, given_api_key
+from .cluster_token import cluster_token, given_api_key, is_set
 from .control import Records
 
 
-def keep_access(action: ClusterAction) -> None:
+def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
+    """`unproven` is for a version that has yet to come up."""
     cluster = action.cluster
     assert cluster.controller
     name = cluster.controller.host
-    key = client_key(cluster_token(cluster, action.variables, action._loader))
+    token, records = cluster_token(cluster, action.variables, action._loader), Records.of(cluster)
     ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
     python = (action.fact(name, "flodl_survey") or {}).get("python", "python3")
     api_key = given_api_key(cluster, action.variables, action._loader)
-    Records.of(cluster).keep_access(ssh, python, key, api_key)
+    if unproven:
+        records.begin_switch()
+    records.keep_access(ssh, python, client_key(token), api_key)
+    if not unproven:
+        records.end_switch(token if is_set(action.variables, "flodl_new_token") else None)
 
 
 def _ssh_arguments(action: ClusterAction, name: str) -> list[str]:

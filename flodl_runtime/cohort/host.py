@@ -16,6 +16,7 @@ from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
 from flodl_modules.module_utils.files import read_json, remove, write_json
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.good import pending
 from flodl_modules.module_utils.isolate import as_refusal
 from flodl_modules.module_utils.layout import FORMAT, Layout
 from flodl_modules.module_utils.proof import new_nonce
@@ -29,6 +30,7 @@ from .duty import Duty
 from .link import linked
 
 POLL = 0.1
+LOOK_AGAIN = 1.0  # for what a deploy has left pending
 BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
 WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
 
@@ -80,7 +82,7 @@ class Host:
         hello, token = self._hello(self._offer), current_token(self._layout)
         with linked(self._way(), Place.of(self._layout), token, hello) as link:
             log.info("Admitted as %s.", self._recipe.host)
-            self._streak, told = 0, None
+            self._streak, told, look_at = 0, None, 0.0
             try:
                 while True:
                     self._duty.poll()
@@ -88,6 +90,9 @@ class Host:
                         told = self._duty.report
                         self._publish(admitted=True, fault=None)
                         link.send("report", **asdict(told))
+                    if time.monotonic() > look_at:
+                        look_at = time.monotonic() + LOOK_AGAIN
+                        link.send("pending", what=pending(self._layout))
                     if self._is_stale(self._offer) or not self._obey(link.receive(POLL)):
                         link.send("leave", why="it takes up a new deploy or script", returns=True)
                         return

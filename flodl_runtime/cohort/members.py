@@ -28,6 +28,7 @@ class Member(Peer):
         self.joined_at = joined_at
         self.report: Report | None = None  # until it has sent one, it is not listed
         self.returns = False  # it left only to dial again
+        self.pending: list[str] = []
         self._stopping = ""
 
     def stop(self, forming: str) -> None:
@@ -95,6 +96,8 @@ class Members:
             member.report = Report.from_json(message)
             if member.report.stage == "ready":
                 member.ip, member.checkpoints = member.report.ip, member.report.checkpoints
+        elif message["type"] == "pending":
+            member.pending = [printable(what, 200) for what in message["what"][:16]]
         elif message["type"] == "leave":
             member.returns = message["returns"] is True
             self.remove(member, printable(message["why"], 300))

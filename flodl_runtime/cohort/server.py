@@ -17,7 +17,7 @@ from ..handshake import Door
 from ..process import log
 from ..protocol import Message
 from ..settings import Settings
-from ..web import open_port, serve
+from ..web import own_port, serve
 from .conductor import Conductor
 from .config import CohortConfig
 from .members import Member
@@ -28,7 +28,7 @@ TICK = 0.2
 
 def main(settings: Settings) -> None:
     config = CohortConfig.parse(settings)
-    asyncio.run(_serve(config, open_port(config.bind, config.port)))
+    asyncio.run(_serve(config, own_port().open(config.bind, config.port)))
 
 
 async def _serve(config: CohortConfig, listener: socket.socket) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..pending import pending_here
 from .conductor import Conductor
 
 
@@ -28,11 +29,12 @@ def describe(conductor: Conductor) -> dict[str, Any]:
                 "addr": member.ip,
                 "release": hello.release,
                 "signature": hello.signature,
-                "state": "training" if training else "waiting",
+                "state": "training" if training else "done" if ranks and phase == "done" else "waiting",
             }
         )
     present = {member.host: member.hello.ranks for member in conductor.members}
     error = conductor.expired or run.error
+    theirs = [{"host": one.host, "what": what} for one in conductor.members for what in one.pending]
     return {
         "phase": phase,
         **conductor.window.describe(present, is_open=is_open),
@@ -52,5 +54,6 @@ def describe(conductor: Conductor) -> dict[str, Any]:
         "max_tries": config.max_tries,
         "error": error.to_json() if error else None,
         "traceback": run.traceback or None,
+        "pending": theirs + [one for one in pending_here(config) if one not in theirs],
         "refusals": list(conductor.members.refusals),
     }

@@ -9,10 +9,12 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from flodl_modules.module_utils.agent.port import HOLD_LIMIT
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.proof import client_key
 
 from ..challenges import Challenges
+from ..pending import pending_here
 from ..protocol import printable
 from . import native
 from .cluster import Cluster
@@ -20,10 +22,12 @@ from .control import add_control_routes
 from .dashboard import dashboard_routes
 from .desk import Desk
 from .gate import Gate
+from .holding import Holding
 from .join import serve_node
 from .metrics import Metrics
 from .openai import errors
 from .openai.routes import OpenToPages, openai_routes
+from .porter import Porter
 from .scheduler import Scheduler
 from .state import describe
 from .text import Codec
@@ -31,13 +35,14 @@ from .weights import add_weights_route
 from .wire import as_refusal, headers_of, read_body, status_of
 
 
-def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
+def build_app(
+    cluster: Cluster, scheduler: Scheduler, holding: Holding, porter: Porter, codec: Codec
+) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    scheduler = Scheduler(cluster)
     challenges = Challenges(client_key(cluster.config.token))
     disable_created_metrics()
     metrics = Metrics(lambda: describe(cluster, scheduler))
-    desk = Desk(scheduler, metrics)
+    desk = Desk(scheduler, holding, metrics)
     gate = Gate(cluster.config.token, lambda: cluster.config.api_key_check)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
@@ -47,13 +52,16 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
 
     @app.get("/state.json")
     async def state() -> Response:
-        return JSONResponse(describe(cluster, scheduler))
+        found = describe(cluster, scheduler)
+        found["requests"]["owed"] = porter.owed
+        return JSONResponse({**found, "holding": holding.describe(), "pending": pending_here(cluster.config)})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not cluster.serving:
             raise cluster.outage()
-        desk.check_taking()
+        if holding.holds:
+            raise holding.refusal()
         return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
 
     @app.get("/metrics")
@@ -63,7 +71,9 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
 
     @app.get("/challenge")
     async def challenge() -> Response:
-        return JSONResponse({"nonce": challenges.issue()}, headers={"cache-control": "no-store"})
+        return JSONResponse(
+            {"nonce": challenges.issue(), "hold": HOLD_LIMIT}, headers={"cache-control": "no-store"}
+        )
 
     async def proven(request: Request) -> bytes:
         body = await read_body(request)
@@ -78,7 +88,7 @@ def build_app(cluster: Cluster, codec: Codec) -> FastAPI:
     async def join(socket: WebSocket) -> None:
         await serve_node(cluster, socket)
 
-    add_control_routes(app, cluster, scheduler, challenges)
+    add_control_routes(app, cluster, holding, challenges, state)
     add_weights_route(app, cluster.config, challenges)
     return app
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from flodl_modules.module_utils.release import TAKEN_UP
+
 from ..controller_config import CommonConfig
 from ..settings import Settings
 from ..window import Rules
@@ -86,5 +88,5 @@ class ControllerConfig(CommonConfig):
 
     def same_process(self, other: ControllerConfig) -> bool:
         """Whether the two differ only in what a running controller can take up."""
-        names = ("release", "model_dir", "seed", "stages", "api_key_check")
+        names = ("release", "model_dir", *TAKEN_UP)
         return dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other

@@ -5,30 +5,38 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 
 from ..challenges import Challenges
 from .cluster import Cluster
-from .scheduler import Scheduler
-from .state import describe
+from .holding import Holding
 
 
-def add_control_routes(app: FastAPI, cluster: Cluster, scheduler: Scheduler, challenges: Challenges) -> None:
+def add_control_routes(
+    app: FastAPI,
+    cluster: Cluster,
+    holding: Holding,
+    challenges: Challenges,
+    state: Callable[[], Awaitable[Response]],
+) -> None:
     def hold() -> None:
         cluster.seating.hold(cluster.config.stall_timeout)
+
+    def release() -> None:
+        cluster.seating.release()
+        holding.resume()
 
     def route(path: str, action: Callable[[], None]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             challenges.redeem(request.headers.get("authorization", ""), path, b"")
             action()
-            return JSONResponse(describe(cluster, scheduler))
+            return await state()
 
         return handle
 
     actions = {
-        "/drain": scheduler.drain,
+        "/drain": holding.drain,
         "/hold": hold,
-        "/release": cluster.seating.release,
+        "/release": release,
         "/start": cluster.quorum.start,
         "/failback": cluster.fail_back,
     }

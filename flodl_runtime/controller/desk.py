@@ -10,9 +10,9 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from flodl_modules.module_utils.findings import Refusal
-
+from .holding import Holding
 from .metrics import Meter, Metrics
+from .porter import TURNED_AWAY
 from .scheduler import Scheduler
 from .streaming import Event, EventStream, Framing
 from .wire import unless_left
@@ -27,18 +27,10 @@ class Answer(Protocol):
 
 
 class Desk:
-    def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:
+    def __init__(self, scheduler: Scheduler, holding: Holding, metrics: Metrics) -> None:
         self._scheduler = scheduler
+        self._holding = holding
         self._metrics = metrics
-
-    def check_taking(self) -> None:
-        """Refuse unless new requests are taken. A full queue is only busy."""
-        try:
-            with self._scheduler.place():
-                pass
-        except Refusal as refusal:
-            if refusal.findings[0].code != "queue-full":
-                raise
 
     async def serve(
         self,
@@ -50,6 +42,8 @@ class Desk:
         with contextlib.ExitStack() as held:
             meter = held.enter_context(self._metrics.request(request.scope["path"]))
             body = await admit(request)
+            if request.scope["state"].get(TURNED_AWAY):
+                raise self._holding.refusal()
             held.enter_context(self._scheduler.place())
             answer = await asyncio.to_thread(parse, body)
             self._scheduler.check_open()

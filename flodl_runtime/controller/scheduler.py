@@ -21,7 +21,6 @@ __all__ = ["MAX_WAITING", "Job", "Scheduler"]
 
 MAX_WAITING = 32
 MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to end them all
-DRAIN_SECONDS = 20.0
 
 
 class Scheduler:
@@ -34,12 +33,7 @@ class Scheduler:
         self._epoch: Epoch | None = None
         self._flights: collections.deque[bool] = collections.deque()  # whether each step under way decodes
         self._timer: asyncio.TimerHandle | None = None
-        self._drain: tuple[int, float] = (0, 0.0)  # the epoch that it holds for, and until when
         cluster.on_change = self._advance
-
-    def drain(self) -> None:
-        """Take no new request until the pipeline forms anew. It lapses, in case its deploy dies."""
-        self._drain = (self._cluster.seating.epoch, time.monotonic() + DRAIN_SECONDS)
 
     @property
     def running(self) -> int:
@@ -57,8 +51,6 @@ class Scheduler:
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:
         """Hold a place, running or in the queue, or be refused at once."""
-        if self._drain[0] == self._cluster.seating.epoch and time.monotonic() < self._drain[1]:
-            raise refuse("draining", "A deploy is about to restart the controller.", "Try again shortly.")
         if self._places >= self._cluster.config.max_requests + MAX_WAITING:
             raise refuse(
                 "queue-full",

@@ -102,14 +102,17 @@ def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
     assert members == {host.name: host.address for host in project.bed.hosts}
 
 
-def test_a_redeploy_with_new_settings_leaves_the_job_running(project):
+def test_a_redeploy_with_new_settings_and_a_new_token_leaves_the_job_running(project):
     before = ranks(project)
     write(project, steps=50, max_tries=2)
-    verdict = project.json("up")
-    assert changed(verdict) == HOSTS
+    (token,) = project.home.glob("clusters/*/control/*/token")
+    old_token = token.read_text()
+    verdict = project.json("up", "--new-token")
+    assert changed(verdict) == verdict["pending"] == HOSTS and token.read_text() != old_token
     assert all("keeps its running job" in row["notes"][0] for row in verdict["hosts"])
     state = project.json("status")
     assert (state["phase"], state["epoch"], state["max_tries"], ranks(project)) == ("training", 1, 2, before)
+    assert sorted(one["host"] for one in state["pending"]) == HOSTS
 
 
 def test_the_run_outlives_the_host_of_rank_0(project):
@@ -123,9 +126,36 @@ def test_the_run_outlives_the_host_of_rank_0(project):
 
 
 def test_a_finished_run_survives_a_reboot_and_a_redeploy_that_changes_nothing(project):
+    epoch = project.json("status")["epoch"]
     project.bed["h1"].reboot()
     project.bed["h2"].boot()
     awaited(project, joined_hosts=2)
     verdict = project.json("up")
     assert changed(verdict) == [] and "run 1 is done" in verdict["notes"][0]
-    awaited(project, phase="done", epoch=2)
+    awaited(project, phase="done", epoch=epoch)
+    assert {one["host"]: one["state"] for one in project.json("status")["members"]} == {
+        "h1": "done",
+        "h2": "waiting",
+    }
+
+
+@pytest.mark.long
+def test_force_applies_what_an_earlier_run_left_pending_and_the_script_resumes(project):
+    def logged(text):
+        wait_until(lambda: time.sleep(0.5) or text in log(project, "h1") + log(project, "h2"), text, 180)
+
+    project.bed["h1"].run("rm -f /mnt/runs/*")
+    is_done = "is done" in project.json("up")["notes"][0]
+    project.cli("start", *["--again"] * is_done)
+    wait_until(lambda: time.sleep(0.5) or project.bed["h1"].run("ls /mnt/runs").stdout, "a checkpoint", 180)
+    write(project, steps=60)
+    assert project.json("up")["pending"] == HOSTS
+    epoch = project.json("status")["epoch"]
+
+    verdict = project.json("up", "--force")
+
+    assert (changed(verdict), verdict["pending"]) == (HOSTS, [])
+    awaited(project, phase="training", epoch=epoch + 1, failures=0, joined_ranks=2, pending=[])
+    project.bed["h1"].run("touch /mnt/runs/go")
+    logged("step 60 loss")
+    logged("of 2 starts at step 20")

@@ -92,11 +92,6 @@ def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
 def test_drain_retires_a_node_without_failing_a_request_and_a_redeploy_leaves_it_retired(lab):
     controller = pid(lab.bed["h4"], "controller")
 
-    settings = lab.project.file.read_text()
-    lab.project.file.write_text(settings.replace("pipeline:\n", "pipeline:\n  max_requests: 3\n"))
-    assert "restart the controller" in lab.project.cli("drain", "h2:9100", expect=2).stderr
-    lab.project.file.write_text(settings)
-
     drain = lab.project.start("fdl-deploy", "drain", "h2:9100", "--json")
     next(line for line in drain.stderr if "services" in line)
     while drain.poll() is None:

@@ -11,6 +11,7 @@ import rattler
 from tests.bed.process import wait_until
 from tests.teardown.snapshot import snapshot, undocumented
 
+from . import redeploys
 from .project import Project, changes, node, our_files, processes
 
 pytestmark = pytest.mark.hosts
@@ -46,6 +47,7 @@ def project(make_bed, cache, python38, tmp_path_factory):
             f"Host h1 h2 h3\n  ProxyJump h4\nHost *\n{bed.ssh_config.read_text()}"
         )
         (project.folder / "hosts.ini").write_text("[lab]\nh1\nh2\nh3\n[other]\nh4\n")
+        (project.folder / "key").write_text(redeploys.OWN_KEY)
         (project.folder / "group_vars").mkdir()
         (project.folder / "group_vars/lab.yml").write_text("ansible_user: op\nflodl_precision: mxfp4\n")
         project.before = {name: snapshot(bed[name]) for name in HOSTS}
@@ -53,7 +55,13 @@ def project(make_bed, cache, python38, tmp_path_factory):
 
 
 def deploy(project, model, expect=0, **settings):
-    project.write(model, [node(name, user="nobody") for name in HOSTS], ssh_config="ssh config", **settings)
+    project.write(
+        model,
+        [node(name, user="nobody") for name in HOSTS],
+        ssh_config="ssh config",
+        api_key_file="key",
+        **settings,
+    )
     arguments = ["-i", "hosts.ini", "flodl.cluster.deploy", "-e", "flodl_config=fdl.cluster.yml"]
     return project.run("ansible-playbook", *arguments, expect=expect)
 
@@ -100,6 +108,14 @@ def test_a_second_run_changes_and_restarts_nothing(project, tiny):
     before = [processes(host) for host in project.bed.hosts]
     assert changes(deploy(project, tiny)) == dict.fromkeys(HOSTS, 0)
     assert [processes(host) for host in project.bed.hosts] == before
+
+
+def test_a_new_token_restarts_the_controller_and_fails_no_request(project, tiny):
+    redeploys.change_the_token(project, tiny, "-i", "hosts.ini")
+
+
+def test_a_node_that_cannot_start_brings_the_old_version_back_which_answers_what_was_held(project, tiny):
+    redeploys.fail_and_roll_back(project, tiny, "h2", redeploys.BREAKS_A_NODE, "-i", "hosts.ini")
 
 
 def test_after_a_reboot_a_host_starts_its_own_services_and_not_its_neighbours(project):

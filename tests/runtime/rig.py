@@ -46,7 +46,7 @@ def code_of(caught):
 
 
 class Process:
-    def __init__(self, role, folder, config, env):
+    def __init__(self, role, folder, config, env, port=None):
         folder.mkdir(parents=True)
         self.folder = folder
         files = {"fault_file": str(folder / "fault.json"), "progress_file": str(folder / "progress.json")}
@@ -54,7 +54,11 @@ class Process:
         with (folder / "log").open("w") as log:
             command = [sys.executable, "-m", f"flodl_runtime.{role}", "config.json"]
             self.popen = subprocess.Popen(
-                command, cwd=folder, stderr=log, env={**os.environ, **BYTECODE, **env}
+                command,
+                cwd=folder,
+                stderr=log,
+                env={**os.environ, **BYTECODE, **env, **(port.environment if port else {})},
+                pass_fds=port.numbers if port else (),
             )
 
     @property
@@ -106,6 +110,7 @@ class Rig:
         self.covers = [None] * len(self.layers) + [self.addrs[index] for index in standbys]
         self.layers += [self.layers[index] for index in standbys]
         self.processes, self.stages, self.controller = [], {}, None
+        self.kept_port = None  # what an agent would pass to each controller
         (self.folder / "token").write_text(TOKEN + "\n")
         self.common = {
             "format": 1,
@@ -131,7 +136,8 @@ class Rig:
 
     def _start(self, role, config):
         folder = self.folder / f"{len(self.processes)}-{role}"
-        self.processes.append(Process(role, folder, {**self.common, **config}, self.env))
+        port = self.kept_port if role == "controller" else None
+        self.processes.append(Process(role, folder, {**self.common, **config}, self.env, port))
         return self.processes[-1]
 
     def start_controller(self, **changes):

@@ -338,6 +338,7 @@ def test_a_lost_node_breaks_a_stream_with_an_error_that_names_it_and_health_turn
 
     rig.client.drain()
     assert fetch(rig, "GET", "/health")[0] == 503
+    rig.client.order("/release")
     rig.stages[0].kill()
 
     with pytest.raises(openai.APIError, match=rig.addrs[0]) as caught:

@@ -1,5 +1,6 @@
 """One cluster of two stages, run from a zip, as its clients see it."""
 
+import concurrent.futures
 import contextlib
 import http.client
 import json
@@ -178,19 +179,18 @@ def test_a_client_pointed_at_a_stages_port_does_it_no_harm(rig):
     assert rig.ask()["done"]
 
 
-def test_a_drain_needs_the_key_lets_a_request_finish_and_shuts_new_ones_out_until_the_next_epoch(rig):
+def test_a_drain_needs_the_key_lets_a_request_finish_and_holds_new_ones_until_the_release(rig):
     client = Client.direct("127.0.0.1", rig.port, KEY)
     with pytest.raises(Refusal, match="wrong-token"):
         Client.direct("127.0.0.1", rig.port, "guess").drain()
     running = client.generate(prompt="Hello", max_tokens=5)
     next(running)
 
-    epoch = client.drain()["epoch"]
+    client.drain()
 
     assert list(running)[-1]["done"]
-    with pytest.raises(Refusal, match="draining"):
-        list(client.generate(prompt="Hello", max_tokens=1))
-    rig.stages[1].kill()
-    rig.start_stage(1, precision="bf16")
-    rig.serving(epoch)
-    assert list(client.generate(prompt="Hello", max_tokens=1))[-1]["done"]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        later = pool.submit(list, client.generate(prompt="Hello", max_tokens=1))
+        rig.state(lambda state: state["holding"]["requests"] == 1)
+        client.order("/release")
+        assert later.result(60)[-1]["done"]

@@ -171,6 +171,46 @@ def test_a_new_tag_rebuilds_and_leaves_the_running_job_alone(project):
     wait_until(lambda: results(project) == {"h1": "c++:16", "h2": "rust:16"}, "the new builds to join", 90)
 
 
+def test_a_new_token_is_pending_until_force_applies_it(project):
+    before, token = members(project), TOKEN[::-1]
+    write(project, "v2", token)
+
+    assert project.json("up", "--limit", "h1")["pending"] == ["h1"]
+
+    status = project.json("status")
+    h1, h2 = status["hosts"]
+    assert members(project) == before and len(status["launcher"]["members"]) == 2
+    assert [one["host"] for one in status["pending"]] == ["h1"]
+    assert (h1["state"], h2["state"], h2["staged"]) == ("joined", "joined", None)
+    assert h1["staged"] not in (None, h1["running"])
+
+    # The launcher still has the old token, so the restarted agent is turned away.
+    done = project.cli("up", "--json", "--limit", "h1", "--force", expect=1)
+
+    assert "[not-admitted]" in done.stderr and json.loads(done.stdout)["restored"] == ["h1"]
+    assert members(project)["h1"] != before["h1"] and members(project)["h2"] == before["h2"]
+    write(project, "v2")
+
+
+@pytest.mark.long
+def test_a_build_that_crashes_at_its_start_leaves_the_old_one_active(project):
+    write(project, "v2")
+    launch(project)
+    project.cli("up", "--limit", "h1")
+    crash = "printf '#!/bin/sh\\nexit 7\\n' > crash; chmod +x crash"
+    settings = project.file.read_text()
+    content = yaml.safe_load(settings)
+    content["deploy"]["hosts"]["h1"]["join"]["source"] = {"build": crash, "bin": "crash"}
+    project.file.write_text(yaml.safe_dump(content))
+
+    done = project.cli("up", "--json", "--limit", "h1", "--force", expect=1)
+
+    project.file.write_text(settings)
+    assert "[binary-failed]" in done.stderr and json.loads(done.stdout)["restored"] == ["h1"]
+    assert results(project)["h1"] == "c++:16"
+    assert project.json("up", "--limit", "h1", "--force")["pending"] == []
+
+
 def test_a_reboot_rejoins(project):
     before = members(project)
     for name in ("h1", "h2"):

@@ -18,6 +18,8 @@ def main() -> None:
 
         root, service = arguments
         supervise(Layout(Path(root)), service)
+    elif verb == "check":
+        pass  # to have come this far shows that an agent can start
     elif verb == "boot":
         from ..image.boot import boot  # which no other verb should pay for
 

@@ -9,12 +9,15 @@ import signal
 import subprocess
 import threading
 import time
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ..files import locked, read_json, remove, write_json
 from ..findings import refuse
 from ..layout import APP, FORMAT, Layout
 from .log import Log
+
+if TYPE_CHECKING:
+    from .port import Port
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
 SETTLED = 120.0  # a service that ran this long starts the backoff afresh
@@ -35,12 +38,15 @@ class _Supervisor:
         self.spec = read_json(self.release / "release.json")["services"][service]
         self.log = Log(layout.log(service), LOG_BYTES)
         self.stopping = False
+        self.summons = layout.service_file(service, "restart")  # a deploy's wish that we hand over now
+        self.port: Port | None = None
         self.status: dict[str, Any] = {
             "format": FORMAT,
             "pid": os.getpid(),
             "release": self.release.name,
             "key": self.spec.get("key"),
             "port": self.spec["settings"].get("port"),
+            "listens": False,
             "child": None,
             "failures": 0,
             "fault": None,
@@ -49,13 +55,14 @@ class _Supervisor:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
+        remove(self.summons)
         streak = 0
         while not self.stopping:
             started = time.monotonic()
             status = self._attempt()
             if self.stopping:
                 break
-            if self.layout.current.resolve() != self.release:
+            if self.summons.exists() or self.layout.current.resolve() != self.release:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
             pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
@@ -64,17 +71,44 @@ class _Supervisor:
             self._publish(child=None, failures=self.status["failures"] + 1, fault=self._fault(status))
             resume = time.monotonic() + pause
             while not self.stopping and time.monotonic() < resume:
+                if self.summons.exists():
+                    self._hand_over()
+                self._close_port_if_hopeless()
                 time.sleep(0.1)
         self._note("stopped")
 
     def _hand_over(self) -> None:
-        """Become the active release's agent. A deploy leaves this to us when it must not end a job."""
+        """Become the active release's agent. A deploy leaves this to us to spare a job or a request."""
         self._note("handing over to the active release")
         command = self.layout.agent_command(self.service)
         others = [status for name, status in self.layout.running().items() if name != self.service]
-        if all(status.get("release") != self.release.name for status in others):
-            remove(self.release)  # the deploy left it only because we ran from it
+        if self.port:
+            os.environ.update(self.port.environment)
+            for number in self.port.numbers:
+                os.set_inheritable(number, True)
+        if self.summons.exists():
+            remove(self.layout.service_file(self.service, "status"))
+        elif self.status["port"] is None and all(
+            status.get("release") != self.release.name for status in others
+        ):
+            remove(self.release)  # the deploy left it only because our training job ran from it
         os.execv(command[0], command)
+
+    def _open_port(self) -> None:
+        from .port import Port, Promise  # which only a controller's agent should pay for
+
+        self.port, self.promise = self.port or Port.inherited(), Promise(self.layout.state)
+        if self.port is None:
+            self.port = Port.new()
+            self.promise.withdraw()  # nothing waits here from before
+        self.port.try_open(self.spec["settings"]["bind"], self.spec["settings"]["port"])
+
+    def _close_port_if_hopeless(self) -> None:
+        """Outside a deploy, a client is better refused than left to wait for a controller that has died."""
+        if self.port and not self.promise.stands:
+            self.port.close()
+            self.port = None
+            self._publish(listens=False)
 
     def _stop(self, *_: object) -> None:
         self.stopping = True
@@ -85,19 +119,22 @@ class _Supervisor:
         python, app, settings = (
             str(self.release / name) for name in ("env/bin/python", APP, f"{self.service}.json")
         )
+        if "bind" in self.spec["settings"]:
+            self._open_port()
         with subprocess.Popen(
             [python, "-I", "-u", app, "run", self.spec["module"], settings],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, **self.spec["env"]},
+            env={**os.environ, **self.spec["env"], **(self.port.environment if self.port else {})},
+            pass_fds=self.port.numbers if self.port else (),
         ) as child:
-            self._publish(child=child.pid)
+            self._publish(child=child.pid, listens=bool(self.port and self.port.listener))
             copier = threading.Thread(target=self._copy, args=(child.stdout,), daemon=True)
             copier.start()
-            while copier.is_alive() and not self.stopping:
+            while copier.is_alive() and not (self.stopping or self.summons.exists()):
                 copier.join(0.2)
-            if self.stopping:
+            if copier.is_alive():
                 child.terminate()
             try:
                 child.wait(STOP_GRACE)

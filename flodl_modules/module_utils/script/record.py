@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
 from ..files import read_json, remove, write_json
+from ..good import spared
 from ..layout import FORMAT, Layout, read_stored
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
 
@@ -65,7 +66,7 @@ class Shelf:
         write_json(self.file(key), {"format": FORMAT, **asdict(record)})
 
     def prune(self, key: str) -> None:
-        """Remove what neither `key`, nor a release, nor a running job needs. The caller holds the lock."""
+        """Remove what no `key`, release, rollback or running job needs. The caller holds the lock."""
         keys = {
             key,
             *((read_json(file) or {}).get("script") for file in self.layout.releases.glob("*/join.json")),
@@ -78,6 +79,7 @@ class Shelf:
         records = [record for record in (self.read(key) for key in keys if key) if record]
         needed = {name for record in records for name in (record.script.tree, *record.environments.values())}
         needed.update((read_json(self.layout.service_file(JOIN, "progress")) or {}).get("uses", ()))
+        needed.update(spared(self.layout))
         folders = (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
         files = [file for file in self.root.glob("records/*.json") if file.stem not in keys]
         return [*files, *(folder for folder in folders if folder.name not in needed)]

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import shlex
 import time
-from typing import Any, Mapping
+from typing import Mapping
 
-from ..files import read_json, remove, write_json
+from ..files import remove, write_json
 from ..findings import refuse
+from ..good import forget, is_behind
+from ..joining import await_idle
 from ..layout import FORMAT, read_stored
 from ..logs import tail
 from ..release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
 from ..site import Site
+from .handover import START_WAIT, hands_over, is_training, require_startable
 from .managers import USER, choose_kind, enable_linger, lingers, manager_of
 from .unit_file import install_step
-
-START_WAIT = 30.0
 
 
 def installed(site: Site) -> dict[str, str]:
@@ -30,17 +31,20 @@ def _record(site: Site, services: Mapping[str, str]) -> None:
     site.do(lambda: write_json(site.layout.state / "services.json", record))
 
 
-def _is_training(site: Site, running: Mapping[str, Mapping[str, Any]]) -> bool:
-    news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
-    return news.get("phase") in ("dialing", "training") and news["pid"] == running.get(JOIN, {}).get("child")
-
-
 def ensure_services(
-    site: Site, release: str, kind: str | None = None, *, manifest: Manifest | None = None, check: bool
+    site: Site,
+    release: str,
+    kind: str | None = None,
+    *,
+    manifest: Manifest | None = None,
+    force: bool = False,
+    stall: float = 120.0,
+    check: bool,
 ) -> list[str]:
     """Activate the release and run its services. Returns what had to change, in words.
 
     Check mode may be given the `manifest` of a release that is yet to be written.
+    `force` waits for no request, and restarts a job that runs on another version.
     """
     account, layout = site.account, site.layout
     kind = kind or choose_kind(account, root=os.geteuid() == 0)
@@ -52,7 +56,9 @@ def ensure_services(
         raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
     wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
     known, running = installed(site), site.running()
-    if JOIN in wanted and JOIN in known and _is_training(site, running):
+    if force and site.do(lambda: is_behind(layout, release)):
+        running[JOIN] = {}
+    elif JOIN in wanted and JOIN in known and is_training(site):
         kind = known[JOIN]
         manager = manager_of(site, kind)
         running[JOIN]["release"] = release  # it takes the release up by itself, when its run has ended
@@ -74,6 +80,10 @@ def ensure_services(
     ]
     if check or not steps:
         return steps
+    if switch and running:
+        require_startable(site, release)
+    if CONTROLLER in running and CONTROLLER in (*starts, *retired) and not force:
+        site.do(lambda: await_idle(layout, stall, own_only=True))
     if linger:
         enable_linger(site)
     for service in retired:
@@ -81,19 +91,25 @@ def ensure_services(
     _record(site, dict.fromkeys(wanted, kind))
     for service in unset:
         manager.install(service)
+    staying = [one for one in starts if one not in retired and hands_over(one, site.running().get(one))]
     for service in reversed(starts):  # all stop first: one may take over another's port
-        manager.stop(service)
+        if service not in staying:
+            manager.stop(service)
     site.do(lambda: activate(layout, release))
     for service in starts:
-        site.do(lambda: remove(layout.service_file(service, "status")))  # noqa: B023
-        manager.start(service)
+        if service in staying:
+            site.do(layout.service_file(service, "restart").touch)
+        else:
+            site.do(lambda: remove(layout.service_file(service, "status")))  # noqa: B023
+            manager.start(service)
         _await_agent(site, service, release)
     return steps
 
 
 def _await_agent(site: Site, service: str, release: str) -> None:
     deadline = time.monotonic() + START_WAIT
-    while site.running().get(service, {}).get("release") != release:
+    summons = site.layout.service_file(service, "restart")
+    while site.do(summons.exists) or site.running().get(service, {}).get("release") != release:
         if time.monotonic() > deadline:
             log = site.do(lambda: tail(site.layout, service, 15))
             cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."
@@ -102,11 +118,13 @@ def _await_agent(site: Site, service: str, release: str) -> None:
         time.sleep(0.05)
 
 
-def remove_services(site: Site, *, check: bool) -> list[str]:
-    """Stop everything, also across a reboot."""
+def remove_services(site: Site, *, for_good: bool = True, check: bool) -> list[str]:
+    """Stop everything, also across a reboot. Unless `for_good`, a rollback may start it again."""
     known = installed(site)
     if known and not check:
         for service, kind in known.items():
             manager_of(site, kind).uninstall(service)
         _record(site, {})
+    if for_good and not check:
+        site.do(lambda: forget(site.layout))
     return [f"remove {service}" for service in known]

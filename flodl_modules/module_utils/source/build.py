@@ -11,7 +11,8 @@ from typing import Any, Mapping
 
 from ..files import digest, remove, write_json
 from ..findings import refuse
-from ..layout import FORMAT, read_stored
+from ..good import spared
+from ..layout import FORMAT, Layout, read_stored
 from . import diagnose, kept, manifest, trees
 from .fetch import fetch, files_differ, remote_commit, tree_of
 from .order import Order, masked
@@ -69,7 +70,7 @@ def converge(order: Order, shell: Shell) -> None:
     copy = kept.keep(folder, binary, _own_libraries(order, shell, binary, state["bin"]))
     kept.lay_out_run(folder, code, copy)
     write_json(folder.record("build"), {**new, **copy})
-    kept.prune(folder, [copy["kept"], *([old["kept"]] if old else [])])
+    kept.prune(folder, [copy["kept"], *([old["kept"]] if old else []), *spared(Layout(folder.root.parent))])
 
 
 def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str, Any]) -> Path:

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...module_utils.files import digest
-from ...module_utils.release import CONTROLLER
+from ...module_utils.release import CONTROLLER, TAKEN_UP
 
-# The controller takes up a new plan or API key as it runs. A node needs its peers only at its start.
-_NO_RESTART = ("stages", "seed", "api_key_check", "peers")
+_NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
 
 
 def keyed(manifest: Mapping[str, Any], service: str, spec: Mapping[str, Any]) -> dict[str, Any]:

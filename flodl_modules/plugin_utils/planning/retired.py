@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from ...module_utils.findings import refuse
-from ...module_utils.release import CONTROLLER
 from ..config import Cluster
 from .deployed import deployed_manifests
 
@@ -31,15 +30,3 @@ def with_retired(cluster: Cluster, surveys: Mapping[str, Any], orders: Mapping[s
         cause = f"With {', '.join(retired)} retired, no node would be left to hold the model."
         raise refuse("no-nodes", cause, "Add a node first, or stop with `fdl-deploy down`.", permanent=True)
     return replace(cluster, pipeline=replace(cluster.pipeline, nodes=nodes, retired=retired))
-
-
-def require_gentle(cluster: Cluster, surveys: Mapping[str, Any], plan: Mapping[str, Any]) -> None:
-    """A drain promises to fail no request, and only a controller that stays can keep that."""
-    assert cluster.controller
-    if (
-        CONTROLLER in surveys.get(cluster.controller.host, {}).get("agents", ())
-        and not plan["keeps_controller"]
-    ):
-        cause = "Other changes are pending that restart the controller, which would fail new requests."
-        fix = "Apply them with `fdl-deploy up` at a quiet moment, or undo them. Then drain."
-        raise refuse("drain-refused", cause, fix, permanent=True)

@@ -8,3 +8,11 @@ argument_specs:
       flodl_config:
         description: The cluster file. The inventory plugin sets it.
         type: str
+      flodl_force:
+        description: Apply changes now. This restarts training, and waits for no request.
+        type: bool
+        default: false
+      flodl_new_token:
+        description: Replace the token that flodl-deploy has made.
+        type: bool
+        default: false

@@ -10,7 +10,7 @@
   block:
     - name: Keep the requests in flight safe
       flodl.cluster.wait:
-        until: "{{ 'held' if flodl_plan.keeps_controller | default(false) else 'idle' }}"
+        until: "{{ 'held' if flodl_plan.force or flodl_plan.keeps_controller | default(false) else 'idle' }}"
 
     # First, so that no node of the new release meets a controller of the old one.
     - name: Run the controller's host
@@ -24,3 +24,6 @@
     - name: Run the host that goes last
       flodl.cluster.services:
       when: inventory_hostname == flodl_plan.last
+  rescue:
+    - name: Restore the old version
+      ansible.builtin.include_tasks: rollback.yml

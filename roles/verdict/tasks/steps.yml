@@ -1,39 +1,39 @@
 ---
-- name: Wait for the pipeline
+- name: Wait for the cluster
   when:
-    - flodl_plan.workload == 'pipeline'
     - flodl_plan.until != 'ready'
-    - inventory_hostname in flodl_plan.hosts
     - not ansible_check_mode
   block:
     - name: Wait until the controller lists this host
       flodl.cluster.wait:
         until: "{{ flodl_plan.until }}"
       register: flodl_joined
+      when: flodl_plan.workload == 'pipeline' and inventory_hostname in flodl_plan.hosts
 
     - name: Pass one token through the pipeline
       flodl.cluster.wait:
-        until: serving
+        until: "{{ 'serving' if flodl_plan.until == 'joined' else 'released' }}"
       register: flodl_answer
       when:
-        - flodl_plan.until == 'joined'
         - inventory_hostname == flodl_plan.witness
         - flodl_joined.absent | intersect(flodl_file.outside) | length == 0
 
-- name: Wait to be admitted for training
-  flodl.cluster.admission:
-  register: flodl_admitted
-  when:
-    - flodl_plan.workload in ['flodl', 'torch']
-    - flodl_plan.until != 'ready'
-    - inventory_hostname in flodl_plan.hosts
-    - not ansible_check_mode
+    - name: Wait to be admitted for training
+      flodl.cluster.admission:
+      register: flodl_admitted
+      when: flodl_plan.workload != 'pipeline' and inventory_hostname in flodl_plan.hosts
+  rescue:
+    - name: Restore the old version
+      ansible.builtin.include_role:
+        name: flodl.cluster.agent
+        tasks_from: rollback
 
-- name: Remove what the release no longer needs
+- name: Record the release as good, and remove what it no longer needs
   flodl.cluster.tidy:
   when:
-    - flodl_joined is not skipped or flodl_admitted is not skipped
-    - flodl_survey.untidy or (flodl_survey.active is not none and inventory_hostname in flodl_plan.switching)
+    - flodl_survey.untidy or inventory_hostname in flodl_plan.switching or inventory_hostname in flodl_agenda.preparing
+    - flodl_plan.until != 'ready'
+    - inventory_hostname in flodl_plan.hosts or flodl_survey.good is not none
 
 - name: Remove a private network that the file no longer asks for
   flodl.cluster.network:

@@ -1,0 +1,62 @@
+"""Return a host to the last version that came up."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: rollback
+short_description: Return a host to the last version that came up
+description:
+  - Restores the release and, for training, the build or script. The role C(agent) does so after a failure.
+extends_documentation_fragment: flodl.cluster.site
+options:
+  step:
+    description:
+      - For the action. C(switch) restores the host, and C(join) waits until it has joined again.
+      - C(serve) passes one token, and C(report) fails the run with what has happened.
+    type: str
+    choices: [switch, join, serve, report]
+    default: switch
+  force:
+    description: Wait for no request, and restart a job that runs on another version.
+    type: bool
+    default: false
+  stall:
+    description: Seconds without a token after which requests in flight are given up.
+    type: float
+    default: 120
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Restore the old version
+  flodl.cluster.rollback:
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.entry import finish
+from ..module_utils.services.rollback import roll_back
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "step": {"type": "str", "choices": ["switch", "join", "serve", "report"], "default": "switch"},
+    "force": {"type": "bool", "default": False},
+    "stall": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    steps = roll_back(Site.of(module), module.params["stall"], force=module.params["force"])
+    return {"changed": bool(steps), "steps": steps}
+
+
+def main() -> None:
+    module = AnsibleModule(ARGUMENTS)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Say how a host of floDl's workload stands."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: status
+short_description: Say how a host of floDl's workload stands
+description:
+  - Gives its agent's state, the release that runs and the one that is staged, and the launcher's own view.
+  - Changes nothing.
+extends_documentation_fragment: flodl.cluster.site
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Ask the agent
+  flodl.cluster.status:
+  register: asked
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.agent.standing import standing
+from ..module_utils.entry import finish
+from ..module_utils.site import SITE_ARGUMENTS, Site
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    return {"changed": False, "standing": site.do(lambda: standing(site.layout))}
+
+
+def main() -> None:
+    module = AnsibleModule(SITE_ARGUMENTS, supports_check_mode=True)
+    finish(module, lambda: act(module))
+
+
+if __name__ == "__main__":
+    main()
