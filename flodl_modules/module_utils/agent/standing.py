@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from ..client import Client
 from ..files import read_json
 from ..findings import Refusal
 from ..good import is_behind, pending, staged_releases
 from ..layout import Layout
 from ..release import JOIN, active_name
 from .recipe import Place, Recipe
-from .tunnel import launcher_state, way_to_launcher
+from .tunnel import ANSWER_WAIT, way_to_launcher
 
 
 def standing(layout: Layout) -> dict[str, Any]:
@@ -39,5 +40,5 @@ def standing(layout: Layout) -> dict[str, Any]:
 
 def _launcher(recipe: Recipe, layout: Layout) -> dict[str, Any] | None:
     with contextlib.suppress(Refusal), way_to_launcher(recipe, Place.of(layout)) as address:
-        return launcher_state(address)
+        return Client.direct(*address, timeout=ANSWER_WAIT).state()
     return None
