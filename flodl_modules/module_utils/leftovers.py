@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from .account import Account
-from .files import read_json, remove
+from .files import remove
 from .installed import LIBTORCH, TREE, Record, mount_holding
 from .layout import Layout
 from .libtorch.claims import Claims
@@ -47,7 +47,8 @@ def _spare(layout: Layout, account: Account) -> list[Path]:
     manifest = layout.manifest()
     assert manifest
     used = set(filter(None, [active_name(layout), *(status.get("release") for status in running.values())]))
-    joins = [join for name in used if (join := read_json(layout.releases / name / f"{JOIN}.json"))]
+    services = [known["services"] for known in map(layout.manifest, used) if known]
+    joins = [one[JOIN]["settings"] for one in services if JOIN in one]
     found = [folder for folder in layout.releases.iterdir() if folder.name not in used]
     found += Shelf(layout).spare({join.get("script") for join in joins})
     environments = {(layout.releases / name / "env").resolve() for name in used}

@@ -14,6 +14,7 @@ import yaml
 from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project
 from tests.manual.pages import example, follow
+from tests.teardown.snapshot import snapshot, undocumented
 
 pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2"]
@@ -60,6 +61,7 @@ def project(make_bed, tmp_path_factory, torch_cache):
         project.bed = None  # the control side has no way out
         project.cli("fetch")
         project.bed = bed
+        project.before = {name: snapshot(bed[name]) for name in HOSTS}
         yield project
 
 
@@ -159,3 +161,12 @@ def test_force_applies_what_an_earlier_run_left_pending_and_the_script_resumes(p
     project.bed["h1"].run("touch /mnt/runs/go")
     logged("step 60 loss")
     logged("of 2 starts at step 20")
+
+
+def test_a_purge_leaves_the_checkpoint_and_what_the_manual_lists(project):
+    checkpoints = project.bed["h1"].run("ls /mnt/runs").stdout
+
+    project.cli("down", "--purge")
+
+    assert [undocumented(project.bed[name], project.before[name]) for name in HOSTS] == [[], []]
+    assert "model.safetensors" in checkpoints and project.bed["h1"].run("ls /mnt/runs").stdout == checkpoints

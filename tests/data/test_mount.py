@@ -262,7 +262,6 @@ def test_a_mount_point_that_two_clusters_share_goes_back_to_root_with_the_last(h
 
     call(host, down(sites[0], purge=True), user="root")
     wait_until(lambda: reads(host, point), "the other cluster's mount")
-    host.run("rm /home/op/.flodl/clusters/two/hosts/host/state/data.json")  # its unit is found all the same
     call(host, down(sites[1], purge=True), user="root")
 
     left = f"stat -c %U {point}; ls {point}; ls /etc/systemd/system | grep -E 'flodl-(one|two)'"

@@ -209,7 +209,7 @@ def test_down_stops_the_others_when_one_is_dead_and_holds_across_a_reboot(projec
 
     assert states(project.json("down", expect=1)) == {"h1": "down", "h2": "down", "h3": "failed"}
 
-    h3.run("systemctl start ssh")
+    h3.run("systemctl start ssh; rm ~/.flodl/clusters/default/hosts/h3/state/services.json")
     h1.reboot()
     h1.run("systemctl is-system-running --wait", check=False)
     rows = project.json("down", "--check", expect=1)["hosts"]

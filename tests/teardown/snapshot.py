@@ -7,7 +7,9 @@ from pathlib import PurePosixPath
 from tests.deploy.project import REPO
 
 # Each file of the disk and of a shared home. Times tell of a rewrite, which need not change the size.
-_LIST = r"""find / /home/op -xdev \( -type d -printf '%p\t%y %m %U:%G\0' \) \
+# systemd names its services' private folders anew at each boot.
+_LIST = r"""find / /home/op -xdev -name 'systemd-private-*' -prune \
+    -o \( -type d -printf '%p\t%y %m %U:%G\0' \) \
     -o -printf '%p\t%y %m %U:%G %s %T@ %l\0' 2>/dev/null; true"""
 
 

@@ -1,5 +1,7 @@
 """Installs with the product's own functions, in a folder instead of on a host."""
 
+from pathlib import Path
+
 from flodl_modules.module_utils.files import write_atomically
 from flodl_modules.module_utils.installed import begin, note_tree
 from flodl_modules.module_utils.libtorch import task
@@ -25,15 +27,16 @@ def deliver(site, ckpt_dir, unit="layer-0"):
     return store.unit_file("model", unit)
 
 
-def libtorch(site, mirror, variant="cpu", *, root=None, for_cluster=True):
-    """Returns the variant's folder."""
+def ensure_libtorch(site, mirror, variant="cpu", *, root=None, for_cluster=True, check=False):
     small_archive(mirror, variant)
     options = {name: spec.get("default") for name, spec in task.ARGUMENTS.items()}
     options |= {"variant": variant, "mirror": str(mirror), "direct": True, "devices": [], "host": site.host}
-    if for_cluster:
+    options["home"] = str(root or site.layout.flodl_home)
+    if for_cluster and not check:
         begin(site)
-    root = root or site.layout.flodl_home
-    task.run_task(
-        site.account, {**options, "home": str(root)}, site=site if for_cluster else None, check=False
-    )
-    return root / "libtorch/precompiled" / variant
+    return task.run_task(site.account, options, site=site if for_cluster else None, check=check)
+
+
+def libtorch(*arguments, **options):
+    """Returns the variant's folder."""
+    return Path(ensure_libtorch(*arguments, **options)["libtorch"]["folder"])

@@ -15,12 +15,12 @@ from .support import deliver, libtorch
 def release(site, name, *, nodes=None, join=None):
     manifest = {"cluster": site.cluster, "host": site.host, "services": {}, "model": {"signature": "model"}}
     manifest |= {"nodes": nodes or {}, "environment": name}
+    if join:
+        manifest["services"]["join"] = {"settings": {"recipe": {}, **join}}
     folder = site.layout.releases / release_name(manifest)
     write_json(folder / "release.json", manifest)
     write_atomically(site.layout.envs / name / "bin/python", "")
     (folder / "env").symlink_to(site.layout.envs / name)
-    if join:
-        write_json(folder / "join.json", {"recipe": {}, **join})
     activate(site.layout, folder.name)
     return [folder, site.layout.envs / name]
 

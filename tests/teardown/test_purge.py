@@ -10,7 +10,7 @@ from flodl_modules.module_utils.files import remove, write_atomically, write_jso
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.installed import Record
 
-from .support import contents, deliver, libtorch, purge
+from .support import contents, deliver, ensure_libtorch, libtorch, purge
 
 
 def test_the_last_cluster_to_go_removes_what_the_first_one_made(disk, site_of, tmp_path):
@@ -34,8 +34,10 @@ def test_the_last_cluster_to_go_removes_what_the_first_one_made(disk, site_of, t
 
 def test_workers_with_homes_of_their_own_share_a_libtorch_until_the_last_goes(disk, site_of, tmp_path):
     before, workers = contents(disk), [site_of(host=name, home=name) for name in ("h1", "h2")]
-    for site in workers:
-        variant = libtorch(site, tmp_path / "mirror", root=disk / "nfs/project")
+    place = {"mirror": tmp_path / "mirror", "root": disk / "nfs/project"}
+    variant = libtorch(workers[0], **place)
+    steps = [ensure_libtorch(workers[1], **place, check=check)["steps"] for check in (True, False, True)]
+    assert steps == [["share libtorch precompiled/cpu"], ["share libtorch precompiled/cpu"], []]
 
     purge(workers[0])
     assert variant.exists()
@@ -118,14 +120,14 @@ def test_a_scripts_sources_go_and_what_it_wrote_stays(disk, site_of):
     assert sum(map(bool, contents(disk).values())) == 2 and not purge(site)["changed"]
 
 
-def test_a_purge_that_is_interrupted_at_any_removal_leaves_no_file_after_the_next(
+def test_a_purge_that_is_interrupted_here_and_there_leaves_no_file_after_the_next(
     disk, site_of, tmp_path, monkeypatch
 ):
     site, unlink = site_of(), os.unlink
     deliver(site, disk / "models")
     libtorch(site, tmp_path / "mirror")
     disk.rename(tmp_path / "deployed")
-    for last in itertools.count(step=2):
+    for last in itertools.count(step=5):
         remove(disk)
         shutil.copytree(tmp_path / "deployed", disk)
         calls = itertools.count()

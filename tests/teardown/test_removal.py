@@ -9,32 +9,77 @@ import pytest
 from flodl_modules.module_utils.files import remove
 from tests.deploy.project import REPO
 
-# In a mount namespace of its own. The FUSE mount has no server behind it, so whatever asks it hangs.
-WITH_MOUNTS = """
+# For a mount namespace of its own. A FUSE mount with no server behind it hangs whatever asks it.
+MOUNTING = """
 import ctypes, os, subprocess
 from pathlib import Path
+
+def shell(script):
+    subprocess.run(script, shell=True, check=True)
+
+def mount_dead(point):
+    options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.O_RDWR)
+    assert ctypes.CDLL(None).mount(b"dead", point.encode(), b"fuse", 0, options) == 0
+"""
+REMOVING = """
 from flodl_modules.module_utils.files import remove
 from flodl_modules.module_utils.source.trees import discard
 
-subprocess.run('''mkdir -p mine ours/a/bound ours/a/dead ours/b; touch mine/data ours/file ours/b/junk
-mount --bind mine ours/a/bound; mount --bind mine/data ours/file''', shell=True, check=True)
-options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.O_RDWR)
-assert ctypes.CDLL(None).mount(b"dead", b"ours/a/dead", b"fuse", 0, options) == 0
+shell("mkdir -p mine ours/a/bound ours/a/dead ours/b; touch mine/data ours/file ours/b/junk")
+shell("mount --bind mine ours/a/bound; mount --bind mine/data ours/file")
+mount_dead("ours/a/dead")
 discard(Path("ours"), ["a/bound/data", "a/dead/data"])
 print([remove(Path(name)) for name in ("ours/a/bound", "ours/a/dead", "ours")])
 """
+PURGING = """
+from flodl_modules.module_utils.account import Account
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.layout import Layout
+from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.teardown import places
+from tests.teardown.support import deliver, purge
+
+places.TIMEOUT = 1
+account = Account("tester", 0, 0, Path.cwd())
+site = Site("test-a", "h1", account, Layout.of(account, "home", "test-a", "h1"))
+shell("mkdir nfs; mount --bind nfs nfs")
+for ckpt_dir in ("plain", "covered", "dead", "nfs"):
+    deliver(site, ckpt_dir)
+inside = site.layout.root / "envs/inside"
+shell(f"cp -r covered mine; mount --bind mine covered; mkdir -p {inside}; mount --bind mine {inside}")
+for point in ("dead", "nfs"):
+    mount_dead(point)
+try:
+    purge(site)
+except Refusal as refusal:
+    print([finding.code for finding in refusal.findings], os.path.exists("plain"))
+shell("umount -lc dead nfs")
+print(len(purge(site)["stays"]))
+shell(f"umount covered {inside}")
+print(purge(site)["stays"])
+"""
+
+
+def with_mounts(program, folder):
+    command = ["unshare", "--mount", sys.executable, "-c", MOUNTING + program]
+    env = {**os.environ, "PYTHONPATH": str(REPO)}
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.hosts
 def test_a_removal_stops_at_a_bind_mount_and_does_not_ask_a_dead_one(tmp_path):
-    command = ["unshare", "--mount", sys.executable, "-c", WITH_MOUNTS]
-    env = {**os.environ, "PYTHONPATH": str(REPO)}
-
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
-
-    assert done.stdout == "[False, False, False]\n", done.stderr
+    assert with_mounts(REMOVING, tmp_path) == "[False, False, False]\n"
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
     assert left == {"mine", "mine/data", "ours", "ours/a", "ours/a/bound", "ours/a/dead", "ours/file"}
+
+
+@pytest.mark.hosts
+def test_a_purge_passes_by_mounts_and_a_later_one_finishes(tmp_path):
+    assert with_mounts(PURGING, tmp_path) == "['mount-hung'] False\n2\n[]\n"
+    assert sorted(os.listdir(tmp_path)) == ["mine", "nfs"] and os.listdir(tmp_path / "nfs") == []
+    assert len(list(tmp_path.glob("mine/**/layer-0.safetensors"))) == 1
 
 
 def test_a_link_is_removed_and_not_followed(tmp_path):

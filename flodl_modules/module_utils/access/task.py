@@ -29,7 +29,7 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     own, absent = [] if identity else needs, given["state"] == "absent"
     if given["step"] == "keys":
         steps = [] if absent else ensure_keys(keys, own, check=check)
-        made = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
+        made: dict[str, Any] = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
         for need in [] if check or absent else own:
             _note_line(site, need, made["public_keys"][need.purpose])
         unmade = [need.purpose for need in own if check and making(key_file(keys, need.purpose)) in steps]

@@ -38,9 +38,16 @@ class Claims:
     def _common(self) -> Record:
         return Record(self.folder / NAME, "")
 
+    def is_kept(self) -> bool:
+        """Whether a deploy has changed the folder, and this host may add to its record."""
+        return os.access(self.record.folder, os.W_OK)
+
+    def claimed(self) -> str | None:
+        return next((entry.facts["variant"] for entry in self.record.own(SITE)), None)
+
     def claim(self, store: Store, name: str, installs: bool, activates: bool) -> None:
         """Call it before the folder is changed. In one that no deploy has changed, nothing is written."""
-        if not (installs or activates or os.access(self.record.folder, os.W_OK)):
+        if not (installs or activates or self.is_kept()):
             return
         self._common.note_folders(missing(self.folder / "precompiled" if installs else self.folder))
         self.record.note(USES, name)
@@ -68,10 +75,8 @@ class Claims:
 
     def spare(self) -> list[Path]:
         """This host's claims that have lapsed, and the variants that nobody needs."""
-        wanted, lapsed = {entry.facts["variant"] for entry in self.record.own(SITE)}, []
-        for entry in self.record.own(USES):
-            if entry.name not in wanted and not is_loaded(self.folder / entry.name):
-                lapsed.append(entry)
+        older = [entry for entry in self.record.own(USES) if entry.name != self.claimed()]
+        lapsed = [entry for entry in older if not is_loaded(self.folder / entry.name)]
         claims = [entry for entry in self.record.entries(USES) if entry not in lapsed]
         needed = {*self._pointers().values(), *(entry.name for entry in claims)}
         # A job that began before its variant was replaced runs on, and only its own machine can see it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -41,15 +42,18 @@ ARGUMENTS = {
 def act(module: Any) -> dict[str, Any]:
     account = account_of(module)
     given, site = module.params, None
-    if given["cluster"] and not module.check_mode:
+    if given["cluster"]:
         layout = Layout.of(account, given["cluster_home"], given["cluster"], given["host"])
-        begin(site := Site(given["cluster"], given["host"], account, layout))
+        site = Site(given["cluster"], given["host"], account, layout)
+        if not module.check_mode:
+            begin(site)
     return on_behalf(account, lambda: run_task(account, given, site=site, check=module.check_mode))
 
 
-def _claims(site: Site, root: Path) -> Claims:
+def _claims(site: Site, root: Path, check: bool) -> Claims:
     record, folder = Record.of(site.layout), Path(os.path.realpath(root / "libtorch"))
-    record.note_place(LIBTORCH, folder)
+    if not check:
+        record.note_place(LIBTORCH, folder)
     return Claims(folder, record.site)
 
 
@@ -71,7 +75,8 @@ def run_task(
         Archive(incoming / one["sha256"], one["name"], one["sha256"], one["name"])
         for one in given["archives"]
     ]
-    claims = site and _claims(site, root)
+    claims = site and _claims(site, root, check)
+    claimed = claims and claims.claimed()
     try:
         outcome = ensure_libtorch(
             root,
@@ -88,6 +93,9 @@ def run_task(
     except BadArchive:
         remove(incoming)
         raise
+    if claims and claims.is_kept() and outcome.active and outcome.active.name != claimed:
+        # A change, or a deploy would pass over this host, and another cluster's purge take its libtorch.
+        outcome = replace(outcome, changes=outcome.changes or (f"share libtorch {outcome.active.name}",))
     pointer = Store.under(root, {**os.environ, **env}).pointer
     sides = (f"{name}\n" if name else "" for name in (outcome.before, outcome.after))
     result = {

@@ -55,7 +55,9 @@ class Preparation:
         require_fetchable(order)
         with locked(self.shelf.root / "lock", LOCK_WAIT):
             remove(order.folder.log)
-            return self._describe(order, fetch(order, Shell(self.stall, order.folder.log)))[0]
+            return self._describe(order, fetch(order, Shell(self.stall, order.folder.log, self.shelf.mark)))[
+                0
+            ]
 
     def _unchanged(self, order: Order) -> Script | None:
         record, shell = self.shelf.read(self.key), Shell(self.stall)
@@ -114,7 +116,7 @@ class Preparation:
             if build:
                 env = order.fetch_env()
                 env["PATH"] = f"{python.parent}:{env['PATH']}"
-                shell = Shell(self.stall, order.folder.log)
+                shell = Shell(self.stall, order.folder.log, self.shelf.mark)
                 status, lines = shell.run("The build", ["/bin/sh", "-c", build], env, cwd)
                 if status:
                     cause = f"source.build ended with status {status}."

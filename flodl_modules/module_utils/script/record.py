@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
-from ..files import read_json, remove, write_json
+from ..files import digest, read_json, remove, write_json
 from ..good import spared
 from ..layout import FORMAT, Layout, read_stored
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
@@ -48,6 +48,11 @@ class Shelf:
     def run(self) -> Path:
         """Where a fetched script runs. What it writes there stays."""
         return self.root / "run"
+
+    @property
+    def mark(self) -> str:
+        """Marks the processes of a fetch or a build, which outlive a deploy that is interrupted."""
+        return digest(str(self.root))
 
     def file(self, key: str) -> Path:
         return self.root / "records" / f"{key}.json"

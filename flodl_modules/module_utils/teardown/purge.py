@@ -39,6 +39,9 @@ class Purge:
         layout = Layout(home / self.site.layout.root.relative_to(self.site.layout.flodl_home))
         record = Record.of(layout)
         known, pending = record.entries(), []
+        if not self.check and is_direct(home, layout.root / "lock", []) and (layout.root / "lock").exists():
+            with layout.lock():  # an interrupted deploy's module may still be building an environment
+                pass
         for entry in record.own(TREE) + record.own(LIBTORCH):
             try:
                 done = self._tree(entry) if entry.kind == TREE else self._libtorch(entry, layout)

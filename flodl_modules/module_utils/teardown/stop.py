@@ -11,12 +11,14 @@ from ..isolate import as_refusal
 from ..network.install import remove_network
 from ..network.settings import NetworkSettings
 from ..probe.looks import entries, read
+from ..script.record import Shelf
 from ..services.converge import installed, remove_services
 from ..services.managers import SYSTEM, USER, Detached, Units, has_systemd
 from ..services.unit import quote
 from ..site import Site
 from ..source import stop_build
 from ..source.order import Folder
+from ..source.processes import end_all, members
 
 
 def stop(site: Site, others: Sequence[str] = (), *, check: bool) -> list[str]:
@@ -64,7 +66,11 @@ def _services_of(units: Units) -> list[str]:
 
 def _build(site: Site, check: bool) -> list[str]:
     folder = Folder(site.layout.root / "source")
-    runs = folder.record("job").exists() if check else stop_build(folder.root)
+    mark = Shelf(site.layout).mark
+    runs = folder.record("job").exists() or bool(members(mark))
+    if runs and not check:
+        stop_build(folder.root)
+        end_all(mark)
     return ["stop the build"] if runs else []
 
 
