@@ -38,6 +38,11 @@ roles:
 	@$(INSTALL) -e .
 	@touch $@
 
+# A peer in benchmarks/converge. It lies apart, so that neither side's libraries slow the other down.
+.venv/pyinfra: | .venv/base.stamp
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -qq pyinfra==3.10.0
+
 # The CPU build of torch, from wherever it is to be had: PyPI's brings gigabytes of CUDA.
 .venv/dev.stamp: .venv/base.stamp
 	$(INSTALL) '$(TORCH)+cpu' \

@@ -14,7 +14,7 @@ def keep(lab: Lab) -> None:
     """Deploy, write a script that runs any command on the control side, and wait for a signal."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     file = lab.cluster_file("lab", lab.hosts)
-    run(lab, tools.playbook(file, lab.hosts), first=True)
+    run(lab, tools.playbook(file, lab.hosts), new=lab.hosts)
     script = lab.folder / "control.sh"
     settings = [f"{name}={value}" for name, value in tools.environment(lab).items()]
     script.write_text(f'#!/bin/sh\nexec {shlex.join(lab.bed.command(["env", "-i", *settings]))} "$@"\n')

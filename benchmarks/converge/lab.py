@@ -53,6 +53,10 @@ class Lab:
     def mirror(self) -> str:
         return f"http://{self.far.name}:8080"
 
+    @property
+    def archive_path(self) -> str:
+        return f"/{self.archive.parent.name}/{self.archive.name}"
+
     def cluster_file(self, name: str, hosts: Sequence[Host]) -> Path:
         far = self.far.name
         source = {"from": f"git+ssh://op@{far}/home/op/train#v1", "build": BUILD, "bin": "train"}
@@ -94,7 +98,7 @@ class Lab:
 
         wait_until(joined, "the hosts to join")
         for host in hosts:
-            host.run(f"grep -q sample {data}/a")
+            host.run(f"until grep -q sample {data}/a; do sleep .2; done")
 
 
 def _give_gpu(host: Host) -> None:

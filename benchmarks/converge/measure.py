@@ -5,18 +5,19 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.probe import busy_seconds
+from tests.bed import Host
 from tests.bed.process import wait_until
 
 from .lab import Lab
 from .tools import Tool, environment
 
 RUN_LIMIT = 1800
-SAMPLE_PAUSE = 0.1
+SAMPLE_PAUSE = 0.25
 
 
 class Cost(NamedTuple):
@@ -24,18 +25,19 @@ class Cost(NamedTuple):
     cpu: float  # of the control side and all hosts
 
 
-def run(lab: Lab, tool: Tool, *, first: bool = False) -> Cost:
-    """Ends the benchmark unless the tool finished every host, and changed each in a first run alone."""
+def run(lab: Lab, tool: Tool, *, new: Sequence[Host] = ()) -> Cost:
+    """Exits unless the tool finished every host, and changed each that is `new`, or else none."""
     start, cpu = time.perf_counter(), busy_seconds(lab.bed)
     done = lab.bed.run(tool.argv, env=environment(lab), cwd=lab.folder, timeout=RUN_LIMIT)
     cost = Cost(time.perf_counter() - start, busy_seconds(lab.bed) - cpu)
     _hang_up(lab)
-    changes = {} if done.returncode else tool.changes(done.stdout or done.stderr)
-    if not all(host.name in changes and bool(changes[host.name]) == first for host in tool.hosts):
+    changes = {} if done.returncode else tool.changes(done.stdout)
+    as_expected = all(changes.get(host.name) for host in new) if new else not any(changes.values())
+    if not as_expected or any(host.name not in changes for host in tool.hosts):
         print(done.stdout[-6000:], done.stderr[-6000:], file=sys.stderr)
         print(f"{tool.name} exited {done.returncode}, with these changes: {changes}", file=sys.stderr)
         sys.exit(2)
-    said = f"{tool.name}, {len(tool.hosts)} hosts{', first run' * first}"
+    said = f"{tool.name}, {len(tool.hosts)} hosts{', first run' * bool(new)}"
     print(f"{said}: {cost.wall:.1f} s, {cost.cpu:.1f} s of CPU", file=sys.stderr)
     return cost
 
@@ -63,7 +65,7 @@ def megabytes(pid: str, field: str) -> float:
 
 @contextlib.contextmanager
 def control_memory(lab: Lab) -> Iterator[list[float]]:
-    """Samples of the PSS of all the control side's processes, in MB. Taking them slows a run down."""
+    """Samples of the PSS of all the control side's processes, in MB. They slow a large run down the most."""
     samples: list[float] = []
     ended = threading.Event()
 
