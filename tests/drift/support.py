@@ -44,16 +44,15 @@ def foreseen_and_done(project, *arguments, command="up"):
     """Both runs. The check must change nothing, and name the tasks that the real run then changes."""
     before = snapshot(project)
     checked = run(project, "--check", *arguments, expect=1, command=command)
-    assert snapshot(project) ^ before == set()
+    assert not (touched := snapshot(project) ^ before), touched
     done = run(project, *arguments, command=command)
-    assert checked.tasks ^ done.tasks == set() and done.tasks
+    assert checked.tasks == done.tasks != set(), (checked.tasks - done.tasks, done.tasks - checked.tasks)
     return checked, done
 
 
 def assert_clean(project, command="up"):
     clean = run(project, "--check", expect=None, command=command)
-    assert {host: row["notes"] for host, row in clean.rows.items() if row["changed"]} == {}
-    assert clean.returncode == 0, clean.output[-3000:]
+    assert clean.returncode == 0 and not clean.tasks, clean.stdout + clean.stderr[-3000:]
 
 
 def assert_steps(done, host, *parts):

@@ -56,6 +56,7 @@ def test_torch(make_bed, torch_cache, tmp_path):
     with make_bed(1) as bed:
         project = training(bed, tmp_path, {"h1": {}}, torch_cache, workload="torch", env={"ANY": SECRET})
         content = project.content
+        del content["deploy"]["libtorch_mirror"]
         content["cluster"]["controller"]["join"] = {"min_rank_start": 1, "start": "manual"}
         content["join"] = {"source": {"from": content["join"]["source"]["from"], "bin": "train.py"}}
         project.file.write_text(yaml.safe_dump(content))
@@ -76,11 +77,14 @@ def test_torch(make_bed, torch_cache, tmp_path):
 def test_a_bake_and_a_file_with_no_workload(make_bed, tmp_path):
     with make_bed(1) as bed:
         project = training(bed, tmp_path, {"h1": {"user": "op"}})
+        project.content["cluster"]["controller"]["host"] = "launcher.invalid"
         project.content["join"]["source"]["from"] = "file:///home/op/train"
         project.file.write_text(yaml.safe_dump(project.content))
         checked, _ = foreseen_and_done(project, command="image")
         assert "write /etc/systemd/system/flodl-default-image.service" in checked.rows["h1"]["steps"]
         assert_clean(project, command="image")
 
-        project.file.write_text(yaml.safe_dump({"deploy": project.content["deploy"]}))
+        project.file.write_text(
+            yaml.safe_dump({"deploy": {"ssh_config": str(bed.ssh_config), "hosts": {"h1": {}}}})
+        )
         assert_clean(project)
