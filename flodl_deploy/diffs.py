@@ -13,7 +13,7 @@ def unified(result: Mapping[str, Any]) -> str:
     lines: list[str] = []
     for diff in given if isinstance(given, list) else [given]:
         if "after" in diff:
-            sides = (diff[side].splitlines() for side in ("before", "after"))
-            lines += difflib.unified_diff(*sides, diff["before_header"], diff["after_header"], lineterm="")
+            old, new = (diff[side].splitlines() for side in ("before", "after"))
+            lines += difflib.unified_diff(old, new, diff["before_header"], diff["after_header"], lineterm="")
     # A host's file must not drive the terminal.
     return "".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) + "\n" for line in lines)

@@ -172,3 +172,14 @@ def test_a_script_that_does_not_compile_leaves_the_last_good_one(tmp_path):
     with pytest.raises(Refusal, match=r"(?s)bad-script.*SyntaxError"):
         host.deploy(train="def (")
     assert files(host.form().cwd) == {"train.py": "1"}
+
+
+def test_a_damaged_tree_is_noticed_and_laid_down_again(tmp_path):
+    host = Origins(tmp_path)
+    host.deploy(train="import helper", helper="1")
+    record = host.shelf.read("key")
+    (host.shelf.trees / record.script.tree / "helper.py").unlink()
+    assert not host.preparation.is_in_place(record)
+    host.deploy()
+    assert host.preparation.is_in_place(record)
+    assert files(host.form().cwd) == {"train.py": "import helper", "helper.py": "1"}

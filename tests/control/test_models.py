@@ -15,12 +15,12 @@ from flodl_modules.plugin_utils.models.source import Source
 from .hub import FakeHub
 
 
-def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None):
+def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, check=False):
     pipeline = Pipeline(str(model), (), revision=revision)
     cluster = Cluster(
         Path("/fdl.cluster.yml"), pipeline=pipeline, supply=Supply(cache_gb=cache_gb), stall_timeout=stall
     )
-    return Source.open(cluster, lambda text: None, commit)
+    return Source.open(cluster, lambda text: None, commit, check=check)
 
 
 def code_of(work):
@@ -51,6 +51,17 @@ def test_units_hold_exactly_the_checkpoints_tensors(hub, sharded):
 
     assert found.keys() == expected.keys()
     assert all(found[name].equal(tensor) for name, tensor in expected.items())
+
+
+def test_check_mode_reads_the_cache_and_never_fills_it(hub, sharded, tmp_path, tmp_path_factory, monkeypatch):
+    scratch = tmp_path_factory.mktemp("run")
+    monkeypatch.setattr("flodl_modules.plugin_utils.models.source.run_folder", lambda: scratch)
+    foreseen = [open_source(model, check=True).model.signature for model in ("lab/tiny", sharded)]
+    assert list(tmp_path.iterdir()) == []
+    assert [open_source(model).model.signature for model in ("lab/tiny", sharded)] == foreseen
+    shutil.rmtree(scratch)
+    open_source(check=True), open_source(sharded, check=True)
+    assert not scratch.exists()
 
 
 def test_planning_reads_only_headers_and_the_weights_come_once(hub, sharded):

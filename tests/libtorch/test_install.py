@@ -75,7 +75,12 @@ def test_another_version_is_replaced_and_kept(ensure, mirror, store, monkeypatch
 
 def test_a_damaged_variant_is_repaired(ensure, mirror):
     small_archive(mirror.folder, files={"libtorch/lib/libextra.so": library()})
-    folder = ensure().active.folder
+    good = ensure().active
+    folder = good.folder
+    os.utime(folder / "lib/libextra.so", (0, 0))
+    due = ensure(check=True)
+    assert "libextra.so was changed" in due.changes[0] and due.identity == good.identity
+    assert ensure().active == good and not ensure(check=True).changed
     (folder / "lib/libextra.so").unlink()
     assert ensure().changed and (folder / "lib/libextra.so").exists()
     (folder / "lib/libtorch.so").write_bytes(bytes(len(library())))

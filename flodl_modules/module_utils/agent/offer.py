@@ -21,7 +21,7 @@ from ..probe.looks import listed
 from ..probe.storage import hung
 from ..proof import new_nonce
 from ..script.prepare import given_script
-from ..script.record import Record, Shelf
+from ..script.record import STAMPS, Record, Shelf
 from ..source import trees
 from ..torch_builds import BUILDS, drives
 from .preparation import GPU_WAIT
@@ -60,7 +60,8 @@ class Offer:
         placed = read_stored(note) or {}
         if script.tree is None or (placed.get("tree") == script.tree and (self.cwd / script.path).exists()):
             return
-        listing = trees.listing_of(shelf.trees / script.tree)
+        listing = dict(trees.listing_of(shelf.trees / script.tree))
+        listing.pop(STAMPS, None)
         trees.discard(shelf.run, set(placed.get("files", ())) - set(listing))
         write_json(note, {"format": FORMAT, "files": list(listing)})
         trees.copy_changed(shelf.trees / script.tree, shelf.run, listing)

@@ -99,7 +99,7 @@ def ensure_libtorch(
     lacks = job.variant.name if job and isinstance(found, str) else None
     outcome = Outcome(None if isinstance(found, str) else found, tuple(changes), why, before, after, lacks)
     outcome = replace(
-        outcome, identity=found.identity if isinstance(found, Libtorch) else job and job.mended()
+        outcome, identity=found.identity if isinstance(found, Libtorch) else job.mended() if job else None
     )
     if claim and not check:
         claim(store, name, bool(lacks), after != before)

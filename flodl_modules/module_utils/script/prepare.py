@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping
 
-from ..files import digest, locked, remove, sha256_file, staged
+from ..files import digest, locked, remove, sha256_file, staged, write_json
 from ..findings import Refusal, refuse
-from ..layout import LOCK_WAIT
+from ..layout import FORMAT, LOCK_WAIT, read_stored
 from ..source import trees
 from ..source.fetch import fetch, files_differ, remote_commit, require_fetchable, tree_of
 from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
-from .record import Record, Script, Shelf
+from ..stamps import damage, take_stamps
+from .record import STAMPS, Record, Script, Shelf
 from .requirements import read_requirements
 
 _COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
@@ -90,7 +91,7 @@ class Preparation:
 
     def is_in_place(self, record: Record) -> bool:
         tree = record.script.tree
-        return self.shelf.read(self.key) == record and (tree is None or (self.shelf.trees / tree).is_dir())
+        return self.shelf.read(self.key) == record and (tree is None or _is_whole(self.shelf.trees / tree))
 
     def install(self, record: Record) -> None:
         script, order = record.script, self.origin
@@ -98,7 +99,7 @@ class Preparation:
         with locked(self.shelf.root / "lock", LOCK_WAIT):
             if isinstance(order, Path):
                 self._check_syntax(python, order)
-            elif not (self.shelf.trees / str(script.tree)).is_dir():
+            elif not _is_whole(self.shelf.trees / str(script.tree)):
                 self._lay_down(order, script, python)
             self.shelf.write(self.key, record)
             with self.shelf.layout.lock():
@@ -124,6 +125,7 @@ class Preparation:
             if not (cwd / script.path).is_file():
                 raise _no_script(script.path)
             self._check_syntax(python, cwd / script.path)
+            write_json(partial / STAMPS, {"format": FORMAT, "stamps": take_stamps(partial)})
             trees.flush(partial, trees.names(partial), 0)
 
     def _check_syntax(self, python: Path, script: Path) -> None:
@@ -133,6 +135,11 @@ class Preparation:
             if status:
                 cause = f"The environment's Python cannot compile {script.name}."
                 raise refuse("bad-script", cause, "Correct the script.", permanent=True, log=shown(lines[2:]))
+
+
+def _is_whole(tree: Path) -> bool:
+    record = read_stored(tree / STAMPS)
+    return record is not None and not damage(tree, record["stamps"])
 
 
 def _no_script(path: str) -> Refusal:

@@ -14,6 +14,8 @@ from ..good import spared
 from ..layout import FORMAT, Layout, read_stored
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
 
+STAMPS = ".flodl-stamps.json"  # in each tree
+
 
 @dataclass(frozen=True)
 class Script:
