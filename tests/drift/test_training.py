@@ -1,11 +1,12 @@
 """floDl's workload. h1 has system units and starts with no compiler or sshfs; h2 has user units."""
 
 import pytest
+import yaml
 
 from tests.deploy.project import processes
 
 from .clusters import SECRET, TOKEN, strip, training
-from .support import assert_clean, assert_steps, foreseen_and_done
+from .support import assert_clean, assert_steps, foreseen_and_done, interrupted_in_turn
 
 pytestmark = pytest.mark.hosts
 STATE = "/home/op/.flodl/clusters/default/hosts/$(hostname)"
@@ -86,3 +87,16 @@ def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project
     loaded = one.run("systemctl show -P Restart -P RestartUSec flodl-default-h1-join; cat /flodl/data/a")
     assert loaded.stdout.split() == ["always", "2s", "sample"]
     assert_clean(project)
+
+
+def test_a_redeploy_killed_as_it_stages_and_as_it_tidies_converges(project):
+    """test_interrupted.py does this at every task."""
+    one = project.bed["h1"]
+    running = job(one)
+    project.content["join"]["args"] = ["--steps", "7"]
+    project.file.write_text(yaml.safe_dump(project.content))
+
+    tasks, _ = interrupted_in_turn(project, r"\.(release|tidy)$")
+
+    assert len(tasks) == 2 and job(one) == running
+    assert all("--steps" in host.run(f"cat {STATE}/current/join.json").stdout for host in project.bed.hosts)
