@@ -39,7 +39,7 @@ pipeline:
   # A Hugging Face name, or a folder on this machine.
   model: {_text(model)}
   placement:
-    # Each node gets layers in proportion to its free memory. With `manual`, give each node `layers`.
+    # Each node gets layers in proportion to its memory. With `manual`, give each node `layers`.
     policy: ram_balanced
   # In pipeline order. The first node's host also runs the controller, on port 1337.
   nodes:
@@ -66,7 +66,7 @@ def _node(login: str | None, report: Mapping[str, Any], addr: str, folder: str) 
         f"  ssh: {_text(login)}" if login else "  # No `ssh`: it runs on this machine.",
         f"  ckpt_dir: ~/models/{folder}  # its part of the weights",
         f"  device: {device}",
-        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # f32, f16 or bf16",
+        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or nvfp4 to fit more",
         f"  # max_ram_gb: {max(1, memory['available'] // 2_000_000_000)}",
     ]
     return "".join(f"    {line}\n" for line in lines)
