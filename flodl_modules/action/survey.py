@@ -47,7 +47,9 @@ class ActionModule(SiteAction):
 
     @cached_property
     def _report(self) -> Any:
-        return self.fact(self.name, "flodl_report")
+        """None for an image's builder, which is not probed: its report only describes the system."""
+        report = self.fact(self.name, "flodl_report")
+        return report if report and "findings" in report else None
 
     def _survey_optional(self) -> dict[str, Any]:
         """A discovered host that has failed its probe, or fails now, answers with the reason."""
