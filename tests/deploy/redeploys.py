@@ -13,6 +13,7 @@ from .project import states
 OWN_KEY = "a-key-of-my-very-own"
 BREAKS_A_NODE = {"TORCH_LOGS": "no-such-log"}
 BREAKS_THE_CONTROLLER = {"PROMETHEUS_MULTIPROC_DIR": "/no/such/folder"}
+STATE = "/{root,home/op}/.flodl/clusters/*/hosts/$(hostname)"
 # One client streams without a pause on one connection, and one comes afresh each time. Neither tries again.
 TRAFFIC = """
 import http.client, json, os, sys, threading, time
@@ -30,14 +31,15 @@ def client(kept, tokens, pause):
         except Exception as error:
             outcome = repr(error), False
         os.write(1, (json.dumps([*outcome, time.monotonic() - began]) + "\\n").encode())
-        time.sleep(pause)
+        time.sleep(pause if outcome[1] else 1)
 threading.Thread(target=client, args=(None, 1, 0.5)).start()
 client(http.client.HTTPConnection(place, timeout=400), 60, 0)
 """
 
 
 def _address(project):
-    return project.json("key")["base_url"].split("/")[2]
+    told = project.bed["h1"].run(f"cat {STATE}/current/release.json", check=False).stdout
+    return "{address}:{port}".format(**json.loads(told)["controller"])
 
 
 @contextlib.contextmanager
@@ -58,8 +60,9 @@ def traffic(project, model):
         lambda: host.run("sleep .1; systemctl -q is-active traffic", check=False).returncode, "clients", 90
     )
     outcomes = [json.loads(line) for line in host.run("cat /tmp/traffic.log").stdout.splitlines()]
-    assert {(status, whole) for status, whole, _ in outcomes} == {(200, True)}
-    log = host.run("cat /{root,home/op}/.flodl/clusters/*/hosts/h1/logs/controller.log", check=False).stdout
+    kinds = {(status, whole) for status, whole, _ in outcomes}
+    assert kinds == {(200, True)}, kinds
+    log = host.run(f"cat {STATE}/logs/controller.log", check=False).stdout
     assert int(re.findall(r"Answering the (\d+) request", log)[-1]) == 2
     print(f"{len(outcomes)} answers; the longest took {max(seconds for *_, seconds in outcomes):.1f} s")
 
@@ -71,7 +74,7 @@ def records(project):
 
 def active(project):
     """Each host's release."""
-    links = "for h in /{root,home/op}/.flodl/clusters/*/hosts/$(hostname); do readlink $h/current; done; true"
+    links = f"for h in {STATE}; do readlink $h/current; done; true"
     return [project.bed[name].run(links).stdout for name in ("h1", "h2")]
 
 
