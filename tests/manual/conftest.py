@@ -1,0 +1,3 @@
+from tests.deploy.conftest import cache
+
+__all__ = ["cache"]
