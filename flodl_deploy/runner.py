@@ -135,7 +135,10 @@ class _Watcher:
     def _record(self, kind: str, data: Mapping[str, Any]) -> None:
         host, result = data["host"], data.get("res") or {}
         self.outcome.results[data.get("resolved_action") or data["task_action"]][host] = result
-        if result.get("changed"):
+        for other, steps in result.get("steps_by_host", {}).items():
+            self.outcome.changed.add(other)
+            self.outcome.steps[other] += steps
+        if result.get("changed") and "steps_by_host" not in result:
             self.outcome.changed.add(host)
             for entry in (entry for entry in result.get("results", [result]) if entry.get("changed")):
                 self.outcome.steps[host] += entry.get("steps") or [data.get("task", "")]

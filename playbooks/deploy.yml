@@ -13,6 +13,9 @@
     - name: Plan
       ansible.builtin.import_role: {name: flodl.cluster.plan, rolespec_validate: false}
 
+    - name: Roster
+      ansible.builtin.import_role: {name: flodl.cluster.roster, rolespec_validate: false}
+
     - name: Network
       ansible.builtin.import_role: {name: flodl.cluster.network, tasks_from: steps}
 

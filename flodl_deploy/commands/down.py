@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from flodl_modules.plugin_utils.fleet.rows import with_departed
+
 from ..common import EnvOption, FileOption, JsonOption, load
 from ..passthrough import with_flags
 from ..runner import Flags, run_playbook
@@ -35,6 +37,7 @@ def down(
         state = "skipped" if "left_out" in ended else "differs" if check and steps else state
         notes = [*(steps if check else ()), *ended.get("stays", ())]
         rows.append({"host": host, "state": state, "steps": steps, "notes": notes})
+    rows = with_departed(rows, [outcome.result("departed")], check=check)
     forgotten = (outcome.result("forget") or {}).get("steps", [])
     notes = [f"control node: {step}" for step in forgotten if check]
     report(outcome, {"hosts": rows, "notes": notes}, json_output)

@@ -31,11 +31,16 @@ def up(
     new_token: Annotated[
         bool, typer.Option("--new-token", help="Replace the token that flodl-deploy has made.")
     ] = False,
+    forget: Annotated[
+        list[str] | None, typer.Option(help="Give up on a host that has left the file.", metavar="HOST")
+    ] = None,
 ) -> None:
     """Probe, plan, prepare and join every host."""
     flags = replace(flags, check=check, diff=diff)
-    wishes = {"flodl_force": force, "flodl_new_token": new_token}
-    outcome = run_playbook("deploy", load(file, env), flags, {name: True for name in wishes if wishes[name]})
+    wishes = {"flodl_force": force, "flodl_new_token": new_token, "flodl_forget": forget}
+    outcome = run_playbook(
+        "deploy", load(file, env), flags, {name: wish for name, wish in wishes.items() if wish}
+    )
     report_deploy(outcome, json_output)
     rows = (outcome.result("verdict") or {}).get("hosts", ())
     differs = outcome.changed or any(row["state"] == "differs" for row in rows)

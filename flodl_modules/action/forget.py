@@ -6,12 +6,13 @@ import contextlib
 from typing import Any
 
 from ..module_utils.files import remove
-from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.control import Records
+from ..plugin_utils.fleet.copies import RosterAction
 
 
-class ActionModule(ClusterAction):
+class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
+        self.strike_off()
         folder, purged = Records.of(self.cluster).folder, set(self.variables["ansible_play_hosts"])
         everyone = [*(host.name for host in self.cluster.hosts), *self.variables["ansible_play_hosts_all"]]
         if not folder.exists() or not purged.issuperset(everyone):

@@ -43,7 +43,7 @@ class ActionModule(ClusterAction):
             "wait": wait,
             "silence": keeper.SILENCE,
             "places": list(self._places()),
-            "lost": f"ERROR: {Finding('lock-lost', lost, 'Run it again.')}",
+            "lost": "ERROR: " + str(Finding("lock-lost", lost, "Run it again.")),
         }
         process = subprocess.Popen(
             [sys.executable, "-IS", keeper.__file__],

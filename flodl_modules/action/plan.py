@@ -12,6 +12,7 @@ from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, is_set, token_warnings
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.cohort import plan_cohort
+from ..plugin_utils.planning.cohort_limit import require_whole
 from ..plugin_utils.planning.plan import Planner
 from ..plugin_utils.planning.redeploy import fallback, forced, require_generated, require_same_token
 from ..plugin_utils.planning.retired import retired_before, with_retired
@@ -57,6 +58,7 @@ class ActionModule(ClusterAction):
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
             require_same_token(surveys, token, self.fact(self.name, "flodl_file")["outside"])
             plan.update(plan_cohort(self.cluster, surveys, token), until=self.cluster.until or "joined")
+            require_whole(self.cluster, plan["hosts"], self._outsiders(), token)
         elif self.cluster.workload == "flodl":
             given = given_token(self.cluster, self.variables, self._loader)
             training = plan_training(self.cluster, surveys, given and fingerprint(given))
@@ -79,13 +81,17 @@ class ActionModule(ClusterAction):
     def _surveys(self) -> dict[str, Any]:
         return {str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]}
 
+    def _outsiders(self) -> dict[str, Any]:
+        """The surveys of the hosts outside --limit that answered."""
+        results = (self.fact(self.name, "flodl_outsiders") or {}).get("results", ())
+        return {found["item"]: found for found in results if "report" in found}
+
     def _planner(self) -> Planner:
         playing = [str(name) for name in self.variables["ansible_play_hosts"]]
         reports = {name: self.fact(name, "flodl_report") for name in playing}
         surveys = {name: self.fact(name, "flodl_survey") for name in playing}
-        for found in (self.fact(self.name, "flodl_outsiders") or {}).get("results", ()):
-            if "report" in found:
-                reports[found["item"]], surveys[found["item"]] = found["report"], found
+        for name, found in self._outsiders().items():
+            reports[name], surveys[name] = found["report"], found
         ended = (str(name) for name in self.variables["ansible_play_hosts_all"] if name not in playing)
         reasons = {name: (self.fact(name, "flodl_survey") or {}).get("left_out") for name in ended}
         orders = self.fact(self.name, "flodl_drain") or {}

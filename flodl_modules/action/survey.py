@@ -31,8 +31,8 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
-        if self._task.delegate_to and not self.cluster.pipeline:
-            return {}
+        if self._task.delegate_to and self.cluster.workload not in ("pipeline", "torch"):
+            return {}  # floDl's hosts share no plan
         if not self._task.delegate_to:
             if self._report and is_dead(self._report):
                 return {"dead": True}
@@ -40,7 +40,8 @@ class ActionModule(SiteAction):
         try:
             request = request_for(self.cluster, self.host, Options(), dialled=None)
             with deadline(OUTSIDE_LIMIT, self.name):
-                return {"report": self.call("probe", request=request)["report"], **self._survey()}
+                probe = self.call("probe", request=request) if self.cluster.pipeline else {"report": None}
+                return {"report": probe["report"], **self._survey()}
         except Refusal as refusal:
             self.say(f"outside --limit and not surveyed: {refusal.findings[0].cause}")
             return {}

@@ -7,6 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..module_utils.findings import Finding, refuse
+from ..plugin_utils.fleet.rows import with_departed
 from ..plugin_utils.forecast import foreseen, restarts_note
 from ..plugin_utils.reach import keep_access
 from ..plugin_utils.run_report import judge_run
@@ -26,6 +27,8 @@ class ActionModule(SiteAction):
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
         rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
         rows = foreseen(rows) if self._task.check_mode else rows
+        roster = [self.fact(self.name, task) for task in ("flodl_roster", "flodl_retired")]
+        rows = with_departed(rows, roster, check=self._task.check_mode)
         result: dict[str, Any] = {
             "hosts": rows,
             "serving": False,

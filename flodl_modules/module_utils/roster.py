@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 from pathlib import Path
+from typing import Any
 
 from .files import digest, write_atomically
 from .layout import Layout
@@ -14,6 +16,11 @@ LIMIT = 2 << 20
 
 def roster_file(layout: Layout) -> Path:
     return layout.root / "roster.json"
+
+
+def retiring_file(layout: Layout) -> Path:
+    """It exists while the host waits for its job to end, and then leaves."""
+    return layout.state / "retiring.json"
 
 
 def read_roster(layout: Layout) -> str | None:
@@ -32,3 +39,9 @@ def this_machine() -> str:
     """Clones of one image often share a machine id, so the name counts too."""
     file = Path("/etc/machine-id")
     return digest([socket.gethostname(), file.read_bytes().hex() if file.is_file() else ""])
+
+
+def standing(layout: Layout) -> dict[str, Any]:
+    """What a survey says for the roster's sake."""
+    retiring = os.path.exists(retiring_file(layout))
+    return {"machine": this_machine(), "roster": read_roster(layout), "retiring": retiring}

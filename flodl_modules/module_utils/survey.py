@@ -18,6 +18,7 @@ from .isolate import Overdue, isolated
 from .leftovers import leftovers
 from .network.settings import Names
 from .release import active_name, release_faults
+from .roster import standing
 from .services.converge import ensure_services, installed
 from .services.handover import is_training
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
@@ -63,6 +64,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         "agents": {},
         "pending": [],
         "findings": [],
+        **standing(layout),
     }
     if home["readable"]:
         releases = {folder.name: release_faults(folder) for folder in layout.releases.glob("*")}

@@ -30,6 +30,8 @@ def reported(task: Any, host: str, result: dict[str, Any]) -> dict[str, Any]:
     """The task's result, with its steps as the diff where it has no better one."""
     if result.get("failed") or task.changed_when == [False]:  # the latter only looks ahead
         return result
+    if "steps_by_host" in result:  # they are other hosts', and reach the verdict by themselves
+        return result
     steps = list(result.get("steps") or [task.name]) if result["changed"] else []
     if task.check_mode and (steps or result.get("doubts")):
         entry = {"action": task.action.rpartition(".")[2], "steps": steps, "doubts": result.get("doubts", [])}

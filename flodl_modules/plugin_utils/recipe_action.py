@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ansible.utils.display import Display
 
 from ..module_utils.address import join_address
-from ..module_utils.findings import Finding
-from ..module_utils.remote import Remote
+from ..module_utils.findings import Finding, refuse
+from ..module_utils.remote import Remote, parse_ssh
+from .access.lines import line_end
 from .action import ClusterAction, plain
 from .config import Join
 from .config.values import names_loopback, same_as
@@ -53,7 +55,26 @@ class RecipeAction(ClusterAction):
                 return str(name)
         return None
 
+    def ends_of(self, lines: Sequence[Mapping[str, Any]], cluster: str, host: str) -> list[dict[str, Any]]:
+        """A host could name any key, so a line goes only if it also ends in that host's own comment."""
+        ends: dict[Remote, dict[str, Any]] = {}
+        for line in lines:
+            far = _far(line, host)
+            login = {"host": far.host, "user": far.user, "port": far.port, "via": self.inventory_host(far)}
+            end = ends.setdefault(far, {**login, "lines": {}})
+            end["lines"][line_end(line["key"], cluster, host, line["purpose"])] = ""
+        return list(ends.values())
+
     def warn(self, result: dict[str, Any]) -> dict[str, Any]:
         for finding in result.get("findings", ()):
             Display().warning(f"{self.name}: {Finding.from_json(finding)}")
         return result
+
+
+def _far(line: Mapping[str, Any], host: str) -> Remote:
+    try:
+        login = parse_ssh(f"{line['user']}@{join_address(line['host'], line['port'] or 22)}")
+    except ValueError:
+        cause = f"The record on {host} names a far end that is no ssh login: {line['host']!r}."
+        raise refuse("bad-value", cause, "Delete its far-line file in clusters/.installed/.") from None
+    return Remote(login["target"], login["user"], login["port"] if line["port"] else None)

@@ -101,7 +101,9 @@ class Conductor:
         return run.phase == "done"
 
     def _free(self) -> list[Member]:
-        return [member for member in self.members if member.report and member.report.stage != "running"]
+        rules = self.config.rules
+        listed = (member for member in self.members if rules.discovery or member.host in rules.roster)
+        return [member for member in listed if member.report and member.report.stage != "running"]
 
     def _open_window(self, ranks: int) -> None:
         """`ranks` is what a run that has begun hopes to get back."""

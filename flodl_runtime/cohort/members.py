@@ -56,7 +56,8 @@ class Members:
             hello = Hello.from_json(node)
         except ValueError as error:
             raise bad_hello(f"sent {error}") from None
-        self._rules.check_host(hello.host, origin)
+        if hello.host not in held():  # one that has left the roster still finishes its run
+            self._rules.check_host(hello.host, origin)
         while (present := self._members.get(hello.host)) is not None:
             if present.hello.instance != hello.instance and await present.answers(INCUMBENT_TIMEOUT):
                 raise _duplicate(hello, f"is already connected, from {present.hello.ip}, and still answers")

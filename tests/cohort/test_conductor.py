@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -104,6 +104,21 @@ def test_a_quorum_goes_on_without_rank_0_and_its_return_costs_nothing(scene):
     )
     assert run.join("a") == ("training", 2, "bc")
     assert run.reports["a"].stopped  # its ranks were still waiting for the others
+
+
+def test_a_host_that_leaves_the_roster_finishes_its_run_and_gets_no_other(scene):
+    run = scene()
+    run.config = replace(run.config, rules=replace(run.config.rules, roster=tuple("ab")))
+    run.restart()
+    assert run.join(*"abc") == run.wait(1000) == ("training", 1, "abc")
+    for host in "abc":
+        run.end(host)
+    assert run.wait(0)[0] == "done"
+    run.conductor.start(again=True)
+    assert run.wait(0)[::2] == ("training", "ab")
+    run.cut("c")
+    with pytest.raises(Refusal, match="not on the controller's roster"):
+        run.join("c")
 
 
 def test_a_dropped_connection_costs_no_job(scene):

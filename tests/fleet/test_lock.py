@@ -13,7 +13,8 @@ pytestmark = pytest.mark.hosts
 HOLD = """
 - hosts: "{{ query('flodl.cluster.hosts') }}"
   gather_facts: false
-  roles: [flodl.cluster.cluster, flodl.cluster.lock]
+  vars: {flodl_takes_lock: true}
+  roles: [flodl.cluster.cluster]
   tasks: [{debug: {msg: holding}}, {pause: {seconds: 300}}]
 """
 

@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
+from urllib.parse import unquote
 
 from ..data.mount import ensure_data
 from ..files import free_bytes
@@ -101,7 +102,7 @@ class Preparation:
                 self.say(f"warning: {folder} has only {gb(free_bytes(folder))} free")
 
     def _libtorch(self, gpus: Sequence[Gpu]) -> Libtorch | None:
-        recipe = self.recipe
+        recipe, work = self.recipe, self.place.work
         outcome = ensure_libtorch(
             Path(recipe.libtorch_root).expanduser() if recipe.libtorch_root else self.place.home,
             None if self.deployed else recipe.libtorch,
@@ -110,6 +111,7 @@ class Preparation:
             stall=recipe.stall_timeout,
             say=self.say,
             switch=recipe.libtorch_root is None,
+            site=(work.parents[1].name, unquote(work.name)) if self.deployed else None,
             check=False,
         )
         if outcome.why:

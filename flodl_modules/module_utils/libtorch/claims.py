@@ -17,11 +17,11 @@ from ..installed import NAME, SITE, Record, missing
 from ..probe.looks import read
 from ..probe.storage import is_direct, mounts_below
 from ..source.processes import is_loaded
+from .sharing import POINTER
 from .store import Store, receipt
 
 USES = "uses"  # it stays for as long as a job may be running on it
 VARIANT = "variant"
-POINTER = "pointer"
 _SCRAPS = (".lock", ".checksums.json", ".incoming-*", ".download-*", "precompiled/.staging")
 
 
@@ -51,7 +51,8 @@ class Claims:
             return
         self._common.note_folders(missing(self.folder / "precompiled" if installs else self.folder))
         self.record.note(USES, name)
-        self.record.note(SITE, variant=name)
+        before = next((entry.facts.get("ready") for entry in self.record.own(SITE)), None)
+        self.record.note(SITE, variant=name, ready=before if installs else name)
         if installs and not (name in self._installed() and receipt(self.folder / name)):
             self._common.note(VARIANT, name, replaced=os.path.lexists(self.folder / name))
         if activates:

@@ -20,6 +20,7 @@ from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
 from .origin import Origin, names, this_platform
+from .sharing import Sharing
 from .store import (
     Libtorch,
     Store,
@@ -68,6 +69,7 @@ def ensure_libtorch(
     delivered: Sequence[Archive] | None = None,
     switch: bool = True,
     claim: Claim | None = None,
+    site: tuple[str, str] | None = None,
     check: bool,
 ) -> Outcome:
     """Install and activate `wanted` under `root`/libtorch, as the current user.
@@ -76,26 +78,32 @@ def ensure_libtorch(
     written. Whatever is returned as active loads and covers the offered `gpus`; anything else is refused.
     `env` is laid over this process's environment, as for the job. With `delivered`, which may be empty,
     nothing is downloaded. Without `switch`, an `.active` that names another variant is left as it is.
+    `site` names the cluster and the host. An `.active` that another cluster runs on is then left too.
     """
     origin, env = origin or Origin(), env or {}
     store = Store.under(root, {**os.environ, **env})
     judge = Judge(gpus, env, stall, origin.takes_wheel(this_platform()))
     before = store.active()
+    sharing = Sharing(store.folder, *site) if site else None
+    chosen = sharing.chosen(before) if sharing else before
     if wanted is None:
-        active = judge.examine(before, store.folder / before) if before else None
+        active = judge.examine(chosen, store.folder / chosen) if chosen else None
         return Outcome(active, before=before, after=before)
 
-    target, why = _resolve(wanted, store, judge)
+    target, why = _resolve(wanted, store, judge, chosen)
     if isinstance(target, str):
         job, name = None, target
         found: Libtorch | str = judge.examine(name, store.folder / name)
     else:
         job, name = _Job(store, judge, origin, target), precompiled(target)
         found = job.installed()
+    beside = switch and before != name and sharing and sharing.is_anothers(before)
+    switch = switch and not beside
     after = name if switch or not before else before
     changes = [f"install libtorch {name} ({found})"] if isinstance(found, str) else []
     changes += [f"write {name}/.arch"] if job and not changes and job.lacks_arch() else []
     changes += [f"activate libtorch {name}"] if after != before else []
+    changes += [f"use libtorch {name} in this cluster"] if beside and chosen != name else []
     lacks = job.variant.name if job and isinstance(found, str) else None
     outcome = Outcome(None if isinstance(found, str) else found, tuple(changes), why, before, after, lacks)
     outcome = replace(
@@ -110,6 +118,8 @@ def ensure_libtorch(
     with take_turn(store.folder / ".lock", say, stall) as turn:
         if job:
             outcome = replace(outcome, active=job.converge(delivered, turn), lacks=None)
+        if claim and lacks:
+            claim(store, name, False, False)
         if store.active() != name and (switch or not store.active()):
             store.activate(name)
         if job:
@@ -123,10 +133,10 @@ def download_named(name: str) -> Variant | None:
     )
 
 
-def _resolve(wanted: str, store: Store, judge: Judge) -> tuple[Variant | str, str]:
+def _resolve(wanted: str, store: Store, judge: Judge, chosen: str | None) -> tuple[Variant | str, str]:
     """A download, or the name of a folder that is only verified; and for `auto` the reason."""
     if wanted == "auto":
-        return _auto(store, judge)
+        return _auto(store, judge, chosen)
     if variant := download_named(wanted):
         if objections := judge.objections(variant):
             raise Refusal(objections, permanent=True)
@@ -140,7 +150,7 @@ def _resolve(wanted: str, store: Store, judge: Judge) -> tuple[Variant | str, st
     return wanted.rstrip("/"), ""
 
 
-def _auto(store: Store, judge: Judge) -> tuple[Variant | str, str]:
+def _auto(store: Store, judge: Judge, chosen: str | None) -> tuple[Variant | str, str]:
     """A compiled variant took hours, so one that is active and fits is never displaced."""
 
     def fitting(builds: Sequence[str]) -> tuple[str, str] | None:
@@ -151,7 +161,7 @@ def _auto(store: Store, judge: Judge) -> tuple[Variant | str, str]:
         return None
 
     try:
-        return fitting([name for name in store.builds() if name == store.active()]) or judge.choose()
+        return fitting([name for name in store.builds() if name == chosen]) or judge.choose()
     except Refusal:
         if compiled := fitting(store.builds()):
             return compiled

@@ -87,6 +87,7 @@ def run_task(
             stall=stall,
             delivered=None if given["direct"] else sent,
             switch=given["switch"],
+            site=(given["cluster"], given["host"]) if given["cluster"] else None,
             claim=claims.claim if claims else None,
             check=check,
         )

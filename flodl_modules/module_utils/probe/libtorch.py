@@ -11,6 +11,7 @@ from typing import Any
 
 from ..account import Account
 from ..findings import WARNING, Finding, refuse
+from ..libtorch.sharing import Sharing
 from .amd import runtime_folder
 from .looks import Seen, quoted, read, run
 from .machine import glibc_version, is_mac
@@ -85,6 +86,8 @@ def _locate(request: Request, account: Account, home: Path) -> tuple[str, Path]:
         else:
             raise refuse("libtorch-missing", f"{account.name} finds no libtorch at {given}.", INSTALL)
     name = read(pointer).strip().partition("\n")[0].strip()
+    if request.host and request.libtorch_path is None:
+        name = Sharing(pointer.parent, request.cluster, request.host).chosen(name) or ""
     if not name or "\0" in name:
         raise refuse("libtorch-missing", f"No libtorch is active: {pointer} names none.", INSTALL)
     return name, pointer.parent / name

@@ -73,6 +73,11 @@ class Units:
         self.on_disk(service).write()
         self._systemctl("enable", self.file(service).name)
 
+    def disable(self, service: str) -> None:
+        """It runs on, and does not start at boot."""
+        link = self.on_disk(service).link
+        self.site.do(lambda: remove(link)) if self.kind == USER else remove(link)
+
     def start(self, service: str) -> None:
         self._systemctl("restart", self.file(service).name)
 

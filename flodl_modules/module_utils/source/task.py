@@ -49,7 +49,8 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         Layout.of(account, given["home"], given["cluster"], given["host"]).root if given["cluster"] else home
     )
     try:
-        libtorch = ensure_libtorch(home, None, [], env=env, stall=stall, check=True).active
+        site = (given["cluster"], given["host"]) if given["cluster"] else None
+        libtorch = ensure_libtorch(home, None, [], env=env, stall=stall, site=site, check=True).active
     except Refusal:
         if not check:
             raise

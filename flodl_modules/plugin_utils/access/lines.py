@@ -28,7 +28,11 @@ def line_end(public_key: str, cluster: str, host: str, purpose: str) -> str:
     if not re.fullmatch(r"ssh-ed25519 [A-Za-z0-9+/]{68}", public_key):
         cause = f"The {purpose} key of {host} is not an Ed25519 key."
         raise refuse("bad-key", cause, "Remove the file, and deploy again.", permanent=True)
-    return public_key + " " + re.sub(r"[^\w.:-]", "_", f"flodl-deploy:{cluster}:{host}:{purpose}")
+    return f"{public_key} {comment_of(cluster, host, purpose)}"
+
+
+def comment_of(cluster: str, host: str, purpose: str) -> str:
+    return re.sub(r"[^\w.:-]", "_", f"flodl-deploy:{cluster}:{host}:{purpose}")
 
 
 def _command(need: Need) -> str:

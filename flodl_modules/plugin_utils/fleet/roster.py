@@ -49,7 +49,7 @@ class Entry:
     login: Login
     local: bool = False  # the control node that deployed it was this machine
     become: bool = False
-    controls: bool = False
+    head: str = ""  # a digest of the controller or launcher that it follows
     asked: str = ""  # a digest of the settings that led to this user and home
     ends: tuple[Login, ...] = ()  # where its keys are authorized
     state: str = PRESENT
@@ -63,9 +63,9 @@ class Entry:
     def from_json(cls, data: Mapping[str, Any]) -> Entry:
         ends = tuple(Login(**end) for end in data["ends"])
         entry = cls(**{**data, "login": Login(**data["login"]), "ends": ends})
-        Login(entry.name, user=entry.user)
-        texts = (entry.home, entry.machine, entry.asked)
-        flags = (entry.local, entry.become, entry.controls)
+        parse_host(entry.name)
+        texts = (entry.user, entry.home, entry.machine, entry.head, entry.asked)
+        flags = (entry.local, entry.become)
         if not (
             all(type(text) is str and "\0" not in text for text in texts)
             and all(type(flag) is bool for flag in flags)
@@ -115,12 +115,11 @@ class Roster:
         for entry in seen:
             self.put(entry)
 
-    def is_of(self, names: Collection[str], controller: str | None) -> bool:
-        """Whether it is the roster of a cluster with these hosts, and not of another with the same name."""
+    def strangers(self, names: Collection[str], heads: Collection[str]) -> list[str]:
+        """Its hosts beyond `names`, if it is another cluster's roster: one that follows none of `heads`."""
         present = self.having(PRESENT)
-        if heads := [entry.name for entry in present if entry.controls]:
-            return controller in heads
-        return 2 * sum(entry.name in names for entry in present) >= len(present)
+        ours = any(entry.head in heads for entry in present)
+        return [] if ours else [entry.name for entry in present if entry.name not in names]
 
     def text(self) -> str:
         markers = sorted(self.having(RETIRED, GONE), key=_rank)[-MAX_MARKERS:]

@@ -19,5 +19,8 @@
   run_once: true # noqa: run-once[task]
 
 - name: Lock the cluster, in a play that changes it
-  ansible.builtin.import_role: {name: flodl.cluster.lock, rolespec_validate: false}
+  flodl.cluster.lock:
+    wait: "{{ flodl_lock_wait | default(lookup('ansible.builtin.env', 'FLODL_LOCK_WAIT') or omit) }}"
+  register: flodl_lock
   when: flodl_takes_lock | default(false)
+  run_once: true # noqa: run-once[task]

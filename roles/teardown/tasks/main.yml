@@ -1,4 +1,9 @@
 ---
+- name: Stop the hosts that left the file
+  flodl.cluster.departed:
+    state: "{{ 'purged' if flodl_purge | default(false) | bool else 'stopped' }}"
+  run_once: true # noqa: run-once[task]
+
 - name: Stop all that runs
   flodl.cluster.teardown:
   register: flodl_stopped

@@ -1,0 +1,22 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: departed
+short_description: Stop or purge the hosts that are on the roster and not in the file
+description:
+  - Also covers a host's earlier name, home or user. Run it once, with C(run_once).
+  - A host that cannot be reached is a warning, and stays on the roster.
+options:
+  state:
+    description: V(purged) also removes what we installed, on hosts that are retired already too.
+    type: str
+    choices: [stopped, purged]
+    default: stopped
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Stop the hosts that left the file
+  flodl.cluster.departed:
+  run_once: true
+"""

@@ -1,0 +1,134 @@
+"""A run's view of the roster: the control node's copy, with the hosts' copies laid over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ansible.utils.display import Display
+
+from ...module_utils.findings import WARNING, Finding, Refusal
+from ..action import plain
+from ..config import Host
+from ..probe.deadline import deadline
+from ..recipe_action import RecipeAction
+from .anchors import anchors
+from .book import Book
+from .departure import LOOK_WAIT, Departure, Row, unreachable
+from .entries import asked_of, head_of, way_of
+from .errand import Errand
+from .keeper import COPIES
+from .roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
+
+
+class RosterAction(RecipeAction):
+    @cached_property
+    def book(self) -> Book:
+        return Book(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {host.name for host in self.cluster.hosts}
+
+    @cached_property
+    def playing(self) -> dict[str, Mapping[str, Any]]:
+        """The variables of each host that this run may change, the anchors first."""
+        playing = set(self.variables["ansible_play_hosts"])
+        return {name: self.variables["hostvars"][name] for name in anchors(self.cluster) if name in playing}
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.variables["flodl_file"]["outside"])
+
+    def adopt(self, copies: Mapping[str, str | None], *, quietly: bool = False) -> None:
+        """A host that another cluster of this name has used must not lead us to stop that cluster."""
+        own = self.book.roster
+        names = self.names | {entry.name for entry in own}
+        heads = {*(head_of(self.cluster, host) for host in self.cluster.hosts), *(one.head for one in own)}
+        for name, text in copies.items():
+            theirs = Roster.parse(text and plain(text), name)
+            if not (strangers := theirs.strangers(names, heads)):
+                own.merge(theirs)
+            elif not quietly:
+                cause = f"{name} was last in a cluster {self.cluster.name} with {', '.join(strangers)}."
+                fix = "Those hosts are left alone. If they were ours, stop them with the old file's `down`."
+                Display().warning(str(Finding("other-cluster", cause, fix, WARNING)))
+
+    def member(self, name: str) -> Host:
+        host = self.cluster.host(name)
+        assert host
+        return host
+
+    def site(self, name: str) -> dict[str, Any]:
+        host = self.member(name)
+        return {"cluster": self.cluster.name, "host": name, "home": host.home, "user": host.user}
+
+    def on_copy(self, name: str, text: str | None = None) -> dict[str, Any]:
+        """Read a host's copy, or write it. Empty for a host that fails."""
+        try:
+            with deadline(LOOK_WAIT, name):
+                return Errand.to(self, name).call("roster", **self.site(name), text=text)
+        except Refusal as refusal:
+            if text:
+                self.say(f"keeps no copy of the roster: {refusal.findings[0].cause}", host=name)
+            return {}
+
+    def store(self, copies: Mapping[str, str | None]) -> None:
+        """`copies` has the hosts that could keep one, the fittest first, with what each has now."""
+        if self._task.check_mode:
+            return
+        self.book.save()
+        text = self.book.roster.text()
+        for name in list(copies)[:COPIES]:
+            if copies[name] != text:
+                self.on_copy(name, text)
+
+    def strike_off(self) -> None:
+        """After a purge of the play's hosts. The roster stays for as long as it has any other."""
+        roster = self.book.roster
+        for entry in (entry for entry in roster.having(PRESENT) if entry.name in self.playing):
+            roster.put(entry, LEFT if self.has_moved(entry) else GONE)
+        if not self._task.check_mode:
+            self.book.save() if roster.having(PRESENT, LEFT, RETIRED) else self.book.discard()
+
+    def has_moved(self, entry: Entry) -> bool:
+        """Whether the file may now mean another place by that name. Only a survey could be sure."""
+        return entry.asked != asked_of(self.member(entry.name), self.playing[entry.name])
+
+    def departures(self, entries: Iterable[Entry]) -> list[Departure]:
+        """A host that this control node never deployed is tried with the ssh options of one that it has."""
+        name = next(iter(self.playing))
+        usual = {**way_of(self.cluster, self.member(name), self.playing[name]), "variables": {}}
+        return [Departure(self, entry, self.book.ways.get(entry.key, usual)) for entry in entries]
+
+    def visit(
+        self,
+        departures: Sequence[Departure],
+        work: Callable[[Departure], Row | None],
+        fatal: Sequence[str] = (),
+    ) -> list[Row]:
+        """A host that the cluster has done without cannot fail the run. It stays on the roster."""
+        faults, rows = unreachable(departures), []
+        for old in departures:
+            try:
+                if old not in faults and (row := work(old)):
+                    rows.append(row)
+            except Refusal as refusal:
+                if refusal.findings[0].code in fatal:
+                    raise
+                faults[old] = refusal.findings[0].cause
+        for old, why in faults.items():
+            finding = old.left_running(why)
+            Display().warning(str(finding))
+            rows.append({**old.row(LEFT), "steps": [], "findings": [finding.to_json()]})
+        return rows
+
+    def report(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Ansible counts a change for the host that ran this task, so `steps_by_host` has the true ones."""
+        steps: dict[str, list[str]] = {}
+        for row in (row for row in rows if row["steps"]):
+            steps.setdefault(row["host"], []).extend(row["steps"])
+        text = "\n".join(f"{host}: {step}" for host in steps for step in steps[host])
+        diff = {"diff": {"prepared": text}} if text else {}
+        return {"changed": bool(steps), "steps_by_host": steps, "hosts": list(rows), **diff}

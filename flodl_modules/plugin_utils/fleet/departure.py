@@ -1,0 +1,112 @@
+"""What the control node does about one host that is on the roster and no longer in the file."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from ansible.utils.display import Display
+
+from ...action import access_grant
+from ...module_utils.findings import WARNING, Finding
+from ...module_utils.probe.looks import quoted
+from ...module_utils.remote import Purpose, Remote
+from ..access.lines import comment_of, left_behind
+from ..config.values import names_loopback
+from ..probe.deadline import deadline
+from ..recipe_action import RecipeAction
+from .entries import settings_for
+from .errand import Errand
+from .roster import Entry
+
+CONNECT_WAIT = 4  # seconds. The next run asks again, so a slow host loses little.
+LOOK_WAIT = 60.0
+WORK_WAIT = 600.0
+
+Row = dict[str, Any]
+
+
+class Departure:
+    def __init__(self, action: RecipeAction, entry: Entry, way: Mapping[str, Any]) -> None:
+        self.action, self.entry, self.cluster = action, entry, action.cluster
+        self._settings = settings_for(self.cluster, entry, way)
+        self.errand = Errand.to(action, entry.name, self._settings)
+        self.steps: list[str] = []
+        self.notes: list[str] = []
+
+    def knock(self) -> subprocess.Popen[str] | None:
+        """Start a login, so that any number of dead hosts take one short wait together."""
+        brief = Errand.to(
+            self.action, self.entry.name, {**self._settings, "ansible_ssh_timeout": CONNECT_WAIT}
+        )
+        command, null = brief.command(["true"]), subprocess.DEVNULL
+        return (
+            subprocess.Popen(command, stdin=null, stdout=null, stderr=subprocess.PIPE, errors="replace")
+            if command
+            else None
+        )
+
+    def call(self, module: str, **arguments: Any) -> dict[str, Any]:
+        entry, others = self.entry, [host.name for host in self.cluster.hosts if host.name != self.entry.name]
+        site = {"cluster": self.cluster.name, "host": entry.name, "home": entry.home, "user": entry.user}
+        with deadline(LOOK_WAIT if arguments.get("state") == "seen" else WORK_WAIT, entry.name):
+            result = self.errand.call(module, **site, others=others, **arguments)
+        self.steps += [step for step in result.get("steps", ()) if step not in self.steps]
+        self.notes += result.get("stays", ())
+        return result
+
+    def retire(self, *, purge: bool = False) -> None:
+        lines = self.call("retire", state="retired")["far_lines"]
+        self._withdraw(self.action.ends_of(lines, self.cluster.name, self.entry.name))
+        if purge:
+            self.call("teardown", purge=True)
+
+    def abandon(self) -> None:
+        """Its keys are not known, so its lines are found by their comment."""
+        lines = {f" {comment_of(self.cluster.name, self.entry.name, one)}": "" for one in get_args(Purpose)}
+        ends = [end for end in self.entry.ends if not names_loopback(end.host)]
+        vias = [self.action.inventory_host(Remote(end.host, end.user, end.port)) for end in ends]
+        self._withdraw(
+            [{**vars(end), "via": via, "lines": lines} for end, via in zip(ends, vias, strict=True)]
+        )
+
+    def _withdraw(self, ends: Sequence[Mapping[str, Any]]) -> None:
+        action = self.action
+        for end in ends:
+            via = end["via"] and not names_loopback(end["host"]) and Errand.to(action, end["via"])
+            errand, task = via or self.errand, action._task.copy()
+            task.args = {"end": {**end, "via": errand.name if end["via"] else None}}
+            grant = access_grant.ActionModule(
+                task, errand._connection, errand._play_context, action._loader, action._templar
+            )
+            grant.variables, grant.cluster = action.variables, self.cluster
+            result = grant.act()
+            if result["changed"]:
+                self.steps.append(f"withdraw its keys at {end['user']}@{end['host']}")
+            if result["failure"]:
+                Display().warning(f"{self.entry.name}: {left_behind({**result, 'item': end})}")
+
+    def left_running(self, why: str) -> Finding:
+        name = self.entry.name
+        cause = f"{name} has left the file and may still run its services: {quoted(why)}"
+        fix = f"The next run tries again. If it is gone for good, run `fdl-deploy up --forget {name}`."
+        return Finding("host-not-retired", cause, fix, WARNING)
+
+    def row(self, state: str, *notes: str) -> Row:
+        return {"host": self.entry.name, "state": state, "steps": self.steps, "notes": [*notes, *self.notes]}
+
+
+def unreachable(departures: Sequence[Departure]) -> dict[Departure, str]:
+    """Those that let nobody log in, each with what ssh said."""
+    found = {}
+    for departure, login in [(one, one.knock()) for one in departures]:
+        if login is None:
+            continue
+        try:
+            if login.wait(3 * CONNECT_WAIT) and login.stderr:
+                found[departure] = login.stderr.read().strip().rpartition("\n")[2] or "ssh failed"
+        except subprocess.TimeoutExpired:
+            login.kill()
+            found[departure] = "it runs no command"
+    return found

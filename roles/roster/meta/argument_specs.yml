@@ -1,0 +1,14 @@
+---
+argument_specs:
+  main:
+    short_description: Keep the list of the cluster's hosts
+    description:
+      - Run it after the role C(plan). Its tasks C(retire), run once the cluster serves, retire the hosts that left.
+    options:
+      flodl_force:
+        description: End a training job on a host that has to go.
+        type: bool
+      flodl_forget:
+        description: Hosts that left the file and are not to be asked any more.
+        type: list
+        elements: str

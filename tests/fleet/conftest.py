@@ -1,0 +1,1 @@
+from tests.deploy.conftest import cache, tiny  # noqa: F401
