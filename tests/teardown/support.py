@@ -7,7 +7,7 @@ from flodl_modules.module_utils.installed import begin, note_tree
 from flodl_modules.module_utils.libtorch import task
 from flodl_modules.module_utils.teardown.task import tear_down
 from flodl_modules.module_utils.weights import Store
-from tests.libtorch.archive import small_archive
+from tests.libtorch.archive import archive_path, small_archive
 
 
 def contents(disk):
@@ -28,7 +28,8 @@ def deliver(site, ckpt_dir, unit="layer-0"):
 
 
 def ensure_libtorch(site, mirror, variant="cpu", *, root=None, for_cluster=True, check=False):
-    small_archive(mirror, variant)
+    if not archive_path(mirror, variant).exists():  # a second one would have other times, and so another hash
+        small_archive(mirror, variant)
     options = {name: spec.get("default") for name, spec in task.ARGUMENTS.items()}
     options |= {"variant": variant, "mirror": str(mirror), "direct": True, "devices": [], "host": site.host}
     options["home"] = str(root or site.layout.flodl_home)
