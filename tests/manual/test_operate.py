@@ -32,5 +32,9 @@ def test_a_redeploy(project):
     follow(project, "operate.md#redeploy")
 
 
+def test_a_host_is_removed(project):
+    follow(project, "operate.md#add-and-remove-hosts")
+
+
 def test_the_purge(project):
     follow(project, "operate.md#stop-and-remove")
