@@ -57,7 +57,7 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
     ends = (result.get("rollback") for result in outcome.results["flodl.cluster.rollback"].values())
-    rollback = next(filter(None, ends), {"restored": [], "findings": []})
+    rollback: dict[str, Any] = next(filter(None, ends), {"restored": [], "findings": []})
     if rollback["findings"]:
         verdict["serving"] = rollback["serving"]
         verdict["notes"] = [str(Finding.from_json(finding)) for finding in rollback["findings"]]

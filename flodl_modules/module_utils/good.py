@@ -100,7 +100,7 @@ def restore_program(layout: Layout, good: Mapping[str, Any]) -> list[str]:
 
 def spared(layout: Layout) -> set[str]:
     """The names of the builds, trees and environments that a rollback would need."""
-    names = set()
+    names: set[str] = set()
     for path, record in (item for one in _known(layout) for item in one["program"].items()):
         kept = [record["kept"]] if path == _BUILD else record["environments"].values()
         names.update(kept, filter(None, [record.get("script", {}).get("tree")]))

@@ -57,6 +57,8 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bo
         return
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
+        if own and own.get("fault"):  # it may be about to die again, behind a port that stays open
+            _active(layout, LOOK_LIMIT)[1].state()
         client = _active(layout)[1]
         while drain:
             requests = client.drain().get("requests") or {}

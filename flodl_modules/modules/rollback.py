@@ -7,7 +7,7 @@ module: rollback
 short_description: Return a host to the last version that came up
 description:
   - Restores the release and, for training, the build or script. The role C(agent) does so after a failure.
-extends_documentation_fragment: flodl.cluster.site
+extends_documentation_fragment: [flodl.cluster.site, flodl.cluster.switch]
 options:
   step:
     description:
@@ -16,14 +16,6 @@ options:
     type: str
     choices: [switch, join, serve, report]
     default: switch
-  force:
-    description: Wait for no request, and restart a job that runs on another version.
-    type: bool
-    default: false
-  stall:
-    description: Seconds without a token after which requests in flight are given up.
-    type: float
-    default: 120
 author: The flodl-deploy maintainers
 """
 

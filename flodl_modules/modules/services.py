@@ -8,7 +8,7 @@ short_description: Run a release's services, or stop them for good
 description:
   - Uses a system unit for root, a user unit with linger for anyone else, and otherwise a detached process.
   - Restarts only a service that runs another release or is failing.
-extends_documentation_fragment: flodl.cluster.site
+extends_documentation_fragment: [flodl.cluster.site, flodl.cluster.switch]
 options:
   state:
     description:
@@ -23,14 +23,6 @@ options:
   manifest:
     description: In check mode, the manifest of O(release) as JSON, since the host may not have that yet.
     type: str
-  force:
-    description: Wait for no request, and restart a job that runs on another version.
-    type: bool
-    default: false
-  stall:
-    description: Seconds without a token after which requests in flight are given up.
-    type: float
-    default: 120
 author: The flodl-deploy maintainers
 """
 

@@ -115,7 +115,8 @@ def fail_and_roll_back(project, model, host, env, *flags):
         done = project.cli("up", "--json", "--new-token", *flags, expect=1)
 
     verdict = json.loads(done.stdout)
-    assert states(verdict)[host] == "failed" and "[runtime-crashed]" in done.stderr
+    (value,) = env.values()
+    assert states(verdict)[host] == "failed" and value in done.stderr, done.output
     assert verdict["serving"] and "h1" in verdict["restored"] and "[rolled-back]" in verdict["notes"][0]
     assert (records(project), active(project)) == before
     assert "is staged, and not active" in project.json("status")["pending"][0]["what"]
