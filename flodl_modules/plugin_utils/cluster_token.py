@@ -44,7 +44,7 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
 
 
 def records_of(cluster: Cluster, variables: Any) -> Records:
-    return Records.of(cluster).on_trial() if variables.get("ansible_check_mode") else Records.of(cluster)
+    return Records.of(cluster).for_check() if variables.get("ansible_check_mode") else Records.of(cluster)
 
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:

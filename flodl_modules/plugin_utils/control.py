@@ -46,7 +46,7 @@ class Records:
         controller = cluster.controller.host if cluster.controller else None
         return cls(control_home(cluster) / "clusters" / cluster.name / "control" / digest(controller))
 
-    def on_trial(self) -> Records:
+    def for_check(self) -> Records:
         """A copy for check mode, so that a token which it makes or takes over ends with the run."""
         trial, kept = Records(run_folder() / self.folder.name), self.token()
         if kept:
