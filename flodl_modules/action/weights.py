@@ -11,6 +11,7 @@ from ..module_utils.layout import APP
 from ..module_utils.model.storage import unit_of
 from ..module_utils.weights import RAW_BATCH, SUFFIX
 from ..plugin_utils.models.source import Source
+from ..plugin_utils.models.stream import Stream
 from ..plugin_utils.planning.preview import files_diff
 from ..plugin_utils.progress import Meter
 from ..plugin_utils.site_action import SiteAction
@@ -84,7 +85,11 @@ class ActionModule(SiteAction):
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = courier.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}
+        slots, works = self.plan["slots"], self.plan["hosts"].values()
+        deliveries = [unit for work in works for sent in work["units"].values() for unit in sent if slots]
         if arrived:
+            for unit in arrived:
+                Stream.of(source.model, slots, deliveries).pass_over(unit)
             meter.advance(sum(map(sizes.__getitem__, arrived)))
             yield arrived
         queue = [unit for unit in sizes if unit not in arrived]
@@ -92,13 +97,9 @@ class ActionModule(SiteAction):
             with contextlib.ExitStack() as stack:
                 # Small units share a round trip, unless each takes a slot of the bounded cache.
                 batch = [queue.pop(0)]
-                while (
-                    queue
-                    and not self.plan["slots"]
-                    and sum(map(sizes.__getitem__, [*batch, queue[0]])) <= RAW_BATCH
-                ):
+                while queue and not slots and sum(map(sizes.__getitem__, [*batch, queue[0]])) <= RAW_BATCH:
                     batch.append(queue.pop(0))
-                parcels = [stack.enter_context(source.unit(unit, self.plan["slots"])) for unit in batch]
+                parcels = [stack.enter_context(source.unit(unit, slots, deliveries)) for unit in batch]
                 courier.send(folder, parcels, meter.advance, held)
                 hashes = {parcel.name: parcel.sha256 for parcel in parcels}
             yield hashes

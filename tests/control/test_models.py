@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import threading
@@ -11,6 +12,7 @@ from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.plugin_utils.config import Cluster, Pipeline, Supply
 from flodl_modules.plugin_utils.models.safetensors import read_tensors
 from flodl_modules.plugin_utils.models.source import Source
+from flodl_modules.plugin_utils.models.stream import Stream
 
 from .hub import FakeHub
 
@@ -159,6 +161,28 @@ def test_a_small_cache_streams_the_same_units_and_keeps_its_bound(hub, sharded):
     assert same == [True] * len(workers)
     assert max(peaks) <= 400_000
     assert weight_bytes(source.model.folder) == 0
+
+
+def test_a_unit_that_several_nodes_take_is_streamed_once_and_then_dropped(hub):
+    source = open_source(cache_gb=0.0004)
+    deliveries = ["embed", "layer-0", "layer-1", "embed", "embed"]
+    stream, hashes, hub.sent = Stream.of(source.model, 2, deliveries), [], 0
+
+    for unit in deliveries[:-1]:
+        with source.unit(unit, 2, deliveries) as parcel:
+            assert len(list(stream.folder.glob("*.unit"))) <= 2
+            hashes.append(hashlib.sha256(parcel.read(0, parcel.size)).hexdigest())
+    stream.pass_over("embed")
+
+    assert hashes == [source.known_hash(unit) for unit in deliveries[:-1]]
+    assert hub.sent == sum(
+        at.stop - at.start for u in set(deliveries) for at in source.model.units[u].values()
+    )
+    assert {file.suffix for file in stream.folder.iterdir()} == {".lock"}
+    with source.unit("embed", 2, deliveries):
+        pass
+    stream.clear()
+    assert {file.suffix for file in stream.folder.iterdir()} == {".lock"}
 
 
 def test_a_cache_too_small_for_one_unit_is_refused(hub):

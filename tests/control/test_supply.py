@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tomllib
@@ -12,8 +13,10 @@ from flodl_modules.plugin_utils.config import Cluster, Supply
 from flodl_modules.plugin_utils.supply.app import app_parcel
 from flodl_modules.plugin_utils.supply.kits import Kits
 from flodl_modules.plugin_utils.supply.requirements import TORCH, Needs
+from flodl_modules.plugin_utils.supply.script import ScriptNeeds
 from flodl_modules.plugin_utils.supply.target import Target
 from flodl_modules.plugin_utils.supply.wheels import Gatherer
+from tests.libtorch.mirror import Mirror
 
 
 def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any"):
@@ -42,6 +45,28 @@ def test_wheels_are_gathered_by_the_targets_markers_not_ours(tmp_path):
         "backport-1.0-py3-none-any.whl",
         "native-1.0-cp310-cp310-manylinux_2_17_aarch64.whl",
     ]
+
+
+def test_a_wheel_that_two_kits_share_is_downloaded_once(tmp_path, monkeypatch):
+    for name, version in {"uv": "0.12", "numpy": "2.0", "one": "1.0", "two": "1.0"}.items():
+        make_wheel(tmp_path / "site", name, version)
+    links = (f'<a href="{file.name}">{file.name}</a>' for file in list((tmp_path / "site").iterdir()))
+    (tmp_path / "site/links.html").write_text("".join(links))
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    with Mirror(tmp_path / "site") as mirror:
+        settings = {"CONFIG_FILE": os.devnull, "NO_INDEX": "1", "FIND_LINKS": f"{mirror.url}/links.html"}
+        for name, value in settings.items():
+            monkeypatch.setenv(f"PIP_{name}", value)
+        monkeypatch.setenv("FLODL_HOME", str(tmp_path))
+        kits, target = Kits(Cluster(tmp_path / "file"), print), Target("linux", "x86_64", "3.11")
+
+        made = [kits.for_host(target, ScriptNeeds(None, ("numpy", own))) for own in ("one", "two")]
+
+    names = [sorted(wheel.name.partition("-")[0] for wheel in kit.wheels) for kit in made]
+    assert names == [["numpy", "one", "uv"], ["numpy", "two", "uv"]]
+    asked = sorted(path.partition("-")[0] for path, _ in mirror.requests if path.endswith(".whl"))
+    assert asked == ["/numpy", "/one", "/two", "/uv"]
 
 
 def test_a_missing_wheel_is_named_and_nothing_is_cached(tmp_path, monkeypatch):

@@ -50,6 +50,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         asked = mirror.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(asked[1]), min(size, int(asked[2]) + 1)) if asked else (0, size)
         headers = {"Content-Length": stop - start, "ETag": f'"{file.stat().st_mtime_ns}"'}
+        if file.suffix == ".html":
+            headers["Content-Type"] = "text/html"
         if asked:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
         self._head(206 if asked else 200, headers)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...module_utils.files import free_bytes, remove, size_of, write_json
+from ...module_utils.files import free_bytes, size_of, write_json
 from ...module_utils.findings import gb, refuse
 from ...module_utils.layout import FORMAT, read_stored
 from ..config import Cluster
@@ -20,6 +18,7 @@ from .folder import open_folder
 from .hub import Hub
 from .model import Model
 from .safetensors import header_for
+from .stream import Stream
 
 HEADROOM = 200_000_000  # left free on the control node's disk
 MAX_SLOTS = 8
@@ -82,8 +81,11 @@ class Source:
         return (read_stored(self._hash_file(unit)) or {}).get("sha256")
 
     @contextlib.contextmanager
-    def unit(self, unit: str, slots: int) -> Iterator[Parcel]:
-        """The unit as one safetensors file, readable for the length of the block."""
+    def unit(self, unit: str, slots: int, deliveries: Collection[str] = ()) -> Iterator[Parcel]:
+        """The unit as one safetensors file, readable for the length of the block.
+
+        `deliveries` names each unit of this deploy once for each node that is to be sent it.
+        """
         tensors = self.model.units[unit]
         header = header_for(tensors)
         if not self.absent_files([unit]):
@@ -91,13 +93,15 @@ class Source:
             yield self._parcel(unit, [header, *spans])
             return
         assert self.hub
-        with _slot(self.model.folder / "stream", max(slots, 1)) as file:
-            with file.open("wb") as stream:
-                stream.write(header)
-                for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
-                    stream.writelines(
-                        self.hub.read(str(self.model.commit), span.path.name, span.start, span.stop)
-                    )
+        with Stream.of(self.model, slots, deliveries).slot(unit) as file:
+            if not file.exists():
+                with file.with_suffix(".part").open("wb") as part:
+                    part.write(header)
+                    for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
+                        part.writelines(
+                            self.hub.read(str(self.model.commit), span.path.name, span.start, span.stop)
+                        )
+                file.with_suffix(".part").rename(file)
             yield self._parcel(unit, [Span.whole(file)])
 
     def _parcel(self, unit: str, parts: list[bytes | Span]) -> Parcel:
@@ -120,22 +124,3 @@ def _merged(spans: list[Span]) -> list[Span]:
         else:
             merged.append(span)
     return merged
-
-
-@contextlib.contextmanager
-def _slot(folder: Path, count: int) -> Iterator[Path]:
-    """One of `count` scratch files that all hosts' workers share. Each holder has its own stall limit."""
-    folder.mkdir(parents=True, exist_ok=True)
-    while True:
-        for number in range(count):
-            with (folder / f"{number}.lock").open("a") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
-                try:
-                    yield folder / f"{number}.unit"
-                finally:
-                    remove(folder / f"{number}.unit")
-                return
-        time.sleep(0.05)

@@ -18,6 +18,7 @@ from .target import OWN_PYTHONS, STANDALONE, Target
 from .wheels import Gatherer, Unavailable
 
 CONTENTS = "contents.json"
+OWN = "-own"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Kits:
         return [UV] if self.cluster.supply.index else [UV, *needs.requirements]
 
     def _folder(self, needs: Needs, target: Target, torch: str | None) -> Path:
-        key = digest([self._requirements(needs), torch, str(self.cluster.supply.wheels)])
+        wheels = self.cluster.supply.wheels
+        key = digest([self._requirements(needs), torch, str(wheels)]) + (OWN if wheels else "")
         return cache_folder(self.cluster) / "wheels" / f"{target}-{key}"
 
     def _gather_first(
@@ -86,7 +88,9 @@ class Kits:
             self.say(f"gathering wheels for {target}" + (f" with {torch}" if torch else ""))
             if needs.build == "cpu" and target.os == "linux" and torch == needs.torch[-1]:
                 self.say("no CPU build of torch is to be had; the default build may bring gigabytes of CUDA")
-            gatherer = Gatherer(target, self.cluster.supply.wheels, self.cluster.stall_timeout, self.say)
+            wheels, others = self.cluster.supply.wheels, partial.parent.glob(f"*/{CONTENTS}")
+            at_hand = [] if wheels else [file for one in others for file in _from_indexes(one.parent)]
+            gatherer = Gatherer(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
             gatherer.gather(partial, self._requirements(needs), torch)
 
         _ensure(self._folder(needs, target, torch), fill)
@@ -102,6 +106,11 @@ def _ensure(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
                     files = {file.name: [size_of(file), sha256_file(file)] for file in made}
                     write_json(partial / CONTENTS, {"format": FORMAT, "files": files})
     return _contents(folder)
+
+
+def _from_indexes(folder: Path) -> list[Path]:
+    """A kit's wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
+    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in _contents(folder)]
 
 
 def _contents(folder: Path) -> list[Parcel]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import email
 import os
 import re
 import sys
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -33,6 +36,7 @@ class Gatherer:
     only_from: Path | None  # deploy.wheels
     stall: float
     say: Say
+    at_hand: Sequence[Path] = ()  # other kits' wheels, which pip need not download again
 
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""
@@ -74,7 +78,26 @@ class Gatherer:
         return []
 
     def _pip(self, folder: Path, arguments: Sequence[str]) -> None:
-        env = {**os.environ, "TMPDIR": str(folder)}
+        """pip takes a file that lies at its destination, if that has the hash which the index gives."""
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            pool = Path(scratch)
+            for wheel in (*folder.glob("*.whl"), *self.at_hand):
+                with contextlib.suppress(OSError):
+                    os.link(wheel, pool / wheel.name)
+            spare = {wheel.name for wheel in pool.iterdir()}
+            progress = _Progress(self.say)
+
+            def on_line(line: str) -> None:
+                spare.difference_update(re.findall(r"[^\s/]+\.whl", unquote(line)))
+                progress.on_line(line)
+
+            self._download(pool, arguments, on_line)
+            for wheel in pool.glob("*.whl"):
+                if wheel.name not in spare:
+                    wheel.replace(folder / wheel.name)
+
+    def _download(self, folder: Path, arguments: Sequence[str], on_line: Say) -> None:
+        env = {**os.environ, "TMPDIR": str(folder), "PIP_QUIET": "0"}  # we read what it says
         command = [sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-input"]
         command += [
             "--progress-bar=raw",
@@ -86,7 +109,7 @@ class Gatherer:
             env["PIP_CONFIG_FILE"] = os.devnull
             command += ["--isolated", "--no-index", f"--find-links={self.only_from}"]
         command += [*self.target.pip_arguments(), *arguments]
-        ended = commands.run(command, stall=self.stall, env=env, on_line=_Progress(self.say).on_line)
+        ended = commands.run(command, stall=self.stall, env=env, on_line=on_line)
         if ended.ok:
             return
         log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
