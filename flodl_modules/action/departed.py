@@ -17,6 +17,8 @@ ARGUMENTS = {"state": {"type": "str", "choices": ["stopped", "purged"], "default
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
         state = plain(self.validate_argument_spec(ARGUMENTS)[1])["state"]
+        if not self.has_file:
+            return self.report([])
         roster, self.purge = self.book.roster, state == "purged"
         keepers = plain(self.variables.get("flodl_lock", {}).get("hosts")) or anchors(self.cluster)[:COPIES]
         found = {name: self.on_copy(name) for name in keepers}

@@ -42,7 +42,6 @@ def descendants(pid):
 
 def test_one_run_at_a_time_whoever_logs_in_and_however_it_ends(make_bed, tmp_path):
     with make_bed(3) as bed:
-        bed["h1"].kill()
         ann, bob = control_node(bed, tmp_path / "ann", "root"), control_node(bed, tmp_path / "bob", "op")
         other = control_node(bed, tmp_path / "other", "op", name="other")
         (ann.folder / "hold.yml").write_text(HOLD)

@@ -70,7 +70,7 @@ def _ends(host: Host, user: str) -> Iterator[Login]:
     join = host.join
     if join is None or host.worker or (join.ssh and join.ssh.identity_file):
         return
-    hop = join.ssh and Remote(join.ssh.target, join.ssh.user, join.ssh.port)
+    hop = Remote(join.ssh.target, join.ssh.user, join.ssh.port) if join.ssh else None
     urls = (join.data_source, join.source and join.source.from_)
     for far in filter(None, [hop, *(Remote.of_url(url or "") for url in urls)]):
         yield Login(far.host, far.port, far.user or user)
