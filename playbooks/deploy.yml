@@ -66,5 +66,8 @@
     - name: Switch
       ansible.builtin.import_role: {name: flodl.cluster.agent, tasks_from: switch}
 
-    - name: Verdict
+    - name: Wait
       ansible.builtin.import_role: {name: flodl.cluster.verdict, tasks_from: steps}
+
+    - name: Verdict
+      ansible.builtin.import_role: {name: flodl.cluster.verdict, tasks_from: judge}

@@ -68,7 +68,8 @@ class ActionModule(SiteAction):
             nodes.append({"port": controller.port, "ckpt_dir": ""})
         rehearsals = self._rehearsals()
         asking = [rehearsal for rehearsal in rehearsals.values() if rehearsal.question]
-        survey = self.on_site(nodes=nodes, questions=[rehearsal.question for rehearsal in asking])
+        questions = [rehearsal.question for rehearsal in asking]
+        survey = self.on_site(nodes=nodes, questions=questions, **self._glance())
         answers = dict(zip(asking, survey.pop("answers"), strict=True))
         results = {
             part: one.result([answers[one]] if one.question else [], survey)
@@ -84,6 +85,12 @@ class ActionModule(SiteAction):
         ):
             self._adopt_token(survey)
         return survey
+
+    def _glance(self) -> dict[str, Any]:
+        """Only where the run would end by waiting for this host."""
+        task, until = self._task, self.cluster.until
+        waits = self.cluster.workload and until != "ready" and not (task.check_mode or task.delegate_to)
+        return {"glance": True, "until": until} if waits and self._report and self._report["ready"] else {}
 
     def _rehearsals(self) -> dict[str, Rehearsal]:
         """None where the roles must run anyway: the probe is red, or they have variables of their own."""

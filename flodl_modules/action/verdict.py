@@ -7,6 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..module_utils.findings import Finding, refuse
+from ..plugin_utils.action import plain
 from ..plugin_utils.fleet.rows import with_departed
 from ..plugin_utils.forecast import foreseen, restarts_note
 from ..plugin_utils.reach import keep_access
@@ -55,7 +56,7 @@ class ActionModule(SiteAction):
         if self.plan["workload"] == "pipeline" or self.plan["until"] == "ready":
             return False
         if name in self.plan["hosts"]:
-            return bool((self.fact(name, "flodl_admitted") or {}).get("pending"))
+            return bool((self._reached(name) or {}).get("pending"))
         return not self.plan["force"] and bool(self.fact(name, "flodl_survey").get("training"))
 
     def _row(self, name: str) -> dict[str, Any]:
@@ -70,16 +71,21 @@ class ActionModule(SiteAction):
         notes = [f"{finding.cause} {finding.fix}" for finding in findings]
         if self._task.check_mode:
             return {"host": name, "state": "unchanged", "notes": notes}
-        reached = self.fact(name, "flodl_joined") or self.fact(name, "flodl_admitted")
+        reached = self._reached(name)
         if not reached and self.plan["until"] != "ready":
             raise refuse("not-joined", f"The controller was never asked about {name}.", "Run the whole play.")
         state = reached["state"] if reached else self.plan["until"]
         return {"host": name, "state": state, "notes": [*(reached or {}).get("notes", ()), *notes]}
 
+    def _reached(self, name: str) -> Any:
+        """What the wait for a host found, or else its survey."""
+        seen = plain(self.variables["flodl_agenda"]["standing"].get(name))
+        return seen or self.fact(name, "flodl_joined") or self.fact(name, "flodl_admitted")
+
     def _check_run(self, result: dict[str, Any], playing: list[str]) -> None:
         """Each host saw the run when it was listed. A failed one may since have made way for a new one."""
         keep_access(self)
-        seen = [(self.fact(name, "flodl_admitted") or {}).get("run") for name in playing]
+        seen = [(self._reached(name) or {}).get("run") for name in playing]
         if latest := max(filter(None, seen), key=lambda state: state["age_secs"], default=None):
             result["notes"].append(judge_run(latest, discovery=self.cluster.admission.discovery))
 

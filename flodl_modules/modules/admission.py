@@ -43,11 +43,9 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.agent.admission import await_launcher
-from ..module_utils.agent.cohort import await_cohort
 from ..module_utils.entry import finish
-from ..module_utils.good import is_behind
 from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.standing import await_admission
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -60,12 +58,7 @@ def act(module: Any) -> dict[str, Any]:
     site, given = Site.of(module), module.params
     if module.check_mode:
         return {"changed": False}
-    manifest = site.do(site.layout.manifest)
-    if manifest and manifest.get("workload") == "torch":
-        found = site.do(lambda: await_cohort(site.layout, manifest, given["stall"], given["until"]))
-    else:
-        found = site.do(lambda: await_launcher(site.layout, given["stall"], given["until"]))
-    return {"changed": False, **found, "pending": site.do(lambda: is_behind(site.layout))}
+    return site.do(lambda: await_admission(site.layout, given["stall"], given["until"]))
 
 
 def main() -> None:

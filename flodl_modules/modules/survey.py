@@ -22,6 +22,14 @@ options:
     type: list
     elements: dict
     default: []
+  glance:
+    description: Return under C(standing) whether the controller lists the host, if it lacks nothing.
+    type: bool
+    default: false
+  until:
+    description: The state that the glance is after, as in M(flodl.cluster.admission).
+    type: str
+    choices: [dialing, joined]
 author: The flodl-deploy maintainers
 """
 
@@ -48,6 +56,7 @@ from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 from ..module_utils.entry import finish
 from ..module_utils.parts import answer
 from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.standing import glance
 from ..module_utils.survey import survey
 from ..module_utils.unlogged import UnloggedModule
 
@@ -55,6 +64,8 @@ ARGUMENTS = {
     **SITE_ARGUMENTS,
     "nodes": {"type": "list", "elements": "dict", "default": []},
     "questions": {"type": "list", "elements": "dict", "default": []},
+    "glance": {"type": "bool", "default": False},
+    "until": {"type": "str", "choices": ["dialing", "joined"]},
 }
 
 
@@ -67,8 +78,13 @@ def validate(spec: Any, arguments: Any) -> Any:
 
 def act(module: Any) -> dict[str, Any]:
     questions = module.params.pop("questions")  # or the result would repeat them
-    found = survey(Site.of(module), module.params["nodes"])
-    return {"changed": False, **found, "answers": [answer(question, validate) for question in questions]}
+    site = Site.of(module)
+    found = survey(site, module.params["nodes"])
+    found["answers"] = [answer(question, validate) for question in questions]
+    lacks = found["pending"] or any(one.get("changed") or "refusal" in one for one in found["answers"])
+    if module.params["glance"] and found["agents"] and not lacks:
+        found["standing"] = site.do(lambda: glance(site.layout, module.params["until"]))
+    return {"changed": False, **found}
 
 
 def main() -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, ContextManager, Mapping
 
 from ..files import read_json
 from ..findings import Refusal, refuse
@@ -30,8 +31,15 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
         raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
     recipe = Recipe(**manifest["services"][JOIN]["settings"]["recipe"])
     first = _Agent.of(layout)
-    layout.service_file(JOIN, "wake").touch()
-    with way_to_launcher(recipe, Place.of(layout)) as address:
+    way: ContextManager[tuple[str, int]]
+    if stall:
+        layout.service_file(JOIN, "wake").touch()
+        way = way_to_launcher(recipe, Place.of(layout))
+    elif first.phase == "dialing" and "via" in first.news:
+        way = contextlib.nullcontext(tuple(first.news["via"]))  # the agent's tunnel, which saves a login
+    else:
+        raise refuse("not-joined", "The agent is not dialing.", "Wait for it.")
+    with way as address:
         patience = Patience(stall + TIME_LIMIT * recipe.sig_probe * (first.phase != "dialing"))
         while True:
             state, agent = launcher_state(address), _Agent.of(layout)
@@ -57,7 +65,7 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
                 cause = f"The launcher's window is open, and it did not admit {recipe.host}."
                 fix = "See the log here and the launcher's: check the token, the model and the host's name."
                 raise refuse("not-admitted", cause, fix, log=logs_of(layout, [JOIN]))
-            if ended and (not until or is_open):
+            if stall and ended and (not until or is_open):
                 layout.service_file(JOIN, "wake").touch()
             if not patience.lasts():
                 raise _overdue(recipe, agent, state, patience.limit)

@@ -38,7 +38,8 @@ class Attempt:
             self.say(f"dialing as {self.recipe.host} with {program.command[0]}")
             env = {**program.env, "FLODL_INTERNAL_AGENT_JSON": encoded}
             with Tether(program.command, env=env, cwd=program.cwd) as binary:
-                on_start(binary=program.command[0], signed=spec.get("model_sig_hex") is not None)
+                signed = spec.get("model_sig_hex") is not None
+                on_start(binary=program.command[0], signed=signed, via=[address, port])
                 return binary.wait() or 0
 
     def _prepare(self) -> Program:

@@ -7,7 +7,7 @@ from typing import Any, ContextManager, Mapping
 
 from ..client import Client
 from ..files import read_json
-from ..findings import Refusal, refuse
+from ..findings import Finding, Refusal, refuse
 from ..joining import Patience, logs_of
 from ..layout import Layout
 from ..proof import client_key
@@ -39,6 +39,8 @@ def await_cohort(
             if state and CONTROLLER in services and state.get("release") != active_name(layout):
                 state = None
             if state and state["phase"] == "failed" and state["error"]["code"] == "window-expired":
+                if not stall:
+                    raise Refusal([Finding.from_json(state["error"])])
                 state, reopened = (
                     Client.direct(*address, client_key(current_token(layout))).order("/reopen"),
                     True,
@@ -51,7 +53,7 @@ def await_cohort(
                 found = _standing(layout, settings, state, news, until, insists=fresh >= REFUSALS)
             if found:
                 return {**found, "changed": reopened, "run": state and _summary(state)}
-            if news.get("fault"):
+            if stall and news.get("fault"):
                 layout.service_file(JOIN, "wake").touch()
             if not patience.lasts():
                 cause = f"The controller has not listed {manifest['host']} in {stall:.0f} s."

@@ -26,22 +26,31 @@ def agenda(
     """`doubted` are the hosts whose access to a far end the control node could not confirm.
 
     `preparing` gives each host that has work the parts that it runs. One that differs in any part runs all,
-    as each builds on those before it.
+    as each builds on those before it. `standing` spares hosts the last wait, if no service changes meanwhile.
     """
     dead = [name for name, survey in surveys.items() if "dead" in survey]
     alive = [name for name, survey in surveys.items() if not survey.keys() & {"dead", "left_out"}]
     unsettled = [name for name in alive if parts_of(cluster) and not surveys[name].get("settled")]
     working = [name for name, work in plan["hosts"].items() if work["prepare"]]
+    preparing: dict[str, list[str]] = {
+        **{name: [] for name in (*dead, *working)},
+        **{name: ["access"] for name in doubted},
+        **{name: parts_of(cluster) for name in unsettled},
+    }
+    untidy = any(_is_untidy(cluster, surveys[name]) for name in alive)
+    calm = not (unsettled or working or plan["switching"] or untidy)
+    seen = [name for name in alive if calm and surveys[name].get("standing") and name != plan["witness"]]
     return {
-        "preparing": {
-            **{name: [] for name in (*dead, *working)},
-            **{name: ["access"] for name in doubted},
-            **{name: parts_of(cluster) for name in unsettled},
-        },
+        "preparing": preparing,
+        "standing": {name: surveys[name]["standing"] for name in seen if name in plan["hosts"]},
         "probes_again": bool(unsettled),
         "dead": dead,
         "needed": alive + [name for name in dead if _holds_up(cluster, name)],
     }
+
+
+def _is_untidy(cluster: Cluster, survey: Mapping[str, Any]) -> bool:
+    return bool(survey["untidy"] or (survey["network"] and not cluster.network))
 
 
 def _holds_up(cluster: Cluster, dead: str) -> bool:

@@ -4,5 +4,8 @@
     name: flodl.cluster.plan
     allow_duplicates: false
 
-- name: Wait, and judge
-  ansible.builtin.import_tasks: steps.yml
+- name: Wait
+  ansible.builtin.import_role: {name: flodl.cluster.verdict, tasks_from: steps}
+
+- name: Judge
+  ansible.builtin.import_tasks: judge.yml

@@ -1,4 +1,8 @@
 ---
+- name: Pass over a host whose standing the survey saw, in a run that changed nothing
+  ansible.builtin.meta: end_role
+  when: inventory_hostname in flodl_agenda.standing
+
 - name: Wait for the cluster
   when:
     - flodl_plan.until != 'ready'
@@ -41,10 +45,3 @@
   when:
     - flodl_file.hub is none
     - flodl_survey.network | default(false)
-
-- name: Retire the hosts that left the file
-  ansible.builtin.import_role: {name: flodl.cluster.roster, tasks_from: retire}
-
-- name: Give the verdict
-  flodl.cluster.verdict:
-  run_once: true # noqa: run-once[task]
