@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, NoReturn, Sequence
 
 from .access.keys import remove_keys
 from .files import digest, remove, write_json
@@ -68,7 +68,7 @@ def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str,
     return {"changed": bool(steps), "steps": steps}
 
 
-def _outwait(site: Site, marker: Path, others: Sequence[str]) -> None:
+def _outwait(site: Site, marker: Path, others: Sequence[str]) -> NoReturn:
     try:
         busy_at = time.monotonic()
         while site.do(marker.exists):

@@ -34,7 +34,7 @@ class Rehearsal:
         caller, task = self._caller, copy.copy(self._caller._task)
         task.args, task.check_mode = {}, True
         action = self._kind(task, caller._connection, caller._play_context, caller._loader, caller._templar)
-        vars(action).update(
+        action.__dict__.update(
             variables=caller.variables,
             cluster=caller.cluster,
             survey=survey,

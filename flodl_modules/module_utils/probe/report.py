@@ -58,5 +58,5 @@ def conclude(
     return {**report, **verdict, "findings": [one.to_json() for one in findings], "checks": checks}
 
 
-def errors_of(report: dict[str, Any]) -> list[Finding]:
+def errors_of(report: Mapping[str, Any]) -> list[Finding]:
     return [Finding.from_json(one) for one in report["findings"] if one["severity"] == ERROR]
