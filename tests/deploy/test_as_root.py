@@ -224,7 +224,9 @@ def test_up_after_down_sends_nothing_again(project):
     verdict = project.json("up")
 
     assert states(verdict) == dict.fromkeys(HOSTS, "joined")
-    assert {step.split()[0] for row in verdict["hosts"] for step in row["steps"]} == {"install", "start"}
+    steps = {step for row in verdict["hosts"] for step in row["steps"]}
+    steps.discard("remove what it no longer needs")  # the release that a node had run from until `down`
+    assert {step.split()[0] for step in steps} == {"install", "start"}
 
 
 def test_a_purge_finds_an_old_ckpt_dir_and_leaves_only_what_the_manual_lists(project):

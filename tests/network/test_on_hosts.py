@@ -22,6 +22,8 @@ NAMES, SUBNET = Names("default"), default_subnet("default")
 HUB = hub_address(SUBNET)
 # A WireGuard message starts with its type, from 1 to 4, and three zero bytes.
 WIREGUARD = "(udp portrange 21820-21821 and udp[8] >= 1 and udp[8] <= 4 and udp[8:4] & 0xffffff = 0)"
+# How a host that has been retired answers one of those: "port unreachable", with the message's header.
+BOUNCED = "(icmp[0] = 3 and icmp[1] = 3 and icmp[17] = 17 and icmp[30:2] = 21820)"
 DROP = "nft 'table ip test {{ chain c {{ type filter hook {} priority 0; {} drop; }}; }}'"
 DIAL = """
 import socket, sys
@@ -118,7 +120,7 @@ def enrol(host, settings, token, wait=50):
 
 
 def assert_only_wireguard_and_ssh(seen, bed):
-    assert seen.packets(f"not arp and not tcp port 22 and not {WIREGUARD}") == []
+    assert seen.packets(f"not arp and not tcp port 22 and not {WIREGUARD} and not {BOUNCED}") == []
     assert seen.packets(f"{WIREGUARD} and host {bed['h4'].address} and host {bed['h1'].address}")
     assert seen.packets(f"host {bed['h4'].address} and host {bed['h2'].address}") == []
 
@@ -284,7 +286,7 @@ def test_a_host_behind_nat_carries_a_ddp_rank(project):
         return re.findall(text, "".join(logs))
 
     with capturing(bed, project.folder / "torch.pcap") as seen:
-        project.cli("up")
+        assert states(project.json("up"))["h5"] == "retired"
         wait_until(lambda: len(said("halfway")) == 2, "both ranks")
         for host in trainers:
             assert {place.split(":")[0] for place in listening(host)} == {status(host)["address"]}

@@ -190,6 +190,8 @@ def test_a_new_token_is_pending_until_force_applies_it(project):
     assert "[not-admitted]" in done.stderr and json.loads(done.stdout)["restored"] == ["h1"]
     assert members(project)["h1"] != before["h1"] and members(project)["h2"] == before["h2"]
     write(project, "v2")
+    (row,) = project.json("up", "--limit", "h1")["hosts"]
+    assert (row["state"], row["steps"]) == ("joined", ["remove what it no longer needs"])
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
 CONTROLLER = (
     "fastapi>=0.115,<1",
+    "h11>=0.16,<1",
     "jinja2>=3.1.6,<4",
     "prometheus-client>=0.20,<1",
     "pydantic>=2.8,<3",
