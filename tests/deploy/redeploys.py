@@ -59,7 +59,7 @@ def traffic(project, model):
     wait_until(
         lambda: host.run("sleep .1; systemctl -q is-active traffic", check=False).returncode, "clients", 90
     )
-    outcomes = [json.loads(line) for line in host.run("cat /tmp/traffic.log").stdout.splitlines()]
+    outcomes = list(map(json.loads, host.run("cat /tmp/traffic.log; rm /tmp/traffic.*").stdout.splitlines()))
     kinds = {(status, whole) for status, whole, _ in outcomes}
     assert kinds == {(200, True)}, kinds
     log = host.run(f"cat {STATE}/logs/controller.log", check=False).stdout

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 import re
 import shlex
 import shutil
 import struct
 import subprocess
-import time
 from typing import Callable, Sequence
 
 from .. import commands
 from ..account import service_account
+from ..crowding import past_the_crowd
 from ..findings import Refusal, refuse
 from ..isolate import Overdue, isolated
 from ..probe.looks import quoted
@@ -22,8 +21,6 @@ from ..probe.programs import PACKAGES, install_commands
 from ..remote import Remote
 
 PATIENCE = 30.0
-ATTEMPTS = 4
-_CROWDED = re.compile(r"(kex|ssh)_exchange_identification")  # sshd's MaxStartups, when a fleet calls at once
 _UNREACHABLE = re.compile(
     r"Could not resolve|ssh: connect to|timed out|_exchange_identification|not responding|did not answer"
 )
@@ -89,25 +86,24 @@ def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float 
 
 def gives_shell(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> bool:
     command = [*remote.ssh(options), "--", remote.login, "echo flodl''shell"]
+
+    def attempt() -> str:
+        return isolated(lambda: commands.run(command, stall=timeout).output, timeout=timeout)
+
     with contextlib.suppress(Overdue):
-        return "flodlshell" in isolated(lambda: commands.run(command, stall=timeout).output, timeout=timeout)
+        return "flodlshell" in past_the_crowd(attempt, lambda said: said)
     return False
 
 
 def _try(remote: Remote, aim: str, attempt: Callable[[], str | None], timeout: float) -> None:
     """`attempt` returns what went wrong, or None."""
     require("ssh")
-    for number in range(ATTEMPTS):
-        time.sleep(number * random.uniform(0.5, 1.5))
-        try:
-            said = isolated(attempt, timeout=timeout)
-        except Overdue:
-            said = f"It did not answer in {timeout:g} s."
-        if said is None:
-            return
-        if not _CROWDED.search(said):
-            break
-    raise _refusal(remote, aim, said or "The connection closed.")
+    try:
+        said = past_the_crowd(lambda: isolated(attempt, timeout=timeout), lambda text: text)
+    except Overdue:
+        said = f"It did not answer in {timeout:g} s."
+    if said is not None:
+        raise _refusal(remote, aim, said or "The connection closed.")
 
 
 def _refusal(remote: Remote, aim: str, said: str) -> Refusal:

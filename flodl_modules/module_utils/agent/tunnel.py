@@ -13,6 +13,7 @@ import time
 from typing import IO, Any, Iterator, Sequence
 
 from ..address import join_address
+from ..crowding import past_the_crowd
 from ..findings import Refusal, refuse
 from ..remote import Purpose, Remote, ssh_options
 from .recipe import Place, Recipe
@@ -46,11 +47,18 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
     far = join_address(recipe.controller_host, recipe.controller_port)
     command = hop.ssh([*options_for(recipe, place, "tunnel"), "ExitOnForwardFailure=yes"])
     command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
-    with tempfile.TemporaryFile("a+b") as said, _leashed(command, said) as ssh:
-        if fault := _fault(ssh, port, said):
+    with contextlib.ExitStack() as held:
+
+        def attempt() -> tuple[str | None, str]:
+            held.close()
+            said = held.enter_context(tempfile.TemporaryFile("a+b"))
+            return _fault(held.enter_context(_leashed(command, said)), port, said), _text(said)
+
+        fault, log = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
+        if fault:
             cause = f"The tunnel to {far} through {hop.login} {fault}."
             fix = "Check that host, and that this user's key may forward to that port."
-            raise refuse("tunnel-failed", cause, fix, log=_text(said))
+            raise refuse("tunnel-failed", cause, fix, log=log)
         yield LOOPBACK, port
 
 

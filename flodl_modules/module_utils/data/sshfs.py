@@ -19,6 +19,7 @@ from .. import commands
 from ..access.trial import require
 from ..account import service_account
 from ..commands import bus_environment
+from ..crowding import past_the_crowd
 from ..findings import refuse
 from ..probe.looks import entries, quoted, read
 from ..probe.storage import Mount, mount_of
@@ -62,6 +63,13 @@ def command(point: Path, remote: Remote, options: Sequence[str]) -> list[str]:
 
 def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
     """Mount, and leave sshfs running apart from this process."""
+    if said := past_the_crowd(lambda: _launch(point, remote, options), lambda text: text):
+        fix = "Check that /dev/fuse exists and is open to this user, and that fusermount3 is setuid root."
+        raise refuse("mount-failed", f"sshfs could not mount {remote.spec} at {point}: {quoted(said)}", fix)
+
+
+def _launch(point: Path, remote: Remote, options: Sequence[str]) -> str | None:
+    """What went wrong, or None."""
     with _bounded_file() as log:
         with contextlib.suppress(subprocess.TimeoutExpired):
             done = subprocess.run(
@@ -74,11 +82,9 @@ def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
                 timeout=PATIENCE,
             )
             if done.returncode == 0:
-                return
+                return None
         log.seek(0)
-        said = log.read().rstrip(b"\0").decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
-    fix = "Check that /dev/fuse exists and is open to this user, and that fusermount3 is setuid root."
-    raise refuse("mount-failed", f"sshfs could not mount {remote.spec} at {point}: {quoted(said)}", fix)
+        return log.read().rstrip(b"\0").decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
 
 
 def _bounded_file() -> IO[bytes]:

@@ -93,6 +93,12 @@ class Claims:
             for path in self.spare():
                 _discard(path) if path.parent.name == "precompiled" else remove(path)
 
+    def prune_replaced(self) -> None:
+        """No release can return to a folder that was replaced, so it need not wait for one to come up."""
+        for path in self.spare():
+            if path.parent.name == "precompiled" and path.name.endswith("-previous"):
+                _discard(path)
+
     def give_up(self) -> None:
         for entry in self.record.own():
             self.record.drop(entry)

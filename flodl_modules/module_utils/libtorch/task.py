@@ -112,6 +112,7 @@ def run_task(
         result["wants"] = {"variant": outcome.lacks, "platform": this_platform(), **place}
     elif not check:
         remove(incoming)
-        if site and claims and outcome.changed and not site.layout.manifest():
-            claims.prune()  # a listed worker has no release, and so is never tidied
+        if site and claims and outcome.changed:
+            # A listed worker has no release, and so is never tidied.
+            claims.prune_replaced() if site.layout.manifest() else claims.prune()
     return result

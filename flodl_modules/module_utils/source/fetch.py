@@ -6,8 +6,9 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Mapping, Sequence
 
+from ..crowding import past_the_crowd
 from ..files import remove, write_json
 from ..findings import Refusal, refuse
 from ..layout import FORMAT
@@ -49,10 +50,19 @@ def fetch(order: Order, shell: Shell) -> str | None:
         remove(other)
     if order.origin.ref:
         return _fetch_git(order, shell, tree)
-    status, lines = shell.run("rsync", _rsync(order), order.fetch_env())
+    status, lines = _call(shell.run, _rsync(order), order.fetch_env())
     if status:
         raise _failure(order, lines)
     return None
+
+
+def _call(
+    run: Callable[..., tuple[int, list[str]]], command: Sequence[str], env: Mapping[str, str]
+) -> tuple[int, list[str]]:
+    """A command that may log in to the origin."""
+    return past_the_crowd(
+        lambda: run(command[0], command, env), lambda ended: shown(ended[1]) if ended[0] else None
+    )
 
 
 def _rsync(order: Order, *more: str) -> list[str]:
@@ -111,7 +121,7 @@ def _fetch_git(order: Order, shell: Shell, tree: Path) -> str:
         ["fetch", "--progress", "--no-tags", "--depth=1", *_git_origin(order), ref],
         ["checkout", "--quiet", "--detach", "--force", "FETCH_HEAD"],
     ):
-        status, lines = shell.run("git", _git(order, *step), env)
+        status, lines = _call(shell.run, _git(order, *step), env)
         if status:
             if step[0] == "fetch" and status == 128 and not any((tree / ".git").glob("*.lock")):
                 remove(unfinished)  # it gave up in good order
@@ -126,7 +136,7 @@ def remote_commit(order: Order, shell: Shell) -> str:
     if _COMMIT.fullmatch(ref):
         return ref
     command = ["git", "-C", "/", "ls-remote", *_git_origin(order), ref, ref + "^{}"]
-    status, lines = shell.ask("git", command, _git_env(order))
+    status, lines = _call(shell.ask, command, _git_env(order))
     commits = {name: commit for commit, _, name in (line.partition("\t") for line in lines)}
     for name in () if status else (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if name in commits:
@@ -136,7 +146,7 @@ def remote_commit(order: Order, shell: Shell) -> str:
 
 def files_differ(order: Order, shell: Shell) -> bool:
     """Whether a fetch would change the copy. Nothing is written."""
-    status, lines = shell.ask("rsync", _rsync(order, "--dry-run", "--out-format=%i"), order.fetch_env())
+    status, lines = _call(shell.ask, _rsync(order, "--dry-run", "--out-format=%i"), order.fetch_env())
     if status:
         raise _failure(order, lines)
     return any(re.match(r"\*deleting|[>c][fdL]|\.f...p", line) for line in lines)

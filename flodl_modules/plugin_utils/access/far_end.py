@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import random
 import re
 import shlex
 import subprocess
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...module_utils.crowding import past_the_crowd
 from ...module_utils.probe.looks import quoted
 from ..config import Cluster, Ssh
 from ..config.values import names_loopback
@@ -109,12 +108,7 @@ def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | Non
 def over_ssh(arguments: Sequence[str], text: str) -> Reply:
     """Run the script through the control node's own ssh. It cannot be asked to accept an unknown host."""
     command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *arguments, "sh -s"]
-    for attempt in range(4):
-        time.sleep(attempt * random.uniform(0.5, 1.5))
-        stdout, stderr = _run(command, text)
-        if "_exchange_identification" not in stderr:  # sshd's MaxStartups
-            break
-    return Reply.read(stdout, stderr)
+    return Reply.read(*past_the_crowd(lambda: _run(command, text), lambda printed: printed[1]))
 
 
 def trusted_here(arguments: Sequence[str]) -> frozenset[str]:
