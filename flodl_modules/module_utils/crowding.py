@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def past_the_crowd(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
-    """The first outcome that is no dropped login, or else the last. `complaint` gives what ssh said in one."""
+    """The first outcome that is no dropped login, or else the last. `complaint` finds what ssh said."""
     for number in range(1, ATTEMPTS):
         outcome = attempt()
         if "_exchange_identification" not in (complaint(outcome) or ""):

@@ -84,8 +84,9 @@ def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project
     )
     assert SECRET not in checked.output and checked.notes == ["would restart: nothing that runs"]
     assert job(one) == running and two.run("pgrep -x train")
-    loaded = one.run("systemctl show -P Restart -P RestartUSec flodl-default-h1-join; cat /flodl/data/a")
-    assert loaded.stdout.split() == ["always", "2s", "sample"]
+    loaded = one.run("systemctl show -P Restart -P RestartUSec flodl-default-h1-join")
+    assert loaded.stdout.split() == ["always", "2s"]
+    assert one.run("cat /flodl/data/a", user="op").stdout == "sample\n"
     assert_clean(project)
 
 
