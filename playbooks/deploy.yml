@@ -8,6 +8,7 @@
   vars:
     flodl_probe_before_deploy: true
     flodl_probe_spare_dead: true
+    flodl_surveys_early: true
     flodl_takes_lock: true
   tasks:
     - name: Plan

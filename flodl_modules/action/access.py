@@ -39,9 +39,11 @@ class ActionModule(RecipeAction):
         for need in needs:
             user = need.remote.user or options.get("user") or _checked(made["user"])
             far = replace(need.remote, user=user, path="")
-            end = ends.setdefault(far, {"host": far.host, "user": user, "port": far.port, "lines": {}})
-            end.update(via=self.inventory_host(far), purposes=[*end.get("purposes", ()), need.purpose])
-            end["trusted"] = made["trusted"]
+            if far not in ends:
+                login = {"host": far.host, "user": user, "port": far.port, "via": self.inventory_host(far)}
+                ends[far] = {**login, "lines": {}, "purposes": [], "trusted": made["trusted"]}
+            end = ends[far]
+            end["purposes"].append(need.purpose)
             if need.purpose in made["unmade"]:
                 end["unmade"] = [*end.get("unmade", ()), need.purpose]
             if key := made["public_keys"].get(need.purpose):

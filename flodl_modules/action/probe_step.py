@@ -15,6 +15,7 @@ from typing import Any
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
+from ..module_utils.files import digest
 from ..module_utils.findings import WARNING, Finding, Refusal, refuse
 from ..module_utils.probe.dial import CONNECT_WAIT, longest_dialling
 from ..module_utils.probe.report import blank_report, conclude
@@ -25,8 +26,10 @@ from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.flows import judge_flows
 from ..plugin_utils.probe.needs import OPTIONS, Options, request_for, request_without_file
 from ..plugin_utils.probe.skipping import left_out
+from .survey import early_arguments
 
 LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
+EARLY_SECONDS = 30.0  # a survey that takes longer is left to its own task
 RELAY = (
     "import socket,sys;i=sys.stdin.buffer;s=socket.create_connection(('127.0.0.1',int(i.readline())),"
     "float(i.readline()));s.sendall(i.read());sys.stdout.buffer.write(s.makefile('rb').readline())"
@@ -73,13 +76,19 @@ class ActionModule(ClusterAction):
         else:
             peers = [self.fact(name, "ansible_host") or name for name in self._batch if name != self.name]
             request = request_without_file(self.name, dialled, peers, options)
-        limit = 2 * options.timeout + LOGIN_SECONDS
+        asked, early = early_arguments(self), {}
+        limit = 2 * options.timeout + LOGIN_SECONDS + (EARLY_SECONDS if asked else 0)
         if hosts > 1:
             rounds = math.ceil(hosts / self.variables.get("ansible_forks", hosts))
             request["listen"] = rounds * (limit + longest_dialling(hosts, options.timeout) + LOGIN_SECONDS)
         try:
             with deadline(limit, self.name):
-                report = self.call("probe", request=request, require_ready=False)["report"]
+                if asked:
+                    reply = self.call("survey", **asked, probe=request, patience=EARLY_SECONDS)
+                    early = {digest(asked): reply["survey"]}
+                else:
+                    reply = self.call("probe", request=request, require_ready=False)
+            report = reply["report"]
         except Refusal as refusal:
             if any(finding.code == "bad-request" for finding in refusal.findings):
                 raise
@@ -89,7 +98,8 @@ class ActionModule(ClusterAction):
         controller = self.cluster.controller if self.has_file else None
         kept = {"report": report, "listener": listener, "options": vars(options)}
         card = card_of(report, listener, request, controller.address if controller else None)
-        return {"kept": json.dumps(kept), "card": json.dumps({**card, "optional": self._is_optional})}
+        card["optional"] = self._is_optional
+        return {"kept": json.dumps(kept), "card": json.dumps(card), "early": json.dumps(early)}
 
     @property
     def _is_optional(self) -> bool:

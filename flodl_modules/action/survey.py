@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from functools import cached_property
 from typing import Any
 
+from ..module_utils.files import digest
 from ..module_utils.findings import Refusal
 from ..module_utils.proof import fingerprint
 from ..module_utils.release import TOKEN
+from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import given_token, records_of
 from ..plugin_utils.planning.agenda import parts_of
 from ..plugin_utils.probe.deadline import deadline
@@ -23,6 +26,17 @@ ACTIONS: dict[str, Any] = {
     for module in (access, data, libtorch, packages, script, source)
 }
 ROLE_VARIABLES = (*(f"flodl_{part}_" for part in ACTIONS), "flodl_identity_file", "flodl_ssh_options")
+
+EARLY = "flodl_surveys_early"  # set by a play whose only survey comes right after its only probe
+
+
+def early_arguments(probing: ClusterAction) -> dict[str, Any] | None:
+    """What the survey will ask if the probe is green, so that the probe's call can answer it too."""
+    if not (probing.has_file and probing.variables.get(EARLY)):
+        return None
+    green = {"ready": True, "findings": []}
+    question = Rehearsal(ActionModule, probing, check=probing._task.check_mode, _report=green).question
+    return question and question["arguments"]
 
 
 class ActionModule(SiteAction):
@@ -45,6 +59,13 @@ class ActionModule(SiteAction):
         except Refusal as refusal:
             self.say(f"outside --limit and not surveyed: {refusal.findings[0].cause}")
             return {}
+
+    def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self.variables.get(EARLY) and not self._task.delegate_to:
+            answers = json.loads(self.variables["flodl_probe_survey"]["early"])
+            if answer := answers.get(digest(arguments)):
+                return dict(answer)
+        return super().execute(module, arguments)
 
     @cached_property
     def _report(self) -> Any:

@@ -34,6 +34,7 @@ _list:
   elements: str
 """
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ class LookupModule(LookupBase):
         if context.CLIARGS.get("syntax"):
             return ["localhost"]
         _poll_less()
+        gc.freeze()  # what is loaded by now lasts for the run, so no collection need walk it
         try:
             groups = {
                 str(group): [str(host) for host in hosts] for group, hosts in variables["groups"].items()

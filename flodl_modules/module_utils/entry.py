@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any, Callable
 
 from .account import Account, service_account
@@ -17,6 +18,8 @@ def account_of(module: Any) -> Account:
 
 def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
     """End the module with the result of `work`, or with its refusal under `refusal`."""
+    gc.freeze()  # no collection walks the imports again, in a forked child or at the exit
+    gc.enable()
     try:
         result = work()
     except Exception as error:

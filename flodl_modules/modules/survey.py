@@ -30,6 +30,15 @@ options:
     description: The state that the glance is after, as in M(flodl.cluster.admission).
     type: str
     choices: [dialing, joined]
+  probe:
+    description:
+      - A request for M(flodl.cluster.probe), to save a call. Its keys are not a stable interface.
+      - The result is then the C(report), and under C(survey) the usual result if the host is ready.
+    type: dict
+  patience:
+    description: With O(probe), the seconds after which the survey is given up and C(survey) is null.
+    type: float
+    default: 30
 author: The flodl-deploy maintainers
 """
 
@@ -49,12 +58,19 @@ pending:
   returned: success
 """
 
+import contextlib
+import gc
 from typing import Any
 
 from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
-from ..module_utils.entry import finish
+gc.disable()  # collections take a fifth of the time of these imports; `finish` turns them on again
+
+from ..module_utils.entry import ACCOUNT_ARGUMENTS, finish
+from ..module_utils.findings import Refusal
+from ..module_utils.isolate import Overdue, isolated
 from ..module_utils.parts import answer
+from ..module_utils.probe.survey import survey as probe
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.standing import glance
 from ..module_utils.survey import survey
@@ -66,6 +82,8 @@ ARGUMENTS = {
     "questions": {"type": "list", "elements": "dict", "default": []},
     "glance": {"type": "bool", "default": False},
     "until": {"type": "str", "choices": ["dialing", "joined"]},
+    "probe": {"type": "dict"},
+    "patience": {"type": "float", "default": 30},
 }
 
 
@@ -77,7 +95,18 @@ def validate(spec: Any, arguments: Any) -> Any:
 
 
 def act(module: Any) -> dict[str, Any]:
-    questions = module.params.pop("questions")  # or the result would repeat them
+    questions, request = module.params.pop("questions"), module.params.pop("probe")  # kept out of the result
+    if request is None:
+        return look(module, questions)
+    account = {name: module.params[name] for name in ACCOUNT_ARGUMENTS if module.params[name] is not None}
+    report, found = probe({**request, **account}), None
+    if report["ready"]:
+        with contextlib.suppress(Overdue, Refusal):  # a survey of its own then says what is wrong
+            found = isolated(lambda: look(module, questions), timeout=module.params["patience"])
+    return {"changed": False, "report": report, "survey": found}
+
+
+def look(module: Any, questions: list[dict[str, Any]]) -> dict[str, Any]:
     site = Site.of(module)
     found = survey(site, module.params["nodes"])
     found["answers"] = [answer(question, validate) for question in questions]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from collections.abc import Mapping
 from functools import cached_property
@@ -21,6 +22,8 @@ from .progress import PROGRESS_MARK
 from .source_file import cluster_at, config_path
 
 REPLY_LIMIT = 1500
+# Large results of our own tasks. They hold no template, and Ansible would search every value for one.
+RESULTS = ("flodl_agenda", "flodl_libtorch_result", "flodl_plan", "flodl_report", "flodl_survey")
 
 
 class ClusterAction(ActionBase):
@@ -34,6 +37,7 @@ class ClusterAction(ActionBase):
 
     def run(self, tmp: None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
         end_with_parent()
+        gc.freeze()  # a collection would make this forked worker copy all that it inherited
         super().run(tmp, task_vars)
         self.variables = task_vars or {}
         try:
@@ -107,7 +111,12 @@ class ClusterAction(ActionBase):
 
     def fact(self, host: str, name: str) -> Any:
         """A host's variable or fact as plain data. None where it is unset, or is a skipped task's result."""
-        theirs = self.variables["hostvars"][host]
+        if name not in RESULTS:
+            theirs = self.variables["hostvars"][host]
+        elif host == self.variables["inventory_hostname"]:
+            theirs = self.variables
+        else:
+            theirs = self.variables["hostvars"].raw_get(host)
         value = plain(theirs[name] if name in theirs else theirs.get("ansible_facts", {}).get(name))
         return None if isinstance(value, dict) and value.get("skipped") else value
 

@@ -11,7 +11,6 @@ import base64
 import contextlib
 import dataclasses
 import fcntl
-import functools
 import hashlib
 import importlib.util
 import io
@@ -39,7 +38,7 @@ def kept_payload(module: str) -> Iterator[None]:
     run = Path(constants.DEFAULT_LOCAL_TMP, "ansiballz_cache")
     pattern, kept = f"ansible_collections.flodl.cluster.plugins.modules.{module}-*-none", None
     with contextlib.suppress(OSError):
-        kept = _private_folder(run.parents[1] / (_PREFIX + _version()))
+        kept = _private_folder(run.parents[1] / (_PREFIX + _VERSION))
         run.mkdir(exist_ok=True)
         for file in kept.glob(pattern):
             with contextlib.suppress(FileExistsError):
@@ -51,13 +50,15 @@ def kept_payload(module: str) -> Iterator[None]:
             _keep(file, kept / file.name)
 
 
-@functools.cache
 def _version() -> str:
     root = Path(__file__).resolve().parents[1]
     digest = hashlib.sha256(__version__.encode() + importlib.util.MAGIC_NUMBER)
     for file in sorted([*root.glob("modules/*.py"), *root.glob("module_utils/**/*.py")]):
         digest.update(f"\0{file.relative_to(root)}\0".encode() + file.read_bytes())
     return digest.hexdigest()[:16]
+
+
+_VERSION = _version()  # at import, so that the workers inherit it
 
 
 def _private_folder(path: Path) -> Path:

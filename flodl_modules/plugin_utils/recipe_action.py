@@ -46,11 +46,12 @@ class RecipeAction(ClusterAction):
     def inventory_host(self, far: Remote) -> str | None:
         """The inventory's name for the far end. Another port may lead to another machine."""
         logins = json.loads((self.variables.get("flodl_file") or {}).get("logins", "{}"))
-        for name in [self.name] if names_loopback(far.host) else self.variables["groups"]["all"]:
+        itself, sought = names_loopback(far.host), same_as(far.host)
+        for name in [self.name] if itself else self.variables["groups"]["all"]:
             address, port = logins[name] if name in logins else login_of(self.variables["hostvars"][name])
             host = self.cluster.host(name) if self.has_file else None
-            names = [name, address or name, *([host.address] if host else [])]
-            named = names_loopback(far.host) or same_as(far.host) in {same_as(str(one)) for one in names}
+            names = {str(one) for one in (name, address or name, host.address if host else name)}
+            named = itself or sought in map(same_as, names)
             if named and str(far.port or 22) in ("22", str(port)):
                 return str(name)
         return None

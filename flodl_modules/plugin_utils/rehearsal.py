@@ -1,4 +1,4 @@
-"""Runs an action in check mode with its module call lifted out, so that one survey can make several."""
+"""Runs an action with its module call lifted out, so that one call to a host can do for several."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ class _Asked(Exception):
 
 
 class Rehearsal:
-    """`question` is None where the action needs no module."""
+    """`question` is None where the action needs no module. `given` replaces attributes of the action."""
 
-    def __init__(self, kind: type[ClusterAction], caller: ClusterAction) -> None:
-        self._kind, self._caller = kind, caller
+    def __init__(
+        self, kind: type[ClusterAction], caller: ClusterAction, *, check: bool = True, **given: Any
+    ) -> None:
+        self._kind, self._caller, self._check, self._given = kind, caller, check, given
         self.question: dict[str, Any] | None = None
         self.result([], {})
 
@@ -32,7 +34,7 @@ class Rehearsal:
             raise _Asked
 
         caller, task = self._caller, copy.copy(self._caller._task)
-        task.args, task.check_mode = {}, True
+        task.args, task.check_mode = {}, self._check
         action = self._kind(task, caller._connection, caller._play_context, caller._loader, caller._templar)
         action.__dict__.update(
             variables=caller.variables,
@@ -40,6 +42,7 @@ class Rehearsal:
             survey=survey,
             execute=execute,
             say=lambda *_, **__: None,
+            **self._given,
         )
         try:
             return action.act()

@@ -45,13 +45,13 @@ def test_a_slow_host_and_a_dead_one_hold_up_no_other(project):
     assert "Cannot reach h3" in said
 
 
-def test_a_run_with_nothing_to_change_calls_two_modules_on_each_host(project):
+def test_a_run_with_nothing_to_change_calls_one_module_on_each_host(project):
     run = project.playbook("-vvv", *LIVING)
 
     assert changes(run) == {"h1": 0, "h2": 0}
     assert "h1: joined" in run.stdout
     called = Counter(re.findall(r"^Using module file .*/(\w+)\.py$", run.stdout, re.M))
-    assert called == {"probe": 2, "survey": 2}
+    assert called == {"survey": 2}
 
 
 def test_a_line_lost_at_the_far_end_is_put_back(project):

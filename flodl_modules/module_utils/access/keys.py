@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -21,11 +22,16 @@ def public_keys(keys: Path, needs: Sequence[Need]) -> dict[str, str]:
     found: dict[str, str] = {}
     for need in needs:
         file = key_file(keys, need.purpose)
-        if file.exists():
-            ended = commands.run([require("ssh-keygen"), "-y", "-P", "", "-f", str(file)], stall=PATIENCE)
-            if ended.ok:
-                found[need.purpose] = " ".join(ended.output.split()[:2])
+        if file.exists() and (key := _public_key(file, read(file), file.stat().st_mode)):
+            found[need.purpose] = key
     return found
+
+
+@functools.lru_cache(maxsize=None)
+def _public_key(file: Path, content: str, mode: int) -> str | None:
+    """ssh-keygen is asked again only when the content or the mode is new."""
+    ended = commands.run([require("ssh-keygen"), "-y", "-P", "", "-f", str(file)], stall=PATIENCE)
+    return " ".join(ended.output.split()[:2]) if ended.ok else None
 
 
 def ensure_keys(keys: Path, needs: Sequence[Need], *, check: bool) -> list[str]:

@@ -1,3 +1,0 @@
----
-dependencies:
-  - role: flodl.cluster.probe
