@@ -72,6 +72,7 @@ def test_a_cut_between_two_stages_that_both_reach_the_controller_fails_over_too(
     assert serving(lab.state()) == ["h1:9100", "h2:9100", "h4:9103"]
 
 
+@pytest.mark.long
 def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
     host, before = lab.bed["h2"], lab.state()["failovers"]
     for _ in range(2):
@@ -89,6 +90,7 @@ def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
     assert "serves as planned" in lab.project.cli("failback").stdout
 
 
+@pytest.mark.long
 def test_drain_retires_a_node_without_failing_a_request_and_a_redeploy_leaves_it_retired(lab):
     controller = pid(lab.bed["h4"], "controller")
 

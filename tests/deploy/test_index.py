@@ -10,6 +10,7 @@ from .project import Project, node, states
 pytestmark = pytest.mark.hosts
 
 
+@pytest.mark.long
 def test_a_host_installs_from_the_index_and_is_sent_only_uv(make_bed, cache, tiny, tmp_path):
     wheels = next(one.parent for one in cache.glob("wheels/*/torch-*") if any(one.parent.glob("fastapi-*")))
     for wheel in wheels.glob("*.whl"):

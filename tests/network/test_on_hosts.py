@@ -266,8 +266,12 @@ def test_the_network_is_back_after_a_reboot_before_the_services(project):
     assert int(ready) <= int(hub.run(show.format("InactiveExit", "flodl-default-h1-controller")).stdout)
 
 
+@pytest.mark.long
 def test_a_host_behind_nat_carries_a_ddp_rank(project):
     bed, trainers = project.bed, [project.bed["h2"], project.bed["h3"]]
+    if not project.file.exists():  # among the long tests it comes first
+        write(project, hosts={"h5": {"ssh": "op@h5"}})
+        project.cli("up")
     for host in trainers:
         host.write("/srv/train/train.py", TRAIN)
     content = yaml.safe_load(project.file.read_text())

@@ -38,6 +38,7 @@ def write(project, argument):
     project.file.write_text(yaml.safe_dump({"join": join, "deploy": deploy}))
 
 
+@pytest.mark.long
 def test_a_binary_that_fails_at_once_is_red_and_one_that_runs_is_left_alone(project):
     small_archive(project.folder / "mirror", "cpu")
     write(project, "broken")
