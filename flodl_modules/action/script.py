@@ -26,14 +26,12 @@ class ActionModule(SiteAction):
         site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
         given = plain(self._task.args)
         site |= {key: given[key] for key in site.keys() & given.keys()}
-        target = Target.of_host(self.name, self.fact(self.name, "flodl_report")["system"])
-        return prepare_script(self, site, target, self.survey, given.get("builds"))
+        return prepare_script(self, site, self.survey, given.get("builds"))
 
 
 def prepare_script(
     action: SiteAction,
     site: Mapping[str, Any],
-    target: Target,
     survey: Mapping[str, Any],
     builds: Sequence[str] | None,
 ) -> dict[str, Any]:
@@ -53,6 +51,8 @@ def prepare_script(
             "changed": True,
             "steps": ["fetch the script, and build its environment unless that is there"],
         }
+    # Only now: the call above may be rehearsed before the probe has reported.
+    target = Target.of_host(action.name, action.fact(action.name, "flodl_report")["system"])
     lines = [*script["requirements"], *cluster.requirements]
     needs = [ScriptNeeds.of(one, lines, target) for one in builds or [build_for(action.name, found["gpus"])]]
     environments = {one.build: one.name for one in needs}
