@@ -10,7 +10,7 @@ from tests.runtime.tiny import make_tiny_model
 from .project import states
 from .standbys import FAULTS, HOSTS, deployed, pid, serving
 
-pytestmark = pytest.mark.hosts
+pytestmark = [pytest.mark.hosts, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +33,8 @@ def answer(lab, fault=lambda: None):
     return [event["token_id"] for event in lab.ask("Once upon a time", 1000, fault)]
 
 
-@pytest.mark.parametrize(
-    ("index", "fault"),
-    [  # each stage and each fault once, and the other pairs in the long run
-        pytest.param(index, fault, id=f"{place}-{fault}", marks=[pytest.mark.long] * (index != turn))
-        for index, place in enumerate(["first", "middle", "last"])
-        for turn, fault in enumerate(["kill", "power loss", "partition"])
-    ],
-)
+@pytest.mark.parametrize("fault", ["kill", "power loss", "partition"])
+@pytest.mark.parametrize("index", range(3), ids=["first", "middle", "last"])
 def test_an_answer_is_that_of_an_unbroken_run(lab, index, fault):
     host, (strike, mend) = lab.bed[HOSTS[index]], FAULTS[fault]
     before = lab.state()["stages"][3 + index]["steps"]
@@ -58,7 +52,6 @@ def test_an_answer_is_that_of_an_unbroken_run(lab, index, fault):
     assert (returned["role"], returned["covers"]) == ("standby", serving(now)[index])
 
 
-@pytest.mark.long
 def test_a_cut_between_two_stages_that_both_reach_the_controller_fails_over_too(lab):
     host = lab.bed["h3"]
     rule = f"ip saddr {lab.bed['h2'].address} drop"
@@ -72,7 +65,6 @@ def test_a_cut_between_two_stages_that_both_reach_the_controller_fails_over_too(
     assert serving(lab.state()) == ["h1:9100", "h2:9100", "h4:9103"]
 
 
-@pytest.mark.long
 def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
     host, before = lab.bed["h2"], lab.state()["failovers"]
     for _ in range(2):
@@ -90,7 +82,6 @@ def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
     assert "serves as planned" in lab.project.cli("failback").stdout
 
 
-@pytest.mark.long
 def test_drain_retires_a_node_without_failing_a_request_and_a_redeploy_leaves_it_retired(lab):
     controller = pid(lab.bed["h4"], "controller")
 

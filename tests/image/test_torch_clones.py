@@ -16,7 +16,7 @@ from tests.manual.pages import example, follow
 
 from .support import INPUTS, TOKEN, authorize, await_line, eventually, journal, secrets_on
 
-pytestmark = pytest.mark.hosts
+pytestmark = [pytest.mark.hosts, pytest.mark.long]
 NAMES = {"builder": "h1", "ctl": "h4", "nas": "h4"}  # for the manual's
 
 

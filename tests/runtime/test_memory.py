@@ -39,7 +39,7 @@ def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
     (model / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp4"])
+@pytest.mark.parametrize("precision", ["f32", "bf16", pytest.param("mxfp4", marks=pytest.mark.long)])
 def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tmp_path, precision):
     context = 32
     large = Large.smallest(precision, context)
