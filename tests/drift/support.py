@@ -50,8 +50,8 @@ def foreseen_and_done(project, *arguments, command="up"):
     return checked, done
 
 
-def assert_clean(project, command="up"):
-    clean = run(project, "--check", expect=None, command=command)
+def assert_clean(project, *flags, command="up"):
+    clean = run(project, "--check", *flags, expect=None, command=command)
     assert clean.returncode == 0 and not clean.tasks, clean.stdout + clean.stderr[-3000:]
 
 

@@ -87,4 +87,7 @@ def test_a_bake_and_a_file_with_no_workload(make_bed, tmp_path):
         project.file.write_text(
             yaml.safe_dump({"deploy": {"ssh_config": str(bed.ssh_config), "hosts": {"h1": {}}}})
         )
-        assert_clean(project)
+        waivers = tmp_path / "waivers.ini"  # with no workload the probe goes by floDl's rules
+        libtorch = "/home/op/.flodl/libtorch/precompiled/cpu"
+        waivers.write_text(f"[all:vars]\nflodl_probe_cpu=true\nflodl_probe_libtorch_path={libtorch}\n")
+        assert_clean(project, "-i", waivers)
