@@ -14,7 +14,7 @@ from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.proof import client_key, default_api_key
 from flodl_modules.plugin_utils.config import Cluster, declared_token, own_api_key
-from flodl_modules.plugin_utils.control import Records
+from flodl_modules.plugin_utils.control import Records, control_home
 from flodl_modules.plugin_utils.ssh import is_local, ssh_arguments
 
 # Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
@@ -76,8 +76,9 @@ def api_key(cluster: Cluster) -> str:
 def _key(cluster: Cluster) -> str:
     token = declared_token(cluster) or Records.of(cluster).token()
     if token is None:
-        cause = f"This machine has not deployed the cluster {cluster.name}, so it lacks the token."
-        raise refuse("no-key", cause, "Run `fdl-deploy up`. It restarts nothing that runs already.")
+        cause = f"This machine has no token for the cluster {cluster.name} under {control_home(cluster)}."
+        fix = "Set FLODL_HOME as it was for the deploy, or run `fdl-deploy up`, which takes the token over."
+        raise refuse("no-key", cause, fix)
     return client_key(token)
 
 

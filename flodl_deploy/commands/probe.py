@@ -66,6 +66,8 @@ def probe(
                 "--inventory, --limit, --bandwidth and -K concern hosts, and this probes only this machine."
             )
             raise refuse("bad-request", cause, "Leave them out, or name a cluster file.", permanent=True)
+        if cluster is None and not (local or json_output):
+            note("There is no cluster file here, so this machine is probed by floDl's rules.")
         reports = [_probe_here(cluster, options)]
         result = reports[0]
     else:

@@ -87,6 +87,5 @@ def logs(
         print_json({"host": name, "logs": found})
     else:
         print(
-            "\n\n".join(f"== {service}\n{text}" for service, text in found.items())
-            or f"{name} has no logs yet."
+            "\n\n".join(f"== {service}\n{text}" for service, text in found.items()) or f"{name} has no logs."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..module_utils.findings import Finding, Refusal, refuse
 from ..module_utils.release import TOKEN
-from ..plugin_utils.cluster_token import given_token
+from ..plugin_utils.cluster_token import given_token, is_set
 from ..plugin_utils.control import Records
 from ..plugin_utils.network_options import network_options
 from ..plugin_utils.site_action import SiteAction
@@ -92,6 +92,8 @@ class ActionModule(SiteAction):
         elif restored:
             cause = f"The new version did not come up. The old one was restored on {', '.join(restored)}"
             fix = "Mend the fault, or undo the change, and deploy again."
+            if is_set(self.variables, "flodl_new_token"):
+                fix += " The old token still holds: pass --new-token again."
             outcome = [Finding("rolled-back", cause + (", and it answers." if serving else "."), fix)]
         else:
             outcome = []

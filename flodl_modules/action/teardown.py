@@ -40,6 +40,7 @@ class ActionModule(RecipeAction):
                 "changed": result["changed"],
                 "steps": steps,
                 "stays": result["stays"],
+                "absent": stopped.get("absent", result["absent"]),
                 "ends": self.ends_of(result["far_lines"], str(options["cluster"]), str(options["host"])),
                 "findings": [left_behind(one).to_json() for one in grants if one["failure"]],
             }

@@ -18,7 +18,7 @@ TIMEOUT = 30.0  # for a whole reply, or one line of a stream; a controller sends
 MAX_HOLD = 3600.0
 MAX_BODY = 4 << 20
 MAX_REPLY = 32 << 20
-_LOOK = "Check that the controller runs (`fdl-deploy logs HOST`), or start it with `fdl-deploy up`."
+_LOOK = "If the cluster is down, start it with `fdl-deploy up`. Otherwise see `fdl-deploy logs HOST`."
 
 
 class Client:

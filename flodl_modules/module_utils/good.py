@@ -117,7 +117,8 @@ def pending(layout: Layout) -> list[str]:
         notes.append("the running job keeps its version, and the next one takes the new")
     elif good and good["release"] != active:
         notes.append(f"release {active} is on trial, and {good['release']} is the last good one")
-    return notes + [f"release {name} is staged, and not active" for name in staged_releases(layout)]
+    why = "its deploy is under way, was cut short or was rolled back"
+    return notes + [f"release {name} is staged, and not active: {why}" for name in staged_releases(layout)]
 
 
 def staged_releases(layout: Layout) -> list[str]:

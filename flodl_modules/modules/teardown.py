@@ -44,6 +44,10 @@ stays:
   description: What a purge has left, each with the reason.
   type: list
   returned: success
+absent:
+  description: The home folder that was searched, if it holds nothing of the cluster.
+  type: str
+  returned: success
 ends:
   description: Each far end with lines of this host, as M(flodl.cluster.access_grant) takes it.
   type: list

@@ -118,5 +118,6 @@ def fail_and_roll_back(project, model, host, env, *flags):
     (value,) = env.values()
     assert states(verdict)[host] == "failed" and value in done.stderr, done.output
     assert verdict["serving"] and "h1" in verdict["restored"] and "[rolled-back]" in verdict["notes"][0]
+    assert "The old token still holds" in verdict["notes"][0]
     assert (records(project), active(project)) == before
     assert "is staged, and not active" in project.json("status")["pending"][0]["what"]

@@ -64,10 +64,12 @@ def test_make_demo_answers_and_listens_on_loopback_only(clone, cache, tmp_path):
             for file in project.home.glob("clusters/demo/hosts/*/run/*.status")
         ]
         sockets = [line.split() for line in run("ss", "-Hltnup").splitlines()]
+        astray = project.cli("down", cwd=clone, env={"FLODL_HOME": str(tmp_path / "other")}, expect=2)
     finally:
         project.cli("down", cwd=clone)
 
     assert re.search(r"Paris.*fdl-deploy chat.*fdl-deploy down", printed, re.DOTALL)
+    assert "[still-running]" in astray.stderr and f"installed under {tmp_path}/other" in astray.stdout
     ours = [row[4] for row in sockets if any(f"pid={pid}," in row[-1] for pid in pids)]
     assert len(ours) >= 3
     assert all(address.startswith("127.0.0.1:") for address in ours)
@@ -92,6 +94,7 @@ def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache,
 
     assert changes(anywhere) == changes(beside) == {"localhost": 0}
     assert "torch" not in run(installed / "pip", "list")
+    assert re.fullmatch(r"fdl-deploy \d+\.\d+\.\d+\n", project.cli("--version").stdout)
 
 
 def test_pip_installs_the_same_files_from_git(clone, installed, tmp_path):

@@ -147,9 +147,8 @@ def port_held(port: Mapping[str, Any]) -> Finding:
     setting = "deploy.port" if use == "controller" else "the node's addr"
     cause = f"Port {number} on {port['address']}, which the {use} needs, is in use by {holder}."
     fix = f"Stop that program (see `sudo ss -tanp 'sport = :{number}'`), or change the port in {setting}."
-    fix += (
-        " If it is this cluster under another name, home or user, run `fdl-deploy down --limit HOST` first."
-    )
+    fix += " If it is this cluster under another name, user, home or FLODL_HOME, go back to that one,"
+    fix += " or run `fdl-deploy down --limit HOST` with it first."
     return Finding("port-in-use", cause, fix)
 
 

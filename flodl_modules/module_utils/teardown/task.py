@@ -17,6 +17,7 @@ from .stop import stop
 def tear_down(site: Site, *, purge: bool, others: Sequence[str] = (), check: bool) -> dict[str, Any]:
     """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
     far_lines = site.do(lambda: _far_lines(site))
+    absent = None if site.do(site.layout.root.exists) else str(site.layout.flodl_home)
     steps, stays = stop(site, others, check=check), []
     if purge:
         done = site.do(lambda: _purge(site, check))
@@ -25,7 +26,7 @@ def tear_down(site: Site, *, purge: bool, others: Sequence[str] = (), check: boo
         if done["faults"]:
             raise Refusal.from_json({"findings": done["faults"]})
         steps, stays = steps + done["steps"], done["stays"]
-    return {"changed": bool(steps), "steps": steps, "stays": stays, "far_lines": far_lines}
+    return {"changed": bool(steps), "steps": steps, "stays": stays, "far_lines": far_lines, "absent": absent}
 
 
 def _far_lines(site: Site) -> list[dict[str, Any]]:
