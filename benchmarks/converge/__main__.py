@@ -17,7 +17,8 @@ from .pipeline import pipeline
 from .report import Report
 
 PEERS = ("ping", "stock", "pyinfra")
-ROWS = (*PEERS, "scale", "agent")
+ROWS = (*PEERS, "agent")
+ON_REQUEST = ("scale", "pipeline")  # 67 hosts at once, and 1 GB of RAM for each stage
 STAGES = 2
 
 
@@ -32,7 +33,7 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--rows", nargs="+", choices=(*ROWS, "pipeline"), default=ROWS, help="default: all but pipeline")
+    add("--rows", nargs="+", choices=(*ROWS, *ON_REQUEST), default=ROWS, help=f"({' '.join(ROWS)})")
     add("--hosts", type=count, default=16, help="for the first deploy and the peers (16)")
     add("--scale", type=count, nargs=2, default=(6, 60), metavar=("FEW", "MANY"), help="(6 60)")
     add("--rounds", type=count, default=3, help="(3)")
