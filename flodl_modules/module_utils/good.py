@@ -1,6 +1,7 @@
 """The last version that came up on this host, which a failed deploy returns to, and what is yet to apply.
 
-A version is a release, and for training the record of the build or script that lies apart from it.
+A version is a release, and for training what lies apart from it: the record of the build or script, and the
+name of its libtorch.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any, Mapping
 
 from .files import read_json, remove, write_json
 from .layout import FORMAT, Layout, read_stored
+from .libtorch.used import deployed_variant
 from .release import CONTROLLER, JOIN, active_name
 
 _BUILD = "source/records/build.json"
@@ -35,7 +37,8 @@ def _program(layout: Layout, release: str | None = None) -> dict[str, Any]:
 
 
 def _active(layout: Layout) -> dict[str, Any]:
-    return {"format": FORMAT, "release": active_name(layout), "program": _program(layout)}
+    version = {"release": active_name(layout), "program": _program(layout)}
+    return {"format": FORMAT, **version, "libtorch": deployed_variant(layout)}
 
 
 def _known(layout: Layout) -> list[dict[str, Any]]:
@@ -47,6 +50,12 @@ def _known(layout: Layout) -> list[dict[str, Any]]:
 def last_good(layout: Layout) -> dict[str, Any] | None:
     """An agent that has finished its job moves on by itself, and removes the release that it leaves."""
     return next((one for one in _known(layout) if (layout.releases / one["release"]).is_dir()), None)
+
+
+def version_of_program(layout: Layout) -> dict[str, Any] | None:
+    """The known version that the present build or script belongs to."""
+    program = _program(layout)
+    return next((one for one in reversed(_known(layout)) if program and one["program"] == program), None)
 
 
 def describe_good(layout: Layout) -> dict[str, Any] | None:

@@ -178,6 +178,6 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
         if not lasts:
             absent = [stage["addr"] for stage in awaited(state)]
             cause = f"After {stall:.0f} s the pipeline still waits for {', '.join(absent) or 'its links'}."
-            finding = Finding("not-serving", cause, "See `fdl-deploy logs HOST`.")
+            finding = Finding("not-serving", cause, "See `fdl-deploy status`, and the logs of those hosts.")
             findings = [Finding.from_json(state["error"]) if state["error"] else finding]
             raise Refusal(findings, log=logs_of(layout, manifest["services"]))

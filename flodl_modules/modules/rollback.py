@@ -6,7 +6,8 @@ DOCUMENTATION = r"""
 module: rollback
 short_description: Return a host to the last version that came up
 description:
-  - Restores the release and, for training, the build or script. The role C(agent) does so after a failure.
+  - Restores the release and, for training, libtorch and the build or script.
+  - The role C(agent) does so after a failure.
 extends_documentation_fragment: [flodl.cluster.site, flodl.cluster.switch]
 options:
   step:

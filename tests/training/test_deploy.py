@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from flodl_modules.module_utils.probe.programs import HEADERS
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, processes, states
-from tests.libtorch.archive import real_archive
+from tests.libtorch.archive import real_archive, small_archive
 from tests.manual.pages import example, follow
 from tests.teardown.snapshot import snapshot, undocumented
 
@@ -67,6 +68,7 @@ def write(project, tag="v1", token=TOKEN, **deploy):
 def project(make_bed, tmp_path_factory):
     mirror = tmp_path_factory.mktemp("mirror")
     real_archive(mirror)
+    small_archive(mirror, "rocm7.0")
     rust = subprocess.run(
         ["rustc", "--print", "sysroot"], capture_output=True, text=True, check=True
     ).stdout.strip()
@@ -195,21 +197,38 @@ def test_a_new_token_is_pending_until_force_applies_it(project):
 
 
 @pytest.mark.long
-def test_a_build_that_crashes_at_its_start_leaves_the_old_one_active(project):
+@pytest.mark.parametrize(
+    ("build", "finding", "restored"),
+    [
+        ("printf '#!/bin/sh\\nexit 7\\n' > crash; chmod +x crash", "binary-failed", ["h1"]),
+        ("false", "build-failed", []),
+    ],
+    ids=["it crashes at its start", "it does not build"],
+)
+def test_a_bad_version_leaves_the_old_build_and_its_libtorch_active(project, build, finding, restored):
     write(project, "v2")
     launch(project)
     project.cli("up", "--limit", "h1")
-    crash = "printf '#!/bin/sh\\nexit 7\\n' > crash; chmod +x crash"
-    settings = project.file.read_text()
+    host, settings = project.bed["h1"], project.file.read_text()
+    for header in HEADERS["amd"]:
+        host.write(f"/opt/rocm/include/{header}", "")
     content = yaml.safe_load(settings)
-    content["deploy"]["hosts"]["h1"]["join"]["source"] = {"build": crash, "bin": "crash"}
+    content["deploy"]["hosts"]["h1"]["join"] = {
+        "source": {"build": build, "bin": "crash"},
+        "libtorch": "rocm7.0",
+    }
     project.file.write_text(yaml.safe_dump(content))
 
     done = project.cli("up", "--json", "--limit", "h1", "--force", expect=1)
 
     project.file.write_text(settings)
-    assert "[binary-failed]" in done.stderr and json.loads(done.stdout)["restored"] == ["h1"]
-    assert results(project)["h1"] == "c++:16"
+    assert f"[{finding}]" in done.stderr and "rolled-back" in done.stdout
+    assert json.loads(done.stdout)["restored"] == restored
+    assert host.run("cat .flodl/libtorch/.active", user="op").stdout == "precompiled/cpu\n"
+    host.run("rm -r /opt/rocm")
+    launch(project)
+    wait_until(lambda: results(project).get("h1") == "c++:16", "the old build to join again", 90)
+    assert members(project)["h1"]["libtorch"] == "precompiled/cpu"
     assert project.json("up", "--limit", "h1", "--force")["pending"] == []
 
 

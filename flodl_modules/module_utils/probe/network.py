@@ -133,7 +133,7 @@ def displace_listener(port: int) -> Seen:
     return Seen()
 
 
-def port_held(port: Mapping[str, Any]) -> Finding:
+def port_held(port: Mapping[str, Any], host: str) -> Finding:
     number, use = port["port"], port["use"]
     holder = _holder(number) or "another program"
     if holder.startswith(f"{PROCESS_NAME} "):
@@ -148,7 +148,7 @@ def port_held(port: Mapping[str, Any]) -> Finding:
     cause = f"Port {number} on {port['address']}, which the {use} needs, is in use by {holder}."
     fix = f"Stop that program (see `sudo ss -tanp 'sport = :{number}'`), or change the port in {setting}."
     fix += " If it is this cluster under another name, user, home or FLODL_HOME, go back to that one,"
-    fix += " or run `fdl-deploy down --limit HOST` with it first."
+    fix += f" or run `fdl-deploy down --limit {host}` with it first."
     return Finding("port-in-use", cause, fix)
 
 

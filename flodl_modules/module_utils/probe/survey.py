@@ -59,7 +59,7 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     for port in report["ports"]:
         if port["state"] == "held":  # as the login, since root can name any holder
             unnamed = Finding("port-in-use", f"Port {port['port']} is in use.", "Stop what holds it.")
-            look = Look(partial(_name_holder, port), unnamed)
+            look = Look(partial(_name_holder, port, report["host"]), unnamed)
             findings["network"] += take(look, request, service_account(None)).findings
     if request.listen:
         look = Look(partial(start_listener, report, request), _late("The listener", request))
@@ -69,8 +69,8 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     return conclude(report, findings, strict=request.strict)
 
 
-def _name_holder(port: Mapping[str, Any]) -> Seen:
-    return Seen(findings=[port_held(port)])
+def _name_holder(port: Mapping[str, Any], host: str) -> Seen:
+    return Seen(findings=[port_held(port, host)])
 
 
 def _data_path(request: Request, account: Account) -> Path:

@@ -16,7 +16,7 @@ from ..logs import tail
 from ..release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
 from ..site import Site
 from .handover import START_WAIT, hands_over, is_training, require_startable
-from .managers import USER, choose_kind, enable_linger, lingers, manager_of
+from .managers import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
 from .unit_file import install_step
 
 
@@ -75,7 +75,7 @@ def ensure_services(
         *(["activate the new release"] if switch else []),
         *(["enable linger"] if linger else []),
         *(f"remove {service}" for service in retired),
-        *(install_step(service, manager.fault(service) if service in known else None) for service in unset),
+        *(_set_up_step(kind, one, manager.fault(one) if one in known else None) for one in unset),
         *(f"{'restart' if service in running else 'start'} {service}" for service in starts),
     ]
     if check or not steps:
@@ -104,6 +104,10 @@ def ensure_services(
             manager.start(service)
         _await_agent(site, service, release)
     return steps
+
+
+def _set_up_step(kind: str, service: str, fault: str | None) -> str:
+    return f"set up {service} as a plain process" if kind == PROCESS else install_step(service, fault)
 
 
 def _await_agent(site: Site, service: str, release: str) -> None:

@@ -9,10 +9,12 @@ from typing import Any, Mapping
 
 from ..account import Account
 from ..entry import ACCOUNT_ARGUMENTS, account_of
-from ..findings import Refusal
+from ..findings import Finding, Refusal
+from ..good import version_of_program
 from ..isolate import on_behalf
 from ..layout import Layout
 from ..libtorch.ensure import ensure_libtorch
+from ..libtorch.restore import restore_variant
 from ..libtorch.store import libtorch_environment
 from ..remote import ssh_options
 from .ensure import ensure_build
@@ -36,7 +38,23 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     account = account_of(module)
-    return on_behalf(account, lambda: run_task(account, module.params, check=module.check_mode))
+    return on_behalf(account, lambda: _run_or_restore(account, module.params, module.check_mode))
+
+
+def _run_or_restore(account: Account, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
+    """On a new libtorch, the agent could not run the build that a failed one leaves it with."""
+    try:
+        return run_task(account, given, check=check)
+    except Refusal as refusal:
+        if check or not given["cluster"]:
+            raise
+        layout = Layout.of(account, given["home"], given["cluster"], given["host"])
+        version = version_of_program(layout)
+        if not (version and restore_variant(layout, version)):
+            raise
+        cause = "The libtorch of the last good build was restored, so that this host can still run it."
+        restored = Finding("rolled-back", cause, "Mend the fault, or undo the change, and deploy again.")
+        raise Refusal([*refusal.findings, restored], permanent=refusal.permanent, log=refusal.log) from None
 
 
 def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
