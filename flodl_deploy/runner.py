@@ -234,4 +234,5 @@ def _environment(cluster: Cluster | None) -> dict[str, str]:
     settings = ansible_environment(len(cluster.hosts) if cluster else 0)
     for name in {"ANSIBLE_FORKS", "ANSIBLE_PIPELINING"} & os.environ.keys():
         del settings[name]
+    settings["MAX_EVENT_RES"] = str(sys.maxsize)  # ansible-runner would blank a large cluster's results
     return {**settings, "PATH": path, STARTER: str(os.getpid())}

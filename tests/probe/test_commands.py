@@ -46,6 +46,16 @@ def test_with_no_file_this_machine_is_reported_on_one_line_as_flodl_does(machine
     assert (report["host"], report["data_path"]["path"]) == ("box", f"{machine.root}/data")
 
 
+def test_no_result_is_too_large_for_ansible_runner(machine, tmp_path):
+    (tmp_path / "fdl.cluster.yml").write_text("deploy: {hosts: {localhost: {}}}")
+    env = command_env(FLODL_HOME=str(machine.home), MAX_EVENT_RES="1")
+    argv = [BIN / "fdl-deploy", "probe", "--json", "--cpu"]
+
+    done = subprocess.run(argv, env=env, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    assert json.loads(done.stdout)["hosts"][0]["system"], done.stderr
+
+
 def test_local_passes_over_the_nearest_file(tmp_path, command):
     (tmp_path / "fdl.cluster.yml").write_text("not: valid")
 
