@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -11,31 +13,18 @@ import typer
 from flodl_modules.module_utils.files import explain_os_error
 from flodl_modules.module_utils.findings import Refusal
 
-from .commands.ask import chat, generate
-from .commands.down import down
-from .commands.drain import drain, failback
-from .commands.fetch import fetch
-from .commands.image import image
-from .commands.init import init
-from .commands.join import join
-from .commands.key import key
-from .commands.plan import plan
-from .commands.probe import probe
-from .commands.start import start
-from .commands.status import logs, status
-from .commands.up import up
-from .commands.validate import validate
 from .common import note
 
-app = typer.Typer(
-    help="From one cluster file to machines that are probed, prepared and joined.",
-    epilog="Begin with `fdl-deploy init HOST...`, then `fdl-deploy up`. A command exits 0 when it is done, "
-    "1 for a fault that may pass, and 2 for a wrong file or call or a fault that will not pass.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+# Each command, in the order of the help, with its module.
+COMMANDS = {
+    **{name: name for name in ("init", "validate", "probe", "plan", "fetch", "up", "start", "status")},
+    "logs": "status",
+    "generate": "ask",
+    "chat": "ask",
+    **{name: name for name in ("key", "join", "drain")},
+    "failback": "drain",
+    **{name: name for name in ("image", "down")},
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -46,7 +35,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
@@ -55,32 +43,27 @@ def _options(
     pass
 
 
-for command in (
-    init,
-    validate,
-    probe,
-    plan,
-    fetch,
-    up,
-    start,
-    status,
-    logs,
-    generate,
-    chat,
-    key,
-    join,
-    drain,
-    failback,
-    image,
-    down,
-):
-    # The list of commands would otherwise cut a long first sentence short.
-    app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="From one cluster file to machines that are probed, prepared and joined.",
+        epilog="Begin with `fdl-deploy init HOST...`, then `fdl-deploy up`. A command exits 0 when it is "
+        "done, 1 for a fault that may pass, and 2 for a wrong file or call or a fault that will not pass.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(_options)
+    for name in names:
+        command = getattr(importlib.import_module(f".commands.{COMMANDS[name]}", __package__), name)
+        # The list of commands would otherwise cut a long first sentence short.
+        app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
+    return app
 
 
 def main() -> None:
     try:
-        app()
+        make_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)()  # imports take time
     except (Refusal, OSError) as error:
         refusal = error if isinstance(error, Refusal) else explain_os_error(error)
         note(f"error: {refusal}")

@@ -6,7 +6,7 @@ import pytest
 from ansible.parsing.vault import VaultLib, VaultSecret
 from typer.testing import CliRunner
 
-from flodl_deploy.main import app
+from flodl_deploy.main import make_app
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import client_key, default_api_key
 from flodl_modules.plugin_utils.config import api_key_findings, own_api_key
@@ -18,7 +18,11 @@ PIPELINE = "pipeline: {model: a/b, nodes: [{addr: '127.0.0.1:9100', ckpt_dir: m}
 
 
 def key(cluster, *flags):
-    return CliRunner().invoke(app, ["key", "-f", str(cluster.path), *flags], catch_exceptions=False).stdout
+    return (
+        CliRunner()
+        .invoke(make_app(), ["key", "-f", str(cluster.path), *flags], catch_exceptions=False)
+        .stdout
+    )
 
 
 @pytest.fixture(autouse=True)

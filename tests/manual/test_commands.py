@@ -11,11 +11,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from flodl_deploy.main import app
+from flodl_deploy.main import make_app
 
 from .pages import PAGES, REPO
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 # At the start of a line, of a code span or of a substitution, up to whatever ends it.
 START = r"(?:^ *(?:[$-] )?(?:sudo )?|`|\$\()(?:\.venv/bin/)?"
 
@@ -80,5 +80,7 @@ def test_the_manual_shows_every_command():
 
 
 def test_the_help_cuts_no_summary_short_and_explains_every_option():
-    assert not re.search(r"\.\.\.$", CliRunner().invoke(app, ["--help"]).output.partition("\n")[2], re.M)
+    assert not re.search(
+        r"\.\.\.$", CliRunner().invoke(make_app(), ["--help"]).output.partition("\n")[2], re.M
+    )
     assert [(name, one.name) for name in COMMANDS for one in COMMANDS[name].params if not one.help] == []
