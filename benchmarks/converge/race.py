@@ -73,25 +73,30 @@ def against_peers(
 
 def scale(lab: Lab, report: Report, few: Sequence[Host], many: Sequence[Host], had: int, rounds: int) -> None:
     """The first cluster grows from `had` hosts to `many`. `few` are another, so that both can take turns."""
-    small = tools.playbook(lab.cluster_file("few", few), few)
-    large = tools.playbook(lab.cluster_file("lab", many), many)
-    run(lab, small, new=few)
+    small, large = lab.cluster_file("few", few), lab.cluster_file("lab", many)
+    run(lab, tools.playbook(small, few), new=few)
     if many[had:]:
-        report.add_runs("growing", len(many), [run(lab, large, new=many[had:])])
+        report.add_runs("growing", len(many), [run(lab, tools.playbook(large, many), new=many[had:])])
     lab.expect_prepared([*few, *many], "/flodl/data")
+    for tool in (tools.playbook, tools.up):
+        _per_host(lab, report, tool(small, few), tool(large, many), rounds)
+
+
+def _per_host(lab: Lab, report: Report, small: Tool, large: Tool, rounds: int) -> None:
     costs: list[list[Cost]] = [[], []]
     memory: list[list[float]] = [[], []]
     for index in [0, 1] * rounds + [0]:
         with control_memory(lab) as samples:
             costs[index].append(run(lab, (small, large)[index]))
         memory[index].append(max(samples))
+    few, many = len(small.hosts), len(large.hosts)
     for hosts, own in zip((few, many), costs, strict=True):
-        report.add_runs("at scale", len(hosts), own)
+        report.add_runs(small.name, hosts, own)
     walls = [statistics.median(cost.wall for cost in own) for own in costs]
     peaks = [statistics.median(own) for own in memory]
-    for what, (least, most) in {"seconds": walls, "control node's peak MB": peaks}.items():
-        report.add_figure(f"{what} per host, {len(few)} hosts", least / len(few))
-        report.add_figure(f"{what} per host, {len(many)} hosts", most / len(many), "<=", least / len(few))
+    for what, (least, most) in {"seconds": walls, "control node's MB": peaks}.items():
+        report.add_figure(f"{small.name}: {what} per host, at {few}", least / few)
+        report.add_figure(f"{small.name}: {what} per host, at {many}", most / many, "<=", least / few)
 
 
 def idle_agent(report: Report, host: Host) -> None:
