@@ -36,6 +36,8 @@ def _step(result: dict[str, Any]) -> str:
 
 
 class ActionModule(ClusterAction):
+    asks_origin = True  # a survey may leave that to other hosts
+
     def act(self) -> dict[str, Any]:
         options = task_options(self._from_file() if self.has_file else {}, self._task.args)
         if not options.get("from"):
@@ -54,6 +56,8 @@ class ActionModule(ClusterAction):
         libtorch = self.fact(self.name, "flodl_libtorch_result") or {}
         if libtorch.get("changed"):
             options = {**options, "libtorch": libtorch["identity"] or "(a new one)"}
+        if not self.asks_origin:
+            options = {**options, "ask_origin": False}
         unasked = {"changed": False, "build": None, "doubts": ["the source's origin cannot be asked yet"]}
         return after_groundwork(self._task, self.name, lambda: self.call("source", **options), unasked)
 

@@ -13,6 +13,7 @@ from ..module_utils.release import TOKEN
 from ..plugin_utils.action import ClusterAction
 from ..plugin_utils.cluster_token import given_token, records_of
 from ..plugin_utils.planning.agenda import parts_of
+from ..plugin_utils.planning.origins import asks_origin, origin_seen
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.needs import Options, request_for
 from ..plugin_utils.probe.skipping import is_dead, reason_of, skipping
@@ -92,6 +93,8 @@ class ActionModule(SiteAction):
         questions = [rehearsal.question for rehearsal in asking]
         survey = self.on_site(nodes=nodes, questions=questions, **self._glance())
         answers = dict(zip(asking, survey.pop("answers"), strict=True))
+        if rehearsals.get("source") in answers:
+            survey["origin"] = origin_seen(answers[rehearsals["source"]], asked=self._asks_origin)
         results = {
             part: one.result([answers[one]] if one.question else [], survey)
             for part, one in rehearsals.items()
@@ -118,7 +121,14 @@ class ActionModule(SiteAction):
         ready = self._report and self._report["ready"] and not self._task.args
         if not ready or any(name.startswith(ROLE_VARIABLES) for name in self.variables):
             return {}
-        return {part: Rehearsal(ACTIONS[part].ActionModule, self) for part in parts_of(self.cluster)}
+        return {
+            part: Rehearsal(ACTIONS[part].ActionModule, self, asks_origin=self._asks_origin)
+            for part in parts_of(self.cluster)
+        }
+
+    @cached_property
+    def _asks_origin(self) -> bool:
+        return asks_origin(self.cluster, self.name, set(map(str, self.variables["ansible_play_hosts_all"])))
 
     def _adopt_token(self, survey: dict[str, Any]) -> None:
         """A second control node takes over a running cluster's token, instead of changing it."""

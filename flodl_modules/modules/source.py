@@ -59,6 +59,10 @@ options:
   libtorch:
     description: In check mode, the identity of the libtorch that would be active. The action plugin sets it.
     type: str
+  ask_origin:
+    description: Whether check mode asks where a git ref is now. A survey clears it where other hosts ask.
+    type: bool
+    default: true
   pyyaml:
     description: PyYAML as a zip in base64, to read the run manifest with. The action plugin sets it.
     type: str

@@ -1,6 +1,6 @@
 """Hosts are prepared each at its own pace, and one that lacks nothing is only looked at.
 
-h1's build waits for a word from the test, and h3 is switched off.
+h1's build waits for a word from the test, and h3 is switched off at first.
 """
 
 import json
@@ -52,6 +52,23 @@ def test_a_run_with_nothing_to_change_calls_one_module_on_each_host(project):
     assert "h1: joined" in run.stdout
     called = Counter(re.findall(r"^Using module file .*/(\w+)\.py$", run.stdout, re.M))
     assert called == {"survey": 2}
+
+
+def test_two_hosts_ask_the_git_server_for_all_and_a_moved_tag_reaches_each(project):
+    first, _, last, far = project.bed.hosts
+    last.boot()
+    project.cli("up")
+    for host in (first, last):
+        host.write("/usr/local/bin/git", '#!/bin/sh\necho "$@" >> /run/git\nexec /usr/bin/git "$@"\n', 0o755)
+        host.write("/run/git", "")
+
+    project.cli("up", "--check")
+
+    assert [host.run("cat /run/git").stdout.count("ls-remote") for host in (first, last)] == [1, 0]
+    move = "git -c user.name=op -c user.email=op@example.org commit -qam two && git tag -f v1"
+    far.run(f"cd train && echo >> train.c && {move}", user="op")
+    rows = project.json("up")["hosts"]
+    assert [row["steps"][0] for row in rows] == ["update the training program: new commit, tree"] * 3
 
 
 def test_a_line_lost_at_the_far_end_is_put_back(project):

@@ -29,14 +29,14 @@ def state_of(
     return {**origin, **manifest.recipe_of(order.source, published), "libtorch": order.libtorch_identity}
 
 
-def expected_state(order: Order, record: Mapping[str, Any] | None) -> dict[str, Any]:
+def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: bool) -> dict[str, Any]:
     """What `converge` would leave, as far as that is known without fetching."""
     unknown = {"from": masked(order.source.from_), "tree": "(to be fetched)"}
     if not record or not kept.is_laid_out(order.folder, record):
         return unknown
     state, shell, tree = record["state"], Shell(order.stall), tree_of(order)
     if order.origin.ref:
-        commit = remote_commit(order, shell)
+        commit = remote_commit(order, shell) if ask_origin else state["commit"]
         if commit != state["commit"]:
             return {**state, **unknown, "commit": commit}
     elif (

@@ -50,6 +50,7 @@ def ensure_build(
     env: Mapping[str, str] | None = None,
     stall: float = 120.0,
     check: bool,
+    ask_origin: bool = True,
     say: Callable[[str], None] | None = None,
     wait: float | None = None,
     ticket: str | None = None,
@@ -59,6 +60,7 @@ def ensure_build(
 
     The work goes on if the caller dies, and the next call waits for it. With `wait`, the call returns
     unfinished after that many seconds, and a call with the same `ticket` follows the same job.
+    A check without `ask_origin` takes a git ref to be where it was.
     """
     if not stall > 0 or not re.fullmatch(r"\w{1,64}", ticket or "any"):
         cause = "stall must be above 0, and a ticket is up to 64 letters and digits."
@@ -73,7 +75,7 @@ def ensure_build(
     if old or not check:  # on a new host, an earlier role has yet to install the tools
         require_fetchable(order)
     if check:
-        return Outcome(before, expected_state(order, old), build_of(place, old), damaged=damaged)
+        return Outcome(before, expected_state(order, old, ask_origin), build_of(place, old), damaged=damaged)
     if not _follow(order, ticket or secrets.token_hex(8), wait, say):
         return Outcome(before, before, build_of(place, old), finished=False, damaged=damaged)
     new = whole_record(place)

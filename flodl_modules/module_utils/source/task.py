@@ -32,6 +32,7 @@ ARGUMENTS = {
     "env": {"type": "json", "no_log": True},
     "stall_timeout": {"type": "float", "default": 120},
     "wait": {"type": "float"},
+    "ask_origin": {"type": "bool", "default": True},
     "pyyaml": {"type": "str", "no_log": True},  # no secret, but too long for a log
 }
 
@@ -84,6 +85,7 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         env=env,
         stall=stall,
         check=check,
+        ask_origin=given["ask_origin"],
         say=progress.append,
         wait=given["wait"],
         ticket=given["ticket"],

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..config import Cluster
+from .origins import unconfirmed
 
 
 def parts_of(cluster: Cluster) -> list[str]:
@@ -30,7 +31,8 @@ def agenda(
     """
     dead = [name for name, survey in surveys.items() if "dead" in survey]
     alive = [name for name, survey in surveys.items() if not survey.keys() & {"dead", "left_out"}]
-    unsettled = [name for name in alive if parts_of(cluster) and not surveys[name].get("settled")]
+    settled = {name for name in alive if surveys[name].get("settled")} - unconfirmed(surveys)
+    unsettled = [name for name in alive if parts_of(cluster) and name not in settled]
     working = [name for name, work in plan["hosts"].items() if work["prepare"]]
     preparing: dict[str, list[str]] = {
         **{name: [] for name in (*dead, *working)},
