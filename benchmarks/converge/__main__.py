@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--hosts", type=count, default=16, help="for the first deploy and the peers (16)")
     add("--scale", type=count, nargs=2, default=(6, 60), metavar=("FEW", "MANY"), help="(6 60)")
     add("--rounds", type=count, default=3, help="(3)")
-    add("--long-rounds", type=count, default=1, help="for stock and scale, which take a minute each (1)")
+    add("--long-rounds", type=count, default=3, help="for stock and scale, which take a minute each (3)")
     add("--pyinfra", type=Path, default=Path(".venv/pyinfra/bin/pyinfra"), help="its program (%(default)s)")
     add("--json", action="store_true")
     add("--keep", action="store_true", help="only deploy the hosts, and keep them for profiling")
