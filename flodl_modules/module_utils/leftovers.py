@@ -14,6 +14,7 @@ from .libtorch.claims import Claims
 from .probe.storage import is_direct, mounts_below
 from .release import JOIN, SCRIPT_ENVIRONMENTS, Manifest, active_name, store_of
 from .script.record import Shelf
+from .source import strays
 from .source.order import Folder
 from .source.processes import in_use
 from .weights import Store, spare_files
@@ -30,7 +31,9 @@ def tidy(layout: Layout, account: Account, *, check: bool) -> bool:
     spare = leftovers(layout, account)
     if spare and not check:
         with layout.lock():
-            for path in _spare(layout, account):
+            going = _spare(layout, account)
+            strays.save_from(Folder(layout.root.resolve() / "source"), going)
+            for path in going:
                 remove(path)
             for claims in _claims(layout):
                 claims.prune()

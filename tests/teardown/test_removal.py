@@ -31,6 +31,18 @@ mount_dead("ours/a/dead")
 discard(Path("ours"), ["a/bound/data", "a/dead/data"])
 print([remove(Path(name)) for name in ("ours/a/bound", "ours/a/dead", "ours")])
 """
+SAVING = """
+from flodl_modules.module_utils.source.order import Folder
+from flodl_modules.module_utils.source.strays import Tree, save_from
+
+folder = Folder(Path.cwd())
+shell("mkdir mine work; touch mine/data")
+Tree(folder, folder.work).end()
+shell("mkdir -p work/new/bound work/dead; touch work/new/last.ckpt; mount --bind mine work/new/bound")
+mount_dead("work/dead")
+save_from(folder, [folder.work])
+print([path.name for path in folder.run.glob("*/**/*")], os.listdir("mine"))
+"""
 PURGING = """
 from flodl_modules.module_utils.account import Account
 from flodl_modules.module_utils.findings import Refusal
@@ -80,6 +92,11 @@ def test_a_purge_passes_by_mounts_and_a_later_one_finishes(tmp_path):
     assert with_mounts(PURGING, tmp_path) == "['mount-hung'] False\n2\n[]\n"
     assert sorted(os.listdir(tmp_path)) == ["mine", "nfs"] and os.listdir(tmp_path / "nfs") == []
     assert len(list(tmp_path.glob("mine/**/layer-0.safetensors"))) == 1
+
+
+@pytest.mark.hosts
+def test_a_programs_files_are_saved_from_around_mounts(tmp_path):
+    assert with_mounts(SAVING, tmp_path) == "['new', 'last.ckpt'] ['data']\n"
 
 
 def test_a_link_is_removed_and_not_followed(tmp_path):

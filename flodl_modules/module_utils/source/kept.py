@@ -16,6 +16,7 @@ from ..layout import FORMAT, read_stored
 from ..stamps import stamp
 from .order import Folder
 from .processes import in_use
+from .strays import Tree
 from .trees import Listing, copy_changed, discard, fingerprint, flush, is_folder, names
 
 
@@ -89,6 +90,7 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, A
         flush(partial, files, started)
         hashes = {relative: sha256_file(partial / relative) for relative in files}
         stamps = {relative: stamp(partial / relative) for relative in files}
+    Tree(folder, folder.kept / name).end()
     return {"kept": name, "binary": main, "files": hashes, "stamps": stamps}
 
 
@@ -128,4 +130,7 @@ def prune(folder: Folder, wanted: Sequence[str]) -> None:
     """A running job starts its ranks from its own binary, so that one stays however old it is."""
     for home in folder.kept.iterdir():
         if home.name not in wanted and not in_use(home):
+            tree = Tree(folder, home)
+            tree.save()
             remove(home)
+            remove(tree.note)

@@ -69,7 +69,7 @@ class Folder:
 
     @property
     def work(self) -> Path:
-        """Where the build command runs. It can be deleted at any time between builds."""
+        """Where the build command runs. No program needs it to start, so it can be emptied between builds."""
         return self.root / "work"
 
     @property

@@ -11,6 +11,7 @@ from ..files import remove
 from ..layout import Layout, read_stored
 from ..probe.storage import is_direct, mounts_below
 from ..script.record import Shelf
+from ..source import strays
 from ..source.order import Folder
 from ..source.trees import discard, fingerprint
 
@@ -39,6 +40,7 @@ def clear(layout: Layout) -> None:
     mounts = mounts_below(layout.root)
     if is_direct(layout.root, build.run / "any", mounts):
         _take_back(build.run, build.record("run"), [build.work], mounts)
+        strays.save_from(build, [build.work, build.kept])
     if is_direct(layout.root, shelf.run / "any", mounts):
         _take_back(shelf.run, shelf.root / "placed.json", list(shelf.trees.glob("*")), mounts)
     for path in ours_in(layout):
