@@ -54,6 +54,7 @@ def installed(clone, tmp_path_factory):
     return folder / "env/bin"
 
 
+@pytest.mark.long
 def test_make_demo_answers_and_listens_on_loopback_only(clone, cache, tmp_path):
     project = Project(tmp_path, cache, programs=clone / ".venv/bin")
     project.env["HOME"] = str(tmp_path)

@@ -16,7 +16,7 @@ from tests.bed import process
 from tests.bed.nat import INSIDE, capturing, put_behind_nat
 from tests.deploy.project import REPO, Project, changes, node, processes, states
 
-pytestmark = pytest.mark.hosts
+pytestmark = [pytest.mark.hosts, pytest.mark.long]
 TOKEN, NEW_TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0", "cd" * 16
 NAMES, SUBNET = Names("default"), default_subnet("default")
 HUB = hub_address(SUBNET)
@@ -266,7 +266,6 @@ def test_the_network_is_back_after_a_reboot_before_the_services(project):
     assert int(ready) <= int(hub.run(show.format("InactiveExit", "flodl-default-h1-controller")).stdout)
 
 
-@pytest.mark.long
 def test_a_host_behind_nat_carries_a_ddp_rank(project):
     bed, trainers = project.bed, [project.bed["h2"], project.bed["h3"]]
     if not project.file.exists():  # among the long tests it comes first
