@@ -69,7 +69,7 @@ def test_a_renamed_host_is_refused_with_a_fix_that_works(project, tiny):
     )
     codes, said = project.refused()
     ((name, found),) = codes.items()
-    assert found == ["port-in-use"] and "down --limit HOST" in said
+    assert found == ["port-in-use"] and f"down --limit {name}" in said
 
     project.cli("down", "--limit", name)
 
