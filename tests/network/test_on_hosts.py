@@ -268,7 +268,7 @@ def test_the_network_is_back_after_a_reboot_before_the_services(project):
 
 def test_a_host_behind_nat_carries_a_ddp_rank(project):
     bed, trainers = project.bed, [project.bed["h2"], project.bed["h3"]]
-    if not project.file.exists():  # among the long tests it comes first
+    if not project.file.exists():  # when it is run alone
         write(project, hosts={"h5": {"ssh": "op@h5"}})
         project.cli("up")
     for host in trainers:

@@ -35,7 +35,7 @@ class Tree:
         if not is_folder(self.root):
             return []
         real = self.root.resolve()
-        mounts, ours = mounts_below(real), {".git", *note.get("ours", ())}
+        mounts, ours = mounts_below(real), set(note.get("ours", ()))
 
         def within(name: str) -> Iterator[str]:
             path = real / name
