@@ -34,6 +34,12 @@ def spawn(name: str, work: Callable[..., object], *arguments: Any) -> threading.
     return thread
 
 
+def python_command(module: str) -> list[str]:
+    """The command that runs one of our modules, from the same folder or zipapp as this process."""
+    start = "import runpy, sys; sys.path[:0] = sys.argv[1:2]; runpy.run_module(sys.argv[2], None, '__main__')"
+    return [sys.executable, "-I", "-c", start, str(Path(__file__).parents[1]), module]
+
+
 def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
     """Run `main` on the config file named by the one argument, until a signal or a fault."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

@@ -13,6 +13,7 @@ from ...module_utils.torch_builds import BUILDS, Build, drives
 TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
 CONTROLLER = (
+    "cryptography>=45,<51",
     "fastapi>=0.115,<1",
     "h11>=0.16,<1",
     "jinja2>=3.1.6,<4",
@@ -40,6 +41,7 @@ class Needs:
     @property
     def imports(self) -> list[str]:
         return [
+            "cryptography.x509",
             "fastapi",
             "prometheus_client",
             "tokenizers",
