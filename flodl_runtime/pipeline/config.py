@@ -23,6 +23,7 @@ class StageConfig:
     address: str
     port: int
     peers: tuple[str, ...]
+    trusted_network: bool  # NCCL may reach other hosts
     controller: tuple[str, int]
     token: str = field(repr=False)
     progress_file: Path
@@ -61,6 +62,7 @@ class StageConfig:
             address=settings.text("address"),
             port=settings.count("port", 65535),
             peers=tuple(settings.texts("peers")),
+            trusted_network=settings.has("trusted_network") and settings.flag("trusted_network"),
             controller=(controller.text("address"), controller.count("port", 65535)),
             token=settings.token(),
             progress_file=settings.path("progress_file"),

@@ -46,6 +46,17 @@ def test_settings_without_the_network_are_not_ignored_in_silence(load):
     assert codes(load(NODES + "deploy: {wireguard: {port: 4000}}").notices) == ["no-effect"]
 
 
+@pytest.mark.parametrize(("network", "trusted"), [("host", False), ("trusted", True), ("wireguard", True)])
+def test_a_network_is_trusted_only_where_the_file_says_so_or_it_is_ours(load, network, trusted):
+    cluster = load(NODES + f"deploy: {{network: {network}}}")
+    assert (cluster.trusted_network, cluster.notices) == (trusted, ())
+    assert not load(NODES).trusted_network
+
+
+def test_trust_that_flodls_own_workload_would_not_heed_is_not_ignored_in_silence(load):
+    assert "no-effect" in codes(load("deploy: {network: trusted}\njoin: {bin: /t, ssh: {target: c}}").notices)
+
+
 def test_an_interface_of_the_users_own_gives_way_with_a_warning(load):
     cluster = load(NODES + "deploy: {network: wireguard, env: {GLOO_SOCKET_IFNAME: eth0}}")
     assert codes(cluster.notices) == ["no-effect"]

@@ -29,6 +29,7 @@ class Recipe:
     persist: bool = False
     stall_timeout: float = 120.0
     address: str | None = None  # where the file gives the one that its ranks are to use
+    trusted_network: bool = False  # its ranks may listen on a public address
 
 
 @dataclass(frozen=True)

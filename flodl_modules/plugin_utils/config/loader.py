@@ -61,6 +61,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         pipeline=build_pipeline(doc, roster.host_of) if workload == "pipeline" else None,
         supply=_supply(doc),
         network=network,
+        trusted_network=network is not None or doc.get("deploy", "network") == "trusted",
         ssh_config=doc.path("deploy", "ssh_config"),
         home=doc.get("deploy", "home"),
         stall_timeout=float(doc.get("deploy", "stall_timeout", default=Cluster.stall_timeout)),

@@ -227,6 +227,7 @@ class Cluster:
     pipeline: Pipeline | None = None
     supply: Supply = Supply()
     network: Network | None = None  # None: the hosts' own
+    trusted_network: bool = False  # PyTorch's unauthenticated ports may listen anywhere on it
     ssh_config: Path | None = None
     home: str | None = None  # deploy.home as it applies to the control node
     stall_timeout: float = 120.0  # deploy.stall_timeout: seconds that any step may make no progress

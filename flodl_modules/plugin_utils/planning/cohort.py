@@ -37,7 +37,7 @@ def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
     assert cluster.controller
     named = host.address not in (host.name, host.ssh and host.ssh.target)
     recipe = replace(recipe_for(cluster, host), persist=True, libtorch_origin={}, source=None, bin=None)
-    recipe = replace(recipe, address=host.address if named else None)
+    recipe = replace(recipe, address=host.address if named else None, trusted_network=cluster.trusted_network)
     if host.name == cluster.controller.host and cluster.controller.tunnel_only and not recipe.ssh:
         recipe = replace(recipe, controller_host=cluster.controller.inside)
     settings = {

@@ -133,6 +133,7 @@ class Blueprint:
             "address": self.cluster.listen_address(node.address),
             "port": node.port,
             "peers": [] if self.cluster.network else peers,
+            "trusted_network": self.cluster.trusted_network,
             "controller": self.shared["controller"],
             "model": {**self._identity(), "config": self.model.config},
             "layers": list(stage.layers),
