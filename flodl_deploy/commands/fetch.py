@@ -13,6 +13,7 @@ from flodl_modules.module_utils.torch_builds import BUILDS
 from flodl_modules.plugin_utils.config import Cluster, unsupported
 from flodl_modules.plugin_utils.control import cache_folder
 from flodl_modules.plugin_utils.models.source import Source
+from flodl_modules.plugin_utils.planning.cohort import AGENT
 from flodl_modules.plugin_utils.supply.kits import Kits
 from flodl_modules.plugin_utils.supply.libtorch import fetch_libtorch
 from flodl_modules.plugin_utils.supply.requirements import Needs
@@ -92,7 +93,7 @@ def _fetch_torch(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -> l
     named = cluster.join and cluster.join.libtorch
     for target, chosen in wanted:
         build = next(name for name in (chosen, named, "cpu") if name in BUILDS)
-        for needs in (Needs(None), ScriptNeeds.of(build, cluster.requirements, target)):
+        for needs in (AGENT, ScriptNeeds.of(build, cluster.requirements, target)):
             kits.for_host(target, needs)
             names.append(needs.name)
         kits.python(target)

@@ -78,7 +78,7 @@ def ensure_release(
         layout.releases.mkdir(mode=0o700, exist_ok=True)
         with staged(folder) as partial:
             for name, blob in files.items():
-                (partial / name).parent.mkdir(exist_ok=True)
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(layout.incoming / blob, partial / name)
             if TOKEN in files:
                 (partial / TOKEN).chmod(0o600)

@@ -6,6 +6,7 @@ import json
 import re
 import threading
 import time
+from pathlib import Path
 
 
 class FakeHub(http.server.ThreadingHTTPServer):
@@ -49,7 +50,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if not re.search("/revision/(main|[0-9a-f]{40})", self.path):
                 return self.reply(404, X_Error_Code="RevisionNotFound")
             commit = hub.commit if "/main" in self.path else re.search("[0-9a-f]{40}", self.path)[0]
-            siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            files = filter(Path.is_file, hub.folder.rglob("*"))
+            siblings = [{"rfilename": str(file.relative_to(hub.folder))} for file in files]
             return self.reply(
                 200, json.dumps({"id": "lab/tiny", "sha": commit, "siblings": siblings}).encode()
             )
@@ -57,7 +59,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(401, X_Error_Code="GatedRepo")
         if hub.redirect_to and self.command == "GET":
             return self.reply(302, Location=hub.redirect_to + self.path)
-        data = (hub.folder / self.path.rpartition("/")[2]).read_bytes()
+        data = (hub.folder / self.path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
         facts = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X_Repo_Commit": hub.commit}
         if hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])

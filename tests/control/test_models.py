@@ -94,6 +94,27 @@ def test_a_branch_stays_at_its_first_commit_and_opens_offline(hub):
     assert open_source().model.commit == "a" * 40
 
 
+def test_the_controller_is_sent_all_that_decides_the_ids_also_from_an_older_cache(hub, sharded, tmp_path):
+    from transformers import AutoTokenizer
+
+    def ids(folder):
+        return AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": "a"}])
+
+    hub.folder = whole = shutil.copytree(sharded, tmp_path / "whole")
+    older = open_source().model.folder / "flodl-model.json"
+    older.write_text(json.dumps({k: v for k, v in json.loads(older.read_text()).items() if "whole" not in k}))
+    (whole / "added_tokens.json").write_text('{"<new>": 259}')
+    (whole / "additional_chat_templates").mkdir()
+    (whole / "additional_chat_templates/default.jinja").write_text("<new>{{ messages[0].content }}")
+
+    for number, model in enumerate(["lab/tiny", whole]):
+        sent = tmp_path / f"sent-{number}"
+        for name, file in open_source(model).model.controller_files().items():
+            (sent / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, sent / name)
+        assert ids(sent)["input_ids"] == ids(whole)["input_ids"] == [259, 67]
+
+
 def test_a_gated_model_needs_the_token_which_follows_no_redirect(hub, sharded, monkeypatch):
     hub.token = "hf_secret"
     assert code_of(open_source) == "model-gated"

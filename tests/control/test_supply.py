@@ -86,6 +86,11 @@ def test_a_platform_without_torch_is_refused(machine, libc):
         Target.of_host("old-box", {"os": "linux", "machine": machine, "libc": libc, "python": "3.9.2"})
 
 
+def test_a_pipeline_gets_a_python_that_transformers_runs_on():
+    assert Needs(None).pythons[0] == Needs("cpu").pythons[0] == "3.11"
+    assert Needs(None, text=False).pythons[0] == ScriptNeeds("cpu", ("numpy",)).pythons[0] == "3.10"
+
+
 def test_hosts_get_what_the_runtime_extra_lists():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert sorted(project["optional-dependencies"]["runtime"]) == sorted(

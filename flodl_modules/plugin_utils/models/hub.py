@@ -15,7 +15,7 @@ from ...module_utils.findings import Refusal, refuse
 from ...module_utils.layout import FORMAT, path_name, read_stored
 from ..control import CACHE_LOCK_WAIT
 from ..progress import Meter, Say
-from .model import CONTROLLER_FILES, Model, WeightFile, weight_files
+from .model import Model, WeightFile, for_controller, read_object, weight_files
 from .safetensors import Tensor, read_tensors
 
 ANSWER_WAIT = 20.0
@@ -66,6 +66,8 @@ class Hub:
         record = read_stored(self.root / commit / DESCRIPTION)
         if record is None or not all((self.root / commit / name).is_file() for name in record["small"]):
             return None
+        if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):
+            return None
         files = {name: WeightFile(**file) for name, file in record["files"].items()}
         tensors = {
             name: Tensor(**{**at, "shape": tuple(at["shape"])}) for name, at in record["tensors"].items()
@@ -93,9 +95,12 @@ class Hub:
                 size, sha256 = self._facts(commit, name)
                 files[name] = WeightFile(size, sha256 or sha256_file(small_file(name)))
                 tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
+            for name in for_controller(present):
+                small_file(name)
             record = {
                 "format": FORMAT,
-                "small": [small_file(name).name for name in CONTROLLER_FILES if name in present],
+                "small": for_controller(present),
+                "whole_tokenizer": True,
                 "files": {name: asdict(file) for name, file in files.items()},
                 "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
             }
@@ -167,6 +172,13 @@ class Hub:
     def _no_access(self, why: str) -> Refusal:
         fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
         return refuse("model-gated", f"The hub denies access to {self.name}: {why}.", fix, permanent=True)
+
+
+def _reads_further_files(folder: Path) -> bool:
+    """Whether AutoTokenizer looks for files that the first release did not download."""
+    path = folder / "tokenizer_config.json"
+    settings = read_object(path) if path.is_file() else {}
+    return "added_tokens_decoder" not in settings or "fast_tokenizer_files" in settings
 
 
 def _headers() -> dict[str, str]:

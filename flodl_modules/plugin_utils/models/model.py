@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -18,13 +19,17 @@ from .safetensors import Tensor, header_for
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+# The generation settings, and what AutoTokenizer reads of a model that has a tokenizer.json.
 CONTROLLER_FILES = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
+    "tokenizer.*.json",  # for one version of transformers, where the settings name it
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/default.jinja",  # the others there are used only by name
 )
 
 
@@ -83,7 +88,18 @@ class Model:
         return path.is_file() and path.stat().st_size == self.files[file].size
 
     def controller_files(self) -> dict[str, Path]:
-        return {name: self.folder / name for name in CONTROLLER_FILES if (self.folder / name).is_file()}
+        found = (file for pattern in CONTROLLER_FILES for file in sorted(self.folder.glob(pattern)))
+        return {str(file.relative_to(self.folder)): file for file in found if file.is_file()}
+
+
+def for_controller(names: Collection[str]) -> list[str]:
+    """The files among these that the controller reads."""
+    return [
+        name
+        for pattern in CONTROLLER_FILES
+        for name in sorted(fnmatch.filter(names, pattern))
+        if name.count("/") == pattern.count("/")
+    ]
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..supply.requirements import TORCH, Needs
 from .training import recipe_for
 from .work import Work, schedule
 
-AGENT = Needs(None)  # torch is in the script's own environment
+AGENT = Needs(None, text=False)  # torch is in the script's own environment
 
 
 def script_origin(host: Host) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -171,7 +171,7 @@ class Work:
             "manifest": self.manifest,
             "release": self.release,
             "folders": self.closed_folders(),
-            "environment": {"build": self.needs.build} if self.needs and self.builds else None,
+            "environment": asdict(self.needs) if self.needs and self.builds else None,
             "units": units,
             "files": files,
             "unchecked": self.unchecked(),

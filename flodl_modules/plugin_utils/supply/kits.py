@@ -14,7 +14,7 @@ from ..parcel import Parcel, Span
 from ..progress import Say
 from .python import pack_python
 from .requirements import UV, Needs
-from .target import OWN_PYTHONS, STANDALONE, Target
+from .target import STANDALONE, Target
 from .wheels import Gatherer, Unavailable
 
 CONTENTS = "contents.json"
@@ -56,7 +56,7 @@ class Kits:
 
     def _options(self, target: Target, needs: Needs) -> Iterator[tuple[Target, str | None]]:
         """The right torch build matters more than the host's own Python."""
-        pythons = dict.fromkeys(python for python in (target.python, STANDALONE) if python in OWN_PYTHONS)
+        pythons = dict.fromkeys(python for python in (target.python, STANDALONE) if python in needs.pythons)
         builds = needs.torch[-1:] if target.os == "darwin" else needs.torch  # which has only one
         for torch in builds if builds and not self.cluster.supply.index else [None]:
             for python in pythons:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...module_utils.files import digest
 from ...module_utils.findings import refuse
 from ...module_utils.torch_builds import BUILDS, Build, drives
+from .target import OWN_PYTHONS
 
 TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
@@ -16,15 +17,15 @@ CONTROLLER = (
     "cryptography>=45,<51",
     "fastapi>=0.115,<1",
     "h11>=0.16,<1",
-    "jinja2>=3.1.6,<4",
     "prometheus-client>=0.20,<1",
     "pydantic>=2.8,<3",
-    "tokenizers>=0.21,<1",
     "uvicorn>=0.35,<1",
     "websockets>=15",
 )
+TRANSFORMERS = "transformers==5.27.1"  # one version, as token ids may differ between two
+TEXT = ("jinja2>=3.1.6,<4", TRANSFORMERS)
 STAGE = ("numpy>=1.26,<3",)
-WITHOUT_TORCH = Build(None, 0.05e9, 0.15e9)
+WITHOUT_TORCH = Build(None, 0.1e9, 0.35e9)
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,17 @@ class Needs:
     """One environment's contents. A host that runs only the controller has no torch."""
 
     build: str | None
+    text: bool = field(default=True, kw_only=True)  # whether it can run a pipeline's tokenizer
 
     @property
     def requirements(self) -> tuple[str, ...]:
         """All but torch."""
-        return CONTROLLER + STAGE if self.build else CONTROLLER
+        return CONTROLLER + (TEXT if self.text else ()) + (STAGE if self.build else ())
+
+    @property
+    def pythons(self) -> tuple[str, ...]:
+        """The versions of a host's own Python that will do. transformers needs 3.11."""
+        return tuple(one for one in OWN_PYTHONS if one != "3.10" or TRANSFORMERS not in self.requirements)
 
     @property
     def imports(self) -> list[str]:
@@ -44,9 +51,9 @@ class Needs:
             "cryptography.x509",
             "fastapi",
             "prometheus_client",
-            "tokenizers",
             "uvicorn",
             "websockets",
+            *(["jinja2", "tokenizers", "transformers"] if self.text else []),
             *(["numpy", "torch"] if self.build else []),
         ]
 
