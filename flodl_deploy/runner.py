@@ -147,9 +147,9 @@ class _Watcher:
         if kind != "runner_on_ok" and not data.get("ignore_errors") and "rollback" not in result:
             failed = [entry for entry in (result, *result.get("results", ())) if "refusal" in entry]
             other = refuse("task-failed", f"{data.get('task')}: {result.get('msg')}", "Run again with -v.")
-            self.outcome.refusals.setdefault(
-                host, Refusal.from_json(failed[0]["refusal"]) if failed else other
-            )
+            refusal = Refusal.from_json(failed[0]["refusal"]) if failed else other
+            for name, share in refusal.by_host(self.outcome.hosts, [host]).items():
+                self.outcome.refusals.setdefault(name, share)
 
     def interrupt(self, *_: object) -> None:
         self.interrupted_at = self.interrupted_at or time.monotonic()

@@ -21,6 +21,13 @@ from ..plugin_utils.planning.training import plan_training
 
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
+        plan = self.make_plan()
+        advice = map(Finding.from_json, plan["advice"])
+        for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
+            Display().warning(str(finding))
+        return plan
+
+    def make_plan(self) -> dict[str, Any]:
         if findings := unsupported(self.cluster):
             raise Refusal(findings, permanent=True)
         plan: dict[str, Any] = {
@@ -68,9 +75,6 @@ class ActionModule(ClusterAction):
         )
         if plan["force"]:
             plan["switching"] = forced(plan, surveys)
-        advice = map(Finding.from_json, plan["advice"])
-        for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
-            Display().warning(str(finding))
         return {**plan, "workload": self.cluster.workload}
 
     def _has_dead_host(self) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Collection, Iterable, Mapping
 
 ERROR = "error"
 WARNING = "warning"
@@ -16,13 +16,19 @@ class Finding:
     cause: str
     fix: str
     severity: str = ERROR
+    hosts: tuple[str, ...] = field(default=(), compare=False)  # those at fault, where one task judges all
 
-    def to_json(self) -> dict[str, str]:
-        return asdict(self)
+    def on(self, *hosts: str) -> Finding:
+        return replace(self, hosts=tuple(dict.fromkeys(hosts)))
+
+    def to_json(self) -> dict[str, Any]:
+        text = {"code": self.code, "cause": self.cause, "fix": self.fix, "severity": self.severity}
+        return {**text, "hosts": list(self.hosts)} if self.hosts else text
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Finding:
-        return cls(data["code"], data["cause"], data["fix"], data.get("severity", ERROR))
+        finding = cls(data["code"], data["cause"], data["fix"], data.get("severity", ERROR))
+        return finding.on(*data.get("hosts", ()))
 
     def __str__(self) -> str:
         return f"{self.cause} [{self.code}]" + (f"\nFix: {self.fix}" if self.fix else "")
@@ -40,6 +46,18 @@ class Refusal(Exception):
     @property
     def exit_code(self) -> int:
         return 2 if self.permanent else 1
+
+    def on(self, *hosts: str) -> Refusal:
+        """The same refusal, with these hosts at fault."""
+        return Refusal([one.on(*hosts) for one in self.findings], permanent=self.permanent, log=self.log)
+
+    def by_host(self, known: Collection[str], otherwise: Collection[str]) -> dict[str, Refusal]:
+        """Each host's share. A finding that names none of the `known` hosts goes to those in `otherwise`."""
+        shares: dict[str, list[Finding]] = {}
+        for finding in self.findings:
+            for host in [name for name in finding.hosts if name in known] or otherwise:
+                shares.setdefault(host, []).append(finding.on())
+        return {host: Refusal(own, permanent=self.permanent, log=self.log) for host, own in shares.items()}
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -114,7 +114,9 @@ def _deal(host: str, nodes: Sequence[Node], spare: list[Gpu], before: Mapping[st
                 spare.remove(gpu)
         elif vendors and node.role != "draining":
             cause = f"{host} has no free GPU for device {'+'.join(node.devices)} of {node.addr}."
-            raise refuse("no-gpu", cause, "Each such node needs its own: set device: cpu.", permanent=True)
+            raise refuse(
+                "no-gpu", cause, "Each such node needs its own: set device: cpu.", permanent=True
+            ).on(host)
     return dealt
 
 

@@ -120,17 +120,21 @@ class Placement:
             return refuse("bad-layers", cause, fix, permanent=True)
         shortfall, fix = explain(self.room, tried[-1], miss)
         ladder = self.pipeline.precision_ladder
+        hosts = [node.host for limit in self.room.passed(miss) for node in limit.nodes]
         rung = f" even at {ladder[-1]}" if ladder else ""
         if leaving and self._fitted_before():
             cause = f"With {leaving} draining, the rest cannot hold {model}{rung}. They miss {shortfall}."
-            return refuse("drain-refused", cause, f"{fix} {keep}", permanent=True)
+            return refuse("drain-refused", cause, f"{fix} {keep}", permanent=True).on(*hosts)
         if tried[-1].standbys and fits(self.room, Lineup(tried[-1].active)):
             cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
-            return refuse("standby-too-small", cause, f"{fix} Or remove the standby.", permanent=True)
+            return refuse("standby-too-small", cause, f"{fix} Or remove the standby.", permanent=True).on(
+                *hosts
+            )
         cause = f"{model} does not fit{rung}, {shortfall}."
-        if small := [node.addr for node in tried[-1].active if self._is_too_small(node)]:
-            cause += f" Not even one layer fits {', '.join(small)}."
-        return refuse("model-too-large", cause, f"{fix} Another node may do too.", permanent=True)
+        if small := [node for node in tried[-1].active if self._is_too_small(node)]:
+            cause += f" Not even one layer fits {', '.join(node.addr for node in small)}."
+            hosts += [node.host for node in small]
+        return refuse("model-too-large", cause, f"{fix} Another node may do too.", permanent=True).on(*hosts)
 
     def _undrained(self) -> Lineup:
         draining = (node for node in self.nodes if node.role == "draining" and not node.standby_for)

@@ -53,7 +53,7 @@ class Planner:
                     works[host.name] = self._work(blueprint, host, machines[host.name])
                 except Refusal as refusal:
                     if not host.optional:
-                        raise
+                        raise refusal.on(host.name) from None
                     left_out = {**self.left_out, host.name: skipping(host.name, refusal.findings[0])}
                     return replace(self, left_out=left_out).plan(token, api_key_check)
         self._check(blueprint, works)
@@ -78,7 +78,7 @@ class Planner:
             needs = Needs(build_for(name, list(machines[name].gpus.values())))
             work = Work(name, {"nodes": {}}, self.surveys[name], needs)
             if obstacles := list(work.obstacles()):
-                raise Refusal(obstacles)
+                raise Refusal(obstacles).on(name)
             hosts[name] = {**work.to_json(), "stage": False}
         return {"hosts": hosts}
 
@@ -114,7 +114,7 @@ class Planner:
         return work
 
     def _check(self, blueprint: Blueprint, works: Mapping[str, Work]) -> None:
-        findings = [finding for work in works.values() for finding in work.obstacles()]
+        findings = [finding.on(name) for name, work in works.items() for finding in work.obstacles()]
         for name, survey in self.surveys.items():
             if name not in self.playing and survey["agents"] and survey["manifest"]:
                 findings += _left_behind(name, survey["manifest"], blueprint.shared)

@@ -61,7 +61,7 @@ class Seating:
         if unknown := sorted({node.host for node in nodes if node.role != "draining"} - set(machines)):
             cause = f"A new plan needs the probe of every node's host, and {', '.join(unknown)} gave none."
             fix = "Bring it back (see `fdl-deploy probe`), or take it out of the file."
-            raise refuse("unreachable", cause, fix)
+            raise refuse("unreachable", cause, fix).on(*unknown)
         try:
             if all(node.role == "standby" for node in nodes):
                 cause = "No node is active: every discovered host was skipped."
@@ -72,7 +72,8 @@ class Seating:
             raise Refusal(findings, permanent=refusal.permanent and not left_out) from None
 
     def to_json(self) -> dict[str, Any]:
-        warnings = [*self.left_out.values(), *warnings_on(self.placement, self.layout.stages)]
+        skipped = [finding.on(host) for host, finding in self.left_out.items()]
+        warnings = [*skipped, *warnings_on(self.placement, self.layout.stages)]
         return {
             **summary_of(self.placement, self.layout),
             "kept": self.kept,

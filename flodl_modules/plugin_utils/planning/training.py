@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -50,10 +50,20 @@ def environment_for(host: Host) -> dict[str, str]:
     return {**({"NCCL_SOCKET_IFNAME": interface} if interface else {}), **host.env}
 
 
+def training_faults(cluster: Cluster, hosts: Iterable[Host]) -> Iterator[Finding]:
+    """The recipes among these hosts' that leave an agent nothing to run."""
+    for host in hosts if cluster.until != "ready" else ():
+        if host.join and not (host.worker or host.join.bin or host.join.source):
+            cause = f"The recipe of {host.name} has neither bin nor source."
+            yield Finding("nothing-to-run", cause, "Add one, or set deploy.until: ready.").on(host.name)
+
+
 def plan_training(
     cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str | None
 ) -> dict[str, Any]:
     """`token` is a fingerprint. floDl's launcher starts its listed workers itself, so they get no agent."""
+    if faults := list(training_faults(cluster, (host for host in cluster.hosts if host.name in surveys))):
+        raise Refusal(faults, permanent=True)
     works = {}
     findings: list[Finding] = []
     for host in cluster.hosts:
@@ -62,12 +72,7 @@ def plan_training(
         if host.join.bin or host.join.source:
             survey = surveys[host.name]
             works[host.name] = Work(host.name, join_manifest(cluster, host, survey["python"], token), survey)
-            findings += works[host.name].obstacles()
-        elif cluster.until != "ready":
-            cause = f"The recipe of {host.name} has neither bin nor source."
-            raise Refusal(
-                [Finding("nothing-to-run", cause, "Add one, or set deploy.until: ready.")], permanent=True
-            )
+            findings += (finding.on(host.name) for finding in works[host.name].obstacles())
     if findings:
         raise Refusal(findings)
     return schedule(works, surveys)
