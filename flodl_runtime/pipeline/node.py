@@ -19,6 +19,7 @@ from flodl_modules.module_utils.address import join_address, listen, own_address
 from flodl_modules.module_utils.probe.looks import numbers, read
 from flodl_modules.module_utils.probe.machine import memory
 
+from ..credentials import host_credentials
 from ..knock import knock
 from ..process import log, spawn
 from ..protocol import LOADING_SILENCE_LIMIT, Message, Step, Vitals, decode, encode, printable
@@ -26,6 +27,7 @@ from ..settings import Settings
 from .config import StageConfig
 from .dial import introduce, offer
 from .holder import Holder
+from .listener import Listener
 
 if TYPE_CHECKING:
     from .links import Rendezvous
@@ -45,7 +47,8 @@ class Node:
     def __init__(self, config: StageConfig) -> None:
         self._config = config
         self._ip = own_address(config.address, config.peers)
-        self._listener = listen(self._ip, config.port)
+        self._credentials = host_credentials(config.token)
+        self._listener = Listener(listen(self._ip, config.port), self._credentials.server_context())
         self._dialled = threading.Event()
         self._holder = Holder(config)
         self._rendezvous: Rendezvous | None = None
@@ -79,7 +82,7 @@ class Node:
         self._holder.start_torch()
         from .links import Rendezvous
 
-        self._rendezvous = Rendezvous(self._ip, self._listener)
+        self._rendezvous = Rendezvous(self._listener, self._credentials.client_context())
         self._holder.keep_loaded(self._announce)
 
     def _announce(self) -> None:

@@ -16,7 +16,7 @@ from .links import Link, LinkDown, Rendezvous, Terms
 
 
 class Relay:
-    """Its threads may be stuck in gloo when the epoch ends, so nobody ever waits for them."""
+    """Its threads may be computing or dialling when the epoch ends, so nobody ever waits for them."""
 
     def __init__(
         self,
@@ -62,14 +62,15 @@ class Relay:
         except LinkDown as error:
             self._report_down(error)
         finally:
-            self._links.clear()  # closing a group wakes the neighbour that waits on it
+            while self._links:
+                self._links.popitem()[1].close()
 
     def _link(self, side: str) -> None:
         link = self._form[side]
         # Longer than every stage together may take over a step: the controller notices a stall first.
         patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
         device = self._engine.ends[side == "downstream"]
-        terms = Terms(link["key"], patience, device, self._abandoned)
+        terms = Terms(link["key"], patience, device, self._engine.config.trusted_network, self._abandoned)
         try:
             if side == "upstream":
                 self._links[side] = self._rendezvous.accept(terms)

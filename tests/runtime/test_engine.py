@@ -1,17 +1,15 @@
 """A loaded stage under each setting of its devices and cache."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.distributed import HashStore
 
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_runtime.pipeline import caches, engine, nccl
+from flodl_runtime.pipeline import caches, engine
 from flodl_runtime.pipeline.engine import Engine, shares
 from flodl_runtime.pipeline.formats.packed import Packed
 from flodl_runtime.pipeline.kernels.library import SWITCH
@@ -137,45 +135,3 @@ def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
     loaded = start(tiny, devices=(GPU, "cpu"), gpu_layers=gpu_layers, kv_cache=kv_cache)
     assert answers(loaded) == expected
     assert loaded.gpu_room() > loaded.weight_bytes
-
-
-def agreed(devices):
-    store = HashStore()
-    with ThreadPoolExecutor(2) as pool:
-        return list(
-            pool.map(
-                lambda rank: nccl.agree(store, rank, devices[rank], "127.0.0.1", threading.Event()), (0, 1)
-            )
-        )
-
-
-@pytest.mark.parametrize(
-    ("gpus", "broken", "used"),
-    [("ab", (), True), ("aa", (), False), ("a-", (), False), ("-b", (), False), ("ab", (1,), False)],
-)
-def test_both_ends_of_a_link_use_nccl_or_neither_does(gpus, broken, used, monkeypatch):
-    tried = []
-
-    def channel(store, rank, device, ip):
-        tried.append(rank)
-        if rank in broken:
-            raise RuntimeError("no route")
-        return SimpleNamespace(move=lambda *_: None)
-
-    monkeypatch.setattr(nccl, "Channel", channel)
-    monkeypatch.setattr(nccl, "_failed", set())
-    monkeypatch.setattr(nccl, "identity", lambda device: gpus[device.index].strip("-"))
-    for _ in range(2):
-        assert [one is not None for one in agreed([torch.device("cpu", 0), torch.device("cpu", 1)])] == [
-            used
-        ] * 2
-    assert len(tried) == (4 if used else 2 if broken else 0)  # a failure is not repeated
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_nccl_moves_a_tensor_between_two_gpus():
-    channels = agreed([torch.device("cuda", 0), torch.device("cuda", 1)])
-    tensors = [torch.arange(6.0, device="cuda:0"), torch.zeros(6, device="cuda:1")]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda one, tensor: one.move(tensor, 10, threading.Event()), channels, tensors))
-    assert tensors[1].tolist() == tensors[0].tolist()
