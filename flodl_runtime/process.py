@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from flodl_modules.module_utils.files import explain_os_error, write_json
 from flodl_modules.module_utils.findings import Refusal, refuse
+from flodl_modules.module_utils.release import require_intact_settings
 
 from .settings import Settings
 
@@ -66,6 +67,7 @@ def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
         settings = Settings.read(Path(sys.argv[1]))
         fault_file = settings.path("fault_file")
         fault_file.unlink(missing_ok=True)
+        require_intact_settings(Path(sys.argv[1]))
         settings.check_format()
     except (Refusal, OSError) as error:
         fail(error)

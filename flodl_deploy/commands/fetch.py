@@ -79,6 +79,7 @@ def _fetch_pipeline(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -
         fix = "Free some space or raise deploy.cache_gb. Or just run `up`, which streams it to the hosts."
         raise refuse("disk-full", cause, fix)
     source.download(units, note)
+    source.verify(units, note)
     kits = Kits(cluster, note)
     for target, build in wanted:
         for needs in _needs(cluster, build):

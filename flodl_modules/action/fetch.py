@@ -29,6 +29,7 @@ class ActionModule(SiteAction):
             self._progress("the model does not fit the cache, so it streams through to the hosts")
         else:
             source.download(self.plan["units"], self._progress)
+        source.learn_hashes(self.plan["units"], self._progress)
         return {}
 
     def _progress(self, text: str) -> None:

@@ -99,7 +99,9 @@ class ActionModule(SiteAction):
                 batch = [queue.pop(0)]
                 while queue and not slots and sum(map(sizes.__getitem__, [*batch, queue[0]])) <= RAW_BATCH:
                     batch.append(queue.pop(0))
-                parcels = [stack.enter_context(source.unit(unit, slots, deliveries)) for unit in batch]
+                parcels = [
+                    stack.enter_context(source.unit(unit, slots, deliveries, self.say)) for unit in batch
+                ]
                 courier.send(folder, parcels, meter.advance, held)
                 hashes = {parcel.name: parcel.sha256 for parcel in parcels}
             yield hashes

@@ -12,8 +12,9 @@ from typing import Any, Mapping
 
 from .account import Account
 from .files import digest, remove, sha256_file, staged, write_json
+from .findings import refuse
 from .layout import FORMAT, Layout, read_stored
-from .weights import Store
+from .weights import Store, checkpoint_ledger_file, damage_reports
 
 CONTROLLER = "controller"
 JOIN = "join"
@@ -45,11 +46,7 @@ def release_faults(folder: Path) -> list[str]:
     seal, token = read_stored(folder / SEAL), folder / TOKEN
     if seal is None or "files" not in seal:
         return [f"{SEAL} is missing"]
-    faults = [
-        f"{name} {'was changed' if (folder / name).is_file() else 'is missing'}"
-        for name, sha in seal["files"].items()
-        if not (folder / name).is_file() or sha256_file(folder / name) != sha
-    ]
+    faults = _changed(folder, seal["files"])
     if faults:
         return faults
     if token.exists() and token.stat().st_mode & 0o077 > (folder / SEAL).stat().st_mode & 0o077:
@@ -59,6 +56,28 @@ def release_faults(folder: Path) -> list[str]:
     if not link.is_symlink() or (environment and Path(os.readlink(link)).name != environment):
         faults.append("the link to its Python was changed")
     return faults
+
+
+def _changed(folder: Path, hashes: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} {'was changed' if (folder / name).is_file() else 'is missing'}"
+        for name, sha in hashes.items()
+        if not (folder / name).is_file() or sha256_file(folder / name) != sha
+    ]
+
+
+def require_intact_settings(settings: Path) -> None:
+    """A stage's settings hold the model's config, and the controller's tokenizer lies beside its own."""
+    folder = settings.parent
+    sealed = (read_stored(folder / SEAL) or {}).get("files", {})
+    read = [
+        name
+        for name in sealed
+        if name == settings.name or (name.startswith("model/") and settings.stem == CONTROLLER)
+    ]
+    if faults := _changed(folder, {name: sealed[name] for name in read}):
+        cause = f"The release in {folder} is damaged: {faults[0]}."
+        raise refuse("release-damaged", cause, "Run `fdl-deploy up`, which writes it again.", permanent=True)
 
 
 def is_intact(folder: Path) -> bool:
@@ -87,6 +106,14 @@ def ensure_release(
                 write_json(partial / f"{service}.json", _settings(layout, account, manifest, service))
             written = [file for file in partial.rglob("*") if file.is_file()]
             hashes = {str(file.relative_to(partial)): sha256_file(file) for file in written}
+            sent = {name: blob for name, blob in files.items() if len(blob) == 64}  # under their SHA-256
+            if damaged := [blob for name, blob in sent.items() if hashes[name] != blob]:
+                for blob in damaged:
+                    remove(layout.incoming / blob)
+                cause = f"{layout.incoming / damaged[0]} has been damaged since it arrived."
+                raise refuse(
+                    "transfer-corrupt", cause, "Check the host's disk, and run `fdl-deploy up` again."
+                )
             write_json(partial / SEAL, {"format": FORMAT, "files": hashes}, 0o600)
             if manifest["environment"]:
                 (partial / "env").symlink_to(os.path.relpath(layout.envs / manifest["environment"], folder))
@@ -115,6 +142,7 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         return {**settings, "state_dir": str(layout.state)}
     files = {name: _weight_files(account, manifest, node) for name, node in manifest["nodes"].items()}
     settings["weights"] = files.pop(service, [])
+    settings["integrity"] = _integrity(layout, account, manifest, service)
     if service == CONTROLLER:
         return {
             **settings,
@@ -127,6 +155,17 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         "spare_weights": sorted({file for theirs in files.values() for file in theirs}),
         "fetch_dir": str(layout.fetched / service) if settings.get("fetches") else None,
         "progress_file": str(layout.service_file(service, "progress")),
+    }
+
+
+def _integrity(layout: Layout, account: Account, manifest: Manifest, service: str) -> dict[str, Any]:
+    """Where the digests of a service's weight files are recorded. A stage may read any node's files."""
+    nodes = [node for name, node in manifest["nodes"].items() if service != CONTROLLER or name == service]
+    stores = [(store_of(account, manifest, node), node["checkpoint"]) for node in nodes]
+    return {
+        "ledgers": [*(str(store.ledger_file) for store, _ in stores), str(checkpoint_ledger_file(layout))],
+        "checkpoint": {str(store.ckpt_dir / name): own[name] for store, own in stores for name in own},
+        "reports": str(damage_reports(layout).folder),
     }
 
 

@@ -23,7 +23,7 @@ from .services.converge import ensure_services, installed
 from .services.handover import is_training
 from .services.managers import PROCESS, SYSTEM, choose_kind, has_systemd
 from .site import Site
-from .weights import Store, checkpoint_ledger
+from .weights import Store, describe
 
 TIME_LIMIT = 60.0
 
@@ -109,16 +109,8 @@ def _node(site: Site, node: Mapping[str, Any]) -> dict[str, Any]:
     ckpt_dir = node["ckpt_dir"] or str(site.layout.root / "weights")  # the controller has none of its own
     store = Store.of(site.account, ckpt_dir, site.cluster, site.host, node["port"])
     folder = _folder(store.folder, store.incoming)
-    checkpoint = store.checkpoint() if folder["readable"] else {}
-    ledger = checkpoint_ledger(site.layout) if checkpoint and os.path.exists(site.layout.state) else None
-    return {
-        **folder,
-        "ckpt_dir": str(store.ckpt_dir),
-        "held": store.held() if folder["readable"] else {},
-        "checkpoint": checkpoint,
-        "checked": {name: ledger.hash_of(store.ckpt_dir / name) for name in checkpoint} if ledger else {},
-        "once": {name: ledger.last_hash(store.ckpt_dir / name) for name in checkpoint} if ledger else {},
-    }
+    files = describe(site.layout, store, readable=folder["readable"])
+    return {**folder, "ckpt_dir": str(store.ckpt_dir), **files}
 
 
 def _rss(pid: int | None) -> int:

@@ -5,49 +5,22 @@ Our files lie in a subfolder of `ckpt_dir`. A checkpoint of the user's beside it
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 from .account import Account
-from .files import remove, sha256_file, size_of, write_json
+from .digests import digests_of
+from .files import remove, size_of
 from .findings import refuse
-from .layout import FORMAT, Layout, path_name, read_stored
+from .layout import Layout, path_name
+from .ledger import DamageReports, Ledger
 from .model.storage import unit_of
 from .packer import Packer
-from .stamps import stamp
 
 SUFFIX = ".safetensors"
 RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one unit is larger
-
-
-class Ledger:
-    """The hashes of files as they were last checked, so that weights are not read again on every run."""
-
-    def __init__(self, path: Path, written_to: Path | None = None) -> None:
-        self._path = written_to or path
-        self._files: dict[str, Any] = (read_stored(path) or {}).get("files", {})
-
-    def hash_of(self, file: Path) -> str | None:
-        entry = self._files.get(str(file))
-        return entry["sha256"] if entry and file.exists() and entry["stamp"] == stamp(file) else None
-
-    def last_hash(self, file: Path) -> str | None:
-        """What the file was when it was last read, whatever has become of it since."""
-        return self._files[str(file)]["sha256"] if str(file) in self._files else None
-
-    def record(self, file: Path, sha256: str) -> None:
-        self._files = {name: entry for name, entry in self._files.items() if Path(name).exists()}
-        self._files[str(file)] = {"sha256": sha256, "stamp": stamp(file)}
-        write_json(self._path, {"format": FORMAT, "files": self._files})
-
-    def measure(self, file: Path) -> str:
-        """The file's hash, read from the file only if it has changed."""
-        known = self.hash_of(file)
-        if known is None:
-            known = sha256_file(file)
-            self.record(file, known)
-        return known
 
 
 @dataclass(frozen=True)
@@ -66,8 +39,12 @@ class Store:
     def incoming(self) -> Path:
         return self.folder / "incoming"
 
+    @property
+    def ledger_file(self) -> Path:
+        return self.folder / "ledger.json"
+
     def ledger(self) -> Ledger:
-        return Ledger(self.folder / "ledger.json")
+        return Ledger(self.ledger_file)
 
     def unit_file(self, signature: str, unit: str) -> Path:
         return self.folder / signature / (unit + SUFFIX)
@@ -86,8 +63,49 @@ class Store:
         return {file.name: size_of(file) for file in sorted(self.ckpt_dir.glob("*" + SUFFIX))}
 
 
-def checkpoint_ledger(layout: Layout) -> Ledger:
-    return Ledger(layout.state / "checkpoints.json")
+def checkpoint_ledger_file(layout: Layout) -> Path:
+    return layout.state / "checkpoints.json"
+
+
+def damage_reports(layout: Layout) -> DamageReports:
+    return DamageReports(layout.state / "damaged")
+
+
+def describe(layout: Layout, store: Store, *, readable: bool = True) -> dict[str, Any]:
+    """What a plan needs to know of a node's files. None of them is read."""
+    held, checkpoint = (store.held(), store.checkpoint()) if readable else ({}, {})
+    ours, reports = Ledger(store.ledger_file if held else None), damage_reports(layout)
+    theirs = Ledger(checkpoint_ledger_file(layout) if checkpoint and os.path.exists(layout.state) else None)
+    units = {(one, stem): store.unit_file(one, stem) for one, stems in held.items() for stem in stems}
+    own = {name: store.ckpt_dir / name for name in checkpoint}
+    return {
+        "held": held,
+        "checkpoint": checkpoint,
+        "checked": {name: theirs.hash_of(file) for name, file in own.items()},
+        "once": {name: theirs.last_hash(file) for name, file in own.items()},
+        "damaged": [name for name, file in own.items() if theirs.is_damaged(file)],
+        "doubted": [
+            *(stem for (_, stem), file in units.items() if ours.is_in_doubt(file) or reports.has(file)),
+            *(name for name, file in own.items() if theirs.is_in_doubt(file) or reports.has(file)),
+        ],
+        # An older release recorded whatever the control node sent, which nothing had checked.
+        "unproven": {
+            one: {
+                stem: ours.last_hash(file) for stem in stems if ours.parts(file := units[one, stem]) is None
+            }
+            for one, stems in held.items()
+        },
+    }
+
+
+def without_damaged(node: Mapping[str, Any], damaged: Collection[str]) -> dict[str, Any]:
+    """That description, once the files with these stems or names have been found damaged."""
+    return {
+        **node,
+        "held": {one: [stem for stem in stems if stem not in damaged] for one, stems in node["held"].items()},
+        "checked": {name: None if name in damaged else sha for name, sha in node["checked"].items()},
+        "damaged": [name for name in node["checkpoint"] if name in damaged or name in node["damaged"]],
+    }
 
 
 def ensure_units(
@@ -110,11 +128,17 @@ def ensure_units(
     sources = {}
     for stem, sha in missing.items():
         file, raw = store.unit_file(signature, stem), store.unit_file(signature, unit_of(stem))
+        source = store.incoming / sha if sha else raw
+        found = digests_of(source)
+        if found.sha256 != (sha or ledger.last_hash(raw)):
+            source.unlink() if sha else ledger.mark_damaged(raw)
+            cause = f"{source} has been damaged since it arrived."
+            raise refuse("transfer-corrupt", cause, "Check the host's disk, and run `fdl-deploy up` again.")
         if file == raw:
-            (store.incoming / sha).replace(file)
-            ledger.record(file, sha)
+            source.replace(file)
+            ledger.record(file, found)
         else:
-            sources[file] = store.incoming / sha if sha else raw
+            sources[file] = source
     if sources:
         if packer is None:
             raise refuse(
@@ -124,7 +148,7 @@ def ensure_units(
             remove(partial)
         packer.pack(sources)
     for file, source in sources.items():
-        ledger.record(file, sha256_file(file))
+        ledger.record(file)
         if source.parent == store.incoming:
             source.unlink()
     return True
@@ -132,10 +156,10 @@ def ensure_units(
 
 def ensure_checkpoint(layout: Layout, store: Store, files: Mapping[str, str], *, check: bool) -> bool:
     """Make sure that the user's files are the model's. The result is noted in our own state."""
-    ledger = checkpoint_ledger(layout)
+    ledger = Ledger(checkpoint_ledger_file(layout))
     unchecked = [name for name, sha in files.items() if ledger.hash_of(store.ckpt_dir / name) != sha]
     for name in [] if check else unchecked:
-        found = ledger.measure(store.ckpt_dir / name)
+        found = ledger.hash_of(store.ckpt_dir / name) or ledger.record(store.ckpt_dir / name)
         if found != files[name]:
             cause = f"{store.ckpt_dir / name} is not this model's: its SHA-256 is {found}, not {files[name]}."
             fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."

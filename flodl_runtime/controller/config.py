@@ -10,6 +10,7 @@ from pathlib import Path
 from flodl_modules.module_utils.release import TAKEN_UP
 
 from ..controller_config import CommonConfig
+from ..integrity import Integrity
 from ..settings import Settings
 from ..window import Rules
 from .assignment import Chain, Range, Seat
@@ -38,6 +39,7 @@ class ControllerConfig(CommonConfig):
     signature: str
     model_dir: Path
     weights: tuple[Path, ...]  # one file for each unit, if it hands them out
+    integrity: Integrity
     context: int
     max_requests: int
     seed: int | None
@@ -57,6 +59,7 @@ class ControllerConfig(CommonConfig):
             signature=model.text("signature"),
             model_dir=model.path("dir"),
             weights=settings.paths("weights"),
+            integrity=Integrity.parse(settings),
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
             seed=settings.seed(),

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import FileResponse
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
 
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+
+from flodl_modules.module_utils.digests import read_blocks
 from flodl_modules.module_utils.findings import refuse
 from flodl_modules.module_utils.proof import weights_key
 
 from ..challenges import Challenges
+from ..integrity import DIGEST_HEADER, Integrity
+from ..process import log
 from .config import ControllerConfig
 
 
@@ -23,4 +30,23 @@ def add_weights_route(app: FastAPI, config: ControllerConfig, challenges: Challe
         if file is None or not file.is_file():
             cause = "The controller does not hold that part of the model."
             raise refuse("no-such-weights", cause, "Set pipeline.serve_weights, and run `fdl-deploy up`.")
-        return FileResponse(file, media_type="application/octet-stream")
+        sha256, size = config.integrity.sha256_of(file), file.stat().st_size
+        if sha256 is None:
+            cause = f"The controller's copy of {unit} is damaged."
+            raise refuse("no-such-weights", cause, "Run `fdl-deploy up`, which sends it again.")
+        return StreamingResponse(
+            _checked(file, size, sha256, config.integrity),
+            headers={"content-length": str(size), DIGEST_HEADER: sha256},
+            media_type="application/octet-stream",
+        )
+
+
+def _checked(file: Path, size: int, sha256: str, integrity: Integrity) -> Iterator[bytes]:
+    """The node rejects a damaged copy by itself. Here it is reported, before the node can hang up."""
+    hasher = hashlib.sha256()
+    for block in read_blocks(file):
+        hasher.update(block)
+        size -= len(block)
+        if size <= 0 and hasher.hexdigest() != sha256:
+            log.warning("%s", integrity.report(file, "its SHA-256 has changed"))
+        yield block

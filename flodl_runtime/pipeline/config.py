@@ -8,6 +8,7 @@ from pathlib import Path
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import parse_precision
 
+from ..integrity import Integrity
 from ..settings import Settings
 
 DEVICES = ("cpu", "cuda", "rocm", "metal", "oneapi")
@@ -32,6 +33,7 @@ class StageConfig:
     architecture: Architecture
     weights: tuple[Path, ...]
     spare_weights: tuple[Path, ...]  # files that may hold other layers
+    integrity: Integrity
     fetch_dir: Path | None  # for weights from the controller
     layers: tuple[int, int] | None  # None: it dials in, and the controller chooses
     precision: str
@@ -71,6 +73,7 @@ class StageConfig:
             architecture=architecture,
             weights=settings.paths("weights"),
             spare_weights=settings.paths("spare_weights"),
+            integrity=Integrity.parse(settings),
             fetch_dir=settings.optional_path("fetch_dir"),
             layers=layers,
             precision=parse_precision(settings.text("precision")).name,

@@ -28,6 +28,7 @@ from .kernels.stage import NativeStage
 from .model import TorchStage
 from .sampling import sample
 from .stage import Stage
+from .stored import Check
 from .weights import Progress, index_tensors, load_tensors
 from .worker import Worker
 
@@ -42,10 +43,11 @@ def load_stage(
     precision: str = "f32",
     device: str = "cpu",
     progress: Progress = lambda done, total: None,
+    check: Check | None = None,
 ) -> Stage:
     target, held = devices.choose_device(device), parse_precision(precision)
     library = choose_library() if device == "cpu" else device
-    found = index_tensors(files, precision)
+    found = index_tensors(files, precision, check)
     arch = as_stored(arch, found)
     shapes = units(arch)
     wanted = {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
@@ -68,7 +70,12 @@ class Engine:
     """Epochs come and go, each with its own threads; their steps take turns here."""
 
     def __init__(
-        self, config: StageConfig, layers: tuple[int, int], files: Sequence[Path], progress: Progress
+        self,
+        config: StageConfig,
+        layers: tuple[int, int],
+        files: Sequence[Path],
+        progress: Progress,
+        check: Check | None = None,
     ) -> None:
         self.config, self.layers = config, layers
         self.kernel = ""
@@ -77,7 +84,7 @@ class Engine:
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
         self._worker = Worker()
-        self._call(lambda: self._load(files, progress), None)
+        self._call(lambda: self._load(files, progress, check), None)
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
 
     def run(
@@ -120,7 +127,7 @@ class Engine:
                 "Free memory on the host, lower the context or the precision, or add a node.",
             ) from None
 
-    def _load(self, files: Sequence[Path], progress: Progress) -> None:
+    def _load(self, files: Sequence[Path], progress: Progress, check: Check | None) -> None:
         config = self.config
         torch.set_num_threads(config.threads)
         # A device that is named must be there, even if it gets no layer.
@@ -136,7 +143,7 @@ class Engine:
 
         for device, layers in parts:
             self._stages.append(
-                load_stage(config.architecture, layers, files, config.precision, device, count)
+                load_stage(config.architecture, layers, files, config.precision, device, count, check)
             )
         self.kernel = " + ".join(stage.kernel for stage in self._stages)
         self._passes = passes(self._stages, config.kv_cache, config.context, config.max_requests)

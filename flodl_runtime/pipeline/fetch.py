@@ -8,11 +8,13 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from flodl_modules.module_utils.files import remove
+from flodl_modules.module_utils.files import remove, sha256_file
+from flodl_modules.module_utils.ledger import Ledger
 from flodl_modules.module_utils.model.tensors import stage_units
 from flodl_modules.module_utils.proof import authorization, weights_key
 from flodl_modules.module_utils.weights import SUFFIX
 
+from ..integrity import DIGEST_HEADER, FETCHED_LEDGER
 from .config import StageConfig
 from .stored import readable_layers
 
@@ -35,20 +37,25 @@ def fetch_missing(
     units = [unit for unit in stage_units(config.architecture, *layers) if unit not in held]
     files = {unit: folder / (unit + SUFFIX) for unit in units}
     folder.mkdir(parents=True, exist_ok=True)
-    for spare in {*config.fetch_dir.iterdir(), *folder.iterdir()} - {folder, *files.values()}:
+    ledger_file = config.fetch_dir / FETCHED_LEDGER
+    for spare in {*config.fetch_dir.iterdir(), *folder.iterdir()} - {folder, ledger_file, *files.values()}:
         remove(spare)
+    ledger, check = Ledger(ledger_file), config.integrity.checker()
     for unit, file in files.items():
-        if unit not in readable_layers(config.architecture, [file], config.precision):
+        if unit not in readable_layers(config.architecture, [file], config.precision, check):
             raw = folder / "arriving"
             try:
-                _download(config, unit, raw, progress)
+                if _download(config, unit, raw, progress) != sha256_file(raw):
+                    raise ControllerLost(f"{unit} arrived with the wrong SHA-256")
                 pack_file(raw, file, config.precision)
+                ledger.record(file)
             finally:
                 remove(raw)
     return list(files.values())
 
 
-def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[int, int], None]) -> None:
+def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[int, int], None]) -> str:
+    """Returns the SHA-256 that the unit must have."""
     path = f"/weights/{config.signature}/{unit}"
     with (
         contextlib.closing(http.client.HTTPConnection(*config.controller, config.stall_timeout)) as link,
@@ -62,7 +69,7 @@ def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[in
             response = link.getresponse()
             if response.status != 200:
                 raise ControllerLost(f"the controller answered {response.status} for {unit}")
-            total = int(response.headers["content-length"])
+            total, sha256 = int(response.headers["content-length"]), response.headers[DIGEST_HEADER]
         while stream.tell() < total:
             with _explained():
                 block = response.read(_BLOCK)
@@ -70,6 +77,7 @@ def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[in
                 raise ControllerLost(f"{unit} was cut short")
             stream.write(block)
             progress(stream.tell(), total)
+    return str(sha256)
 
 
 @contextlib.contextmanager

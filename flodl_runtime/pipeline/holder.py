@@ -6,16 +6,18 @@ import gc
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flodl_modules.module_utils.findings import refuse
+from flodl_modules.module_utils.model.tensors import stage_units
 
+from ..integrity import Damaged
 from ..process import log
 from .config import StageConfig
 from .fetch import ControllerLost, fetch_missing
-from .stored import readable_layers
+from .stored import is_readable, readable_layers
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -45,8 +47,11 @@ class Holder:
                 self._turn.notify()
 
     def within_reach(self) -> set[str]:
+        return self._units_in(self._config.weights + self._config.spare_weights)
+
+    def _units_in(self, files: Iterable[Path]) -> set[str]:
         config = self._config
-        return readable_layers(config.architecture, config.weights + config.spare_weights, config.precision)
+        return readable_layers(config.architecture, files, config.precision, config.integrity.checker())
 
     def start_torch(self) -> None:
         self._note_progress("starting", 0, 0)
@@ -74,6 +79,12 @@ class Holder:
                 loaded = loaded or self._load(layers)
             except _Superseded:
                 continue
+            except Damaged as error:
+                if self._config.fetch_dir is None:
+                    raise
+                log.warning("%s Taking that part from the controller.", error.findings[0].cause)
+                time.sleep(FETCH_AGAIN_AFTER)
+                continue
             except ControllerLost as error:
                 log.info("Cannot fetch weights: %s. Trying again.", error)
                 time.sleep(FETCH_AGAIN_AFTER)
@@ -94,10 +105,14 @@ class Holder:
         config, began = self._config, time.monotonic()
         log.info("Loading layers %d:%d of %s.", *layers, config.model_name)
         files = list(config.weights)
-        if layers != config.layers:
-            files = [*filter(Path.is_file, config.weights + config.spare_weights)]
+        needed = set(stage_units(config.architecture, *layers))
+        if layers != config.layers or (config.fetch_dir and not needed <= self._units_in(files)):
+            check, near = config.integrity.checker(), config.weights + config.spare_weights
+            files = [file for file in near if is_readable(file, check)]
             files += fetch_missing(config, layers, self.within_reach(), lambda *at: progress("fetching", *at))
-        engine = Engine(config, layers, files, lambda *at: progress("weights", *at))
+        engine = Engine(
+            config, layers, files, lambda *at: progress("weights", *at), config.integrity.checker()
+        )
         self.gpu_room = engine.gpu_room()
         self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
         log.info("Loaded at %s on %s in %.1f s.", config.precision, config.device, time.monotonic() - began)

@@ -7,20 +7,27 @@ A packed matrix NAME is the tensors NAME.codes and NAME.scales.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from flodl_modules.module_utils.digests import HEADER, MAX_HEADER
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precision_of, raw_bytes
 from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
 
-MAX_HEADER = 100_000_000  # the format's own limit
 METADATA_KEY = "flodl"
+_THREAD_WORTH = 1 << 19  # a smaller block is hashed sooner than it is handed to a thread
+
+# Given a file, the name of a tensor and the SHA-256 of its bytes as read, raises unless they are right.
+Check = Callable[[Path, str, str], None]
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,29 @@ class Stored:
     storage: str | None = None  # None: as in the checkpoint
     parts: tuple[Stored, ...] = ()  # of a packed matrix: its codes, and its scales if it has any
     tensor_scale: float = 1.0
+    check: Callable[[str], None] | None = field(default=None, compare=False)  # of its bytes' SHA-256
 
     def blocks(self, most: int, unit: int = 1) -> Iterator[memoryview]:
-        """The bytes, at most `most` at a time in multiples of `unit`. Each block overwrites the last."""
+        """The bytes, at most `most` at a time in multiples of `unit`. Each block overwrites the last.
+
+        The very bytes that are handed out are hashed meanwhile. Damage is raised after the last block.
+        """
+        if self.check is None:
+            yield from self._read(most, unit)
+            return
+        hasher = hashlib.sha256()
+        with ThreadPoolExecutor(1) as pool:
+            for block in self._read(most, unit):
+                if len(block) < _THREAD_WORTH:
+                    hasher.update(block)
+                    yield block
+                else:
+                    hashing = pool.submit(hasher.update, block)
+                    yield block
+                    hashing.result()
+        self.check(hasher.hexdigest())
+
+    def _read(self, most: int, unit: int) -> Iterator[memoryview]:
         left = raw_bytes(self)
         block = memoryview(bytearray(min(left, max(unit, most - most % unit))))
         try:
@@ -54,7 +81,7 @@ def damaged(path: Path, why: str) -> Refusal:
     return refuse(
         "weights-unreadable",
         f"Cannot read weights from {path}: {why}.",
-        "Remove or replace the file, then run `fdl-deploy up`.",
+        "Run `fdl-deploy up`, which sends these weights again.",
     )
 
 
@@ -67,13 +94,15 @@ def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tupl
     return parts
 
 
-def index_tensors(paths: Iterable[Path], precision: str = "f32") -> dict[str, Stored]:
+def index_tensors(
+    paths: Iterable[Path], precision: str = "f32", check: Check | None = None
+) -> dict[str, Stored]:
     """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one."""
     held = parse_precision(precision)
     found: dict[str, Stored] = {}
     for path in paths:
         try:
-            tensors = _read_header(path, held)
+            tensors = _read_header(path, held, check)
         except OSError as error:
             raise damaged(path, error.strerror or str(error)) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
@@ -82,12 +111,14 @@ def index_tensors(paths: Iterable[Path], precision: str = "f32") -> dict[str, St
     return found
 
 
-def readable_layers(arch: Architecture, files: Iterable[Path], precision: str) -> set[str]:
+def readable_layers(
+    arch: Architecture, files: Iterable[Path], precision: str, check: Check | None = None
+) -> set[str]:
     """The units that these files can supply at this precision. Missing and damaged files supply none."""
     found: dict[str, Stored] = {}
     for file in files:
         try:
-            found.update(index_tensors([file], precision))
+            found.update(index_tensors([file], precision, check))
         except Refusal:
             continue
     shapes = {name: stored.shape for name, stored in found.items() if stored.dtype in FLOAT_TYPES}
@@ -96,13 +127,24 @@ def readable_layers(arch: Architecture, files: Iterable[Path], precision: str) -
     }
 
 
-def _read_header(path: Path, precision: Precision) -> dict[str, Stored]:
+def is_readable(file: Path, check: Check | None) -> bool:
+    """As far as its header and earlier loads tell."""
+    try:
+        index_tensors([file], check=check)
+    except Refusal:
+        return False
+    return True
+
+
+def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[str, Stored]:
     size = path.stat().st_size
     with path.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        if length > min(MAX_HEADER, size):
-            raise ValueError("the header's length is impossible")
-        header = json.loads(stream.read(length))
+        start = stream.read(8)
+        length = int.from_bytes(start, "little")
+        text = stream.read(length) if length <= min(MAX_HEADER, size) else b""
+    if check:
+        check(path, HEADER, hashlib.sha256(start + text).hexdigest())
+    header = json.loads(text)
     ours = (header.pop("__metadata__", None) or {}).get(METADATA_KEY)
     found = {}
     for name, entry in header.items():
@@ -112,7 +154,7 @@ def _read_header(path: Path, precision: Precision) -> dict[str, Stored]:
             raise ValueError("a tensor's size is not its shape's")
         if 8 + length + end > size:
             raise damaged(path, "it is cut short")
-        found[name] = stored
+        found[name] = replace(stored, check=functools.partial(check, path, name)) if check else stored
     if ours is not None:
         _join_narrowed(path, found, json.loads(ours), precision)
     return found

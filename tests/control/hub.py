@@ -60,7 +60,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if hub.redirect_to and self.command == "GET":
             return self.reply(302, Location=hub.redirect_to + self.path)
         data = (hub.folder / self.path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
-        facts = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X_Repo_Commit": hub.commit}
+        large = self.path.endswith(".safetensors")  # the others lie in git, and have its hash
+        etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+        facts = {"ETag": f'"{etag.hexdigest()}"', "X_Repo_Commit": hub.commit}
         if hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         if wanted := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):

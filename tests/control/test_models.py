@@ -187,6 +187,7 @@ def test_a_small_cache_streams_the_same_units_and_keeps_its_bound(hub, sharded):
 def test_a_unit_that_several_nodes_take_is_streamed_once_and_then_dropped(hub):
     source = open_source(cache_gb=0.0004)
     deliveries = ["embed", "layer-0", "layer-1", "embed", "embed"]
+    source.learn_hashes(deliveries, lambda text: None)
     stream, hashes, hub.sent = Stream.of(source.model, 2, deliveries), [], 0
 
     for unit in deliveries[:-1]:

@@ -1,5 +1,6 @@
 """What each module's own function notices, without a host."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -43,17 +44,20 @@ def test_stamps_name_the_damaged_file_and_pass_over_what_was_added(tmp_path, fau
 def test_a_weight_file_is_judged_unread_and_replaced_beside_its_reader(tmp_path, fault, monkeypatch):
     store = Store(tmp_path, tmp_path / "store")
     store.incoming.mkdir(parents=True)
-    monkeypatch.setattr("flodl_modules.module_utils.weights.sha256_file", None)
+    sha256 = hashlib.sha256(b"weights").hexdigest()
 
     def ensure(check):
-        (store.incoming / "sha").write_text("weights")
-        return ensure_units(store, "model", {"embed": "sha"}, check=check)
+        (store.incoming / sha256).write_text("weights")
+        return ensure_units(store, "model", {"embed": sha256}, check=check)
 
     ensure(False)
     file = store.unit_file("model", "embed")
     with file.open() as reader:
         HARMS[fault](file)
-        assert store.held() == {} and ensure(True) and ensure(False)
+        with monkeypatch.context() as unread:
+            unread.setattr("flodl_modules.module_utils.digests.read_blocks", None)
+            assert store.held() == {} and ensure(True)
+        assert ensure(False)
         assert os.fstat(reader.fileno()).st_ino != file.stat().st_ino
     assert store.held() == {"model": ["embed"]} and not ensure(True) and file.read_text() == "weights"
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from flodl_modules.module_utils.files import sha256_file
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.storage import file_bytes, file_stem, precision_of
@@ -179,10 +180,12 @@ def test_a_new_precision_is_packed_from_the_nodes_own_files_and_leaves_them_alon
 def test_weights_that_are_not_finite_are_refused_and_leave_no_file(node):
     tensors = load_file(checkpoint(node.store.incoming / "sha"))
     save_file({**tensors, MATRIX: tensors[MATRIX] / 0}, node.store.incoming / "sha")
+    sha256 = sha256_file(node.store.incoming / "sha")
+    (node.store.incoming / "sha").rename(node.store.incoming / sha256)
     with pytest.raises(Refusal, match=MATRIX) as caught:
-        node.ensure("mxfp4", {"layer-0.packed": "sha"})
+        node.ensure("mxfp4", {"layer-0.packed": sha256})
     assert code_of(caught) == "weights-not-finite"
-    assert [file.name for file in node.files()] == ["sha"]
+    assert [file.name for file in node.files()] == [sha256]
 
 
 def test_a_packer_that_dies_is_named(node):

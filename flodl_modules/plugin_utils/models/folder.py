@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from ...module_utils.files import digest, size_of
-from ...module_utils.findings import gb, refuse
-from ...module_utils.weights import Ledger
+from ...module_utils.digests import Digests
+from ...module_utils.files import digest, sha256_file, size_of
+from ...module_utils.findings import Refusal, gb, refuse
+from ...module_utils.ledger import Ledger
 from ..progress import Say
 from .model import Model, WeightFile, weight_files
 from .safetensors import read_tensors
@@ -24,15 +25,36 @@ def weights_in(folder: Path) -> list[str]:
 
 def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None) -> Model:
     """With `scratch`, new hashes are noted there and not in the cache."""
-    ledger = Ledger(cache / "folders" / f"{digest(str(folder))}.json", scratch and scratch / "hashes.json")
+    record = cache / "folders" / f"{digest(str(folder))}.json"
+    ledger = Ledger(record, lambda file: Digests(sha256_file(file), {}))
+    ledger.written_to = scratch / "hashes.json" if scratch else record
     files, tensors = {}, {}
     for name in weights_in(folder):
         path, size = folder / name, size_of(folder / name)
         tensors.update(read_tensors(str(name), size, functools.partial(read_part, path)))
-        if ledger.hash_of(path) is None:
+        known = None if ledger.is_in_doubt(path) else ledger.hash_of(path)
+        if known is None:
             say(f"hashing {name} ({gb(size)})")
-        files[name] = WeightFile(size, ledger.measure(path))
-    return Model(str(folder), None, folder, files, tensors)
+        files[name] = WeightFile(size, known or _measure(ledger, path))
+    model = Model(str(folder), None, folder, files, tensors)
+    for path in model.controller_files().values():
+        _measure(ledger, path)
+    return model
+
+
+def _measure(ledger: Ledger, file: Path) -> str:
+    """A file with a new size or time is the user's new version. Any other must be as it was."""
+    if not (ledger.hash_of(file) or ledger.is_damaged(file)):
+        return ledger.record(file)
+    if not ledger.verify(file):
+        raise damaged_in_folder(file)
+    return str(ledger.hash_of(file))
+
+
+def damaged_in_folder(file: Path) -> Refusal:
+    cause = f"{file} is damaged: its content has changed, though its size and time have not."
+    fix = "Restore it from a good copy. If you changed it on purpose, `touch` it."
+    return refuse("damaged-checkpoint", cause, fix, permanent=True)
 
 
 def read_part(path: Path, start: int, stop: int) -> bytes:

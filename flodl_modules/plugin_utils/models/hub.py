@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...module_utils.download import Denied, download, read_range
-from ...module_utils.files import locked, sha256_file, write_json
+from ...module_utils.files import digest, locked, remove, sha256_file, write_json
 from ...module_utils.findings import Refusal, refuse
 from ...module_utils.layout import FORMAT, path_name, read_stored
 from ..control import CACHE_LOCK_WAIT
@@ -32,13 +34,22 @@ class Hub:
     def root(self) -> Path:
         return self.cache / "models" / path_name(self.name.replace("/", "--"))
 
-    def open(self, revision: str | None, commit: str | None = None, scratch: Path | None = None) -> Model:
+    def open(
+        self,
+        revision: str | None,
+        commit: str | None = None,
+        scratch: Path | None = None,
+        deployed: Mapping[str, str] | None = None,
+    ) -> Model:
         """A branch or tag keeps the commit that it first named here, unless `commit` says otherwise.
 
         With `scratch`, a model that the cache does not know is described there, and the cache stays as it is.
+        `deployed` has the hashes of the small files that the cluster runs with, at `commit`.
         """
         pin = self.root / "pins" / f"{path_name(revision or 'main')}.json"
         commit = commit or (read_stored(pin) or {}).get("commit")
+        if commit and not scratch:
+            self._add_hashes(commit, deployed or {})
         model = self._stored(commit) if commit else None
         if model is None and scratch:
             return replace(self, cache=scratch).open(revision, commit)
@@ -62,9 +73,33 @@ class Hub:
                     meter = Meter(say, f"downloading {name}", file.size)
                     self._download(str(model.commit), name, file.size, file.sha256, meter)
 
+    def mend(self, model: Model, name: str, say: Say) -> None:
+        """Download a damaged file over itself, which takes no room and disturbs no other reader."""
+        size = model.files[name].size
+        meter = Meter(say, f"downloading {name} again, as the cache's copy is damaged", size)
+        with (model.folder / name).open("r+b") as stream:
+            for block in self.read(str(model.commit), name, 0, size):
+                meter.advance(stream.write(block))
+
+    def forget(self, model: Model) -> None:
+        remove(model.folder / DESCRIPTION)
+
+    def _add_hashes(self, commit: str, deployed: Mapping[str, str]) -> None:
+        """To a description that an older release wrote: from the hub if it answers, else as deployed."""
+        folder = self.root / commit
+        record = read_stored(folder / DESCRIPTION)
+        if record is None or "hashes" in record:
+            return
+        try:
+            self._describe(commit)
+        except Refusal:
+            if all((folder / name).is_file() for name in record["small"]):
+                hashes = {name: deployed.get(name) or sha256_file(folder / name) for name in record["small"]}
+                write_json(folder / DESCRIPTION, _sealed({**record, "hashes": hashes}))
+
     def _stored(self, commit: str) -> Model | None:
         record = read_stored(self.root / commit / DESCRIPTION)
-        if record is None or not all((self.root / commit / name).is_file() for name in record["small"]):
+        if record is None or not _is_intact(record, self.root / commit):
             return None
         if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):
             return None
@@ -84,37 +119,44 @@ class Hub:
         commit, present = str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
         folder = self.root / path_name(commit)
 
+        @functools.cache
         def small_file(name: str) -> Path:
-            if not (folder / name).is_file():
-                self._download(commit, name, *self._facts(commit, name))
-            return folder / name
+            path, (size, etag) = folder / name, self._facts(commit, name)
+            if path.is_file() and _matches(path, etag):
+                return path
+            remove(path)
+            self._download(commit, name, size, None)
+            if not _matches(path, etag):
+                remove(path)
+                raise corrupt_download(self.name, name)
+            return path
 
         with locked(self.root / "lock", CACHE_LOCK_WAIT):
             files, tensors = {}, {}
             for name in weight_files(self.name, present, small_file):
-                size, sha256 = self._facts(commit, name)
-                files[name] = WeightFile(size, sha256 or sha256_file(small_file(name)))
+                size, etag = self._facts(commit, name)
+                files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
                 tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
-            for name in for_controller(present):
-                small_file(name)
             record = {
                 "format": FORMAT,
                 "small": for_controller(present),
+                "hashes": {name: sha256_file(small_file(name)) for name in for_controller(present)},
                 "whole_tokenizer": True,
                 "files": {name: asdict(file) for name, file in files.items()},
                 "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
             }
-            write_json(folder / DESCRIPTION, record)
+            write_json(folder / DESCRIPTION, _sealed(record))
         return Model(self.name, commit, folder, files, tensors)
 
-    def _facts(self, commit: str, file: str) -> tuple[int, str | None]:
-        """A file's size and, for one in large-file storage, its SHA-256."""
+    def _facts(self, commit: str, file: str) -> tuple[int, str]:
+        """A file's size and hash: its SHA-256 in large-file storage, else git's. A mirror may give none."""
         import huggingface_hub
 
         with self._explained():
             wait = min(ANSWER_WAIT, self.stall)
             facts = huggingface_hub.get_hf_file_metadata(self._url(commit, file), timeout=wait)
-        return int(facts.size or 0), facts.etag if re.fullmatch("[0-9a-f]{64}", facts.etag or "") else None
+        etag = facts.etag or ""
+        return int(facts.size or 0), etag if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag) else ""
 
     def _download(
         self, commit: str, file: str, size: int, sha256: str | None, meter: Meter | None = None
@@ -172,6 +214,32 @@ class Hub:
     def _no_access(self, why: str) -> Refusal:
         fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
         return refuse("model-gated", f"The hub denies access to {self.name}: {why}.", fix, permanent=True)
+
+
+def corrupt_download(model: str, file: str) -> Refusal:
+    cause = f"{file} of {model} did not arrive with the hash that the hub gives for it."
+    return refuse("download-corrupt", cause, "Check the proxy or mirror in between, then run again.")
+
+
+def _matches(file: Path, etag: str) -> bool:
+    if len(etag) == 40:
+        data = file.read_bytes()
+        return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest() == etag
+    return not etag or sha256_file(file) == etag
+
+
+def _sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The description says where each tensor lies, so it needs a check of its own."""
+    return {**record, "digest": digest({key: value for key, value in record.items() if key != "digest"})}
+
+
+def _is_intact(record: Mapping[str, Any], folder: Path) -> bool:
+    if "hashes" not in record:  # an older release wrote it, and this run may not add them
+        return all((folder / name).is_file() for name in record["small"])
+    files = ((folder / name, sha256) for name, sha256 in record["hashes"].items())
+    return record == _sealed(record) and all(
+        file.is_file() and sha256_file(file) == one for file, one in files
+    )
 
 
 def _reads_further_files(folder: Path) -> bool:

@@ -1,23 +1,30 @@
-"""Gets a model's units onto the control node: from whole files, or one by one through a bounded cache."""
+"""Gets a model's units onto the control node: from whole files, or one by one through a bounded cache.
+
+Either way a unit is handed out only with the hash that it had within files which passed their own check.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...module_utils.files import free_bytes, size_of, write_json
+from ...module_utils.digests import read_blocks
+from ...module_utils.files import free_bytes, locked, sha256_file, size_of, write_json
 from ...module_utils.findings import gb, refuse
 from ...module_utils.layout import FORMAT, read_stored
+from ...module_utils.model.storage import unit_of
 from ..config import Cluster
-from ..control import cache_folder, run_folder
+from ..control import CACHE_LOCK_WAIT, cache_folder, run_folder
 from ..parcel import Parcel, Span
-from ..progress import Say
-from .folder import open_folder
-from .hub import Hub
+from ..progress import Meter, Say
+from .checksums import hash_units
+from .folder import damaged_in_folder, open_folder, read_part
+from .hub import Hub, corrupt_download
 from .model import Model
-from .safetensors import header_for
+from .safetensors import header_for, read_tensors
 from .stream import Stream
 
 HEADROOM = 200_000_000  # left free on the control node's disk
@@ -32,7 +39,15 @@ class Source:
     cache_limit: float | None
 
     @classmethod
-    def open(cls, cluster: Cluster, say: Say, commit: str | None = None, *, check: bool = False) -> Source:
+    def open(
+        cls,
+        cluster: Cluster,
+        say: Say,
+        commit: str | None = None,
+        *,
+        check: bool = False,
+        deployed: Mapping[str, str] | None = None,
+    ) -> Source:
         """With `check` the cache is only read."""
         assert cluster.pipeline
         name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
@@ -41,7 +56,7 @@ class Source:
             return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout)
         return cls(
-            hub.open(cluster.pipeline.revision, commit, scratch),
+            hub.open(cluster.pipeline.revision, commit, scratch, deployed),
             hub,
             cache,
             None if limit is None else limit * 1e9,
@@ -78,41 +93,122 @@ class Source:
             self.hub.download(self.model, self.absent_files(units), say)
 
     def known_hash(self, unit: str) -> str | None:
-        return (read_stored(self._hash_file(unit)) or {}).get("sha256")
+        return self._hashes().get(unit)
+
+    def learn_hashes(self, units: Collection[str], say: Say) -> None:
+        """Read each file of these units once, unless that has been done: from the hub, if it is not here."""
+        if not self._hashes().keys() >= set(units):
+            with self._locked():
+                if unknown := set(units) - self._hashes().keys():
+                    self._check_files(unknown, say)
+
+    def verify(self, units: Collection[str], say: Say) -> None:
+        """Read each file of these units now. A damaged one in the cache is downloaded again."""
+        with self._locked():
+            self._check_files(units, say)
+
+    def sent_damaged(self, recorded: Mapping[str, str], say: Say) -> list[str]:
+        """The stems, among files with these hashes, of those that an older release made from damaged bytes.
+
+        That release noted the hash of each unit as it sent it, and checked none against the model's files.
+        """
+        notes = self.cache / "units" / self.model.signature
+        sent = {
+            stem: sha256 if stem == unit_of(stem) else note.get("sha256")
+            for stem, sha256 in recorded.items()
+            if (note := read_stored(notes / f"{unit_of(stem)}.json") or {})
+            or not self.absent_files([unit_of(stem)])
+        }
+        self.learn_hashes([unit_of(stem) for stem, sha256 in sent.items() if sha256], say)
+        return [stem for stem, sha256 in sent.items() if sha256 and sha256 != self.known_hash(unit_of(stem))]
 
     @contextlib.contextmanager
-    def unit(self, unit: str, slots: int, deliveries: Collection[str] = ()) -> Iterator[Parcel]:
+    def unit(
+        self, unit: str, slots: int, deliveries: Collection[str] = (), say: Say = lambda text: None
+    ) -> Iterator[Parcel]:
         """The unit as one safetensors file, readable for the length of the block.
 
         `deliveries` names each unit of this deploy once for each node that is to be sent it.
         """
+        self.learn_hashes([unit], say)
         tensors = self.model.units[unit]
         header = header_for(tensors)
         if not self.absent_files([unit]):
             spans = [Span(self.model.folder / at.file, at.start, at.stop) for at in tensors.values()]
-            yield self._parcel(unit, [header, *spans])
+            if Parcel.of(unit, [header, *spans]).sha256 != self.known_hash(unit):
+                self.verify([unit], say)
+            yield Parcel.of(unit, [header, *spans], self.known_hash(unit))
             return
-        assert self.hub
         with Stream.of(self.model, slots, deliveries).slot(unit) as file:
-            if not file.exists():
-                with file.with_suffix(".part").open("wb") as part:
-                    part.write(header)
-                    for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
-                        part.writelines(
-                            self.hub.read(str(self.model.commit), span.path.name, span.start, span.stop)
-                        )
-                file.with_suffix(".part").rename(file)
-            yield self._parcel(unit, [Span.whole(file)])
+            if not self._is_unit(file, unit):
+                self._download_unit(unit, file)
+                if not self._is_unit(file, unit):
+                    self.verify([unit], say)  # the fault may lie in our note of its hash
+                    self._download_unit(unit, file)
+                    if not self._is_unit(file, unit):
+                        raise corrupt_download(self.model.name, unit)
+            yield Parcel.of(unit, [Span.whole(file)], self.known_hash(unit))
 
-    def _parcel(self, unit: str, parts: list[bytes | Span]) -> Parcel:
-        """With the hash that the unit first had, so that a cache that has rotted since is noticed."""
-        parcel = Parcel.of(unit, parts, self.known_hash(unit))
-        if self.known_hash(unit) is None:
-            write_json(self._hash_file(unit), {"format": FORMAT, "sha256": parcel.sha256})
-        return parcel
+    def _is_unit(self, file: Path, unit: str) -> bool:
+        return file.exists() and sha256_file(file) == self.known_hash(unit)
 
-    def _hash_file(self, unit: str) -> Path:
-        return self.cache / "units" / self.model.signature / f"{unit}.json"
+    def _download_unit(self, unit: str, file: Path) -> None:
+        tensors = self.model.units[unit]
+        with file.open("wb") as stream:
+            stream.write(header_for(tensors))
+            for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
+                stream.writelines(self._from_hub(span.path.name, span.start, span.stop))
+
+    def _check_files(self, units: Collection[str], say: Say) -> None:
+        model, files = self.model, self.model.files_of(units)
+        hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+        if wrong:
+            if self.hub is None:
+                raise damaged_in_folder(model.folder / wrong[0])
+            for file in filter(model.is_here, wrong):
+                self.hub.mend(model, file, say)
+            hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+            if wrong:
+                raise corrupt_download(model.name, wrong[0])
+        for file in files:
+            self._check_header(file)
+        write_json(self._hash_file, {"format": FORMAT, "units": {**self._hashes(), **hashes}})
+
+    def _read(self, say: Say, file: str) -> Iterable[bytes]:
+        size = self.model.files[file].size
+        meter = Meter(say, f"checking {file}", size)
+        here = self.hub is None or self.model.is_here(file)
+        for block in read_blocks(self.model.folder / file) if here else self._from_hub(file, 0, size):
+            meter.advance(len(block))
+            yield block
+
+    def _from_hub(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        assert self.hub
+        return self.hub.read(str(self.model.commit), file, start, stop)
+
+    def _check_header(self, file: str) -> None:
+        """A hub model's tensors were listed from a read of the header that no hash covered."""
+
+        def read(start: int, stop: int) -> bytes:
+            if self.model.is_here(file):
+                return read_part(self.model.folder / file, start, stop)
+            return b"".join(self._from_hub(file, start, stop))
+
+        if self.hub:
+            listed = {name: at for name, at in self.model.tensors.items() if at.file == file}
+            if not listed.items() <= read_tensors(file, self.model.files[file].size, read).items():
+                self.hub.forget(self.model)
+                raise corrupt_download(self.model.name, f"The header of {file}")
+
+    def _hashes(self) -> dict[str, str]:
+        return dict((read_stored(self._hash_file) or {}).get("units", {}))
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self._hash_file.with_suffix(".lock"), CACHE_LOCK_WAIT)
+
+    @property
+    def _hash_file(self) -> Path:
+        return self.cache / "units" / f"{self.model.signature}.json"
 
 
 def _merged(spans: list[Span]) -> list[Span]:

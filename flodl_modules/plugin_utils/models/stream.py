@@ -33,7 +33,7 @@ class Stream:
         )
 
     def slot(self, unit: str) -> contextlib.AbstractContextManager[Path]:
-        """Where the unit may lie for the length of the block. If the file exists, it is the whole unit."""
+        """Where the unit may lie for the length of the block. An earlier taker may have left it there."""
         return self._own_slot(unit) if unit in self.kept else self._any_slot()
 
     def pass_over(self, unit: str) -> None:

@@ -34,6 +34,7 @@ def agenda(
     settled = {name for name in alive if surveys[name].get("settled")} - unconfirmed(surveys)
     unsettled = [name for name in alive if parts_of(cluster) and name not in settled]
     working = [name for name, work in plan["hosts"].items() if work["prepare"]]
+    working += plan.get("checking", ())
     preparing: dict[str, list[str]] = {
         **{name: [] for name in (*dead, *working)},
         **{name: ["access"] for name in doubted},

@@ -169,17 +169,17 @@ class Blueprint:
         node, files = stage.node, self.model.files
         units = stage_units(self.model.architecture, *stage.layers)
         found = survey["nodes"][str(node.port)]
-        theirs = {
-            name for name, size in found["checkpoint"].items() if name in files and files[name].size == size
+        sizes = {name: size for name, size in found["checkpoint"].items() if name in files}
+        lost = {  # they were this model's once. The node gets units of ours in their place.
+            name
+            for name, size in sizes.items()
+            if found["once"].get(name) == files[name].sha256
+            and (size < files[name].size or name in found["damaged"])
         }
+        theirs = {name for name, size in sizes.items() if files[name].size == size} - lost
         needed = self.model.files_of(units)
         whole = theirs.issuperset(needed)
-        cut_short = {  # they were this model's once. The node gets units of ours in their place.
-            name
-            for name, size in found["checkpoint"].items()
-            if name in files and size < files[name].size and found["once"].get(name) == files[name].sha256
-        }
-        foreign = sorted(set(found["checkpoint"]) - theirs - cut_short)
+        foreign = sorted(set(found["checkpoint"]) - theirs - lost)
         if foreign and not whole:
             cause = (
                 f"{found['ckpt_dir']} on {node.host} holds {foreign[0]}, which is not {self.model.name}'s."

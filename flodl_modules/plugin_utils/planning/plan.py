@@ -36,7 +36,8 @@ class Planner:
     def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
         """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
         assert self.cluster.pipeline
-        source = Source.open(self.cluster, self.say, self._deployed_commit(), check=self.check)
+        commit, small_files = self._deployed()
+        source = Source.open(self.cluster, self.say, commit, check=self.check, deployed=small_files)
         model = source.model
         seating = self._seating(model.architecture)
         placement, layout = seating.placement, seating.layout
@@ -62,6 +63,11 @@ class Planner:
             "model": {"name": model.name, "commit": model.commit, "layers": model.architecture.layers},
             **seating.to_json(),
             "units": sorted(units),
+            "checking": {
+                name: checks
+                for name, work in works.items()
+                if (checks := work.checks(starts=self.cluster.until != "ready"))
+            },
             "slots": source.slots_for(units, reserved=self._control_bytes(works)),
             **schedule(works, {name: self.surveys[name] for name in self.playing}),
             "retired": list(self.cluster.pipeline.retired),
@@ -82,14 +88,17 @@ class Planner:
             hosts[name] = {**work.to_json(), "stage": False}
         return {"hosts": hosts}
 
-    def _deployed_commit(self) -> str | None:
-        """A running cluster keeps its commit when the branch moves on, whichever control node deploys."""
+    def _deployed(self) -> tuple[str | None, Mapping[str, str]]:
+        """The commit, and the hashes of its small files.
+
+        A running cluster keeps its commit when the branch moves on, whichever control node deploys.
+        """
         assert self.cluster.pipeline
         wanted = (self.cluster.pipeline.model, self.cluster.pipeline.revision)
-        models = (manifest["model"] for manifest in deployed_manifests(self.cluster, self.surveys))
-        return next(
-            (model["commit"] for model in models if (model["name"], model["revision"]) == wanted), None
-        )
+        for manifest in deployed_manifests(self.cluster, self.surveys):
+            if (manifest["model"]["name"], manifest["model"]["revision"]) == wanted:
+                return manifest["model"]["commit"], manifest["model_files"]
+        return None, {}
 
     def _seating(self, architecture: Architecture) -> Seating:
         records = [

@@ -83,6 +83,29 @@ class Work:
             if not node["checkpoint"].items() <= self.found(name)["checked"].items()
         ]
 
+    def checks(self, *, starts: bool) -> list[dict[str, Any]]:
+        """The weight files to read before the plan is final: all of a service that `starts` anew, else
+        only those in doubt. So a rerun reads none, and no service is restarted onto a damaged file.
+        """
+        checks = []
+        for service, node in self.manifest["nodes"].items():
+            found, held = self.found(service), self._held(service)
+            packs = [stem for stem in node["units"] if stem not in held and unit_of(stem) in held]
+            every = starts and self.restarts(service)
+            units = [stem for stem in node["units"] if stem in held and (every or stem in found["doubted"])]
+            units += map(unit_of, packs)
+            checkpoint = [
+                name
+                for name, sha256 in node["checkpoint"].items()
+                if found["checked"].get(name) == sha256 and (every or name in found["doubted"])
+            ]
+            if units or checkpoint or (found["received"] and service in self.missing_files()):
+                unproven = found["unproven"].get(self.manifest["model"]["signature"], {})
+                place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"]}
+                hashes = {stem: unproven[stem] for stem in units if stem in unproven}
+                checks.append({**place, "units": units, "checkpoint": checkpoint, "unproven": hashes})
+        return checks
+
     def writes(self) -> Iterator[tuple[Mapping[str, Any], PurePosixPath, float]]:
         """Each place that will be written: its survey, the folder that the user named, the bytes."""
         home = self.survey["home"]

@@ -61,6 +61,8 @@ def _rows(stored: Stored) -> Iterator[Floats]:
 def _finite(name: str, stored: Stored) -> Iterator[Floats]:
     for rows in _rows(stored):
         if not np.isfinite(rows).all():
+            for _ in stored.blocks(_ELEMENTS):  # raises if the cause is damage to this copy
+                pass
             cause = f"The checkpoint's tensor {name} holds infinity or NaN, which cannot be packed."
             raise refuse("weights-not-finite", cause, "Use an undamaged checkpoint.", permanent=True)
         yield rows

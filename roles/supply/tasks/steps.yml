@@ -20,6 +20,11 @@
     flodl_file_is_read: true
   when: "'packages' in flodl_agenda.preparing[inventory_hostname]"
 
+# A file of its own, since a skipped task would register its empty result as the plan.
+- name: Check the weights
+  ansible.builtin.include_tasks: check_weights.yml
+  when: flodl_plan.checking | default({}) | length > 0
+
 - name: Download once for all hosts
   flodl.cluster.fetch:
   run_once: true # noqa: run-once[task]

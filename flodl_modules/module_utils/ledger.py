@@ -1,0 +1,111 @@
+"""What weight files must hold, and how they stood when last read, so that a rerun need not read them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable
+
+from .digests import Digests, digests_of
+from .files import digest, remove, write_json
+from .layout import FORMAT, read_stored
+from .stamps import stamp
+
+
+def _ctime(file: Path) -> int:
+    """Every write moves it, and no program can set it back."""
+    return file.stat().st_ctime_ns
+
+
+class Ledger:
+    """An entry has the file's `sha256`, that of each of its `parts`, its `stamp` and its `ctime`.
+
+    A file whose stamp has changed is another file. One that has kept its stamp and lost its hash is damaged.
+    """
+
+    def __init__(self, path: Path | None, read: Callable[[Path], Digests] = digests_of) -> None:
+        self._read = read
+        self._files: dict[str, Any] = ((path and read_stored(path)) or {}).get("files", {})
+        self.written_to = path
+
+    def _standing(self, file: Path) -> dict[str, Any]:
+        """The file's entry, if its size and time are still those."""
+        entry = self._files.get(str(file))
+        return entry if entry and file.exists() and entry["stamp"] == stamp(file) else {}
+
+    def hash_of(self, file: Path) -> str | None:
+        """None for a file that is unknown, has changed, or was found damaged."""
+        return None if self.is_damaged(file) else self._standing(file).get("sha256")
+
+    def last_hash(self, file: Path) -> str | None:
+        """What the file was when it was recorded, whatever has become of it since."""
+        return self._files[str(file)]["sha256"] if str(file) in self._files else None
+
+    def parts(self, file: Path) -> dict[str, str] | None:
+        """Likewise for each of its tensors. An entry that an older release wrote has none until verified."""
+        parts: dict[str, str] | None = self._files.get(str(file), {}).get("parts")
+        return parts
+
+    def is_damaged(self, file: Path) -> bool:
+        entry = self._standing(file)
+        return bool(entry.get("damaged")) and entry["ctime"] == _ctime(file)
+
+    def is_in_doubt(self, file: Path) -> bool:
+        """Whether it may have been written to since it was read, though its size and time are the same."""
+        entry = self._standing(file)
+        return bool(entry) and entry.get("ctime") != _ctime(file)
+
+    def record(self, file: Path, digests: Digests | None = None) -> str:
+        """Take the file as it is now for what it must be. Returns its hash."""
+        status = {"stamp": stamp(file), "ctime": _ctime(file)}
+        found = digests or self._read(file)
+        self._store(file, {"sha256": found.sha256, "parts": found.parts, **status})
+        return found.sha256
+
+    def verify(self, file: Path) -> bool:
+        """Read a recorded file again. True if it is as recorded."""
+        entry, ctime = self._files[str(file)], _ctime(file)
+        found = self._read(file)
+        if found.sha256 != entry["sha256"]:
+            self.mark_damaged(file)
+            return False
+        self._store(
+            file, {"sha256": found.sha256, "parts": found.parts, "stamp": entry["stamp"], "ctime": ctime}
+        )
+        return True
+
+    def mark_damaged(self, file: Path) -> None:
+        self._store(file, {**self._files[str(file)], "damaged": True, "ctime": _ctime(file)})
+
+    def _store(self, file: Path, entry: dict[str, Any]) -> None:
+        if self._files.get(str(file)) != entry:
+            self._files = {name: one for name, one in self._files.items() if Path(name).exists()}
+            self._files[str(file)] = entry
+            if self.written_to:
+                write_json(self.written_to, {"format": FORMAT, "files": self._files})
+
+
+@dataclass(frozen=True)
+class DamageReports:
+    """The files that a running service has found damaged, for the next deploy to look at.
+
+    Only a deploy writes a store's ledger. A report lapses when its file is written to or replaced.
+    """
+
+    folder: Path
+
+    def _path(self, file: Path) -> Path:
+        return self.folder / f"{digest(str(file))}.json"
+
+    def add(self, file: Path) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the file is just found damaged again
+            write_json(self._path(file), {"format": FORMAT, "file": str(file), "ctime": _ctime(file)})
+
+    def has(self, file: Path) -> bool:
+        report = read_stored(self._path(file)) if os.path.exists(self._path(file)) else None
+        return report is not None and file.exists() and report.get("ctime") == _ctime(file)
+
+    def clear(self, file: Path) -> None:
+        remove(self._path(file))

@@ -1,0 +1,18 @@
+"""Documents the action plugin of the same name, which runs on the control node."""
+
+DOCUMENTATION = r"""
+module: replan
+short_description: Plan again without the weight files that are damaged
+description:
+  - Runs once, on the control node, after M(flodl.cluster.weights_check).
+  - Register its result as C(flodl_plan).
+  - With no damage it returns the plan as it was.
+author: The flodl-deploy maintainers
+"""
+
+EXAMPLES = r"""
+- name: Plan to replace what is damaged
+  flodl.cluster.replan:
+  register: flodl_plan
+  run_once: true
+"""
