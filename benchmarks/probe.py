@@ -27,7 +27,9 @@ def busy_seconds(bed: Bed) -> float:
 
 def measure(bed: Bed, command: list[str | Path], folder: Path, masters: Path) -> tuple[float, float]:
     env = command_env(
-        ANSIBLE_CONFIG=str(REPOSITORY / "ansible.cfg"), ANSIBLE_SSH_CONTROL_PATH_DIR=str(masters)
+        ANSIBLE_CONFIG=str(REPOSITORY / "ansible.cfg"),
+        ANSIBLE_SSH_CONTROL_PATH_DIR=str(masters),
+        FLODL_HOME=str(folder / "control"),
     )
     start, cpu = time.perf_counter(), busy_seconds(bed)
     done = bed.run(command, env=env, cwd=folder)

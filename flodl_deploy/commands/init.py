@@ -54,7 +54,9 @@ def init(
         draft = Path(folder, "fdl.cluster.yml")
         roster = _loaded(draft, json.dumps(_roster(hosts, ssh_config)), "the hosts given")
         note(f"Looking at {', '.join(hosts)}")
-        reports = probe_hosts(roster, Options(cpu=True, skip_mount=True, timeout=timeout), flags)
+        reports = probe_hosts(
+            roster, Options(cpu=True, skip_mount=True, timeout=timeout, skip_plan=True), flags
+        )
         _require_answers(reports)
         logins = [None if host == THIS_MACHINE else host for host in hosts]
         text = starter_file(model, list(zip(logins, reports, strict=True)), ssh_config)
@@ -68,7 +70,7 @@ def init(
     else:
         note(f"Wrote {file}. Kept {settings}; ansible-playbook needs these settings in it:\n")
         note(ansible_cfg(file.name))
-    reports = probe_hosts(load_cluster(file), Options(timeout=timeout), flags)
+    reports = probe_hosts(load_cluster(file), Options(timeout=timeout, skip_plan=True), flags)
     print(render(reports))
     ready = all(report["ready"] for report in reports)
     print("Next: `fdl-deploy up`." if ready else "Fix that, then run `fdl-deploy probe`.")

@@ -41,6 +41,7 @@ def probe(
     cpu: Annotated[bool, _switch("--cpu", "Waive the GPU that floDl's rules require.")] = False,
     strict: Annotated[bool, _switch("--strict", "Count warnings as errors.")] = False,
     skip_mount: Annotated[bool, _switch("--skip-mount", "Do not look at the data path.")] = False,
+    skip_plan: Annotated[bool, _switch("--skip-plan", "Check the hosts alone, without planning.")] = False,
     data_path: Annotated[str | None, typer.Option(help="The data path.", metavar="PATH")] = None,
     libtorch_path: Annotated[
         str | None, typer.Option(help="A variant, an .active file or its folder.", metavar="PATH")
@@ -54,10 +55,12 @@ def probe(
         Path | None, typer.Option(help="Also write JUnit XML.", metavar="FILE", dir_okay=False)
     ] = None,
 ) -> None:
-    """Check that the file's hosts, or with no file this machine, can run the job. Changes nothing."""
+    """Check that the file's hosts, or with no file this machine, can run the job. Changes no host."""
     if junit and junit.is_file():
         junit.write_bytes(b"")  # a run that ends early must not leave an earlier run's green
-    options = Options(cpu, skip_mount, data_path, libtorch_path, docker, strict, timeout, bandwidth)
+    options = Options(
+        cpu, skip_mount, data_path, libtorch_path, docker, strict, timeout, bandwidth, skip_plan=skip_plan
+    )
     has_file = file or env or (not local and not flags.inventories and find_cluster_file(Path.cwd()))
     cluster = load(file, env) if has_file else None
     if local or not (flags.inventories or (cluster and cluster.hosts)):

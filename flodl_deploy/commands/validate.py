@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from flodl_modules.module_utils.findings import ERROR, WARNING, Refusal
-from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_findings, unsupported
+from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_findings
+from flodl_modules.plugin_utils.refusals import refusals_of
 
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 
@@ -18,13 +19,14 @@ def validate(
     env: EnvOption = None,
     json_output: JsonOption = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail on warnings, such as a setting that cannot be deployed.")
+        bool, typer.Option("--strict", help="Fail on warnings, such as all that `up` would refuse.")
     ] = False,
 ) -> None:
     """Check the cluster file and its token, touching no host."""
     cluster = load(file, env)
-    gaps = [replace(finding, severity=WARNING) for finding in unsupported(cluster)]
-    findings = [*cluster.notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
+    gaps = [replace(finding, severity=WARNING) for finding in refusals_of(cluster)]
+    notices = [notice for notice in cluster.notices if notice.code not in {gap.code for gap in gaps}]
+    findings = [*notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
     failing = (ERROR, WARNING) if strict else (ERROR,)
     for finding in findings:
         if finding.severity not in failing:
@@ -38,7 +40,7 @@ def validate(
         print("Merged, lowest first: " + ", ".join(map(str, cluster.files)))
     if gaps:
         print(f"{cluster.path} is well formed: {_contents(cluster)}.")
-        print(f"But `up` will refuse it: see the {_count(len(gaps), 'not-supported warning')} above.")
+        print(f"But `up` will refuse it: see the {_count(len(gaps), 'warning')} above.")
     else:
         print(f"{cluster.path} is valid: {_contents(cluster)}.")
 

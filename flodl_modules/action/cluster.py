@@ -9,6 +9,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..plugin_utils.action import ClusterAction
+from ..plugin_utils.config.support import require_ssh_config
 from ..plugin_utils.connection import login_of, missing_from
 
 MAY_HOLD_SECRETS = ("flodl_env", "flodl_join")
@@ -18,6 +19,8 @@ class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return {"settings": [], "outside": [], "workload": None, "hub": None}
+        if any(host.ssh for host in self.cluster.hosts):
+            require_ssh_config(self.cluster)
         for notice in self.cluster.notices:
             Display().warning(str(notice))
         known = [host for host in self.cluster.hosts if host.name in self.variables["hostvars"]]

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from ..module_utils.findings import Refusal
+from ..module_utils.findings import Finding, Refusal
 from ..module_utils.probe.report import errors_of
 from ..plugin_utils.action import ClusterAction, plain
 from ..plugin_utils.probe.mending import without_mendable
 from ..plugin_utils.probe.skipping import is_dead
+
+
+def errors_before_deploy(action: ClusterAction, report: Mapping[str, Any]) -> list[Finding]:
+    """The errors at which a deploy stops, as it cannot mend them."""
+    network = action.cluster.network is not None and "flodl_network_spoke" not in action.variables
+    return errors_of(without_mendable(report, action.host, network=network))
 
 
 class ActionModule(ClusterAction):
@@ -16,10 +23,8 @@ class ActionModule(ClusterAction):
         report = plain(self.variables["ansible_facts"]["flodl_report"])
         if self._task.args.get("spare_dead") and is_dead(report) and self._another_answers():
             return {}
-        if self._task.args.get("before_deploy") and self.has_file:
-            network = self.cluster.network is not None and "flodl_network_spoke" not in self.variables
-            report = without_mendable(report, self.host, network=network)
-        errors = errors_of(report)
+        before_deploy = self._task.args.get("before_deploy") and self.has_file
+        errors = errors_before_deploy(self, report) if before_deploy else errors_of(report)
         if errors:
             raise Refusal(errors)
         return {}

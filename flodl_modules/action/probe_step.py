@@ -1,4 +1,4 @@
-"""The probe's three steps on a host. Between two steps, Ansible waits for all hosts.
+"""The probe's steps on a host. Between two steps, Ansible waits for all hosts.
 
 A step hands its result on through a registered variable: `kept` for its own host, and a small `card` for
 the others. Both are JSON text, which costs Ansible the least to pass around. The cards are collected once
@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import math
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 from ansible.errors import AnsibleError
@@ -18,15 +19,16 @@ from ansible.utils.display import Display
 from ..module_utils.files import digest
 from ..module_utils.findings import WARNING, Finding, Refusal, refuse
 from ..module_utils.probe.dial import CONNECT_WAIT, longest_dialling
-from ..module_utils.probe.report import blank_report, conclude
+from ..module_utils.probe.report import blank_report, conclude, errors_of
 from ..plugin_utils.action import ClusterAction, plain
 from ..plugin_utils.probe.cards import card_of, order_for
 from ..plugin_utils.probe.consistency import compare
 from ..plugin_utils.probe.deadline import deadline
 from ..plugin_utils.probe.flows import judge_flows
 from ..plugin_utils.probe.needs import OPTIONS, Options, request_for, request_without_file
-from ..plugin_utils.probe.skipping import left_out
-from .survey import early_arguments
+from ..plugin_utils.probe.skipping import SKIPPED, left_out
+from . import probe_survey, survey
+from .probe_gate import errors_before_deploy
 
 LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
 EARLY_SECONDS = 30.0  # a survey that takes longer is left to its own task
@@ -36,7 +38,7 @@ RELAY = (
 )
 PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
 ARGUMENTS = {
-    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict", "cards"]},
+    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict", "plan", "cards"]},
     "of": {"type": "str", "choices": ["survey", "pairs"]},
     "settings": {"type": "dict", "options": OPTIONS},
 }
@@ -47,6 +49,8 @@ class ActionModule(ClusterAction):
         arguments = self.validate_argument_spec(ARGUMENTS, required_if=[("step", "cards", ["of"])])[1]
         if arguments["step"] == "cards":
             return self._collect(arguments["of"])
+        if arguments["step"] == "plan":
+            return self._with_plan()
         if arguments["step"] == "survey":
             return self._survey(Options(**plain(arguments["settings"])))
         kept = json.loads(self.variables[f"flodl_probe_{PREVIOUS[arguments['step']]}"]["kept"])
@@ -76,15 +80,16 @@ class ActionModule(ClusterAction):
         else:
             peers = [self.fact(name, "ansible_host") or name for name in self._batch if name != self.name]
             request = request_without_file(self.name, dialled, peers, options)
-        asked, early = early_arguments(self), {}
-        limit = 2 * options.timeout + LOGIN_SECONDS + (EARLY_SECONDS if asked else 0)
+        request["strict"] = False  # until the verdict, which must know what a deploy would stop at
+        (asked, patience), early = self._early_survey(options), {}
+        limit = 2 * options.timeout + LOGIN_SECONDS + (patience if asked else 0)
         if hosts > 1:
             rounds = math.ceil(hosts / self.variables.get("ansible_forks", hosts))
             request["listen"] = rounds * (limit + longest_dialling(hosts, options.timeout) + LOGIN_SECONDS)
         try:
             with deadline(limit, self.name):
                 if asked:
-                    reply = self.call("survey", **asked, probe=request, patience=EARLY_SECONDS)
+                    reply = self.call("survey", **asked, probe=request, patience=patience)
                     early = {digest(asked): reply["survey"]}
                 else:
                     reply = self.call("probe", request=request, require_ready=False)
@@ -100,6 +105,23 @@ class ActionModule(ClusterAction):
         card = card_of(report, listener, request, controller.address if controller else None)
         card["optional"] = self._is_optional
         return {"kept": json.dumps(kept), "card": json.dumps(card), "early": json.dumps(early)}
+
+    def _plans(self, options: Options) -> bool:
+        """Whether this probe also plans. Within our other roles, the deploy itself does."""
+        callers = self.variables.get("ansible_parent_role_names") or ()
+        ours = any(str(role).startswith("flodl.cluster.") for role in callers)
+        return self.has_file and not (ours or options.skip_plan or "flodl_plan" in self.variables)
+
+    def _early_survey(self, options: Options) -> tuple[dict[str, Any] | None, float]:
+        """The survey that the probe's call is to answer too, and the seconds that it gets."""
+        if self._plans(options):
+            asked = survey.early_arguments(self, probe_survey.ActionModule, check=True, options=options)
+            return asked, min(EARLY_SECONDS, options.timeout)
+        if self.has_file and self.variables.get(survey.EARLY):
+            return survey.early_arguments(
+                self, survey.ActionModule, check=self._task.check_mode
+            ), EARLY_SECONDS
+        return None, 0
 
     @property
     def _is_optional(self) -> bool:
@@ -133,16 +155,39 @@ class ActionModule(ClusterAction):
                 self._tell(kept, {"do": "stop"}, CONNECT_WAIT + options.timeout)
             except Refusal as refusal:
                 findings["pairs"] += refusal.findings
-        report = conclude(report, findings, strict=options.strict)
+        report, plans = conclude(report, findings, strict=False), self._plans(options)
+        stops = errors_before_deploy(self, report) if plans else []
+        report = conclude(report, {}, strict=options.strict)
         planned = "flodl_plan" in self.variables  # a later probe comes too late to do without a host
         if self._is_optional and not (report["ready"] or options.strict or planned):
             report = left_out(report)
         told_later = report["left_out"] and self.variables.get("flodl_probe_before_deploy") is True
-        shown = report["findings"] if options.show_warnings and not told_later else ()
-        for finding in map(Finding.from_json, shown):
+        if options.show_warnings and not told_later:
+            self._warn(map(Finding.from_json, report["findings"]))
+        stop = json.dumps(stops[0].to_json() if stops else None)
+        return {"ansible_facts": {"flodl_report": report}, "plans": plans, "stop": stop}
+
+    def _with_plan(self) -> dict[str, Any]:
+        """The report with what a deploy would refuse on this host, less the faults that it has already."""
+        options, report = probe_survey.options_of(self), self.fact(self.name, "flodl_report")
+        own = self.fact(self.name, "flodl_survey")
+        planned = json.loads(self.variables["flodl_probe_plan"]["findings"])
+        if "refusals" not in own and self.name not in planned:
+            return {"ansible_facts": {"flodl_report": report}}
+        known = {finding.code for finding in errors_of(report)} | ({SKIPPED} if report["left_out"] else set())
+        found = map(Finding.from_json, [*own.get("refusals", ()), *planned.get(self.name, ())])
+        findings = [finding for finding in found if finding.code not in known]
+        report = conclude(report, {"plan": findings}, strict=options.strict)
+        if not options.strict and any(finding.code == SKIPPED for finding in findings):
+            report["left_out"] = True
+        if options.show_warnings and not options.strict:
+            self._warn(findings)
+        return {"ansible_facts": {"flodl_report": report}}
+
+    def _warn(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
             if finding.severity == WARNING:
                 Display().warning(f"{self.name}: {finding}")
-        return {"ansible_facts": {"flodl_report": report}}
 
     def _tell(self, kept: dict[str, Any], order: dict[str, Any], seconds: float) -> Any:
         """Pass an order to the host's listener. A bare command costs a tenth of a module."""

@@ -46,15 +46,15 @@ def prepare_script(
     if "doubts" in found:
         return found
     script = found["script"]
+    # Only now: the call above may be rehearsed before the probe has reported.
+    target = Target.of_host(action.name, action.fact(action.name, "flodl_report")["system"])
+    lines = [*(script["requirements"] if script else found["requirements"]), *cluster.requirements]
+    needs = [ScriptNeeds.of(one, lines, target) for one in builds or [build_for(action.name, found["gpus"])]]
     if script is None:
         return {
             "changed": True,
             "steps": ["fetch the script, and build its environment unless that is there"],
         }
-    # Only now: the call above may be rehearsed before the probe has reported.
-    target = Target.of_host(action.name, action.fact(action.name, "flodl_report")["system"])
-    lines = [*script["requirements"], *cluster.requirements]
-    needs = [ScriptNeeds.of(one, lines, target) for one in builds or [build_for(action.name, found["gpus"])]]
     environments = {one.build: one.name for one in needs}
     lacking = [one for one in needs if one.name not in survey["environments"]]
     changed = bool(lacking) or environments != found["environments"]

@@ -31,12 +31,12 @@ ROLE_VARIABLES = (*(f"flodl_{part}_" for part in ACTIONS), "flodl_identity_file"
 EARLY = "flodl_surveys_early"  # set by a play whose only survey comes right after its only probe
 
 
-def early_arguments(probing: ClusterAction) -> dict[str, Any] | None:
-    """What the survey will ask if the probe is green, so that the probe's call can answer it too."""
-    if not (probing.has_file and probing.variables.get(EARLY)):
-        return None
+def early_arguments(
+    probing: ClusterAction, kind: type[ActionModule], *, check: bool, **given: Any
+) -> dict[str, Any] | None:
+    """What that survey will ask if the probe is green, so that the probe's call can answer it too."""
     green = {"ready": True, "findings": []}
-    question = Rehearsal(ActionModule, probing, check=probing._task.check_mode, _report=green).question
+    question = Rehearsal(kind, probing, check=check, _report=green, **given).question
     return question and question["arguments"]
 
 
@@ -88,7 +88,7 @@ class ActionModule(SiteAction):
         controller, pipeline = self.cluster.controller, self.cluster.pipeline
         if controller and controller.host == self.name and pipeline and pipeline.serve_weights:
             nodes.append({"port": controller.port, "ckpt_dir": ""})
-        rehearsals = self._rehearsals()
+        rehearsals = self._rehearsals
         asking = [rehearsal for rehearsal in rehearsals.values() if rehearsal.question]
         questions = [rehearsal.question for rehearsal in asking]
         survey = self.on_site(nodes=nodes, questions=questions, **self._glance())
@@ -116,6 +116,7 @@ class ActionModule(SiteAction):
         waits = self.cluster.workload and until != "ready" and not (task.check_mode or task.delegate_to)
         return {"glance": True, "until": until} if waits and self._report and self._report["ready"] else {}
 
+    @cached_property
     def _rehearsals(self) -> dict[str, Rehearsal]:
         """None where the roles must run anyway: the probe is red, or they have variables of their own."""
         ready = self._report and self._report["ready"] and not self._task.args
@@ -123,8 +124,11 @@ class ActionModule(SiteAction):
             return {}
         return {
             part: Rehearsal(ACTIONS[part].ActionModule, self, asks_origin=self._asks_origin)
-            for part in parts_of(self.cluster)
+            for part in self._parts()
         }
+
+    def _parts(self) -> list[str]:
+        return parts_of(self.cluster)
 
     @cached_property
     def _asks_origin(self) -> bool:

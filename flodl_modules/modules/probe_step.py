@@ -8,9 +8,11 @@ description:
   - No step fails for a host's sake, so that every host ends with a report in the fact C(flodl_report).
 options:
   step:
-    description: Look at the host, have it call the others, conclude, or collect what the hosts made known.
+    description: >-
+      Look at the host, have it call the others, conclude, add what the plan refuses, or collect what the
+      hosts made known.
     type: str
-    choices: [survey, pairs, verdict, cards]
+    choices: [survey, pairs, verdict, plan, cards]
     required: true
   of:
     description: The step whose cards are collected.

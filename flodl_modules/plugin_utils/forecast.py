@@ -15,7 +15,7 @@ from ..module_utils.layout import path_name
 from .control import run_folder
 
 RESTART = "restart "
-GROUNDWORK = ("packages", "access", "access_grant")  # what the later tasks need, even to look
+GROUNDWORK = ("packages", "access", "access_grant", "data")  # what the later tasks need, even to look
 
 
 def _file(host: str) -> Path:
@@ -51,15 +51,19 @@ def is_due(host: str, actions: Collection[str]) -> bool:
     return any(entry["steps"] and entry["action"] in actions for entry in _entries(host))
 
 
+def lacks_groundwork(refusal: Refusal) -> bool:
+    """Whether it may be for want of a program, a key or a mount."""
+    return refusal.findings[0].code.startswith(("program-missing", "binary-missing", "far-", "fetch-"))
+
+
 def after_groundwork(
     task: Any, host: str, look: Callable[[], dict[str, Any]], otherwise: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What `look` finds. In check mode it may lack a program or a key that the run would have put there."""
+    """What `look` finds. In check mode it may lack what the run would have put there by now."""
     try:
         return look()
     except Refusal as refusal:
-        lacking = refusal.findings[0].code.startswith(("program-missing", "far-", "fetch-"))
-        if task.check_mode and lacking and is_due(host, GROUNDWORK):
+        if task.check_mode and lacks_groundwork(refusal) and is_due(host, GROUNDWORK):
             return dict(otherwise)
         raise
 

@@ -3,6 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from flodl_deploy.commands.validate import validate as command
+from flodl_modules.module_utils.findings import Refusal
+
 from .samples import TOKEN, pipeline
 
 
@@ -48,3 +53,54 @@ def test_an_empty_token_file_fails(write, tmp_path):
     write("\n", "token")
     result = validate(tmp_path)
     assert result.returncode == 2 and "[token-empty]" in result.stderr
+
+
+TORCH = "join: {bin: train.py}\ndeploy: {workload: torch, controller: {host: h1}, hosts: {h1: {}}, %s}"
+FLODL = "join: {%s}\ndeploy: {hosts: {h1: {}}, %s}"
+SOURCE = "source: {from: 'file:///srv/train', bin: train.py}"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "words"),
+    [
+        ("{}", "no-hosts", "nothing to deploy"),
+        ("deploy: {name: lab}", "no-hosts", "nothing to deploy"),
+        (pipeline() + "deploy: {ssh_config: absent}", "file-unreadable", "deploy.ssh_config"),
+        (pipeline() + "deploy: {wheels: absent}", "no-wheel", "absent"),
+        (pipeline().replace("org/model", "./absent"), "unknown-model", "absent"),
+        (pipeline().replace("org/model", "./"), "incomplete-model", "config.json"),
+        (TORCH % "requirements: ['torch<2']", "bad-requirement", "torch<2"),
+        (TORCH % "requirements: ['tool @ https://example.org/tool.zip']", "bad-requirement", "tool @"),
+        ("deploy: {workload: torch, controller: {host: h1}}", "nothing-to-run", "No host trains"),
+        (FLODL % ("bin: train.py", ""), "not-supported", "deploy.workload: torch"),
+        (FLODL % (SOURCE, ""), "not-supported", "join.source.bin: train.py"),
+        (
+            FLODL % ("bin: t, libtorch: auto", "libtorch_mirror: ./absent"),
+            "libtorch-archive-missing",
+            "absent",
+        ),
+    ],
+)
+def test_strict_refuses_what_a_deploy_would(write, capsys, text, code, words):
+    file = write(text)
+    with pytest.raises(Refusal) as caught:
+        command(file, strict=True)
+    assert [(one.code, words in str(one)) for one in caught.value.findings] == [(code, True)]
+
+    command(file)
+    assert "`up` will refuse it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TORCH % "requirements: ['torch>=2', tqdm]",
+        "join: {bin: train.py}\ndeploy: {workload: torch, controller: {host: h1}}",  # for an inventory's hosts
+        FLODL % ("bin: wrapper.py", "workload: flodl"),
+        FLODL % ("bin: t, libtorch: auto", "libtorch_mirror: 'https://example.org/libtorch'"),
+        pipeline() + "deploy: {ssh_config: /dev/null}",
+    ],
+)
+def test_strict_passes_their_sound_neighbours(write, capsys, text):
+    command(write(text), strict=True)
+    assert "is valid" in capsys.readouterr().out

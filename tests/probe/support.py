@@ -1,16 +1,21 @@
 """A made-up machine for the probe to look at, and helpers to read reports."""
 
+import atexit
+import functools
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
 import jsonschema
 
 from flodl_modules.module_utils.probe.survey import survey
+from tests.runtime.tiny import make_tiny_model
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
@@ -126,9 +131,16 @@ class Machine:
         return self.probe(env, training=False, node_devices=nodes, **request)
 
 
+@functools.cache
+def tiny_model():
+    folder = tempfile.mkdtemp(prefix="flodl-tiny-")
+    atexit.register(shutil.rmtree, folder)
+    return make_tiny_model(folder)
+
+
 def pipeline_file(folder, bed, names, *, user="op", **deploy):
     nodes = [{"addr": f"{name}:9100", "ssh": f"{user}@{name}", "ckpt_dir": "~/model"} for name in names]
-    content = {"pipeline": {"model": "some/model", "nodes": nodes}}
+    content = {"pipeline": {"model": str(tiny_model()), "nodes": nodes}}
     return _cluster_file(folder, content | {"deploy": {"ssh_config": str(bed.ssh_config), **deploy}})
 
 
@@ -177,7 +189,9 @@ def block(host, rule):
 def probe_bed(bed, file, *arguments):
     """The reports by host. The exit code must agree with them."""
     done = bed.run(
-        [BIN / "fdl-deploy", "probe", "--json", "-f", file, *arguments], env=command_env(), cwd=file.parent
+        [BIN / "fdl-deploy", "probe", "--json", "-f", file, *arguments],
+        env=command_env(FLODL_HOME=str(file.parent / "control")),
+        cwd=file.parent,
     )
     assert done.stdout, done.stderr
     result = checked(json.loads(done.stdout))

@@ -40,13 +40,15 @@ def conclude(
     report: dict[str, Any], more: Mapping[str, Iterable[Finding]], *, strict: bool
 ) -> dict[str, Any]:
     """The report with more checks' findings, and the verdict that follows from all of them."""
-    findings = [*map(Finding.from_json, report["findings"])]
+
+    def weighed(finding: Finding) -> Finding:
+        return replace(finding, severity=ERROR) if strict and finding.severity == WARNING else finding
+
+    findings = [weighed(Finding.from_json(one)) for one in report["findings"]]
     checks = {name: list(positions) for name, positions in report["checks"].items()}
     for name, theirs in more.items():
         checks.setdefault(name, [])
-        for finding in theirs:
-            if strict and finding.severity == WARNING:
-                finding = replace(finding, severity=ERROR)
+        for finding in map(weighed, theirs):
             if finding not in findings:
                 findings.append(finding)
             checks[name].append(findings.index(finding))

@@ -5,13 +5,21 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
 
 from ..files import digest, locked, remove, sha256_file, staged, write_json
 from ..findings import Refusal, refuse
 from ..layout import FORMAT, LOCK_WAIT, read_stored
 from ..source import trees
-from ..source.fetch import fetch, files_differ, remote_commit, require_fetchable, tree_of
+from ..source.fetch import (
+    fetch,
+    files_differ,
+    remote_commit,
+    require_cwd,
+    require_fetchable,
+    require_origin,
+    tree_of,
+)
 from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
@@ -60,6 +68,12 @@ class Preparation:
                 0
             ]
 
+    def preview(self) -> list[str]:
+        """Refuses what shows without a fetch. Returns the requirements, where the origin is a folder."""
+        order = self.origin
+        tree = None if isinstance(order, Path) else require_origin(order, Shell(self.stall))
+        return _locate(order, tree)[1] if tree and isinstance(order, Order) else []
+
     def _unchanged(self, order: Order) -> Script | None:
         record, shell = self.shelf.read(self.key), Shell(self.stall)
         if record is None or not tree_of(order).is_dir():
@@ -71,19 +85,12 @@ class Preparation:
 
     def _describe(self, order: Order, commit: str | None) -> tuple[Script, trees.Listing, str]:
         tree = tree_of(order)
-        recipe = recipe_of(order.source, read_manifest(tree, order.yaml_zip))
-        if recipe["cwd"].split("/")[0] in ("", "..") or not (tree / recipe["cwd"]).is_dir():
-            cause = f"cwd is {recipe['cwd']}, and the fetched tree has no such folder."
-            raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
+        recipe, requirements = _locate(order, tree)
         listing = {
             name: kind
             for name, kind in trees.listing_of(tree).items()
             if "__pycache__" not in name.split("/")
         }
-        cwd = tree / recipe["cwd"]
-        if not recipe["build"] and not (cwd / recipe["bin"]).is_file():
-            raise _no_script(recipe["bin"])
-        requirements = read_requirements((cwd / recipe["bin"]).parent, cwd, tree)
         signature = digest([listing, recipe])
         folder = digest([signature, self.key])
         script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], recipe["args"], commit)
@@ -135,6 +142,15 @@ class Preparation:
             if status:
                 cause = f"The environment's Python cannot compile {script.name}."
                 raise refuse("bad-script", cause, "Correct the script.", permanent=True, log=shown(lines[2:]))
+
+
+def _locate(order: Order, tree: Path) -> tuple[dict[str, Any], list[str]]:
+    """The recipe and the requirements of the script in this tree."""
+    recipe = recipe_of(order.source, read_manifest(tree, order.yaml_zip))
+    cwd = require_cwd(tree, recipe["cwd"])
+    if not recipe["build"] and not (cwd / recipe["bin"]).is_file():
+        raise _no_script(recipe["bin"])
+    return recipe, read_requirements((cwd / recipe["bin"]).parent, cwd, tree)
 
 
 def _is_whole(tree: Path) -> bool:

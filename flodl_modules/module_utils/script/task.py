@@ -49,6 +49,7 @@ def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, 
     return {
         "changed": False,
         "script": script and asdict(script),
+        "requirements": script.requirements if script else preparation.preview(),
         "environments": kept.environments if kept and in_place else {},
         "gpus": [gpu.to_json() for gpu in offered_gpus(given["devices"], env)] if given["gpus"] else [],
     }

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from ..findings import Refusal, refuse
-from . import job
+from . import job, manifest
 from .build import expected_state
-from .fetch import require_fetchable
+from .fetch import require_cwd, require_fetchable, require_origin
 from .kept import Build, build_of, whole_record
 from .order import Folder, Order, Origin, Source
-from .shell import end_of, shown
+from .shell import Shell, end_of, shown
 
 POLL = 0.05
 SAY_EVERY = 2.0
@@ -75,7 +75,10 @@ def ensure_build(
     if old or not check:  # on a new host, an earlier role has yet to install the tools
         require_fetchable(order)
     if check:
-        return Outcome(before, expected_state(order, old, ask_origin), build_of(place, old), damaged=damaged)
+        after = expected_state(order, old, ask_origin)
+        if ask_origin and after != before and not (old and origin.ref):
+            _preview(order)
+        return Outcome(before, after, build_of(place, old), damaged=damaged)
     if not _follow(order, ticket or secrets.token_hex(8), wait, say):
         return Outcome(before, before, build_of(place, old), finished=False, damaged=damaged)
     new = whole_record(place)
@@ -83,6 +86,13 @@ def ensure_build(
         raise refuse("build-killed", f"The build in {folder} was removed as it ended.", "Run it again.")
     repaired = old is not None and old["kept"] != new["kept"] and before == new["state"]
     return Outcome(before, new["state"], build_of(place, new), repaired=repaired, damaged=damaged)
+
+
+def _preview(order: Order) -> None:
+    """Refuses what shows without a fetch. A run manifest is left to the build, which has PyYAML."""
+    tree = require_origin(order, Shell(order.stall))
+    if tree and not (tree / manifest.NAME).is_file():
+        require_cwd(tree, manifest.recipe_of(order.source, None)["cwd"])
 
 
 def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], None] | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
@@ -36,6 +37,38 @@ def require_fetchable(order: Order) -> None:
     for name in ("git" if order.origin.ref else "rsync", *["ssh"] * bool(order.origin.remote)):
         if not shutil.which(name, path=order.fetch_env()["PATH"]):
             raise missing_program(name)
+    _require_apart(order)
+
+
+def require_origin(order: Order, shell: Shell) -> Path | None:
+    """Refuses an origin as a fetch would, and fetches nothing. Returns it where it is a folder.
+
+    One over ssh is not asked, since a host has no key for it before its first deploy.
+    """
+    origin = order.origin
+    if origin.remote:
+        return None
+    if origin.ref:
+        if shutil.which("git", path=order.fetch_env()["PATH"]):  # else an earlier role has yet to install it
+            pinned = _COMMIT.fullmatch(origin.ref)  # which only a fetch can look up
+            _list_refs(order, shell, "HEAD") if pinned else remote_commit(order, shell)
+        return None
+    _require_apart(order)
+    try:
+        os.listdir(os.path.join(origin.place, "."))
+    except OSError as error:
+        raise _failure(order, [f"{origin.place}: {error.strerror}"]) from None
+    return Path(origin.place)
+
+
+def require_cwd(tree: Path, cwd: str) -> Path:
+    if cwd.split("/")[0] in ("", "..") or not (tree / cwd).is_dir():
+        cause = f"cwd is {cwd}, and the fetched tree has no such folder."
+        raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
+    return tree / cwd
+
+
+def _require_apart(order: Order) -> None:
     if Path(order.origin.place) in (order.folder.root, *order.folder.root.parents):
         cause = f"The source {order.origin.place} holds {order.folder.root}, into which it would be copied."
         raise refuse("bad-source", cause, "Name the project's own folder.", permanent=True)
@@ -135,13 +168,20 @@ def remote_commit(order: Order, shell: Shell) -> str:
     ref = str(order.origin.ref)
     if _COMMIT.fullmatch(ref):
         return ref
-    command = ["git", "-C", "/", "ls-remote", *_git_origin(order), ref, ref + "^{}"]
-    status, lines = _call(shell.ask, command, _git_env(order))
-    commits = {name: commit for commit, _, name in (line.partition("\t") for line in lines)}
-    for name in () if status else (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
+    commits = _list_refs(order, shell, ref, ref + "^{}")
+    for name in (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if name in commits:
             return commits.get(name + "^{}", commits[name])
-    raise _failure(order, lines if status else [f"couldn't find remote ref {ref}"])
+    raise _failure(order, [f"couldn't find remote ref {ref}"])
+
+
+def _list_refs(order: Order, shell: Shell, *patterns: str) -> dict[str, str]:
+    """The commit of each of the origin's refs that match."""
+    command = ["git", "-C", "/", "ls-remote", *_git_origin(order), *patterns]
+    status, lines = _call(shell.ask, command, _git_env(order))
+    if status:
+        raise _failure(order, lines)
+    return {name: commit for commit, _, name in (line.partition("\t") for line in lines)}
 
 
 def files_differ(order: Order, shell: Shell) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
-from ...module_utils.findings import Finding, Refusal
+from ...module_utils.findings import Finding, Refusal, refuse
 from ...module_utils.model.precision import parse_precision
 from ...module_utils.probe.devices import device_fault
 from .model import Cluster, Node, Pipeline
@@ -26,14 +27,26 @@ def unsupported(cluster: Cluster) -> list[Finding]:
     ]
 
 
+def require_ssh_config(cluster: Cluster) -> None:
+    """Without it ssh reaches no host, and would have each of them blamed."""
+    config = cluster.ssh_config
+    if config and (os.path.isdir(config) or not os.access(config, os.R_OK)):
+        place = _place(cluster, "deploy.ssh_config")
+        cause = f"{place}: deploy.ssh_config is {config}, and there is no file to read there."
+        fix = "Correct the path, which starts at the cluster file's folder, or remove the key."
+        raise refuse("file-unreadable", cause, fix, permanent=True)
+
+
 def _place(cluster: Cluster, key: str) -> str:
-    candidates = (key, "join", "deploy.hosts") if key == "deploy.workload" else (key,)
+    candidates = (key, "join", "deploy.hosts") if key.startswith("join.") else (key,)
     return next((cluster.places[k] for k in candidates if k in cluster.places), f"{cluster.path}:1")
 
 
 def _gaps(cluster: Cluster) -> Iterator[_Gap]:
     if cluster.workload == "torch":
         yield from _torch_gaps(cluster)
+    if cluster.workload == "flodl" and "deploy.workload" not in cluster.places:
+        yield from _script_gaps(cluster)
     if cluster.workload != "flodl" and not any(host.worker and host.worker.arch for host in cluster.hosts):
         for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
             if getattr(cluster.supply, key):
@@ -47,6 +60,15 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
     if cluster.pipeline:
         yield from _window_gaps(cluster, cluster.pipeline)
         yield from _pipeline_gaps(cluster.pipeline)
+
+
+def _script_gaps(cluster: Cluster) -> Iterator[_Gap]:
+    """A recipe alone means floDl, whose agent would start a Python script as its binary."""
+    fix = "For a PyTorch script set deploy.workload: torch. If it starts a floDl binary, set it to flodl."
+    for join in filter(None, (cluster.join, *(host.join for host in cluster.hosts if not host.worker))):
+        key, program = ("join.source.bin", join.source.bin) if join.source else ("join.bin", join.bin)
+        if program and program.lower().endswith(".py"):
+            yield key, f"{program} as a floDl binary", fix
 
 
 def _window_gaps(cluster: Cluster, pipeline: Pipeline) -> Iterator[_Gap]:

@@ -82,7 +82,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None) -> dict[str, A
 
 
 def plan_cohort(cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str) -> dict[str, Any]:
-    if findings := list(_faults(cluster)):
+    if findings := list(cohort_faults(cluster)):
         raise Refusal(findings, permanent=True)
     assert cluster.controller
     works = {
@@ -90,7 +90,7 @@ def plan_cohort(cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], toke
         for host in cluster.hosts
         if host.name in surveys and (host.join or host.name == cluster.controller.host)
     }
-    if findings := [finding for work in works.values() for finding in work.obstacles()]:
+    if findings := [finding.on(name) for name, work in works.items() for finding in work.obstacles()]:
         raise Refusal(findings)
     # Or the new controller could start a run with agents that still have the old settings.
     return {**schedule(works, surveys), "last": cluster.controller.host}
@@ -104,7 +104,7 @@ def _joins_as(host: Host) -> str:
     return (host.join and host.join.host) or host.name
 
 
-def _faults(cluster: Cluster) -> Iterator[Finding]:
+def cohort_faults(cluster: Cluster) -> Iterator[Finding]:
     """What only shows with the inventory's hosts and variables, or matters only to a deploy."""
     if cluster.controller is None:
         yield Finding("no-controller", "The file names no host for the controller.", "Set deploy.controller.")
@@ -117,10 +117,10 @@ def _faults(cluster: Cluster) -> Iterator[Finding]:
         if not (host.join.bin or host.join.source):
             yield Finding(
                 "nothing-to-run", f"The recipe of {host.name} has neither bin nor source.", "Add one."
-            )
+            ).on(host.name)
         if cluster.network and {"ssh", "controller"} & host.join.given.keys():
             cause = f"The recipe of {host.name} has its own way to the controller, past the private network."
-            yield Finding("conflict", cause, "Remove ssh and controller from its flodl_join.")
+            yield Finding("conflict", cause, "Remove ssh and controller from its flodl_join.").on(host.name)
         if cluster.controller.tunnel_only and not host.join.ssh and host.name != cluster.controller.host:
             cause = f"With tunnel_only, {host.name} could not reach the controller."
-            yield Finding("tunnel-only", cause, "Give its recipe join.ssh.")
+            yield Finding("tunnel-only", cause, "Give its recipe join.ssh.").on(host.name)

@@ -16,6 +16,7 @@ from ..ssh import is_local
 
 OPTIONS = {
     **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict", "bandwidth", "show_warnings")},
+    "skip_plan": {"type": "bool"},
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
 }
@@ -34,6 +35,7 @@ class Options:
     timeout: float = TIMEOUT
     bandwidth: bool = False
     show_warnings: bool = True
+    skip_plan: bool = False
 
     def __post_init__(self) -> None:
         Request.from_json(self.for_host())  # refuses a bad value before any host is asked

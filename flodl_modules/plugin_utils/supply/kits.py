@@ -15,7 +15,7 @@ from ..progress import Say
 from .python import pack_python
 from .requirements import UV, Needs
 from .target import STANDALONE, Target
-from .wheels import Gatherer, Unavailable
+from .wheels import Gatherer, Unavailable, require_packages
 
 CONTENTS = "contents.json"
 OWN = "-own"
@@ -35,12 +35,19 @@ class Kits:
 
     def for_host(self, target: Target, needs: Needs) -> Kit:
         """The best kit for a host with this Python. One that is here already needs no network."""
+        self.require_wheels(target, needs)
         options = list(self._options(target, needs))
         kept = (option for option in options if _contents(self._folder(needs, *option)))
         option = next(kept, None) or self._gather_first(needs, options)
         python = self.python(target) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
         return Kit(_contents(self._folder(needs, *option)), python, torch)
+
+    def require_wheels(self, target: Target, needs: Needs) -> None:
+        """Refuses a deploy.wheels that lacks a package altogether, unless the kit is here already."""
+        folder = self.cluster.supply.wheels
+        if folder and not any(_contents(self._folder(needs, *one)) for one in self._options(target, needs)):
+            require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
 
     def python(self, target: Target) -> Parcel:
         channel = self.cluster.supply.conda_channel

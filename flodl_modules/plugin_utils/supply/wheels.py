@@ -132,6 +132,14 @@ def companions(requirements: Iterable[str]) -> list[str]:
     return sorted({Requirement(text).name for text in requirements} & {"torchvision", "torchaudio"})
 
 
+def require_packages(folder: Path, requirements: Iterable[str], target: Target) -> None:
+    """Refuses a folder that has no wheel at all of one of these. pip judges versions and platforms."""
+    present = {canonicalize_name(file.name.partition("-")[0]) for file in folder.glob("*.whl")}
+    for text in requirements:
+        if canonicalize_name(Requirement(text).name) not in present:
+            raise _unavailable(f"No wheel of {text} for {target} in {folder}.", "")
+
+
 def _unavailable(cause: str, log: str) -> Unavailable:
     fix = (
         "Check the network and `pip config list`, run `fdl-deploy fetch` while online, or fill deploy.wheels."

@@ -5,7 +5,8 @@ argument_specs:
     description:
       - Sets the fact C(flodl_report) on every host, reachable or not, and then fails each red one.
       - What a host needs follows from the cluster file. With no file, the rules are floDl's.
-      - Changes nothing. The checks across hosts need the linear strategy.
+      - With a file it also plans as a deploy does, and reports what that would refuse.
+      - Changes no host. The checks across hosts need the linear strategy.
     options:
       flodl_probe_cpu:
         description: Waive the GPU that floDl's rules require.
@@ -13,6 +14,10 @@ argument_specs:
         default: false
       flodl_probe_skip_mount:
         description: Do not look at the data path.
+        type: bool
+        default: false
+      flodl_probe_skip_plan:
+        description: Check the hosts alone, and not what a deploy of the cluster file would refuse.
         type: bool
         default: false
       flodl_probe_data_path:

@@ -16,6 +16,7 @@
       strict: "{{ flodl_probe_strict }}"
       timeout: "{{ flodl_probe_timeout }}"
       bandwidth: "{{ flodl_probe_bandwidth }}"
+      skip_plan: "{{ flodl_probe_skip_plan }}"
       # A training host is probed again once it is prepared, and only those warnings count.
       show_warnings: >-
         {{ flodl_probe_show_warnings | bool
@@ -44,12 +45,18 @@
 - name: Compare the hosts and report
   flodl.cluster.probe_step:
     step: verdict
+  register: flodl_probe_verdict
 
 - name: Pass a host that is ready
   ansible.builtin.meta: end_role
-  when: ansible_facts.flodl_report.ready
+  when: ansible_facts.flodl_report.ready and not flodl_probe_verdict.plans
+
+- name: Find what a deploy would refuse
+  ansible.builtin.include_tasks: plan.yml
+  when: flodl_probe_verdict.plans
 
 - name: Stop at a host that is not ready
   flodl.cluster.probe_gate:
     before_deploy: "{{ flodl_probe_before_deploy | bool }}"
     spare_dead: "{{ flodl_probe_spare_dead | bool }}"
+  when: not ansible_facts.flodl_report.ready

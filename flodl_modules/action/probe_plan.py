@@ -1,0 +1,56 @@
+"""A deploy's plan, for the probe: it is made and thrown away, and what it refuses is laid on the hosts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..module_utils.findings import Finding, Refusal
+from ..plugin_utils.action import ClusterAction
+from ..plugin_utils.probe.skipping import SKIPPED
+from ..plugin_utils.rehearsal import action_like
+from ..plugin_utils.supply.kits import Kits
+from ..plugin_utils.supply.requirements import Needs
+from ..plugin_utils.supply.target import Target
+from . import plan, roster
+
+
+class ActionModule(ClusterAction):
+    def act(self) -> dict[str, Any]:
+        """`findings` has each host's as JSON text, and no host where a deploy would stop before it plans."""
+        hosts = [str(name) for name in self.variables["ansible_play_hosts"]]
+        surveys = {name: self.fact(name, "flodl_survey") for name in hosts}
+        playing = [name for name in hosts if "left_out" not in surveys[name]]
+        if any("stopped" in survey for survey in surveys.values()):
+            return {"findings": "{}"}
+        self.variables = {**self.variables, "ansible_play_hosts": playing, "ansible_check_mode": True}
+        findings: list[Finding] = []
+        try:
+            findings.extend(self._skipped_or_refused())
+        except Refusal as refusal:
+            findings += [one for one in refusal.findings if one.code != SKIPPED]
+        shares = Refusal(findings).by_host(hosts, playing or hosts)
+        found = {name: shares[name].to_json()["findings"] if name in shares else [] for name in hosts}
+        return {"findings": json.dumps(found)}
+
+    def _skipped_or_refused(self) -> Iterator[Finding]:
+        """A deploy's steps before its first change. Yields the warning on each host that it would skip."""
+        pipeline = self.cluster.pipeline
+        # A folder's hashes are kept, as by a deploy. A model on the hub must not be pinned to a commit.
+        keeps = pipeline is not None and Path(pipeline.model).is_absolute()
+        made = action_like(self, plan.ActionModule, {}, check=not keeps).make_plan()
+        for finding in map(Finding.from_json, made["advice"]):
+            if finding.code == SKIPPED and set(finding.hosts) <= set(self.variables["ansible_play_hosts"]):
+                yield finding
+        variables = {**self.variables, "flodl_plan": made, "flodl_agenda": {"preparing": {}, "dead": []}}
+        action_like(self, roster.ActionModule, {"step": "follow"}, check=True, variables=variables).act()
+        self._require_wheels(made["hosts"])
+
+    def _require_wheels(self, works: Mapping[str, Any]) -> None:
+        kits = Kits(self.cluster, self.say)
+        for name, work in works.items() if self.cluster.supply.wheels else ():
+            if work["environment"]:
+                target = Target.of_host(name, self.fact(name, "flodl_report")["system"])
+                kits.require_wheels(target, Needs(**work["environment"]))
