@@ -44,12 +44,13 @@ class ActionModule(ClusterAction):
             return {"skipped": True, "msg": "No source is asked for."}
         result = self._foresee(options) if self._task.check_mode else self._follow(options)
         if not result["changed"]:
-            return {key: result[key] for key in ("changed", "build", "doubts") if key in result}
+            return {key: result[key] for key in ("changed", "build", "doubts", "saved") if key in result}
         before, after = (
             yaml.safe_dump(plain(result[side])) if result[side] else "" for side in ("before", "after")
         )
         diff = diff_of("the training program", before, after)
-        return {"changed": True, "build": result["build"], "steps": [_step(result)], "diff": diff}
+        kept = {key: result[key] for key in ("build", "saved")}
+        return {"changed": True, **kept, "steps": [_step(result)], "diff": diff}
 
     def _foresee(self, options: dict[str, Any]) -> dict[str, Any]:
         """Against the libtorch that the run would have made active by now."""

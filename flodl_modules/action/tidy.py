@@ -12,8 +12,10 @@ class ActionModule(SiteAction):
     MODULE = "tidy"
 
     def act(self) -> dict[str, Any]:
-        changed = self.on_site()["changed"] or (self._task.check_mode and self._frees_a_release())
-        return {"changed": changed, "steps": ["remove what it no longer needs"] if changed else []}
+        result = self.on_site()
+        changed = result["changed"] or (self._task.check_mode and self._frees_a_release())
+        steps = ["remove what it no longer needs"] if changed else []
+        return {"changed": changed, "steps": steps, "saved": result["saved"]}
 
     def _frees_a_release(self) -> bool:
         """Whether the switch that check mode left out would leave one that nothing runs from."""

@@ -26,6 +26,9 @@ class ActionModule(SiteAction):
         for row in rows:
             unused = (node for node in self.plan["unused"] if node["host"] == row["host"])
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
+            row["notes"] += [
+                f"set aside, as it was not what we wrote: {file}" for file in self._saved(row["host"])
+            ]
         rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
         rows = foreseen(rows) if self._task.check_mode else rows
         roster = [self.fact(self.name, task) for task in ("flodl_roster", "flodl_retired")]
@@ -51,6 +54,15 @@ class ActionModule(SiteAction):
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
         Display().display("\n".join([*lines, *result["notes"]]))
         return result
+
+    def _saved(self, name: str) -> list[str]:
+        """The last task of a deploy lists them all, but not every host runs it."""
+        tasks = ["flodl_tidied"]
+        if not self.fact(name, "flodl_tidied"):
+            tasks = ["flodl_source_result", "flodl_libtorch_result", "flodl_survey"]
+        return list(
+            dict.fromkeys(file for task in tasks for file in (self.fact(name, task) or {}).get("saved", ()))
+        )
 
     def _is_pending(self, name: str) -> bool:
         if self.plan["workload"] == "pipeline" or self.plan["until"] == "ready":

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from . import commands
-from .files import canonical, free_bytes, remove, staged, write_atomically
+from .files import canonical, free_bytes, remove, write_atomically
 from .findings import Refusal, refuse
 from .layout import FORMAT, Layout, read_stored
+from .owned import sealed
 from .stamps import damage, take_stamps
 
 MARKER = "flodl-env.json"
@@ -67,7 +68,7 @@ def ensure_environment(layout: Layout, recipe: Recipe, *, stall: float, check: b
             remove(work)
             work.mkdir()
             try:
-                with staged(target) as partial:
+                with sealed(target, layout.saved) as partial:
                     _Build(layout, recipe, work, stall).fill(partial)
             finally:
                 remove(work)
@@ -139,7 +140,8 @@ class _Build:
             return os.path.realpath(sys.executable)
         home = self._standalone
         if _python_faults(home):
-            with staged(home) as partial, tarfile.open(self.layout.incoming / self.recipe.python) as archive:
+            packed = self.layout.incoming / self.recipe.python
+            with sealed(home, self.layout.saved) as partial, tarfile.open(packed) as archive:
                 archive.extraction_filter = getattr(tarfile, "tar_filter", None)
                 archive.extractall(partial)
                 _mark(partial)

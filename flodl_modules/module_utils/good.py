@@ -1,7 +1,7 @@
 """The last version that came up on this host, which a failed deploy returns to, and what is yet to apply.
 
 A version is a release, and for training what lies apart from it: the record of the build or script, and the
-name of its libtorch.
+name and identity of its libtorch.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, Mapping
 
 from .files import read_json, remove, write_json
 from .layout import FORMAT, Layout, read_stored
-from .libtorch.used import deployed_variant
+from .libtorch.used import deployed_variant, identity_in_use
 from .release import CONTROLLER, JOIN, active_name
 
 _BUILD = "source/records/build.json"
@@ -38,7 +38,12 @@ def _program(layout: Layout, release: str | None = None) -> dict[str, Any]:
 
 def _active(layout: Layout) -> dict[str, Any]:
     version = {"release": active_name(layout), "program": _program(layout)}
-    return {"format": FORMAT, **version, "libtorch": deployed_variant(layout)}
+    return {
+        "format": FORMAT,
+        **version,
+        "libtorch": deployed_variant(layout),
+        "copy": identity_in_use(layout),
+    }
 
 
 def _known(layout: Layout) -> list[dict[str, Any]]:

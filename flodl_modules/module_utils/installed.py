@@ -21,7 +21,7 @@ from .site import Site
 NAME = ".installed"
 # The kinds of entry. libtorch/claims.py adds those of a libtorch folder's record.
 SITE = "site"  # this cluster is on this host
-TREE = "tree"  # ours with all that is in it
+TREE = "tree"  # a folder of weights
 FOLDER = "folder"  # we made it, and it may go once it is empty
 NEEDED = "needed"  # a folder that has to stay although it is empty
 LENT = "lent"  # root's mount point, handed to the service's user
@@ -64,8 +64,26 @@ class Record:
         return self._read(f"{digest(self.site)}-{kind}-*.json")
 
     def _read(self, pattern: str) -> list[Entry]:
-        stored = (read_stored(file) or {} for file in sorted(self.folder.glob(pattern)))
-        return [Entry(**one["entry"]) for one in stored if "entry" in one]
+        return list(filter(None, map(self._entry_in, sorted(self.folder.glob(pattern)))))
+
+    def _entry_in(self, file: Path) -> Entry | None:
+        try:
+            entry = Entry(**(read_stored(file) or {})["entry"])
+            is_whole = entry.kind not in (TREE, FOLDER, LENT, LIBTORCH) or "mount" in entry.facts
+        except (KeyError, TypeError):
+            return None
+        return entry if is_whole and self.file(entry) == file else None
+
+    def damaged(self, kind: str = "*", *, own: bool = False) -> list[Path]:
+        """The files that hold no entry. A name still has its kind, and digests of its site and name."""
+        files = sorted(self.folder.glob(f"{digest(self.site) if own else '*'}-{kind}-*.json"))
+        return [file for file in files if self._entry_in(file) is None and file.exists()]
+
+    def place(self, kind: str, path: Path, **facts: Any) -> Entry:
+        real = Path(os.path.realpath(path.parent), path.name)
+        return Entry(
+            kind, str(real), self.site, socket.gethostname(), {"mount": mount_holding(real), **facts}
+        )
 
     def note(self, kind: str, name: str = "", **facts: Any) -> None:
         entry = Entry(kind, name, self.site, socket.gethostname(), facts)
@@ -77,8 +95,8 @@ class Record:
         remove(self.file(entry))
 
     def note_place(self, kind: str, path: Path, **facts: Any) -> None:
-        real = Path(os.path.realpath(path.parent), path.name)
-        self.note(kind, str(real), mount=mount_holding(real), **facts)
+        entry = self.place(kind, path, **facts)
+        self.note(kind, entry.name, **entry.facts)
 
     def note_folders(self, folders: Iterable[Path]) -> None:
         """The record may lie in them, so take `missing` before its first note."""
@@ -129,6 +147,6 @@ def note_folder(site: Site, folder: Path) -> None:
 
 
 def note_tree(site: Site, path: Path, **facts: Any) -> None:
-    """A file or a folder that will be ours alone."""
+    """A folder that we are about to fill."""
     note_folder(site, path.parent)
     site.do(lambda: Record.of(site.layout).note_place(TREE, path, **facts))

@@ -28,7 +28,7 @@ def path_name(text: str) -> str:
 def read_stored(path: Path) -> dict[str, Any] | None:
     """A record of ours, or None where it is missing or damaged."""
     record = read_json(path)
-    if not isinstance(record, dict):
+    if not isinstance(record, dict) or not isinstance(record.get("format", FORMAT), int):
         return None
     if record.get("format", FORMAT) > FORMAT:
         cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
@@ -74,6 +74,11 @@ class Layout:
     def fetched(self) -> Path:
         """Weights that nodes took from the controller."""
         return self.root / "fetched"
+
+    @property
+    def saved(self) -> Path:
+        """Files that were in the way, and were not as we wrote them."""
+        return self.root / "saved"
 
     @property
     def state(self) -> Path:

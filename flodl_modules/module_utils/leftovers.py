@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from .account import Account
-from .files import remove
 from .installed import LIBTORCH, TREE, Record, mount_holding
+from .inventory import written_in_host, written_in_store
 from .layout import Layout
 from .libtorch.claims import Claims
+from .owned import SAVED, clear
 from .probe.storage import is_direct, mounts_below
 from .release import JOIN, SCRIPT_ENVIRONMENTS, Manifest, active_name, store_of
 from .script.record import Shelf
-from .source import strays
 from .source.order import Folder
 from .source.processes import in_use
 from .weights import Store, spare_files
+
+SHARDS = "flodl-shards"
 
 
 def leftovers(layout: Layout, account: Account) -> list[Path]:
@@ -31,13 +33,20 @@ def tidy(layout: Layout, account: Account, *, check: bool) -> bool:
     spare = leftovers(layout, account)
     if spare and not check:
         with layout.lock():
-            going = _spare(layout, account)
-            strays.save_from(Folder(layout.root.resolve() / "source"), going)
-            for path in going:
-                remove(path)
+            _clear(Layout(layout.root.resolve()), _spare(layout, account))
             for claims in _claims(layout):
                 claims.prune()
     return bool(spare)
+
+
+def _clear(layout: Layout, paths: list[Path]) -> None:
+    written = written_in_host(layout) if paths else {}
+    for path in paths:
+        store = next((one for one in (path, *path.parents) if one.parent.parent.name == SHARDS), None)
+        if store:
+            clear(store, store.parent / SAVED, written_in_store(store), os.path.relpath(path, store))
+        else:
+            clear(layout.root, layout.saved, written, os.path.relpath(path, layout.root))
 
 
 def _claims(layout: Layout) -> list[Claims]:

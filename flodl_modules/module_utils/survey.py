@@ -14,6 +14,7 @@ from .environment import environment_faults
 from .files import free_bytes, nearest_existing, size_of
 from .findings import WARNING, Finding, refuse
 from .good import describe_good, settle
+from .inventory import saved_files
 from .isolate import Overdue, isolated
 from .leftovers import leftovers
 from .network.settings import Names
@@ -75,6 +76,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
             untidy=settle(layout, serves=bool(installed(site)), check=True)
             or bool(leftovers(layout, site.account)),
             good=describe_good(layout),
+            saved=saved_files(site),
             training=is_training(site),
             releases=[name for name, faults in releases.items() if not faults],
             environments=[name for name, faults in environments.items() if not faults],

@@ -8,7 +8,7 @@ short_description: Remove what the active release no longer needs
 description:
   - Records the active release as the last good one, so run it only once that has come up.
   - Removes older releases, environments, scripts and libtorch, and the layers that a new plan has moved.
-  - Spares all that a running service or job uses.
+  - Spares all that a running service or job uses, and sets aside each file that is not as we wrote it.
 extends_documentation_fragment: flodl.cluster.site
 author: The flodl-deploy maintainers
 """
@@ -24,6 +24,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
 from ..module_utils.good import settle
+from ..module_utils.inventory import saved_files
 from ..module_utils.leftovers import tidy
 from ..module_utils.services.converge import installed
 from ..module_utils.site import SITE_ARGUMENTS, Site
@@ -37,7 +38,8 @@ def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
     serves = bool(installed(site))
     site.do(lambda: settle(site.layout, serves=serves, check=module.check_mode))  # a record, and no change
-    return {"changed": site.do(lambda: tidy(site.layout, site.account, check=module.check_mode))}
+    changed = site.do(lambda: tidy(site.layout, site.account, check=module.check_mode))
+    return {"changed": changed, "saved": site.do(lambda: saved_files(site))}
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.good import pending
 from flodl_modules.module_utils.isolate import as_refusal
 from flodl_modules.module_utils.layout import FORMAT, Layout
+from flodl_modules.module_utils.owned import clear
 from flodl_modules.module_utils.proof import new_nonce
 from flodl_modules.module_utils.release import JOIN, active_name
 from flodl_modules.module_utils.script.record import Shelf
@@ -72,7 +73,7 @@ class Host:
         last = read_json(self._layout.service_file(JOIN, "progress")) or {}
         in_use = {self._release, active_name(self._layout)}
         if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
-            remove(self._layout.releases / last["release"])
+            clear(self._layout.releases / last["release"], self._layout.saved)
 
     def _attend(self) -> None:
         """One connection, until it breaks or this host has something else to offer."""

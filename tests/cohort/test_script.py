@@ -122,8 +122,8 @@ def test_no_requirements_file_crashes_or_smuggles_in_an_option(tmp_path_factory,
 class Origins:
     """A project's folder, and a host to which it is deployed."""
 
-    def __init__(self, folder, build=""):
-        self.project, self.layout = folder / "project", Layout(folder / "clusters/lab/hosts/a")
+    def __init__(self, folder, layout=None, build=""):
+        self.project, self.layout = folder / "project", layout or Layout(folder / "clusters/lab/hosts/a")
         self.project.mkdir()
         self.layout.envs.mkdir(parents=True)
         (self.layout.envs / "ours").symlink_to(sys.prefix)

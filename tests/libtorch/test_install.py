@@ -174,7 +174,7 @@ def test_a_wheel_gives_its_libraries_with_nvidias_and_no_python(ensure, tmp_path
     wheel(tmp_path / "w", "nvidia_cublas_cu12", "12.8", files={"nvidia/cublas/lib/libcublas.so.12": "cublas"})
     origin = Origin(wheel=str(file))
     folder = ensure("cu128", origin=origin).active.folder
-    assert sorted(os.listdir(folder)) == [".arch", ".receipt.json", "build-version", "include", "lib"]
+    assert sorted(path.name for path in folder.glob("[!.]*")) == ["build-version", "include", "lib"]
     assert sorted(os.listdir(folder / "lib")) == ["libblas-1f.so.0", "libcublas.so.12", "libtorch.so"]
     assert (folder / "build-version").read_text() == "2.11.0+cu128\n"
     assert not ensure("cu128", origin=origin).changed

@@ -1,8 +1,10 @@
 """Installs with the product's own functions, in a folder instead of on a host."""
 
+import hashlib
+import os
 from pathlib import Path
 
-from flodl_modules.module_utils.files import write_atomically
+from flodl_modules.module_utils.files import read_json, write_atomically, write_json
 from flodl_modules.module_utils.installed import begin, note_tree
 from flodl_modules.module_utils.libtorch import task
 from flodl_modules.module_utils.teardown.task import tear_down
@@ -14,8 +16,15 @@ def contents(disk):
     return {str(path.relative_to(disk)): path.is_file() and path.read_bytes() for path in disk.rglob("*")}
 
 
-def purge(site, check=False):
-    return tear_down(site, purge=True, check=check)
+def overwrite_unnoticeably(file):
+    """Other content of the same size and time."""
+    status = file.stat()
+    file.write_bytes(bytes(byte ^ 1 for byte in file.read_bytes()))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def purge(site, check=False, **options):
+    return tear_down(site, purge=True, check=check, **options)
 
 
 def deliver(site, ckpt_dir, unit="layer-0"):
@@ -23,6 +32,9 @@ def deliver(site, ckpt_dir, unit="layer-0"):
     begin(site)
     note_tree(site, store.folder, weights=True)
     write_atomically(store.unit_file("model", unit), "weights")
+    written = {str(store.unit_file("model", unit)): {"sha256": hashlib.sha256(b"weights").hexdigest()}}
+    ledger = store.folder / "ledger.json"
+    write_json(ledger, {"format": 1, "files": {**(read_json(ledger) or {}).get("files", {}), **written}})
     write_atomically(site.layout.log("node-9100"), "started")
     return store.unit_file("model", unit)
 

@@ -3,13 +3,16 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 from flodl_modules.module_utils.files import locked, write_atomically, write_json
+from flodl_modules.module_utils.inventory import saved_files
 from flodl_modules.module_utils.leftovers import leftovers, tidy
+from flodl_modules.module_utils.owned import seal
 from flodl_modules.module_utils.release import activate, release_name
 from flodl_modules.module_utils.script.record import Record, Script, Shelf
 
-from .support import deliver, libtorch
+from .support import deliver, libtorch, overwrite_unnoticeably
 
 
 def release(site, name, *, nodes=None, join=None):
@@ -19,8 +22,10 @@ def release(site, name, *, nodes=None, join=None):
         manifest["services"]["join"] = {"settings": {"recipe": {}, **join}}
     folder = site.layout.releases / release_name(manifest)
     write_json(folder / "release.json", manifest)
-    write_atomically(site.layout.envs / name / "bin/python", "")
+    write_atomically(site.layout.envs / name / "bin/python", "a program")
     (folder / "env").symlink_to(site.layout.envs / name)
+    for written in (folder, site.layout.envs / name):
+        seal(written)
     activate(site.layout, folder.name)
     return [folder, site.layout.envs / name]
 
@@ -96,3 +101,24 @@ def test_a_folder_that_the_user_has_linked_elsewhere_is_not_pruned(disk, site_of
     write_atomically(disk / "mine/python3.13/bin/python", "")
     site.layout.pythons.symlink_to(disk / "mine")
     assert left(site, [disk / "mine/python3.13"]) == [disk / "mine/python3.13"]
+
+
+def test_pruning_sets_aside_what_was_added_to_an_old_version_or_changed_in_it(disk, site_of, tmp_path):
+    site, mirror = site_of(), tmp_path / "mirror"
+    nodes = {unit: {"node": {"ckpt_dir": str(disk / unit), "port": 9100, "units": [unit]}} for unit in "ab"}
+    weights, variant = deliver(site, disk / "a", "a"), libtorch(site, mirror, "cu126")
+    folder, environment = release(site, "one", nodes=nodes["a"])
+    edited = [weights, environment / "bin/python", variant / "include/torch/answer.h"]
+    added = [folder / "notes", environment / "lib/plugin.py", weights.with_name("tuned.safetensors")]
+    for file in edited:
+        overwrite_unnoticeably(file)
+    for file in added:
+        write_atomically(file, "mine")
+    mine = {file.name: file.read_bytes() for file in (*edited, *added)}
+    deliver(site, disk / "b", "b")
+    libtorch(site, mirror)
+    release(site, "two", nodes=nodes["b"])
+
+    assert left(site, [weights, variant, folder, environment]) == []
+
+    assert {file.name: file.read_bytes() for file in map(Path, saved_files(site))} == mine

@@ -9,8 +9,11 @@ import pytest
 from flodl_modules.module_utils.files import remove, write_atomically, write_json
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.installed import Record
+from flodl_modules.module_utils.weights import Store
+from tests.cohort.test_script import Origins
 
-from .support import contents, deliver, ensure_libtorch, libtorch, purge
+from .support import contents, deliver, ensure_libtorch, libtorch, overwrite_unnoticeably, purge
+from .test_pruning import release
 
 
 def test_the_last_cluster_to_go_removes_what_the_first_one_made(disk, site_of, tmp_path):
@@ -89,8 +92,11 @@ def test_the_users_own_libtorch_and_pointer_come_back(disk, site_of, tmp_path):
     (libtorch(site, tmp_path / "mirror") / "lib/libtorch.so").write_text("damaged")
     libtorch(site, tmp_path / "mirror")
 
-    purge(site)
+    stays = purge(site)["stays"]
 
+    (changed,) = store.glob("saved/*/precompiled/*/lib/libtorch.so")
+    assert changed.read_text() == "damaged" and any(str(store / "saved") in line for line in stays)
+    remove(store / "saved")
     assert contents(disk) == before
 
 
@@ -103,21 +109,118 @@ def test_a_libtorch_that_the_role_installed_alone_is_the_users(disk, site_of, tm
     assert contents(disk) == before
 
 
-def test_a_scripts_sources_go_and_what_it_wrote_stays(disk, site_of):
-    site = site_of()
+def kept(folder):
+    return {name for name, content in contents(folder).items() if content is not False}
+
+
+def test_a_scripts_sources_go_and_what_it_wrote_stays_whatever_its_place_and_time(disk, site_of):
+    site = site_of(cluster="lab", host="a", home=str(disk))
     deliver(site, disk / "models")
-    run = site.layout.root / "script/run"
-    for name in ("train.py", "lib/net.py", "lib/__pycache__/net.pyc", "start.ckpt"):
-        write_atomically(run / name, "shipped")
-    write_json(run.with_name("placed.json"), {"files": ["train.py", "lib", "lib/net.py", "start.ckpt"]})
-    for name in ("start.ckpt", "out/last.ckpt"):
+    host = Origins(disk)
+    for name in ("lib/net.py", "start.ckpt"):
+        write_atomically(host.project / name, "shipped")
+    host.deploy(train="1")
+    run, root = host.form().cwd, site.layout.root
+    for stand_in in ("envs/ours", "script/records/key.json"):
+        remove(root / stand_in)
+    overwrite_unnoticeably(run / "start.ckpt")
+    for name in ("out/last.ckpt", "../checkpoints/7.pt", "../../state/7.pt", "lib/__pycache__/net.pyc"):
         write_atomically(run / name, "trained")
-    os.utime(run / "start.ckpt", (2**31, 2**31))
+        os.utime(run / name, (5, 5))
+    write_atomically(site.layout.log("join"), "step 7 loss 0.1")
+    before = contents(disk)
 
-    assert purge(site)["stays"] == [f"{run} stays: it holds what your program wrote"]
+    foreseen = purge(site, check=True)
+    assert contents(disk) == before and purge(site) == foreseen
 
-    assert contents(run) == {"start.ckpt": b"trained", "out": False, "out/last.ckpt": b"trained"}
-    assert sum(map(bool, contents(disk).values())) == 2 and not purge(site)["changed"]
+    outputs = {"script/run/start.ckpt", "script/run/out/last.ckpt", "script/checkpoints/7.pt", "state/7.pt"}
+    assert kept(root) == {*outputs, "logs/join.log"}
+    named = {line.partition(" stays")[0] for line in foreseen["stays"]}
+    assert named == {str(root / name) for name in ("script/run", "script/checkpoints", "state", "logs")}
+    assert f"remove {root}" not in foreseen["steps"] and f"remove our files from {root}" in foreseen["steps"]
+    again = purge(site)
+    assert not again["changed"] and len(again["stays"]) == 4 and kept(root) == {*outputs, "logs/join.log"}
+
+
+def test_what_was_added_to_our_folders_or_changed_in_them_stays_and_is_named(disk, site_of):
+    site = site_of()
+    weights, untouched = deliver(site, disk / "models"), deliver(site, disk / "models", "layer-1")
+    folder, environment = release(site, "one")
+    added = [folder / "notes", environment / "bin/tool", weights.with_name("tuned.safetensors")]
+    for file in added:
+        write_atomically(file, "mine")
+    for file in (weights, environment / "bin/python"):
+        overwrite_unnoticeably(file)
+        added.append(file)
+
+    foreseen = purge(site, check=True)
+    assert purge(site) == foreseen
+
+    assert {line.partition(" stays")[0] for line in foreseen["stays"]} == set(map(str, added))
+    assert {disk / name for name in kept(disk)} == {*added, weights.parents[1] / "ledger.json"}
+    assert not untouched.exists() and not purge(site)["changed"]
+
+
+DAMAGES = {
+    "truncated": lambda file: os.truncate(file, 9),
+    "of another shape": lambda file: file.write_text('{"format": "x", "entry": [1]}'),
+    "deleted": remove,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("named_by", ["a release", "the file"])
+def test_with_damaged_records_the_weights_are_still_found_and_removed(disk, site_of, damage, named_by):
+    site, node = site_of(), {"ckpt_dir": str(disk / "models"), "port": 9100}
+    deliver(site, disk / "models")
+    release(site, "one", nodes={"node": node} if named_by == "a release" else {})
+    for file in Record.of(site.layout).folder.iterdir():
+        DAMAGES[damage](file)
+    nodes = [node] * (named_by == "the file")
+
+    assert purge(site, check=True, nodes=nodes) == purge(site, nodes=nodes)
+
+    assert kept(disk) == set()
+
+
+def test_with_a_damaged_record_of_libtorch_ours_still_goes(disk, site_of, tmp_path):
+    site = site_of()
+    variant = libtorch(site, tmp_path / "mirror")
+    for file in disk.rglob(".installed/*.json"):
+        os.truncate(file, 9)
+    purge(site)
+    assert not variant.exists()
+
+
+@pytest.mark.parametrize("record", ["the ledger", "the only one that names them"])
+def test_weights_that_cannot_be_found_or_told_to_be_ours_fail_the_purge(disk, site_of, record):
+    site = site_of()
+    weights = deliver(site, disk / "models")
+    store = Store.of(site.account, str(disk / "models"), site.cluster, site.host, 9100).folder
+    (entry,) = Record.of(site.layout).folder.glob("*-tree-*")
+    os.truncate(store / "ledger.json" if record == "the ledger" else entry, 9)
+
+    for check in (True, False, False):
+        with pytest.raises(Refusal, match="record-damaged") as caught:
+            purge(site, check=check)
+        assert str(store if record == "the ledger" else entry) in str(caught.value) and weights.exists()
+
+    remove(store)
+    remove(entry) if record != "the ledger" else None
+    purge(site)
+    assert kept(disk) == set()
+
+
+def test_a_damaged_record_of_another_cluster_is_left_with_what_it_may_use(disk, site_of, tmp_path):
+    first, second = site_of("test-a"), site_of("test-b")
+    variant = libtorch(second, tmp_path / "mirror")
+    for file in (theirs := list(disk.rglob(".installed/*-site-*.json"))):
+        os.truncate(file, 9)
+    libtorch(first, tmp_path / "mirror")
+
+    purge(first)
+
+    assert variant.exists() and all(file.exists() for file in theirs)
 
 
 def test_a_purge_that_is_interrupted_here_and_there_leaves_no_file_after_the_next(

@@ -23,25 +23,23 @@ def mount_dead(point):
 """
 REMOVING = """
 from flodl_modules.module_utils.files import remove
-from flodl_modules.module_utils.source.trees import discard
+from flodl_modules.module_utils.source.trees import update
 
 shell("mkdir -p mine ours/a/bound ours/a/dead ours/b; touch mine/data ours/file ours/b/junk")
 shell("mount --bind mine ours/a/bound; mount --bind mine/data ours/file")
 mount_dead("ours/a/dead")
-discard(Path("ours"), ["a/bound/data", "a/dead/data"])
+update(Path("."), Path("ours"), {}, dict.fromkeys(["a/bound/data", "a/dead/data"], "by name"), Path("saved"))
 print([remove(Path(name)) for name in ("ours/a/bound", "ours/a/dead", "ours")])
 """
 SAVING = """
-from flodl_modules.module_utils.source.order import Folder
-from flodl_modules.module_utils.source.strays import Tree, save_from
+from flodl_modules.module_utils.owned import clear, seal
 
-folder = Folder(Path.cwd())
 shell("mkdir mine work; touch mine/data")
-Tree(folder, folder.work).end()
+seal(Path("work"))
 shell("mkdir -p work/new/bound work/dead; touch work/new/last.ckpt; mount --bind mine work/new/bound")
 mount_dead("work/dead")
-save_from(folder, [folder.work])
-print([path.name for path in folder.run.glob("*/**/*")], os.listdir("mine"))
+clear(Path("work"), Path("saved"))
+print([path.name for path in Path("saved").glob("*/work/**/*")], os.listdir("mine"))
 """
 PURGING = """
 from flodl_modules.module_utils.account import Account

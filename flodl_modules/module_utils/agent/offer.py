@@ -11,10 +11,10 @@ from typing import Mapping, Sequence
 
 from ..account import service_account
 from ..data.mount import ensure_data
-from ..files import digest, write_json
+from ..files import digest
 from ..findings import Refusal, refuse
 from ..isolate import Overdue, isolated
-from ..layout import FORMAT, Layout, read_stored
+from ..layout import Layout, read_stored
 from ..libtorch.judge import find_gpus
 from ..probe.gpu import Gpu
 from ..probe.looks import listed
@@ -62,11 +62,9 @@ class Offer:
             return
         listing = dict(trees.listing_of(shelf.trees / script.tree))
         listing.pop(STAMPS, None)
-        trees.discard(shelf.run, set(placed.get("files", ())) - set(listing))
-        write_json(note, {"format": FORMAT, "files": list(listing)})
-        trees.copy_changed(shelf.trees / script.tree, shelf.run, listing)
-        trees.flush(shelf.run, listing, 0)
-        write_json(note, {"format": FORMAT, "files": list(listing), "tree": script.tree})
+        trees.lay_out(
+            shelf.trees / script.tree, shelf.run, listing, note, shelf.layout.saved, tree=script.tree
+        )
 
 
 def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[Gpu]:

@@ -91,7 +91,9 @@ class _Supervisor:
         elif self.status["port"] is None and all(
             status.get("release") != self.release.name for status in others
         ):
-            remove(self.release)  # the deploy left it only because our training job ran from it
+            from ..owned import clear  # which an idle agent should not pay for
+
+            clear(self.release, self.layout.saved)  # the deploy left it only for our training job
         os.execv(command[0], command)
 
     def _open_port(self) -> None:

@@ -18,6 +18,7 @@ from ..isolate import as_refusal
 from ..layout import APP, Layout
 from ..network.install import ensure_network
 from ..network.settings import NetworkSettings, secret_of
+from ..owned import clear
 from ..probe.looks import read
 from ..probe.machine import usable_cores
 from ..proof import fingerprint
@@ -145,4 +146,4 @@ def _lay_out(
         write_atomically(known_hosts_file(keys), "".join(f"{line}\n" for line in known + new))
     activate(layout, release.name)
     for old in [folder for folder in layout.releases.iterdir() if folder != release]:
-        remove(old)
+        clear(old, layout.saved)

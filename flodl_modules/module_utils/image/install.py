@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Iterator
 
 from ..account import Account
-from ..files import remove, sha256_file, write_atomically
+from ..files import sha256_file, write_atomically
 from ..findings import refuse
 from ..folders import ensure_folders
+from ..inventory import written_in_host
 from ..isolate import on_behalf
+from ..layout import Layout
+from ..owned import SAVED, clear
 from ..probe.looks import entries
 from ..release import SCRIPT_ENVIRONMENTS
 from ..services.unit import render
@@ -125,5 +128,7 @@ def _remove_stale(image: Image, check: bool) -> Iterator[str]:
         stale += [one for one in entries(image.layout(variant).envs) if not one.name.startswith(used)]
     for folder in stale:
         if not check:
-            remove(folder)
+            is_host = folder.parent == image.hosts
+            written = written_in_host(Layout(folder.resolve())) if is_host else None
+            clear(folder, image.hosts.parent / SAVED, written)
         yield f"remove {folder}"

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import remove, write_atomically
-from ..installed import NAME, SITE, Record, missing
+from ..installed import NAME, SITE, Entry, Record, missing
+from ..owned import SAVED, take_back, written_in
 from ..probe.looks import read
 from ..probe.storage import is_direct, mounts_below
 from ..source.processes import is_loaded
 from .sharing import POINTER
-from .store import Store, receipt
+from .store import Store, discard, receipt, replaced_copies
 
 USES = "uses"  # it stays for as long as a job may be running on it
 VARIANT = "variant"
@@ -64,7 +65,12 @@ class Claims:
 
     def _installed(self) -> dict[str, bool]:
         """For each variant, whether it took the place of one of the user's."""
-        return {entry.name: entry.facts["replaced"] for entry in self._common.own(VARIANT)}
+        found = {entry.name: bool(entry.facts.get("replaced")) for entry in self._common.own(VARIANT)}
+        damaged = self._common.damaged(VARIANT, own=True)
+        for name in (f"precompiled/{one.name}" for one in self.folder.glob("precompiled/*") if damaged):
+            if self._common.file(Entry(VARIANT, name, "", "", {})) in damaged:
+                found[name] = not all(map(receipt, replaced_copies(self.folder, name)))
+        return found
 
     def _pointers(self) -> dict[str, str]:
         return {file.name: read(file).strip().partition("\n")[0] for file in self.folder.glob(".active*")}
@@ -83,59 +89,52 @@ class Claims:
         # A job that began before its variant was replaced runs on, and only its own machine can see it.
         needed.update(f"{one.name}-previous" for one in claims if one.machine != socket.gethostname())
         ours = [name for name, replaced in self._installed().items() if not replaced]
-        names = [one for name in ours for one in (name, f"{name}-previous") if one not in needed]
-        folders = [self.folder / name for name in names if self._is_ours(name)]
+        copies = [one for name in self._installed() for one in replaced_copies(self.folder, name)]
+        names = [*ours, *(f"precompiled/{one.name}" for one in copies)]
+        folders = [self.folder / name for name in names if name not in needed and self._is_ours(name)]
         unused = [folder for folder in folders if not is_loaded(folder)]
         return [*map(self.record.file, lapsed), *unused, *self.folder.glob("precompiled/.removing-*")]
 
     def prune(self) -> None:
         for _ in range(2):  # hosts that prune at once have each seen the other's claim
             for path in self.spare():
-                _discard(path) if path.parent.name == "precompiled" else remove(path)
-
-    def prune_replaced(self) -> None:
-        """No release can return to a folder that was replaced, so it need not wait for one to come up."""
-        for path in self.spare():
-            if path.parent.name == "precompiled" and path.name.endswith("-previous"):
-                _discard(path)
+                discard(path) if path.parent.name == "precompiled" else remove(path)
 
     def give_up(self) -> None:
         for entry in self.record.own():
             self.record.drop(entry)
-        self.prune()
+        for file in self.record.damaged(own=True):
+            remove(file)
+        if not self.record.damaged():  # or another's claim may be among them
+            self.prune()
 
-    def undo(self) -> list[str]:
-        """Put the folder back as it was found. Returns the variants that must stay."""
-        pointers, stay = self._pointers(), []
-        for entry in self._common.own(POINTER):
+    def undo(self, *, check: bool) -> list[str]:
+        """Put the folder back as it was found. Returns what stays of our variants, in words."""
+        pointers, stays = self._pointers(), []
+        for entry in [] if check else self._common.own(POINTER):
             if pointers.get(entry.name) in entry.facts["ours"]:
                 file, before = self.folder / entry.name, entry.facts["before"]
                 write_atomically(file, before + "\n") if before else remove(file)
         for name, replaced in self._installed().items():
             place, previous = self.folder / name, self.folder / f"{name}-previous"
-            if replaced and not os.path.lexists(previous):
-                continue
-            for folder in [place] if replaced else [place, previous]:
-                if self._is_ours(f"precompiled/{folder.name}") and not is_loaded(folder):
-                    _discard(folder)
+            copies = replaced_copies(self.folder, name)
+            # Without the user's to put back, ours stands in for it.
+            users = [one for one in copies if not receipt(one)] if replaced else []
+            for folder in [place, *copies] if users or not replaced else copies:
+                # A check comes while our own job still runs.
+                if self._is_ours(f"precompiled/{folder.name}") and (check or not is_loaded(folder)):
+                    others = take_back(folder, written_in(folder), check=True).others
+                    stays += [f"{one} is not as we wrote it: see {self.folder / SAVED}" for one in others]
+                    if not check:
+                        discard(folder)
                 elif mounts_below(folder) or receipt(folder):
-                    stay.append(str(folder))
-            if replaced and not os.path.lexists(place):
+                    stays.append(f"{folder} stays: a process or a mount uses it")
+            if users and not check and not os.path.lexists(place):
                 with contextlib.suppress(FileNotFoundError):  # another host was quicker
-                    previous.rename(place)
+                    (previous if previous in users else users[-1]).rename(place)
         mounts = mounts_below(self.folder / "precompiled")
-        for path in [path for pattern in _SCRAPS for path in self.folder.glob(pattern)]:
+        for path in [path for pattern in _SCRAPS for path in self.folder.glob(pattern) if not check]:
             shared = path.name == ".checksums.json" and any(self.folder.glob("precompiled/*/.receipt.json"))
             if is_direct(self.folder, path, mounts) and not shared:
                 remove(path)
-        return stay
-
-
-def _discard(folder: Path) -> None:
-    """Under another name, since half a variant without its receipt would pass for the user's."""
-    doomed = folder.with_name(".removing-" + folder.name.replace(".removing-", ""))
-    if doomed != folder:
-        remove(doomed)
-        with contextlib.suppress(FileNotFoundError):
-            folder.rename(doomed)
-    remove(doomed)
+        return stays

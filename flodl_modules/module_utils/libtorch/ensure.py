@@ -12,6 +12,7 @@ from typing import Any, Callable, Mapping, Sequence
 from ..diffs import some
 from ..files import remove, write_atomically
 from ..findings import Refusal, refuse
+from ..owned import SAVED, seal, set_aside
 from ..probe.gpu import Gpu
 from ..probe.looks import read, side_by_side
 from ..probe.variants import VARIANTS, Variant, variant_named
@@ -221,6 +222,8 @@ class _Job:
             finally:
                 remove(self.store.staging)
         elif self.lacks_arch():
+            if os.path.lexists(self.folder / ".arch"):
+                set_aside(self.folder / ".arch", self.store.folder / SAVED)
             self._write_arch(self.folder)
         return found
 
@@ -259,7 +262,9 @@ class _Job:
         write_receipt(staged, main.sha256)
         candidate = self.judge.examine(name, staged)
         # The disk works while the library loads, which leaves `put` little to wait for.
-        side_by_side([lambda: self.judge.load(candidate, main.source), lambda: flush(staged)])
+        side_by_side(
+            [lambda: self.judge.load(candidate, main.source), lambda: flush(staged), lambda: seal(staged)]
+        )
         if checksums:
             checksums.record(main)
         turn.beat()

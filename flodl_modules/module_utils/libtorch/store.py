@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
 from ..files import digest, exchange, remove, write_atomically, write_json
+from ..installed import NAME as INSTALLED
 from ..layout import FORMAT, read_stored
+from ..owned import SAVED, set_aside, take_back, written_in
 from ..probe.amd import runtime_folder
 from ..probe.looks import entries, read
 from ..probe.variants import Variant
 from ..stamps import damage, take_stamps
 
 RECEIPT = ".receipt.json"
+REMOVING = ".removing-"
 FEATURES = {"nvidia": "cuda", "amd": "rocm"}
 
 
@@ -90,23 +95,58 @@ class Store:
         return [f"builds/{folder.name}" for folder in entries(self.folder / "builds") if folder.is_dir()]
 
     def put(self, staged: Path, name: str) -> None:
-        """Move a finished folder to its place in one step. What lay there becomes NAME-previous.
-
-        A copy of ours never takes that name from one of the user's.
-        """
-        place, previous = self.folder / name, self.folder / f"{name}-previous"
+        """Move a finished folder to its place in one step. What lay there becomes NAME-previous."""
+        place = self.folder / name
         flush(staged)
         if not os.path.lexists(place):
             staged.rename(place)
             return
-        old = staged
-        if not exchange(staged, place):
-            old = place.rename(self.staging / "replaced")
-            staged.rename(place)
-        users_own = os.path.lexists(previous) and not receipt(previous) and receipt(old)
-        if self.active() != f"{name}-previous" and not users_own:
-            remove(previous)
-            old.rename(previous)
+        previous = self._make_way(name)
+        staged.rename(previous)  # so that the old folder never lies in `staging`, which the next run empties
+        swap(previous, place)
+
+    def _make_way(self, name: str) -> Path:
+        """A free name for the folder that is replaced. A copy of ours never takes that of the user's."""
+        previous = self.folder / f"{name}-previous"
+        if not os.path.lexists(previous):
+            return previous
+        older = Path(f"{previous}-{time.time_ns()}")
+        if self.active() == f"{name}-previous" or (receipt(self.folder / name) and not receipt(previous)):
+            return older
+        previous.rename(older)
+        if not (self.folder / INSTALLED).exists():  # no deploy prunes here, and none can roll back
+            for folder in replaced_copies(self.folder, name):
+                if receipt(folder) and not folder.is_symlink():
+                    discard(folder)
+        return previous
+
+
+def swap(one: Path, other: Path) -> None:
+    if not exchange(one, other):
+        between = Path(f"{other}-previous-{time.time_ns()}")
+        other.rename(between)
+        one.rename(other)
+        between.rename(one)
+
+
+def replaced_copies(folder: Path, name: str) -> list[Path]:
+    """The folders that a variant has been, ours and the user's."""
+    return sorted([*folder.glob(f"{name}-previous"), *folder.glob(f"{name}-previous-{'[0-9]' * 19}")])
+
+
+def discard(variant: Path) -> None:
+    """Under another name, since half a variant without its receipt would pass for the user's."""
+    doomed, saved = (
+        variant.with_name(REMOVING + variant.name.replace(REMOVING, "")),
+        variant.parents[1] / SAVED,
+    )
+    if doomed != variant:
+        remove(doomed)
+        with contextlib.suppress(FileNotFoundError):  # another host was quicker
+            for path in take_back(variant, written_in(variant), check=True).others:
+                set_aside(path, saved)
+            variant.rename(doomed)
+    remove(doomed)
 
 
 def precompiled(variant: Variant) -> str:

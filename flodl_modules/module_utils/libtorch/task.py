@@ -14,6 +14,7 @@ from ..entry import ACCOUNT_ARGUMENTS, account_of
 from ..files import digest, remove
 from ..findings import refuse
 from ..installed import LIBTORCH, Record, begin
+from ..inventory import saved_files
 from ..isolate import on_behalf
 from ..layout import Layout
 from ..probe.variants import vendor_of
@@ -112,7 +113,7 @@ def run_task(
         result["wants"] = {"variant": outcome.lacks, "platform": this_platform(), **place}
     elif not check:
         remove(incoming)
-        if site and claims and outcome.changed:
-            # A listed worker has no release, and so is never tidied.
-            claims.prune_replaced() if site.layout.manifest() else claims.prune()
+        if site and claims and outcome.changed and not site.layout.manifest():
+            claims.prune()  # a listed worker has no release, and so is never tidied
+        result["saved"] = saved_files(site) if site and outcome.changed else []
     return result

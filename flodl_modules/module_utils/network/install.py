@@ -201,7 +201,8 @@ def remove_network(cluster: str, *, check: bool) -> list[str]:
         for name in (names.door, names.interface):
             device.Device(name).remove()
         guard.lower_guard(names)
-        for path in (_unit(names).link, unit, names.status, names.folder):
+        _unit(names).remove()
+        for path in (names.status, names.folder):
             remove(path)
         for folder in (names.folder.parent, names.status.parent):
             if folder.is_dir() and not any(folder.iterdir()):

@@ -12,6 +12,7 @@ from typing import Collection, Mapping, Sequence
 from ..files import digest, read_json, remove, write_json
 from ..good import spared
 from ..layout import FORMAT, Layout, read_stored
+from ..owned import clear
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
 
 STAMPS = ".flodl-stamps.json"  # in each tree
@@ -79,7 +80,7 @@ class Shelf:
             *((read_json(file) or {}).get("script") for file in self.layout.releases.glob("*/join.json")),
         }
         for path in self.spare(keys):
-            remove(path)
+            remove(path) if path.parent.name == "records" else clear(path, self.layout.saved)
 
     def spare(self, keys: Collection[str | None]) -> list[Path]:
         """The records, trees and environments that neither these keys nor a running job need."""
@@ -89,4 +90,5 @@ class Shelf:
         needed.update(spared(self.layout))
         folders = (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
         files = [file for file in self.root.glob("records/*.json") if file.stem not in keys]
+        files = [file for file in files if self.read(file.stem)]
         return [*files, *(folder for folder in folders if folder.name not in needed)]

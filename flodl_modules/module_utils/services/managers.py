@@ -96,9 +96,8 @@ class Units:
 
         def work() -> None:
             self.stop(service)
-            if paths := list(filter(os.path.lexists, (self.on_disk(service).link, file))):
-                for path in paths:
-                    remove(path)
+            if any(map(os.path.lexists, (self.on_disk(service).link, file))):
+                self.on_disk(service).remove()
                 self._systemctl("daemon-reload")
 
         self.site.do(work) if self.kind == USER else work()

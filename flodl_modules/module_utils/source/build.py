@@ -17,7 +17,7 @@ from . import diagnose, kept, manifest, trees
 from .fetch import fetch, files_differ, remote_commit, tree_of
 from .order import Order, masked
 from .shell import Shell, shown
-from .strays import Tree
+from .work import Work
 
 _SETUP = ("cwd", "build", "bin", "libtorch")  # build tools do not notice that these changed
 
@@ -80,24 +80,20 @@ def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str
     setup, last = digest([state[key] for key in _SETUP]), read_stored(note) or {}
     from_nothing = last.get("setup") != setup or not work.is_dir()
     write_json(note, {"format": FORMAT})  # until the build has ended in good order
-    binary, tree = Path(os.path.normpath(work / state["cwd"] / state["bin"])), Tree(order.folder, work)
-    tree.begin(binary)
-    if from_nothing:
-        _empty(tree, shell)
-    else:
-        trees.discard(work, set(last["sources"]) - set(code))
-    trees.copy_changed(tree_of(order), work, code)
+    binary = Path(os.path.normpath(work / state["cwd"] / state["bin"]))
+    tree = Work(order.folder, os.path.relpath(binary, work))
+    tree.begin(tree_of(order), code, None if from_nothing else last["sources"])
     if order.origin.ref:  # for a build that asks git for its commit or its submodules
         (work / ".git").write_text(f"gitdir: {os.path.relpath(tree_of(order) / '.git', work)}\n")
     else:
         remove(work / ".git")
-    if work in binary.parents and str(binary.relative_to(work)) not in code and binary.is_file():
-        binary.unlink()  # or the last one would pass for this build's
 
     shell.note(f"building: {state['build']}")
     command = ["/bin/sh", "-c", state["build"]]
-    status, lines = shell.run("The build", command, order.build_env(), work / state["cwd"])
-    tree.end(code)
+    try:
+        status, lines = shell.run("The build", command, order.build_env(), work / state["cwd"])
+    finally:
+        tree.end(code)
     if not status and not binary.is_file() and not from_nothing:
         return _compile(order, shell, code, state)
     if not status or not diagnose.was_cut_short(status, lines):
@@ -110,15 +106,6 @@ def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str
         fix = "Set bin to the program's path relative to cwd, such as target/release/NAME."
         raise refuse("artifact-missing", cause, fix, permanent=True, log=shown(lines))
     return binary
-
-
-def _empty(tree: Tree, shell: Shell) -> None:
-    saved, folders = tree.save()
-    if saved.exists():
-        shell.note(f"what the program wrote in {tree.root} is now in {saved}")
-    remove(tree.root)
-    for folder in folders:  # a job that runs will write its next checkpoint there
-        folder.mkdir(parents=True, exist_ok=True)
 
 
 def _own_libraries(order: Order, shell: Shell, binary: Path, name: str) -> list[Path]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -11,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..files import digest, remove, sha256_file, staged, write_json
-from ..layout import FORMAT, read_stored
+from ..files import digest, remove, sha256_file
+from ..layout import read_stored
+from ..owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
 from ..stamps import stamp
 from .order import Folder
 from .processes import in_use
-from .strays import Tree
-from .trees import Listing, copy_changed, discard, fingerprint, flush, is_folder, names
+from .trees import flush, lay_out, link_to, noted
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, A
     main = str(binary.relative_to(folder.work)) if inside else binary.name
     files = {main: binary, **{str(path.relative_to(folder.work)): path for path in libraries}}
     name, started = secrets.token_hex(6), time.time()
-    with staged(folder.kept / name) as partial:
+    with sealed(folder.kept / name, folder.saved) as partial:
         for relative, path in files.items():
             (partial / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, partial / relative)
@@ -90,36 +89,18 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, A
         flush(partial, files, started)
         hashes = {relative: sha256_file(partial / relative) for relative in files}
         stamps = {relative: stamp(partial / relative) for relative in files}
-    Tree(folder, folder.kept / name).end()
     return {"kept": name, "binary": main, "files": hashes, "stamps": stamps}
 
 
 def lay_out_run(folder: Folder, sources: Listing, kept: Mapping[str, Any]) -> None:
     """Give the program's folder a copy of each source file, and a link to each file that the build made."""
-    before, started = read_stored(folder.record("run")) or {}, time.time()
+    wanted = {name: found for name in sources if (found := fingerprint(folder.work / name))}
     made = [name for name in names(folder.work) if name not in sources]
-    links = {name: folder.work / name for name in made if not is_folder(folder.work / name)}
-    links.update({name: folder.kept / kept["kept"] / name for name in kept["files"] if name in links})
-    copies = {name: found for name in sources if (found := fingerprint(folder.work / name))}
-    placed, linked = {*before.get("placed", ()), *copies}, {*before.get("linked", ()), *links}
-    write_json(folder.record("run"), {"format": FORMAT, "placed": sorted(placed), "linked": sorted(linked)})
-
-    ours = {name for name in linked if (folder.run / name).is_symlink()}  # the program may have replaced one
-    discard(folder.run, (placed - {*copies, *made}) | (ours - set(links)))
-    copy_changed(folder.work, folder.run, copies)
     for name in made:
-        path = folder.run / name
-        with contextlib.suppress(FileExistsError, NotADirectoryError):  # the program's own file is there
-            if name not in links:
-                path.mkdir()
-                continue
-            if name in ours:
-                path.unlink(missing_ok=True)
-            path.symlink_to(os.path.relpath(links[name], path.parent))
-    flush(folder.run, copies, started)
-    placed = {*copies, *made} - set(links)
-    record = {"kept": kept["kept"], "placed": sorted(placed), "linked": sorted(links)}
-    write_json(folder.record("run"), {"format": FORMAT, **record})
+        home = folder.kept / kept["kept"] if name in kept["files"] else folder.work
+        wanted[name] = FOLDER if is_folder(home / name) else link_to(home / name, (folder.run / name).parent)
+    note = folder.record("run")
+    lay_out(folder.work, folder.run, wanted, note, folder.saved, optional=set(made), kept=kept["kept"])
 
 
 def is_laid_out(folder: Folder, record: Mapping[str, Any]) -> bool:
@@ -130,7 +111,10 @@ def prune(folder: Folder, wanted: Sequence[str]) -> None:
     """A running job starts its ranks from its own binary, so that one stays however old it is."""
     for home in folder.kept.iterdir():
         if home.name not in wanted and not in_use(home):
-            tree = Tree(folder, home)
-            tree.save()
-            remove(home)
-            remove(tree.note)
+            clear(home, folder.saved, written_beside_binary(folder, home))
+            remove(folder.record(f"made-{home.name}"))
+
+
+def written_beside_binary(folder: Folder, home: Path) -> Listing:
+    """The first release listed these files in a note, and sealed no folder."""
+    return {**noted(folder.record(f"made-{home.name}"), home), **written_in(home)}

@@ -83,6 +83,11 @@ class Folder:
         return self.root / "kept"
 
     @property
+    def saved(self) -> Path:
+        """Gets each file that is in the way and is not as we wrote it."""
+        return self.root.with_name("saved")
+
+    @property
     def log(self) -> Path:
         return self.root / "build.log"
 

@@ -64,6 +64,16 @@ def in_use(folder: Path) -> bool:
     return False
 
 
+def works_in(folder: Path) -> bool:
+    """Whether a process of this user has its working directory there."""
+    real = folder.resolve()
+    for entry in _others():
+        with contextlib.suppress(OSError):
+            if real in Path(os.readlink(entry / "cwd"), "any").parents:
+                return True
+    return False
+
+
 def is_loaded(folder: Path) -> bool:
     """Whether a process of this user has loaded a library from the folder, or has been told to."""
     named = f"{folder}/lib"

@@ -16,6 +16,7 @@ from ..layout import Layout
 from ..libtorch.ensure import ensure_libtorch
 from ..libtorch.restore import restore_variant
 from ..libtorch.store import libtorch_environment
+from ..owned import SAVED, named_in
 from ..remote import ssh_options
 from .ensure import ensure_build
 from .order import DEFAULT_BUILD, Source
@@ -99,4 +100,5 @@ def run_task(account: Account, given: Mapping[str, Any], *, check: bool) -> dict
         "before": outcome.before,
         "after": outcome.after,
         "damaged": outcome.damaged,
+        "saved": [] if check else named_in(root / SAVED),
     }

@@ -1,4 +1,4 @@
-"""Compares and copies source trees by content, whatever their files' times say."""
+"""Copies source trees by content, whatever their files' times say, and around what a program has written."""
 
 from __future__ import annotations
 
@@ -8,73 +8,139 @@ import shutil
 import stat
 import time
 from pathlib import Path
-from typing import Collection, Dict, Iterable, Iterator
+from typing import Any, Callable, Collection, Iterable, Mapping
 
-from ..files import sha256_file
+from ..files import remove, write_json
+from ..layout import FORMAT, read_stored
+from ..owned import (
+    FOLDER,
+    PARTIAL,
+    Listing,
+    fingerprint,
+    is_as_written,
+    is_folder,
+    listing_in,
+    listing_of,
+    names,
+    set_aside,
+    untouched_since,
+)
 from ..probe.storage import is_direct, mounts_below
 
-Listing = Dict[str, str]  # each path's fingerprint, a folder before what it holds
-FOLDER = "folder"
+__all__ = ["Listing", "listing_of", "names"]
+
+_LINK = "link "
+_UNDIGESTED = ("files", "placed", "linked", "ours")  # the lists of names in the first release's notes
 
 
-def names(root: Path, under: str = "") -> Iterator[str]:
-    """Every path below `root`, but for git's own. Links are not followed."""
-    for entry in sorted(os.scandir(root / under), key=lambda entry: entry.name):
-        if entry.name != ".git":
-            yield under + entry.name
-            if entry.is_dir(follow_symlinks=False):
-                yield from names(root, f"{under}{entry.name}/")
+def noted(note: Path, root: Path) -> Listing:
+    """What a note says that we wrote in `root`, a change that was interrupted included."""
+    record = read_stored(note) or {}
+    written = listing_in(record)
+    if written is None:
+        lists = [record[key] for key in _UNDIGESTED if isinstance(record.get(key), list)]
+        untouched = untouched_since(note) if lists else ""
+        written = {str(name): untouched for listed in lists for name in listed}
+    begun = listing_in(record, "next") or {}
+    return {**written, **{name: new for name, new in begun.items() if is_as_written(root / name, new)}}
 
 
-def fingerprint(path: Path) -> str | None:
-    try:
-        mode = path.lstat().st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if stat.S_ISLNK(mode):
-        return f"link {os.readlink(path)}"
-    if stat.S_ISREG(mode):
-        return f"{'program' if mode & stat.S_IXUSR else 'file'} {sha256_file(path)}"
-    return FOLDER if stat.S_ISDIR(mode) else "special"
+def lay_out(
+    source: Path,
+    target: Path,
+    wanted: Listing,
+    note: Path,
+    saved: Path,
+    *,
+    optional: Collection[str] = (),
+    **facts: Any,
+) -> None:
+    """Bring the folder that a program runs in to `wanted`. The note gets `facts` once that is done.
+
+    A file that the program wrote keeps its place, unless the source has a new one of that name, or code.
+    It is then set aside. A name in `optional` is placed only where it is free.
+    """
+    before, started = noted(note, target), time.time()
+
+    def may_stay(name: str) -> bool:
+        is_code = wanted[name].startswith("program ") or name.endswith((".py", ".so"))
+        return name in optional or (before.get(name) == wanted[name] != FOLDER and not is_code)
+
+    changes = {name: new for name, new in wanted.items() if before.get(name) != new}
+    write_json(note, {"format": FORMAT, "written": before, "next": changes})
+    update(source, target, wanted, before, saved, may_stay)
+    flush(target, wanted, started)
+    write_json(note, {"format": FORMAT, "written": wanted, **facts})
 
 
-def listing_of(root: Path) -> Listing:
-    return {name: fingerprint(root / name) or "" for name in names(root)}
+def update(
+    source: Path,
+    target: Path,
+    wanted: Mapping[str, str],
+    before: Mapping[str, str],
+    saved: Path,
+    may_stay: Callable[[str], bool] = lambda name: False,
+) -> None:
+    """What differs gets the present time and the rest is untouched, so make and cargo see just the change.
 
-
-def is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
-def discard(root: Path, gone: Collection[str]) -> None:
-    """Remove these paths. A folder that holds anything else stays, as does all behind a link or a mount."""
-    real = root.resolve()
-    mounts = mounts_below(real) if gone else []
-    for name in sorted(gone, reverse=True):
-        path = real / name
-        if is_direct(real, path, mounts):
+    `before` is what we wrote there. Any other file that is in the way is set aside, unless it `may_stay`.
+    """
+    target.mkdir(exist_ok=True)
+    target = target.resolve()
+    mounts = [point for point in mounts_below(target) if point != target]
+    for name in sorted(before, reverse=True):
+        path = target / name
+        if name not in wanted and is_direct(target, path, mounts):
+            if is_folder(path):
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+            elif is_as_written(path, before[name]):
+                path.unlink(missing_ok=True)
+    for name, new in wanted.items():
+        path = target / name
+        if not (is_direct(target, path, mounts) and path.parent.is_dir()) or _is_already(path, new):
+            continue
+        if is_folder(path):
             with contextlib.suppress(OSError):
-                path.rmdir() if is_folder(path) else path.unlink()
+                path.rmdir()
+        if os.path.lexists(path) and not (is_as_written(path, before.get(name)) or is_as_written(path, new)):
+            if may_stay(name):
+                continue
+            set_aside(path, saved)
+        _place(source / name, path, new)
+
+
+def _is_already(path: Path, wanted: str) -> bool:
+    try:
+        return fingerprint(path) == wanted
+    except PermissionError:
+        return False
+
+
+def _place(source: Path, path: Path, wanted: str) -> None:
+    """A program that has the old file open keeps its content."""
+    if wanted == FOLDER:
+        remove(path)
+        path.mkdir()
+        return
+    partial = path.with_name(PARTIAL)
+    remove(partial)
+    if wanted.startswith(_LINK):
+        partial.symlink_to(wanted[len(_LINK) :])
+    else:
+        shutil.copy(source, partial, follow_symlinks=False)
+    partial.replace(path)
+
+
+def link_to(path: Path, folder: Path) -> str:
+    """The fingerprint of a relative link in `folder`."""
+    return _LINK + os.path.relpath(path, folder)
 
 
 def copy_changed(source: Path, target: Path, listing: Listing) -> None:
-    """What differs gets the present time and the rest is untouched, so make and cargo see just the change."""
-    target.mkdir(exist_ok=True)
+    """Fill a new folder."""
     for name, wanted in listing.items():
-        path = target / name
-        found = fingerprint(path)
-        if found == wanted:
-            continue
-        if found == FOLDER and any(path.iterdir()):
-            path.rename(f"{path}.displaced-{time.time_ns()}")
-        elif found == FOLDER:
-            path.rmdir()
-        elif found:
-            path.unlink()  # a program that has it open keeps the old content
-        if wanted == FOLDER:
-            path.mkdir()
-        else:
-            shutil.copy(source / name, path, follow_symlinks=False)
+        _place(source / name, target / name, wanted)
 
 
 def flush(root: Path, files: Iterable[str], since: float) -> None:

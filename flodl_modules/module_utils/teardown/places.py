@@ -13,11 +13,12 @@ from ..account import Account
 from ..data.mount import is_running, unit_suffix
 from ..files import remove
 from ..findings import Refusal
-from ..installed import FOLDER, LENT, NEEDED, SITE, TREE, Entry, Record, mount_holding
+from ..installed import FAR_LINE, FOLDER, LENT, LIBTORCH, NEEDED, SITE, TREE, Entry, Record, mount_holding
 from ..isolate import Overdue, isolated
 from ..probe.storage import STALE, hung, mounts_below, stale
 
 TIMEOUT = 10.0
+IRREPLACEABLE = (SITE, TREE, LIBTORCH, FAR_LINE)  # the kinds of entry whose damage must not go unseen
 
 
 def resolved(folder: Path) -> Path:
@@ -69,7 +70,7 @@ def sign_off(record: Record, known: Sequence[Entry], *, first: Sequence[Path] = 
     for folder in first:
         _rmdir(folder)
     denied = _sweep(record, [entry for entry in due if entry not in around], needed)
-    if any(entry.kind in (SITE, TREE) for entry in now):
+    if any(entry.kind in (SITE, TREE) for entry in now) or any(map(record.damaged, IRREPLACEABLE)):
         return denied
     remove(record.folder)
     return denied + _sweep(record, around, needed)

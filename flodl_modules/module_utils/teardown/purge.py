@@ -6,28 +6,39 @@ import os
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Mapping, Sequence
 
 from .. import commands
 from ..files import read_json, remove
 from ..findings import Finding, Refusal
 from ..installed import FOLDER, LENT, LIBTORCH, LINGER, SITE, TREE, Entry, Record
+from ..inventory import LEDGER, pipeline_logs, saved_units, written_in_host, written_in_store
 from ..layout import Layout
 from ..libtorch.claims import Claims
+from ..owned import MOST_NAMED, SAVED, Remains, take_back
 from ..probe.looks import quoted, read
 from ..probe.storage import is_direct, mounts_below
 from ..release import JOIN
 from ..services.managers import PATIENCE, USER, Units, lingers
 from ..site import Site
-from . import outputs
-from .places import is_as_noted, resolved, sign_off
+from ..weights import SUFFIX, Store
+from .places import IRREPLACEABLE, is_as_noted, resolved, sign_off
 
 BEHIND = "a link or a mount is in the way"
+NOT_OURS = "we did not write it, or it has changed since"
+# The folders of a host's own that are named as a whole.
+HOLDS = {
+    **dict.fromkeys(("source/run", "script/run"), "what your program wrote"),
+    **dict.fromkeys(("logs", "script/torchrun-logs"), "the logs of your training runs"),
+    SAVED: "the files that were set aside",
+}
 
 
 @dataclass
 class Purge:
     site: Site
     check: bool
+    nodes: Sequence[Mapping[str, Any]] = ()  # the file's, each with ckpt_dir and port
     steps: list[str] = field(default_factory=list)
     stays: list[str] = field(default_factory=list)  # what is left on purpose, each with the reason
     faults: list[Finding] = field(default_factory=list)  # what a later purge may yet remove
@@ -38,54 +49,108 @@ class Purge:
         home = resolved(self.site.layout.flodl_home)
         layout = Layout(home / self.site.layout.root.relative_to(self.site.layout.flodl_home))
         record = Record.of(layout)
-        known, pending = record.entries(), []
-        if not self.check and is_direct(home, layout.root / "lock", []) and (layout.root / "lock").exists():
+        known, pending, damaged = record.entries(), [], record.damaged(own=True)
+        direct = is_direct(home, layout.root / "any", mounts_below(home / "clusters"))
+        if not self.check and direct and (layout.root / "lock").exists():
             with layout.lock():  # an interrupted deploy's module may still be building an environment
                 pass
-        for entry in record.own(TREE) + record.own(LIBTORCH):
+        deployed = bool(record.own(SITE) or damaged or (direct and layout.releases.is_dir()))
+        recovered = self._unrecorded_stores(record, layout, direct, bool(damaged)) if deployed else []
+        stores = record.own(TREE) + [entry for entry in recovered if entry not in record.own(TREE)]
+        for entry in stores + record.own(LIBTORCH):
             try:
-                done = self._tree(entry) if entry.kind == TREE else self._libtorch(entry, layout)
+                done = self._store(entry) if entry.kind == TREE else self._libtorch(entry, layout)
             except Refusal as refusal:
                 self.faults += refusal.findings
                 done = False
             pending += [] if done else [entry]
-        if record.own(SITE) and not any(entry.path == home / "libtorch" for entry in record.own(LIBTORCH)):
-            self._leave(Claims(home / "libtorch", record.site), layout)  # it may have used another's
-        parents = self._own_folder(home, layout)
+        usual = record.place(LIBTORCH, Path(os.path.realpath(home / "libtorch")))
+        if deployed and not any(entry.path == usual.path for entry in record.own(LIBTORCH)):
+            self._leave(Claims(usual.path, record.site), layout)  # it may have used another's
+        if direct:
+            self._own_folder(layout, [entry.path for entry in stores if entry not in pending])
+        else:
+            self.stays.append(f"{layout.root} stays: {BEHIND}")
+        self.stays += [f"{file} stays: {NOT_OURS}" for file in saved_units(self.site)]
         self._linger(record)
+        mended = [record.file(entry) for entry in (*recovered, usual, Entry(SITE, "", record.site, "", {}))]
+        lost = [one for kind in IRREPLACEABLE for one in record.damaged(kind, own=True) if one not in mended]
+        self.faults += map(_unreadable, lost)
         lasting = (FOLDER, LENT, LINGER)
-        spent = [entry for entry in record.own() if entry.kind not in lasting and entry not in pending]
-        self.steps += ["remove the record of what was installed"] if spent else []
+        spent = [record.file(one) for one in record.own() if one.kind not in lasting and one not in pending]
+        spent += [file for file in record.damaged(own=True) if file not in lost]
+        noted = any(entry not in pending for entry in recovered)  # a check has not recorded them
+        self.steps += ["remove the record of what was installed"] if spent or noted else []
+        self.stays = list(dict.fromkeys(self.stays))
         if not self.check:
-            for entry in spent:
-                record.drop(entry)
-            self.for_root += sign_off(record, known, first=parents)
+            for file in spent:
+                remove(file)
+            around = [folder for entry in recovered for folder in list(entry.path.parents)[:2]]
+            around += [layout.root, *list(layout.root.parents)[:2]] if direct else []  # ours by their names
+            self.for_root += sign_off(record, known, first=around)
 
-    def _tree(self, entry: Entry) -> bool:
+    def _unrecorded_stores(self, record: Record, layout: Layout, direct: bool, damaged: bool) -> list[Entry]:
+        """The folders of weights that a release or the file names, and the record has lost."""
+        manifests = [layout.manifest(one.name) or {} for one in layout.releases.glob("*")] if direct else []
+        nodes = [*self.nodes, *(node for one in manifests for node in one.get("nodes", {}).values())]
+        site, recorded, found = self.site, record.own(TREE), []
+        for node in nodes:
+            folder = Store.of(site.account, node["ckpt_dir"], site.cluster, site.host, node["port"]).folder
+            if damaged or not any(entry.path.name == folder.name for entry in recorded):
+                try:
+                    entry = record.place(TREE, resolved(folder.parent) / folder.name, weights=True)
+                except Refusal as refusal:
+                    self.faults += refusal.findings
+                    continue
+                is_there = entry.path.exists() or record.file(entry).exists()
+                if is_there and not any(one.path == entry.path for one in (*recorded, *found)):
+                    found.append(entry)
+        for entry in [] if self.check else found:  # before the releases go
+            record.note(TREE, entry.name, **entry.facts)
+        return found
+
+    def _store(self, entry: Entry) -> bool:
         path = entry.path
-        if not is_as_noted(entry) or mounts_below(path):
+        if not is_as_noted(entry) or mounts_below(path) or path.is_symlink():
             self.stays.append(f"{path} stays: {BEHIND}")
             return False
-        if os.path.lexists(path):
-            self.steps.append(f"remove {path}")
-            return self.check or remove(path)
+        written = written_in_store(path)
+        if LEDGER not in written and any(path.glob(f"*/*{SUFFIX}")):
+            cause = (
+                f"{path} stays: {LEDGER} there is lost or damaged, so our weights cannot be told from yours."
+            )
+            raise Refusal([Finding("record-damaged", cause, "Delete that folder yourself, and purge again.")])
+        written.pop(LEDGER, None)  # it stays beside any file that does
+        remains = take_back(path, written, check=self.check)
+        others = [one for one in remains.others if one != path / LEDGER]
+        if not self.check and not others:
+            remove(path)
+        self._report(path, Remains(remains.any_ours or bool(remains.others and not others), others))
+        if (path.parent / SAVED).exists():
+            self.stays.append(f"{path.parent / SAVED} stays: it holds {HOLDS[SAVED]}")
         return True
 
-    def _own_folder(self, home: Path, layout: Layout) -> list[Path]:
-        """Returns the folders around it, which are ours by their names."""
-        root, mounts = layout.root, mounts_below(home / "clusters")
-        if not is_direct(home, root / "any", mounts):
-            self.stays.append(f"{root} stays: {BEHIND}")
-            return []
-        if outputs.ours_in(layout):
-            self.steps.append(f"remove {root}")
-            if not self.check:
-                outputs.clear(layout)
-        self.stays += [f"{point} stays: it is a mount" for point in mounts_below(root)]
-        for run in [] if self.check else outputs.run_folders(layout):
-            if is_direct(root, run, mounts) and run.exists():
-                self.stays.append(f"{run} stays: it holds what your program wrote")
-        return [root, *list(root.parents)[:2]]
+    def _own_folder(self, layout: Layout, stores: Sequence[Path]) -> None:
+        root = layout.root
+        remains = take_back(
+            root, {**pipeline_logs(layout), **written_in_host(layout, stores)}, check=self.check
+        )
+        for name, what in HOLDS.items():
+            if any(root / name in (one, *one.parents) for one in remains.others):
+                self.stays.append(f"{root / name} stays: it holds {what}")
+        rest = [
+            one for one in remains.others if not any(root / name in (one, *one.parents) for name in HOLDS)
+        ]
+        self._report(root, remains, rest)
+        self.stays += [f"{point} stays: it is a mount" for point in remains.mounts]
+
+    def _report(self, folder: Path, remains: Remains, named: Sequence[Path] | None = None) -> None:
+        named = remains.others if named is None else named
+        if remains.any_ours:
+            self.steps.append(f"remove {folder}" if remains.is_empty else f"remove our files from {folder}")
+        self.stays += [f"{path} stays: {NOT_OURS}" for path in named[:MOST_NAMED]]
+        if len(named) > MOST_NAMED:
+            self.stays.append(f"{len(named) - MOST_NAMED} more stay in {folder}")
 
     def _libtorch(self, entry: Entry, layout: Layout) -> bool:
         if not is_as_noted(entry) or entry.path.is_symlink():
@@ -96,11 +161,15 @@ class Purge:
 
     def _leave(self, claims: Claims, layout: Layout) -> None:
         known = claims.record.entries()
-        if not known:
+        if (claims.folder / SAVED).exists():
+            self.stays.append(f"{claims.folder / SAVED} stays: it holds {HOLDS[SAVED]}")
+        if not (known or claims.record.damaged()):
             return
+        unknown = set(claims.record.damaged(SITE)) - set(claims.record.damaged(own=True))
         if not self.check:
             claims.give_up()
         users = {entry.site for entry in claims.record.entries(SITE)} - {claims.site}
+        users |= {f"the cluster of the damaged record {file}" for file in unknown}
         if claims.folder == (layout.flodl_home / "libtorch").resolve():
             users |= _trainers(layout)
         if users:
@@ -110,8 +179,8 @@ class Purge:
             self.stays.append(f"{claims.folder} stays while {', '.join(sorted(users))} may use it")
             return
         self.steps.append(f"remove our libtorch from {claims.folder}")
+        self.stays += claims.undo(check=self.check)
         if not self.check:
-            self.stays += [f"{folder} stays: a process or a mount uses it" for folder in claims.undo()]
             self.for_root += sign_off(claims.record, known)
 
     def _linger(self, record: Record) -> None:
@@ -120,7 +189,9 @@ class Purge:
         if ours and lingers(account):
             units = Units(self.site, USER)
             others = [
-                one for one in units.folder.glob("flodl-*") if not one.name.startswith(units.file("").stem)
+                one
+                for one in units.folder.glob("flodl-*.service")
+                if not one.name.startswith(units.file("").stem)
             ]
             if any(f"ConditionHost=|{machine}\n" in read(file) for file in others):
                 self.stays.append(f"linger stays: another cluster of {account.name} needs it")
@@ -131,6 +202,12 @@ class Purge:
                 self.stays.append(f"linger stays: {quoted(ended.output)}")
         for entry in [] if self.check else ours:
             record.drop(entry)
+
+
+def _unreadable(file: Path) -> Finding:
+    cause = f"The record {file} is damaged, so what it named may still be there."
+    fix = "Remove this cluster's flodl-shards in an older ckpt_dir, its libtorch in a worker's path, or its"
+    return Finding("record-damaged", cause, f"{fix} lines at a far end. Then delete that file.")
 
 
 def _trainers(layout: Layout) -> set[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 from ..findings import Refusal
 from ..installed import FAR_LINE, Entry, Record
@@ -14,13 +14,20 @@ from .purge import Purge
 from .stop import stop
 
 
-def tear_down(site: Site, *, purge: bool, others: Sequence[str] = (), check: bool) -> dict[str, Any]:
+def tear_down(
+    site: Site,
+    *,
+    purge: bool,
+    others: Sequence[str] = (),
+    nodes: Sequence[Mapping[str, Any]] = (),
+    check: bool,
+) -> dict[str, Any]:
     """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
     far_lines = site.do(lambda: _far_lines(site))
     absent = None if site.do(site.layout.root.exists) else str(site.layout.flodl_home)
     steps, stays = stop(site, others, check=check), []
     if purge:
-        done = site.do(lambda: _purge(site, check))
+        done = site.do(lambda: _purge(site, nodes, check))
         if os.geteuid() == 0:
             finish_as_root(site.account, [Entry(**entry) for entry in done["for_root"]])
         if done["faults"]:
@@ -34,8 +41,8 @@ def _far_lines(site: Site) -> list[dict[str, Any]]:
     return [dict(entry.facts) for entry in Record.of(site.layout).own(FAR_LINE)]
 
 
-def _purge(site: Site, check: bool) -> dict[str, Any]:
-    purge = Purge(site, check)
+def _purge(site: Site, nodes: Sequence[Mapping[str, Any]], check: bool) -> dict[str, Any]:
+    purge = Purge(site, check, nodes)
     purge.run()
     found = {"faults": [*map(asdict, purge.faults)], "for_root": [*map(asdict, purge.for_root)]}
     return {"steps": purge.steps, "stays": purge.stays, **found}
