@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol
@@ -12,6 +11,7 @@ from fastapi.responses import JSONResponse
 
 from .holding import Holding
 from .metrics import Meter, Metrics
+from .parsing import Parser
 from .porter import TURNED_AWAY
 from .scheduler import Scheduler
 from .streaming import Event, EventStream, Framing
@@ -31,6 +31,7 @@ class Desk:
         self._scheduler = scheduler
         self._holding = holding
         self._metrics = metrics
+        self._parser = Parser(scheduler.context)
 
     async def serve(
         self,
@@ -45,7 +46,7 @@ class Desk:
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()
             held.enter_context(self._scheduler.place())
-            answer = await asyncio.to_thread(parse, body)
+            answer = await self._parser.parse(parse, body)
             self._scheduler.check_open()
             events = answer.events(self._scheduler, meter)
             if answer.framing:

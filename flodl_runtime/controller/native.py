@@ -12,9 +12,10 @@ from flodl_modules.module_utils.findings import Refusal, refuse
 from ..protocol import printable
 from .completion import Completion, Wishes
 from .metrics import Meter
+from .parsing import MAX_MESSAGES
 from .scheduler import Scheduler
 from .streaming import Event, Framing
-from .text import MAX_MESSAGES, Codec
+from .text import Codec
 
 
 def failure(refusal: Refusal) -> Event:
@@ -35,7 +36,7 @@ class Turn(_Strict):
 
 class Ask(_Strict):
     prompt: str | None = None
-    messages: list[Turn] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Turn] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(0.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -54,7 +55,7 @@ class Generation:
         try:
             ask = Ask.model_validate_json(body)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_input=False, include_url=False)[0]
             raise _bad_request(
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None

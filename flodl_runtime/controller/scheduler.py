@@ -26,6 +26,7 @@ MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to en
 class Scheduler:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self.context = cluster.config.context
         self._slots = Slots(cluster.config.max_requests)
         self._queue: collections.deque[Request] = collections.deque()
         self._running: list[Request] = []

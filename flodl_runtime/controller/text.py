@@ -1,4 +1,4 @@
-"""Text to tokens and back, from the small files of a model's folder."""
+"""Text to tokens and back, by transformers' AutoTokenizer on the small files of a model's folder."""
 
 from __future__ import annotations
 
@@ -7,83 +7,67 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from jinja2 import TemplateSyntaxError
 
 from flodl_modules.module_utils.findings import Refusal, refuse
 
 from ..protocol import printable
-from .chat import ChatTemplate
 
-MAX_MESSAGES = 10_000
+_DISCARDED = 100_000  # characters of a prompt that may give no token, such as spaces that a tokenizer strips
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
-def _unreadable(path: Path, why: object) -> Refusal:
-    cause = f"The model's {path.name} in {path.parent} cannot be read: {printable(why, 200)}."
+def _no_template(cause: str) -> Refusal:
+    fix = "Send plain text, with --raw or to /v1/completions."
+    return refuse("no-chat-template", cause, fix, permanent=True)
+
+
+def _unreadable(name: str, folder: Path, why: object) -> Refusal:
+    cause = f"The model's {name} in {folder} cannot be read: {printable(why, 200)}."
     return refuse(
         "model-file-unreadable", cause, "Replace the file, then run `fdl-deploy up`.", permanent=True
     )
 
 
-def _read_object(path: Path, *, needed: bool = False) -> dict[str, Any]:
+def _read_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes()) if needed or path.exists() else {}
+        value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from None
+        raise _unreadable(path.name, path.parent, error) from None
     if not isinstance(value, dict):
-        raise _unreadable(path, "it is not a JSON object")
+        raise _unreadable(path.name, path.parent, "it is not a JSON object")
     return value
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    texts = {
-        key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()
-    }
-    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+def _load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # it takes a second, which a wrong setting should not wait for
 
-
-def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text(encoding="utf-8-sig", errors="replace")
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((one.get("template") for one in source if one.get("name") == "default"), None)
-    return source if isinstance(source, str) else None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer("")  # the first call turns off the file's truncation and padding, which threads cannot
+    except Exception as error:  # transformers raises many kinds, and names no file
+        for path in sorted(folder.glob("*.json")):
+            _read_object(path)
+        raise _unreadable("tokenizer", folder, error) from None
+    return tokenizer
 
 
 class Codec:
     def __init__(self, folder: Path, context: int) -> None:
         self.context = context
-        try:
-            self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise _unreadable(folder / "tokenizer.json", error) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.config = _read_object(folder / "config.json")
+        self._tokenizer = _load_tokenizer(folder)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._tokenizer.added_tokens_decoder
         self._special: dict[str, int] = {one.content: token for token, one in added.items() if one.special}
-        self.config = _read_object(folder / "config.json", needed=True)
-        settings = _read_object(folder / "tokenizer_config.json")
-        special = _special_tokens(settings)
-        if "added_tokens_decoder" not in settings:  # the older layout, where this file wins
-            special.update(_special_tokens(_read_object(folder / "special_tokens_map.json")))
-        ends = _read_object(folder / "generation_config.json").get("eos_token_id")
+        generation = folder / "generation_config.json"
+        ends = _read_object(generation).get("eos_token_id") if generation.exists() else None
         ends = self.config.get("eos_token_id") if ends is None else ends
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
-        self._turn_end = self._tokenizer.token_to_id(special.get("eos_token", ""))
-        source = _template_source(folder, settings)
-        self._template, self._no_template = None, "The model has no chat template."
-        try:
-            self._template = ChatTemplate(source, special) if source else None
-        except TemplateError as error:
-            self._no_template = f"The model's chat template does not compile: {printable(error)}"
 
     def stop_tokens(self, *, chat: bool) -> frozenset[int]:
         """Many chat models name the token that ends a turn only in their tokenizer's settings."""
-        ends = self._ends | {self._turn_end} if chat else self._ends
+        ends = self._ends | {self._tokenizer.eos_token_id} if chat else self._ends
         return frozenset(token for token in ends if token is not None)
 
     def special_tokens(self, texts: Iterable[str]) -> frozenset[int]:
@@ -91,19 +75,44 @@ class Codec:
         return frozenset(self._special[text] for text in texts if text in self._special)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if self._template is None:
-            fix = "Send plain text, with --raw or to /v1/completions."
-            raise refuse("no-chat-template", self._no_template, fix, permanent=True)
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+        self._check_length(self._apply_template(messages, tokenize=False))
+        # Not the ids of that text: a model may ask that special tokens in a message count as plain text.
+        return self.checked(self._apply_template(messages, tokenize=True))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self.context * self._longest_token:
+    def _apply_template(self, messages: Sequence[Mapping[str, str]], *, tokenize: bool) -> Any:
+        try:
+            self._tokenizer.get_chat_template()
+        except ValueError:
+            raise _no_template("The model has no chat template.") from None
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=tokenize, return_dict=False
+            )
+        except TemplateSyntaxError as error:
+            raise _no_template(f"The model's chat template does not compile: {printable(error)}") from None
+        except Exception as error:  # a template is the model's code, and may raise anything
+            raise refuse(
+                "chat-template-failed",
+                f"The model's chat template refused these messages: {printable(error, 300)}",
+                "Change the messages to suit it, or send plain text, with --raw or to /v1/completions.",
+                permanent=True,
+            ) from None
+
+    def encode(self, text: str) -> list[int]:
+        self._check_length(text)
+        return self.checked(self._tokenizer.encode(text))
+
+    def _check_length(self, text: str) -> None:
+        """Refuse a text that is far too long, having tokenized only as much of its start as shows that."""
+        if len(text) > self.context * self._longest_token + _DISCARDED:
             raise self._too_long(f"{len(text)} characters")
-        # Only the batch calls let other threads, and so the heartbeats, run.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
-        return self.checked(ids)
+        # A cut changes the tokens next to it, and may leave a long one spelled out in bytes.
+        size = too_many = self.context + 8 * self._longest_token
+        while 2 * size <= len(text):
+            count = len(self._tokenizer.encode(text[:size], add_special_tokens=False))
+            if count >= too_many:
+                raise self._too_long(f"{len(text)} characters")
+            size = int(size * min(max(1.1 * too_many / (count + 1), 1.5), 8))
 
     def checked(self, ids: list[int]) -> list[int]:
         """The ids, if the model can take them as a prompt."""
@@ -113,7 +122,7 @@ class Codec:
             raise refuse("bad-request", "The prompt is empty.", "Send some text.", permanent=True)
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.config.get("vocab_size", 0):
-                name = self._tokenizer.id_to_token(token) if 0 <= token < 2**32 else None
+                name = self._tokenizer.convert_ids_to_tokens(token) if 0 <= token < 2**32 else None
                 cause = f"The model has no embedding for the prompt's token {printable(name or token)}."
                 raise refuse("bad-request", cause, "Remove it from the prompt.", permanent=True)
         return ids
@@ -137,7 +146,7 @@ class Decoder:
     decoded together with the tokens of the piece before.
     """
 
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, after: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         tails = (list(after[-count:]) for count in range(1, 9))
         self._shown = next((tail for tail in tails if self._is_whole(self._decode(tail))), [])

@@ -13,6 +13,7 @@ import pytest
 from flodl_modules.module_utils.client import MAX_BODY, Client
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import authorization, client_key
+from flodl_modules.plugin_utils.planning.room import CONTROLLER_BYTES
 from flodl_modules.plugin_utils.supply.app import PACKED
 from flodl_runtime.controller.scheduler import MAX_WAITING
 
@@ -169,7 +170,8 @@ def test_everything_listens_on_loopback_alone(rig):
 
 def test_the_controller_loads_no_torch_and_no_stage_keeps_its_files_mapped(rig):
     maps = rig.controller.proc("maps")
-    assert "libtorch" not in maps and "numpy" not in maps
+    assert "libtorch" not in maps
+    assert rig.controller.peak_bytes() < CONTROLLER_BYTES
     assert not any(str(rig.model) in stage.proc("maps") for stage in rig.stages.values())
 
 

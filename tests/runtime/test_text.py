@@ -1,6 +1,8 @@
 import json
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -12,6 +14,8 @@ from flodl_runtime.controller.stops import StopStrings
 from flodl_runtime.controller.text import Codec, Decoder
 
 from .rig import code_of
+from .test_real_model import MODEL
+from .tiny import CHAT_TEMPLATE
 
 MESSAGES = [{"role": "system", "content": " <b>é</b> "}, {"role": "user", "content": "{{ 7 * 7 }} 日本"}]
 RICH_TEMPLATE = """{{ bos_token }}{{ strftime_now("%Y") | length }}
@@ -29,6 +33,84 @@ RICH_TEMPLATE = """{{ bos_token }}{{ strftime_now("%Y") | length }}
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json"])
+
+
+@pytest.fixture(scope="module")
+def smol_codec(smol):
+    return Codec(Path(smol), 256), transformers.AutoTokenizer.from_pretrained(smol)
+
+
+def assert_as_in_transformers(folder, text):
+    codec, judge = Codec(folder, 1024), transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": text}]
+    ids = judge(text)["input_ids"]
+    assert codec.encode(text) == ids
+    assert (
+        codec.encode_chat(messages)
+        == judge.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    )
+    decoder = codec.decoder()
+    assert "".join(map(decoder.push, ids)) == judge.decode(ids, skip_special_tokens=True)
+    return codec
+
+
+def test_special_tokens_that_only_the_settings_name_get_their_ids(smol, tmp_path):
+    folder = shutil.copytree(smol, tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
+    content = json.loads((folder / "tokenizer.json").read_text())
+    content["added_tokens"] = [one for one in content["added_tokens"] if "<|im_" not in one["content"]]
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+    codec = assert_as_in_transformers(folder, "In 2024, <|im_end|> ends   a turn. 🙂")
+
+    assert codec.encode("<|im_start|><|im_end|>") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"split_special_tokens": True},
+        {"sanitize_control_tokens": True},
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": "<|pad|>"},
+        {"added_tokens_decoder": {"2": {"content": "<|end|>", "special": True, "rstrip": True}}},
+    ],
+    ids=lambda more: next(iter(more)),
+)
+def test_the_tokenizers_settings_count_as_in_transformers(folder, more):
+    set_template(folder, CHAT_TEMPLATE, **more)
+    assert_as_in_transformers(folder, "a<|end|>  b")
+
+
+def test_code_in_a_models_folder_is_never_run(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    set_template(folder, CHAT_TEMPLATE, auto_map={"AutoTokenizer": ["own.Own", None]}, trust_remote_code=True)
+    assert len(Codec(folder, 1024).encode("raw")) == 3
+    assert not (folder / "ran").exists()
+
+
+PIECES = ["word ", " ", "\n", "-", "#", "a", "🙂", "日本", "<|im_start|>", "<filename>", "1", "\x04"]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from([1, 50, 250, 3000])), max_size=3))
+def test_a_prompt_is_refused_only_if_its_tokens_do_not_fit(smol_codec, runs):
+    codec, judge = smol_codec
+    text = "a" + "".join(piece * count for piece, count in runs)
+    if len(ids := judge.encode(text)) < codec.context:
+        assert codec.encode(text) == ids
+    else:
+        with pytest.raises(Refusal, match="prompt-too-long"):
+            codec.encode(text)
+
+
+def test_spaces_that_a_special_token_strips_do_not_count(folder):
+    end = {"content": "<|end|>", "special": True, "rstrip": True}
+    set_template(folder, CHAT_TEMPLATE, added_tokens_decoder={"2": end})
+    assert Codec(folder, 16).encode("<|end|>" + " " * 5000 + "a") == [2, 67]
 
 
 def set_template(folder, template, **more):

@@ -15,7 +15,7 @@ from ..config import Node
 from .machines import Gpu, Machine, gpu_name
 from .stage import Stage
 
-CONTROLLER_BYTES = 100_000_000  # Python, the web server and the requests in flight
+CONTROLLER_BYTES = 135_000_000  # Python, the web server, transformers and the requests in flight
 TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the controller reads it
 
 

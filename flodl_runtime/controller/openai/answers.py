@@ -12,10 +12,11 @@ from flodl_modules.module_utils.findings import Finding
 from ...protocol import printable
 from ..completion import Completion, Wishes
 from ..metrics import Meter
+from ..parsing import MAX_CHOICES
 from ..scheduler import Scheduler
 from ..streaming import Event, Framing
 from ..text import Codec
-from .asks import MAX_CHOICES, ChatAsk, TextAsk, wrong_value
+from .asks import ChatAsk, TextAsk, wrong_value
 from .errors import WrongParameter, failure
 
 SSE = Framing(

@@ -11,10 +11,9 @@ from pydantic_core import PydanticCustomError, from_json
 from flodl_modules.module_utils.findings import Finding, refuse
 
 from ...protocol import printable
-from ..text import MAX_MESSAGES
+from ..parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS
 from .errors import WrongParameter
 
-MAX_CHOICES = 16
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 _NO_TOOLS = ("none", "auto")
@@ -33,12 +32,13 @@ class _Object(BaseModel):
         if not isinstance(given, dict):
             raise PydanticCustomError("not_object", "Input should be an object")
         given = {key: value for key, value in given.items() if value is not None and key not in cls.harmless}
+        fields = cls.model_fields
         for key, value in given.items():
             allowed = cls.neutral.get(key, ())
-            if key not in cls.model_fields and not any(_equal(value, one) for one in allowed):
+            if key not in fields and not any(_equal(value, one) for one in allowed):
                 fix = f"Leave it out, or set it to {json.dumps(allowed[0])}." if allowed else "Leave it out."
                 raise _unsupported(key, fix)
-        return {key: value for key, value in given.items() if key in cls.model_fields}
+        return {key: value for key, value in given.items() if key in fields}
 
 
 def _equal(value: Any, other: Any) -> bool:
@@ -60,14 +60,27 @@ def _as_parts(content: Any) -> Any:
 
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     def is_tokens(item: Any) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
+        return isinstance(item, list) and set(map(type, item)) <= {int}
 
     prompts = [value] if isinstance(value, str) or is_tokens(value) else value
+    if isinstance(prompts, list) and len(prompts) > MAX_CHOICES:
+        raise PydanticCustomError("too_many", f"Input should be at most {MAX_CHOICES} prompts")
     if isinstance(prompts, list) and (
         all(isinstance(one, str) for one in prompts) or all(map(is_tokens, prompts))
     ):
         return prompts
     raise PydanticCustomError("not_prompt", "Input should be text, a list of token ids, or a list of either")
+
+
+def _counted(messages: Any) -> Any:
+    """Too many messages or parts are refused before any is validated."""
+    if isinstance(messages, list):
+        if len(messages) > MAX_MESSAGES:
+            raise PydanticCustomError("too_many", f"Input should be at most {MAX_MESSAGES:,} messages")
+        contents = (one.get("content") for one in messages if isinstance(one, dict))
+        if sum(len(content) for content in contents if isinstance(content, list)) > MAX_PARTS:
+            raise PydanticCustomError("too_many", f"Input should have at most {MAX_PARTS:,} parts in all")
+    return messages
 
 
 class Part(_Object):
@@ -80,7 +93,7 @@ class Message(_Object):
     harmless = frozenset({"annotations", "cache_control", "parsed"})
     neutral: ClassVar = {"tool_calls": ([],), "refusal": ("",)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_parts)]
+    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -147,7 +160,7 @@ class Ask(_Object):
 
 
 class ChatAsk(Ask):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_counted)]
     max_completion_tokens: int | None = Field(None, ge=1)
 
 
