@@ -9,10 +9,11 @@ from collections.abc import Callable
 from flodl_modules.module_utils.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 
+from .. import clock
 from ..process import log
-from ..protocol import Message
+from ..protocol import SILENCE_LIMIT, Message
 from .admission import Hello
-from .assignment import Chain, Present, standby_layers
+from .assignment import Chain, Present, is_whole, standby_layers
 from .config import ControllerConfig
 from .epoch import Epoch
 from .history import History
@@ -24,7 +25,13 @@ from .seating import Seating
 from .wakeup import Wakeup
 
 RETRY_AFTER = 2.0
+RETURN_GRACE = 10.0  # for a node to dial again, after it gave up on a controller that had stalled
 _LOOK_AGAIN = 0.5  # free memory, holds and settling change without a message
+_STALLED = Finding(
+    "controller-stalled",
+    "The controller did not run for a while, and nodes gave up on it. They dial again.",
+    "Check that its host is not short of memory or CPU time, and is not being suspended.",
+)
 
 
 class Cluster:
@@ -41,6 +48,7 @@ class Cluster:
         self.steps = 0
         self.on_change: Callable[[], None] = lambda: None
         self._epoch: Epoch | None = None
+        self._awaited: dict[str, asyncio.TimerHandle] = {}  # nodes that have RETURN_GRACE, by addr
         self._changed = Wakeup()
 
     @property
@@ -58,6 +66,8 @@ class Cluster:
     @property
     def progress_at(self) -> float:
         """When a pipeline that does not serve last came nearer to it."""
+        if self._awaited:
+            return clock.now()
         return max(self.roll.loading_at, self._epoch.moved_at if self._epoch else 0)
 
     def missing(self) -> list[str]:
@@ -83,12 +93,35 @@ class Cluster:
     def hear(self, member: Member, message: Message) -> None:
         if message["type"] in ("pong", "offer", "loaded"):
             self.roll.hear(member, message)
+            if message["type"] == "offer" and (timer := self._awaited.pop(member.addr, None)):
+                timer.cancel()
             if message["type"] != "pong":
                 self._changed.set()
         elif self._epoch:
             self._epoch.hear(member, message)
 
+    def _has_stalled(self) -> bool:
+        """Whether this process was just now silent for so long that nodes may have given up on it."""
+        limit = min(self.config.heartbeat_timeout, SILENCE_LIMIT)
+        return clock.stalled(within=limit + 1) > limit / 2
+
     def _note_loss(self, member: Member, why: str) -> None:
+        """After a stall of the controller's own, a node counts as lost only if it does not dial again."""
+        if not self._has_stalled():
+            self._lose(member, why)
+            return
+        if not self._awaited:
+            self.history.note("stalled", _STALLED.cause)
+        if member.addr not in self._awaited:
+            loop = asyncio.get_running_loop()
+            self._awaited[member.addr] = loop.call_later(RETURN_GRACE, self._lose, member, why)
+        if self._epoch and member in self._epoch.members:
+            self._epoch.end(_STALLED)
+        self._changed.set()
+
+    def _lose(self, member: Member, why: str) -> None:
+        if timer := self._awaited.pop(member.addr, None):
+            timer.cancel()
         cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
         if self.seating.held:
             self.history.note(
@@ -141,6 +174,8 @@ class Cluster:
     def _direct(self) -> Chain | None:
         """Choose a chain and tell each node what to load. Requests wait only while there is hope."""
         everyone = self._present(settling_too=True)
+        if self._awaited and not is_whole(self.seating.wanted, everyone):
+            return None
         chain = self.seating.choose(self._present()) if self.quorum.lets_form(everyone) else None
         if self.quorum.is_closed and not self.chain and everyone and not self.seating.best(everyone):
             cause = f"The {len(everyone)} nodes that have joined cannot hold the model."
@@ -175,7 +210,7 @@ class Cluster:
         if served := epoch.serving:
             await self._serve(epoch)
         assert epoch.fault
-        if epoch.fault.code not in ("node-lost", "plan-changed"):
+        if epoch.fault.code not in ("node-lost", "plan-changed", _STALLED.code) and not self._has_stalled():
             await self._after_trouble(epoch.fault, epoch.suspects, served)
 
     async def _serve(self, epoch: Epoch) -> None:

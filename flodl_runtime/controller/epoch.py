@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flodl_modules.module_utils.findings import Finding
 from flodl_modules.module_utils.proof import new_nonce
 
+from .. import clock
 from ..protocol import LINK_TIMEOUT, Message, Run, Step
 from .assignment import Chain
 from .member import Member
@@ -45,7 +45,7 @@ class Epoch:
         self._ids = itertools.count(1)
         self._flights: dict[int, _Flight] = {}
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
-        self.moved_at = time.monotonic()
+        self.moved_at = clock.now()
 
     @property
     def serving(self) -> bool:
@@ -62,7 +62,7 @@ class Epoch:
 
     def check(self, stall_timeout: float) -> None:
         """End the epoch if it has stopped moving."""
-        idle = time.monotonic() - self.moved_at
+        idle = clock.now() - self.moved_at
         if not self.serving:
             if idle > LINK_TIMEOUT + 2:
                 link = next((index for index, ends in enumerate(self._linked_ends) if ends < 2), None)
@@ -90,7 +90,7 @@ class Epoch:
     def end(self, fault: Finding, suspects: Sequence[str] = ()) -> None:
         if self.fault:
             return
-        self.fault, self.suspects, self.moved_at = fault, list(suspects), time.monotonic()
+        self.fault, self.suspects, self.moved_at = fault, list(suspects), clock.now()
         for member in self.members:
             member.send("halt")
         self._flights.clear()
@@ -99,7 +99,7 @@ class Epoch:
     def submit(self, runs: list[Run], tokens: list[int], done: Done) -> None:
         """Start a step on every stage. `done` gets each run's token, unless the epoch ends first."""
         if not self._flights:
-            self.moved_at = time.monotonic()
+            self.moved_at = clock.now()
         step = next(self._ids)
         plain = [dataclasses.replace(run, sampling=None) for run in runs] if self.members[1:] else runs
         for member in self.members:
@@ -124,7 +124,7 @@ class Epoch:
                 asyncio.get_running_loop().call_later(_GRACE, self._link_down, link, message["why"])
 
     def _finish(self, index: int, message: Message) -> None:
-        now, seconds, hop = time.monotonic(), float(message["seconds"]), None
+        now, seconds, hop = clock.now(), float(message["seconds"]), None
         flight = self._flights.get(message["id"])  # the last stage's report may overtake another's
         if flight and len(flight.left_at) == index:
             if index and flight.left_at[-1] > self._finished[index][1]:  # it was idle, so waited on the hop

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from .. import clock
 from ..peer import Peer
 from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Vitals, printable
 from .admission import Hello
@@ -58,7 +59,7 @@ class Member(Peer):
 
     @property
     def steady(self) -> bool:
-        return time.monotonic() >= self.steady_at
+        return clock.now() >= self.steady_at
 
     @property
     def silence_limit(self) -> float:

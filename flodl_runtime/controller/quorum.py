@@ -7,6 +7,7 @@ from typing import Any
 
 from flodl_modules.module_utils.findings import refuse
 
+from .. import clock
 from ..process import log
 from ..window import Rules, Window
 
@@ -15,7 +16,7 @@ class Quorum:
     """Each node counts as one rank. Those that come after the window has closed are standbys."""
 
     def __init__(self, rules: Rules | None) -> None:
-        self._window = Window(rules) if rules else None
+        self._window = Window(rules, clock.now) if rules else None
         self._seats: dict[str, int] = {}
         self.standing = "waiting" if rules else "closed"
 
@@ -29,7 +30,7 @@ class Quorum:
             self.standing = self._window.standing(self._seats)
             if self.standing == "expired":  # a service has no run to give up
                 log.warning("%s A new window opens.", self._window.expiry(self._seats).cause)
-                self._window, self.standing = Window(self._window.rules), "waiting"
+                self._window, self.standing = Window(self._window.rules, clock.now), "waiting"
         return self.is_closed
 
     def start(self) -> None:

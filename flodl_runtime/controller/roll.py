@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection
 
 from flodl_modules.module_utils.findings import refuse
 
+from .. import clock
 from ..protocol import Message, Offer, Vitals
 from .admission import Hello
 from .assignment import Candidate, Present, span
@@ -22,7 +22,7 @@ MAX_MEMBERS = 512
 class Roll:
     def __init__(self, rooms: Rooms, history: History, on_loss: Callable[[Member, str], None]) -> None:
         self.members: dict[str, Member] = {}
-        self.loading_at = time.monotonic()  # when a node was last seen to read weights
+        self.loading_at = clock.now()  # when a node was last seen to read weights
         self._rooms, self._history, self._on_loss = rooms, history, on_loss
 
     async def admit(self, hello: Hello, heartbeat: float) -> Member:
@@ -37,7 +37,7 @@ class Roll:
             self.remove(present, "it dialled again")
         if len(self.members) >= MAX_MEMBERS:
             raise refuse("cluster-full", f"{MAX_MEMBERS} nodes are connected already.", "Stop some of them.")
-        steady_at = time.monotonic() + self._history.settling(hello.instance)
+        steady_at = clock.now() + self._history.settling(hello.instance)
         member = self.members[hello.addr] = Member(hello, heartbeat, steady_at)
         self._history.note_admission(hello.addr)
         return member
@@ -57,7 +57,7 @@ class Roll:
             return
         if message["type"] == "offer":
             member.offer = Offer.from_json(message["offer"])
-        before, member.vitals, member.vitals_at = member.vitals, Vitals(**message["vitals"]), time.monotonic()
+        before, member.vitals, member.vitals_at = member.vitals, Vitals(**message["vitals"]), clock.now()
         if member.vitals.read != before.read:
             self.loading_at = member.vitals_at
 

@@ -7,11 +7,11 @@ import collections
 import contextlib
 import functools
 import secrets
-import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from flodl_modules.module_utils.findings import Refusal, refuse
 
+from .. import clock
 from .batching import Job, Request, next_batch
 from .cluster import Cluster
 from .epoch import Epoch
@@ -82,7 +82,7 @@ class Scheduler:
 
     def _has_hope(self) -> bool:
         cluster = self._cluster
-        return cluster.recovering and time.monotonic() - cluster.progress_at < cluster.config.stall_timeout
+        return cluster.recovering and clock.now() - cluster.progress_at < cluster.config.stall_timeout
 
     def _advance(self) -> None:
         """Called whenever anything has changed: starts every step that can start."""

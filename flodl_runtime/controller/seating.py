@@ -9,6 +9,7 @@ from typing import Any
 from flodl_modules.module_utils.files import digest, write_json
 from flodl_modules.module_utils.layout import read_stored
 
+from .. import clock
 from ..process import log
 from .assignment import Chain, Present, Seat, is_whole, mend
 from .config import ControllerConfig
@@ -23,18 +24,19 @@ class Seating:
         self._file = config.state_dir / "assignment.json"
         stored = read_stored(self._file) or {}
         try:
-            self.epoch, self._held_until = int(stored["epoch"]), float(stored["held_until"])
+            self.epoch, held_until = int(stored["epoch"]), float(stored["held_until"])
             self._plan, self._served = str(stored["plan"]), bool(stored["served"])
             self.chain: Chain = tuple(
                 Seat(addr, host, (start, stop)) for addr, host, start, stop in stored["chain"]
             )
         except (KeyError, TypeError, ValueError):
-            self.epoch, self._held_until, self._plan, self._served, self.chain = 0, 0.0, "", False, ()
-        self._held_until = min(self._held_until, time.time() + config.stall_timeout)  # clocks get set back
+            self.epoch, held_until, self._plan, self._served, self.chain = 0, 0.0, "", False, ()
+        left = min(held_until - time.time(), config.stall_timeout)  # clocks get set back
+        self._held_until = clock.now() + left
         self._trial: Chain = ()
         self._barred: list[str] = []  # nodes blamed for a fault; the last is being done without
         self._after_loss = False
-        self._settled_at = time.monotonic() + RESTART_GRACE
+        self._settled_at = clock.now() + RESTART_GRACE
         self.follow(config)
         write_json(self._file, self._record())  # a folder that cannot be written should show at once
 
@@ -47,7 +49,7 @@ class Seating:
             self._plan, self._served = plan, False
             self.return_to_plan()
         if not self._served:  # a first start may be slow, and the plan should get its turn
-            self._settled_at = time.monotonic() + config.stall_timeout * bool(config.chain)
+            self._settled_at = clock.now() + config.stall_timeout * bool(config.chain)
 
     def return_to_plan(self) -> None:
         self.chain, self._trial, self._barred, self._after_loss = self._config.chain, (), [], False
@@ -58,11 +60,11 @@ class Seating:
 
     @property
     def held(self) -> bool:
-        return time.time() < self._held_until
+        return clock.now() < self._held_until
 
     def hold(self, seconds: float) -> None:
         """A deploy restarts nodes, and perhaps the controller, and that is no reason to move layers."""
-        self._held_until = time.time() + seconds
+        self._held_until = clock.now() + seconds
         self._store()
 
     def release(self) -> None:
@@ -75,7 +77,7 @@ class Seating:
         return self._trial or None
 
     def best(self, present: Present) -> Chain | None:
-        if self.held or time.monotonic() < self._settled_at:
+        if self.held or clock.now() < self._settled_at:
             if is_whole(self.chain, present):
                 return self.chain
             if not self.chain or any(seat.addr not in present for seat in self.chain):
@@ -114,7 +116,7 @@ class Seating:
             "epoch": self.epoch,
             "plan": self._plan,
             "served": self._served,
-            "held_until": self._held_until,
+            "held_until": time.time() + self._held_until - clock.now() if self.held else 0.0,
             "chain": [[seat.addr, seat.host, *seat.layers] for seat in self.chain],
         }
 

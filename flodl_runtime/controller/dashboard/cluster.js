@@ -6,7 +6,7 @@ const TIMEOUT_MS = 4000;
 const COLOURS = 5;
 const TONES = {
   joined: "good", serving: "good", failback: "good",
-  loading: "warn", stopped: "warn", failover: "warn", takeover: "warn",
+  loading: "warn", stopped: "warn", stalled: "warn", failover: "warn", takeover: "warn",
   absent: "bad", lost: "bad",
 };
 
