@@ -31,7 +31,7 @@ BOOKKEEPING = (
     *(f"ssh/{name}" for name in ("tunnel", "data", "source", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),
     *(f"source/records/{name}.json" for name in ("build", "work", "run", "job", "made-*", "answer-*")),
-    *("source/build.lock", "source/build.log", "source/records/fetch*.json"),
+    *("source/build.lock", "source/run.lock", "source/build.log", "source/records/fetch*.json"),
     *("script/lock", "script/build.log", "script/records/fetch*.json", f"script/records/{_HEX * 16}.json"),
     *("script/placed.json", "script/written.json", "script/torchrun.py"),
 )

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from flodl_modules.module_utils.source import last_build
+from flodl_modules.module_utils.source import last_build, ready_to_run
 
 from .support import c_program, output_of, snapshot
 
@@ -88,6 +88,23 @@ def test_a_running_job_keeps_its_binary_and_what_it_wrote(shop):
     assert (last.cwd / "out/checkpoint").read_text() == "epoch 7"
     shop.ensure(build, libtorch_identity="fourth")
     assert not first.binary.exists()
+
+
+def test_a_running_job_keeps_the_source_files_in_its_folder_and_the_next_gets_the_edit(shop, refused):
+    build = "mkdir -p out; cp /bin/cat out/train; test ! -e fail"
+    shop.write({"config.yaml": "lr: 1"})
+    first = shop.ensure(build).build
+    with subprocess.Popen([first.binary], cwd=first.cwd, stdin=subprocess.PIPE):
+        shop.write({"config.yaml": "lr: 2"})
+        second = shop.ensure(build).build
+        assert not shop.ensure(build).changed and not shop.ensure(build, check=True).changed
+        shop.write({"config.yaml": "lr: 3", "fail": ""})
+        refused("build-failed", 1, build)
+        assert (first.cwd / "config.yaml").read_text() == "lr: 1"
+
+    ready_to_run(shop.folder, second)
+    assert (second.cwd / "config.yaml").read_text() == "lr: 2"
+    assert (second.cwd / "out/train").resolve() == second.binary.resolve()
 
 
 @pytest.mark.parametrize("rpath", ["'$ORIGIN/../lib'", '"$PWD/lib"'])

@@ -17,7 +17,7 @@ from ..libtorch.judge import find_gpus
 from ..libtorch.origin import Origin
 from ..libtorch.store import Libtorch, libtorch_environment
 from ..probe.gpu import Gpu
-from ..source import Build, Source, ensure_build, last_build
+from ..source import Build, Source, ensure_build, last_build, ready_to_run
 from .recipe import Place, Program, Recipe
 from .signature import model_signature
 from .tunnel import options_for
@@ -56,6 +56,8 @@ class Preparation:
         }
         libraries = libtorch_environment(libtorch, env) if libtorch else {}
         build = self._build(libraries, libtorch) if recipe.source else None
+        if build:
+            ready_to_run(self.place.work / "source", build)
         search = [*map(str, build.library_path if build else ()), {**env, **libraries}.get("LD_LIBRARY_PATH")]
         if any(search):
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, search))

@@ -2,7 +2,16 @@
 
 from .ensure import Outcome, ensure_build
 from .job import stop_build
-from .kept import Build, last_build
+from .kept import Build, last_build, ready_to_run
 from .order import DEFAULT_BUILD, Source
 
-__all__ = ["DEFAULT_BUILD", "Build", "Outcome", "Source", "ensure_build", "last_build", "stop_build"]
+__all__ = [
+    "DEFAULT_BUILD",
+    "Build",
+    "Outcome",
+    "Source",
+    "ensure_build",
+    "last_build",
+    "ready_to_run",
+    "stop_build",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -63,13 +64,16 @@ def converge(order: Order, shell: Shell) -> None:
     ):
         if {**old, **new} != old:
             write_json(folder.record("build"), {**old, **new})
+        if not kept.has_job(folder):
+            kept.lay_out_waiting(folder, old["kept"])
         return
     if state["cwd"].split("/")[0] in ("", "..") or not (tree / state["cwd"]).is_dir():
         cause = f"cwd is {state['cwd']}, and the fetched tree has no such folder."
         raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
     binary = _compile(order, shell, code, state)
-    copy = kept.keep(folder, binary, _own_libraries(order, shell, binary, state["bin"]))
-    kept.lay_out_run(folder, code, copy)
+    copy = kept.keep(folder, binary, _own_libraries(order, shell, binary, state["bin"]), code)
+    with contextlib.suppress(OSError):  # a new cwd, while the sources wait for a job to end
+        (folder.run / state["cwd"]).mkdir(parents=True)
     write_json(folder.record("build"), {**new, **copy})
     kept.prune(folder, [copy["kept"], *([old["kept"]] if old else []), *spared(Layout(folder.root.parent))])
 

@@ -8,15 +8,17 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
-from ..files import digest, remove, sha256_file
-from ..layout import read_stored
+from ..files import digest, locked, remove, sha256_file, write_json
+from ..layout import FORMAT, LOCK_WAIT, read_stored
 from ..owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
 from ..stamps import stamp
 from .order import Folder
 from .processes import in_use
-from .trees import flush, lay_out, link_to, noted
+from .trees import flush, lay_out, link_to, noted, update
+
+WAITING = ".flodl-sources"  # beside a binary that was built while a job ran
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ def last_build(folder: Path) -> Build | None:
     """The last good build, if it is still whole. This neither fetches nor waits for a running build."""
     place = Folder(folder.absolute())
     return build_of(place, whole_record(place))
+
+
+def ready_to_run(folder: Path, build: Build) -> None:
+    """Call it before each job, when the last one has ended."""
+    place = Folder(folder.absolute())
+    lay_out_waiting(place, build.binary.relative_to(place.kept).parts[0])
 
 
 def whole_record(folder: Folder) -> dict[str, Any] | None:
@@ -71,13 +79,23 @@ def build_of(folder: Folder, record: Mapping[str, Any] | None) -> Build | None:
     )
 
 
-def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, Any]:
-    """Copy the binary and the tree's own libraries that it loads, each to the same relative place."""
+def keep(folder: Folder, binary: Path, libraries: Sequence[Path], sources: Listing) -> dict[str, Any]:
+    """Copy the binary and the tree's own libraries that it loads, each to the same relative place.
+
+    The program's folder gets the sources at once, unless a job runs there. They then wait beside the binary.
+    """
     inside = folder.work in binary.parents
     main = str(binary.relative_to(folder.work)) if inside else binary.name
     files = {main: binary, **{str(path.relative_to(folder.work)): path for path in libraries}}
     name, started = secrets.token_hex(6), time.time()
+    wanted, waits = _run_listing(folder, sources, name, files), has_job(folder)
+    made = [path for path in wanted if path not in sources]
     with sealed(folder.kept / name, folder.saved) as partial:
+        if waits:
+            copies = {path: found for path, found in wanted.items() if path in sources}
+            update(folder.work, partial / WAITING, copies, {}, folder.saved)
+            flush(partial / WAITING, copies, started)
+            write_json(partial / f"{WAITING}.json", {"format": FORMAT, "wanted": wanted, "made": made})
         for relative, path in files.items():
             (partial / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, partial / relative)
@@ -89,22 +107,40 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path]) -> dict[str, A
         flush(partial, files, started)
         hashes = {relative: sha256_file(partial / relative) for relative in files}
         stamps = {relative: stamp(partial / relative) for relative in files}
+    if not waits:
+        _lay_out(folder, folder.work, wanted, made, name)
     return {"kept": name, "binary": main, "files": hashes, "stamps": stamps}
 
 
-def lay_out_run(folder: Folder, sources: Listing, kept: Mapping[str, Any]) -> None:
-    """Give the program's folder a copy of each source file, and a link to each file that the build made."""
+def _run_listing(folder: Folder, sources: Listing, kept: str, files: Collection[str]) -> Listing:
+    """What the program's folder holds: a copy of each source file, and a link to each that the build made."""
     wanted = {name: found for name in sources if (found := fingerprint(folder.work / name))}
-    made = [name for name in names(folder.work) if name not in sources]
-    for name in made:
-        home = folder.kept / kept["kept"] if name in kept["files"] else folder.work
-        wanted[name] = FOLDER if is_folder(home / name) else link_to(home / name, (folder.run / name).parent)
-    note = folder.record("run")
-    lay_out(folder.work, folder.run, wanted, note, folder.saved, optional=set(made), kept=kept["kept"])
+    for name in (name for name in names(folder.work) if name not in sources):
+        path = (folder.kept / kept if name in files else folder.work) / name
+        wanted[name] = FOLDER if is_folder(folder.work / name) else link_to(path, (folder.run / name).parent)
+    return wanted
+
+
+def _lay_out(folder: Folder, source: Path, wanted: Listing, made: Collection[str], kept: str) -> None:
+    with locked(folder.root / "run.lock", LOCK_WAIT):
+        lay_out(source, folder.run, wanted, folder.record("run"), folder.saved, optional=set(made), kept=kept)
+
+
+def has_job(folder: Folder) -> bool:
+    return any(map(in_use, folder.kept.glob("*")))
+
+
+def lay_out_waiting(folder: Folder, kept: str) -> None:
+    """Between two jobs, give the program's folder the sources that have waited with this build."""
+    waiting = read_stored(folder.kept / kept / f"{WAITING}.json")
+    if waiting and (read_stored(folder.record("run")) or {}).get("kept") != kept:
+        _lay_out(folder, folder.kept / kept / WAITING, waiting["wanted"], waiting["made"], kept)
 
 
 def is_laid_out(folder: Folder, record: Mapping[str, Any]) -> bool:
-    return bool((read_stored(folder.record("run")) or {}).get("kept") == record["kept"])
+    """Or will be, before its first job."""
+    waits = (folder.kept / record["kept"] / f"{WAITING}.json").exists()
+    return waits or (read_stored(folder.record("run")) or {}).get("kept") == record["kept"]
 
 
 def prune(folder: Folder, wanted: Sequence[str]) -> None:
