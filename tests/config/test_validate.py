@@ -95,7 +95,7 @@ def test_strict_refuses_what_a_deploy_would(write, capsys, text, code, words):
     "text",
     [
         TORCH % "requirements: ['torch>=2', tqdm]",
-        "join: {bin: train.py}\ndeploy: {workload: torch, controller: {host: h1}}",  # for an inventory's hosts
+        "join: {bin: train.py}\ndeploy: {workload: torch, controller: {host: h1}}",  # with an inventory
         FLODL % ("bin: wrapper.py", "workload: flodl"),
         FLODL % ("bin: t, libtorch: auto", "libtorch_mirror: 'https://example.org/libtorch'"),
         pipeline() + "deploy: {ssh_config: /dev/null}",

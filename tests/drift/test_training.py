@@ -27,8 +27,11 @@ def job(host):
 def test_the_first_deploy_is_foreseen_on_bare_hosts(project):
     strip(project.bed["h1"], "cc", "sshfs")
 
+    bare = project.json("probe", expect=1)["hosts"]
     checked, done = foreseen_and_done(project)
 
+    assert [host["checks"]["plan"] for host in bare] == [[], []]  # a deploy provides all that they lack
+    assert project.json("probe")["ready"]
     assert "install sshfs" in checked.rows["h1"]["steps"]
     for run in (checked, done):
         diff = run.rows["h2"]["diff"]
