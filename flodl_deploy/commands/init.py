@@ -13,6 +13,7 @@ import typer
 
 from flodl_modules.module_utils.files import write_atomically
 from flodl_modules.module_utils.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.owned import name_beside
 from flodl_modules.module_utils.probe.request import TIMEOUT
 from flodl_modules.plugin_utils.config import Cluster, load_cluster
 from flodl_modules.plugin_utils.config.values import parse_ssh
@@ -39,7 +40,9 @@ def init(
     ssh_config: Annotated[
         Path | None, typer.Option(help="An OpenSSH config file.", exists=True, dir_okay=False)
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite the file and ansible.cfg.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the file and ansible.cfg, keeping copies.")
+    ] = False,
     timeout: TimeoutOption = TIMEOUT,
     verbose: VerboseOption = 0,
 ) -> None:
@@ -62,10 +65,10 @@ def init(
         text = starter_file(model, list(zip(logins, reports, strict=True)), ssh_config)
         _loaded(draft, text, "the new file")
     _check_target(file, force)
-    write_atomically(file, text)
+    _write(file, text)
     settings = file.with_name("ansible.cfg")
     if force or not os.path.lexists(settings):
-        write_atomically(settings, ansible_cfg(file.name))
+        _write(settings, ansible_cfg(file.name))
         note(f"Wrote {file} and {settings}")
     else:
         note(f"Wrote {file}. Kept {settings}; ansible-playbook needs these settings in it:\n")
@@ -77,13 +80,19 @@ def init(
     raise typer.Exit(0 if ready else 1)
 
 
+def _write(file: Path, text: str) -> None:
+    if os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
+        note(f"The old {file.name} is now {file.rename(name_beside(file))}")
+    write_atomically(file, text)
+
+
 def _check_target(file: Path, force: bool) -> None:
     if file.suffix not in (".yml", ".yaml") or file.is_dir():
         raise refuse(
             "bad-request", f"init writes YAML, and cannot to {file}.", "Name a .yml file.", permanent=True
         )
     if os.path.lexists(file) and not force:
-        fix = "Pass --force to overwrite it, or name another with -f."
+        fix = "Pass --force to replace it, or name another with -f."
         raise refuse("file-exists", f"{file} exists already.", fix, permanent=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import typer
 
 from flodl_modules.module_utils.files import write_atomically
 from flodl_modules.module_utils.findings import Refusal, refuse
+from flodl_modules.module_utils.owned import matches_digest, name_beside
 from flodl_modules.module_utils.probe.report import blank_report, conclude
 from flodl_modules.module_utils.probe.request import TIMEOUT
 from flodl_modules.module_utils.probe.survey import survey
@@ -57,7 +59,7 @@ def probe(
 ) -> None:
     """Check that the file's hosts, or with no file this machine, can run the job. Changes no host."""
     if junit and junit.is_file():
-        junit.write_bytes(b"")  # a run that ends early must not leave an earlier run's green
+        _empty_report(junit)
     options = Options(
         cpu, skip_mount, data_path, libtorch_path, docker, strict, timeout, bandwidth, skip_plan=skip_plan
     )
@@ -86,6 +88,14 @@ def probe(
     elif junit:
         write_atomically(junit, junit_xml(reports))
     raise typer.Exit(0 if result["ready"] else 1)
+
+
+def _empty_report(file: Path) -> None:
+    """A run that ends early must not leave an earlier run's green. The path may be a link, so it is kept."""
+    content = file.read_bytes()
+    if content and not matches_digest(content.decode(errors="surrogateescape")):
+        note(f"{file} is not a report as we wrote it, and is now {shutil.copy2(file, name_beside(file))}")
+    file.write_bytes(b"")
 
 
 def _probe_here(cluster: Cluster | None, options: Options) -> dict[str, Any]:

@@ -7,8 +7,10 @@ named `saved`, whose files the report names. Nothing here follows a link or ente
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import os
+import re
 import shutil
 import stat
 import time
@@ -29,6 +31,7 @@ SAVED = "saved"
 MOST_NAMED = 20
 _SECRETS = dict.fromkeys(("token", "credentials.json"), BY_NAME)  # a release's must never stay behind
 _UNTOUCHED = "untouched since "
+_DIGEST_LINE = re.compile(r"^\S+ SHA-256 ([0-9a-f]{64})( -->)?\n", re.MULTILINE)
 _UNPACK_NS = 3600 * 10**9  # no archive took longer
 
 
@@ -76,6 +79,25 @@ def is_as_written(path: Path, written: str | None) -> bool:
 
 def _content(fingerprint: str) -> str:
     return "file" + fingerprint[len("program") :] if fingerprint.startswith("program ") else fingerprint
+
+
+def with_digest(text: str, comment: str = "# {}") -> str:
+    """For a file in a folder that is not ours, which has no listing: its last line gives its digest."""
+    return text + comment.format(f"SHA-256 {_sha256(text)}") + "\n"
+
+
+def without_digest(text: str) -> str:
+    return _DIGEST_LINE.sub("", text)
+
+
+def matches_digest(text: str) -> bool | None:
+    """None where the text has no such line."""
+    line = _DIGEST_LINE.search(text)
+    return line[1] == _sha256(without_digest(text)) if line else None
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
 def untouched_since(record: Path) -> str:

@@ -75,6 +75,15 @@ def test_a_wrong_call_exits_2_and_leaves_no_earlier_junit_result(tmp_path, comma
     assert (done.returncode, done.stdout) == (2, "")
     assert "Traceback" not in done.stderr
     assert (tmp_path / "junit.xml").read_text() == ""
+    assert [file.read_text() for file in tmp_path.glob("junit.xml.saved-*")] == ["<testsuites/>"]
+
+
+def test_an_earlier_junit_report_of_ours_is_replaced(tmp_path, command):
+    (tmp_path / "junit.xml").write_text(junit_xml([conclude(blank_report("b"), {"host": []}, strict=False)]))
+
+    command("probe", "--junit", "junit.xml", "--timeout", "0")
+
+    assert [file.read_text() for file in tmp_path.glob("junit.*")] == [""]
 
 
 @given(st.text(st.characters(), min_size=1))
@@ -101,6 +110,12 @@ def test_init_overwrites_only_when_told(tmp_path, command):
     assert (tmp_path / "ansible.cfg").read_text() == "# mine\n"
     assert 'addr: "127.0.0.1:9100"' in (tmp_path / "other.yml").read_text()
     assert command("validate", "-f", "other.yml").returncode == 0
+
+    said = command("init", "localhost", "--force").stderr
+    saved = list(tmp_path.glob("*.saved-*"))
+    assert [file.read_text() for file in saved] == ["# mine\n"] * 2 and all(
+        file.name in said for file in saved
+    )
 
 
 @pytest.mark.parametrize("host", ["a b", "h:port", "{{ x }}"])

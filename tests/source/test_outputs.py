@@ -1,6 +1,7 @@
 """What a program writes outlives each build, pruning and purge, wherever it lies and whatever its name."""
 
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -149,6 +150,27 @@ def test_an_output_makes_way_for_the_sources_new_file_and_an_edit_for_its_code(d
 
     assert [(run / name).read_text() for name in mine] == ["newer", "new", "1"]
     assert saved(site) == mine
+
+
+def test_what_was_written_into_the_origins_copy_is_set_aside(deploy, site):
+    (fetched,) = deploy(train_py="1").parent.glob("fetched/*")
+    mine = {"train.py": "edited", "best.pt": "trained"}
+    for name, text in mine.items():
+        (fetched / name).write_text(text)
+
+    assert (deploy(other_py="2") / "train.py").read_text() == "1"
+
+    assert saved(site) == mine
+
+
+def test_a_pinned_commits_file_comes_back_without_its_origin(shop, site):
+    shop.tag("v1")
+    shop.url = f"git+file://{shop.origin}#{shop.git('rev-parse', 'HEAD')}"
+    shop.ensure()
+    shutil.rmtree(shop.origin)
+    (shop.folder / "fetched/git/main.c").write_text("edited")
+
+    assert not shop.ensure().changed and saved(site) == {"main.c": "edited"}
 
 
 def test_a_file_of_the_builds_that_the_program_has_written_over_is_set_aside(shop, site):

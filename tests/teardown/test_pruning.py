@@ -19,7 +19,7 @@ def release(site, name, *, nodes=None, join=None):
     manifest = {"cluster": site.cluster, "host": site.host, "services": {}, "model": {"signature": "model"}}
     manifest |= {"nodes": nodes or {}, "environment": name}
     if join:
-        manifest["services"]["join"] = {"settings": {"recipe": {}, **join}}
+        manifest["services"]["join"] = {"settings": {"recipe": {}, **join}, "env": {}}
     folder = site.layout.releases / release_name(manifest)
     write_json(folder / "release.json", manifest)
     write_atomically(site.layout.envs / name / "bin/python", "a program")

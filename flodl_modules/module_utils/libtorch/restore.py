@@ -43,12 +43,17 @@ def _swap_back(layout: Layout, store: Store, name: str | None, version: Mapping[
     place = store.folder / name
     with take_turn(store.folder / ".lock", lambda text: None, STALL):
         copies = {Libtorch.at(name, one, "").identity: one for one in replaced_copies(store.folder, name)}
-        wanted = version.get("copy")
-        if "copy" not in version:  # the first release's record: the copy that has been replaced since
-            since = (layout.state / "good.json").stat().st_mtime_ns
-            later = (key for key, one in copies.items() if one.stat().st_ctime_ns >= since)
-            wanted = next((key for key in later if not damaged_libraries(copies[key])), None)
+        wanted = version["copy"] if "copy" in version else _as_of_record(layout, name, place, copies)
         if wanted not in copies or (place.is_dir() and Libtorch.at(name, place, "").identity == wanted):
             return []
         swap(copies[wanted], place) if os.path.lexists(place) else copies[wanted].rename(place)
     return [f"restore libtorch {name}"]
+
+
+def _as_of_record(layout: Layout, name: str, place: Path, copies: Mapping[str, Path]) -> str | None:
+    """The first release recorded no identity: that of the last whole copy to be unpacked before it did."""
+    recorded = (layout.state / "good.json").stat().st_mtime_ns
+    whole = [one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)]
+    unpacked = {one: (one / "lib").stat().st_mtime_ns for one in whole}
+    earlier = sorted((one for one in whole if unpacked[one] <= recorded), key=unpacked.__getitem__)
+    return Libtorch.at(name, earlier[-1], "").identity if earlier else None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..files import digest, locked, remove, sha256_file, staged, write_json
+from ..files import digest, locked, remove, sha256_file, write_json
 from ..findings import Refusal, refuse
 from ..layout import FORMAT, LOCK_WAIT, read_stored
+from ..owned import sealed
 from ..source import trees
 from ..source.fetch import (
     fetch,
@@ -118,7 +119,7 @@ class Preparation:
             raise refuse(
                 "busy", "Another deploy has fetched another source meanwhile.", "Run this one again."
             )
-        with staged(self.shelf.trees / str(script.tree)) as partial:
+        with sealed(self.shelf.trees / str(script.tree), self.shelf.layout.saved) as partial:
             trees.copy_changed(tree_of(order), partial, listing)
             cwd = partial / script.cwd
             if build:

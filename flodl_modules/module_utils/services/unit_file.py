@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
 from ..diffs import Diff, diff_of, text_of
 from ..files import remove, write_atomically
-from ..owned import is_as_written, name_beside, untouched_since
+from ..owned import is_as_written, matches_digest, name_beside, untouched_since, with_digest, without_digest
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
 SET_ASIDE = ".off"  # systemd reads only the drop-ins that end in .conf
-_SIGNED = re.compile(r"^# SHA-256 ([0-9a-f]{64})\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,13 @@ class UnitFile:
             return "is masked"
         if not self.path.is_file():
             return "is missing"
-        faults = [] if self._parts()[0] == self.text.encode() else ["differs"]
+        faults = [] if without_digest(self._read()) == self.text else ["differs"]
         faults += [f"has the drop-in {file.name}" for file in self.drop_ins()]
         faults += [] if self.link.is_symlink() else ["is disabled"]
         return " and ".join(faults) or None
 
     def diffs(self) -> list[Diff]:
-        found = diff_of(str(self.path), _SIGNED.sub("", text_of(self.path)), self.text)
+        found = diff_of(str(self.path), without_digest(text_of(self.path)), self.text)
         return found + [one for file in self.drop_ins() for one in diff_of(str(file), text_of(file), "")]
 
     def write(self) -> None:
@@ -58,9 +55,7 @@ class UnitFile:
             if os.path.lexists(off):
                 off.rename(name_beside(off))
             file.rename(off)
-        write_atomically(
-            self.path, f"{self.text}# SHA-256 {hashlib.sha256(self.text.encode()).hexdigest()}\n"
-        )
+        write_atomically(self.path, with_digest(self.text))
 
     def remove(self) -> None:
         self._save_edits()
@@ -71,19 +66,14 @@ class UnitFile:
         """systemd passes over a file with another suffix."""
         if not self.path.is_file():
             return
-        text, sha256 = self._parts()
-        if sha256:
-            is_ours = hashlib.sha256(text).hexdigest() == sha256
-        else:  # the first release gave a unit no digest, and enabled it just after writing it
+        is_ours = matches_digest(self._read())
+        if is_ours is None:  # the first release gave a unit no digest, and enabled it just after writing it
             is_ours = self.link.is_symlink() and is_as_written(self.path, untouched_since(self.link))
-        if not (is_ours or text == self.text.encode()):
+        if not (is_ours or without_digest(self._read()) == self.text):
             self.path.rename(name_beside(self.path))
 
-    def _parts(self) -> tuple[bytes, str | None]:
-        """The file without the line that has its digest, and that digest."""
-        whole = self.path.read_bytes().decode(errors="surrogateescape")
-        signed = _SIGNED.search(whole)
-        return _SIGNED.sub("", whole).encode(errors="surrogateescape"), signed[1] if signed else None
+    def _read(self) -> str:
+        return self.path.read_bytes().decode(errors="surrogateescape")
 
 
 def install_step(what: str, fault: str | None) -> str:

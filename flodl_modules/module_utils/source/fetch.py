@@ -14,6 +14,7 @@ from ..files import remove, write_json
 from ..findings import Refusal, refuse
 from ..layout import FORMAT
 from ..probe.programs import PACKAGES, install_commands
+from .mirror import fetching
 from .order import Order, masked
 from .shell import Shell, shown
 
@@ -76,13 +77,18 @@ def _require_apart(order: Order) -> None:
 
 def fetch(order: Order, shell: Shell) -> str | None:
     """Returns the commit, where the origin is git."""
-    tree = tree_of(order)
     shell.note(f"fetching {order.source.from_}")
+    with fetching(order.folder) as disturbed:
+        return _fetch(order, shell, disturbed)
+
+
+def _fetch(order: Order, shell: Shell, disturbed: bool) -> str | None:
+    tree = tree_of(order)
     tree.mkdir(parents=True, exist_ok=True)
     for other in set(order.folder.fetched.iterdir()) - {tree}:
         remove(other)
     if order.origin.ref:
-        return _fetch_git(order, shell, tree)
+        return _fetch_git(order, shell, tree, disturbed)
     status, lines = _call(shell.run, _rsync(order), order.fetch_env())
     if status:
         raise _failure(order, lines)
@@ -135,7 +141,7 @@ def _git_env(order: Order) -> dict[str, str]:
     return {**env, "GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "LC_ALL": "C"}
 
 
-def _fetch_git(order: Order, shell: Shell, tree: Path) -> str:
+def _fetch_git(order: Order, shell: Shell, tree: Path, disturbed: bool) -> str:
     unfinished, env, ref = order.folder.record("fetching"), _git_env(order), str(order.origin.ref)
     if unfinished.exists():  # a git that was killed leaves locks and stray files
         remove(tree)
@@ -145,7 +151,10 @@ def _fetch_git(order: Order, shell: Shell, tree: Path) -> str:
         status, lines = shell.ask("git", _git(order, "rev-parse", "--verify", "--quiet", "HEAD"), env)
         return "" if status else lines[-1]
 
-    if _COMMIT.fullmatch(ref) and head() == ref:
+    def is_restored() -> bool:
+        return not disturbed or shell.ask("git", _git(order, "reset", "--quiet", "--hard"), env)[0] == 0
+
+    if _COMMIT.fullmatch(ref) and head() == ref and is_restored():
         return ref
     write_json(unfinished, {"format": FORMAT})
     for step in (

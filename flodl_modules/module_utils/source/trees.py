@@ -103,7 +103,8 @@ def update(
         if is_folder(path):
             with contextlib.suppress(OSError):
                 path.rmdir()
-        if os.path.lexists(path) and not (is_as_written(path, before.get(name)) or is_as_written(path, new)):
+        is_ours = not is_folder(path) and any(is_as_written(path, one) for one in (before.get(name), new))
+        if os.path.lexists(path) and not is_ours:
             if may_stay(name):
                 continue
             set_aside(path, saved)

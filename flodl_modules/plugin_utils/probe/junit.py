@@ -8,6 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ...module_utils.findings import ERROR, Finding
+from ...module_utils.owned import with_digest
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -41,4 +42,4 @@ def junit_xml(reports: Sequence[Mapping[str, Any]]) -> str:
             group.set(total, str(len(group.findall(f".//{tag}"))))
     ElementTree.indent(suites)
     text = _NOT_XML.sub("\ufffd", ElementTree.tostring(suites, encoding="unicode"))
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n'
+    return with_digest(f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n', "<!-- {} -->")
