@@ -112,7 +112,9 @@ def test_files_folders_and_links_may_trade_places(shop):
     shop.ensure()
 
     assert [(cwd / name).read_text() for name in ("a/inner", "b", "c/inner")] == ["1", "2", "3"]
-    assert [path.read_text() for path in cwd.glob("b.*/checkpoint")] == ["mine"]
+    assert [path.read_text() for path in shop.folder.parent.glob("saved/*/source/run/b/checkpoint")] == [
+        "mine"
+    ]
     assert list(outside.iterdir()) == []
     assert not shop.ensure().changed
 

@@ -53,7 +53,9 @@ def _swap_back(layout: Layout, store: Store, name: str | None, version: Mapping[
 def _as_of_record(layout: Layout, name: str, place: Path, copies: Mapping[str, Path]) -> str | None:
     """The first release recorded no identity: that of the last whole copy to be unpacked before it did."""
     recorded = (layout.state / "good.json").stat().st_mtime_ns
-    whole = [one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)]
+    whole = [
+        one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)
+    ]
     unpacked = {one: (one / "lib").stat().st_mtime_ns for one in whole}
     earlier = sorted((one for one in whole if unpacked[one] <= recorded), key=unpacked.__getitem__)
     return Libtorch.at(name, earlier[-1], "").identity if earlier else None
