@@ -53,6 +53,11 @@ def _matches(root: Path, patterns: Iterable[str]) -> Iterator[str]:
     return (str(path.relative_to(root)) for one in patterns for path in search(root, one.split("/")))
 
 
+def is_installed(layout: Layout) -> bool:
+    """A purge may leave the folder itself, with logs and what a program wrote."""
+    return any(_matches(layout.root.resolve(), (*BOOKKEEPING, "releases/*/release.json")))
+
+
 def written_in_host(layout: Layout, stores: Iterable[Path] = ()) -> Listing:
     """`layout` and `stores` are resolved. Logs are left out."""
     root, written = layout.root, dict.fromkeys(_matches(layout.root, BOOKKEEPING), BY_NAME)

@@ -17,6 +17,7 @@ from .findings import refuse
 from .layout import Layout, path_name
 from .ledger import DamageReports, Ledger
 from .model.storage import unit_of
+from .owned import SAVED, fingerprint, set_aside
 from .packer import Packer
 
 SUFFIX = ".safetensors"
@@ -125,7 +126,7 @@ def ensure_units(
     if check or not missing:
         return bool(missing)
     (store.folder / signature).mkdir(parents=True, exist_ok=True)
-    sources = {}
+    sources, saved = {}, {}
     for stem, sha in missing.items():
         file, raw = store.unit_file(signature, stem), store.unit_file(signature, unit_of(stem))
         source = store.incoming / sha if sha else raw
@@ -134,6 +135,8 @@ def ensure_units(
             source.unlink() if sha else ledger.mark_damaged(raw)
             cause = f"{source} has been damaged since it arrived."
             raise refuse("transfer-corrupt", cause, "Check the host's disk, and run `fdl-deploy up` again.")
+        if os.path.lexists(file) and not _is_ours(file, ledger.last_hash(file), found.sha256):
+            saved[file] = set_aside(file, store.folder.parent / SAVED)
         if file == raw:
             source.replace(file)
             ledger.record(file, found)
@@ -148,10 +151,16 @@ def ensure_units(
             remove(partial)
         packer.pack(sources)
     for file, source in sources.items():
-        ledger.record(file)
+        sha256 = ledger.record(file)
+        if file in saved and _is_ours(saved[file], sha256):  # only its entry in the ledger was lost
+            saved[file].unlink()
         if source.parent == store.incoming:
             source.unlink()
     return True
+
+
+def _is_ours(file: Path, *sha256s: str | None) -> bool:
+    return fingerprint(file) in [f"file {sha256}" for sha256 in sha256s]
 
 
 def ensure_checkpoint(layout: Layout, store: Store, files: Mapping[str, str], *, check: bool) -> bool:

@@ -1,16 +1,22 @@
 """Old versions go, but never from under what runs."""
 
 import contextlib
+import hashlib
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy
+import safetensors.numpy
+
 from flodl_modules.module_utils.files import locked, write_atomically, write_json
+from flodl_modules.module_utils.installed import note_tree
 from flodl_modules.module_utils.inventory import saved_files
 from flodl_modules.module_utils.leftovers import leftovers, tidy
 from flodl_modules.module_utils.owned import seal
 from flodl_modules.module_utils.release import activate, release_name
 from flodl_modules.module_utils.script.record import Record, Script, Shelf
+from flodl_modules.module_utils.weights import Store, ensure_units
 
 from .support import deliver, libtorch, overwrite_unnoticeably
 
@@ -122,3 +128,17 @@ def test_pruning_sets_aside_what_was_added_to_an_old_version_or_changed_in_it(di
     assert left(site, [weights, variant, folder, environment]) == []
 
     assert {file.name: file.read_bytes() for file in map(Path, saved_files(site))} == mine
+
+
+def test_a_repair_sets_aside_a_changed_weight_file_and_not_one_whose_record_was_lost(disk, site_of):
+    site = site_of()
+    store = Store.of(site.account, str(disk / "models"), site.cluster, site.host, 9100)
+    content = safetensors.numpy.save({"weight": numpy.ones(4)})
+    sha256, file = hashlib.sha256(content).hexdigest(), store.unit_file("model", "embed")
+    note_tree(site, store.folder, weights=True)
+    for harm in (lambda: None, store.ledger_file.unlink, lambda: file.write_text("tuned")):
+        harm()
+        write_atomically(store.incoming / sha256, content)
+        assert ensure_units(store, "model", {"embed": sha256}, check=False)
+
+    assert file.read_bytes() == content and [Path(one).read_text() for one in saved_files(site)] == ["tuned"]

@@ -139,7 +139,8 @@ def test_a_scripts_sources_go_and_what_it_wrote_stays_whatever_its_place_and_tim
     assert named == {str(root / name) for name in ("script/run", "script/checkpoints", "state", "logs")}
     assert f"remove {root}" not in foreseen["steps"] and f"remove our files from {root}" in foreseen["steps"]
     again = purge(site)
-    assert not again["changed"] and len(again["stays"]) == 4 and kept(root) == {*outputs, "logs/join.log"}
+    assert again["absent"] and not again["changed"]
+    assert len(again["stays"]) == 4 and kept(root) == {*outputs, "logs/join.log"}
 
 
 def test_what_was_added_to_our_folders_or_changed_in_them_stays_and_is_named(disk, site_of):

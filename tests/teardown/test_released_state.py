@@ -65,7 +65,7 @@ def test_a_purge_removes_it_all_but_what_has_been_changed_or_added(disk, site):
         next(root.glob(folder)) / "mine" for folder in ("source/kept/*", "script/trees/*", "script/fetched/*")
     ]
     for file in added:
-        write_atomically(file, "mine")
+        write_atomically(file, str(file))
         os.utime(file, (5, 5))
 
     purge(site)

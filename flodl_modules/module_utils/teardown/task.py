@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ..findings import Refusal
 from ..installed import FAR_LINE, Entry, Record
+from ..inventory import is_installed
 from ..site import Site
 from .places import finish_as_root, resolved
 from .purge import Purge
@@ -24,7 +25,7 @@ def tear_down(
 ) -> dict[str, Any]:
     """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
     far_lines = site.do(lambda: _far_lines(site))
-    absent = None if site.do(site.layout.root.exists) else str(site.layout.flodl_home)
+    absent = None if site.do(lambda: is_installed(site.layout)) else str(site.layout.flodl_home)
     steps, stays = stop(site, others, check=check), []
     if purge:
         done = site.do(lambda: _purge(site, nodes, check))
