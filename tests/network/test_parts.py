@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import ipaddress
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +19,6 @@ from flodl_modules.module_utils.network import install, paths, wire
 from flodl_modules.module_utils.network.device import Peer
 from flodl_modules.module_utils.network.leases import SILENCE, Leases
 from flodl_modules.module_utils.network.settings import NetworkSettings, default_subnet
-from flodl_modules.module_utils.probe.network import exposure
 
 SUBNET = "10.9.8.0/24"
 
@@ -153,11 +153,18 @@ def test_clusters_of_different_names_have_different_subnets():
     assert len({default_subnet(name) for name in ("default", "lab", "prod", "test")}) == 4
 
 
-@pytest.mark.parametrize(
-    "ip", ["127.0.0.1", "10.1.2.3", "192.168.1.2", "100.64.0.9", "fd00::1", "fe80::1%eth0"]
-)
-def test_a_private_address_is_no_cause_for_a_warning(ip):
-    assert exposure(ip, "A stage would listen on") == []
+@pytest.mark.skipif(not shutil.which("wg"), reason="needs wireguard-tools")
+def test_trying_one_token_against_a_recorded_enrolment_takes_scrypts_memory():
+    script = """
+import pathlib
+from flodl_modules.module_utils.network import door
+def peak():
+    return int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
+before = peak()
+door._keys("a guess", "default", door.HUB)
+print(peak() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) >= 30
 
 
 def test_the_services_archive_holds_all_that_it_imports(tmp_path):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import hashlib
 import random
 import time
 from typing import Iterator
@@ -24,8 +25,16 @@ STAY = 8.0  # seconds
 
 
 @functools.lru_cache(maxsize=None)
+def _stretched(secret: str, cluster: str) -> str:
+    """Slow on purpose: a WireGuard handshake shows whether a guess at either end's public key is right."""
+    salt = f"flodl-deploy/door/1/{cluster}".encode()
+    return hashlib.scrypt(secret.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=64 << 20).hex()
+
+
+@functools.lru_cache(maxsize=None)
 def _keys(secret: str, cluster: str, place: int) -> tuple[str, str]:
-    private = base64.b64encode(bytes.fromhex(prove(secret, "door", cluster, place))).decode()
+    seed = prove(_stretched(secret, cluster), "door", place)
+    private = base64.b64encode(bytes.fromhex(seed)).decode()
     return private, public_key(private)
 
 
