@@ -78,7 +78,7 @@ def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
 
 
 def _stop() -> NoReturn:
-    """Python's own shutdown would wait for threads blocked in gloo."""
+    """Python's own shutdown would wait for threads blocked in torch."""
     while _last_works:
         with contextlib.suppress(Exception):
             _last_works.pop()()

@@ -142,8 +142,7 @@ class Epoch:
         fault = Finding(
             code,
             f"The link from {sender.addr} to {receiver.addr} {what}: {why}.",
-            f"Allow TCP between {sender.ip} and {receiver.ip} in both directions: port {receiver.port}, and "
-            "the ephemeral ports (net.ipv4.ip_local_port_range), which gloo uses. It is tried again.",
+            f"Allow TCP from {sender.ip} to {receiver.ip}, port {receiver.port}. It is tried again.",
         )
         self.end(fault, [receiver.addr, sender.addr])
 
