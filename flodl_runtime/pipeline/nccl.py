@@ -15,7 +15,7 @@ import torch.distributed
 from torch.distributed import HashStore, Store  # type: ignore[attr-defined]
 
 from flodl_modules.module_utils.address import is_loopback
-from flodl_modules.module_utils.probe.network import interfaces
+from flodl_modules.module_utils.probe.interfaces import interfaces
 
 from ..process import log, spawn
 from ..protocol import LINK_TIMEOUT, printable

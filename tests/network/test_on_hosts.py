@@ -239,18 +239,6 @@ def test_a_host_in_no_file_gets_its_address_with_the_token_and_not_with_the_old_
     assert reached(host, stage) == [stage]
 
 
-def test_without_it_the_probe_warns_of_a_stage_on_a_public_address(project):
-    host, public = project.bed["h6"], "203.0.114.9"  # only bound, in the host's own namespace
-    host.run(f"ip address add {public}/32 dev lo")
-    ports = [{"address": address, "port": 9100, "use": "node"} for address in (public, host.address)]
-    probe = "from flodl_modules.module_utils.probe.survey import survey; print(json.dumps(survey({})))"
-    script = "import json; " + probe.format({"training": False, "ports": ports})
-    findings = json.loads(host.run("cd /mnt/code && python3 -B -", input=script).stdout)["findings"]
-
-    [warning] = [one for one in findings if one["code"] == "public-address"]
-    assert (warning["severity"], public in warning["cause"]) == ("warning", True)
-
-
 def test_the_network_is_back_after_a_reboot_before_the_services(project):
     hub = project.bed["h1"]
     addresses = [status(host).get("address") for host in project.bed.hosts]

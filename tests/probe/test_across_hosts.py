@@ -18,7 +18,7 @@ def card(**own):
     network = {"address": "10.0.0.1", "interface": "eth0", "ephemeral_ports": [32768, 60999]}
     plain = dict.fromkeys(("vendor", "nccl", "torch", "variant", "data", "checkpoints", "tunnels"))
     reach = {"key": "k", "port": 40000, "address": "10.0.0.1", "network": network, "ports": [], "called": {}}
-    return plain | reach | own
+    return plain | reach | {"listens_on": "ephemeral", "stages": []} | own
 
 
 def verdicts(key, *values, **first):
@@ -98,9 +98,10 @@ def test_a_listener_that_is_never_told_to_stop_ends_and_takes_its_file_along(mac
 
 def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_key(machine):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = {"address": "127.0.0.1", "port": server.getsockname()[1], "use": "node"}
+        port = {"address": "127.0.0.1", "port": server.getsockname()[1], "use": "controller"}
     listener = start(machine, 60, ports=[port])
-    peer = {"host": "self", "address": "127.0.0.1", "ephemeral": True, "bandwidth": False, "ports": [port]}
+    peer = {"host": "self", "address": "127.0.0.1", "bandwidth": False, "ports": [port]}
+    peer |= {"listens_on": "ephemeral", "stages": []}
 
     def stop(key):
         with Line(socket.create_connection(("127.0.0.1", listener["control_port"])), 30) as line:
@@ -119,11 +120,13 @@ def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_
     assert not is_open(port["port"])
 
 
-def test_a_listener_left_on_the_controllers_port_gives_way_to_the_next_probe(machine):
+@pytest.mark.parametrize(("use", "address"), [("controller", None), ("node", "127.0.0.1")])
+def test_a_listener_left_on_a_jobs_port_gives_way_to_the_next_probe(machine, use, address):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        ports = [{"address": "127.0.0.1", "port": free.getsockname()[1], "use": "controller"}]
-    assert survey({"training": False, "ports": ports, "listen": 30})["listener"]["port"] == ports[0]["port"]
+        ports = [{"address": "127.0.0.1", "port": free.getsockname()[1], "use": use}]
+    request = {"training": False, "address": address, "ports": ports}
+    assert survey({**request, "listen": 30})["listener"]["port"] == ports[0]["port"]
 
-    report = machine.probe(training=False, ports=ports)
+    report = machine.probe(**request)
 
     assert (report["ready"], report["ports"][0]["state"]) == (True, "free")

@@ -28,7 +28,7 @@ from .support import (
 pytestmark = pytest.mark.hosts
 
 NAMES = ("h1", "h2", "h3", "h4")
-TRACES = "ss -Htln | sort; pgrep -a 'python|flodl'; find /home /tmp /srv /root | sort"
+TRACES = "ss -Htln | awk '{print $4}' | sort; pgrep -a 'python|flodl'; find /home /tmp /srv /root | sort"
 HOLD_PORT = (
     "import socket, time; held = socket.create_server(('{}', 9100)); print(flush=True); time.sleep(600)"
 )
@@ -49,15 +49,21 @@ def hold_port(host, wrapper=""):
     host.run("until ss -Htln | grep -q :9100; do sleep .05; done")
 
 
+def run_stage(host):
+    """As much of one as the probe sees."""
+    run = f".flodl/clusters/default/hosts/{host.name}/run"
+    host.run(f"""mkdir -p {run}; echo '{{"port": 9100, "child": 7}}' >{run}/node.status""", user="op")
+    hold_port(host, f"flock /home/op/{run}/node.lock")
+
+
 def test_a_sound_cluster_is_green_and_keeps_no_trace_also_while_it_runs(bed, tmp_path):
     bed["h2"].run(
         "sed 's/^.* h2.*/127.0.1.1 h2/' /etc/hosts >/run/hosts && cat /run/hosts >/etc/hosts"
     )  # F15
-    run = ".flodl/clusters/default/hosts/h3/run"
-    bed["h3"].run(f"""mkdir -p {run}; echo '{{"port": 9100, "child": 7}}' >{run}/node.status""", user="op")
-    hold_port(bed["h3"], f"flock /home/op/{run}/node.lock")
+    run_stage(bed["h3"])
     before = [host.run(TRACES).stdout for host in bed.hosts]
     block(bed["h4"], "ct state new tcp dport != { 22, 1337 } iif eth0 drop")  # all that a controller needs
+    block(bed["h2"], "ct state new tcp dport != { 22, 9100 } iif eth0 drop")  # and a node
     controller = {"host": "h4", "ssh": "op@h4"}
     file = pipeline_file(tmp_path, bed, NAMES[:3], checkpoint_path="/srv/shared", controller=controller)
 
@@ -91,7 +97,15 @@ def test_a_firewall_is_found_and_the_rule_given_opens_it(bed, tmp_path):
 
     for name in ("h1", "h4"):
         bed[name].run(re.search(r"sudo (nft .*)", told(reports[name], "pair-blocked"))[1])
+    assert "to h4 on 9100, in every firewall" in told(reports["h4"], "pair-blocked")
     assert errors_by_host(probe_bed(bed, file)) == {}
+
+    run_stage(bed["h4"])
+    block(bed["h3"], "ct state new tcp dport != 22 iif eth0 drop")
+    run_stage(bed["h3"])
+    reports = probe_bed(bed, file)
+    assert errors_by_host(reports) == {"h3": ["pair-blocked"]}
+    assert "to h3 on 9100, in every firewall" in told(reports["h3"], "pair-blocked")
 
 
 def test_a_held_port_and_lost_packets_are_found_among_the_hosts_of_a_limit(bed, tmp_path):

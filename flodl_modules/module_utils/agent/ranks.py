@@ -44,10 +44,8 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in offer.gpus)
     paths = {"FLODL_DATA_PATH": offer.data_path, "FLODL_CHECKPOINT_PATH": offer.checkpoint_path}
     return {
-        "GLOO_SOCKET_IFNAME": route.interface,
-        "TP_SOCKET_IFNAME": route.interface,
-        "NCCL_SOCKET_IFNAME": f"={route.interface}",
         **env,
+        **route.variables(env),
         **{name: path for name, path in paths.items() if path},
         "FLODL_BACKEND": orders.backend,
         "FLODL_EPOCH": str(orders.epoch),

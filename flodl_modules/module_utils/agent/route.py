@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
 from ..address import is_loopback, is_ours, resolve, source_towards
-from ..findings import refuse
+from ..findings import Refusal, refuse
+from ..probe.interfaces import interface_matches, interfaces
 from ..probe.looks import listed, read
-from ..probe.network import interface_matches, interfaces
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -22,11 +22,62 @@ class Route:
     ip: str
     interface: str
 
+    def variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """What tells gloo, TensorPipe and NCCL where to listen. With a blank one they would guess."""
+        own = {
+            "GLOO_SOCKET_IFNAME": self.interface,
+            "TP_SOCKET_IFNAME": self.interface,
+            "NCCL_SOCKET_IFNAME": f"={self.interface}",
+        }
+        return {name: env.get(name) or value for name, value in own.items()}
+
 
 def advertised(recipe: Recipe, peers: Iterable[str], env: Mapping[str, str]) -> Route:
+    """Refuses where a rank would listen on a public address, unless the network is trusted."""
+    known = interfaces()
+    route = _choose(recipe, peers, env, known)
+    public = [one for one in _listeners(route, env, known) if _is_public(one.ip)]
+    if public and not recipe.trusted_network:
+        raise _exposed(public[0], route, known)
+    return route
+
+
+def _is_public(ip: str) -> bool:
+    return ipaddress.ip_address(ip.partition("%")[0]).is_global
+
+
+def _listeners(route: Route, env: Mapping[str, str], known: list[tuple[str, str]]) -> Iterator[Route]:
+    """The store takes the route's address. The others are told only interfaces, and take each one's first."""
+    yield route
+    for variable, setting in route.variables(env).items():
+        nccl = variable.startswith("NCCL")
+        only_six = nccl and env.get("NCCL_SOCKET_FAMILY") == "AF_INET6"
+        for name, ip in {name: ip for name, ip in reversed(known) if ":" in ip or not only_six}.items():
+            if interface_matches(setting if nccl else f"={setting}", name):
+                yield Route(ip, name)
+
+
+def _exposed(public: Route, route: Route, known: list[tuple[str, str]]) -> Refusal:
+    cause = (
+        f"Ranks would listen on {public.ip}, a public address, and PyTorch's ports have no authentication."
+    )
+    if public.ip != route.ip and public.interface == route.interface:
+        cause += f" It comes before {route.ip} on {route.interface}, so gloo and NCCL would take it."
+    firsts = {name: ip for name, ip in reversed(known) if not is_loopback(ip)}
+    private = [f"{name} ({ip})" for name, ip in sorted(firsts.items()) if not _is_public(ip)]
+    fix = (
+        f"In the host's env, let {' and '.join(CHOSEN_BY)} name a private interface that reaches the other "
+        f"hosts{f' (it has {listed(private)})' if private else ''}, or lo if it trains alone. Or set "
+        "deploy.network: wireguard; or trusted, if a firewall admits only the cluster."
+    )
+    return refuse("public-address", cause, fix)
+
+
+def _choose(
+    recipe: Recipe, peers: Iterable[str], env: Mapping[str, str], known: list[tuple[str, str]]
+) -> Route:
     """Never by the host's own name, which may mean 127.0.1.1, nor by its first interface, which may be
     docker0. Loopback is the answer only where the controller and every peer are on this machine too."""
-    known = interfaces()
     for setting in filter(None, map(env.get, CHOSEN_BY)):
         matching = [Route(ip, name) for name, ip in known if interface_matches(setting, name)]
         if not matching:

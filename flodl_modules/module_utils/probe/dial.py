@@ -14,6 +14,7 @@ from .looks import WIDTH, side_by_side
 BLOCK = 16 << 10  # more than one jumbo frame, so that a path which drops full packets shows
 PINGS = 3
 CONNECT_WAIT = 4.0  # time for three SYNs
+SPARE_WAIT = 0.25  # for a port that the job does not need
 BANDWIDTH_SECONDS = 0.25
 
 
@@ -58,7 +59,7 @@ def dial_all(peers: Sequence[Mapping[str, Any]], timeout: float) -> list[dict[st
     """`order_for`, on the control node, says what a peer is."""
     pairs = side_by_side([partial(_dial, peer, timeout) for peer in peers])
     for peer, pair in zip(peers, pairs):
-        if peer["bandwidth"] and not pair["faults"]:
+        if peer["bandwidth"] and not pair["faults"] and pair["clock_offset_s"] is not None:
             try:
                 pair["mbps"] = _bandwidth(peer, timeout)
             except (OSError, ValueError) as error:
@@ -66,9 +67,8 @@ def dial_all(peers: Sequence[Mapping[str, Any]], timeout: float) -> list[dict[st
     return pairs
 
 
-def _connect(place: Mapping[str, Any], timeout: float) -> Line:
-    wait = min(CONNECT_WAIT, timeout)
-    return Line(socket.create_connection((place["address"], place["port"]), wait), timeout)
+def _connect(place: Mapping[str, Any], timeout: float, wait: float = CONNECT_WAIT) -> Line:
+    return Line(socket.create_connection((place["address"], place["port"]), min(wait, timeout)), timeout)
 
 
 def _fault(kind: str, place: Mapping[str, Any], error: Exception) -> dict[str, Any]:
@@ -88,9 +88,18 @@ def _dial(peer: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         "mbps": None,
         "faults": [],
     }
-    kind = "ephemeral" if peer["ephemeral"] else "port"
+    kind, wait = peer["listens_on"], CONNECT_WAIT
+    for stage in peer["stages"]:  # a running one tells a stranger nothing, but takes the connection
+        start = time.perf_counter()
+        try:
+            with _connect(stage, timeout):
+                pair["rtt_ms"] = round((time.perf_counter() - start) * 1000, 3)
+        except OSError as error:
+            return {**pair, "faults": [_fault("port", stage, error)]}
+    if kind == "spare":
+        wait = min(wait, SPARE_WAIT + 3 * (pair["rtt_ms"] or 0) / 1000)
     try:
-        with _connect(peer, timeout) as line:
+        with _connect(peer, timeout, wait) as line:
             pair["source"] = line.ask(peer["key"])
             kind = "stalled"
             pair["rtt_ms"], pair["clock_offset_s"] = min(_ping(line) for _ in range(PINGS))
@@ -105,7 +114,8 @@ def _dial(peer: Mapping[str, Any], timeout: float) -> dict[str, Any]:
                 ]
                 pair["faults"] += filter(None, side_by_side(tries))
     except (OSError, ValueError) as error:
-        pair["faults"].append(_fault(kind, peer, error))
+        if kind != "spare":
+            pair["faults"].append(_fault(kind, peer, error))
     return pair
 
 

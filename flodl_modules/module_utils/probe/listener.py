@@ -1,7 +1,8 @@
 """A short-lived process that answers the other hosts' calls, and makes this host's when told to.
 
 It outlives the module that starts it, so the later steps cost one small ssh command each rather than a
-module. It holds a job's own ports only while a peer tries them, and ends when told or at its deadline.
+module. Where the job needs no ephemeral port, it listens on one of the job's own. It holds the others only
+while a peer tries them, and ends when told or at its deadline.
 """
 
 from __future__ import annotations
@@ -34,9 +35,10 @@ def start_listener(report: Mapping[str, Any], request: Request) -> Seen:
     checkpoints = report["checkpoint_path"] or {}
     shared = Path(checkpoints["path"]) if checkpoints.get("writable") else None
     ports = [port for port in report["ports"] if port["state"] == "free"]
-    listener = _Listener(ports, shared, request.timeout)
+    own = next((port for port in ports if (port["use"], port["address"]) == ("node", address)), None)
+    listener = _Listener([port for port in ports if port is not own], shared, request.timeout)
     control = listen("127.0.0.1", 0)
-    public = listen(address, 0) if address else None
+    public = listen(address, own["port"] if own else 0) if address else None
     if ports and ports[0]["use"] == "controller" and not request.address:
         public = listen(ports[0]["address"], ports[0]["port"])  # the one port that a lone controller opens
     if listener.shared:

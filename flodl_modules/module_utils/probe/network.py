@@ -3,48 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import ipaddress
 import os
 import re
 import signal
-import socket
-import struct
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
 from ..account import Account
 from ..address import is_loopback, is_ours, listen, own_address, resolve, source_towards
+from ..agent.recipe import Recipe
+from ..agent.route import Route, advertised
 from ..findings import WARNING, Finding, Refusal, refuse
 from ..layout import own_ports
+from .interfaces import interface_matches, interfaces
 from .listener import PROCESS_NAME
 from .looks import Seen, entries, listed, read
-from .machine import is_mac
 from .request import Request
-
-
-def interfaces() -> list[tuple[str, str]]:
-    """Each interface's first IPv4 address, then the IPv6 addresses that need no scope."""
-    found = []
-    get_address = 0xC0206921 if is_mac() else 0x8915  # SIOCGIFADDR
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(handle, get_address, struct.pack("256s", name.encode()))
-                found.append((name, socket.inet_ntoa(reply[20:24])))
-    for row in map(str.split, read(Path("/proc/net/if_inet6")).splitlines()):
-        if not row[0].startswith("fe80"):
-            found.append((row[-1], str(ipaddress.IPv6Address(int(row[0], 16)))))
-    return found
-
-
-def interface_matches(setting: str, name: str) -> bool:
-    """NCCL_SOCKET_IFNAME: prefixes, whole names after `=`, and all others after `^`."""
-    excluding = setting.startswith("^")
-    exact = setting.lstrip("^").startswith("=")
-    wanted = filter(None, map(str.strip, setting.lstrip("^=").split(",")))
-    return any(name == entry if exact else name.startswith(entry) for entry in wanted) != excluding
 
 
 def look_at_network(request: Request, account: Account, owned_home: str) -> Seen:
@@ -52,8 +28,6 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
     if request.address:
         try:
             seen.facts["network"] = _place(request)
-            if request.script:
-                seen.findings += exposure(seen.facts["network"]["address"], "Ranks would listen on")
         except Refusal as refusal:
             seen.findings += refusal.findings
     if request.controller and not resolve(request.controller):
@@ -70,8 +44,6 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
             continue
         port = {"address": ip, "port": wanted["port"], "use": wanted["use"], "state": "free"}
         seen.facts["ports"].append(port)
-        if port["use"] == "node":
-            seen.findings += exposure(ip, f"A stage would listen on port {port['port']} of")
         try:
             listen(ip, port["port"]).close()
         except Refusal as refusal:
@@ -82,17 +54,12 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
     return seen
 
 
-def exposure(ip: str, who: str) -> list[Finding]:
-    if not ipaddress.ip_address(ip.partition("%")[0]).is_global:
-        return []
-    cause = f"{who} {ip}, a public address, with neither authentication nor encryption."
-    fix = "Set deploy.network: wireguard, use a private address, or let a firewall admit only the cluster."
-    return [Finding("public-address", cause, fix, WARNING)]
-
-
 def _place(request: Request) -> dict[str, Any]:
-    known = interfaces()
-    if request.interface:
+    known, interface = interfaces(), None
+    if request.recipe:
+        route = _route_of_ranks(request, Recipe(**request.recipe))
+        address, interface = route.ip, route.interface
+    elif request.interface:
         matching = [(name, ip) for name, ip in known if interface_matches(request.interface, name)]
         if not matching:
             have = listed((f"{name} ({ip})" for name, ip in known), 16)
@@ -106,9 +73,18 @@ def _place(request: Request) -> dict[str, Any]:
     ephemeral = [int(port) for port in read(Path("/proc/sys/net/ipv4/ip_local_port_range")).split()]
     return {
         "address": address,
-        "interface": next((name for name, ip in known if ip == address), None),
+        "interface": next((name for name, ip in known if ip == address), interface),
         "ephemeral_ports": ephemeral or [49152, 65535],
     }
+
+
+def _route_of_ranks(request: Request, recipe: Recipe) -> Route:
+    """As the agent will choose it, or refuse to. Peers whose names only ssh knows will tell it their IPs."""
+    peers = [ip for peer in request.peers for ip in resolve(peer)]
+    route = advertised(recipe, peers, request.env)
+    if is_loopback(route.ip) and request.peers:
+        return advertised(replace(recipe, address=_job_address(request)), peers, request.env)
+    return route
 
 
 def _job_address(request: Request) -> str:
@@ -124,7 +100,7 @@ def _job_address(request: Request) -> str:
 
 
 def displace_listener(port: int) -> Seen:
-    """End the listener that an interrupted probe left on a controller's port, so that the next run works."""
+    """End the listener that an interrupted probe left on a job's port, so that the next run works."""
     with contextlib.suppress(OSError):
         if left := re.match(rf"{PROCESS_NAME} \(pid (\d+)", _holder(port) or ""):
             os.kill(int(left[1]), signal.SIGTERM)

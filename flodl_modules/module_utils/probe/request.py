@@ -53,6 +53,7 @@ class Request:
     tunnels: bool = False  # it talks to the controller alone, through ssh
     controller: str | None = None  # the name that it dials
     interface: str | None = None  # in the syntax of NCCL_SOCKET_IFNAME
+    recipe: Mapping[str, Any] | None = None  # what of it decides where a script's ranks listen
     peers: Sequence[str] = ()  # the other hosts' declared addresses
     ports: Sequence[Mapping[str, Any]] = ()  # address, port, and use: node, controller or launcher
     network: Mapping[str, Any] | None = None  # its settings for the private network, if there is one

@@ -41,9 +41,14 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
             request = replace(request, address=None, ports=())
     for port in request.ports:
         if port["use"] == "controller" and not request.address:
-            look = Look(partial(displace_listener, port["port"]), _late("An earlier probe", request))
-            take(look, request, service_account(None))
-    seen = look_at(_looks(request, account, home), request, account)
+            _displace(port["port"], request)
+    looks = _looks(request, account, home)
+    seen = look_at(looks, request, account)
+    ports = seen["network"].facts.get("ports", ()) if "network" in seen else ()
+    if held := [port["port"] for port in ports if (port["use"], port["state"]) == ("node", "held")]:
+        for number in held:
+            _displace(number, request)
+        seen["network"] = take(looks["network"], request, account)
     report = blank_report(request.host or os.environ.get("FLODL_HOST_NAME") or os.uname().nodename)
     for name, one in seen.items():
         check, _, path = name.partition(" ")
@@ -67,6 +72,11 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
         report.update(listening.facts)
         findings.setdefault("network", []).extend(listening.findings)
     return conclude(report, findings, strict=request.strict)
+
+
+def _displace(port: int, request: Request) -> None:
+    look = Look(partial(displace_listener, port), _late("An earlier probe", request))
+    take(look, request, service_account(None))
 
 
 def _name_holder(port: Mapping[str, Any], host: str) -> Seen:

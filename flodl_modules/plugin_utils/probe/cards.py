@@ -19,21 +19,31 @@ def card_of(
     settings: Mapping[str, Any],
     controller: str | None,
 ) -> dict[str, Any]:
-    """`controller` is the name under which hosts dial the controller."""
+    """`controller` is the name under which hosts dial the controller.
+
+    The listener is on a `port` of the job's, or on an `ephemeral` one like those that the job needs, or,
+    where stages hold their own, on a `spare` one that a firewall may well close.
+    """
     request = Request.from_json(settings)
     vendors = [] if request.cpu else sorted({gpu["vendor"] for gpu in report["gpus"] if gpu["offered"]})
     libtorch, data = report["libtorch"] or {}, report["data_path"] or {}
     vendor = libtorch["vendor"] if libtorch.get("vendor") in vendors else next(iter(vendors), None)
+    nodes = [port for port in report["ports"] if port["use"] == "node"]
+    address = report["network"]["address"] if report["network"] else controller
+    place = (address, listener and listener["port"], "free")
+    own = [port for port in nodes if (port["address"], port["port"], port["state"]) == place]
     ports = [
         {"address": controller if port["use"] != "node" else port["address"], "port": port["port"]}
         for port in report["ports"]
-        if port["state"] == "free"
+        if port["state"] == "free" and port not in own
     ]
     return {
         "key": listener and listener["key"],
         "port": listener and listener["port"],
         "network": report["network"],  # None for a controller without a node, which calls nobody
-        "address": report["network"]["address"] if report["network"] else controller,
+        "address": address,
+        "listens_on": "port" if own or not report["network"] else "spare" if nodes else "ephemeral",
+        "stages": [port for port in nodes if port["state"] == "ours"],
         "ports": ports if report["network"] else [],
         "tunnels": request.tunnels,
         "vendor": vendor if request.training else None,
@@ -58,7 +68,8 @@ def order_for(name: str, cards: Cards, *, bandwidth: bool) -> dict[str, Any]:
         {
             "host": host,
             "address": card["address"],
-            "ephemeral": card["network"] is not None,
+            "listens_on": card["listens_on"],
+            "stages": card["stages"],
             "port": card["port"],
             "key": card["key"],
             "ports": card["ports"],

@@ -90,7 +90,7 @@ def _explain(callee: str, card: Card, pairs: Mapping[str, Pair], cards: Mapping[
             finding = Finding(
                 "address-loopback", cause, f"Give {callee} an address that the others can dial."
             )
-        elif twins and fault["kind"] == "ephemeral":
+        elif twins and network and fault["port"] == card["port"] and fault["kind"] != "stalled":
             cause = f"{listed(twins)} and {callee} both have {address}, on {network['interface']}."
             finding = Finding("address-shared", cause, "Use the interface that routes to the other hosts.")
         elif fault["kind"] == "stalled":
@@ -99,12 +99,13 @@ def _explain(callee: str, card: Card, pairs: Mapping[str, Pair], cards: Mapping[
             finding = Finding("pair-stalled", cause, fix)
         else:
             ports, what = [str(fault["port"])], "a port that the job listens on"
-            if fault["kind"] == "ephemeral":  # the job's own ports could not be tried, so open them too
-                ports = [
-                    *(str(port["port"]) for port in card["ports"]),
-                    "{}-{}".format(*network["ephemeral_ports"]),
-                ]
+            if fault["kind"] == "ephemeral":
+                ports = ["{}-{}".format(*network["ephemeral_ports"])]
                 what = "an ephemeral port like those of gloo and NCCL"
+            if fault["port"] not in (port["port"] for port in card["ports"]):  # the rest went untried
+                rest = [port["port"] for port in (*card["ports"], *card["stages"])]
+                rest += [card["port"]] * (card["listens_on"] == "port")
+                ports = list(dict.fromkeys([*map(str, rest), *ports]))
             place = join_address(address, fault["port"])
             cause = f"{callers} cannot connect to {callee} at {place}, {what}: {said}."
             sources = [pair["source"] for pair in pairs.values() if pair["source"]]

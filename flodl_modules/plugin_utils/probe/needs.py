@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...module_utils.findings import ERROR
 from ...module_utils.probe.request import TIMEOUT, Request
 from ..config import Cluster, Host, Join, Worker
+from ..planning.cohort import host_service
 from ..planning.network import network_settings
 from ..ssh import is_local
 
@@ -20,6 +21,7 @@ OPTIONS = {
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
 }
+ROUTE_KEYS = ("host", "controller_host", "controller_port", "ssh", "address", "trusted_network")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def request_for(
         ):
             request["training"] = False
         if cluster.workload == "torch":
-            request |= _of_script(host.join, host.env)
+            request |= _of_script(cluster, host)
         elif host.worker.tunnel if host.worker else host.join and host.join.ssh:
             request |= {"address": None, "tunnels": True}
     if cluster.controller and is_controller:
@@ -100,6 +102,7 @@ def _on_network(cluster: Cluster, host: Host, request: dict[str, Any]) -> dict[s
         "network": network_settings(cluster, host.name),
         "address": request["address"] and own,
         "interface": None,
+        "recipe": None,
         "ports": [{**port, "address": own} for port in request["ports"]],
     }
 
@@ -118,15 +121,16 @@ def _of_pipeline(cluster: Cluster, host: Host) -> dict[str, Any]:
     }
 
 
-def _of_script(join: Join | None, env: Mapping[str, str]) -> dict[str, Any]:
+def _of_script(cluster: Cluster, host: Host) -> dict[str, Any]:
     """Ranks dial each other, even from hosts that reach the controller through a tunnel."""
-    if join is None:
+    if (join := host.join) is None:
         return {"address": None, "checkpoint_path": None}
     unwanted = ["c++", *([] if "build" in join.given.get("source", {}) else ["cargo"])]
     programs = [name for name in _of_recipe(join)["programs"] if name not in unwanted]
+    recipe = host_service(cluster, host)["settings"]["recipe"] if cluster.controller else None
     return {
         "script": True,
-        "interface": env.get("GLOO_SOCKET_IFNAME") or env.get("NCCL_SOCKET_IFNAME"),
+        "recipe": recipe and {key: recipe[key] for key in ROUTE_KEYS},
         "programs": programs,
         "libtorch_wanted": None,
         "headers": None,
