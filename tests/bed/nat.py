@@ -2,12 +2,12 @@
 
 import contextlib
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .bed import Bed
 from .host import Host
-from .process import OWN_ENV, capture, tool, wait_until
+from .process import OWN_ENV, StrPath, capture, tool, wait_until
 
 ROUTER_INSIDE, INSIDE = "192.168.77.1", "192.168.77.2"
 _RULES = """
@@ -51,11 +51,21 @@ class Capture:
         return capture(["tcpdump", "-Z", "root", "-qnr", self._file, expression]).stdout.splitlines()
 
 
-@contextlib.contextmanager
-def capturing(bed: Bed, file: Path) -> Iterator[Capture]:
+def capturing(bed: Bed, file: Path) -> contextlib.AbstractContextManager[Capture]:
     """The headers of all that crosses the switch, to be read after the block."""
-    options = ["-Z", "root", "--immediate-mode", "-U", "-s", "96", "-B", "16384"]
-    command = bed.command([tool("tcpdump"), *options, "-i", "switch", "-w", file])
+    return _tcpdump(bed.command([tool("tcpdump"), "-i", "switch", "-s", "96"]), file)
+
+
+def capturing_on(host: Host, file: Path) -> contextlib.AbstractContextManager[Capture]:
+    """Whole packets on all of the host's interfaces, loopback included."""
+    inside = [tool("nsenter"), f"--target={host.power.pid}", "--net"]
+    return _tcpdump([*inside, tool("tcpdump"), "-i", "any", "-s", "65535"], file)
+
+
+@contextlib.contextmanager
+def _tcpdump(start: Sequence[StrPath], file: Path) -> Iterator[Capture]:
+    file.unlink(missing_ok=True)
+    command = [*start, "-Z", "root", "--immediate-mode", "-U", "-B", "65536", "-w", file]
     with subprocess.Popen(command, env=OWN_ENV, stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(file.exists, "tcpdump to start")
