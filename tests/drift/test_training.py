@@ -1,9 +1,13 @@
 """floDl's workload. h1 has system units and starts with no compiler or sshfs; h2 has user units."""
 
+import json
+
 import pytest
 import yaml
 
+from flodl_modules.module_utils.files import sha256_file
 from tests.deploy.project import processes
+from tests.libtorch.archive import small_archive
 
 from .clusters import SECRET, TOKEN, strip, training
 from .support import assert_clean, assert_steps, foreseen_and_done, interrupted_in_turn
@@ -59,7 +63,7 @@ def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project
         user="op",
     )
 
-    checked, _ = foreseen_and_done(project)
+    checked, done = foreseen_and_done(project)
 
     assert_steps(
         checked,
@@ -89,6 +93,8 @@ def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project
     assert job(one) == running and two.run("pgrep -x train")
     loaded = one.run("systemctl show -P Restart -P RestartUSec flodl-default-h1-join")
     assert loaded.stdout.split() == ["always", "2s"]
+    assert f"{UNIT}.saved-" in " ".join(done.rows["h1"]["notes"])
+    assert "RestartSec=77" in one.run(f"cat {UNIT}.saved-*").stdout
     assert one.run("cat /flodl/data/a", user="op").stdout == "sample\n"
     assert_clean(project)
 
@@ -104,3 +110,44 @@ def test_a_redeploy_killed_as_it_stages_and_as_it_tidies_converges(project):
 
     assert len(tasks) == 2 and job(one) == running
     assert all("--steps" in host.run(f"cat {STATE}/current/join.json").stdout for host in project.bed.hosts)
+
+
+def test_a_rollback_brings_back_a_libtorch_that_was_replaced_in_its_folder(project):
+    one, settings = project.bed["h1"], project.file.read_text()
+    project.cli("up", "--limit", "h1", "--force")
+    content = yaml.safe_load(settings)
+    archive = small_archive(project.folder.parent / "other", files={"libtorch/share/other": ""})
+    content["deploy"] |= {
+        "libtorch_mirror": str(archive.parents[1]),
+        "libtorch_sha256": {"cpu": sha256_file(archive)},
+    }
+    content["join"]["source"]["build"] = "printf '#!/bin/sh\\nexit 7\\n' > train; chmod +x train"
+    project.file.write_text(yaml.safe_dump(content))
+
+    done = project.cli("up", "--json", "--limit", "h1", "--force", expect=1)
+
+    project.file.write_text(settings)
+    assert json.loads(done.stdout)["restored"] == ["h1"]
+    found = one.run("cd /home/op/.flodl/libtorch/precompiled; ls */share/other; pgrep -cx train")
+    assert found.stdout == "cpu-previous/share/other\n1\n"
+
+
+def test_a_purge_with_damaged_records_foresees_and_names_all_that_stays(project):
+    one = project.bed["h1"]
+    one.run(
+        f"""set -e; cd {STATE}/source/run; mkdir ../checkpoints; echo trained | tee ../checkpoints/7.pt > train.c
+        touch -d 2001-01-01 train.c; truncate -s 9 ~/.flodl/clusters/.installed/*-{{site,libtorch}}-*""",
+        user="op",
+    )
+
+    checked = project.json("down", "--purge", "--check", "--limit", "h1", expect=1)["hosts"][0]
+    done = project.json("down", "--purge", "--limit", "h1")["hosts"][0]
+
+    root = STATE.replace("$(hostname)", "h1")
+    assert done["state"] == "purged" and set(done["notes"]) <= set(checked["notes"])
+    assert f"remove {root}" not in checked["steps"]
+    named = [note.partition(" stays")[0] for note in done["notes"]]
+    left = one.run("find /home/op/.flodl /etc/systemd/system/flodl-*.saved-* -type f").stdout.split()
+    assert [file for file in left if not file.startswith(tuple(named))] == []
+    kept = ["logs/join.log", "source/checkpoints/7.pt", "source/run/train.c"]
+    assert sorted(file for file in left if "saved" not in file) == [f"{root}/{name}" for name in kept]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.bed.process import wait_until
-from tests.deploy.project import our_files, processes
+from tests.deploy.project import processes
 from tests.drift.support import snapshot
 
 from .support import authorized, control_node, job, prepare, rows, start_job, traces, write
@@ -108,7 +108,10 @@ def test_a_new_name_home_or_user_and_a_purge_of_them_all(project):
     write(project, {"gpu": {**renamed, "user": "op", "home": "/srv/flodl"}})
     assert rows(project.json("up", "--limit", "gpu"))["gpu"] == STAYS  # the limit leaves nobody out
     assert rows(project.json("down", "--purge"))["h3"] == ("purged", True)
-    assert [our_files(bed[name]) for name in ("h2", "h3")] == [[], []]
+    left = (
+        "find /root/.flodl /home/op/.flodl /srv/flodl /etc/systemd/system/flodl-* ! -type d ! -name join.log"
+    )
+    assert [bed[name].run(left, check=False).stdout for name in ("h2", "h3")] == ["", ""]
     assert (authorized(bed), list(project.folder.rglob("roster-*"))) == ([], [])
 
 

@@ -289,7 +289,10 @@ def test_a_purge_goes_by_the_record_and_leaves_what_the_manual_lists_and_the_use
     verdict = project.json("down", "--purge")
 
     assert states(verdict) == dict.fromkeys(["h1", "h2", "h4"], "purged")
-    assert verdict["hosts"][0]["notes"] == [f"{run} stays: it holds what your program wrote"]
+    assert verdict["hosts"][0]["notes"] == [
+        f"{run} stays: it holds what your program wrote",
+        f"{Path(run).parents[1]}/logs stays: it holds the logs of your training runs",
+    ]
     assert h1.run(f"ls -A {run}; tail -qn1 {run}/*").stdout == "model.bin\nvalue\ntrained\ntuned\n"
     assert h2.run("ls /home/op/data").stdout == "a\n"
     assert h3.run("cat .ssh/authorized_keys data/a", user="op").stdout == "sample\n"
