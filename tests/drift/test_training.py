@@ -135,7 +135,8 @@ def test_a_rollback_brings_back_a_libtorch_that_was_replaced_in_its_folder(proje
 def test_a_purge_with_damaged_records_foresees_and_names_all_that_stays(project):
     one = project.bed["h1"]
     one.run(
-        f"""set -e; cd {STATE}/source/run; mkdir ../checkpoints; echo trained | tee ../checkpoints/7.pt > train.c
+        f"""set -e; cd {STATE}/source/run; mkdir ../checkpoints
+        echo trained | tee ../checkpoints/7.pt > train.c
         touch -d 2001-01-01 train.c; truncate -s 9 ~/.flodl/clusters/.installed/*-{{site,libtorch}}-*""",
         user="op",
     )
