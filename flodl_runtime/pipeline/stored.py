@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precis
 from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
 
 METADATA_KEY = "flodl"
-_THREAD_WORTH = 1 << 19  # a smaller block is hashed sooner than it is handed to a thread
+_HASHED_BLOCK = 1 << 19  # large enough to hand to a thread, small enough to stay in the cache
 
 # Given a file, the name of a tensor and the SHA-256 of its bytes as read, raises unless they are right.
 Check = Callable[[Path, str, str], None]
@@ -42,33 +43,38 @@ class Stored:
     check: Callable[[str], None] | None = field(default=None, compare=False)  # of its bytes' SHA-256
 
     def blocks(self, most: int, unit: int = 1) -> Iterator[memoryview]:
-        """The bytes, at most `most` at a time in multiples of `unit`. Each block overwrites the last.
+        """The bytes, at most `most` at a time in multiples of `unit`. A block is good until the next.
 
-        The very bytes that are handed out are hashed meanwhile. Damage is raised after the last block.
+        The very bytes that are handed out are hashed. Damage is raised after the last block.
         """
         if self.check is None:
             yield from self._read(most, unit)
             return
         hasher = hashlib.sha256()
-        with ThreadPoolExecutor(1) as pool:
+        if min(most, raw_bytes(self)) < 2 * _HASHED_BLOCK:
             for block in self._read(most, unit):
-                if len(block) < _THREAD_WORTH:
-                    hasher.update(block)
-                    yield block
-                else:
+                hasher.update(block)
+                yield block
+        else:  # a second thread hashes one buffer while the other is filled and used
+            with ThreadPoolExecutor(1) as pool:
+                earlier = None
+                for block in self._read(_HASHED_BLOCK, unit, buffers=2):
                     hashing = pool.submit(hasher.update, block)
                     yield block
-                    hashing.result()
+                    if earlier:
+                        earlier.result()
+                    earlier = hashing
         self.check(hasher.hexdigest())
 
-    def _read(self, most: int, unit: int) -> Iterator[memoryview]:
+    def _read(self, most: int, unit: int, buffers: int = 1) -> Iterator[memoryview]:
         left = raw_bytes(self)
-        block = memoryview(bytearray(min(left, max(unit, most - most % unit))))
+        size = min(left, max(unit, most - most % unit))
+        blocks = itertools.cycle([memoryview(bytearray(size)) for _ in range(buffers)])
         try:
             with self.path.open("rb") as stream:
                 stream.seek(self.offset)
                 while left:
-                    part = block[:left]
+                    part = next(blocks)[:left]
                     if stream.readinto(part) != len(part):
                         raise damaged(self.path, "it is cut short")
                     left -= len(part)

@@ -151,16 +151,17 @@ def test_a_stage_that_dies_while_loading_shows_its_log_and_lost_files_are_replac
     host = project.bed["h1"]
     until_dialing = project.folder / "dialing.ini"
     until_dialing.write_text("[all:vars]\nflodl_until=dialing\n")
-    damage = 'cp -p "$f" /tmp/good; printf xxxxxxxx 1<>"$f"; touch -r /tmp/good "$f"'  # unseen by the survey
-    host.run(f"f=$(find /srv/weights -name layer-1.safetensors); {damage}; systemctl stop 'flodl-*'")
+    library = f"{state_of('h1')}/current/env/lib/*/site-packages/torch/lib/libtorch_cpu.so"
+    damage = 'touch -r "$f" /tmp/was; printf xxxxxxxx 1<>"$f"; touch -r /tmp/was "$f"'  # unseen by the survey
+    host.run(f"for f in {library}; do {damage}; done; systemctl stop 'flodl-*'")
 
     codes, said = project.refused("-i", until_dialing, expect=None)
 
     assert list(codes) == ["h1"]
-    assert "layer-1.safetensors" in said
+    assert "[torch-broken]" in said
     assert "agent: starting node-9100" in said
     host.run("find /srv/weights -name layer-1.safetensors -delete")
-    host.run(f"truncate -s 1M {state_of('h1')}/current/env/lib/*/site-packages/torch/lib/libtorch_cpu.so")
+    host.run(f"truncate -s 1M {library}")
     done = project.cli("up", "--json")
     assert states(json.loads(done.stdout)) == JOINED
     assert "sending 1 weight file" in done.stderr

@@ -46,7 +46,7 @@ def released(tmp_path_factory):
         pytest.fail(reason, pytrace=False) if os.environ.get("CI") == "true" else pytest.skip(reason)
     folder = tmp_path_factory.mktemp("released")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": f"{folder}:{folder / 'collections'}"}
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_one_up_repairs_what_has_rotted_while_the_cluster_was_down(project):
 
 
 def test_a_service_that_restarts_by_itself_loads_no_damaged_file_and_up_repairs_it(project):
-    h1, home = project.bed["h1"], "/root/.flodl/clusters/default/hosts/h1"
+    (h1, h2), home = project.bed.hosts, "/root/.flodl/clusters/default/hosts/h1"
     rot(h1, "/root/models/*/*/*/*/embed.*", f"{home}/current/model/tokenizer.json")
     h1.run("systemctl restart flodl-default-h1-node-9100 flodl-default-h1-controller")
 
@@ -137,7 +137,13 @@ def test_a_service_that_restarts_by_itself_loads_no_damaged_file_and_up_repairs_
         return "[release-damaged]" in logs and "[weights-damaged]" in logs
 
     wait_until(refused, "both to refuse", 120)
+    written_to = "cp -p $f /tmp/was; printf x | dd of=$f bs=1 seek=9000 conv=notrunc; touch -r /tmp/was $f"
+    h2.run(f"f=$(ls /root/models/*/*/*/*/layer-2.*); {written_to}")
+    running = processes(h2)
     verdict = project.json("up")
 
-    assert weight_steps(verdict) == ["send 1 weight file to node-9100 (lost or damaged: embed.safetensors)"]
+    sent = [
+        step.partition("damaged: ")[2][:7] for step in weight_steps(verdict) if step.startswith("send 1 ")
+    ]
+    assert sent == ["embed.s", "layer-2"] and processes(h2) == running
     assert (states(verdict), answer(project)) == (JOINED, project.answer)

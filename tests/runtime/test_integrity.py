@@ -35,7 +35,7 @@ def recorded(file, **settings):
 @pytest.mark.parametrize("threaded", [False, True])
 @pytest.mark.parametrize(("precision", "packed"), [("f32", False), ("nvfp4", False), ("mxfp4", True)])
 def test_no_flipped_bit_is_loaded(tmp_path, monkeypatch, precision, packed, threaded):
-    monkeypatch.setattr("flodl_runtime.pipeline.stored._THREAD_WORTH", 0 if threaded else 1 << 30)
+    monkeypatch.setattr("flodl_runtime.pipeline.stored._HASHED_BLOCK", 200 if threaded else 1 << 30)
     file = checkpoint(tmp_path / "raw")
     if packed:
         pack_file(file, file := tmp_path / "packed", precision)
