@@ -172,12 +172,11 @@ class ActionModule(ClusterAction):
         options, report = probe_survey.options_of(self), self.fact(self.name, "flodl_report")
         own = self.fact(self.name, "flodl_survey")
         planned = json.loads(self.variables["flodl_probe_plan"]["findings"])
-        if "refusals" not in own and self.name not in planned:
-            return {"ansible_facts": {"flodl_report": report}}
         known = {finding.code for finding in errors_of(report)} | ({SKIPPED} if report["left_out"] else set())
         found = map(Finding.from_json, [*own.get("refusals", ()), *planned.get(self.name, ())])
         findings = [finding for finding in found if finding.code not in known]
-        report = conclude(report, {"plan": findings}, strict=options.strict)
+        if findings or self.name in planned:  # the check must not pass where no plan was made
+            report = conclude(report, {"plan": findings}, strict=options.strict)
         if not options.strict and any(finding.code == SKIPPED for finding in findings):
             report["left_out"] = True
         if options.show_warnings and not options.strict:

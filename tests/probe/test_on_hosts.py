@@ -21,6 +21,7 @@ from .support import (
     pipeline_file,
     probe_bed,
     smi_row,
+    tiny_model,
     told,
     workers_file,
 )
@@ -233,8 +234,10 @@ def test_init_writes_files_that_ansible_playbook_takes_as_they_are(bed, tmp_path
     give_project(bed["h2"])
     with bed.ssh_config.open("a") as config:
         config.write("Host big\n  HostName h2\n")
-    env = command_env(ANSIBLE_COLLECTIONS_PATH=str(REPOSITORY / "collections"))
-    init = [BIN / "fdl-deploy", "init", "--ssh-config", bed.ssh_config]
+    env = command_env(
+        ANSIBLE_COLLECTIONS_PATH=str(REPOSITORY / "collections"), FLODL_HOME=str(tmp_path / "control")
+    )
+    init = [BIN / "fdl-deploy", "init", "--ssh-config", bed.ssh_config, "--model", tiny_model()]
 
     failed = bed.run([*init, "h1", "h3:2222"], env=env, cwd=tmp_path)
     assert (failed.returncode, list(tmp_path.glob("*.*"))) == (1, [])
