@@ -7,13 +7,14 @@ import shlex
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.proof import client_key, default_api_key
-from flodl_modules.plugin_utils.config import Cluster, declared_token, own_api_key
+from flodl_modules.module_utils.tls import Credentials
+from flodl_modules.plugin_utils.config import Cluster, declared_token, own_api_key, own_certificate
 from flodl_modules.plugin_utils.control import Records, control_home
 from flodl_modules.plugin_utils.ssh import is_local, ssh_arguments
 
@@ -35,7 +36,7 @@ while True:
 
 @contextlib.contextmanager
 def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
-    """`asks` is whether the client is to ask the model, which needs a key."""
+    """`asks` is whether the client is to ask or steer, which needs credentials. The state needs none."""
     controller = cluster.controller
     host = cluster.host(controller.host) if controller else None
     if controller is None or host is None or cluster.workload == "flodl":
@@ -47,13 +48,18 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
             permanent=True,
         )
     record = access_record(cluster)
-    key = (record.get("key") or _key(cluster)) if asks else None
+    try:
+        credentials = _credentials(cluster, record)
+    except Refusal:
+        if asks:
+            raise
+        credentials = None
     if record["ssh"] is None:
-        yield Client.direct(controller.inside, controller.port, key)
+        yield Client.direct(controller.inside, controller.port, credentials)
         return
     relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.inside, str(controller.port)])
     with _Tunnel(["ssh", "-T", "-o", "ConnectTimeout=10", *record["ssh"], relay], host.name) as tunnel:
-        yield Client(tunnel.connect, key, place=f"port {controller.port} of {host.name}")
+        yield Client(tunnel.connect, credentials, place=f"port {controller.port} of {host.name}")
 
 
 def access_record(cluster: Cluster) -> dict[str, Any]:
@@ -70,16 +76,44 @@ def api_key(cluster: Cluster) -> str:
     record = access_record(cluster)
     if "key" in record:
         return record.get("api_key") or default_api_key(record["key"])
-    return own_api_key(cluster) or default_api_key(_key(cluster))
+    return own_api_key(cluster) or default_api_key(client_key(_token(cluster)))
 
 
-def _key(cluster: Cluster) -> str:
+def https_certificate(cluster: Cluster) -> str:
+    """The one last deployed from here, else the one that the file leads to."""
+    from flodl_runtime.certificates import https_identity
+
+    assert cluster.controller
+    if deployed := access_record(cluster).get("https"):
+        return str(deployed)
+    return (own_certificate(cluster) or https_identity(_token(cluster), cluster.controller.names)).certificate
+
+
+def state_of(client: Client) -> dict[str, Any]:
+    """All of it where our credentials are accepted, else the open page. SSH has vouched for the host."""
+    try:
+        return client.state()
+    except Refusal as refusal:
+        if refusal.findings[0].code not in ("wrong-token", "not-a-controller"):
+            raise
+    return client.anonymous().state()
+
+
+def _credentials(cluster: Cluster, record: Mapping[str, Any]) -> Credentials:
+    if "credentials" in record:
+        return Credentials.from_json(record["credentials"])
+    from flodl_runtime.certificates import command_credentials
+
+    return command_credentials(_token(cluster))
+
+
+def _token(cluster: Cluster) -> str:
     token = declared_token(cluster) or Records.of(cluster).token()
     if token is None:
         cause = f"This machine has no token for the cluster {cluster.name} under {control_home(cluster)}."
         fix = "Set FLODL_HOME as it was for the deploy, or run `fdl-deploy up`, which takes the token over."
         raise refuse("no-key", cause, fix)
-    return client_key(token)
+    return token
 
 
 class _Tunnel:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flodl_modules.module_utils.tls import Identity
+
 from .settings import Settings
 
 
@@ -17,6 +19,8 @@ class CommonConfig:
     token: str = field(repr=False)
     state_dir: Path
     stall_timeout: float
+    names: tuple[str, ...]  # by which clients reach it, for the cluster's own HTTPS certificate
+    certificate: Identity | None  # the user's, in place of that
 
     @classmethod
     def parse(cls, settings: Settings) -> CommonConfig:
@@ -28,4 +32,11 @@ class CommonConfig:
             token=settings.token(),
             state_dir=settings.path("state_dir"),
             stall_timeout=settings.seconds("stall_timeout"),
+            names=tuple(settings.texts("names")),
+            certificate=_stored(settings.path("certificate_file")) if settings.has("certificate") else None,
         )
+
+
+def _stored(file: Path) -> Identity:
+    stored = Settings.read(file)
+    return Identity(stored.text("certificate"), stored.text("key"))

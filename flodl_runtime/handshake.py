@@ -1,20 +1,21 @@
-"""A controller's half of the handshake on /join: a challenge, a hello that proves the token, a welcome."""
+"""A controller's half of admission on /join: a hello, then a welcome or a refusal. TLS proves the token."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from fastapi import WebSocket
 
 from flodl_modules.module_utils.findings import Refusal, refuse
-from flodl_modules.module_utils.proof import new_nonce, prove, verify
 
+from .callers import HOST, Caller, caller_of
 from .peer import CLOSED, Peer, converse
 from .protocol import HELLO_TIMEOUT, VERSION, Message, decode, encode, printable
+from .refusals import Refusals
 
 MAX_HELLO = 8 << 10
 REDEPLOY = "Run `fdl-deploy up` without --limit, so that every host has the same plan."
@@ -35,7 +36,6 @@ def check_fields(node: Message, kinds: Mapping[str, type]) -> None:
 class Door:
     cluster: str
     port: int
-    token: str = field(repr=False)
     name_key: str  # the field of a hello that names its sender
     open_admission: bool = False  # a host may come with no token, though not with a wrong one
 
@@ -44,30 +44,29 @@ class Door:
         socket: WebSocket,
         *,
         admit: Callable[[Message, str], Awaitable[P]],
-        refused: Callable[[str, Refusal], None],
+        refusals: Refusals,
         hear: Callable[[P, Message], None],
         remove: Callable[[P, str], None],
     ) -> None:
-        """One connection, from its challenge to its loss.
+        """One connection, from its hello to its loss.
 
-        `admit` gets a proven hello's `node` and the IP that it came from, and may raise a Refusal.
+        `admit` gets the hello's `node` and the IP that it came from, and may raise a Refusal.
         """
-        challenge, name = new_nonce(), socket.client.host if socket.client else "unknown"
-        origin = name.removeprefix("::ffff:")
+        caller = caller_of(socket)
+        name = caller.ip
         with contextlib.suppress(*CLOSED):
             await socket.accept()
-            await socket.send_text(encode("challenge", nonce=challenge))
             try:
                 message = await _first_message(socket)
                 name = printable(self._node(message)[self.name_key])
-                token = self._proved_token(name, challenge, message)
-                peer = await admit(message["node"], origin)
+                self._check(name, message, caller)
+                peer = await admit(message["node"], caller.ip)
             except Refusal as refusal:
-                refused(name, refusal)
+                refusals.note(name, refusal, stranger=caller.role is None)
                 await socket.send_text(encode("refused", refusal=refusal.to_json()))
             else:
-                proof = prove(token, "controller", challenge, message.get("nonce"))
-                await converse(peer, socket, encode("welcome", proof=proof), hear, remove)
+                caller.is_member = True
+                await converse(peer, socket, encode("welcome"), hear, remove)
             await socket.close()
 
     def _node(self, message: Message) -> Message:
@@ -78,8 +77,8 @@ class Door:
             raise bad_hello("sent something other than a hello")
         return node
 
-    def _proved_token(self, name: str, challenge: str, message: Message) -> str:
-        """Until the token is proved, a refusal tells nothing that state.json does not."""
+    def _check(self, name: str, message: Message, caller: Caller) -> None:
+        """These refusals go to strangers too, so they tell nothing that state.json does not."""
         node = message["node"]
         if node.get("version") != VERSION:
             theirs = printable(node.get("version"))
@@ -93,12 +92,8 @@ class Door:
                 "Give each cluster its own deploy.port.",
                 permanent=True,
             )
-        if message.get("challenge", challenge) != challenge:
-            cause = f"A hello in the name of {name} answers another connection's challenge."
-            raise refuse("replayed-hello", cause, "Find out who records and repeats this network's traffic.")
-        for token in (self.token, *[""] * self.open_admission):
-            if verify(message.get("proof"), token, "node", challenge, message.get("nonce"), node):
-                return token
+        if caller.role == HOST or (self.open_admission and not message.get("token_differs")):
+            return
         raise refuse(
             "wrong-token",
             f"{name} has a different token from the controller of {self.cluster}.",

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE = 64 << 10
 HELLO_TIMEOUT = 5.0
 SILENCE_LIMIT = 5.0

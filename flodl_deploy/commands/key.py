@@ -9,9 +9,11 @@ import typer
 
 from flodl_modules.module_utils.address import join_address
 from flodl_modules.module_utils.findings import refuse
+from flodl_modules.plugin_utils.control import Records
 
-from ..access import access_record, api_key
+from ..access import access_record, api_key, https_certificate
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..trust import name_in, write_bundle
 
 
 def key(
@@ -19,7 +21,7 @@ def key(
     env: EnvOption = None,
     json_output: JsonOption = False,
     export: Annotated[
-        bool, typer.Option("--export", help="Print OPENAI_BASE_URL and OPENAI_API_KEY for a shell's eval.")
+        bool, typer.Option("--export", help="Set up the openai client for HTTPS, through a shell's eval.")
     ] = False,
 ) -> None:
     """Print the API key, and say where the API and the dashboard are."""
@@ -37,14 +39,24 @@ def key(
     hidden = tunnel is not None and near is None  # it listens on another host's loopback or private network
     forwarded = f"http://localhost:{controller.port}"
     url = forwarded if hidden else controller.url
+    chain, bundle = https_certificate(cluster), Records.of(cluster).folder / "trusted.pem"
+    write_bundle(bundle, chain)
+    name = "localhost" if hidden else name_in(chain, controller.inside)
+    secure = f"https://{join_address(name, controller.port)}"
     if json_output:
-        print_json({"key": secret, "base_url": f"{url}/v1", "dashboard": f"{url}/", "tunnel": tunnel})
+        places = {"base_url": f"{url}/v1", "https_url": f"{secure}/v1", "dashboard": f"{url}/"}
+        print_json({"key": secret, **places, "ca_file": str(bundle), "tunnel": tunnel})
         return
     if export:
-        print(f"export OPENAI_BASE_URL={shlex.quote(f'{url}/v1')} OPENAI_API_KEY={shlex.quote(secret)}")
+        # A certificate of the user's names the controller, and not the near end of a tunnel.
+        base = url if hidden and cluster.certificate else secure
+        values = {"OPENAI_BASE_URL": f"{base}/v1", "OPENAI_API_KEY": secret}
+        values |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(bundle))
+        print("export", *(f"{variable}={shlex.quote(value)}" for variable, value in values.items()))
     else:
         print(secret, flush=True)
-        note(f"API:       {url}/v1\nDashboard: {url}/")
+        note(f"API:       {secure}/v1\nDashboard: {secure}/\nTrust:     {bundle}")
+        note(f"From a private address, {url}/ works too.")
     if hidden:
         note(f"First forward the port: {tunnel}")
     elif tunnel and not export:

@@ -11,7 +11,7 @@ import typer
 from flodl_modules.module_utils.findings import refuse
 from flodl_modules.plugin_utils.config import Cluster
 
-from ..access import controller_client
+from ..access import controller_client, state_of
 from ..agents_view import gather, is_well, print_agents
 from ..cohort_report import print_cohort
 from ..common import EnvOption, FileOption, JsonOption, load, print_json
@@ -53,7 +53,7 @@ def _agents_word(cluster: Cluster, flags: Flags) -> dict[str, Any]:
 
 def _controllers_word(cluster: Cluster) -> dict[str, Any]:
     with controller_client(cluster, asks=False) as client:
-        state = client.state()
+        state = state_of(client)
     if state.get("cluster") != cluster.name:
         owner = state.get("cluster", "another program")
         cause = f"The controller on that port belongs to {owner}, not {cluster.name}."

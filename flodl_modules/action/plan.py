@@ -9,7 +9,14 @@ from ansible.utils.display import Display
 from ..module_utils.findings import Finding, Refusal
 from ..module_utils.proof import api_key_check, client_key, fingerprint
 from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import cluster_token, given_api_key, given_token, is_set, token_warnings
+from ..plugin_utils.cluster_token import (
+    cluster_token,
+    given_api_key,
+    given_certificate,
+    given_token,
+    is_set,
+    token_warnings,
+)
 from ..plugin_utils.config import unsupported
 from ..plugin_utils.planning.cohort import plan_cohort
 from ..plugin_utils.planning.cohort_limit import require_whole
@@ -52,6 +59,7 @@ class ActionModule(ClusterAction):
             token = cluster_token(self.cluster, self.variables, self._loader)
             api_key = given_api_key(self.cluster, self.variables, self._loader)
             check = api_key and api_key_check(client_key(token), api_key)
+            given_certificate(self.cluster, self._loader)  # refused now, before any host changes
             planner = self._planner()
             try:
                 plan.update(planner.plan(fingerprint(token), check), until=self.cluster.until or "joined")

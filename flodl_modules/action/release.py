@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from flodl_runtime.certificates import command_credentials
+
 from ..module_utils.files import canonical
-from ..module_utils.release import TOKEN
-from ..plugin_utils.cluster_token import cluster_token
+from ..module_utils.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
+from ..plugin_utils.cluster_token import cluster_token, given_certificate
 from ..plugin_utils.models.source import Source
 from ..plugin_utils.parcel import Parcel, Span
 from ..plugin_utils.planning.preview import settings_diff
@@ -28,10 +31,7 @@ class ActionModule(SiteAction):
         if self._task.check_mode:
             return due
         parcels = [app_parcel()]
-        if manifest["token"]:
-            parcels.append(
-                Parcel.of(TOKEN, [cluster_token(self.cluster, self.variables, self._loader).encode()])
-            )
+        parcels += [Parcel.of(name, [text.encode()]) for name, text in self._secrets(manifest).items()]
         if manifest["model_files"]:
             folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder
             for name, sha256 in manifest["model_files"].items():
@@ -40,3 +40,13 @@ class ActionModule(SiteAction):
         return due | self.on_site(
             manifest=canonical(manifest), files={parcel.name: parcel.sha256 for parcel in parcels}
         )
+
+    def _secrets(self, manifest: Mapping[str, Any]) -> dict[str, str]:
+        if not manifest["token"]:
+            return {}
+        secrets = {TOKEN: cluster_token(self.cluster, self.variables, self._loader)}
+        if self.cluster.workload != "flodl":  # whose launcher is not ours
+            secrets[CREDENTIALS] = canonical(command_credentials(secrets[TOKEN]).to_json())
+        if CONTROLLER in manifest["services"] and (own := given_certificate(self.cluster, self._loader)):
+            secrets[CERTIFICATE] = canonical(vars(own))
+        return secrets

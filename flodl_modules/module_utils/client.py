@@ -6,47 +6,61 @@ import contextlib
 import http.client
 import json
 import socket
+import ssl
 import threading
+import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from .address import join_address
+from .agent.port import HOLD_LIMIT
 from .findings import Refusal, refuse
-from .proof import authorization
+from .tls import SERVER_NAME, Credentials
 
 CONNECT_TIMEOUT = 5.0
 TIMEOUT = 30.0  # for a whole reply, or one line of a stream; a controller sends a line every 2 s
-MAX_HOLD = 3600.0
+ASK_AGAIN = 0.5
 MAX_BODY = 4 << 20
 MAX_REPLY = 32 << 20
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")  # by OpenSSL's version
 _LOOK = "If the cluster is down, start it with `fdl-deploy up`. Otherwise see `fdl-deploy logs HOST`."
 
 
 class Client:
-    """`connect` returns a fresh stream socket to the controller, of any family."""
+    """`connect` returns a fresh stream socket to the controller, of any family.
+
+    With `credentials` it speaks the cluster's TLS. Without, it can only read the state, in plain HTTP.
+    """
 
     def __init__(
         self,
         connect: Callable[[], socket.socket],
-        key: str | None = None,
+        credentials: Credentials | None = None,
         *,
         place: str = "the controller's port",
         timeout: float = TIMEOUT,
     ) -> None:
         self._connect = connect
-        self._key = key
+        self._context = credentials.client_context() if credentials else None
         self._place = place
         self._timeout = timeout
 
     @classmethod
-    def direct(cls, address: str, port: int, key: str | None = None, *, timeout: float = TIMEOUT) -> Client:
+    def direct(
+        cls, address: str, port: int, credentials: Credentials | None = None, *, timeout: float = TIMEOUT
+    ) -> Client:
         def connect() -> socket.socket:
-            return socket.create_connection((address, port), min(timeout, CONNECT_TIMEOUT))
+            stream = socket.create_connection((address, port), min(timeout, CONNECT_TIMEOUT))
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return stream
 
-        return cls(connect, key, place=join_address(address, port), timeout=timeout)
+        return cls(connect, credentials, place=join_address(address, port), timeout=timeout)
+
+    def anonymous(self) -> Client:
+        return Client(self._connect, place=self._place, timeout=self._timeout)
 
     def state(self) -> dict[str, Any]:
         with self._exchange() as exchange:
-            return exchange.get("/state.json", "phase", "members")
+            return exchange.ask("GET", "/state.json")
 
     def drain(self) -> dict[str, Any]:
         """Have the controller hold new requests for a short while."""
@@ -55,8 +69,7 @@ class Client:
     def order(self, path: str) -> dict[str, Any]:
         """Steer the controller by one of its routes. Returns its state."""
         with self._exchange() as exchange:
-            nonce = str(exchange.get("/challenge", "nonce")["nonce"])
-            return exchange.post(path, authorization(self._key or "", nonce, path, b""))
+            return exchange.ask("POST", path)
 
     def generate(
         self,
@@ -71,9 +84,9 @@ class Client:
     ) -> Iterator[dict[str, Any]]:
         """One {text, token_id} per token, then {done, text, token_ids, finish_reason, prompt_tokens}.
 
-        Closing the iterator ends the request.
+        Closing the iterator ends the request. It waits while a deploy restarts the controller.
         """
-        if self._key is None:
+        if self._context is None:
             raise refuse("no-key", "Asking the model needs a key.", "Supply the token.", permanent=True)
         request = {
             "prompt": prompt,
@@ -87,16 +100,22 @@ class Client:
         body = json.dumps(request).encode()
         if len(body) > MAX_BODY:
             raise body_too_large()
-        with self._exchange() as exchange:
-            for last in (False, True):
-                challenge = exchange.get("/challenge", "nonce")
-                proof = authorization(self._key, str(challenge["nonce"]), "/generate", body)
+        began, failures = time.monotonic(), 0
+        while True:
+            with contextlib.ExitStack() as held:
                 try:
-                    yield from exchange.stream("/generate", body, proof, _hold_of(challenge))
-                    return
-                except Refusal as refusal:  # a held request meets a controller that did not set its challenge
-                    if last or refusal.findings[0].code != "bad-challenge":
+                    events = held.enter_context(self._exchange()).stream("/generate", body)
+                except Refusal as refusal:
+                    # A controller that makes way for the next may close a connection that it has accepted.
+                    failures = {"draining": 0, "controller-unreachable": failures + 1}.get(
+                        refusal.findings[0].code, 2
+                    )
+                    if failures > 1 or time.monotonic() - began > HOLD_LIMIT:
                         raise
+                else:
+                    yield from events
+                    return
+            time.sleep(ASK_AGAIN)
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[_Exchange]:
@@ -104,17 +123,10 @@ class Client:
             stream = self._connect()
         except (OSError, UnicodeError) as error:
             raise _unreachable(self._place, error) from None
-        exchange = _Exchange(stream, self._place, self._timeout)
-        try:
+        with contextlib.closing(_Exchange(stream, self._place, self._timeout)) as exchange:
+            if self._context:
+                exchange.secure(self._context)
             yield exchange
-        finally:
-            exchange.close()
-
-
-def _hold_of(challenge: Mapping[str, Any]) -> float:
-    """For how long the controller says that a deploy may keep a request waiting."""
-    hold = challenge.get("hold")
-    return min(hold, MAX_HOLD) if isinstance(hold, (int, float)) and hold > 0 else 0.0
 
 
 def body_too_large() -> Refusal:
@@ -128,11 +140,10 @@ def _unreachable(place: str, error: BaseException) -> Refusal:
 
 
 class _Exchange:
-    """Requests on one connection, since each may cost an SSH login."""
+    """One request on one connection."""
 
     def __init__(self, stream: socket.socket, place: str, timeout: float) -> None:
         stream.settimeout(timeout)
-        self._stream = stream
         self._place = place
         self._timeout = timeout
         self._http = http.client.HTTPConnection("controller")
@@ -146,27 +157,30 @@ class _Exchange:
         self._http.close()
         self._brake.close()
 
-    def get(self, path: str, *keys: str) -> dict[str, Any]:
+    def secure(self, context: ssl.SSLContext) -> None:
         with self._bounded():
-            self._http.request("GET", path)
+            self._http.sock = context.wrap_socket(self._http.sock, server_hostname=SERVER_NAME)
+
+    def ask(self, method: str, path: str) -> dict[str, Any]:
+        """The state, with which every route but /generate answers."""
+        with self._bounded():
+            self._http.request(method, path)
             reply = self._object(self._response().read(MAX_REPLY))
-            if not all(key in reply for key in keys):
-                raise ValueError(f"{path} lacks {' or '.join(keys)}")
-        self._answered = True
+            if not reply.keys() >= {"phase", "members"}:
+                raise ValueError(f"{path} lacks phase or members")
         return reply
 
-    def post(self, path: str, proof: str) -> dict[str, Any]:
+    def stream(self, path: str, body: bytes) -> Iterator[dict[str, Any]]:
+        """Returns once the controller has accepted the request."""
         with self._bounded():
-            self._http.request("POST", path, b"", {"Authorization": proof})
-            return self._object(self._response().read(MAX_REPLY))
-
-    def stream(self, path: str, body: bytes, proof: str, hold: float) -> Iterator[dict[str, Any]]:
-        self._stream.settimeout(self._timeout + hold)
-        with self._bounded(hold):
-            self._http.request(
-                "POST", path, body, {"Authorization": proof, "Content-Type": "application/json"}
-            )
+            self._http.request("POST", path, body, {"Content-Type": "application/json"})
             response = self._response()
+            if response.getheader("content-type") != "application/x-ndjson":
+                raise ValueError("the reply is not a stream of JSON lines")
+        self._answered = True
+        return self._events(response)
+
+    def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
         while True:
             with self._bounded():
                 line = response.readline(MAX_REPLY)
@@ -202,7 +216,7 @@ class _Exchange:
             self._brake.shutdown(socket.SHUT_RDWR)
 
     @contextlib.contextmanager
-    def _bounded(self, extra: float = 0.0) -> Iterator[None]:
+    def _bounded(self) -> Iterator[None]:
         """A socket's timeout restarts with every byte; this one does not."""
         late = threading.Event()
 
@@ -210,18 +224,26 @@ class _Exchange:
             late.set()
             self._cut()
 
-        timer = threading.Timer(self._timeout + extra, expire)
+        timer = threading.Timer(self._timeout, expire)
         timer.daemon = True
         timer.start()
         try:
             yield
         except (OSError, http.client.HTTPException, ValueError) as error:
-            silence = TimeoutError(f"no reply in {self._timeout + extra:g} s")
+            silence = TimeoutError(f"no reply in {self._timeout:g} s")
             raise self._explain(silence if late.is_set() else error) from None
         finally:
             timer.cancel()
 
     def _explain(self, error: Exception) -> Refusal:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cause = f"What answers at {self._place} does not hold the token that this client has."
+            fix = "Use the token that the cluster was deployed with, or run `fdl-deploy up` with this one."
+            return refuse("wrong-token", cause, fix, permanent=True)
+        if getattr(error, "reason", None) in _NOT_TLS:
+            cause = f"What answers at {self._place} is not a controller of this version: it speaks no TLS."
+            fix = "Run `fdl-deploy up`. If another program holds the port, stop it or change deploy.port."
+            return refuse("not-a-controller", cause, fix)
         broken = isinstance(error, (OSError, http.client.IncompleteRead))
         if broken and self._answered:
             why = str(error) if isinstance(error, OSError) else "the connection closed"

@@ -1,17 +1,22 @@
-"""Waits on the controller's word: that it is idle, that it lists this host, that the model answers."""
+"""Waits on the controller's word: that it is idle, that it lists this host, that the model answers.
+
+The waits are called through `delegate.in_release`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import time
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from .client import TIMEOUT, Client
+from .delegate import in_release
 from .findings import Finding, Refusal, refuse
 from .layout import Layout
 from .logs import tail
-from .proof import client_key
-from .release import CONTROLLER, JOIN, TOKEN, active_name, runs_as_wanted
+from .release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as_wanted
+from .tls import Credentials
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all
@@ -34,13 +39,16 @@ class Patience:
         return time.monotonic() - self._since < self.limit
 
 
+def credentials_of(layout: Layout) -> Credentials:
+    return Credentials.from_json(json.loads((layout.current / CREDENTIALS).read_bytes()))
+
+
 def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[dict[str, Any], Client]:
     manifest = layout.manifest()
     if manifest is None:
         raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
-    key = client_key((layout.current / TOKEN).read_text())
     far = manifest["controller"]
-    return manifest, Client.direct(far["address"], far["port"], key, timeout=timeout)
+    return manifest, Client.direct(far["address"], far["port"], credentials_of(layout), timeout=timeout)
 
 
 def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bool = False) -> None:
@@ -65,6 +73,12 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bo
             busy = requests.get("owed") or requests.get("running")
             drain = bool(busy) and patience.lasts(requests["steps"])
         client.order("/hold")
+
+
+def try_in_release(layout: Layout, wait: Callable[..., None], stall: float, **options: Any) -> None:
+    """For `await_idle` and `release_hold`. Where no release can run, no controller has a request to lose."""
+    with contextlib.suppress(Refusal, OSError):
+        in_release(layout, wait, stall, **options)
 
 
 def release_hold(layout: Layout, stall: float) -> None:

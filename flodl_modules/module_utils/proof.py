@@ -9,8 +9,6 @@ from typing import Any
 
 from .files import canonical
 
-SCHEME = "Flodl-HMAC"
-
 
 def new_nonce() -> str:
     return secrets.token_hex(16)
@@ -29,7 +27,7 @@ def verify(proof: object, secret: str, purpose: str, *facts: Any) -> bool:
 
 
 def client_key(token: str) -> str:
-    """All that asking the model needs. It admits no node, and the token cannot be had from it."""
+    """The root of the keys that admit no node. The token cannot be had from it."""
     return prove(token.strip(), "client-key")
 
 
@@ -43,16 +41,6 @@ def api_key_check(key: str, api_key: str) -> str:
     return prove(key, "api-key-check", api_key)
 
 
-def weights_key(token: str) -> str:
-    """For fetching the model's weights, which a client may not."""
-    return prove(token.strip(), "weights-key")
-
-
 def fingerprint(token: str) -> str:
     """Enough to tell two tokens apart in a log."""
     return prove(token.strip(), "fingerprint")[:8]
-
-
-def authorization(key: str, nonce: str, path: str, body: bytes) -> str:
-    """The Authorization header that answers a challenge, good for this one request."""
-    return f"{SCHEME} {nonce} {prove(key, 'request', nonce, path, hashlib.sha256(body).hexdigest())}"

@@ -19,6 +19,9 @@ from .weights import Store, checkpoint_ledger_file, damage_reports
 CONTROLLER = "controller"
 JOIN = "join"
 TOKEN = "token"
+CREDENTIALS = "credentials.json"  # with which a deploy asks and steers the controller
+CERTIFICATE = "certificate.json"  # the user's own for HTTPS, and its key
+SECRETS = (TOKEN, CREDENTIALS, CERTIFICATE)
 SEAL = "seal.json"
 SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; the script's own shelf prunes them
 TAKEN_UP = ("stages", "seed", "api_key_check")  # the settings that a running controller follows
@@ -43,14 +46,16 @@ def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> S
 
 
 def release_faults(folder: Path) -> list[str]:
-    seal, token = read_stored(folder / SEAL), folder / TOKEN
+    seal = read_stored(folder / SEAL)
     if seal is None or "files" not in seal:
         return [f"{SEAL} is missing"]
     faults = _changed(folder, seal["files"])
     if faults:
         return faults
-    if token.exists() and token.stat().st_mode & 0o077 > (folder / SEAL).stat().st_mode & 0o077:
-        faults.append(f"{TOKEN} is open to other users")  # the seal shows what modes this disk can keep
+    closed = (folder / SEAL).stat().st_mode & 0o077  # the seal shows what modes this disk can keep
+    for secret in (folder / name for name in SECRETS):
+        if secret.exists() and secret.stat().st_mode & 0o077 > closed:
+            faults.append(f"{secret.name} is open to other users")
     environment = (read_stored(folder / "release.json") or {}).get("environment")
     link = folder / "env" if environment else folder / "env/bin/python"
     if not link.is_symlink() or (environment and Path(os.readlink(link)).name != environment):
@@ -99,8 +104,8 @@ def ensure_release(
             for name, blob in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(layout.incoming / blob, partial / name)
-            if TOKEN in files:
-                (partial / TOKEN).chmod(0o600)
+                if name in SECRETS:
+                    (partial / name).chmod(0o600)
             write_json(partial / "release.json", manifest, 0o600)
             for service in manifest["services"]:
                 write_json(partial / f"{service}.json", _settings(layout, account, manifest, service))
@@ -147,6 +152,7 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         return {
             **settings,
             "state_dir": str(layout.state),
+            "certificate_file": str(folder / CERTIFICATE),
             "plan_file": str(layout.current / f"{service}.json"),
             "model": {**settings["model"], "dir": str(folder / "model")},
         }

@@ -6,6 +6,7 @@ from typing import Any
 
 from .agent.admission import await_launcher
 from .agent.cohort import await_cohort
+from .delegate import in_release
 from .findings import Refusal
 from .good import is_behind
 from .joining import await_listed
@@ -16,7 +17,7 @@ def await_admission(layout: Layout, stall: float, until: str | None) -> dict[str
     """For a training host. With a `stall` of 0 it looks once, and neither wakes nor orders anything."""
     manifest = layout.manifest()
     if manifest and manifest.get("workload") == "torch":
-        found = await_cohort(layout, manifest, stall, until)
+        found = in_release(layout, await_cohort, manifest, stall, until)
     else:
         found = await_launcher(layout, stall, until)
     return {"changed": False, **found, "pending": is_behind(layout)}
@@ -27,7 +28,7 @@ def glance(layout: Layout, until: str | None) -> dict[str, Any] | None:
     try:
         if "model" not in (layout.manifest() or {}):
             return await_admission(layout, 0, until)
-        await_listed(layout, 0)
+        in_release(layout, await_listed, 0)
     except (Refusal, OSError):
         return None
     return {"state": "joined"}

@@ -34,25 +34,24 @@ EXAMPLES = r"""
     until: joined
 """
 
-from functools import partial
 from typing import Any, Callable
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils.delegate import in_release
 from ..module_utils.entry import finish
-from ..module_utils.joining import await_answer, await_idle, await_listed, release_hold
-from ..module_utils.layout import Layout
+from ..module_utils.joining import await_answer, await_idle, await_listed, release_hold, try_in_release
 from ..module_utils.release import CONTROLLER
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
-WAITS: dict[str, Callable[[Layout, float], Any]] = {
-    "held": partial(await_idle, drain=False),
-    "idle": await_idle,
-    "started": partial(await_listed, only=CONTROLLER),
-    "dialing": partial(await_listed, or_dialing=True),
-    "joined": await_listed,
-    "released": release_hold,
-    "serving": await_answer,
+WAITS: dict[str, tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = {
+    "held": (try_in_release, await_idle, {"drain": False}),
+    "idle": (try_in_release, await_idle, {}),
+    "started": (in_release, await_listed, {"only": CONTROLLER}),
+    "dialing": (in_release, await_listed, {"or_dialing": True}),
+    "joined": (in_release, await_listed, {}),
+    "released": (try_in_release, release_hold, {}),
+    "serving": (in_release, await_answer, {}),
 }
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -63,8 +62,9 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
-    wait = WAITS[module.params["until"]]
-    return {"changed": False, "found": site.do(lambda: wait(site.layout, module.params["stall"]))}
+    call, wait, options = WAITS[module.params["until"]]
+    found = site.do(lambda: call(site.layout, wait, module.params["stall"], **options))
+    return {"changed": False, "found": found}
 
 
 def main() -> None:

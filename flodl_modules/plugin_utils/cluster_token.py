@@ -8,7 +8,8 @@ from ansible.errors import AnsibleError
 from ansible.module_utils.parsing.convert_bool import boolean
 
 from ..module_utils.findings import WARNING, Finding, refuse
-from .config import Cluster, check_token, declared_token, own_api_key
+from ..module_utils.tls import Identity
+from .config import Cluster, check_token, declared_token, own_api_key, own_certificate
 from .config.tokens import EXAMPLE_TOKEN
 from .control import Records
 
@@ -57,6 +58,10 @@ def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
 def given_api_key(cluster: Cluster, variables: Any, loader: Any) -> str | None:
     token = cluster_token(cluster, variables, loader)
     return own_api_key(cluster, token, lambda text: loader._vault.decrypt(text).decode())
+
+
+def given_certificate(cluster: Cluster, loader: Any) -> Identity | None:
+    return own_certificate(cluster, lambda text: loader._vault.decrypt(text).decode())
 
 
 def token_warnings(cluster: Cluster, variables: Any, loader: Any) -> list[Finding]:

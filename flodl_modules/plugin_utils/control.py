@@ -92,8 +92,8 @@ class Records:
         key, now = client_key(token), self.access()
         if now:
             before = read_stored(self._before) or now
-            api_key = before["api_key"] if before.get("key") == key else None
-            self.keep_access(now["ssh"], now["python"], key, api_key)
+            before = before if before.get("key") == key else {}
+            self.keep_access(now["ssh"], now["python"], token, before.get("api_key"), before.get("https"))
         self.end_switch(token if generated else None)
 
     @property
@@ -101,11 +101,26 @@ class Records:
         return self.folder / "access.before.json"
 
     def access(self) -> dict[str, Any] | None:
-        """How the last deploy reached the controller, and the key that asks the model."""
+        """How the last deploy reached the controller, and what commands and API clients need there."""
         return read_stored(self.folder / "access.json")
 
-    def keep_access(self, ssh: list[str] | None, python: str, key: str, api_key: str | None) -> None:
-        """`api_key` is the user's own, if any."""
-        record = {"format": FORMAT, "ssh": ssh, "python": python, "key": key, "api_key": api_key}
+    def keep_access(
+        self, ssh: list[str] | None, python: str, token: str, api_key: str | None, https: str | None
+    ) -> None:
+        """`api_key` is the user's own, if any, and `https` the controller's certificate.
+
+        The token itself is not kept here: nothing in this record admits a host.
+        """
+        from flodl_runtime.certificates import command_credentials
+
+        record = {
+            "format": FORMAT,
+            "ssh": ssh,
+            "python": python,
+            "key": client_key(token),
+            "credentials": command_credentials(token).to_json(),
+            "api_key": api_key,
+            "https": https,
+        }
         if record != self.access():
             write_json(self.folder / "access.json", record, 0o600)

@@ -7,9 +7,10 @@ from typing import Any
 
 from ansible import context
 
-from ..module_utils.proof import client_key
+from flodl_runtime.certificates import https_identity
+
 from .action import ClusterAction
-from .cluster_token import cluster_token, given_api_key, is_set
+from .cluster_token import cluster_token, given_api_key, given_certificate, is_set
 from .control import Records
 
 
@@ -22,9 +23,10 @@ def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
     ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
     python = (action.fact(name, "flodl_survey") or {}).get("python", "python3")
     api_key = given_api_key(cluster, action.variables, action._loader)
+    https = given_certificate(cluster, action._loader) or https_identity(token, cluster.controller.names)
     if unproven:
         records.begin_switch()
-    records.keep_access(ssh, python, client_key(token), api_key)
+    records.keep_access(ssh, python, token, api_key, https.certificate)
     if not unproven:
         records.end_switch(token if is_set(action.variables, "flodl_new_token") else None)
 

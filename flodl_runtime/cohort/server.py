@@ -10,14 +10,13 @@ from fastapi.responses import JSONResponse
 
 from flodl_modules.module_utils.address import join_address
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key
 
-from ..challenges import Challenges
+from ..callers import COMMAND, caller_of, require
 from ..handshake import Door
+from ..listener import Listener, own_port
 from ..process import log
 from ..protocol import Message
 from ..settings import Settings
-from ..web import own_port, serve
 from .conductor import Conductor
 from .config import CohortConfig
 from .members import Member
@@ -35,7 +34,7 @@ async def _serve(config: CohortConfig, listener: socket.socket) -> None:
     conductor, place = Conductor(config), join_address(config.bind, config.port)
     number, phase = conductor.run.number, conductor.phase
     log.info("The controller of %s listens on %s. Run %d is %s.", config.cluster, place, number, phase)
-    await asyncio.gather(serve(build_app(conductor), listener), _keep_time(conductor))
+    await asyncio.gather(Listener(config, build_app(conductor)).serve(listener), _keep_time(conductor))
 
 
 async def _keep_time(conductor: Conductor) -> None:
@@ -46,17 +45,14 @@ async def _keep_time(conductor: Conductor) -> None:
 
 def build_app(conductor: Conductor) -> FastAPI:
     app, config, members = FastAPI(openapi_url=None), conductor.config, conductor.members
-    challenges = Challenges(client_key(config.token))
-    door = Door(config.cluster, config.port, config.token, "host", config.rules.open_admission)
+    door = Door(config.cluster, config.port, "host", config.rules.open_admission)
 
     @app.get("/")
     @app.get("/state.json")
-    async def state() -> Response:
-        return JSONResponse(describe(conductor))
-
-    @app.get("/challenge")
-    async def challenge() -> Response:
-        return JSONResponse({"nonce": challenges.issue()}, headers={"cache-control": "no-store"})
+    async def state(request: Request) -> Response:
+        """A script may print anything, so its output is only for those who hold the cluster's credentials."""
+        hidden = {} if caller_of(request).role else {"traceback": None}
+        return JSONResponse(describe(conductor) | hidden)
 
     @app.post("/start")
     @app.post("/start/again")
@@ -64,7 +60,7 @@ def build_app(conductor: Conductor) -> FastAPI:
     async def start(request: Request) -> Response:
         path, status = request.url.path, 401
         try:
-            challenges.redeem(request.headers.get("authorization", ""), path, b"")
+            require(request, COMMAND)
             status = 409
             conductor.start(again=path == "/start/again", reopen=path == "/reopen")
         except Refusal as refusal:
@@ -81,7 +77,7 @@ def build_app(conductor: Conductor) -> FastAPI:
         await door.serve(
             socket,
             admit=lambda node, origin: members.admit(node, origin, conductor.held),
-            refused=members.refusals.note,
+            refusals=members.refusals,
             hear=hear,
             remove=members.remove,
         )

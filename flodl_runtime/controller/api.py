@@ -9,11 +9,9 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from flodl_modules.module_utils.agent.port import HOLD_LIMIT
 from flodl_modules.module_utils.findings import Refusal, refuse
-from flodl_modules.module_utils.proof import client_key
 
-from ..challenges import Challenges
+from ..callers import COMMAND, require
 from ..pending import pending_here
 from ..protocol import printable
 from . import native
@@ -36,14 +34,12 @@ from .wire import as_refusal, headers_of, read_body, status_of
 
 
 def build_app(
-    cluster: Cluster, scheduler: Scheduler, holding: Holding, porter: Porter, codec: Codec
+    cluster: Cluster, scheduler: Scheduler, holding: Holding, porter: Porter, gate: Gate, codec: Codec
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    challenges = Challenges(client_key(cluster.config.token))
     disable_created_metrics()
     metrics = Metrics(lambda: describe(cluster, scheduler))
     desk = Desk(scheduler, holding, metrics)
-    gate = Gate(cluster.config.token, lambda: cluster.config.api_key_check)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
@@ -69,16 +65,9 @@ def build_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    @app.get("/challenge")
-    async def challenge() -> Response:
-        return JSONResponse(
-            {"nonce": challenges.issue(), "hold": HOLD_LIMIT}, headers={"cache-control": "no-store"}
-        )
-
     async def proven(request: Request) -> bytes:
-        body = await read_body(request)
-        challenges.redeem(request.headers.get("authorization", ""), "/generate", body)
-        return body
+        require(request, COMMAND)
+        return await read_body(request)
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
@@ -88,8 +77,8 @@ def build_app(
     async def join(socket: WebSocket) -> None:
         await serve_node(cluster, socket)
 
-    add_control_routes(app, cluster, holding, challenges, state)
-    add_weights_route(app, cluster.config, challenges)
+    add_control_routes(app, cluster, holding, state)
+    add_weights_route(app, cluster.config)
     return app
 
 

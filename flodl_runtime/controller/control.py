@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 
-from ..challenges import Challenges
+from ..callers import COMMAND, require
 from .cluster import Cluster
 from .holding import Holding
 
@@ -15,7 +15,6 @@ def add_control_routes(
     app: FastAPI,
     cluster: Cluster,
     holding: Holding,
-    challenges: Challenges,
     state: Callable[[], Awaitable[Response]],
 ) -> None:
     def hold() -> None:
@@ -25,9 +24,9 @@ def add_control_routes(
         cluster.seating.release()
         holding.resume()
 
-    def route(path: str, action: Callable[[], None]) -> Callable[[Request], Awaitable[Response]]:
+    def route(action: Callable[[], None]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            challenges.redeem(request.headers.get("authorization", ""), path, b"")
+            require(request, COMMAND)
             action()
             return await state()
 
@@ -41,4 +40,4 @@ def add_control_routes(
         "/failback": cluster.fail_back,
     }
     for path, action in actions.items():
-        app.post(path)(route(path, action))
+        app.post(path)(route(action))

@@ -1,4 +1,4 @@
-"""The /join route: one node's connection, from its challenge to its loss."""
+"""The /join route: one node's connection, from its hello to its loss."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from .replan import take_up_plan
 async def serve_node(cluster: Cluster, socket: WebSocket) -> None:
     take_up_plan(cluster)  # a node of a new release may dial before the next look
     config = cluster.config
-    await Door(config.cluster, config.port, config.token, "addr").serve(
+    await Door(config.cluster, config.port, "addr").serve(
         socket,
         admit=lambda node, origin: cluster.admit(check_hello(cluster.config, node)),
-        refused=cluster.history.refusals.note,
+        refusals=cluster.history.refusals,
         hear=cluster.hear,
         remove=cluster.roll.remove,
     )

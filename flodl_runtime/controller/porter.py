@@ -3,37 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
+import re
 import socket
 import time
-from typing import Any
 
-import h11
 import uvicorn
 from fastapi import FastAPI
 
 from flodl_modules.module_utils.agent.port import HOLD_LIMIT
 
+from ..callers import Caller
+from ..controller_config import CommonConfig
+from ..listener import Listener
 from ..process import before_stop
-from ..web import Impatient, server_for
+from ..web import Connection
+from .gate import Gate
 from .holding import POLL, Holding
-from .lobby import Guest
+from .lobby import CAPACITY, Guest
 
 TURNED_AWAY = "turned_away"  # in a request's state: it should have been held, and could not be
 _ASKS = (b"POST /v1/", b"POST /generate")
+_AUTHORIZATION = re.compile(rb"\nauthorization:[ \t]*([^\r\n]*)", re.IGNORECASE)
 _LAST_WORDS = 0.05  # seconds for connections that were only just accepted, and replies on their way
 
 
-class _Connection(Impatient):
-    def __init__(self, holding: Holding, guest: Guest | None = None, **server: Any) -> None:
-        super().__init__(**server)
-        self._holding, self._guest = holding, guest
+class _Connection(Connection):
+    def __init__(
+        self, holding: Holding, gate: Gate, guest: Guest | None, server: uvicorn.Server, caller: Caller
+    ) -> None:
+        super().__init__(server, caller)
+        self._holding, self._gate, self._guest = holding, gate, guest
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         guest, self._guest = self._guest, None
-        if guest and guest.said:
+        if guest:
             self._take(guest.said, guest.since)
 
     def data_received(self, data: bytes) -> None:
@@ -44,13 +49,17 @@ class _Connection(Impatient):
 
     def _take(self, data: bytes, since: float) -> None:
         holds = self._holding.holds
-        if not (holds and time.time() - since < HOLD_LIMIT and self.park(data, since)):
-            self.app_state = {TURNED_AWAY: holds}
+        if not (
+            holds and time.time() - since < HOLD_LIMIT and self._may_wait(data) and self.park(data, since)
+        ):
+            self.app_state[TURNED_AWAY] = holds
             super().data_received(data)
 
-    @property
-    def is_idle(self) -> bool:
-        return self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+    def _may_wait(self, data: bytes) -> bool:
+        """A key that is wrong now may be the next release's, but strangers must not fill the lobby."""
+        header = _AUTHORIZATION.search(data.partition(b"\r\n\r\n")[0])
+        has_key = header and self._gate.accepts(header[1].decode("latin-1"))
+        return bool(has_key) or len(self._holding.lobby) < CAPACITY // 4
 
     @property
     def is_owed(self) -> bool:
@@ -59,6 +68,9 @@ class _Connection(Impatient):
         return bool(asked and (not self.cycle.response_complete or self.transport.get_write_buffer_size()))
 
     def park(self, said: bytes, since: float) -> bool:
+        """The cluster's own TLS cannot leave this process, so its clients ask again by themselves."""
+        if self.caller.cluster_tls or self.caller.is_exposed:
+            return False
         if self.transport.is_closing() or self.transport.get_write_buffer_size():
             return False
         parked = self._holding.lobby.put(self.transport.get_extra_info("socket").fileno(), said, since)
@@ -68,24 +80,24 @@ class _Connection(Impatient):
 
 
 class Porter:
-    def __init__(self, holding: Holding, places: int) -> None:
+    def __init__(self, holding: Holding, gate: Gate, places: int) -> None:
         """`places` is how many requests may run or queue."""
         self._holding, self._places = holding, places
-        self._protocol = functools.partial(_Connection, holding)
-        self._server: uvicorn.Server
+        self._connect = functools.partial(_Connection, holding, gate)
+        self._listener: Listener
 
     @property
     def owed(self) -> int:
         return sum(connection.is_owed for connection in self._connections())
 
-    async def serve(self, app: FastAPI, listener: socket.socket) -> None:
-        self._server = server_for(app, self._protocol)
+    async def serve(self, config: CommonConfig, app: FastAPI, listening: socket.socket) -> None:
+        self._listener = Listener(config, app, functools.partial(self._connect, None))
         idle, loop = self._holding.lobby.take_over(), asyncio.get_running_loop()
         before_stop(lambda: asyncio.run_coroutine_threadsafe(self._leave(), loop).result(5))
-        await asyncio.gather(self._server.serve([listener]), self._let_in(idle))
+        await asyncio.gather(self._listener.serve(listening), self._let_in(idle))
 
     def _connections(self) -> list[_Connection]:
-        return [one for one in self._server.server_state.connections if isinstance(one, _Connection)]
+        return [one for one in self._listener.server.server_state.connections if isinstance(one, _Connection)]
 
     async def _let_in(self, idle: list[Guest]) -> None:
         for one in idle:
@@ -103,18 +115,18 @@ class Porter:
         return lobby.longest_wait > HOLD_LIMIT if self._holding.holds else self.owed < self._places
 
     async def _adopt(self, guest: Guest) -> None:
-        server = {"config": self._server.config, "server_state": self._server.server_state, "app_state": {}}
-        with contextlib.suppress(OSError):  # its client has left
-            await asyncio.get_running_loop().connect_accepted_socket(
-                functools.partial(self._protocol, guest, **server), guest.stream
-            )
+        if guest.said:
+            await self._listener.adopt(guest.stream, functools.partial(self._connect, guest))
+        else:
+            self._listener.welcome(guest.stream)
 
     async def _leave(self) -> None:
         """To close a connection that is kept alive would fail a request that is on its way."""
         self._holding.leave()
-        for listening in self._server.servers:
-            listening.close()
+        self._listener.stop_accepting()
         await asyncio.sleep(_LAST_WORDS)
         for connection in self._connections():
             if connection.is_idle:
                 connection.park(b"", time.time())
+        while self._listener.unread:
+            self._holding.lobby.put(self._listener.unread.pop().fileno(), b"", time.time())

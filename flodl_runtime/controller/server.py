@@ -8,12 +8,13 @@ from flodl_modules.module_utils.address import join_address
 from flodl_modules.module_utils.agent.port import Port
 from flodl_modules.module_utils.model.architecture import Architecture
 
+from ..listener import own_port
 from ..process import log
 from ..settings import Settings
-from ..web import own_port
 from .api import build_app
 from .cluster import Cluster
 from .config import ControllerConfig
+from .gate import Gate
 from .holding import Holding
 from .lobby import Lobby
 from .porter import Porter
@@ -39,11 +40,11 @@ async def _serve(config: ControllerConfig, arch: Architecture, codec: Codec, por
     log.info("The controller of %s listens on %s and waits for %s.", config.cluster, place, waiting)
     scheduler = Scheduler(cluster)
     holding = Holding(cluster, scheduler, Lobby(*port.lobby))
-    porter = Porter(holding, config.max_requests + MAX_WAITING)
+    gate = Gate(config.token, lambda: cluster.config.api_key_check)
+    porter = Porter(holding, gate, config.max_requests + MAX_WAITING)
+    app = build_app(cluster, scheduler, holding, porter, gate, codec)
     await asyncio.gather(
-        porter.serve(
-            build_app(cluster, scheduler, holding, porter, codec), port.open(config.bind, config.port)
-        ),
+        porter.serve(config, app, port.open(config.bind, config.port)),
         holding.stand_trial(),
         cluster.keep_formed(),
         keep_to_plan(cluster),

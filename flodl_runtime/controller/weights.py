@@ -11,21 +11,19 @@ from fastapi.responses import StreamingResponse
 
 from flodl_modules.module_utils.digests import read_blocks
 from flodl_modules.module_utils.findings import refuse
-from flodl_modules.module_utils.proof import weights_key
 
-from ..challenges import Challenges
+from ..callers import HOST, require
 from ..integrity import DIGEST_HEADER, Integrity
 from ..process import log
 from .config import ControllerConfig
 
 
-def add_weights_route(app: FastAPI, config: ControllerConfig, challenges: Challenges) -> None:
+def add_weights_route(app: FastAPI, config: ControllerConfig) -> None:
     files = {(config.signature, file.stem): file for file in config.weights}
 
     @app.get("/weights/{signature}/{unit}")
     async def weights(request: Request, signature: str, unit: str) -> Response:
-        proof = request.headers.get("authorization", "")
-        challenges.redeem(proof, request.url.path, b"", key=weights_key(config.token))
+        require(request, HOST)
         file = files.get((signature, unit))
         if file is None or not file.is_file():
             cause = "The controller does not hold that part of the model."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -14,10 +15,10 @@ from flodl_modules.module_utils.client import MAX_BODY, body_too_large
 from flodl_modules.module_utils.findings import Refusal, refuse
 
 BODY_TIMEOUT = 30.0
+SMALL_BODY, LARGE_UPLOADS = 128 << 10, 8  # so many bodies may be past that size at once; others wait unread
 RETRY_AFTER = 1
 STATUS = {
-    "wrong-token": 401,
-    "bad-challenge": 401,
+    "no-credentials": 401,
     "wrong-api-key": 401,
     "model-not-served": 404,
     "unknown-route": 404,
@@ -29,6 +30,7 @@ STATUS = {
     "runtime-crashed": 500,
 }
 T = TypeVar("T")
+_uploads = asyncio.Semaphore(LARGE_UPLOADS)
 
 
 def as_refusal(error: BaseException) -> Refusal:
@@ -52,10 +54,13 @@ def headers_of(refusal: Refusal) -> dict[str, str]:
 async def read_body(request: Request) -> bytes:
     async def read() -> bytes:
         body = bytearray()
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY:
-                raise body_too_large()
+        async with contextlib.AsyncExitStack() as held:
+            async for part in request.stream():
+                if len(body) <= SMALL_BODY < len(body) + len(part):
+                    await held.enter_async_context(_uploads)
+                body += part
+                if len(body) > MAX_BODY:
+                    raise body_too_large()
         return bytes(body)
 
     if int(request.headers.get("content-length", 0)) > MAX_BODY:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import http.client
-import json
+import socket
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from flodl_modules.module_utils.files import remove, sha256_file
 from flodl_modules.module_utils.ledger import Ledger
 from flodl_modules.module_utils.model.tensors import stage_units
-from flodl_modules.module_utils.proof import authorization, weights_key
+from flodl_modules.module_utils.tls import SERVER_NAME
 from flodl_modules.module_utils.weights import SUFFIX
 
+from ..credentials import host_credentials
 from ..integrity import DIGEST_HEADER, FETCHED_LEDGER
 from .config import StageConfig
 from .stored import readable_layers
@@ -57,15 +58,12 @@ def fetch_missing(
 def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[int, int], None]) -> str:
     """Returns the SHA-256 that the unit must have."""
     path = f"/weights/{config.signature}/{unit}"
-    with (
-        contextlib.closing(http.client.HTTPConnection(*config.controller, config.stall_timeout)) as link,
-        file.open("wb") as stream,
-    ):
+    context = host_credentials(config.token).client_context()
+    with contextlib.closing(http.client.HTTPConnection("controller")) as link, file.open("wb") as stream:
         with _explained():
-            link.request("GET", "/challenge")
-            nonce = json.loads(link.getresponse().read(_BLOCK))["nonce"]
-            proof = authorization(weights_key(config.token), nonce, path, b"")
-            link.request("GET", path, headers={"Authorization": proof})
+            plain = socket.create_connection(config.controller, config.stall_timeout)
+            link.sock = context.wrap_socket(plain, server_hostname=SERVER_NAME)
+            link.request("GET", path)
             response = link.getresponse()
             if response.status != 200:
                 raise ControllerLost(f"the controller answered {response.status} for {unit}")

@@ -14,12 +14,12 @@ from flodl_modules.module_utils.account import service_account
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.proof import client_key
 from flodl_modules.module_utils.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.prepare import given_script
 from flodl_modules.module_utils.script.record import Record, Shelf
 from flodl_modules.plugin_utils.config import load_cluster, with_flags
 from flodl_modules.plugin_utils.planning import cohort
+from flodl_runtime.certificates import command_credentials
 from tests.runtime.rig import BYTECODE, STATE_SCHEMA, free_ports, until
 
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
@@ -77,7 +77,7 @@ class Rig:
         (self.folder / "token").write_text(TOKEN)
         (self.folder / "token").chmod(0o600)
         self.cluster = load_cluster(self.file)
-        self.client = Client.direct("127.0.0.1", self.port, client_key(TOKEN))
+        self.client = Client.direct("127.0.0.1", self.port, command_credentials(TOKEN))
         self.controller = self._start(self.cluster, self.cluster.host("localhost"), TOKEN)
 
     def __enter__(self):

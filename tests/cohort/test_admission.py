@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import ssl
 import time
 
 import pytest
@@ -11,11 +12,12 @@ from websockets.sync.client import connect
 
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import prove
+from flodl_modules.module_utils.tls import SERVER_NAME, anonymous_context
+from flodl_runtime.certificates import command_credentials
 from flodl_runtime.cohort.messages import Report
 from flodl_runtime.knock import knock
 from flodl_runtime.protocol import HELLO_TIMEOUT, VERSION, encode
-from tests.runtime.rig import until
+from tests.runtime.rig import Recorder, until
 
 from .rig import TOKEN, Rig
 from .test_conductor import hello
@@ -33,7 +35,9 @@ def joined(rig, host, token=TOKEN, **changes):
 
 
 def dial(rig):
-    return connect(f"ws://127.0.0.1:{rig.port}/join", proxy=None)
+    return connect(
+        f"wss://127.0.0.1:{rig.port}/join", proxy=None, ssl=anonymous_context(), server_hostname=SERVER_NAME
+    )
 
 
 @pytest.fixture(scope="module")
@@ -71,16 +75,23 @@ def test_a_refusal_is_told_to_both_ends(rig, code, changes):
     assert [one["host"] for one in state["members"]] == ["first"]
 
 
-def test_a_replayed_hello_is_refused(rig):
-    with dial(rig) as connection:
-        challenge = json.loads(connection.recv())["nonce"]
-    proof = prove(TOKEN, "node", challenge, "n", node("x"))
-    recorded = {"type": "hello", "node": node("x"), "challenge": challenge, "nonce": "n", "proof": proof}
-    for code, edit in (("replayed-hello", False), ("wrong-token", True)):
-        with dial(rig) as connection:
-            fresh = json.loads(connection.recv())["nonce"]
-            connection.send(json.dumps(recorded | ({"challenge": fresh} if edit else {})))
-            assert json.loads(connection.recv())["refusal"]["findings"][0]["code"] == code
+def test_a_recorded_admission_shows_nothing_and_admits_nobody_when_replayed(rig):
+    with contextlib.closing(Recorder(rig.port)) as recorder:
+        hello = node("recorded", checkpoints=rig.checkpoints_id)
+        with knock(("127.0.0.1", recorder.port), TOKEN, hello):
+            pass
+    sent, received = bytes(recorder.sent[0]), bytes(recorder.received[0])
+    for secret in (b"/join", b"welcome", ssl.PEM_cert_to_DER_cert(command_credentials(TOKEN).hosts)[-64:]):
+        assert secret not in sent + received
+    log = rig.state(joined_hosts=1) and rig.controller.log
+
+    with socket.create_connection(("127.0.0.1", rig.port), 60) as stream:
+        stream.sendall(sent)
+        with contextlib.suppress(ConnectionError):
+            while stream.recv(1 << 16):
+                pass
+
+    assert rig.controller.log.count("recorded") == log.count("recorded")
 
 
 def test_f25_a_duplicate_is_reported_and_never_replaces_the_first(rig):
@@ -99,7 +110,6 @@ def test_slow_silent_and_oversized_hellos_block_nobody_and_are_dropped(rig):
             stream.sendall(b"GET /join HTTP/1.1\r\nHost: ")
         silent = [held.enter_context(dial(rig)) for _ in range(20)]
         with dial(rig) as flood, pytest.raises(ConnectionClosed):
-            flood.recv()
             flood.send("x" * (1 << 20))
             flood.recv()
         began = time.monotonic()
@@ -107,14 +117,16 @@ def test_slow_silent_and_oversized_hellos_block_nobody_and_are_dropped(rig):
             assert time.monotonic() - began < HELLO_TIMEOUT
             rig.state(phase="staging")
         for connection in silent:
-            assert "no hello" in [connection.recv(60) for _ in range(2)][1]
+            assert "no hello" in connection.recv(60)
         assert [stream.recv(1) for stream in mute] == [b""] * 40
 
 
 def test_start_needs_the_token_and_a_quorum(rig):
     rig.state(phase="waiting")
     with pytest.raises(Refusal, match="wrong-token"):
-        Client.direct("127.0.0.1", rig.port, "another key").order("/start")
+        Client.direct("127.0.0.1", rig.port, command_credentials("another")).order("/start")
+    with pytest.raises(Refusal, match="no-credentials"):
+        rig.client.anonymous().order("/start")
     refused = rig.cli("start")
     assert refused.returncode == 1 and "Only 1 of the 2 ranks" in refused.stderr
 

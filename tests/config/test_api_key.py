@@ -11,6 +11,7 @@ from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import client_key, default_api_key
 from flodl_modules.plugin_utils.config import api_key_findings, own_api_key
 from flodl_modules.plugin_utils.control import Records
+from flodl_runtime.certificates import https_identity
 
 TOKEN = "f00d" * 8
 OWN = "it's-my-very-own-$key"
@@ -41,10 +42,12 @@ def test_without_a_token_or_a_deploy_there_is_no_key(load):
         key(load(PIPELINE))
 
 
-def test_a_key_of_ones_own_is_quoted_for_the_shell(load, monkeypatch):
+def test_a_key_of_ones_own_is_quoted_for_the_shell(load, write, monkeypatch):
     monkeypatch.setenv("MINE", OWN + "\n")
-    assert key(load(PIPELINE + "deploy: {api_key_env: MINE, port: 8000}"), "--export") == (
-        "export OPENAI_BASE_URL=http://127.0.0.1:8000/v1 OPENAI_API_KEY='it'\"'\"'s-my-very-own-$key'\n"
+    write(TOKEN, "token")
+    cluster = load(PIPELINE + "deploy: {api_key_env: MINE, port: 8000, token_file: token}")
+    assert key(cluster, "--export").startswith(
+        "export OPENAI_BASE_URL=https://127.0.0.1:8000/v1 OPENAI_API_KEY='it'\"'\"'s-my-very-own-$key' "
     )
 
 
@@ -57,7 +60,9 @@ def test_a_key_in_a_vault_is_printed_from_the_last_deploy_with_the_way_there(loa
     ]
     opened = own_api_key(cluster, TOKEN, lambda text: vault.decrypt(text).decode())
 
-    Records.of(cluster).keep_access(["-l", "op", "--", "h1"], "python3", client_key(TOKEN), opened)
+    Records.of(cluster).keep_access(
+        ["-l", "op", "--", "h1"], "python3", TOKEN, opened, https_identity(TOKEN, ["h1"]).certificate
+    )
 
     printed = json.loads(key(cluster, "--json"))
     assert (printed["key"], printed["tunnel"]) == (OWN, "ssh -N -L 1337:127.0.0.1:1337 -l op -- h1")

@@ -8,7 +8,6 @@ from flodl_modules.module_utils import good
 from flodl_modules.module_utils.files import digest, locked, read_json, remove, write_json
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.proof import client_key
 from flodl_modules.module_utils.release import activate
 from flodl_modules.plugin_utils.control import Records
 from flodl_modules.plugin_utils.planning.redeploy import fallback, require_generated, require_same_token
@@ -72,12 +71,12 @@ def test_a_pending_release_is_good_once_its_agent_has_taken_it_up_and_an_idle_ho
 def test_the_control_node_returns_to_the_old_keys_after_two_runs_that_did_not_end(tmp_path):
     records = Records(tmp_path)
     old = records.keep_token()
-    records.keep_access(None, "python3", client_key(old), "own key")
+    records.keep_access(None, "python3", old, "own key", "old certificate")
     before, tried = records.access(), set()
     for _ in range(2):
         tried.add(new := records.next_token())
         records.begin_switch()
-        records.keep_access(None, "python3", client_key(new), "another key")
+        records.keep_access(None, "python3", new, "another key", "new certificate")
         records.keep_token(new, replace=True)  # the next run takes it over from the controller's host
 
     records.roll_back(old, generated=True)

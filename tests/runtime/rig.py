@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -15,10 +16,12 @@ import jsonschema
 
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key
+from flodl_modules.module_utils.proof import client_key, default_api_key
+from flodl_runtime.certificates import command_credentials, https_identity
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-token-of-a-test-cluster"
+API_KEY = default_api_key(client_key(TOKEN))
 BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # or each process may have to compile torch anew
 STATE_SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "schemas/state.schema.json").read_text()))
 
@@ -123,7 +126,7 @@ class Rig:
             "stall_timeout": 60,
             **common,
         }
-        self.client = Client.direct("127.0.0.1", self.port, client_key(TOKEN))
+        self.client = Client.direct("127.0.0.1", self.port, command_credentials(TOKEN))
 
     def __enter__(self):
         return self
@@ -149,6 +152,7 @@ class Rig:
         config = {
             "bind": "127.0.0.1",
             "port": self.port,
+            "names": ["127.0.0.1"],
             "state_dir": str(self.folder / "state"),
             "model": {"name": "test", "commit": None, "signature": "s1", "dir": str(self.model)},
             "stages": stages,
@@ -210,6 +214,9 @@ class Rig:
         return self.state(
             lambda state: state["serving"] and started == {member["addr"] for member in state["members"]}
         )
+
+    def https_context(self):
+        return ssl.create_default_context(cadata=https_identity(TOKEN, ["127.0.0.1"]).certificate)
 
     def ask(self, prompt="Hello", **options):
         return list(self.client.generate(prompt=prompt, **{"max_tokens": 12, **options}))[-1]

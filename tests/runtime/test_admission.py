@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import ssl
 import threading
 
 import pytest
@@ -10,9 +11,12 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import authorization, new_nonce, prove
-from flodl_runtime.challenges import LIFETIME, Challenges
+from flodl_modules.module_utils.proof import new_nonce
+from flodl_modules.module_utils.tls import SERVER_NAME, anonymous_context
+from flodl_runtime.certificates import command_credentials
+from flodl_runtime.credentials import host_credentials
 from flodl_runtime.protocol import VERSION, Offer, decode, encode
+from flodl_runtime.refusals import STRANGERS_A_MINUTE
 
 from .rig import TOKEN, Rig, code_of
 
@@ -33,20 +37,20 @@ def empty(rig):
     rig.state(lambda state: {stage["state"] for stage in state["stages"]} == {"absent"})
 
 
-def hello(rig, index, challenge, **changes):
+def hello(rig, index, **changes):
     node = {
         **{key: rig.common[key] for key in ("cluster", "release", "context", "max_requests")},
         **{"version": VERSION, "instance": new_nonce(), "signature": "s1", "precision": "f16"},
         **{"addr": rig.addrs[index], "host": f"h{index}", "ip": "127.0.0.1", "port": rig.ports[index]},
         **{"layers": rig.layers[index], "device": "cpu", **changes},
     }
-    return encode("hello", node=node, nonce="n", proof=prove(TOKEN, "node", challenge, "n", node))
+    return encode("hello", node=node)
 
 
 @contextlib.contextmanager
-def dial(rig, first_words):
-    with connect(f"ws://127.0.0.1:{rig.port}/join", proxy=None, close_timeout=0.1) as connection:
-        words = first_words(decode(connection.recv(10))["nonce"])
+def dial(rig, words, context=None):
+    tls = {"ssl": context or host_credentials(TOKEN).client_context(), "server_hostname": SERVER_NAME}
+    with connect(f"wss://127.0.0.1:{rig.port}/join", proxy=None, close_timeout=0.1, **tls) as connection:
         if words:
             connection.send(words)
         yield connection, decode(connection.recv(20))
@@ -71,7 +75,7 @@ def scripted(rig, index, on_step=None):
                     done = {"id": message["step"]["id"], "seconds": 0, "tokens": [on_step()]}
                     connection.send(encode("done", epoch=epoch, **done))
 
-    with dial(rig, lambda challenge: hello(rig, index, challenge)) as (connection, reply):
+    with dial(rig, hello(rig, index)) as (connection, reply):
         assert reply["type"] == "welcome"
         offer = Offer(rig.layers[index], frozenset(), False, None, 0, "device", 0)
         connection.send(encode("offer", offer=offer.to_json(), vitals={}))
@@ -79,8 +83,8 @@ def scripted(rig, index, on_step=None):
         yield
 
 
-def refusal_code(rig, first_words):
-    with dial(rig, first_words) as (_, reply):
+def refusal_code(rig, words, context=None):
+    with dial(rig, words, context) as (_, reply):
         return reply["refusal"]["findings"][0]["code"]
 
 
@@ -115,45 +119,53 @@ def test_a_wrong_token_ends_the_stage_before_it_loads_and_both_ends_say_why(rig)
     ],
 )
 def test_a_node_that_is_not_the_planned_one_is_refused(rig, change, code):
-    assert refusal_code(rig, lambda challenge: hello(rig, 0, challenge, **change)) == code
+    assert refusal_code(rig, hello(rig, 0, **change)) == code
     assert code in [refusal["code"] for refusal in rig.state()["refusals"]]
     assert "\nAdmitted" not in rig.controller.log
 
 
 @pytest.mark.parametrize("words", ["nonsense", b"\x80", "[" * 99, '{"type": "hello", "node": 1}', None])
 def test_anything_but_a_hello_is_refused(rig, words):
-    assert refusal_code(rig, lambda _: words) == "bad-hello"
+    assert refusal_code(rig, words) == "bad-hello"
 
 
-def test_a_hello_is_good_for_one_challenge(rig):
-    said = []
-    with dial(rig, lambda challenge: said.append(hello(rig, 0, challenge)) or said[0]) as (_, reply):
-        assert reply["type"] == "welcome"
-    assert refusal_code(rig, lambda _: said[0]) == "wrong-token"
+def test_no_certificate_and_a_commands_certificate_admit_no_node(rig):
+    for context in (anonymous_context(), command_credentials(TOKEN).client_context()):
+        assert refusal_code(rig, hello(rig, 0), context) == "wrong-token"
+
+
+def test_strangers_cannot_flush_the_log(rig):
+    before = rig.controller.log.count("\n")
+    for number in range(3 * STRANGERS_A_MINUTE):
+        refusal_code(rig, hello(rig, 0, addr=f"stranger:{number}"), anonymous_context())
+    assert rig.controller.log.count("\n") - before <= STRANGERS_A_MINUTE
 
 
 def test_a_node_that_answers_keeps_its_place(rig):
     with scripted(rig, 0):
-        assert refusal_code(rig, lambda challenge: hello(rig, 0, challenge)) == "duplicate-node"
+        assert refusal_code(rig, hello(rig, 0)) == "duplicate-node"
         rig.state(lambda state: state["stages"][0]["state"] == "joined")
 
 
 def test_a_restarted_node_replaces_its_dead_connection(rig):
-    with dial(rig, lambda challenge: hello(rig, 0, challenge)), scripted(rig, 0):
+    with dial(rig, hello(rig, 0)), scripted(rig, 0):
         assert rig.state(lambda state: state["members"])["members"][0]["addr"] == rig.addrs[0]
 
 
 def test_a_stage_refuses_a_controller_that_cannot_prove_the_token(rig):
     def pretend(connection):
-        connection.send(encode("challenge", nonce="c"))
-        connection.send(encode("welcome", proof=json.loads(connection.recv())["proof"]))
+        heard.append(json.loads(connection.recv())["node"])
+        connection.send(encode("welcome"))
 
-    with serve(pretend, "127.0.0.1", 0) as server:
+    heard, context = [], host_credentials("another token").server_context()
+    context.verify_mode = ssl.CERT_NONE
+    with serve(pretend, "127.0.0.1", 0, ssl=context) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         stage = rig.start_stage(
             0, controller={"address": "127.0.0.1", "port": server.socket.getsockname()[1]}
         )
         assert "could not prove" in stage.fault().cause
+    assert [sorted(node) for node in heard] == [["addr", "cluster", "host", "version"]]
 
 
 def test_a_link_that_cannot_form_is_reported_and_tried_again(rig):
@@ -220,14 +232,3 @@ def test_a_crash_in_a_thread_ends_the_process_with_a_fault_and_a_traceback(rig, 
         "ZeroDivisionError" in json.loads((stage.folder / "fault.json").read_text())["findings"][0]["cause"]
     )
     assert "Traceback" in stage.log
-
-
-def test_a_clients_challenge_expires_and_binds_the_body():
-    now = [0.0]
-    challenges = Challenges("key", lambda: now[0])
-    header = authorization("key", challenges.issue(), "/generate", b"body")
-    with pytest.raises(Refusal, match="wrong-token"):
-        challenges.redeem(header, "/generate", b"another body")
-    now[0] += LIFETIME + 1
-    with pytest.raises(Refusal, match="too old"):
-        challenges.redeem(header, "/generate", b"body")

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import ssl
 import threading
 import time
 
@@ -10,6 +11,8 @@ import pytest
 from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.proof import client_key, fingerprint
+from flodl_runtime.certificates import command_credentials
+from flodl_runtime.credentials import host_credentials
 
 from .rig import code_of, free_ports
 
@@ -18,20 +21,28 @@ def reply(status, body):
     return b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
 
 
-def client_of(parts, pause=0.0):
+def client_of(parts, pause=0.0, *, token="token"):
     def answer(stream):
-        with stream, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), secured(stream) if token else stream as stream:
             stream.recv(4096)
             for part in parts:
                 time.sleep(pause)
                 stream.sendall(part)
+            stream.shutdown(socket.SHUT_WR)
+            while stream.recv(4096):  # the rest of the request
+                pass
+
+    def secured(stream):
+        context = host_credentials(token).server_context()
+        context.verify_mode = ssl.CERT_NONE
+        return context.wrap_socket(stream, server_side=True)
 
     def connect():
         ours, theirs = socket.socketpair()
         threading.Thread(target=answer, args=(theirs,), daemon=True).start()
         return ours
 
-    return Client(connect, "key", timeout=0.5 if pause else 30)
+    return Client(connect, command_credentials("token"), timeout=0.5 if pause else 30)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +72,13 @@ def test_closing_silence_and_a_trickle_count_as_unreachable(parts, pause):
     with pytest.raises(Refusal) as caught:
         client_of(parts, pause).state()
     assert code_of(caught) == "controller-unreachable"
+
+
+@pytest.mark.parametrize(("token", "code"), [(None, "not-a-controller"), ("another", "wrong-token")])
+def test_what_cannot_prove_the_token_is_not_believed(token, code):
+    with pytest.raises(Refusal) as caught:
+        client_of([reply(200, b'{"phase": "training", "members": []}')], token=token).state()
+    assert code_of(caught) == code
 
 
 def test_a_closed_port_is_named():

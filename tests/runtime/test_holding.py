@@ -32,8 +32,12 @@ def rig(tmp_path_factory):
 def send(rig, connection=None, *, token=TOKEN, body=ASK):
     connection = connection or http.client.HTTPConnection("127.0.0.1", rig.port, timeout=90)
     key = default_api_key(client_key(token))
-    connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}", "Via": "a proxy"})
+    connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
     return connection
+
+
+def secure(rig):
+    return http.client.HTTPSConnection("127.0.0.1", rig.port, timeout=90, context=rig.https_context())
 
 
 def reply(connection, *, close=True):
@@ -57,7 +61,8 @@ def restart(rig, **changes):
 def test_a_stream_ends_and_what_comes_meanwhile_outlasts_a_controller_that_fails_and_one_that_cannot_form(
     rig,
 ):
-    kept_alive = send(rig)
+    kept_alive, kept_secure = send(rig), send(rig, secure(rig))
+    reply(kept_secure, close=False)
     usual, unbroken = reply(kept_alive, close=False), rig.ask(max_tokens=100)["token_ids"]
     stream = rig.client.generate(prompt="Hello", max_tokens=100)
     rig.stages[0].popen.send_signal(signal.SIGSTOP)
@@ -67,20 +72,21 @@ def test_a_stream_ends_and_what_comes_meanwhile_outlasts_a_controller_that_fails
         assert rig.client.drain()["requests"]["owed"] == 1
         native = pool.submit(rig.ask, max_tokens=100)
         waiting = [send(rig), send(rig, body=ASK + " " * 100_000), send(rig, token="outdated")]
+        waiting.append(send(rig, secure(rig)))
         held(rig, 4)
         rig.stages[0].popen.send_signal(signal.SIGCONT)
         assert streamed.result(60)[-1]["token_ids"] == unbroken
         rig.state(lambda state: not state["requests"]["owed"])
 
         assert restart(rig, context=0).fault().code == "bad-runtime-config"
-        waiting += [send(rig), send(rig, kept_alive)]
+        waiting += [send(rig), send(rig, kept_alive), send(rig, kept_secure)]
         rig.start_controller(stages=[{"addr": "127.0.0.1:1", **ABSENT}])
-        assert not held(rig, 6)["serving"]
+        assert not held(rig, 7)["serving"]
         rig.stages[0].fault()  # it was refused
         restart(rig)
         rig.start_stage(0)
 
-        assert [reply(one) for one in waiting] == [usual, usual, (401, "invalid_api_key"), usual, usual]
+        assert [reply(one) for one in waiting] == [usual, usual, (401, "invalid_api_key"), *[usual] * 4]
         assert native.result(60)["token_ids"] == unbroken
     assert rig.state()["holding"] is None
 
@@ -107,6 +113,19 @@ def test_the_hold_has_a_size_and_lets_in_no_more_than_the_queue_takes(rig):
     rig.client.order("/release")
 
     assert {reply(one)[0] for one in waiting} == {200}
+
+
+def test_strangers_get_only_a_share_of_the_hold(rig):
+    rig.client.drain()
+    strangers = [send(rig, token="guess") for _ in range(CAPACITY // 4)]
+    held(rig, len(strangers))
+
+    assert reply(send(rig, token="guess")) == (401, "invalid_api_key")
+    waiting = send(rig)
+    held(rig, len(strangers) + 1)
+    rig.client.order("/release")
+
+    assert (reply(waiting)[0], {reply(one)[0] for one in strangers}) == (200, {401})
 
 
 def test_a_request_that_has_waited_too_long_is_told_so(rig):

@@ -12,14 +12,13 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
-from flodl_modules.module_utils.client import MAX_BODY, Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key, default_api_key
+from flodl_modules.module_utils.client import MAX_BODY
+from flodl_modules.module_utils.proof import client_key
 from flodl_runtime.controller.scheduler import MAX_WAITING
 
+from .rig import API_KEY as KEY
 from .rig import TOKEN, Rig
 
-KEY = default_api_key(client_key(TOKEN))
 HI = [{"role": "user", "content": "Hi"}]
 RENDERED = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -36,10 +35,8 @@ def rig(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(rig):
-    # The header makes the request a proxied one, which needs the key.
-    proxied = {"X-Forwarded-For": "192.0.2.1"}
     url = f"http://127.0.0.1:{rig.port}/v1"
-    with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, default_headers=proxied) as client:
+    with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
         yield client
 
 
@@ -57,7 +54,8 @@ def said(client, **options):
     return chat(client, **options).choices[0].message.content
 
 
-def send(rig, method, path, body=None, headers=()):
+def send(rig, method, path, body=None, headers=None):
+    headers = {"Authorization": f"Bearer {KEY}"} if headers is None else headers
     connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=30)
     connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, dict(headers))
     return connection
@@ -274,9 +272,7 @@ def test_the_one_model_is_listed(client):
 
 
 def test_the_api_key_opens_no_control_route_and_is_not_logged(rig):
-    with pytest.raises(Refusal, match="wrong-token"):
-        Client.direct("127.0.0.1", rig.port, KEY).drain()
-    assert fetch(rig, "POST", "/drain", headers={"Authorization": f"Bearer {KEY}"})[0] == 401
+    assert [fetch(rig, "POST", path)[0] for path in ("/drain", "/generate")] == [401, 401]
     assert KEY not in rig.controller.log
 
 

@@ -12,14 +12,15 @@ import pytest
 
 from flodl_modules.module_utils.client import MAX_BODY, Client
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import authorization, client_key
+from flodl_modules.module_utils.tls import SERVER_NAME
 from flodl_modules.plugin_utils.planning.room import CONTROLLER_BYTES
 from flodl_modules.plugin_utils.supply.app import PACKED
+from flodl_runtime.certificates import command_credentials
 from flodl_runtime.controller.scheduler import MAX_WAITING
 
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
 
-KEY = client_key(TOKEN)
+CREDENTIALS = command_credentials(TOKEN)
 
 
 @pytest.fixture(scope="module")
@@ -40,18 +41,19 @@ def rig(tiny, tmp_path_factory):
         rig.recorder.close()
 
 
-def post(rig, body, headers=None):
+def post(rig, body, headers=None, *, secure=True):
     connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=30)
-    if headers is None:
-        connection.request("GET", "/challenge")
-        nonce = json.load(connection.getresponse())["nonce"]
-        headers = {"Authorization": authorization(KEY, nonce, "/generate", body)}
-    connection.request("POST", "/generate", body, headers)
+    connection.connect()
+    if secure:
+        connection.sock = CREDENTIALS.client_context().wrap_socket(
+            connection.sock, server_hostname=SERVER_NAME
+        )
+    connection.request("POST", "/generate", body, headers or {})
     return connection, connection.getresponse()
 
 
-def refusal_of(rig, body, headers=None):
-    connection, response = post(rig, body, headers)
+def refusal_of(rig, body, headers=None, **options):
+    connection, response = post(rig, body, headers, **options)
     with contextlib.closing(connection):
         return response.status, json.load(response)["refusal"]["findings"][0]["code"]
 
@@ -119,38 +121,25 @@ def test_a_wrong_request_is_refused_by_name(rig, ask, code, named):
 def test_the_server_refuses_what_our_client_would_not_send(rig):
     assert refusal_of(rig, b"[" * 100_000) == (400, "bad-request")
     assert refusal_of(rig, b'{"prompt": "a", "stop": "b"}') == (400, "bad-request")
-    assert refusal_of(rig, b'{"prompt": "a"}', {}) == (401, "bad-challenge")
+    assert refusal_of(rig, b'{"prompt": "a"}', secure=False) == (401, "no-credentials")
     assert refusal_of(rig, b"", {"Content-Length": str(MAX_BODY + 1)}) == (413, "body-too-large")
 
 
 def test_a_wrong_key_is_refused(rig):
     with pytest.raises(Refusal) as caught:
-        next(Client.direct("127.0.0.1", rig.port, client_key("another")).generate(prompt="a"))
+        next(Client.direct("127.0.0.1", rig.port, command_credentials("another")).generate(prompt="a"))
     assert code_of(caught) == "wrong-token"
 
 
-def unmasked(stream):
-    """The payloads of a WebSocket client's frames."""
-    rest, payloads = stream.partition(b"\r\n\r\n")[2], bytearray()
-    while len(rest) > 8:
-        size, at = (int.from_bytes(rest[2:4]), 4) if rest[1] & 127 == 126 else (rest[1] & 127, 2)
-        payloads += bytes(byte ^ rest[at + n % 4] for n, byte in enumerate(rest[at + 4 : at + 4 + size]))
-        del rest[: at + 4 + size]
-    return payloads
+def test_neither_a_stages_nor_a_commands_connection_can_be_read_on_the_wire(rig):
+    recorder, client = rig.recorder, Client.direct("127.0.0.1", rig.recorder.port, CREDENTIALS)
+    list(client.generate(prompt="a private matter", max_tokens=1))
 
-
-def test_no_secret_crosses_the_wire_and_a_recorded_request_cannot_be_used_again(rig):
-    recorder = rig.recorder
-    joining = unmasked(recorder.sent[-1])
-    list(Client.direct("127.0.0.1", recorder.port, KEY).generate(prompt="a private matter", max_tokens=1))
-
-    wire = b"".join([joining, *recorder.sent, *recorder.received]).decode("latin-1")
-    logs = "".join(process.log for process in rig.processes)
-    assert '"type":"hello"' in wire and "a private matter" in wire
-    assert TOKEN not in wire + logs and KEY not in wire + logs and "private" not in logs
-    *_, head, body = bytes(recorder.sent[-1]).split(b"\r\n\r\n")
-    proof = head.partition(b"Authorization: ")[2].partition(b"\r\n")[0]
-    assert proof and refusal_of(rig, body, {"Authorization": proof}) == (401, "bad-challenge")
+    streams = [stream for stream in (*recorder.sent, *recorder.received) if stream]
+    wire, logs = b"".join(streams).decode("latin-1"), "".join(process.log for process in rig.processes)
+    assert len(streams) >= 4 and all(stream.startswith(b"\x16\x03") for stream in streams)
+    assert [word for word in ("HTTP/", "tokens", "private", "flodl-deploy host", TOKEN) if word in wire] == []
+    assert TOKEN not in logs and "private" not in logs
 
 
 def test_a_client_works_through_a_relayed_socket_pair(rig):
@@ -161,7 +150,7 @@ def test_a_client_works_through_a_relayed_socket_pair(rig):
             threading.Thread(target=relay, args=(*ends, bytearray()), daemon=True).start()
         return ours
 
-    assert list(Client(connect, KEY).generate(prompt="Hello", max_tokens=12))[-1] == rig.ask()
+    assert list(Client(connect, CREDENTIALS).generate(prompt="Hello", max_tokens=12))[-1] == rig.ask()
 
 
 def test_everything_listens_on_loopback_alone(rig):
@@ -182,9 +171,9 @@ def test_a_client_pointed_at_a_stages_port_does_it_no_harm(rig):
 
 
 def test_a_drain_needs_the_key_lets_a_request_finish_and_holds_new_ones_until_the_release(rig):
-    client = Client.direct("127.0.0.1", rig.port, KEY)
+    client = Client.direct("127.0.0.1", rig.port, CREDENTIALS)
     with pytest.raises(Refusal, match="wrong-token"):
-        Client.direct("127.0.0.1", rig.port, "guess").drain()
+        Client.direct("127.0.0.1", rig.port, command_credentials("guess")).drain()
     running = client.generate(prompt="Hello", max_tokens=5)
     next(running)
 
@@ -193,6 +182,6 @@ def test_a_drain_needs_the_key_lets_a_request_finish_and_holds_new_ones_until_th
     assert list(running)[-1]["done"]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         later = pool.submit(list, client.generate(prompt="Hello", max_tokens=1))
-        rig.state(lambda state: state["holding"]["requests"] == 1)
+        assert not concurrent.futures.wait([later], 1.5).done
         client.order("/release")
         assert later.result(60)[-1]["done"]

@@ -8,14 +8,12 @@ from typing import Any, ContextManager, Mapping
 from ..client import Client
 from ..files import read_json
 from ..findings import Finding, Refusal, refuse
-from ..joining import Patience, logs_of
+from ..joining import Patience, credentials_of, logs_of
 from ..layout import Layout
-from ..proof import client_key
 from ..release import CONTROLLER, JOIN, active_name
 from ..script.record import Shelf
-from .identity import current_token
 from .recipe import Place, Recipe
-from .tunnel import launcher_state, way_to_launcher
+from .tunnel import ANSWER_WAIT, way_to_launcher
 
 REFUSALS = 4  # in a row; the first few may come from hosts that have yet to take up the same deploy
 LATER = "It keeps its running job; the new script and settings apply when the cohort next forms."
@@ -33,18 +31,16 @@ def await_cohort(
     crashes = {name: status.get("failures", 0) for name, status in layout.running().items()}
     first, patience, reopened = _news(layout), Patience(stall), False
     with way as address:
+        client = Client.direct(*address, credentials_of(layout), timeout=ANSWER_WAIT)
         while True:
             _raise_crashes(layout, crashes)
-            state, news = launcher_state(address), _news(layout)
+            state, news = _state(client), _news(layout)
             if state and CONTROLLER in services and state.get("release") != active_name(layout):
                 state = None
             if state and state["phase"] == "failed" and state["error"]["code"] == "window-expired":
                 if not stall:
                     raise Refusal([Finding.from_json(state["error"])])
-                state, reopened = (
-                    Client.direct(*address, client_key(current_token(layout))).order("/reopen"),
-                    True,
-                )
+                state, reopened = client.order("/reopen"), True
             found: dict[str, Any] | None = {"state": "joined", "notes": []} if state else None
             if settings:
                 fresh = news.get("attempt", 0) - first.get("attempt", 0) * (
@@ -58,6 +54,13 @@ def await_cohort(
             if not patience.lasts():
                 cause = f"The controller has not listed {manifest['host']} in {stall:.0f} s."
                 raise refuse("not-joined", cause, "See the log.", log=logs_of(layout, services))
+
+
+def _state(client: Client) -> dict[str, Any] | None:
+    try:
+        return client.state()
+    except Refusal:
+        return None
 
 
 def _news(layout: Layout) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Mapping
 from ..files import remove, write_json
 from ..findings import refuse
 from ..good import forget, is_behind
-from ..joining import await_idle
+from ..joining import await_idle, try_in_release
 from ..layout import FORMAT, read_stored
 from ..logs import tail
 from ..release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
@@ -83,7 +83,7 @@ def ensure_services(
     if switch and running:
         require_startable(site, release)
     if CONTROLLER in running and CONTROLLER in (*starts, *retired) and not force:
-        site.do(lambda: await_idle(layout, stall, own_only=True))
+        site.do(lambda: try_in_release(layout, await_idle, stall, own_only=True))
     if linger:
         enable_linger(site)
     for service in retired:

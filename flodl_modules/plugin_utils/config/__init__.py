@@ -1,6 +1,7 @@
 """The cluster file: reading, merging, checking, and the dataclasses that result."""
 
 from .api_key import api_key_findings, own_api_key
+from .certificate import certificate_digest, certificate_findings, own_certificate
 from .discovery import find_cluster_file, find_join_file, looks_like_cluster_file
 from .inventory import HOST_VARIABLES, with_flags, with_inventory
 from .loader import load_cluster
@@ -40,6 +41,8 @@ __all__ = [
     "Worker",
     "Workload",
     "api_key_findings",
+    "certificate_digest",
+    "certificate_findings",
     "check_token",
     "declared_token",
     "find_cluster_file",
@@ -47,6 +50,7 @@ __all__ = [
     "load_cluster",
     "looks_like_cluster_file",
     "own_api_key",
+    "own_certificate",
     "token_findings",
     "unsupported",
     "with_flags",

@@ -9,6 +9,7 @@ from ...module_utils.findings import WARNING, Refusal
 from ...module_utils.libtorch.origin import Origin
 from . import flodl
 from .api_key import api_key_source
+from .certificate import CERTIFICATE_KEYS, certificate_sources
 from .document import Document
 from .hosts import Roster
 from .layers import Layers
@@ -48,7 +49,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
     _check_deploy(doc, workload)
     _check_libtorch(doc)
     tokens = token_sources(doc)
-    api_key = api_key_source(doc)
+    api_key, certificate = api_key_source(doc), certificate_sources(doc)
     report.raise_errors()
 
     return Cluster(
@@ -76,6 +77,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         files=layers.files,
         tokens=tokens,
         api_key=api_key if workload == "pipeline" else None,
+        certificate=certificate if workload == "pipeline" else (),
         host_defaults=defaults,
         places={dotted(keys): str(place) for keys, place in doc.places.items()},
     )
@@ -133,7 +135,7 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
     if workload in (None, "flodl"):
         unused += [("deploy", "controller"), ("deploy", "port")]
     if workload != "pipeline":
-        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env")]
+        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS]
     if workload != "torch":
         unused += [("deploy", "requirements"), ("deploy", "max_tries")]
     for keys in (keys for keys in unused if doc.given(*keys)):

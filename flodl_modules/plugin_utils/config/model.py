@@ -177,6 +177,11 @@ class Controller:
         return f"http://{join_address(self.inside, self.port)}"
 
     @property
+    def names(self) -> list[str]:
+        """What the cluster's own HTTPS certificate is valid for, a tunnel's near end included."""
+        return sorted(filter(str.isascii, {self.address, self.host, "localhost", "127.0.0.1", "::1"}))
+
+    @property
     def bind(self) -> str:
         """Every address, as hosts may dial one that NAT translates; loopback where the file says loopback."""
         if self.private or names_loopback(self.inside):
@@ -242,6 +247,7 @@ class Cluster:
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
     tokens: tuple[TokenSource, ...] = ()
     api_key: TokenSource | None = None  # where the user's own is
+    certificate: tuple[TokenSource, ...] = ()  # the files of the user's own HTTPS chain and key
     # What a host that only the inventory names starts from.
     host_defaults: Host = field(default_factory=lambda: Host("", ""), repr=False)
     # Where each setting was given: "file:line" by dotted key, such as "pipeline.nodes[0].device".

@@ -53,6 +53,7 @@ def controller_service(cluster: Cluster, host: Host) -> dict[str, Any]:
     settings = {
         "bind": cluster.controller.bind,
         "port": cluster.controller.port,
+        "names": cluster.controller.names,
         "window": {**asdict(cluster.admission), "roster": [_joins_as(one) for one in _trainers(cluster)]},
         "max_tries": cluster.max_tries,
         "stall_timeout": cluster.stall_timeout,

@@ -13,7 +13,7 @@ from ...module_utils.layout import FORMAT
 from ...module_utils.model.storage import file_stem
 from ...module_utils.model.tensors import stage_units
 from ...module_utils.release import CONTROLLER
-from ..config import Cluster, Host
+from ..config import Cluster, Host, certificate_digest
 from ..models.model import Model
 from ..supply.app import app_parcel
 from ..supply.requirements import Needs, build_for
@@ -112,6 +112,8 @@ class Blueprint:
             **self._common_settings(),
             "bind": self.cluster.controller.bind,
             "port": self.shared["controller"]["port"],
+            "names": self.cluster.controller.names,
+            "certificate": certificate_digest(self.cluster),
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
             "seed": seeds[-1] if seeds else self.cluster.pipeline.rng_seed,
