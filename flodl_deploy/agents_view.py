@@ -15,18 +15,19 @@ _WELL = ("joined", "dialing", "resting", "preparing", "starting")
 
 
 def gather(cluster: Cluster, outcome: Outcome) -> dict[str, Any]:
-    hosts, pending, launcher = [], [], None
+    hosts, pending, launcher, deployed = [], [], None, cluster.name
     for name, result in sorted(outcome.results["flodl.cluster.status"].items()):
         if refusal := outcome.refusals.get(name):
             fault = refusal.findings[0].to_json()
             hosts.append({"host": name, "state": "unknown", "running": None, "staged": None, "fault": fault})
         elif standing := dict(result.get("standing", {})):
+            deployed = result.get("cluster", deployed)
             launcher = standing.pop("launcher") or launcher
             pending += [{"host": name, "what": what} for what in standing.pop("pending")]
             hosts.append({"host": name, **standing})
     return {
         "format": 1,
-        "cluster": cluster.name,
+        "cluster": deployed,
         "workload": "flodl",
         "hosts": hosts,
         "launcher": launcher,

@@ -21,6 +21,14 @@ EnvOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DiffOption = Annotated[bool, typer.Option("--diff", help="Show what changes on each host, secrets masked.")]
+ForgetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--forget",
+        metavar="HOST",
+        help="Give up on a host that has left the file, or on its earlier machine.",
+    ),
+]
 VerboseOption = Annotated[
     int,
     typer.Option(

@@ -9,7 +9,7 @@ import typer
 
 from flodl_modules.module_utils.findings import Finding
 
-from ..common import DiffOption, EnvOption, FileOption, JsonOption, load, print_json
+from ..common import DiffOption, EnvOption, FileOption, ForgetOption, JsonOption, load, print_json
 from ..passthrough import with_flags
 from ..report import print_table
 from ..runner import Flags, Outcome, run_playbook
@@ -31,9 +31,7 @@ def up(
     new_token: Annotated[
         bool, typer.Option("--new-token", help="Replace the token that flodl-deploy has made.")
     ] = False,
-    forget: Annotated[
-        list[str] | None, typer.Option(help="Give up on a host that has left the file.", metavar="HOST")
-    ] = None,
+    forget: ForgetOption = None,
 ) -> None:
     """Probe, plan, prepare and join every host."""
     flags = replace(flags, check=check, diff=diff)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from ..module_utils.files import remove
 from ..plugin_utils.control import Records
 from ..plugin_utils.fleet.copies import RosterAction
+from ..plugin_utils.fleet.roster import GONE
 
 
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
         self.strike_off()
-        folder, purged = Records.of(self.cluster).folder, set(self.variables["ansible_play_hosts"])
+        purged, roster = set(self.variables["ansible_play_hosts"]), self.book.roster
         everyone = [*(host.name for host in self.cluster.hosts), *self.variables["ansible_play_hosts_all"]]
-        if not folder.exists() or not purged.issuperset(everyone):
-            return {"steps": []}
-        if not self._task.check_mode:
+        formers = {one.former for one in roster} - {"", *(one.former for one in roster if one.state != GONE)}
+        names = [self.cluster.name, *sorted(formers)] if purged.issuperset(everyone) else []
+        folders = [Records.of(replace(self.cluster, name=name)).folder for name in names]
+        folders = [folder for folder in folders if folder.exists()]
+        for folder in [] if self._task.check_mode else folders:
             remove(folder)
             with contextlib.suppress(OSError):
                 for parent in folder.parents[:3]:
                     parent.rmdir()
-        return {"changed": True, "steps": [f"remove {folder}"]}
+        return {"changed": bool(folders), "steps": [f"remove {folder}" for folder in folders]}

@@ -1,7 +1,12 @@
 """Reads a host's logs."""
 
-from ..plugin_utils.site_action import SiteAction
+from typing import Any
+
+from ..plugin_utils.fleet.deployed import DeployedAction
 
 
-class ActionModule(SiteAction):
+class ActionModule(DeployedAction):
     MODULE = "logs"
+
+    def has_found(self, result: dict[str, Any]) -> bool:
+        return bool(result["logs"])

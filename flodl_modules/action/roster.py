@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..module_utils.findings import refuse
+from ..module_utils.findings import Refusal, refuse
+from ..module_utils.machine import keys_differ, wrong_machine
 from ..plugin_utils.action import plain
+from ..plugin_utils.config import Cluster
 from ..plugin_utils.fleet.anchors import anchors
-from ..plugin_utils.fleet.copies import RosterAction
+from ..plugin_utils.fleet.copies import RosterAction, is_named
 from ..plugin_utils.fleet.departure import Departure, Row
 from ..plugin_utils.fleet.entries import entry_of, way_of
 from ..plugin_utils.fleet.errand import Errand
@@ -27,12 +29,16 @@ ARGUMENTS = {
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
         given = plain(self.validate_argument_spec(ARGUMENTS)[1])
-        self.force, self.forget, first = given["force"], given["forget"], given["step"] == "follow"
-        self.adopt({name: survey["roster"] for name, survey in self.surveys.items()}, quietly=not first)
+        self.force, self.given_up, first = given["force"], given["forget"], given["step"] == "follow"
+        self.adopt(self.surveys, quietly=not first)
+        replaced = [name for name, survey in self.surveys.items() if self.disputed(name, survey)]
+        if first and (wrong := [name for name in replaced if not is_named(name, self.given_up)]):
+            raise wrong_machine(wrong, "up")
         self.book.roster.follow(self.seen.values(), self.names)
         for name, entry in self.seen.items():
             self.book.ways[entry.key] = way_of(self.cluster, self.member(name), self.playing[name])
         if first:
+            self.check_forgettable(self.given_up, replaced)
             return self._follow()
         rows = self._retire()
         self.store(self._copies())
@@ -44,10 +50,13 @@ class ActionModule(RosterAction):
 
     @cached_property
     def seen(self) -> dict[str, Entry]:
-        return {
-            name: entry_of(self.cluster, self.member(name), self.playing[name], survey)
-            for name, survey in self.surveys.items()
-        }
+        entries = (
+            entry_of(self.cluster, self.member(n), self.playing[n], s) for n, s in self.surveys.items()
+        )
+        return {entry.name: replace(entry, source=self.book.source) for entry in entries}
+
+    def _is_given_up(self, old: Entry) -> bool:
+        return is_named(old.name, self.given_up)
 
     def _left(self) -> list[Entry]:
         """Never one whose name the file gives to a host that this run has not seen: it may be that host."""
@@ -68,55 +77,56 @@ class ActionModule(RosterAction):
 
     def _follow(self) -> dict[str, Any]:
         """Before any host changes, so that one which a failed run leaves half installed is on the roster."""
-        self._check_forgettable()
-        try:
-            rows = self._make_way()
-        finally:
-            self.store({})
+        rows = self._make_way()
+        self.store({})
         for name in (name for name, survey in self.surveys.items() if survey["retiring"]):
             steps = Errand.to(self, name).call("retire", **self.site(name), state="kept")["steps"]
             rows.append({"host": name, "state": PRESENT, "steps": steps, "notes": []})
         text, copies = self.book.roster.text(), list(self._copies().values())[:COPIES]
         return {**self.report(rows), "due": bool(self._left()) or any(copy != text for copy in copies)}
 
-    def _check_forgettable(self) -> None:
-        former = {entry.name for entry in self.book.roster.having(LEFT, RETIRED, GONE)}
-        if unknown := sorted(set(self.forget) - former):
-            left = ", ".join(entry.name for entry in self._left())
-            fix = f"Name one of {left}." if left else "Take the host out of the file first."
-            cause = f"{unknown[0]} is not a host that has left {self.cluster.path}."
-            raise refuse("not-in-cluster", cause, fix, permanent=True)
-
     def _heir(self, old: Entry) -> Entry | None:
-        """The file's host that is to be installed on the same machine, with a new name, home or user."""
+        """The file's host that is to be installed on the same machine, under another name, home or user."""
         fresh = (new for name, new in self.seen.items() if not self.surveys[name]["installed"])
-        return next((new for new in fresh if new.machine == old.machine), None)
+        same = (new for new in fresh if new.machine == old.machine and not keys_differ(new.marks, old.marks))
+        return next(same, None)
 
     def _make_way(self) -> list[Row]:
         """The two would want the same ports, GPUs, mount point or units, so the old one goes first."""
         moves = {}
         for old in self._left():
-            if (new := self._heir(old)) and old.name not in self.forget:
+            if (new := self._heir(old)) and not self._is_given_up(old):
                 login = replace(new.login, user=old.login.user)  # its old alias may be gone
                 moves[Departure(self, replace(old, login=login), self.book.ways[new.key])] = new
-        return self.visit(list(moves), lambda old: self._move(old, moves[old]), fatal=("host-moved",))
+        fatal = ("host-moved", "cluster-renamed")
+        self.visit(list(moves), lambda old: self._require_idle(old, moves[old]), fatal)
+        for old in (old for old in moves if old.fault):
+            cause = f"{moves[old].name} may still run this cluster {_place(old.entry)}: {old.fault}"
+            fix = f"Undo the change and run `fdl-deploy down` first, or pass --forget {old.entry.name}."
+            raise refuse("host-moved", cause, fix).on(moves[old].name)
+        return self.visit(list(moves), self._move)
 
-    def _move(self, old: Departure, new: Entry) -> Row:
-        found, was = old.call("retire", state="seen"), old.entry
-        before = f"as {was.name}, for {was.user} in {was.home}"
-        if (found["training"] or found["serving"]) and not self.force:
-            cause = f"{new.name} still runs this cluster {before}."
+    def _require_idle(self, old: Departure, new: Entry) -> None:
+        found = old.call("retire", state="seen")
+        if self.force:
+            return
+        if old.entry.former and found["running"]:
+            raise _renamed(self.cluster, old.entry.former).on(new.name)
+        if found["training"] or found["serving"]:
+            cause = f"{new.name} still runs this cluster {_place(old.entry)}."
             fix = f"Undo the change, or stop that with `fdl-deploy down --limit {new.name}` and deploy again."
-            raise refuse("host-moved", cause, fix)
-        old.steps.append(f"retire what ran {before}")
+            raise refuse("host-moved", cause, fix).on(new.name)
+
+    def _move(self, old: Departure) -> Row:
+        old.steps.append(f"retire what ran {_place(old.entry)}")
         old.retire()
-        self.book.roster.put(was, RETIRED)
+        self.book.roster.put(old.entry, RETIRED)
         return old.row(RETIRED)
 
     def _retire(self) -> list[Row]:
-        left = [old for old in self._left() if old.name in self.forget or not self._heir(old)]
-        rows = [self._abandon(old) for old in self.departures(e for e in left if e.name in self.forget)]
-        left = [old for old in left if old.name not in self.forget]
+        left = [old for old in self._left() if self._is_given_up(old) or not self._heir(old)]
+        rows = [self.forget(old) for old in self.departures(filter(self._is_given_up, left))]
+        left = [old for old in left if not self._is_given_up(old)]
         if why := left and self._reason_to_wait():
             return rows + [{"host": old.name, "state": LEFT, "steps": [], "notes": [why]} for old in left]
         return rows + self.visit(self.departures(left), self._see_off)
@@ -137,7 +147,7 @@ class ActionModule(RosterAction):
         if found["place"] in [
             [new.machine, self.surveys[name]["home"]["path"]] for name, new in self.seen.items()
         ]:
-            self.book.roster.put(old.entry, GONE)  # a host of the file, reinstalled or with a new hostname
+            self.book.roster.put(old.entry, GONE)  # a host of the file, with a new hostname
             return None
         if found["training"] and not self.force:
             old.call("retire", state="retiring")
@@ -147,9 +157,16 @@ class ActionModule(RosterAction):
         self.book.roster.put(old.entry, RETIRED)
         return old.row(RETIRED)
 
-    def _abandon(self, old: Departure) -> Row:
-        old.steps.append("forget it")
-        if old.entry.name not in self.names:  # or the lines would be its successor's
-            old.abandon()
-        self.book.roster.put(old.entry, GONE)
-        return old.row("forgotten", "it keeps the token: change that if the machine may come back")
+
+def _place(entry: Entry) -> str:
+    name = f"{entry.name} of the cluster {entry.former}" if entry.former else entry.name
+    return f"as {name}, for {entry.user} in {entry.home}"
+
+
+def _renamed(cluster: Cluster, former: str) -> Refusal:
+    cause = f"This file deployed the cluster {former}, which still runs. It now names {cluster.name}."
+    fix = (
+        f"To rename it, run `fdl-deploy down` first. To keep {former} as a second cluster, "
+        "run `up` once on a copy of the file with the old settings."
+    )
+    return refuse("cluster-renamed", cause, fix)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.site_action import SiteAction
+from ..plugin_utils.fleet.deployed import DeployedAction
 
 
-class ActionModule(SiteAction):
+class ActionModule(DeployedAction):
     MODULE = "status"
+
+    def has_found(self, result: dict[str, Any]) -> bool:
+        return bool(result["standing"]["state"] != "stopped")
 
     def act(self) -> dict[str, Any]:
         if self.has_file and (self.host.worker or not self.host.join):
             return {"skipped": True, "msg": "This host has no agent: floDl's launcher starts it."}
-        return self.on_site()
+        return super().act()

@@ -7,9 +7,13 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Refusal
+from ..module_utils.findings import Finding, Refusal, refuse
+from ..module_utils.release import CONTROLLER
 from ..plugin_utils.access.lines import left_behind
 from ..plugin_utils.action import plain
+from ..plugin_utils.fleet.book import Book
+from ..plugin_utils.fleet.entries import head_of
+from ..plugin_utils.fleet.roster import PRESENT, Roster
 from ..plugin_utils.probe.skipping import skipping
 from ..plugin_utils.recipe_action import RecipeAction
 
@@ -24,7 +28,8 @@ class ActionModule(RecipeAction):
             others = [one.name for one in self.cluster.hosts if one.name != given.get("host", self.name)]
             options = {**options, "cluster": self.cluster.name, "others": plain(others)}
         options |= {"home": host.home, "user": host.user} if host else {}
-        options |= given
+        departed = {} if given.keys() & {"cluster", "host"} else self.variables.get("flodl_departed", {})
+        options |= {"expect": plain(departed.get("expected", {}).get(self.name, [])), **given}
         try:
             result = self.call("teardown", **options)
         except Refusal as refusal:
@@ -33,6 +38,18 @@ class ActionModule(RecipeAction):
                 raise
             Display().warning(str(skipping(self.name, fault)))
             return {"left_out": True}
+        unstopped = departed.get("unstopped", {}).get(self.name)
+        if unstopped and result["absent"]:  # or only the login has changed, and this call has stopped it
+            raise Refusal([Finding.from_json(plain(unstopped))])
+        others = result["neighbours"] if host else []
+        if twin := next(filter(self._may_be_ours, others), None):
+            refusal = self._still_running(twin)
+            return {
+                "failed": True,
+                "msg": str(refusal),
+                "refusal": refusal.to_json(),
+                "absent": result["absent"],
+            }
         withdrawn = [f"remove our keys at {_login(one['item'])}" for one in grants if one["changed"]]
         steps = list(dict.fromkeys([*stopped.get("steps", ()), *withdrawn, *result["steps"]]))
         return self.warn(
@@ -41,10 +58,40 @@ class ActionModule(RecipeAction):
                 "steps": steps,
                 "stays": result["stays"],
                 "absent": stopped.get("absent", result["absent"]),
+                "neighbours": stopped.get("neighbours", [_described(one) for one in others]),
                 "ends": self.ends_of(result["far_lines"], str(options["cluster"]), str(options["host"])),
                 "findings": [left_behind(one).to_json() for one in grants if one["failure"]],
             }
         )
+
+    def _may_be_ours(self, other: Mapping[str, Any]) -> bool:
+        """Whether a cluster that runs here may be this file's, deployed under another name, home or user."""
+        if other["hidden"]:
+            controls = self.cluster.controller and self.cluster.controller.host == self.name
+            return bool(
+                controls and other["cluster"] == self.cluster.name and CONTROLLER in other["services"]
+            )
+        book = Book(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
+        present, head = (
+            Roster.parse(other["roster"], self.name).having(PRESENT),
+            head_of(self.cluster, self.host),
+        )
+        return any(entry.head == head and not book.is_another_files(entry) for entry in present)
+
+    def _still_running(self, other: Mapping[str, Any]) -> Refusal:
+        cause = (
+            f"Nothing of {self.cluster.name} is where the file says on {self.name}, "
+            f"but {_described(other)} runs there with this file's controller."
+        )
+        fix = (
+            "If that is this cluster, set deploy.name, deploy.user and deploy.home or FLODL_HOME "
+            "as they were for the deploy. Then run this again."
+        )
+        return refuse("still-running", cause, fix, permanent=True)
+
+
+def _described(other: Mapping[str, Any]) -> str:
+    return "".join(filter(str.isprintable, f"the cluster {other['cluster']} under {other['home']}"))
 
 
 def _login(end: Mapping[str, Any]) -> str:

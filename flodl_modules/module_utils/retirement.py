@@ -12,8 +12,9 @@ from .files import digest, remove, write_json
 from .isolate import isolated
 from .layout import FORMAT, Layout
 from .lock_holder import take
+from .machine import this_machine
 from .release import JOIN, TOKEN
-from .roster import retiring_file, roster_file, this_machine
+from .roster import retiring_file, roster_file
 from .services.converge import installed
 from .services.handover import is_training
 from .services.managers import PROCESS, Units

@@ -1,15 +1,15 @@
-"""A host's copy of the cluster's roster, and what tells its machine from another."""
+"""A host's copy of the cluster's roster."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
-from .files import digest, write_atomically
+from .files import write_atomically
 from .layout import Layout
+from .machine import identity
 
 LIMIT = 2 << 20
 
@@ -35,13 +35,7 @@ def keep_roster(layout: Layout, text: str) -> None:
         write_atomically(roster_file(layout), text, 0o600)
 
 
-def this_machine() -> str:
-    """Clones of one image often share a machine id, so the name counts too."""
-    file = Path("/etc/machine-id")
-    return digest([socket.gethostname(), file.read_bytes().hex() if file.is_file() else ""])
-
-
 def standing(layout: Layout) -> dict[str, Any]:
     """What a survey says for the roster's sake."""
     retiring = os.path.exists(retiring_file(layout))
-    return {"machine": this_machine(), "roster": read_roster(layout), "retiring": retiring}
+    return {**identity(layout), "roster": read_roster(layout), "retiring": retiring}

@@ -4,7 +4,8 @@ DOCUMENTATION = r"""
 module: departed
 short_description: Stop or purge the hosts that are on the roster and not in the file
 description:
-  - Also covers a host's earlier name, home or user. Run it once, with C(run_once).
+  - Also covers a host's earlier name, home or user, and the cluster's earlier name.
+  - Run it once, with C(run_once).
   - A host that cannot be reached is a warning, and stays on the roster.
 options:
   state:
@@ -12,6 +13,11 @@ options:
     type: str
     choices: [stopped, purged]
     default: stopped
+  forget:
+    description: Hosts that left or were replaced, whose machines are not to be asked any more.
+    type: list
+    elements: str
+    default: []
 author: The flodl-deploy maintainers
 """
 

@@ -22,6 +22,11 @@ options:
     type: list
     elements: str
     default: []
+  expect:
+    description: The C(machine) and C(marks) that the roster has for this host. Any other machine is refused.
+    type: list
+    elements: dict
+    default: []
 author: The flodl-deploy maintainers
 """
 
@@ -49,6 +54,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
+from ..module_utils.machine import require_machine
 from ..module_utils.retirement import look, reinstate, retire, retire_later
 from ..module_utils.site import SITE_ARGUMENTS, Site
 
@@ -56,11 +62,13 @@ ARGUMENTS = {
     **SITE_ARGUMENTS,
     "state": {"type": "str", "choices": ["seen", "retired", "retiring", "kept"], "default": "seen"},
     "others": {"type": "list", "elements": "str", "default": []},
+    "expect": {"type": "list", "elements": "dict", "default": []},
 }
 
 
 def act(module: Any) -> dict[str, Any]:
     site, state, check = Site.of(module), module.params["state"], module.check_mode
+    require_machine(site, module.params["expect"])
     if state == "seen":
         return {"changed": False, **look(site)}
     if state == "kept":

@@ -21,7 +21,7 @@ options:
     description: End a training job on a host that has to go.
     type: bool
   forget:
-    description: Hosts that left and are not to be asked any more.
+    description: Hosts that left or were replaced, whose machines are not to be asked any more.
     type: list
     elements: str
   text:

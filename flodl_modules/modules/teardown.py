@@ -19,6 +19,11 @@ options:
     type: list
     elements: str
     default: []
+  expect:
+    description: The C(machine) and C(marks) that the roster has for this host. Any other machine is refused.
+    type: list
+    elements: dict
+    default: []
   stopped:
     description: The result of the task that stopped the host, whose steps a purge reports too.
     type: dict
@@ -48,6 +53,10 @@ absent:
   description: The home folder that was searched, if it holds nothing of the cluster.
   type: str
   returned: success
+neighbours:
+  description: With RV(absent) and no O(expect), the other clusters that run here under this host's name.
+  type: list
+  returned: success
 ends:
   description: Each far end with lines of this host, as M(flodl.cluster.access_grant) takes it.
   type: list
@@ -59,6 +68,8 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.entry import finish
+from ..module_utils.machine import require_machine
+from ..module_utils.neighbours import neighbours
 from ..module_utils.site import SITE_ARGUMENTS, Site
 from ..module_utils.teardown.task import tear_down
 
@@ -66,14 +77,18 @@ ARGUMENTS = {
     **SITE_ARGUMENTS,
     "purge": {"type": "bool", "default": False},
     "others": {"type": "list", "elements": "str", "default": []},
+    "expect": {"type": "list", "elements": "dict", "default": []},
     "stopped": {"type": "dict"},
     "grants": {"type": "list", "elements": "dict"},
 }
 
 
 def act(module: Any) -> dict[str, Any]:
-    given = module.params
-    return tear_down(Site.of(module), purge=given["purge"], others=given["others"], check=module.check_mode)
+    given, site = module.params, Site.of(module)
+    require_machine(site, given["expect"])
+    result = tear_down(site, purge=given["purge"], others=given["others"], check=module.check_mode)
+    unknown = result["absent"] and not (given["expect"] or given["purge"])
+    return {**result, "neighbours": neighbours(site.layout) if unknown else []}
 
 
 def main() -> None:

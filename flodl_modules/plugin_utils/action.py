@@ -20,6 +20,7 @@ from .lifetime import end_with_parent
 from .payloads import kept_payload
 from .progress import PROGRESS_MARK
 from .source_file import cluster_at, config_path
+from .ssh_sockets import name_socket
 
 REPLY_LIMIT = 1500
 # Large results of our own tasks. They hold no template, and Ansible would search every value for one.
@@ -41,6 +42,7 @@ class ClusterAction(ActionBase):
         super().run(tmp, task_vars)
         self.variables = task_vars or {}
         try:
+            name_socket(self._connection, self.name)
             return reported(
                 self._task, self.variables["inventory_hostname"], {"changed": False, **self.act()}
             )

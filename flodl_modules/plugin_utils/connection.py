@@ -12,6 +12,7 @@ from ansible import constants, context
 
 from .config import Cluster, Host, Ssh
 from .ssh import is_local, ssh_options
+from .ssh_sockets import socket_for_run
 
 # Ansible's default adds -C, and compressing weights and wheels only slows them down.
 SHARED_CONNECTIONS = "-o ControlMaster=auto -o ControlPersist=60s"
@@ -45,6 +46,9 @@ def connection_variables(cluster: Cluster, host: Host) -> dict[str, Any]:
         "ansible_python_interpreter": "python3",
         "ansible_ssh_args": SHARED_CONNECTIONS if origin == "default" else configured_args,
         "ansible_ssh_common_args": " ".join(filter(None, common)),
+        "ansible_control_path": None
+        if _ssh_setting("control_path")[0]
+        else socket_for_run(host.name, _ssh_setting("control_path_dir")[0]),
     }
     return variables | {name: value for name, value in optional.items() if value}
 

@@ -12,6 +12,8 @@ from .config import Cluster, Host, Ssh
 
 # A host that goes silent ends its connection after 20 s instead of blocking for ever.
 KEEPALIVE = ("-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=4")
+# A config file's own ControlPath may name a socket that leads to another machine.
+UNSHARED = ("-o", "ControlPath=none")
 
 
 def is_local(host: Host) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.roster import this_machine
+from flodl_modules.module_utils.machine import this_machine
 from flodl_modules.plugin_utils.config import Cluster, Host, Ssh
 from flodl_modules.plugin_utils.fleet.book import Book
 from flodl_modules.plugin_utils.fleet.entries import entry_of, settings_for, way_of
@@ -96,7 +96,7 @@ def test_a_damaged_copy_is_none_and_a_newer_one_is_refused():
     for text in (None, "", "[]", '{"format": "1"}', '{"format": 1, "hosts": 3}', "[" * 100_000):
         assert list(Roster.parse(text, "h1")) == []
     with pytest.raises(Refusal, match="newer-format"):
-        Roster.parse('{"format": 2}', "h1")
+        Roster.parse('{"format": 3}', "h1")
 
 
 def test_another_cluster_of_the_same_name_is_told_apart():
@@ -136,7 +136,9 @@ def test_an_entry_leads_back_to_its_host_and_holds_no_secret():
         "ansible_become": True,
     }
     variables |= {"ansible_become_password": "hunter2", "ansible_python_interpreter": "/opt/python"}
-    made = entry_of(cluster, host, variables, {"user": "svc", "flodl_home": "/srv", "machine": "m"})
+    made = entry_of(
+        cluster, host, variables, {"user": "svc", "flodl_home": "/srv", "machine": "m", "marks": []}
+    )
     way = way_of(cluster, host, variables)
 
     settings = settings_for(cluster, made, way)

@@ -14,7 +14,7 @@ from ...module_utils.crowding import past_the_crowd
 from ...module_utils.probe.looks import quoted
 from ..config import Cluster, Ssh
 from ..config.values import names_loopback
-from ..ssh import KEEPALIVE, ssh_arguments
+from ..ssh import KEEPALIVE, UNSHARED, ssh_arguments
 
 PATIENCE = 90.0
 _HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
@@ -107,7 +107,8 @@ def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | Non
 
 def over_ssh(arguments: Sequence[str], text: str) -> Reply:
     """Run the script through the control node's own ssh. It cannot be asked to accept an unknown host."""
-    command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *arguments, "sh -s"]
+    options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *UNSHARED]
+    command = ["ssh", "-T", *options, *arguments, "sh -s"]
     return Reply.read(*past_the_crowd(lambda: _run(command, text), lambda printed: printed[1]))
 
 

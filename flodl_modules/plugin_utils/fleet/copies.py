@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from ansible.utils.display import Display
 
-from ...module_utils.findings import WARNING, Finding, Refusal
+from ...module_utils.findings import WARNING, Finding, Refusal, refuse
+from ...module_utils.machine import is_same_machine
 from ..action import plain
 from ..config import Host
 from ..probe.deadline import deadline
@@ -16,7 +18,7 @@ from ..recipe_action import RecipeAction
 from .anchors import anchors
 from .book import Book
 from .departure import LOOK_WAIT, Departure, Row, unreachable
-from .entries import asked_of, head_of, way_of
+from .entries import asked_of, head_of, is_at, way_of
 from .errand import Errand
 from .keeper import COPIES
 from .roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
@@ -41,19 +43,57 @@ class RosterAction(RecipeAction):
     def is_limited(self) -> bool:
         return bool(self.variables["flodl_file"]["outside"])
 
-    def adopt(self, copies: Mapping[str, str | None], *, quietly: bool = False) -> None:
-        """A host that another cluster of this name has used must not lead us to stop that cluster."""
+    def adopt(self, standings: Mapping[str, Mapping[str, Any]], *, quietly: bool = False) -> None:
+        """Merge the hosts' copies, given what each host says of itself.
+
+        A machine of another cluster with this name must not lead us to stop that cluster.
+        """
         own = self.book.roster
         names = self.names | {entry.name for entry in own}
         heads = {*(head_of(self.cluster, host) for host in self.cluster.hosts), *(one.head for one in own)}
-        for name, text in copies.items():
-            theirs = Roster.parse(text and plain(text), name)
+        formers = {"", *(entry.former for entry in own)}
+        for name, found in standings.items():
+            copy = Roster.parse(plain(found.get("roster")), name)
+            theirs = Roster(entry for entry in copy if entry.former in formers)
+            # Another control node may have forgotten the machine that ours still expects.
+            dropped = {entry.key for entry in theirs.having(LEFT, RETIRED, GONE)}
+            if found and any(entry.key not in dropped for entry in self.disputed(name, found)):
+                continue
             if not (strangers := theirs.strangers(names, heads)):
                 own.merge(theirs)
             elif not quietly:
                 cause = f"{name} was last in a cluster {self.cluster.name} with {', '.join(strangers)}."
                 fix = "Those hosts are left alone. If they were ours, stop them with the old file's `down`."
                 Display().warning(str(Finding("other-cluster", cause, fix, WARNING)))
+        self.book.follow_rename()
+
+    def recorded(self, name: str) -> list[Entry]:
+        """What is deployed at this host's address. A new address in the file may well be a new machine."""
+        return [entry for entry in self.book.roster.present_as(name) if self._is_current(entry)]
+
+    def _is_current(self, entry: Entry) -> bool:
+        return is_at(entry, self.member(entry.name), self.variables["hostvars"][entry.name])
+
+    def disputed(self, name: str, found: Mapping[str, Any]) -> list[Entry]:
+        """Those of `recorded` that are not on the machine which has answered."""
+        others = (
+            one for one in self.book.roster.present_as(name) if not is_same_machine(one.identity, found)
+        )
+        return list(filter(self._is_current, others))
+
+    def check_forgettable(self, patterns: Sequence[str], replaced: Iterable[str]) -> None:
+        roster = self.book.roster
+        known = {*replaced, *(entry.name for entry in roster.having(LEFT, RETIRED, GONE))}
+        if unknown := [one for one in patterns if not any(is_named(name, [one]) for name in known)]:
+            left = ", ".join(entry.name for entry in roster.having(LEFT))
+            fix = f"Name one of {left}." if left else "Take the host out of the file first."
+            cause = f"{unknown[0]} is not a host that has left {self.cluster.path}, nor was it replaced."
+            raise refuse("not-in-cluster", cause, fix, permanent=True)
+
+    def forget(self, old: Departure) -> Row:
+        row = old.forget(succeeded=old.entry.name in self.names and not old.entry.former)
+        self.book.roster.put(old.entry, GONE)
+        return row
 
     def member(self, name: str) -> Host:
         host = self.cluster.host(name)
@@ -94,7 +134,9 @@ class RosterAction(RecipeAction):
 
     def has_moved(self, entry: Entry) -> bool:
         """Whether the file may now mean another place by that name. Only a survey could be sure."""
-        return entry.asked != asked_of(self.member(entry.name), self.playing[entry.name])
+        return bool(entry.former) or entry.asked != asked_of(
+            self.member(entry.name), self.playing[entry.name]
+        )
 
     def departures(self, entries: Iterable[Entry]) -> list[Departure]:
         """A host that this control node never deployed is tried with the ssh options of one that it has."""
@@ -119,6 +161,7 @@ class RosterAction(RecipeAction):
                     raise
                 faults[old] = refusal.findings[0].cause
         for old, why in faults.items():
+            old.fault = why
             finding = old.left_running(why)
             Display().warning(str(finding))
             rows.append({**old.row(LEFT), "steps": [], "findings": [finding.to_json()]})
@@ -132,3 +175,7 @@ class RosterAction(RecipeAction):
         text = "\n".join(f"{host}: {step}" for host in steps for step in steps[host])
         diff = {"diff": {"prepared": text}} if text else {}
         return {"changed": bool(steps), "steps_by_host": steps, "hosts": list(rows), **diff}
+
+
+def is_named(host: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(host, pattern) for pattern in patterns)

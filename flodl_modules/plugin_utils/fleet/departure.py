@@ -32,8 +32,10 @@ class Departure:
         self.action, self.entry, self.cluster = action, entry, action.cluster
         self._settings = settings_for(self.cluster, entry, way)
         self.errand = Errand.to(action, entry.name, self._settings)
+        self.cluster_name = entry.former or self.cluster.name
         self.steps: list[str] = []
         self.notes: list[str] = []
+        self.fault: str | None = None  # why it could not be seen to
 
     def knock(self) -> subprocess.Popen[str] | None:
         """Start a login, so that any number of dead hosts take one short wait together."""
@@ -48,23 +50,24 @@ class Departure:
         )
 
     def call(self, module: str, **arguments: Any) -> dict[str, Any]:
-        entry, others = self.entry, [host.name for host in self.cluster.hosts if host.name != self.entry.name]
-        site = {"cluster": self.cluster.name, "host": entry.name, "home": entry.home, "user": entry.user}
+        entry = self.entry
+        others = [] if entry.former else [host.name for host in self.cluster.hosts if host.name != entry.name]
+        site = {"cluster": self.cluster_name, "host": entry.name, "home": entry.home, "user": entry.user}
         with deadline(LOOK_WAIT if arguments.get("state") == "seen" else WORK_WAIT, entry.name):
-            result = self.errand.call(module, **site, others=others, **arguments)
+            result = self.errand.call(module, **site, others=others, expect=[entry.identity], **arguments)
         self.steps += [step for step in result.get("steps", ()) if step not in self.steps]
         self.notes += result.get("stays", ())
         return result
 
     def retire(self, *, purge: bool = False) -> None:
         lines = self.call("retire", state="retired")["far_lines"]
-        self._withdraw(self.action.ends_of(lines, self.cluster.name, self.entry.name))
+        self._withdraw(self.action.ends_of(lines, self.cluster_name, self.entry.name))
         if purge:
             self.call("teardown", purge=True)
 
     def abandon(self) -> None:
         """Its keys are not known, so its lines are found by their comment."""
-        lines = {f" {comment_of(self.cluster.name, self.entry.name, one)}": "" for one in get_args(Purpose)}
+        lines = {f" {comment_of(self.cluster_name, self.entry.name, one)}": "" for one in get_args(Purpose)}
         ends = [end for end in self.entry.ends if not names_loopback(end.host)]
         vias = [self.action.inventory_host(Remote(end.host, end.user, end.port)) for end in ends]
         self._withdraw(
@@ -87,9 +90,18 @@ class Departure:
             if result["failure"]:
                 Display().warning(f"{self.entry.name}: {left_behind({**result, 'item': end})}")
 
+    def forget(self, *, succeeded: bool) -> Row:
+        """`succeeded` says that the file has a host of this name, whose lines at far ends must stay."""
+        self.steps.append("forget the machine that it was" if succeeded else "forget it")
+        if not succeeded:
+            self.abandon()
+        note = "keeps the token: change that if the machine may come back"
+        return self.row("forgotten", f"its earlier machine {note}" if succeeded else f"it {note}")
+
     def left_running(self, why: str) -> Finding:
         name = self.entry.name
-        cause = f"{name} has left the file and may still run its services: {quoted(why)}"
+        moved = f"as deployed for {self.entry.user} in {self.entry.home}" if self.cluster.host(name) else None
+        cause = f"{name} {moved or 'has left the file and'} may still run its services: {quoted(why)}"
         fix = f"The next run tries again. If it is gone for good, run `fdl-deploy up --forget {name}`."
         return Finding("host-not-retired", cause, fix, WARNING)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...module_utils.files import digest
+from ...module_utils.machine import this_machine
 from ...module_utils.remote import Remote
-from ...module_utils.roster import this_machine
 from ..action import plain
 from ..config import Cluster, Host, Join, Ssh
 from ..connection import ALIASES, connection_variables
@@ -44,6 +44,12 @@ def asked_of(host: Host, variables: Mapping[str, Any]) -> str:
     return digest([host.home, host.user, host.become, vars(_login(host, variables))])
 
 
+def is_at(entry: Entry, host: Host, variables: Mapping[str, Any]) -> bool:
+    """Whether the entry is this host's, at the address and port that the file or inventory still gives it."""
+    login = _login(host, variables)
+    return (entry.name, entry.login.host, entry.login.port) == (host.name, login.host, login.port)
+
+
 def head_of(cluster: Cluster, host: Host) -> str:
     if cluster.controller and cluster.workload != "flodl":
         return digest([cluster.controller.host, cluster.controller.port])
@@ -57,6 +63,7 @@ def entry_of(cluster: Cluster, host: Host, variables: Mapping[str, Any], survey:
         user=plain(survey["user"]),
         home=plain(survey["flodl_home"]),
         machine=plain(survey["machine"]),
+        marks=tuple(plain(survey["marks"])),
         login=_login(host, variables),
         local=_setting(variables, "ansible_connection") == "local",
         become=str(_setting(variables, "ansible_become")).lower() in ("true", "yes", "1"),

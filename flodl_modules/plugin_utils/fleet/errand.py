@@ -17,6 +17,7 @@ from ansible.inventory.host import Host as InventoryHost
 from ansible.playbook.play_context import PlayContext
 
 from ..action import ClusterAction
+from ..ssh_sockets import name_socket
 
 
 class Errand(ClusterAction):
@@ -38,6 +39,7 @@ class Errand(ClusterAction):
         kind = templar.template(variables.get("ansible_connection")) or task.connection
         executor._connection = executor._get_connection(variables, templar._engine, kind)
         executor._set_connection_options(variables, templar._engine)
+        name_socket(executor._connection, name)
         errand = cls(task, executor._connection, context, action._loader, templar)
         errand.variables = variables
         return errand

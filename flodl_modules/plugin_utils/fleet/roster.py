@@ -8,6 +8,7 @@ ssh or a shell would run, and each value is checked.
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -15,15 +16,16 @@ from typing import Any
 
 from ...module_utils.files import canonical, digest
 from ...module_utils.findings import refuse
-from ...module_utils.layout import FORMAT
 from ...module_utils.remote import parse_host, parse_ssh
 
+FORMAT = 2  # format 1 has no marks, former or source
 PRESENT = "present"  # in the file
 LEFT = "left"  # no longer in it, and may still run
 RETIRED = "retired"  # stopped; its files are there until a purge
 GONE = "gone"  # purged or forgotten
 MAX_MARKERS = 256
 MAX_ENTRIES = 4096
+_CLUSTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 @dataclass(frozen=True)
@@ -52,24 +54,34 @@ class Entry:
     head: str = ""  # a digest of the controller or launcher that it follows
     asked: str = ""  # a digest of the settings that led to this user and home
     ends: tuple[Login, ...] = ()  # where its keys are authorized
+    marks: tuple[str, ...] = ()  # digests of the machine's hostname, machine id and SSH host keys
+    former: str = ""  # the cluster's name when this was installed, if deploy.name has changed since
+    source: str = ""  # the file that last deployed it, as `Book.source` names it
     state: str = PRESENT
     version: int = field(default=0, compare=False)
 
     @property
     def key(self) -> str:
-        return digest([self.name, self.user, self.home, self.machine])
+        return digest([self.name, self.user, self.home, self.machine, *filter(None, [self.former])])
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """As `is_same_machine` takes it."""
+        return {"machine": self.machine, "marks": list(self.marks)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Entry:
         ends = tuple(Login(**end) for end in data["ends"])
-        entry = cls(**{**data, "login": Login(**data["login"]), "ends": ends})
+        marks = tuple(data.get("marks", ()))
+        entry = cls(**{**data, "login": Login(**data["login"]), "ends": ends, "marks": marks})
         parse_host(entry.name)
-        texts = (entry.user, entry.home, entry.machine, entry.head, entry.asked)
+        texts = (entry.user, entry.home, entry.machine, entry.head, entry.asked, entry.source, *marks)
         flags = (entry.local, entry.become)
         if not (
             all(type(text) is str and "\0" not in text for text in texts)
             and all(type(flag) is bool for flag in flags)
             and entry.home.startswith("/")
+            and (entry.former == "" or _CLUSTER_NAME.fullmatch(entry.former))
             and entry.state in (PRESENT, LEFT, RETIRED, GONE)
             and type(entry.version) is int
         ):
@@ -92,6 +104,9 @@ class Roster:
 
     def having(self, *states: str) -> list[Entry]:
         return [entry for entry in self if entry.state in states]
+
+    def present_as(self, name: str) -> list[Entry]:
+        return [entry for entry in self._entries.values() if (entry.name, entry.state) == (name, PRESENT)]
 
     def merge(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

@@ -9,6 +9,6 @@ argument_specs:
         description: End a training job on a host that has to go.
         type: bool
       flodl_forget:
-        description: Hosts that left the file and are not to be asked any more.
+        description: Hosts that left the file or were replaced, whose machines are not to be asked any more.
         type: list
         elements: str

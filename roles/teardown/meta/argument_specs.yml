@@ -13,3 +13,7 @@ argument_specs:
         description: Also remove what we installed. Data, checkpoints and training output stay.
         type: bool
         default: false
+      flodl_forget:
+        description: Hosts that left the file or were replaced, whose machines are not to be asked any more.
+        type: list
+        elements: str

@@ -2,6 +2,8 @@
 - name: Stop the hosts that left the file
   flodl.cluster.departed:
     state: "{{ 'purged' if flodl_purge | default(false) | bool else 'stopped' }}"
+    forget: "{{ flodl_forget | default(omit) }}"
+  register: flodl_departed
   run_once: true # noqa: run-once[task]
 
 - name: Stop all that runs
