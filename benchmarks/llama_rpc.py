@@ -30,7 +30,7 @@ import torch
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_runtime.pipeline.engine import load_stage
-from tests.runtime.rig import Rig
+from tests.runtime.rig import API_KEY, Rig
 
 from . import llama_peer
 from .llama_peer import Context, Peer
@@ -72,7 +72,7 @@ Timer = Callable[[list[list[int]], int], float]
 def ask(rig: Rig, count: int, prompt: list[int]) -> None:
     body = {"model": "test", "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    url, headers = f"http://127.0.0.1:{rig.port}/v1/completions", {"Content-Type": "application/json"}
+    url, headers = f"http://127.0.0.1:{rig.port}/v1/completions", {"Authorization": f"Bearer {API_KEY}"}
     with urllib.request.urlopen(
         urllib.request.Request(url, json.dumps(body).encode(), headers), None, 300
     ) as answer:

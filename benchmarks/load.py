@@ -22,7 +22,7 @@ import huggingface_hub
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.runtime.rig import Process, Rig
+from tests.runtime.rig import API_KEY, Process, Rig
 
 GROWTH = 0.03  # of a process's resident memory, from the second fifth of the requests to the last
 TOPICS = ["rivers", "cafés", "the moon", "bread", "東京", "glaciers", "chess", "bees", "trains", "jazz"]
@@ -59,7 +59,7 @@ async def load(rig: Rig, options: argparse.Namespace) -> list[tuple[str, float, 
 
     async def one_client() -> None:
         url = f"http://127.0.0.1:{rig.port}/v1"
-        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        async with openai.AsyncOpenAI(base_url=url, api_key=API_KEY, max_retries=0) as client:
             for number in numbers:
                 began = time.monotonic()
                 outcome = await ask(client, number, options.tokens)

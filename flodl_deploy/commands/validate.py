@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from flodl_modules.module_utils.findings import ERROR, WARNING, Refusal
-from flodl_modules.plugin_utils.config import Cluster, api_key_findings, token_findings
+from flodl_modules.plugin_utils.config import Cluster, api_key_findings, certificate_findings, token_findings
 from flodl_modules.plugin_utils.refusals import refusals_of
 
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
@@ -27,6 +27,7 @@ def validate(
     gaps = [replace(finding, severity=WARNING) for finding in refusals_of(cluster)]
     notices = [notice for notice in cluster.notices if notice.code not in {gap.code for gap in gaps}]
     findings = [*notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
+    findings += certificate_findings(cluster)
     failing = (ERROR, WARNING) if strict else (ERROR,)
     for finding in findings:
         if finding.severity not in failing:

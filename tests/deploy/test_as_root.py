@@ -120,12 +120,12 @@ def fetch(host, url, key=""):
     return int(status), body
 
 
-def test_the_api_wants_the_key_from_every_host_but_its_own(project):
+def test_the_api_wants_the_key_from_every_host(project):
     found, (h1, h2, _) = project.json("key"), project.bed.hosts
     assert found["base_url"] in project.first_run.stdout and found["key"] not in project.first_run.output
     assert fetch(h2, found["base_url"] + "/models")[0] == 401
     assert SMOL in fetch(h2, found["base_url"] + "/models", found["key"])[1]
-    assert fetch(h1, "http://localhost:1337/v1/models")[0] == 200
+    assert fetch(h1, "http://localhost:1337/v1/models")[0] == 401
     assert "<title>" in fetch(h2, found["dashboard"])[1]
 
 

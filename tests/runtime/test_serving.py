@@ -45,9 +45,8 @@ def post(rig, body, headers=None, *, secure=True):
     connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=30)
     connection.connect()
     if secure:
-        connection.sock = CREDENTIALS.client_context().wrap_socket(
-            connection.sock, server_hostname=SERVER_NAME
-        )
+        context = CREDENTIALS.client_context()
+        connection.sock = context.wrap_socket(connection.sock, server_hostname=SERVER_NAME)
     connection.request("POST", "/generate", body, headers or {})
     return connection, connection.getresponse()
 
