@@ -16,7 +16,7 @@ from flodl_modules.module_utils.proof import client_key, default_api_key
 from flodl_modules.module_utils.tls import Credentials
 from flodl_modules.plugin_utils.config import Cluster, declared_token, own_api_key, own_certificate
 from flodl_modules.plugin_utils.control import Records, control_home
-from flodl_modules.plugin_utils.ssh import is_local, ssh_arguments
+from flodl_modules.plugin_utils.ssh import UNSHARED, is_local, ssh_arguments
 
 # Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
 RELAY = """
@@ -58,7 +58,8 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
         yield Client.direct(controller.inside, controller.port, credentials)
         return
     relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.inside, str(controller.port)])
-    with _Tunnel(["ssh", "-T", "-o", "ConnectTimeout=10", *record["ssh"], relay], host.name) as tunnel:
+    command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
+    with _Tunnel(command, host.name) as tunnel:
         yield Client(tunnel.connect, credentials, place=f"port {controller.port} of {host.name}")
 
 

@@ -37,7 +37,7 @@ VerboseOption = Annotated[
 ]
 
 
-def load(file: Path | None, env: str | None) -> Cluster:
+def load(file: Path | None, env: str | None, *, lenient: bool = False) -> Cluster:
     path = file or find_cluster_file(Path.cwd())
     if path is None:
         cause = f"There is no fdl.cluster.yml in {Path.cwd()} or above it."
@@ -46,7 +46,7 @@ def load(file: Path | None, env: str | None) -> Cluster:
         )
     if env:
         os.environ["FDL_ENV"] = env  # the playbooks read the same overlay
-    return load_cluster(Path(os.path.abspath(path)), env)
+    return load_cluster(Path(os.path.abspath(path)), env, lenient=lenient)
 
 
 def print_json(value: Any) -> None:

@@ -13,7 +13,8 @@ from flodl_modules.module_utils.client import Client
 from flodl_modules.module_utils.findings import Refusal
 
 from ..access import controller_client
-from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..common import EnvOption, FileOption, JsonOption, note, print_json
+from ..deployed import load_deployed
 
 MaxTokens = Annotated[int, typer.Option("--max-tokens", min=1, help="The most new tokens in an answer.")]
 Temperature = Annotated[
@@ -54,7 +55,7 @@ def generate(
         "top_k": top_k,
         "seed": seed,
     }
-    with controller_client(load(file, env), asks=True) as client:
+    with controller_client(load_deployed(file, env), asks=True) as client:
         _answer(client, json_output, **question, **sampling)
 
 
@@ -78,7 +79,7 @@ def chat(
         "seed": seed,
     }
     history = _opening(system)
-    with controller_client(load(file, env), asks=True) as client:
+    with controller_client(load_deployed(file, env), asks=True) as client:
         name = client.state()["model"]["name"]
         note(f"Chatting with {name}. Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D leaves.")
         while (line := _read_line()) not in (None, "/exit", "/quit"):

@@ -30,7 +30,7 @@ def down(
     forget: ForgetOption = None,
 ) -> None:
     """Stop the cluster, also across a reboot. Without --purge, all files stay."""
-    cluster = load(file, env)
+    cluster = load(file, env, lenient=True)
     wishes = {"flodl_purge": purge, "flodl_forget": forget or []}
     outcome = run_playbook("teardown", cluster, replace(flags, check=check), wishes)
     rows = []

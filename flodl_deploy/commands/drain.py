@@ -13,6 +13,7 @@ from flodl_modules.plugin_utils.config import Cluster, Node
 
 from ..access import controller_client
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..deployed import load_deployed
 from ..passthrough import with_flags
 from ..runner import Flags, Outcome, run_playbook
 from .up import report_deploy
@@ -70,7 +71,7 @@ def _is_dead_weight(cluster: Cluster, nodes: list[Node], outcome: Outcome) -> bo
 
 def failback(file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False) -> None:
     """After a failover, give every node its planned layers again. Requests in flight go on."""
-    cluster = load(file, env)
+    cluster = load_deployed(file, env)
     with controller_client(cluster, asks=True) as client:
         state, deadline = client.order("/failback"), time.monotonic() + cluster.stall_timeout
         while not (state["serving"] and state["as_planned"]):

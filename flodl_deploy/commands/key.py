@@ -12,7 +12,8 @@ from flodl_modules.module_utils.findings import refuse
 from flodl_modules.plugin_utils.control import Records
 
 from ..access import access_record, api_key, https_certificate
-from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+from ..common import EnvOption, FileOption, JsonOption, note, print_json
+from ..deployed import load_deployed
 from ..trust import name_in, write_bundle
 
 
@@ -27,7 +28,7 @@ def key(
     """Print the API key, and say where the API and the dashboard are."""
     if export and json_output:
         raise typer.BadParameter("--export and --json exclude each other.")
-    cluster = load(file, env)
+    cluster = load_deployed(file, env)
     controller = cluster.controller
     if cluster.workload != "pipeline" or controller is None:
         cause = f"{cluster.path} serves no model, so it has no API."

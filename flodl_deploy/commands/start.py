@@ -9,7 +9,8 @@ import typer
 from flodl_modules.plugin_utils.run_report import headline
 
 from ..access import controller_client
-from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..common import EnvOption, FileOption, JsonOption, print_json
+from ..deployed import load_deployed
 
 
 def start(
@@ -21,7 +22,7 @@ def start(
     ] = False,
 ) -> None:
     """Begin now with the hosts that have joined. For a file with `start: manual` or `hybrid`."""
-    cluster = load(file, env)
+    cluster = load_deployed(file, env)
     if again and cluster.workload == "pipeline":
         raise typer.BadParameter("--again is for the workload torch: a pipeline has no runs.")
     with controller_client(cluster, asks=True) as client:

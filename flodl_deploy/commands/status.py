@@ -15,6 +15,7 @@ from ..access import controller_client, state_of
 from ..agents_view import gather, is_well, print_agents
 from ..cohort_report import print_cohort
 from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..deployed import load_deployed
 from ..passthrough import with_flags
 from ..pipeline_view import print_pipeline
 from ..runner import Flags, run_playbook
@@ -31,7 +32,7 @@ def status(
     flags: Flags, file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False
 ) -> None:
     """Show how the cluster stands, and what is pending. Exits 1 when it cannot answer, or has failed."""
-    cluster = load(file, env)
+    cluster = load_deployed(file, env, flags.inventories)
     state = _agents_word(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
     show, is_good = _VIEWS[state["workload"]]
     if json_output:
@@ -71,7 +72,7 @@ def logs(
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines of each service's log.")] = 100,
 ) -> None:
     """Print the ends of a host's logs."""
-    cluster = load(file, env)
+    cluster = load(file, env, lenient=True)
     names = {node.addr: known.name for known in cluster.hosts for node in cluster.nodes_on(known.name)}
     name = names.get(host, host)
     if cluster.host(name) is None:

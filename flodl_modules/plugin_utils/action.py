@@ -19,7 +19,7 @@ from .forecast import reported
 from .lifetime import end_with_parent
 from .payloads import kept_payload
 from .progress import PROGRESS_MARK
-from .source_file import cluster_at, config_path
+from .source_file import cluster_at, config_path, is_lenient
 from .ssh_sockets import name_socket
 
 REPLY_LIMIT = 1500
@@ -73,7 +73,9 @@ class ClusterAction(ActionBase):
         if self.config_path is None:
             fix = "Pass the file as the inventory (-i FILE), or name it with -e flodl_config=FILE."
             raise refuse("no-cluster-file", "This run has no cluster file.", fix, permanent=True)
-        return with_inventory(cluster_at(self.config_path), self.overrides, self._guests)
+        return with_inventory(
+            cluster_at(self.config_path), self.overrides, self._guests, lenient=is_lenient()
+        )
 
     @property
     def _guests(self) -> list[str]:

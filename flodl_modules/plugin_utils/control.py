@@ -12,7 +12,7 @@ from ..module_utils.account import service_account
 from ..module_utils.files import digest, locked, remove, write_atomically, write_json
 from ..module_utils.layout import FORMAT, read_stored
 from ..module_utils.proof import client_key
-from .config import Cluster
+from .config import Cluster, Ssh
 
 CACHE_LOCK_WAIT = 24 * 3600.0  # its holder gives up by itself when it stops making progress
 
@@ -36,15 +36,33 @@ def run_folder() -> Path:
     return Path(constants.DEFAULT_LOCAL_TMP)
 
 
+def origin_of(cluster: Cluster) -> dict[str, Any]:
+    """The files that describe a cluster, and the way that they give to its controller."""
+    name, port = (cluster.controller.host, cluster.controller.port) if cluster.controller else ("", None)
+    host = cluster.host(name)
+    ssh = host.ssh if host and host.ssh else Ssh(name)
+    route = digest([str(cluster.ssh_config), ssh.target, ssh.port, list(ssh.options)])
+    return {"files": list(map(str, cluster.files)), "route": route, "port": port}
+
+
 @dataclass(frozen=True)
 class Records:
     folder: Path
 
     @classmethod
     def of(cls, cluster: Cluster) -> Records:
-        """Unrelated clusters often share the default name, so the controller tells them apart."""
-        controller = cluster.controller.host if cluster.controller else None
-        return cls(control_home(cluster) / "clusters" / cluster.name / "control" / digest(controller))
+        """Unrelated clusters often share the default name, so the controller tells them apart.
+
+        Where another file has taken that folder for another machine of the same name, the route does.
+        """
+        controller, ours = cluster.controller.host if cluster.controller else None, origin_of(cluster)
+        parent = control_home(cluster) / "clusters" / cluster.name / "control"
+        usual, apart = cls(parent / digest(controller)), cls(parent / digest([controller, ours["route"]]))
+        if apart.folder.exists():
+            return apart
+        theirs = (usual.access() or {}).get("origin") or ours
+        differs = theirs["route"] != ours["route"] and theirs["files"] != ours["files"]
+        return apart if differs and all(map(os.path.isfile, theirs["files"])) else usual
 
     def for_check(self) -> Records:
         """A copy for check mode, so that a token which it makes or takes over ends with the run."""
@@ -92,8 +110,11 @@ class Records:
         key, now = client_key(token), self.access()
         if now:
             before = read_stored(self._before) or now
+            origin = before.get("origin")
             before = before if before.get("key") == key else {}
-            self.keep_access(now["ssh"], now["python"], token, before.get("api_key"), before.get("https"))
+            self.keep_access(
+                now["ssh"], now["python"], token, before.get("api_key"), before.get("https"), origin
+            )
         self.end_switch(token if generated else None)
 
     @property
@@ -105,7 +126,13 @@ class Records:
         return read_stored(self.folder / "access.json")
 
     def keep_access(
-        self, ssh: list[str] | None, python: str, token: str, api_key: str | None, https: str | None
+        self,
+        ssh: list[str] | None,
+        python: str,
+        token: str,
+        api_key: str | None,
+        https: str | None,
+        origin: dict[str, Any] | None = None,
     ) -> None:
         """`api_key` is the user's own, if any, and `https` the controller's certificate.
 
@@ -121,6 +148,7 @@ class Records:
             "credentials": command_credentials(token).to_json(),
             "api_key": api_key,
             "https": https,
+            "origin": origin,
         }
         if record != self.access():
             write_json(self.folder / "access.json", record, 0o600)

@@ -11,7 +11,7 @@ from flodl_runtime.certificates import https_identity
 
 from .action import ClusterAction
 from .cluster_token import cluster_token, given_api_key, given_certificate, is_set
-from .control import Records
+from .control import Records, origin_of
 
 
 def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
@@ -26,7 +26,7 @@ def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
     https = given_certificate(cluster, action._loader) or https_identity(token, cluster.controller.names)
     if unproven:
         records.begin_switch()
-    records.keep_access(ssh, python, token, api_key, https.certificate)
+    records.keep_access(ssh, python, token, api_key, https.certificate, origin_of(cluster))
     if not unproven:
         records.end_switch(token if is_set(action.variables, "flodl_new_token") else None)
 

@@ -106,6 +106,10 @@ def test_a_renamed_or_mistyped_file_still_leads_to_its_cluster_and_to_no_other(b
     project.cli("up")
     running = start_job(host)
 
+    describe(project, name="old", stall_timout=5)
+    shown = project.cli("status")
+    assert "stall_timout" in shown.stderr and shown.stdout.startswith("old:")
+
     describe(project, name="new", home="/srv/flodl")
     assert project.json("status")["cluster"] == "old"
     assert project.refused()[0] == {"box": ["cluster-renamed"]}

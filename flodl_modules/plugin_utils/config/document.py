@@ -55,7 +55,7 @@ class Document:
         return None if text is None else local_path(text, self.place(*keys).file)
 
     def flag(self, keys: Keys, code: str, cause: str, fix: str, severity: str = ERROR) -> None:
-        self.report.add(self.place(*keys), code, cause, fix, severity)
+        self.report.add(self.place(*keys), code, cause, fix, severity, keys)
 
     def _typed(self, item: Item, schema: Schema, keys: Keys, patch: bool) -> Any:
         self.places[keys] = item.place
@@ -81,7 +81,7 @@ class Document:
                 self.deletions.append(below)
             elif rules.get("x-null") == "error":
                 fix = "Give it a value, or remove the key. To delete one that a lower file sets, write ~."
-                self.report.add(entry.place, "token-empty", f"{dotted(below)} is empty.", fix)
+                self.report.add(entry.place, "token-empty", f"{dotted(below)} is empty.", fix, keys=below)
                 self.places[below] = entry.place
             elif types_of(rules) != ["object"]:
                 cause = f"{dotted(below)} is blank or null, so it counts as unset."

@@ -26,11 +26,16 @@ _KEYS = {
     "flodl_until": "deploy.until",
 }
 HOST_VARIABLES = tuple(_KEYS)
+_DECIDING = ("flodl_user", "flodl_home", "flodl_become", "flodl_address")
 _OF_NODES = {name: key.rpartition(".")[2] for name, key in _KEYS.items() if key.startswith("pipeline.")}
 
 
 def with_inventory(
-    cluster: Cluster, variables: Mapping[str, Mapping[str, Any]], guests: Sequence[str] = ()
+    cluster: Cluster,
+    variables: Mapping[str, Mapping[str, Any]],
+    guests: Sequence[str] = (),
+    *,
+    lenient: bool = False,
 ) -> Cluster:
     """The cluster with each host's templated variables applied. Names outside HOST_VARIABLES are left alone.
 
@@ -49,6 +54,8 @@ def with_inventory(
     }
     hosts = tuple(_host(cluster, host, docs[host.name]) for host in hosts)
     until = _until(cluster, docs)
+    if lenient:
+        report.excuse(lambda _, keys: keys[0] not in _DECIDING)
     report.raise_errors()
 
     pipeline, places = cluster.pipeline, dict(cluster.places)
@@ -149,7 +156,7 @@ def _host(cluster: Cluster, host: Host, doc: Document) -> Host:
 
 
 def _node(node: Node, doc: Document) -> Node:
-    changes = {key: doc.get(name) for name, key in _OF_NODES.items() if doc.given(name)}
+    changes = {key: doc.get(name) for name, key in _OF_NODES.items() if doc.get(name) is not None}
     if "device" in changes:
         changes.update(devices=parse_devices(changes.pop("device")), any_device=False)
     if "max_ram_gb" in changes:

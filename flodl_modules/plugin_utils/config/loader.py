@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 
 from ...module_utils.findings import WARNING, Refusal
@@ -13,9 +14,10 @@ from .certificate import CERTIFICATE_KEYS, certificate_sources
 from .document import Document
 from .hosts import Roster
 from .layers import Layers
+from .leniency import is_harmless
 from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
-from .pipeline import build_pipeline, check_pipeline
+from .pipeline import build_pipeline, check_pipeline, outline_pipeline
 from .schema import cluster_schema
 from .tokens import masked, token_sources
 from .tree import Keys, Report, dotted
@@ -23,8 +25,11 @@ from .tree import Keys, Report, dotted
 _CHECKPOINTS = ("deploy", "checkpoint_path")
 
 
-def load_cluster(path: Path, env: str | None = None) -> Cluster:
-    """Read, merge and check a cluster file. No name is looked up and no secret is read."""
+def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -> Cluster:
+    """Read, merge and check a cluster file. No name is looked up and no secret is read.
+
+    With `lenient`, harmless errors become `faults`. Such a cluster can be reached, but not deployed.
+    """
     report = Report()
     layers = Layers(report)
     tree = layers.gather(Path(path), (env or os.environ.get("FDL_ENV", "")).strip())
@@ -50,8 +55,14 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
     _check_libtorch(doc)
     tokens = token_sources(doc)
     api_key, certificate = api_key_source(doc), certificate_sources(doc)
+    faults = report.excuse(partial(is_harmless, doc, tree)) if lenient else ()
     report.raise_errors()
 
+    pipeline = None
+    if workload == "pipeline" and faults:
+        pipeline = outline_pipeline(doc, roster.nodes, roster.host_of)
+    elif workload == "pipeline":
+        pipeline = build_pipeline(doc, roster.host_of)
     return Cluster(
         path=Path(os.path.abspath(path)),
         name=doc.get("deploy", "name", default=Cluster.name),
@@ -59,7 +70,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         until=doc.get("deploy", "until"),
         hosts=hosts,
         controller=roster.controller,
-        pipeline=build_pipeline(doc, roster.host_of) if workload == "pipeline" else None,
+        pipeline=pipeline,
         supply=_supply(doc),
         network=network,
         trusted_network=network is not None or doc.get("deploy", "network") == "trusted",
@@ -67,6 +78,7 @@ def load_cluster(path: Path, env: str | None = None) -> Cluster:
         home=doc.get("deploy", "home"),
         stall_timeout=float(doc.get("deploy", "stall_timeout", default=Cluster.stall_timeout)),
         notices=report.findings(),
+        faults=faults,
         merged=masked(doc.whole, tokens),
         join=flodl.build_join(defaults.join.given, roster.controller, None) if defaults.join else None,
         admission=admission,

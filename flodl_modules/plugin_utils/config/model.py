@@ -237,6 +237,7 @@ class Cluster:
     home: str | None = None  # deploy.home as it applies to the control node
     stall_timeout: float = 120.0  # deploy.stall_timeout: seconds that any step may make no progress
     notices: tuple[Finding, ...] = ()  # warnings and notices; errors are raised
+    faults: tuple[Finding, ...] = ()  # the errors that a lenient load let pass
     merged: Mapping[str, Any] = field(default_factory=dict)  # the merged file, secrets masked
     join: Join | None = None  # the recipe before any host's overrides
     admission: Admission = Admission()

@@ -140,6 +140,19 @@ def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
     )
 
 
+def outline_pipeline(
+    doc: Document, addresses: Mapping[Keys, tuple[str, int]], host_of: Mapping[Keys, str]
+) -> Pipeline:
+    """Of a file with faults: only where the nodes are. A ckpt_dir that cannot be read is blank."""
+    nodes = [
+        Node(
+            address, port, host_of[at], doc.get(*(at if at[:2] == _NODES else at[:2]), "ckpt_dir", default="")
+        )
+        for at, (address, port) in addresses.items()
+    ]
+    return Pipeline("", tuple(nodes))
+
+
 def _model(doc: Document) -> str:
     name, folder = doc.get("pipeline", "model"), str(doc.path("pipeline", "model"))
     return name if _HUB_NAME.fullmatch(name) and not os.path.isdir(folder) else folder

@@ -125,7 +125,8 @@ class _Composer:
                         self.report.add(key.place, "syntax", "Only maps can follow <<.", "Write <<: *anchor.")
             elif name in entries:
                 cause = f"{quoted(name)} is given twice; the first is on line {entries[name].place.line}."
-                self.report.add(key.place, "duplicate-key", cause, "Keep one, or join the two.")
+                lone = () if isinstance(item.value, dict | list) else (name,)
+                self.report.add(key.place, "duplicate-key", cause, "Keep one, or join the two.", keys=lone)
             else:
                 entries[name] = item
         return {**inherited, **entries}

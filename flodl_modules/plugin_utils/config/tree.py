@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from ...module_utils.findings import ERROR, Finding, Refusal
+from ...module_utils.findings import ERROR, WARNING, Finding, Refusal
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -45,9 +46,24 @@ class Report:
 
     def __init__(self) -> None:
         self._found: dict[Finding, Place] = {}
+        self._keys: dict[Finding, Keys] = {}
 
-    def add(self, place: Place, code: str, cause: str, fix: str, severity: str = ERROR) -> None:
-        self._found.setdefault(Finding(code, f"{place}: {redact(cause)}", redact(fix), severity), place)
+    def add(
+        self, place: Place, code: str, cause: str, fix: str, severity: str = ERROR, keys: Keys = ()
+    ) -> None:
+        """`keys` lead to the one setting at fault, where there is one."""
+        finding = Finding(code, f"{place}: {redact(cause)}", redact(fix), severity)
+        self._found.setdefault(finding, place)
+        self._keys.setdefault(finding, keys)
+
+    def excuse(self, is_harmless: Callable[[str, Keys], bool]) -> tuple[Finding, ...]:
+        """If every error is harmless, by its code and keys, make warnings of them. Returns them as errors."""
+        errors = tuple(finding for finding in self.findings() if finding.severity == ERROR)
+        if not all(self._keys[error] and is_harmless(error.code, self._keys[error]) for error in errors):
+            return ()
+        for error in errors:
+            self._found[replace(error, severity=WARNING)] = self._found.pop(error)
+        return errors
 
     def findings(self) -> tuple[Finding, ...]:
         return tuple(sorted(self._found, key=lambda f: (str(self._found[f].file), self._found[f].line)))

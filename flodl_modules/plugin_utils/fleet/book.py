@@ -11,6 +11,7 @@ from typing import Any
 
 from ...module_utils.account import service_account
 from ...module_utils.files import digest, remove, write_json
+from ...module_utils.findings import Finding, Refusal
 from ...module_utils.layout import FORMAT, read_stored
 from ..config import Cluster
 from ..control import control_home
@@ -65,6 +66,8 @@ class Book:
         if not books:
             return
         self._predecessor = old = max(books, key=lambda book: _newest(book.roster))
+        if self._cluster.faults:
+            raise self._in_doubt(old._cluster.name)
         for entry in old.roster:
             name = entry.former or old._cluster.name
             renamed = replace(entry, former="" if name == self._cluster.name else name)
@@ -92,6 +95,11 @@ class Book:
     def is_another_files(self, entry: Entry) -> bool:
         """Whether it was last deployed from another file, overlay or inventory, and that file is here."""
         return entry.source != self.source and os.path.isfile(entry.source.rpartition("#")[0])
+
+    def _in_doubt(self, deployed: str) -> Refusal:
+        cause = f"This file was deployed as {deployed}. With its faults it reads as {self._cluster.name}."
+        doubt = Finding("conflict", cause, "Correct the file: the cluster's name is not guessed at.")
+        return Refusal([*self._cluster.faults, doubt], permanent=True)
 
     def save(self) -> None:
         ways = {entry.key: self.ways[entry.key] for entry in self.roster if entry.key in self.ways}
