@@ -23,7 +23,7 @@ COMMANDS = {
     "chat": "ask",
     **{name: name for name in ("key", "join", "drain")},
     "failback": "drain",
-    **{name: name for name in ("image", "down")},
+    **{name: name for name in ("image", "authorize", "down")},
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..module_utils.access.needs import Need, needs_of
 from ..module_utils.findings import Finding, Refusal, refuse
 from ..module_utils.remote import Remote, parse_ssh
-from ..plugin_utils.access.lines import left_behind, line_for
+from ..plugin_utils.access.lines import fallback, left_behind, line_for
 from ..plugin_utils.forecast import after_groundwork
 from ..plugin_utils.recipe_action import RecipeAction
 
@@ -41,17 +41,25 @@ class ActionModule(RecipeAction):
             far = replace(need.remote, user=user, path="")
             if far not in ends:
                 login = {"host": far.host, "user": user, "port": far.port, "via": self.inventory_host(far)}
-                ends[far] = {**login, "lines": {}, "purposes": [], "trusted": made["trusted"]}
+                ends[far] = {**login, "lines": {}, "purposes": [], "trusted": made["trusted"], "folder": None}
             end = ends[far]
             end["purposes"].append(need.purpose)
             if need.purpose in made["unmade"]:
                 end["unmade"] = [*end.get("unmade", ()), need.purpose]
-            if key := made["public_keys"].get(need.purpose):
+            key = made["public_keys"].get(need.purpose)
+            has_own_key = key or need.purpose in made["unmade"]
+            if need.purpose == "data" and has_own_key and options.get("state") != "absent":
+                end["folder"] = need.remote.path
+            if key:
                 line = line_for(need, key, options["cluster"], options["host"])
+                if need.purpose == "tunnel" and made["forwards"]:
+                    line = fallback(line)
                 end["lines"][key] = "" if options.get("state") == "absent" else line
         return list(ends.values())
 
     def _finish(self, options: dict[str, Any], grants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if refused := [Finding.from_json(grant["refusal"]) for grant in grants if grant["refusal"]]:
+            raise Refusal(refused)
         by_purpose = {purpose: grant for grant in grants for purpose in grant["item"]["purposes"]}
         host_keys = {purpose: grant["host_keys"] for purpose, grant in by_purpose.items()}
         pending = self._task.check_mode and any(grant["changed"] for grant in grants)
@@ -72,6 +80,10 @@ class ActionModule(RecipeAction):
         for grant in grants if options.get("state") == "absent" else ():
             if grant["failure"] and grant["item"]["lines"]:
                 result["findings"].append(left_behind(grant).to_json())
+        result["findings"] = [
+            *result.get("findings", ()),
+            *(one for grant in grants for one in grant["findings"]),
+        ]
         return self.warn(result)
 
 
@@ -87,8 +99,11 @@ def _for_its_admin(finding: Finding, grant: Mapping[str, Any], purpose: str) -> 
     end = grant["item"]
     key, line = next((key, line) for key, line in end["lines"].items() if line.endswith(f":{purpose}"))
     cause = f"{finding.cause} The control node could not authorize the key: {grant['failure']}"
-    fix = (
-        f"Have the admin of {end['host']} add this line to ~{end['user']}/.ssh/authorized_keys:\n{line}\n"
-        f"A git service takes it as a read-only deploy key:\n{key}"
-    )
+    fix = f"Have the admin of {end['host']} add this line to ~{end['user']}/.ssh/authorized_keys"
+    if purpose == "data":
+        fix += f", if that account holds only the data or has a ChrootDirectory:\n{fallback(line)}"
+    elif purpose == "tunnel":
+        fix += f", and set `AllowStreamLocalForwarding no` in sshd_config:\n{fallback(line)}"
+    else:
+        fix += f":\n{line}\nA git service takes it as a read-only deploy key:\n{key}"
     return replace(finding, cause=cause, fix=f"{finding.fix} {fix}" if "key-unknown" in finding.code else fix)

@@ -9,7 +9,9 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
+from ..plugin_utils.access.confinement import refusal, warnings
 from ..plugin_utils.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
+from ..plugin_utils.access.lines import fallback
 from ..plugin_utils.action import ClusterAction, plain
 from ..plugin_utils.config import Cluster
 from ..plugin_utils.planning.preview import files_diff
@@ -19,7 +21,7 @@ class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         given = plain(self._task.args)
         end = given["end"]
-        text = script(end["user"], end["lines"], check=self._task.check_mode)
+        text = script(end["user"], end["lines"], end.get("folder"), check=self._task.check_mode)
         arguments = self._ssh_arguments(end, given.get("ssh_config"))
         replies = [self._through_ansible(text)] if end["via"] else []
         if arguments and not any(reply.failure is None for reply in replies):
@@ -30,14 +32,21 @@ class ActionModule(ClusterAction):
             *(one.host_keys for one in replies)
         )
         unmade = [] if last.failure else end.get("unmade", [])  # keys that check mode has not made
-        lines = [line or f"(without {key})" for key, line in end["lines"].items() if last.changed]
+        plain_ends = tuple(f":{purpose}" for purpose in last.plain)
+        written = {
+            key: fallback(line) if line.endswith(plain_ends) else line for key, line in end["lines"].items()
+        }
+        lines = [line or f"(without {key})" for key, line in written.items() if last.changed]
         lines += [f"(a line for the new {purpose} key)" for purpose in unmade]
         login, keeps = f"{end['user']}@{end['host']}", unmade or any(end["lines"].values())
+        steps = [f"{'authorize' if keeps else 'withdraw'} its keys at {login}"] if lines else []
         return {
             "changed": bool(lines),
             "failure": last.failure,
+            "refusal": last.refused and refusal(end, last.refused, last.private_key).to_json(),
+            "findings": [finding.to_json() for finding in warnings(login, last.plain)],
             "host_keys": sorted(host_keys),
-            "steps": [f"{'authorize' if keeps else 'withdraw'} its keys at {login}"] if lines else [],
+            "steps": [*steps, *(f"keep an edited file as {login}:{file}" for file in last.kept)],
             "diff": files_diff(f"{login}:.ssh/authorized_keys", lines),
         }
 

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.access.needs import needs_of
 from flodl_modules.module_utils.findings import Refusal
 from flodl_modules.module_utils.remote import Remote, ssh_options
 from flodl_modules.plugin_utils.access.far_end import Reply, script, trusted_here
-from flodl_modules.plugin_utils.access.lines import line_for
+from flodl_modules.plugin_utils.access.lines import fallback, line_for
 
 NEEDS = needs_of({"data_source": "sshfs://op@far.invalid:2222/data"})
 
@@ -99,6 +99,15 @@ def test_only_keys_that_the_control_node_trusts_are_handed_on(tmp_path):
 def test_a_host_cannot_put_more_than_a_key_in_its_line():
     with pytest.raises(Refusal, match="bad-key"):
         line_for(NEEDS[0], f"{key(1)}\n{key(2)}", "lab", "h1")
+
+
+def test_a_far_end_without_our_relay_forwards_to_the_controller_alone():
+    (need,) = needs_of({"tunnel": "hop", "controller": "[::1]:1400"})
+
+    assert fallback(line_for(need, key(1), "lab", "h1")) == (
+        'restrict,port-forwarding,permitopen="[::1]:1400",permitlisten="NONE:1",command="false"'
+        f" {key(1)} flodl-deploy:lab:h1:tunnel"
+    )
 
 
 def key(number):

@@ -1,5 +1,6 @@
 """The roles access and data through Ansible. The tests of each class share their hosts' state."""
 
+import json
 import re
 import shlex
 
@@ -9,11 +10,12 @@ import yaml
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes
 
-from .lab import DATA, FOREIGN_LINES, SOURCE, TREE, call, reads
+from .lab import DATA, FOREIGN_LINES, SOURCE, TREE, call, reads, sshfs_pids
 
 pytestmark = pytest.mark.hosts
 USERS = {"h1": "root", "h2": "svc", "h3": "op"}
 POINTS = {"h1": "/flodl/data", "h2": "/flodl/data", "h3": "/home/op/my $data"}
+PLAIN = 'restrict,command="internal-sftp -R"'
 AUTHORIZED = "/home/store/.ssh/authorized_keys"
 
 
@@ -94,11 +96,15 @@ class TestFromTheFile:
         git = f"GIT_SSH_COMMAND={shlex.quote(ssh)} git"
         tries = {
             "shell": f"{ssh} store@h4 'touch /tmp/shell'; false",
-            "controller": f"{ssh} -W 127.0.0.1:1337 store@h4 2>&1 | grep 'Connection refused'",
+            "controller": f"{ssh} store@h4 flodl-relay 127.0.0.1:1337 2>&1 | grep 'nothing listens'",
+            "other relay": f"{ssh} store@h4 flodl-relay 127.0.0.1:22 | grep SSH",
+            "socket": f"{ssh} -v -R /tmp/socket:localhost:22 store@h4 2>&1 | grep 'd success'",
             "other port": f"{ssh} -W 127.0.0.1:22 store@h4 | grep SSH",
             "listen": f"{ssh} -v -R 4000:localhost:22 store@h4 2>&1 | grep 'd success'",
-            "read data": f"echo ls /srv/other | {sftp}",
-            "write data": f"echo mkdir /srv/other/new | {sftp}",
+            "read data": f"echo ls {shlex.quote(json.dumps(DATA, ensure_ascii=False))} | {sftp}",
+            "other data": f"echo ls /srv/other | {sftp}",
+            "far keys": f"echo get /home/store/.ssh/authorized_keys | {sftp}",
+            "write data": f"echo mkdir {shlex.quote(json.dumps(DATA + '/new', ensure_ascii=False))} | {sftp}",
             "read source": f"{git} clone -q --depth 1 -b v1 {shlex.quote('ssh://store@h4' + TREE)} clone",
             "other source": f"{git} ls-remote ssh://store@h4/srv/other.git",
             "push": f"{git} -C clone push origin HEAD:refs/heads/new",
@@ -123,6 +129,39 @@ class TestFromTheFile:
 
         assert changes(again) == dict.fromkeys(USERS, 0) and "WARNING" not in again.output
 
+    def test_the_first_releases_line_is_replaced_under_a_reader(self, bed, project, runs):
+        host, far = bed["h1"], bed["h4"]
+        confined = sorted(far_lines(bed))
+        far.run(f"sed -i '/:data$/s/.*\" /{PLAIN} /' {AUTHORIZED}; rm ~store/.ssh/flodl-confine.py")
+        far.run(f"head -c 9M /dev/zero >{shlex.quote(DATA)}/large")
+        host.run("systemctl restart 'flodl-lab-h1-data-*'")
+        wait_until(lambda: reads(host, POINTS["h1"], "root"), "a mount by the old line")
+        mounted = sshfs_pids(host, POINTS["h1"])
+        reader = "exec </flodl/data/large; until [ -e /run/go ]; do sleep 0.2; done; cat | wc -c >/run/read"
+        host.run(f"systemd-run --quiet sh -c {shlex.quote(reader)}")
+
+        assert changes(play(project, project.file, hosts="h1")) == {"h1": 1}
+
+        assert [line for line in confined if ":h1:" in line] == sorted(
+            x for x in far_lines(bed) if ":h1:" in x
+        )
+        host.run("touch /run/go")
+        wait_until(lambda: host.run("cat /run/read", check=False).stdout, "the reader")
+        assert host.run("cat /run/read").stdout == f"{9 << 20}\n"
+        host.run("kill $(pgrep -f '^ssh .*store@h4')")
+        wait_until(lambda: host.run("stat -f /flodl/data", check=False).returncode == 0, "a new login")
+        assert reads(host, POINTS["h1"], "root") and sshfs_pids(host, POINTS["h1"]) == mounted
+
+    def test_a_home_with_private_keys_is_refused_and_the_mount_keeps_its_line(self, bed, project, runs):
+        bed["h4"].run("ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519", user="store")
+        before, home = far_lines(bed), "flodl_data_source=sshfs://store@h4/home/store"
+
+        run = play(project, project.file, "-e", home, hosts="h1", expect=2)
+
+        bed["h4"].run("rm .ssh/id_ed25519*", user="store")
+        assert "[far-holds-keys]" in run.stdout and "useradd" in run.stdout
+        assert far_lines(bed) == before and reads(bed["h1"], POINTS["h1"], "root")
+
     def test_absent_leaves_no_mount_no_unit_no_key_and_no_line(self, bed, project, runs):
         absent = ["-e", "flodl_data_state=absent", "-e", "flodl_access_state=absent"]
         play(project, project.file, *absent, roles=("data", "access"))
@@ -130,7 +169,7 @@ class TestFromTheFile:
         for name in USERS:
             found = "find /etc/systemd /root /home -name 'flodl-lab-*' -o -path '*/.flodl/*/ssh'"
             assert bed[name].run(f"findmnt -t fuse.sshfs; {found}").stdout == ""
-        assert far_lines(bed) == []
+        assert far_lines(bed) == [] and bed["h4"].run("ls ~store/.ssh").stdout == "authorized_keys\n"
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +203,7 @@ class TestInAPlayOfOnesOwn:
             "read": f"{rsync} --exclude=.git/ {tree} copy/ && grep code copy/main.c",
             "other": f"{rsync} store@h4:/srv/other/ other/",
             "parent": f"{rsync} {tree}../other/ other/",
+            "link": f"{rsync} --copy-unsafe-links {tree} links/",
             "write": f"{rsync} /etc/hostname {tree}",
             "shell": f"{ssh} store@h4 true",
         }
@@ -185,7 +225,9 @@ class TestInAPlayOfOnesOwn:
         bed["h3"].write("/home/nas/.ssh/authorized_keys", line + "\n")
         again = play(project, "hosts.yml", roles=["access"], hosts="h2")
 
-        assert changes(again) == {"h2": 0}
+        assert changes(again) == {"h2": 0} and "[far-not-confined]" in again.stderr
+        bed["h3"].write("/home/nas/.ssh/id_ed25519", bed.key.read_text())
+        assert "[far-holds-keys]" in play(project, "hosts.yml", roles=["access"], hosts="h2", expect=2).stdout
 
 
 def test_a_listed_worker_only_has_its_data_path_verified(bed, project):

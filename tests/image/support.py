@@ -18,12 +18,6 @@ CONTROL_NODE = {
 }
 
 
-def authorize(far_end, public_key):
-    """With the line that the manual gives."""
-    line = re.search(r"^ *(restrict,.*) ssh-ed25519", (REPO / "docs/image.md").read_text(), re.M)[1]
-    far_end.run("mkdir -p .ssh; cat > .ssh/authorized_keys", user="op", input=f"{line} {public_key}")
-
-
 def journal(host):
     return host.run(f"journalctl -b -q -o cat -u {UNIT}").stdout
 

@@ -13,11 +13,10 @@ import pytest
 import yaml
 
 from flodl_modules.module_utils.probe.programs import HEADERS
-from tests.bed.image import generate_key
 from tests.deploy.project import BIN, Project, changes
 from tests.libtorch.archive import library, small_archive
 
-from .support import CONTROL_NODE, INPUTS, TOKEN, UNIT, authorize, await_line, eventually, journal, secrets_on
+from .support import CONTROL_NODE, INPUTS, TOKEN, UNIT, await_line, eventually, journal, secrets_on
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long]
 HERE = Path(__file__).parent
@@ -101,13 +100,14 @@ def identity(host):
 def clones(project, disk):
     """h1 finds its secrets in files, h2 in credentials, and h3 gets them only later."""
     bed = project.bed
-    authorize(bed["h4"], generate_key(project.folder / "key"))
-    key = project.key = (project.folder / "key").read_text()
     bed["h4"].run("mkdir data; echo sample > data/a", user="op")
+    project.cli("authorize", "keys")
+    keys = project.keys = {file.name: file.read_text() for file in (project.folder / "keys").iterdir()}
     bed["h4"].run(f"systemd-run --unit launcher python3 /mnt/tests/launcher.py 1337 {TOKEN}")
     env = {name: f"FLODL_TESTING_GPU_JSON={json.dumps(cards)}\n" for name, cards in CARDS.items()}
-    bed["h1"].clone(disk, {f"{INPUTS}/token": TOKEN, f"{INPUTS}/key": key, f"{INPUTS}/env": env["h1"]})
-    bed["h2"].clone(disk, credentials={"flodl.token": TOKEN, "flodl.key": key, "flodl.env": env["h2"]})
+    first, second = ({**keys, "token": TOKEN, "env": env[name]} for name in ("h1", "h2"))
+    bed["h1"].clone(disk, {f"{INPUTS}/{name}": text for name, text in first.items()})
+    bed["h2"].clone(disk, credentials={f"flodl.{name}": text for name, text in second.items()})
     bed["h3"].clone(disk, {f"{INPUTS}/env": env["h3"]})
     return bed.hosts[:3]
 
@@ -143,7 +143,8 @@ def test_f25_the_saved_disk_has_no_identity_token_or_private_key(disk):
 def test_a_clone_waits_for_its_token_and_key(project, clones):
     late = clones[2]
     await_line(late, "Waiting for the token and the key")
-    late.write(f"{INPUTS}/key", project.key)
+    for name, key in project.keys.items():
+        late.write(f"{INPUTS}/{name}", key)
     late.write(f"{INPUTS}/token", TOKEN[:9])
     await_line(late, "token is not 32 hex digits")
     late.write(f"{INPUTS}/token", TOKEN)

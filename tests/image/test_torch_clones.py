@@ -9,12 +9,11 @@ import re
 import pytest
 import yaml
 
-from tests.bed.image import generate_key
 from tests.cohort.test_deploy import ORIGIN, SMALL
 from tests.deploy.project import REPO, Project
 from tests.manual.pages import example, follow
 
-from .support import INPUTS, TOKEN, authorize, await_line, eventually, journal, secrets_on
+from .support import INPUTS, TOKEN, await_line, eventually, journal, secrets_on
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long]
 NAMES = {"builder": "h1", "ctl": "h4", "nas": "h4"}  # for the manual's
@@ -59,8 +58,9 @@ def disk(project):
 @pytest.fixture(scope="module")
 def clones(project, disk):
     """They boot before their controller is deployed, and no playbook ever runs on them."""
-    authorize(project.bed["h4"], generate_key(project.folder / "key"))
-    project.inputs = {f"{INPUTS}/key": (project.folder / "key").read_text(), f"{INPUTS}/token": TOKEN}
+    follow(project, "image.md#authorize-the-clones", NAMES)
+    key = (project.folder / "keys/data_key").read_text()
+    project.inputs = {f"{INPUTS}/data_key": key, f"{INPUTS}/token": TOKEN}
     for host in project.bed.hosts[:3]:
         host.clone(disk, project.inputs)
     assert follow(project, "image.md#start-the-controller", NAMES).count(" joined  ") == 1

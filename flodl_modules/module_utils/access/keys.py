@@ -21,10 +21,13 @@ def public_keys(keys: Path, needs: Sequence[Need]) -> dict[str, str]:
     """By purpose, `type base64` of each key that exists and can be used."""
     found: dict[str, str] = {}
     for need in needs:
-        file = key_file(keys, need.purpose)
-        if file.exists() and (key := _public_key(file, read(file), file.stat().st_mode)):
+        if key := public_key(key_file(keys, need.purpose)):
             found[need.purpose] = key
     return found
+
+
+def public_key(file: Path) -> str | None:
+    return _public_key(file, read(file), file.stat().st_mode) if file.exists() else None
 
 
 @functools.lru_cache(maxsize=None)
@@ -43,7 +46,7 @@ def ensure_keys(keys: Path, needs: Sequence[Need], *, check: bool) -> list[str]:
     usable = public_keys(keys, needs)
     missing = [file for file in files if file.name not in usable and not (check and file in loose)]
     for file in [] if check else missing:
-        _generate(file)
+        generate_key(file)
     return [*(f"protect {file}" for file in loose), *map(making, missing)]
 
 
@@ -51,7 +54,7 @@ def making(file: Path) -> str:
     return f"make the key {file}"
 
 
-def _generate(file: Path) -> None:
+def generate_key(file: Path) -> None:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     partial, public = (file.with_name(f".{file.name}.partial{end}") for end in ("", ".pub"))
     remove(partial)
@@ -122,18 +125,29 @@ def try_access(
     keys: Path, need: Need, identity_file: str | None, options: Sequence[str], timeout: float = PATIENCE
 ) -> list[Finding]:
     """What is wrong with this access, as a service would meet it."""
-    chosen = ssh_options(keys, need.purpose, identity_file, options)
+    chosen, beyond = ssh_options(keys, need.purpose, identity_file, options), []
     try:
         if need.purpose == "tunnel":
             try_tunnel(need.remote, chosen, need.target, timeout)
         elif need.purpose == "data":
-            try_data(need.remote, chosen, timeout)
+            beyond = try_data(need.remote, chosen, timeout)
         else:
             try_source(need.target, need.remote, chosen, timeout)
     except Refusal as refusal:
         return list(refusal.findings)
-    if identity_file or not gives_shell(need.remote, chosen, timeout):
+    if identity_file:
         return []
+    if not gives_shell(need.remote, chosen, timeout):
+        return [_not_confined(need, beyond[1:])] if beyond else []
     cause = f"The key that this host uses for the {need.purpose} gets a shell at {need.remote.login}."
     fix = "Authorize only this host's own key there, with the options that the docs give."
     return [Finding("far-gives-shell", cause, fix, WARNING)]
+
+
+def _not_confined(need: Need, private_keys: Sequence[str]) -> Finding:
+    cause = f"The data key is not confined to {need.remote.path} at {need.remote.login}"
+    fix = "Name an account that holds only the data, or have its admin give it a ChrootDirectory."
+    if private_keys:
+        fix = f"Have its admin delete the key's line from ~/.ssh/authorized_keys. {fix}"
+        return Finding("far-holds-keys", f"{cause}, and can read ~/{private_keys[0]}.", fix)
+    return Finding("far-not-confined", f"{cause}: it reads all that this account can.", fix, WARNING)

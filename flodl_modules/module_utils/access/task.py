@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import zipfile
 from typing import Any, Mapping
 
 from ..files import canonical
 from ..findings import ERROR
 from ..installed import FAR_LINE, Record, begin
+from ..layout import APP, Layout
 from ..remote import key_file
 from ..site import SITE_ARGUMENTS, Site
 from .keys import ensure_keys, ensure_known_hosts, making, public_keys, remove_keys, trusted_keys, try_access
@@ -30,6 +33,7 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     if given["step"] == "keys":
         steps = [] if absent else ensure_keys(keys, own, check=check)
         made: dict[str, Any] = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
+        made["forwards"] = any(need.purpose == "tunnel" for need in own) and _only_forwards(site.layout)
         for need in [] if check or absent else own:
             _note_line(site, need, made["public_keys"][need.purpose])
         unmade = [need.purpose for need in own if check and making(key_file(keys, need.purpose)) in steps]
@@ -44,6 +48,18 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
             group = result["faults"].setdefault(need.purpose, []) if finding.severity == ERROR else None
             (result["findings"] if group is None else group).append(finding.to_json())
     return result
+
+
+def _only_forwards(layout: Layout) -> bool:
+    """Whether the active release, or one that still runs, knows no relay. Its key must go on forwarding."""
+    running = [
+        layout.releases / status["release"] for status in layout.running().values() if "release" in status
+    ]
+    for release in (layout.current, *running):
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(release / APP) as app:
+            if "flodl_modules/module_utils/access/relay.py" not in app.namelist():
+                return True
+    return False
 
 
 def _note_line(site: Site, need: Need, key: str) -> None:

@@ -19,12 +19,15 @@ from ..isolate import Overdue, isolated
 from ..probe.looks import quoted
 from ..probe.programs import PACKAGES, install_commands
 from ..remote import Remote
+from . import relay
 
 PATIENCE = 30.0
 _UNREACHABLE = re.compile(
     r"Could not resolve|ssh: connect to|timed out|_exchange_identification|not responding|did not answer"
 )
-_SFTP_INIT, _SFTP_OPENDIR, _SFTP_HANDLE = 1, 11, 102
+_SFTP_INIT, _SFTP_OPEN, _SFTP_OPENDIR, _SFTP_HANDLE = 1, 3, 11, 102
+_FOR_READING = struct.pack(">II", 1, 0)
+_USUAL_KEYS = (".ssh/id_ed25519", ".ssh/id_ecdsa", ".ssh/id_rsa")
 
 
 class _Opened(Exception):
@@ -41,18 +44,27 @@ def require(program: str) -> str:
     return path
 
 
-def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:
-    """Open the folder over SFTP."""
+def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> list[str]:
+    """Open the folder over SFTP. Returns which of the account's ~/.ssh and usual keys can be opened too."""
     command = [*remote.ssh(options), "-s", "--", remote.login, "sftp"]
-    _try(remote, f"read {remote.path}", lambda: _open_folder(command, remote.path), timeout)
+    opened: list[str] = []
+
+    def attempt() -> str | None:
+        fault, opened[:] = isolated(lambda: _open_folder(command, remote.path), timeout=timeout)
+        return fault
+
+    _try(remote, f"read {remote.path}", attempt, timeout)
+    return opened
 
 
 def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: float = PATIENCE) -> None:
-    """Ask for the forward. A closed port passes: floDl's launcher listens only during a run."""
+    """Ask for the forward, else for the relay. A closed port passes: a launcher listens only in a run."""
     said: list[str] = []
 
     def hear(line: str) -> None:
         if "open confirm" in line or "open failed: connect failed: Connection refused" in line:
+            raise _Opened
+        if line.strip() in (relay.OPEN, relay.CLOSED):
             raise _Opened
         if not line.startswith(("debug", "OpenSSH_", "Authenticated")):
             said.append(line)
@@ -61,10 +73,13 @@ def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: fl
         with contextlib.suppress(_Opened):
             command = [*remote.ssh(options), "-vv", "-W", forward, "--", remote.login]
             commands.run(command, stall=2 * timeout, on_line=hear)
+            if any("administratively prohibited" in line for line in said):
+                command = [*remote.ssh(options), "-T", "--", remote.login, f"{relay.COMMAND} {forward}"]
+                commands.run(command, stall=2 * timeout, on_line=hear)
             return "\n".join(said)
         return None
 
-    _try(remote, f"forward to {forward}", attempt, timeout)
+    _try(remote, f"forward to {forward}", lambda: isolated(attempt, timeout=timeout), timeout)
 
 
 def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:
@@ -81,7 +96,7 @@ def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float 
         ended = commands.run(command, stall=2 * timeout, env=env)
         return None if ended.ok else ended.output
 
-    _try(remote, f"read {remote.path}", attempt, timeout)
+    _try(remote, f"read {remote.path}", lambda: isolated(attempt, timeout=timeout), timeout)
 
 
 def gives_shell(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> bool:
@@ -96,10 +111,10 @@ def gives_shell(remote: Remote, options: Sequence[str], timeout: float = PATIENC
 
 
 def _try(remote: Remote, aim: str, attempt: Callable[[], str | None], timeout: float) -> None:
-    """`attempt` returns what went wrong, or None."""
+    """`attempt` returns what went wrong, or None. It raises Overdue after `timeout`."""
     require("ssh")
     try:
-        said = past_the_crowd(lambda: isolated(attempt, timeout=timeout), lambda text: text)
+        said = past_the_crowd(attempt, lambda text: text)
     except Overdue:
         said = f"It did not answer in {timeout:g} s."
     if said is not None:
@@ -127,22 +142,35 @@ def _refusal(remote: Remote, aim: str, said: str) -> Refusal:
     return refuse("far-access-denied", cause, fix)
 
 
-def _open_folder(command: Sequence[str], path: str) -> str | None:
-    pipe, name = subprocess.PIPE, os.fsencode(path)
+def _open_folder(command: Sequence[str], path: str) -> tuple[str | None, list[str]]:
+    """What went wrong or None, and what else could be opened. Nothing is read."""
+    pipe = subprocess.PIPE
     ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
-    assert ssh.stdin and ssh.stdout and ssh.stderr
-    requests = (struct.pack(">BI", _SFTP_INIT, 3), struct.pack(">BII", _SFTP_OPENDIR, 1, len(name)) + name)
-    try:
-        for request in requests:
-            with contextlib.suppress(BrokenPipeError):
-                os.write(ssh.stdin.fileno(), struct.pack(">I", len(request)) + request)
-            head = ssh.stdout.read(4)
-            if len(head) < 4:
-                return ssh.stderr.read().decode(errors="replace")
-            if head[0]:  # text where a length belongs
-                return "The login printed text in place of SFTP: see its shell and its start-up files."
-            reply = ssh.stdout.read(int.from_bytes(head, "big"))
+
+    def ask(request: bytes) -> bytes:
+        assert ssh.stdin and ssh.stdout and ssh.stderr
+        with contextlib.suppress(BrokenPipeError):
+            os.write(ssh.stdin.fileno(), struct.pack(">I", len(request)) + request)
+        head = ssh.stdout.read(4)
+        if len(head) < 4:
+            raise EOFError(ssh.stderr.read().decode(errors="replace"))
+        if head[0]:  # text where a length belongs
+            raise EOFError("The login printed text in place of SFTP: see its shell and its start-up files.")
+        return ssh.stdout.read(int.from_bytes(head, "big"))
+
+    def fault(kind: int, place: str, rest: bytes = b"") -> str | None:
+        name = os.fsencode(place)
+        reply = ask(struct.pack(">BII", kind, 1, len(name)) + name + rest)
         size = int.from_bytes(reply[9:13], "big")
         return None if reply[0] == _SFTP_HANDLE else reply[13 : 13 + size].decode(errors="replace")
+
+    try:
+        ask(struct.pack(">BI", _SFTP_INIT, 3))
+        said = fault(_SFTP_OPENDIR, path)
+        if said is not None or fault(_SFTP_OPENDIR, ".ssh") is not None:
+            return said, []
+        return None, [".ssh", *(key for key in _USUAL_KEYS if fault(_SFTP_OPEN, key, _FOR_READING) is None)]
+    except EOFError as error:
+        return str(error), []
     finally:
         ssh.kill()

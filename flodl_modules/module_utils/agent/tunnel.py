@@ -1,17 +1,20 @@
-"""The way to floDl's launcher: straight, or through an SSH forward."""
+"""The way to floDl's launcher: straight, or through SSH, by a forward or by the far end's relay."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from typing import IO, Any, Iterator, Sequence
 
+from ..access import relay
 from ..address import join_address
 from ..crowding import past_the_crowd
 from ..findings import Refusal, refuse
@@ -21,6 +24,8 @@ from .recipe import Place, Recipe
 LOOPBACK = "127.0.0.1"
 OPEN_WAIT = 20.0
 ANSWER_WAIT = 5.0
+FORBIDDEN = "is forbidden there"
+_REQUEST = b"GET /state.json HTTP/1.1\r\nHost: controller\r\nConnection: close\r\n\r\n"
 # Becomes the command. A subshell stays behind, and ends their process group when our pipe closes.
 _LEASHED = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
@@ -45,9 +50,12 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     far = join_address(recipe.controller_host, recipe.controller_port)
-    command = hop.ssh([*options_for(recipe, place, "tunnel"), "ExitOnForwardFailure=yes"])
-    command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
-    with contextlib.ExitStack() as held:
+    options = options_for(recipe, place, "tunnel")
+    with _socket_folder() as folder, contextlib.ExitStack() as held:
+        shared = [f"ControlPath={folder}/ssh", "ControlPersist=no", *options]
+        command = hop.ssh(["ControlMaster=yes", *shared, "ExitOnForwardFailure=yes"])
+        command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
+        session = [*hop.ssh(["ControlMaster=no", *shared]), "-T", "--", hop.login, f"{relay.COMMAND} {far}"]
 
         def attempt() -> tuple[str | None, str]:
             held.close()
@@ -55,11 +63,67 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
             return _fault(held.enter_context(_leashed(command, said)), port, said), _text(said)
 
         fault, log = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
+        if fault == FORBIDDEN:
+            log = _try_relay(session)
+            if relay.OPEN in log or relay.CLOSED in log:
+                fault, port = None, held.enter_context(_relayed(session))
         if fault:
             cause = f"The tunnel to {far} through {hop.login} {fault}."
             fix = "Check that host, and that this user's key may forward to that port."
             raise refuse("tunnel-failed", cause, fix, log=log)
         yield LOOPBACK, port
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """In /tmp, since a socket's path must be short. Those that killed processes left are removed."""
+    prefix = f"flodl-tunnel-{os.getuid()}-"
+    for folder in glob.glob(f"/tmp/{prefix}*"):
+        with contextlib.suppress(OSError, ValueError):
+            try:
+                os.kill(int(folder.split("-")[3]), 0)
+            except ProcessLookupError:
+                shutil.rmtree(folder)
+    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir="/tmp")
+
+
+def _try_relay(session: Sequence[str]) -> str:
+    """What the far end says to one connection."""
+    try:
+        said = subprocess.run(session, input=_REQUEST, capture_output=True, timeout=OPEN_WAIT).stderr
+    except subprocess.TimeoutExpired as late:
+        said = late.stderr or b""
+    return said.decode(errors="replace").strip()
+
+
+@contextlib.contextmanager
+def _relayed(session: Sequence[str]) -> Iterator[int]:
+    """A port that hands each connection to a session of ssh, which shares the tunnel's login."""
+
+    def accept() -> None:
+        sessions: list[subprocess.Popen[bytes]] = []
+        while listener.fileno() >= 0:
+            with contextlib.suppress(OSError), listener.accept()[0] as stream:
+                if ended.is_set():
+                    break
+                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                ends: dict[str, Any] = {"stdin": stream, "stdout": stream, "stderr": subprocess.DEVNULL}
+                sessions = [one for one in sessions if one.poll() is None]
+                sessions.append(subprocess.Popen(session, start_new_session=True, **ends))
+        for one in sessions:
+            one.kill()
+            one.wait()
+
+    ended = threading.Event()
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        thread = threading.Thread(target=accept, daemon=True)
+        thread.start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            ended.set()
+            with contextlib.suppress(OSError):
+                socket.create_connection(listener.getsockname(), ANSWER_WAIT).close()  # ends the accept
+            thread.join(ANSWER_WAIT)
 
 
 @contextlib.contextmanager
@@ -91,10 +155,10 @@ def _fault(ssh: subprocess.Popen[bytes], port: int, said: IO[bytes]) -> str | No
                 return f"did not open in {OPEN_WAIT:g} s"
     deadline = time.monotonic() + ANSWER_WAIT
     with stream, contextlib.suppress(OSError):
-        stream.sendall(b"GET /state.json HTTP/1.1\r\nHost: controller\r\nConnection: close\r\n\r\n")
+        stream.sendall(_REQUEST)
         while stream.recv(1 << 16) and time.monotonic() < deadline:
             pass
-    return "is forbidden there" if "administratively prohibited" in _text(said) else None
+    return FORBIDDEN if "administratively prohibited" in _text(said) else None
 
 
 def _text(said: IO[bytes]) -> str:

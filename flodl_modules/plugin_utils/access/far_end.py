@@ -15,29 +15,43 @@ from ...module_utils.probe.looks import quoted
 from ..config import Cluster, Ssh
 from ..config.values import names_loopback
 from ..ssh import KEEPALIVE, UNSHARED, ssh_arguments
+from .confinement import CONFINE, DECIDE, FILES, RELAY, program
+from .lines import fallback
 
 PATIENCE = 90.0
 _HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
 _SHOW_HOST_KEYS = """\
 for file in /etc/ssh/ssh_host_*_key.pub; do [ -r "$file" ] && echo "flodl-host-key $(cat "$file")"; done
 """
-# $1 is "check" or "apply". Then come pairs: a key, and its line or nothing.
-_EDIT = r"""
+# $1 is "check" or "apply". Then come triples: a key, its line or nothing, and that line's fallback.
+_EDIT = (
+    f"{FILES}confine={CONFINE} relay={RELAY}"
+    + r"""
 set -e; umask 077; export LC_ALL=C; cd "$HOME"
 mode=$1; shift
 file=$PWD/.ssh/authorized_keys
 [ ! -L "$file" ] || file=$(readlink -f "$file")
 [ ! -e "$file" ] || cat "$file" >/dev/null
+wanted() {
+    case $2 in *"$confine"*) form=$FLODL_DATA ;; *"$relay"*) form=$FLODL_TUNNEL ;; *) form=; esac
+    case $form in
+        plain) printf '%s\n' "$3" ;;
+        held) grep -asF -e "$1" "$file" | grep -aF -e "$confine" || true ;;
+        *) printf '%s\n' "$2"
+    esac
+}
 differs() {
+    [ "$FLODL_DATA" != confined ] || is_current "$confine" "$FLODL_CONFINE" || return 0
+    [ "$FLODL_TUNNEL" != confined ] || is_current "$relay" "$FLODL_RELAY" || return 0
     while [ $# -gt 0 ]; do
-        [ "$(grep -asF -e "$1" "$file" || true)" = "$2" ] || return 0
-        shift 2
+        [ "$(grep -asF -e "$1" "$file" || true)" = "$(wanted "$@")" ] || return 0
+        shift 3
     done
     return 1
 }
-differs "$@" || { echo flodl-same; exit 0; }
+differs "$@" || { echo flodl-done; exit 0; }
 [ ! -e "$file" ] || [ -w "$file" ] || { echo "$file is not writable" >&2; exit 1; }
-[ "$mode" = apply ] || { echo flodl-changed; exit 0; }
+[ "$mode" = apply ] || { echo flodl-changed; echo flodl-done; exit 0; }
 mkdir -p .ssh
 new=$file.flodl-new tries=0
 if command -v flock >/dev/null; then
@@ -52,15 +66,25 @@ until lock; do
     sleep 1
 done
 touch "$file"
+[ "$FLODL_DATA" != confined ] || install_program "$confine" "$FLODL_CONFINE" 600
+[ "$FLODL_TUNNEL" != confined ] || install_program "$relay" "$FLODL_RELAY" 600
 while [ $# -gt 0 ]; do
+    line=$(wanted "$@")
     cp -p "$file" "$new"
     grep -avF -e "$1" "$file" >"$new" || [ $? = 1 ]
-    [ -z "$2" ] || printf '%s\n' "$2" >>"$new"
+    [ -z "$line" ] || printf '%s\n' "$line" >>"$new"
     sync "$new" 2>/dev/null || true
     mv -f "$new" "$file"
-    shift 2
+    shift 3
 done
-echo flodl-changed
+for program in "$confine" "$relay"; do grep -qsF -e "$program" "$file" || remove_program "$program"; done
+echo flodl-changed; echo flodl-done
+"""
+)
+_AS_USER = r"""
+if [ "$(id -un)" = "$user" ]; then as_user() { sh -c "$1" </dev/null; }
+elif [ "$(id -u)" = 0 ]; then as_user() { su -s /bin/sh -c "$1" "$user" </dev/null; }
+else echo "The login is $(id -un), which cannot act for $user" >&2; exit 1; fi
 """
 
 
@@ -69,30 +93,46 @@ class Reply:
     host_keys: frozenset[str]
     changed: bool
     failure: str | None  # why the lines are not in place
+    refused: str | None = None  # why the data key is not authorized
+    private_key: str | None = None  # one that the account holds
+    plain: tuple[str, ...] = ()  # the purposes whose keys got their fallback line
+    kept: tuple[str, ...] = ()  # copies of our programs as somebody had edited them
 
     @classmethod
     def read(cls, stdout: str, stderr: str) -> Reply:
+        def said(word: str) -> list[str]:
+            return re.findall(rf"^flodl-{word}\b ?(.*?)\s*$", stdout, re.M)
+
         keys = frozenset(re.findall(rf"^flodl-host-key {_HOST_KEY}", stdout, re.M))
-        outcome = re.search(r"^flodl-(same|changed)\s*$", stdout, re.M)
-        if outcome:
-            return cls(keys, outcome[1] == "changed", None)
-        said = stderr.strip() or re.sub(r"flodl-host-key .*", "", stdout).strip() or "It ran no command."
-        return cls(keys, False, quoted(said))
+        if not said("done"):
+            text = stderr.strip() or re.sub(r"(?m)^flodl-.*", "", stdout).strip() or "It ran no command."
+            return cls(keys, False, quoted(text))
+        refused, key = (next(iter(said(word)), None) for word in ("refused", "key"))
+        plain = tuple(purpose for purpose in ("data", "tunnel") if said(purpose) == ["plain"])
+        return cls(keys, bool(said("changed")), None, refused, key, plain, tuple(said("kept")))
 
 
-def script(user: str, lines: Mapping[str, str], *, check: bool) -> str:
-    """For `sh -s`, as the user or as root. `lines` gives each public key's line; an empty one removes it."""
-    if not lines:
-        return f"{_SHOW_HOST_KEYS}echo flodl-same\n"
-    pairs = [word for key, line in lines.items() for word in (key, line)]
-    edit = shlex.join(["sh", "-c", _EDIT, "sh", "check" if check else "apply", *pairs])
-    name = shlex.quote(user)
-    return (
-        f"{_SHOW_HOST_KEYS}edit={shlex.quote(edit)}\n"
-        f'if [ "$(id -un)" = {name} ]; then sh -c "$edit" </dev/null\n'
-        f'elif [ "$(id -u)" = 0 ]; then su -s /bin/sh -c "$edit" {name} </dev/null\n'
-        f'else echo "The login is $(id -un), which cannot act for" {name} >&2; fi\n'
-    )
+def script(user: str, lines: Mapping[str, str], folder: str | None = None, *, check: bool) -> str:
+    """For `sh -s`, as the user or as root. `lines` gives each public key's line; an empty one removes it.
+
+    `folder` is the one to which the data keys among them are to be confined.
+    """
+    if not (lines or folder):
+        return f"{_SHOW_HOST_KEYS}echo flodl-done\n"
+    mode, relays = "check" if check else "apply", any(RELAY in line for line in lines.values())
+    triples = [word for key, line in lines.items() for word in (key, line, fallback(line))]
+    programs = {"FLODL_CONFINE": program("confine"), "FLODL_RELAY": program("relay")}
+    exported = {"FLODL_FOLDER": folder or "", "FLODL_DATA": "", "FLODL_TUNNEL": "", **programs}
+    steps = [
+        f"user={shlex.quote(user)} mode={mode}",
+        *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
+        _SHOW_HOST_KEYS + _AS_USER + DECIDE,
+        'decide_data; echo "flodl-data $FLODL_DATA"' if folder else "",
+        'decide_tunnel; echo "flodl-tunnel $FLODL_TUNNEL"' if relays else "",
+        f"as_user {shlex.quote(shlex.join(['sh', '-c', _EDIT, 'sh', mode, *triples]))}",
+        "" if folder or any(lines.values()) else f"as_user '[ -e ~/{CONFINE} ]' || revoke_chroot",
+    ]
+    return "{\n" + "\n".join(steps) + "\n}\n"  # read whole, so that no command takes a part as its input
 
 
 def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | None:

@@ -9,18 +9,28 @@ from typing import Any
 
 from ...module_utils.access.needs import Need
 from ...module_utils.findings import WARNING, Finding, refuse
+from .confinement import CONFINE, RELAY
 
 # sshd has no word for "listen nowhere" here. It lowers a request's case first, so none matches this.
 _NO_LISTENING = 'permitlisten="NONE:1"'
+_PYTHON = "python3 -IS ~/"
 _REFUSE = "echo This key may only read the declared source. >&2; exit 1"
 
 
 def line_for(need: Need, public_key: str, cluster: str, host: str) -> str:
-    options = ["restrict"]
-    if need.purpose == "tunnel":
-        options += ["port-forwarding", f'permitopen="{need.target}"', _NO_LISTENING]
-    options.append('command="{}"'.format(_command(need).replace('"', '\\"')))
-    return f"{','.join(options)} {line_end(public_key, cluster, host, need.purpose)}"
+    command = _command(need).replace('"', '\\"')
+    return f'restrict,command="{command}" {line_end(public_key, cluster, host, need.purpose)}'
+
+
+def fallback(line: str) -> str:
+    """The line for a far end that cannot run our programs. It is the same line where that runs none."""
+    options, _, key = line.rpartition('" ')
+    if options.startswith(f'restrict,command="{_PYTHON}{CONFINE} '):
+        return f'restrict,command="internal-sftp -R" {key}'
+    if options.startswith(f'restrict,command="{_PYTHON}{RELAY} '):
+        target = options.rpartition(" ")[2].strip("'")
+        return f'restrict,port-forwarding,permitopen="{target}",{_NO_LISTENING},command="false" {key}'
+    return line
 
 
 def line_end(public_key: str, cluster: str, host: str, purpose: str) -> str:
@@ -37,9 +47,9 @@ def comment_of(cluster: str, host: str, purpose: str) -> str:
 
 def _command(need: Need) -> str:
     if need.purpose == "tunnel":
-        return "false"
+        return f"{_PYTHON}{RELAY} {shlex.quote(need.target)}"
     if need.purpose == "data":
-        return "internal-sftp -R"
+        return f"{_PYTHON}{CONFINE} {shlex.quote(need.remote.path)}"
     path = need.remote.path
     if need.target.startswith("git+"):
         path = path[1:] if path.startswith("/~") else path
@@ -52,7 +62,11 @@ def _command(need: Need) -> str:
         asked = f'$(printf %s "${{{command}#* . }}" | tr -d \\\\\\\\)'
         plain = shlex.quote(path.replace("\\", "") + "/")
         serve = f'{command}="${{{command}%% . *}} . ./" exec rrsync -ro -no-lock {shlex.quote(path)}'
-        script = f'[ "{asked}" = {plain} ] && {serve}; {_REFUSE}'
+        # rrsync lets these options follow a link out of the tree.
+        stays = f"case ${{{command}%% . *}} in *--copy-*|*--files-from*) false; esac"
+        tree = f"tree=$(cd {shlex.quote(path)} && pwd -P)"
+        apart = 'case $(cd ~/.ssh && pwd -P)/ in "${tree%/}"/*) echo The source holds .ssh. >&2; false; esac'
+        script = f'[ "{asked}" = {plain} ] && {stays} && {tree} && {apart} && {serve}; {_REFUSE}'
     return f"sh -c {shlex.quote(script)}"  # whatever the login's shell is
 
 

@@ -17,7 +17,7 @@ def doubted_hosts(cluster: Cluster, ends: Mapping[str, Sequence[Mapping[str, Any
     sharing: dict[tuple[Any, ...], list[tuple[str, Mapping[str, Any]]]] = defaultdict(list)
     for name, theirs in ends.items():
         for end in theirs:
-            sharing[end["host"], end["user"], end["port"], end["via"]].append((name, end))
+            sharing[end["host"], end["user"], end["port"], end["via"], end["folder"]].append((name, end))
     groups = [
         dict(users[start : start + HOSTS_AT_ONCE])
         for users in sharing.values()
@@ -32,8 +32,8 @@ def _doubted(cluster: Cluster, ends: Mapping[str, Mapping[str, Any]]) -> list[st
     if arguments is None:
         return list(ends)
     lines = {key: line for end in ends.values() for key, line in end["lines"].items()}
-    reply = over_ssh(arguments, script(first["user"], lines, check=True))
-    if reply.changed or reply.failure:
+    reply = over_ssh(arguments, script(first["user"], lines, first["folder"], check=True))
+    if reply.changed or reply.failure or reply.refused:
         return list(ends)
     host_keys = reply.host_keys | trusted_here(arguments)
     return [name for name, end in ends.items() if not (end["lines"] and host_keys <= set(end["trusted"]))]

@@ -46,3 +46,10 @@
   when:
     - flodl_file.hub is none
     - flodl_survey.network | default(false)
+
+- name: Stop the tunnel's key from forwarding, once no release here needs that
+  ansible.builtin.include_role:
+    name: flodl.cluster.access
+  vars:
+    flodl_file_is_read: true
+  when: flodl_access_keys.forwards | default(false) and not ansible_check_mode
