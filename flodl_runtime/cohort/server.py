@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from flodl_modules.module_utils.address import join_address
 from flodl_modules.module_utils.findings import Refusal
 
+from .. import clock
 from ..callers import COMMAND, caller_of, require
 from ..handshake import Door
 from ..listener import Listener, own_port
@@ -27,11 +28,11 @@ TICK = 0.2
 
 def main(settings: Settings) -> None:
     config = CohortConfig.parse(settings)
-    asyncio.run(_serve(config, own_port().open(config.bind, config.port)))
+    clock.run(_serve(config, own_port().open(config.bind, config.port)))
 
 
 async def _serve(config: CohortConfig, listener: socket.socket) -> None:
-    conductor, place = Conductor(config), join_address(config.bind, config.port)
+    conductor, place = Conductor(config, clock.now), join_address(config.bind, config.port)
     number, phase = conductor.run.number, conductor.phase
     log.info("The controller of %s listens on %s. Run %d is %s.", config.cluster, place, number, phase)
     await asyncio.gather(Listener(config, build_app(conductor)).serve(listener), _keep_time(conductor))

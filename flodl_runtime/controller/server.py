@@ -8,6 +8,7 @@ from flodl_modules.module_utils.address import join_address
 from flodl_modules.module_utils.agent.port import Port
 from flodl_modules.module_utils.model.architecture import Architecture
 
+from .. import clock
 from ..listener import own_port
 from ..process import log
 from ..settings import Settings
@@ -31,7 +32,7 @@ def main(settings: Settings) -> None:
     arch = settings.section("model").architecture(codec.config)
     if config.chain and config.chain[-1].layers[1] != arch.layers:
         raise settings.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
-    asyncio.run(_serve(config, arch, codec, port))
+    clock.run(_serve(config, arch, codec, port))
 
 
 async def _serve(config: ControllerConfig, arch: Architecture, codec: Codec, port: Port) -> None:

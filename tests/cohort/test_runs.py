@@ -2,7 +2,9 @@
 
 import json
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
 from tests.runtime.rig import until
@@ -79,6 +81,21 @@ def test_a_job_outlives_strangers_and_its_controller_and_then_a_host(tmp_path):
         rig.state(phase="done", epoch=2, failures=0)
 
 
+def test_a_paused_controller_gives_up_on_no_host(tmp_path):
+    with Rig(tmp_path, PATIENT, window={"min_rank_start": 1}) as rig:
+        rig.host("a"), rig.host("b")
+        ranks = started(rig, 1, 2)
+
+        rig.controller.freeze()
+        time.sleep(12)
+        rig.controller.popen.send_signal(signal.SIGCONT)
+
+        until(lambda: rig.controller.log.count("Admitted") == 4)
+        state = rig.state(joined_hosts=2)
+        assert (state["epoch"], [seat["fate"] for seat in state["cohort"]]) == (1, ["running"] * 2)
+        assert all(map(is_alive, ranks))
+
+
 def test_a_script_that_keeps_failing_stops_and_shows_its_traceback(tmp_path):
     script = "def load():\n    raise KeyError('no such column')\n\nload()\n"
     with Rig(tmp_path, script, hosts=("a",), max_tries=2) as rig:
@@ -88,6 +105,7 @@ def test_a_script_that_keeps_failing_stops_and_shows_its_traceback(tmp_path):
         assert status.returncode == 1
         assert "failed on a, in try 2 of 2" in status.stdout
         assert re.search(r"Traceback.*line 2, in load.*KeyError: 'no such column'", status.stdout, re.S)
+        assert "no such column" not in json.dumps(rig.client.anonymous().state())
         assert "ChildFailedError" not in status.stdout
 
         rig.script.write_text(f"#!/bin/sh\n[ $RANK = 0 ] && [ -x {sys.executable} ]\n")

@@ -1,6 +1,7 @@
 """Real processes on loopback: two stages and a standby for the second, broken in mid-answer."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +106,23 @@ def test_a_frozen_stage_that_wakes_never_serves_beside_its_successor(rig):
     assert roles(rig)[index] == ("standby", "2:6")
     assert rig.ask(**ASK)["token_ids"] == unbroken
     assert rig.state()["stages"][2]["steps"] == 0
+
+
+def test_a_paused_controller_blames_no_stage_and_loses_no_request(rig):
+    unbroken, before, failovers = rig.ask(**ASK)["token_ids"], roles(rig), rig.state()["failovers"]
+
+    def pause():
+        rig.controller.popen.send_signal(signal.SIGSTOP)
+        time.sleep(8)
+        rig.controller.popen.send_signal(signal.SIGCONT)
+
+    began = time.time()
+    assert answers_through(rig, pause, ASK) == [unbroken]
+
+    assert (roles(rig), rig.state()["failovers"]) == (before, failovers)
+    kinds = {event["kind"] for event in rig.state()["events"] if event["at"] > began}
+    assert "stalled" in kinds and not kinds & {"lost", "failover", "takeover"}
+    time.sleep(4)  # until a loss is no longer put down to the stall
 
 
 def test_while_a_deploy_holds_the_controller_a_restart_moves_nothing_and_requests_wait(rig):
