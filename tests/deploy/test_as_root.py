@@ -9,7 +9,7 @@ from tests.bed.process import wait_until
 from tests.manual.pages import example, follow
 from tests.teardown.snapshot import snapshot, undocumented
 
-from .project import SMOL, Project, changes, node, processes, states
+from .project import BIN, SMOL, Project, changes, node, processes, states
 
 pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2", "h3"]
@@ -127,6 +127,17 @@ def test_the_api_wants_the_key_from_every_host(project):
     assert SMOL in fetch(h2, found["base_url"] + "/models", found["key"])[1]
     assert fetch(h1, "http://localhost:1337/v1/models")[0] == 401
     assert "<title>" in fetch(h2, found["dashboard"])[1]
+
+
+def ask_with_openai(project):
+    """As the manual has a user do it, from the control node."""
+    program = "import openai; c = openai.OpenAI(); print(c.base_url, c.models.list().data[0].id)"
+    line = f'eval "$({BIN}/fdl-deploy key --export)" && {BIN}/python -c {shlex.quote(program)}'
+    return project.run("/bin/sh", "-c", line).stdout.split()
+
+
+def test_key_export_sets_up_the_openai_client_for_https(project):
+    assert ask_with_openai(project) == ["https://h1:1337/v1/", SMOL]
 
 
 def test_the_token_is_private_and_never_printed(project):

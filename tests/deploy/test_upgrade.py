@@ -12,6 +12,7 @@ import pytest
 
 from tests.bed.process import wait_until
 
+from .eavesdropping import readable
 from .project import REPO, Project, node, processes, states
 from .redeploys import OWN_KEY, traffic
 
@@ -90,9 +91,13 @@ def weight_steps(verdict):
     return [step for row in verdict["hosts"] for step in row["steps"] if "weight" in step]
 
 
-def test_a_plain_up_takes_over_with_the_same_answer_no_weights_sent_and_no_request_lost(project, tiny):
+def test_a_plain_up_takes_over_with_the_same_answer_no_weights_sent_and_no_request_lost(
+    project, tiny, released
+):
     before, old = weights(project), [processes(host) for host in project.bed.hosts]
     assert '"parts"' not in project.bed["h1"].run("cat /root/models/*/*/*/ledger.json").stdout  # it is old
+
+    assert readable(project, tiny, project.bed["h2"], 2, env=released) == {"tokens", "hidden states"}
 
     with traffic(project, tiny):
         done = project.cli("up", "--json")
@@ -102,6 +107,10 @@ def test_a_plain_up_takes_over_with_the_same_answer_no_weights_sent_and_no_reque
     assert answer(project) == project.answer and len(set(project.answer)) > 5
     assert weights(project) == before and weight_steps(verdict) == [] and "weight file" not in done.stderr
     assert all(processes(host) != was for host, was in zip(project.bed.hosts, old, strict=True))
+
+
+def test_a_packet_capture_shows_neither_prompt_nor_hidden_states(project, tiny):
+    assert [readable(project, tiny, host, 2) for host in project.bed.hosts] == [set(), set()]
 
 
 def test_a_rerun_changes_nothing_and_reads_no_weights(project):
