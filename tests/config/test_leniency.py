@@ -34,7 +34,10 @@ PIPELINE = {
 }
 TRAINING = {
     "join": {"controller": "head", "source": {"from": "file:///src", "bin": "train.py"}, "args": ["--lr"]},
-    "cluster": {"controller": {"host": "a", "port": 1400, "join": {"join_timeout": 30}}},
+    "cluster": {
+        "controller": {"host": "a", "port": 1400, "path": "/srv", "join": {"join_timeout": 30}},
+        "workers": [],
+    },
     "deploy": {"workload": "torch", "max_tries": 2, "hosts": {"a": {}, "b": {"join": {"devices": [0]}}}},
 }
 

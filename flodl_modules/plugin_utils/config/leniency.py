@@ -36,11 +36,15 @@ def is_harmless(doc: Document, tree: Item, code: str, keys: Keys) -> bool:
         return keys[-1] not in _NAMES
     if _decides(keys) or code == "outdated-key" or keys == ("pipeline",):
         return False
+    if keys[:2] == ("deploy", "hosts") and keys[2:3] and keys[2] in _keys_of(keys[:3]):
+        return False  # a host's key, indented as if it were a host
     if doc.get(*keys):  # a rule objects to it, and it was read whole
         return True
     if _is_block(keys) or _holds_a_name(_item_at(tree, keys)):
         return False
-    return code != "unknown-key" or not _may_mean_one(doc, keys[:-1], str(keys[-1]))
+    if code != "unknown-key":
+        return True
+    return not (_may_mean_one(doc, keys[:-1], str(keys[-1])) or _may_be_a_host(keys, _item_at(tree, keys)))
 
 
 def _matches(keys: Keys, pattern: tuple[str, ...]) -> bool:
@@ -57,15 +61,26 @@ def _is_block(keys: Keys) -> bool:
     return any(_matches(keys, pattern) for pattern in _BLOCKS)
 
 
+def _keys_of(block: Keys) -> list[str]:
+    schema: Schema = cluster_schema()
+    for step in block:
+        schema = child(schema, step) or {}
+    return list(schema.get("properties", ()))
+
+
 def _may_mean_one(doc: Document, parent: Keys, key: str) -> bool:
     """Whether an unknown key may be a deciding one: wrongly indented, misspelt, or under a longer name."""
-    schema: Schema = cluster_schema()
-    for step in parent:
-        schema = child(schema, step) or {}
-    known = list(schema.get("properties", ()))
+    known = _keys_of(parent)
     deciding = [name for name in known if _decides((*parent, name)) or _is_block((*parent, name))]
     longer = any(name in key.lower() and not doc.given(*parent, name) for name in deciding)
     return key in _NAMES or closest(key, known) in deciding or longer
+
+
+def _may_be_a_host(keys: Keys, item: Item | None) -> bool:
+    """Whether an unknown key looks like an entry of deploy.hosts that lacks its indentation."""
+    entry = (item and item.value) or {}
+    fits = isinstance(entry, dict) and entry.keys() <= set(_keys_of(("deploy", "hosts", "any")))
+    return fits and keys[:-1] in ((), ("deploy",))
 
 
 def _item_at(item: Item, keys: Keys) -> Item | None:
