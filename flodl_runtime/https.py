@@ -77,7 +77,8 @@ async def _serve(channel: socket.socket, context: ssl.SSLContext) -> None:
         if not message:
             break
         if len(numbers) == 2:
-            relay = asyncio.create_task(_relay(*(socket.socket(fileno=one) for one in numbers), context))
+            outer, inner = (socket.socket(fileno=one) for one in numbers)
+            relay = asyncio.create_task(_relay(outer, inner, context))
             relays.add(relay)
             relay.add_done_callback(relays.discard)
         elif numbers:  # out of descriptors

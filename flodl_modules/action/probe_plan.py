@@ -32,7 +32,9 @@ class ActionModule(ClusterAction):
         except Refusal as refusal:
             findings += [one for one in refusal.findings if one.code != SKIPPED]
         shares = Refusal(findings).by_host(hosts, playing or hosts)
-        found = {name: shares[name].to_json()["findings"] if name in shares else [] for name in hosts}
+        found: dict[str, Any] = {
+            name: shares[name].to_json()["findings"] if name in shares else [] for name in hosts
+        }
         return {"findings": json.dumps(found)}
 
     def _skipped_or_refused(self) -> Iterator[Finding]:

@@ -100,10 +100,10 @@ class ActionModule(RosterAction):
                 moves[Departure(self, replace(old, login=login), self.book.ways[new.key])] = new
         fatal = ("host-moved", "cluster-renamed")
         self.visit(list(moves), lambda old: self._require_idle(old, moves[old]), fatal)
-        for old in (old for old in moves if old.fault):
-            cause = f"{moves[old].name} may still run this cluster {_place(old.entry)}: {old.fault}"
-            fix = f"Undo the change and run `fdl-deploy down` first, or pass --forget {old.entry.name}."
-            raise refuse("host-moved", cause, fix).on(moves[old].name)
+        if stuck := next((move for move in moves if move.fault), None):
+            cause = f"{moves[stuck].name} may still run this cluster {_place(stuck.entry)}: {stuck.fault}"
+            fix = f"Undo the change and run `fdl-deploy down` first, or pass --forget {stuck.entry.name}."
+            raise refuse("host-moved", cause, fix).on(moves[stuck].name)
         return self.visit(list(moves), self._move)
 
     def _require_idle(self, old: Departure, new: Entry) -> None:

@@ -41,15 +41,10 @@ class ActionModule(RecipeAction):
         unstopped = departed.get("unstopped", {}).get(self.name)
         if unstopped and result["absent"]:  # or only the login has changed, and this call has stopped it
             raise Refusal([Finding.from_json(plain(unstopped))])
-        others = result["neighbours"] if host else []
-        if twin := next(filter(self._may_be_ours, others), None):
-            refusal = self._still_running(twin)
-            return {
-                "failed": True,
-                "msg": str(refusal),
-                "refusal": refusal.to_json(),
-                "absent": result["absent"],
-            }
+        neighbours: list[Mapping[str, Any]] = result["neighbours"] if host else []
+        if twin := next(filter(self._may_be_ours, neighbours), None):
+            doubt = self._still_running(twin)
+            return {"failed": True, "msg": str(doubt), "refusal": doubt.to_json(), "absent": result["absent"]}
         withdrawn = [f"remove our keys at {_login(one['item'])}" for one in grants if one["changed"]]
         steps = list(dict.fromkeys([*stopped.get("steps", ()), *withdrawn, *result["steps"]]))
         return self.warn(
@@ -58,7 +53,7 @@ class ActionModule(RecipeAction):
                 "steps": steps,
                 "stays": result["stays"],
                 "absent": stopped.get("absent", result["absent"]),
-                "neighbours": stopped.get("neighbours", [_described(one) for one in others]),
+                "neighbours": stopped.get("neighbours", [_described(one) for one in neighbours]),
                 "ends": self.ends_of(result["far_lines"], str(options["cluster"]), str(options["host"])),
                 "findings": [left_behind(one).to_json() for one in grants if one["failure"]],
             }

@@ -13,6 +13,7 @@ from .files import read_json, remove, write_json
 from .layout import FORMAT, Layout, read_stored
 from .libtorch.used import deployed_variant, identity_in_use
 from .release import CONTROLLER, JOIN, active_name
+from .script.pin import Pin, is_outdated
 
 _BUILD = "source/records/build.json"
 
@@ -52,6 +53,11 @@ def _known(layout: Layout) -> list[dict[str, Any]]:
     return [one for one in (good, good.pop("next", None)) if one]
 
 
+def known_programs(layout: Layout) -> list[dict[str, Any]]:
+    """The records of their builds or scripts."""
+    return [record for one in _known(layout) for record in one["program"].values()]
+
+
 def last_good(layout: Layout) -> dict[str, Any] | None:
     """An agent that has finished its job moves on by itself, and removes the release that it leaves."""
     return next((one for one in _known(layout) if (layout.releases / one["release"]).is_dir()), None)
@@ -75,18 +81,16 @@ def describe_good(layout: Layout) -> dict[str, Any] | None:
 
 def is_behind(layout: Layout, release: str | None = None) -> bool:
     """Whether a job runs on other settings, or another build or script, than `release` or the active one."""
+    if is_outdated(layout, release):
+        return True
     status = layout.running().get(JOIN, {})
     news = read_json(layout.service_file(JOIN, "progress")) or {}
     if news.get("phase") not in ("dialing", "training") or news.get("pid") != status.get("child"):
         return False
     if status["release"] != (release or active_name(layout)):
         return True
-    binary = Path(news.get("binary", "/"))
-    for path, record in _program(layout, release).items():
-        if path != _BUILD:
-            return bool(news["script"] != record["script"]["signature"])
-        return layout.root / "source" in binary.parents and record["kept"] not in binary.parts
-    return False
+    binary, build = Path(news.get("binary", "/")), _program(layout, release).get(_BUILD)
+    return bool(build and layout.root / "source" in binary.parents and build["kept"] not in binary.parts)
 
 
 def settle(layout: Layout, *, serves: bool, check: bool) -> bool:
@@ -113,8 +117,9 @@ def restore_program(layout: Layout, good: Mapping[str, Any]) -> list[str]:
 
 
 def spared(layout: Layout) -> set[str]:
-    """The names of the builds, trees and environments that a rollback would need."""
-    names: set[str] = set()
+    """The names of the builds, trees and environments that a rollback, or a run under way, would need."""
+    pin = Pin.read(layout)
+    names = pin.uses if pin else set()
     for path, record in (item for one in _known(layout) for item in one["program"].items()):
         kept = [record["kept"]] if path == _BUILD else record["environments"].values()
         names.update(kept, filter(None, [record.get("script", {}).get("tree")]))
@@ -127,7 +132,9 @@ def pending(layout: Layout) -> list[str]:
     if active is None:
         return []
     notes = []
-    if is_behind(layout):
+    if is_outdated(layout):
+        notes.append("an edit, which the next run takes; this run keeps its version")
+    elif is_behind(layout):
         notes.append("the running job keeps its version, and the next one takes the new")
     elif good and good["release"] != active:
         notes.append(f"release {active} is on trial, and {good['release']} is the last good one")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from .installed import LIBTORCH, TREE, Record, mount_holding
 from .layout import Layout, read_stored
@@ -62,7 +62,7 @@ def written_in_host(layout: Layout, stores: Iterable[Path] = ()) -> Listing:
     """`layout` and `stores` are resolved. Logs are left out."""
     root, written = layout.root, dict.fromkeys(_matches(layout.root, BOOKKEEPING), BY_NAME)
     build, script = Folder(root / "source"), Folder(root / "script")
-    readers = {
+    readers: dict[str, Callable[[Path], Listing]] = {
         **dict.fromkeys(_SEALED, written_in),
         "weights/flodl-shards/*/*": written_in_store,
         "source/kept/*": lambda home: written_beside_binary(build, home),

@@ -8,7 +8,7 @@ import socket
 from dataclasses import asdict, replace
 
 from flodl_modules.module_utils.address import family_of
-from flodl_modules.module_utils.agent.offer import Offer
+from flodl_modules.module_utils.agent.job import Job
 from flodl_modules.module_utils.agent.ranks import Orders, Ranks
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.agent.route import Route, advertised
@@ -25,20 +25,20 @@ class Duty:
         self._file = layout.state / "outcome.json"  # so that a finish is heard of, even after a reboot
         stored = read_stored(self._file)
         self.report = Report.from_json(stored) if stored else Report()
-        self._ready: tuple[Offer, Route, socket.socket] | None = None
+        self._ready: tuple[Job, Route, socket.socket] | None = None
         self._ranks: Ranks | None = None
 
     @property
     def is_running(self) -> bool:
         return self._ranks is not None
 
-    def get_ready(self, forming: str, offer: Offer, peers: list[str]) -> None:
+    def get_ready(self, forming: str, job: Job, peers: list[str]) -> None:
         self.stand_down()
         route = advertised(self._recipe, peers, os.environ)
         port = socket.socket(family_of(route.ip))
-        self._ready = offer, route, port
+        self._ready = job, route, port
         port.bind((route.ip, 0))
-        self.report = Report("ready", forming, route.ip, port.getsockname()[1], offer.checkpoint_id or "")
+        self.report = Report("ready", forming, route.ip, port.getsockname()[1], job.offer.checkpoint_id or "")
 
     def stand_down(self) -> None:
         if self._ready:
@@ -48,7 +48,7 @@ class Duty:
     def start(self, forming: str, orders: Orders) -> None:
         if self._ready is None or self.report.forming != forming:
             return
-        offer, route, _ = self._ready
+        job, route, _ = self._ready
         self.stand_down()
         log.info(
             "Epoch %d: host %d of %d, on %s (%s).",
@@ -57,7 +57,7 @@ class Duty:
             orders.hosts,
             *vars(route).values(),
         )
-        self._ranks = Ranks(offer, route, orders, name=self._recipe.host, stall=self._recipe.stall_timeout)
+        self._ranks = Ranks(job, route, orders, name=self._recipe.host, stall=self._recipe.stall_timeout)
         self.report = Report("running", forming, route.ip)
 
     def stop(self, forming: str) -> None:

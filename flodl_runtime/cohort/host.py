@@ -10,28 +10,31 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from flodl_modules.module_utils.agent.identity import current_token, node_identity
-from flodl_modules.module_utils.agent.offer import Offer, prepare_offer
+from flodl_modules.module_utils.agent.job import Job, drop_pin, prepare_job
 from flodl_modules.module_utils.agent.ranks import Orders
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
-from flodl_modules.module_utils.files import read_json, remove, write_json
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.files import digest, read_json, remove, write_json
+from flodl_modules.module_utils.findings import Refusal, refuse
 from flodl_modules.module_utils.good import pending
 from flodl_modules.module_utils.isolate import as_refusal
 from flodl_modules.module_utils.layout import FORMAT, Layout
 from flodl_modules.module_utils.owned import clear
 from flodl_modules.module_utils.proof import new_nonce
 from flodl_modules.module_utils.release import JOIN, active_name
+from flodl_modules.module_utils.script.pin import Pin
 from flodl_modules.module_utils.script.record import Shelf
 
 from ..process import log, run_process
-from ..protocol import VERSION, Message
+from ..protocol import VERSION, Message, printable
 from ..settings import Settings
 from .duty import Duty
-from .link import linked
+from .link import Link, linked
+from .messages import MAX_FILES
 
 POLL = 0.1
 LOOK_AGAIN = 1.0  # for what a deploy has left pending
+FILES_AT_ONCE = 25  # so that a message stays under its limit, whatever the names
 BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
 WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
 
@@ -41,10 +44,12 @@ class Host:
         self._cluster, self._release = settings.text("cluster"), settings.text("release")
         self._layout = Layout(settings.path("root"))
         self._recipe = Recipe(**settings.section("recipe").values)
-        self._script, self._checkpoints = settings.text("script"), settings.optional_text("checkpoint_path")
+        self._script = settings.text("script")
         self._identity, self._instance = node_identity(self._layout), new_nonce()
         self._duty = Duty(self._layout, self._recipe)
-        self._offer: Offer | None = None
+        self._job: Job | None = None
+        self._pin: Pin | None = None
+        self._unable: Refusal | None = None  # why it cannot offer the version of its pin
         self._news: dict[str, Any] = {"format": FORMAT, "pid": os.getpid(), "attempt": 0, "fault": None}
         self._streak, self._failing_since = 0, 0.0
 
@@ -78,30 +83,49 @@ class Host:
     def _attend(self) -> None:
         """One connection, until it breaks or this host has something else to offer."""
         self._hand_over_if_due()
-        if self._offer is None or not self._duty.is_running:
-            self._offer = self._prepare()
-        hello, token = self._hello(self._offer), current_token(self._layout)
-        with linked(self._way(), Place.of(self._layout), token, hello) as link:
-            log.info("Admitted as %s.", self._recipe.host)
-            self._streak, told, look_at = 0, None, 0.0
-            try:
-                while True:
-                    self._duty.poll()
-                    if self._duty.report != told:
-                        told = self._duty.report
-                        self._publish(admitted=True, fault=None)
-                        link.send("report", **asdict(told))
-                    if time.monotonic() > look_at:
-                        look_at = time.monotonic() + LOOK_AGAIN
-                        link.send("pending", what=pending(self._layout))
-                    if self._is_stale(self._offer) or not self._obey(link.receive(POLL)):
-                        link.send("leave", why="it takes up a new deploy or script", returns=True)
-                        return
-            except (Refusal, OSError) as error:
-                link.send("leave", why=as_refusal(error).findings[0].cause, returns=False)
-                raise
-            finally:
-                self._duty.stand_down()
+        if not self._duty.is_running:
+            self._prepare()
+        try:
+            with linked(
+                self._way(), Place.of(self._layout), current_token(self._layout), self._hello()
+            ) as link:
+                self._list_files(link)
+                log.info("Admitted as %s.", self._recipe.host)
+                self._converse(link)
+        except Refusal as refusal:
+            raise self._unable or refusal from None
+
+    def _list_files(self, link: Link) -> None:
+        listing = list(self._listing().items())
+        for start in range(0, len(listing), FILES_AT_ONCE):
+            link.send("files", files=dict(listing[start : start + FILES_AT_ONCE]))
+        if listing:
+            answer = link.receive(self._recipe.stall_timeout)
+            if answer is None:
+                raise refuse("controller-unreachable", "The controller has not answered.", "See its log.")
+            if answer["type"] == "refused":
+                raise Refusal.from_json(answer["refusal"])
+
+    def _converse(self, link: Link) -> None:
+        self._streak, told, look_at = 0, None, 0.0
+        try:
+            while True:
+                self._duty.poll()
+                if self._duty.report != told:
+                    told = self._duty.report
+                    self._publish(admitted=True, fault=None)
+                    link.send("report", **asdict(told))
+                if time.monotonic() > look_at:
+                    look_at = time.monotonic() + LOOK_AGAIN
+                    link.send("pending", what=pending(self._layout))
+                if self._is_stale() or not self._obey(link, link.receive(POLL)):
+                    link.send("leave", why="it takes up a new deploy or script", returns=True)
+                    return
+        except (Refusal, OSError) as error:
+            link.send("leave", why=as_refusal(error).findings[0].cause, returns=False)
+            raise
+        finally:
+            self._duty.stand_down()
 
     def _way(self) -> Recipe:
         """A deploy may have moved the controller while this agent finishes a job on an older release."""
@@ -109,47 +133,83 @@ class Host:
         keys = active.keys() & {"controller_host", "controller_port", "ssh"}
         return replace(self._recipe, **{key: active[key] for key in keys})
 
-    def _prepare(self) -> Offer:
-        offer = prepare_offer(self._layout, self._recipe, self._script, self._checkpoints)
-        offer.lay_out()
-        return offer
+    def _prepare(self) -> None:
+        """A host that cannot offer its run's version still dials, to hear when that run is over."""
+        self._pin, self._job, self._unable = Pin.read(self._layout), None, None
+        kept = self._pin if self._pin and not self._pin.ended else None
+        try:
+            self._job = prepare_job(self._layout, self._release, self._recipe, kept)
+        except (Refusal, OSError) as error:
+            if kept is None:
+                raise
+            self._unable = as_refusal(error)
 
-    def _hello(self, offer: Offer) -> Message:
+    def _listing(self) -> dict[str, str]:
+        listing = self._job.listing if self._job and self._recipe.sig_probe else {}
+        return {printable(name, 200): listing[name] for name in list(listing)[:MAX_FILES]}
+
+    def _terms(self) -> Message:
+        """The part of a hello that says what this host would run."""
+        job = self._job
+        gpus = job.offer.gpus if job else []
         return {
+            "signature": job.signature if job and self._recipe.sig_probe else "",
+            "files": len(self._listing()),
+            "edition": digest(asdict(job.version)) if job else "",
+            "shared": job.version.shared if job else "",
+            "unable": printable(self._unable.findings[0].cause, 400) if self._unable else "",
+            "build": job.offer.build if job else "",
+            "devices": [gpu.index for gpu in gpus],
+            "gpus": [f"{gpu.name[:40]} ({gpu.vram_mb >> 10}GB, {gpu.arch})" for gpu in gpus[:64]],
+        }
+
+    def _hello(self) -> Message:
+        duty, pin = self._duty, self._pin
+        return {
+            **self._terms(),
             "version": VERSION,
             "cluster": self._cluster,
             "host": self._recipe.host,
             "identity": self._identity,
             "instance": self._instance,
             "release": self._release,
-            "signature": offer.signature if self._recipe.sig_probe else "",
-            "checkpoints": offer.checkpoint_id or "",
-            "build": offer.build,
-            "ip": self._duty.report.ip
-            if self._duty.is_running
-            else advertised(self._recipe, (), os.environ).ip,
-            "devices": [gpu.index for gpu in offer.gpus],
-            "gpus": [f"{gpu.name[:40]} ({gpu.vram_mb >> 10}GB, {gpu.arch})" for gpu in offer.gpus[:64]],
+            "run": pin.run if pin else "",
+            "ends": bool(pin and pin.ended),
+            "checkpoints": (self._job and self._job.offer.checkpoint_id) or "",
+            "ip": duty.report.ip if duty.is_running else advertised(self._recipe, (), os.environ).ip,
         }
 
-    def _obey(self, message: Message | None) -> bool:
+    def _obey(self, link: Link, message: Message | None) -> bool:
         """False where the hello no longer holds."""
-        kind, duty = message and message["type"], self._duty
-        if message and kind == "form" and not duty.is_running:
-            offered, self._offer = self._offer, self._prepare()
-            if _terms(offered) != _terms(self._offer):
+        if message is None:
+            return True
+        kind, duty = message["type"], self._duty
+        if kind in ("form", "look", "unpin") and not duty.is_running:
+            if kind == "unpin":
+                drop_pin(self._layout)
+            offered = self._terms(), self._listing()
+            self._prepare()
+            if self._job is None or offered != (self._terms(), self._listing()):
                 return False
-            duty.get_ready(message["forming"], self._offer, message["peers"])
-        elif message and kind == "start":
+            if kind == "form":
+                duty.get_ready(message["forming"], self._job, message["peers"])
+            elif kind == "unpin":
+                self._publish()
+                link.send("unpinned")
+        elif kind == "pin" and self._job:
+            self._pin = self._job.pin(message["run"])
+        elif kind == "start":
             duty.start(message["forming"], Orders(**message["orders"]))
-        elif message and kind == "stop":
+        elif kind == "stop":
             duty.stop(message["forming"])
         return True
 
-    def _is_stale(self, offer: Offer) -> bool:
+    def _is_stale(self) -> bool:
         if self._duty.report.stage in ("ready", "running"):
             return False
-        return self._is_superseded() or Shelf(self._layout).read(self._script) != offer.record
+        if self._pin or self._job is None:
+            return self._is_superseded()
+        return self._is_superseded() or Shelf(self._layout).read(self._script) != self._job.recorded
 
     def _is_superseded(self) -> bool:
         return active_name(self._layout) != self._release and not self._duty.is_running
@@ -171,20 +231,16 @@ class Host:
 
     def _publish(self, **news: Any) -> None:
         """For a deploy, which restarts no agent that trains, and removes nothing that it uses."""
-        offer, busy = self._offer, self._duty.report.stage in ("ready", "running")
+        job, busy = self._job, self._duty.report.stage in ("ready", "running")
         self._news.update(
             news,
             release=self._release,
             phase="training" if busy else "waiting",
-            script=offer and offer.record.script.signature,
-            uses=[offer.record.script.tree, offer.record.environments[offer.build]] if offer else [],
+            script=job and job.recorded.script.signature,
+            uses=[job.version.script["tree"], *job.version.environments.values()] if job else [],
         )
         with contextlib.suppress(OSError):
             write_json(self._layout.service_file(JOIN, "progress"), self._news)
-
-
-def _terms(offer: Offer | None) -> object:
-    return offer and (offer.signature, offer.build, [gpu.index for gpu in offer.gpus])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 
 from flodl_modules.module_utils.findings import Refusal, refuse
@@ -12,14 +13,17 @@ from ..process import log
 from ..protocol import Message, printable
 from ..refusals import Refusals
 from ..window import Rules
+from .agreement import differences, require_terms, wrong_model
 from .messages import Hello, Report
+from .run import Run
 
 INCUMBENT_TIMEOUT = 2.0
 MAX_HOSTS = 1024
+LOOK_EVERY = 3.0
 
 
 class Member(Peer):
-    def __init__(self, hello: Hello, checkpoints: str, joined_at: float) -> None:
+    def __init__(self, hello: Hello, checkpoints: str, joined_at: float, *, seated: bool) -> None:
         super().__init__()
         self.hello = hello
         self.host = hello.host
@@ -29,7 +33,23 @@ class Member(Peer):
         self.report: Report | None = None  # until it has sent one, it is not listed
         self.returns = False  # it left only to dial again
         self.pending: list[str] = []
-        self._stopping = ""
+        self.seated = seated  # it came back to its place in a cohort that trains
+        self.files: dict[str, str] = {}
+        self.listed = 0
+        self.accepted = False  # all its files are here, and agree
+        self.looks_at = 0.0
+        self.run = hello.run  # the id of the run whose version it keeps
+        self._stopping = self._unpinning = ""
+
+    def pin(self, run: str) -> None:
+        if self.run != run:
+            self.run = run
+            self.send("pin", run=run)
+
+    def unpin(self) -> None:
+        if self._unpinning != self.run:
+            self._unpinning = self.run
+            self.send("unpin")
 
     def stop(self, forming: str) -> None:
         if self._stopping != forming:
@@ -38,9 +58,9 @@ class Member(Peer):
 
 
 class Members:
-    def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
+    def __init__(self, rules: Rules, clock: Callable[[], float], run: Callable[[], Run]) -> None:
         self.refusals = Refusals()
-        self._rules, self._clock = rules, clock
+        self._rules, self._clock, self._run = rules, clock, run
         self._members: dict[str, Member] = {}
 
     def __iter__(self) -> Iterator[Member]:
@@ -67,36 +87,81 @@ class Members:
         seat = held().get(hello.host)
         if seat not in (None, hello.identity):
             raise _duplicate(hello, "is another machine's name in the running cohort")
-        member = Member(hello, str(node.get("checkpoints", "")), self._clock())
-        if seat is None:  # a host of the cohort was compared when it got its place
-            self._compare(member)
+        if seat is None and len(self._members) >= MAX_HOSTS:
+            raise refuse("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
+        member = Member(hello, str(node.get("checkpoints", "")), self._clock(), seated=seat is not None)
+        if not hello.files:
+            self._accept(member)
         self._members[hello.host] = member
-        self.refusals.forget(hello.host)
-        log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
         return member
 
+    def _accept(self, member: Member) -> None:
+        self._compare(member)
+        hello, member.accepted = member.hello, True
+        self.refusals.forget(hello.host)
+        log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
+
     def _compare(self, new: Member) -> None:
-        """Those who are here set the standard."""
-        if len(self._members) >= MAX_HOSTS:
-            raise refuse("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
+        """A run that is under way sets the standard, else those who are here."""
+        run, hello = self._run(), new.hello
+        if new.run and (hello.ends or new.run != run.terms.id or not run.is_under_way):
+            return  # it is compared when it has dropped that version
+        if hello.unable:
+            cause = f"{new.host} cannot go on with run {run.number}: {printable(hello.unable, 500)}"
+            raise refuse("cannot-resume", cause, f"See `fdl-deploy logs {new.host}`.")
+        if new.seated:  # it was compared when it got its place
+            return
+        if run.is_under_way and not new.run:
+            require_terms(hello, new.files, run)
         for other in self._members.values():
-            signatures = new.hello.signature, other.hello.signature
-            if all(signatures) and signatures[0] != signatures[1]:
-                raise refuse(
-                    "wrong-model",
-                    f"{new.host} has a script, requirements or arguments with signature {signatures[0]}; "
-                    f"{other.host} has {signatures[1]}.",
-                    "Give every host the same, with `fdl-deploy up`. A running job keeps its own to its end.",
-                )
+            if other is new or not other.accepted or other.run not in ("", run.terms.id * run.is_under_way):
+                continue
+            if not run.is_under_way and (
+                found := differences(hello, new.files, other.hello.signature, other.files)
+            ):
+                self._ask_to_look(other)
+                raise wrong_model(new.host, other.host, found)
             if new.checkpoints != other.checkpoints:
                 cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
                 raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
 
+    def _ask_to_look(self, member: Member) -> None:
+        """Its own files may be the ones that have been put right."""
+        if self._clock() >= member.looks_at:
+            member.looks_at = self._clock() + LOOK_EVERY
+            member.send("look")
+
+    def _hear_files(self, member: Member, files: Mapping[str, str]) -> None:
+        member.files.update(
+            {sys.intern(printable(name, 200)): sys.intern(files[name][:20]) for name in files}
+        )
+        member.listed += len(files)
+        if member.listed < member.hello.files:
+            return
+        try:
+            self._accept(member)
+            member.send("accepted")
+        except Refusal as refusal:  # it hangs up when it has read this
+            self.refusals.note(member.host, refusal)
+            member.send("refused", refusal=refusal.to_json())
+            del self._members[member.host]
+
     def hear(self, member: Member, message: Message) -> None:
-        if message["type"] == "report":
+        if self._members.get(member.host) is not member:
+            return
+        if not member.accepted:
+            if message["type"] == "files":
+                self._hear_files(member, message["files"])
+        elif message["type"] == "report":
             member.report = Report.from_json(message)
             if member.report.stage == "ready":
                 member.ip, member.checkpoints = member.report.ip, member.report.checkpoints
+        elif message["type"] == "unpinned":
+            member.run, member.seated = "", False
+            try:
+                self._compare(member)
+            except Refusal as refusal:
+                self.remove(member, refusal.findings[0].cause)
         elif message["type"] == "pending":
             member.pending = [printable(what, 200) for what in message["what"][:16]]
         elif message["type"] == "leave":

@@ -2,6 +2,10 @@
 
 The controller says `form` (get ready), `start` and `stop`. A host answers each, and opens each
 connection, with a `report` of its whole state, so that neither end depends on what the other missed.
+
+Before that a host sends the `files` that its hello counts, and hears `accepted` or `refused`.
+`pin` has it keep its version for a run. `unpin` ends that, and it answers `unpinned` or dials again.
+`look` has it read its files again.
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ from typing import Any, Literal
 from ..protocol import Message, printable
 
 MAX_DEVICES = 256
+MAX_FILES = 50_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,12 @@ class Hello:
     ip: str
     devices: list[int]
     gpus: list[str]
+    files: int = 0  # how many it will list
+    edition: str = ""  # digests its whole version, its own settings included
+    shared: str = ""  # digests the variables, data and requirements that the file gives to all hosts
+    run: str = ""  # the id of the run whose version it keeps
+    ends: bool = False  # `up --force` has ended that run
+    unable: str = ""  # why it cannot offer that version
 
     @property
     def ranks(self) -> int:
@@ -34,8 +45,13 @@ class Hello:
     @classmethod
     def from_json(cls, node: Message) -> Hello:
         """Raises ValueError for one that no agent would send."""
-        hello = cls(**{entry.name: node.get(entry.name) for entry in fields(cls)})  # type: ignore[arg-type]
+        hello = cls(**{one.name: node.get(one.name, one.default) for one in fields(cls)})
         texts = [hello.host, hello.identity, hello.instance, hello.release, hello.signature, hello.build]
+        texts += [hello.edition, hello.shared, hello.run]
+        if not (_all([hello.files], int) and _all([hello.ends], bool) and _all([hello.unable], str)):
+            raise ValueError("an incomplete hello")
+        if not 0 <= hello.files <= MAX_FILES:
+            raise ValueError(f"over {MAX_FILES} files")
         if not (
             _all(texts, str) and _all(hello.devices, int) and _all(hello.gpus, str) and _all([hello.ip], str)
         ):

@@ -10,6 +10,7 @@ from typing import Literal
 from flodl_modules.module_utils.files import digest, write_json
 from flodl_modules.module_utils.findings import Finding, refuse
 from flodl_modules.module_utils.layout import FORMAT, read_stored
+from flodl_modules.module_utils.script.pin import UNNAMED_RUN
 
 from .messages import Hello
 
@@ -33,7 +34,19 @@ class Seat:
 
 
 def version_of(hello: Hello) -> str:
-    return digest([hello.release, hello.signature])
+    return digest([hello.release, hello.signature, hello.edition])
+
+
+@dataclass
+class Terms:
+    """The version that a run began with, which every host of it must offer."""
+
+    id: str = ""  # empty until the run has begun
+    signature: str = ""  # empty: not to be compared
+    files: dict[str, str] = field(default_factory=dict)
+    shared: list[str] = field(default_factory=list)  # those of its first hosts
+    upgraded: bool = False  # its latest cohort was formed by agents that cannot dial this controller
+    inherited_ranks: int = 0  # of the run that `up --force` ended for it, so it needs no operator
 
 
 @dataclass
@@ -46,6 +59,11 @@ class Run:
     failures: int = 0
     error: Finding | None = None  # why the latest cohort ended
     traceback: str = ""
+    terms: Terms = field(default_factory=Terms)
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.terms.id) and self.phase in ("open", "training")
 
     @classmethod
     def read(cls, file: Path) -> Run:
@@ -56,13 +74,17 @@ class Run:
             run = cls(**(stored or {})["run"])
             run.seats = [Seat(**seat) for seat in (stored or {})["run"]["seats"]]
             run.error = run.error and Finding.from_json((stored or {})["run"]["error"])
+            unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.seats else {}
+            run.terms = Terms(**(stored or {}).get("terms", unnamed))
         except (KeyError, TypeError):  # to guess might train a finished run again
             fix = "Remove it, and the next quorum starts a new run."
             raise refuse("bad-runtime-config", f"{file} is damaged.", fix, permanent=True) from None
         return run
 
     def write(self, file: Path) -> None:
-        write_json(file, {"format": FORMAT, "run": asdict(self)}, 0o600)
+        """The terms lie beside the run, where a release that a rollback returns to passes over them."""
+        run = asdict(self)
+        write_json(file, {"format": FORMAT, "terms": run.pop("terms"), "run": run}, 0o600)
 
     def successor(self) -> Run:
         return Run(self.number + 1, epoch=self.epoch)

@@ -7,6 +7,8 @@ from typing import Any
 from ..pending import pending_here
 from .conductor import Conductor
 
+UNHEARD = "its upgrade; it trains on with an agent that cannot dial this controller, until its ranks end"
+
 
 def describe(conductor: Conductor) -> dict[str, Any]:
     config, run, phase = conductor.config, conductor.run, conductor.phase
@@ -34,7 +36,9 @@ def describe(conductor: Conductor) -> dict[str, Any]:
         )
     present = {member.host: member.hello.ranks for member in conductor.members}
     error = conductor.expired or run.error
-    theirs = [{"host": one.host, "what": what} for one in conductor.members for what in one.pending]
+    unheard = [host for host in conductor.held() if run.terms.upgraded and host not in present]
+    theirs = [{"host": host, "what": UNHEARD} for host in unheard]
+    theirs += [{"host": one.host, "what": what} for one in conductor.members for what in one.pending]
     return {
         "phase": phase,
         **conductor.window.describe(present, is_open=is_open),
@@ -50,6 +54,7 @@ def describe(conductor: Conductor) -> dict[str, Any]:
             {"host": seat.host, "ranks": run.ranks_of(seat.host), "fate": seat.fate} for seat in run.seats
         ],
         "absent": [host for host in config.rules.roster if host not in present],
+        "unheard": unheard,
         "failures": run.failures,
         "max_tries": config.max_tries,
         "error": error.to_json() if error else None,

@@ -39,6 +39,8 @@ class Watch:
             patience = max(RETURN_IF_NEEDED, self._rules.join_timeout)
         elif self._broken_at is None and not self._rules.has_quorum(present):
             patience = RETURN_IF_NEEDED
+        if self._run.terms.upgraded and self._broken_at is None:
+            self._started_at = self._clock()  # such a host is heard again only when its ranks have ended
         for seat in running:
             self._judge(seat, patience)
         fates = {seat.fate for seat in self._run.seats}

@@ -95,23 +95,33 @@ class Rig:
         cluster = replace(self.cluster, checkpoint_path=str(checkpoint_path or self.checkpoints))
         return self._start(cluster, with_flags(cluster, host, join), token, builds)
 
+    def redeploy(self, service, *, env, **join):
+        """As a deploy does to a host whose job runs: the agent is left to notice."""
+        host = with_flags(self.cluster, replace(service.host, env=env), join)
+        service.spec = self._install(service.layout, self.cluster, host, TOKEN, ("cpu",))[1]
+
     def _start(self, cluster, host, token, builds=()):
         layout = Layout(self.folder / "clusters/lab/hosts" / f"{len(self.services)}-{host.name}")
-        layout.incoming.mkdir(parents=True)
+        self.services.append(Service(layout, *self._install(layout, cluster, host, token, builds)))
+        self.services[-1].host = host
+        return self.services[-1]
+
+    def _install(self, layout, cluster, host, token, builds):
+        layout.incoming.mkdir(parents=True, exist_ok=True)
         (layout.incoming / "token").write_text(token or "")
         manifest = cohort.manifest_for(cluster, host, None)
         ensure_release(
             layout, service_account(None), manifest, {"token": "token"} if token else {}, check=False
         )
-        activate(layout, release_name(manifest))
         if host.join:
-            layout.envs.mkdir()
-            (layout.envs / "ours").symlink_to(sys.prefix)
+            if not layout.envs.exists():
+                layout.envs.mkdir()
+                (layout.envs / "ours").symlink_to(sys.prefix)
             record = Record(given_script(Path(host.join.bin)), dict.fromkeys(builds, "ours"))
             Shelf(layout).write(cohort.script_key(cluster, host), record)
-        ((name, spec),) = manifest["services"].items()
-        self.services.append(Service(layout, name, spec))
-        return self.services[-1]
+        activate(layout, release_name(manifest))
+        (service,) = manifest["services"].items()
+        return service
 
     def state(self, wanted=lambda state: True, **fields):
         """The first state that is as wanted. Every state seen on the way must fit the schema."""

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.script.pin import UNNAMED_RUN
 from flodl_modules.plugin_utils.run_report import judge_run
 from flodl_runtime.cohort.conductor import Conductor
 from flodl_runtime.cohort.config import CohortConfig
@@ -31,7 +32,8 @@ class Scene:
     def __init__(self, folder, loop, hosts="abc", **rules):
         self.clock, self.loop, self.reports, self.orders, self.deaf = Clock(), loop, {}, {}, set()
         rules = Rules(**{"roster": tuple("abc"), "min_rank_start": 2, **rules})
-        self.config = CohortConfig("lab", "r1", "127.0.0.1", 1337, "token", folder, 120, rules, 3)
+        self.config = CohortConfig("lab", "r1", "127.0.0.1", 1337, "token", folder, 120, (), None, rules, 3)
+        self.pins = {}
         self.restart()
         self.join(*hosts)
 
@@ -41,7 +43,8 @@ class Scene:
 
     def join(self, *hosts, **changes):
         for host in hosts:
-            admit = self.members.admit(hello(host, **changes), "10.0.0.1", self.conductor.held)
+            node = hello(host, run=self.pins.get(host, ""), **changes)
+            admit = self.members.admit(node, "10.0.0.1", self.conductor.held)
             self.tell(self.loop.run_until_complete(admit), self.reports.get(host, Report()))
         return self.wait(0)
 
@@ -72,13 +75,18 @@ class Scene:
         )
 
     def _obey(self, member, order):
-        forming, stage = order["forming"], self.reports[member.host].stage
-        if order["type"] == "form":
+        forming, stage = order.get("forming"), self.reports[member.host].stage
+        if order["type"] == "pin":
+            self.pins[member.host] = order["run"]
+        elif order["type"] == "unpin":
+            del self.pins[member.host]
+            self.members.hear(member, {"type": "unpinned"})
+        elif order["type"] == "form":
             self.tell(member, Report("ready", forming, "10.0.0.1", 4000))
         elif order["type"] == "start":
             self.orders[member.host] = order["orders"]
             self.tell(member, Report("running", forming))
-        elif stage != "ended":
+        elif order["type"] == "stop" and stage != "ended":
             self.tell(member, Report("ended", forming, stopped=True) if stage == "running" else Report())
 
     @property
@@ -226,6 +234,7 @@ def test_a_moved_controller_lets_the_job_end_and_does_not_repeat_a_finished_one(
     scene, tmp_path, status, then
 ):
     run = scene()
+    pins = dict(run.pins)
     (tmp_path / "run.json").unlink()
     run.restart()
     assert run.join(*"abc") == run.wait(5000) == ("waiting", 0, "")
@@ -233,6 +242,7 @@ def test_a_moved_controller_lets_the_job_end_and_does_not_repeat_a_finished_one(
         assert run.reports[host].stage == "running"
         run.end(host, status)
     assert run.wait(0) == then
+    assert run.pins == (pins if status else {})
 
 
 def test_the_verdict_refuses_a_quorum_that_the_roster_cannot_make(scene):
@@ -248,3 +258,70 @@ def test_a_damaged_record_is_not_taken_for_a_new_run(scene, tmp_path):
     (tmp_path / "run.json").write_text('{"format": 1, "ru')
     with pytest.raises(Refusal, match="damaged"):
         scene()
+
+
+def crash(run, *hosts):
+    for host in hosts:
+        run.end(host, 1)
+    return run.wait(0)
+
+
+@pytest.mark.parametrize("quorum", [None, 3])
+@pytest.mark.parametrize("edit", [{"signature": "s2"}, {"shared": "another env"}])
+def test_a_host_added_with_an_edit_neither_joins_the_run_nor_holds_it_up(scene, quorum, edit):
+    run = scene("ab", roster=("a", "b"), min_rank_start=None)
+    run.config = replace(run.config, rules=Rules(tuple("abc"), min_rank_start=quorum))
+    run.restart()
+    with pytest.raises(Refusal, match="c differs from run 1"):
+        run.join("c", **edit)
+    run.join("a", "b")
+    assert crash(run, "a", "b") == ("training", 2, "ab")
+
+
+def test_a_host_that_stands_by_keeps_the_version_too(scene):
+    run = scene("ab", target_ranks=2)
+    assert run.join("c") == ("training", 1, "ab")
+    assert run.pins["c"] == run.pins["a"]
+
+
+def test_force_ends_the_run_and_the_next_needs_no_operator(scene):
+    run = scene(start="manual")
+    run.conductor.start()
+    run.wait(0)
+    run.cut("a")
+    run.reports["a"] = Report()
+    run.join("a", ends=True, shared="new")
+    assert (run.state["run"], run.reports["b"].stopped, run.pins) == (2, True, {})
+    assert run.wait(5)[0] == "waiting"  # the deploy has yet to reach the others
+    run.restart()
+    assert (run.join(*"abc", shared="new"), run.state["run"]) == (("training", 2, "abc"), 2)
+
+
+def test_a_host_that_cannot_resume_is_refused_until_the_run_is_given_up(scene):
+    run = scene(min_rank_start=3)
+    run.cut("a")
+    run.wait(30)
+    with pytest.raises(Refusal, match=r"a cannot go on with run 1: lr\.yaml changed"):
+        run.join("a", unable="lr.yaml changed")
+    run.conductor.start(again=True)
+    run.join("a", unable="lr.yaml changed")
+    assert (run.state["run"], run.state["phase"], run.pins) == (2, "waiting", {})
+
+
+@pytest.mark.parametrize(("status", "then"), [(0, ("done", 4, "ab")), (1, ("training", 5, "ab"))])
+def test_a_run_of_the_first_release_is_waited_for_until_its_agents_hand_over(scene, tmp_path, status, then):
+    seat = {"ranks": 1, "version": "5d41402abc4b2a76", "fate": "running", "log": ""}
+    seats = [{**seat, "host": host, "identity": f"id-{host}"} for host in "ab"]
+    stored = {"number": 2, "phase": "training", "epoch": 4, "forming": "f4", "seats": seats, "failures": 0}
+    stored |= {"error": None, "traceback": ""}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "run": stored}))
+    run = scene("")
+    run.restart()
+    assert run.wait(100_000) == run.wait(100_000) == ("training", 4, "ab")
+    assert json.loads((tmp_path / "run.json").read_text())["run"] == stored  # so a rollback can read it
+
+    for host in "ab":
+        run.pins[host], run.reports[host] = UNNAMED_RUN, Report("ended", "f4", status=status)
+        run.wait(20)
+        now = run.join(host)
+    assert (now, run.state["run"], run.state["failures"]) == (then, 2, status)

@@ -137,7 +137,9 @@ class Origins:
         self.preparation.install(Record(self.preparation.look(check=False), {"cpu": "ours"}))
 
     def form(self):
-        offer = prepare_offer(self.layout, Recipe("a", "127.0.0.1", 1, libtorch="cpu"), "key", None)
+        offer = prepare_offer(
+            self.layout, Recipe("a", "127.0.0.1", 1, libtorch="cpu"), self.shelf.read("key"), None
+        )
         offer.lay_out()
         return offer
 

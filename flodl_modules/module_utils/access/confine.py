@@ -78,7 +78,7 @@ class Export:
         # Only its own file system is looked at: another may hang.
         devices = {mount.device for mount in mounts if within(folder, mount.point)}
         tops = [mount.point for mount in mounts if mount.device in devices and within(mount.point, self.real)]
-        places = set()
+        places: set[str] = set()
         for top in (self.real, *tops):
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 found = os.stat(top)

@@ -11,12 +11,13 @@ from ..findings import Finding, Refusal, refuse
 from ..joining import Patience, credentials_of, logs_of
 from ..layout import Layout
 from ..release import CONTROLLER, JOIN, active_name
+from ..script.pin import Pin, is_outdated
 from ..script.record import Shelf
 from .recipe import Place, Recipe
 from .tunnel import ANSWER_WAIT, way_to_launcher
 
 REFUSALS = 4  # in a row; the first few may come from hosts that have yet to take up the same deploy
-LATER = "It keeps its running job; the new script and settings apply when the cohort next forms."
+LATER = "The run keeps its version; the new script and settings apply to the next."
 NEXT = "It takes part when the cohort next forms."
 
 
@@ -87,25 +88,27 @@ def _standing(
     """The host's state and notes, or None while that is still open."""
     name, record = settings["recipe"]["host"], Shelf(layout).read(settings["script"])
     member = next((one for one in state["members"] if one["host"] == name), None) if state else None
+    if state and name in state["unheard"] and news.get("phase") == "training":
+        return {"state": "joined", "notes": [LATER]}
+    under_way = bool(state and state["cohort"] and state["phase"] not in ("done", "failed"))
     if state and member and news.get("admitted"):
-        current = (
-            member["release"] == active_name(layout) and record and news["script"] == record.script.signature
-        )
-        if member["state"] == "training":
-            return {"state": "joined", "notes": [] if current else [LATER]}
-        if current:
-            return {
-                "state": "joined",
-                "notes": [NEXT] if state["phase"] == "training" and not member["ranks"] else [],
-            }
+        is_active, pin = member["release"] == active_name(layout), Pin.read(layout)
+        if member["state"] == "training" or (is_active and under_way and pin and not pin.ended):
+            notes = [LATER] if is_outdated(layout) else []
+        elif is_active and not pin and record and news["script"] == record.script.signature:
+            notes = []
+        else:
+            return None
+        waits = state["phase"] == "training" and not member["ranks"] and member["state"] != "training"
+        return {"state": "joined", "notes": notes + [NEXT] * waits}
     if not (insists and news.get("fault")):
         return None
     fault = Refusal.from_json(news["fault"])
     code = fault.findings[0].code
     if code == "controller-unreachable" and until == "dialing":
         return {"state": "dialing", "notes": [fault.findings[0].cause]}
-    if code == "wrong-model" and until != "joined" and state and state["phase"] == "training":
-        return {"state": "dialing", "notes": [f"The running job has another script or arguments. {NEXT}"]}
+    if code == "wrong-model" and until != "joined" and under_way:
+        return {"state": "dialing", "notes": [fault.findings[0].cause, "It takes part in the next run."]}
     if code == "controller-unreachable" and (state or CONTROLLER in layout.running()):
         return None  # it has only just started
     if code in ("controller-unreachable", "wrong-model") and news["failing_for"] < 15:

@@ -11,17 +11,16 @@ from typing import Mapping, Sequence
 
 from ..account import service_account
 from ..data.mount import ensure_data
-from ..files import digest
+from ..files import digest, write_json
 from ..findings import Refusal, refuse
 from ..isolate import Overdue, isolated
-from ..layout import Layout, read_stored
+from ..layout import FORMAT, Layout, read_stored
 from ..libtorch.judge import find_gpus
 from ..probe.gpu import Gpu
 from ..probe.looks import listed
 from ..probe.storage import hung
 from ..proof import new_nonce
-from ..script.prepare import given_script
-from ..script.record import STAMPS, Record, Shelf
+from ..script.record import Record, Shelf
 from ..source import trees
 from ..torch_builds import BUILDS, drives
 from .preparation import GPU_WAIT
@@ -54,14 +53,16 @@ class Offer:
         return self.shelf.run / script.cwd if script.tree else Path(script.path).parent
 
     def lay_out(self) -> None:
-        """Bring a fetched script's folder up to date. No deploy does, so it never changes under a job."""
+        """Bring a fetched script's folder up to date, and restore its code. Never called under a job."""
         script, shelf = self.record.script, self.shelf
+        if script.tree is None:
+            return
         note = shelf.root / "placed.json"
         placed = read_stored(note) or {}
-        if script.tree is None or (placed.get("tree") == script.tree and (self.cwd / script.path).exists()):
-            return
-        listing = dict(trees.listing_of(shelf.trees / script.tree))
-        listing.pop(STAMPS, None)
+        if "files" in placed and (shelf.trees / placed.get("tree", "none")).is_dir():
+            # The first release noted no digests. Without them an output would be set aside under its run.
+            write_json(note, {"format": FORMAT, "written": shelf.listing(placed["tree"])})
+        listing = shelf.listing(script.tree)
         trees.lay_out(
             shelf.trees / script.tree, shelf.run, listing, note, shelf.layout.saved, tree=script.tree
         )
@@ -77,12 +78,8 @@ def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[
     return [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus  # one torch drives one vendor's
 
 
-def prepare_offer(layout: Layout, recipe: Recipe, key: str, checkpoint_path: str | None) -> Offer:
-    shelf = Shelf(layout)
-    record = shelf.read(key)
-    if record is None:
-        raise refuse("no-release", "No deploy has prepared the script here.", "Run the whole deploy.")
-    script = record.script if record.script.tree else given_script(Path(record.script.path))
+def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_path: str | None) -> Offer:
+    shelf, script = Shelf(layout), record.script
     gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, {})
     options = options_for(recipe, Place.of(layout), "data")
     folder = service_account(None).expand(checkpoint_path) if checkpoint_path else None

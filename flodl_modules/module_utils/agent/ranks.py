@@ -13,6 +13,7 @@ from typing import IO, Mapping
 from ..address import join_address
 from ..files import remove, write_atomically
 from ..script.prepare import is_python
+from .job import Job
 from .offer import Offer
 from .route import Route
 from .tether import Tether
@@ -57,11 +58,11 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
 class Ranks:
     """They end with this object's `close`, or with our process, however it ends."""
 
-    def __init__(self, offer: Offer, route: Route, orders: Orders, *, name: str, stall: float) -> None:
+    def __init__(self, job: Job, route: Route, orders: Orders, *, name: str, stall: float) -> None:
+        offer, script = job.offer, job.script
         launcher, logs = offer.shelf.root / "torchrun.py", offer.shelf.root / "torchrun-logs"
         write_atomically(launcher, pkgutil.get_data(__name__.rpartition(".")[0], "torchrun.py") or b"")
         remove(logs)
-        script = offer.cwd / offer.record.script.path
         command = [
             *(str(offer.python), "-I", "-u", str(launcher)),
             f"--nnodes={orders.hosts}",
@@ -78,7 +79,7 @@ class Ranks:
             *([] if is_python(script) else ["--no-python"]),
             *("--", str(script), *offer.args),
         ]
-        env = {**environment(offer, route, orders, os.environ), "FLODL_HOST_NAME": name}
+        env = {**environment(offer, route, orders, job.environ), "FLODL_HOST_NAME": name}
         self._output = b""
         reader, writer = os.pipe()
         with open(writer, "wb") as output:

@@ -25,7 +25,8 @@ from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
 from ..stamps import damage, take_stamps
-from .record import STAMPS, Record, Script, Shelf
+from .contents import digests_of, imported_by
+from .record import ORIGIN_DIGITS, STAMPS, Record, Script, Shelf
 from .requirements import read_requirements
 
 _COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
@@ -44,7 +45,8 @@ def given_script(path: Path) -> Script:
         cause = f"join.bin is {path}, and there is no script to read there."
         raise refuse("binary-missing", cause, "Put it there, or correct `bin`.", permanent=True)
     requirements = read_requirements(path.parent)
-    return Script(str(path), digest([sha256_file(path), requirements]), requirements)
+    modules = digests_of(path.parent, imported_by(path)[1:])
+    return Script(str(path), digest([sha256_file(path), modules, requirements]), requirements)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Preparation:
             if "__pycache__" not in name.split("/")
         }
         signature = digest([listing, recipe])
-        folder = digest([signature, self.key])
+        folder = digest([signature, self.key[:ORIGIN_DIGITS]])
         script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], recipe["args"], commit)
         return script, listing, recipe["build"]
 

@@ -1,4 +1,4 @@
-"""What a deploy has prepared of a script. An agent reads it at each forming, so a running job never sees it.
+"""What a deploy has prepared of a script. An agent reads it for each new run.
 
 A record is named by a digest of the file's settings, so an older release keeps its own.
 """
@@ -12,10 +12,11 @@ from typing import Collection, Mapping, Sequence
 from ..files import digest, read_json, remove, write_json
 from ..good import spared
 from ..layout import FORMAT, Layout, read_stored
-from ..owned import clear
+from ..owned import Listing, clear, listing_of
 from ..release import JOIN, SCRIPT_ENVIRONMENTS
 
 STAMPS = ".flodl-stamps.json"  # in each tree
+ORIGIN_DIGITS = 8  # those of a key that stand for the origin and requirements, which a build depends on
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Shelf:
 
     def python(self, environment: str) -> Path:
         return self.layout.envs / environment / "bin" / "python"
+
+    def listing(self, tree: str) -> Listing:
+        return {name: found for name, found in listing_of(self.trees / tree).items() if name != STAMPS}
 
     def read(self, key: str) -> Record | None:
         stored = read_stored(self.file(key))

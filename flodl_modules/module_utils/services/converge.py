@@ -14,6 +14,7 @@ from ..joining import await_idle, try_in_release
 from ..layout import FORMAT, read_stored
 from ..logs import tail
 from ..release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
+from ..script.switch import end_run, has_edit, pin_unnamed_run
 from ..site import Site
 from .handover import START_WAIT, hands_over, is_training, require_startable
 from .managers import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
@@ -44,7 +45,7 @@ def ensure_services(
     """Activate the release and run its services. Returns what had to change, in words.
 
     Check mode may be given the `manifest` of a release that is yet to be written.
-    `force` waits for no request, and restarts a job that runs on another version.
+    `force` waits for no request, restarts a job that runs on another version, and ends an edited run.
     """
     account, layout = site.account, site.layout
     kind = kind or choose_kind(account, root=os.geteuid() == 0)
@@ -56,7 +57,10 @@ def ensure_services(
         raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
     wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
     known, running = installed(site), site.running()
-    if force and site.do(lambda: is_behind(layout, release)):
+    if not check:
+        site.do(lambda: pin_unnamed_run(layout))
+    ends_run = force and site.do(lambda: has_edit(layout, release))
+    if ends_run or (force and site.do(lambda: is_behind(layout, release))):
         running[JOIN] = {}
     elif JOIN in wanted and JOIN in known and is_training(site):
         kind = known[JOIN]
@@ -95,6 +99,8 @@ def ensure_services(
     for service in reversed(starts):  # all stop first: one may take over another's port
         if service not in staying:
             manager.stop(service)
+    if ends_run:
+        site.do(lambda: end_run(layout))
     site.do(lambda: activate(layout, release))
     for service in starts:
         if service in staying:

@@ -140,7 +140,7 @@ def lay_out_waiting(folder: Folder, kept: str) -> None:
 def is_laid_out(folder: Folder, record: Mapping[str, Any]) -> bool:
     """Or will be, before its first job."""
     waits = (folder.kept / record["kept"] / f"{WAITING}.json").exists()
-    return waits or (read_stored(folder.record("run")) or {}).get("kept") == record["kept"]
+    return bool(waits or (read_stored(folder.record("run")) or {}).get("kept") == record["kept"])
 
 
 def prune(folder: Folder, wanted: Sequence[str]) -> None:

@@ -93,7 +93,8 @@ class Purge:
         """The folders of weights that a release or the file names, and the record has lost."""
         manifests = [layout.manifest(one.name) or {} for one in layout.releases.glob("*")] if direct else []
         nodes = [*self.nodes, *(node for one in manifests for node in one.get("nodes", {}).values())]
-        site, recorded, found = self.site, record.own(TREE), []
+        site, recorded = self.site, record.own(TREE)
+        found: list[Entry] = []
         for node in nodes:
             folder = Store.of(site.account, node["ckpt_dir"], site.cluster, site.host, node["port"]).folder
             if damaged or not any(entry.path.name == folder.name for entry in recorded):

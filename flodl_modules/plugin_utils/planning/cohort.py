@@ -10,7 +10,9 @@ from ...module_utils.files import digest
 from ...module_utils.findings import Finding, Refusal
 from ...module_utils.layout import FORMAT
 from ...module_utils.release import CONTROLLER, JOIN
-from ..config import Cluster, Host
+from ...module_utils.script.pin import names_interface
+from ...module_utils.script.record import ORIGIN_DIGITS
+from ..config import Cluster, Host, Join
 from ..supply.app import app_parcel
 from ..supply.requirements import TORCH, Needs
 from .training import recipe_for
@@ -28,8 +30,18 @@ def script_origin(host: Host) -> dict[str, Any]:
 
 
 def script_key(cluster: Cluster, host: Host) -> str:
-    """Names the record that the module `script` writes and the host's service reads."""
-    return digest([script_origin(host), cluster.requirements, TORCH])
+    """Names the record that the module `script` writes and the host's service reads.
+
+    The settings count too, or the active release could begin a run on the next one's script.
+    """
+    origin = digest([script_origin(host), cluster.requirements, TORCH])
+    return origin[:ORIGIN_DIGITS] + _settings_digest(cluster, host)[ORIGIN_DIGITS:]
+
+
+def _settings_digest(cluster: Cluster, host: Host, *, arguments: bool = True) -> str:
+    join = host.join or Join()
+    env = {name: value for name, value in host.env.items() if not names_interface(name)}
+    return digest([env, join.data_path, join.data_source, cluster.requirements, arguments and join.args])
 
 
 def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
@@ -44,6 +56,7 @@ def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
         "recipe": asdict(recipe),
         "script": script_key(cluster, host),
         "checkpoint_path": cluster.checkpoint_path,
+        "shared": _settings_digest(cluster, cluster.host_defaults, arguments=False),
     }
     return {"module": "flodl_runtime.cohort.host", "env": cluster.service_env(host), "settings": settings}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...module_utils.findings import Finding, Refusal
 from ...module_utils.release import CONTROLLER, JOIN
+from ...module_utils.script.record import ORIGIN_DIGITS
 from ..config import Cluster
 from .cohort import manifest_for
 
@@ -50,4 +51,6 @@ def _settings(manifest: Manifest, service: str) -> Mapping[str, Any]:
 
 def _job(manifest: Manifest) -> tuple[str, list[str]] | None:
     settings = _settings(manifest, JOIN)
-    return (settings["script"], list(settings["recipe"]["args"])) if "script" in settings else None
+    if "script" not in settings:
+        return None
+    return settings["script"][:ORIGIN_DIGITS], list(settings["recipe"]["args"])

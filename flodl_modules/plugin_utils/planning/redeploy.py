@@ -29,7 +29,12 @@ def fallback(cluster: Cluster, plan: Mapping[str, Any], surveys: Surveys) -> dic
 
 def forced(plan: Mapping[str, Any], surveys: Surveys) -> list[str]:
     """The hosts that switch. Whether a job is behind shows only once its host is prepared."""
-    training = [name for name in plan["hosts"] if name in surveys and surveys[name]["training"]]
+    training = [
+        name
+        for name, work in plan["hosts"].items()
+        # A torch run is also under way between two formings.
+        if name in surveys and (surveys[name]["training"] or work["manifest"].get("workload") == "torch")
+    ]
     return list(dict.fromkeys([*plan["switching"], *training]))
 
 

@@ -1,0 +1,97 @@
+"""What a torch host's ranks would run: the version of the run that it is pinned to, else the deployed one."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Mapping
+
+from ..files import digest
+from ..findings import refuse
+from ..layout import Layout
+from ..script.pin import Pin, Version, deployed_version, join_service, names_interface
+from ..script.prepare import given_script
+from ..script.record import Record, Script, Shelf
+from ..script.workspace import Workspace
+from .offer import Offer, prepare_offer
+from .recipe import Recipe
+
+AS_DELIVERED = "="  # marks the digest of a file that is as the deploy left it
+
+
+@dataclass(frozen=True)
+class Job:
+    offer: Offer
+    version: Version
+    recorded: Record  # as the deploy wrote it
+    files: Mapping[str, str]
+    delivered: Mapping[str, str]
+    script: Path
+    environ: Mapping[str, str]
+
+    @property
+    def signature(self) -> str:
+        """Of what every host must have. A module that was put beside a delivered script counts too."""
+        added = {
+            name: sha for name, sha in self.files.items() if self.delivered and name not in self.delivered
+        }
+        return digest([self.offer.signature, added])
+
+    @property
+    def listing(self) -> dict[str, str]:
+        """Short digests, with which the controller compares hosts and names what differs."""
+        requirements = list(self.offer.record.script.requirements)
+        parts = {"the arguments": digest(list(self.offer.args)), "the requirements": digest(requirements)}
+        files = {**self.files, **{n: sha for n, sha in self.delivered.items() if n not in self.files}}
+        marked = {n: AS_DELIVERED * (self.delivered.get(n) == sha) + sha[:16] for n, sha in files.items()}
+        return {**parts, **marked}
+
+    def pin(self, run: str) -> Pin:
+        workspace = Workspace(self.offer.shelf, self.version)
+        return workspace.pin(run, self.files, self.environ, self.recorded.script.signature)
+
+
+def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -> Job:
+    """`recipe` is that of `release`. Its devices and its way to the controller hold for a pinned run too."""
+    service, version = (
+        join_service(layout, release),
+        pin.version if pin else deployed_version(layout, release),
+    )
+    if service is None or version is None:
+        raise refuse("no-release", "No deploy has prepared the script here.", "Run the whole deploy.")
+    recorded = record = Record(Script(**version.script), version.environments)
+    if not (pin or record.script.tree):
+        record = replace(record, script=given_script(Path(record.script.path)))
+        version = replace(version, script=asdict(record.script))
+    data = {"data_path": version.data_path, "data_source": version.data_source}
+    recipe = replace(recipe, args=version.args, libtorch=version.libtorch, **data)  # type: ignore[arg-type]
+    offer, workspace = (
+        prepare_offer(layout, recipe, record, version.checkpoint_path),
+        Workspace(Shelf(layout), version),
+    )
+    offer.lay_out()
+    if pin is None:
+        return Job(
+            offer,
+            version,
+            recorded,
+            workspace.files(),
+            workspace.delivered(),
+            workspace.script,
+            dict(os.environ),
+        )
+    environ = {
+        **{name: value for name, value in os.environ.items() if name not in service["env"]},
+        **{name: value for name, value in pin.environ.items() if not names_interface(name)},
+        **{name: value for name, value in os.environ.items() if names_interface(name)},
+    }
+    return Job(offer, version, recorded, pin.files, workspace.delivered(), workspace.script_of(pin), environ)
+
+
+def drop_pin(layout: Layout) -> None:
+    """Its run is over."""
+    pin = Pin.read(layout)
+    if pin and not pin.ended:
+        Workspace(Shelf(layout), pin.version).note_outputs(pin.files)
+    Pin.remove(layout)
