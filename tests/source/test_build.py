@@ -31,6 +31,16 @@ def test_it_rebuilds_when_the_tree_the_command_or_libtorch_changed_and_only_then
     assert len(list((shop.folder / "kept").iterdir())) == 2
 
 
+def test_it_rebuilds_for_a_variable_that_a_build_may_read(shop):
+    build = 'echo "$CFLAGS" >flags; make'
+    shop.ensure(build, env={"CFLAGS": "-O1"})
+    assert not shop.ensure(build, env={"CFLAGS": "-O1", "NCCL_DEBUG": "INFO", "HF_TOKEN": "new"}).changed
+
+    outcome = shop.ensure(build, env={"CFLAGS": "-O2"})
+
+    assert (outcome.changes, (outcome.build.cwd / "flags").read_text()) == (["env"], "-O2\n")
+
+
 def test_an_edit_builds_on_the_last_build_and_another_libtorch_starts_from_nothing(shop):
     build = "mkdir -p out; echo >>out/rounds; make"
     shop.write({"old.h": ""})
@@ -91,7 +101,7 @@ def test_a_running_job_keeps_its_binary_and_what_it_wrote(shop):
 
 
 def test_a_running_job_keeps_the_source_files_in_its_folder_and_the_next_gets_the_edit(shop, refused):
-    build = "mkdir -p out; cp /bin/cat out/train; test ! -e fail"
+    build = "mkdir -p out; cp /bin/cat out/train; cat config.yaml >out/made; test ! -e fail"
     shop.write({"config.yaml": "lr: 1"})
     first = shop.ensure(build).build
     with subprocess.Popen([first.binary], cwd=first.cwd, stdin=subprocess.PIPE):
@@ -100,10 +110,10 @@ def test_a_running_job_keeps_the_source_files_in_its_folder_and_the_next_gets_th
         assert not shop.ensure(build).changed and not shop.ensure(build, check=True).changed
         shop.write({"config.yaml": "lr: 3", "fail": ""})
         refused("build-failed", 1, build)
-        assert (first.cwd / "config.yaml").read_text() == "lr: 1"
+        assert [(first.cwd / name).read_text() for name in ("config.yaml", "out/made")] == ["lr: 1"] * 2
 
     ready_to_run(shop.folder, second)
-    assert (second.cwd / "config.yaml").read_text() == "lr: 2"
+    assert [(second.cwd / name).read_text() for name in ("config.yaml", "out/made")] == ["lr: 2"] * 2
     assert (second.cwd / "out/train").resolve() == second.binary.resolve()
 
 

@@ -173,16 +173,22 @@ def test_a_pinned_commits_file_comes_back_without_its_origin(shop, site):
     assert not shop.ensure().changed and saved(site) == {"main.c": "edited"}
 
 
-def test_a_file_of_the_builds_that_the_program_has_written_over_is_set_aside(shop, site):
-    build = "echo empty > results.csv; make"
+def test_a_file_of_the_builds_that_the_program_has_written_over_stays_or_is_set_aside(shop, site):
+    build = "echo empty > results.csv; cp main.c listing; make"
     shop.write({"best.pt": "shipped"})
-    (shop.ensure(build).build.cwd / "results.csv").write_text("through the link")
+    cwd = shop.ensure(build).build.cwd
+    (cwd / "results.csv").write_text("results")
+    (cwd / "listing").write_text("over a file that the next build changes")
     (shop.folder / "work/best.pt").write_text("by a path compiled in")
     shop.write({"main.c": c_program("two")})
 
     shop.ensure(build)
 
-    assert saved(site) == {"results.csv": "through the link", "best.pt": "by a path compiled in"}
+    assert (cwd / "results.csv").read_text() == "results"
+    assert saved(site) == {
+        "listing": "over a file that the next build changes",
+        "best.pt": "by a path compiled in",
+    }
 
 
 def test_what_a_job_writes_among_the_builds_files_during_a_build_stays(shop, site):

@@ -10,7 +10,11 @@ import pytest
 import yaml
 
 from flodl_modules.module_utils.agent.join import pause_after
+from flodl_modules.module_utils.agent.preparation import Preparation
+from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.signature import model_signature
+from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.layout import Layout
 from flodl_modules.plugin_utils.config import load_cluster, with_flags
 from flodl_modules.plugin_utils.planning.training import recipe_for
 from tests.bed.process import wait_until
@@ -157,6 +161,22 @@ def test_a_published_tree_is_built_and_its_manifest_honoured(project):
     seen = json.loads(project.cli("join", "--source", f"file://{tree}", "--", "ignored").stdout)
 
     assert (seen["args"], seen["spec"]["run_id"]) == (["--epochs", "3"], "0123")
+
+
+def test_a_deployed_agent_offers_no_older_build_than_the_published_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FLODL_TESTING_GPU_JSON", '[{"arch": "sm_86"}]')
+    (tree := tmp_path / "tree").mkdir()
+    source = {"from_": f"file://{tree}", "build": "test ! -e broken && cp /bin/true out", "bin": "out"}
+    recipe = Recipe("a", "127.0.0.1", 1, source=source, sig_probe=False)
+    place = Place.of(Layout(tmp_path / "clusters/lab/hosts/a"))
+    preparation = Preparation(recipe, place, print, deployed=True)
+    assert preparation.program().command[0].endswith("/out")
+
+    (tree / "broken").touch()
+
+    with pytest.raises(Refusal, match="build-failed"):
+        preparation.program()
 
 
 @pytest.mark.parametrize(

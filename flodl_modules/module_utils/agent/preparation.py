@@ -129,26 +129,18 @@ class Preparation:
         source, folder = Source(**(self.recipe.source or {})), self.place.work / "source"
         identity = libtorch.identity if libtorch else ""
         last = last_build(folder) if self.deployed else None
-        if last and last.libtorch != identity:
-            last = None
-        if last and source.from_.startswith("git+"):
+        if last and last.libtorch == identity and source.from_.startswith("git+"):
             return last
-        try:
-            outcome = ensure_build(
-                folder,
-                source,
-                libtorch_env=libraries,
-                libtorch_identity=identity,
-                ssh_options=options_for(self.recipe, self.place, "source"),
-                stall=self.recipe.stall_timeout,
-                say=self.say,
-                check=False,
-            )
-        except Refusal as refusal:
-            if last is None:
-                raise
-            self.say(f"warning: going on with the last good build: {refusal}")
-            return last
+        outcome = ensure_build(
+            folder,
+            source,
+            libtorch_env=libraries,
+            libtorch_identity=identity,
+            ssh_options=options_for(self.recipe, self.place, "source"),
+            stall=self.recipe.stall_timeout,
+            say=self.say,
+            check=False,
+        )
         assert outcome.build
         return outcome.build
 

@@ -95,7 +95,7 @@ class Preparation:
             if "__pycache__" not in name.split("/")
         }
         signature = digest([listing, recipe])
-        folder = digest([signature, self.key[:ORIGIN_DIGITS]])
+        folder = digest([signature, self.key[:ORIGIN_DIGITS], recipe["build"] and order.env_digest])
         script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], recipe["args"], commit)
         return script, listing, recipe["build"]
 

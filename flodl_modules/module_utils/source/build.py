@@ -20,7 +20,7 @@ from .order import Order, masked
 from .shell import Shell, shown
 from .work import Work
 
-_SETUP = ("cwd", "build", "bin", "libtorch")  # build tools do not notice that these changed
+_SETUP = ("cwd", "build", "bin", "libtorch", "env")  # build tools do not notice that these changed
 
 
 def state_of(
@@ -28,7 +28,10 @@ def state_of(
 ) -> dict[str, Any]:
     """All that a build depends on or hands on, as a diff shows it."""
     origin = {"from": masked(order.source.from_), "commit": commit, "tree": tree}
-    return {**origin, **manifest.recipe_of(order.source, published), "libtorch": order.libtorch_identity}
+    last = (read_stored(order.folder.record("build")) or {}).get("state", {})
+    env = order.env_digest if order.env_is_declared else last.get("env")
+    recipe = manifest.recipe_of(order.source, published)
+    return {**origin, **recipe, "libtorch": order.libtorch_identity, "env": env}
 
 
 def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: bool) -> dict[str, Any]:
@@ -60,7 +63,8 @@ def converge(order: Order, shell: Shell) -> None:
     if (
         old
         and kept.is_laid_out(folder, old)
-        and all(old["state"][key] == state[key] for key in ("tree", *_SETUP))
+        and all(old["state"][key] == state[key] for key in ("tree", *_SETUP) if key != "env")
+        and old["state"].get("env") in (None, state["env"])  # None: it was not recorded
     ):
         if {**old, **new} != old:
             write_json(folder.record("build"), {**old, **new})

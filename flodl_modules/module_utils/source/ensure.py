@@ -24,7 +24,7 @@ DOUBTS = 20  # polls for which a holder must look stuck: one that has just taken
 
 @dataclass(frozen=True)
 class Outcome:
-    before: Mapping[str, Any]  # from, commit, tree, cwd, build, bin, args, run, libtorch; empty: no build
+    before: Mapping[str, Any]  # from, commit, tree, cwd, build, bin, args, run, libtorch, env; or nothing
     after: Mapping[str, Any]
     build: Build | None  # the last good one; None only in check mode or while unfinished
     finished: bool = True
@@ -56,7 +56,7 @@ def ensure_build(
     ticket: str | None = None,
     yaml_zip: bytes | None = None,
 ) -> Outcome:
-    """Fetch, and build if the tree, the command or the libtorch changed. Call it as the folder's owner.
+    """Fetch, and build if the tree, command, `env` or libtorch changed. Call it as the folder's owner.
 
     The work goes on if the caller dies, and the next call waits for it. With `wait`, the call returns
     unfinished after that many seconds, and a call with the same `ticket` follows the same job.
@@ -66,9 +66,8 @@ def ensure_build(
         cause = "stall must be above 0, and a ticket is up to 64 letters and digits."
         raise refuse("bad-request", cause, "Correct the task's options.", permanent=True)
     place, origin = Folder(folder.absolute()), Origin.parse(source.from_)
-    order = Order(
-        place, source, origin, libtorch_env, libtorch_identity, ssh_options, env or {}, stall, yaml_zip
-    )
+    libtorch, declared = (libtorch_env, libtorch_identity), env is not None
+    order = Order(place, source, origin, *libtorch, ssh_options, env or {}, stall, yaml_zip, declared)
     old = whole_record(place)
     before = old["state"] if old else {}
     damaged = old is None and place.record("build").exists()

@@ -17,6 +17,7 @@ from ..stamps import stamp
 from .order import Folder
 from .processes import in_use
 from .trees import flush, lay_out, link_to, noted, update
+from .work import products
 
 WAITING = ".flodl-sources"  # beside a binary that was built while a job ran
 
@@ -88,11 +89,12 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path], sources: Listi
     main = str(binary.relative_to(folder.work)) if inside else binary.name
     files = {main: binary, **{str(path.relative_to(folder.work)): path for path in libraries}}
     name, started = secrets.token_hex(6), time.time()
-    wanted, waits = _run_listing(folder, sources, name, files), has_job(folder)
-    made = [path for path in wanted if path not in sources]
+    copied = {*sources, *(path for path in products(folder) if path not in files)}
+    wanted, waits = _run_listing(folder, copied, name, files), has_job(folder)
+    made = [path for path in wanted if path not in copied]
     with sealed(folder.kept / name, folder.saved) as partial:
         if waits:
-            copies = {path: found for path, found in wanted.items() if path in sources}
+            copies = {path: found for path, found in wanted.items() if path in copied or found == FOLDER}
             update(folder.work, partial / WAITING, copies, {}, folder.saved)
             flush(partial / WAITING, copies, started)
             write_json(partial / f"{WAITING}.json", {"format": FORMAT, "wanted": wanted, "made": made})
@@ -112,13 +114,13 @@ def keep(folder: Folder, binary: Path, libraries: Sequence[Path], sources: Listi
     return {"kept": name, "binary": main, "files": hashes, "stamps": stamps}
 
 
-def _run_listing(folder: Folder, sources: Listing, kept: str, files: Collection[str]) -> Listing:
-    """What the program's folder holds: a copy of each source file, and a link to each that the build made."""
-    wanted = {name: found for name in sources if (found := fingerprint(folder.work / name))}
-    for name in (name for name in names(folder.work) if name not in sources):
+def _run_listing(folder: Folder, copied: Collection[str], kept: str, files: Collection[str]) -> Listing:
+    """What the program's folder holds: a copy of each source and product, and a link to all else."""
+    wanted = {name: found for name in copied if (found := fingerprint(folder.work / name))}
+    for name in (name for name in names(folder.work) if name not in copied):
         path = (folder.kept / kept if name in files else folder.work) / name
         wanted[name] = FOLDER if is_folder(folder.work / name) else link_to(path, (folder.run / name).parent)
-    return wanted
+    return dict(sorted(wanted.items()))  # each folder before what it holds
 
 
 def _lay_out(folder: Folder, source: Path, wanted: Listing, made: Collection[str], kept: str) -> None:

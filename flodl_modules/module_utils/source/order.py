@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
+from ..files import digest
 from ..findings import refuse
 from ..remote import Remote
 
 DEFAULT_BUILD = "cargo build --release"
 _GIT = ("git+https", "git+ssh", "git+file")
+_NOT_FOR_BUILDS = re.compile(
+    r"(NCCL|GLOO|TP|OMP|FLODL)_|\w+_VISIBLE_DEVICES$|RUST_(LOG|BACKTRACE)$"
+    r"|(\w+_)?(TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS?)(_|$)"
+)
 _FORMS = (
     "Write file:///path, rsync://[user@]host[:port]/path, or git+https://, git+ssh:// or git+file:// URL#ref."
 )
@@ -106,6 +111,12 @@ class Order:
     env: Mapping[str, str]
     stall: float
     yaml_zip: bytes | None
+    env_is_declared: bool = True  # not for an agent, whose own environment has the file's `env` mixed in
+
+    @property
+    def env_digest(self) -> str:
+        """Of the declared variables that may change what a build makes."""
+        return digest({name: value for name, value in self.env.items() if not _NOT_FOR_BUILDS.match(name)})
 
     def fetch_env(self) -> dict[str, str]:
         env = {**os.environ, **self.env}

@@ -30,12 +30,13 @@ from .order import Folder
 from .processes import in_use, works_in
 from .trees import noted, update
 
-# What compilers make. Of the files that appear while both a build and a job run, only these are the build's.
-_COMPILED = re.compile(
+_INTERMEDIATE = re.compile(
     r"(.*/)?(CMakeFiles|(debug|release)/(build|deps|incremental|\.fingerprint))/.*"
-    r"|.*\.(o|d|a|so|rlib|rmeta|cmake)"
+    r"|.*\.(o|d|a|rlib|rmeta|cmake)"
     r"|(.*/)?(CACHEDIR\.TAG|\.rustc_info\.json|\.cargo-lock|CMakeCache\.txt)"
 )
+# What compilers make. Of the files that appear while both a build and a job run, only these are the build's.
+_COMPILED = re.compile(rf"{_INTERMEDIATE.pattern}|.*\.so")
 
 
 def _note(folder: Folder) -> Path:
@@ -49,6 +50,13 @@ def written_in_work(folder: Folder) -> Listing:
         found = (name for name in names(folder.work) if _COMPILED.fullmatch(name) and name not in theirs)
         written.update({name: BY_NAME for name in found if not is_folder(folder.work / name)})
     return {**written, ".git": BY_NAME}
+
+
+def products(folder: Folder) -> list[str]:
+    """The files that builds have made and that a program may read: all but the compilers' own."""
+    made = (name for name, known in written_in_work(folder).items() if known not in (FOLDER, BY_NAME))
+    kept = (name for name in made if not _INTERMEDIATE.fullmatch(name))
+    return [name for name in kept if (folder.work / name).is_file() and not (folder.work / name).is_symlink()]
 
 
 @dataclass
