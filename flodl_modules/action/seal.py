@@ -8,7 +8,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Finding, Refusal
+from ..module_utils.findings import Refusal
 from ..module_utils.image.builder import marks
 from ..plugin_utils.cluster_token import given_token
 from ..plugin_utils.control import Records
@@ -25,9 +25,8 @@ class ActionModule(ImageAction):
             control=None if self.flag("this_machine") else marks(),
             identity_file=str(ssh.identity_file) if ssh and ssh.identity_file else None,
             sought=[hashlib.sha256(token.encode()).hexdigest() for token in self._tokens()],
+            kept=list(self.cluster.image_keeps),
         )
-        for finding in map(Finding.from_json, result["findings"]):
-            Display().warning(f"{self.name}: {finding}")
         if not self._task.check_mode:
             Display().display(f"{self.name}: sealed; switch it off and save its disk")
         return result

@@ -19,6 +19,11 @@ options:
     type: list
     elements: str
     default: []
+  kept:
+    description: Patterns of the paths of private keys that may stay. Any other is refused.
+    type: list
+    elements: str
+    default: []
 author: The flodl-deploy maintainers
 """
 
@@ -47,6 +52,7 @@ ARGUMENTS = {
     **BUILDER_ARGUMENTS,
     "identity_file": {"type": "str"},
     "sought": {"type": "list", "elements": "str", "default": []},
+    "kept": {"type": "list", "elements": "str", "default": []},
 }
 
 
@@ -56,11 +62,10 @@ def act(module: Any) -> dict[str, Any]:
     check_builder(given["control"], home)
     key = given["identity_file"] and account.expand(given["identity_file"])
     sealing = Sealing(Disk(Path("/")), home, key)
-    steps, findings = sealing.seal(given["sought"], check=module.check_mode)
+    steps = sealing.seal(given["sought"], given["kept"], check=module.check_mode)
     return {
         "changed": bool(steps),
         "steps": steps,
-        "findings": [finding.to_json() for finding in findings],
         "diff": {"prepared": "\n".join(steps)} if steps else {},
     }
 

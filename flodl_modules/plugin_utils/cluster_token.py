@@ -49,7 +49,11 @@ def records_of(cluster: Cluster, variables: Any) -> Records:
 
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
-    if given := given_token(cluster, variables, loader):
+    given = given_token(cluster, variables, loader)
+    if given == EXAMPLE_TOKEN and cluster.workload != "flodl":
+        cause = "The token is floDl's public example token, so anyone could pose as a host of this cluster."
+        raise refuse("token-public", cause, "Make one with `openssl rand -hex 16`.", permanent=True)
+    if given:
         return given
     records = records_of(cluster, variables)
     return records.next_token() if is_set(variables, "flodl_new_token") else records.keep_token()

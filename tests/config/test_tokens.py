@@ -5,6 +5,7 @@ import pytest
 from ansible.parsing.vault import VaultLib, VaultSecret
 
 from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.plugin_utils.cluster_token import cluster_token
 from flodl_modules.plugin_utils.config import check_token, declared_token, token_findings
 
 from .samples import OTHER_TOKEN, TOKEN, codes, launcher, pipeline
@@ -104,6 +105,13 @@ def test_an_overlay_may_delete_a_token_on_purpose(write, load):
 def test_the_public_example_draws_a_warning_from_any_source(write, load):
     write("0123456789ABCDEF" * 2, "token")
     assert codes(token_findings(load("deploy: {token_file: token}"))) == ["token-public"]
+
+
+def test_the_public_example_secures_no_controller_of_ours(write, load):
+    write("0123456789ABCDEF" * 2, "token")
+    cluster = load("join: {bin: b}\ndeploy: {token_file: token, workload: torch, hosts: {a: {}}}")
+    with pytest.raises(Refusal, match="token-public"):
+        cluster_token(cluster, {"hostvars": {}}, None)
 
 
 def test_a_loaded_cluster_shows_no_secret(load):

@@ -102,13 +102,19 @@ def test_the_variants_to_bake(load, deploy, libtorch, asked, baked):
 def test_an_image_holds_no_token_password_or_name_of_its_builder(load, deploy):
     source = {"from": "git+https://me:hunter2@example.org/a.git#v1", "bin": "train"}
     join = {"token": TOKEN, "source": source, "ssh": {"target": "ctl"}, "data_source": "sshfs://nas/data"}
-    design = design_of(load(join=join, deploy=deploy | {"env": {"HF_TOKEN": "x"}}))
+    design = design_of(load(join=join, deploy=deploy))
 
     image = design.image(BUILDER, has_token=True)
 
     assert not re.search(f"{TOKEN}|hunter2|builder", json.dumps(image.to_json()))
     assert image.awaits == ["token", "tunnel", "data"]
-    assert [one.code for one in design.warnings()] == ["no-discovery"] * bool(deploy) + ["secret-in-image"]
+    assert [one.code for one in design.warnings()] == ["no-discovery"] * bool(deploy)
+
+
+def test_a_variable_named_like_a_secret_is_baked_only_if_the_file_keeps_it(load):
+    env = {"HF_TOKEN": "x", "SORT_KEY": "name"}
+    with pytest.raises(Refusal, match=r"value of HF_TOKEN, from .*secret-in-image"):
+        design_of(load(join={"bin": "/train"}, deploy={"env": env, "image": {"keep": ["SORT_KEY"]}})).check()
 
 
 def test_clones_of_an_open_cluster_await_nothing(load):

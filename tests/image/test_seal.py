@@ -55,8 +55,10 @@ def root(tmp_path):
     return tmp_path / "root"
 
 
-def seal(root, *, check=False, disk=None):
-    return Sealing(disk or Disk(root), root / "srv/flodl", root / "opt/tunnel").seal(SOUGHT, check=check)
+def seal(root, *, check=False, disk=None, kept=()):
+    return Sealing(disk or Disk(root), root / "srv/flodl", root / "opt/tunnel").seal(
+        SOUGHT, kept, check=check
+    )
 
 
 def test_a_seal_takes_identity_and_secrets_and_nothing_else(root):
@@ -69,8 +71,8 @@ def test_a_seal_takes_identity_and_secrets_and_nothing_else(root):
     assert contents(root) == KEPT | dict.fromkeys(EMPTIED, "")
     assert os.listdir(root / "var/lib/cloud") == ["scripts"]
     assert done == foreseen
-    assert (len(done[0]), done[1]) == (8, [])
-    assert seal(root) == ([], [])
+    assert len(done) == 8
+    assert seal(root) == []
 
 
 @pytest.mark.parametrize("file", [f"{HOST}/source/run/fdl.yml", "home/op/notes", "var/lib/app/settings"])
@@ -85,10 +87,14 @@ def test_a_token_that_would_stay_is_refused_before_anything_goes(root, file):
     assert contents(root) == before
 
 
-def test_a_private_key_elsewhere_stays_and_is_named(root):
+def test_a_private_key_elsewhere_stops_the_seal_unless_the_file_keeps_it(root):
     fill(root, {"etc/ssl/private/site.key": KEY})
-    (warning,) = seal(root)[1]
-    assert (warning.code, "etc/ssl/private/site.key" in warning.cause) == ("key-in-image", True)
+    before = contents(root)
+    with pytest.raises(Refusal, match=r"/etc/ssl/private/site\.key.*key-in-image"):
+        seal(root, kept=["/opt/*"])
+    assert contents(root) == before
+
+    assert seal(root, kept=["/etc/ssl/*.key"])
     assert (root / "etc/ssl/private/site.key").exists()
 
 
@@ -102,7 +108,7 @@ def test_what_is_mounted_or_linked_from_elsewhere_is_left_alone(root, tmp_path):
     disk.foreign.add(root / "home")
     home = contents(root / "home")
 
-    seal(root, disk=disk)
+    seal(root, disk=disk, kept=["/root/old/*"])
 
     assert contents(tmp_path / "outside") == {"id_rsa": KEY, "log": "x"}
     assert contents(root / "home") == home

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Collection, Iterator, Sequence
 
 from .. import commands
 from ..files import remove, size_of
-from ..findings import WARNING, Finding, refuse
+from ..findings import refuse
 from ..probe.looks import listed
 from ..services.managers import PATIENCE, has_systemd
 from .disk import Disk, is_private_key
@@ -50,9 +51,12 @@ class Sealing:
     flodl_home: Path
     identity_file: Path | None = None
 
-    def seal(self, tokens: Collection[str], *, check: bool) -> tuple[list[str], list[Finding]]:
-        """What was removed, in words, and warnings. `tokens` are SHA-256s of those that must not stay."""
-        findings = self._search(tokens)  # first, while ssh can still log in to mend it
+    def seal(self, tokens: Collection[str], kept: Collection[str] = (), *, check: bool) -> list[str]:
+        """What was removed, in words.
+
+        `tokens` are SHA-256s of those that must not stay, and `kept` patterns of private keys that may.
+        """
+        self._require_no_secret(tokens, kept)  # first, while ssh can still log in to mend it
         if not check:
             self._quieten()
         doomed, emptied = self._doomed(), self._emptied()
@@ -62,18 +66,21 @@ class Sealing:
             for _, path in emptied:
                 os.truncate(path, 0)
             os.sync()
-        return list(dict.fromkeys(f"remove {what}" for what, _ in (*doomed, *emptied))), findings
+        return list(dict.fromkeys(f"remove {what}" for what, _ in (*doomed, *emptied)))
 
-    def _search(self, tokens: Collection[str]) -> list[Finding]:
+    def _require_no_secret(self, tokens: Collection[str], kept: Collection[str]) -> None:
         found = self.disk.search(tokens, {path for _, path in (*self._doomed(), *self._emptied())})
         if found.tokens:
             cause = f"The cluster's token would stay in the image, in {listed(map(str, found.tokens))}."
             fix = "Take it out of there, or give the cluster a new token. Nothing has been sealed."
             raise refuse("token-in-image", cause, fix, permanent=True)
-        cause = f"Every clone will have the private keys in {listed(map(str, found.keys))}."
-        return (
-            [Finding("key-in-image", cause, "Remove those that are secret.", WARNING)] if found.keys else []
-        )
+        keys = [f"/{file.relative_to(self.disk.root)}" for file in found.keys]
+        if keys := [key for key in keys if not any(fnmatchcase(key, pattern) for pattern in kept)]:
+            cause = f"Every clone would have the private keys in {listed(keys)}."
+            fix = (
+                "Remove them, or name those that are no secret in deploy.image.keep. Nothing has been sealed."
+            )
+            raise refuse("key-in-image", cause, fix, permanent=True)
 
     def _quieten(self) -> None:
         """Or an agent, and journald until the machine is off, would write again what has been removed."""

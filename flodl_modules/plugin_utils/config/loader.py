@@ -86,6 +86,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         requirements=tuple(doc.get("deploy", "requirements", default=())),
         max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
         image_variants=tuple(doc.get("deploy", "image", "variants", default=())),
+        image_keeps=tuple(doc.get("deploy", "image", "keep", default=())),
         files=layers.files,
         tokens=tokens,
         api_key=api_key if workload == "pipeline" else None,

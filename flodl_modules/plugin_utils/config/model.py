@@ -245,6 +245,7 @@ class Cluster:
     requirements: tuple[str, ...] = ()  # deploy.requirements, besides those of the script
     max_tries: int = 3  # deploy.max_tries
     image_variants: tuple[str, ...] = ()  # deploy.image.variants, as typed
+    image_keeps: tuple[str, ...] = ()  # deploy.image.keep
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
     tokens: tuple[TokenSource, ...] = ()
     api_key: TokenSource | None = None  # where the user's own is

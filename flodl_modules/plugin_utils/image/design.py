@@ -53,6 +53,14 @@ class Design:
         if self.cluster.controller and self.cluster.controller.tunnel_only and not self.join.ssh:
             cause = "With tunnel_only, a clone could not reach the controller."
             raise refuse("tunnel-only", cause, "Give the recipe join.ssh.", permanent=True)
+        secret = [name for name in self.builder.env if SECRET_NAME.search(name)]
+        if secret := [name for name in secret if name not in self.cluster.image_keeps]:
+            cause = f"The image would hold the value of {listed(secret)}, from `env`."
+            fix = (
+                "Give a secret to each clone in its `env` input, and to a listed host under deploy.hosts. "
+                "Name a variable that is no secret in deploy.image.keep."
+            )
+            raise refuse("secret-in-image", cause, fix, permanent=True)
 
     @property
     def variants(self) -> list[str]:
@@ -125,11 +133,6 @@ class Design:
             cause = "The controller admits only the file's hosts, and a clone makes up its name."
             fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
             yield Finding("no-discovery", cause, fix, WARNING)
-        if secret := [name for name in self.builder.env if SECRET_NAME.search(name)]:
-            cause = f"The image will hold the value of {listed(secret)}, from `env`."
-            yield Finding(
-                "secret-in-image", cause, "Give a secret to each clone in its `env` input.", WARNING
-            )
 
 
 def _without_login(url: str) -> str:
