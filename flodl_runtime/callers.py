@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.requests import HTTPConnection
 
+from flodl_modules.module_utils.address import is_public
 from flodl_modules.module_utils.findings import refuse
 
 HOST, COMMAND = "host", "command"
@@ -30,7 +30,7 @@ class Caller:
     @property
     def is_exposed(self) -> bool:
         """Whether it sends plain text across the internet."""
-        return not (self.https or self.cluster_tls) and ipaddress.ip_address(self.ip).is_global
+        return not (self.https or self.cluster_tls) and is_public(self.ip)
 
 
 def caller_of(request: HTTPConnection) -> Caller:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
+from ..module_utils.address import is_public, resolve
 from ..module_utils.findings import Finding, refuse
 from ..plugin_utils.action import plain
 from ..plugin_utils.fleet.rows import with_departed
@@ -126,6 +127,8 @@ class ActionModule(SiteAction):
                 result["notes"].append(f"a failover is in force ({now}); `fdl-deploy failback` ends it")
             assert self.cluster.controller
             url = self.cluster.controller.url
+            if any(map(is_public, resolve(self.cluster.controller.address))):
+                url = url.replace("http", "https", 1)
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
             if self.cluster.network:
                 result["notes"].append("that address is private: `fdl-deploy key` gives an ssh tunnel to it")

@@ -20,6 +20,10 @@ def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip.partition("%")[0]).is_loopback
 
 
+def is_public(ip: str) -> bool:
+    return ipaddress.ip_address(ip.partition("%")[0]).is_global
+
+
 def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
-from ..address import is_loopback, is_ours, resolve, source_towards
+from ..address import is_loopback, is_ours, is_public, resolve, source_towards
 from ..findings import Refusal, refuse
 from ..probe.interfaces import interface_matches, interfaces
 from ..probe.looks import listed, read
@@ -36,14 +36,10 @@ def advertised(recipe: Recipe, peers: Iterable[str], env: Mapping[str, str]) -> 
     """Refuses where a rank would listen on a public address, unless the network is trusted."""
     known = interfaces()
     route = _choose(recipe, peers, env, known)
-    public = [one for one in _listeners(route, env, known) if _is_public(one.ip)]
+    public = [one for one in _listeners(route, env, known) if is_public(one.ip)]
     if public and not recipe.trusted_network:
         raise _exposed(public[0], route, known)
     return route
-
-
-def _is_public(ip: str) -> bool:
-    return ipaddress.ip_address(ip.partition("%")[0]).is_global
 
 
 def _listeners(route: Route, env: Mapping[str, str], known: list[tuple[str, str]]) -> Iterator[Route]:
@@ -64,7 +60,7 @@ def _exposed(public: Route, route: Route, known: list[tuple[str, str]]) -> Refus
     if public.ip != route.ip and public.interface == route.interface:
         cause += f" It comes before {route.ip} on {route.interface}, so gloo and NCCL would take it."
     firsts = {name: ip for name, ip in reversed(known) if not is_loopback(ip)}
-    private = [f"{name} ({ip})" for name, ip in sorted(firsts.items()) if not _is_public(ip)]
+    private = [f"{name} ({ip})" for name, ip in sorted(firsts.items()) if not is_public(ip)]
     fix = (
         f"In the host's env, let {' and '.join(CHOSEN_BY)} name a private interface that reaches the other "
         f"hosts{f' (it has {listed(private)})' if private else ''}, or lo if it trains alone. Or set "
