@@ -13,7 +13,7 @@ import yaml
 
 REPO = Path(__file__).resolve().parents[2]
 DOCS = REPO / "docs"
-PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(DOCS.glob("**/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", REPO / "CONTRIBUTING.md", *sorted(DOCS.glob("**/*.md"))]
 _PARTS = re.compile(r"^```(\w*)\n(.*?)^```$|^#+ ([^\n]+)", re.M | re.S)
 
 
