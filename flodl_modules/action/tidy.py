@@ -13,15 +13,18 @@ class ActionModule(SiteAction):
 
     def act(self) -> dict[str, Any]:
         result = self.on_site()
-        changed = result["changed"] or (self._task.check_mode and self._frees_a_release())
+        changed = result["changed"] or (self._task.check_mode and self._would_free())
         steps = ["remove what it no longer needs"] if changed else []
         return {"changed": changed, "steps": steps, "saved": result["saved"]}
 
-    def _frees_a_release(self) -> bool:
-        """Whether the switch that check mode left out would leave one that nothing runs from."""
+    def _would_free(self) -> bool:
+        """Whether the switch that check mode left out would leave a release or a libtorch unused."""
         if "flodl_plan" not in self.variables or not self.work:
             return False
         steps, services = steps_of(self.name), self.work["manifest"]["services"]
+        stays = self.survey["training"] and not self.plan["force"]
+        if self.survey["good"] and not stays and any(step.startswith("install libtorch") for step in steps):
+            return True
         used = {
             status.get("release")
             for service, status in self.survey["agents"].items()

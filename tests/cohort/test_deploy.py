@@ -98,7 +98,8 @@ def test_hosts_join_and_wait_for_the_operator(project):
 
 def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
     for host in project.bed.hosts:
-        listening = host.run("ss -Hltnp | grep -v -e ssh -e systemd -e :1337").stdout
+        tunnel = host.run("pgrep -f 'app[.]pyz' | sed 's/.*/-e pid=&,/' | xargs").stdout.strip()
+        listening = host.run(f"ss -Hltnp | grep -v -e ssh -e systemd -e :1337 {tunnel}").stdout
         assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {host.address}
     members = {member["host"]: member["addr"] for member in project.json("status")["members"]}
     assert members == {host.name: host.address for host in project.bed.hosts}
@@ -111,19 +112,20 @@ def test_a_redeploy_with_new_settings_and_a_new_token_leaves_the_job_running(pro
     old_token = token.read_text()
     verdict = project.json("up", "--new-token")
     assert changed(verdict) == verdict["pending"] == HOSTS and token.read_text() != old_token
-    assert all("keeps its running job" in row["notes"][0] for row in verdict["hosts"])
+    assert all("keeps its version" in row["notes"][0] for row in verdict["hosts"])
     state = project.json("status")
     assert (state["phase"], state["epoch"], state["max_tries"], ranks(project)) == ("training", 1, 2, before)
     assert sorted(one["host"] for one in state["pending"]) == HOSTS
 
 
-def test_the_run_outlives_the_host_of_rank_0(project):
+def test_the_run_outlives_the_host_of_rank_0_and_keeps_its_arguments(project):
     first_loss = float(re.search(r"step 1 loss (\S+)", log(project, "h2"))[1])
     project.bed["h2"].kill()
     project.bed["h1"].run("touch /mnt/runs/go")
     awaited(project, phase="done", failures=0)
     assert "rank 0 of 1 starts at step 20" in log(project, "h1")
-    assert float(re.search(r"step 50 loss (\S+)", log(project, "h1"))[1]) < 0.7 * first_loss
+    assert float(re.search(r"step 40 loss (\S+)", log(project, "h1"))[1]) < 0.7 * first_loss
+    assert "step 50 " not in log(project, "h1")
     project.bed["h1"].run("test -s /mnt/runs/model.safetensors")
 
 
@@ -132,6 +134,8 @@ def test_a_finished_run_survives_a_reboot_and_a_redeploy_that_changes_nothing(pr
     project.bed["h1"].reboot()
     project.bed["h2"].boot()
     awaited(project, joined_hosts=2)
+    steps = {step for row in project.json("up")["hosts"] for step in row["steps"]}
+    assert steps == {"remove what it no longer needs"}  # the version that the run had kept
     verdict = project.json("up")
     assert changed(verdict) == [] and "run 1 is done" in verdict["notes"][0]
     awaited(project, phase="done", epoch=epoch)

@@ -77,7 +77,7 @@ def test_a_missing_wheel_is_named_and_nothing_is_cached(tmp_path, monkeypatch):
     with pytest.raises(Refusal, match=f"No wheel of torch=={TORCH}"):
         kits.for_host(Target("linux", "x86_64"), Needs("cpu"))
 
-    assert [file.name for file in (tmp_path / "cache/wheels").iterdir()] == ["lock"]
+    assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.parametrize(("machine", "libc"), [("armv7l", "2.36"), ("x86_64", "2.17"), ("x86_64", None)])

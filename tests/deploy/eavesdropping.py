@@ -18,7 +18,9 @@ def readable(project, model, host, boundary, **options):
     file = project.folder / "request.pcap"
     with capturing_on(host, file) as seen:
         project.json("generate", "--raw", "--max-tokens", 4, PROMPT, **options)
-    assert seen.packets("tcp dst port 9100 and greater 256"), "the capture missed the link"
+    assert seen.packets("tcp and greater 256 and not port 22 and not port 1337"), (
+        "the capture missed the link"
+    )
 
     ids = transformers.AutoTokenizer.from_pretrained(model)(PROMPT).input_ids
     with torch.no_grad():

@@ -248,5 +248,6 @@ def test_a_purge_finds_an_old_ckpt_dir_and_leaves_only_what_the_manual_lists(pro
 
     left = [undocumented(host, project.before[host.name]) for host in project.bed.hosts]
     assert left == [[], ["/root/models", "/root/models/tuned.safetensors"], []]
+    assert [host.run("ls -d ~/.flodl", check=False).stdout for host in project.bed.hosts] == [""] * 3
     assert [processes(host) for host in project.bed.hosts] == [[], [], []]
     assert [path.name for path in project.home.iterdir()] == ["cache"]

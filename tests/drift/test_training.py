@@ -149,6 +149,9 @@ def test_a_purge_with_damaged_records_foresees_and_names_all_that_stays(project)
     assert f"remove {root}" not in checked["steps"]
     named = [note.partition(" stays")[0] for note in done["notes"]]
     left = one.run("find /home/op/.flodl /etc/systemd/system/flodl-*.saved-* -type f").stdout.split()
+    active = "/home/op/.flodl/libtorch/.active"  # as the user had set it
+    assert one.run(f"cat {active}").stdout == "builds/other\n"
+    left.remove(active)
     assert [file for file in left if not file.startswith(tuple(named))] == []
     kept = ["logs/join.log", "source/checkpoints/7.pt", "source/run/train.c"]
     assert sorted(file for file in left if "saved" not in file) == [f"{root}/{name}" for name in kept]

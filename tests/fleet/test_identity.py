@@ -122,7 +122,10 @@ def test_a_renamed_or_mistyped_file_still_leads_to_its_cluster_and_to_no_other(b
     assert job(host) == running
 
     project.cli("down", "--purge")
-    assert (job(host), processes(host), our_files(host)) == ("", [], [])
+    assert (job(host), processes(host), our_files(host)) == ("", [], ["/root/.flodl"])
+    assert (
+        host.run("find /root/.flodl -type f").stdout == "/root/.flodl/clusters/old/hosts/box/logs/join.log\n"
+    )
     assert list(project.folder.rglob("roster-*")) == []
 
 

@@ -51,7 +51,9 @@ shop.ensure()
 @pytest.fixture
 def site(disk, site_of, released, tmp_path):  # noqa: F811
     command = [sys.executable, "-c", INSTALL, tmp_path]
-    subprocess.run(command, cwd=released["PYTHONPATH"], env={**os.environ, **released}, check=True)
+    subprocess.run(
+        command, cwd=released["PYTHONPATH"].partition(":")[0], env={**os.environ, **released}, check=True
+    )
     time.sleep(0.02)  # a tick of the file system's clock
     return site_of("lab", "a", str(disk))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import glob
 import os
 import shutil
@@ -12,11 +13,13 @@ import subprocess
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import IO, Any, Iterator, Sequence
 
 from ..access import relay
 from ..address import join_address
 from ..crowding import past_the_crowd
+from ..files import remove
 from ..findings import Refusal, refuse
 from ..remote import Purpose, Remote, ssh_options
 from .recipe import Place, Recipe
@@ -24,6 +27,7 @@ from .recipe import Place, Recipe
 LOOPBACK = "127.0.0.1"
 OPEN_WAIT = 20.0
 ANSWER_WAIT = 5.0
+_SOCKETS = "flodl-tunnel-"
 FORBIDDEN = "is forbidden there"
 _REQUEST = b"GET /state.json HTTP/1.1\r\nHost: controller\r\nConnection: close\r\n\r\n"
 # Becomes the command. A subshell stays behind, and ends their process group when our pipe closes.
@@ -74,16 +78,31 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
         yield LOOPBACK, port
 
 
-def _socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """In /tmp, since a socket's path must be short. Those that killed processes left are removed."""
-    prefix = f"flodl-tunnel-{os.getuid()}-"
-    for folder in glob.glob(f"/tmp/{prefix}*"):
-        with contextlib.suppress(OSError, ValueError):
+@contextlib.contextmanager
+def _socket_folder() -> Iterator[str]:
+    """In /tmp, since a socket's path must be short. It is locked for as long as it is in use."""
+    remove_stale_sockets()
+    with tempfile.TemporaryDirectory(prefix=_SOCKETS, dir="/tmp") as folder:
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            yield folder
+        finally:
+            os.close(handle)
+
+
+def remove_stale_sockets() -> None:
+    """This user's, which a kill or a power cut has left."""
+    for folder in glob.glob(f"/tmp/{_SOCKETS}*"):
+        with contextlib.suppress(OSError):
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                os.kill(int(folder.split("-")[3]), 0)
-            except ProcessLookupError:
-                shutil.rmtree(folder)
-    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir="/tmp")
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(handle).st_uid == os.geteuid():
+                    remove(Path(folder, "ssh"))
+                    os.rmdir(folder)
+            finally:
+                os.close(handle)
 
 
 def _try_relay(session: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from .. import commands
+from ..agent.tunnel import remove_stale_sockets
 from ..files import read_json, remove
 from ..findings import Finding, Refusal
 from ..installed import FOLDER, LENT, LIBTORCH, LINGER, SITE, TREE, Entry, Record
@@ -83,6 +84,7 @@ class Purge:
         self.steps += ["remove the record of what was installed"] if spent or noted else []
         self.stays = list(dict.fromkeys(self.stays))
         if not self.check:
+            remove_stale_sockets()
             for file in spent:
                 remove(file)
             around = [folder for entry in recovered for folder in list(entry.path.parents)[:2]]
