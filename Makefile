@@ -23,6 +23,7 @@ test-long: .venv/dev.stamp
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(MAKE) --jobs 2 --output-sync types roles
 
 types:

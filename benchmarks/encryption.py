@@ -22,13 +22,13 @@ from pathlib import Path
 
 import huggingface_hub
 
-from flodl_runtime.pipeline.kernels.library import choose_library
+from flodl_runtime.stage.kernels.library import choose_library
 
 ROOT = Path(__file__).resolve().parents[1]
 UNENCRYPTED = "1f53325"
 MOST = 1.03
 FOLDERS = ("flodl_modules", "flodl_runtime", "schemas", "tests")
-COMPILED = "flodl_runtime/pipeline/kernels/__pycache__"
+COMPILED = "flodl_runtime/stage/kernels/__pycache__"
 WITHOUT_TLS = """
 
 def _without_tls(self, stream, *more, form=Link.__init__):
@@ -59,13 +59,13 @@ def trees(folder: Path) -> dict[str, Path]:
     plain, released = folder / "plain", folder / "released"
     for name in FOLDERS:
         shutil.copytree(ROOT / name, plain / name, symlinks=True)
-    with (plain / "flodl_runtime/pipeline/links.py").open("a") as source:
+    with (plain / "flodl_runtime/stage/links.py").open("a") as source:
         source.write(WITHOUT_TLS)
     released.mkdir()
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", UNENCRYPTED, *FOLDERS])
     subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
     if (ROOT / COMPILED).is_dir():
-        shutil.copytree(ROOT / COMPILED, released / COMPILED)
+        shutil.copytree(ROOT / COMPILED, released / COMPILED.replace("/stage/", "/pipeline/"))
     return {"encrypted": ROOT, "links without TLS": plain, f"commit {UNENCRYPTED}": released}
 
 

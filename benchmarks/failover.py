@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flodl_modules.plugin_utils.config import Pipeline
+from flodl_deploy.config import Pipeline
 from tests.bed import Bed
 from tests.deploy.project import SMOL, Project, node
 from tests.deploy.standbys import FAULTS, HOSTS, Lab, deployed, pid

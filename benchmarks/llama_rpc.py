@@ -29,7 +29,7 @@ import torch
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import weight_bytes
-from flodl_runtime.pipeline.engine import load_stage
+from flodl_runtime.stage.engine import load_stage
 from tests.runtime.rig import API_KEY, Rig
 
 from . import llama_peer

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from flodl_modules.module_utils.ledger import DamageReports, Ledger
+from flodl_modules.module_utils.base.ledger import DamageReports, Ledger
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_runtime.integrity import Integrity
 
@@ -29,7 +29,7 @@ def main() -> None:
     options = parser.parse_args()
     from huggingface_hub import snapshot_download
 
-    from flodl_runtime.pipeline.engine import load_stage
+    from flodl_runtime.stage.engine import load_stage
 
     folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"]))
     arch = parse_architecture(json.loads((folder / "config.json").read_text()))

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from tests.planning.support import host, model, node, seat
 
 SHAPE = model(126, 16384, 53248, 128, 128256, 8192, num_key_value_heads=8)  # 405 billion weights

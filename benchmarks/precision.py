@@ -31,7 +31,7 @@ def measure(folder: Path, precision: str, tokens: list[int]) -> tuple[float, int
     """The perplexity, the peak memory, and which kernels ran."""
     import torch
 
-    from flodl_runtime.pipeline.engine import load_stage
+    from flodl_runtime.stage.engine import load_stage
 
     torch.set_num_threads(1)
     arch = parse_architecture(json.loads((folder / "config.json").read_text()))

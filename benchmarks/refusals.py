@@ -22,7 +22,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from flodl_modules.module_utils.proof import client_key, default_api_key
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
 from tests.runtime.rig import TOKEN, Rig
 
 MOST = 2.0

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from flodl_modules.module_utils.files import explain_os_error
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.files import explain_os_error
+from flodl_modules.module_utils.base.findings import Refusal
 
-from .common import note
+from .cli.common import note
 
 # Each command, in the order of the help, with its module.
 COMMANDS = {
@@ -55,7 +55,7 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_options)
     for name in names:
-        command = getattr(importlib.import_module(f".commands.{COMMANDS[name]}", __package__), name)
+        command = getattr(importlib.import_module(f".cli.commands.{COMMANDS[name]}", __package__), name)
         # The list of commands would otherwise cut a long first sentence short.
         app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
     return app

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flodl_modules.module_utils.files import sha256_file
-from flodl_modules.module_utils.findings import Finding, Refusal
-from flodl_modules.module_utils.ledger import DamageReports, Ledger
+from flodl_modules.module_utils.base.files import sha256_file
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.ledger import DamageReports, Ledger
 
 from .settings import Settings
 

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from flodl_modules.module_utils.files import explain_os_error, write_json
-from flodl_modules.module_utils.findings import Refusal, refuse
-from flodl_modules.module_utils.release import require_intact_settings
+from flodl_modules.module_utils.base.files import explain_os_error, write_json
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.install.release import require_intact_settings
 
 from .settings import Settings
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.findings import Refusal, refuse
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
 
 from .protocol import SILENCE_LIMIT

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 import yaml
 
-from flodl_modules.module_utils.probe.programs import HEADERS
+from flodl_modules.module_utils.system.programs import HEADERS
 from tests.bed import Bed, Host
 from tests.bed.process import wait_until
 from tests.libtorch.archive import library, small_archive

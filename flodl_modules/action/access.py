@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..module_utils.access.needs import Need, needs_of
-from ..module_utils.findings import Finding, Refusal, refuse
-from ..module_utils.remote import Remote, parse_ssh
-from ..plugin_utils.access.lines import fallback, left_behind, line_for
-from ..plugin_utils.forecast import after_groundwork
-from ..plugin_utils.recipe_action import RecipeAction
+from flodl_deploy.access.lines import fallback, left_behind, line_for
+from flodl_modules.module_utils.access.needs import Need, needs_of
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.base.remote import Remote, parse_ssh
+from flodl_modules.plugin_utils.forecast import after_groundwork
+from flodl_modules.plugin_utils.recipe_action import RecipeAction
 
 KEY_MAY_HELP = ("far-login-refused", "far-access-denied", "far-key-unknown")
 

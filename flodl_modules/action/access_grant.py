@@ -9,12 +9,12 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from ..plugin_utils.access.confinement import refusal, warnings
-from ..plugin_utils.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
-from ..plugin_utils.access.lines import fallback
-from ..plugin_utils.action import ClusterAction, plain
-from ..plugin_utils.config import Cluster
-from ..plugin_utils.planning.preview import files_diff
+from flodl_deploy.access.confinement import refusal, warnings
+from flodl_deploy.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
+from flodl_deploy.access.lines import fallback
+from flodl_deploy.config import Cluster
+from flodl_deploy.planning.preview import files_diff
+from flodl_modules.plugin_utils.action import ClusterAction, plain
 
 
 class ActionModule(ClusterAction):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

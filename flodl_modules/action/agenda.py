@@ -6,10 +6,10 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import WARNING, Finding
-from ..plugin_utils.access.standing import doubted_hosts
-from ..plugin_utils.planning.agenda import agenda
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.access.standing import doubted_hosts
+from flodl_deploy.planning.agenda import agenda
+from flodl_modules.module_utils.base.findings import WARNING, Finding
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

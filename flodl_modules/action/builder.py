@@ -6,14 +6,14 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import WARNING, Finding, Refusal
-from ..module_utils.image.builder import marks
-from ..module_utils.image.record import AS_IT_IS, host_of
-from ..plugin_utils.access.far_end import trusted_here
-from ..plugin_utils.config import Ssh, unsupported
-from ..plugin_utils.image.action import ImageAction
-from ..plugin_utils.ssh import ssh_arguments
-from ..plugin_utils.supply.app import app_parcel
+from flodl_deploy.access.far_end import trusted_here
+from flodl_deploy.config import Ssh, unsupported
+from flodl_deploy.ssh import ssh_arguments
+from flodl_deploy.supply.app import app_parcel
+from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
+from flodl_modules.module_utils.image.builder import marks
+from flodl_modules.module_utils.image.record import AS_IT_IS, host_of
+from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):

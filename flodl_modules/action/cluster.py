@@ -8,9 +8,9 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.config.support import require_ssh_config
-from ..plugin_utils.connection import login_of, missing_from
+from flodl_deploy.config.support import require_ssh_config
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.connection import login_of, missing_from
 
 MAY_HOLD_SECRETS = ("flodl_env", "flodl_join")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.forecast import after_groundwork, is_due
-from ..plugin_utils.recipe_action import RecipeAction
+from flodl_modules.plugin_utils.forecast import after_groundwork, is_due
+from flodl_modules.plugin_utils.recipe_action import RecipeAction
 
 
 class ActionModule(RecipeAction):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.findings import Finding
-from ..plugin_utils.action import plain
-from ..plugin_utils.fleet.anchors import anchors
-from ..plugin_utils.fleet.copies import RosterAction, is_named
-from ..plugin_utils.fleet.departure import Departure, Row
-from ..plugin_utils.fleet.keeper import COPIES
-from ..plugin_utils.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_deploy.fleet.book import anchors
+from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_modules.module_utils.base.findings import Finding
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.fleet.copies import RosterAction, is_named
+from flodl_modules.plugin_utils.fleet.departure import Departure, Row
 
 ARGUMENTS = {
     "state": {"type": "str", "choices": ["stopped", "purged"], "default": "stopped"},

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.action import plain
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.delivery import build_environment
-from ..plugin_utils.supply.requirements import Needs
-from ..plugin_utils.supply.target import Target
+from flodl_deploy.supply.requirements import Needs
+from flodl_deploy.supply.target import Target
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.delivery import build_environment
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.models.source import Source
-from ..plugin_utils.models.stream import Stream
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.kits import Kits
-from ..plugin_utils.supply.requirements import Needs
-from ..plugin_utils.supply.target import Target
+from flodl_deploy.supply.kits import Kits
+from flodl_deploy.supply.models.source import Source
+from flodl_deploy.supply.models.stream import Stream
+from flodl_deploy.supply.requirements import Needs
+from flodl_deploy.supply.target import Target
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

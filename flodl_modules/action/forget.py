@@ -6,10 +6,10 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from ..module_utils.files import remove
-from ..plugin_utils.control import Records
-from ..plugin_utils.fleet.copies import RosterAction
-from ..plugin_utils.fleet.roster import GONE
+from flodl_deploy.fleet.roster import GONE
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.files import remove
+from flodl_modules.plugin_utils.fleet.copies import RosterAction
 
 
 class ActionModule(RosterAction):

@@ -6,12 +6,12 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.files import canonical
-from ..module_utils.image.record import Image, Places
-from ..module_utils.probe.looks import listed
-from ..plugin_utils.control import Records
-from ..plugin_utils.image.action import ImageAction
-from ..plugin_utils.supply.app import app_parcel
+from flodl_deploy.records import Records
+from flodl_deploy.supply.app import app_parcel
+from flodl_modules.module_utils.base.files import canonical
+from flodl_modules.module_utils.base.looks import listed
+from flodl_modules.module_utils.image.record import Image, Places
+from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.findings import Refusal
-from ..plugin_utils.image.action import ImageAction
-from ..plugin_utils.planning.work import Work
+from flodl_deploy.planning.work import Work
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.plugin_utils.image_action import ImageAction
 
 # An image has a system unit whether or not systemd runs on its builder, and starts nothing there.
 OF_SERVICES = ("findings", "pending")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.account import service_account
-from ..module_utils.files import digest, locked
-from ..module_utils.libtorch.ensure import STALL, download_named
-from ..module_utils.libtorch.origin import Origin
-from ..plugin_utils.action import plain
-from ..plugin_utils.control import CACHE_LOCK_WAIT, cache_folder
-from ..plugin_utils.options import with_case
-from ..plugin_utils.parcel import Parcel, Span
-from ..plugin_utils.progress import Meter
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.libtorch import Shelf, origin_of, wanted_by
-from ..plugin_utils.transfer import Courier
+from flodl_deploy.records import CACHE_LOCK_WAIT, cache_folder
+from flodl_deploy.supply.libtorch import Shelf, origin_of, wanted_by
+from flodl_deploy.supply.parcel import Parcel, Span
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.files import digest, locked
+from flodl_modules.module_utils.base.progress import Meter
+from flodl_modules.module_utils.libtorch.ensure import STALL, download_named
+from flodl_modules.module_utils.libtorch.origin import Origin
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.options import with_case
+from flodl_modules.plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.transfer import Courier
 
 
 class ActionModule(SiteAction):

@@ -14,14 +14,14 @@ from typing import Any
 from ansible import constants
 from ansible.utils.display import Display
 
-from ..module_utils import lock_holder
-from ..module_utils.account import service_account
-from ..module_utils.files import digest
-from ..module_utils.findings import WARNING, Finding, refuse
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.fleet import keeper
-from ..plugin_utils.fleet.anchors import anchors
-from ..plugin_utils.fleet.errand import Errand
+from flodl_deploy.fleet import keeper
+from flodl_deploy.fleet.book import anchors
+from flodl_modules.module_utils.base import lock_holder
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.files import digest
+from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.fleet.errand import Errand
 
 WAIT = 600.0
 CANDIDATES = 5

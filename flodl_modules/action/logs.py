@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..plugin_utils.fleet.deployed import DeployedAction
+from flodl_modules.plugin_utils.fleet.deployed import DeployedAction
 
 
 class ActionModule(DeployedAction):

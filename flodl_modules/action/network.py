@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.network.install import UNCONNECTED
-from ..plugin_utils.cluster_token import cluster_token
-from ..plugin_utils.network_options import network_options
-from ..plugin_utils.probe.mending import awaits_network
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.probe.mending import awaits_network
+from flodl_modules.module_utils.network.install import UNCONNECTED
+from flodl_modules.plugin_utils.cluster_token import cluster_token
+from flodl_modules.plugin_utils.network_options import network_options
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

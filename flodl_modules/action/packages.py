@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.probe.request import Request
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.options import task_options
-from ..plugin_utils.probe.needs import Options, request_for
+from flodl_deploy.probe.needs import Options, request_for
+from flodl_modules.module_utils.base.request import Request
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.options import task_options
 
 
 class ActionModule(ClusterAction):

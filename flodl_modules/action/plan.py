@@ -6,10 +6,16 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Finding, Refusal
-from ..module_utils.proof import api_key_check, client_key, fingerprint
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import (
+from flodl_deploy.config import unsupported
+from flodl_deploy.planning.cohort import plan_cohort, require_whole
+from flodl_deploy.planning.kept import retired_before, with_retired
+from flodl_deploy.planning.plan import Planner
+from flodl_deploy.planning.redeploy import fallback, forced, require_generated, require_same_token
+from flodl_deploy.planning.training import plan_training
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.proof import api_key_check, client_key, fingerprint
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.cluster_token import (
     cluster_token,
     given_api_key,
     given_certificate,
@@ -17,13 +23,6 @@ from ..plugin_utils.cluster_token import (
     is_set,
     token_warnings,
 )
-from ..plugin_utils.config import unsupported
-from ..plugin_utils.planning.cohort import plan_cohort
-from ..plugin_utils.planning.cohort_limit import require_whole
-from ..plugin_utils.planning.plan import Planner
-from ..plugin_utils.planning.redeploy import fallback, forced, require_generated, require_same_token
-from ..plugin_utils.planning.retired import retired_before, with_retired
-from ..plugin_utils.planning.training import plan_training
 
 
 class ActionModule(ClusterAction):
@@ -114,5 +113,5 @@ class ActionModule(ClusterAction):
             playing,
             lambda text: self.say(text, host="control node"),
             left_out={name: Finding.from_json(reason) for name, reason in reasons.items() if reason},
-            check=self._task.check_mode,
+            scratch=self.scratch,
         )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..module_utils.findings import Finding, Refusal
-from ..module_utils.probe.report import errors_of
-from ..plugin_utils.action import ClusterAction, plain
-from ..plugin_utils.probe.mending import without_mendable
-from ..plugin_utils.probe.skipping import is_dead
+from flodl_deploy.planning.skipping import is_dead
+from flodl_deploy.probe.mending import without_mendable
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.probe.report import errors_of
+from flodl_modules.plugin_utils.action import ClusterAction, plain
 
 
 def errors_before_deploy(action: ClusterAction, report: Mapping[str, Any]) -> list[Finding]:

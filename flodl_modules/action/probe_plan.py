@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..module_utils.findings import Finding, Refusal
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.probe.skipping import SKIPPED
-from ..plugin_utils.rehearsal import action_like
-from ..plugin_utils.supply.kits import Kits
-from ..plugin_utils.supply.requirements import Needs
-from ..plugin_utils.supply.target import Target
+from flodl_deploy.planning.skipping import SKIPPED
+from flodl_deploy.supply.kits import Kits
+from flodl_deploy.supply.requirements import Needs
+from flodl_deploy.supply.target import Target
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.rehearsal import action_like
+
 from . import plan, roster
 
 

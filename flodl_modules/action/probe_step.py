@@ -16,17 +16,18 @@ from typing import Any
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
-from ..module_utils.files import digest
-from ..module_utils.findings import WARNING, Finding, Refusal, refuse
-from ..module_utils.probe.dial import CONNECT_WAIT, longest_dialling
-from ..module_utils.probe.report import blank_report, conclude, errors_of
-from ..plugin_utils.action import ClusterAction, plain
-from ..plugin_utils.probe.cards import card_of, order_for
-from ..plugin_utils.probe.consistency import compare
-from ..plugin_utils.probe.deadline import deadline
-from ..plugin_utils.probe.flows import judge_flows
-from ..plugin_utils.probe.needs import OPTIONS, Options, request_for, request_without_file
-from ..plugin_utils.probe.skipping import SKIPPED, left_out
+from flodl_deploy.planning.skipping import SKIPPED, left_out
+from flodl_deploy.probe.cards import card_of, order_for
+from flodl_deploy.probe.consistency import compare
+from flodl_deploy.probe.flows import judge_flows
+from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
+from flodl_modules.module_utils.base.files import digest
+from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
+from flodl_modules.module_utils.probe.dial import CONNECT_WAIT, longest_dialling
+from flodl_modules.module_utils.probe.report import blank_report, conclude, errors_of
+from flodl_modules.plugin_utils.action import ClusterAction, plain
+from flodl_modules.plugin_utils.deadline import deadline
+
 from . import probe_survey, survey
 from .probe_gate import errors_before_deploy
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..module_utils.findings import Finding, Refusal
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.forecast import GROUNDWORK, lacks_groundwork
-from ..plugin_utils.probe.needs import Options
-from ..plugin_utils.probe.skipping import skipping
-from ..plugin_utils.rehearsal import action_like
+from flodl_deploy.planning.skipping import skipping
+from flodl_deploy.probe.needs import Options
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.forecast import GROUNDWORK, lacks_groundwork
+from flodl_modules.plugin_utils.rehearsal import action_like
+
 from . import network, survey
 
 

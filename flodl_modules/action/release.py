@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from flodl_runtime.certificates import command_credentials
-
-from ..module_utils.files import canonical
-from ..module_utils.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
-from ..plugin_utils.cluster_token import cluster_token, given_certificate
-from ..plugin_utils.models.source import Source
-from ..plugin_utils.parcel import Parcel, Span
-from ..plugin_utils.planning.preview import settings_diff
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.app import app_parcel
+from flodl_deploy.planning.preview import settings_diff
+from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.models.source import Source
+from flodl_deploy.supply.parcel import Parcel, Span
+from flodl_modules.module_utils.base.files import canonical
+from flodl_modules.module_utils.install.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
+from flodl_modules.plugin_utils.cluster_token import cluster_token, given_certificate
+from flodl_modules.plugin_utils.site_action import SiteAction
+from flodl_runtime.links.certificates import command_credentials
 
 
 class ActionModule(SiteAction):

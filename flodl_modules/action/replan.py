@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.weights import without_damaged
+from flodl_modules.module_utils.install.weights import without_damaged
+
 from . import plan
 
 

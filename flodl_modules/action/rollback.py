@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.findings import Finding, Refusal, refuse
-from ..module_utils.release import TOKEN
-from ..plugin_utils.cluster_token import given_token, is_set
-from ..plugin_utils.control import Records
-from ..plugin_utils.network_options import network_options
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.install.release import TOKEN
+from flodl_modules.plugin_utils.cluster_token import given_token, is_set
+from flodl_modules.plugin_utils.network_options import network_options
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..module_utils.findings import Refusal, refuse
-from ..module_utils.machine import keys_differ, wrong_machine
-from ..plugin_utils.action import plain
-from ..plugin_utils.config import Cluster
-from ..plugin_utils.fleet.anchors import anchors
-from ..plugin_utils.fleet.copies import RosterAction, is_named
-from ..plugin_utils.fleet.departure import Departure, Row
-from ..plugin_utils.fleet.entries import entry_of, way_of
-from ..plugin_utils.fleet.errand import Errand
-from ..plugin_utils.fleet.keeper import COPIES
-from ..plugin_utils.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_deploy.config import Cluster
+from flodl_deploy.fleet.book import anchors
+from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.machine import keys_differ, wrong_machine
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.fleet.copies import RosterAction, is_named
+from flodl_modules.plugin_utils.fleet.departure import Departure, Row
+from flodl_modules.plugin_utils.fleet.entries import entry_of, way_of
+from flodl_modules.plugin_utils.fleet.errand import Errand
 
 ARGUMENTS = {
     "step": {"type": "str", "required": True, "choices": ["follow", "retire"]},

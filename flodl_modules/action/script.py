@@ -6,17 +6,17 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..module_utils.findings import gb, refuse
-from ..plugin_utils.action import plain
-from ..plugin_utils.forecast import after_groundwork
-from ..plugin_utils.planning.cohort import script_key, script_origin
-from ..plugin_utils.planning.preview import files_diff, remaking
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.app import yaml_zip
-from ..plugin_utils.supply.delivery import build_environment
-from ..plugin_utils.supply.requirements import build_for
-from ..plugin_utils.supply.script import ScriptNeeds
-from ..plugin_utils.supply.target import Target
+from flodl_deploy.planning.cohort import script_key, script_origin
+from flodl_deploy.planning.preview import files_diff, remaking
+from flodl_deploy.supply.app import yaml_zip
+from flodl_deploy.supply.requirements import build_for
+from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.target import Target
+from flodl_modules.module_utils.base.findings import gb, refuse
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.delivery import build_environment
+from flodl_modules.plugin_utils.forecast import after_groundwork
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

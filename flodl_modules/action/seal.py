@@ -8,11 +8,11 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Refusal
-from ..module_utils.image.builder import marks
-from ..plugin_utils.cluster_token import given_token
-from ..plugin_utils.control import Records
-from ..plugin_utils.image.action import ImageAction
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.image.builder import marks
+from flodl_modules.plugin_utils.cluster_token import given_token
+from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.files import canonical
-from ..module_utils.release import CONTROLLER
-from ..plugin_utils.reach import keep_access
-from ..plugin_utils.site_action import SiteAction
+from flodl_modules.module_utils.base.files import canonical
+from flodl_modules.module_utils.install.release import CONTROLLER
+from flodl_modules.plugin_utils.reach import keep_access
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

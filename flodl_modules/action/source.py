@@ -9,14 +9,14 @@ from typing import Any
 
 import yaml
 
-from ..module_utils.diffs import diff_of
-from ..module_utils.findings import Refusal
-from ..module_utils.source.job import SILENCE
-from ..plugin_utils.action import ClusterAction, plain
-from ..plugin_utils.forecast import after_groundwork
-from ..plugin_utils.options import task_options
-from ..plugin_utils.probe.deadline import deadline
-from ..plugin_utils.supply.app import yaml_zip
+from flodl_deploy.supply.app import yaml_zip
+from flodl_modules.module_utils.base.diffs import diff_of
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.source.job import SILENCE
+from flodl_modules.plugin_utils.action import ClusterAction, plain
+from flodl_modules.plugin_utils.deadline import deadline
+from flodl_modules.plugin_utils.forecast import after_groundwork
+from flodl_modules.plugin_utils.options import task_options
 
 FIRST_WAIT, LONGEST_WAIT = 3.0, 20.0
 RETRY_PAUSE = 2.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.fleet.deployed import DeployedAction
+from flodl_modules.plugin_utils.fleet.deployed import DeployedAction
 
 
 class ActionModule(DeployedAction):

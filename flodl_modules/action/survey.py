@@ -6,19 +6,19 @@ import json
 from functools import cached_property
 from typing import Any
 
-from ..module_utils.files import digest
-from ..module_utils.findings import Refusal
-from ..module_utils.proof import fingerprint
-from ..module_utils.release import TOKEN
-from ..plugin_utils.action import ClusterAction
-from ..plugin_utils.cluster_token import given_token, records_of
-from ..plugin_utils.planning.agenda import parts_of
-from ..plugin_utils.planning.origins import asks_origin, origin_seen
-from ..plugin_utils.probe.deadline import deadline
-from ..plugin_utils.probe.needs import Options, request_for
-from ..plugin_utils.probe.skipping import is_dead, reason_of, skipping
-from ..plugin_utils.rehearsal import Rehearsal
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.planning.agenda import asks_origin, origin_seen, parts_of
+from flodl_deploy.planning.skipping import is_dead, reason_of, skipping
+from flodl_deploy.probe.needs import Options, request_for
+from flodl_modules.module_utils.base.files import digest
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.proof import fingerprint
+from flodl_modules.module_utils.install.release import TOKEN
+from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.cluster_token import given_token, records_of
+from flodl_modules.plugin_utils.deadline import deadline
+from flodl_modules.plugin_utils.rehearsal import Rehearsal
+from flodl_modules.plugin_utils.site_action import SiteAction
+
 from . import access, data, libtorch, packages, script, source
 
 OUTSIDE_LIMIT = 90.0

@@ -7,15 +7,15 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Finding, Refusal, refuse
-from ..module_utils.release import CONTROLLER
-from ..plugin_utils.access.lines import left_behind
-from ..plugin_utils.action import plain
-from ..plugin_utils.fleet.book import Book
-from ..plugin_utils.fleet.entries import head_of
-from ..plugin_utils.fleet.roster import PRESENT, Roster
-from ..plugin_utils.probe.skipping import skipping
-from ..plugin_utils.recipe_action import RecipeAction
+from flodl_deploy.access.lines import left_behind
+from flodl_deploy.fleet.book import Book
+from flodl_deploy.fleet.roster import PRESENT, Roster
+from flodl_deploy.planning.skipping import skipping
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.install.release import CONTROLLER
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.fleet.entries import head_of
+from flodl_modules.plugin_utils.recipe_action import RecipeAction
 
 
 class ActionModule(RecipeAction):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.forecast import RESTART, steps_of
-from ..plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.forecast import RESTART, steps_of
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -6,14 +6,14 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.address import is_public, resolve
-from ..module_utils.findings import Finding, refuse
-from ..plugin_utils.action import plain
-from ..plugin_utils.fleet.rows import with_departed
-from ..plugin_utils.forecast import foreseen, restarts_note
-from ..plugin_utils.reach import keep_access
-from ..plugin_utils.run_report import judge_run
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.fleet.roster import with_departed
+from flodl_deploy.planning.run_report import judge_run
+from flodl_modules.module_utils.base.address import is_public, resolve
+from flodl_modules.module_utils.base.findings import Finding, refuse
+from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.forecast import foreseen, restarts_note
+from flodl_modules.plugin_utils.reach import keep_access
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module_utils.joining import awaited
-from ..plugin_utils.site_action import SiteAction
+from flodl_modules.module_utils.joining import awaited
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..module_utils.diffs import Diff, counted
-from ..module_utils.layout import APP
-from ..module_utils.model.storage import unit_of
-from ..module_utils.weights import RAW_BATCH, SUFFIX
-from ..plugin_utils.models.source import Source
-from ..plugin_utils.models.stream import Stream
-from ..plugin_utils.planning.preview import files_diff
-from ..plugin_utils.progress import Meter
-from ..plugin_utils.site_action import SiteAction
-from ..plugin_utils.supply.app import app_parcel
+from flodl_deploy.planning.preview import files_diff
+from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.models.source import Source
+from flodl_deploy.supply.models.stream import Stream
+from flodl_modules.module_utils.base.diffs import Diff, counted
+from flodl_modules.module_utils.base.layout import APP
+from flodl_modules.module_utils.base.progress import Meter
+from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
+from flodl_modules.module_utils.model.storage import unit_of
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..plugin_utils.models.source import Source
-from ..plugin_utils.site_action import SiteAction
+from flodl_deploy.supply.models.source import Source
+from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):

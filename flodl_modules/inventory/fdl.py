@@ -31,10 +31,10 @@ from typing import Any
 
 from ansible.plugins.inventory import BaseInventoryPlugin
 
-from ..module_utils.findings import Refusal
-from ..plugin_utils.config import looks_like_cluster_file
-from ..plugin_utils.connection import connection_variables
-from ..plugin_utils.source_file import GROUP, abort, cluster_at
+from flodl_deploy.config import looks_like_cluster_file
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.plugin_utils.connection import connection_variables
+from flodl_modules.plugin_utils.source_file import GROUP, abort, cluster_at
 
 
 class InventoryModule(BaseInventoryPlugin):

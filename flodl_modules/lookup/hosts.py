@@ -42,11 +42,11 @@ from ansible import constants, context
 from ansible.inventory.manager import InventoryManager
 from ansible.plugins.lookup import LookupBase
 
-from ..module_utils.findings import Refusal, refuse
-from ..plugin_utils.config import looks_like_cluster_file
-from ..plugin_utils.image.builders import builders
-from ..plugin_utils.lifetime import end_with_starter
-from ..plugin_utils.source_file import GROUP, abort, cluster_at, config_path
+from flodl_deploy.config import looks_like_cluster_file
+from flodl_deploy.image.builders import builders
+from flodl_deploy.lifetime import end_with_starter
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.plugin_utils.source_file import GROUP, abort, cluster_at, config_path
 
 POLL = 0.01
 

@@ -10,13 +10,13 @@ import json
 import time
 from typing import Any, Callable, Iterator, Mapping
 
-from .client import TIMEOUT, Client
-from .delegate import in_release
-from .findings import Finding, Refusal, refuse
-from .layout import Layout
-from .logs import tail
-from .release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as_wanted
-from .tls import Credentials
+from .base.client import TIMEOUT, Client
+from .base.delegate import in_release
+from .base.findings import Finding, Refusal, refuse
+from .base.layout import Layout
+from .base.logs import tail
+from .base.tls import Credentials
+from .install.release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as_wanted
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all

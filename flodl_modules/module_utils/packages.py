@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from .account import Account
-from .commands import SERVICE_PATH
-from .files import size_of
-from .findings import Finding, Refusal, refuse
-from .isolate import isolated
+from .base.account import Account
+from .base.commands import SERVICE_PATH
+from .base.files import size_of
+from .base.findings import Finding, Refusal, refuse
+from .base.isolate import isolated
+from .base.looks import Look, Seen, listed, take
+from .base.request import MAX_TIMEOUT, Request
 from .libtorch.ensure import ensure_libtorch
 from .libtorch.judge import find_gpus
-from .probe.looks import Look, Seen, listed, take
-from .probe.programs import HEADERS, PACKAGES, look_at_programs, missing_headers
-from .probe.request import MAX_TIMEOUT, Request
-from .probe.variants import variant_named, vendor_of
 from .source.shell import Shell, shown
+from .system.programs import HEADERS, PACKAGES, look_at_programs, missing_headers
+from .system.variants import variant_named, vendor_of
 
 # What these only recommend, and are of little use without.
 COMPANIONS = {"cmake": "make", "git": "ca-certificates"}

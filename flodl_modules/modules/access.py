@@ -61,8 +61,8 @@ EXAMPLES = r"""
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.access.task import ARGUMENTS, act
-from ..module_utils.entry import finish
+from ..module_utils.base.entry import finish
+from ..module_utils.tasks.access import ARGUMENTS, act
 
 
 def main() -> None:

@@ -43,9 +43,9 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.site import SITE_ARGUMENTS, Site
-from ..module_utils.standing import await_admission
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.deploy.standing import await_admission
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

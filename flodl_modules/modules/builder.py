@@ -30,13 +30,13 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import account_of, finish
+from ..module_utils.base.entry import account_of, finish
+from ..module_utils.base.request import Request
 from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
 from ..module_utils.image.install import has_app
 from ..module_utils.image.record import Places
 from ..module_utils.network.obstacles import programs
-from ..module_utils.probe.machine import look_at_machine
-from ..module_utils.probe.request import Request
+from ..module_utils.system.hardware import look_at_machine
 
 
 def act(module: Any) -> dict[str, Any]:

@@ -60,8 +60,8 @@ steps:
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.data.task import ARGUMENTS, act
-from ..module_utils.entry import finish
+from ..module_utils.base.entry import finish
+from ..module_utils.tasks.data import ARGUMENTS, act
 
 
 def main() -> None:

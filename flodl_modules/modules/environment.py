@@ -37,10 +37,10 @@ EXAMPLES = r"""
 
 from typing import Any
 
-from ..module_utils.entry import finish
-from ..module_utils.environment import Recipe, ensure_environment
-from ..module_utils.site import SITE_ARGUMENTS, Site
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.install.environment import Recipe, ensure_environment
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

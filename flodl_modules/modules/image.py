@@ -40,10 +40,10 @@ steps:
 import json
 from typing import Any
 
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, account_of, finish
+from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, account_of, finish
+from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.image.install import ensure_image
 from ..module_utils.image.record import Image, Places
-from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,

@@ -98,9 +98,9 @@ why:
   type: str
 """
 
-from ..module_utils.entry import finish
-from ..module_utils.libtorch.task import ARGUMENTS, act
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.base.entry import finish
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.tasks.libtorch import ARGUMENTS, act
 
 
 def main() -> None:

@@ -34,9 +34,9 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.logs import tails
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.entry import finish
+from ..module_utils.base.logs import tails
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

@@ -64,8 +64,8 @@ packages:
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.packages_task import ARGUMENTS, act
+from ..module_utils.base.entry import finish
+from ..module_utils.tasks.packages import ARGUMENTS, act
 
 
 def main() -> None:

@@ -75,11 +75,11 @@ from typing import Any
 
 gc.disable()  # collections take a fifth of the time of these imports; `finish` turns them on again
 
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, finish
-from ..module_utils.findings import Refusal
+from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
+from ..module_utils.base.findings import Refusal
+from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.probe.report import errors_of
 from ..module_utils.probe.survey import survey
-from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,

@@ -28,10 +28,10 @@ EXAMPLES = r"""
 import json
 from typing import Any
 
-from ..module_utils.entry import finish
-from ..module_utils.release import ensure_release
-from ..module_utils.site import SITE_ARGUMENTS, Site
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.install.release import ensure_release
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

@@ -48,9 +48,9 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.roster import keep_roster, standing
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.entry import finish
+from ..module_utils.base.roster import keep_roster, standing
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {**SITE_ARGUMENTS, "text": {"type": "json"}}
 

@@ -65,9 +65,9 @@ EXAMPLES = r"""
   flodl.cluster.script:
 """
 
-from ..module_utils.entry import finish
-from ..module_utils.script.task import ARGUMENTS, act
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.base.entry import finish
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.tasks.script import ARGUMENTS, act
 
 
 def main() -> None:

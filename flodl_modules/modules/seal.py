@@ -42,11 +42,11 @@ steps:
 from pathlib import Path
 from typing import Any
 
-from ..module_utils.entry import account_of, finish
+from ..module_utils.base.entry import account_of, finish
+from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
 from ..module_utils.image.disk import Disk
 from ..module_utils.image.seal import Sealing
-from ..module_utils.unlogged import UnloggedModule
 
 ARGUMENTS = {
     **BUILDER_ARGUMENTS,

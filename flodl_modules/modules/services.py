@@ -43,13 +43,12 @@ import json
 import os
 from typing import Any
 
-from ..module_utils.entry import finish
-from ..module_utils.services.converge import ensure_services, remove_services
-from ..module_utils.services.handover import is_training
-from ..module_utils.services.managers import choose_kind, manager_of
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.deploy.services import ensure_services, is_training, remove_services
 from ..module_utils.source import stop_build
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.system.services import choose_kind, manager_of
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

@@ -98,8 +98,8 @@ build:
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.source.task import ARGUMENTS, act
+from ..module_utils.base.entry import finish
+from ..module_utils.tasks.source import ARGUMENTS, act
 
 
 def main() -> None:

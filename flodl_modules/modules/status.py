@@ -23,8 +23,8 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.agent.standing import standing
-from ..module_utils.entry import finish
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
 
 
 def act(module: Any) -> dict[str, Any]:

@@ -66,15 +66,15 @@ from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
 gc.disable()  # collections take a fifth of the time of these imports; `finish` turns them on again
 
-from ..module_utils.entry import ACCOUNT_ARGUMENTS, finish
-from ..module_utils.findings import Refusal
-from ..module_utils.isolate import Overdue, isolated
-from ..module_utils.parts import answer
+from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
+from ..module_utils.base.findings import Refusal
+from ..module_utils.base.isolate import Overdue, isolated
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.unlogged import UnloggedModule
+from ..module_utils.deploy.standing import glance
+from ..module_utils.deploy.survey import survey
 from ..module_utils.probe.survey import survey as probe
-from ..module_utils.site import SITE_ARGUMENTS, Site
-from ..module_utils.standing import glance
-from ..module_utils.survey import survey
-from ..module_utils.unlogged import UnloggedModule
+from ..module_utils.tasks.parts import answer
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

@@ -22,12 +22,12 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.good import settle
-from ..module_utils.inventory import saved_files
-from ..module_utils.leftovers import tidy
-from ..module_utils.services.converge import installed
-from ..module_utils.site import SITE_ARGUMENTS, Site
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.deploy.leftovers import tidy
+from ..module_utils.deploy.services import installed
+from ..module_utils.deploy.written import saved_files
+from ..module_utils.versions.good import settle
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

@@ -38,11 +38,11 @@ from typing import Any, Callable
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.delegate import in_release
-from ..module_utils.entry import finish
+from ..module_utils.base.delegate import in_release
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.install.release import CONTROLLER
 from ..module_utils.joining import await_answer, await_idle, await_listed, release_hold, try_in_release
-from ..module_utils.release import CONTROLLER
-from ..module_utils.site import SITE_ARGUMENTS, Site
 
 WAITS: dict[str, tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = {
     "held": (try_in_release, await_idle, {"drain": False}),

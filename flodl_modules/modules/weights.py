@@ -48,10 +48,9 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.entry import finish
-from ..module_utils.packer import Packer
-from ..module_utils.site import SITE_ARGUMENTS, Site
-from ..module_utils.weights import Store, ensure_checkpoint, ensure_units
+from ..module_utils.base.entry import finish
+from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.install.weights import Packer, Store, ensure_checkpoint, ensure_units
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

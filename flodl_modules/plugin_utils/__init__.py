@@ -1,6 +1,1 @@
-"""What happens on the control node."""
-
-from .bytecode import keep_bytecode
-
-if __name__.startswith("ansible_collections."):
-    keep_bytecode()
+"""What our action, inventory and lookup plugins share: all that touches Ansible on the control node."""

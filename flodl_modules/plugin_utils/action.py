@@ -6,19 +6,21 @@ import gc
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.plugins.action import ActionBase
 from ansible.utils.display import Display
 
-from ..module_utils.files import explain_os_error
-from ..module_utils.findings import Refusal, refuse
-from .config import HOST_VARIABLES, Cluster, Host, with_inventory
-from .forecast import reported
-from .lifetime import end_with_parent
+from flodl_deploy.config import HOST_VARIABLES, Cluster, Host, with_inventory
+from flodl_deploy.lifetime import end_with_parent
+
+from ..module_utils.base.files import explain_os_error
+from ..module_utils.base.findings import Refusal, refuse
+from ..module_utils.base.progress import PROGRESS_MARK
+from .forecast import reported, run_folder
 from .payloads import kept_payload
-from .progress import PROGRESS_MARK
 from .source_file import cluster_at, config_path, is_lenient
 from .ssh_sockets import name_socket
 
@@ -112,6 +114,11 @@ class ClusterAction(ActionBase):
                 "not-in-cluster", cause, "Add it to the file, or leave it out of the play.", permanent=True
             )
         return host
+
+    @property
+    def scratch(self) -> Path | None:
+        """Where check mode keeps what the cache lacks."""
+        return run_folder() / "cache" if self._task.check_mode else None
 
     def fact(self, host: str, name: str) -> Any:
         """A host's variable or fact as plain data. None where it is unset, or is a skipped task's result."""

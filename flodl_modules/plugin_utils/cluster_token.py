@@ -7,11 +7,13 @@ from typing import Any
 from ansible.errors import AnsibleError
 from ansible.module_utils.parsing.convert_bool import boolean
 
-from ..module_utils.findings import WARNING, Finding, refuse
-from ..module_utils.tls import Identity
-from .config import Cluster, check_token, declared_token, own_api_key, own_certificate
-from .config.tokens import EXAMPLE_TOKEN
-from .control import Records
+from flodl_deploy.config import Cluster, check_token, declared_token, own_api_key, own_certificate
+from flodl_deploy.config.tokens import EXAMPLE_TOKEN
+from flodl_deploy.records import Records
+
+from ..module_utils.base.findings import WARNING, Finding, refuse
+from ..module_utils.base.tls import Identity
+from .forecast import run_folder
 
 
 def is_set(variables: Any, switch: str) -> bool:
@@ -45,7 +47,8 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
 
 
 def records_of(cluster: Cluster, variables: Any) -> Records:
-    return Records.of(cluster).for_check() if variables.get("ansible_check_mode") else Records.of(cluster)
+    records = Records.of(cluster)
+    return records.for_check(run_folder()) if variables.get("ansible_check_mode") else records
 
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:

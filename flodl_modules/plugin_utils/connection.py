@@ -10,8 +10,9 @@ from typing import Any
 
 from ansible import constants, context
 
-from .config import Cluster, Host, Ssh
-from .ssh import is_local, ssh_options
+from flodl_deploy.config import Cluster, Host, Ssh
+from flodl_deploy.ssh import is_local, ssh_options
+
 from .ssh_sockets import socket_for_run
 
 # Ansible's default adds -C, and compressing weights and wheels only slows them down.

@@ -10,12 +10,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..module_utils.findings import Refusal
-from ..module_utils.layout import path_name
-from .control import run_folder
+from ansible import constants
+
+from ..module_utils.base.findings import Refusal
+from ..module_utils.base.layout import path_name
 
 RESTART = "restart "
 GROUNDWORK = ("packages", "access", "access_grant", "data")  # what the later tasks need, even to look
+
+
+def run_folder() -> Path:
+    """Private to one Ansible run, which removes it. Check mode writes nowhere else."""
+    return Path(constants.DEFAULT_LOCAL_TMP)
 
 
 def _file(host: str) -> Path:

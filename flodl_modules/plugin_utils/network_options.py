@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from flodl_deploy.planning.network import network_settings
+
 from ..module_utils.network.settings import secret_of
-from .planning.network import network_settings
 from .site_action import SiteAction
 
 

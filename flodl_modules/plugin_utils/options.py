@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..module_utils.findings import refuse
+from ..module_utils.base.findings import refuse
 from .action import plain
 
 

@@ -18,6 +18,7 @@ import marshal
 import os
 import shutil
 import stat
+import sys
 import time
 import zipfile
 from collections.abc import Iterator
@@ -51,7 +52,8 @@ def kept_payload(module: str) -> Iterator[None]:
 
 
 def _version() -> str:
-    root = Path(__file__).resolve().parents[1]
+    plugins = sys.modules.get("ansible_collections.flodl.cluster.plugins")  # it may be installed apart
+    root = Path(plugins.__path__[0]) if plugins else Path(__file__).parents[1]
     digest = hashlib.sha256(__version__.encode() + importlib.util.MAGIC_NUMBER)
     for file in sorted([*root.glob("modules/*.py"), *root.glob("module_utils/**/*.py")]):
         digest.update(f"\0{file.relative_to(root)}\0".encode() + file.read_bytes())

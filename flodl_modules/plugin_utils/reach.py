@@ -7,11 +7,11 @@ from typing import Any
 
 from ansible import context
 
-from flodl_runtime.certificates import https_identity
+from flodl_deploy.records import Records, origin_of
+from flodl_runtime.links.certificates import https_identity
 
 from .action import ClusterAction
 from .cluster_token import cluster_token, given_api_key, given_certificate, is_set
-from .control import Records, origin_of
 
 
 def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..module_utils.address import join_address
-from ..module_utils.findings import Finding, refuse
-from ..module_utils.remote import Remote, parse_ssh
-from .access.lines import line_end
+from flodl_deploy.access.lines import line_end
+from flodl_deploy.config import Join
+from flodl_deploy.config.values import names_loopback, same_as
+
+from ..module_utils.base.address import join_address
+from ..module_utils.base.findings import Finding, refuse
+from ..module_utils.base.remote import Remote, parse_ssh
 from .action import ClusterAction, plain
-from .config import Join
-from .config.values import names_loopback, same_as
 from .connection import login_of
 
 

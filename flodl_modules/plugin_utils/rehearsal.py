@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..module_utils.findings import Refusal
+from ..module_utils.base.findings import Refusal
 from .action import ClusterAction
 
 Action = TypeVar("Action", bound=ClusterAction)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from ..module_utils.findings import refuse
+from ..module_utils.base.findings import refuse
 from .action import ClusterAction, plain
 from .transfer import Courier
 

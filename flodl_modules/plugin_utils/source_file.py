@@ -12,21 +12,26 @@ from typing import Any, NoReturn
 from ansible import context
 from ansible.utils.display import Display
 
-from ..module_utils.findings import Refusal
-from .config import Cluster, load_cluster
+from flodl_deploy.config import Cluster, load_cluster
+
+from ..module_utils.base.findings import Refusal
 
 GROUP = "flodl_cluster"
 LENIENT = ("teardown", "status", "logs")  # the playbooks that only need to reach what is deployed
-PLAYBOOKS = Path(__file__).resolve().parents[2] / "playbooks"
 
 
 @functools.cache
 def is_lenient() -> bool:
     """Whether this run has only playbooks that go on despite a harmless fault in the file."""
-    ours = {*(f"flodl.cluster.{name}" for name in LENIENT), *(PLAYBOOKS / f"{name}.yml" for name in LENIENT)}
     given = context.CLIARGS.get("args")
     playbooks = given if isinstance(given, list | tuple) else ()
-    return bool(playbooks) and all(one in ours or Path(one).resolve() in ours for one in playbooks)
+    return bool(playbooks) and all(map(_is_lenient_playbook, playbooks))
+
+
+def _is_lenient_playbook(given: str) -> bool:
+    file = Path(given).resolve()
+    is_ours = file.parent.name == "playbooks" and (file.parents[1] / "roles/teardown").is_dir()
+    return given in (f"flodl.cluster.{name}" for name in LENIENT) or (is_ours and file.stem in LENIENT)
 
 
 @functools.cache

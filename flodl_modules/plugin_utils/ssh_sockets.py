@@ -15,8 +15,8 @@ from typing import Any
 
 from ansible import constants
 
-from ..module_utils.address import resolve
-from ..module_utils.files import digest
+from ..module_utils.base.address import resolve
+from ..module_utils.base.files import digest
 
 CONFIG_WAIT = 10.0  # `Match exec` may run anything
 PATH_ROOM = 86  # a socket's path on a Mac, less the suffix that ssh adds while it binds one

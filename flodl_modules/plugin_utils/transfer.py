@@ -15,10 +15,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..module_utils import receiver
-from ..module_utils.files import explain_os_error
-from ..module_utils.findings import Refusal, refuse
-from .parcel import Parcel
+from flodl_deploy.supply.parcel import Parcel
+
+from ..module_utils.base import receiver
+from ..module_utils.base.files import explain_os_error
+from ..module_utils.base.findings import Refusal, refuse
 
 SMALLEST_BATCH = 1 << 20
 LARGEST_BATCH = 32 << 20

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import yaml
 
-from flodl_modules.module_utils.account import service_account
-from flodl_modules.module_utils.client import Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.release import activate, ensure_release, release_name
+from flodl_deploy.config import load_cluster, with_flags
+from flodl_deploy.planning import cohort
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.client import Client
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.prepare import given_script
 from flodl_modules.module_utils.script.record import Record, Shelf
-from flodl_modules.plugin_utils.config import load_cluster, with_flags
-from flodl_modules.plugin_utils.planning import cohort
-from flodl_runtime.certificates import command_credentials
+from flodl_runtime.links.certificates import command_credentials
 from tests.runtime.rig import BYTECODE, STATE_SCHEMA, free_ports, until
 
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"

@@ -9,7 +9,7 @@ import pytest
 
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.agent.route import advertised
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from tests.deploy.project import Project
 from tests.probe.support import errors_by_host, probe_bed, told
 from tests.runtime.rig import code_of, until

@@ -8,19 +8,19 @@ import time
 
 import pytest
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect
+from websockets.sync.client import connect as open_websocket
 
-from flodl_modules.module_utils.client import Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.tls import SERVER_NAME, anonymous_context
-from flodl_runtime.certificates import command_credentials
-from flodl_runtime.cohort.messages import Report
-from flodl_runtime.knock import knock
+from flodl_modules.module_utils.base.client import Client
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
+from flodl_runtime.links.certificates import command_credentials
+from flodl_runtime.links.connect import connect
 from flodl_runtime.protocol import HELLO_TIMEOUT, VERSION, encode
+from flodl_runtime.training.messages import Report
 from tests.runtime.rig import Recorder, until
 
 from .rig import TOKEN, Rig
-from .test_conductor import hello
+from .test_coordinator import hello
 
 
 def node(host, **changes):
@@ -29,13 +29,13 @@ def node(host, **changes):
 
 @contextlib.contextmanager
 def joined(rig, host, token=TOKEN, **changes):
-    with knock(("127.0.0.1", rig.port), token, node(host, **changes)) as connection:
+    with connect(("127.0.0.1", rig.port), token, node(host, **changes)) as connection:
         connection.send(encode("report", **vars(Report())))
         yield connection
 
 
 def dial(rig):
-    return connect(
+    return open_websocket(
         f"wss://127.0.0.1:{rig.port}/join", proxy=None, ssl=anonymous_context(), server_hostname=SERVER_NAME
     )
 
@@ -78,7 +78,7 @@ def test_a_refusal_is_told_to_both_ends(rig, code, changes):
 def test_a_recorded_admission_shows_nothing_and_admits_nobody_when_replayed(rig):
     with contextlib.closing(Recorder(rig.port)) as recorder:
         hello = node("recorded", checkpoints=rig.checkpoints_id)
-        with knock(("127.0.0.1", recorder.port), TOKEN, hello):
+        with connect(("127.0.0.1", recorder.port), TOKEN, hello):
             pass
     sent, received = bytes(recorder.sent[0]), bytes(recorder.received[0])
     for secret in (b"/join", b"welcome", ssl.PEM_cert_to_DER_cert(command_credentials(TOKEN).hosts)[-64:]):

@@ -8,18 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flodl_deploy.config import load_cluster, unsupported, with_inventory
+from flodl_deploy.planning.cohort import controller_service, host_service, plan_cohort
+from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.target import Target
 from flodl_modules.module_utils.agent.offer import prepare_offer
 from flodl_modules.module_utils.agent.recipe import Recipe
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.script.prepare import Preparation
 from flodl_modules.module_utils.script.record import Record, Shelf
 from flodl_modules.module_utils.script.requirements import read_requirements
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
-from flodl_modules.plugin_utils.config import load_cluster, unsupported, with_inventory
-from flodl_modules.plugin_utils.planning.cohort import controller_service, host_service, plan_cohort
-from flodl_modules.plugin_utils.supply.script import ScriptNeeds
-from flodl_modules.plugin_utils.supply.target import Target
 
 LINUX = Target("linux", "x86_64")
 TORCH = "join: {bin: train.py}\ndeploy: {workload: torch, checkpoint_path: /runs%s}\n"

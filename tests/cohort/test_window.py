@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_runtime.window import Rules, Window
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_runtime.control.window import Rules, Window
 
 OPEN = {"discovery": True, "min_rank_start": 2}
 ROSTER = {"roster": ("a", "b", "c")}

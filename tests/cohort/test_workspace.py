@@ -5,22 +5,22 @@ from dataclasses import asdict
 
 import pytest
 
-from flodl_modules.module_utils.account import service_account
 from flodl_modules.module_utils.agent.job import drop_pin, prepare_job
 from flodl_modules.module_utils.agent.recipe import Recipe
-from flodl_modules.module_utils.files import write_json
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.release import activate, ensure_release, release_name
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.files import write_json
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.deploy.run_switch import end_run, has_edit, pin_unnamed_run
+from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.contents import imported_by, sources_in
-from flodl_modules.module_utils.script.pin import UNNAMED_RUN, Pin, is_outdated
 from flodl_modules.module_utils.script.prepare import Preparation
 from flodl_modules.module_utils.script.record import Record, Shelf
-from flodl_modules.module_utils.script.switch import end_run, has_edit, pin_unnamed_run
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
-from flodl_runtime.cohort.agreement import differences
-from flodl_runtime.cohort.messages import Hello
+from flodl_modules.module_utils.versions.pin import UNNAMED_RUN, Pin, is_outdated
+from flodl_runtime.training.members import differences
+from flodl_runtime.training.messages import Hello
 
-from .test_conductor import hello
+from .test_coordinator import hello
 
 RECIPE = Recipe("a", "127.0.0.1", 1, libtorch="cpu")
 FILES = {"train.py": "import helper", "helper.py": "1", "config.yaml": "lr: 1", "best.pt": "initial"}

@@ -1,7 +1,7 @@
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import load_cluster
+from flodl_deploy.config import load_cluster
+from flodl_modules.module_utils.base.findings import Refusal
 
 
 @pytest.fixture(autouse=True)

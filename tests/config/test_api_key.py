@@ -7,11 +7,11 @@ from ansible.parsing.vault import VaultLib, VaultSecret
 from typer.testing import CliRunner
 
 from flodl_deploy.main import make_app
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key, default_api_key
-from flodl_modules.plugin_utils.config import api_key_findings, own_api_key
-from flodl_modules.plugin_utils.control import Records
-from flodl_runtime.certificates import https_identity
+from flodl_deploy.config import api_key_findings, own_api_key
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
+from flodl_runtime.links.certificates import https_identity
 
 TOKEN = "f00d" * 8
 OWN = "it's-my-very-own-$key"

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 from ansible.parsing.vault import VaultLib, VaultSecret
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import certificate_digest, certificate_findings, own_certificate
-from flodl_modules.plugin_utils.control import Records
-from flodl_runtime import certificates
+from flodl_deploy.config import certificate_digest, certificate_findings, own_certificate
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_runtime.links import certificates
 
 from .test_api_key import PIPELINE, TOKEN, key, own_home  # noqa: F401 - a fixture
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import jsonschema
 import yaml
 
-from flodl_modules.plugin_utils import config
-from flodl_modules.plugin_utils.config.reference import render
-from flodl_modules.plugin_utils.config.schema import cluster_schema, walk
+from flodl_deploy import config
+from flodl_deploy.config.reference import render
+from flodl_deploy.config.schema import cluster_schema, walk
 
 from .samples import launcher, pipeline
 
@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_reference_page_is_current():
-    command = "python -m flodl_modules.plugin_utils.config.reference > docs/reference.md"
+    command = "python -m flodl_deploy.config.reference > docs/reference.md"
     assert (ROOT / "docs/reference.md").read_text() == render(), f"Run: {command}"
 
 

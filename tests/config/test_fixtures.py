@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import Ssh, load_cluster, looks_like_cluster_file
+from flodl_deploy.config import Ssh, load_cluster, looks_like_cluster_file
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import codes, launcher
 

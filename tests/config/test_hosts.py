@@ -3,8 +3,8 @@
 import pytest
 from ansible.template import trust_as_template
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import Controller, Source, Ssh, unsupported, with_inventory
+from flodl_deploy.config import Controller, Source, Ssh, unsupported, with_inventory
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import codes, launcher, pipeline, worker
 

@@ -1,6 +1,6 @@
 import pytest
 
-from flodl_modules.plugin_utils.config import find_cluster_file, looks_like_cluster_file
+from flodl_deploy.config import find_cluster_file, looks_like_cluster_file
 
 from .samples import codes, launcher, pipeline
 

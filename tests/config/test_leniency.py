@@ -5,8 +5,8 @@ import copy
 import pytest
 import yaml
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import load_cluster, with_inventory
+from flodl_deploy.config import load_cluster, with_inventory
+from flodl_modules.module_utils.base.findings import Refusal
 
 PIPELINE = {
     "pipeline": {

@@ -9,14 +9,9 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import (
-    HOST_VARIABLES,
-    looks_like_cluster_file,
-    unsupported,
-    with_inventory,
-)
-from flodl_modules.plugin_utils.config.schema import cluster_schema, walk
+from flodl_deploy.config import HOST_VARIABLES, looks_like_cluster_file, unsupported, with_inventory
+from flodl_deploy.config.schema import cluster_schema, walk
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import TOKEN, launcher, pipeline, worker
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import load_cluster
+from flodl_deploy.config import load_cluster
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import codes, pipeline
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flodl_modules.plugin_utils.config import Admission, Join, Node, Source, unsupported
+from flodl_deploy.config import Admission, Join, Node, Source, unsupported
 
 from .samples import OTHER_TOKEN, TOKEN, codes, launcher, pipeline, worker
 

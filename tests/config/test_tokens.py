@@ -4,9 +4,9 @@ import traceback
 import pytest
 from ansible.parsing.vault import VaultLib, VaultSecret
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.config import check_token, declared_token, token_findings
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.plugin_utils.cluster_token import cluster_token
-from flodl_modules.plugin_utils.config import check_token, declared_token, token_findings
 
 from .samples import OTHER_TOKEN, TOKEN, codes, launcher, pipeline
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from flodl_deploy.commands.validate import validate as command
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.cli.commands.validate import validate as command
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import TOKEN, pipeline
 

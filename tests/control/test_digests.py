@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flodl_modules.plugin_utils.models.hub import Hub
+from flodl_deploy.supply.models.hub import Hub
 from tests.damage import flip_bit
 
 from .test_models import code_of, download_all, open_source, weight_bytes
@@ -128,7 +128,7 @@ def test_an_unchanged_folder_is_not_read_again(folder, monkeypatch):
     open_source(folder)
     read = []
     monkeypatch.setattr(
-        "flodl_modules.plugin_utils.models.folder.sha256_file",
+        "flodl_deploy.supply.models.folder.sha256_file",
         lambda file: read.append(file.suffix) or hashlib.sha256(file.read_bytes()).hexdigest(),
     )
     open_source(folder)

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from flodl_modules.module_utils import good
-from flodl_modules.module_utils.files import digest, locked, read_json, remove, write_json
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.release import activate
-from flodl_modules.plugin_utils.control import Records
-from flodl_modules.plugin_utils.planning.redeploy import fallback, require_generated, require_same_token
+from flodl_deploy.planning.redeploy import fallback, require_generated, require_same_token
+from flodl_deploy.records import Records
+from flodl_modules.module_utils.base.files import digest, locked, read_json, remove, write_json
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.install.release import activate
+from flodl_modules.module_utils.versions import good
 
 PROGRAMS = {
     "build": ({}, "source/records/build.json", lambda name: {"kept": name}),

@@ -8,21 +8,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import Cluster, Pipeline, Supply
-from flodl_modules.plugin_utils.models.safetensors import read_tensors
-from flodl_modules.plugin_utils.models.source import Source
-from flodl_modules.plugin_utils.models.stream import Stream
+from flodl_deploy.config import Cluster, Pipeline, Supply
+from flodl_deploy.supply.models.safetensors import read_tensors
+from flodl_deploy.supply.models.source import Source
+from flodl_deploy.supply.models.stream import Stream
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .hub import FakeHub
 
 
-def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, check=False):
+def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, scratch=None):
     pipeline = Pipeline(str(model), (), revision=revision)
     cluster = Cluster(
         Path("/fdl.cluster.yml"), pipeline=pipeline, supply=Supply(cache_gb=cache_gb), stall_timeout=stall
     )
-    return Source.open(cluster, lambda text: None, commit, check=check)
+    return Source.open(cluster, lambda text: None, commit, scratch=scratch)
 
 
 def code_of(work):
@@ -55,14 +55,13 @@ def test_units_hold_exactly_the_checkpoints_tensors(hub, sharded):
     assert all(found[name].equal(tensor) for name, tensor in expected.items())
 
 
-def test_check_mode_reads_the_cache_and_never_fills_it(hub, sharded, tmp_path, tmp_path_factory, monkeypatch):
+def test_check_mode_reads_the_cache_and_never_fills_it(hub, sharded, tmp_path, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("run")
-    monkeypatch.setattr("flodl_modules.plugin_utils.models.source.run_folder", lambda: scratch)
-    foreseen = [open_source(model, check=True).model.signature for model in ("lab/tiny", sharded)]
+    foreseen = [open_source(model, scratch=scratch).model.signature for model in ("lab/tiny", sharded)]
     assert list(tmp_path.iterdir()) == []
     assert [open_source(model).model.signature for model in ("lab/tiny", sharded)] == foreseen
     shutil.rmtree(scratch)
-    open_source(check=True), open_source(sharded, check=True)
+    open_source(scratch=scratch), open_source(sharded, scratch=scratch)
     assert not scratch.exists()
 
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.probe.support import BIN, REPOSITORY, codes, command_env
+from tests.probe.support import REPOSITORY, codes
 
 
 def survey(folder, **more):
@@ -40,10 +40,3 @@ def test_a_survey_that_hangs_does_not_cost_the_report(tmp_path):
     os.close(writer)
 
     assert reply["report"]["ready"] and reply["survey"] is None
-
-
-def test_ansible_keeps_the_bytecode_of_our_helpers(tmp_path):
-    env = command_env(PYTHONPYCACHEPREFIX=str(tmp_path))
-    subprocess.run([BIN / "ansible-inventory", "--list"], input=b"", check=True, cwd=REPOSITORY, env=env)
-
-    assert list(tmp_path.rglob("plugin_utils/source_file.*.pyc"))

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils import commands
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import Cluster, Supply
-from flodl_modules.plugin_utils.supply.app import app_parcel
-from flodl_modules.plugin_utils.supply.kits import Kits
-from flodl_modules.plugin_utils.supply.requirements import TORCH, Needs
-from flodl_modules.plugin_utils.supply.script import ScriptNeeds
-from flodl_modules.plugin_utils.supply.target import Target
-from flodl_modules.plugin_utils.supply.wheels import Gatherer
+from flodl_deploy.config import Cluster, Supply
+from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.kits import Kits
+from flodl_deploy.supply.requirements import TORCH, Needs
+from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.wheels import Gatherer
+from flodl_modules.module_utils.base import commands
+from flodl_modules.module_utils.base.findings import Refusal
 from tests.libtorch.mirror import Mirror
 
 
@@ -101,7 +101,7 @@ def test_hosts_get_what_the_runtime_extra_lists():
 def test_the_agent_imports_only_the_standard_library(tmp_path):
     app = tmp_path / "app.pyz"
     app.write_bytes(app_parcel().read(0, app_parcel().size))
-    load = f"import sys; sys.path.insert(0, {str(app)!r}); import flodl_modules.module_utils.agent.main"
+    load = f"import sys; sys.path.insert(0, {str(app)!r}); import flodl_modules.module_utils.main"
     assert subprocess.run([sys.executable, "-IS", "-c", load], check=False).returncode == 0
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.parcel import Parcel
+from flodl_deploy.supply.parcel import Parcel
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.plugin_utils.transfer import Courier
 
 DATA = random.Random(0).randbytes(9_000_000)

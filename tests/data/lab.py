@@ -15,13 +15,13 @@ _PROGRAM = """\
 import json, sys
 sys.path.insert(0, "/opt/lib")
 from pathlib import Path
-from flodl_modules.module_utils.account import service_account
+from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.data.keeper import ensure_kept, remove_kept
 from flodl_modules.module_utils.data.mount import ensure_data
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.remote import ssh_options
-from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.remote import ssh_options
+from flodl_modules.module_utils.base.site import Site
 from flodl_modules.module_utils.teardown.task import tear_down
 
 def site(user=None, cluster="default", host="host"):

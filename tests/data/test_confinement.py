@@ -6,10 +6,10 @@ import shlex
 import pytest
 import yaml
 
+from flodl_deploy.access.confinement import refusal
+from flodl_deploy.access.far_end import Reply, script
+from flodl_deploy.access.lines import line_for
 from flodl_modules.module_utils.access.needs import needs_of
-from flodl_modules.plugin_utils.access.confinement import refusal
-from flodl_modules.plugin_utils.access.far_end import Reply, script
-from flodl_modules.plugin_utils.access.lines import line_for
 from tests.bed.process import wait_until
 from tests.deploy.project import Project
 

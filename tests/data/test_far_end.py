@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flodl_deploy.access.far_end import Reply, script, trusted_here
+from flodl_deploy.access.lines import fallback, line_for
 from flodl_modules.module_utils.access.keys import ensure_keys, ensure_known_hosts, public_keys
 from flodl_modules.module_utils.access.needs import needs_of
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.remote import Remote, ssh_options
-from flodl_modules.plugin_utils.access.far_end import Reply, script, trusted_here
-from flodl_modules.plugin_utils.access.lines import fallback, line_for
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.remote import Remote, ssh_options
 
 NEEDS = needs_of({"data_source": "sshfs://op@far.invalid:2222/data"})
 

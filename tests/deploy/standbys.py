@@ -13,8 +13,8 @@ HOSTS = ["h1", "h2", "h3"]
 # Asks as `fdl-deploy generate` does, once for each line of its input, and prints each event as it comes.
 ASKER = """
 import json, sys, time
-from flodl_deploy.access import controller_client
-from flodl_deploy.common import load
+from flodl_deploy.cli.controller import controller_client
+from flodl_deploy.cli.common import load
 with controller_client(load(None, None), asks=True) as client:
     for ask in map(json.loads, sys.stdin):
         began = time.monotonic()

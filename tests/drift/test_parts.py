@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from flodl_deploy.diffs import unified
-from flodl_modules.module_utils import stamps
-from flodl_modules.module_utils.account import service_account
-from flodl_modules.module_utils.files import staged
-from flodl_modules.module_utils.layout import FORMAT, Layout
-from flodl_modules.module_utils.release import activate, ensure_release, release_faults, release_name
-from flodl_modules.module_utils.services.unit_file import UnitFile
-from flodl_modules.module_utils.weights import Store, ensure_units
-from flodl_modules.plugin_utils.config import Cluster
-from flodl_modules.plugin_utils.planning.preview import settings_diff
+from flodl_deploy.cli.terminal import unified
+from flodl_deploy.config import Cluster
+from flodl_deploy.planning.preview import settings_diff
+from flodl_modules.module_utils.base import stamps
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.files import staged
+from flodl_modules.module_utils.base.layout import FORMAT, Layout
+from flodl_modules.module_utils.install.release import activate, ensure_release, release_faults, release_name
+from flodl_modules.module_utils.install.weights import Store, ensure_units
+from flodl_modules.module_utils.system.unit_file import UnitFile
 
 
 def rewrite(file):
@@ -55,7 +55,7 @@ def test_a_weight_file_is_judged_unread_and_replaced_beside_its_reader(tmp_path,
     with file.open() as reader:
         HARMS[fault](file)
         with monkeypatch.context() as unread:
-            unread.setattr("flodl_modules.module_utils.digests.read_blocks", None)
+            unread.setattr("flodl_modules.module_utils.base.digests.read_blocks", None)
             assert store.held() == {} and ensure(True)
         assert ensure(False)
         assert os.fstat(reader.fileno()).st_ino != file.stat().st_ino

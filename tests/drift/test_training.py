@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from flodl_modules.module_utils.files import sha256_file
+from flodl_modules.module_utils.base.files import sha256_file
 from tests.deploy.project import processes
 from tests.libtorch.archive import small_archive
 

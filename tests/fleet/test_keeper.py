@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils import lock_holder
-from flodl_modules.plugin_utils.fleet import keeper
+from flodl_deploy.fleet import keeper
+from flodl_modules.module_utils.base import lock_holder
 from tests.bed.process import wait_until
 
 HOLDER = Path(lock_holder.__file__).read_text()

@@ -5,10 +5,9 @@ import json
 import pytest
 import yaml
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.plugin_utils.config import load_cluster
-from flodl_modules.plugin_utils.planning.cohort import manifest_for
-from flodl_modules.plugin_utils.planning.cohort_limit import require_whole
+from flodl_deploy.config import load_cluster
+from flodl_deploy.planning.cohort import manifest_for, require_whole
+from flodl_modules.module_utils.base.findings import Refusal
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import yaml
 
-from flodl_modules.plugin_utils.fleet.keeper import is_alive
+from flodl_deploy.fleet.keeper import is_alive
 from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project, our_files
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.machine import this_machine
-from flodl_modules.plugin_utils.config import Cluster, Host, Ssh
-from flodl_modules.plugin_utils.fleet.book import Book
+from flodl_deploy.config import Cluster, Host, Ssh
+from flodl_deploy.fleet.book import Book
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Login, Roster
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.machine import this_machine
 from flodl_modules.plugin_utils.fleet.entries import entry_of, settings_for, way_of
-from flodl_modules.plugin_utils.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Login, Roster
 
 
 def entry(name, **changes):

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.config import load_cluster, unsupported, with_inventory
+from flodl_deploy.image.builders import builders, check_sealable
+from flodl_deploy.image.design import Design
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.image.boot import clone_manifest
 from flodl_modules.module_utils.image.choice import choose
 from flodl_modules.module_utils.image.inputs import Inputs
 from flodl_modules.module_utils.image.record import Image
-from flodl_modules.module_utils.probe.machine import usable_cores
-from flodl_modules.plugin_utils.config import load_cluster, unsupported, with_inventory
-from flodl_modules.plugin_utils.image.builders import builders, check_sealable
-from flodl_modules.plugin_utils.image.design import Design
+from flodl_modules.module_utils.system.hardware import usable_cores
 from tests.manual.pages import example
 
 from .support import TOKEN

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from flodl_modules.module_utils.probe.programs import HEADERS
+from flodl_modules.module_utils.system.programs import HEADERS
 from tests.deploy.project import BIN, Project, changes
 from tests.libtorch.archive import library, small_archive
 

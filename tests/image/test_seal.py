@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.image.builder import marks, runs_the_playbook
 from flodl_modules.module_utils.image.disk import Disk
 from flodl_modules.module_utils.image.seal import Sealing

@@ -12,7 +12,7 @@ from .mirror import Mirror
 def no_outside(monkeypatch):
     """Nothing here may aim at PyTorch's site or wait out a retry."""
     monkeypatch.setattr("flodl_modules.module_utils.libtorch.origin.SITE", "/no-site-in-tests")
-    monkeypatch.setattr("flodl_modules.module_utils.download.ATTEMPTS", 2)
+    monkeypatch.setattr("flodl_modules.module_utils.base.download.ATTEMPTS", 2)
     for name in ("FDL_LIBTORCH_CASE", "http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.probe.gpu import Gpu
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.system.gpus.gpu import Gpu
 
 from .archive import library, write_zip
 

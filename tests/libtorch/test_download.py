@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from flodl_modules.module_utils.files import locked
+from flodl_modules.module_utils.base.files import locked
 from flodl_modules.module_utils.libtorch.origin import Origin
 from flodl_modules.module_utils.libtorch.turn import take_turn
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.files import sha256_file
+from flodl_modules.module_utils.base.files import sha256_file
 from flodl_modules.module_utils.libtorch.archive import Archive, BadArchive
 from flodl_modules.module_utils.libtorch.origin import Origin
-from flodl_modules.module_utils.probe.variants import variant_named
+from flodl_modules.module_utils.system.variants import variant_named
 
 from .archive import library, small_archive
 from .support import card, refused, snapshot, visible, wheel

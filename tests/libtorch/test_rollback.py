@@ -2,12 +2,12 @@
 
 import pytest
 
-from flodl_modules.module_utils.files import read_json, sha256_file, write_json
-from flodl_modules.module_utils.good import last_good, settle
-from flodl_modules.module_utils.installed import begin
-from flodl_modules.module_utils.leftovers import tidy
-from flodl_modules.module_utils.libtorch import task
-from flodl_modules.module_utils.libtorch.restore import restore_variant
+from flodl_modules.module_utils.base.files import read_json, sha256_file, write_json
+from flodl_modules.module_utils.base.installed import begin
+from flodl_modules.module_utils.deploy.leftovers import tidy
+from flodl_modules.module_utils.tasks import libtorch as task
+from flodl_modules.module_utils.versions.good import last_good, settle
+from flodl_modules.module_utils.versions.libtorch import restore_variant
 from tests.teardown.conftest import disk, site_of  # noqa: F401
 from tests.teardown.support import contents, libtorch, purge
 from tests.teardown.test_pruning import release

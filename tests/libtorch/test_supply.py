@@ -5,11 +5,11 @@ import threading
 import pytest
 import yaml
 
-from flodl_modules.module_utils.files import sha256_file
+from flodl_deploy.config import load_cluster
+from flodl_deploy.supply.libtorch import Shelf, fetch_libtorch, origin_of
+from flodl_modules.module_utils.base.files import sha256_file
 from flodl_modules.module_utils.libtorch.origin import Origin
-from flodl_modules.module_utils.probe.variants import variant_named
-from flodl_modules.plugin_utils.config import load_cluster
-from flodl_modules.plugin_utils.supply.libtorch import Shelf, fetch_libtorch, origin_of
+from flodl_modules.module_utils.system.variants import variant_named
 
 from .archive import small_archive
 from .support import refused, wheel

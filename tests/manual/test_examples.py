@@ -5,8 +5,8 @@ import ast
 import pytest
 import yaml
 
-from flodl_modules.plugin_utils.config import load_cluster, unsupported
-from flodl_modules.plugin_utils.config.schema import cluster_schema
+from flodl_deploy.config import load_cluster, unsupported
+from flodl_deploy.config.schema import cluster_schema
 
 from .pages import DOCS, PAGES, REPO, blocks, example
 

@@ -15,7 +15,7 @@ def links(page):
 
 def test_the_findings_page_lists_exactly_the_codes_of_the_source_each_once():
     source = "\n".join(file.read_text() for file in REPO.glob("flodl_*/**/*.py"))
-    loader = "\n".join(file.read_text() for file in REPO.glob("flodl_modules/plugin_utils/config/*.py"))
+    loader = "\n".join(file.read_text() for file in REPO.glob("flodl_deploy/config/*.py"))
     raised = {
         *re.findall(r'(?:refuse|Finding)\(\s*"([a-z-]+)"', source),
         *re.findall(r'"([a-z]+(?:-[a-z]+)+)",\s+(?:cause|f?"[A-Z{])', loader),  # a code, then its cause

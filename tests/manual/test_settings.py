@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from flodl_deploy.settings import FORKS, ansible_cfg, ansible_environment
+from flodl_deploy.cli.settings import FORKS, ansible_cfg, ansible_environment
 from tests.deploy.project import REPO, Project
 
 

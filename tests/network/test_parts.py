@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.address import own_address
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.address import own_address
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.network import install, paths, wire
 from flodl_modules.module_utils.network.device import Peer
 from flodl_modules.module_utils.network.leases import SILENCE, Leases

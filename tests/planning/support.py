@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.config import Cluster, Controller, Node, Pipeline
+from flodl_deploy.planning.assignment import Assignment
+from flodl_deploy.planning.kept import record_of
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.plugin_utils.config import Cluster, Controller, Node, Pipeline
-from flodl_modules.plugin_utils.planning.kept import record_of
-from flodl_modules.plugin_utils.planning.seating import Seating
 
 GB, GIB = 10**9, 2**30
 
@@ -49,7 +49,7 @@ def host(ram=8, free=None, speed=10.0, gpus=(), rtt_ms=None, pools=()):
 
 
 def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), **settings):
-    """A host is a report or its GB of RAM. `after` is the seating that runs now, but for `down`."""
+    """A host is a report or its GB of RAM. `after` is the assignment that runs now, but for `down`."""
     nodes = tuple(node(one) if isinstance(one, str) else one for one in nodes)
     reports = {name: one if isinstance(one, dict) else host(one) for name, one in hosts.items()}
     record = after and record_of(after.placement, after.layout)
@@ -61,7 +61,7 @@ def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), **set
     cluster = Cluster(
         Path("fdl.cluster.yml"), pipeline=pipeline, controller=Controller(controller, controller)
     )
-    return Seating.of(cluster, shape or model(), reports, surveys, [record] if record else [], {})
+    return Assignment.of(cluster, shape or model(), reports, surveys, [record] if record else [], {})
 
 
 def short(addr):
@@ -69,12 +69,12 @@ def short(addr):
     return f"{name}{int(port) - 9100 or ''}"
 
 
-def told(seating):
+def told(assignment):
     """A plan in a line: "a 0:6, b 6:12, s 6:12 for b"."""
     return ", ".join(
         "{} {}:{}".format(short(stage.node.addr), *stage.layers)
         + (f" for {short(stage.covers)}" if stage.covers else "")
-        for stage in seating.layout.stages
+        for stage in assignment.layout.stages
     )
 
 
@@ -85,5 +85,5 @@ def refusal(code, *arguments, **settings):
     return caught.value.findings[0]
 
 
-def warned(seating):
-    return [finding["code"] for finding in seating.to_json()["advice"]]
+def warned(assignment):
+    return [finding["code"] for finding in assignment.to_json()["advice"]]

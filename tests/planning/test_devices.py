@@ -7,49 +7,49 @@ import sys
 import pytest
 import torch
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.supply.requirements import Needs, build_for
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.probe.survey import survey
-from flodl_modules.plugin_utils.supply.requirements import Needs, build_for
 
 from .support import GB, gpu, host, large, node, refusal, seat, told, warned
 
 APPLE = {"vendor": "apple", "arch": "apple-m2", "unified": True, "uuid": None}
 
 
-def masks(seating):
-    machines = seating.placement.room.machines
-    return [machines[stage.node.host].mask_for(stage.node) for stage in seating.layout.stages]
+def masks(assignment):
+    machines = assignment.placement.capacity.machines
+    return [machines[stage.node.host].mask_for(stage.node) for stage in assignment.layout.stages]
 
 
 def test_nodes_on_one_host_get_different_offered_gpus_the_roomiest_first():
     nodes = [node("a", "cuda"), node("a1", "cuda")]
     gpus = [gpu(0, offered=False), gpu(1, 1.2), gpu(2, free=0.2), gpu(3), gpu(4, arch="sm_35")]
 
-    seating = seat(nodes, {"a": host(64, gpus=[gpu(1, 2.2), *gpus[2:], gpus[0]])})
+    assignment = seat(nodes, {"a": host(64, gpus=[gpu(1, 2.2), *gpus[2:], gpus[0]])})
 
-    assert [mask["CUDA_VISIBLE_DEVICES"] for mask in masks(seating)] == ["GPU-3", "GPU-1"]
-    assert told(seating) == "a 0:11, a1 11:12"
+    assert [mask["CUDA_VISIBLE_DEVICES"] for mask in masks(assignment)] == ["GPU-3", "GPU-1"]
+    assert told(assignment) == "a 0:11, a1 11:12"
     refusal("no-gpu", nodes, {"a": host(64, gpus=gpus[:2])})
 
 
 def test_two_names_of_one_machine_do_not_take_the_same_gpu():
     hosts = {name: host(64, gpus=[gpu(0), gpu(1)], pools=[("kernel", 64)]) for name in "ab"}
-    seating = seat([node("a", "cuda"), node("b", "cuda")], hosts)
-    assert [stage.gpu for stage in seating.layout.stages] == ["GPU-0", "GPU-1"]
+    assignment = seat([node("a", "cuda"), node("b", "cuda")], hosts)
+    assert [stage.gpu for stage in assignment.layout.stages] == ["GPU-0", "GPU-1"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_torch_sees_only_the_planned_gpu_and_agrees_on_its_size():
     device = "rocm" if torch.version.hip else "cuda"
     report = survey({"training": False, "node_devices": {"a:9100": [device]}})
-    seating = seat([node("a", device)], {"a": report})
+    assignment = seat([node("a", device)], {"a": report})
 
     ask = "import torch; print(torch.cuda.device_count(), torch.cuda.mem_get_info()[1])"
-    said = subprocess.check_output([sys.executable, "-c", ask], env={**os.environ, **masks(seating)[0]})
+    said = subprocess.check_output([sys.executable, "-c", ask], env={**os.environ, **masks(assignment)[0]})
 
     count, total = map(int, said.split())
     assert count == 1 and total == pytest.approx(
-        seating.placement.room.gpu_of(node("a"))["vram_mb"] << 20, rel=0.1
+        assignment.placement.capacity.gpu_of(node("a"))["vram_mb"] << 20, rel=0.1
     )
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flodl_deploy.commands.plan import _print_plan
+from flodl_deploy.cli.commands.plan import _print_plan
 from tests.deploy.project import Project, node, states
 from tests.runtime.tiny import make_tiny_model
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from flodl_modules.plugin_utils.planning.room import CONTROLLER_BYTES
+from flodl_deploy.planning.capacity import CONTROLLER_BYTES
 
 from .support import GB, GIB, gpu, host, large, model, node, refusal, seat, told, warned
 
@@ -17,9 +17,9 @@ def test_equal_hosts_get_equal_shares_and_a_larger_one_more():
 
 
 def test_ram_balanced_gives_layers_to_every_node_that_can_hold_one():
-    seating = seat("abc", {"a": 512, "b": 1.3, "c": 0.9})
-    assert told(seating) == "a 0:11, b 11:12"
-    assert seating.layout.unused == {"c:9100": "it has too little memory for one layer"}
+    assignment = seat("abc", {"a": 512, "b": 1.3, "c": 0.9})
+    assert told(assignment) == "a 0:11, b 11:12"
+    assert assignment.layout.unused == {"c:9100": "it has too little memory for one layer"}
     assert len(seat("abc", EQUAL, model(2)).layout.stages) == 2
 
 
@@ -50,10 +50,10 @@ def test_f30_a_model_that_fits_the_fast_gpu_stays_off_the_slow_host(settings):
     hosts = {"a": host(128 * GIB / GB, speed=5), "b": host(32, gpus=[gpu(gb=24 * GIB / GB)])}
     nodes = ["a", node("b", "cuda")]
 
-    seating = seat(nodes, hosts, large(17), **settings)
+    assignment = seat(nodes, hosts, large(17), **settings)
 
-    assert told(seating) == "b 0:17"
-    assert [entry["addr"] for entry in seating.to_json()["unused"]] == ["a:9100"]
+    assert told(assignment) == "b 0:17"
+    assert [entry["addr"] for entry in assignment.to_json()["unused"]] == ["a:9100"]
     assert told(seat(nodes, hosts, large(30), **settings)) == "a 0:7, b 7:30"  # only what the GPU cannot hold
 
 
@@ -77,8 +77,8 @@ def test_measured_hops_keep_a_pipeline_within_one_site_unless_hop_secs_is_given(
     hosts = {name: host(2, speed=10 + 10 * sites[name], rtt_ms=trips[name]) for name in sites}
 
     def used(**settings):
-        seating = seat("abcd", hosts, controller="a", optimize="latency", **settings)
-        return [stage.node.host for stage in seating.layout.stages]
+        assignment = seat("abcd", hosts, controller="a", optimize="latency", **settings)
+        return [stage.node.host for stage in assignment.layout.stages]
 
     assert (used(), used(hop_secs=0.001)) == (["a", "c"], ["b", "d"])
 
@@ -164,8 +164,8 @@ def test_the_ladder_takes_the_first_rung_that_fits_and_never_widens_a_node():
     nodes, ladder = [node("a", precision="f32"), node("b", precision="mxfp4")], ("bf16", "int8", "mxfp4")
 
     def chosen(ram):
-        seating = seat(nodes, {"a": ram, "b": 2}, large(8), precision_ladder=ladder)
-        return [stage.node.precision for stage in seating.layout.stages], seating.to_json()["ladder"]
+        assignment = seat(nodes, {"a": ram, "b": 2}, large(8), precision_ladder=ladder)
+        return [stage.node.precision for stage in assignment.layout.stages], assignment.to_json()["ladder"]
 
     assert chosen(32) == (["f32", "mxfp4"], None)
     assert chosen(5.5) == (["int8", "mxfp4"], "int8")
@@ -182,8 +182,8 @@ class TestUpstreamCases:
     """rlx's own cases, with its 3 and 4 GB layers as more layers of 1 GB. It has no experts to page here."""
 
     def test_three_unequal_hosts_cover_the_model_in_proportion(self):
-        seating = seat("abc", {"a": 60, "b": 55, "c": 44}, large(129), reserve_ram_gb=5)
-        assert told(seating) == "a 0:49, b 49:94, c 94:129"
+        assignment = seat("abc", {"a": 60, "b": 55, "c": 44}, large(129), reserve_ram_gb=5)
+        assert told(assignment) == "a 0:49, b 49:94, c 94:129"
 
     def test_a_model_far_too_large(self):
         refusal("model-too-large", "a", {"a": 40}, large(500), reserve_ram_gb=5)

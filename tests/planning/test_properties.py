@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.planning.split import canonical
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import stage_footprint
-from flodl_modules.plugin_utils.planning.split import canonical
 
 from .support import GB, gpu, host, large, model, node, seat
 
@@ -92,23 +92,23 @@ class Case:
         return all(size <= self.hosts[name]["memory"]["available"] - 0.5 * GB for name, size in used.items())
 
 
-def plan_of(seating):
-    return {stage.node.addr: stage.layers for stage in seating.layout.stages}
+def plan_of(assignment):
+    return {stage.node.addr: stage.layers for stage in assignment.layout.stages}
 
 
 def test_a_plan_covers_each_layer_once_and_fits_and_is_found_whenever_one_exists():
     found = 0
     for seed in range(CASES):
         case = Case(seed)
-        fitting, seating = list(case.fitting()), case.seat(**AIMS[seed % len(AIMS)])
-        assert bool(seating) == bool(fitting), seed
-        if seating:
+        fitting, assignment = list(case.fitting()), case.seat(**AIMS[seed % len(AIMS)])
+        assert bool(assignment) == bool(fitting), seed
+        if assignment:
             found += 1
-            served = [layer for s in seating.layout.stages if not s.covers for layer in range(*s.layers)]
-            assert served == list(range(case.shape.layers)) and plan_of(seating) in fitting, seed
-            assert set(seating.layout.unused) == {one.addr for one in case.nodes} - set(plan_of(seating)), (
-                seed
-            )
+            served = [layer for s in assignment.layout.stages if not s.covers for layer in range(*s.layers)]
+            assert served == list(range(case.shape.layers)) and plan_of(assignment) in fitting, seed
+            assert set(assignment.layout.unused) == {one.addr for one in case.nodes} - set(
+                plan_of(assignment)
+            ), seed
     assert CASES / 4 < found < CASES * 3 / 4
 
 
@@ -116,14 +116,16 @@ def test_a_plan_covers_each_layer_once_and_fits_and_is_found_whenever_one_exists
 def test_no_split_that_fits_is_better_by_the_aim(aim):
     for seed in range(CASES // 2):
         case = Case(seed, standbys=False)
-        seating = case.seat(controller="z", **{"optimize" if aim in ("latency", "memory") else "policy": aim})
-        if seating:
-            merits = [merit(aim, case, seating.placement, plan) for plan in case.fitting()]
-            assert merit(aim, case, seating.placement, plan_of(seating)) == min(merits), seed
+        assignment = case.seat(
+            controller="z", **{"optimize" if aim in ("latency", "memory") else "policy": aim}
+        )
+        if assignment:
+            merits = [merit(aim, case, assignment.placement, plan) for plan in case.fitting()]
+            assert merit(aim, case, assignment.placement, plan_of(assignment)) == min(merits), seed
 
 
 def merit(aim, case, placement, plan):
-    stages = [placement.room.stage(one, *plan[one.addr]) for one in case.active if one.addr in plan]
+    stages = [placement.capacity.stage(one, *plan[one.addr]) for one in case.active if one.addr in plan]
     clock = placement.clock(case.active)
     return {
         "throughput": max(clock.times(stages)),

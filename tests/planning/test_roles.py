@@ -17,9 +17,9 @@ def draining(name, **settings):
 
 def test_a_standby_copies_the_node_that_it_names_and_succeeds_it():
     assert told(seat(["a", standby("s", "b"), "b"], HOSTS, large(8))) == "a 0:4, b 4:8, s 4:8 for b"
-    seating = seat([standby("s", "b"), "a", draining("b"), standby("t", "b")], HOSTS, large(8))
-    assert told(seating) == "a 0:4, s 4:8, t 4:8 for s"
-    assert seating.layout.unused == {"b:9100": "it is draining"}
+    assignment = seat([standby("s", "b"), "a", draining("b"), standby("t", "b")], HOSTS, large(8))
+    assert told(assignment) == "a 0:4, s 4:8, t 4:8 for s"
+    assert assignment.layout.unused == {"b:9100": "it is draining"}
 
 
 def test_other_standbys_copy_the_largest_uncovered_stage_and_then_the_largest():

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
+from flodl_deploy.probe.cards import order_for
+from flodl_deploy.probe.consistency import compare
+from flodl_deploy.probe.flows import judge_flows
 from flodl_modules.module_utils.probe.dial import Line, dial_all
 from flodl_modules.module_utils.probe.survey import survey
-from flodl_modules.plugin_utils.probe.cards import order_for
-from flodl_modules.plugin_utils.probe.consistency import compare
-from flodl_modules.plugin_utils.probe.flows import judge_flows
 
 
 def card(**own):

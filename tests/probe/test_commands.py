@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Finding
+from flodl_deploy.cli.junit import junit_xml
+from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.probe.report import blank_report, conclude
-from flodl_modules.plugin_utils.probe.junit import junit_xml
 
 from .support import BIN, checked, codes, command_env
 

@@ -3,8 +3,6 @@ import shutil
 
 import pytest
 
-from flodl_modules.module_utils.probe import data
-
 from .support import codes, told
 
 
@@ -17,7 +15,7 @@ def test_a_missing_path_is_an_error_if_given_and_a_warning_by_default(machine):
 
     assert codes(report) == ["data-missing"]
     assert report["data_path"] == {"path": f"{machine.root}/none", "exists": False, "readable": False}
-    if not os.path.exists(data.DEFAULT_PATH):
+    if not os.path.exists("/flodl/data"):
         assert codes(machine.probe(skip_mount=False), "warning") == ["data-missing"]
 
 

@@ -25,7 +25,7 @@ int zeDeviceGetMemoryProperties(int *card, uint32_t *count, Memory *out) {
 
 def test_intel_gpus_are_those_that_level_zero_lists(machine, monkeypatch):
     loader = machine.root / "libze_loader.so.1"
-    monkeypatch.setattr("flodl_modules.module_utils.probe.intel.LOADER", str(loader))
+    monkeypatch.setattr("flodl_modules.module_utils.system.gpus.intel.LOADER", str(loader))
     assert "oneapi" in told(machine.probe_nodes("oneapi"), "gpu-missing")
     machine.card_on_bus("0x8086")
     assert codes(machine.probe_nodes("oneapi")) == ["intel-driver-missing"]

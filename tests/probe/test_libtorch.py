@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from flodl_modules.module_utils.probe.gpu import Gpu
-from flodl_modules.module_utils.probe.variants import coverage
+from flodl_modules.module_utils.system.gpus.gpu import Gpu
+from flodl_modules.module_utils.system.variants import coverage
 
 from .support import CU126, CU128, TORCH, codes, compile_library, compile_nccl, smi_row, told
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.probe.interfaces import interface_matches
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.system.interfaces import interface_matches
 
 from .support import GIB, codes, told
 

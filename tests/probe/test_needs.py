@@ -2,8 +2,8 @@
 
 import pytest
 
-from flodl_modules.plugin_utils.config import load_cluster
-from flodl_modules.plugin_utils.probe.needs import Options, request_for
+from flodl_deploy.config import load_cluster
+from flodl_deploy.probe.needs import Options, request_for
 
 from .support import codes, told
 

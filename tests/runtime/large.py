@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
+from flodl_deploy.supply.models.safetensors import Tensor, header_for
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
 from flodl_modules.module_utils.model.memory import stage_memory, weight_bytes
 from flodl_modules.module_utils.model.tensors import units
-from flodl_modules.plugin_utils.models.safetensors import Tensor, header_for
 
 from .tiny import write_tokenizer
 

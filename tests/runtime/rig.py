@@ -14,10 +14,10 @@ from pathlib import Path
 
 import jsonschema
 
-from flodl_modules.module_utils.client import Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key, default_api_key
-from flodl_runtime.certificates import command_credentials, https_identity
+from flodl_modules.module_utils.base.client import Client
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
+from flodl_runtime.links.certificates import command_credentials, https_identity
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-token-of-a-test-cluster"
@@ -139,7 +139,7 @@ class Rig:
 
     def _start(self, role, config):
         folder = self.folder / f"{len(self.processes)}-{role}"
-        port = self.kept_port if role == "controller" else None
+        port = self.kept_port if role == "serving" else None
         self.processes.append(Process(role, folder, {**self.common, **config}, self.env, port))
         return self.processes[-1]
 
@@ -157,7 +157,7 @@ class Rig:
             "model": {"name": "test", "commit": None, "signature": "s1", "dir": str(self.model)},
             "stages": stages,
         }
-        self.controller = self._start("controller", {**config, **changes})
+        self.controller = self._start("serving", {**config, **changes})
         return self.controller
 
     def start_stage(self, index, **changes):
@@ -176,7 +176,7 @@ class Rig:
             "device": "cpu",
             "threads": 1,
         }
-        self.stages[index] = self._start("pipeline", {**config, **changes})
+        self.stages[index] = self._start("stage", {**config, **changes})
         return self.stages[index]
 
     def start(self, **stage_changes):

@@ -10,13 +10,13 @@ import pytest
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import new_nonce
-from flodl_modules.module_utils.tls import SERVER_NAME, anonymous_context
-from flodl_runtime.certificates import command_credentials
-from flodl_runtime.credentials import host_credentials
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.proof import new_nonce
+from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
+from flodl_runtime.control.refusals import STRANGERS_A_MINUTE
+from flodl_runtime.links.certificates import command_credentials
+from flodl_runtime.links.credentials import host_credentials
 from flodl_runtime.protocol import VERSION, Offer, decode, encode
-from flodl_runtime.refusals import STRANGERS_A_MINUTE
 
 from .rig import TOKEN, Rig, code_of
 

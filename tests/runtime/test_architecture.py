@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import TORCH_BYTES, stage_memory
 from flodl_modules.module_utils.model.tensors import HEAD, check_tensors, stage_units, units

@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
-from flodl_runtime.controller.assignment import Candidate, Seat, mend, standby_layers
-from flodl_runtime.controller.batching import Job, Request, next_batch
-from flodl_runtime.controller.history import History
-from flodl_runtime.controller.slots import Slots
+from flodl_runtime.serving.assignment import Candidate, Seat, mend, standby_layers
+from flodl_runtime.serving.batching import Job, Request, Slots, next_batch
+from flodl_runtime.serving.history import History
 
 CHAIN = (Seat("a", "h", (0, 2)), Seat("b", "h", (2, 5)), Seat("c", "h", (5, 6)))
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-from flodl_modules.module_utils.client import Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.proof import client_key, fingerprint
-from flodl_runtime.certificates import command_credentials
-from flodl_runtime.credentials import host_credentials
+from flodl_modules.module_utils.base.client import Client
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.proof import client_key, fingerprint
+from flodl_runtime.links.certificates import command_credentials
+from flodl_runtime.links.credentials import host_credentials
 
 from .rig import code_of, free_ports
 

@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from flodl_runtime import clock
+from flodl_runtime.control import clock
 
 
 def test_no_timeout_runs_out_while_the_event_loop_stalls():

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from flodl_deploy.pipeline_view import print_pipeline
-from flodl_modules.module_utils.proof import api_key_check, client_key
+from flodl_deploy.cli.views import print_pipeline
+from flodl_modules.module_utils.base.proof import api_key_check, client_key
 
 from .rig import TOKEN, Rig
 from .test_openai import figures

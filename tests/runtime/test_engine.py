@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_runtime.pipeline import caches, engine
-from flodl_runtime.pipeline.engine import Engine, shares
-from flodl_runtime.pipeline.formats.packed import Packed
-from flodl_runtime.pipeline.kernels.library import SWITCH
-from flodl_runtime.pipeline.products import scaled_product
 from flodl_runtime.protocol import Run, Sampling, Step
+from flodl_runtime.stage import caches, engine
+from flodl_runtime.stage.engine import Engine, shares
+from flodl_runtime.stage.formats.packed import Packed
+from flodl_runtime.stage.kernels.library import SWITCH
+from flodl_runtime.stage.products import scaled_product
 
 from .rig import code_of
 from .test_logits import architecture_of

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .rig import Rig, code_of
 

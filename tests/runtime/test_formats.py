@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import E2M1, E4M3, E5M2, Element, parse_precision
-from flodl_runtime.pipeline.formats.codec import E8M0_VALUES
-from flodl_runtime.pipeline.formats.elements import encode, largest, values
-from flodl_runtime.pipeline.formats.packed import Packed
+from flodl_runtime.stage.formats.codec import E8M0_VALUES
+from flodl_runtime.stage.formats.elements import encode, largest, values
+from flodl_runtime.stage.formats.packed import Packed
 
 ORACLES = {
     E4M3: ml_dtypes.float8_e4m3fn,

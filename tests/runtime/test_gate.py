@@ -2,9 +2,9 @@
 
 import pytest
 
-from flodl_modules.module_utils.proof import api_key_check, client_key, default_api_key
-from flodl_runtime.callers import Caller
-from flodl_runtime.controller.gate import Gate
+from flodl_modules.module_utils.base.proof import api_key_check, client_key, default_api_key
+from flodl_runtime.links.callers import Caller
+from flodl_runtime.serving.gate import Gate
 
 SECRET = client_key("token")
 KEY = default_api_key(SECRET)

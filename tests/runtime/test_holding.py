@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from flodl_modules.module_utils.agent.port import HOLD_LIMIT, Port
-from flodl_modules.module_utils.proof import client_key, default_api_key
-from flodl_runtime.controller.lobby import CAPACITY, Lobby
+from flodl_modules.module_utils.base.port import HOLD_LIMIT, Port
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
+from flodl_runtime.serving.pending_connections import CAPACITY, PendingConnections
 
 from .rig import TOKEN, Rig
 from .tiny import make_tiny_model
@@ -135,10 +135,10 @@ def test_a_request_that_has_waited_too_long_is_told_so(rig):
     held(rig, 1)
     rig.controller.popen.terminate()
     rig.controller.popen.wait(30)
-    lobby = Lobby(*rig.kept_port.lobby)
-    for guest in list(iter(lobby.take, None)):
+    pending = PendingConnections(*rig.kept_port.pending)
+    for guest in list(iter(pending.take, None)):
         with guest.stream:
-            lobby.put(guest.stream.fileno(), guest.said, guest.since - HOLD_LIMIT)
+            pending.put(guest.stream.fileno(), guest.said, guest.since - HOLD_LIMIT)
 
     rig.start_controller()
 

@@ -7,15 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flodl_modules.module_utils.files import sha256_file
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.ledger import DamageReports, Ledger
-from flodl_modules.module_utils.weights import damage_reports, describe, ensure_checkpoint, ensure_units
-from flodl_modules.module_utils.weights_check import find_damage
+from flodl_modules.module_utils.base.files import sha256_file
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.ledger import DamageReports, Ledger
+from flodl_modules.module_utils.install.weights import (
+    damage_reports,
+    describe,
+    ensure_checkpoint,
+    ensure_units,
+)
+from flodl_modules.module_utils.install.weights_check import find_damage
 from flodl_runtime.integrity import Integrity
-from flodl_runtime.pipeline.formats.pack import pack_file
-from flodl_runtime.pipeline.weights import index_tensors, load_tensors
+from flodl_runtime.stage.formats.pack import pack_file
+from flodl_runtime.stage.weights import index_tensors, load_tensors
 from tests.damage import flip_bit
 
 from .rig import Rig, code_of, until
@@ -35,7 +40,7 @@ def recorded(file, **settings):
 @pytest.mark.parametrize("threaded", [False, True])
 @pytest.mark.parametrize(("precision", "packed"), [("f32", False), ("nvfp4", False), ("mxfp4", True)])
 def test_no_flipped_bit_is_loaded(tmp_path, monkeypatch, precision, packed, threaded):
-    monkeypatch.setattr("flodl_runtime.pipeline.stored._HASHED_BLOCK", 200 if threaded else 1 << 30)
+    monkeypatch.setattr("flodl_runtime.stage.stored._HASHED_BLOCK", 200 if threaded else 1 << 30)
     file = checkpoint(tmp_path / "raw")
     if packed:
         pack_file(file, file := tmp_path / "packed", precision)

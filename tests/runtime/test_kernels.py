@@ -10,18 +10,18 @@ import pytest
 import torch
 from unicorn import arm64_const
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.supply.app import app_parcel
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import EMBED, NORM
-from flodl_modules.plugin_utils.supply.app import app_parcel
-from flodl_runtime.pipeline import engine
-from flodl_runtime.pipeline.engine import load_stage
-from flodl_runtime.pipeline.kernels.build import libraries
-from flodl_runtime.pipeline.kernels.library import SWITCH, Library, choose_library, runnable
-from flodl_runtime.pipeline.kernels.matrix import Kind
-from flodl_runtime.pipeline.kernels.stage import NativeStage
-from flodl_runtime.pipeline.stage import Span
-from flodl_runtime.pipeline.weights import index_tensors, load_tensors
+from flodl_runtime.stage import engine
+from flodl_runtime.stage.engine import load_stage
+from flodl_runtime.stage.kernels.build import libraries
+from flodl_runtime.stage.kernels.library import SWITCH, Library, choose_library, runnable
+from flodl_runtime.stage.kernels.matrix import Kind
+from flodl_runtime.stage.kernels.stage import NativeStage
+from flodl_runtime.stage.layers import Span
+from flodl_runtime.stage.weights import index_tensors, load_tensors
 
 from .arm import Emulated
 from .rig import code_of
@@ -158,7 +158,7 @@ def test_neon_agrees_with_torch_on_an_emulated_cpu(awkward, kernels, model, prec
 @pytest.mark.skipif(not NAMES, reason="needs AVX2 or NEON")
 def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
     (tmp_path / "app.pyz").write_bytes(b"".join(app_parcel().parts))
-    script = "from flodl_runtime.pipeline.kernels.library import *; print(compiler(), choose_library().name)"
+    script = "from flodl_runtime.stage.kernels.library import *; print(compiler(), choose_library().name)"
     env = {"PYTHONPATH": str(tmp_path / "app.pyz"), "PATH": os.devnull}
     printed = subprocess.check_output([sys.executable, "-S", "-c", script], env=env, cwd=tmp_path, text=True)
     assert printed.split() == ["None", NAMES[0]]

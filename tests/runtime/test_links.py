@@ -15,11 +15,11 @@ import pytest
 import torch
 from torch.distributed import ProcessGroupGloo
 
-from flodl_modules.module_utils.address import listen
-from flodl_runtime.credentials import host_credentials
-from flodl_runtime.pipeline import links, nccl
-from flodl_runtime.pipeline.links import LinkDown, Rendezvous, Terms
-from flodl_runtime.pipeline.listener import MAX_PENDING, Listener, greeting
+from flodl_modules.module_utils.base.address import listen
+from flodl_runtime.links.credentials import host_credentials
+from flodl_runtime.stage import links, nccl
+from flodl_runtime.stage.links import LinkDown, Rendezvous, Terms
+from flodl_runtime.stage.listener import MAX_PENDING, Listener, greeting
 
 from .rig import TOKEN, Recorder, Rig
 

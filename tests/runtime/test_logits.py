@@ -8,11 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.tensors import HEAD, check_tensors, stage_units, units
-from flodl_runtime.pipeline import weights
-from flodl_runtime.pipeline.engine import load_stage
+from flodl_runtime.stage import weights
+from flodl_runtime.stage.engine import load_stage
 
 from .rig import code_of
 from .tiny import make_tiny_model

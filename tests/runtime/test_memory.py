@@ -44,8 +44,8 @@ def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tm
     context = 32
     large = Large.smallest(precision, context)
     nodes = [node(host, precision=precision, max_ram_gb=large.cap_gb) for host in "abc"]
-    seating = seat(nodes, dict.fromkeys("abc", 100), large.arch, context=context, max_requests=REQUESTS)
-    stages = seating.layout.stages
+    placement = seat(nodes, dict.fromkeys("abc", 100), large.arch, context=context, max_requests=REQUESTS)
+    stages = placement.layout.stages
     cuts, model = [0, *(stage.layers[1] for stage in stages)], large.write(tmp_path / "model")
     with Rig(tmp_path, model, cuts, context=context) as rig, ThreadPoolExecutor(REQUESTS) as pool:
         try:

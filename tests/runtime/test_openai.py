@@ -12,9 +12,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
-from flodl_modules.module_utils.client import MAX_BODY
-from flodl_modules.module_utils.proof import client_key
-from flodl_runtime.controller.scheduler import MAX_WAITING
+from flodl_modules.module_utils.base.client import MAX_BODY
+from flodl_modules.module_utils.base.proof import client_key
+from flodl_runtime.serving.scheduler import MAX_WAITING
 
 from .rig import API_KEY as KEY
 from .rig import TOKEN, Rig

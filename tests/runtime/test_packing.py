@@ -7,22 +7,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flodl_modules.module_utils.files import sha256_file
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.planning.work import Work
+from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.models.folder import open_folder
+from flodl_deploy.supply.models.source import Source
+from flodl_modules.module_utils.base.files import sha256_file
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.install.weights import Packer, Store, ensure_units, spare_files
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.storage import file_bytes, file_stem, precision_of
 from flodl_modules.module_utils.model.tensors import EMBED, units
-from flodl_modules.module_utils.packer import Packer
-from flodl_modules.module_utils.weights import Store, ensure_units, spare_files
-from flodl_modules.plugin_utils.models.folder import open_folder
-from flodl_modules.plugin_utils.models.source import Source
-from flodl_modules.plugin_utils.planning.work import Work
-from flodl_modules.plugin_utils.supply.app import app_parcel
-from flodl_runtime.pipeline.formats import narrowing
-from flodl_runtime.pipeline.formats.pack import pack_file
-from flodl_runtime.pipeline.formats.packed import Packed
-from flodl_runtime.pipeline.stored import index_tensors, readable_layers
-from flodl_runtime.pipeline.weights import load_tensors
+from flodl_runtime.stage.formats import narrowing
+from flodl_runtime.stage.formats.pack import pack_file
+from flodl_runtime.stage.formats.packed import Packed
+from flodl_runtime.stage.stored import index_tensors, readable_layers
+from flodl_runtime.stage.weights import load_tensors
 
 from .rig import code_of
 

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal, refuse
-from flodl_runtime.controller import parsing
-from flodl_runtime.controller.native import Generation
-from flodl_runtime.controller.openai.answers import Reply
-from flodl_runtime.controller.openai.asks import ChatAsk, TextAsk, parse
-from flodl_runtime.controller.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, Parser, check_items
-from flodl_runtime.controller.text import Codec
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_runtime.serving import parsing
+from flodl_runtime.serving.native import Generation
+from flodl_runtime.serving.openai.answers import Reply
+from flodl_runtime.serving.openai.asks import ChatAsk, TextAsk, parse
+from flodl_runtime.serving.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, Parser, check_items
+from flodl_runtime.serving.text import Codec
 
 from .rig import code_of
 from .test_real_model import MODEL

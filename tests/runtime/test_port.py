@@ -16,11 +16,16 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from flodl_modules.module_utils.client import MAX_BODY
-from flodl_modules.module_utils.tls import SERVER_NAME, anonymous_context
-from flodl_runtime.certificates import command_credentials, command_identity, host_identity, https_identity
-from flodl_runtime.credentials import host_credentials
-from flodl_runtime.web import HEAD_TIMEOUT
+from flodl_modules.module_utils.base.client import MAX_BODY
+from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
+from flodl_runtime.links.certificates import (
+    command_credentials,
+    command_identity,
+    host_identity,
+    https_identity,
+)
+from flodl_runtime.links.credentials import host_credentials
+from flodl_runtime.links.web import HEAD_TIMEOUT
 
 from .rig import API_KEY, TOKEN, Rig, until
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 
 from .rig import Rig, code_of, until
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from flodl_runtime.controller.batching import draw
-from flodl_runtime.pipeline.sampling import sample
 from flodl_runtime.protocol import Sampling
+from flodl_runtime.serving.batching import draw
+from flodl_runtime.stage.engine import sample
 
 LOGITS = torch.randn(20, generator=torch.Generator().manual_seed(0)) * 2
 

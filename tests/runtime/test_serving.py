@@ -10,13 +10,13 @@ import zipfile
 
 import pytest
 
-from flodl_modules.module_utils.client import MAX_BODY, Client
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.tls import SERVER_NAME
-from flodl_modules.plugin_utils.planning.room import CONTROLLER_BYTES
-from flodl_modules.plugin_utils.supply.app import PACKED
-from flodl_runtime.certificates import command_credentials
-from flodl_runtime.controller.scheduler import MAX_WAITING
+from flodl_deploy.planning.capacity import CONTROLLER_BYTES
+from flodl_deploy.supply.app import PACKED
+from flodl_modules.module_utils.base.client import MAX_BODY, Client
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.tls import SERVER_NAME
+from flodl_runtime.links.certificates import command_credentials
+from flodl_runtime.serving.scheduler import MAX_WAITING
 
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from flodl_modules.module_utils.findings import Refusal
-from flodl_runtime.controller.stops import StopStrings
-from flodl_runtime.controller.text import Codec, Decoder
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_runtime.serving.completion import StopStrings
+from flodl_runtime.serving.text import Codec, Decoder
 
 from .rig import code_of
 from .test_real_model import MODEL

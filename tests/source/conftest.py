@@ -1,6 +1,6 @@
 import pytest
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.source import stop_build
 
 from .support import Shop

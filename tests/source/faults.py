@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.source import last_build
 
 from .support import c_program, output_of, until

@@ -6,8 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from flodl_modules.module_utils.base.processes import MARK
 from flodl_modules.module_utils.source import Source, ensure_build, last_build
-from flodl_modules.module_utils.source.processes import MARK
 
 MAKEFILE = "out/train: main.c\n\tmkdir -p out\n\tcc main.c -o $@\n"
 

@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.findings import Refusal
+from flodl_deploy.supply.app import app_parcel
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.source.manifest import parse_manifest
-from flodl_modules.plugin_utils.supply.app import app_parcel
 
 from .support import c_program, snapshot
 

@@ -33,8 +33,8 @@ echo 'deb [trusted=yes] file:/srv/debs ./' >/etc/apt/sources.list
 CALL = """\
 import json, sys
 sys.path.insert(0, "/opt/code")
-from flodl_modules.module_utils.account import service_account
-from flodl_modules.module_utils.findings import Refusal
+from flodl_modules.module_utils.base.account import service_account
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.packages import *
 try:
     print(json.dumps(ensure_packages(NEEDS, service_account("op"), stall=STALL, check=False)))

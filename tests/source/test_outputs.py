@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from flodl_modules.module_utils.account import Account
-from flodl_modules.module_utils.inventory import saved_files
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.leftovers import tidy
-from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.base.account import Account
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.site import Site
+from flodl_modules.module_utils.deploy.leftovers import tidy
+from flodl_modules.module_utils.deploy.written import saved_files
 from tests.cohort.test_script import Origins
 from tests.teardown.support import deliver, overwrite_unnoticeably, purge
 from tests.teardown.test_pruning import release

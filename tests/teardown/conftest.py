@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from flodl_modules.module_utils.account import Account
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.base.account import Account
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.site import Site
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import hashlib
 import os
 from pathlib import Path
 
-from flodl_modules.module_utils.files import read_json, write_atomically, write_json
-from flodl_modules.module_utils.installed import begin, note_tree
-from flodl_modules.module_utils.libtorch import task
+from flodl_modules.module_utils.base.files import read_json, write_atomically, write_json
+from flodl_modules.module_utils.base.installed import begin, note_tree
+from flodl_modules.module_utils.install.weights import Store
+from flodl_modules.module_utils.tasks import libtorch as task
 from flodl_modules.module_utils.teardown.task import tear_down
-from flodl_modules.module_utils.weights import Store
 from tests.libtorch.archive import archive_path, small_archive
 
 

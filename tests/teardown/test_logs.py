@@ -4,10 +4,10 @@ import io
 import os
 import subprocess
 
-from flodl_modules.module_utils import commands
 from flodl_modules.module_utils.agent import supervisor
+from flodl_modules.module_utils.base import commands
+from flodl_modules.module_utils.base.files import write_json
 from flodl_modules.module_utils.data import sshfs
-from flodl_modules.module_utils.files import write_json
 from flodl_modules.module_utils.source import shell
 
 FLOOD = ["sh", "-c", "head -c 5000000 /dev/zero | tr '\\0' x; echo end"]

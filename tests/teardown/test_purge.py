@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from flodl_modules.module_utils.files import remove, write_atomically, write_json
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.installed import Record
-from flodl_modules.module_utils.weights import Store
+from flodl_modules.module_utils.base.files import remove, write_atomically, write_json
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.installed import Record
+from flodl_modules.module_utils.install.weights import Store
 from tests.cohort.test_script import Origins
 
 from .support import contents, deliver, ensure_libtorch, libtorch, overwrite_unnoticeably, purge

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from flodl_modules.module_utils.files import remove
+from flodl_modules.module_utils.base.files import remove
 from tests.deploy.project import REPO
 
 # For a mount namespace of its own. A FUSE mount with no server behind it hangs whatever asks it.
@@ -22,7 +22,7 @@ def mount_dead(point):
     assert ctypes.CDLL(None).mount(b"dead", point.encode(), b"fuse", 0, options) == 0
 """
 REMOVING = """
-from flodl_modules.module_utils.files import remove
+from flodl_modules.module_utils.base.files import remove
 from flodl_modules.module_utils.source.trees import update
 
 shell("mkdir -p mine ours/a/bound ours/a/dead ours/b; touch mine/data ours/file ours/b/junk")
@@ -32,7 +32,7 @@ update(Path("."), Path("ours"), {}, dict.fromkeys(["a/bound/data", "a/dead/data"
 print([remove(Path(name)) for name in ("ours/a/bound", "ours/a/dead", "ours")])
 """
 SAVING = """
-from flodl_modules.module_utils.owned import clear, seal
+from flodl_modules.module_utils.base.owned import clear, seal
 
 shell("mkdir mine work; touch mine/data")
 seal(Path("work"))
@@ -42,10 +42,10 @@ clear(Path("work"), Path("saved"))
 print([path.name for path in Path("saved").glob("*/work/**/*")], os.listdir("mine"))
 """
 PURGING = """
-from flodl_modules.module_utils.account import Account
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.module_utils.site import Site
+from flodl_modules.module_utils.base.account import Account
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.site import Site
 from flodl_modules.module_utils.teardown import places
 from tests.teardown.support import deliver, purge
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from flodl_modules.module_utils.base.processes import MARK
 from flodl_modules.module_utils.script.record import Shelf
 from flodl_modules.module_utils.source import Source, ensure_build
-from flodl_modules.module_utils.source.processes import MARK
 from flodl_modules.module_utils.teardown.stop import stop
 from tests.bed.process import wait_until
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.converge.lab import open_lab
-from flodl_modules.module_utils import crowding
+from flodl_modules.module_utils.base import crowding
 from tests.deploy.project import Project, states
 
 DROPPED = "kex_exchange_identification: read: Connection reset by peer"

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from flodl_modules.module_utils.probe.programs import HEADERS
+from flodl_modules.module_utils.system.programs import HEADERS
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, processes, states
 from tests.libtorch.archive import real_archive, small_archive

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from flodl_modules.module_utils.agent.log import Log
+from flodl_modules.module_utils.agent.supervisor import Log
 from tests.deploy.project import REPO
 
 OURS = "flodl_modules.module_utils"
@@ -16,14 +16,15 @@ COSTLY = {
     "logging",
     "zipfile",
     f"{OURS}.probe",
-    f"{OURS}.weights",
+    f"{OURS}.install.weights",
+    f"{OURS}.system",
     f"{OURS}.source",
 }
 
 
 @pytest.mark.parametrize("module", ["supervisor", "join"])
 def test_a_waiting_process_imports_nothing_costly(module):
-    program = f"import sys, {OURS}.agent.main, {OURS}.agent.{module}; print(*sys.modules)"
+    program = f"import sys, {OURS}.main, {OURS}.agent.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=REPO, text=True).split()
     assert COSTLY & set(loaded) == set()
 

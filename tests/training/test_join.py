@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from flodl_deploy.config import load_cluster, with_flags
+from flodl_deploy.planning.training import recipe_for
 from flodl_modules.module_utils.agent.join import pause_after
 from flodl_modules.module_utils.agent.preparation import Preparation
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.signature import model_signature
-from flodl_modules.module_utils.findings import Refusal
-from flodl_modules.module_utils.layout import Layout
-from flodl_modules.plugin_utils.config import load_cluster, with_flags
-from flodl_modules.plugin_utils.planning.training import recipe_for
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
 from tests.bed.process import wait_until
 from tests.deploy.project import Project
 

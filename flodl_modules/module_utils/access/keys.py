@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from .. import commands
-from ..files import remove, write_atomically
-from ..findings import WARNING, Finding, Refusal, refuse
-from ..probe.looks import read
-from ..remote import key_file, known_hosts_file, ssh_options
+from ..base import commands
+from ..base.files import remove, write_atomically
+from ..base.findings import WARNING, Finding, Refusal, refuse
+from ..base.looks import read
+from ..base.remote import key_file, known_hosts_file, ssh_options
 from .needs import Need
 from .trial import PATIENCE, gives_shell, require, try_data, try_source, try_tunnel
 

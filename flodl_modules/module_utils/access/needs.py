@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ..address import join_address
-from ..findings import refuse
-from ..remote import Purpose, Remote, parse_endpoint, parse_ssh
+from ..base.address import join_address
+from ..base.findings import refuse
+from ..base.remote import Purpose, Remote, parse_endpoint, parse_ssh
 
 CONTROLLER_PORT = 1337
 

@@ -11,14 +11,14 @@ import struct
 import subprocess
 from typing import Callable, Sequence
 
-from .. import commands
-from ..account import service_account
-from ..crowding import past_the_crowd
-from ..findings import Refusal, refuse
-from ..isolate import Overdue, isolated
-from ..probe.looks import quoted
-from ..probe.programs import PACKAGES, install_commands
-from ..remote import Remote
+from ..base import commands
+from ..base.account import service_account
+from ..base.crowding import past_the_crowd
+from ..base.findings import Refusal, refuse
+from ..base.isolate import Overdue, isolated
+from ..base.looks import quoted
+from ..base.remote import Remote
+from ..system.programs import PACKAGES, install_commands
 from . import relay
 
 PATIENCE = 30.0

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ContextManager, Mapping
 
-from ..files import read_json
-from ..findings import Refusal, refuse
+from ..base.files import read_json
+from ..base.findings import Refusal, refuse
+from ..base.layout import Layout
+from ..install.release import JOIN, active_name
 from ..joining import Patience, logs_of
-from ..layout import Layout
-from ..release import JOIN, active_name
 from ..source import last_build
 from .recipe import Place, Recipe
 from .signature import TIME_LIMIT

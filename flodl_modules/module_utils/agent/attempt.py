@@ -7,7 +7,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any, Callable
 
-from ..isolate import isolated
+from ..base.isolate import isolated
 from .recipe import Place, Program, Recipe
 from .tether import Tether
 from .tunnel import way_to_launcher

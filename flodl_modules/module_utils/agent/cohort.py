@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any, ContextManager, Mapping
 
-from ..client import Client
-from ..files import read_json
-from ..findings import Finding, Refusal, refuse
+from ..base.client import Client
+from ..base.files import read_json
+from ..base.findings import Finding, Refusal, refuse
+from ..base.layout import Layout
+from ..install.release import CONTROLLER, JOIN, active_name
 from ..joining import Patience, credentials_of, logs_of
-from ..layout import Layout
-from ..release import CONTROLLER, JOIN, active_name
-from ..script.pin import Pin, is_outdated
 from ..script.record import Shelf
+from ..versions.pin import Pin, is_outdated
 from .recipe import Place, Recipe
 from .tunnel import ANSWER_WAIT, way_to_launcher
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from ..files import write_json
-from ..layout import FORMAT, Layout, read_stored
-from ..proof import new_nonce
-from ..release import TOKEN
+from ..base.files import write_json
+from ..base.layout import FORMAT, Layout, read_stored
+from ..base.proof import new_nonce
+from ..install.release import TOKEN
 
 
 def node_identity(layout: Layout) -> str:

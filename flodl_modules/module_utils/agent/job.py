@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Mapping
 
-from ..files import digest
-from ..findings import refuse
-from ..layout import Layout
-from ..script.pin import Pin, Version, deployed_version, join_service, names_interface
+from ..base.files import digest
+from ..base.findings import refuse
+from ..base.layout import Layout
 from ..script.prepare import given_script
 from ..script.record import Record, Script, Shelf
 from ..script.workspace import Workspace
+from ..versions.pin import Pin, Version, deployed_version, join_service, names_interface
 from .offer import Offer, prepare_offer
 from .recipe import Recipe
 

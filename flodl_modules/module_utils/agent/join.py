@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
-from ..files import read_json, remove, write_json
-from ..findings import Refusal
-from ..isolate import as_refusal
-from ..layout import FORMAT, Layout
+from ..base.files import read_json, remove, write_json
+from ..base.findings import Refusal
+from ..base.isolate import as_refusal
+from ..base.layout import FORMAT, Layout
 from .attempt import Attempt
 from .recipe import Place, Recipe
 

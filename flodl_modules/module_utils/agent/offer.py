@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..account import service_account
+from ..base.account import service_account
+from ..base.files import digest, write_json
+from ..base.findings import Refusal, refuse
+from ..base.isolate import Overdue, isolated
+from ..base.layout import FORMAT, Layout, read_stored
+from ..base.looks import listed
+from ..base.mounts import hung
+from ..base.proof import new_nonce
 from ..data.mount import ensure_data
-from ..files import digest, write_json
-from ..findings import Refusal, refuse
-from ..isolate import Overdue, isolated
-from ..layout import FORMAT, Layout, read_stored
 from ..libtorch.judge import find_gpus
-from ..probe.gpu import Gpu
-from ..probe.looks import listed
-from ..probe.storage import hung
-from ..proof import new_nonce
 from ..script.record import Record, Shelf
 from ..source import trees
-from ..torch_builds import BUILDS, drives
+from ..system.gpus.gpu import Gpu
+from ..system.torch_builds import BUILDS, drives
 from .preparation import GPU_WAIT
 from .recipe import Place, Recipe
 from .tunnel import options_for

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Callable, Mapping, Sequence
 from urllib.parse import unquote
 
+from ..base.files import free_bytes
+from ..base.findings import Refusal, gb, refuse
 from ..data.mount import ensure_data
-from ..files import free_bytes
-from ..findings import Refusal, gb, refuse
 from ..libtorch.ensure import ensure_libtorch
 from ..libtorch.judge import find_gpus
 from ..libtorch.origin import Origin
 from ..libtorch.store import Libtorch, libtorch_environment
-from ..probe.gpu import Gpu
 from ..source import Build, Source, ensure_build, last_build, ready_to_run
+from ..system.gpus.gpu import Gpu
 from .recipe import Place, Program, Recipe
 from .signature import model_signature
 from .tunnel import options_for

@@ -10,8 +10,8 @@ import threading
 from dataclasses import dataclass
 from typing import IO, Mapping
 
-from ..address import join_address
-from ..files import remove, write_atomically
+from ..base.address import join_address
+from ..base.files import remove, write_atomically
 from ..script.prepare import is_python
 from .job import Job
 from .offer import Offer

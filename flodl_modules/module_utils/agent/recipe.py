@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..layout import Layout
+from ..base.layout import Layout
 
 
 @dataclass(frozen=True)

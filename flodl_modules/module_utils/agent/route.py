@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
-from ..address import is_loopback, is_ours, is_public, resolve, source_towards
-from ..findings import Refusal, refuse
-from ..probe.interfaces import interface_matches, interfaces
-from ..probe.looks import listed, read
+from ..base.address import is_loopback, is_ours, is_public, resolve, source_towards
+from ..base.findings import Refusal, refuse
+from ..base.looks import listed, read
+from ..system.interfaces import interface_matches, interfaces
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")

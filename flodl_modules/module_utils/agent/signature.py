@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ..files import digest, write_json
-from ..layout import FORMAT, read_stored
+from ..base.files import digest, write_json
+from ..base.layout import FORMAT, read_stored
 from .tether import Tether
 
 TIME_LIMIT = 120.0

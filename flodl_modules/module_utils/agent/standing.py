@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from ..client import Client
-from ..files import read_json
-from ..findings import Refusal
-from ..good import is_behind, pending, staged_releases
-from ..layout import Layout
-from ..release import JOIN, active_name
+from ..base.client import Client
+from ..base.files import read_json
+from ..base.findings import Refusal
+from ..base.layout import Layout
+from ..install.release import JOIN, active_name
+from ..versions.good import is_behind, pending, staged_releases
 from .recipe import Place, Recipe
 from .tunnel import ANSWER_WAIT, way_to_launcher
 

@@ -9,21 +9,42 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ..files import locked, read_json, remove, write_json
-from ..findings import refuse
-from ..layout import APP, FORMAT, Layout
-from .log import Log
+from ..base.files import locked, read_json, remove, size_of, write_json
+from ..base.findings import refuse
+from ..base.layout import APP, FORMAT, Layout
 
 if TYPE_CHECKING:
-    from .port import Port
+    from ..base.port import Port
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
 SETTLED = 120.0  # a service that ran this long starts the backoff afresh
 STOP_GRACE = 10.0
 LOG_BYTES = 2_000_000
 LINE_BYTES = 16_000  # a longer line is logged in pieces
+
+
+class Log:
+    """A file of `limit` bytes and the one before it, which need no right to read the journal, and standard
+    error for the journal. A line that cannot be written is dropped: a full disk must not end a service."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self._path, self._limit = path, limit
+        self._turn = threading.Lock()
+        path.parent.mkdir(exist_ok=True)
+
+    def info(self, template: str, *values: object) -> None:
+        line = (template % values + "\n").encode(errors="replace")
+        with self._turn:
+            with contextlib.suppress(OSError):
+                os.write(2, line)
+            with contextlib.suppress(OSError):
+                if 0 < size_of(self._path) >= self._limit - len(line):
+                    self._path.replace(f"{self._path}.1")
+                with self._path.open("ab") as stream:
+                    stream.write(line)
 
 
 def supervise(layout: Layout, service: str) -> None:
@@ -91,13 +112,13 @@ class _Supervisor:
         elif self.status["port"] is None and all(
             status.get("release") != self.release.name for status in others
         ):
-            from ..owned import clear  # which an idle agent should not pay for
+            from ..base.owned import clear  # which an idle agent should not pay for
 
             clear(self.release, self.layout.saved)  # the deploy left it only for our training job
         os.execv(command[0], command)
 
     def _open_port(self) -> None:
-        from .port import Port, Promise  # which only a controller's agent should pay for
+        from ..base.port import Port, Promise  # which only a controller's agent should pay for
 
         self.port, self.promise = self.port or Port.inherited(), Promise(self.layout.state)
         if self.port is None:

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import IO, Any, Iterator, Sequence
 
 from ..access import relay
-from ..address import join_address
-from ..crowding import past_the_crowd
-from ..files import remove
-from ..findings import Refusal, refuse
-from ..remote import Purpose, Remote, ssh_options
+from ..base.address import join_address
+from ..base.crowding import past_the_crowd
+from ..base.files import remove
+from ..base.findings import Refusal, refuse
+from ..base.remote import Purpose, Remote, ssh_options
 from .recipe import Place, Recipe
 
 LOOPBACK = "127.0.0.1"
@@ -187,7 +187,7 @@ def _text(said: IO[bytes]) -> str:
 
 def launcher_state(address: tuple[str, int]) -> dict[str, Any] | None:
     """None where no launcher answers, as between two runs."""
-    from ..client import Client  # with OpenSSL, which an idle agent should not pay for
+    from ..base.client import Client  # with OpenSSL, which an idle agent should not pay for
 
     try:
         return Client.direct(*address, timeout=ANSWER_WAIT).state()

@@ -9,10 +9,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..account import service_account
-from ..findings import Refusal, refuse
-from ..isolate import Overdue, isolated
-from ..probe.storage import STALE, Mount, hung, mount_of, stale
+from ..base.account import service_account
+from ..base.findings import Refusal, refuse
+from ..base.isolate import Overdue, isolated
+from ..base.mounts import STALE, Mount, hung, mount_of, stale
 from .sshfs import mount_at, owner_of
 
 HUNG = -1

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Sequence
 
 from ..access.trial import try_data
-from ..diffs import Diff
-from ..files import nearest_existing, remove, write_json
-from ..findings import WARNING, Finding
-from ..folders import ensure_folders
-from ..installed import FOLDER, LENT, NEEDED, Record, begin, missing
-from ..layout import FORMAT, Layout, read_stored
-from ..probe.data import DEFAULT_PATH
-from ..remote import ssh_options
-from ..services import unit
-from ..services.managers import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
-from ..services.unit_file import install_step
-from ..site import Site
+from ..base.diffs import Diff
+from ..base.files import nearest_existing, remove, write_json
+from ..base.findings import WARNING, Finding
+from ..base.folders import ensure_folders
+from ..base.installed import FOLDER, LENT, NEEDED, Record, begin, missing
+from ..base.layout import FORMAT, Layout, read_stored
+from ..base.remote import ssh_options
+from ..base.request import DEFAULT_DATA_PATH
+from ..base.site import Site
+from ..system import unit
+from ..system.services import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
+from ..system.unit_file import install_step
 from . import sshfs
 from .health import look, resolve
 from .mount import TIMEOUT, Mounter, ensure_data, is_running, parse_source, unit_suffix
@@ -84,7 +84,7 @@ def ensure_kept(
         if steps and check:
             return Kept(str(site.account.expand(data_path)) if data_path else None, steps)
         return Kept(site.do(lambda: ensure_data(data_path, None, timeout=timeout, check=check)), steps)
-    remote, path = parse_source(data_source), site.account.expand(data_path or DEFAULT_PATH)
+    remote, path = parse_source(data_source), site.account.expand(data_path or DEFAULT_DATA_PATH)
     point = Path(site.do(lambda: str(resolve(path, timeout))))
     chosen = site.do(
         lambda: ssh_options(

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
-from .. import commands
 from ..access.trial import require, try_data
-from ..account import service_account
-from ..files import digest, nearest_existing
-from ..findings import Refusal, refuse
-from ..probe.data import DEFAULT_PATH
-from ..probe.storage import Mount
-from ..remote import Remote
+from ..base import commands
+from ..base.account import service_account
+from ..base.files import digest, nearest_existing
+from ..base.findings import Refusal, refuse
+from ..base.mounts import Mount
+from ..base.remote import Remote
+from ..base.request import DEFAULT_DATA_PATH
 from . import sshfs
 from .health import Health, fault, first_entry, look, resolve
 
@@ -43,7 +43,7 @@ def ensure_data(
     """
     if not data_path and not data_source:
         return None
-    path = service_account(None).expand(data_path or DEFAULT_PATH)
+    path = service_account(None).expand(data_path or DEFAULT_DATA_PATH)
     if data_source:
         remote = parse_source(data_source)
         Mounter(resolve(path, timeout), remote, options, timeout).converge(check=check)

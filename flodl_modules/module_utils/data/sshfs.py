@@ -15,15 +15,15 @@ import tempfile
 from pathlib import Path
 from typing import IO, Sequence
 
-from .. import commands
 from ..access.trial import require
-from ..account import service_account
-from ..commands import bus_environment
-from ..crowding import past_the_crowd
-from ..findings import refuse
-from ..probe.looks import entries, quoted, read
-from ..probe.storage import Mount, mount_of
-from ..remote import Remote
+from ..base import commands
+from ..base.account import service_account
+from ..base.commands import bus_environment
+from ..base.crowding import past_the_crowd
+from ..base.findings import refuse
+from ..base.looks import entries, quoted, read
+from ..base.mounts import Mount, mount_of
+from ..base.remote import Remote
 
 PATIENCE = 45.0
 LOG_BYTES = 4096

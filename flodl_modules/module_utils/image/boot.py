@@ -4,34 +4,51 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
+import secrets
 import shutil
+import socket
 import time
 from pathlib import Path
 from typing import Any, Callable, Mapping, NoReturn, TypeVar
 
-from ..account import Account
-from ..address import resolve, source_towards
 from ..agent.join import say
-from ..files import canonical, remove, write_atomically
-from ..findings import Refusal, refuse
-from ..isolate import as_refusal
-from ..layout import APP, Layout
+from ..base.account import Account
+from ..base.address import resolve, source_towards
+from ..base.files import canonical, digest, remove, write_atomically, write_json
+from ..base.findings import Refusal, refuse
+from ..base.isolate import as_refusal
+from ..base.layout import APP, FORMAT, Layout, read_stored
+from ..base.looks import read
+from ..base.owned import clear
+from ..base.proof import fingerprint
+from ..base.remote import known_hosts_file
+from ..install.release import TOKEN, activate, ensure_release, release_name
 from ..network.install import ensure_network
 from ..network.settings import NetworkSettings, secret_of
-from ..owned import clear
-from ..probe.looks import read
-from ..probe.machine import usable_cores
-from ..proof import fingerprint
-from ..release import TOKEN, activate, ensure_release, release_name
-from ..remote import known_hosts_file
+from ..system.hardware import usable_cores
 from .choice import Choice, choose
-from .identity import own_name
 from .inputs import PURPOSES, Inputs, read_inputs
 from .record import ADDRESS, CORES, DEVICE, NAME, Image, Places, filled
 
 T = TypeVar("T")
 NETWORK_WAIT = 30.0
 REMIND = 300.0  # seconds after which a fault that lasts is told again
+
+
+def own_name(places: Places, prefix: str | None) -> str:
+    """Made at the first boot and then kept. It is random: clones may share a host name and a DMI UUID.
+
+    It belongs to one machine id, so a disk that was copied with a name on it gets a new one with a new id.
+    """
+    machine = digest(["flodl-deploy identity", read(places.root / "etc/machine-id").strip()])
+    record = read_stored(places.identity)
+    if record is None or record.get("machine") != machine:
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", prefix or socket.gethostname().partition(".")[0])
+        name = f"{stem[:48].strip('-') or 'clone'}-{secrets.token_hex(4)}"
+        record = {"format": FORMAT, "machine": machine, "name": name}
+        write_json(places.identity, record)
+    return str(record["name"])
 
 
 def boot(cluster: str) -> NoReturn:

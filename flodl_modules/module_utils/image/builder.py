@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
-from ..entry import ACCOUNT_ARGUMENTS
-from ..findings import refuse
-from ..layout import read_stored
-from ..probe.looks import entries, listed, read
+from ..base.entry import ACCOUNT_ARGUMENTS
+from ..base.findings import refuse
+from ..base.layout import read_stored
+from ..base.looks import entries, listed, read
 from .disk import Disk
 
 BUILDER_ARGUMENTS = {

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
-from ..findings import Refusal, refuse
+from ..base.findings import Refusal, refuse
+from ..base.looks import listed
 from ..libtorch.judge import Judge, find_gpus
 from ..libtorch.store import Store, precompiled
-from ..probe.devices import DEVICE_VENDORS
-from ..probe.gpu import Gpu
-from ..probe.looks import listed
-from ..probe.variants import VARIANTS, Variant, vendor_of
-from ..torch_builds import BUILDS, drives
+from ..system.gpus.devices import DEVICE_VENDORS
+from ..system.gpus.gpu import Gpu
+from ..system.torch_builds import BUILDS, drives
+from ..system.variants import VARIANTS, Variant, vendor_of
 from .record import AS_IT_IS, Image
 
 PATIENCE = 60.0

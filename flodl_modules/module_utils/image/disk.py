@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Collection, Iterator
 
-from ..probe.looks import read
-from ..services.unit import NETWORK_FILE_SYSTEMS
+from ..base.looks import read
+from ..system.unit import NETWORK_FILE_SYSTEMS
 
 SEARCHED_BYTES = 1 << 18
 _NOT_DISKS = (*NETWORK_FILE_SYSTEMS, "autofs", "9p", "virtiofs", "vboxsf", "tmpfs", "ramfs", "squashfs")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..findings import refuse
+from ..base.findings import refuse
 from .record import Image, Places
 
 PURPOSES = ("tunnel", "data", "source")

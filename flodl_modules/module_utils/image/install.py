@@ -10,17 +10,17 @@ import os
 from pathlib import Path
 from typing import Iterator
 
-from ..account import Account
-from ..files import sha256_file, write_atomically
-from ..findings import refuse
-from ..folders import ensure_folders
-from ..inventory import written_in_host
-from ..isolate import on_behalf
-from ..layout import Layout
-from ..owned import SAVED, clear
-from ..probe.looks import entries
-from ..release import SCRIPT_ENVIRONMENTS
-from ..services.unit import render
+from ..base.account import Account
+from ..base.files import sha256_file, write_atomically
+from ..base.findings import refuse
+from ..base.folders import ensure_folders
+from ..base.isolate import on_behalf
+from ..base.layout import Layout
+from ..base.looks import entries
+from ..base.owned import SAVED, clear
+from ..deploy.written import written_in_host
+from ..install.release import SCRIPT_ENVIRONMENTS
+from ..system.unit import render
 from .inputs import CREDENTIAL, NAMES
 from .record import HOST_PREFIX, Image, Places, host_of
 

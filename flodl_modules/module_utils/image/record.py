@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..findings import refuse
-from ..layout import APP, FORMAT, Layout, read_stored
+from ..base.findings import refuse
+from ..base.layout import APP, FORMAT, Layout, read_stored
 
 # A baked manifest holds these where a clone's own values go. No text of a cluster file can hold a NUL.
 NAME, ADDRESS, DEVICE, CORES = "\0name\0", "\0address\0", "\0device\0", "\0cores\0"

@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Collection, Iterator, Sequence
 
-from .. import commands
-from ..files import remove, size_of
-from ..findings import refuse
-from ..probe.looks import listed
-from ..services.managers import PATIENCE, has_systemd
+from ..base import commands
+from ..base.files import remove, size_of
+from ..base.findings import refuse
+from ..base.looks import listed
+from ..system.services import PATIENCE, has_systemd
 from .disk import Disk, is_private_key
 
 _OF_THE_MACHINE = {

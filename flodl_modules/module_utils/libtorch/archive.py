@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterator
 
-from ..files import BLOCK, free_bytes
-from ..findings import Refusal, gb, refuse
-from ..probe.looks import quoted, side_by_side
-from ..probe.variants import Variant
+from ..base.files import BLOCK, free_bytes
+from ..base.findings import Refusal, gb, refuse
+from ..base.looks import quoted, side_by_side
+from ..system.variants import Variant
 
 MAX_ENTRIES = 200_000  # the largest builds have about 15,000
 MAX_BYTES = 100 * 10**9

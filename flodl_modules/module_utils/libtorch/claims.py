@@ -12,12 +12,12 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import remove, write_atomically
-from ..installed import NAME, SITE, Entry, Record, missing
-from ..owned import SAVED, take_back, written_in
-from ..probe.looks import read
-from ..probe.storage import is_direct, mounts_below
-from ..source.processes import is_loaded
+from ..base.files import remove, write_atomically
+from ..base.installed import NAME, SITE, Entry, Record, missing
+from ..base.looks import read
+from ..base.mounts import is_direct, mounts_below
+from ..base.owned import SAVED, take_back, written_in
+from ..base.processes import is_loaded
 from .sharing import POINTER
 from .store import Store, discard, receipt, replaced_copies
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from ..diffs import some
-from ..files import remove, write_atomically
-from ..findings import Refusal, refuse
-from ..owned import SAVED, seal, set_aside
-from ..probe.gpu import Gpu
-from ..probe.looks import read, side_by_side
-from ..probe.variants import VARIANTS, Variant, variant_named
-from ..progress import Say
+from ..base.diffs import some
+from ..base.files import remove, write_atomically
+from ..base.findings import Refusal, refuse
+from ..base.looks import read, side_by_side
+from ..base.owned import SAVED, seal, set_aside
+from ..base.progress import Say
+from ..system.gpus.gpu import Gpu
+from ..system.variants import VARIANTS, Variant, variant_named
 from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Callable, Sequence, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from ..download import Denied, download, peek
-from ..files import BLOCK, read_json, remove, size_of, write_json
-from ..findings import refuse
-from ..layout import FORMAT, read_stored
-from ..probe.looks import quoted
+from ..base.download import Denied, download, peek
+from ..base.files import BLOCK, read_json, remove, size_of, write_json
+from ..base.findings import refuse
+from ..base.layout import FORMAT, read_stored
+from ..base.looks import quoted
 from .archive import Archive, BadArchive, need_room
 from .turn import Turn
 

@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
-from .. import commands
-from ..account import service_account
-from ..findings import ERROR, Finding, Refusal, refuse
-from ..probe.fitness import judge_libtorch
-from ..probe.gpu import Gpu
-from ..probe.gpus import look_at_gpus
-from ..probe.libtorch import look_at_libtorch
-from ..probe.looks import Look, listed, quoted, take
-from ..probe.machine import glibc_version, is_mac
-from ..probe.request import MAX_TIMEOUT, Request
-from ..probe.variants import VARIANTS, Variant, coverage, vendor_of
+from ..base import commands
+from ..base.account import service_account
+from ..base.findings import ERROR, Finding, Refusal, refuse
+from ..base.looks import Look, is_mac, listed, quoted, take
+from ..base.request import MAX_TIMEOUT, Request
+from ..system.fitness import judge_libtorch
+from ..system.gpus.detection import look_at_gpus
+from ..system.gpus.gpu import Gpu
+from ..system.hardware import glibc_version
+from ..system.variants import VARIANTS, Variant, coverage, vendor_of
+from .checks import look_at_libtorch
 from .store import Libtorch, libtorch_environment
 
 _LOAD = "import ctypes, os, sys; ctypes.CDLL(sys.argv[1]); os._exit(0)"

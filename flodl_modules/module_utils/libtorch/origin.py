@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 from urllib.parse import quote, unquote, urlsplit
 
-from ..findings import Refusal, refuse
-from ..probe.variants import VARIANTS, Variant, variant_named
+from ..base.findings import Refusal, refuse
+from ..system.variants import VARIANTS, Variant, variant_named
 
 VERSION = "2.10.0"
 SITE = "https://download.pytorch.org/libtorch"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..installed import NAME, SITE, Record
-from ..layout import path_name
+from ..base.installed import NAME, SITE, Record
+from ..base.layout import path_name
 
 POINTER = "pointer"
 

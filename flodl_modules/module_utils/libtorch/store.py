@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..files import digest, exchange, remove, write_atomically, write_json
-from ..installed import NAME as INSTALLED
-from ..layout import FORMAT, read_stored
-from ..owned import SAVED, set_aside, take_back, written_in
-from ..probe.amd import runtime_folder
-from ..probe.looks import entries, read
-from ..probe.variants import Variant
-from ..stamps import damage, take_stamps
+from ..base.files import digest, exchange, remove, write_atomically, write_json
+from ..base.installed import NAME as INSTALLED
+from ..base.layout import FORMAT, read_stored
+from ..base.looks import entries, read
+from ..base.owned import SAVED, set_aside, take_back, written_in
+from ..base.stamps import damage, take_stamps
+from ..system.gpus.amd import runtime_folder
+from ..system.variants import Variant
 
 RECEIPT = ".receipt.json"
 REMOVING = ".removing-"

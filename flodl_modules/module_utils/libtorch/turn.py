@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterator
 
-from ..files import locked
-from ..findings import Refusal
-from ..progress import Meter, Say
+from ..base.files import locked
+from ..base.findings import Refusal
+from ..base.progress import Meter, Say
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ..findings import refuse
+from ..base.findings import refuse
 from .keys import Keys, invalid, show, unsupported
 from .rope import Rope, parse_rope
 

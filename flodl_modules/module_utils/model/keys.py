@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Mapping
 
-from ..findings import Refusal, refuse
+from ..base.findings import Refusal, refuse
 
 MAX_SIZE = 1 << 31
 

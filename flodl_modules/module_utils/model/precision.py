@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Sequence
 
-from ..findings import Refusal, refuse
+from ..base.findings import Refusal, refuse
 
 WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 GROUP = 32  # a packed row is padded to a multiple of this many elements

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Container, Mapping, Sequence
 
-from ..findings import Finding, Refusal
+from ..base.findings import Finding, Refusal
 from .architecture import Architecture
 
 EMBED = "model.embed_tokens.weight"

@@ -13,8 +13,8 @@ import threading
 import time
 from typing import Any
 
-from ..files import explain_os_error, write_json
-from ..findings import Refusal
+from ..base.files import explain_os_error, write_json
+from ..base.findings import Refusal
 from .device import Device
 from .guard import is_raised, raise_guard
 from .hub import Hub

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping
 
-from ..address import interface_address
-from ..commands import SERVICE_PATH
-from ..findings import Refusal, refuse
+from ..base.address import interface_address
+from ..base.commands import SERVICE_PATH
+from ..base.findings import Refusal, refuse
 
 PATIENCE = 20.0
 KEEPALIVE = 25  # seconds; shorter than a NAT's memory

@@ -14,8 +14,8 @@ import random
 import time
 from typing import Iterator
 
-from ..address import join_address
-from ..proof import prove
+from ..base.address import join_address
+from ..base.proof import prove
 from .device import Device, public_key
 from .settings import NetworkSettings
 
@@ -54,7 +54,7 @@ def keep_open(settings: NetworkSettings, secret: str) -> str:
 
 
 @contextlib.contextmanager
-def knock(settings: NetworkSettings, secret: str, hub_ip: str) -> Iterator[str]:
+def connect(settings: NetworkSettings, secret: str, hub_ip: str) -> Iterator[str]:
     """A guest's side. Gives the hub's address, for the length of the block."""
     device, addresses, place = Device(settings.names.door), settings.door_network, random.choice(PLACES)
     try:

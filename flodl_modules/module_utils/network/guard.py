@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..findings import Refusal
+from ..base.findings import Refusal
 from .device import tool
 from .settings import Names, NetworkSettings
 

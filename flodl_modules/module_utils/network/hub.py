@@ -8,9 +8,9 @@ import threading
 import time
 from typing import Any
 
-from ..address import listen
-from ..files import digest
-from ..findings import Refusal
+from ..base.address import listen
+from ..base.files import digest
+from ..base.findings import Refusal
 from . import door, wire
 from .guard import forward_within
 from .leases import Lease, Leases

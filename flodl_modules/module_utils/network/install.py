@@ -13,12 +13,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from .. import account, address, commands, files, findings, layout, proof
-from ..diffs import Diff, diff_of
-from ..files import digest, remove, write_atomically
-from ..findings import Refusal, refuse
-from ..services.unit import quote
-from ..services.unit_file import UnitFile, install_step
+from ..base import account, address, commands, files, findings, layout, proof
+from ..base.diffs import Diff, diff_of
+from ..base.files import digest, remove, write_atomically
+from ..base.findings import Refusal, refuse
+from ..system.unit import quote
+from ..system.unit_file import UnitFile, install_step
 from . import daemon, device, door, echo, guard, hub, leases, paths, role, spoke, wire
 from . import settings as settings_module
 from .obstacles import obstacles, programs
@@ -34,7 +34,8 @@ UNCONNECTED = "connect to the hub"
 def zipapp() -> bytes:
     """The service alone, so that it is updated only when its own code changes."""
     packages = {
-        "flodl": (account, address, commands, files, findings, layout, proof),
+        "flodl": (),
+        "flodl/base": (account, address, commands, files, findings, layout, proof),
         "flodl/network": (
             daemon,
             device,

@@ -7,8 +7,8 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Iterable, Mapping
 
-from ..files import digest
-from ..findings import refuse
+from ..base.files import digest
+from ..base.findings import refuse
 from .settings import DOOR_SIZE, MAX_HOSTS
 
 SILENCE = 600.0  # seconds without proof of the token, after which a host is no peer, but keeps its address

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
-from ..address import interface_address
-from ..findings import Finding
+from ..base.address import interface_address
+from ..base.findings import Finding
 from .settings import NetworkSettings
 
 WIDEST = 8  # a shorter prefix is a default route, whole or in the halves that a VPN makes of it

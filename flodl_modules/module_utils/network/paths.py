@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Sequence
 
-from ..address import join_address
+from ..base.address import join_address
 from .device import Device, Peer
 from .role import log
 

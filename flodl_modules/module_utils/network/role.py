@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from ..files import write_json
+from ..base.files import write_json
 from .device import Device, Peer, public_key, tool
 from .settings import FORMAT, NetworkSettings, read_record
 

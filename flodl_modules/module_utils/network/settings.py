@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..files import digest
-from ..layout import read_stored
-from ..proof import prove
+from ..base.files import digest
+from ..base.layout import read_stored
+from ..base.proof import prove
 
 FORMAT = 1
 PREFIX = "flodl-"  # of every interface

@@ -9,8 +9,8 @@ import socket
 import time
 from typing import Any, Mapping
 
-from ..address import is_loopback, join_address, resolve, source_towards
-from ..findings import Refusal, refuse
+from ..base.address import is_loopback, join_address, resolve, source_towards
+from ..base.findings import Refusal, refuse
 from . import door, wire
 from .device import Device, Peer
 from .echo import Echo
@@ -93,7 +93,7 @@ class Spoke(Role):
         if not ips:
             raise no_answer(self.settings, "this host cannot resolve that name")
         hub_ip = ips[turn % len(ips)]
-        with door.knock(self.settings, self.secret, hub_ip) as address:
+        with door.connect(self.settings, self.secret, hub_ip) as address:
             self._renew(address, hub_ip)
         with self.lock:
             self._match_hub(afresh=True)

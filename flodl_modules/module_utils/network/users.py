@@ -6,9 +6,9 @@ import os
 import re
 from typing import Sequence
 
-from ..files import canonical, read_json
-from ..findings import refuse
-from ..site import Site
+from ..base.files import canonical, read_json
+from ..base.findings import refuse
+from ..base.site import Site
 from .settings import Names, NetworkSettings, read_record
 
 

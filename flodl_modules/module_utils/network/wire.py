@@ -11,8 +11,8 @@ import socket
 import time
 from typing import Any, Callable
 
-from ..findings import Refusal, refuse
-from ..proof import new_nonce, prove, verify
+from ..base.findings import Refusal, refuse
+from ..base.proof import new_nonce, prove, verify
 from .settings import FORMAT
 
 TIME_LIMIT = 6.0  # for each line; time for a second handshake

@@ -11,12 +11,11 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from ..findings import ERROR, WARNING, Finding
-from .looks import Seen
-from .request import Request
-from .storage import MARKER_PREFIX, STALE, Mount, mount_of, stale
+from ..base.findings import ERROR, WARNING, Finding
+from ..base.looks import Seen
+from ..base.mounts import MARKER_PREFIX, STALE, Mount, mount_of, stale
+from ..base.request import Request
 
-DEFAULT_PATH = "/flodl/data"
 MAX_ENTRIES = 5000
 SAMPLED_FILES = 64
 SAMPLE_BYTES = 16 << 10  # at a file's start, middle and end

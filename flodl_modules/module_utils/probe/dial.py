@@ -8,8 +8,8 @@ import time
 from functools import partial
 from typing import Any, Mapping, Sequence
 
-from ..address import source_towards
-from .looks import WIDTH, side_by_side
+from ..base.address import source_towards
+from ..base.looks import WIDTH, side_by_side
 
 BLOCK = 16 << 10  # more than one jumbo frame, so that a path which drops full packets shows
 PINGS = 3

@@ -19,12 +19,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
-from ..address import listen
-from ..findings import Refusal
+from ..base.address import listen
+from ..base.findings import Refusal
+from ..base.looks import Seen
+from ..base.mounts import remove_marker, sees_marker, write_marker
+from ..base.request import Request
 from .dial import BLOCK, Line, dial_all
-from .looks import Seen
-from .request import Request
-from .storage import remove_marker, sees_marker, write_marker
 
 MAX_CALLERS = 256
 PROCESS_NAME = "flodl-probe"

@@ -11,16 +11,51 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..account import Account
-from ..address import is_loopback, is_ours, listen, own_address, resolve, source_towards
 from ..agent.recipe import Recipe
 from ..agent.route import Route, advertised
-from ..findings import WARNING, Finding, Refusal, refuse
-from ..layout import own_ports
-from .interfaces import interface_matches, interfaces
+from ..base.account import Account
+from ..base.address import (
+    interface_address,
+    is_loopback,
+    is_ours,
+    listen,
+    own_address,
+    resolve,
+    source_towards,
+)
+from ..base.findings import NOTICE, WARNING, Finding, Refusal, refuse
+from ..base.layout import own_ports
+from ..base.looks import Seen, entries, listed, read
+from ..base.request import Request
+from ..network.obstacles import obstacles, programs
+from ..network.settings import NetworkSettings
+from ..system.interfaces import interface_matches, interfaces
+from ..system.programs import look_at_programs
 from .listener import PROCESS_NAME
-from .looks import Seen, entries, listed, read
-from .request import Request
+
+
+def look_at_private_network(request: Request, login: Account) -> Seen:
+    """The fact `up` says whether the job's address exists, so that the other hosts can call it."""
+    assert request.network
+    wanted = NetworkSettings.from_json(request.network)
+    findings = obstacles(wanted)
+    findings += look_at_programs(Request(programs=programs(), service=True), login).findings
+    if not wanted.hub and not any(map(resolve, wanted.endpoints)):
+        cause = f"This host cannot resolve {' or '.join(wanted.endpoints)}, the controller's name."
+        findings.append(
+            Finding("name-unresolved", cause, "Add it to DNS or /etc/hosts, or use an IP address.")
+        )
+    installed = NetworkSettings.installed(wanted.cluster)
+    up = (
+        installed is not None
+        and (installed.identity, installed.mtu) == (wanted.identity, wanted.mtu)
+        and interface_address(wanted.names.interface) is not None
+    )
+    if not up:
+        cause = "The private network is not up on this host, so its ports and pairs are not checked."
+        fix = "A deploy brings it up and checks them before it starts a service."
+        findings.append(Finding("network-not-up", cause, fix, NOTICE))
+    return Seen({"up": up}, findings)
 
 
 def look_at_network(request: Request, account: Account, owned_home: str) -> Seen:

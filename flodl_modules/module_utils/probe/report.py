@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Iterable, Mapping
 
-from ..findings import ERROR, WARNING, Finding
+from ..base.findings import ERROR, WARNING, Finding
 
 FORMAT = 1
 

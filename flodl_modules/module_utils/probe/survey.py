@@ -8,22 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..account import Account, service_account
-from ..findings import ERROR, WARNING, Finding
-from .data import DEFAULT_PATH, look_at_data
-from .fitness import judge_libtorch
-from .gpu import Gpu
-from .gpus import look_at_gpus, needed_vendors
-from .libtorch import look_at_its_nccl, look_at_libtorch
+from ..base.account import Account, service_account
+from ..base.findings import ERROR, WARNING, Finding
+from ..base.looks import Look, Seen, look_at, take
+from ..base.mounts import hung, look_at_checkpoints, look_at_disk
+from ..base.request import DEFAULT_DATA_PATH, Request
+from ..libtorch.checks import look_at_its_nccl, look_at_libtorch
+from ..system.fitness import judge_libtorch
+from ..system.gpus.detection import look_at_gpus, needed_vendors
+from ..system.gpus.gpu import Gpu
+from ..system.hardware import look_at_machine
+from ..system.programs import HEADERS, look_at_headers, look_at_programs
+from .data import look_at_data
 from .listener import start_listener
-from .looks import Look, Seen, look_at, take
-from .machine import look_at_machine
-from .network import displace_listener, look_at_network, port_held
-from .private import look_at_private_network
-from .programs import HEADERS, look_at_headers, look_at_programs
+from .network import displace_listener, look_at_network, look_at_private_network, port_held
 from .report import blank_report, conclude
-from .request import Request
-from .storage import hung, look_at_checkpoints, look_at_disk
 
 
 def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +83,7 @@ def _name_holder(port: Mapping[str, Any], host: str) -> Seen:
 
 
 def _data_path(request: Request, account: Account) -> Path:
-    return account.expand(request.data_path or DEFAULT_PATH)
+    return account.expand(request.data_path or DEFAULT_DATA_PATH)
 
 
 def _late(what: str, request: Request) -> Finding:

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Collection, Iterable, Iterator
 
-from ..files import sha256_file
-from ..probe.storage import mounts_below
+from ..base.files import sha256_file
+from ..base.mounts import mounts_below
 
 CODE = (".py", ".so", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..files import digest, locked, remove, sha256_file, write_json
-from ..findings import Refusal, refuse
-from ..layout import FORMAT, LOCK_WAIT, read_stored
-from ..owned import sealed
+from ..base.files import digest, locked, remove, sha256_file, write_json
+from ..base.findings import Refusal, refuse
+from ..base.layout import FORMAT, LOCK_WAIT, read_stored
+from ..base.owned import sealed
+from ..base.stamps import damage, take_stamps
 from ..source import trees
 from ..source.fetch import (
     fetch,
@@ -24,7 +25,6 @@ from ..source.fetch import (
 from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
-from ..stamps import damage, take_stamps
 from .contents import digests_of, imported_by
 from .record import ORIGIN_DIGITS, STAMPS, Record, Script, Shelf
 from .requirements import read_requirements

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
-from ..files import digest, read_json, remove, write_json
-from ..good import spared
-from ..layout import FORMAT, Layout, read_stored
-from ..owned import Listing, clear, listing_of
-from ..release import JOIN, SCRIPT_ENVIRONMENTS
+from ..base.files import digest, read_json, remove, write_json
+from ..base.layout import FORMAT, Layout, read_stored
+from ..base.owned import Listing, clear, listing_of
+from ..install.release import JOIN, SCRIPT_ENVIRONMENTS
+from ..versions.good import spared
 
 STAMPS = ".flodl-stamps.json"  # in each tree
 ORIGIN_DIGITS = 8  # those of a key that stand for the origin and requirements, which a build depends on

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Iterator
 
-from ..findings import Refusal, refuse
+from ..base.findings import Refusal, refuse
 
 NAME = "requirements.txt"
 LARGEST = 256 << 10

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping
 
-from ..account import service_account
-from ..diffs import some
-from ..files import digest, staged, write_json
-from ..findings import refuse
-from ..layout import FORMAT, read_stored
-from ..owned import RECORD, sealed
-from ..probe.storage import mounts_below
+from ..base.account import service_account
+from ..base.diffs import some
+from ..base.files import digest, staged, write_json
+from ..base.findings import refuse
+from ..base.layout import FORMAT, read_stored
+from ..base.mounts import mounts_below
+from ..base.owned import RECORD, sealed
 from ..source import trees
+from ..versions.pin import Pin, Version
 from .contents import CODE, CONFIGURATION, TEXT, digests_of, imported_by, sources_in
-from .pin import Pin, Version
 from .record import STAMPS, Script, Shelf
 
 

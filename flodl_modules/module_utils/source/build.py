@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..files import digest, remove, write_json
-from ..findings import refuse
-from ..good import spared
-from ..layout import FORMAT, Layout, read_stored
+from ..base.files import digest, remove, write_json
+from ..base.findings import refuse
+from ..base.layout import FORMAT, Layout, read_stored
+from ..versions.good import spared
 from . import diagnose, kept, manifest, trees
 from .fetch import fetch, files_differ, remote_commit, tree_of
 from .order import Order, masked

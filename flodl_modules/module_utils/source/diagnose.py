@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Sequence
 
-from ..findings import ERROR, Finding, Refusal, refuse
-from ..probe.programs import install_commands, look_at_headers
+from ..base.findings import ERROR, Finding, Refusal, refuse
+from ..system.programs import install_commands, look_at_headers
 from .fetch import missing_program
 from .order import Order
 from .shell import shown

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from ..findings import Refusal, refuse
+from ..base.findings import Refusal, refuse
 from . import job, manifest
 from .build import expected_state
 from .fetch import require_cwd, require_fetchable, require_origin

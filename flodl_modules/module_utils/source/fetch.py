@@ -9,11 +9,11 @@ import shutil
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ..crowding import past_the_crowd
-from ..files import remove, write_json
-from ..findings import Refusal, refuse
-from ..layout import FORMAT
-from ..probe.programs import PACKAGES, install_commands
+from ..base.crowding import past_the_crowd
+from ..base.files import remove, write_json
+from ..base.findings import Refusal, refuse
+from ..base.layout import FORMAT
+from ..system.programs import PACKAGES, install_commands
 from .mirror import fetching
 from .order import Order, masked
 from .shell import Shell, shown

@@ -12,14 +12,14 @@ import time
 from pathlib import Path
 from typing import Any, Iterator, NoReturn
 
-from ..files import locked, remove, write_json
-from ..findings import refuse
-from ..isolate import as_refusal
-from ..layout import FORMAT, read_stored
-from ..probe.looks import read
+from ..base.files import locked, remove, write_json
+from ..base.findings import refuse
+from ..base.isolate import as_refusal
+from ..base.layout import FORMAT, read_stored
+from ..base.looks import read
+from ..base.processes import KILL_WAIT, end_all
 from .build import converge
 from .order import Folder, Order
-from .processes import KILL_WAIT, end_all
 from .shell import Shell, end_of, shown
 
 BEAT = 0.25

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Collection, Mapping, Sequence
 
-from ..files import digest, locked, remove, sha256_file, write_json
-from ..layout import FORMAT, LOCK_WAIT, read_stored
-from ..owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
-from ..stamps import stamp
+from ..base.files import digest, locked, remove, sha256_file, write_json
+from ..base.layout import FORMAT, LOCK_WAIT, read_stored
+from ..base.owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
+from ..base.processes import in_use
+from ..base.stamps import stamp
 from .order import Folder
-from .processes import in_use
 from .trees import flush, lay_out, link_to, noted, update
 from .work import products
 

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..findings import Refusal, refuse
-from ..probe.looks import quoted
+from ..base.findings import Refusal, refuse
+from ..base.looks import quoted
 from .order import Source
 
 NAME = ".fdl-run.yml"

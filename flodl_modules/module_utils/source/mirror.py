@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Iterator
 
-from ..files import digest, write_json
-from ..layout import FORMAT, read_stored
-from ..owned import (
+from ..base.files import digest, write_json
+from ..base.layout import FORMAT, read_stored
+from ..base.owned import (
     BY_NAME,
     Listing,
     fingerprint,

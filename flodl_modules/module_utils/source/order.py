@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..files import digest
-from ..findings import refuse
-from ..remote import Remote
+from ..base.files import digest
+from ..base.findings import refuse
+from ..base.remote import Remote
 
 DEFAULT_BUILD = "cargo build --release"
 _GIT = ("git+https", "git+ssh", "git+file")

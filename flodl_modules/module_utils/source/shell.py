@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from .. import commands
-from ..files import size_of
-from ..findings import Refusal, refuse
+from ..base import commands
+from ..base.files import size_of
+from ..base.findings import Refusal, refuse
+from ..base.processes import MARK, effort, end_all
 from .order import masked
-from .processes import MARK, effort, end_all
 
 LARGEST_LOG = 64 << 20
 READ_BACK = 1 << 20

@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Collection, Iterable, Mapping
 
-from ..files import remove, write_json
-from ..layout import FORMAT, read_stored
-from ..owned import (
+from ..base.files import remove, write_json
+from ..base.layout import FORMAT, read_stored
+from ..base.mounts import is_direct, mounts_below
+from ..base.owned import (
     FOLDER,
     PARTIAL,
     Listing,
@@ -25,7 +26,6 @@ from ..owned import (
     set_aside,
     untouched_since,
 )
-from ..probe.storage import is_direct, mounts_below
 
 __all__ = ["Listing", "listing_of", "names"]
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Collection
 
-from ..files import write_json
-from ..layout import FORMAT, read_stored
-from ..owned import (
+from ..base.files import write_json
+from ..base.layout import FORMAT, read_stored
+from ..base.mounts import is_direct, mounts_below
+from ..base.owned import (
     BY_NAME,
     FOLDER,
     Listing,
@@ -25,9 +26,8 @@ from ..owned import (
     set_aside,
     take_back,
 )
-from ..probe.storage import is_direct, mounts_below
+from ..base.processes import in_use, works_in
 from .order import Folder
-from .processes import in_use, works_in
 from .trees import noted, update
 
 _INTERMEDIATE = re.compile(

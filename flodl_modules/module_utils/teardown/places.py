@@ -9,13 +9,24 @@ import socket
 from pathlib import Path
 from typing import Collection, Sequence
 
-from ..account import Account
+from ..base.account import Account
+from ..base.files import remove
+from ..base.findings import Refusal
+from ..base.installed import (
+    FAR_LINE,
+    FOLDER,
+    LENT,
+    LIBTORCH,
+    NEEDED,
+    SITE,
+    TREE,
+    Entry,
+    Record,
+    mount_holding,
+)
+from ..base.isolate import Overdue, isolated
+from ..base.mounts import STALE, hung, mounts_below, stale
 from ..data.mount import is_running, unit_suffix
-from ..files import remove
-from ..findings import Refusal
-from ..installed import FAR_LINE, FOLDER, LENT, LIBTORCH, NEEDED, SITE, TREE, Entry, Record, mount_holding
-from ..isolate import Overdue, isolated
-from ..probe.storage import STALE, hung, mounts_below, stale
 
 TIMEOUT = 10.0
 IRREPLACEABLE = (SITE, TREE, LIBTORCH, FAR_LINE)  # the kinds of entry whose damage must not go unseen

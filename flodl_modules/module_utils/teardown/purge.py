@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from .. import commands
 from ..agent.tunnel import remove_stale_sockets
-from ..files import read_json, remove
-from ..findings import Finding, Refusal
-from ..installed import FOLDER, LENT, LIBTORCH, LINGER, SITE, TREE, Entry, Record
-from ..inventory import LEDGER, pipeline_logs, saved_units, written_in_host, written_in_store
-from ..layout import Layout
+from ..base import commands
+from ..base.files import read_json, remove
+from ..base.findings import Finding, Refusal
+from ..base.installed import FOLDER, LENT, LIBTORCH, LINGER, SITE, TREE, Entry, Record
+from ..base.layout import Layout
+from ..base.looks import quoted, read
+from ..base.mounts import is_direct, mounts_below
+from ..base.owned import MOST_NAMED, SAVED, Remains, take_back
+from ..base.site import Site
+from ..deploy.written import LEDGER, pipeline_logs, saved_units, written_in_host, written_in_store
+from ..install.release import JOIN
+from ..install.weights import SUFFIX, Store
 from ..libtorch.claims import Claims
-from ..owned import MOST_NAMED, SAVED, Remains, take_back
-from ..probe.looks import quoted, read
-from ..probe.storage import is_direct, mounts_below
-from ..release import JOIN
-from ..services.managers import PATIENCE, USER, Units, lingers
-from ..site import Site
-from ..weights import SUFFIX, Store
+from ..system.services import PATIENCE, USER, Units, lingers
 from .places import IRREPLACEABLE, is_as_noted, resolved, sign_off
 
 BEHIND = "a link or a mount is in the way"

@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from typing import Callable, Sequence
 
+from ..base.findings import Finding, Refusal
+from ..base.isolate import as_refusal
+from ..base.looks import entries, read
+from ..base.processes import end_all, members
+from ..base.site import Site
 from ..data.keeper import remove_kept
-from ..findings import Finding, Refusal
-from ..isolate import as_refusal
+from ..deploy.services import installed, remove_services
 from ..network.install import remove_network
 from ..network.settings import NetworkSettings
-from ..probe.looks import entries, read
 from ..script.record import Shelf
-from ..services.converge import installed, remove_services
-from ..services.managers import SYSTEM, USER, Detached, Units, has_systemd
-from ..services.unit import quote
-from ..site import Site
 from ..source import stop_build
 from ..source.order import Folder
-from ..source.processes import end_all, members
+from ..system.services import SYSTEM, USER, Detached, Units, has_systemd
+from ..system.unit import quote
 
 
 def stop(site: Site, others: Sequence[str] = (), *, check: bool) -> list[str]:

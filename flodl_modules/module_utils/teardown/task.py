@@ -6,10 +6,10 @@ import os
 from dataclasses import asdict
 from typing import Any, Mapping, Sequence
 
-from ..findings import Refusal
-from ..installed import FAR_LINE, Entry, Record
-from ..inventory import is_installed
-from ..site import Site
+from ..base.findings import Refusal
+from ..base.installed import FAR_LINE, Entry, Record
+from ..base.site import Site
+from ..deploy.written import is_installed
 from .places import finish_as_root, resolved
 from .purge import Purge
 from .stop import stop

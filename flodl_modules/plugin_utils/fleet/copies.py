@@ -9,19 +9,19 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ...module_utils.findings import WARNING, Finding, Refusal, refuse
-from ...module_utils.machine import is_same_machine
+from flodl_deploy.config import Host
+from flodl_deploy.fleet.book import Book, anchors
+from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
+
+from ...module_utils.base.findings import WARNING, Finding, Refusal, refuse
+from ...module_utils.base.machine import is_same_machine
 from ..action import plain
-from ..config import Host
-from ..probe.deadline import deadline
+from ..deadline import deadline
 from ..recipe_action import RecipeAction
-from .anchors import anchors
-from .book import Book
 from .departure import LOOK_WAIT, Departure, Row, unreachable
 from .entries import asked_of, head_of, is_at, way_of
 from .errand import Errand
-from .keeper import COPIES
-from .roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
 
 
 class RosterAction(RecipeAction):

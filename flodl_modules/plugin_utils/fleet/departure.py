@@ -8,17 +8,18 @@ from typing import Any, get_args
 
 from ansible.utils.display import Display
 
+from flodl_deploy.access.lines import comment_of, left_behind
+from flodl_deploy.config.values import names_loopback
+from flodl_deploy.fleet.roster import Entry
+
 from ...action import access_grant
-from ...module_utils.findings import WARNING, Finding
-from ...module_utils.probe.looks import quoted
-from ...module_utils.remote import Purpose, Remote
-from ..access.lines import comment_of, left_behind
-from ..config.values import names_loopback
-from ..probe.deadline import deadline
+from ...module_utils.base.findings import WARNING, Finding
+from ...module_utils.base.looks import quoted
+from ...module_utils.base.remote import Purpose, Remote
+from ..deadline import deadline
 from ..recipe_action import RecipeAction
 from .entries import settings_for
 from .errand import Errand
-from .roster import Entry
 
 CONNECT_WAIT = 4  # seconds. The next run asks again, so a slow host loses little.
 LOOK_WAIT = 60.0
@@ -37,7 +38,7 @@ class Departure:
         self.notes: list[str] = []
         self.fault: str | None = None  # why it could not be seen to
 
-    def knock(self) -> subprocess.Popen[str] | None:
+    def connect(self) -> subprocess.Popen[str] | None:
         """Start a login, so that any number of dead hosts take one short wait together."""
         brief = Errand.to(
             self.action, self.entry.name, {**self._settings, "ansible_ssh_timeout": CONNECT_WAIT}
@@ -112,7 +113,7 @@ class Departure:
 def unreachable(departures: Sequence[Departure]) -> dict[Departure, str]:
     """Those that let nobody log in, each with what ssh said."""
     found = {}
-    for departure, login in [(one, one.knock()) for one in departures]:
+    for departure, login in [(one, one.connect()) for one in departures]:
         if login is None:
             continue
         try:

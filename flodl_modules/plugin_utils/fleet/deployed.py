@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_deploy.fleet.book import Book
+
 from ..action import plain
 from ..site_action import SiteAction
-from .book import Book
 from .entries import asked_of, is_at
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...module_utils.files import digest
-from ...module_utils.machine import this_machine
-from ...module_utils.remote import Remote
+from flodl_deploy.config import Cluster, Host, Join, Ssh
+from flodl_deploy.fleet.roster import Entry, Login
+
+from ...module_utils.base.files import digest
+from ...module_utils.base.machine import this_machine
+from ...module_utils.base.remote import Remote
 from ..action import plain
-from ..config import Cluster, Host, Join, Ssh
 from ..connection import ALIASES, connection_variables
-from .roster import Entry, Login
 
 # What ssh or a shell would run, or names a file here. It never goes to a host, nor is it taken from one.
 _OWN = (

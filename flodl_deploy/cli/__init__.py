@@ -1,0 +1,1 @@
+"""The `fdl-deploy` command, which runs the playbooks."""

@@ -1,0 +1,92 @@
+"""`plan`: who gets which layers, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from flodl_modules.module_utils.base.findings import gb
+
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..passthrough import with_flags
+from ..runner import Flags, run_playbook
+from ..terminal import bar, print_table
+
+REASONS = {
+    "ram_balanced": "in proportion to each node's memory",
+    "manual": "as the file says",
+    "throughput": "so that the slowest stage is as fast as it can be",
+    "auto": "so that the slowest stage is as fast as it can be, on slow nodes only if need be",
+    "latency": "so that one token goes round soonest",
+    "memory": "so that the largest stage is as small as it can be",
+}
+SHOWN = (
+    *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
+    *("stages", "unused"),
+)
+
+
+@with_flags(limit=False)
+def plan(
+    flags: Flags,
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+) -> None:
+    """Show who gets which layers, and what a deploy would do. Changes no host."""
+    outcome = run_playbook("plan", load(file, env), flags)
+    if outcome.rc:
+        outcome.explain()
+        raise typer.Exit(outcome.exit_code)
+    made = outcome.result("plan")
+    shown = {key: made.get(key) for key in SHOWN}
+    shown["warnings"] = made["advice"]
+    shown["steps"] = {host: work["prepare"] + work["activate"] for host, work in made["hosts"].items()}
+    if json_output:
+        print_json(shown)
+    elif shown["stages"]:
+        _print_plan(shown)
+    elif shown["model"]:
+        print("The file lists no nodes. The controller places the layers as nodes dial in.")
+    else:
+        print("The file has no pipeline, so there are no layers to place.")
+
+
+def _print_plan(made: dict[str, Any]) -> None:
+    model = made["model"]
+    commit = f" at {model['commit'][:12]}" if model["commit"] else ""
+    room = f"{made['max_requests']} requests of {made['context']} tokens"
+    print(f"{model['name']}{commit}: {model['layers']} layers, {room}")
+    how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
+    print(f"Placed {how} ({made['aim']}).\n")
+    rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]
+    print_table([["node", "host", "precision", "device", "layers", "", "needs", "", "may take", ""], *rows])
+    print()
+    for node in made["unused"]:
+        print(f"{node['addr']} is unused: {node['reason']}.")
+    if made["ladder"]:
+        print(f"The model fits only lower down the precision ladder, at {made['ladder']}.")
+    if token := made["token_secs"]:
+        slowest = max(stage["secs"] or 0 for stage in made["stages"])
+        print(f"Estimated: {token * 1e3:.1f} ms a token, {slowest * 1e3:.1f} ms in the slowest stage.")
+    for host, steps in made["steps"].items():
+        print(f"{host}: {', '.join(steps) or 'nothing to do'}")
+
+
+def _rows(stage: dict[str, Any], layers: int) -> Iterator[list[str]]:
+    """One row for its RAM, and one for its GPU's own memory."""
+    start, stop = map(int, stage["layers"].split(":"))
+    node = [
+        *(stage[key] for key in ("addr", "host", "precision", "device", "layers")),
+        bar(start, stop, layers),
+    ]
+    notes = [f"standby for {stage['covers']}"] if stage["covers"] else []
+    if stage["gpu_layers"] is not None:
+        notes.append(f"{stage['gpu_layers']} of {stop - start} layers on the GPU")
+    for kind, memory in stage["memory"].items():
+        need, budget = memory["need"], memory["budget"]
+        drawn = ["", "not probed"] if budget is None else [bar(0, need, max(budget, 1)), gb(budget)]
+        yield [*node, f"{gb(need)} {kind.upper()}", *drawn, ", ".join(notes)]
+        node, notes = [""] * len(node), []

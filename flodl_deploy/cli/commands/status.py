@@ -1,0 +1,89 @@
+"""`status` and `logs`: the controller's view, and a host's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from flodl_modules.module_utils.base.findings import refuse
+
+from ...config import Cluster
+from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..controller import controller_client, load_deployed, state_of
+from ..passthrough import with_flags
+from ..runner import Flags, run_playbook
+from ..views import gather, is_well, print_agents, print_cohort, print_pipeline
+
+_VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
+    "flodl": (print_agents, is_well),
+    "torch": (print_cohort, lambda state: state["phase"] != "failed"),
+    "pipeline": (print_pipeline, lambda state: state["serving"]),
+}
+
+
+@with_flags(limit=False)
+def status(
+    flags: Flags, file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False
+) -> None:
+    """Show how the cluster stands, and what is pending. Exits 1 when it cannot answer, or has failed."""
+    cluster = load_deployed(file, env, flags.inventories)
+    state = _agents_word(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
+    show, is_good = _VIEWS[state["workload"]]
+    if json_output:
+        print_json(state)
+    else:
+        show(state)
+        for one in state.get("pending", ()):
+            print(f"pending on {one['host']}: {one['what']}")
+    raise typer.Exit(int(not is_good(state)))
+
+
+def _agents_word(cluster: Cluster, flags: Flags) -> dict[str, Any]:
+    outcome = run_playbook("status", cluster, flags)
+    if outcome.rc and not outcome.results["flodl.cluster.status"]:
+        outcome.explain()
+        raise typer.Exit(outcome.exit_code)
+    return gather(cluster, outcome)
+
+
+def _controllers_word(cluster: Cluster) -> dict[str, Any]:
+    with controller_client(cluster, asks=False) as client:
+        state = state_of(client)
+    if state.get("cluster") != cluster.name:
+        owner = state.get("cluster", "another program")
+        cause = f"The controller on that port belongs to {owner}, not {cluster.name}."
+        raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
+    return state
+
+
+@with_flags(limit=False)
+def logs(
+    flags: Flags,
+    host: Annotated[str, typer.Argument(help="A host's name, or a node's addr.")],
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines of each service's log.")] = 100,
+) -> None:
+    """Print the ends of a host's logs."""
+    cluster = load(file, env, lenient=True)
+    names = {node.addr: known.name for known in cluster.hosts for node in cluster.nodes_on(known.name)}
+    name = names.get(host, host)
+    if cluster.host(name) is None:
+        fix = f"Name one of {', '.join(known.name for known in cluster.hosts)}."
+        raise refuse("not-in-cluster", f"{host} is not a host of {cluster.path}.", fix, permanent=True)
+    flags = replace(flags, limit=name)
+    outcome = run_playbook("logs", cluster, flags, {"flodl_log_lines": lines})
+    if outcome.rc:
+        outcome.explain()
+        raise typer.Exit(outcome.exit_code)
+    found = outcome.result("logs")["logs"]
+    if json_output:
+        print_json({"host": name, "logs": found})
+    else:
+        print(
+            "\n\n".join(f"== {service}\n{text}" for service, text in found.items()) or f"{name} has no logs."
+        )

@@ -1,0 +1,58 @@
+"""`fdl-deploy validate`: check the cluster file, touching no host."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from flodl_modules.module_utils.base.findings import ERROR, WARNING, Refusal
+
+from ...config import Cluster, api_key_findings, certificate_findings, token_findings
+from ...refusals import refusals_of
+from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
+
+
+def validate(
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on warnings, such as all that `up` would refuse.")
+    ] = False,
+) -> None:
+    """Check the cluster file and its token, touching no host."""
+    cluster = load(file, env)
+    gaps = [replace(finding, severity=WARNING) for finding in refusals_of(cluster)]
+    notices = [notice for notice in cluster.notices if notice.code not in {gap.code for gap in gaps}]
+    findings = [*notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
+    findings += certificate_findings(cluster)
+    failing = (ERROR, WARNING) if strict else (ERROR,)
+    for finding in findings:
+        if finding.severity not in failing:
+            note(f"{finding.severity}: {finding}")
+    if errors := [replace(finding, severity=ERROR) for finding in findings if finding.severity in failing]:
+        raise Refusal(errors, permanent=True)
+    if json_output:
+        print_json(cluster.merged)
+        return
+    if len(cluster.files) > 1:
+        print("Merged, lowest first: " + ", ".join(map(str, cluster.files)))
+    if gaps:
+        print(f"{cluster.path} is well formed: {_contents(cluster)}.")
+        print(f"But `up` will refuse it: see the {_count(len(gaps), 'warning')} above.")
+    else:
+        print(f"{cluster.path} is valid: {_contents(cluster)}.")
+
+
+def _contents(cluster: Cluster) -> str:
+    hosts = _count(len(cluster.hosts), "host")
+    if cluster.pipeline:
+        return f"{cluster.pipeline.model} over {_count(len(cluster.pipeline.nodes), 'node')} on {hosts}"
+    workload = f"the {cluster.workload} workload" if cluster.workload else "no workload"
+    return f"{workload}, " + (hosts if cluster.hosts else "for the hosts of your inventory")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,202 @@
+"""Reaches the controller that a file has deployed: directly on this machine, else through SSH."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.base.client import Client
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
+from flodl_modules.module_utils.base.tls import Credentials
+
+from ..config import Cluster, declared_token, own_api_key, own_certificate
+from ..fleet.book import Book
+from ..fleet.roster import PRESENT
+from ..records import Records, control_home
+from ..ssh import UNSHARED, is_local, ssh_arguments
+from .common import load, note
+
+# Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
+RELAY = """
+import os, select, socket, sys
+try:
+    link = socket.create_connection((sys.argv[1], int(sys.argv[2])), 10)
+except OSError as error:
+    sys.exit("port %s: %s" % (sys.argv[2], error))
+while True:
+    for source in select.select([0, link], [], [])[0]:
+        data = os.read(0, 65536) if source == 0 else link.recv(65536)
+        if not data:
+            sys.exit()
+        link.sendall(data) if source == 0 else (sys.stdout.buffer.write(data), sys.stdout.flush())
+"""
+
+
+def load_deployed(file: Path | None, env: str | None, inventories: Sequence[str] | None = None) -> Cluster:
+    """The file's cluster, despite harmless faults, and with the name, home and port of its last deploy."""
+    cluster = load(file, env, lenient=True)
+    if cluster.workload == "flodl":  # it has no controller of ours, and the playbook that asks it does this
+        return cluster
+    for fault in cluster.faults:
+        note(f"warning: {fault}")
+    deployed = _as_last_deployed(cluster, inventories or ())
+    was, now = _described(deployed), _described(cluster)
+    if was != now:
+        if _answers(cluster):  # another control node has deployed the edit
+            return cluster
+        note(f"warning: the file now says {now}. This is {was}, as it was last deployed.")
+    return deployed
+
+
+def _as_last_deployed(cluster: Cluster, inventories: Sequence[str]) -> Cluster:
+    book = Book(cluster, inventories)
+    book.follow_rename()
+    name = min((entry.former for entry in book.roster.having(PRESENT)), default="") or cluster.name
+    cluster = replace(cluster, name=name, home=str(book.home) if book.home else cluster.home)
+    origin = (Records.of(cluster).access() or {}).get("origin")
+    if cluster.controller and origin:
+        return replace(cluster, controller=replace(cluster.controller, port=origin["port"]))
+    return cluster
+
+
+def _described(cluster: Cluster) -> str:
+    return f"{cluster.name} at {cluster.controller.url}" if cluster.controller else cluster.name
+
+
+def _answers(cluster: Cluster) -> bool:
+    try:
+        with controller_client(cluster, asks=False) as client:
+            return bool(state_of(client).get("cluster") == cluster.name)
+    except Refusal:
+        return False
+
+
+@contextlib.contextmanager
+def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
+    """`asks` is whether the client is to ask or steer, which needs credentials. The state needs none."""
+    controller = cluster.controller
+    host = cluster.host(controller.host) if controller else None
+    if controller is None or host is None or cluster.workload == "flodl":
+        cause = f"{cluster.path} describes no controller of ours."
+        raise refuse(
+            "no-controller",
+            cause,
+            "Pass a file of the workload pipeline or torch. For floDl, use `fdl start`.",
+            permanent=True,
+        )
+    record = access_record(cluster)
+    try:
+        credentials = _credentials(cluster, record)
+    except Refusal:
+        if asks:
+            raise
+        credentials = None
+    if record["ssh"] is None:
+        yield Client.direct(controller.inside, controller.port, credentials)
+        return
+    relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.inside, str(controller.port)])
+    command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
+    with _Tunnel(command, host.name) as tunnel:
+        yield Client(tunnel.connect, credentials, place=f"port {controller.port} of {host.name}")
+
+
+def access_record(cluster: Cluster) -> dict[str, Any]:
+    """How the last deploy reached the controller, else how the file says to."""
+    if record := Records.of(cluster).access():
+        return record
+    host = cluster.host(cluster.controller.host) if cluster.controller else None
+    ssh = ssh_arguments(cluster, host.ssh) if host and host.ssh and not is_local(host) else None
+    return {"ssh": ssh, "python": "python3"}
+
+
+def api_key(cluster: Cluster) -> str:
+    """The one last deployed from here, else the one that the file leads to."""
+    record = access_record(cluster)
+    if "key" in record:
+        return record.get("api_key") or default_api_key(record["key"])
+    return own_api_key(cluster) or default_api_key(client_key(_token(cluster)))
+
+
+def https_certificate(cluster: Cluster) -> str:
+    """The one last deployed from here, else the one that the file leads to."""
+    from flodl_runtime.links.certificates import https_identity
+
+    assert cluster.controller
+    if deployed := access_record(cluster).get("https"):
+        return str(deployed)
+    return (own_certificate(cluster) or https_identity(_token(cluster), cluster.controller.names)).certificate
+
+
+def state_of(client: Client) -> dict[str, Any]:
+    """All of it where our credentials are accepted, else the open page. SSH has vouched for the host."""
+    try:
+        return client.state()
+    except Refusal as refusal:
+        if refusal.findings[0].code not in ("wrong-token", "not-a-controller"):
+            raise
+    return client.anonymous().state()
+
+
+def _credentials(cluster: Cluster, record: Mapping[str, Any]) -> Credentials:
+    if "credentials" in record:
+        return Credentials.from_json(record["credentials"])
+    from flodl_runtime.links.certificates import command_credentials
+
+    return command_credentials(_token(cluster))
+
+
+def _token(cluster: Cluster) -> str:
+    token = declared_token(cluster) or Records.of(cluster).token()
+    if token is None:
+        cause = f"This machine has no token for the cluster {cluster.name} under {control_home(cluster)}."
+        fix = "Set FLODL_HOME as it was for the deploy, or run `fdl-deploy up`, which takes the token over."
+        raise refuse("no-key", cause, fix)
+    return token
+
+
+class _Tunnel:
+    """Runs ssh for each connection, and adds what ssh said to a failure."""
+
+    def __init__(self, command: Sequence[str], host: str) -> None:
+        self._command, self._host = command, host
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def connect(self) -> socket.socket:
+        self._end()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                self._command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._errors
+            )
+        return ours
+
+    def _end(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.5)
+            self._process.kill()
+            self._process.wait()
+
+    def __enter__(self) -> _Tunnel:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._end()
+        with self._errors:
+            self._errors.seek(0)
+            said = self._errors.read()[-1000:].decode(errors="replace").strip()
+        if not isinstance(error, Refusal) or not said:
+            return
+        if self._process and self._process.returncode == 255:
+            fix = "Check that the host is up and that `ssh` logs in to it."
+            raise refuse("unreachable", f"Cannot reach {self._host}: {said}", fix) from None
+        raise Refusal(error.findings, permanent=error.permanent, log=error.log or said) from None

@@ -1,0 +1,65 @@
+"""Probe reports as people read them."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import ERROR, NOTICE, WARNING, Finding, gb
+
+Report = Mapping[str, Any]
+
+
+def render(reports: Sequence[Report]) -> str:
+    """A row per host, each finding once under the hosts that it struck, and the verdict."""
+    rows = [_row(report) for report in reports]
+    columns = [
+        [title, *(row[title] or "-" for row in rows)] for title in rows[0] if any(row[title] for row in rows)
+    ]
+    widths = [max(map(len, column)) for column in columns]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
+    struck = defaultdict(list)
+    for report in reports:
+        for finding in map(Finding.from_json, report["findings"]):
+            struck[finding].append(report["host"])
+    for finding in sorted(struck, key=lambda finding: (NOTICE, WARNING, ERROR).index(finding.severity)):
+        lines += [
+            "",
+            f"{finding.severity} on {', '.join(struck[finding])}:",
+            textwrap.indent(str(finding), "  "),
+        ]
+    red = [report["host"] for report in reports if not report["ready"]]
+    verdict = f"Not ready: {', '.join(red)} ({len(red)} of {len(reports)})."
+    taken = sum(not report["left_out"] for report in reports)
+    lines += ["", verdict if red else f"Ready: {taken} of {len(reports)}."]
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in "\n".join(lines))
+
+
+def gpus_of(report: Report) -> str:
+    kinds = Counter(
+        f"{gpu['name']} ({gpu['vram_mb'] / 1024:.0f} GiB)" for gpu in report["gpus"] if gpu["offered"]
+    )
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+
+
+def _row(report: Report) -> dict[str, str | None]:
+    memory, data, nccl = report["memory"], report["data_path"] or {}, report["nccl"] or {}
+    trips = [pair["rtt_ms"] for pair in report["pairs"] if pair["rtt_ms"] is not None]
+    rates = [pair["mbps"] for pair in report["pairs"] if pair["mbps"] is not None]
+    good = sum(not pair["faults"] for pair in report["pairs"])
+    return {
+        "HOST": report["host"],
+        "STATE": "skipped" if report["left_out"] else "ready" if report["ready"] else "NOT READY",
+        "CORES": report["cpu"] and str(report["cpu"]["cores"]),
+        "FREE RAM": memory and gb(memory["available"]),
+        "FREE DISK": gb(min(disk["free"] for disk in report["disks"].values())) if report["disks"] else None,
+        "GPUS": gpus_of(report),
+        "LIBTORCH": report["libtorch"] and report["libtorch"]["path"].rstrip("/").rpartition("/")[2],
+        "NCCL": nccl.get("version") or nccl.get("via_docker"),
+        "DATA": data.get("fs_type") if data.get("readable") else None,
+        "PEERS": f"{good}/{len(report['pairs'])}" if report["pairs"] else None,
+        "WORST RTT": f"{max(trips):.2f} ms" if trips else None,
+        "LEAST RATE": f"{min(rates):.0f} Mbit/s" if rates else None,
+    }

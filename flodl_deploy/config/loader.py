@@ -1,0 +1,195 @@
+"""From a path to a Cluster, or to all that is wrong with the file."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+
+from flodl_modules.module_utils.base.findings import WARNING, Refusal
+from flodl_modules.module_utils.libtorch.origin import Origin
+
+from . import flodl
+from .api_key import api_key_source
+from .certificate import CERTIFICATE_KEYS, certificate_sources
+from .document import Document
+from .hosts import Roster
+from .layers import Layers
+from .leniency import is_harmless
+from .model import Cluster, Host, Supply, Workload
+from .network import build_network, on_network
+from .pipeline import build_pipeline, check_pipeline, outline_pipeline
+from .schema import cluster_schema
+from .tokens import masked, token_sources
+from .tree import Keys, Report, dotted
+
+_CHECKPOINTS = ("deploy", "checkpoint_path")
+
+
+def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -> Cluster:
+    """Read, merge and check a cluster file. No name is looked up and no secret is read.
+
+    With `lenient`, harmless errors become `faults`. Such a cluster can be reached, but not deployed.
+    """
+    report = Report()
+    layers = Layers(report)
+    tree = layers.gather(Path(path), (env or os.environ.get("FDL_ENV", "")).strip())
+    doc = Document(tree, cluster_schema(), report)
+
+    workload = _workload(doc)
+    ours, recipes = workload in ("pipeline", "torch"), workload != "pipeline"
+    admission = flodl.build_admission(doc)
+    flodl.check_window(doc, admission)
+    flodl.check_workers(doc, launcher=not ours)
+    flodl.check_recipe(doc)
+    if doc.get("pipeline") is not None:
+        check_pipeline(doc)
+    roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
+    network = build_network(doc, workload, roster.controller, _recipes(doc))
+    roster.controller = on_network(roster.controller, network)
+    hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
+    if workload == "flodl" and _recipes(doc):
+        flodl.check_admittance(doc)
+    if workload in ("flodl", "torch"):
+        _check_agents(doc, hosts or (defaults,))
+    _check_deploy(doc, workload)
+    _check_libtorch(doc)
+    tokens = token_sources(doc)
+    api_key, certificate = api_key_source(doc), certificate_sources(doc)
+    faults = report.excuse(partial(is_harmless, doc, tree)) if lenient else ()
+    report.raise_errors()
+
+    pipeline = None
+    if workload == "pipeline" and faults:
+        pipeline = outline_pipeline(doc, roster.nodes, roster.host_of)
+    elif workload == "pipeline":
+        pipeline = build_pipeline(doc, roster.host_of)
+    return Cluster(
+        path=Path(os.path.abspath(path)),
+        name=doc.get("deploy", "name", default=Cluster.name),
+        workload=workload,
+        until=doc.get("deploy", "until"),
+        hosts=hosts,
+        controller=roster.controller,
+        pipeline=pipeline,
+        supply=_supply(doc),
+        network=network,
+        trusted_network=network is not None or doc.get("deploy", "network") == "trusted",
+        ssh_config=doc.path("deploy", "ssh_config"),
+        home=doc.get("deploy", "home"),
+        stall_timeout=float(doc.get("deploy", "stall_timeout", default=Cluster.stall_timeout)),
+        notices=report.findings(),
+        faults=faults,
+        merged=masked(doc.whole, tokens),
+        join=flodl.build_join(defaults.join.given, roster.controller, None) if defaults.join else None,
+        admission=admission,
+        checkpoint_path=doc.get("deploy", "checkpoint_path"),
+        requirements=tuple(doc.get("deploy", "requirements", default=())),
+        max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
+        image_variants=tuple(doc.get("deploy", "image", "variants", default=())),
+        image_keeps=tuple(doc.get("deploy", "image", "keep", default=())),
+        files=layers.files,
+        tokens=tokens,
+        api_key=api_key if workload == "pipeline" else None,
+        certificate=certificate if workload == "pipeline" else (),
+        host_defaults=defaults,
+        places={dotted(keys): str(place) for keys, place in doc.places.items()},
+    )
+
+
+def _recipes(doc: Document) -> list[Keys]:
+    overrides = [("deploy", "hosts", name, "join") for name in doc.get("deploy", "hosts", default={})]
+    return [keys for keys in (("join",), *overrides) if doc.given(*keys)]
+
+
+def _workload(doc: Document) -> Workload | None:
+    at = ("deploy", "workload")
+    chosen: Workload | None = doc.get(*at)
+    if not doc.given(*at) and doc.given("pipeline") and _recipes(doc):
+        cause = f"The file has both a pipeline and a join recipe (at {doc.place(*_recipes(doc)[0])})."
+        doc.flag(("pipeline",), "conflict", cause, "Choose one with deploy.workload: pipeline or flodl.")
+    if chosen == "pipeline" and not doc.given("pipeline"):
+        doc.flag(
+            at, "missing-key", "The workload is pipeline, and there is no such block.", "Add `pipeline:`."
+        )
+    if chosen == "flodl" and not (_recipes(doc) or doc.given("cluster")):
+        doc.flag(at, "missing-key", "The workload is flodl, and there is no recipe.", "Add `join:`.")
+    return chosen or ("pipeline" if doc.given("pipeline") else "flodl" if _recipes(doc) else None)
+
+
+def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
+    if not (recipes := _recipes(doc)):
+        return
+    agents = [host for host in hosts if host.join and not host.worker]
+    if any(host.join and not (host.join.bin or host.join.source) for host in agents):
+        cause = "The recipe has neither bin nor source, so an agent would have nothing to run."
+        doc.flag(recipes[0], "nothing-to-run", cause, "Add one before you deploy.", WARNING)
+    names: dict[str, str] = {}
+    for host in agents:
+        name = host.join.host if host.join and host.join.host else host.name
+        if (first := names.setdefault(name, host.name)) != host.name:
+            cause = f"{first} and {host.name} would both join as {name}, and the second would be refused."
+            at = ("deploy", "hosts", host.name, "join", "host")
+            fix = "Remove join.host, or set it for each host under deploy.hosts."
+            doc.flag(at if doc.given(*at) else ("join", "host"), "duplicate-host", cause, fix)
+
+
+def _check_deploy(doc: Document, workload: Workload | None) -> None:
+    until = doc.get("deploy", "until", default="ready")
+    if workload is None and until != "ready" and not doc.broken("deploy", "workload"):
+        cause = f"deploy.until is {until}, but the file has no workload to join."
+        doc.flag(("deploy", "until"), "conflict", cause, "Use ready, or add a `pipeline:` or `join:` block.")
+    if workload == "torch" and doc.given(*flodl.WINDOW, "min_rank_start") and not doc.given(*_CHECKPOINTS):
+        cause = "The cohort may go on without rank 0's host, and no shared folder holds its checkpoints."
+        fix = "Set deploy.checkpoint_path to a folder that every host mounts, and have the script save there."
+        doc.flag((*flodl.WINDOW, "min_rank_start"), "no-checkpoint-path", cause, fix, WARNING)
+    if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
+        doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
+    unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [("pipeline",)]
+    if workload in (None, "flodl"):
+        unused += [("deploy", "controller"), ("deploy", "port")]
+    if workload != "pipeline":
+        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS]
+    if workload != "torch":
+        unused += [("deploy", "requirements"), ("deploy", "max_tries")]
+    for keys in (keys for keys in unused if doc.given(*keys)):
+        reason = f"the workload is {workload}" if workload else "the file has no workload"
+        cause = f"{dotted(keys)} is not used, because {reason}."
+        doc.flag(keys, "no-effect", cause, "Remove it, or change deploy.workload.", WARNING)
+
+
+def _check_libtorch(doc: Document) -> None:
+    given = {name: doc.get("deploy", f"libtorch_{name}") for name in ("mirror", "wheel", "sha256")}
+    cases: dict[Keys, dict[str, object]] = {
+        ("libtorch_mirror",): {"mirror": given["mirror"]},
+        ("libtorch_wheel",): {"mirror": given["mirror"] and "any", "wheel": given["wheel"]},
+        **{
+            ("libtorch_sha256", name): {"sha256": {name: one}}
+            for name, one in (given["sha256"] or {}).items()
+        },
+    }
+    for keys, settings in cases.items():
+        try:
+            Origin.from_json(settings)
+        except Refusal as refusal:
+            doc.flag(("deploy", *keys), "bad-value", refusal.findings[0].cause, refusal.findings[0].fix)
+
+
+def _supply(doc: Document) -> Supply:
+    deploy = doc.get("deploy", default={})
+    index, mirror = deploy.get("index", ()), deploy.get("libtorch_mirror")
+    wheel, hashes = deploy.get("libtorch_wheel", ""), deploy.get("libtorch_sha256", {})
+    channel = deploy.get("conda_channel", Supply.conda_channel)
+    return Supply(
+        wheels=doc.path("deploy", "wheels"),
+        index=(index,) if isinstance(index, str) else tuple(index),
+        conda_channel=str(doc.path("deploy", "conda_channel")) if channel[0] in "./~" else channel,
+        cache_gb=float(deploy["cache_gb"]) if "cache_gb" in deploy else None,
+        libtorch_mirror=str(doc.path("deploy", "libtorch_mirror"))
+        if mirror and "://" not in mirror
+        else mirror,
+        libtorch_wheel=str(doc.path("deploy", "libtorch_wheel")) if wheel.endswith(".whl") else wheel or None,
+        libtorch_sha256={
+            name: (one,) if isinstance(one, str) else tuple(one) for name, one in hashes.items()
+        },
+    )

@@ -1,0 +1,185 @@
+"""The JSON Schema of the cluster file, and what its errors mean to a person."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .layers import SUBCOMMAND_KEYS
+from .tree import Keys, dotted, quoted
+from .values import FORMATS, closest, did_you_mean
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+
+Schema = dict[str, Any]
+_FILE = Path(__file__).parents[1] / "schemas" / "cluster.schema.json"
+TYPE_NAMES = {
+    "string": "text",
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "array": "a list",
+    "object": "a map",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    keys: Keys
+    code: str
+    cause: str
+    fix: str
+
+
+@functools.cache
+def cluster_schema() -> Schema:
+    """The schema with each $ref written out in place, so that one walk finds all that holds for a key."""
+    root: Schema = json.loads(_FILE.read_text(encoding="utf-8"))
+    definitions = root.pop("$defs")
+
+    def expand(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        own = {key: expand(value) for key, value in node.items() if key != "$ref"}
+        return combine(expand(definitions[node["$ref"].rpartition("/")[2]]), own) if "$ref" in node else own
+
+    return dict(expand(root))
+
+
+def combine(lower: Schema, upper: Schema) -> Schema:
+    both = {key for key in upper if isinstance(upper[key], dict) and isinstance(lower.get(key), dict)}
+    return lower | upper | {key: combine(lower[key], upper[key]) for key in both}
+
+
+def child(schema: Schema, key: str | int) -> Schema | None:
+    """What holds for one entry: {} where anything goes, None for a key that may not be there."""
+    if isinstance(key, int):
+        return dict(schema.get("items", {}))
+    found = schema.get("properties", {}).get(key, schema.get("additionalProperties", {}))
+    return found if isinstance(found, dict) else None
+
+
+def types_of(schema: Schema) -> list[str]:
+    kinds = schema.get("type", [])
+    return [kinds] if isinstance(kinds, str) else list(kinds)
+
+
+def expectation(schema: Schema) -> str:
+    if "x-expect" in schema:
+        return str(schema["x-expect"])
+    if "enum" in schema:
+        return "one of " + ", ".join(schema["enum"])
+    text = " or ".join(TYPE_NAMES[kind] for kind in types_of(schema))
+    if "minimum" in schema and "maximum" in schema:
+        return f"{text} from {schema['minimum']} to {schema['maximum']}"
+    text += f", {schema['minimum']} or more" if "minimum" in schema else ""
+    text += f" above {schema['exclusiveMinimum']}" if "exclusiveMinimum" in schema else ""
+    return text + (f", up to {schema['maximum']}" if "maximum" in schema else "")
+
+
+def faults(data: Any, schema: Schema) -> Iterator[Fault]:
+    import jsonschema  # a tenth of a second, which commands that load no file should not pay
+
+    checker = jsonschema.FormatChecker(())
+    for name, parse in FORMATS.items():
+        checker.checks(name, ValueError)(functools.partial(_conforms, parse))
+    for error in jsonschema.Draft202012Validator(schema, format_checker=checker).iter_errors(data):
+        yield from _explain(error)
+
+
+def _conforms(parse: Any, value: object) -> bool:
+    if isinstance(value, str):
+        parse(value)
+    return True
+
+
+def _explain(error: ValidationError) -> Iterator[Fault]:
+    """jsonschema's own messages are never shown: they quote whole values, the token among them."""
+    keys: Keys = tuple(error.absolute_path)
+    schema: Any = error.schema
+    value: Any = error.instance
+    rule: Any = error.validator_value
+    is_name = "propertyNames" in error.absolute_schema_path
+    name = f"The name {quoted(value)} in {dotted(keys)}" if is_name else dotted(keys)
+    keys = (*keys, value) if is_name else keys
+    if error.validator == "additionalProperties":
+        yield from (_unknown(keys, key, schema) for key in value if key not in schema["properties"])
+    elif error.validator == "required":
+        for key in (key for key in rule if key not in value):
+            yield Fault((*keys, key), "missing-key", f"{name} has no {key}.", _how_to_add(key, schema))
+    elif error.validator == "not":
+        yield Fault(keys, "bad-value", f"{name} {rule['x-why']}.", rule["x-fix"])
+    elif schema.get("x-secret"):
+        empty = isinstance(value, str) and not value
+        code, what = ("token-empty", "is empty") if empty else ("token-invalid", "is not a token")
+        yield Fault(keys, code, f"{name} {what}.", f"Give {expectation(schema)}.")
+    elif error.validator in ("maxItems", "maxProperties") and rule:
+        yield Fault(keys, "bad-value", f"{name} has {len(value)} entries.", f"List at most {rule}.")
+    elif error.validator == "uniqueItems":
+        yield Fault(keys, "bad-value", f"{name} repeats an entry.", "List each once.")
+    else:
+        hint = str(error.cause or "")
+        if isinstance(value, str) and not hint and error.validator != "type":
+            hint = did_you_mean(value, schema.get("enum") or schema.get("examples", ()))
+        code = "wrong-type" if error.validator == "type" else "bad-value"
+        if is_name:
+            cause = f"{name} is not allowed."
+        elif "x-noun" in schema and isinstance(value, str):
+            cause = f"{name} is {quoted(value)}, an unknown {schema['x-noun']}."
+        else:
+            cause = f"{name} cannot be {_shown(value, keys)}."
+        yield Fault(keys, code, cause, f"{hint}Give {expectation(schema)}.")
+
+
+def _how_to_add(key: str, schema: Schema) -> str:
+    return f"Add {key}. {schema.get('properties', {}).get(key, {}).get('description', '')}".strip()
+
+
+def _shown(value: Any, keys: Keys) -> str:
+    if isinstance(value, dict | list):
+        return "a map" if isinstance(value, dict) else "a list" if value else "an empty list"
+    if value is None or value == "":
+        return "empty"
+    if "env" in keys or "token_env" in keys:
+        return "this text"
+    return quoted(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _unknown(keys: Keys, key: str, schema: Schema) -> Fault:
+    place = f"in {dotted(keys)}" if keys else "at the top level"
+    if new := schema.get("x-replaced", {}).get(key):
+        return Fault((*keys, key), "outdated-key", f"The key {key} {place} is outdated.", f"Use {new}.")
+    known = schema["properties"]
+    homes = _homes().get(key, [])
+    near = [home for home in homes if keys and home.startswith(str(keys[0]))] or homes
+    if not keys and key in SUBCOMMAND_KEYS:
+        fix = "This is a key of a floDl sub-command file. Name the project's own file instead."
+    elif (meant := closest(key, known)) and not (near and not meant.startswith(key)):
+        fix = f"Did you mean {meant}?"
+    elif near:
+        fix = f"Did you mean {' or '.join(near[:3])}? Check the indentation."
+    else:
+        fix = f"Remove it. The keys here are {', '.join(known)}."
+    return Fault((*keys, key), "unknown-key", f"Unknown key {quoted(key)} {place}.", fix)
+
+
+def walk(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema, bool]]:
+    """Every key beneath a schema: its dotted name, its own schema, and whether it is required."""
+    for key, entry in schema.get("properties", {}).items():
+        yield prefix + key, entry, key in schema.get("required", ())
+        yield from walk(entry, f"{prefix}{key}.")
+        yield from walk(entry.get("items", {}), f"{prefix}{key}[].")
+        yield from walk(entry.get("additionalProperties") or {}, f"{prefix}{key}.<name>.")
+
+
+@functools.cache
+def _homes() -> dict[str, list[str]]:
+    homes: dict[str, list[str]] = {}
+    for name, _, _ in walk(cluster_schema()):
+        homes.setdefault(name.rpartition(".")[2], []).append(name)
+    return homes

@@ -1,0 +1,1 @@
+"""The roster of the hosts that a cluster was installed on, and its lock."""

@@ -1,0 +1,135 @@
+"""Hosts' memory, devices and speed, as the planner sees them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
+from flodl_modules.module_utils.system.torch_builds import BUILDS, drives
+
+from ..config import Node
+
+MIB = 2**20
+FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equally roomy
+
+Facts = Mapping[str, Mapping[str, Any]]  # by host
+Gpu = Mapping[str, Any]
+
+
+class Pool(NamedTuple):
+    """RAM under one limit: a kernel's, or a cgroup's. Hosts that name the same pool share it."""
+
+    total: int
+    free: int  # with what our own running services would give back
+
+
+@dataclass(frozen=True)
+class Machine:
+    pools: Mapping[str, Pool]
+    cores: int = 1
+    copy_gbps: float | None = None
+    gpus: Mapping[str, Gpu] = field(default_factory=dict)  # by the addr of the node that gets it
+    round_trips: Mapping[str, float] = field(default_factory=dict)  # seconds, by the other host
+
+    def mask_for(self, node: Node) -> dict[str, str]:
+        """The environment in which a node sees its own GPU alone."""
+        gpu = self.gpus.get(node.addr)
+        if gpu is None or gpu["vendor"] == "apple":
+            return {}
+        if gpu["vendor"] == "amd":
+            return {"ROCR_VISIBLE_DEVICES": str(gpu["index"])}
+        if gpu["vendor"] == "intel":
+            return {"ZE_FLAT_DEVICE_HIERARCHY": "FLAT", "ZE_AFFINITY_MASK": str(gpu["index"])}
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpu["uuid"] or str(gpu["index"])}
+
+
+def gpu_name(gpu: Gpu) -> str:
+    return str(gpu["uuid"] or f"{gpu['vendor']}-{gpu['index']}")
+
+
+def machines_of(
+    nodes: Sequence[Node], reports: Facts, surveys: Facts, held: Mapping[str, tuple[str, int]]
+) -> dict[str, Machine]:
+    """`held` has the GPU, and the bytes on it, of each deployed stage that runs now, by its addr."""
+    named = {host: _pools_of(host, reports[host]) for host in surveys}
+    pools = {}
+    for name in {name for theirs in named.values() for name in theirs}:
+        sharing = [host for host in surveys if name in named[host]]
+        ours = sum(agent["rss"] for host in sharing for agent in surveys[host]["agents"].values())
+        total, free = map(min, zip(*(named[host][name] for host in sharing), strict=True))
+        pools[name] = Pool(total, min(total, free + ours))
+    machines = {}
+    taken: set[tuple[str, str]] = set()
+    for host in sorted(surveys):
+        report, kernel = reports[host], next(iter(named[host]))
+        mine = [node for node in nodes if node.host == host]
+        ours_here = [held[node.addr] for node in mine if node.addr in held]
+        spare: list[Gpu] = [
+            {**gpu, "free": _free(gpu, ours_here)}
+            for gpu in report["gpus"]
+            if gpu["offered"] and (kernel, gpu["uuid"]) not in taken
+        ]
+        gpus = _deal(host, mine, spare, {addr: name for addr, (name, _) in held.items()})
+        taken |= {(kernel, gpu["uuid"]) for gpu in gpus.values() if gpu["uuid"]}
+        trips = {pair["to"]: pair["rtt_ms"] / 1000 for pair in report["pairs"] if pair["rtt_ms"] is not None}
+        cpu = report["cpu"]
+        own = {name: pools[name] for name in named[host]}
+        machines[host] = Machine(own, cpu["cores"], cpu["copy_gbps"], gpus, trips)
+    return machines
+
+
+def _pools_of(host: str, report: Mapping[str, Any]) -> dict[str, Pool]:
+    """The kernel's comes first."""
+    listed = report["memory_pools"] or [{"id": host, **report["memory"]}]
+    return {pool["id"]: Pool(pool["total"], pool["available"]) for pool in listed}
+
+
+def _free(gpu: Gpu, ours: Sequence[tuple[str, int]]) -> int:
+    total: int = gpu["vram_mb"] * MIB
+    if gpu["unified"]:  # what is free of it counts in its host's pools
+        return total
+    return min(total, int(gpu["free_mb"]) * MIB + sum(size for name, size in ours if name == gpu_name(gpu)))
+
+
+def _deal(host: str, nodes: Sequence[Node], spare: list[Gpu], before: Mapping[str, str]) -> dict[str, Gpu]:
+    """Each node keeps the GPU that it runs on, or gets the roomiest that is left. Apple's one is shared."""
+    dealt: dict[str, Gpu] = {}
+    sharing = sum("metal" in node.devices and node.role != "draining" for node in nodes)
+    for node in sorted(nodes, key=lambda n: (n.role == "draining", n.any_device, n.addr not in before)):
+        vendors = {DEVICE_VENDORS[device] for device in node.devices if device in DEVICE_VENDORS}
+        fitting = [
+            gpu
+            for gpu in spare
+            if gpu["vendor"] in vendors or (node.any_device and _is_worthwhile(gpu, dealt.values()))
+        ]
+        if fitting:
+            gpu = max(fitting, key=functools.partial(_merit, before.get(node.addr), [*dealt.values()]))
+            if gpu["vendor"] == "apple":
+                dealt[node.addr] = {**gpu, "free": gpu["free"] // max(1, sharing + node.any_device)}
+            else:
+                dealt[node.addr] = gpu
+                spare.remove(gpu)
+        elif vendors and node.role != "draining":
+            cause = f"{host} has no free GPU for device {'+'.join(node.devices)} of {node.addr}."
+            raise refuse(
+                "no-gpu", cause, "Each such node needs its own: set device: cpu.", permanent=True
+            ).on(host)
+    return dealt
+
+
+def _merit(before: str | None, dealt: Sequence[Gpu], gpu: Gpu) -> tuple[float, ...]:
+    driven = _are_driven([*dealt, gpu])
+    return driven, gpu_name(gpu) == before, not gpu["unified"], gpu["free"] // FREE_STEP, -gpu["index"]
+
+
+def _is_worthwhile(gpu: Gpu, dealt: Iterable[Gpu]) -> bool:
+    """Whether a node that names no device should take it. Of integrated GPUs only Apple's surely works."""
+    return (gpu["vendor"] == "apple" or not gpu["unified"]) and _are_driven([*dealt, gpu])
+
+
+def _are_driven(gpus: Sequence[Gpu]) -> bool:
+    return any(all(drives(build, gpu) for gpu in gpus) for build in BUILDS.values())

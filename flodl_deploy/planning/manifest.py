@@ -1,0 +1,209 @@
+"""All that a host's release is made from. Its digest names the release, so equal inputs change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from flodl_modules.module_utils.base.files import digest, sha256_file
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
+from flodl_modules.module_utils.model.storage import file_stem
+from flodl_modules.module_utils.model.tensors import stage_units
+
+from ..config import Cluster, Host, certificate_digest
+from ..supply.app import app_parcel
+from ..supply.models.model import Model
+from ..supply.requirements import Needs, build_for
+from .machines import Machine
+from .stage import Stage, service_on
+
+_NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
+
+
+def keyed(manifest: Mapping[str, Any], service: str, spec: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in spec["settings"].items() if key not in _NO_RESTART}
+    if service == CONTROLLER:  # it needs no torch, so either kind of environment will do
+        files = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
+    else:
+        files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
+    process = [manifest["app"], manifest["token"], spec["module"], spec["env"], settings]
+    return {**spec, "key": digest([*process, files])}
+
+
+def service_of(stage: Stage) -> str:
+    return service_on(stage.node)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What all hosts have in common."""
+
+    cluster: Cluster
+    model: Model
+    stages: Sequence[Stage]
+    context: int
+    placement: Mapping[str, Any]  # the record that a redeploy keeps to
+    token: str  # its fingerprint
+    api_key_check: str | None = None
+
+    def stages_on(self, host: str) -> list[Stage]:
+        return [stage for stage in self.stages if stage.node.host == host]
+
+    def controls(self, host: str) -> bool:
+        return self.cluster.controller is not None and self.cluster.controller.host == host
+
+    def needs(self, host: str, machine: Machine) -> Needs:
+        return Needs(build_for(host, list(machine.gpus.values())) if self.stages_on(host) else None)
+
+    @cached_property
+    def shared(self) -> dict[str, Any]:
+        """The part of a manifest on which every host must agree, or the pipeline cannot form."""
+        assert self.cluster.pipeline and self.cluster.controller
+        return {
+            "format": FORMAT,
+            "cluster": self.cluster.name,
+            "app": app_parcel().sha256,
+            "token": self.token,
+            "controller": {"address": self.cluster.controller.address, "port": self.cluster.controller.port},
+            "model": {
+                "name": self.model.name,
+                "revision": self.cluster.pipeline.revision,
+                "commit": self.model.commit,
+                "signature": self.model.signature,
+            },
+            "layers": [[stage.node.addr, *stage.layers] for stage in self.stages],
+            "retired": list(self.cluster.pipeline.retired),
+        }
+
+    def manifest(self, host: Host, machine: Machine, survey: Mapping[str, Any]) -> dict[str, Any]:
+        stages = self.stages_on(host.name)
+        services = {service_of(stage): self.stage_service(host, machine, stage) for stage in stages}
+        if self.controls(host.name):
+            services[CONTROLLER] = self._controller(host)
+        files = self.model.controller_files() if self.controls(host.name) else {}
+        nodes = {service_of(stage): self._weights(stage, survey) for stage in stages}
+        if self.controls(host.name) and self.cluster.pipeline and self.cluster.pipeline.serve_weights:
+            nodes[CONTROLLER] = self._whole_model(survey)
+        manifest = {
+            **self.shared,
+            "host": host.name,
+            "placement": self.placement,
+            "environment": self.needs(host.name, machine).name,
+            "model_files": {name: sha256_file(path) for name, path in files.items()},
+            "nodes": nodes,
+        }
+        return {
+            **manifest,
+            "services": {name: keyed(manifest, name, spec) for name, spec in services.items()},
+        }
+
+    def _common_settings(self) -> dict[str, Any]:
+        assert self.cluster.pipeline
+        return {
+            "context": self.context,
+            "max_requests": self.cluster.pipeline.max_requests,
+            "stall_timeout": self.cluster.stall_timeout,
+            "heartbeat_timeout": self.cluster.pipeline.heartbeat_timeout,
+        }
+
+    def _identity(self) -> dict[str, Any]:
+        signature = digest([self.model.signature, self.model.config])
+        return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
+
+    def _controller(self, host: Host) -> dict[str, Any]:
+        assert self.cluster.controller and self.cluster.pipeline
+        seeds, rules = (
+            [stage.node.rng_seed for stage in self.stages if not stage.covers],
+            self.cluster.admission,
+        )
+        settings = {
+            **self._common_settings(),
+            "bind": self.cluster.controller.bind,
+            "port": self.shared["controller"]["port"],
+            "names": self.cluster.controller.names,
+            "certificate": certificate_digest(self.cluster),
+            "model": {**self._identity(), "commit": self.model.commit},
+            "api_key_check": self.api_key_check,
+            "seed": seeds[-1] if seeds else self.cluster.pipeline.rng_seed,
+            "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
+            "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
+        }
+        for stage in settings["stages"]:
+            del stage["bytes"]
+        return {"module": "flodl_runtime.serving", "env": dict(host.env), "settings": settings}
+
+    def stage_service(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
+        assert self.cluster.pipeline
+        node = stage.node
+        peers = [other.address for other in self.cluster.hosts if other.name != host.name]
+        settings = {
+            **self._common_settings(),
+            "addr": node.addr,
+            "host": host.name,
+            "address": self.cluster.listen_address(node.address),
+            "port": node.port,
+            "peers": [] if self.cluster.network else peers,
+            "trusted_network": self.cluster.trusted_network,
+            "controller": self.shared["controller"],
+            "model": {**self._identity(), "config": self.model.config},
+            "layers": list(stage.layers),
+            "precision": node.precision,
+            "device": node.devices[0],
+            "devices": list(node.devices),
+            "gpu_layers": stage.gpu_layers,
+            "kv_cache": node.kv_cache,
+            "max_ram": None if node.max_ram_gb is None else int(node.max_ram_gb * 1e9),
+            "reserve": int(self.cluster.pipeline.reserve_ram_gb * 1e9),
+            "threads": max(
+                1, machine.cores // (sum(not one.covers for one in self.stages_on(host.name)) or 1)
+            ),
+            "fetches": self.cluster.pipeline.serve_weights,
+        }
+        return {
+            "module": "flodl_runtime.stage",
+            "env": {**self.cluster.service_env(host), **machine.mask_for(node)},
+            "settings": settings,
+        }
+
+    def _whole_model(self, survey: Mapping[str, Any]) -> dict[str, Any]:
+        """The controller's copy, as wide as the checkpoint, since each node packs for itself."""
+        port = self.shared["controller"]["port"]
+        place = {"ckpt_dir": survey["nodes"][str(port)]["ckpt_dir"], "port": port}
+        return {**place, "precision": "f32", "units": list(self.model.units), "checkpoint": {}}
+
+    def _weights(self, stage: Stage, survey: Mapping[str, Any]) -> dict[str, Any]:
+        """The node reads the user's own checkpoint where that has all it needs, else units that we send.
+
+        The rest of that checkpoint is checked too, as it lets the node take over other layers.
+        """
+        node, files = stage.node, self.model.files
+        units = stage_units(self.model.architecture, *stage.layers)
+        found = survey["nodes"][str(node.port)]
+        sizes = {name: size for name, size in found["checkpoint"].items() if name in files}
+        lost = {  # they were this model's once. The node gets units of ours in their place.
+            name
+            for name, size in sizes.items()
+            if found["once"].get(name) == files[name].sha256
+            and (size < files[name].size or name in found["damaged"])
+        }
+        theirs = {name for name, size in sizes.items() if files[name].size == size} - lost
+        needed = self.model.files_of(units)
+        whole = theirs.issuperset(needed)
+        foreign = sorted(set(found["checkpoint"]) - theirs - lost)
+        if foreign and not whole:
+            cause = (
+                f"{found['ckpt_dir']} on {node.host} holds {foreign[0]}, which is not {self.model.name}'s."
+            )
+            fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
+            raise refuse("other-checkpoint", cause, fix, permanent=True)
+        return {
+            "ckpt_dir": node.ckpt_dir,
+            "port": node.port,
+            "precision": node.precision,
+            "units": [file_stem(unit, self.model.units[unit], node.precision) for unit in units if not whole],
+            "checkpoint": {name: files[name].sha256 for name in sorted(theirs) if whole},
+        }

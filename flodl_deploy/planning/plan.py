@@ -1,0 +1,152 @@
+"""From the file, the probes and the surveys to the plan that the roles carry out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.progress import Say
+from flodl_modules.module_utils.install.release import CONTROLLER
+from flodl_modules.module_utils.model.architecture import Architecture
+
+from ..config import Cluster, Host
+from ..supply.models.source import Source
+from ..supply.requirements import Needs, build_for
+from ..supply.target import Target
+from .assignment import Assignment, absentees
+from .kept import deployed_manifests, record_of
+from .machines import Facts, Machine, machines_of
+from .manifest import Blueprint
+from .skipping import skipping
+from .work import Work, schedule
+
+
+@dataclass(frozen=True)
+class Planner:
+    cluster: Cluster
+    reports: Facts  # of the hosts that answered
+    surveys: Facts
+    playing: Collection[str]  # the hosts that this run may change
+    say: Say
+    left_out: Mapping[str, Finding] = field(default_factory=dict)  # the discovered hosts that failed
+    scratch: Path | None = None  # stands in for the cache in check mode
+
+    def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
+        """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
+        assert self.cluster.pipeline
+        commit, small_files = self._deployed()
+        source = Source.open(self.cluster, self.say, commit, scratch=self.scratch, deployed=small_files)
+        model = source.model
+        assignment = self._assignment(model.architecture)
+        placement, layout = assignment.placement, assignment.layout
+        machines, record = placement.capacity.machines, record_of(placement, layout)
+        blueprint = Blueprint(
+            self.cluster, model, layout.stages, placement.context, record, token, api_key_check
+        )
+        works = {}
+        for host in self.cluster.hosts:
+            if host.name in self.playing and (
+                blueprint.stages_on(host.name) or blueprint.controls(host.name)
+            ):
+                try:
+                    works[host.name] = self._work(blueprint, host, machines[host.name])
+                except Refusal as refusal:
+                    if not host.optional:
+                        raise refusal.on(host.name) from None
+                    left_out = {**self.left_out, host.name: skipping(host.name, refusal.findings[0])}
+                    return replace(self, left_out=left_out).plan(token, api_key_check)
+        self._check(blueprint, works)
+        units = {unit for work in works.values() for names in work.missing_units().values() for unit in names}
+        return {
+            "model": {"name": model.name, "commit": model.commit, "layers": model.architecture.layers},
+            **assignment.to_json(),
+            "units": sorted(units),
+            "checking": {
+                name: checks
+                for name, work in works.items()
+                if (checks := work.checks(starts=self.cluster.until != "ready"))
+            },
+            "slots": source.slots_for(units, reserved=self._control_bytes(works)),
+            **schedule(works, {name: self.surveys[name] for name in self.playing}),
+            "retired": list(self.cluster.pipeline.retired),
+            "keeps_controller": not any(work.restarts(CONTROLLER) for work in works.values()),
+            # The host that asks the controller on behalf of all.
+            "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
+        }
+
+    def environments(self) -> dict[str, Any]:
+        """All that can be prepared while a dead host leaves it open who gets which layers."""
+        assert self.cluster.pipeline
+        machines, hosts = machines_of(self.cluster.pipeline.nodes, self.reports, self.surveys, {}), {}
+        for name in (name for name in self.playing if self.cluster.nodes_on(name)):
+            needs = Needs(build_for(name, list(machines[name].gpus.values())))
+            work = Work(name, {"nodes": {}}, self.surveys[name], needs)
+            if obstacles := list(work.obstacles()):
+                raise Refusal(obstacles).on(name)
+            hosts[name] = {**work.to_json(), "stage": False}
+        return {"hosts": hosts}
+
+    def _deployed(self) -> tuple[str | None, Mapping[str, str]]:
+        """The commit, and the hashes of its small files.
+
+        A running cluster keeps its commit when the branch moves on, whichever control node deploys.
+        """
+        assert self.cluster.pipeline
+        wanted = (self.cluster.pipeline.model, self.cluster.pipeline.revision)
+        for manifest in deployed_manifests(self.cluster, self.surveys):
+            if (manifest["model"]["name"], manifest["model"]["revision"]) == wanted:
+                return manifest["model"]["commit"], manifest["model_files"]
+        return None, {}
+
+    def _assignment(self, architecture: Architecture) -> Assignment:
+        records = [
+            manifest["placement"]
+            for manifest in deployed_manifests(self.cluster, self.surveys)
+            if "placement" in manifest
+        ]
+        outside = {host.name for host in self.cluster.hosts} - {*self.playing, *self.left_out}
+        left_out = {
+            **self.left_out,
+            **absentees(self.cluster, self.reports, outside, next(iter(records), None)),
+        }
+        return Assignment.of(self.cluster, architecture, self.reports, self.surveys, records, left_out)
+
+    def _work(self, blueprint: Blueprint, host: Host, machine: Machine) -> Work:
+        survey, needs = self.surveys[host.name], blueprint.needs(host.name, machine)
+        work = Work(host.name, blueprint.manifest(host, machine, survey), survey, needs, blueprint.model)
+        if work.builds:
+            Target.of_host(host.name, self.reports[host.name]["system"])
+        if host.optional and (obstacles := list(work.obstacles())):
+            raise Refusal(obstacles)
+        return work
+
+    def _check(self, blueprint: Blueprint, works: Mapping[str, Work]) -> None:
+        findings = [finding.on(name) for name, work in works.items() for finding in work.obstacles()]
+        for name, survey in self.surveys.items():
+            if name not in self.playing and survey["agents"] and survey["manifest"]:
+                findings += _left_behind(name, survey["manifest"], blueprint.shared)
+        if findings:
+            raise Refusal(
+                findings, permanent=any(finding.code == "limit-splits-cluster" for finding in findings)
+            )
+
+    def _control_bytes(self, works: Mapping[str, Work]) -> int:
+        """What this run writes on the control node besides the model: wheels, and any local host's files."""
+        wheels = {w.needs: w.needs.size.wheel_bytes for w in works.values() if w.needs and w.builds}
+        local = [host.name for host in self.cluster.hosts if host.ssh is None and host.name in works]
+        return int(sum(wheels.values()) + sum(size for name in local for _, _, size in works[name].writes()))
+
+
+def _left_behind(host: str, deployed: Mapping[str, Any], shared: Mapping[str, Any]) -> list[Finding]:
+    """A change that reaches only some hosts would stop a pipeline that runs now."""
+    if deployed["token"] != shared["token"]:
+        cause = f"{host} is outside --limit and runs with another token, so it would not accept the others."
+        return [
+            Finding("wrong-token", cause, "Use the cluster's token, or change it everywhere: drop --limit.")
+        ]
+    differing = [key for key in ("app", "controller", "model", "layers") if deployed.get(key) != shared[key]]
+    cause = f"{host} is outside --limit, and this run changes what it must agree on: {', '.join(differing)}."
+    return [Finding("limit-splits-cluster", cause, "Run without --limit.")] if differing else []

@@ -1,0 +1,59 @@
+"""What a deploy over a running cluster adds to its plan: the way back, and what `--force` restarts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import refuse
+
+from ..config import Cluster
+
+Surveys = Mapping[str, Mapping[str, Any]]
+
+
+def fallback(cluster: Cluster, plan: Mapping[str, Any], surveys: Surveys) -> dict[str, Any]:
+    """`hosts` gives each its last good release, or None if it ran nothing. Empty with no way back."""
+    goods = {name: survey["good"] for name, survey in surveys.items() if survey["good"]}
+    hosts: dict[str, str | None] = {name: good["release"] for name, good in goods.items()}
+    hosts |= {name: None for name in plan["hosts"] if name not in goods and not surveys[name]["installed"]}
+    same = all(release == plan["hosts"].get(name, {}).get("release") for name, release in hosts.items())
+    workloads = {good["workload"] for good in goods.values()}
+    # Training may have a new build or script under the same release.
+    if workloads != {cluster.workload} or (same and cluster.workload == "pipeline"):
+        return {"hosts": {}, "first": None, "last": None}
+    controller = next((name for name, good in goods.items() if good["controls"]), None)
+    if cluster.workload == "pipeline":
+        return {"hosts": hosts, "first": controller or next(iter(goods)), "last": None}
+    return {"hosts": hosts, "first": None, "last": controller}
+
+
+def forced(plan: Mapping[str, Any], surveys: Surveys) -> list[str]:
+    """The hosts that switch. Whether a job is behind shows only once its host is prepared."""
+    training = [
+        name
+        for name, work in plan["hosts"].items()
+        # A torch run is also under way between two formings.
+        if name in surveys and (surveys[name]["training"] or work["manifest"].get("workload") == "torch")
+    ]
+    return list(dict.fromkeys([*plan["switching"], *training]))
+
+
+def require_generated(cluster: Cluster, *, given: bool) -> None:
+    """For `--new-token`."""
+    if given or cluster.workload not in ("pipeline", "torch"):
+        cause = "--new-token replaces a token that flodl-deploy has made, and this cluster has none such."
+        fix = "Change the token where the file or the inventory names it, and run `fdl-deploy up`."
+        raise refuse("conflict", cause, fix, permanent=True)
+    if cluster.until == "ready":
+        cause = "With deploy.until: ready no service switches, so a new token would not apply."
+        raise refuse("conflict", cause, "Remove that setting, or --new-token.", permanent=True)
+
+
+def require_same_token(surveys: Surveys, token: str, outside: list[str]) -> None:
+    """Hosts outside --limit would be shut out of their running job."""
+    if outside and any(
+        one["agents"] and (one["manifest"] or {}).get("token", token) != token for one in surveys.values()
+    ):
+        cause = f"This run changes the token, and {', '.join(outside)} would keep the old one."
+        raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)

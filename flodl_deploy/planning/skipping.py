@@ -1,0 +1,40 @@
+"""The hosts that a run goes on without.
+
+A discovered host that fails is left out with a warning. A dead one fails the run, once the rest are prepared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import WARNING, Finding
+from flodl_modules.module_utils.probe.report import conclude, errors_of
+
+SKIPPED = "host-skipped"
+
+
+def skipping(host: str, fault: Finding) -> Finding:
+    cause = f"{host} of discover.ssh_hosts is skipped ({fault.code}): {fault.cause}"
+    return Finding("host-skipped", cause, fault.fix, WARNING)
+
+
+def left_out(report: dict[str, Any]) -> dict[str, Any]:
+    """A red report, with each error turned into the warning that its host is skipped."""
+    errors = errors_of(report)
+    findings = [
+        (skipping(report["host"], finding) if finding in errors else finding).to_json()
+        for finding in map(Finding.from_json, report["findings"])
+    ]
+    return {**conclude({**report, "findings": findings}, {}, strict=False), "left_out": True}
+
+
+def reason_of(report: Mapping[str, Any] | None) -> Finding | None:
+    """Why a report's host was left out."""
+    return next(
+        (Finding.from_json(f) for f in (report or {}).get("findings", ()) if f["code"] == SKIPPED), None
+    )
+
+
+def is_dead(report: Mapping[str, Any]) -> bool:
+    return {finding.code for finding in errors_of(report)} == {"unreachable"}

@@ -1,0 +1,214 @@
+"""What must be done on one host, from its manifest and its survey, and what stands in the way."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from flodl_modules.module_utils.base.diffs import counted, some
+from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
+from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
+from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
+from flodl_modules.module_utils.model.storage import file_bytes, unit_of
+
+from ..supply.models.model import Model
+from ..supply.requirements import Needs
+from .preview import remaking
+
+RELEASE_BYTES = 50_000_000  # a release, its logs and some air
+
+
+@dataclass(frozen=True)
+class Work:
+    host: str
+    manifest: Mapping[str, Any]
+    survey: Mapping[str, Any]
+    needs: Needs | None = None  # a training host has neither environment nor model
+    model: Model | None = None
+
+    @property
+    def release(self) -> str:
+        return release_name(self.manifest)
+
+    @property
+    def builds(self) -> bool:
+        return self.needs is not None and self.needs.name not in self.survey["environments"]
+
+    def restarts(self, service: str) -> bool:
+        wanted, status = service in self.manifest["services"], self.survey["agents"].get(service)
+        return wanted and not runs_as_wanted(status, self.manifest, service)
+
+    def found(self, service: str) -> Mapping[str, Any]:
+        found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
+        return found
+
+    def _held(self, service: str) -> Collection[str]:
+        held: Collection[str] = self.found(service)["held"].get(self.manifest["model"]["signature"], ())
+        return held
+
+    def missing_files(self) -> dict[str, list[str]]:
+        """The stems of the weight files that each node lacks."""
+        return {
+            service: missing
+            for service, node in self.manifest["nodes"].items()
+            if (missing := [stem for stem in node["units"] if stem not in self._held(service)])
+        }
+
+    def missing_units(self) -> dict[str, list[str]]:
+        """What must be sent for them. A node that has a unit unpacked packs its own."""
+        return {
+            service: missing
+            for service, stems in self.missing_files().items()
+            if (missing := [unit for unit in map(unit_of, stems) if unit not in self._held(service)])
+        }
+
+    def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
+        """The files, and the batch that waits to be packed."""
+        assert self.model
+        precision = self.manifest["nodes"][service]["precision"]
+        size = sum(file_bytes(self.model.units[unit_of(stem)], precision) for stem in stems)
+        sent = list(map(self.model.unit_size, self.missing_units().get(service, ())))
+        packs = any(stem != unit_of(stem) for stem in stems)
+        return size + packs * min(sum(sent), max([RAW_BATCH, *sent]))
+
+    def unchecked(self) -> list[str]:
+        """The nodes whose own checkpoint has not been hashed as it is now."""
+        nodes = self.manifest["nodes"].items()
+        return [
+            name
+            for name, node in nodes
+            if not node["checkpoint"].items() <= self.found(name)["checked"].items()
+        ]
+
+    def checks(self, *, starts: bool) -> list[dict[str, Any]]:
+        """The weight files to read before the plan is final: all of a service that `starts` anew, else
+        only those in doubt. So a rerun reads none, and no service is restarted onto a damaged file.
+        """
+        checks = []
+        for service, node in self.manifest["nodes"].items():
+            found, held = self.found(service), self._held(service)
+            packs = [stem for stem in node["units"] if stem not in held and unit_of(stem) in held]
+            every = starts and self.restarts(service)
+            units = [stem for stem in node["units"] if stem in held and (every or stem in found["doubted"])]
+            units += map(unit_of, packs)
+            checkpoint = [
+                name
+                for name, sha256 in node["checkpoint"].items()
+                if found["checked"].get(name) == sha256 and (every or name in found["doubted"])
+            ]
+            if units or checkpoint or (found["received"] and service in self.missing_files()):
+                unproven = found["unproven"].get(self.manifest["model"]["signature"], {})
+                place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"]}
+                hashes = {stem: unproven[stem] for stem in units if stem in unproven}
+                checks.append({**place, "units": units, "checkpoint": checkpoint, "unproven": hashes})
+        return checks
+
+    def writes(self) -> Iterator[tuple[Mapping[str, Any], PurePosixPath, float]]:
+        """Each place that will be written: its survey, the folder that the user named, the bytes."""
+        home = self.survey["home"]
+        if self.builds or self.release not in self.survey["releases"]:
+            size = self.needs.size if self.needs and self.builds else None
+            environment = size.wheel_bytes + size.installed_bytes if size else 0
+            yield home, PurePosixPath(self.survey["flodl_home"]), environment + RELEASE_BYTES
+        for service, stems in self.missing_files().items():
+            found = self.found(service)
+            yield found, PurePosixPath(found["ckpt_dir"]), self._weight_bytes(service, stems)
+
+    def closed_folders(self) -> list[str]:
+        """The folders that root must make or hand over before the service's user can write."""
+        folders = []
+        for place, named, _ in self.writes():
+            existing, path = PurePosixPath(place["existing"]), PurePosixPath(place["path"])
+            if not place["writable"] and place["readable"]:
+                below = [folder for folder in (path, *path.parents) if existing in folder.parents]
+                folders.append(str(named if named in below else below[-1] if below else path))
+        return list(dict.fromkeys(folders))
+
+    def obstacles(self) -> Iterator[Finding]:
+        for finding in map(Finding.from_json, self.survey["findings"]):
+            if finding.severity == ERROR:
+                yield Finding(finding.code, f"On {self.host}: {finding.cause}", finding.fix)
+        user = self.survey["user"]
+        need: Counter[int] = Counter()
+        for place, _, size in self.writes():
+            need[place["device"]] += int(size - place["received"])
+            if not place["readable"]:
+                cause = f"On {self.host}, {place['existing']} is not a folder that {user} may enter."
+                yield Finding("bad-folder", cause, "Choose another deploy.home or ckpt_dir.")
+        for place, named, _ in self.writes():
+            if (size := need.pop(place["device"], 0)) > place["free"]:
+                cause = f"{self.host} needs {gb(size)} at {named}, which has {gb(place['free'])} free."
+                yield Finding(
+                    "disk-full", cause, "Free some space, or move deploy.home or ckpt_dir to a larger disk."
+                )
+        existing = {place["existing"] for place, _, _ in self.writes()}
+        for folder in self.closed_folders():
+            if not self.survey["root"] or folder in existing:
+                command = f"sudo install -d -o {shlex.quote(user)} {shlex.quote(folder)}"
+                other = "" if self.survey["root"] else " (or set deploy.become: true)"
+                fix = f"Have an admin run this{other}: {command}"
+                yield Finding("needs-root", f"On {self.host}, {user} may not create {folder}.", fix)
+
+    def _weight_steps(self) -> Iterator[str]:
+        units = self.missing_units()
+        for service, stems in self.missing_files().items():
+            why = self._why_missing(service, stems)
+            if service in units:
+                yield f"send {counted(len(units[service]), 'weight file')} to {service}{why}"
+            if packed := sum(stem != unit_of(stem) for stem in stems):
+                yield f"pack {counted(packed, 'weight file')} for {service}{why * (service not in units)}"
+        yield from (f"check the checkpoint of {service}" for service in self.unchecked())
+
+    def _why_missing(self, service: str, stems: Sequence[str]) -> str:
+        """Said only of files that the node had."""
+        active, found = self.survey["manifest"] or {}, self.found(service)
+        old = active.get("nodes", {}).get(service)
+        if not old or (active["model"], old["ckpt_dir"]) != (
+            self.manifest["model"],
+            self.manifest["nodes"][service]["ckpt_dir"],
+        ):
+            return ""
+        lost = [stem + SUFFIX for stem in stems if stem in old["units"]]
+        lost += [
+            f"{found['ckpt_dir']}/{name}" for name in old["checkpoint"] if not found["checked"].get(name)
+        ]
+        return f" (lost or damaged: {some(lost)})" if lost else ""
+
+    def to_json(self) -> dict[str, Any]:
+        units, files = self.missing_units(), self.missing_files()
+        stages = self.release not in self.survey["releases"]
+        pending = (
+            self.survey["pending"] if self.survey["active"] == self.release else ["activate the new release"]
+        )
+        name = self.needs.name if self.needs and self.builds else None
+        steps = {
+            "folders": [f"create {folder}" for folder in self.closed_folders()],
+            "environment": [remaking("build", name, f"the environment {name}", self.survey)] if name else [],
+            "weights": list(self._weight_steps()),
+            "release": [remaking("write", self.release, "the release", self.survey)] if stages else [],
+        }
+        return {
+            "manifest": self.manifest,
+            "release": self.release,
+            "folders": self.closed_folders(),
+            "environment": asdict(self.needs) if self.needs and self.builds else None,
+            "units": units,
+            "files": files,
+            "unchecked": self.unchecked(),
+            "stage": stages,
+            "steps": steps,
+            "prepare": [step for some_steps in steps.values() for step in some_steps],
+            "activate": pending,
+        }
+
+
+def schedule(works: Mapping[str, Work], surveys: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Each host's work, and the hosts whose services must change. `surveys` are those of the play's hosts."""
+    hosts = {name: work.to_json() for name, work in works.items()}
+    changing = [name for name, work in hosts.items() if work["prepare"] or work["activate"]]
+    idle = [name for name, survey in surveys.items() if name not in works and survey["installed"]]
+    return {"hosts": hosts, "switching": changing + idle}

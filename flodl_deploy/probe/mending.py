@@ -1,0 +1,36 @@
+"""The faults that a deploy is about to mend, and that therefore must not stop it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import ERROR
+
+from ..config import Host
+from ..supply.libtorch import wanted_by
+
+PACKAGES = ("program-missing", "headers-missing")
+
+
+def awaits_network(report: Mapping[str, Any]) -> bool:
+    """Whether the host's calls across the private network were left out, or failed."""
+    findings = report["findings"]
+    failed = any(findings[position]["severity"] == ERROR for position in report["checks"].get("pairs", ()))
+    return failed or any(finding["code"] == "network-not-up" for finding in findings)
+
+
+def without_mendable(report: Mapping[str, Any], host: Host, *, network: bool = False) -> dict[str, Any]:
+    """Each role refuses what it cannot mend after all, and a second probe then judges the result."""
+    checks = ["libtorch", "nccl"] if wanted_by(host) else []
+    if host.join and host.join.data_source and not host.worker:
+        checks += ["data", "consistency"]
+    if network:  # the private network is about to be set up
+        checks.append("pairs")
+    excused = {position for check in checks for position in report["checks"].get(check, ())}
+    findings = [
+        finding
+        for position, finding in enumerate(report["findings"])
+        if position not in excused and finding["code"] not in PACKAGES
+    ]
+    return {**report, "findings": findings}

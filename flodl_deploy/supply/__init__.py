@@ -1,0 +1,1 @@
+"""What the control node downloads or builds for hosts: wheels, Pythons, libtorch and the zipapp."""

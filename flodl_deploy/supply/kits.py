@@ -1,0 +1,129 @@
+"""A kit is all that a host is sent to build its environment. Each is gathered once and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flodl_modules.module_utils.base.files import digest, locked, sha256_file, size_of, staged, write_json
+from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.progress import Say
+
+from ..config import Cluster
+from ..records import CACHE_LOCK_WAIT, cache_folder
+from .parcel import Parcel, Span
+from .python import pack_python
+from .requirements import UV, Needs
+from .target import STANDALONE, Target
+from .wheels import Gatherer, Unavailable, require_packages
+
+CONTENTS = "contents.json"
+OWN = "-own"
+
+
+@dataclass(frozen=True)
+class Kit:
+    wheels: list[Parcel]
+    python: Parcel | None  # None: the host's own serves
+    torch: list[str]
+
+
+@dataclass(frozen=True)
+class Kits:
+    cluster: Cluster
+    say: Say
+
+    def for_host(self, target: Target, needs: Needs) -> Kit:
+        """The best kit for a host with this Python. One that is here already needs no network."""
+        self.require_wheels(target, needs)
+        options = list(self._options(target, needs))
+        kept = (option for option in options if _contents(self._folder(needs, *option)))
+        option = next(kept, None) or self._gather_first(needs, options)
+        python = self.python(target) if option[0].python != target.python else None
+        torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
+        return Kit(_contents(self._folder(needs, *option)), python, torch)
+
+    def require_wheels(self, target: Target, needs: Needs) -> None:
+        """Refuses a deploy.wheels that lacks a package altogether, unless the kit is here already."""
+        folder = self.cluster.supply.wheels
+        if folder and not any(_contents(self._folder(needs, *one)) for one in self._options(target, needs)):
+            require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
+
+    def python(self, target: Target) -> Parcel:
+        channel = self.cluster.supply.conda_channel
+        folder = (
+            cache_folder(self.cluster) / "pythons" / f"{target.platform}-py{STANDALONE}-{digest(channel)}"
+        )
+
+        def fill(partial: Path) -> None:
+            self.say(f"gathering a standalone Python {STANDALONE} for {target.platform}")
+            pack_python(partial, target, channel, self.cluster.stall_timeout)
+
+        return _ensure(folder, fill)[0]
+
+    def _options(self, target: Target, needs: Needs) -> Iterator[tuple[Target, str | None]]:
+        """The right torch build matters more than the host's own Python."""
+        pythons = dict.fromkeys(python for python in (target.python, STANDALONE) if python in needs.pythons)
+        builds = needs.torch[-1:] if target.os == "darwin" else needs.torch  # which has only one
+        for torch in builds if builds and not self.cluster.supply.index else [None]:
+            for python in pythons:
+                yield replace(target, python=python), torch
+
+    def _requirements(self, needs: Needs) -> list[str]:
+        return [UV] if self.cluster.supply.index else [UV, *needs.requirements]
+
+    def _folder(self, needs: Needs, target: Target, torch: str | None) -> Path:
+        wheels = self.cluster.supply.wheels
+        key = digest([self._requirements(needs), torch, str(wheels)]) + (OWN if wheels else "")
+        return cache_folder(self.cluster) / "wheels" / f"{target}-{key}"
+
+    def _gather_first(
+        self, needs: Needs, options: list[tuple[Target, str | None]]
+    ) -> tuple[Target, str | None]:
+        refusals = []
+        for target, torch in options:
+            try:
+                self._gather(needs, target, torch)
+            except Unavailable as refusal:
+                refusals.append(refusal)
+            else:
+                return target, torch
+        raise refusals[0]
+
+    def _gather(self, needs: Needs, target: Target, torch: str | None) -> None:
+        def fill(partial: Path) -> None:
+            self.say(f"gathering wheels for {target}" + (f" with {torch}" if torch else ""))
+            if needs.build == "cpu" and target.os == "linux" and torch == needs.torch[-1]:
+                self.say("no CPU build of torch is to be had; the default build may bring gigabytes of CUDA")
+            wheels, others = self.cluster.supply.wheels, partial.parent.glob(f"*/{CONTENTS}")
+            at_hand = [] if wheels else [file for one in others for file in _from_indexes(one.parent)]
+            gatherer = Gatherer(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
+            gatherer.gather(partial, self._requirements(needs), torch)
+
+        _ensure(self._folder(needs, target, torch), fill)
+
+
+def _ensure(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
+    if not _contents(folder):
+        with locked(folder.parent / "lock", CACHE_LOCK_WAIT):
+            if not _contents(folder):
+                with staged(folder) as partial:
+                    fill(partial)
+                    made = filter(Path.is_file, sorted(partial.iterdir()))
+                    files = {file.name: [size_of(file), sha256_file(file)] for file in made}
+                    write_json(partial / CONTENTS, {"format": FORMAT, "files": files})
+    return _contents(folder)
+
+
+def _from_indexes(folder: Path) -> list[Path]:
+    """A kit's wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
+    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in _contents(folder)]
+
+
+def _contents(folder: Path) -> list[Parcel]:
+    """The folder's files, or none unless all are there."""
+    files = (read_stored(folder / CONTENTS) or {}).get("files", {})
+    if any(size_of(folder / name) != size for name, (size, _) in files.items()):
+        return []
+    return [Parcel(name, [Span.whole(folder / name)], sha256) for name, (_, sha256) in files.items()]

@@ -1,0 +1,1 @@
+"""A model, from the hub or a folder, cut into units."""

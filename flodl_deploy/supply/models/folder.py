@@ -1,0 +1,64 @@
+"""A model in a folder on the control node."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from flodl_modules.module_utils.base.digests import Digests
+from flodl_modules.module_utils.base.files import digest, sha256_file, size_of
+from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
+from flodl_modules.module_utils.base.ledger import Ledger
+from flodl_modules.module_utils.base.progress import Say
+
+from .model import Model, WeightFile, weight_files
+from .safetensors import read_tensors
+
+
+def weights_in(folder: Path) -> list[str]:
+    """The names of its weight files, none of which is read. Refuses a folder with no model that we run."""
+    if not folder.is_dir():
+        cause = f"The model folder {folder} does not exist on the control node."
+        raise refuse("unknown-model", cause, "Correct pipeline.model, or give a hub name.", permanent=True)
+    present = {file.name for file in folder.iterdir() if file.is_file()}
+    return weight_files(str(folder), present, folder.joinpath)
+
+
+def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None) -> Model:
+    """With `scratch`, new hashes are noted there and not in the cache."""
+    record = cache / "folders" / f"{digest(str(folder))}.json"
+    ledger = Ledger(record, lambda file: Digests(sha256_file(file), {}))
+    ledger.written_to = scratch / "hashes.json" if scratch else record
+    files, tensors = {}, {}
+    for name in weights_in(folder):
+        path, size = folder / name, size_of(folder / name)
+        tensors.update(read_tensors(str(name), size, functools.partial(read_part, path)))
+        known = None if ledger.is_in_doubt(path) else ledger.hash_of(path)
+        if known is None:
+            say(f"hashing {name} ({gb(size)})")
+        files[name] = WeightFile(size, known or _measure(ledger, path))
+    model = Model(str(folder), None, folder, files, tensors)
+    for path in model.controller_files().values():
+        _measure(ledger, path)
+    return model
+
+
+def _measure(ledger: Ledger, file: Path) -> str:
+    """A file with a new size or time is the user's new version. Any other must be as it was."""
+    if not (ledger.hash_of(file) or ledger.is_damaged(file)):
+        return ledger.record(file)
+    if not ledger.verify(file):
+        raise damaged_in_folder(file)
+    return str(ledger.hash_of(file))
+
+
+def damaged_in_folder(file: Path) -> Refusal:
+    cause = f"{file} is damaged: its content has changed, though its size and time have not."
+    fix = "Restore it from a good copy. If you changed it on purpose, `touch` it."
+    return refuse("damaged-checkpoint", cause, fix, permanent=True)
+
+
+def read_part(path: Path, start: int, stop: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(stop - start)

@@ -1,0 +1,257 @@
+"""A model on the Hugging Face hub, at one commit. Once described, it opens without the network."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.base.download import Denied, download, read_range
+from flodl_modules.module_utils.base.files import digest, locked, remove, sha256_file, write_json
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_stored
+from flodl_modules.module_utils.base.progress import Meter, Say
+
+from ...records import CACHE_LOCK_WAIT
+from .model import Model, WeightFile, for_controller, read_object, weight_files
+from .safetensors import Tensor, read_tensors
+
+ANSWER_WAIT = 20.0
+DESCRIPTION = "flodl-model.json"
+
+
+@dataclass(frozen=True)
+class Hub:
+    name: str
+    cache: Path
+    stall: float
+
+    @property
+    def root(self) -> Path:
+        return self.cache / "models" / path_name(self.name.replace("/", "--"))
+
+    def open(
+        self,
+        revision: str | None,
+        commit: str | None = None,
+        scratch: Path | None = None,
+        deployed: Mapping[str, str] | None = None,
+    ) -> Model:
+        """A branch or tag keeps the commit that it first named here, unless `commit` says otherwise.
+
+        With `scratch`, a model that the cache does not know is described there, and the cache stays as it is.
+        `deployed` has the hashes of the small files that the cluster runs with, at `commit`.
+        """
+        pin = self.root / "pins" / f"{path_name(revision or 'main')}.json"
+        commit = commit or (read_stored(pin) or {}).get("commit")
+        if commit and not scratch:
+            self._add_hashes(commit, deployed or {})
+        model = self._stored(commit) if commit else None
+        if model is None and scratch:
+            return replace(self, cache=scratch).open(revision, commit)
+        if model is None:
+            model = self._describe(commit or revision or "main")
+            write_json(pin, {"format": FORMAT, "commit": model.commit})
+        return model
+
+    def check_access(self, model: Model, file: str) -> None:
+        self._read(str(model.commit), file, 0, 1)
+
+    def read(self, commit: str, file: str, start: int, stop: int) -> Iterator[bytes]:
+        with self._explained():
+            yield from read_range(self._url(commit, file), start, stop, headers=_headers(), stall=self.stall)
+
+    def download(self, model: Model, files: Sequence[str], say: Say) -> None:
+        with locked(self.root / "lock", CACHE_LOCK_WAIT):
+            for name in files:
+                if not model.is_here(name):
+                    file = model.files[name]
+                    meter = Meter(say, f"downloading {name}", file.size)
+                    self._download(str(model.commit), name, file.size, file.sha256, meter)
+
+    def mend(self, model: Model, name: str, say: Say) -> None:
+        """Download a damaged file over itself, which takes no room and disturbs no other reader."""
+        size = model.files[name].size
+        meter = Meter(say, f"downloading {name} again, as the cache's copy is damaged", size)
+        with (model.folder / name).open("r+b") as stream:
+            for block in self.read(str(model.commit), name, 0, size):
+                meter.advance(stream.write(block))
+
+    def forget(self, model: Model) -> None:
+        remove(model.folder / DESCRIPTION)
+
+    def _add_hashes(self, commit: str, deployed: Mapping[str, str]) -> None:
+        """To a description that an older release wrote: from the hub if it answers, else as deployed."""
+        folder = self.root / commit
+        record = read_stored(folder / DESCRIPTION)
+        if record is None or "hashes" in record:
+            return
+        try:
+            self._describe(commit)
+        except Refusal:
+            if all((folder / name).is_file() for name in record["small"]):
+                hashes = {name: deployed.get(name) or sha256_file(folder / name) for name in record["small"]}
+                write_json(folder / DESCRIPTION, _sealed({**record, "hashes": hashes}))
+
+    def _stored(self, commit: str) -> Model | None:
+        record = read_stored(self.root / commit / DESCRIPTION)
+        if record is None or not _is_intact(record, self.root / commit):
+            return None
+        if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):
+            return None
+        files = {name: WeightFile(**file) for name, file in record["files"].items()}
+        tensors = {
+            name: Tensor(**{**at, "shape": tuple(at["shape"])}) for name, at in record["tensors"].items()
+        }
+        return Model(self.name, commit, self.root / commit, files, tensors)
+
+    def _describe(self, revision: str) -> Model:
+        import huggingface_hub
+
+        with self._explained(revision):
+            info = huggingface_hub.model_info(
+                self.name, revision=revision, timeout=min(ANSWER_WAIT, self.stall)
+            )
+        commit, present = str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+        folder = self.root / path_name(commit)
+
+        @functools.cache
+        def small_file(name: str) -> Path:
+            path, (size, etag) = folder / name, self._facts(commit, name)
+            if path.is_file() and _matches(path, etag):
+                return path
+            remove(path)
+            self._download(commit, name, size, None)
+            if not _matches(path, etag):
+                remove(path)
+                raise corrupt_download(self.name, name)
+            return path
+
+        with locked(self.root / "lock", CACHE_LOCK_WAIT):
+            files, tensors = {}, {}
+            for name in weight_files(self.name, present, small_file):
+                size, etag = self._facts(commit, name)
+                files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
+                tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
+            record = {
+                "format": FORMAT,
+                "small": for_controller(present),
+                "hashes": {name: sha256_file(small_file(name)) for name in for_controller(present)},
+                "whole_tokenizer": True,
+                "files": {name: asdict(file) for name, file in files.items()},
+                "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
+            }
+            write_json(folder / DESCRIPTION, _sealed(record))
+        return Model(self.name, commit, folder, files, tensors)
+
+    def _facts(self, commit: str, file: str) -> tuple[int, str]:
+        """A file's size and hash: its SHA-256 in large-file storage, else git's. A mirror may give none."""
+        import huggingface_hub
+
+        with self._explained():
+            wait = min(ANSWER_WAIT, self.stall)
+            facts = huggingface_hub.get_hf_file_metadata(self._url(commit, file), timeout=wait)
+        etag = facts.etag or ""
+        return int(facts.size or 0), etag if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag) else ""
+
+    def _download(
+        self, commit: str, file: str, size: int, sha256: str | None, meter: Meter | None = None
+    ) -> None:
+        with self._explained():
+            download(
+                self._url(commit, file),
+                self.root / path_name(commit) / file,
+                size=size,
+                sha256=sha256,
+                headers=_headers(),
+                stall=self.stall,
+                advance=meter.advance if meter else lambda size: None,
+            )
+
+    def _read(self, commit: str, file: str, start: int, stop: int) -> bytes:
+        return b"".join(self.read(commit, file, start, stop))
+
+    def _url(self, commit: str, file: str) -> str:
+        import huggingface_hub
+
+        return huggingface_hub.hf_hub_url(self.name, file, revision=commit)
+
+    @contextlib.contextmanager
+    def _explained(self, revision: str = "") -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except Denied as error:
+            raise (
+                self._no_access(f"status {error.status}") if error.status in (401, 403) else error
+            ) from None
+        except errors.GatedRepoError:
+            raise self._no_access("it is gated") from None
+        except errors.RevisionNotFoundError:
+            cause = f"{self.name} has no revision {revision}."
+            raise refuse("unknown-model", cause, "Correct pipeline.revision.", permanent=True) from None
+        except Refusal:
+            raise
+        except Exception as error:  # the hub's client raises its HTTP library's own types
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                cause = (
+                    f"The hub has no model {self.name} that you may read ({status or 'not a valid name'})."
+                )
+                fix = "Correct pipeline.model (owner/name, or ./folder). A private model needs HF_TOKEN."
+                raise refuse("unknown-model", cause, fix, permanent=True) from None
+            if isinstance(error, OSError) and error.errno and error.filename:
+                raise
+            cause = f"Cannot get {self.name} from the hub: {str(error).strip() or type(error).__name__}"
+            fix = "Check the network and HF_ENDPOINT, or run `fdl-deploy fetch` while you are online."
+            raise refuse("hub-unreachable", cause, fix) from None
+
+    def _no_access(self, why: str) -> Refusal:
+        fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
+        return refuse("model-gated", f"The hub denies access to {self.name}: {why}.", fix, permanent=True)
+
+
+def corrupt_download(model: str, file: str) -> Refusal:
+    cause = f"{file} of {model} did not arrive with the hash that the hub gives for it."
+    return refuse("download-corrupt", cause, "Check the proxy or mirror in between, then run again.")
+
+
+def _matches(file: Path, etag: str) -> bool:
+    if len(etag) == 40:
+        data = file.read_bytes()
+        return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest() == etag
+    return not etag or sha256_file(file) == etag
+
+
+def _sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The description says where each tensor lies, so it needs a check of its own."""
+    return {**record, "digest": digest({key: value for key, value in record.items() if key != "digest"})}
+
+
+def _is_intact(record: Mapping[str, Any], folder: Path) -> bool:
+    if "hashes" not in record:  # an older release wrote it, and this run may not add them
+        return all((folder / name).is_file() for name in record["small"])
+    files = ((folder / name, sha256) for name, sha256 in record["hashes"].items())
+    return record == _sealed(record) and all(
+        file.is_file() and sha256_file(file) == one for file, one in files
+    )
+
+
+def _reads_further_files(folder: Path) -> bool:
+    """Whether AutoTokenizer looks for files that the first release did not download."""
+    path = folder / "tokenizer_config.json"
+    settings = read_object(path) if path.is_file() else {}
+    return "added_tokens_decoder" not in settings or "fast_tokenizer_files" in settings
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub import get_token
+
+    token = get_token()
+    return {"User-Agent": "flodl-deploy", **({"Authorization": f"Bearer {token}"} if token else {})}

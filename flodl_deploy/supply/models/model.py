@@ -1,0 +1,136 @@
+"""A model as the control node knows it: everything but the weights themselves."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.base.files import digest
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+from flodl_modules.module_utils.model.tensors import check_tensors, units
+
+from .safetensors import Tensor, header_for
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+# The generation settings, and what AutoTokenizer reads of a model that has a tokenizer.json.
+CONTROLLER_FILES = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.*.json",  # for one version of transformers, where the settings name it
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",  # the others there are used only by name
+)
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    commit: str | None  # None for a folder
+    folder: Path  # holds the small files, and the weight files that are on this machine
+    files: Mapping[str, WeightFile]
+    tensors: Mapping[str, Tensor]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_object(self.folder / CONFIG)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()}
+        return check_tensors(parse_architecture(self.config), found)
+
+    @cached_property
+    def signature(self) -> str:
+        """Names the weights alone, so that an edited config or tokenizer moves no layer."""
+        return digest({name: file.sha256 for name, file in self.files.items()})
+
+    @cached_property
+    def units(self) -> dict[str, dict[str, Tensor]]:
+        """Each unit's tensors, the widest type first so that all stay aligned."""
+        order = {"F64": 0, "F32": 1}
+
+        def place(name: str) -> tuple[int, str, int]:
+            tensor = self.tensors[name]
+            return order.get(tensor.dtype, 2), tensor.file, tensor.start
+
+        return {
+            unit: {name: self.tensors[name] for name in sorted(names, key=place)}
+            for unit, names in units(self.architecture).items()
+        }
+
+    def unit_size(self, unit: str) -> int:
+        tensors = self.units[unit]
+        return len(header_for(tensors)) + sum(tensor.stop - tensor.start for tensor in tensors.values())
+
+    def files_of(self, names: Collection[str]) -> list[str]:
+        """The weight files that hold these units."""
+        return sorted({tensor.file for unit in names for tensor in self.units[unit].values()})
+
+    def is_here(self, file: str) -> bool:
+        path = self.folder / file
+        return path.is_file() and path.stat().st_size == self.files[file].size
+
+    def controller_files(self) -> dict[str, Path]:
+        found = (file for pattern in CONTROLLER_FILES for file in sorted(self.folder.glob(pattern)))
+        return {str(file.relative_to(self.folder)): file for file in found if file.is_file()}
+
+
+def for_controller(names: Collection[str]) -> list[str]:
+    """The files among these that the controller reads."""
+    return [
+        name
+        for pattern in CONTROLLER_FILES
+        for name in sorted(fnmatch.filter(names, pattern))
+        if name.count("/") == pattern.count("/")
+    ]
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+        if not isinstance(value, dict):
+            raise ValueError("it holds no JSON object")
+    except (ValueError, RecursionError) as error:
+        cause = f"{path} is damaged: {error}."
+        raise refuse("damaged-checkpoint", cause, "Mend it, or download it again.", permanent=True) from None
+    return value
+
+
+def weight_files(model: str, present: Collection[str], small_file: Callable[[str], Path]) -> list[str]:
+    """The names of the weight files among a model's files. Refuses a model that we cannot run."""
+
+    def require(name: str, fix: str) -> None:
+        if name not in present:
+            raise refuse("incomplete-model", f"{model} has no {name}.", fix, permanent=True)
+
+    require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
+    parse_architecture(read_object(small_file(CONFIG)))
+    require("tokenizer.json", "Save the tokenizer again with transformers, which writes that file.")
+    if SINGLE in present or INDEX not in present:
+        require(SINGLE, "Convert the weights to safetensors. Pickled weights (.bin, .pt) are never loaded.")
+        return [SINGLE]
+    weight_map = read_object(small_file(INDEX)).get("weight_map")
+    names = sorted({str(name) for name in weight_map.values()}) if isinstance(weight_map, dict) else []
+    for name in names:
+        require(
+            name if "/" not in name else Path(name).name + " at its top level", f"{INDEX} lists it: fetch it."
+        )
+    return names

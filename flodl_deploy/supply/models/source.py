@@ -1,0 +1,222 @@
+"""Gets a model's units onto the control node: from whole files, or one by one through a bounded cache.
+
+Either way a unit is handed out only with the hash that it had within files which passed their own check.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from flodl_modules.module_utils.base.digests import read_blocks
+from flodl_modules.module_utils.base.files import free_bytes, locked, sha256_file, size_of, write_json
+from flodl_modules.module_utils.base.findings import gb, refuse
+from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.progress import Meter, Say
+from flodl_modules.module_utils.model.storage import unit_of
+
+from ...config import Cluster
+from ...records import CACHE_LOCK_WAIT, cache_folder
+from ..parcel import Parcel, Span
+from .checksums import hash_units
+from .folder import damaged_in_folder, open_folder, read_part
+from .hub import Hub, corrupt_download
+from .model import Model
+from .safetensors import header_for, read_tensors
+from .stream import Stream
+
+HEADROOM = 200_000_000  # left free on the control node's disk
+MAX_SLOTS = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Model
+    hub: Hub | None
+    cache: Path
+    cache_limit: float | None
+
+    @classmethod
+    def open(
+        cls,
+        cluster: Cluster,
+        say: Say,
+        commit: str | None = None,
+        *,
+        scratch: Path | None = None,
+        deployed: Mapping[str, str] | None = None,
+    ) -> Source:
+        """With `scratch` the cache is only read, and what it lacks goes there."""
+        assert cluster.pipeline
+        name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
+        if Path(name).is_absolute():
+            return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
+        hub = Hub(name, cache, cluster.stall_timeout)
+        return cls(
+            hub.open(cluster.pipeline.revision, commit, scratch, deployed),
+            hub,
+            cache,
+            None if limit is None else limit * 1e9,
+        )
+
+    def absent_files(self, units: Collection[str]) -> list[str]:
+        return [file for file in self.model.files_of(units) if not self.model.is_here(file)]
+
+    def slots_for(self, units: Collection[str], *, reserved: int = 0) -> int:
+        """0 where the whole files fit on this machine, else how many units may be here at once."""
+        absent = self.absent_files(units)
+        if not absent:
+            return 0
+        assert self.hub
+        self.hub.check_access(self.model, absent[0])
+        folder = self.model.folder
+        room: float = free_bytes(folder) - HEADROOM - reserved
+        if self.cache_limit is not None:
+            room = min(room, self.cache_limit - sum(map(size_of, folder.glob("*.safetensors*"))))
+        if sum(self.model.files[file].size - size_of(folder / f"{file}.part") for file in absent) <= room:
+            return 0
+        largest = max(map(self.model.unit_size, units))
+        if largest > room:
+            cause = (
+                f"The control node has {gb(max(room, 0))} for {folder}; the largest unit takes {gb(largest)}."
+            )
+            raise refuse(
+                "disk-full", cause, "Free some space there, raise deploy.cache_gb, or move FLODL_HOME."
+            )
+        return min(MAX_SLOTS, int(room // largest))
+
+    def download(self, units: Collection[str], say: Say) -> None:
+        if self.hub:
+            self.hub.download(self.model, self.absent_files(units), say)
+
+    def known_hash(self, unit: str) -> str | None:
+        return self._hashes().get(unit)
+
+    def learn_hashes(self, units: Collection[str], say: Say) -> None:
+        """Read each file of these units once, unless that has been done: from the hub, if it is not here."""
+        if not self._hashes().keys() >= set(units):
+            with self._locked():
+                if unknown := set(units) - self._hashes().keys():
+                    self._check_files(unknown, say)
+
+    def verify(self, units: Collection[str], say: Say) -> None:
+        """Read each file of these units now. A damaged one in the cache is downloaded again."""
+        with self._locked():
+            self._check_files(units, say)
+
+    def sent_damaged(self, recorded: Mapping[str, str], say: Say) -> list[str]:
+        """The stems, among files with these hashes, of those that an older release made from damaged bytes.
+
+        That release noted the hash of each unit as it sent it, and checked none against the model's files.
+        """
+        notes = self.cache / "units" / self.model.signature
+        sent = {
+            stem: sha256 if stem == unit_of(stem) else note.get("sha256")
+            for stem, sha256 in recorded.items()
+            if (note := read_stored(notes / f"{unit_of(stem)}.json") or {})
+            or not self.absent_files([unit_of(stem)])
+        }
+        self.learn_hashes([unit_of(stem) for stem, sha256 in sent.items() if sha256], say)
+        return [stem for stem, sha256 in sent.items() if sha256 and sha256 != self.known_hash(unit_of(stem))]
+
+    @contextlib.contextmanager
+    def unit(
+        self, unit: str, slots: int, deliveries: Collection[str] = (), say: Say = lambda text: None
+    ) -> Iterator[Parcel]:
+        """The unit as one safetensors file, readable for the length of the block.
+
+        `deliveries` names each unit of this deploy once for each node that is to be sent it.
+        """
+        self.learn_hashes([unit], say)
+        tensors = self.model.units[unit]
+        header = header_for(tensors)
+        if not self.absent_files([unit]):
+            spans = [Span(self.model.folder / at.file, at.start, at.stop) for at in tensors.values()]
+            if Parcel.of(unit, [header, *spans]).sha256 != self.known_hash(unit):
+                self.verify([unit], say)
+            yield Parcel.of(unit, [header, *spans], self.known_hash(unit))
+            return
+        with Stream.of(self.model, slots, deliveries).slot(unit) as file:
+            if not self._is_unit(file, unit):
+                self._download_unit(unit, file)
+                if not self._is_unit(file, unit):
+                    self.verify([unit], say)  # the fault may lie in our note of its hash
+                    self._download_unit(unit, file)
+                    if not self._is_unit(file, unit):
+                        raise corrupt_download(self.model.name, unit)
+            yield Parcel.of(unit, [Span.whole(file)], self.known_hash(unit))
+
+    def _is_unit(self, file: Path, unit: str) -> bool:
+        return file.exists() and sha256_file(file) == self.known_hash(unit)
+
+    def _download_unit(self, unit: str, file: Path) -> None:
+        tensors = self.model.units[unit]
+        with file.open("wb") as stream:
+            stream.write(header_for(tensors))
+            for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
+                stream.writelines(self._from_hub(span.path.name, span.start, span.stop))
+
+    def _check_files(self, units: Collection[str], say: Say) -> None:
+        model, files = self.model, self.model.files_of(units)
+        hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+        if wrong:
+            if self.hub is None:
+                raise damaged_in_folder(model.folder / wrong[0])
+            for file in filter(model.is_here, wrong):
+                self.hub.mend(model, file, say)
+            hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+            if wrong:
+                raise corrupt_download(model.name, wrong[0])
+        for file in files:
+            self._check_header(file)
+        write_json(self._hash_file, {"format": FORMAT, "units": {**self._hashes(), **hashes}})
+
+    def _read(self, say: Say, file: str) -> Iterable[bytes]:
+        size = self.model.files[file].size
+        meter = Meter(say, f"checking {file}", size)
+        here = self.hub is None or self.model.is_here(file)
+        for block in read_blocks(self.model.folder / file) if here else self._from_hub(file, 0, size):
+            meter.advance(len(block))
+            yield block
+
+    def _from_hub(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        assert self.hub
+        return self.hub.read(str(self.model.commit), file, start, stop)
+
+    def _check_header(self, file: str) -> None:
+        """A hub model's tensors were listed from a read of the header that no hash covered."""
+
+        def read(start: int, stop: int) -> bytes:
+            if self.model.is_here(file):
+                return read_part(self.model.folder / file, start, stop)
+            return b"".join(self._from_hub(file, start, stop))
+
+        if self.hub:
+            listed = {name: at for name, at in self.model.tensors.items() if at.file == file}
+            if not listed.items() <= read_tensors(file, self.model.files[file].size, read).items():
+                self.hub.forget(self.model)
+                raise corrupt_download(self.model.name, f"The header of {file}")
+
+    def _hashes(self) -> dict[str, str]:
+        return dict((read_stored(self._hash_file) or {}).get("units", {}))
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self._hash_file.with_suffix(".lock"), CACHE_LOCK_WAIT)
+
+    @property
+    def _hash_file(self) -> Path:
+        return self.cache / "units" / f"{self.model.signature}.json"
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    """Neighbours joined, so that a layer is one request."""
+    merged = spans[:1]
+    for span in spans[1:]:
+        if (span.path, span.start) == (merged[-1].path, merged[-1].stop):
+            merged[-1] = Span(span.path, merged[-1].start, span.stop)
+        else:
+            merged.append(span)
+    return merged

@@ -1,0 +1,195 @@
+"""Gathers wheels for another platform with pip, so that the user's pip configuration applies."""
+
+from __future__ import annotations
+
+import contextlib
+import email
+import os
+import re
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from flodl_modules.module_utils.base import commands
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.progress import Meter, Say
+
+from .target import Target
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl/"
+ROUNDS = 6
+
+
+class Unavailable(Refusal):
+    """No source has a wheel that is asked for."""
+
+
+@dataclass(frozen=True)
+class Gatherer:
+    target: Target
+    only_from: Path | None  # deploy.wheels
+    stall: float
+    say: Say
+    at_hand: Sequence[Path] = ()  # other kits' wheels, which pip need not download again
+
+    def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
+        """Fill `folder` with the requirements and all that they need on the target."""
+        # The torch that is here also serves any package that asks for one, or pip would fetch its own.
+        extra = [*self._torch(folder, torch, requirements), f"--find-links={folder}", torch] if torch else []
+        # pip judges markers by the interpreter that runs it, so we judge them again for the target.
+        asked: list[str] = []
+        for _ in range(ROUNDS):
+            missing = sorted(set(lacking(folder, [*requirements, *filter(None, [torch])], self.target)))
+            if not missing:
+                return
+            asked += missing
+            self._pip(folder, [*extra, *asked])
+        raise _unavailable(f"pip did not supply {', '.join(missing)} for {self.target}.", "")
+
+    def gather_libraries(self, folder: Path, torch: str) -> None:
+        """Fill `folder` with torch and the wheels of NVIDIA's libraries that it needs on the target."""
+        extra, needs = self._torch(folder, torch), []
+        for need in _requires(next(folder.glob("torch-*.whl"))):
+            applies = need.marker is None or need.marker.evaluate({**self.target.markers(), "extra": ""})
+            if applies and need.name.startswith(("nvidia", "cuda-toolkit")):
+                need.marker = None
+                needs.append(str(need))
+        if needs:
+            self._pip(folder, [*extra, *needs])
+
+    def _torch(self, folder: Path, torch: str, others: Sequence[str] = ()) -> list[str]:
+        """Download torch alone. Returns the pip options under which its own requirements are found."""
+        build = torch.partition("+")[2]
+        try:
+            self._pip(folder, ["--no-deps", torch])
+        except Unavailable:
+            if self.only_from or not build:
+                raise
+            self._pip(folder, ["--no-deps", f"--index-url={PYTORCH_INDEX}{build}", torch])
+            return (
+                [f"--extra-index-url={PYTORCH_INDEX}{build}"] if build != "cpu" or companions(others) else []
+            )
+        return []
+
+    def _pip(self, folder: Path, arguments: Sequence[str]) -> None:
+        """pip takes a file that lies at its destination, if that has the hash which the index gives."""
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            pool = Path(scratch)
+            for wheel in (*folder.glob("*.whl"), *self.at_hand):
+                with contextlib.suppress(OSError):
+                    os.link(wheel, pool / wheel.name)
+            spare = {wheel.name for wheel in pool.iterdir()}
+            progress = _Progress(self.say)
+
+            def on_line(line: str) -> None:
+                spare.difference_update(re.findall(r"[^\s/]+\.whl", unquote(line)))
+                progress.on_line(line)
+
+            self._download(pool, arguments, on_line)
+            for wheel in pool.glob("*.whl"):
+                if wheel.name not in spare:
+                    wheel.replace(folder / wheel.name)
+
+    def _download(self, folder: Path, arguments: Sequence[str], on_line: Say) -> None:
+        env = {**os.environ, "TMPDIR": str(folder), "PIP_QUIET": "0"}  # we read what it says
+        command = [sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-input"]
+        command += [
+            "--progress-bar=raw",
+            "--retries=2",
+            f"--timeout={min(self.stall / 4, 30):g}",
+            f"--dest={folder}",
+        ]
+        if self.only_from:
+            env["PIP_CONFIG_FILE"] = os.devnull
+            command += ["--isolated", "--no-index", f"--find-links={self.only_from}"]
+        command += [*self.target.pip_arguments(), *arguments]
+        ended = commands.run(command, stall=self.stall, env=env, on_line=on_line)
+        if ended.ok:
+            return
+        log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
+        if "No space left" in log:
+            cause = f"The control node's disk filled up at {folder}."
+            raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
+        wanted = re.search(r"No matching distribution found for (\S+)", log)
+        if wanted or "ResolutionImpossible" in log:
+            source = self.only_from or "pip's indexes"
+            raise _unavailable(
+                f"No wheel of {wanted[1] if wanted else 'a package'} for {self.target} in {source}.", log
+            )
+        raise refuse(
+            "download-failed", f"pip could not gather wheels for {self.target}.", "See its log.", log=log
+        )
+
+
+def companions(requirements: Iterable[str]) -> list[str]:
+    """The packages among these that are compiled against one build of torch."""
+    return sorted({Requirement(text).name for text in requirements} & {"torchvision", "torchaudio"})
+
+
+def require_packages(folder: Path, requirements: Iterable[str], target: Target) -> None:
+    """Refuses a folder that has no wheel at all of one of these. pip judges versions and platforms."""
+    present = {canonicalize_name(file.name.partition("-")[0]) for file in folder.glob("*.whl")}
+    for text in requirements:
+        if canonicalize_name(Requirement(text).name) not in present:
+            raise _unavailable(f"No wheel of {text} for {target} in {folder}.", "")
+
+
+def _unavailable(cause: str, log: str) -> Unavailable:
+    fix = (
+        "Check the network and `pip config list`, run `fdl-deploy fetch` while online, or fill deploy.wheels."
+    )
+    return Unavailable(refuse("no-wheel", cause, fix).findings, log=log)
+
+
+class _Progress:
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._name = ""
+        self._meter: Meter | None = None
+        self._done = 0
+
+    def on_line(self, line: str) -> None:
+        if started := re.match(r"\s*Downloading (?:\S*/)?([^-/]+)-", line):
+            self._name, self._meter, self._done = started[1], None, 0
+        elif (step := re.match(r"Progress (\d+) of (\d+)", line)) and int(step[2]) > 30_000_000:
+            self._meter = self._meter or Meter(self._say, f"downloading {self._name}", int(step[2]))
+            self._meter.advance(int(step[1]) - self._done)
+            self._done = int(step[1])
+
+
+def lacking(folder: Path, requirements: Iterable[str], target: Target) -> Iterator[str]:
+    """The requirements, direct or not, that the wheels in `folder` leave unmet on the target."""
+    wheels = [(*parse_wheel_filename(file.name)[:2], file) for file in sorted(folder.glob("*.whl"))]
+    queue, seen = [Requirement(text) for text in requirements], set()
+    while queue:
+        wanted = queue.pop()
+        wanted.marker = None
+        if str(wanted) in seen:
+            continue
+        seen.add(str(wanted))
+        fitting = [
+            (version, file)
+            for name, version, file in wheels
+            if name == canonicalize_name(wanted.name) and wanted.specifier.contains(version, prereleases=True)
+        ]
+        if not fitting:
+            yield str(wanted)
+            continue
+        environments = [{**target.markers(), "extra": extra} for extra in ("", *wanted.extras)]
+        for need in _requires(max(fitting)[1]):
+            if need.marker is None or any(map(need.marker.evaluate, environments)):
+                queue.append(need)
+
+
+def _requires(wheel: Path) -> list[Requirement]:
+    with zipfile.ZipFile(wheel) as archive:
+        name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        metadata = email.message_from_bytes(archive.read(name))
+    return [Requirement(text) for text in metadata.get_all("Requires-Dist", [])]

@@ -1,0 +1,1 @@
+"""Files that we own, processes, findings and the records of a host's folder."""

@@ -1,0 +1,152 @@
+"""The record of what we have made outside a host's own folder, written before or as it is made.
+
+All who share a home share the record, so that the last to go can remove what the first one made. Each
+entry is a file of its own, which needs no lock, not even over NFS.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Iterable, Mapping, Sequence
+
+from .files import digest, nearest_existing, remove, write_json
+from .folders import ensure_folders
+from .layout import FORMAT, Layout, read_stored
+from .mounts import mount_of
+from .site import Site
+
+NAME = ".installed"
+# The kinds of entry. libtorch/claims.py adds those of a libtorch folder's record.
+SITE = "site"  # this cluster is on this host
+TREE = "tree"  # a folder of weights
+FOLDER = "folder"  # we made it, and it may go once it is empty
+NEEDED = "needed"  # a folder that has to stay although it is empty
+LENT = "lent"  # root's mount point, handed to the service's user
+LINGER = "linger"
+LIBTORCH = "libtorch"  # a folder with a record of its own
+FAR_LINE = "far-line"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    name: str  # for a place, its path with no link on the way
+    site: str
+    machine: str
+    facts: Mapping[str, Any]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name)
+
+
+@dataclass(frozen=True)
+class Record:
+    """Use it as the user who runs the services."""
+
+    folder: Path
+    site: str
+
+    @classmethod
+    def of(cls, layout: Layout) -> Record:
+        return cls(layout.root.parents[2] / NAME, f"{layout.root.parents[1].name}/{layout.root.name}")
+
+    def file(self, entry: Entry) -> Path:
+        return self.folder / f"{digest(entry.site)}-{entry.kind}-{digest(entry.name)}.json"
+
+    def entries(self, kind: str = "*") -> list[Entry]:
+        return self._read(f"*-{kind}-*.json")
+
+    def own(self, kind: str = "*") -> list[Entry]:
+        return self._read(f"{digest(self.site)}-{kind}-*.json")
+
+    def _read(self, pattern: str) -> list[Entry]:
+        return list(filter(None, map(self._entry_in, sorted(self.folder.glob(pattern)))))
+
+    def _entry_in(self, file: Path) -> Entry | None:
+        try:
+            entry = Entry(**(read_stored(file) or {})["entry"])
+            is_whole = entry.kind not in (TREE, FOLDER, LENT, LIBTORCH) or "mount" in entry.facts
+        except (KeyError, TypeError):
+            return None
+        return entry if is_whole and self.file(entry) == file else None
+
+    def damaged(self, kind: str = "*", *, own: bool = False) -> list[Path]:
+        """The files that hold no entry. A name still has its kind, and digests of its site and name."""
+        files = sorted(self.folder.glob(f"{digest(self.site) if own else '*'}-{kind}-*.json"))
+        return [file for file in files if self._entry_in(file) is None and file.exists()]
+
+    def place(self, kind: str, path: Path, **facts: Any) -> Entry:
+        real = Path(os.path.realpath(path.parent), path.name)
+        return Entry(
+            kind, str(real), self.site, socket.gethostname(), {"mount": mount_holding(real), **facts}
+        )
+
+    def note(self, kind: str, name: str = "", **facts: Any) -> None:
+        entry = Entry(kind, name, self.site, socket.gethostname(), facts)
+        stored = {"format": FORMAT, "entry": asdict(entry)}
+        if read_stored(self.file(entry)) != stored:
+            write_json(self.file(entry), stored)
+
+    def drop(self, entry: Entry) -> None:
+        remove(self.file(entry))
+
+    def note_place(self, kind: str, path: Path, **facts: Any) -> None:
+        entry = self.place(kind, path, **facts)
+        self.note(kind, entry.name, **entry.facts)
+
+    def note_folders(self, folders: Iterable[Path]) -> None:
+        """The record may lie in them, so take `missing` before its first note."""
+        for folder in folders:
+            self.note_place(FOLDER, folder)
+
+
+def mount_holding(path: Path) -> str:
+    mount = mount_of(path.parent, Path("/"))
+    return mount.point if mount else ""
+
+
+def missing(*paths: Path) -> list[Path]:
+    """The folders that making these would create."""
+    found = []
+    for path in paths:
+        for folder in (path, *path.parents):
+            try:
+                os.lstat(folder)
+            except FileNotFoundError:
+                found.append(folder)
+                continue
+            except OSError:
+                pass
+            break
+    return found
+
+
+def begin(site: Site, closed: Sequence[str] = ()) -> bool:
+    """Call it before the first write on a host. Returns whether root had to make any folder of `closed`."""
+    record, home = Record.of(site.layout), site.layout.flodl_home
+    made = site.do(lambda: list(map(str, missing(record.folder.parent, *map(Path, closed)))))
+    changed = ensure_folders(site.account, closed, check=False)
+    if os.geteuid() == 0 and not site.do(lambda: os.access(nearest_existing(home), os.W_OK)):
+        ensure_folders(site.account, [str(home)], check=False)
+
+    def note() -> None:
+        record.note_folders(map(Path, made))
+        record.note(SITE)
+
+    site.do(note)
+    return changed
+
+
+def note_folder(site: Site, folder: Path) -> None:
+    """A folder that is about to be made, if it is missing."""
+    site.do(lambda: Record.of(site.layout).note_folders(missing(folder)))
+
+
+def note_tree(site: Site, path: Path, **facts: Any) -> None:
+    """A folder that we are about to fill."""
+    note_folder(site, path.parent)
+    site.do(lambda: Record.of(site.layout).note_place(TREE, path, **facts))

@@ -1,0 +1,1 @@
+"""The steps of a deploy that span several concerns: survey, switch, wait and prune."""

@@ -1,0 +1,180 @@
+"""Brings a host's services in line with one release, gently, or removes them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from typing import Any, Mapping
+
+from ..base import commands
+from ..base.files import read_json, remove, write_json
+from ..base.findings import refuse
+from ..base.layout import APP, FORMAT, read_stored
+from ..base.logs import tail
+from ..base.site import Site
+from ..install.release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
+from ..joining import await_idle, try_in_release
+from ..system.services import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
+from ..system.unit_file import install_step
+from ..versions.good import forget, is_behind, last_good, restore_program
+from ..versions.libtorch import restore_variant
+from .run_switch import end_run, has_edit, pin_unnamed_run
+
+START_WAIT = 30.0
+
+
+def roll_back(site: Site, stall: float, *, force: bool) -> list[str]:
+    """As gently as a deploy goes forward. Returns what had to change, in words."""
+    layout = site.layout
+    good = site.do(lambda: last_good(layout))
+    if good is None:
+        raise refuse("no-release", "No version has come up on this host yet.", "Run the whole deploy.")
+    site.do(lambda: try_in_release(layout, await_idle, stall, drain=False, own_only=True))
+    steps = site.do(lambda: restore_variant(layout, good) + restore_program(layout, good))
+    return steps + ensure_services(site, good["release"], force=force, stall=stall, check=False)
+
+
+def is_training(site: Site) -> bool:
+    """Whether to stop this host's agent may end a job, of either training workload."""
+    child = site.running().get(JOIN, {}).get("child")
+    news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
+    return news.get("phase") in ("dialing", "training") and news["pid"] == child
+
+
+def hands_over(service: str, status: Mapping[str, Any] | None) -> bool:
+    """Whether its agent holds a port. Such an agent is told to become the new release's, and not stopped."""
+    return service == CONTROLLER and bool(status and status.get("listens"))
+
+
+def require_startable(site: Site, release: str) -> None:
+    """An agent that hands over to one which cannot start is lost, and with it all that waits at its port."""
+    folder = site.layout.releases / release
+    command = [str(folder / "env/bin/python"), "-I", str(folder / APP), "check"]
+
+    def trial() -> str | None:
+        ended = commands.run(command, stall=START_WAIT, env=dict(os.environ))
+        return None if ended.ok else ended.output
+
+    if (output := site.do(trial)) is not None:
+        fix = f"Run it as {site.account.name}: {shlex.join(command)}"
+        raise refuse("agent-not-started", f"The agent of release {release} cannot start.", fix, log=output)
+
+
+def installed(site: Site) -> dict[str, str]:
+    """Each service that we have set up here, with its kind of manager."""
+    record = site.do(lambda: read_stored(site.layout.state / "services.json"))
+    return dict((record or {}).get("services", {}))
+
+
+def _record(site: Site, services: Mapping[str, str]) -> None:
+    record = {"format": FORMAT, "services": dict(services)}
+    site.do(lambda: write_json(site.layout.state / "services.json", record))
+
+
+def ensure_services(
+    site: Site,
+    release: str,
+    kind: str | None = None,
+    *,
+    manifest: Manifest | None = None,
+    force: bool = False,
+    stall: float = 120.0,
+    check: bool,
+) -> list[str]:
+    """Activate the release and run its services. Returns what had to change, in words.
+
+    Check mode may be given the `manifest` of a release that is yet to be written.
+    `force` waits for no request, restarts a job that runs on another version, and ends an edited run.
+    """
+    account, layout = site.account, site.layout
+    kind = kind or choose_kind(account, root=os.geteuid() == 0)
+    manager = manager_of(site, kind)
+    manifest = manifest or site.do(lambda: layout.manifest(release))
+    if manifest is None:
+        if check:
+            return ["activate the new release"]
+        raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
+    wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
+    known, running = installed(site), site.running()
+    if not check:
+        site.do(lambda: pin_unnamed_run(layout))
+    ends_run = force and site.do(lambda: has_edit(layout, release))
+    if ends_run or (force and site.do(lambda: is_behind(layout, release))):
+        running[JOIN] = {}
+    elif JOIN in wanted and JOIN in known and is_training(site):
+        kind = known[JOIN]
+        manager = manager_of(site, kind)
+        running[JOIN]["release"] = release  # it takes the release up by itself, when its run has ended
+    retired = [service for service, old in known.items() if service not in wanted or old != kind]
+    unset = [service for service in wanted if known.get(service) != kind or not manager.is_installed(service)]
+    starts = [
+        service
+        for service in wanted
+        if service in retired or not runs_as_wanted(running.get(service), manifest, service)
+    ]
+    switch = site.do(lambda: active_name(layout)) != release
+    linger = kind == USER and not lingers(account)
+    steps = [
+        *(["activate the new release"] if switch else []),
+        *(["enable linger"] if linger else []),
+        *(f"remove {service}" for service in retired),
+        *(_set_up_step(kind, one, manager.fault(one) if one in known else None) for one in unset),
+        *(f"{'restart' if service in running else 'start'} {service}" for service in starts),
+    ]
+    if check or not steps:
+        return steps
+    if switch and running:
+        require_startable(site, release)
+    if CONTROLLER in running and CONTROLLER in (*starts, *retired) and not force:
+        site.do(lambda: try_in_release(layout, await_idle, stall, own_only=True))
+    if linger:
+        enable_linger(site)
+    for service in retired:
+        manager_of(site, known[service]).uninstall(service)
+    _record(site, dict.fromkeys(wanted, kind))
+    for service in unset:
+        manager.install(service)
+    staying = [one for one in starts if one not in retired and hands_over(one, site.running().get(one))]
+    for service in reversed(starts):  # all stop first: one may take over another's port
+        if service not in staying:
+            manager.stop(service)
+    if ends_run:
+        site.do(lambda: end_run(layout))
+    site.do(lambda: activate(layout, release))
+    for service in starts:
+        if service in staying:
+            site.do(layout.service_file(service, "restart").touch)
+        else:
+            site.do(lambda: remove(layout.service_file(service, "status")))  # noqa: B023
+            manager.start(service)
+        _await_agent(site, service, release)
+    return steps
+
+
+def _set_up_step(kind: str, service: str, fault: str | None) -> str:
+    return f"set up {service} as a plain process" if kind == PROCESS else install_step(service, fault)
+
+
+def _await_agent(site: Site, service: str, release: str) -> None:
+    deadline = time.monotonic() + START_WAIT
+    summons = site.layout.service_file(service, "restart")
+    while site.do(summons.exists) or site.running().get(service, {}).get("release") != release:
+        if time.monotonic() > deadline:
+            log = site.do(lambda: tail(site.layout, service, 15))
+            cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."
+            fix = f"Run it as {site.account.name}: {shlex.join(site.layout.agent_command(service))}"
+            raise refuse("agent-not-started", cause, fix, log=log)
+        time.sleep(0.05)
+
+
+def remove_services(site: Site, *, for_good: bool = True, check: bool) -> list[str]:
+    """Stop everything, also across a reboot. Unless `for_good`, a rollback may start it again."""
+    known = installed(site)
+    if known and not check:
+        for service, kind in known.items():
+            manager_of(site, kind).uninstall(service)
+        _record(site, {})
+    if for_good and not check:
+        site.do(lambda: forget(site.layout))
+    return [f"remove {service}" for service in known]

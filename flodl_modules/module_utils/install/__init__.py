@@ -1,0 +1,1 @@
+"""What a release is made of: its folder, its Python environment and its weights."""

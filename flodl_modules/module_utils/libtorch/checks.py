@@ -1,0 +1,169 @@
+"""Finds the active libtorch as floDl does, and has the system's loader try it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import struct
+from pathlib import Path
+from typing import Any
+
+from ..base.account import Account
+from ..base.findings import WARNING, Finding, refuse
+from ..base.looks import Seen, is_mac, quoted, read, run
+from ..base.request import Request
+from ..system.gpus.amd import runtime_folder
+from ..system.hardware import glibc_version
+from ..system.variants import variant_named, vendor_of
+from .nccl import look_at_nccl
+from .sharing import Sharing
+
+INSTALL = "Set `libtorch: auto` under join, run `fdl libtorch download`, or give the probe --libtorch-path."
+REINSTALL = "Install the variant again with `fdl libtorch download`."
+
+
+def look_at_libtorch(request: Request, account: Account, home: Path) -> Seen:
+    name, folder = _locate(request, account, home)
+    notes = dict(line.strip().partition("=")[::2] for line in read(folder / ".arch").splitlines())
+    known = variant_named(folder.name)
+    info: dict[str, Any] = {"path": name, "valid_dir": os.path.isdir(folder / "lib")}
+    info.update({key: notes[key].strip() for key in ("torch", "cuda", "archs") if notes.get(key, "").strip()})
+    seen = Seen({"libtorch": info})
+    if not info["valid_dir"]:
+        cause = f"libtorch {name} has no lib folder that {account.name} can read at {folder}."
+        seen.findings.append(Finding("libtorch-invalid", cause, REINSTALL))
+        return seen
+    version = read(folder / "build-version").strip().partition("+")[0]
+    if version:
+        info.setdefault("torch", version)
+    if known and known.cuda:
+        info.setdefault("cuda", known.cuda)
+    archs = _compiled_archs(folder) or info.get("archs")
+    if not archs:
+        cause = f"{folder / '.arch'} has no archs= line"
+        fix = "Add the line, with the archs that this build has kernels for (`cpu` for none)."
+        if known:
+            archs = known.archs_on(os.uname().machine)
+            cause += f", so the probe takes those of the 2.10 download: {archs}."
+        finding = Finding("libtorch-archs-unknown", cause, fix, WARNING)
+        seen.findings.append(finding if known else Finding(finding.code, cause + ".", fix))
+    vendor = vendor_of(folder.name) or _vendor_by_archs(archs or "")
+    info.update(directory=str(folder), vendor=vendor, kernels=archs)
+    runtime = runtime_folder(Path(request.root)) if vendor == "amd" else None
+    search = [*filter(None, [runtime]), folder / "lib", *_library_path()]
+    seen.findings += _load(folder / "lib", ":".join(map(str, search)))
+    return seen
+
+
+def look_at_its_nccl(request: Request, account: Account, home: Path) -> Seen:
+    """A variant's own lib folder comes first on the job's library path."""
+    try:
+        own = [_locate(request, account, home)[1] / "lib"]
+    except Exception:  # the look at libtorch reports it
+        own = []
+    return look_at_nccl([*own, *_library_path()], Path(request.root))
+
+
+def _library_path() -> list[Path]:
+    return [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+
+
+def _locate(request: Request, account: Account, home: Path) -> tuple[str, Path]:
+    """The variant's name in the report, and its folder."""
+    case = os.environ.get("FDL_LIBTORCH_CASE", "").strip()
+    pointer_name = f".active.{case}" if case else ".active"
+    if request.libtorch_path is None:
+        pointer = (_project(request.cwd) or home) / "libtorch" / pointer_name
+    else:
+        given = account.expand(request.libtorch_path)
+        if given.name.startswith(".active"):
+            pointer = given
+        elif os.path.exists(given / pointer_name) or os.path.exists(given / ".active"):
+            pointer = given / pointer_name
+        elif os.path.isdir(given):
+            return str(given), given
+        else:
+            raise refuse("libtorch-missing", f"{account.name} finds no libtorch at {given}.", INSTALL)
+    name = read(pointer).strip().partition("\n")[0].strip()
+    if request.host and request.libtorch_path is None:
+        name = Sharing(pointer.parent, request.cluster, request.host).chosen(name) or ""
+    if not name or "\0" in name:
+        raise refuse("libtorch-missing", f"No libtorch is active: {pointer} names none.", INSTALL)
+    return name, pointer.parent / name
+
+
+def _project(cwd: str | None) -> Path | None:
+    for folder in (Path(cwd), *Path(cwd).parents) if cwd else ():
+        if os.path.exists(folder / "libtorch/.active") or "flodl" in read(folder / "Cargo.toml"):
+            return folder
+    return None
+
+
+def _compiled_archs(folder: Path) -> str:
+    """The compiler's own record, which a CUDA build carries in a header."""
+    flags = re.search(r'NVCC_FLAGS_EXTRA "(.*)"', read(folder / "include/ATen/cuda/CUDAConfig.h"))
+    codes = re.findall(r"code=(\[[^]]*\]|\w+)", flags[1]) if flags else []
+    return " ".join(re.findall(r"(?:sm|compute)_\w+", " ".join(codes)))
+
+
+def _vendor_by_archs(archs: str) -> str:
+    return "amd" if "gfx" in archs else "cpu" if archs == "cpu" else "nvidia"
+
+
+def _load(lib: Path, search: str) -> list[Finding]:
+    suffix = "dylib" if is_mac() else "so"
+    main = lib / f"libtorch.{suffix}"
+    if not os.path.exists(main):
+        return [Finding("libtorch-invalid", f"{main} is missing.", REINSTALL)]
+    parts = [
+        main,
+        *filter(os.path.exists, (lib / f"libtorch_{part}.{suffix}" for part in ("cpu", "cuda", "hip"))),
+    ]
+    said = next(filter(None, map(_cut_short, parts)), None) or _loader_complaint(parts, search)
+    if not said:
+        return []
+    if re.search(r"version `?(GLIBC|GLIBCXX|CXXABI)_", said):
+        cause = f"libtorch needs a newer system than this one (glibc {glibc_version()}): {quoted(said)}"
+        return [
+            Finding("libtorch-glibc", cause, "Use a newer distribution, or build with `fdl libtorch build`.")
+        ]
+    fix = f"Install what it lacks, or put that on LD_LIBRARY_PATH in `env`. If it is damaged: {REINSTALL}"
+    return [Finding("libtorch-unloadable", f"libtorch in {lib} does not load: {quoted(said)}", fix)]
+
+
+def _cut_short(library: Path) -> str | None:
+    """The loader maps a truncated library without complaint, and the job dies later of SIGBUS."""
+    try:
+        with library.open("rb") as stream:
+            header, size = stream.read(64), os.fstat(stream.fileno()).st_size
+    except OSError as error:
+        return f"{library}: {error.strerror}"
+    if len(header) == 64 and header.startswith(b"\x7fELF\x02\x01"):
+        sections_at, entry_size, count = struct.unpack_from("<Q10xHH", header, 40)
+        if sections_at + entry_size * count > size:
+            return f"{library} is cut short at {size} bytes"
+    return None
+
+
+def _loader_complaint(parts: list[Path], search: str) -> str:
+    if not (glibc_version() and shutil.which("ldd")):
+        import ctypes
+
+        try:
+            ctypes.CDLL(str(parts[0]))
+        except OSError as error:
+            return str(error)
+        return ""
+    # This links and relocates as a start does, at a tenth of the cost of running libtorch's initialisers.
+    linked = ""
+    for part in parts:
+        if f"\t{part.name} => " in linked:
+            continue
+        status, output, errors = run(["ldd", "-d", str(part)], LD_LIBRARY_PATH=search)
+        lines = (output + errors).splitlines()
+        faults = [line for line in lines if "not found" in line or "undefined symbol" in line]
+        if faults or status:
+            return " ".join(dict.fromkeys(faults or lines)) or f"ldd exits {status}"
+        linked += output
+    return ""

@@ -1,0 +1,1 @@
+"""Finding GPUs, vendor by vendor."""

@@ -1,0 +1,54 @@
+"""One GPU, and what each vendor's detection returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...base.findings import Finding
+from ...base.looks import entries, read
+
+MIB = 1 << 20
+VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple", "intel": "Intel"}
+
+
+@dataclass
+class Gpu:
+    index: int  # among its vendor's GPUs, in the order of nvidia-smi, KFD or Level Zero
+    name: str
+    vendor: str
+    arch: str  # sm_89, gfx942
+    vram_mb: int
+    uuid: str | None = None
+    driver: str | None = None
+    free_mb: int | None = None
+    unified: bool = False  # its memory is the host's RAM
+    offered: bool = True
+    runs_as: str | None = None  # the arch that HSA_OVERRIDE_GFX_VERSION makes it claim
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Gpu:
+        return cls(**{key: value for key, value in data.items() if key != "sm"})
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "sm": self.arch if self.vendor == "nvidia" else ""}
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.name}, {self.arch})"
+
+
+@dataclass
+class Detected:
+    gpus: list[Gpu] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
+
+
+def cards_on_bus(root: Path, vendor_id: str) -> list[str]:
+    """The PCI addresses of a vendor's display controllers and accelerators."""
+    return [
+        device.name
+        for device in entries(root / "sys/bus/pci/devices")
+        if read(device / "vendor").strip() == vendor_id
+        and read(device / "class").startswith(("0x03", "0x12"))
+    ]

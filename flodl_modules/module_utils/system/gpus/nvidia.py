@@ -1,0 +1,94 @@
+"""NVIDIA GPUs, as nvidia-smi tells of them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from ...base.findings import NOTICE, Finding
+from ...base.looks import listed, quoted, run
+from ..variants import DRIVER_FLOORS, driver_suffices
+from .gpu import Detected, Gpu, cards_on_bus
+
+QUERY = "index,name,compute_cap,memory.total,driver_version,uuid,memory.free"
+FORMAT = "--format=csv,noheader,nounits"
+WSL_TOOLS = "usr/lib/wsl/lib"  # on the PATH of a WSL terminal, but not of an ssh login
+
+_ABSENT = r"\[?N/A\]?|\[Not Supported\]"
+_ROW = re.compile(
+    rf"(?P<index>\d{{1,4}}), (?P<name>.+), (?P<major>\d{{1,2}})\.(?P<minor>\d), "
+    rf"(?:(?P<total>\d{{1,9}})|{_ABSENT}), (?:(?P<driver>\d{{1,4}}(?:\.\d{{1,4}})+)|{_ABSENT})"
+    rf"(?:, (?:(?P<uuid>[\w-]+)|{_ABSENT}), (?:(?P<free>\d{{1,9}})|{_ABSENT}))?",
+    re.ASCII,
+)
+
+NO_DRIVER_EXITS = (6, 9, 12)  # what nvidia-smi in an image says on a machine without a card
+REINSTALL = "Install the NVIDIA driver for the running kernel, then reboot."
+FIXES = {
+    4: "Let the service's user open /dev/nvidia* (often the group video).",
+    6: "The driver sees no card: read `dmesg | grep NVRM`.",
+    8: "Check the card's power cables.",
+    9: REINSTALL,
+    12: REINSTALL,
+    15: "The card has left the bus: power-cycle the host, and read `dmesg | grep Xid`.",
+    18: "Reboot: the driver was upgraded, and the old kernel module is still loaded.",
+}
+
+
+def detect_nvidia(root: Path) -> Detected:
+    tool = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=str(root / WSL_TOOLS))
+    if tool is None:
+        if not _signs_of_a_card(root):
+            return Detected()
+        cause = f"This host has an NVIDIA GPU ({listed(_signs_of_a_card(root))}), but no nvidia-smi on PATH."
+        return Detected(faults=[Finding("nvidia-smi-missing", cause, REINSTALL)])
+    status, output, errors = run([tool, f"--query-gpu={QUERY}", FORMAT])
+    if status == 0:
+        return parse_rows(output)
+    said = f"nvidia-smi exits {status}: {quoted(output + ' ' + errors)}"
+    if status in NO_DRIVER_EXITS and not _signs_of_a_card(root):
+        cause = f"This is a CPU host: it has no NVIDIA device, and {said}"
+        return Detected(faults=[Finding("nvidia-no-card", cause, "", NOTICE)])
+    if status == 2:  # drivers before 510 do not know compute_cap
+        driver = run([tool, "--query-gpu=driver_version", FORMAT])[1].partition("\n")[0].strip()
+        if re.fullmatch(r"\d{1,4}(\.\d{1,4})+", driver) and not driver_suffices(driver, "12"):
+            cause = f"The NVIDIA driver is {driver}; CUDA 12 builds need {DRIVER_FLOORS[12]} or newer."
+            return Detected(faults=[Finding("driver-too-old", cause, "Upgrade the driver, then reboot.")])
+    fix = FIXES.get(
+        18 if "version mismatch" in said else status, "Run nvidia-smi there, and repair the driver."
+    )
+    return Detected(faults=[Finding("nvidia-smi-failed", f"The NVIDIA driver does not work. {said}", fix)])
+
+
+def parse_rows(output: str) -> Detected:
+    found, strange = Detected(), []
+    for line in filter(None, map(str.strip, output.splitlines())):
+        row = _ROW.fullmatch(line) if len(line) < 500 else None
+        if row is None or any(gpu.index == int(row["index"]) for gpu in found.gpus):
+            strange.append(line)
+            continue
+        gpu = Gpu(
+            index=int(row["index"]),
+            name=row["name"],
+            vendor="nvidia",
+            arch=f"sm_{row['major']}{row['minor']}",
+            vram_mb=int(row["total"] or 0),
+            uuid=row["uuid"],
+            driver=row["driver"],
+            free_mb=int(row["free"]) if row["free"] else None,
+            unified=row["total"] is None or "nvgpu" in row["name"],
+        )
+        found.gpus.append(gpu)
+    if strange or not found.gpus:
+        cause = f"nvidia-smi gave an answer that the probe cannot read: {quoted(' | '.join(strange))}"
+        fix = f"Run `nvidia-smi --query-gpu={QUERY} {FORMAT}` there. If the GPUs are well, report this."
+        found.faults.append(Finding("gpu-unparsable", cause, fix))
+    return found
+
+
+def _signs_of_a_card(root: Path) -> list[str]:
+    nodes = ("dev/nvidiactl", "proc/driver/nvidia", "dev/nvgpu", f"{WSL_TOOLS}/libcuda.so.1")
+    on_bus = [f"PCI {address}" for address in cards_on_bus(root, "0x10de")]
+    return on_bus or [f"/{node}" for node in nodes if os.path.exists(root / node)]

@@ -1,0 +1,211 @@
+"""The three ways to keep an agent running: a system unit, a user unit, a detached process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..base import commands
+from ..base.account import Account
+from ..base.commands import SERVICE_PATH
+from ..base.diffs import Diff
+from ..base.files import remove
+from ..base.findings import refuse
+from ..base.installed import LINGER, Record, note_folder
+from ..base.isolate import isolated
+from ..base.site import Site
+from . import unit
+from .unit_file import SYSTEM_UNITS, UnitFile
+
+SYSTEM, USER, PROCESS = "system", "user", "process"
+PATIENCE = 45.0
+STOP_WAIT = 20.0
+
+
+@dataclass(frozen=True)
+class Units:
+    site: Site
+    kind: str
+
+    @property
+    def folder(self) -> Path:
+        return SYSTEM_UNITS if self.kind == SYSTEM else self.site.account.home / ".config/systemd/user"
+
+    def file(self, service: str) -> Path:
+        return self.folder / unit.unit_name(self.site.cluster, self.site.host, service)
+
+    def text(self, service: str) -> str:
+        description = f"flodl-deploy {service} of cluster {self.site.cluster}"
+        if self.kind == SYSTEM:
+            return unit.render(
+                description, self.site.layout.agent_command(service), user=self.site.account.name
+            )
+        conditions = unit.this_host_only(self.folder)
+        return unit.render(
+            description, self.site.layout.agent_command(service), user=None, conditions=conditions
+        )
+
+    def on_disk(self, service: str) -> UnitFile:
+        if self.kind == SYSTEM:
+            return UnitFile(self.file(service), self.text(service))
+        runtime = Path(f"/run/user/{self.site.account.uid}/systemd/user")
+        return UnitFile(self.file(service), self.text(service), "default", runtime)
+
+    def fault(self, service: str) -> str | None:
+        return self.on_disk(service).fault()
+
+    def is_installed(self, service: str) -> bool:
+        return self.fault(service) is None
+
+    def diffs(self, service: str) -> list[Diff]:
+        return self.on_disk(service).diffs()
+
+    def install(self, service: str) -> None:
+        """Enabling reloads the unit, and leaves its processes running."""
+        if self.kind == USER:
+            note_folder(self.site, self.on_disk(service).link.parent)
+        self.on_disk(service).write()
+        self._systemctl("enable", self.file(service).name)
+
+    def disable(self, service: str) -> None:
+        """It runs on, and does not start at boot."""
+        link = self.on_disk(service).link
+        self.site.do(lambda: remove(link)) if self.kind == USER else remove(link)
+
+    def start(self, service: str) -> None:
+        self._systemctl("restart", self.file(service).name)
+
+    def stop(self, service: str) -> None:
+        """Its processes outlive a unit file that was deleted or masked."""
+        name = self.file(service).name
+        if self.file(service).is_file() or self._ask("is-active", name).ok:
+            self._systemctl("stop", name)
+
+    def uninstall(self, service: str) -> None:
+        file = self.file(service)
+        if self.kind == SYSTEM and os.geteuid() != 0:
+            steps = f"sudo systemctl disable --now {file.name} && sudo rm {shlex.quote(str(file))}"
+            cause = f"{file.name} is a system unit, and this login is not root."
+            raise refuse("needs-root", cause, f"Set deploy.become: true, or have an admin run: {steps}")
+
+        def work() -> None:
+            self.stop(service)
+            if any(map(os.path.lexists, (self.on_disk(service).link, file))):
+                self.on_disk(service).remove()
+                self._systemctl("daemon-reload")
+
+        self.site.do(work) if self.kind == USER else work()
+
+    @property
+    def _scope(self) -> list[str]:
+        return ["--user"] if self.kind == USER else []
+
+    def _ask(self, *arguments: str) -> commands.Ended:
+        return commands.run(
+            ["systemctl", *self._scope, *arguments], stall=PATIENCE, env=commands.bus_environment()
+        )
+
+    def _systemctl(self, *arguments: str) -> None:
+        ended = self._ask(*arguments)
+        if not ended.ok:
+            cause = f"`systemctl {' '.join([*self._scope, *arguments])}` failed."
+            raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
+
+
+@dataclass(frozen=True)
+class Detached:
+    site: Site
+    kind: str = PROCESS
+
+    def fault(self, service: str) -> str | None:
+        return None
+
+    def is_installed(self, service: str) -> bool:
+        return True
+
+    def diffs(self, service: str) -> list[Diff]:
+        return []
+
+    def install(self, service: str) -> None:
+        """Nothing outside the host's own folder is needed."""
+
+    def start(self, service: str) -> None:
+        account = self.site.account
+        env = {"HOME": str(account.home), "USER": account.name, "PATH": SERVICE_PATH}
+        null = subprocess.DEVNULL
+        command = self.site.layout.agent_command(service)
+        isolated(
+            lambda: subprocess.Popen(command, stdin=null, stdout=null, stderr=null, env=env, cwd="/").pid,
+            account=account,
+        )
+
+    def stop(self, service: str) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            deadline = time.monotonic() + STOP_WAIT
+            signalled = False
+            while (status := self.site.running().get(service)) is not None:
+                if status and not signalled:
+                    signalled = True
+                    self.site.do(lambda: _send(status["pid"], number))  # noqa: B023
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
+            else:
+                return
+        raise refuse(
+            "cannot-stop", f"The agent of {service} ignores SIGKILL.", "Check for a hung disk or mount."
+        )
+
+    def uninstall(self, service: str) -> None:
+        self.stop(service)
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def manager_of(site: Site, kind: str) -> Units | Detached:
+    return Detached(site) if kind == PROCESS else Units(site, kind)
+
+
+def has_systemd() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def lingers(account: Account) -> bool:
+    return Path("/var/lib/systemd/linger", account.name).exists()
+
+
+def may_linger() -> bool:
+    """Whether logind would let this user linger. Asking polkit changes nothing."""
+    action = ["--action-id", "org.freedesktop.login1.set-self-linger", "--process", str(os.getpid())]
+    return commands.run(["pkcheck", *action], stall=PATIENCE).ok
+
+
+def choose_kind(account: Account, *, root: bool) -> str:
+    """Without linger a user unit would end at logout, so a detached process serves better."""
+    if not has_systemd():
+        return PROCESS
+    if root:
+        return SYSTEM
+    return USER if lingers(account) or may_linger() else PROCESS
+
+
+def enable_linger(site: Site) -> None:
+    account = site.account
+    Record.of(site.layout).note(LINGER)
+    ended = commands.run(["loginctl", "--no-ask-password", "enable-linger"], stall=PATIENCE)
+    deadline = time.monotonic() + PATIENCE
+    while ended.ok and time.monotonic() < deadline:  # the user's manager may only now be starting
+        if Path(f"/run/user/{account.uid}/systemd/private").exists():
+            return
+        time.sleep(0.1)
+    fix = f"Have an admin run: sudo loginctl enable-linger {shlex.quote(account.name)}"
+    raise refuse("needs-root", f"systemd did not let {account.name} linger.", fix, log=ended.output)

@@ -1,0 +1,64 @@
+"""The module's work: from its options to a step of the preparation, and on to its result."""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..agent.offer import offered_gpus
+from ..base.remote import ssh_options
+from ..base.site import SITE_ARGUMENTS, Site
+from ..script.prepare import Preparation
+from ..script.record import Record, Script, Shelf
+from ..source.order import Folder, Order, Origin, Source
+
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml")},
+    **{name: {"type": "dict"} for name in ("source", "script", "environments")},
+    "builds": {"type": "list", "elements": "str"},
+    "key": {"type": "str", "required": True, "no_log": False},
+    "ssh_options": {"type": "list", "elements": "str", "default": []},
+    "gpus": {"type": "bool", "default": False},
+    "devices": {"type": "list", "elements": "int"},
+    "env": {"type": "json"},
+    "stall_timeout": {"type": "float", "default": 120},
+}
+
+
+def act(module: Any) -> dict[str, Any]:
+    site = Site.of(module)
+    return site.do(lambda: run_task(site, module.params, check=module.check_mode))
+
+
+def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+    shelf, env, stall = Shelf(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
+    origin = _order(site, shelf, given, env) if given["source"] else Path(site.account.expand(given["bin"]))
+    preparation = Preparation(shelf, given["key"], origin, env, stall)
+    if given["script"]:
+        record = Record(Script(**given["script"]), given["environments"])
+        changed = not preparation.is_in_place(record)
+        if changed and not check:
+            preparation.install(record)
+        return {"changed": changed}
+    script, kept = preparation.look(check=check), shelf.read(given["key"])
+    in_place = kept and kept.script == script and preparation.is_in_place(kept)
+    return {
+        "changed": False,
+        "script": script and asdict(script),
+        "requirements": script.requirements if script else preparation.preview(),
+        "environments": kept.environments if kept and in_place else {},
+        "gpus": [gpu.to_json() for gpu in offered_gpus(given["devices"], env)] if given["gpus"] else [],
+    }
+
+
+def _order(site: Site, shelf: Shelf, given: Mapping[str, Any], env: Mapping[str, str]) -> Order:
+    source = Source(**given["source"])
+    key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
+    options = ssh_options(site.layout.root / "ssh", "source", key, given["ssh_options"])
+    yaml_zip = base64.b64decode(given["pyyaml"]) if given["pyyaml"] else None
+    origin, stall = Origin.parse(source.from_), given["stall_timeout"]
+    return Order(Folder(shelf.root), source, origin, {}, "", options, env, stall, yaml_zip)

@@ -1,0 +1,1 @@
+"""Which version came up last, and which one a running job keeps."""

@@ -1,0 +1,113 @@
+"""The version that a run began with. Each of its hosts keeps this record until the run has ended."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ..base.files import read_json, remove, write_json
+from ..base.layout import FORMAT, Layout, read_stored
+from ..install.release import JOIN
+
+UNNAMED_RUN = "unnamed"  # the id of a run that began before runs had ids
+
+
+@dataclass(frozen=True)
+class Version:
+    """All that a deploy decides of what a host's ranks run."""
+
+    script: Mapping[str, Any]  # the fields of record.Script
+    environments: Mapping[str, str]
+    args: Sequence[str]
+    env: Mapping[str, str]
+    libtorch: str | None
+    data_path: str | None
+    data_source: str | None
+    checkpoint_path: str | None
+    shared: str = field(compare=False)  # digests what of these the file gives to all hosts
+
+    @classmethod
+    def of(cls, service: Mapping[str, Any], record: Mapping[str, Any]) -> Version:
+        """From the `join` service of a manifest, and a stored script record."""
+        recipe = service["settings"]["recipe"]
+        return cls(
+            record["script"],
+            record["environments"],
+            recipe["args"],
+            # How ranks reach each other follows the deploy: the old interface may be gone.
+            {name: value for name, value in service["env"].items() if not names_interface(name)},
+            recipe["libtorch"],
+            recipe["data_path"],
+            recipe["data_source"],
+            service["settings"]["checkpoint_path"],
+            service["settings"].get("shared", ""),
+        )
+
+
+def names_interface(variable: str) -> bool:
+    return variable.endswith("_SOCKET_IFNAME")
+
+
+def join_service(layout: Layout, release: str | None = None) -> dict[str, Any] | None:
+    """That of a torch host's release, by default the active one."""
+    service = (layout.manifest(release) or {}).get("services", {}).get(JOIN)
+    return service if service and "script" in service["settings"] else None
+
+
+def is_pinning(service: Mapping[str, Any] | None) -> bool:
+    """Whether the agent of a `join` service writes pins. Those of the first release did not."""
+    return service is not None and "shared" in service["settings"]
+
+
+def deployed_version(layout: Layout, release: str | None = None) -> Version | None:
+    service = join_service(layout, release)
+    record = service and read_json(layout.root / f"script/records/{service['settings']['script']}.json")
+    return Version.of(service, record) if service and record else None
+
+
+@dataclass(frozen=True)
+class Pin:
+    run: str
+    version: Version
+    files: Mapping[str, str]  # the digests of the code and configuration that it began with
+    copy: str | None  # the tree that holds those files, where no deploy delivered them
+    environ: Mapping[str, str]  # the variables of its first ranks, which a later `env` may hide
+    recorded: str  # the signature in the script's record then, which join.bin may have been ahead of
+    ended: bool = False  # by `up --force`; the controller has yet to hear of it
+
+    @classmethod
+    def read(cls, layout: Layout) -> Pin | None:
+        stored = read_stored(_file(layout))
+        try:
+            pin = cls(**stored["pin"]) if stored else None
+            return replace(pin, version=Version(**stored["pin"]["version"])) if stored and pin else None
+        except (KeyError, TypeError):
+            return None
+
+    def write(self, layout: Layout) -> None:
+        write_json(_file(layout), {"format": FORMAT, "pin": asdict(self)}, 0o600)
+
+    @staticmethod
+    def remove(layout: Layout) -> None:
+        remove(_file(layout))
+
+    @property
+    def uses(self) -> set[str]:
+        """The names of the trees and environments that no pruning may take."""
+        trees = [self.copy, f"{self.copy}.partial"] if self.copy else [self.version.script["tree"]]
+        return {*trees, *self.version.environments.values()}
+
+
+def _file(layout: Layout) -> Path:
+    return layout.state / "pin.json"
+
+
+def is_outdated(layout: Layout, release: str | None = None) -> bool:
+    """Whether a run is under way here on another version than that of `release`, or of the active one."""
+    pin = Pin.read(layout)
+    deployed = deployed_version(layout, release) if pin and not pin.ended else None
+    if pin is None or deployed is None:
+        return False
+    same_script = deployed.script["signature"] in (pin.version.script["signature"], pin.recorded)
+    return not same_script or replace(deployed, script=pin.version.script) != pin.version

@@ -1,0 +1,1 @@
+"""What both controllers share: their port, admission, window and clock."""

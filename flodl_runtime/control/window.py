@@ -1,0 +1,149 @@
+"""The admission window: who may join, and when enough have. It holds no member and reads no real clock."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from flodl_modules.module_utils.base.address import is_loopback
+from flodl_modules.module_utils.base.findings import Finding, refuse
+
+from ..settings import Settings
+
+Seats = Mapping[str, int]  # the ranks that each present host offers
+Standing = Literal["waiting", "staging", "closed", "expired"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """floDl's `cluster.controller.join`, and the hosts that the deploy named."""
+
+    roster: tuple[str, ...] = ()
+    min_rank_start: int | None = None  # None: the whole roster
+    target_ranks: int | None = None  # None: the whole roster, or no target with discovery
+    join_timeout: float = 300
+    max_join_timeout: float = 600
+    open_admission: bool = False
+    discovery: bool = False
+    tunnel_only: bool = False
+    start: str = "auto"
+
+    @classmethod
+    def parse(cls, settings: Settings) -> Rules:
+        given = {key for key, value in settings.values.items() if value is not None}
+        counts: dict[str, Any] = {k: settings.count(k) for k in given & {"min_rank_start", "target_ranks"}}
+        times = {key: settings.duration(key) for key in given & {"join_timeout", "max_join_timeout"}}
+        flags = {key: settings.flag(key) for key in given & {"open_admission", "discovery", "tunnel_only"}}
+        start = settings.choice("start", ("auto", "manual", "hybrid")) if "start" in given else cls.start
+        return cls(tuple(settings.texts("roster")), start=start, **{**counts, **times, **flags})
+
+    def check_host(self, host: str, peer: str) -> None:
+        """Refuse a host that has proved the token and still may not join. `peer` is the IP it came from."""
+        if self.tunnel_only and not is_loopback(peer):
+            cause = f"{host} dialled from {peer}, and with tunnel_only hosts come through SSH."
+            raise refuse("tunnel-only", cause, "Give its recipe join.ssh.", permanent=True)
+        if not self.discovery and host not in self.roster:
+            cause = f"{host} is not on the controller's roster, and discovery is off."
+            fix = "List it under deploy.hosts and run `fdl-deploy up`, or set discovery: true."
+            raise refuse("unknown-host", cause, fix)
+
+    def has_quorum(self, seats: Seats) -> bool:
+        return self._reaches(self.min_rank_start, seats)
+
+    def has_target(self, seats: Seats) -> bool:
+        aimless = self.target_ranks is None and self.discovery
+        return not aimless and self._reaches(self.target_ranks, seats)
+
+    def _reaches(self, ranks: int | None, seats: Seats) -> bool:
+        if ranks is None:
+            return bool(seats) and all(host in seats for host in self.roster)
+        return sum(seats.values()) >= ranks
+
+    def roster_ranks(self, seats: Seats) -> int:
+        """A host that has not come yet counts as one rank, the least that it can offer."""
+        return sum(seats.get(host, 1) for host in self.roster) or 1
+
+
+class Window:
+    """Open from the moment that it is made. Ask `standing` whenever the seats or the time have changed."""
+
+    def __init__(self, rules: Rules, clock: Callable[[], float] = time.monotonic) -> None:
+        self.rules = rules
+        self.armed = False
+        self._clock = clock
+        self._opened = clock()
+        self._resume: tuple[int, float] | None = None
+        self._quorum_since: float | None = None
+
+    @classmethod
+    def resuming(
+        cls, rules: Rules, ranks: int, patience: float, clock: Callable[[], float] = time.monotonic
+    ) -> Window:
+        """For a run that has begun, and so needs no operator.
+
+        It closes on a quorum that has `ranks` again, or that has waited `patience` seconds for them.
+        """
+        window = cls(rules, clock)
+        window._resume = ranks, min(patience, rules.join_timeout)
+        return window
+
+    def standing(self, seats: Seats) -> Standing:
+        rules, now = self.rules, self._clock()
+        overdue = now - self._opened >= rules.max_join_timeout
+        if not rules.has_quorum(seats):
+            self.armed, self._quorum_since = False, None
+            return "expired" if overdue else "waiting"
+        if self._quorum_since is None:
+            self._quorum_since = now
+        if self.armed:
+            return "closed"
+        if self._resume:
+            ranks, patience = self._resume
+            ready = overdue or sum(seats.values()) >= ranks or now - self._quorum_since >= patience
+            return "closed" if ready else "waiting"
+        if rules.start != "manual" and (rules.has_target(seats) or now - self._opened >= rules.join_timeout):
+            return "closed"
+        return "expired" if overdue else "waiting" if rules.start == "auto" else "staging"
+
+    def arm(self, seats: Seats) -> None:
+        """The operator's word to start."""
+        if self.rules.start == "auto":
+            cause = "The window closes by itself, as cluster.controller.join.start is auto."
+            raise refuse("start-is-auto", cause, "Set it to manual or hybrid.", permanent=True)
+        if not self.rules.has_quorum(seats):
+            raise refuse("no-quorum", f"{self._shortfall(seats)}.", "Start when more hosts have joined.")
+        self.armed = True
+
+    def expiry(self, seats: Seats) -> Finding:
+        """Why the window has expired."""
+        why = "Nobody ran `fdl-deploy start`" if self.rules.has_quorum(seats) else self._shortfall(seats)
+        cause = f"{why} within max_join_timeout, {self.rules.max_join_timeout:g} s."
+        return Finding("window-expired", cause, "Open a new window with `fdl-deploy up`.")
+
+    def _shortfall(self, seats: Seats) -> str:
+        if self.rules.min_rank_start is not None:
+            return f"Only {sum(seats.values())} of the {self.rules.min_rank_start} ranks of a quorum joined"
+        absent = [host for host in self.rules.roster if host not in seats]
+        return f"{', '.join(absent) or 'A first host'} did not join"
+
+    def describe(self, seats: Seats, *, is_open: bool = True) -> dict[str, Any]:
+        """floDl's fields of /state.json, but for `phase` and `members`."""
+        rules, age = self.rules, self._clock() - self._opened
+        aimless = rules.discovery or rules.start == "manual"
+
+        def left(limit: float) -> int | None:
+            return math.ceil(limit - age) if is_open and age < limit else None
+
+        return {
+            "joined_ranks": sum(seats.values()),
+            "joined_hosts": len(seats),
+            "min_rank_start": rules.min_rank_start or rules.roster_ranks(seats),
+            "target_ranks": rules.target_ranks or (None if aimless else rules.roster_ranks(seats)),
+            "window_remaining_secs": left(rules.join_timeout),
+            "cap_remaining_secs": left(rules.max_join_timeout),
+            "start_mode": rules.start,
+            "start_armed": self.armed,
+        }

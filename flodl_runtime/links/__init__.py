@@ -1,0 +1,1 @@
+"""Secure connections, and who is at their other end."""

@@ -1,0 +1,250 @@
+"""Forming the pipeline from the nodes that are here, again and again."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.model.architecture import Architecture
+
+from ..control import clock
+from ..process import log
+from ..protocol import SILENCE_LIMIT, Message
+from .admission import Hello
+from .assignment import Chain, Present, is_whole, standby_layers
+from .capacity import Capacity
+from .config import ControllerConfig
+from .epoch import Epoch
+from .history import History
+from .member import Member
+from .membership import Membership
+from .placement import Placement
+from .quorum import Quorum
+from .wakeup import Wakeup
+
+RETRY_AFTER = 2.0
+RETURN_GRACE = 10.0  # for a node to dial again, after it gave up on a controller that had stalled
+_LOOK_AGAIN = 0.5  # free memory, holds and settling change without a message
+_STALLED = Finding(
+    "controller-stalled",
+    "The controller did not run for a while, and nodes gave up on it. They dial again.",
+    "Check that its host is not short of memory or CPU time, and is not being suspended.",
+)
+
+
+class Cluster:
+    def __init__(self, config: ControllerConfig, arch: Architecture) -> None:
+        self.config, self.arch = config, arch
+        self.started_at = time.monotonic()
+        self.history = History()
+        self.membership = Membership(Capacity(config, arch), self.history, self._note_loss)
+        self.members = self.membership.members
+        self.placement = Placement(config, arch.layers)
+        self.quorum = Quorum(None if self.placement.chain else config.admission)
+        self.error: Finding | None = None
+        self.recovering = self.placement.held  # it served a moment ago, and has a way to serve again
+        self.steps = 0
+        self.on_change: Callable[[], None] = lambda: None
+        self._epoch: Epoch | None = None
+        self._awaited: dict[str, asyncio.TimerHandle] = {}  # nodes that have RETURN_GRACE, by addr
+        self._changed = Wakeup()
+
+    @property
+    def live(self) -> Epoch | None:
+        return self._epoch if self._epoch and self._epoch.serving else None
+
+    @property
+    def serving(self) -> bool:
+        return self.live is not None
+
+    @property
+    def chain(self) -> Chain:
+        return self.live.chain if self.live else self.placement.wanted
+
+    @property
+    def progress_at(self) -> float:
+        """When a pipeline that does not serve last came nearer to it."""
+        if self._awaited:
+            return clock.now()
+        return max(self.membership.loading_at, self._epoch.moved_at if self._epoch else 0)
+
+    def missing(self) -> list[str]:
+        loaded = {
+            addr: member.assigned
+            for addr, member in self.membership.current(self.config).items()
+            if member.loaded
+        }
+        return [seat.addr for seat in self.placement.wanted if loaded.get(seat.addr) != seat.layers]
+
+    def outage(self) -> Refusal:
+        if self.error:
+            return refuse("not-serving", f"The model is not being served. {self.error.cause}", self.error.fix)
+        waits = ", ".join(self.missing()) if self.chain else "nodes"
+        why = f"waiting for {waits}" if waits else "its stages are linking up"
+        return refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
+
+    async def admit(self, hello: Hello) -> Member:
+        member = await self.membership.admit(hello, self.config.heartbeat_timeout)
+        complete = all(seat.addr in self.members for seat in self.placement.wanted)
+        if complete and self.error and self.error.code == "node-lost":
+            self.error = None
+        return member
+
+    def hear(self, member: Member, message: Message) -> None:
+        if message["type"] in ("pong", "offer", "loaded"):
+            self.membership.hear(member, message)
+            if message["type"] == "offer" and (timer := self._awaited.pop(member.addr, None)):
+                timer.cancel()
+            if message["type"] != "pong":
+                self._changed.set()
+        elif self._epoch:
+            self._epoch.hear(member, message)
+
+    def _has_stalled(self) -> bool:
+        """Whether this process was just now silent for so long that nodes may have given up on it."""
+        limit = min(self.config.heartbeat_timeout, SILENCE_LIMIT)
+        return clock.stalled(within=limit + 1) > limit / 2
+
+    def _note_loss(self, member: Member, why: str) -> None:
+        """After a stall of the controller's own, a node counts as lost only if it does not dial again."""
+        if not self._has_stalled():
+            self._lose(member, why)
+            return
+        if not self._awaited:
+            self.history.note("stalled", _STALLED.cause)
+        if member.addr not in self._awaited:
+            loop = asyncio.get_running_loop()
+            self._awaited[member.addr] = loop.call_later(RETURN_GRACE, self._lose, member, why)
+        if self._epoch and member in self._epoch.members:
+            self._epoch.end(_STALLED)
+        self._changed.set()
+
+    def _lose(self, member: Member, why: str) -> None:
+        if timer := self._awaited.pop(member.addr, None):
+            timer.cancel()
+        cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
+        if self.placement.held:
+            self.history.note(
+                "stopped", f"Node {member.addr} on {member.hello.host} stopped during a deploy."
+            )
+        else:
+            self.history.note_loss(member.hello.instance, cause)
+        if any(seat.addr == member.addr for seat in self.chain):
+            fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
+            self.error = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
+            if self.live:
+                self.placement.note_loss()
+            if self._epoch and member in self._epoch.members:
+                self._epoch.end(self.error)
+        self._changed.set()
+
+    def follow(self, config: ControllerConfig) -> None:
+        """Take up a deploy's plan. What serves goes on until that plan's nodes are here."""
+        self.config = config
+        self.placement.follow(config)
+        self._changed.set()
+
+    def fail_back(self) -> None:
+        """Give every node its planned layers again."""
+        if not self.config.chain:
+            raise refuse("no-plan", "This cluster's nodes dial in, so no plan names them.", "Nothing to do.")
+        current = self.membership.current(self.config)
+        if absent := [seat.addr for seat in self.config.chain if seat.addr not in current]:
+            cause = f"The plan needs {', '.join(absent)}, which is not connected."
+            raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
+        if self.placement.wanted != self.config.chain:
+            self.history.note("failback", "Every node takes its planned layers again.")
+            self.placement.return_to_plan()
+            self._changed.set()
+
+    async def keep_formed(self) -> None:
+        while True:
+            chain = self._direct()
+            if chain and not self.missing():
+                await self._run_epoch(chain)
+            else:
+                await self._changed.wait(_LOOK_AGAIN)
+
+    def _present(self, *, settling_too: bool = False) -> Present:
+        seated = [seat.addr for seat in (*self.placement.chain, *self.placement.wanted)]
+        return self.membership.candidates(
+            self.config, self.members if settling_too or not self.placement.chain else seated
+        )
+
+    def _direct(self) -> Chain | None:
+        """Choose a chain and tell each node what to load. Requests wait only while there is hope."""
+        everyone = self._present(settling_too=True)
+        if self._awaited and not is_whole(self.placement.wanted, everyone):
+            return None
+        chain = self.placement.choose(self._present()) if self.quorum.lets_form(everyone) else None
+        if self.quorum.is_closed and not self.chain and everyone and not self.placement.best(everyone):
+            cause = f"The {len(everyone)} nodes that have joined cannot hold the model."
+            self.error = Finding("model-too-large", cause, "Boot another, or bake a narrower precision.")
+        if self.recovering and not (chain or self.placement.held or self.placement.best(everyone)):
+            self._give_up()
+        self._assign(self.placement.wanted, everyone)
+        return chain
+
+    def _assign(self, chain: Chain, present: Present) -> None:
+        homes = {stage.addr: stage.layers for stage in self.config.stages}
+        wanted = standby_layers(chain, present, homes) | {seat.addr: seat.layers for seat in chain}
+        busy = self.live.members if self.live else []
+        for addr, node in present.items():
+            layers = wanted.get(addr)
+            if self.members[addr] not in busy:
+                self.members[addr].assign(layers if layers and node.can_serve(layers) else node.holds)
+
+    def _give_up(self) -> None:
+        self.recovering = False
+        self.on_change()
+
+    async def _run_epoch(self, chain: Chain) -> None:
+        self.placement.epoch += 1
+        members = [self.members[seat.addr] for seat in chain]
+        epoch = self._epoch = Epoch(self.placement.epoch, chain, members, self.arch.hidden, self._changed.set)
+        epoch.on_step = self._count_step
+        epoch.form()
+        while not (epoch.serving or epoch.fault):
+            await self._changed.wait(_LOOK_AGAIN)
+            epoch.check(self.config.stall_timeout)
+        if served := epoch.serving:
+            await self._serve(epoch)
+        assert epoch.fault
+        if epoch.fault.code not in ("node-lost", "plan-changed", _STALLED.code) and not self._has_stalled():
+            await self._after_trouble(epoch.fault, epoch.suspects, served)
+
+    async def _serve(self, epoch: Epoch) -> None:
+        self.error, self.recovering = None, True
+        self.history.note_change(self.placement.chain, epoch.chain)
+        self.history.note("serving", f"Serving in epoch {epoch.number}.")
+        self.placement.commit(epoch.chain)
+        self.on_change()
+        while not epoch.fault:
+            present, wanted = self._present(settling_too=True), self.placement.chain
+            self._assign(wanted, present)
+            if wanted != epoch.chain and self._is_at_hand(wanted, present, epoch):
+                epoch.end(Finding("plan-changed", "The layers move to other nodes.", "Try again shortly."))
+            else:
+                await self._changed.wait(_LOOK_AGAIN)
+                epoch.check(self.config.stall_timeout)
+        self.on_change()
+
+    def _is_at_hand(self, chain: Chain, present: Present, epoch: Epoch) -> bool:
+        """Whether only the nodes that now serve would have to load anything for this chain."""
+        members = [self.members[seat.addr] for seat in chain if seat.addr in present]
+        return len(members) == len(chain) and all(one.loaded or one in epoch.members for one in members)
+
+    async def _after_trouble(self, fault: Finding, suspects: list[str], served: bool) -> None:
+        if fault != self.error:
+            log.warning("Epoch %d ended: %s", self.placement.epoch, fault)
+        self.error = fault
+        if fault.code == "link-broken":  # it may simply form again
+            return
+        if not self.placement.blame(suspects, self._present()):
+            self._give_up()
+            await asyncio.sleep(0 if served else RETRY_AFTER)
+
+    def _count_step(self) -> None:
+        self.steps += 1

@@ -1,0 +1,95 @@
+"""What the controller is told."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from flodl_modules.module_utils.install.release import TAKEN_UP
+
+from ..control.config import CommonConfig
+from ..control.window import Rules
+from ..integrity import Integrity
+from ..settings import Settings
+from .assignment import Chain, Range, Seat
+
+
+@dataclass(frozen=True)
+class Planned:
+    addr: str
+    host: str
+    layers: Range
+    precision: str
+    device: str
+    covers: str | None  # the node whose standby it is
+
+    @classmethod
+    def parse(cls, one: Settings) -> Planned:
+        texts = {key: one.text(key) for key in ("addr", "host", "precision", "device")}
+        return cls(layers=one.layers(), covers=one.optional_text("covers"), **texts)
+
+
+@dataclass(frozen=True)
+class ControllerConfig(CommonConfig):
+    plan_file: Path | None  # these settings, in whichever release is active
+    model_name: str
+    commit: str | None
+    signature: str
+    model_dir: Path
+    weights: tuple[Path, ...]  # one file for each unit, if it hands them out
+    integrity: Integrity
+    context: int
+    max_requests: int
+    seed: int | None
+    heartbeat_timeout: float
+    stages: tuple[Planned, ...]
+    api_key_check: str | None  # stands for the user's own API key
+    admission: Rules | None  # only where nodes outside the plan may join
+
+    @classmethod
+    def parse(cls, settings: Settings) -> ControllerConfig:
+        model = settings.section("model")
+        config = cls(
+            **vars(CommonConfig.parse(settings)),
+            plan_file=settings.optional_path("plan_file"),
+            model_name=model.text("name"),
+            commit=model.optional_text("commit"),
+            signature=model.text("signature"),
+            model_dir=model.path("dir"),
+            weights=settings.paths("weights"),
+            integrity=Integrity.parse(settings),
+            context=settings.count("context"),
+            max_requests=settings.count("max_requests"),
+            seed=settings.seed(),
+            api_key_check=settings.optional_text("api_key_check"),
+            heartbeat_timeout=settings.heartbeat_timeout(),
+            stages=tuple(map(Planned.parse, settings.sections("stages"))),
+            admission=Rules.parse(settings.section("admission")) if settings.has("admission") else None,
+        )
+        starts, stops = ([seat.layers[end] for seat in config.chain] for end in (0, 1))
+        distinct = len({one.addr for one in config.stages}) == len(config.stages)
+        if not distinct or (starts != [0, *stops[:-1]] and (config.stages or not config.discovers)):
+            raise settings.wrong("stages", "distinct nodes whose layers follow on from 0")
+        return config
+
+    @cached_property
+    def chain(self) -> Chain:
+        return tuple(Seat(one.addr, one.host, one.layers) for one in self.stages if not one.covers)
+
+    @property
+    def discovers(self) -> bool:
+        return self.admission is not None
+
+    def planned(self, addr: str) -> Planned | None:
+        return next((stage for stage in self.stages if stage.addr == addr), None)
+
+    def expects(self, addr: str, layers: Range | None) -> bool:
+        planned = self.planned(addr)
+        return planned.layers == layers if planned else self.discovers and layers is None
+
+    def same_process(self, other: ControllerConfig) -> bool:
+        """Whether the two differ only in what a running controller can take up."""
+        names = ("release", "model_dir", *TAKEN_UP)
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other

@@ -1,0 +1,59 @@
+"""The way of every request for text: who asks, a place in the queue, the answer, and its count."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Protocol
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+
+from .handoff import TURNED_AWAY
+from .holding import Holding
+from .metrics import Meter, Metrics
+from .parsing import Parser
+from .scheduler import Scheduler
+from .streaming import Event, EventStream, Framing
+from .wire import unless_left
+
+
+class Answer(Protocol):
+    @property
+    def framing(self) -> Framing | None:
+        """None where the answer is one event, sent as a plain JSON body."""
+
+    def events(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]: ...
+
+
+class RequestHandler:
+    def __init__(self, scheduler: Scheduler, holding: Holding, metrics: Metrics) -> None:
+        self._scheduler = scheduler
+        self._holding = holding
+        self._metrics = metrics
+        self._parser = Parser(scheduler.context)
+
+    async def serve(
+        self,
+        request: Request,
+        admit: Callable[[Request], Awaitable[bytes]],
+        parse: Callable[[bytes], Answer],
+    ) -> Response:
+        """`admit` checks the client and returns the body. `parse` may take a while, so it gets a thread."""
+        with contextlib.ExitStack() as held:
+            meter = held.enter_context(self._metrics.request(request.scope["path"]))
+            body = await admit(request)
+            if request.scope["state"].get(TURNED_AWAY):
+                raise self._holding.refusal()
+            held.enter_context(self._scheduler.place())
+            answer = await self._parser.parse(parse, body)
+            self._scheduler.check_open()
+            events = answer.events(self._scheduler, meter)
+            if answer.framing:
+                return EventStream(events, held.pop_all(), answer.framing)
+            return JSONResponse(await unless_left(request.receive, _only(events)))
+
+
+async def _only(events: AsyncGenerator[Event, None]) -> Event:
+    [event] = [event async for event in events]
+    return event

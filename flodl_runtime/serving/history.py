@@ -1,0 +1,55 @@
+"""What has happened to the cluster: for its readers, and to keep a flapping node from being trusted."""
+
+from __future__ import annotations
+
+import collections
+import time
+from typing import Any
+
+from ..control.refusals import Refusals
+from ..process import log
+from .assignment import Chain, span
+
+EVENTS_KEPT = 50
+FLAP_MEMORY = 120.0
+# A spare that has just connected waits this long before it may take a place, by how often its process has
+# lost the connection of late. The shortest lets the others of a general outage return first.
+SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
+
+
+class History:
+    def __init__(self) -> None:
+        self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
+        self.refusals = Refusals()
+        self.failovers = 0
+        self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
+
+    def note(self, kind: str, text: str) -> None:
+        log.info("%s", text)
+        self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
+
+    def note_admission(self, addr: str) -> None:
+        self.refusals.forget(addr)
+        log.info("Admitted %s.", addr)
+
+    def note_loss(self, instance: str, text: str) -> None:
+        self._losses.append((instance, time.monotonic()))
+        self.note("lost", text)
+
+    def settling(self, instance: str) -> float:
+        since = time.monotonic() - FLAP_MEMORY
+        flaps = sum(lost == instance and at > since for lost, at in self._losses)
+        return SETTLING[min(flaps, len(SETTLING) - 1)]
+
+    def note_change(self, before: Chain, after: Chain) -> None:
+        if not before or before == after:
+            return
+        self.failovers += 1
+        holders = {seat.layers: seat.addr for seat in before}
+        gone = ", ".join(sorted({seat.addr for seat in before} - {seat.addr for seat in after}))
+        for seat in after:
+            took = f"{seat.addr} serves layers {span(seat.layers)}"
+            if seat.layers not in holders:
+                self.note("takeover", took + (f", to do without {gone}." if gone else "."))
+            elif seat not in before:
+                self.note("failover", f"{took} in place of {holders[seat.layers]}.")

@@ -1,0 +1,120 @@
+"""An answer as OpenAI's objects: one, or a stream of chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncGenerator
+
+from flodl_modules.module_utils.base.findings import Finding
+
+from ...protocol import printable
+from ..completion import Completion, Wishes
+from ..metrics import Meter
+from ..parsing import MAX_CHOICES
+from ..scheduler import Scheduler
+from ..streaming import Event, Framing
+from ..text import Codec
+from .asks import ChatAsk, TextAsk, wrong_value
+from .errors import WrongParameter, failure
+
+SSE = Framing(
+    "text/event-stream; charset=utf-8", b"data: %s\n\n", b": waiting\n\n", b"data: [DONE]\n\n", failure
+)
+
+
+def check_model(asked: str | None, served: str) -> None:
+    """The name may lack its owner or its folder."""
+    if asked not in (None, served, served.rpartition("/")[2]):
+        cause = f"The model {printable(asked)!r} is not served here."
+        raise WrongParameter("model", Finding("model-not-served", cause, f"Ask for {served!r}."))
+
+
+class Reply:
+    """Its choices are made one after the other, in one place of the queue."""
+
+    def __init__(self, ask: ChatAsk | TextAsk, codec: Codec, model: str) -> None:
+        check_model(ask.model, model)
+        self.framing = SSE if ask.stream else None
+        self._chat = isinstance(ask, ChatAsk)
+        self._ends_with_usage = ask.stream_options.include_usage
+        self._prompts = _prompts(ask, codec)
+        self._n = ask.n
+        self._choices = [
+            Completion(codec, prompt, _wishes(ask, copy), chat=self._chat)
+            for prompt in self._prompts
+            for copy in range(ask.n)
+        ]
+        kind = ("chat.completion" + ".chunk" * ask.stream) if self._chat else "text_completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def events(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+        return self._chunks(scheduler, meter) if self.framing else self._whole(scheduler, meter)
+
+    async def _whole(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+        choices = []
+        for index, completion in enumerate(self._choices):
+            text = "".join([piece async for piece in completion.pieces(scheduler, meter)])
+            message = {"role": "assistant", "content": text, "refusal": None}
+            content: Event = {"message": message} if self._chat else {"text": text}
+            choices.append(_choice(index, content, completion.finish_reason))
+        yield {**self._head, "choices": choices, "usage": self._usage()}
+
+    async def _chunks(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+        for index, completion in enumerate(self._choices):
+            async with contextlib.aclosing(completion.pieces(scheduler, meter)) as pieces:
+                async for piece in pieces:
+                    if self._chat and len(completion.token_ids) == 1:
+                        yield self._chunk(index, {"role": "assistant", "content": ""})
+                    if piece:
+                        yield self._chunk(index, {"content": piece})
+            yield self._chunk(index, {}, completion.finish_reason)
+        if self._ends_with_usage:
+            yield {**self._head, "choices": [], "usage": self._usage()}
+
+    def _chunk(self, index: int, delta: Event, finish_reason: str | None = None) -> Event:
+        content = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
+        usage = {"usage": None} if self._ends_with_usage else {}
+        return {**self._head, "choices": [_choice(index, content, finish_reason)], **usage}
+
+    def _usage(self) -> Event:
+        """A prompt counts once, however many choices it has."""
+        prompt = sum(map(len, self._prompts))
+        new = sum(len(completion.token_ids) for completion in self._choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(one.job.cached for one in self._choices[:: self._n])
+            },
+        }
+
+
+def _choice(index: int, content: Event, finish_reason: str | None) -> Event:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _prompts(ask: ChatAsk | TextAsk, codec: Codec) -> list[list[int]]:
+    if isinstance(ask, ChatAsk):
+        return [codec.encode_chat([message.for_template() for message in ask.messages])]
+    if len(ask.prompt) * ask.n > MAX_CHOICES:
+        raise wrong_value(
+            "prompt", f"{len(ask.prompt)} prompts with n={ask.n} make over {MAX_CHOICES} choices"
+        )
+    return [codec.encode(one) if isinstance(one, str) else codec.checked(one) for one in ask.prompt]
+
+
+def _wishes(ask: ChatAsk | TextAsk, copy: int) -> Wishes:
+    limits = (ask.max_tokens, ask.max_completion_tokens if isinstance(ask, ChatAsk) else None)
+    # Left without a seed, a further choice would take the cluster's too, and repeat the first.
+    seed = ask.seed + copy if ask.seed is not None else secrets.randbits(64) if copy else None
+    top_p, top_k = (ask.top_p, max(ask.top_k, 0)) if ask.top_p else (1.0, 1)
+    most = min(filter(None, limits), default=None)
+    return Wishes(most, ask.temperature, top_p, top_k, seed, ask.stop, ask.ignore_eos)

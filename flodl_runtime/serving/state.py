@@ -1,0 +1,101 @@
+"""/state.json: floDl's fields first, then ours. See schemas/state.schema.json."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .assignment import Chain, Range, span
+from .cluster import Cluster
+from .member import Member, Pace
+from .scheduler import Scheduler
+
+
+def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
+    config, chain = cluster.config, cluster.chain
+    ranks = {seat.addr: rank for rank, seat in enumerate(chain)}
+    addrs = [*ranks, *(stage.addr for stage in config.stages), *(cluster.members if config.discovers else ())]
+    stages = [_stage(cluster, chain, addr) for addr in dict.fromkeys(addrs)]
+    members = [
+        _member(cluster, cluster.members[stage["addr"]], stage, ranks.get(stage["addr"]))
+        for stage in stages
+        if stage["state"] == "joined" and stage["layers"]
+    ]
+    waiting = not chain or cluster.missing()
+    return {
+        "phase": "training" if cluster.serving else "waiting" if waiting else "forming",
+        "joined_ranks": sum(len(member["ranks"]) for member in members),
+        "joined_hosts": len({member["host"] for member in members}),
+        "min_rank_start": len(chain),
+        "target_ranks": len(chain),
+        "window_remaining_secs": None,
+        "cap_remaining_secs": None,
+        "start_mode": "auto",
+        "start_armed": False,
+        **cluster.quorum.describe(),
+        "members": members,
+        "format": 1,
+        "cluster": config.cluster,
+        "workload": "pipeline",
+        "release": config.release,
+        "epoch": cluster.placement.epoch,
+        "model": {"name": config.model_name, "commit": config.commit, "layers": cluster.arch.layers},
+        "context": config.context,
+        "serving": cluster.serving,
+        "as_planned": not config.chain or chain == config.chain,
+        "error": cluster.error.to_json() if cluster.error and not cluster.serving else None,
+        "requests": {"running": scheduler.running, "waiting": scheduler.waiting, "steps": cluster.steps},
+        "stages": stages,
+        "failovers": cluster.history.failovers,
+        "events": list(cluster.history.events),
+        "refusals": list(cluster.history.refusals),
+    }
+
+
+def _member(cluster: Cluster, member: Member, stage: dict[str, Any], rank: int | None) -> dict[str, Any]:
+    return {
+        "host": stage["host"],
+        "ranks": [] if rank is None else [rank],
+        "local_devices": list(range(len(member.gpus))),
+        "gpus": member.gpus,
+        "libtorch": member.hello.device,
+        "joined_at_secs": int((member.joined_at or 0) - cluster.started_at),
+        "addr": member.addr,
+        "layers": stage["layers"],
+        "release": member.hello.release,
+    }
+
+
+def _stage(cluster: Cluster, chain: Chain, addr: str) -> dict[str, Any]:
+    seat = next((seat for seat in chain if seat.addr == addr), None)
+    member, planned = cluster.members.get(addr), cluster.config.planned(addr)
+    known = member.hello if member else planned
+    layers = seat.layers if seat else member.assigned if member else planned.layers if planned else None
+    pace = member.pace if member else Pace()
+    return {
+        "addr": addr,
+        "host": known.host if known else seat.host if seat else addr,
+        "layers": layers and span(layers),
+        "precision": known.precision if known else "unknown",
+        "device": known.device if known else "unknown",
+        "state": _state(member, layers, seated=seat is not None),
+        "role": "active" if seat else "standby",
+        "covers": None if seat else next((one.addr for one in chain if one.layers == layers), None),
+        "kernel": member and member.kernel,
+        "memory": {
+            "used": member and member.vitals.used,
+            "peak": member and member.vitals.peak,
+            "cap": member and member.offer and member.offer.max_ram,
+        },
+        "step_ms": pace.step_ms and round(pace.step_ms, 3),
+        "hop_ms": pace.hop_ms and round(pace.hop_ms, 3),
+        "steps": pace.steps,
+        "busy_seconds": round(pace.busy_seconds, 3),
+    }
+
+
+def _state(member: Member | None, layers: Range | None, *, seated: bool) -> str:
+    """A standby counts as joined only once it could take a place."""
+    if member is None:
+        return "absent"
+    ready = member.loaded and member.assigned == layers and (seated or member.steady)
+    return "joined" if ready or (layers is None and member.offer and not member.hello.layers) else "loading"

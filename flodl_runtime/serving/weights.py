@@ -1,0 +1,50 @@
+"""Handing the model's weights to nodes that were given none, or that take over other layers."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+
+from flodl_modules.module_utils.base.digests import read_blocks
+from flodl_modules.module_utils.base.findings import refuse
+
+from ..integrity import DIGEST_HEADER, Integrity
+from ..links.callers import HOST, require
+from ..process import log
+from .config import ControllerConfig
+
+
+def add_weights_route(app: FastAPI, config: ControllerConfig) -> None:
+    files = {(config.signature, file.stem): file for file in config.weights}
+
+    @app.get("/weights/{signature}/{unit}")
+    async def weights(request: Request, signature: str, unit: str) -> Response:
+        require(request, HOST)
+        file = files.get((signature, unit))
+        if file is None or not file.is_file():
+            cause = "The controller does not hold that part of the model."
+            raise refuse("no-such-weights", cause, "Set pipeline.serve_weights, and run `fdl-deploy up`.")
+        sha256, size = config.integrity.sha256_of(file), file.stat().st_size
+        if sha256 is None:
+            cause = f"The controller's copy of {unit} is damaged."
+            raise refuse("no-such-weights", cause, "Run `fdl-deploy up`, which sends it again.")
+        return StreamingResponse(
+            _checked(file, size, sha256, config.integrity),
+            headers={"content-length": str(size), DIGEST_HEADER: sha256},
+            media_type="application/octet-stream",
+        )
+
+
+def _checked(file: Path, size: int, sha256: str, integrity: Integrity) -> Iterator[bytes]:
+    """The node rejects a damaged copy by itself. Here it is reported, before the node can hang up."""
+    hasher = hashlib.sha256()
+    for block in read_blocks(file):
+        hasher.update(block)
+        size -= len(block)
+        if size <= 0 and hasher.hexdigest() != sha256:
+            log.warning("%s", integrity.report(file, "its SHA-256 has changed"))
+        yield block

@@ -1,0 +1,196 @@
+"""A loaded stage with its caches, and the choice of the next token."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import weight_bytes
+from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.tensors import as_stored, stage_units, units
+
+from ..protocol import Run, Sampling, Step
+from . import devices
+from .caches import Pass, passes
+from .config import StageConfig
+from .kernels.library import choose_library
+from .kernels.stage import NativeStage
+from .layers import Stage
+from .model import TorchStage
+from .stored import Check
+from .weights import Progress, index_tensors, load_tensors
+from .worker import Worker
+
+_SHORTEST_STALL = 10.0
+T = TypeVar("T")
+
+
+def sample(logits: ArrayLike, how: Sampling) -> int | None:
+    """None where a logit is not finite."""
+    scores = np.asarray(logits)
+    best = int(scores.argmax())  # the first NaN, if there is one
+    if not -np.inf < scores.min() <= scores[best] < np.inf:
+        return None
+    if how.temperature == 0 or how.top_k == 1:
+        return best
+    top, tokens = float(scores[best]), None
+    if 0 < how.top_k < len(scores):
+        tokens = np.flatnonzero(scores >= np.partition(scores, -how.top_k)[-how.top_k])
+        tokens = tokens[np.argsort(-scores[tokens], kind="stable")[: how.top_k]]
+        scores = scores[tokens]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = np.exp((scores.astype(np.float64) - top) / how.temperature)
+    total = weights.sum()
+    if tokens is None and how.top_p < 1:
+        # Lighter tokens together weigh less than what top-p drops, so they need no sorting.
+        tokens = np.flatnonzero(weights >= min(1, (1 - how.top_p) * total / len(weights)))
+        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
+        weights = weights[tokens]
+    mass = weights.cumsum()
+    last = int(mass.searchsorted(min(how.top_p * total, mass[-1])))  # the token that reaches top_p stays
+    place = min(int(mass.searchsorted(how.draw * mass[last], "right")), last)
+    return place if tokens is None else int(tokens[place])
+
+
+def load_stage(
+    arch: Architecture,
+    layers: tuple[int, int],
+    files: Sequence[Path],
+    precision: str = "f32",
+    device: str = "cpu",
+    progress: Progress = lambda done, total: None,
+    check: Check | None = None,
+) -> Stage:
+    target, held = devices.choose_device(device), parse_precision(precision)
+    library = choose_library() if device == "cpu" else device
+    found = index_tensors(files, precision, check)
+    arch = as_stored(arch, found)
+    shapes = units(arch)
+    wanted = {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
+    tensors = load_tensors(found, wanted, precision, target, progress)
+    if isinstance(library, str):
+        return TorchStage(arch, layers, held, tensors, library)
+    return NativeStage(arch, layers, held, tensors, library)
+
+
+def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
+    """Each device's layers: `gpu_layers` on the first, and the rest on the second."""
+    start, stop = layers
+    whole = len(config.devices) == 1 or config.gpu_layers is None
+    border = stop if whole else min(stop, start + (config.gpu_layers or 0))
+    parts = zip(config.devices, [(start, border), (border, stop)], strict=False)
+    return [(device, part) for device, part in parts if part[0] < part[1]]
+
+
+class Engine:
+    """Epochs come and go, each with its own threads; their steps take turns here."""
+
+    def __init__(
+        self,
+        config: StageConfig,
+        layers: tuple[int, int],
+        files: Sequence[Path],
+        progress: Progress,
+        check: Check | None = None,
+    ) -> None:
+        self.config, self.layers = config, layers
+        self.kernel = ""
+        self.gpus: list[str] = []
+        self.weight_bytes = 0
+        self._stages: list[Stage] = []
+        self._passes: list[Pass] = []
+        self._worker = Worker()
+        self._call(lambda: self._load(files, progress, check), None)
+        self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
+
+    def run(
+        self, step: Step, x: torch.Tensor | None, abandoned: threading.Event
+    ) -> torch.Tensor | list[int | None]:
+        """Hidden states for the next stage; on the last stage, each run's token if it has one."""
+        # An abandoned epoch's step must not write to a slot that the next epoch has dealt out again.
+        patience = max(self.config.stall_timeout, _SHORTEST_STALL)
+        return self._call(lambda: [] if abandoned.is_set() else self._step(step, x), patience)
+
+    def gpu_room(self) -> int | None:
+        """The GPU memory that this stage holds or could take."""
+        return devices.gpu_room(self._gpus[0]) if self._gpus else None
+
+    def close(self) -> None:
+        """Give the weights and caches back, once the step under way has ended."""
+        self._worker.close()
+        self._stages, self._passes = [], []
+        gc.collect()
+        for gpu in self._gpus:
+            devices.give_back(gpu)
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+
+    def _call(self, work: Callable[[], T], timeout: float | None) -> T:
+        try:
+            return self._worker.call(work, timeout)
+        except queue.Empty:
+            raise refuse(
+                "stage-stalled",
+                f"Stage {self.config.addr} has computed one step for over {timeout:g} s.",
+                "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
+            ) from None
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            raise refuse(
+                "out-of-memory",
+                f"Stage {self.config.addr} ran out of memory on {'+'.join(self.config.devices)}.",
+                "Free memory on the host, lower the context or the precision, or add a node.",
+            ) from None
+
+    def _load(self, files: Sequence[Path], progress: Progress, check: Check | None) -> None:
+        config = self.config
+        torch.set_num_threads(config.threads)
+        # A device that is named must be there, even if it gets no layer.
+        self._gpus = [one for one in map(devices.choose_device, config.devices) if one.type != "cpu"]
+        self.gpus = list(map(devices.gpu_name, self._gpus))
+        parts = shares(config, self.layers)
+        totals = [weight_bytes(config.architecture, *layers, config.precision) for _, layers in parts]
+
+        def count(done: int, total: int) -> None:
+            totals[len(self._stages)] = total
+            self.weight_bytes = sum(totals)
+            progress(sum(totals[: len(self._stages)]) + done, self.weight_bytes)
+
+        for device, layers in parts:
+            self._stages.append(
+                load_stage(config.architecture, layers, files, config.precision, device, count, check)
+            )
+        self.kernel = " + ".join(stage.kernel for stage in self._stages)
+        self._passes = passes(self._stages, config.kv_cache, config.context, config.max_requests)
+        # A kernel that this device lacks must fail now, not on the first request.
+        trial = Step(0, [Run(0, 0, 1, Sampling(0, 1, 0, 0))], None)
+        self._step(trial, torch.zeros(1, config.architecture.hidden))
+
+    def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
+        x = self._stages[0].embed(step.tokens or []) if x is None else x
+        for one in self._passes:
+            x = one(x, step.runs)
+        if self.layers[1] < self.config.architecture.layers:
+            x = x.float()  # holds every precision exactly, so neighbours may differ
+            devices.finish(x.device)
+            return x
+        ends = itertools.accumulate(run.count for run in step.runs)
+        wanted = [end - 1 for run, end in zip(step.runs, ends, strict=True) if run.sampling]
+        if not wanted:
+            devices.finish(x.device)
+            return [None] * len(step.runs)
+        logits = iter(self._stages[-1].logits(x if len(wanted) == len(x) else x[wanted]).numpy(force=True))
+        return [sample(next(logits), run.sampling) if run.sampling else None for run in step.runs]

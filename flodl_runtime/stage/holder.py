@@ -1,0 +1,128 @@
+"""Holds the layers that the controller asks for, and swaps them when it asks for others."""
+
+from __future__ import annotations
+
+import gc
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.model.tensors import stage_units
+
+from ..integrity import Damaged
+from ..process import log
+from .config import StageConfig
+from .fetch import ControllerLost, fetch_missing
+from .stored import is_readable, readable_layers
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+Range = tuple[int, int]
+FETCH_AGAIN_AFTER = 2.0
+
+
+class _Superseded(Exception):
+    """Other layers were asked for while these were loading."""
+
+
+class Holder:
+    def __init__(self, config: StageConfig) -> None:
+        self.wanted = config.layers
+        self.engine: Engine | None = None  # only while it has the wanted layers
+        self.computing = threading.Lock()  # an engine is never closed in the middle of a step
+        self.read = 0  # grows while it loads
+        self.gpu_room: int | None = None
+        self._config = config
+        self._turn = threading.Condition()
+
+    def want(self, layers: Range) -> None:
+        with self._turn:
+            if layers != self.wanted:
+                self.wanted, self.engine = layers, None
+                self._turn.notify()
+
+    def within_reach(self) -> set[str]:
+        return self._units_in(self._config.weights + self._config.spare_weights)
+
+    def _units_in(self, files: Iterable[Path]) -> set[str]:
+        config = self._config
+        return readable_layers(config.architecture, files, config.precision, config.integrity.checker())
+
+    def start_torch(self) -> None:
+        self._note_progress("starting", 0, 0)
+        try:
+            from . import devices, engine, links  # noqa: F401
+        except (ImportError, OSError) as error:
+            fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
+            raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
+        if self._config.device != "cpu" and not self._config.layers:  # its layers will be chosen by this
+            self.gpu_room = devices.gpu_room(devices.choose_device(self._config.device))
+        self._note_progress("torch", 0, 0)
+
+    def keep_loaded(self, on_loaded: Callable[[], None]) -> None:
+        loaded: Engine | None = None
+        while True:
+            with self._turn:
+                self._turn.wait_for(lambda: self.wanted and not self.engine)
+                layers = self.wanted
+            assert layers
+            if loaded and loaded.layers != layers:
+                with self.computing:
+                    loaded.close()
+                loaded = None
+            try:
+                loaded = loaded or self._load(layers)
+            except _Superseded:
+                continue
+            except Damaged as error:
+                if self._config.fetch_dir is None:
+                    raise
+                log.warning("%s Taking that part from the controller.", error.findings[0].cause)
+                time.sleep(FETCH_AGAIN_AFTER)
+                continue
+            except ControllerLost as error:
+                log.info("Cannot fetch weights: %s. Trying again.", error)
+                time.sleep(FETCH_AGAIN_AFTER)
+                continue
+            with self._turn:
+                self.engine = loaded if self.wanted == layers else None
+            on_loaded()
+
+    def _load(self, layers: Range) -> Engine:
+        from .engine import Engine
+
+        def progress(phase: str, done: int, total: int) -> None:
+            if self.wanted != layers:
+                raise _Superseded
+            self._note_progress(phase, done, total)
+
+        gc.collect()  # a load that was given up may still hold its tensors
+        config, began = self._config, time.monotonic()
+        log.info("Loading layers %d:%d of %s.", *layers, config.model_name)
+        files = list(config.weights)
+        needed = set(stage_units(config.architecture, *layers))
+        if layers != config.layers or (config.fetch_dir and not needed <= self._units_in(files)):
+            check, near = config.integrity.checker(), config.weights + config.spare_weights
+            files = [file for file in near if is_readable(file, check)]
+            files += fetch_missing(config, layers, self.within_reach(), lambda *at: progress("fetching", *at))
+        engine = Engine(
+            config, layers, files, lambda *at: progress("weights", *at), config.integrity.checker()
+        )
+        self.gpu_room = engine.gpu_room()
+        self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
+        log.info("Loaded at %s on %s in %.1f s.", config.precision, config.device, time.monotonic() - began)
+        return engine
+
+    def _note_progress(self, phase: str, done: int, total: int) -> None:
+        """Replaced whole but not synced: it is worth nothing after a crash."""
+        self.read += 1
+        path = self._config.progress_file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fresh = path.with_name(path.name + ".new")
+        fresh.write_text(json.dumps({"format": 1, "phase": phase, "bytes": done, "total": total}) + "\n")
+        fresh.replace(path)

@@ -1,0 +1,119 @@
+"""A stage whose layers run in one call of native code."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
+
+from ..formats.packed import Packed
+from ..layers import Span, Stage, frequencies
+from ..products import rows_of
+from .library import Job, Layer, Library, Shape
+from .library import Span as NativeSpan
+from .matrix import PLAIN, Panels, arena, padded, panel_bytes, release
+
+# In the order of Layer, which is the order of use: memory is then read from front to back.
+_MATRICES = (*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down")
+_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+
+
+class NativeStage(Stage):
+    """Takes the tensors over. It uses as many threads as torch does, and must be called by one at a time."""
+
+    def __init__(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        precision: Precision,
+        tensors: dict[str, Tensor | Packed],
+        library: Library,
+    ) -> None:
+        super().__init__(arch, layers, precision, torch.device("cpu"))
+        self.kernel, self._code = library.name, library.code
+        self._threads = torch.get_num_threads()
+        self._helpers = concurrent.futures.ThreadPoolExecutor(self._threads, "kernels")
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._vectors = {
+            name: one.float() for name, one in tensors.items() if isinstance(one, Tensor) and one.dim() == 1
+        }
+        prefixes = [layer_prefix(index) for index in range(*layers)]
+        names = [f"{prefix}{name}_proj.weight" for prefix in prefixes for name in _MATRICES]
+        self._head = EMBED if arch.tied else HEAD
+        names += [self._head] * (layers[1] == arch.layers)
+        pairs = library.name == "avx512-bf16" and precision.cache != "f32"
+        self._panels: dict[str, Panels] = {}
+        free = arena(sum(panel_bytes(tensors[name]) for name in names))
+        for name in names:
+            memory, bias = free[: panel_bytes(tensors[name])], self._vectors.get(name[:-6] + "bias")
+            self._panels[name] = Panels(tensors.pop(name), bias, pairs, memory)
+            free = free[self._panels[name].slim(self._code) :]
+        release(free)
+        self._table = tensors.get(EMBED)
+        self._layers = (Layer * self.depth)(*map(self._layer, range(*layers)))
+        self._rates = frequencies(arch.rope, arch.head_dim)
+        self._shape = ctypes.pointer(
+            Shape(
+                *(arch.hidden, arch.intermediate, arch.heads, arch.kv_heads, arch.head_dim),
+                *(PLAIN[self.cache_type], arch.norm_eps, arch.rope.amplitude, self._rates.data_ptr()),
+            )
+        )
+
+    def _layer(self, index: int) -> Layer:
+        prefix = layer_prefix(index)
+        matrices = [self._panels[f"{prefix}{name}_proj.weight"].struct for name in _MATRICES]
+        norms = [self._vectors.get(f"{prefix}{name}.weight") for name in _NORMS]
+        addresses = [None if norm is None else norm.data_ptr() for norm in norms]
+        return Layer(*matrices, *addresses, min(self.arch.windows[index] or 0, 1 << 30))
+
+    def new_cache(self, context: int, depth: int | None = None) -> Tensor:
+        shape = (depth or self.depth, self.arch.kv_heads, 2, padded(context), self.arch.head_dim)
+        return torch.empty(shape, dtype=self.cache_type)
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.arch.vocab:
+            raise IndexError("a token is outside the vocabulary")
+        return self._panels[EMBED].rows(tokens) if self._table is None else rows_of(self._table, tokens)
+
+    def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
+        depth = self.depth if only is None else 1
+        array = (NativeSpan * len(spans))()
+        for index, (cache, position, length) in enumerate(spans):
+            layers, _, _, context, _ = cache.shape
+            if layers != depth or not 0 <= position < position + length <= context:
+                raise IndexError(f"positions {position} to {position + length} are outside the cache")
+            array[index] = NativeSpan(cache.data_ptr(), context, position, length)
+        job = Job(spans=array, span_count=len(spans), layer_count=depth)
+        job.layers = ctypes.pointer(self._layers[only or 0])
+        count = sum(span.length for span in spans)
+        return self._do(self._code.forward, job, x, count, self.arch.hidden)
+
+    def logits(self, x: Tensor) -> Tensor:
+        job = Job(head=ctypes.pointer(self._panels[self._head].struct))
+        job.norm = self._vectors[NORM].data_ptr()
+        return self._do(self._code.head, job, x, len(x), padded(self.arch.vocab))[:, : self.arch.vocab]
+
+    def _do(self, entry: Callable[[Job, int], None], job: Job, x: Tensor, count: int, width: int) -> Tensor:
+        if x.shape != (count, self.arch.hidden) or not count:
+            raise ValueError(f"{list(x.shape)} is not {count} hidden states")
+        if x.dtype != torch.float32 or not x.is_cpu or not x.is_contiguous():
+            x = x.to("cpu", torch.float32).contiguous()
+        out = torch.empty(count, width, dtype=torch.float32)
+        job.shape, job.x, job.out, job.count = self._shape, x.data_ptr(), out.data_ptr(), count
+        job.team.threads = self._threads
+        if (size := self._code.scratch_bytes(job)) > self._scratch.nbytes:
+            self._scratch = torch.empty(size + size // 8, dtype=torch.uint8)
+        job.scratch = self._scratch.data_ptr()
+        helpers = [self._helpers.submit(entry, job, thread) for thread in range(1, self._threads)]
+        entry(job, 0)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        return out

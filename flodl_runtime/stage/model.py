@@ -1,0 +1,123 @@
+"""A range of a Llama-family decoder's layers in plain torch, on the device of the tensors given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix, layer_shapes
+
+from .formats.packed import Packed
+from .layers import Rotation, Span, Stage, frequencies
+from .products import linear, rows_of
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+class View:
+    """Which cached positions a step's tokens attend to, under one window."""
+
+    def __init__(self, positions: range, window: int | None, group: int, like: Tensor) -> None:
+        self.positions, self.dtype = positions, like.dtype
+        self.oldest = max(0, positions.start - window + 1) if window else 0
+        self.mask = None
+        if len(positions) > 1:
+            queries = torch.arange(positions.start, positions.stop, device=like.device)[:, None]
+            keys = torch.arange(self.oldest, positions.stop, device=like.device)
+            mask = like.new_zeros(group, len(positions), len(keys)).masked_fill_(keys > queries, -torch.inf)
+            if window:
+                mask.masked_fill_(keys <= queries - window, -torch.inf)
+            self.mask = mask.flatten(0, 1)
+
+
+class Layer:
+    def __init__(self, arch: Architecture, index: int, tensors: Mapping[str, Tensor | Packed]) -> None:
+        self.window = arch.windows[index]
+        self._arch = arch
+        self._tensors = {name: tensors[layer_prefix(index) + name] for name in layer_shapes(arch)}
+        self._vectors = {name: one for name, one in self._tensors.items() if isinstance(one, Tensor)}
+
+    def __call__(self, x: Tensor, caches: Sequence[Tensor], turn: Rotation, views: Sequence[View]) -> Tensor:
+        """x: [positions, hidden]. Each span has a view, and a cache [2, kv_heads, context, head_dim]."""
+        arch, normed = self._arch, self._norm("input_layernorm", x)
+        query, key, value = (  # each [heads, positions, head_dim]
+            self._project(f"self_attn.{name}_proj", normed).view(len(x), -1, arch.head_dim).transpose(0, 1)
+            for name in "qkv"
+        )
+        if arch.qk_norm:
+            query, key = self._norm("self_attn.q_norm", query), self._norm("self_attn.k_norm", key)
+        counts = [len(view.positions) for view in views]
+        parts = (heads.split(counts, 1) for heads in (turn(query), turn(key), value))
+        mixed = torch.cat(list(map(self._attend, *parts, caches, views)))
+        x = x + self._project("self_attn.o_proj", mixed.to(x.dtype))
+        normed = self._norm("post_attention_layernorm", x)
+        gated = functional.silu(self._project("mlp.gate_proj", normed)) * self._project("mlp.up_proj", normed)
+        return x + self._project("mlp.down_proj", gated)
+
+    def _project(self, name: str, x: Tensor) -> Tensor:
+        return linear(x, self._tensors[name + ".weight"], self._vectors.get(name + ".bias"))
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        return rms_norm(x, self._vectors[name + ".weight"], self._arch.norm_eps)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, view: View) -> Tensor:
+        arch, start, stop = self._arch, view.positions.start, view.positions.stop
+        cache[0, :, start:stop], cache[1, :, start:stop] = key, value
+        # Heads that share keys go in as further queries, so that no kernel copies the cache per head.
+        query = query.reshape(1, arch.kv_heads, -1, arch.head_dim).to(view.dtype)
+        seen = cache[:, :, view.oldest : stop].to(view.dtype)
+        mixed = functional.scaled_dot_product_attention(query, seen[:1], seen[1:], view.mask)
+        return mixed.reshape(arch.heads, stop - start, arch.head_dim).transpose(0, 1).flatten(1)
+
+
+class TorchStage(Stage):
+    def __init__(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        precision: Precision,
+        tensors: Mapping[str, Tensor | Packed],
+        why: str,
+    ) -> None:
+        super().__init__(arch, layers, precision, next(iter(tensors.values())).device)
+        self.kernel = f"torch ({why})"
+        self._tensors = tensors
+        self._layers = [Layer(arch, index, tensors) for index in range(*layers)]
+        self._rates = frequencies(arch.rope, arch.head_dim).to(self.device)
+        self._type = torch.float32 if precision.element else self.cache_type
+        # A GPU's fused attention reads a 16-bit cache where it lies.
+        attention = self._type if self.device.type == "cpu" else self.cache_type
+        self._attention = torch.empty(0, dtype=attention, device=self.device)
+
+    def new_cache(self, context: int, depth: int | None = None) -> Tensor:
+        shape = (depth or self.depth, 2, self.arch.kv_heads, context, self.arch.head_dim)
+        return torch.empty(shape, dtype=self.cache_type, device=self.device)
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        return rows_of(self._tensors[EMBED], tokens)
+
+    def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
+        arch, x = self.arch, x.to(self.device, self._type)
+        layers = self._layers if only is None else [self._layers[only]]
+        ranges = [range(span.position, span.position + span.length) for span in spans]
+        turn = Rotation(self._rates, arch.rope.amplitude, [at for one in ranges for at in one], x.dtype)
+        views = {
+            window: [View(one, window, arch.heads // arch.kv_heads, self._attention) for one in ranges]
+            for window in {layer.window for layer in layers}
+        }
+        for layer, *caches in zip(layers, *(span.cache for span in spans), strict=True):
+            x = layer(x, caches, turn, views[layer.window])
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        norm, head = self._tensors[NORM], self._tensors[EMBED if self.arch.tied else HEAD]
+        assert isinstance(norm, Tensor)
+        return linear(rms_norm(x.to(self.device, self._type), norm, self.arch.norm_eps), head).float()

@@ -1,0 +1,201 @@
+"""A stage's life: hold the port, stay connected to the controller, and do as it says."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.metadata
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.sync.client import ClientConnection
+
+from flodl_modules.module_utils.base.address import join_address, listen, own_address
+from flodl_modules.module_utils.base.looks import numbers, read
+from flodl_modules.module_utils.base.proof import new_nonce
+from flodl_modules.module_utils.system.hardware import memory
+
+from ..links.connect import connect
+from ..links.credentials import host_credentials
+from ..process import log, spawn
+from ..protocol import LOADING_SILENCE_LIMIT, VERSION, Message, Offer, Step, Vitals, decode, encode, printable
+from ..settings import Settings
+from .config import StageConfig
+from .holder import Holder
+from .listener import Listener
+
+if TYPE_CHECKING:
+    from .links import Rendezvous
+    from .relay import Relay
+
+REDIAL_AFTER = 0.5
+_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
+
+
+def introduce(config: StageConfig, ip: str) -> Message:
+    """What the controller checks against its plan. `instance` tells this process from a twin."""
+    return {
+        "version": VERSION,
+        "instance": new_nonce(),
+        "cluster": config.cluster,
+        "release": config.release,
+        "addr": config.addr,
+        "host": config.host,
+        "ip": ip,
+        "port": config.port,
+        "signature": config.signature,
+        "layers": list(config.layers or ()),
+        "precision": config.precision,
+        "device": config.device,
+        "context": config.context,
+        "max_requests": config.max_requests,
+    }
+
+
+def offer(config: StageConfig, holds: tuple[int, int] | None, units: Collection[str]) -> Offer:
+    return Offer(
+        holds=holds,
+        units=frozenset(units),
+        fetches=config.fetch_dir is not None,
+        max_ram=config.max_ram,
+        reserve=config.reserve,
+        kv_cache=config.kv_cache,
+        gpu_layers=0 if config.device == "cpu" else config.gpu_layers,
+        gpu_build=sys.platform == "linux" and not importlib.metadata.version("torch").endswith("+cpu"),
+    )
+
+
+def main(settings: Settings) -> None:
+    config = StageConfig.parse(settings)
+    _tune_libraries(config.threads)
+    Node(config).run()
+
+
+class Node:
+    def __init__(self, config: StageConfig) -> None:
+        self._config = config
+        self._ip = own_address(config.address, config.peers)
+        self._credentials = host_credentials(config.token)
+        self._listener = Listener(listen(self._ip, config.port), self._credentials.server_context())
+        self._dialled = threading.Event()
+        self._holder = Holder(config)
+        self._rendezvous: Rendezvous | None = None
+        self._asked: tuple[ClientConnection, int] | None = None  # who gave the last order, and its number
+        self._asking = threading.RLock()
+        self._relay: Relay | None = None
+
+    def run(self) -> None:
+        config = self._config
+        place, own = join_address(*config.controller), join_address(self._ip, config.port)
+        log.info("Stage %s listens on %s and dials the controller at %s.", config.addr, own, place)
+        spawn("load", self._load)
+        node, trouble = introduce(config, self._ip), ""
+        while True:
+            try:
+                with connect(config.controller, config.token, node) as connection:
+                    log.info("Admitted by the controller at %s.", place)
+                    trouble = ""
+                    self._obey(connection)
+            except (OSError, ValueError, EOFError, WebSocketException) as error:
+                closed = isinstance(error, ConnectionClosed) and "the connection closed"
+                why = closed or printable(getattr(error, "strerror", None) or error)
+                if why != trouble:
+                    log.info("No controller at %s (%s). Dialling again; loaded weights are kept.", place, why)
+                trouble = why
+            self._dialled.set()
+            time.sleep(REDIAL_AFTER)
+
+    def _load(self) -> None:
+        self._dialled.wait()  # a refusal should not wait for torch
+        self._holder.start_torch()
+        from .links import Rendezvous
+
+        self._rendezvous = Rendezvous(self._listener, self._credentials.client_context())
+        self._holder.keep_loaded(self._announce)
+
+    def _announce(self) -> None:
+        with self._asking:
+            if self._asked and (engine := self._holder.engine):
+                connection, order = self._asked
+                _tell(connection, encode("loaded", order=order, gpus=engine.gpus, kernel=engine.kernel))
+                self._asked = None
+
+    def _obey(self, connection: ClientConnection) -> None:
+        holder, heartbeat = self._holder, self._config.heartbeat_timeout
+        try:
+            made = offer(self._config, holder.wanted, holder.within_reach())
+            connection.send(encode("offer", offer=made.to_json(), vitals=self._vitals()))
+            self._dialled.set()
+            while True:
+                limit = heartbeat if holder.engine else max(heartbeat, LOADING_SILENCE_LIMIT)
+                self._handle(connection, decode(connection.recv(limit)))
+        finally:
+            self._halt()
+
+    def _handle(self, connection: ClientConnection, message: Message) -> None:
+        kind, engine = message["type"], self._holder.engine
+        if kind == "step" and self._relay:
+            self._relay.submit(Step.from_json(message["step"]))
+        elif kind == "ping":
+            connection.send(encode("pong", vitals=self._vitals()))
+        elif kind == "halt":
+            self._halt()
+        elif kind == "assign":
+            self._halt()
+            with self._asking:
+                self._holder.want((message["layers"][0], message["layers"][1]))
+                self._asked = connection, message["order"]
+                self._announce()
+        elif kind == "form" and engine and self._rendezvous:
+            from .relay import Relay
+
+            self._halt()
+            self._relay = Relay(
+                engine,
+                self._holder.computing,
+                self._rendezvous,
+                message,
+                lambda text: _tell(connection, text),
+            )
+
+    def _halt(self) -> None:
+        if self._relay:
+            self._relay.abandon()
+        self._relay = None
+
+    def _vitals(self) -> Vitals:
+        own, relay = numbers(read(Path("/proc/self/status"))), self._relay
+        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Vitals(
+            used=own.get("VmRSS", 0) * 1024 or most,
+            peak=own.get("VmHWM", 0) * 1024 or most,
+            available=(memory(Path("/")) or {}).get("available"),
+            gpu_room=self._holder.gpu_room,
+            read=self._holder.read,
+            awaits=relay.awaits if relay else None,
+        )
+
+
+def _tell(connection: ClientConnection, text: str) -> None:
+    with contextlib.suppress(OSError, WebSocketException):  # the thread that reads will dial again
+        connection.send(text)
+
+
+def _tune_libraries(threads: int) -> None:
+    """Settings that must precede torch's import. The memory estimate relies on the bounded caches."""
+    os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1")
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="32", LRU_CACHE_CAPACITY="32")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # glibc otherwise raises its threshold as it goes, and freed activations pile up in its heaps.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        mallopt(_M_ARENA_MAX, 2)

@@ -1,0 +1,182 @@
+"""What weight files hold, from their headers. Standard library only.
+
+A file is a checkpoint's, or one of ours. Ours is a safetensors file too. Its metadata has the version of this
+layout and, for each matrix that is narrower than the checkpoint's, how it is held, its shape and its scale.
+A packed matrix NAME is the tensors NAME.codes and NAME.scales.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from flodl_modules.module_utils.base.digests import HEADER, MAX_HEADER
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precision_of, raw_bytes
+from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
+
+METADATA_KEY = "flodl"
+_HASHED_BLOCK = 1 << 19  # large enough to hand to a thread, small enough to stay in the cache
+
+# Given a file, the name of a tensor and the SHA-256 of its bytes as read, raises unless they are right.
+Check = Callable[[Path, str, str], None]
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    storage: str | None = None  # None: as in the checkpoint
+    parts: tuple[Stored, ...] = ()  # of a packed matrix: its codes, and its scales if it has any
+    tensor_scale: float = 1.0
+    check: Callable[[str], None] | None = field(default=None, compare=False)  # of its bytes' SHA-256
+
+    def blocks(self, most: int, unit: int = 1) -> Iterator[memoryview]:
+        """The bytes, at most `most` at a time in multiples of `unit`. A block is good until the next.
+
+        The very bytes that are handed out are hashed. Damage is raised after the last block.
+        """
+        if self.check is None:
+            yield from self._read(most, unit)
+            return
+        hasher = hashlib.sha256()
+        if min(most, raw_bytes(self)) < 2 * _HASHED_BLOCK:
+            for block in self._read(most, unit):
+                hasher.update(block)
+                yield block
+        else:  # a second thread hashes one buffer while the other is filled and used
+            with ThreadPoolExecutor(1) as pool:
+                earlier = None
+                for block in self._read(_HASHED_BLOCK, unit, buffers=2):
+                    hashing = pool.submit(hasher.update, block)
+                    yield block
+                    if earlier:
+                        earlier.result()
+                    earlier = hashing
+        self.check(hasher.hexdigest())
+
+    def _read(self, most: int, unit: int, buffers: int = 1) -> Iterator[memoryview]:
+        left = raw_bytes(self)
+        size = min(left, max(unit, most - most % unit))
+        blocks = itertools.cycle([memoryview(bytearray(size)) for _ in range(buffers)])
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(self.offset)
+                while left:
+                    part = next(blocks)[:left]
+                    if stream.readinto(part) != len(part):
+                        raise damaged(self.path, "it is cut short")
+                    left -= len(part)
+                    yield part
+        except OSError as error:
+            raise damaged(self.path, error.strerror or str(error)) from None
+
+
+def damaged(path: Path, why: str) -> Refusal:
+    return refuse(
+        "weights-unreadable",
+        f"Cannot read weights from {path}: {why}.",
+        "Run `fdl-deploy up`, which sends these weights again.",
+    )
+
+
+def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, int]]]:
+    """The type and shape of each tensor that a packed matrix is stored as, by the ending of its name."""
+    codes, scales = precision.row_layout(shape[1])
+    parts = {".codes": ("U8", (shape[0], codes))}
+    if scales:
+        parts[".scales"] = ("F16" if precision.scale == "f16" else "U8", (shape[0], scales))
+    return parts
+
+
+def index_tensors(
+    paths: Iterable[Path], precision: str = "f32", check: Check | None = None
+) -> dict[str, Stored]:
+    """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one."""
+    held = parse_precision(precision)
+    found: dict[str, Stored] = {}
+    for path in paths:
+        try:
+            tensors = _read_header(path, held, check)
+        except OSError as error:
+            raise damaged(path, error.strerror or str(error)) from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+            raise damaged(path, "it is not a safetensors file") from None
+        found.update({name: new for name, new in tensors.items() if new.storage or name not in found})
+    return found
+
+
+def readable_layers(
+    arch: Architecture, files: Iterable[Path], precision: str, check: Check | None = None
+) -> set[str]:
+    """The units that these files can supply at this precision. Missing and damaged files supply none."""
+    found: dict[str, Stored] = {}
+    for file in files:
+        try:
+            found.update(index_tensors([file], precision, check))
+        except Refusal:
+            continue
+    shapes = {name: stored.shape for name, stored in found.items() if stored.dtype in FLOAT_TYPES}
+    return {
+        unit for unit, wanted in units(as_stored(arch, found)).items() if wanted.items() <= shapes.items()
+    }
+
+
+def is_readable(file: Path, check: Check | None) -> bool:
+    """As far as its header and earlier loads tell."""
+    try:
+        index_tensors([file], check=check)
+    except Refusal:
+        return False
+    return True
+
+
+def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[str, Stored]:
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        start = stream.read(8)
+        length = int.from_bytes(start, "little")
+        text = stream.read(length) if length <= min(MAX_HEADER, size) else b""
+    if check:
+        check(path, HEADER, hashlib.sha256(start + text).hexdigest())
+    header = json.loads(text)
+    ours = (header.pop("__metadata__", None) or {}).get(METADATA_KEY)
+    found = {}
+    for name, entry in header.items():
+        begin, end = map(int, entry["data_offsets"])
+        stored = Stored(path, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin)
+        if begin < 0 or (stored.dtype in ITEM_BYTES and end - begin != raw_bytes(stored)):
+            raise ValueError("a tensor's size is not its shape's")
+        if 8 + length + end > size:
+            raise damaged(path, "it is cut short")
+        found[name] = replace(stored, check=functools.partial(check, path, name)) if check else stored
+    if ours is not None:
+        _join_narrowed(path, found, json.loads(ours), precision)
+    return found
+
+
+def _join_narrowed(path: Path, found: dict[str, Stored], ours: Mapping[str, Any], wanted: Precision) -> None:
+    if ours["format"] != VERSION:
+        raise damaged(path, f"it has format {str(ours['format'])[:20]}, and this release reads {VERSION}")
+    for name, entry in ours["narrowed"].items():
+        held, shape = precision_of(name, wanted), tuple(map(int, entry["shape"]))
+        parts = tuple(found.pop(name + end) for end in ("", ".codes", ".scales") if name + end in found)
+        if entry["storage"] != held.storage:
+            continue
+        if not held.element:
+            found[name] = replace(parts[0], storage=held.storage)
+        elif [(part.dtype, part.shape) for part in parts] == list(packed_parts(held, shape).values()):
+            found[name] = Stored(path, "F32", shape, 0, held.storage, parts, float(entry["scale"]))
+        else:
+            raise ValueError("a packed matrix's parts do not match its shape")

@@ -1,0 +1,247 @@
+"""A training host's service: prepare, dial, do what the controller says, and dial again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from flodl_modules.module_utils.agent.identity import current_token, node_identity
+from flodl_modules.module_utils.agent.job import Job, drop_pin, prepare_job
+from flodl_modules.module_utils.agent.ranks import Orders
+from flodl_modules.module_utils.agent.recipe import Place, Recipe
+from flodl_modules.module_utils.agent.route import advertised
+from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.isolate import as_refusal
+from flodl_modules.module_utils.base.layout import FORMAT, Layout
+from flodl_modules.module_utils.base.owned import clear
+from flodl_modules.module_utils.base.proof import new_nonce
+from flodl_modules.module_utils.install.release import JOIN, active_name
+from flodl_modules.module_utils.script.record import Shelf
+from flodl_modules.module_utils.versions.good import pending
+from flodl_modules.module_utils.versions.pin import Pin
+
+from ..process import log, run_process
+from ..protocol import VERSION, Message, printable
+from ..settings import Settings
+from .link import Link, linked
+from .messages import MAX_FILES
+from .rank_runner import RankRunner
+
+POLL = 0.1
+LOOK_AGAIN = 1.0  # for what a deploy has left pending
+FILES_AT_ONCE = 25  # so that a message stays under its limit, whatever the names
+BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
+WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
+
+
+class Host:
+    def __init__(self, settings: Settings) -> None:
+        self._cluster, self._release = settings.text("cluster"), settings.text("release")
+        self._layout = Layout(settings.path("root"))
+        self._recipe = Recipe(**settings.section("recipe").values)
+        self._script = settings.text("script")
+        self._identity, self._instance = node_identity(self._layout), new_nonce()
+        self._runner = RankRunner(self._layout, self._recipe)
+        self._job: Job | None = None
+        self._pin: Pin | None = None
+        self._unable: Refusal | None = None  # why it cannot offer the version of its pin
+        self._news: dict[str, Any] = {"format": FORMAT, "pid": os.getpid(), "attempt": 0, "fault": None}
+        self._streak, self._failing_since = 0, 0.0
+
+    def serve(self) -> None:
+        self._drop_predecessor()
+        while True:
+            remove(self._layout.service_file(JOIN, "wake"))
+            try:
+                self._attend()
+            except (Refusal, OSError) as error:
+                fault = as_refusal(error)
+                if fault.to_json() != self._news["fault"]:
+                    log.warning("%s", fault)
+                self._runner.stand_down()
+                self._failing_since = self._failing_since if self._streak else time.monotonic()
+                self._publish(
+                    admitted=False,
+                    fault=fault.to_json(),
+                    attempt=self._news["attempt"] + 1,
+                    failing_for=time.monotonic() - self._failing_since,
+                )
+                self._rest()
+
+    def _drop_predecessor(self) -> None:
+        """A deploy left that release only for its job, which a reboot has ended instead of a hand-over."""
+        last = read_json(self._layout.service_file(JOIN, "progress")) or {}
+        in_use = {self._release, active_name(self._layout)}
+        if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
+            clear(self._layout.releases / last["release"], self._layout.saved)
+
+    def _attend(self) -> None:
+        """One connection, until it breaks or this host has something else to offer."""
+        self._hand_over_if_due()
+        if not self._runner.is_running:
+            self._prepare()
+        try:
+            with linked(
+                self._way(), Place.of(self._layout), current_token(self._layout), self._hello()
+            ) as link:
+                self._list_files(link)
+                log.info("Admitted as %s.", self._recipe.host)
+                self._converse(link)
+        except Refusal as refusal:
+            raise self._unable or refusal from None
+
+    def _list_files(self, link: Link) -> None:
+        listing = list(self._listing().items())
+        for start in range(0, len(listing), FILES_AT_ONCE):
+            link.send("files", files=dict(listing[start : start + FILES_AT_ONCE]))
+        if listing:
+            answer = link.receive(self._recipe.stall_timeout)
+            if answer is None:
+                raise refuse("controller-unreachable", "The controller has not answered.", "See its log.")
+            if answer["type"] == "refused":
+                raise Refusal.from_json(answer["refusal"])
+
+    def _converse(self, link: Link) -> None:
+        self._streak, told, look_at = 0, None, 0.0
+        try:
+            while True:
+                self._runner.poll()
+                if self._runner.report != told:
+                    told = self._runner.report
+                    self._publish(admitted=True, fault=None)
+                    link.send("report", **asdict(told))
+                if time.monotonic() > look_at:
+                    look_at = time.monotonic() + LOOK_AGAIN
+                    link.send("pending", what=pending(self._layout))
+                if self._is_stale() or not self._obey(link, link.receive(POLL)):
+                    link.send("leave", why="it takes up a new deploy or script", returns=True)
+                    return
+        except (Refusal, OSError) as error:
+            link.send("leave", why=as_refusal(error).findings[0].cause, returns=False)
+            raise
+        finally:
+            self._runner.stand_down()
+
+    def _way(self) -> Recipe:
+        """A deploy may have moved the controller while this agent finishes a job on an older release."""
+        active = (read_json(self._layout.current / f"{JOIN}.json") or {}).get("recipe", {})
+        keys = active.keys() & {"controller_host", "controller_port", "ssh"}
+        return replace(self._recipe, **{key: active[key] for key in keys})
+
+    def _prepare(self) -> None:
+        """A host that cannot offer its run's version still dials, to hear when that run is over."""
+        self._pin, self._job, self._unable = Pin.read(self._layout), None, None
+        kept = self._pin if self._pin and not self._pin.ended else None
+        try:
+            self._job = prepare_job(self._layout, self._release, self._recipe, kept)
+        except (Refusal, OSError) as error:
+            if kept is None:
+                raise
+            self._unable = as_refusal(error)
+
+    def _listing(self) -> dict[str, str]:
+        listing = self._job.listing if self._job and self._recipe.sig_probe else {}
+        return {printable(name, 200): listing[name] for name in list(listing)[:MAX_FILES]}
+
+    def _terms(self) -> Message:
+        """The part of a hello that says what this host would run."""
+        job = self._job
+        gpus = job.offer.gpus if job else []
+        return {
+            "signature": job.signature if job and self._recipe.sig_probe else "",
+            "files": len(self._listing()),
+            "edition": digest(asdict(job.version)) if job else "",
+            "shared": job.version.shared if job else "",
+            "unable": printable(self._unable.findings[0].cause, 400) if self._unable else "",
+            "build": job.offer.build if job else "",
+            "devices": [gpu.index for gpu in gpus],
+            "gpus": [f"{gpu.name[:40]} ({gpu.vram_mb >> 10}GB, {gpu.arch})" for gpu in gpus[:64]],
+        }
+
+    def _hello(self) -> Message:
+        runner, pin = self._runner, self._pin
+        return {
+            **self._terms(),
+            "version": VERSION,
+            "cluster": self._cluster,
+            "host": self._recipe.host,
+            "identity": self._identity,
+            "instance": self._instance,
+            "release": self._release,
+            "run": pin.run if pin else "",
+            "ends": bool(pin and pin.ended),
+            "checkpoints": (self._job and self._job.offer.checkpoint_id) or "",
+            "ip": runner.report.ip if runner.is_running else advertised(self._recipe, (), os.environ).ip,
+        }
+
+    def _obey(self, link: Link, message: Message | None) -> bool:
+        """False where the hello no longer holds."""
+        if message is None:
+            return True
+        kind, runner = message["type"], self._runner
+        if kind in ("form", "look", "unpin") and not runner.is_running:
+            if kind == "unpin":
+                drop_pin(self._layout)
+            offered = self._terms(), self._listing()
+            self._prepare()
+            if self._job is None or offered != (self._terms(), self._listing()):
+                return False
+            if kind == "form":
+                runner.get_ready(message["forming"], self._job, message["peers"])
+            elif kind == "unpin":
+                self._publish()
+                link.send("unpinned")
+        elif kind == "pin" and self._job:
+            self._pin = self._job.pin(message["run"])
+        elif kind == "start":
+            runner.start(message["forming"], Orders(**message["orders"]))
+        elif kind == "stop":
+            runner.stop(message["forming"])
+        return True
+
+    def _is_stale(self) -> bool:
+        if self._runner.report.stage in ("ready", "running"):
+            return False
+        if self._pin or self._job is None:
+            return self._is_superseded()
+        return self._is_superseded() or Shelf(self._layout).read(self._script) != self._job.recorded
+
+    def _is_superseded(self) -> bool:
+        return active_name(self._layout) != self._release and not self._runner.is_running
+
+    def _hand_over_if_due(self) -> None:
+        if self._is_superseded():
+            os._exit(0)  # the supervisor goes on with the active release
+
+    def _rest(self) -> None:
+        """Jittered, so that a fleet does not dial in step. A deploy cuts it short."""
+        pause = BACKOFF[min(self._streak, len(BACKOFF) - 1)]
+        self._streak += 1
+        pause = min(pause, WHILE_RUNNING) if self._runner.is_running else pause
+        resume = time.monotonic() + pause * random.uniform(0.8, 1.0)
+        while time.monotonic() < resume and not self._layout.service_file(JOIN, "wake").exists():
+            self._runner.poll()
+            self._hand_over_if_due()
+            time.sleep(POLL)
+
+    def _publish(self, **news: Any) -> None:
+        """For a deploy, which restarts no agent that trains, and removes nothing that it uses."""
+        job, busy = self._job, self._runner.report.stage in ("ready", "running")
+        self._news.update(
+            news,
+            release=self._release,
+            phase="training" if busy else "waiting",
+            script=job and job.recorded.script.signature,
+            uses=[job.version.script["tree"], *job.version.environments.values()] if job else [],
+        )
+        with contextlib.suppress(OSError):
+            write_json(self._layout.service_file(JOIN, "progress"), self._news)
+
+
+if __name__ == "__main__":
+    run_process("agent", lambda settings: Host(settings).serve())

@@ -1,0 +1,220 @@
+"""The connected hosts, in the order of their admission, and whether they would run the same program."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+from flodl_modules.module_utils.agent.job import AS_DELIVERED
+from flodl_modules.module_utils.base.diffs import some
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+
+from ..control.handshake import bad_hello
+from ..control.refusals import Refusals
+from ..control.window import Rules
+from ..links.peer import Peer
+from ..process import log
+from ..protocol import Message, printable
+from .messages import Hello, Report
+from .run import Run
+
+INCUMBENT_TIMEOUT = 2.0
+MAX_HOSTS = 1024
+LOOK_EVERY = 3.0
+Files = Mapping[str, str]
+
+
+def differences(hello: Hello, files: Files, signature: str, others: Files) -> list[str]:
+    """A signature covers what every host must have. Any other file must be equal where both list it.
+
+    So one that a run wrote, which its host does not list, splits no cohort. Nor do two builds of one tree.
+    """
+    if not (hello.signature and signature) or (hello.signature, files) == (signature, others):
+        return []
+    unequal = sorted(name for name in files.keys() & others.keys() if files[name] != others[name])
+    if hello.signature == signature:
+        return [
+            name for name in unequal if not (AS_DELIVERED in files[name] and AS_DELIVERED in others[name])
+        ]
+    return unequal or sorted(files.keys() ^ others.keys()) or ["a large file of the source, or its recipe"]
+
+
+def departures(hello: Hello, files: Files, run: Run) -> list[str]:
+    """What keeps a host that has no pin out of a run that is under way."""
+    terms = run.terms
+    if terms.upgraded:
+        return [] if run.ranks_of(hello.host) else ["the release that it began on"]
+    settings = (
+        ["env, data or deploy.requirements"] if hello.signature and hello.shared not in terms.shared else []
+    )
+    return differences(hello, files, terms.signature, terms.files) + settings
+
+
+def require_terms(hello: Hello, files: Files, run: Run) -> None:
+    if found := departures(hello, files, run):
+        cause = f"{hello.host} differs from run {run.number}, which keeps its version, in: {some(found)}."
+        fix = "It takes part in the next run. `fdl-deploy up --force` begins that now, if an edit is pending."
+        raise refuse("wrong-model", cause, fix)
+
+
+def wrong_model(host: str, other: str, found: list[str]) -> Refusal:
+    fix = "Give every host the same, with `fdl-deploy up`, and remove what does not belong to the program."
+    return refuse("wrong-model", f"{host} differs from {other} in: {some(found)}.", fix)
+
+
+class Member(Peer):
+    def __init__(self, hello: Hello, checkpoints: str, joined_at: float, *, seated: bool) -> None:
+        super().__init__()
+        self.hello = hello
+        self.host = hello.host
+        self.ip = hello.ip  # loopback on the controller's own host, until it has heard of its peers
+        self.checkpoints = checkpoints
+        self.joined_at = joined_at
+        self.report: Report | None = None  # until it has sent one, it is not listed
+        self.returns = False  # it left only to dial again
+        self.pending: list[str] = []
+        self.seated = seated  # it came back to its place in a cohort that trains
+        self.files: dict[str, str] = {}
+        self.listed = 0
+        self.accepted = False  # all its files are here, and agree
+        self.looks_at = 0.0
+        self.run = hello.run  # the id of the run whose version it keeps
+        self._stopping = self._unpinning = ""
+
+    def pin(self, run: str) -> None:
+        if self.run != run:
+            self.run = run
+            self.send("pin", run=run)
+
+    def unpin(self) -> None:
+        if self._unpinning != self.run:
+            self._unpinning = self.run
+            self.send("unpin")
+
+    def stop(self, forming: str) -> None:
+        if self._stopping != forming:
+            self._stopping = forming
+            self.send("stop", forming=forming)
+
+
+class Members:
+    def __init__(self, rules: Rules, clock: Callable[[], float], run: Callable[[], Run]) -> None:
+        self.refusals = Refusals()
+        self._rules, self._clock, self._run = rules, clock, run
+        self._members: dict[str, Member] = {}
+
+    def __iter__(self) -> Iterator[Member]:
+        return (member for member in list(self._members.values()) if member.report)
+
+    def get(self, host: str) -> Member | None:
+        member = self._members.get(host)
+        return member if member and member.report else None
+
+    async def admit(self, node: Message, origin: str, held: Callable[[], Mapping[str, str]]) -> Member:
+        """`held` gives the identity of each host that has a place in a running cohort, connected or not."""
+        try:
+            hello = Hello.from_json(node)
+        except ValueError as error:
+            raise bad_hello(f"sent {error}") from None
+        if hello.host not in held():  # one that has left the roster still finishes its run
+            self._rules.check_host(hello.host, origin)
+        while (present := self._members.get(hello.host)) is not None:
+            if present.hello.instance != hello.instance and await present.answers(INCUMBENT_TIMEOUT):
+                raise _duplicate(hello, f"is already connected, from {present.hello.ip}, and still answers")
+            if held().get(hello.host, hello.identity) != hello.identity:
+                break
+            self.remove(present, "it dialled again")
+        seat = held().get(hello.host)
+        if seat not in (None, hello.identity):
+            raise _duplicate(hello, "is another machine's name in the running cohort")
+        if seat is None and len(self._members) >= MAX_HOSTS:
+            raise refuse("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
+        member = Member(hello, str(node.get("checkpoints", "")), self._clock(), seated=seat is not None)
+        if not hello.files:
+            self._accept(member)
+        self._members[hello.host] = member
+        return member
+
+    def _accept(self, member: Member) -> None:
+        self._compare(member)
+        hello, member.accepted = member.hello, True
+        self.refusals.forget(hello.host)
+        log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
+
+    def _compare(self, new: Member) -> None:
+        """A run that is under way sets the standard, else those who are here."""
+        run, hello = self._run(), new.hello
+        if new.run and (hello.ends or new.run != run.terms.id or not run.is_under_way):
+            return  # it is compared when it has dropped that version
+        if hello.unable:
+            cause = f"{new.host} cannot go on with run {run.number}: {printable(hello.unable, 500)}"
+            raise refuse("cannot-resume", cause, f"See `fdl-deploy logs {new.host}`.")
+        if new.seated:  # it was compared when it got its place
+            return
+        if run.is_under_way and not new.run:
+            require_terms(hello, new.files, run)
+        for other in self._members.values():
+            if other is new or not other.accepted or other.run not in ("", run.terms.id * run.is_under_way):
+                continue
+            if not run.is_under_way and (
+                found := differences(hello, new.files, other.hello.signature, other.files)
+            ):
+                self._ask_to_look(other)
+                raise wrong_model(new.host, other.host, found)
+            if new.checkpoints != other.checkpoints:
+                cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
+                raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
+
+    def _ask_to_look(self, member: Member) -> None:
+        """Its own files may be the ones that have been put right."""
+        if self._clock() >= member.looks_at:
+            member.looks_at = self._clock() + LOOK_EVERY
+            member.send("look")
+
+    def _hear_files(self, member: Member, files: Mapping[str, str]) -> None:
+        member.files.update(
+            {sys.intern(printable(name, 200)): sys.intern(files[name][:20]) for name in files}
+        )
+        member.listed += len(files)
+        if member.listed < member.hello.files:
+            return
+        try:
+            self._accept(member)
+            member.send("accepted")
+        except Refusal as refusal:  # it hangs up when it has read this
+            self.refusals.note(member.host, refusal)
+            member.send("refused", refusal=refusal.to_json())
+            del self._members[member.host]
+
+    def hear(self, member: Member, message: Message) -> None:
+        if self._members.get(member.host) is not member:
+            return
+        if not member.accepted:
+            if message["type"] == "files":
+                self._hear_files(member, message["files"])
+        elif message["type"] == "report":
+            member.report = Report.from_json(message)
+            if member.report.stage == "ready":
+                member.ip, member.checkpoints = member.report.ip, member.report.checkpoints
+        elif message["type"] == "unpinned":
+            member.run, member.seated = "", False
+            try:
+                self._compare(member)
+            except Refusal as refusal:
+                self.remove(member, refusal.findings[0].cause)
+        elif message["type"] == "pending":
+            member.pending = [printable(what, 200) for what in message["what"][:16]]
+        elif message["type"] == "leave":
+            member.returns = message["returns"] is True
+            self.remove(member, printable(message["why"], 300))
+
+    def remove(self, member: Member, why: str) -> None:
+        member.drop(why)
+        if self._members.get(member.host) is member:
+            del self._members[member.host]
+            log.warning("%s has left: %s.", member.host, why.rstrip("."))
+
+
+def _duplicate(hello: Hello, why: str) -> Refusal:
+    cause = f"{hello.host} dialled from {hello.ip}, but that name {why}."
+    return refuse("duplicate-host", cause, "Give each machine its own name, or stop the other agent.")

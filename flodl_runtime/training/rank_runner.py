@@ -1,0 +1,81 @@
+"""A host's part in one forming after another. It goes on whether or not the controller is there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from dataclasses import asdict, replace
+
+from flodl_modules.module_utils.agent.job import Job
+from flodl_modules.module_utils.agent.ranks import Orders, Ranks
+from flodl_modules.module_utils.agent.recipe import Recipe
+from flodl_modules.module_utils.agent.route import Route, advertised
+from flodl_modules.module_utils.base.address import family_of
+from flodl_modules.module_utils.base.files import write_json
+from flodl_modules.module_utils.base.layout import FORMAT, Layout, read_stored
+
+from ..process import log
+from .messages import Report
+
+
+class RankRunner:
+    def __init__(self, layout: Layout, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._file = layout.state / "outcome.json"  # so that a finish is heard of, even after a reboot
+        stored = read_stored(self._file)
+        self.report = Report.from_json(stored) if stored else Report()
+        self._ready: tuple[Job, Route, socket.socket] | None = None
+        self._ranks: Ranks | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._ranks is not None
+
+    def get_ready(self, forming: str, job: Job, peers: list[str]) -> None:
+        self.stand_down()
+        route = advertised(self._recipe, peers, os.environ)
+        port = socket.socket(family_of(route.ip))
+        self._ready = job, route, port
+        port.bind((route.ip, 0))
+        self.report = Report("ready", forming, route.ip, port.getsockname()[1], job.offer.checkpoint_id or "")
+
+    def stand_down(self) -> None:
+        if self._ready:
+            self._ready[2].close()
+            self._ready, self.report = None, Report()
+
+    def start(self, forming: str, orders: Orders) -> None:
+        if self._ready is None or self.report.forming != forming:
+            return
+        job, route, _ = self._ready
+        self.stand_down()
+        log.info(
+            "Epoch %d: host %d of %d, on %s (%s).",
+            orders.epoch,
+            orders.place + 1,
+            orders.hosts,
+            *vars(route).values(),
+        )
+        self._ranks = Ranks(job, route, orders, name=self._recipe.host, stall=self._recipe.stall_timeout)
+        self.report = Report("running", forming, route.ip)
+
+    def stop(self, forming: str) -> None:
+        if self.report.forming == forming:
+            self.stand_down()
+            if self._ranks:
+                self._end(self._ranks)
+
+    def poll(self) -> None:
+        if self._ranks and self._ranks.status is not None:
+            self._end(self._ranks)
+
+    def _end(self, ranks: Ranks) -> None:
+        status, tail = ranks.status, ranks.close()
+        log.info("The ranks %s.", "were stopped" if status is None else f"ended with status {status}")
+        self._ranks = None
+        self.report = replace(
+            self.report, stage="ended", status=status or 0, stopped=status is None, log=tail
+        )
+        with contextlib.suppress(OSError):
+            write_json(self._file, {"format": FORMAT, **asdict(self.report)}, 0o600)

@@ -1,0 +1,125 @@
+"""A run, from its window to its end: all that must outlive the controller's process."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from flodl_modules.module_utils.base.files import digest, write_json
+from flodl_modules.module_utils.base.findings import Finding, refuse
+from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
+
+from .messages import Hello
+
+# What a rank says when it is another that has failed.
+_BYSTANDER = re.compile(
+    r"Connection (closed|reset) by|DistNetworkError|DistStoreError|ncclRemoteError"
+    r"|remote process exited|Broken pipe"
+)
+
+
+@dataclass
+class Seat:
+    """One host's place in a cohort."""
+
+    host: str
+    identity: str
+    ranks: int
+    version: str  # changes when a deploy changes anything there
+    fate: Literal["running", "finished", "failed", "stopped", "lost"] = "running"
+    log: str = ""
+
+
+def version_of(hello: Hello) -> str:
+    return digest([hello.release, hello.signature, hello.edition])
+
+
+@dataclass
+class Terms:
+    """The version that a run began with, which every host of it must offer."""
+
+    id: str = ""  # empty until the run has begun
+    signature: str = ""  # empty: not to be compared
+    files: dict[str, str] = field(default_factory=dict)
+    shared: list[str] = field(default_factory=list)  # those of its first hosts
+    upgraded: bool = False  # its latest cohort was formed by agents that cannot dial this controller
+    inherited_ranks: int = 0  # of the run that `up --force` ended for it, so it needs no operator
+
+
+@dataclass
+class Run:
+    number: int = 1
+    phase: Literal["open", "training", "done", "failed"] = "open"
+    epoch: int = 0  # counts formings, across runs
+    forming: str = ""  # the latest one's id, which no other controller can have used
+    seats: list[Seat] = field(default_factory=list)  # the latest cohort; empty until the run has begun
+    failures: int = 0
+    error: Finding | None = None  # why the latest cohort ended
+    traceback: str = ""
+    terms: Terms = field(default_factory=Terms)
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.terms.id) and self.phase in ("open", "training")
+
+    @classmethod
+    def read(cls, file: Path) -> Run:
+        stored = read_stored(file)
+        if stored is None and not file.exists():
+            return cls()
+        try:
+            run = cls(**(stored or {})["run"])
+            run.seats = [Seat(**seat) for seat in (stored or {})["run"]["seats"]]
+            run.error = run.error and Finding.from_json((stored or {})["run"]["error"])
+            unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.seats else {}
+            run.terms = Terms(**(stored or {}).get("terms", unnamed))
+        except (KeyError, TypeError):  # to guess might train a finished run again
+            fix = "Remove it, and the next quorum starts a new run."
+            raise refuse("bad-runtime-config", f"{file} is damaged.", fix, permanent=True) from None
+        return run
+
+    def write(self, file: Path) -> None:
+        """The terms lie beside the run, where a release that a rollback returns to passes over them."""
+        run = asdict(self)
+        write_json(file, {"format": FORMAT, "terms": run.pop("terms"), "run": run}, 0o600)
+
+    def successor(self) -> Run:
+        return Run(self.number + 1, epoch=self.epoch)
+
+    def ranks_of(self, host: str) -> list[int]:
+        first = 0
+        for seat in self.seats:
+            if seat.host == host:
+                return list(range(first, first + seat.ranks))
+            first += seat.ranks
+        return []
+
+    def conclude(self, max_tries: int) -> None:
+        """Judge a cohort of which every host has ended or is lost. A loss costs no try."""
+        lost = [seat.host for seat in self.seats if seat.fate == "lost"]
+        if lost:
+            cause = f"{', '.join(lost)} was lost in epoch {self.epoch}."
+            fix = "The cohort forms again from a quorum, and the script resumes from its checkpoint."
+            self.phase, self.error, self.traceback = "open", Finding("host-lost", cause, fix), ""
+        elif all(seat.fate == "finished" for seat in self.seats):
+            self.phase, self.error, self.traceback = "done", None, ""
+        else:
+            self.failures += 1
+            culprit = max(self.seats, key=_guilt)
+            cause = f"The script failed on {culprit.host}, in try {self.failures} of {max_tries}."
+            fix = f"See `fdl-deploy logs {culprit.host}`."
+            self.phase = "open" if self.failures < max_tries else "failed"
+            if self.phase == "failed":
+                fix += " Deploy a fix, or try again with `fdl-deploy start --again`."
+            self.error, self.traceback = Finding("script-failed", cause, fix), culprit.log
+        for seat in self.seats:
+            seat.log = ""
+
+
+def _guilt(seat: Seat) -> tuple[bool, ...]:
+    """One rank's failure fails the others, and any of them may be the first to say so."""
+    ended_badly = seat.fate == "failed" or (seat.fate == "stopped" and "Traceback" in seat.log)
+    return ended_badly, not _BYSTANDER.search(seat.log), seat.fate == "failed"

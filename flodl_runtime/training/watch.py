@@ -1,0 +1,71 @@
+"""Follows a cohort that trains, until each of its hosts has ended or is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..control.window import Rules
+from .members import Members
+from .run import Run, Seat
+
+# Ranks need no controller, so a host that is not connected may well be training. These are the seconds
+# that it has to dial again:
+RETURN = 5.0  # where the others could go on without it, or their ranks have noticed too
+RETURN_IF_NEEDED = 30.0  # where they could not
+RETURN_AFTER_RESTART = 60.0  # from the controller's own start, which a deploy may cause
+LAST_WORDS = 2.0  # for the other ranks to fail by themselves, so that no traceback is cut off
+
+
+class Watch:
+    def __init__(
+        self, run: Run, members: Members, rules: Rules, clock: Callable[[], float], *, restarted: bool
+    ) -> None:
+        self._run, self._members, self._rules, self._clock = run, members, rules, clock
+        self._started_at = clock()
+        self._unseen = {seat.host for seat in run.seats if restarted}
+        self._absent_since: dict[str, float] = {}
+        self._cut_off = False  # no host is connected, so the fault is likely the controller's
+        self._broken_at: float | None = None
+
+    def look(self) -> bool:
+        """Whether the fate of a host has changed."""
+        running = [seat for seat in self._run.seats if seat.fate == "running"]
+        present = {member.host: member.hello.ranks for member in self._members}
+        cut_off = not any(seat.host in present for seat in self._run.seats)
+        if self._cut_off and not cut_off:  # the others may be just behind the first to return
+            self._absent_since.clear()
+        self._cut_off, patience = cut_off, RETURN
+        if self._broken_at is None and cut_off:
+            patience = max(RETURN_IF_NEEDED, self._rules.join_timeout)
+        elif self._broken_at is None and not self._rules.has_quorum(present):
+            patience = RETURN_IF_NEEDED
+        if self._run.terms.upgraded and self._broken_at is None:
+            self._started_at = self._clock()  # such a host is heard again only when its ranks have ended
+        for seat in running:
+            self._judge(seat, patience)
+        fates = {seat.fate for seat in self._run.seats}
+        if fates - {"running", "finished"}:
+            self._broken_at = self._clock() if self._broken_at is None else self._broken_at
+            if "lost" in fates or self._clock() - self._broken_at >= LAST_WORDS:
+                for member in filter(
+                    None, (self._members.get(s.host) for s in running if s.fate == "running")
+                ):
+                    member.stop(self._run.forming)
+        return any(seat.fate != "running" for seat in running)
+
+    def _judge(self, seat: Seat, patience: float) -> None:
+        member, now = self._members.get(seat.host), self._clock()
+        report = member.report if member else None
+        if report is None:
+            since = self._absent_since.setdefault(seat.host, now)
+            expected = seat.host in self._unseen and now - self._started_at < RETURN_AFTER_RESTART
+            if now - since >= patience and not expected:
+                seat.fate = "lost"
+            return
+        self._absent_since.pop(seat.host, None)
+        self._unseen.discard(seat.host)
+        if report.forming != self._run.forming:
+            seat.fate = "lost"  # it has restarted
+        elif report.stage == "ended":
+            seat.fate = "stopped" if report.stopped else "failed" if report.status else "finished"
+            seat.log = report.log
