@@ -98,8 +98,8 @@ def test_hosts_join_and_wait_for_the_operator(project):
 
 def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
     for host in project.bed.hosts:
-        tunnel = host.run("pgrep -f 'app[.]pyz' | sed 's/.*/-e pid=&,/' | xargs").stdout.strip()
-        listening = host.run(f"ss -Hltnp | grep -v -e ssh -e systemd -e :1337 {tunnel}").stdout
+        agents = "$(pgrep -f 'app[.]pyz' | sed 's/.*/-epid=&,/')"  # one holds the tunnel's near end
+        listening = host.run(f"ss -Hltnp | grep -v -e ssh -e systemd -e :1337 {agents}").stdout
         assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {host.address}
     members = {member["host"]: member["addr"] for member in project.json("status")["members"]}
     assert members == {host.name: host.address for host in project.bed.hosts}

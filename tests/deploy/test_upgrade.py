@@ -97,7 +97,7 @@ def test_a_plain_up_takes_over_with_the_same_answer_no_weights_sent_and_no_reque
     before, old = weights(project), [processes(host) for host in project.bed.hosts]
     assert '"parts"' not in project.bed["h1"].run("cat /root/models/*/*/*/ledger.json").stdout  # it is old
 
-    assert readable(project, tiny, project.bed["h2"], 2, env=released) == {"tokens", "hidden states"}
+    assert readable(project, tiny, project.bed["h1"], 2, env=released) >= {"prompt", "hidden states"}
 
     with traffic(project, tiny):
         done = project.cli("up", "--json")

@@ -85,6 +85,7 @@ def test_each_kind_of_drift_is_reported_and_repaired_under_a_running_job(project
         "its binary is missing or damaged",
         "the unit of join: it is masked",
         "start join",
+        "remove what it no longer needs",
     )
     assert all(
         line in checked.rows["h1"]["diff"] for line in ("-RestartSec=77", "-Restart=no", "-builds/other")
