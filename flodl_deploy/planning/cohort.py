@@ -14,7 +14,7 @@ from flodl_modules.module_utils.script.record import ORIGIN_DIGITS
 from flodl_modules.module_utils.versions.pin import names_interface
 
 from ..config import Cluster, Host, Join
-from ..supply.app import app_parcel
+from ..supply.app import app_digest
 from ..supply.requirements import TORCH, Needs
 from .training import recipe_for
 from .work import Work, schedule
@@ -129,7 +129,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None) -> dict[str, A
         "cluster": cluster.name,
         "workload": "torch",
         "host": host.name,
-        "app": app_parcel().sha256,
+        "app": app_digest("torch"),
         "token": token,
         "controller": {"address": cluster.controller.inside, "port": cluster.controller.port},
         "environment": AGENT.name,

@@ -15,7 +15,7 @@ from flodl_modules.module_utils.model.storage import file_stem
 from flodl_modules.module_utils.model.tensors import stage_units
 
 from ..config import Cluster, Host, certificate_digest
-from ..supply.app import app_parcel
+from ..supply.app import app_digest, service_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs, build_for
 from .machines import Machine
@@ -30,7 +30,7 @@ def keyed(manifest: Mapping[str, Any], service: str, spec: Mapping[str, Any]) ->
         files = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
     else:
         files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
-    process = [manifest["app"], manifest["token"], spec["module"], spec["env"], settings]
+    process = [service_digest(spec["module"]), manifest["token"], spec["module"], spec["env"], settings]
     return {**spec, "key": digest([*process, files])}
 
 
@@ -66,7 +66,7 @@ class Blueprint:
         return {
             "format": FORMAT,
             "cluster": self.cluster.name,
-            "app": app_parcel().sha256,
+            "app": app_digest("pipeline"),
             "token": self.token,
             "controller": {"address": self.cluster.controller.address, "port": self.cluster.controller.port},
             "model": {

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.remote import parse_endpoint
 from flodl_modules.module_utils.install.release import JOIN
 
 from ..config import Cluster, Host, Join, Ssh, Worker
-from ..supply.app import app_parcel
+from ..supply.app import app_digest
 from ..supply.libtorch import origin_of
 from .work import Work, schedule
 
@@ -87,7 +87,7 @@ def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) 
         "format": FORMAT,
         "cluster": cluster.name,
         "host": host.name,
-        "app": app_parcel().sha256,
+        "app": app_digest("flodl"),
         "token": token,
         "python": python,
         "environment": None,

@@ -38,16 +38,18 @@ class Kits:
         """The best kit for a host with this Python. One that is here already needs no network."""
         self.require_wheels(target, needs)
         options = list(self._options(target, needs))
-        kept = (option for option in options if _contents(self._folder(needs, *option)))
+        kept = (option for option in options if cached_files(self._folder(needs, *option)))
         option = next(kept, None) or self._gather_first(needs, options)
         python = self.python(target) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
-        return Kit(_contents(self._folder(needs, *option)), python, torch)
+        return Kit(cached_files(self._folder(needs, *option)), python, torch)
 
     def require_wheels(self, target: Target, needs: Needs) -> None:
         """Refuses a deploy.wheels that lacks a package altogether, unless the kit is here already."""
         folder = self.cluster.supply.wheels
-        if folder and not any(_contents(self._folder(needs, *one)) for one in self._options(target, needs)):
+        if folder and not any(
+            cached_files(self._folder(needs, *one)) for one in self._options(target, needs)
+        ):
             require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
 
     def python(self, target: Target) -> Parcel:
@@ -60,7 +62,7 @@ class Kits:
             self.say(f"gathering a standalone Python {STANDALONE} for {target.platform}")
             pack_python(partial, target, channel, self.cluster.stall_timeout)
 
-        return _ensure(folder, fill)[0]
+        return ensure_cached(folder, fill)[0]
 
     def _options(self, target: Target, needs: Needs) -> Iterator[tuple[Target, str | None]]:
         """The right torch build matters more than the host's own Python."""
@@ -101,27 +103,28 @@ class Kits:
             gatherer = Gatherer(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
             gatherer.gather(partial, self._requirements(needs), torch)
 
-        _ensure(self._folder(needs, target, torch), fill)
+        ensure_cached(self._folder(needs, target, torch), fill)
 
 
-def _ensure(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
-    if not _contents(folder):
+def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
+    """The files of a folder of the cache, which `fill` makes unless all are there."""
+    if not cached_files(folder):
         with locked(folder.parent / "lock", CACHE_LOCK_WAIT):
-            if not _contents(folder):
+            if not cached_files(folder):
                 with staged(folder) as partial:
                     fill(partial)
                     made = filter(Path.is_file, sorted(partial.iterdir()))
                     files = {file.name: [size_of(file), sha256_file(file)] for file in made}
                     write_json(partial / CONTENTS, {"format": FORMAT, "files": files})
-    return _contents(folder)
+    return cached_files(folder)
 
 
 def _from_indexes(folder: Path) -> list[Path]:
     """A kit's wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
-    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in _contents(folder)]
+    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in cached_files(folder)]
 
 
-def _contents(folder: Path) -> list[Parcel]:
+def cached_files(folder: Path) -> list[Parcel]:
     """The folder's files, or none unless all are there."""
     files = (read_stored(folder / CONTENTS) or {}).get("files", {})
     if any(size_of(folder / name) != size for name, (size, _) in files.items()):

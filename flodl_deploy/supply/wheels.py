@@ -25,6 +25,7 @@ from .target import Target
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl/"
 ROUNDS = 6
+UNPACK_WAIT = 300.0  # pip says nothing while it unpacks a wheel
 
 
 class Unavailable(Refusal):
@@ -92,40 +93,44 @@ class Gatherer:
                 spare.difference_update(re.findall(r"[^\s/]+\.whl", unquote(line)))
                 progress.on_line(line)
 
-            self._download(pool, arguments, on_line)
+            download = ["download", f"--dest={pool}", *self.target.pip_arguments(), *arguments]
+            _run_pip(download, pool, str(self.target), self.only_from, self.stall, on_line)
             for wheel in pool.glob("*.whl"):
                 if wheel.name not in spare:
                     wheel.replace(folder / wheel.name)
 
-    def _download(self, folder: Path, arguments: Sequence[str], on_line: Say) -> None:
-        env = {**os.environ, "TMPDIR": str(folder), "PIP_QUIET": "0"}  # we read what it says
-        command = [sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-input"]
-        command += [
-            "--progress-bar=raw",
-            "--retries=2",
-            f"--timeout={min(self.stall / 4, 30):g}",
-            f"--dest={folder}",
-        ]
-        if self.only_from:
-            env["PIP_CONFIG_FILE"] = os.devnull
-            command += ["--isolated", "--no-index", f"--find-links={self.only_from}"]
-        command += [*self.target.pip_arguments(), *arguments]
-        ended = commands.run(command, stall=self.stall, env=env, on_line=on_line)
-        if ended.ok:
-            return
-        log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
-        if "No space left" in log:
-            cause = f"The control node's disk filled up at {folder}."
-            raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
-        wanted = re.search(r"No matching distribution found for (\S+)", log)
-        if wanted or "ResolutionImpossible" in log:
-            source = self.only_from or "pip's indexes"
-            raise _unavailable(
-                f"No wheel of {wanted[1] if wanted else 'a package'} for {self.target} in {source}.", log
-            )
-        raise refuse(
-            "download-failed", f"pip could not gather wheels for {self.target}.", "See its log.", log=log
+
+def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: float, say: Say) -> None:
+    """Unpack one wheel for this machine into `folder`, outside any environment."""
+    arguments = ["install", "--no-deps", "--no-compile", "--no-user", "--only-binary=:all:"]
+    arguments += [f"--target={folder}", requirement]
+    patience = max(stall, UNPACK_WAIT)
+    _run_pip(arguments, folder, "the control node", only_from, patience, _Progress(say).on_line)
+
+
+def _run_pip(
+    arguments: Sequence[str], scratch: Path, target: str, only_from: Path | None, stall: float, on_line: Say
+) -> None:
+    env = {**os.environ, "TMPDIR": str(scratch), "PIP_QUIET": "0"}  # we read what it says
+    command = [sys.executable, "-m", "pip", *arguments, "--disable-pip-version-check", "--no-input"]
+    command += ["--progress-bar=raw", "--retries=2", f"--timeout={min(stall / 4, 30):g}"]
+    if only_from:
+        env["PIP_CONFIG_FILE"] = os.devnull
+        command += ["--isolated", "--no-index", f"--find-links={only_from}"]
+    ended = commands.run(command, stall=stall, env=env, on_line=on_line)
+    if ended.ok:
+        return
+    log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
+    if "No space left" in log:
+        cause = f"The control node's disk filled up at {scratch}."
+        raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
+    wanted = re.search(r"No matching distribution found for (\S+)", log)
+    if wanted or "ResolutionImpossible" in log:
+        source = only_from or "pip's indexes"
+        raise _unavailable(
+            f"No wheel of {wanted[1] if wanted else 'a package'} for {target} in {source}.", log
         )
+    raise refuse("download-failed", f"pip could not gather wheels for {target}.", "See its log.", log=log)
 
 
 def companions(requirements: Iterable[str]) -> list[str]:

@@ -23,7 +23,8 @@ class ActionModule(ImageAction):
         if self.flag("seal"):
             self.check_sealable()
         spared = marks() if self.flag("seal") and not self.flag("this_machine") else None
-        found = self.call("builder", **self.site(), app=app_parcel().sha256, control=spared)
+        app = app_parcel(self.cluster, self.say, check=self._task.check_mode)
+        found = self.call("builder", **self.site(), app=app.sha256, control=spared)
         self.design.check()
         variants = [self._variant(name) for name in self.design.variants]
         host_keys, warnings = self._host_keys()

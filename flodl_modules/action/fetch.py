@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_deploy.supply.kernels import kernel_libraries
 from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
@@ -16,6 +17,8 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if self._task.check_mode:
             return {}
+        if self.cluster.pipeline and any(work["stage"] for work in self.plan["hosts"].values()):
+            kernel_libraries(self.cluster, self._progress)
         kits = Kits(self.cluster, self._progress)
         for name, work in self.plan["hosts"].items():
             if work["environment"]:

@@ -17,7 +17,8 @@ from flodl_modules.plugin_utils.image_action import ImageAction
 class ActionModule(ImageAction):
     def act(self) -> dict[str, Any]:
         has_token = bool(self.cluster.tokens) or "flodl_token" in self.variables
-        image, app = self.design.image(self.builder, has_token=has_token), app_parcel()
+        image = self.design.image(self.builder, has_token=has_token)
+        app = app_parcel(self.cluster, self.say, check=self._task.check_mode)
         if not self.builder["has_app"] and not self._task.check_mode:
             self.courier({**self.builder, "user": "root"}).send(str(Places(image.cluster).folder), [app])
         result = self.call(

@@ -29,7 +29,7 @@ class ActionModule(SiteAction):
         due = {"changed": True, "steps": self.work["steps"]["release"], "diff": diff}
         if self._task.check_mode:
             return due
-        parcels = [app_parcel()]
+        parcels = [app_parcel(self.cluster, self.say)]
         parcels += [Parcel.of(name, [text.encode()]) for name, text in self._secrets(manifest).items()]
         if manifest["model_files"]:
             folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder

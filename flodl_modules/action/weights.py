@@ -39,8 +39,9 @@ class ActionModule(SiteAction):
         """The release's zipapp, else one that is sent now and becomes the release's."""
         if not self.work["stage"]:
             return f"releases/{self.work['release']}/{APP}"
-        self.courier(self.survey).send(self.survey["home"]["incoming"], [app_parcel()])
-        return f"incoming/{app_parcel().sha256}"
+        app = app_parcel(self.cluster, self.say)
+        self.courier(self.survey).send(self.survey["home"]["incoming"], [app])
+        return f"incoming/{app.sha256}"
 
     def _diff(self) -> list[Diff]:
         diffs = []

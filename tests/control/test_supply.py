@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from flodl_deploy.config import Cluster, Supply
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import pack
 from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.requirements import TORCH, Needs
 from flodl_deploy.supply.script import ScriptNeeds
@@ -100,7 +100,7 @@ def test_hosts_get_what_the_runtime_extra_lists():
 
 def test_the_agent_imports_only_the_standard_library(tmp_path):
     app = tmp_path / "app.pyz"
-    app.write_bytes(app_parcel().read(0, app_parcel().size))
+    app.write_bytes(b"".join(pack("flodl", {}).parts))
     load = f"import sys; sys.path.insert(0, {str(app)!r}); import flodl_modules.module_utils.main"
     assert subprocess.run([sys.executable, "-IS", "-c", load], check=False).returncode == 0
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flodl_deploy.planning.work import Work
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import pack as pack_app
 from flodl_deploy.supply.models.folder import open_folder
 from flodl_deploy.supply.models.source import Source
 from flodl_modules.module_utils.base.files import sha256_file
@@ -99,7 +99,7 @@ class Node:
         self.source = Source(self.model, None, folder / "cache", None)
         self.store, self.app = Store(folder, folder / "store"), folder / "app"
         self.store.incoming.mkdir(parents=True)
-        self.app.write_bytes(app_parcel().read(0, app_parcel().size))
+        self.app.write_bytes(b"".join(pack_app("pipeline", {}).parts))
 
     def stems(self, precision, names=("embed", "layer-0", "norm")):
         return {name: file_stem(name, self.model.units[name], precision) for name in names}

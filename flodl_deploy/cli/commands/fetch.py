@@ -14,6 +14,7 @@ from flodl_modules.module_utils.system.variants import variant_named
 from ...config import Cluster, unsupported
 from ...planning.cohort import AGENT
 from ...records import cache_folder
+from ...supply.kernels import kernel_libraries
 from ...supply.kits import Kits
 from ...supply.libtorch import fetch_libtorch
 from ...supply.models.source import Source
@@ -80,6 +81,7 @@ def _fetch_pipeline(cluster: Cluster, wanted: list[tuple[Target, str | None]]) -
         raise refuse("disk-full", cause, fix)
     source.download(units, note)
     source.verify(units, note)
+    kernel_libraries(cluster, note)
     kits = Kits(cluster, note)
     for target, build in wanted:
         for needs in _needs(cluster, build):

@@ -8,7 +8,6 @@ import hashlib
 import importlib.metadata
 import os
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,8 @@ from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.base.findings import refuse
 
 FOLDER = Path(__file__).parent
+ZIG_VERSION = "0.17.1"  # one version, so that every control node builds the same bytes
+ZIG = "ziglang/zig"  # the program, within the wheel
 _FLAGS = (
     *("-O2", "-g0", "-s", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror"),
     *("-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fno-math-errno"),
@@ -49,40 +50,59 @@ VARIANTS = (  # of one machine, the best comes first
 )
 
 
-def compiler() -> str | None:
-    """Its version, if it is installed."""
+def compiler() -> Path | None:
+    """Zig's program, if our version of it is installed."""
     try:
-        return importlib.metadata.version("ziglang")
+        wheel = importlib.metadata.distribution("ziglang")
     except importlib.metadata.PackageNotFoundError:
         return None
+    return Path(str(wheel.locate_file(ZIG))) if wheel.version == ZIG_VERSION else None
 
 
-def compiled(variant: Variant) -> bytes:
-    """The shared library. Equal sources give equal bytes, which are kept as Python keeps bytecode."""
+def build_key(built: Variant | tuple[Variant, ...] = VARIANTS) -> str:
+    """A digest of all that decides the libraries' bytes."""
     sources = [file.read_bytes() for file in sorted(FOLDER.glob("*.[ch]"))]
-    key = hashlib.sha256(repr((sources, compiler(), _FLAGS, variant)).encode()).hexdigest()[:16]
-    own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "flodl", "kernels")
-    places = [folder / f"{variant.name}-{key}.so" for folder in (FOLDER / "__pycache__", own)]
-    for place in places:
-        with contextlib.suppress(OSError):
-            return place.read_bytes()
-    library = _compile(variant)
-    for place in places:
+    return hashlib.sha256(repr((sources, ZIG_VERSION, _FLAGS, built)).encode()).hexdigest()[:16]
+
+
+def needs_compiler() -> bool:
+    """Whether `libraries` must be given one."""
+    return not compiler() and not all(map(_kept, VARIANTS))
+
+
+def compiled(variant: Variant, zig: Path | None = None) -> bytes:
+    """The shared library, which is kept as Python keeps bytecode. `zig` defaults to the installed one."""
+    if library := _kept(variant):
+        return library
+    library = _compile(variant, zig or compiler())
+    for place in _places(variant):
         with contextlib.suppress(OSError):
             write_atomically(place, library)
             break
     return library
 
 
-def libraries() -> dict[str, bytes]:
-    """Every variant by its file's name, for the zipapp. Without a compiler none, and hosts use torch."""
+def libraries(zig: Path | None = None) -> dict[str, bytes]:
+    """Every variant by its file's name, for the zipapp."""
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(pool.map(lambda one: (f"{one.name}.so", compiled(one)), VARIANTS if compiler() else ()))
+        return dict(pool.map(lambda one: (f"{one.name}.so", compiled(one, zig)), VARIANTS))
 
 
-def _compile(variant: Variant) -> bytes:
+def _places(variant: Variant) -> list[Path]:
+    own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "flodl", "kernels")
+    return [folder / f"{variant.name}-{build_key(variant)}.so" for folder in (FOLDER / "__pycache__", own)]
+
+
+def _kept(variant: Variant) -> bytes | None:
+    for place in _places(variant):
+        with contextlib.suppress(OSError):
+            return place.read_bytes()
+    return None
+
+
+def _compile(variant: Variant, zig: Path | None) -> bytes:
     with tempfile.TemporaryDirectory() as work:
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{variant.machine}-linux-gnu"]
+        command = [str(zig or ZIG), "cc", "-target", f"{variant.machine}-linux-gnu"]
         command += [f"-mcpu={variant.cpu}", *_FLAGS, str(FOLDER / "layers.c"), "-o", "kernels.so"]
         env = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": work, "ZIG_LOCAL_CACHE_DIR": work}
         try:
@@ -94,7 +114,8 @@ def _compile(variant: Variant) -> bytes:
             log = ended.stderr
         except subprocess.TimeoutExpired:
             log = f"The compiler did not end in {_PATIENCE} s."
+        except OSError as error:
+            log = f"The compiler cannot run: {error}"
     cause = f"The {variant.name} kernels could not be compiled."
-    raise refuse(
-        "kernels-not-built", cause, "See the log. Reinstall flodl-deploy if ziglang is damaged.", log=log
-    )
+    fix = f"See the log. If the compiler is at fault: pip install --force-reinstall ziglang=={ZIG_VERSION}"
+    raise refuse("kernels-not-built", cause, fix, log=log)
