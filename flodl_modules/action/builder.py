@@ -17,6 +17,8 @@ from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):
+    TASK_OPTIONS = ("seal", "this_machine")
+
     def act(self) -> dict[str, Any]:
         if findings := unsupported(self.cluster):
             raise Refusal(findings, permanent=True)

@@ -15,6 +15,8 @@ from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):
+    TASK_OPTIONS = ()
+
     def act(self) -> dict[str, Any]:
         has_token = bool(self.cluster.tokens) or "flodl_token" in self.variables
         image = self.design.image(self.builder, has_token=has_token)

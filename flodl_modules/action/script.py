@@ -20,6 +20,8 @@ from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):
+    TASK_OPTIONS = ("builds", "cluster", "home", "host")
+
     def act(self) -> dict[str, Any]:
         if self.host.join is None:
             return {"skipped": True, "msg": "This host does not train."}

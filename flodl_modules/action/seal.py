@@ -16,6 +16,8 @@ from flodl_modules.plugin_utils.image_action import ImageAction
 
 
 class ActionModule(ImageAction):
+    TASK_OPTIONS = ("this_machine",)
+
     def act(self) -> dict[str, Any]:
         self.check_sealable()
         ssh = self.design.join.ssh

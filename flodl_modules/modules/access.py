@@ -59,6 +59,25 @@ EXAMPLES = r"""
     data_source: sshfs://op@nas/export/data
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+ends:
+  description: Each far end, as M(flodl.cluster.access_grant) takes it.
+  type: list
+  returned: with O(step=keys)
+public_keys:
+  description: The host's public keys, by purpose.
+  type: dict
+  returned: with O(step=keys), if another machine is named
+findings:
+  description: The warnings, each with its C(code), C(cause) and C(fix).
+  type: list
+  returned: if another machine is named
+"""
+
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
@@ -66,7 +85,8 @@ from ..module_utils.tasks.access import ARGUMENTS, act
 
 
 def main() -> None:
-    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    arguments = {**ARGUMENTS, "grants": {"type": "list", "elements": "dict"}}
+    module = AnsibleModule(arguments, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

@@ -18,3 +18,34 @@ notes:
   - Supports check mode.
 author: The flodl-deploy maintainers
 """
+
+EXAMPLES = r"""
+- name: Authorize the host's keys at each far end
+  flodl.cluster.access_grant:
+    end: "{{ item }}"
+  delegate_to: "{{ item.via or inventory_hostname }}"
+  loop: "{{ flodl_access_keys.ends }}"
+"""
+
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+host_keys:
+  description: The far end's public host keys.
+  type: list
+  returned: success
+failure:
+  description: Why the far end could not be reached or changed, or null.
+  type: str
+  returned: success
+refusal:
+  description: The finding for which the far end was left as it is, or null.
+  type: dict
+  returned: success
+findings:
+  description: The warnings, each with its C(code), C(cause) and C(fix).
+  type: list
+  returned: success
+"""

@@ -5,9 +5,6 @@ module: agenda
 short_description: List what each host has to do
 description:
   - Runs once, on the control node, after M(flodl.cluster.plan). Register its result as C(flodl_agenda).
-  - C(preparing) names the hosts that lack something, C(dead) those that did not answer, and C(needed) those
-    that must be prepared before any service changes. C(standing) holds the state of each host that need not
-    be waited for.
 author: The flodl-deploy maintainers
 """
 
@@ -16,4 +13,27 @@ EXAMPLES = r"""
   flodl.cluster.agenda:
   register: flodl_agenda
   run_once: true
+"""
+
+RETURN = r"""
+preparing:
+  description: By each host that lacks something, the preparing roles that it runs.
+  type: dict
+  returned: success
+dead:
+  description: The hosts that did not answer.
+  type: list
+  returned: success
+needed:
+  description: The hosts that must be prepared before any service changes.
+  type: list
+  returned: success
+standing:
+  description: The state of each host that need not be waited for.
+  type: dict
+  returned: success
+probes_again:
+  description: Whether the hosts are probed again once they are prepared.
+  type: bool
+  returned: success
 """

@@ -7,9 +7,17 @@ module: builder
 short_description: Check that a host may be baked, and sealed
 description:
   - Changes nothing. Refuses a login without root, a deployed host, and sealing the control node.
-  - A task gives only C(seal) and C(this_machine). The action plugin fills in the rest.
+  - A task gives only O(seal) and O(this_machine). The action plugin fills in the rest.
 extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
 options:
+  seal:
+    description: Whether the bake will end by sealing the host.
+    type: bool
+    default: false
+  this_machine:
+    description: Allow sealing the control node.
+    type: bool
+    default: false
   app:
     description: The SHA-256 of the agent's zipapp.
     type: str
@@ -22,6 +30,25 @@ EXAMPLES = r"""
   flodl.cluster.builder:
     seal: true
   register: flodl_builder
+"""
+
+RETURN = r"""
+variants:
+  description: The variants to bake, each with its C(name), C(host), C(libtorch) and C(case).
+  type: list
+  returned: success
+host_keys:
+  description: By purpose, the far end's host keys that the control node trusts.
+  type: dict
+  returned: success
+network_programs:
+  description: The programs that the private network needs on this host.
+  type: list
+  returned: success
+python:
+  description: The interpreter that will run the agent at boot.
+  type: str
+  returned: success
 """
 
 import os
@@ -37,6 +64,12 @@ from ..module_utils.image.install import has_app
 from ..module_utils.image.record import Places
 from ..module_utils.network.obstacles import programs
 from ..module_utils.system.hardware import look_at_machine
+
+ARGUMENTS = {
+    **BUILDER_ARGUMENTS,
+    **{name: {"type": "bool", "default": False} for name in ("seal", "this_machine")},
+    "app": {"type": "str", "required": True},
+}
 
 
 def act(module: Any) -> dict[str, Any]:
@@ -56,9 +89,7 @@ def act(module: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    module = AnsibleModule(
-        {**BUILDER_ARGUMENTS, "app": {"type": "str", "required": True}}, supports_check_mode=True
-    )
+    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

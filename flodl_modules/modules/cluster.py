@@ -4,8 +4,7 @@ DOCUMENTATION = r"""
 module: cluster
 short_description: Read the cluster file's connection settings
 description:
-  - Loads the file that C(flodl_config) names. Returns as C(settings) each C(ansible_*) connection variable
-    that the inventory has left unset, and as C(outside) the hosts that the play leaves out.
+  - Loads the file that C(flodl_config) names.
   - Runs on the control node and touches no host.
 author: The flodl-deploy maintainers
 """
@@ -13,4 +12,23 @@ author: The flodl-deploy maintainers
 EXAMPLES = r"""
 - name: Read the cluster file
   flodl.cluster.cluster:
+"""
+
+RETURN = r"""
+settings:
+  description: Each C(ansible_*) connection variable that the inventory has left unset.
+  type: list
+  returned: success
+outside:
+  description: The file's hosts that the play leaves out.
+  type: list
+  returned: success
+workload:
+  description: V(flodl), V(torch) or V(pipeline), or null.
+  type: str
+  returned: success
+hub:
+  description: The host that runs the private network's hub, or null.
+  type: str
+  returned: success
 """

@@ -26,3 +26,18 @@ EXAMPLES = r"""
   flodl.cluster.departed:
   run_once: true
 """
+
+RETURN = r"""
+hosts:
+  description: For each host that was visited, its C(host), C(state), C(steps) and C(notes).
+  type: list
+  returned: success
+expected:
+  description: By host of the play, the machines that the roster has for it.
+  type: dict
+  returned: with a cluster file
+unstopped:
+  description: By host, the finding on an earlier install that could not be stopped.
+  type: dict
+  returned: with a cluster file
+"""

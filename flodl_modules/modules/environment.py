@@ -35,6 +35,13 @@ EXAMPLES = r"""
   flodl.cluster.environment:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed, unless the task gives O(recipe)
+"""
+
 from typing import Any
 
 from ..module_utils.base.entry import finish

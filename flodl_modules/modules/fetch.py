@@ -13,3 +13,10 @@ EXAMPLES = r"""
   flodl.cluster.fetch:
   run_once: true
 """
+
+RETURN = r"""
+refusal:
+  description: The C(findings), each with its C(code), C(cause) and C(fix).
+  type: dict
+  returned: failure
+"""

@@ -37,6 +37,13 @@ EXAMPLES = r"""
     paths: [/opt/flodl]
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed, unless the task gives O(paths)
+"""
+
 from pathlib import Path
 from typing import Any
 

@@ -13,3 +13,10 @@ EXAMPLES = r"""
   flodl.cluster.forget:
   run_once: true
 """
+
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+"""

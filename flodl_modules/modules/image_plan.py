@@ -19,3 +19,14 @@ EXAMPLES = r"""
     variant: cpu
   register: flodl_plan
 """
+
+RETURN = r"""
+hosts:
+  description: By the builder's name, the C(folders), C(environment) and C(steps) to prepare.
+  type: dict
+  returned: success
+workload:
+  description: V(flodl), V(torch) or V(pipeline).
+  type: str
+  returned: success
+"""

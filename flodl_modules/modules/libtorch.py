@@ -69,8 +69,10 @@ options:
     description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
     type: bool
     default: false
+  case:
+    description: Chooses floDl's pointer C(.active.CASE), by adding C(FDL_LIBTORCH_CASE) to O(env).
+    type: str
 notes:
-  - A task may also give C(case), which adds C(FDL_LIBTORCH_CASE) to O(env).
   - Supports check mode and diff.
   - An option that the task leaves out is filled in from the cluster file.
 author: The flodl-deploy maintainers
@@ -104,7 +106,7 @@ from ..module_utils.tasks.libtorch import ARGUMENTS, act
 
 
 def main() -> None:
-    module = UnloggedModule(ARGUMENTS, supports_check_mode=True)
+    module = UnloggedModule({**ARGUMENTS, "case": {"type": "str"}}, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

@@ -20,3 +20,10 @@ EXAMPLES = r"""
   flodl.cluster.lock:
   run_once: true
 """
+
+RETURN = r"""
+hosts:
+  description: The hosts that hold the lock. None do in check mode, or without a cluster file.
+  type: list
+  returned: success
+"""

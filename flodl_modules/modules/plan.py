@@ -16,3 +16,18 @@ EXAMPLES = r"""
   register: flodl_plan
   run_once: true
 """
+
+RETURN = r"""
+hosts:
+  description: By host, its manifest and what it has yet to do. Its keys are not a stable interface.
+  type: dict
+  returned: success
+stages:
+  description: The pipeline's stages, each with its node and layers.
+  type: list
+  returned: success
+workload:
+  description: V(flodl), V(torch) or V(pipeline), or null for a file that asks for none.
+  type: str
+  returned: success
+"""

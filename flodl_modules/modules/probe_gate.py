@@ -22,3 +22,10 @@ EXAMPLES = r"""
 - name: Stop at a host that is not ready
   flodl.cluster.probe_gate:
 """
+
+RETURN = r"""
+refusal:
+  description: The C(findings), each with its C(code), C(cause) and C(fix).
+  type: dict
+  returned: failure
+"""

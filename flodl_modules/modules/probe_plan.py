@@ -14,3 +14,10 @@ EXAMPLES = r"""
   ansible.builtin.import_role:
     name: flodl.cluster.probe
 """
+
+RETURN = r"""
+findings:
+  description: By host, the findings that a deploy would refuse it with, as JSON.
+  type: str
+  returned: success
+"""

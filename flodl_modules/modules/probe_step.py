@@ -29,3 +29,22 @@ EXAMPLES = r"""
   ansible.builtin.import_role:
     name: flodl.cluster.probe
 """
+
+RETURN = r"""
+kept:
+  description: What the host's next step needs, as JSON.
+  type: str
+  returned: with O(step=survey) or O(step=pairs)
+card:
+  description: What the other hosts need to know of this one, as JSON.
+  type: str
+  returned: with O(step=survey) or O(step=pairs)
+cards:
+  description: Every host's RV(card), as JSON.
+  type: str
+  returned: with O(step=cards)
+plans:
+  description: Whether the probe goes on to plan.
+  type: bool
+  returned: with O(step=verdict)
+"""

@@ -14,3 +14,14 @@ EXAMPLES = r"""
   ansible.builtin.import_role:
     name: flodl.cluster.probe
 """
+
+RETURN = r"""
+refusals:
+  description: The findings with which a deploy's survey would refuse this host.
+  type: list
+  returned: if the host was surveyed
+stopped:
+  description: A deploy would stop at this host before it plans.
+  type: bool
+  returned: if it would
+"""

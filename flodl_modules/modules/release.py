@@ -25,6 +25,13 @@ EXAMPLES = r"""
   flodl.cluster.release:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed, unless the task gives O(manifest)
+"""
+
 import json
 from typing import Any
 

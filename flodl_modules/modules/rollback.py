@@ -25,6 +25,25 @@ EXAMPLES = r"""
   flodl.cluster.rollback:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+trouble:
+  description: The refusal that this step met. Only O(step=report) fails the run.
+  type: dict
+  returned: if it met one
+serving:
+  description: Whether a token passed through the old pipeline.
+  type: bool
+  returned: with O(step=serve)
+rollback:
+  description: The hosts C(restored), whether they are C(serving), and the C(findings).
+  type: dict
+  returned: with O(step=report)
+"""
+
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule

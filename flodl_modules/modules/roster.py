@@ -52,7 +52,13 @@ from ..module_utils.base.entry import finish
 from ..module_utils.base.roster import keep_roster, standing
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 
-ARGUMENTS = {**SITE_ARGUMENTS, "text": {"type": "json"}}
+ARGUMENTS = {
+    **SITE_ARGUMENTS,
+    "step": {"type": "str", "choices": ["follow", "retire"]},
+    "force": {"type": "bool"},
+    "forget": {"type": "list", "elements": "str"},
+    "text": {"type": "json"},
+}
 
 
 def act(module: Any) -> dict[str, Any]:

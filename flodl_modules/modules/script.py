@@ -65,6 +65,21 @@ EXAMPLES = r"""
   flodl.cluster.script:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+environments:
+  description: The name of each torch build's environment.
+  type: dict
+  returned: once the script is fetched
+commit:
+  description: The commit that the script is from, or null.
+  type: str
+  returned: once the script is fetched
+"""
+
 from ..module_utils.base.entry import finish
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.tasks.script import ARGUMENTS, act

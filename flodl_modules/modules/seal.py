@@ -8,9 +8,13 @@ short_description: Remove a builder's identity and secrets
 description:
   - Removes the machine id, SSH host keys, its users' keys, cloud-init's state, logs, our node identity and
     any token. This cannot be undone, and no new SSH login works until the next boot.
-  - Refuses the control node, unless the task gives C(this_machine). The action plugin fills in the rest.
+  - Refuses the control node, unless the task gives O(this_machine). The action plugin fills in the rest.
 extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
 options:
+  this_machine:
+    description: Allow sealing the control node.
+    type: bool
+    default: false
   identity_file:
     description: A private key outside C(~/.ssh) to remove too.
     type: str
@@ -50,6 +54,7 @@ from ..module_utils.image.seal import Sealing
 
 ARGUMENTS = {
     **BUILDER_ARGUMENTS,
+    "this_machine": {"type": "bool", "default": False},
     "identity_file": {"type": "str"},
     "sought": {"type": "list", "elements": "str", "default": []},
     "kept": {"type": "list", "elements": "str", "default": []},

@@ -73,8 +73,10 @@ options:
     description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
     type: bool
     default: false
+  case:
+    description: Chooses floDl's pointer C(.active.CASE), by adding C(FDL_LIBTORCH_CASE) to O(env).
+    type: str
 notes:
-  - A task may also give C(case), which adds C(FDL_LIBTORCH_CASE) to O(env).
   - Supports check mode and diff. Check mode asks the origin, and fetches nothing.
   - An option that the task leaves out is filled in from the cluster file.
 author: The flodl-deploy maintainers
@@ -103,7 +105,8 @@ from ..module_utils.tasks.source import ARGUMENTS, act
 
 
 def main() -> None:
-    module = AnsibleModule(ARGUMENTS, supports_check_mode=True, required_by={"cluster": "host"})
+    arguments = {**ARGUMENTS, "case": {"type": "str"}}
+    module = AnsibleModule(arguments, supports_check_mode=True, required_by={"cluster": "host"})
     finish(module, lambda: act(module))
 
 

@@ -18,6 +18,13 @@ EXAMPLES = r"""
   register: asked
 """
 
+RETURN = r"""
+standing:
+  description: The agent's C(state), its releases, and the launcher's view of the host.
+  type: dict
+  returned: if the host has an agent
+"""
+
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule

@@ -18,6 +18,17 @@ EXAMPLES = r"""
   flodl.cluster.tidy:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed
+saved:
+  description: The files that were set aside, as they were not what we wrote.
+  type: list
+  returned: success
+"""
+
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule

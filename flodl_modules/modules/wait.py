@@ -34,6 +34,21 @@ EXAMPLES = r"""
     until: joined
 """
 
+RETURN = r"""
+state:
+  description: V(joined) or V(dialing).
+  type: str
+  returned: with O(until=joined) or O(until=dialing)
+absent:
+  description: The hosts that the controller still waits for.
+  type: list
+  returned: with O(until=joined) or O(until=dialing)
+token_ids:
+  description: The answer that passed through the pipeline.
+  type: list
+  returned: with O(until=serving), once all nodes have joined
+"""
+
 from typing import Any, Callable
 
 from ansible.module_utils.basic import AnsibleModule

@@ -44,6 +44,13 @@ EXAMPLES = r"""
   flodl.cluster.weights:
 """
 
+RETURN = r"""
+steps:
+  description: What changed, in words.
+  type: list
+  returned: changed, unless the task gives O(ckpt_dir)
+"""
+
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule

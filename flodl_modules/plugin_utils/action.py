@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from flodl_deploy.lifetime import end_with_parent
 from ..module_utils.base.files import explain_os_error
 from ..module_utils.base.findings import Refusal, refuse
 from ..module_utils.base.progress import PROGRESS_MARK
+from .documentation import documented_options
 from .forecast import reported, run_folder
 from .payloads import kept_payload
 from .source_file import cluster_at, config_path, is_lenient
@@ -32,6 +33,7 @@ RESULTS = ("flodl_agenda", "flodl_libtorch_result", "flodl_plan", "flodl_report"
 class ClusterAction(ActionBase):
     """Subclasses implement `act`. A refusal fails the task, and is returned under `refusal`."""
 
+    TASK_OPTIONS: Collection[str] | None = None  # where a task may give fewer than the module documents
     _supports_check_mode = True
     variables: Mapping[str, Any]
 
@@ -44,6 +46,7 @@ class ClusterAction(ActionBase):
         super().run(tmp, task_vars)
         self.variables = task_vars or {}
         try:
+            self.refuse_unknown(self._task.args)
             name_socket(self._connection, self.name)
             return reported(
                 self._task, self.variables["inventory_hostname"], {"changed": False, **self.act()}
@@ -55,6 +58,18 @@ class ClusterAction(ActionBase):
         finally:
             self._remove_tmp_path(self._connection._shell.tmpdir)
         return {"failed": True, "msg": str(refusal), "refusal": refusal.to_json()}
+
+    @classmethod
+    def refuse_unknown(cls, given: Collection[str]) -> None:
+        """Refuse each option that a task may not give to this module."""
+        if not given:
+            return
+        module = cls.__module__.rpartition(".")[2]
+        known = documented_options(module) if cls.TASK_OPTIONS is None else cls.TASK_OPTIONS
+        if unknown := sorted(str(name) for name in given if name not in known):
+            cause = f"flodl.cluster.{module} takes no option named {', '.join(unknown)}."
+            fix = f"Its options are {', '.join(sorted(known))}." if known else "It takes none."
+            raise refuse("unknown-key", cause, fix, permanent=True)
 
     @property
     def name(self) -> str:
