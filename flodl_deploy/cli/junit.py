@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from flodl_modules.module_utils.base.findings import ERROR, Finding
 from flodl_modules.module_utils.base.owned import with_digest
+from flodl_modules.module_utils.base.records import Report
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(reports: Sequence[Mapping[str, Any]]) -> str:
+def junit_xml(reports: Sequence[Report]) -> str:
     """A check that ran on another host and not on this one is a skipped case."""
     checks = list(dict.fromkeys(check for report in reports for check in report["checks"]))
     suites = ElementTree.Element("testsuites", name="fdl-deploy probe")

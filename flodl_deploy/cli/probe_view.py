@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from flodl_modules.module_utils.base.findings import ERROR, NOTICE, WARNING, Finding, gb
-
-Report = Mapping[str, Any]
+from flodl_modules.module_utils.base.records import Report
 
 
 def render(reports: Sequence[Report]) -> str:
@@ -52,11 +50,11 @@ def _row(report: Report) -> dict[str, str | None]:
     return {
         "HOST": report["host"],
         "STATE": "skipped" if report["left_out"] else "ready" if report["ready"] else "NOT READY",
-        "CORES": report["cpu"] and str(report["cpu"]["cores"]),
-        "FREE RAM": memory and gb(memory["available"]),
+        "CORES": str(report["cpu"]["cores"]) if report["cpu"] else None,
+        "FREE RAM": gb(memory["available"]) if memory else None,
         "FREE DISK": gb(min(disk["free"] for disk in report["disks"].values())) if report["disks"] else None,
         "GPUS": gpus_of(report),
-        "LIBTORCH": report["libtorch"] and report["libtorch"]["path"].rstrip("/").rpartition("/")[2],
+        "LIBTORCH": report["libtorch"]["path"].rstrip("/").rpartition("/")[2] if report["libtorch"] else None,
         "NCCL": nccl.get("version") or nccl.get("via_docker"),
         "DATA": data.get("fs_type") if data.get("readable") else None,
         "PEERS": f"{good}/{len(report['pairs'])}" if report["pairs"] else None,

@@ -5,26 +5,25 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import gb
+from flodl_modules.module_utils.base.records import Report
 
 from .probe_view import gpus_of
 
 FIRST_PORT = 9100
 
 
-def starter_file(
-    model: str, hosts: Sequence[tuple[str | None, Mapping[str, Any]]], ssh_config: Path | None
-) -> str:
+def starter_file(model: str, hosts: Sequence[tuple[str | None, Report]], ssh_config: Path | None) -> str:
     """`hosts` pairs each ssh login, or None for this machine, with its report."""
     folder = re.sub(r"[^\w.-]+", "-", model.rstrip("/").rpartition("/")[2]).strip(".-").lower() or "model"
     taken: Counter[str] = Counter()
     nodes = []
     for login, report in hosts:
+        assert report["network"]
         address = report["network"]["address"]
         nodes.append(_node(login, report, join_address(address, FIRST_PORT + taken[address]), folder))
         taken[address] += 1
@@ -55,14 +54,15 @@ deploy:
 """
 
 
-def _node(login: str | None, report: Mapping[str, Any], addr: str, folder: str) -> str:
-    memory = report["memory"]
-    facts = [f"{report['cpu']['cores']} cores", f"{gb(memory['total'])} of RAM", gpus_of(report) or "no GPU"]
+def _node(login: str | None, report: Report, addr: str, folder: str) -> str:
+    cpu, memory, system = report["cpu"], report["memory"], report["system"]
+    assert cpu and memory and system
+    facts = [f"{cpu['cores']} cores", f"{gb(memory['total'])} of RAM", gpus_of(report) or "no GPU"]
     offered = [gpu for gpu in report["gpus"] if gpu["offered"]]
     nvidia = [int(gpu["arch"][3:]) for gpu in offered if gpu["vendor"] == "nvidia"]
     device = "cuda" if nvidia else "rocm" if any(gpu["vendor"] == "amd" for gpu in offered) else "cpu"
     lines = [
-        "# " + " ".join(f"{report['system']['hostname']}: {', '.join(facts)}".split()),
+        "# " + " ".join(f"{system['hostname']}: {', '.join(facts)}".split()),
         f"- addr: {_text(addr)}  # where it listens, and what the others dial",
         f"  ssh: {_text(login)}" if login else "  # No `ssh`: it runs on this machine.",
         f"  ckpt_dir: ~/models/{folder}  # its part of the weights",

@@ -14,6 +14,7 @@ from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.base.progress import Say
+from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.image.record import AS_IT_IS, NAME, Image
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 from flodl_modules.module_utils.system.variants import VARIANTS
@@ -89,7 +90,7 @@ class Design:
     def _model(self) -> Model:
         return Source.open(self.cluster, self.say, scratch=self.scratch).model
 
-    def manifest(self, variant: str, python: str) -> dict[str, Any]:
+    def manifest(self, variant: str, python: str) -> Manifest:
         """That of a clone, with a placeholder for its name. Its key arrives at boot."""
         if self.cluster.pipeline:
             return stage_manifest(self.cluster, self.builder, self._model, variant)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.image.record import ADDRESS, CORES, DEVICE, NAME
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.system.torch_builds import BUILDS
@@ -37,20 +37,18 @@ def builds_for(node: Node) -> list[str]:
     return [name for vendor in vendors for name, build in BUILDS.items() if build.vendor == vendor]
 
 
-def stage_manifest(cluster: Cluster, builder: Host, model: Model, build: str) -> dict[str, Any]:
+def stage_manifest(cluster: Cluster, builder: Host, model: Model, build: str) -> Manifest:
     assert cluster.pipeline
     node = replace(newcomer(cluster), address=ADDRESS, host=NAME)
     if node.any_device:
         node = replace(node, devices=(DEVICE,))
     context = Placement(replace(cluster.pipeline, nodes=()), model.architecture, {}).context
-    blueprint, stage = Blueprint(cluster, model, [], context, {}, ""), Stage(node, (0, 0), 0)
+    blueprint, stage = Blueprint(cluster, model, [], context, None, ""), Stage(node, (0, 0), 0)
     service = blueprint.stage_service(replace(builder, name=NAME), Machine({}), stage)
     service["settings"].update(addr=f"{NAME}:{node.port}", layers=None, peers=[], threads=CORES)
     return {
         **blueprint.shared,
         "host": NAME,
         "environment": Needs(build).name,
-        "model_files": {},
-        "nodes": {},
         "services": {service_of(stage): service},
     }

@@ -7,8 +7,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from flodl_modules.module_utils.base.records import Survey, Surveys
+
 from ..config import Cluster, Host
 from ..config.values import names_loopback
+from .records import Plan
 
 ASKERS = 2  # so that one may be dead, or new
 
@@ -38,7 +41,7 @@ def origin_seen(answer: Mapping[str, Any], *, asked: bool) -> dict[str, Any]:
     return {"from": state.get("from"), "commit": state.get("commit"), "asked": asked}
 
 
-def unconfirmed(surveys: Mapping[str, Mapping[str, Any]]) -> set[str]:
+def unconfirmed(surveys: Surveys) -> set[str]:
     """The hosts that did not ask, unless all that got an answer name the commit that they have built."""
     origins = {name: survey["origin"] for name, survey in surveys.items() if survey.get("origin")}
     told = defaultdict(set)
@@ -61,8 +64,8 @@ def parts_of(cluster: Cluster) -> list[str]:
 
 def agenda(
     cluster: Cluster,
-    plan: Mapping[str, Any],
-    surveys: Mapping[str, Mapping[str, Any]],
+    plan: Plan,
+    surveys: Surveys,
     doubted: Collection[str],
 ) -> dict[str, Any]:
     """`doubted` are the hosts whose access to a far end the control node could not confirm.
@@ -93,7 +96,7 @@ def agenda(
     }
 
 
-def _is_untidy(cluster: Cluster, survey: Mapping[str, Any]) -> bool:
+def _is_untidy(cluster: Cluster, survey: Survey) -> bool:
     return bool(survey["untidy"] or (survey["network"] and not cluster.network))
 
 

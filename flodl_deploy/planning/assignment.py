@@ -8,20 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
+from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import parse_precision
 
 from ..config import Cluster
-from .kept import Record, kept_layout
-from .machines import Facts, machines_of
+from .kept import kept_layout
+from .machines import machines_of
 from .placement import Layout, Placement
+from .records import Plan
 from .skipping import skipping
 from .stage import Stage, service_on
 
 
-def summary_of(placement: Placement, layout: Layout) -> dict[str, Any]:
+def summary_of(placement: Placement, layout: Layout) -> Plan:
     pipeline, capacity, stages = placement.pipeline, placement.capacity, layout.stages
-    rows = []
+    rows: list[dict[str, Any]] = []
     for stage in stages:
         ram, vram = capacity.budgets(stage, stages)
         apart = bool(stage.vram) and not capacity.is_unified(stage.node)
@@ -135,9 +137,9 @@ class Assignment:
         cls,
         cluster: Cluster,
         architecture: Architecture,
-        reports: Facts,
-        surveys: Facts,
-        records: Collection[Record],
+        reports: Reports,
+        surveys: Surveys,
+        records: Collection[PlacementRecord],
         left_out: Mapping[str, Finding],
     ) -> Assignment:
         """`records` are the deployed ones, the most trusted first."""
@@ -145,13 +147,11 @@ class Assignment:
         nodes = tuple(node for node in cluster.pipeline.nodes if node.host not in left_out)
         surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
         running = {
-            node.addr: ((survey["manifest"] or {}).get("placement") or {"stages": {}})["stages"].get(
-                node.addr, {}
-            )
+            node.addr: _deployed_stage(survey["manifest"], node.addr)
             for node in nodes
             if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
         }
-        held = {addr: (entry["gpu"], entry["vram"]) for addr, entry in running.items() if entry.get("gpu")}
+        held = {addr: (one["gpu"], one["vram"]) for addr, one in running.items() if one and one["gpu"]}
         known = {node.addr for node in nodes}
         # A standby whose node is skipped copies whichever stage is the largest.
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
@@ -176,7 +176,7 @@ class Assignment:
             findings = [*refusal.findings, *left_out.values()]
             raise Refusal(findings, permanent=refusal.permanent and not left_out) from None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Plan:
         skipped = [finding.on(host) for host, finding in self.left_out.items()]
         warnings = [*skipped, *warnings_on(self.placement, self.layout.stages)]
         return {
@@ -187,16 +187,20 @@ class Assignment:
         }
 
 
+def _deployed_stage(manifest: Manifest | None, addr: str) -> PlacedStage | None:
+    placement = manifest.get("placement") if manifest else None
+    return placement["stages"].get(addr) if placement else None
+
+
 def absentees(
-    cluster: Cluster, reports: Facts, outside: Collection[str], record: Record | None
+    cluster: Cluster, reports: Reports, outside: Collection[str], record: PlacementRecord | None
 ) -> dict[str, Finding]:
     """A discovered host outside --limit stays in or out as it is deployed; before that, as its probe says."""
     absent = {}
     for name in (host.name for host in cluster.hosts if host.optional and host.name in outside):
         addrs = {node.addr for node in cluster.nodes_on(name)}
-        if not (
-            addrs & {*record["stages"], *record["unused"]} if record else reports.get(name, {}).get("ready")
-        ):
+        ready = name in reports and reports[name].get("ready")
+        if not (addrs & {*record["stages"], *record["unused"]} if record else ready):
             fault = Finding(
                 "unreachable", "It is outside --limit, and has not joined.", "Run without --limit."
             )

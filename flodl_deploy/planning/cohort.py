@@ -9,6 +9,7 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.records import Manifest, Service, Surveys
 from flodl_modules.module_utils.install.release import CONTROLLER, JOIN
 from flodl_modules.module_utils.script.record import ORIGIN_DIGITS
 from flodl_modules.module_utils.versions.pin import names_interface
@@ -16,16 +17,14 @@ from flodl_modules.module_utils.versions.pin import names_interface
 from ..config import Cluster, Host, Join
 from ..supply.app import app_digest
 from ..supply.requirements import TORCH, Needs
+from .records import HostPlan, Plan
 from .training import recipe_for
 from .work import Work, schedule
 
 AGENT = Needs(None, text=False)  # torch is in the script's own environment
-Manifest = Mapping[str, Any]
 
 
-def require_whole(
-    cluster: Cluster, planned: Mapping[str, Any], outsiders: Mapping[str, Mapping[str, Any]], token: str
-) -> None:
+def require_whole(cluster: Cluster, planned: Mapping[str, HostPlan], outsiders: Surveys, token: str) -> None:
     """`planned` is the work of the limit's hosts, and `outsiders` the surveys of the others that answered."""
     findings = []
     ours = [work["manifest"] for work in planned.values()]
@@ -43,7 +42,7 @@ def require_whole(
 
 
 def _differences(deployed: Manifest, wanted: Manifest, ours: list[Manifest]) -> Iterator[str]:
-    yield from (key for key in ("token", "controller") if deployed.get(key) != wanted[key])
+    yield from (key for key in ("token", "controller") if deployed.get(key) != wanted.get(key))
     trainers = [_settings(one, JOIN)["recipe"] for one in ours if JOIN in one["services"]]
     job = _job(deployed)
     if job and job != _job(wanted) and any(recipe["sig_probe"] for recipe in trainers):
@@ -54,8 +53,7 @@ def _differences(deployed: Manifest, wanted: Manifest, ours: list[Manifest]) -> 
 
 
 def _settings(manifest: Manifest, service: str) -> Mapping[str, Any]:
-    settings: Mapping[str, Any] = manifest["services"].get(service, {}).get("settings", {})
-    return settings
+    return manifest["services"][service]["settings"] if service in manifest["services"] else {}
 
 
 def _job(manifest: Manifest) -> tuple[str, list[str]] | None:
@@ -88,7 +86,7 @@ def _settings_digest(cluster: Cluster, host: Host, *, arguments: bool = True) ->
     return digest([env, join.data_path, join.data_source, cluster.requirements, arguments and join.args])
 
 
-def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
+def host_service(cluster: Cluster, host: Host) -> Service:
     """Holds nothing that was probed, so an image can carry it."""
     assert cluster.controller
     named = host.address not in (host.name, host.ssh and host.ssh.target)
@@ -105,7 +103,7 @@ def host_service(cluster: Cluster, host: Host) -> dict[str, Any]:
     return {"module": "flodl_runtime.training.host", "env": cluster.service_env(host), "settings": settings}
 
 
-def controller_service(cluster: Cluster, host: Host) -> dict[str, Any]:
+def controller_service(cluster: Cluster, host: Host) -> Service:
     assert cluster.controller
     settings = {
         "bind": cluster.controller.bind,
@@ -118,7 +116,7 @@ def controller_service(cluster: Cluster, host: Host) -> dict[str, Any]:
     return {"module": "flodl_runtime.training", "env": dict(host.env), "settings": settings}
 
 
-def manifest_for(cluster: Cluster, host: Host, token: str | None) -> dict[str, Any]:
+def manifest_for(cluster: Cluster, host: Host, token: str | None) -> Manifest:
     """`token` is a fingerprint."""
     assert cluster.controller
     services = {JOIN: host_service(cluster, host)} if host.join else {}
@@ -139,7 +137,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None) -> dict[str, A
     }
 
 
-def plan_cohort(cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str) -> dict[str, Any]:
+def plan_cohort(cluster: Cluster, surveys: Surveys, token: str) -> Plan:
     if findings := list(cohort_faults(cluster)):
         raise Refusal(findings, permanent=True)
     assert cluster.controller

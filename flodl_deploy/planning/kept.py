@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Surveys
 
 from ..config import Cluster
 from .placement import DRAINING, Layout, Placement
 from .stage import Stage
 
-Record = Mapping[str, Any]
 
-
-def deployed_manifests(cluster: Cluster, surveys: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def deployed_manifests(cluster: Cluster, surveys: Surveys) -> list[Manifest]:
     """The controller's word comes first."""
     assert cluster.controller
     manifests = (surveys[name]["manifest"] for name in sorted(surveys, key=cluster.controller.host.__ne__))
     return [manifest for manifest in manifests if manifest and "model" in manifest]
 
 
-def retired_before(cluster: Cluster, surveys: Mapping[str, Any]) -> list[str]:
+def retired_before(cluster: Cluster, surveys: Surveys) -> list[str]:
     return list(next((manifest.get("retired", ()) for manifest in deployed_manifests(cluster, surveys)), ()))
 
 
-def with_retired(cluster: Cluster, surveys: Mapping[str, Any], orders: Mapping[str, bool]) -> Cluster:
+def with_retired(cluster: Cluster, surveys: Surveys, orders: Mapping[str, bool]) -> Cluster:
     """`orders` says by addr whom this run retires, and whom it takes back."""
     assert cluster.pipeline
     before = retired_before(cluster, surveys)
@@ -63,8 +61,8 @@ def inputs_of(placement: Placement) -> str:
     return digest([repr(asdict(load)), nodes, aim, pipeline.reserve_ram_gb])
 
 
-def record_of(placement: Placement, layout: Layout) -> dict[str, Any]:
-    stages = {
+def record_of(placement: Placement, layout: Layout) -> PlacementRecord:
+    stages: dict[str, PlacedStage] = {
         stage.node.addr: {
             "position": position,
             "layers": list(stage.layers),
@@ -89,7 +87,7 @@ def _having(placement: Placement, role: str) -> list[str]:
     return [node.addr for node in placement.nodes if node.role == role]
 
 
-def kept_layout(placement: Placement, record: Record, running: Collection[str]) -> Layout | None:
+def kept_layout(placement: Placement, record: PlacementRecord, running: Collection[str]) -> Layout | None:
     """The deployed layers stay while the settings do, unless a stage that is down no longer fits.
 
     `running` has the addrs of the stages that run now.
@@ -111,7 +109,7 @@ def kept_layout(placement: Placement, record: Record, running: Collection[str]) 
     return Layout(stages, {**record["unused"], **dict.fromkeys(sorted(draining), DRAINING)})
 
 
-def _restored(placement: Placement, record: Record) -> list[Stage]:
+def _restored(placement: Placement, record: PlacementRecord) -> list[Stage]:
     nodes, stages = {node.addr: node for node in placement.nodes}, []
     for addr, entry in sorted(record["stages"].items(), key=lambda item: item[1]["position"]):
         role = "standby" if entry["covers"] else "active"

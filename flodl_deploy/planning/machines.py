@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.records import Report, Reports, Surveys
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.system.torch_builds import BUILDS, drives
 
@@ -16,7 +17,6 @@ from ..config import Node
 MIB = 2**20
 FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equally roomy
 
-Facts = Mapping[str, Mapping[str, Any]]  # by host
 Gpu = Mapping[str, Any]
 
 
@@ -52,7 +52,7 @@ def gpu_name(gpu: Gpu) -> str:
 
 
 def machines_of(
-    nodes: Sequence[Node], reports: Facts, surveys: Facts, held: Mapping[str, tuple[str, int]]
+    nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Mapping[str, tuple[str, int]]
 ) -> dict[str, Machine]:
     """`held` has the GPU, and the bytes on it, of each deployed stage that runs now, by its addr."""
     named = {host: _pools_of(host, reports[host]) for host in surveys}
@@ -77,14 +77,15 @@ def machines_of(
         taken |= {(kernel, gpu["uuid"]) for gpu in gpus.values() if gpu["uuid"]}
         trips = {pair["to"]: pair["rtt_ms"] / 1000 for pair in report["pairs"] if pair["rtt_ms"] is not None}
         cpu = report["cpu"]
+        assert cpu
         own = {name: pools[name] for name in named[host]}
         machines[host] = Machine(own, cpu["cores"], cpu["copy_gbps"], gpus, trips)
     return machines
 
 
-def _pools_of(host: str, report: Mapping[str, Any]) -> dict[str, Pool]:
+def _pools_of(host: str, report: Report) -> dict[str, Pool]:
     """The kernel's comes first."""
-    listed = report["memory_pools"] or [{"id": host, **report["memory"]}]
+    listed: list[dict[str, Any]] = report["memory_pools"] or [{"id": host, **(report["memory"] or {})}]
     return {pool["id"]: Pool(pool["total"], pool["available"]) for pool in listed}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,13 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest, sha256_file
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.records import (
+    Manifest,
+    NodeWeights,
+    PlacementRecord,
+    Service,
+    Survey,
+)
 from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
 from flodl_modules.module_utils.model.storage import file_stem
 from flodl_modules.module_utils.model.tensors import stage_units
@@ -24,10 +31,10 @@ from .stage import Stage, service_on
 _NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
 
 
-def keyed(manifest: Mapping[str, Any], service: str, spec: Mapping[str, Any]) -> dict[str, Any]:
+def keyed(manifest: Manifest, service: str, spec: Service) -> Service:
     settings = {key: value for key, value in spec["settings"].items() if key not in _NO_RESTART}
     if service == CONTROLLER:  # it needs no torch, so either kind of environment will do
-        files = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
+        files: list[object] = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
     else:
         files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
     process = [service_digest(spec["module"]), manifest["token"], spec["module"], spec["env"], settings]
@@ -46,7 +53,7 @@ class Blueprint:
     model: Model
     stages: Sequence[Stage]
     context: int
-    placement: Mapping[str, Any]  # the record that a redeploy keeps to
+    placement: PlacementRecord | None  # None for an image, which has no stages
     token: str  # its fingerprint
     api_key_check: str | None = None
 
@@ -60,8 +67,8 @@ class Blueprint:
         return Needs(build_for(host, list(machine.gpus.values())) if self.stages_on(host) else None)
 
     @cached_property
-    def shared(self) -> dict[str, Any]:
-        """The part of a manifest on which every host must agree, or the pipeline cannot form."""
+    def shared(self) -> Manifest:
+        """A manifest with only the part on which every host must agree, or the pipeline cannot form."""
         assert self.cluster.pipeline and self.cluster.controller
         return {
             "format": FORMAT,
@@ -77,9 +84,15 @@ class Blueprint:
             },
             "layers": [[stage.node.addr, *stage.layers] for stage in self.stages],
             "retired": list(self.cluster.pipeline.retired),
+            "host": "",
+            "environment": None,
+            "model_files": {},
+            "nodes": {},
+            "services": {},
         }
 
-    def manifest(self, host: Host, machine: Machine, survey: Mapping[str, Any]) -> dict[str, Any]:
+    def manifest(self, host: Host, machine: Machine, survey: Survey) -> Manifest:
+        assert self.placement
         stages = self.stages_on(host.name)
         services = {service_of(stage): self.stage_service(host, machine, stage) for stage in stages}
         if self.controls(host.name):
@@ -88,13 +101,14 @@ class Blueprint:
         nodes = {service_of(stage): self._weights(stage, survey) for stage in stages}
         if self.controls(host.name) and self.cluster.pipeline and self.cluster.pipeline.serve_weights:
             nodes[CONTROLLER] = self._whole_model(survey)
-        manifest = {
+        manifest: Manifest = {
             **self.shared,
             "host": host.name,
             "placement": self.placement,
             "environment": self.needs(host.name, machine).name,
             "model_files": {name: sha256_file(path) for name, path in files.items()},
             "nodes": nodes,
+            "services": services,
         }
         return {
             **manifest,
@@ -114,13 +128,13 @@ class Blueprint:
         signature = digest([self.model.signature, self.model.config])
         return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
 
-    def _controller(self, host: Host) -> dict[str, Any]:
+    def _controller(self, host: Host) -> Service:
         assert self.cluster.controller and self.cluster.pipeline
         seeds, rules = (
             [stage.node.rng_seed for stage in self.stages if not stage.covers],
             self.cluster.admission,
         )
-        settings = {
+        settings: dict[str, Any] = {
             **self._common_settings(),
             "bind": self.cluster.controller.bind,
             "port": self.shared["controller"]["port"],
@@ -136,11 +150,11 @@ class Blueprint:
             del stage["bytes"]
         return {"module": "flodl_runtime.serving", "env": dict(host.env), "settings": settings}
 
-    def stage_service(self, host: Host, machine: Machine, stage: Stage) -> dict[str, Any]:
+    def stage_service(self, host: Host, machine: Machine, stage: Stage) -> Service:
         assert self.cluster.pipeline
         node = stage.node
         peers = [other.address for other in self.cluster.hosts if other.name != host.name]
-        settings = {
+        settings: dict[str, Any] = {
             **self._common_settings(),
             "addr": node.addr,
             "host": host.name,
@@ -169,13 +183,13 @@ class Blueprint:
             "settings": settings,
         }
 
-    def _whole_model(self, survey: Mapping[str, Any]) -> dict[str, Any]:
+    def _whole_model(self, survey: Survey) -> NodeWeights:
         """The controller's copy, as wide as the checkpoint, since each node packs for itself."""
         port = self.shared["controller"]["port"]
-        place = {"ckpt_dir": survey["nodes"][str(port)]["ckpt_dir"], "port": port}
-        return {**place, "precision": "f32", "units": list(self.model.units), "checkpoint": {}}
+        ckpt_dir, units = survey["nodes"][str(port)]["ckpt_dir"], list(self.model.units)
+        return {"ckpt_dir": ckpt_dir, "port": port, "precision": "f32", "units": units, "checkpoint": {}}
 
-    def _weights(self, stage: Stage, survey: Mapping[str, Any]) -> dict[str, Any]:
+    def _weights(self, stage: Stage, survey: Survey) -> NodeWeights:
         """The node reads the user's own checkpoint where that has all it needs, else units that we send.
 
         The rest of that checkpoint is checked too, as it lets the node take over other layers.

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.progress import Say
+from flodl_modules.module_utils.base.records import Manifest, Reports, Surveys
 from flodl_modules.module_utils.install.release import CONTROLLER
 from flodl_modules.module_utils.model.architecture import Architecture
 
@@ -18,8 +19,9 @@ from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
 from .assignment import Assignment, absentees
 from .kept import deployed_manifests, record_of
-from .machines import Facts, Machine, machines_of
+from .machines import Machine, machines_of
 from .manifest import Blueprint
+from .records import HostPlan, Plan
 from .skipping import skipping
 from .work import Work, schedule
 
@@ -27,14 +29,14 @@ from .work import Work, schedule
 @dataclass(frozen=True)
 class Planner:
     cluster: Cluster
-    reports: Facts  # of the hosts that answered
-    surveys: Facts
+    reports: Reports  # of the hosts that answered
+    surveys: Surveys
     playing: Collection[str]  # the hosts that this run may change
     say: Say
     left_out: Mapping[str, Finding] = field(default_factory=dict)  # the discovered hosts that failed
     scratch: Path | None = None  # stands in for the cache in check mode
 
-    def plan(self, token: str, api_key_check: str | None = None) -> dict[str, Any]:
+    def plan(self, token: str, api_key_check: str | None = None) -> Plan:
         """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
         assert self.cluster.pipeline
         commit, small_files = self._deployed()
@@ -73,17 +75,17 @@ class Planner:
             **schedule(works, {name: self.surveys[name] for name in self.playing}),
             "retired": list(self.cluster.pipeline.retired),
             "keeps_controller": not any(work.restarts(CONTROLLER) for work in works.values()),
-            # The host that asks the controller on behalf of all.
             "witness": min(works, key=lambda name: not blueprint.controls(name), default=None),
         }
 
-    def environments(self) -> dict[str, Any]:
+    def environments(self) -> Plan:
         """All that can be prepared while a dead host leaves it open who gets which layers."""
         assert self.cluster.pipeline
-        machines, hosts = machines_of(self.cluster.pipeline.nodes, self.reports, self.surveys, {}), {}
+        machines = machines_of(self.cluster.pipeline.nodes, self.reports, self.surveys, {})
+        hosts: dict[str, HostPlan] = {}
         for name in (name for name in self.playing if self.cluster.nodes_on(name)):
             needs = Needs(build_for(name, list(machines[name].gpus.values())))
-            work = Work(name, {"nodes": {}}, self.surveys[name], needs)
+            work = Work(name, cast(Manifest, {"nodes": {}}), self.surveys[name], needs)
             if obstacles := list(work.obstacles()):
                 raise Refusal(obstacles).on(name)
             hosts[name] = {**work.to_json(), "stage": False}
@@ -118,7 +120,7 @@ class Planner:
         survey, needs = self.surveys[host.name], blueprint.needs(host.name, machine)
         work = Work(host.name, blueprint.manifest(host, machine, survey), survey, needs, blueprint.model)
         if work.builds:
-            Target.of_host(host.name, self.reports[host.name]["system"])
+            Target.of_host(host.name, self.reports[host.name]["system"] or {})
         if host.optional and (obstacles := list(work.obstacles())):
             raise Refusal(obstacles)
         return work
@@ -140,13 +142,15 @@ class Planner:
         return int(sum(wheels.values()) + sum(size for name in local for _, _, size in works[name].writes()))
 
 
-def _left_behind(host: str, deployed: Mapping[str, Any], shared: Mapping[str, Any]) -> list[Finding]:
+def _left_behind(host: str, deployed: Manifest, shared: Manifest) -> list[Finding]:
     """A change that reaches only some hosts would stop a pipeline that runs now."""
     if deployed["token"] != shared["token"]:
         cause = f"{host} is outside --limit and runs with another token, so it would not accept the others."
         return [
             Finding("wrong-token", cause, "Use the cluster's token, or change it everywhere: drop --limit.")
         ]
-    differing = [key for key in ("app", "controller", "model", "layers") if deployed.get(key) != shared[key]]
+    differing = [
+        key for key in ("app", "controller", "model", "layers") if deployed.get(key) != shared.get(key)
+    ]
     cause = f"{host} is outside --limit, and this run changes what it must agree on: {', '.join(differing)}."
     return [Finding("limit-splits-cluster", cause, "Run without --limit.")] if differing else []

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from flodl_modules.module_utils.base.diffs import MASK, Diff, diff_of
+from flodl_modules.module_utils.base.records import Manifest, Survey
 
 from ..config import Cluster
 from ..config.tokens import SECRET_NAME, masked
@@ -16,7 +17,7 @@ HIDDEN = ("token", "api_key_check")  # as are all variables, whatever their name
 DERIVED = ("format", "key", "placement", "config")  # long, and they follow from the rest
 
 
-def settings_diff(cluster: Cluster, before: Mapping[str, Any] | None, after: Mapping[str, Any]) -> list[Diff]:
+def settings_diff(cluster: Cluster, before: Manifest | None, after: Manifest) -> list[Diff]:
     texts = (
         yaml.safe_dump(masked(_shown(new, old), cluster.tokens), default_flow_style=False, allow_unicode=True)
         if new
@@ -60,7 +61,7 @@ def files_diff(place: str, names: list[str]) -> list[Diff]:
     return diff_of(place, "", "".join(f"{name}\n" for name in names))
 
 
-def remaking(verb: str, name: str, what: str, survey: Mapping[str, Any]) -> str:
+def remaking(verb: str, name: str, what: str, survey: Survey) -> str:
     """The step that gives a host the release or the environment of that name."""
     damage = survey["damage"].get(name)
     return f"restore {what}: {damage}" if damage else f"{verb} {what}"

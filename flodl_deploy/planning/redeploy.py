@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.records import Surveys
 
 from ..config import Cluster
+from .records import Fallback, Plan
 
-Surveys = Mapping[str, Mapping[str, Any]]
 
-
-def fallback(cluster: Cluster, plan: Mapping[str, Any], surveys: Surveys) -> dict[str, Any]:
-    """`hosts` gives each its last good release, or None if it ran nothing. Empty with no way back."""
+def fallback(cluster: Cluster, plan: Plan, surveys: Surveys) -> Fallback:
     goods = {name: survey["good"] for name, survey in surveys.items() if survey["good"]}
     hosts: dict[str, str | None] = {name: good["release"] for name, good in goods.items()}
     hosts |= {name: None for name in plan["hosts"] if name not in goods and not surveys[name]["installed"]}
@@ -28,7 +24,7 @@ def fallback(cluster: Cluster, plan: Mapping[str, Any], surveys: Surveys) -> dic
     return {"hosts": hosts, "first": None, "last": controller}
 
 
-def forced(plan: Mapping[str, Any], surveys: Surveys) -> list[str]:
+def forced(plan: Plan, surveys: Surveys) -> list[str]:
     """The hosts that switch. Whether a job is behind shows only once its host is prepared."""
     training = [
         name
@@ -53,7 +49,8 @@ def require_generated(cluster: Cluster, *, given: bool) -> None:
 def require_same_token(surveys: Surveys, token: str, outside: list[str]) -> None:
     """Hosts outside --limit would be shut out of their running job."""
     if outside and any(
-        one["agents"] and (one["manifest"] or {}).get("token", token) != token for one in surveys.values()
+        one["agents"] and one["manifest"] and one["manifest"].get("token", token) != token
+        for one in surveys.values()
     ):
         cause = f"This run changes the token, and {', '.join(outside)} would keep the old one."
         raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)

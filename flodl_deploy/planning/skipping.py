@@ -5,10 +5,8 @@ A discovered host that fails is left out with a warning. A dead one fails the ru
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from flodl_modules.module_utils.base.findings import WARNING, Finding
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.probe.report import conclude, errors_of
 
 SKIPPED = "host-skipped"
@@ -19,7 +17,7 @@ def skipping(host: str, fault: Finding) -> Finding:
     return Finding("host-skipped", cause, fault.fix, WARNING)
 
 
-def left_out(report: dict[str, Any]) -> dict[str, Any]:
+def left_out(report: Report) -> Report:
     """A red report, with each error turned into the warning that its host is skipped."""
     errors = errors_of(report)
     findings = [
@@ -29,12 +27,12 @@ def left_out(report: dict[str, Any]) -> dict[str, Any]:
     return {**conclude({**report, "findings": findings}, {}, strict=False), "left_out": True}
 
 
-def reason_of(report: Mapping[str, Any] | None) -> Finding | None:
+def reason_of(report: Report | None) -> Finding | None:
     """Why a report's host was left out."""
     return next(
-        (Finding.from_json(f) for f in (report or {}).get("findings", ()) if f["code"] == SKIPPED), None
+        (Finding.from_json(f) for f in (report["findings"] if report else ()) if f["code"] == SKIPPED), None
     )
 
 
-def is_dead(report: Mapping[str, Any]) -> bool:
+def is_dead(report: Report) -> bool:
     return {finding.code for finding in errors_of(report)} == {"unreachable"}

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
 
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.records import Manifest, Surveys
 from flodl_modules.module_utils.base.remote import parse_endpoint
 from flodl_modules.module_utils.install.release import JOIN
 
 from ..config import Cluster, Host, Join, Ssh, Worker
 from ..supply.app import app_digest
 from ..supply.libtorch import origin_of
+from .records import Plan
 from .work import Work, schedule
 
 
@@ -59,9 +60,7 @@ def training_faults(cluster: Cluster, hosts: Iterable[Host]) -> Iterator[Finding
             yield Finding("nothing-to-run", cause, "Add one, or set deploy.until: ready.").on(host.name)
 
 
-def plan_training(
-    cluster: Cluster, surveys: Mapping[str, Mapping[str, Any]], token: str | None
-) -> dict[str, Any]:
+def plan_training(cluster: Cluster, surveys: Surveys, token: str | None) -> Plan:
     """`token` is a fingerprint. floDl's launcher starts its listed workers itself, so they get no agent."""
     if faults := list(training_faults(cluster, (host for host in cluster.hosts if host.name in surveys))):
         raise Refusal(faults, permanent=True)
@@ -79,7 +78,7 @@ def plan_training(
     return schedule(works, surveys)
 
 
-def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) -> dict[str, Any]:
+def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) -> Manifest:
     # A service always dials again, as floDl's own unit does. It installs no libtorch, so needs no mirror.
     recipe = {**asdict(recipe_for(cluster, host)), "persist": True, "libtorch_origin": {}}
     module = "flodl_modules.module_utils.agent.join"

@@ -11,6 +11,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.diffs import counted, some
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
+from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
 from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.storage import file_bytes, unit_of
@@ -18,6 +19,7 @@ from flodl_modules.module_utils.model.storage import file_bytes, unit_of
 from ..supply.models.model import Model
 from ..supply.requirements import Needs
 from .preview import remaking
+from .records import HostPlan, Plan
 
 RELEASE_BYTES = 50_000_000  # a release, its logs and some air
 
@@ -25,8 +27,8 @@ RELEASE_BYTES = 50_000_000  # a release, its logs and some air
 @dataclass(frozen=True)
 class Work:
     host: str
-    manifest: Mapping[str, Any]
-    survey: Mapping[str, Any]
+    manifest: Manifest
+    survey: Survey
     needs: Needs | None = None  # a training host has neither environment nor model
     model: Model | None = None
 
@@ -42,13 +44,11 @@ class Work:
         wanted, status = service in self.manifest["services"], self.survey["agents"].get(service)
         return wanted and not runs_as_wanted(status, self.manifest, service)
 
-    def found(self, service: str) -> Mapping[str, Any]:
-        found: Mapping[str, Any] = self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
-        return found
+    def found(self, service: str) -> NodeSurvey:
+        return self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
 
     def _held(self, service: str) -> Collection[str]:
-        held: Collection[str] = self.found(service)["held"].get(self.manifest["model"]["signature"], ())
-        return held
+        return self.found(service)["held"].get(self.manifest["model"]["signature"], ())
 
     def missing_files(self) -> dict[str, list[str]]:
         """The stems of the weight files that each node lacks."""
@@ -107,7 +107,7 @@ class Work:
                 checks.append({**place, "units": units, "checkpoint": checkpoint, "unproven": hashes})
         return checks
 
-    def writes(self) -> Iterator[tuple[Mapping[str, Any], PurePosixPath, float]]:
+    def writes(self) -> Iterator[tuple[Folder, PurePosixPath, float]]:
         """Each place that will be written: its survey, the folder that the user named, the bytes."""
         home = self.survey["home"]
         if self.builds or self.release not in self.survey["releases"]:
@@ -165,9 +165,9 @@ class Work:
 
     def _why_missing(self, service: str, stems: Sequence[str]) -> str:
         """Said only of files that the node had."""
-        active, found = self.survey["manifest"] or {}, self.found(service)
-        old = active.get("nodes", {}).get(service)
-        if not old or (active["model"], old["ckpt_dir"]) != (
+        active, found = self.survey["manifest"], self.found(service)
+        old = active["nodes"].get(service) if active else None
+        if not (active and old) or (active["model"], old["ckpt_dir"]) != (
             self.manifest["model"],
             self.manifest["nodes"][service]["ckpt_dir"],
         ):
@@ -178,7 +178,7 @@ class Work:
         ]
         return f" (lost or damaged: {some(lost)})" if lost else ""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> HostPlan:
         units, files = self.missing_units(), self.missing_files()
         stages = self.release not in self.survey["releases"]
         pending = (
@@ -206,7 +206,7 @@ class Work:
         }
 
 
-def schedule(works: Mapping[str, Work], surveys: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def schedule(works: Mapping[str, Work], surveys: Surveys) -> Plan:
     """Each host's work, and the hosts whose services must change. `surveys` are those of the play's hosts."""
     hosts = {name: work.to_json() for name, work in works.items()}
     changing = [name for name, work in hosts.items() if work["prepare"] or work["activate"]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import Request
 
 Card = Mapping[str, Any]
@@ -14,7 +15,7 @@ ALL_PAIRS_UP_TO = 32  # hosts; past that, bandwidth is sampled
 
 
 def card_of(
-    report: Mapping[str, Any],
+    report: Report,
     listener: Mapping[str, Any] | None,
     settings: Mapping[str, Any],
     controller: str | None,
@@ -28,6 +29,7 @@ def card_of(
     vendors = [] if request.cpu else sorted({gpu["vendor"] for gpu in report["gpus"] if gpu["offered"]})
     libtorch, data = report["libtorch"] or {}, report["data_path"] or {}
     vendor = libtorch["vendor"] if libtorch.get("vendor") in vendors else next(iter(vendors), None)
+    checkpoints = report["checkpoint_path"] or {}
     nodes = [port for port in report["ports"] if port["use"] == "node"]
     address = report["network"]["address"] if report["network"] else controller
     place = (address, listener and listener["port"], "free")
@@ -52,8 +54,7 @@ def card_of(
         "variant": libtorch.get("path", "").rstrip("/").rpartition("/")[2] or None,
         "data": data if "fingerprint" in data else None,
         "data_given": bool(request.data_path),
-        "checkpoints": (report["checkpoint_path"] or {}).get("writable")
-        and report["checkpoint_path"]["path"],
+        "checkpoints": checkpoints.get("writable") and checkpoints["path"],
     }
 
 

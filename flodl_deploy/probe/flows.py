@@ -12,6 +12,7 @@ from typing import Any
 from flodl_modules.module_utils.base.address import is_loopback, join_address
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING, Finding
 from flodl_modules.module_utils.base.looks import listed
+from flodl_modules.module_utils.base.records import Pair, Report
 from flodl_modules.module_utils.network.settings import PREFIX
 
 from .cards import ALL_PAIRS_UP_TO, Card, Cards
@@ -25,10 +26,8 @@ TUNNEL_FIXES = {
     "pair-stalled": "Lower deploy.wireguard.mtu to 80 less than the path between the hosts carries.",
 }
 
-Pair = Mapping[str, Any]
 
-
-def judge_flows(report: Mapping[str, Any], cards: Cards, *, bandwidth: bool = False) -> list[Finding]:
+def judge_flows(report: Report, cards: Cards, *, bandwidth: bool = False) -> list[Finding]:
     name = report["host"]
     findings = _clock(report["pairs"])
     late = [host for host, card in cards.items() if card is None]
@@ -154,11 +153,12 @@ def firewall_rules(callee: str, sources: Sequence[str], ports: Sequence[str]) ->
 
 def _clock(pairs: Sequence[Pair]) -> list[Finding]:
     """The host whose clock differs from most of its peers' is the odd one."""
-    timed = [pair for pair in pairs if pair["clock_offset_s"] is not None]
-    off = [pair for pair in timed if abs(pair["clock_offset_s"]) - pair["rtt_ms"] / 2000 > MAX_SKEW]
+    timed = [(pair, offset) for pair in pairs if (offset := pair["clock_offset_s"]) is not None]
+    off = [(pair, offset) for pair, offset in timed if abs(offset) - (pair["rtt_ms"] or 0) / 2000 > MAX_SKEW]
     if 2 * len(off) <= len(timed):
         return []
-    offset = statistics.median_low(pair["clock_offset_s"] for pair in off)
+    offset = statistics.median_low(offset for _, offset in off)
     way = "behind" if offset > 0 else "ahead of"
-    cause = f"This host's clock is {abs(offset):.1f} s {way} that of {listed(pair['to'] for pair in off)}."
+    peers = listed(pair["to"] for pair, _ in off)
+    cause = f"This host's clock is {abs(offset):.1f} s {way} that of {peers}."
     return [Finding("clock-skew", cause, "Run `sudo timedatectl set-ntp true`.", WARNING)]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from flodl_modules.module_utils.base.findings import ERROR
+from flodl_modules.module_utils.base.records import Report
 
 from ..config import Host
 from ..supply.libtorch import wanted_by
@@ -13,14 +11,14 @@ from ..supply.libtorch import wanted_by
 PACKAGES = ("program-missing", "headers-missing")
 
 
-def awaits_network(report: Mapping[str, Any]) -> bool:
+def awaits_network(report: Report) -> bool:
     """Whether the host's calls across the private network were left out, or failed."""
     findings = report["findings"]
     failed = any(findings[position]["severity"] == ERROR for position in report["checks"].get("pairs", ()))
     return failed or any(finding["code"] == "network-not-up" for finding in findings)
 
 
-def without_mendable(report: Mapping[str, Any], host: Host, *, network: bool = False) -> dict[str, Any]:
+def without_mendable(report: Report, host: Host, *, network: bool = False) -> Report:
     """Each role refuses what it cannot mend after all, and a second probe then judges the result."""
     checks = ["libtorch", "nccl"] if wanted_by(host) else []
     if host.join and host.join.data_source and not host.worker:

@@ -9,13 +9,14 @@ from ansible.utils.display import Display
 from flodl_deploy.access.standing import doubted_hosts
 from flodl_deploy.planning.agenda import agenda
 from flodl_modules.module_utils.base.findings import WARNING, Finding
+from flodl_modules.module_utils.base.records import Surveys
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
 class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         playing = map(str, self.variables["ansible_play_hosts_all"])
-        surveys = {name: self.fact(name, "flodl_survey") for name in playing}
+        surveys: Surveys = {name: self.fact(name, "flodl_survey") for name in playing}
         ends = {name: survey["far_ends"] for name, survey in surveys.items() if survey.get("settled")}
         found = agenda(self.cluster, self.plan, surveys, doubted_hosts(self.cluster, ends))
         if self.cluster.workload in ("flodl", "torch") and not found["probes_again"]:

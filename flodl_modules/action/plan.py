@@ -10,10 +10,12 @@ from flodl_deploy.config import unsupported
 from flodl_deploy.planning.cohort import plan_cohort, require_whole
 from flodl_deploy.planning.kept import retired_before, with_retired
 from flodl_deploy.planning.plan import Planner
+from flodl_deploy.planning.records import Plan
 from flodl_deploy.planning.redeploy import fallback, forced, require_generated, require_same_token
 from flodl_deploy.planning.training import plan_training
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.proof import api_key_check, client_key, fingerprint
+from flodl_modules.module_utils.base.records import Surveys
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.cluster_token import (
     cluster_token,
@@ -31,16 +33,16 @@ class ActionModule(ClusterAction):
         advice = map(Finding.from_json, plan["advice"])
         for finding in (*advice, *token_warnings(self.cluster, self.variables, self._loader)):
             Display().warning(str(finding))
-        return plan
+        return dict(plan)
 
-    def make_plan(self) -> dict[str, Any]:
+    def make_plan(self) -> Plan:
         if findings := unsupported(self.cluster):
             raise Refusal(findings, permanent=True)
-        plan: dict[str, Any] = {
+        plan: Plan = {
             "stages": [],
             "unused": [],
             "left_out": [],
-            "advice": [],  # the warnings, under a key that Ansible leaves alone
+            "advice": [],
             "hosts": {},
             "switching": [],
             "units": [],
@@ -61,7 +63,8 @@ class ActionModule(ClusterAction):
             given_certificate(self.cluster, self._loader)  # refused now, before any host changes
             planner = self._planner()
             try:
-                plan.update(planner.plan(fingerprint(token), check), until=self.cluster.until or "joined")
+                plan |= planner.plan(fingerprint(token), check)
+                plan["until"] = self.cluster.until or "joined"
             except Refusal as refusal:
                 if refusal.findings[0].code != "unreachable" or not self._has_dead_host():
                     raise
@@ -71,15 +74,16 @@ class ActionModule(ClusterAction):
         elif self.cluster.workload == "torch":
             token = fingerprint(cluster_token(self.cluster, self.variables, self._loader))
             require_same_token(surveys, token, self.fact(self.name, "flodl_file")["outside"])
-            plan.update(plan_cohort(self.cluster, surveys, token), until=self.cluster.until or "joined")
+            plan |= plan_cohort(self.cluster, surveys, token)
+            plan["until"] = self.cluster.until or "joined"
             require_whole(self.cluster, plan["hosts"], self._outsiders(), token)
         elif self.cluster.workload == "flodl":
             given = given_token(self.cluster, self.variables, self._loader)
             training = plan_training(self.cluster, surveys, given and fingerprint(given))
-            plan.update(training, until=self.cluster.until or "open window")
-        plan.update(
-            force=is_set(self.variables, "flodl_force"), fallback=fallback(self.cluster, plan, surveys)
-        )
+            plan |= training
+            plan["until"] = self.cluster.until or "open window"
+        plan["force"] = is_set(self.variables, "flodl_force")
+        plan["fallback"] = fallback(self.cluster, plan, surveys)
         if plan["force"]:
             plan["switching"] = forced(plan, surveys)
         return {**plan, "workload": self.cluster.workload}
@@ -89,10 +93,10 @@ class ActionModule(ClusterAction):
             "dead" in self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts_all"]
         )
 
-    def _surveys(self) -> dict[str, Any]:
+    def _surveys(self) -> Surveys:
         return {str(name): self.fact(name, "flodl_survey") for name in self.variables["ansible_play_hosts"]}
 
-    def _outsiders(self) -> dict[str, Any]:
+    def _outsiders(self) -> Surveys:
         """The surveys of the hosts outside --limit that answered."""
         results = (self.fact(self.name, "flodl_outsiders") or {}).get("results", ())
         return {found["item"]: found for found in results if "report" in found}

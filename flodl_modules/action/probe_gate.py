@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from flodl_deploy.planning.skipping import is_dead
 from flodl_deploy.probe.mending import without_mendable
 from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.probe.report import errors_of
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 
 
-def errors_before_deploy(action: ClusterAction, report: Mapping[str, Any]) -> list[Finding]:
+def errors_before_deploy(action: ClusterAction, report: Report) -> list[Finding]:
     """The errors at which a deploy stops, as it cannot mend them."""
     network = action.cluster.network is not None and "flodl_network_spoke" not in action.variables
     return errors_of(without_mendable(report, action.host, network=network))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from flodl_deploy.planning.records import HostPlan
 from flodl_deploy.planning.skipping import SKIPPED
 from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.requirements import Needs
@@ -51,7 +52,7 @@ class ActionModule(ClusterAction):
         action_like(self, roster.ActionModule, {"step": "follow"}, check=True, variables=variables).act()
         self._require_wheels(made["hosts"])
 
-    def _require_wheels(self, works: Mapping[str, Any]) -> None:
+    def _require_wheels(self, works: Mapping[str, HostPlan]) -> None:
         kits = Kits(self.cluster, self.say)
         for name, work in works.items() if self.cluster.supply.wheels else ():
             if work["environment"]:

@@ -23,6 +23,7 @@ from flodl_deploy.probe.flows import judge_flows
 from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.probe.dial import CONNECT_WAIT, longest_dialling
 from flodl_modules.module_utils.probe.report import blank_report, conclude, errors_of
 from flodl_modules.plugin_utils.action import ClusterAction, plain
@@ -94,7 +95,7 @@ class ActionModule(ClusterAction):
                     early = {digest(asked): reply["survey"]}
                 else:
                     reply = self.call("probe", request=request, require_ready=False)
-            report = reply["report"]
+            report: Report = reply["report"]
         except Refusal as refusal:
             if any(finding.code == "bad-request" for finding in refusal.findings):
                 raise

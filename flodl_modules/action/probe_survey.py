@@ -6,11 +6,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from flodl_deploy.planning.skipping import skipping
 from flodl_deploy.probe.needs import Options
 from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.forecast import GROUNDWORK, lacks_groundwork
 from flodl_modules.plugin_utils.rehearsal import action_like
@@ -49,10 +50,10 @@ class ActionModule(survey.ActionModule):
         return options_of(self)
 
     @cached_property
-    def _report(self) -> Any:
+    def _report(self) -> Report | None:
         """Green wherever a deploy would go on, so that its parts are rehearsed. Else None."""
         stop = json.loads(self.variables["flodl_probe_verdict"]["stop"])
-        return None if stop else {"ready": True, "findings": []}
+        return None if stop else cast(Report, {"ready": True, "findings": []})
 
     def _parts(self) -> list[str]:
         """Less those whose place in the file an option of the probe has taken."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from flodl_deploy.planning.preview import settings_diff
@@ -10,6 +9,7 @@ from flodl_deploy.supply.app import app_parcel
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.parcel import Parcel, Span
 from flodl_modules.module_utils.base.files import canonical
+from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.install.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
 from flodl_modules.plugin_utils.cluster_token import cluster_token, given_certificate
 from flodl_modules.plugin_utils.site_action import SiteAction
@@ -40,7 +40,7 @@ class ActionModule(SiteAction):
             manifest=canonical(manifest), files={parcel.name: parcel.sha256 for parcel in parcels}
         )
 
-    def _secrets(self, manifest: Mapping[str, Any]) -> dict[str, str]:
+    def _secrets(self, manifest: Manifest) -> dict[str, str]:
         if not manifest["token"]:
             return {}
         secrets = {TOKEN: cluster_token(self.cluster, self.variables, self._loader)}

@@ -12,7 +12,7 @@ from . import plan
 class ActionModule(plan.ActionModule):
     def act(self) -> dict[str, Any]:
         first = dict(self.fact(self.name, "flodl_plan"))
-        return self.make_plan() if any(map(self._damaged, first["checking"])) else first
+        return dict(self.make_plan()) if any(map(self._damaged, first["checking"])) else first
 
     def fact(self, host: str, name: str) -> Any:
         value = super().fact(host, name)

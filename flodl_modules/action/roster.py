@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,8 +10,10 @@ from flodl_deploy.config import Cluster
 from flodl_deploy.fleet.book import anchors
 from flodl_deploy.fleet.keeper import COPIES
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_deploy.planning.records import Plan
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.machine import keys_differ, wrong_machine
+from flodl_modules.module_utils.base.records import Surveys
 from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.fleet.copies import RosterAction, is_named
 from flodl_modules.plugin_utils.fleet.departure import Departure, Row
@@ -45,7 +46,7 @@ class ActionModule(RosterAction):
         return self.report(rows)
 
     @cached_property
-    def surveys(self) -> dict[str, Mapping[str, Any]]:
+    def surveys(self) -> Surveys:
         return {name: theirs["flodl_survey"] for name, theirs in self.playing.items()}
 
     @cached_property
@@ -132,14 +133,14 @@ class ActionModule(RosterAction):
         return rows + self.visit(self.departures(left), self._see_off)
 
     def _reason_to_wait(self) -> str | None:
-        plan = self.variables["flodl_plan"]
+        plan: Plan = self.variables["flodl_plan"]
         if self.is_limited or self.variables["flodl_agenda"]["dead"]:
             return "it has left the file; a run that covers every host retires it"
         if plan["until"] == "ready":
             unswitched = any(self.surveys[name]["agents"] for name in plan["switching"])
         else:
             asks = plan["workload"] == "pipeline" and plan["until"] == "joined" and not self._task.check_mode
-            unswitched = asks and "token_ids" not in (self.fact(plan["witness"], "flodl_answer") or {})
+            unswitched = asks and "token_ids" not in (self.fact(str(plan["witness"]), "flodl_answer") or {})
         return "it has left the file, and is retired once the others run without it" if unswitched else None
 
     def _see_off(self, old: Departure) -> Row | None:

@@ -13,6 +13,7 @@ from flodl_deploy.supply.requirements import build_for
 from flodl_deploy.supply.script import ScriptNeeds
 from flodl_deploy.supply.target import Target
 from flodl_modules.module_utils.base.findings import gb, refuse
+from flodl_modules.module_utils.base.records import Survey
 from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.delivery import build_environment
 from flodl_modules.plugin_utils.forecast import after_groundwork
@@ -34,7 +35,7 @@ class ActionModule(SiteAction):
 def prepare_script(
     action: SiteAction,
     site: Mapping[str, Any],
-    survey: Mapping[str, Any],
+    survey: Survey,
     builds: Sequence[str] | None,
 ) -> dict[str, Any]:
     """`survey` is that of `site`. Without `builds`, the recipe or else the host's GPUs choose one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from flodl_deploy.planning.agenda import asks_origin, origin_seen, parts_of
 from flodl_deploy.planning.skipping import is_dead, reason_of, skipping
@@ -12,6 +12,7 @@ from flodl_deploy.probe.needs import Options, request_for
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import fingerprint
+from flodl_modules.module_utils.base.records import Report, Survey
 from flodl_modules.module_utils.install.release import TOKEN
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.cluster_token import given_token, records_of
@@ -51,7 +52,7 @@ class ActionModule(SiteAction):
         if not self._task.delegate_to:
             if self._report and is_dead(self._report):
                 return {"dead": True}
-            return self._survey_optional() if self.host.optional else self._survey()
+            return self._survey_optional() if self.host.optional else dict(self._survey())
         try:
             request = request_for(self.cluster, self.host, Options(), dialled=None)
             with deadline(OUTSIDE_LIMIT, self.name):
@@ -69,9 +70,9 @@ class ActionModule(SiteAction):
         return super().execute(module, arguments)
 
     @cached_property
-    def _report(self) -> Any:
+    def _report(self) -> Report | None:
         """None for an image's builder, which is not probed: its report only describes the system."""
-        report = self.fact(self.name, "flodl_report")
+        report: Report | None = self.fact(self.name, "flodl_report")
         return report if report and "findings" in report else None
 
     def _survey_optional(self) -> dict[str, Any]:
@@ -79,11 +80,11 @@ class ActionModule(SiteAction):
         if reason := reason_of(self._report):
             return {"left_out": reason.to_json()}
         try:
-            return self._survey()
+            return dict(self._survey())
         except Refusal as refusal:
             return {"left_out": skipping(self.name, refusal.findings[0]).to_json()}
 
-    def _survey(self) -> dict[str, Any]:
+    def _survey(self) -> Survey:
         nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]
         controller, pipeline = self.cluster.controller, self.cluster.pipeline
         if controller and controller.host == self.name and pipeline and pipeline.serve_weights:
@@ -91,7 +92,7 @@ class ActionModule(SiteAction):
         rehearsals = self._rehearsals
         asking = [rehearsal for rehearsal in rehearsals.values() if rehearsal.question]
         questions = [rehearsal.question for rehearsal in asking]
-        survey = self.on_site(nodes=nodes, questions=questions, **self._glance())
+        survey = cast(Survey, self.on_site(nodes=nodes, questions=questions, **self._glance()))
         answers = dict(zip(asking, survey.pop("answers"), strict=True))
         if rehearsals.get("source") in answers:
             survey["origin"] = origin_seen(answers[rehearsals["source"]], asked=self._asks_origin)
@@ -100,14 +101,15 @@ class ActionModule(SiteAction):
             for part, one in rehearsals.items()
         }
         if results and all(result is not None and not result.get("changed") for result in results.values()):
-            survey.update(settled=True, far_ends=(results["access"] or {})["ends"])
-        has_token = survey["active"] in survey["releases"] and survey["manifest"]["token"]
+            survey |= {"settled": True, "far_ends": (results["access"] or {})["ends"]}
+        manifest = survey["manifest"] if survey["active"] in survey["releases"] else None
+        deployed = manifest["token"] if manifest else None
         if (
             self.cluster.workload in ("pipeline", "torch")
-            and has_token
+            and deployed
             and not given_token(self.cluster, self.variables, self._loader)
         ):
-            self._adopt_token(survey)
+            self._adopt_token(survey, deployed)
         return survey
 
     def _glance(self) -> dict[str, Any]:
@@ -134,11 +136,11 @@ class ActionModule(SiteAction):
     def _asks_origin(self) -> bool:
         return asks_origin(self.cluster, self.name, set(map(str, self.variables["ansible_play_hosts_all"])))
 
-    def _adopt_token(self, survey: dict[str, Any]) -> None:
+    def _adopt_token(self, survey: Survey, deployed: str) -> None:
         """A second control node takes over a running cluster's token, instead of changing it."""
         records = records_of(self.cluster, self.variables)
         kept = records.token()
         decides = self.cluster.controller is not None and self.cluster.controller.host == self.name
-        if kept is None or (decides and fingerprint(kept) != survey["manifest"]["token"]):
+        if kept is None or (decides and fingerprint(kept) != deployed):
             token = self.courier(survey).read(f"{survey['home']['path']}/current/{TOKEN}")
             records.keep_token(token.strip(), replace=decides)

@@ -113,9 +113,11 @@ class ActionModule(SiteAction):
             keep_access(self)
         if self.plan["until"] != "joined":
             return
-        answer = self.fact(self.plan["witness"], "flodl_answer")
+        witness = self.plan["witness"]
+        assert witness
+        answer = self.fact(witness, "flodl_answer")
         result["serving"] = bool(answer) and "awaits" not in answer
-        absent = self.fact(self.plan["witness"], "flodl_joined")["absent"]
+        absent = self.fact(witness, "flodl_joined")["absent"]
         outside = [name for name in absent if name not in self.plan["hosts"]]
         if result["serving"]:
             stages = answer["stages"]

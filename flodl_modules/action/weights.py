@@ -13,6 +13,7 @@ from flodl_deploy.supply.models.stream import Stream
 from flodl_modules.module_utils.base.diffs import Diff, counted
 from flodl_modules.module_utils.base.layout import APP
 from flodl_modules.module_utils.base.progress import Meter
+from flodl_modules.module_utils.base.records import NodeWeights
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.storage import unit_of
 from flodl_modules.plugin_utils.site_action import SiteAction
@@ -50,10 +51,14 @@ class ActionModule(SiteAction):
             diffs += files_diff(folder, [stem + SUFFIX for stem in stems])
         return diffs
 
-    def _supply(self, source: Source, service: str, node: dict[str, Any]) -> None:
+    def _supply(self, source: Source, service: str, node: NodeWeights) -> None:
         stems = {unit_of(stem): stem for stem in self.work["files"].get(service, ())}
         sent = self.work["units"].get(service, [])
-        place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"], "signature": source.model.signature}
+        place: dict[str, Any] = {
+            "ckpt_dir": node["ckpt_dir"],
+            "port": node["port"],
+            "signature": source.model.signature,
+        }
         packs = any(unit != stem for unit, stem in stems.items())
         if packs:
             self.say(f"packing the weights of {service} at {node['precision']}")
@@ -75,7 +80,7 @@ class ActionModule(SiteAction):
             self.on_site(**place, units=due, checkpoint=node["checkpoint"])
 
     def _send(
-        self, source: Source, service: str, node: dict[str, Any], units: list[str]
+        self, source: Source, service: str, node: NodeWeights, units: list[str]
     ) -> Iterator[dict[str, str]]:
         """Yields the SHA-256 of each unit of a batch, once the batch has arrived."""
         folder, courier = self.survey["nodes"][str(node["port"])]["incoming"], self.courier(self.survey)

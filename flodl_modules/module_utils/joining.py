@@ -15,6 +15,7 @@ from .base.delegate import in_release
 from .base.findings import Finding, Refusal, refuse
 from .base.layout import Layout
 from .base.logs import tail
+from .base.records import Manifest
 from .base.tls import Credentials
 from .install.release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as_wanted
 
@@ -43,7 +44,7 @@ def credentials_of(layout: Layout) -> Credentials:
     return Credentials.from_json(json.loads((layout.current / CREDENTIALS).read_bytes()))
 
 
-def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[dict[str, Any], Client]:
+def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[Manifest, Client]:
     manifest = layout.manifest()
     if manifest is None:
         raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
@@ -123,7 +124,7 @@ def await_listed(
             raise refuse("not-joined", cause, fix, log=logs_of(layout, absent))
 
 
-def _unlisted(layout: Layout, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[str]:
+def _unlisted(layout: Layout, manifest: Manifest, state: Mapping[str, Any]) -> Iterator[str]:
     running = layout.running()
     members = {(member.get("addr"), member.get("release")) for member in state["members"]}
     for service, spec in manifest["services"].items():
@@ -136,7 +137,7 @@ def _unlisted(layout: Layout, manifest: Mapping[str, Any], state: Mapping[str, A
             yield service
 
 
-def _raise_faults(layout: Layout, manifest: Mapping[str, Any], failures: Mapping[str, int]) -> None:
+def _raise_faults(layout: Layout, manifest: Manifest, failures: Mapping[str, int]) -> None:
     running = layout.running()
     for service in manifest["services"]:
         status = running.get(service)

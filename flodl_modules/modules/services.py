@@ -44,6 +44,7 @@ import os
 from typing import Any
 
 from ..module_utils.base.entry import finish
+from ..module_utils.base.records import Manifest
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.deploy.services import ensure_services, is_training, remove_services
@@ -79,10 +80,10 @@ def act(module: Any) -> dict[str, Any]:
     return {"changed": bool(steps), "steps": steps, "diff": diff}
 
 
-def unit_diffs(site: Site, release: str, manifest: Any) -> list[Any]:
+def unit_diffs(site: Site, release: str, manifest: Manifest | None) -> list[Any]:
     manifest = manifest or site.do(lambda: site.layout.manifest(release))
     manager = manager_of(site, choose_kind(site.account, root=os.geteuid() == 0))
-    return [one for service in (manifest or {}).get("services", ()) for one in manager.diffs(service)]
+    return [one for service in (manifest["services"] if manifest else ()) for one in manager.diffs(service)]
 
 
 def main() -> None:

@@ -10,11 +10,12 @@ from flodl_deploy.supply.requirements import Needs
 from flodl_deploy.supply.target import Target
 
 from ..module_utils.base.progress import Meter
+from ..module_utils.base.records import Survey
 from .site_action import SiteAction
 
 
 def build_environment(
-    action: SiteAction, needs: Needs, target: Target, survey: Mapping[str, Any], site: Mapping[str, Any]
+    action: SiteAction, needs: Needs, target: Target, survey: Survey, site: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`site` holds the module's cluster, host and home."""
     cluster = action.cluster

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ansible.errors import AnsibleError
 
+from flodl_deploy.planning.records import HostPlan, Plan
+
 from ..module_utils.base.findings import refuse
+from ..module_utils.base.records import Survey
 from .action import ClusterAction, plain
 from .transfer import Courier
 
@@ -28,24 +31,25 @@ class SiteAction(ClusterAction):
         return self.call(self.MODULE, **{**site, **arguments, **plain(self._task.args)})
 
     @cached_property
-    def plan(self) -> dict[str, Any]:
+    def plan(self) -> Plan:
         if "flodl_plan" not in self.variables:
             fix = "Run the role flodl.cluster.plan first."
             raise refuse("no-plan", "This task needs the cluster's plan.", fix, permanent=True)
-        return dict(self.fact(self.name, "flodl_plan"))
+        return cast(Plan, self.fact(self.name, "flodl_plan"))
 
     @property
-    def work(self) -> dict[str, Any]:
+    def work(self) -> HostPlan:
         """What the plan has for this host to do; nothing, if it runs no service."""
-        return dict(self.plan["hosts"].get(self.name, {}))
+        return self.plan["hosts"].get(self.name, {})
 
     @cached_property
-    def survey(self) -> dict[str, Any]:
-        return dict(self.fact(self.name, "flodl_survey"))
+    def survey(self) -> Survey:
+        return cast(Survey, self.fact(self.name, "flodl_survey"))
 
-    def courier(self, survey: Mapping[str, Any]) -> Courier:
+    def courier(self, login: Mapping[str, Any]) -> Courier:
+        """`login` names the host's `python` and `user`, as a survey does."""
         stall = self.cluster.stall_timeout
-        return Courier(self._execute, python=survey["python"], user=survey["user"], stall=stall)
+        return Courier(self._execute, python=login["python"], user=login["user"], stall=stall)
 
     def _execute(self, command: str, data: bytes) -> dict[str, Any]:
         # At -vvv Ansible would print the reply, which may be the token.

@@ -14,6 +14,7 @@ import typer
 from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.owned import name_beside
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import TIMEOUT
 
 from ...config import Cluster, load_cluster
@@ -123,7 +124,7 @@ def _loaded(draft: Path, text: str, what: str) -> Cluster:
         raise Refusal(findings, permanent=True) from None
 
 
-def _require_answers(reports: Sequence[dict[str, Any]]) -> None:
+def _require_answers(reports: Sequence[Report]) -> None:
     """A node cannot be written for a host that did not tell its address and size."""
     findings = [
         Finding.from_json(report["findings"][position])

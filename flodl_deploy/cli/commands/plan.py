@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import typer
 
 from flodl_modules.module_utils.base.findings import gb
 
+from ...planning.records import Plan
 from ..common import EnvOption, FileOption, JsonOption, load, print_json
 from ..passthrough import with_flags
 from ..runner import Flags, run_playbook
@@ -40,8 +41,8 @@ def plan(
     if outcome.rc:
         outcome.explain()
         raise typer.Exit(outcome.exit_code)
-    made = outcome.result("plan")
-    shown = {key: made.get(key) for key in SHOWN}
+    made = cast(Plan, outcome.result("plan"))
+    shown: dict[str, Any] = {key: made.get(key) for key in SHOWN}
     shown["warnings"] = made["advice"]
     shown["steps"] = {host: work["prepare"] + work["activate"] for host, work in made["hosts"].items()}
     if json_output:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ import typer
 from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.owned import matches_digest, name_beside
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import TIMEOUT
 from flodl_modules.module_utils.probe.report import blank_report, conclude
 from flodl_modules.module_utils.probe.survey import survey
@@ -74,7 +76,7 @@ def probe(
         if cluster is None and not (local or json_output):
             note("There is no cluster file here, so this machine is probed by floDl's rules.")
         reports = [_probe_here(cluster, options)]
-        result = reports[0]
+        result: Mapping[str, Any] = reports[0]
     else:
         reports = probe_hosts(cluster, options, flags)
         red = sum(not report["ready"] for report in reports)
@@ -98,7 +100,7 @@ def _empty_report(file: Path) -> None:
     file.write_bytes(b"")
 
 
-def _probe_here(cluster: Cluster | None, options: Options) -> dict[str, Any]:
+def _probe_here(cluster: Cluster | None, options: Options) -> Report:
     paths = {
         name: os.path.abspath(os.path.expanduser(path))
         for name in ("data_path", "libtorch_path")
@@ -118,12 +120,12 @@ def _probe_here(cluster: Cluster | None, options: Options) -> dict[str, Any]:
     return survey({**request_for(cluster, host, options), **paths, "user": host.user, "cwd": os.getcwd()})
 
 
-def probe_hosts(cluster: Cluster | None, options: Options, flags: Flags) -> list[dict[str, Any]]:
+def probe_hosts(cluster: Cluster | None, options: Options, flags: Flags) -> list[Report]:
     """A report for every host of the run, also where Ansible itself gave up on one."""
     settings = asdict(replace(options, show_warnings=False))
     variables = {f"flodl_probe_{name}": value for name, value in settings.items() if value is not None}
     outcome = run_playbook("probe", cluster, flags, variables)
-    reports = {
+    reports: dict[str, Report] = {
         host: result["ansible_facts"]["flodl_report"]
         for host, result in outcome.results["flodl.cluster.probe_step"].items()
         if "flodl_report" in result.get("ansible_facts", {})

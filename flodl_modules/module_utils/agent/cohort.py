@@ -9,6 +9,7 @@ from ..base.client import Client
 from ..base.files import read_json
 from ..base.findings import Finding, Refusal, refuse
 from ..base.layout import Layout
+from ..base.records import Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
 from ..joining import Patience, credentials_of, logs_of
 from ..script.record import Shelf
@@ -21,9 +22,7 @@ LATER = "The run keeps its version; the new script and settings apply to the nex
 NEXT = "It takes part when the cohort next forms."
 
 
-def await_cohort(
-    layout: Layout, manifest: Mapping[str, Any], stall: float, until: str | None
-) -> dict[str, Any]:
+def await_cohort(layout: Layout, manifest: Manifest, stall: float, until: str | None) -> dict[str, Any]:
     services, far = manifest["services"], manifest["controller"]
     settings = services[JOIN]["settings"] if JOIN in services else None
     way: ContextManager[tuple[str, int]] = contextlib.nullcontext((far["address"], far["port"]))

@@ -19,7 +19,7 @@ def standing(layout: Layout) -> dict[str, Any]:
     status, active = layout.running().get(JOIN), active_name(layout)
     news = read_json(layout.service_file(JOIN, "progress")) or {}
     news = news if status and news.get("pid", 0) == status.get("child") else {}
-    join = (layout.manifest() or {}).get("services", {}).get(JOIN)
+    join = layout.service(JOIN)
     recipe = Recipe(**join["settings"]["recipe"]) if join and status is not None else None
     launcher = recipe and _launcher(recipe, layout)
     state = (

@@ -8,12 +8,13 @@ from __future__ import annotations
 import fcntl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ContextManager
+from typing import Any, ContextManager, cast
 from urllib.parse import quote
 
 from .account import Account
 from .files import digest, locked, read_json
 from .findings import refuse
+from .records import Manifest, Service
 
 FORMAT = 1
 APP = "app.pyz"
@@ -102,11 +103,16 @@ class Layout:
     def lock(self) -> ContextManager[None]:
         return locked(self.root / "lock", LOCK_WAIT)
 
-    def manifest(self, release: str | None = None) -> dict[str, Any] | None:
+    def manifest(self, release: str | None = None) -> Manifest | None:
         """What a release was made from, by default the active one. None if that record has been edited."""
         folder = self.releases / release if release else self.current.resolve()
         record = read_stored(folder / "release.json")
-        return record if digest(record) == folder.name else None
+        return cast(Manifest, record) if digest(record) == folder.name else None
+
+    def service(self, name: str, release: str | None = None) -> Service | None:
+        """As a release defines it, by default the active one."""
+        manifest = self.manifest(release)
+        return manifest.get("services", {}).get(name) if manifest else None
 
     def running(self) -> dict[str, dict[str, Any]]:
         """The status of each live agent. An agent holds its lock for life, so no stale pid is trusted."""

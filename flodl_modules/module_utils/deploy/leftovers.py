@@ -12,7 +12,8 @@ from ..base.layout import Layout
 from ..base.mounts import is_direct, mounts_below
 from ..base.owned import SAVED, clear
 from ..base.processes import in_use
-from ..install.release import JOIN, SCRIPT_ENVIRONMENTS, Manifest, active_name, store_of
+from ..base.records import Manifest
+from ..install.release import JOIN, SCRIPT_ENVIRONMENTS, active_name, store_of
 from ..install.weights import Store, spare_files
 from ..libtorch.claims import Claims
 from ..script.record import Shelf
@@ -77,7 +78,7 @@ def _spare(layout: Layout, account: Account) -> list[Path]:
     return [*_weights(layout, account, manifest, running), *_reachable(layout.root, found)]
 
 
-def _sources(layout: Layout, joins: list[Mapping[str, Any]]) -> list[Path]:
+def _sources(layout: Layout, joins: list[dict[str, Any]]) -> list[Path]:
     """Those of a host that now trains from `bin`, or for the other workload. What a program wrote stays."""
     build, script = Folder(layout.root / "source"), Folder(Shelf(layout).root)
     spare = [] if any(join.get("script") for join in joins) else [script.fetched]

@@ -12,8 +12,9 @@ from ..base.files import read_json, remove, write_json
 from ..base.findings import refuse
 from ..base.layout import APP, FORMAT, read_stored
 from ..base.logs import tail
+from ..base.records import Manifest
 from ..base.site import Site
-from ..install.release import CONTROLLER, JOIN, Manifest, activate, active_name, runs_as_wanted
+from ..install.release import CONTROLLER, JOIN, activate, active_name, runs_as_wanted
 from ..joining import await_idle, try_in_release
 from ..system.services import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
 from ..system.unit_file import install_step
@@ -107,7 +108,7 @@ def ensure_services(
         manager = manager_of(site, kind)
         running[JOIN]["release"] = release  # it takes the release up by itself, when its run has ended
     retired = [service for service, old in known.items() if service not in wanted or old != kind]
-    unset = [service for service in wanted if known.get(service) != kind or not manager.is_installed(service)]
+    unset = [service for service in wanted if known.get(service) != kind or manager.fault(service)]
     starts = [
         service
         for service in wanted

@@ -7,12 +7,13 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, cast
 
 from ..base.diffs import some
 from ..base.files import free_bytes, nearest_existing, size_of
 from ..base.findings import WARNING, Finding, refuse
 from ..base.isolate import Overdue, isolated
+from ..base.records import Folder, NodeSurvey, Survey
 from ..base.roster import standing
 from ..base.site import Site
 from ..install.environment import environment_faults
@@ -28,7 +29,7 @@ from .written import saved_files
 TIME_LIMIT = 60.0
 
 
-def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> Survey:
     root = os.geteuid() == 0
     try:
         return isolated(lambda: _survey(site, nodes, root), account=site.account, timeout=TIME_LIMIT)
@@ -38,12 +39,12 @@ def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         raise refuse("stalled", cause, "Check for a hung mount or a failing disk.") from None
 
 
-def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[str, Any]:
+def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> Survey:
     layout = site.layout
     kind = choose_kind(site.account, root=root)
     home = _folder(layout.root, layout.incoming)
     active = active_name(layout) if home["readable"] else None
-    found: dict[str, Any] = {
+    found: Survey = {
         "user": site.account.name,
         "root": root,
         "python": sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable),
@@ -64,33 +65,34 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> dict[
         "agents": {},
         "pending": [],
         "findings": [],
-        **standing(layout),
+        **cast(Survey, standing(layout)),
     }
     if home["readable"]:
         releases = {folder.name: release_faults(folder) for folder in layout.releases.glob("*")}
         environments = {folder.name: environment_faults(folder) for folder in layout.envs.glob("*")}
-        found.update(
-            manifest=layout.manifest(),
-            installed=bool(installed(site)),
-            untidy=settle(layout, serves=bool(installed(site)), check=True)
+        found = {
+            **found,
+            "manifest": layout.manifest(),
+            "installed": bool(installed(site)),
+            "untidy": settle(layout, serves=bool(installed(site)), check=True)
             or bool(leftovers(layout, site.account)),
-            good=describe_good(layout),
-            saved=saved_files(site),
-            training=is_training(site),
-            releases=[name for name, faults in releases.items() if not faults],
-            environments=[name for name, faults in environments.items() if not faults],
-            damage={name: some(faults) for name, faults in {**releases, **environments}.items() if faults},
-            agents={
+            "good": describe_good(layout),
+            "saved": saved_files(site),
+            "training": is_training(site),
+            "releases": [name for name, faults in releases.items() if not faults],
+            "environments": [name for name, faults in environments.items() if not faults],
+            "damage": {name: some(faults) for name, faults in {**releases, **environments}.items() if faults},
+            "agents": {
                 name: {**status, "rss": _rss(status.get("child"))}
                 for name, status in layout.running().items()
             },
-            pending=ensure_services(site, active, kind, check=True) if active else [],
-            findings=[finding.to_json() for finding in _service_findings(site, kind, root)],
-        )
+            "pending": ensure_services(site, active, kind, check=True) if active else [],
+            "findings": [finding.to_json() for finding in _service_findings(site, kind, root)],
+        }
     return found
 
 
-def _folder(path: Path, incoming: Path) -> dict[str, Any]:
+def _folder(path: Path, incoming: Path) -> Folder:
     """Where files for `path` would land, and whether the service's user may put them there."""
     existing = nearest_existing(path)
     readable = existing.is_dir() and os.access(existing, os.X_OK)
@@ -106,7 +108,7 @@ def _folder(path: Path, incoming: Path) -> dict[str, Any]:
     }
 
 
-def _node(site: Site, node: Mapping[str, Any]) -> dict[str, Any]:
+def _node(site: Site, node: Mapping[str, Any]) -> NodeSurvey:
     ckpt_dir = node["ckpt_dir"] or str(site.layout.root / "weights")  # the controller has none of its own
     store = Store.of(site.account, ckpt_dir, site.cluster, site.host, node["port"])
     folder = _folder(store.folder, store.incoming)

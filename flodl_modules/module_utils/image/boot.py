@@ -10,7 +10,7 @@ import shutil
 import socket
 import time
 from pathlib import Path
-from typing import Any, Callable, Mapping, NoReturn, TypeVar
+from typing import Callable, Mapping, NoReturn, TypeVar
 
 from ..agent.join import say
 from ..base.account import Account
@@ -22,6 +22,7 @@ from ..base.layout import APP, FORMAT, Layout, read_stored
 from ..base.looks import read
 from ..base.owned import clear
 from ..base.proof import fingerprint
+from ..base.records import Manifest
 from ..base.remote import known_hosts_file
 from ..install.release import TOKEN, activate, ensure_release, release_name
 from ..network.install import ensure_network
@@ -120,12 +121,12 @@ def _hand_over(places: Places, inputs: Inputs, account: Account) -> dict[str, Pa
     return {name: places.handed / name for name in texts}
 
 
-def clone_manifest(image: Image, choice: Choice, name: str, inputs: Inputs) -> dict[str, Any]:
+def clone_manifest(image: Image, choice: Choice, name: str, inputs: Inputs) -> Manifest:
     template = image.variants[choice.variant]
     values = {NAME: name, DEVICE: choice.device, CORES: usable_cores(Path("/"))}
     if canonical(ADDRESS).strip('"') in canonical(template):
         values[ADDRESS] = _own_address(image.controller or "")
-    manifest: dict[str, Any] = filled(template, values)
+    manifest: Manifest = filled(template, values)
     manifest["token"] = inputs.token and fingerprint(inputs.token)
     for service in manifest["services"].values():  # the clone's own variables are inherited, and must win
         service["env"] = {key: value for key, value in service["env"].items() if key not in inputs.env}
@@ -142,7 +143,7 @@ def _own_address(controller: str) -> str:
 def _lay_out(
     layout: Layout,
     account: Account,
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     app: Path,
     secrets: Mapping[str, Path],
     inputs: Inputs,

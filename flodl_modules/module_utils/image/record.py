@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ..base.findings import refuse
 from ..base.layout import APP, FORMAT, Layout, read_stored
+from ..base.records import Manifest
 
 # A baked manifest holds these where a clone's own values go. No text of a cluster file can hold a NUL.
 NAME, ADDRESS, DEVICE, CORES = "\0name\0", "\0address\0", "\0device\0", "\0cores\0"
@@ -58,7 +59,7 @@ class Image:
     workload: str
     user: str
     flodl_home: str
-    variants: Mapping[str, Mapping[str, Any]]  # the manifest of each
+    variants: Mapping[str, Manifest]  # the manifest of each
     awaits: Sequence[str] = ()  # token, and the purposes of the keys without which it cannot join
     controller: str | None = None  # the address that clones dial
     prefix: str | None = None  # of its clones' names; None: their host name

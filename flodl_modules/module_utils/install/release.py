@@ -14,6 +14,7 @@ from ..base.account import Account
 from ..base.files import digest, remove, sha256_file, staged, write_json
 from ..base.findings import refuse
 from ..base.layout import FORMAT, Layout, read_stored
+from ..base.records import Manifest, NodeWeights
 from .weights import Store, checkpoint_ledger_file, damage_reports
 
 CONTROLLER = "controller"
@@ -25,8 +26,6 @@ SECRETS = (TOKEN, CREDENTIALS, CERTIFICATE)
 SEAL = "seal.json"
 SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; the script's own shelf prunes them
 TAKEN_UP = ("stages", "seed", "api_key_check")  # the settings that a running controller follows
-
-Manifest = Mapping[str, Any]
 
 
 def release_name(manifest: Manifest) -> str:
@@ -41,7 +40,7 @@ def runs_as_wanted(status: Mapping[str, Any] | None, manifest: Manifest, service
     return bool(status.get("release") == release_name(manifest) or (key and status.get("key") == key))
 
 
-def store_of(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> Store:
+def store_of(account: Account, manifest: Manifest, node: NodeWeights) -> Store:
     return Store.of(account, node["ckpt_dir"], manifest["cluster"], manifest["host"], node["port"])
 
 
@@ -133,7 +132,7 @@ def ensure_release(
 def _settings(layout: Layout, account: Account, manifest: Manifest, service: str) -> dict[str, Any]:
     """A service's settings, with the paths that only this host knows."""
     folder = layout.releases / release_name(manifest)
-    settings = {
+    settings: dict[str, Any] = {
         **manifest["services"][service]["settings"],
         "format": FORMAT,
         "cluster": manifest["cluster"],
@@ -175,7 +174,7 @@ def _integrity(layout: Layout, account: Account, manifest: Manifest, service: st
     }
 
 
-def _weight_files(account: Account, manifest: Manifest, node: Mapping[str, Any]) -> list[str]:
+def _weight_files(account: Account, manifest: Manifest, node: NodeWeights) -> list[str]:
     store = store_of(account, manifest, node)
     own = [store.unit_file(manifest["model"]["signature"], unit) for unit in node["units"]]
     return [str(file) for file in [*(store.ckpt_dir / name for name in node["checkpoint"]), *own]]

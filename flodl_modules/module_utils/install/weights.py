@@ -9,7 +9,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Collection, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 from ..base import commands
 from ..base.account import Account
@@ -19,6 +19,7 @@ from ..base.findings import Refusal, refuse
 from ..base.layout import Layout, path_name
 from ..base.ledger import DamageReports, Ledger
 from ..base.owned import SAVED, fingerprint, set_aside
+from ..base.records import NodeFiles, NodeSurvey
 from ..model.storage import unit_of
 
 SUFFIX = ".safetensors"
@@ -106,7 +107,7 @@ def damage_reports(layout: Layout) -> DamageReports:
     return DamageReports(layout.state / "damaged")
 
 
-def describe(layout: Layout, store: Store, *, readable: bool = True) -> dict[str, Any]:
+def describe(layout: Layout, store: Store, *, readable: bool = True) -> NodeFiles:
     """What a plan needs to know of a node's files. None of them is read."""
     held, checkpoint = (store.held(), store.checkpoint()) if readable else ({}, {})
     ours, reports = Ledger(store.ledger_file if held else None), damage_reports(layout)
@@ -133,7 +134,7 @@ def describe(layout: Layout, store: Store, *, readable: bool = True) -> dict[str
     }
 
 
-def without_damaged(node: Mapping[str, Any], damaged: Collection[str]) -> dict[str, Any]:
+def without_damaged(node: NodeSurvey, damaged: Collection[str]) -> NodeSurvey:
     """That description, once the files with these stems or names have been found damaged."""
     return {
         **node,

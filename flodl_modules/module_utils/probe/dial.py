@@ -10,6 +10,7 @@ from typing import Any, Mapping, Sequence
 
 from ..base.address import source_towards
 from ..base.looks import WIDTH, side_by_side
+from ..base.records import Pair
 
 BLOCK = 16 << 10  # more than one jumbo frame, so that a path which drops full packets shows
 PINGS = 3
@@ -55,7 +56,7 @@ def longest_dialling(peers: int, timeout: float) -> float:
     return (1 + peers // WIDTH) * (2 * timeout + CONNECT_WAIT) + min(peers, 32) * 4 * BANDWIDTH_SECONDS
 
 
-def dial_all(peers: Sequence[Mapping[str, Any]], timeout: float) -> list[dict[str, Any]]:
+def dial_all(peers: Sequence[Mapping[str, Any]], timeout: float) -> list[Pair]:
     """`order_for`, on the control node, says what a peer is."""
     pairs = side_by_side([partial(_dial, peer, timeout) for peer in peers])
     for peer, pair in zip(peers, pairs):
@@ -78,8 +79,8 @@ def _fault(kind: str, place: Mapping[str, Any], error: Exception) -> dict[str, A
     return {"kind": kind, "address": place["address"], "port": place["port"], "error": said}
 
 
-def _dial(peer: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-    pair: dict[str, Any] = {
+def _dial(peer: Mapping[str, Any], timeout: float) -> Pair:
+    pair: Pair = {
         "to": peer["host"],
         "address": peer["address"],
         "source": source_towards(peer["address"]),

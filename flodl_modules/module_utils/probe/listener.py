@@ -23,6 +23,7 @@ from ..base.address import listen
 from ..base.findings import Refusal
 from ..base.looks import Seen
 from ..base.mounts import remove_marker, sees_marker, write_marker
+from ..base.records import Report
 from ..base.request import Request
 from .dial import BLOCK, Line, dial_all
 
@@ -30,7 +31,7 @@ MAX_CALLERS = 256
 PROCESS_NAME = "flodl-probe"
 
 
-def start_listener(report: Mapping[str, Any], request: Request) -> Seen:
+def start_listener(report: Report, request: Request) -> Seen:
     address = (report["network"] or {}).get("address")
     checkpoints = report["checkpoint_path"] or {}
     shared = Path(checkpoints["path"]) if checkpoints.get("writable") else None

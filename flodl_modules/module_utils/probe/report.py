@@ -1,16 +1,17 @@
-"""The shape of a host's report: floDl's fields, then ours."""
+"""Starts a host's report, and draws its verdict from its findings."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Iterable, Mapping
+from typing import Iterable, Mapping
 
 from ..base.findings import ERROR, WARNING, Finding
+from ..base.records import Report
 
 FORMAT = 1
 
 
-def blank_report(host: str) -> dict[str, Any]:
+def blank_report(host: str) -> Report:
     return {
         "host": host,
         "gpus": [],
@@ -36,9 +37,7 @@ def blank_report(host: str) -> dict[str, Any]:
     }
 
 
-def conclude(
-    report: dict[str, Any], more: Mapping[str, Iterable[Finding]], *, strict: bool
-) -> dict[str, Any]:
+def conclude(report: Report, more: Mapping[str, Iterable[Finding]], *, strict: bool) -> Report:
     """The report with more checks' findings, and the verdict that follows from all of them."""
 
     def weighed(finding: Finding) -> Finding:
@@ -56,9 +55,15 @@ def conclude(
         [f"{one.cause} {one.fix}".strip() for one in findings if one.severity == severity]
         for severity in (ERROR, WARNING)
     )
-    verdict = {"issues": issues, "warnings": warnings, "ready": not issues}
-    return {**report, **verdict, "findings": [one.to_json() for one in findings], "checks": checks}
+    return {
+        **report,
+        "issues": issues,
+        "warnings": warnings,
+        "ready": not issues,
+        "findings": [one.to_json() for one in findings],
+        "checks": checks,
+    }
 
 
-def errors_of(report: Mapping[str, Any]) -> list[Finding]:
+def errors_of(report: Report) -> list[Finding]:
     return [Finding.from_json(one) for one in report["findings"] if one["severity"] == ERROR]

@@ -6,12 +6,13 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, cast
 
 from ..base.account import Account, service_account
 from ..base.findings import ERROR, WARNING, Finding
 from ..base.looks import Look, Seen, look_at, take
 from ..base.mounts import hung, look_at_checkpoints, look_at_disk
+from ..base.records import Report
 from ..base.request import DEFAULT_DATA_PATH, Request
 from ..libtorch.checks import look_at_its_nccl, look_at_libtorch
 from ..system.fitness import judge_libtorch
@@ -25,7 +26,7 @@ from .network import displace_listener, look_at_network, look_at_private_network
 from .report import blank_report, conclude
 
 
-def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
+def survey(settings: Mapping[str, Any]) -> Report:
     """The report for a JSON request. With `listen`, it also says under `listener` where peers may call."""
     request = Request.from_json(settings)
     account = service_account(request.user, become=request.become)
@@ -52,7 +53,7 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name, one in seen.items():
         check, _, path = name.partition(" ")
         if not path:
-            report.update(one.facts)
+            report.update(cast(Report, one.facts))
         elif one.facts:
             report["disks"][path] = one.facts
         findings.setdefault(check, []).extend(one.findings)
@@ -68,7 +69,7 @@ def survey(settings: Mapping[str, Any]) -> dict[str, Any]:
     if request.listen:
         look = Look(partial(start_listener, report, request), _late("The listener", request))
         listening = take(look, request, account)
-        report.update(listening.facts)
+        report.update(cast(Report, listening.facts))
         findings.setdefault("network", []).extend(listening.findings)
     return conclude(report, findings, strict=request.strict)
 
@@ -132,7 +133,7 @@ def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
 
 
 def _judge_build(
-    report: dict[str, Any], findings: dict[str, list[Finding]], request: Request, account: Account
+    report: Report, findings: dict[str, list[Finding]], request: Request, account: Account
 ) -> None:
     """What follows from the looks at GPUs, libtorch and NCCL together."""
     gpus = [Gpu.from_json(gpu) for gpu in report["gpus"]]

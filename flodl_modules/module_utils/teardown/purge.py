@@ -93,8 +93,11 @@ class Purge:
 
     def _unrecorded_stores(self, record: Record, layout: Layout, direct: bool, damaged: bool) -> list[Entry]:
         """The folders of weights that a release or the file names, and the record has lost."""
-        manifests = [layout.manifest(one.name) or {} for one in layout.releases.glob("*")] if direct else []
-        nodes = [*self.nodes, *(node for one in manifests for node in one.get("nodes", {}).values())]
+        manifests = [layout.manifest(one.name) for one in layout.releases.glob("*")] if direct else []
+        nodes: list[Mapping[str, Any]] = [
+            *self.nodes,
+            *(node for one in manifests if one for node in one.get("nodes", {}).values()),
+        ]
         site, recorded = self.site, record.own(TREE)
         found: list[Entry] = []
         for node in nodes:

@@ -11,6 +11,7 @@ from typing import Any, Mapping
 
 from ..base.files import read_json, remove, write_json
 from ..base.layout import FORMAT, Layout, read_stored
+from ..base.records import GoodVersion, Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
 from .libtorch import deployed_variant, identity_in_use
 from .pin import Pin, is_outdated
@@ -22,13 +23,13 @@ def _file(layout: Layout) -> Path:
     return layout.state / "good.json"
 
 
-def workload_of(manifest: Mapping[str, Any]) -> str:
+def workload_of(manifest: Manifest) -> str:
     return "pipeline" if "model" in manifest else str(manifest.get("workload", "flodl"))
 
 
 def _program(layout: Layout, release: str | None = None) -> dict[str, Any]:
     """The record of what a release trains with, by its path."""
-    join = (layout.manifest(release) or {}).get("services", {}).get(JOIN)
+    join = layout.service(JOIN, release)
     if join is None:
         return {}
     script = join["settings"].get("script")
@@ -69,10 +70,10 @@ def version_of_program(layout: Layout) -> dict[str, Any] | None:
     return next((one for one in reversed(_known(layout)) if program and one["program"] == program), None)
 
 
-def describe_good(layout: Layout) -> dict[str, Any] | None:
+def describe_good(layout: Layout) -> GoodVersion | None:
     """What a plan needs to know of it."""
     good = last_good(layout)
-    manifest = good and layout.manifest(good["release"])
+    manifest = layout.manifest(good["release"]) if good else None
     if not (good and manifest):
         return None
     controls = CONTROLLER in manifest["services"]

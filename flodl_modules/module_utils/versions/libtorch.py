@@ -18,9 +18,8 @@ from ..libtorch.turn import take_turn
 
 def places_of(layout: Layout, release: str | None = None) -> tuple[Store, Sharing] | None:
     """None where the release leaves libtorch to the user."""
-    manifest = layout.manifest(release) or {}
-    join = manifest.get("services", {}).get(JOIN)
-    if not (join and join["settings"].get("recipe", {}).get("libtorch")):
+    manifest, join = layout.manifest(release), layout.service(JOIN, release)
+    if not (manifest and join and join["settings"].get("recipe", {}).get("libtorch")):
         return None
     store = Store.under(layout.flodl_home, {**os.environ, **join["env"]})
     return store, Sharing(store.folder, manifest["cluster"], manifest["host"])

@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ..base.files import read_json, remove, write_json
 from ..base.layout import FORMAT, Layout, read_stored
+from ..base.records import Service
 from ..install.release import JOIN
 
 UNNAMED_RUN = "unnamed"  # the id of a run that began before runs had ids
@@ -28,7 +29,7 @@ class Version:
     shared: str = field(compare=False)  # digests what of these the file gives to all hosts
 
     @classmethod
-    def of(cls, service: Mapping[str, Any], record: Mapping[str, Any]) -> Version:
+    def of(cls, service: Service, record: Mapping[str, Any]) -> Version:
         """From the `join` service of a manifest, and a stored script record."""
         recipe = service["settings"]["recipe"]
         return cls(
@@ -49,13 +50,13 @@ def names_interface(variable: str) -> bool:
     return variable.endswith("_SOCKET_IFNAME")
 
 
-def join_service(layout: Layout, release: str | None = None) -> dict[str, Any] | None:
+def join_service(layout: Layout, release: str | None = None) -> Service | None:
     """That of a torch host's release, by default the active one."""
-    service = (layout.manifest(release) or {}).get("services", {}).get(JOIN)
+    service = layout.service(JOIN, release)
     return service if service and "script" in service["settings"] else None
 
 
-def is_pinning(service: Mapping[str, Any] | None) -> bool:
+def is_pinning(service: Service | None) -> bool:
     """Whether the agent of a `join` service writes pins. Those of the first release did not."""
     return service is not None and "shared" in service["settings"]
 

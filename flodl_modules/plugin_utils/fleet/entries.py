@@ -9,6 +9,7 @@ from typing import Any
 
 from flodl_deploy.config import Cluster, Host, Join, Ssh
 from flodl_deploy.fleet.roster import Entry, Login
+from flodl_modules.module_utils.base.records import Survey
 
 from ...module_utils.base.files import digest
 from ...module_utils.base.machine import this_machine
@@ -58,7 +59,7 @@ def head_of(cluster: Cluster, host: Host) -> str:
     return digest([join.controller, join.ssh and join.ssh.target])
 
 
-def entry_of(cluster: Cluster, host: Host, variables: Mapping[str, Any], survey: Mapping[str, Any]) -> Entry:
+def entry_of(cluster: Cluster, host: Host, variables: Mapping[str, Any], survey: Survey) -> Entry:
     return Entry(
         name=host.name,
         user=plain(survey["user"]),
