@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +20,10 @@ from .base.request import MAX_TIMEOUT, Request
 from .libtorch.ensure import ensure_libtorch
 from .libtorch.judge import find_gpus
 from .source.shell import Shell, shown
-from .system.programs import HEADERS, PACKAGES, look_at_programs, missing_headers
+from .system.package_managers import Apt, PackageManager, find_package_manager
+from .system.programs import HEADERS, look_at_programs, missing_headers
 from .system.variants import variant_named, vendor_of
 
-# What these only recommend, and are of little use without.
-COMPANIONS = {"cmake": "make", "git": "ca-certificates"}
 _NAME = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)")  # to apt, a name that ends in - means "remove"
 _LOCKED = re.compile(r"Could not get lock|lock (was|is) locked|(already|is) locked by|Failed to obtain.*lock")
 _UNKNOWN = re.compile(r"Unable to locate package|no installation candidate|No match for argument")
@@ -37,15 +35,6 @@ _UNATTENDED = {
     "LC_ALL": "C",
     "PATH": SERVICE_PATH,
 }
-_KEEP_SETTINGS = ("--force-confdef", "--force-confold")
-_APT = (
-    "apt-get",
-    "-q",
-    "-y",
-    "-o",
-    "Dpkg::Use-Pty=0",
-    *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS),
-)
 _ACTIVITY = (Path("/var/log/dpkg.log"), Path("/var/log/dnf.rpm.log"))
 
 
@@ -90,8 +79,8 @@ def ensure_packages(
     programs, headers = _lacking(needs, account, env or {}, stall)
     if not programs and not headers:
         return []
-    manager = next((name for name in ("apt-get", "dnf") if shutil.which(name, path=SERVICE_PATH)), None)
-    packages = _packages(needs, programs, headers, dnf=manager == "dnf")
+    manager = find_package_manager()
+    packages = _packages(needs, programs, headers, manager or Apt())
     if not manager or os.geteuid() != 0:
         raise Refusal(_by_hand(programs, headers, packages, manager), permanent=True)
     if check:
@@ -122,19 +111,21 @@ def _lacking(needs: Needs, account: Account, env: Mapping[str, str], stall: floa
     return seen.facts["programs"], seen.facts["headers"]
 
 
-def _packages(needs: Needs, programs: Sequence[str], headers: Sequence[str], *, dnf: bool) -> list[str]:
-    names = [PACKAGES.get(program, (program, program))[dnf] for program in programs]
+def _packages(
+    needs: Needs, programs: Sequence[str], headers: Sequence[str], manager: PackageManager
+) -> list[str]:
+    names = [manager.package_of(program) for program in programs]
     for name in (HEADERS[str(needs.toolkit)][header] for header in headers):
         if name == "cuda-toolkit" and needs.cuda:  # alone, the name means the newest, whatever libtorch has
             name += "-" + needs.cuda.replace(".", "-")
-        names.append(name.replace("-dev", "-devel") if dnf else name)
+        names.append(manager.headers_package(name))
     return list(dict.fromkeys(names))
 
 
 def _by_hand(
-    programs: Sequence[str], headers: Sequence[str], packages: Sequence[str], manager: str | None
+    programs: Sequence[str], headers: Sequence[str], packages: Sequence[str], manager: PackageManager | None
 ) -> list[Finding]:
-    command = shlex.join(["sudo", "dnf" if manager == "dnf" else "apt", "install", *packages])
+    command = shlex.join(["sudo", (manager or Apt()).by_hand, "install", *packages])
     why, fix = "this login is not root", f"Set deploy.become: true, or have an admin run: {command}"
     if manager is None:
         why, fix = "it has neither apt nor dnf", f"Install the like of Debian's {' '.join(packages)}."
@@ -147,13 +138,9 @@ def _by_hand(
     return [Finding(code, f"This host lacks {what}, and {why}.", fix) for code, what in kinds.items() if what]
 
 
-def _install(manager: str, packages: Sequence[str], from_vendor: bool, stall: float) -> None:
+def _install(manager: PackageManager, packages: Sequence[str], from_vendor: bool, stall: float) -> None:
     shell = Shell(stall, session=os.getsid(0))
-    if manager == "dnf":
-        options = ["--setopt=install_weak_deps=False", "--setopt=exit_on_lock=True"]
-        status, lines = _in_turn(shell, ["dnf", "-y", *options, "install", *packages])
-    else:
-        status, lines = _apt_install(shell, packages)
+    status, lines = manager.install(lambda command: _in_turn(shell, command), packages)
     if not status:
         return
     if any(map(_UNKNOWN.search, lines)):
@@ -162,26 +149,8 @@ def _install(manager: str, packages: Sequence[str], from_vendor: bool, stall: fl
             f"Add {'the GPU vendor' if from_vendor else 'the distribution'}'s repository, or a mirror of it."
         )
         raise refuse("package-unavailable", cause, fix, log=shown(lines))
-    cause = f"{manager} could not install {listed(packages)}."
+    cause = f"{manager.program} could not install {listed(packages)}."
     raise refuse("packages-failed", cause, "Fix what its log shows, then run this again.", log=shown(lines))
-
-
-def _apt_install(shell: Shell, packages: Sequence[str]) -> tuple[int, list[str]]:
-    """The package lists are refreshed only where they fall short."""
-    companions = [COMPANIONS[name] for name in packages if name in COMPANIONS]
-    absent = [name for name in companions if shell.ask("dpkg", ["dpkg", "-s", name], _UNATTENDED)[0]]
-    # --reinstall, since a package may be on record although its program is gone.
-    install = [*_APT, "--no-remove", "--no-install-recommends", "--reinstall", "install", *packages, *absent]
-    status, lines = _in_turn(shell, install)
-    if any("dpkg was interrupted" in line for line in lines):
-        _in_turn(shell, ["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
-        status, lines = _in_turn(shell, install)
-    skipped = any("it cannot be downloaded" in line for line in lines)  # which apt counts as success
-    if skipped or (status and not any(line.startswith("dpkg: error") for line in lines)):
-        refresh = _in_turn(shell, [*_APT, "update"])[1]
-        status, lines = _in_turn(shell, install)
-        lines = [line for line in refresh if line.startswith(("E:", "W:"))] + lines
-    return status, lines
 
 
 def _in_turn(shell: Shell, command: Sequence[str]) -> tuple[int, list[str]]:

@@ -10,6 +10,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from ..base import commands
 from ..base.account import Account
@@ -28,8 +29,29 @@ PATIENCE = 45.0
 STOP_WAIT = 20.0
 
 
+class ServiceManager(Protocol):
+    """Keeps the agents of one cluster running on a host. `manager_of` picks the implementation."""
+
+    def fault(self, service: str) -> str | None:
+        """Why the service has to be installed, in words that follow "it"; None if it is as it should be."""
+
+    def diffs(self, service: str) -> list[Diff]:
+        """What `install` would change."""
+
+    def install(self, service: str) -> None: ...
+
+    def start(self, service: str) -> None: ...
+
+    def stop(self, service: str) -> None: ...
+
+    def uninstall(self, service: str) -> None:
+        """Stop it too."""
+
+
 @dataclass(frozen=True)
 class Units:
+    """systemd's system units, or the user's."""
+
     site: Site
     kind: str
 
@@ -59,9 +81,6 @@ class Units:
 
     def fault(self, service: str) -> str | None:
         return self.on_disk(service).fault()
-
-    def is_installed(self, service: str) -> bool:
-        return self.fault(service) is None
 
     def diffs(self, service: str) -> list[Diff]:
         return self.on_disk(service).diffs()
@@ -120,14 +139,13 @@ class Units:
 
 @dataclass(frozen=True)
 class Detached:
+    """Plain processes, which do not come back after a reboot."""
+
     site: Site
     kind: str = PROCESS
 
     def fault(self, service: str) -> str | None:
         return None
-
-    def is_installed(self, service: str) -> bool:
-        return True
 
     def diffs(self, service: str) -> list[Diff]:
         return []
@@ -171,7 +189,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def manager_of(site: Site, kind: str) -> Units | Detached:
+def manager_of(site: Site, kind: str) -> ServiceManager:
     return Detached(site) if kind == PROCESS else Units(site, kind)
 
 

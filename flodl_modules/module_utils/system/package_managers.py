@@ -1,0 +1,89 @@
+"""The distributions' package managers: what each calls a package, and how it installs one."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Callable, List, Protocol, Sequence, Tuple
+
+from ..base.commands import SERVICE_PATH
+from .programs import PACKAGES
+
+Run = Callable[[Sequence[str]], Tuple[int, List[str]]]  # a command's exit status and lines of output
+# What these only recommend, and are of little use without.
+COMPANIONS = {"cmake": "make", "git": "ca-certificates"}
+_KEEP_SETTINGS = ("--force-confdef", "--force-confold")
+_APT = (
+    "apt-get",
+    "-q",
+    "-y",
+    "-o",
+    "Dpkg::Use-Pty=0",
+    *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS),
+)
+
+
+class PackageManager(Protocol):
+    program: str
+    by_hand: str  # the command that an admin would type
+
+    def package_of(self, program: str) -> str: ...
+
+    def headers_package(self, debian_name: str) -> str: ...
+
+    def install(self, run: Run, packages: Sequence[str]) -> tuple[int, list[str]]: ...
+
+
+class Apt:
+    program, by_hand = "apt-get", "apt"
+
+    def package_of(self, program: str) -> str:
+        return PACKAGES.get(program, (program, program))[0]
+
+    def headers_package(self, debian_name: str) -> str:
+        return debian_name
+
+    def install(self, run: Run, packages: Sequence[str]) -> tuple[int, list[str]]:
+        """The package lists are refreshed only where they fall short."""
+        companions = [COMPANIONS[name] for name in packages if name in COMPANIONS]
+        absent = [name for name in companions if run(["dpkg", "-s", name])[0]]
+        # --reinstall, since a package may be on record although its program is gone.
+        install = [
+            *_APT,
+            "--no-remove",
+            "--no-install-recommends",
+            "--reinstall",
+            "install",
+            *packages,
+            *absent,
+        ]
+        status, lines = run(install)
+        if any("dpkg was interrupted" in line for line in lines):
+            run(["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
+            status, lines = run(install)
+        skipped = any("it cannot be downloaded" in line for line in lines)  # which apt counts as success
+        if skipped or (status and not any(line.startswith("dpkg: error") for line in lines)):
+            refresh = run([*_APT, "update"])[1]
+            status, lines = run(install)
+            lines = [line for line in refresh if line.startswith(("E:", "W:"))] + lines
+        return status, lines
+
+
+class Dnf:
+    program, by_hand = "dnf", "dnf"
+
+    def package_of(self, program: str) -> str:
+        return PACKAGES.get(program, (program, program))[1]
+
+    def headers_package(self, debian_name: str) -> str:
+        return debian_name.replace("-dev", "-devel")
+
+    def install(self, run: Run, packages: Sequence[str]) -> tuple[int, list[str]]:
+        options = ["--setopt=install_weak_deps=False", "--setopt=exit_on_lock=True"]
+        return run(["dnf", "-y", *options, "install", *packages])
+
+
+MANAGERS: tuple[PackageManager, ...] = (Apt(), Dnf())
+
+
+def find_package_manager() -> PackageManager | None:
+    return next((one for one in MANAGERS if shutil.which(one.program, path=SERVICE_PATH)), None)
