@@ -51,11 +51,7 @@ def looks_like_cluster_file(path: Path) -> bool:
             return True
         if path.suffix.lower() not in (".yml", ".yaml", ".json", ".toml", ".example", ""):
             return False
-        data = read_bytes(path, MAX_BYTES)
-        try:
-            text = decode(data, path)
-        except Unreadable:
-            text = data.decode("latin-1")
+        text = decode(read_bytes(path, MAX_BYTES), path, "replace")
         if path.suffix.lower() == ".toml":
             return _is_rlx(text)
         if not any(block in text for block in _BLOCKS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import unicodedata
@@ -14,12 +13,6 @@ import yaml
 
 from .tree import MAX_DEPTH, MAX_TEXT, MAX_VALUES, Item, Place, Report, Unreadable, quoted
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", "!unsafe", "!vault"} | {
@@ -30,15 +23,13 @@ _PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d\u3000\uff1a]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def decode(data: bytes, file: Path) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def decode(data: bytes, file: Path, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, which YAML tells apart as JSON does, to text whose lines end in a newline."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
-        place = Place(file, data.count(b"\n", 0, error.start) + 1)
-        cause = f"Byte 0x{data[error.start]:02X} is not {encoding.upper()} text."
+        place = Place(file, error.object.count(b"\n", 0, error.start) + 1)
+        cause = f"Byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()} text."
         raise Unreadable(place, "file-encoding", cause, "Save the file as UTF-8.") from None
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 

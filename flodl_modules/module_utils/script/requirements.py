@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
@@ -38,7 +39,7 @@ def _lines(file: Path) -> Iterator[str]:
     try:
         with file.open("rb") as stream:
             data = stream.read(LARGEST + 1)
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or "it is not text"
         raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
