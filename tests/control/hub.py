@@ -20,6 +20,10 @@ class FakeHub(http.server.ThreadingHTTPServer):
         self.delay = 0  # seconds before each 64 kB
         self.corrupt = False
         self.redirect_to = None
+        self.ignores_ranges = False
+        self.limits = {}  # (method, part of a path): seconds for which it gets 429, from its first request
+        self.limited = []  # the path of each 429
+        self.reopens = {}
         self.sent = 0  # bytes of weights
         self.credentials = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -44,6 +48,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.credentials.append(self.headers.get("Authorization"))
+        for (method, part), seconds in hub.limits.items():
+            if method == self.command and part in self.path:
+                now = time.monotonic()
+                if now < hub.reopens.setdefault((method, part), now + seconds):
+                    hub.limited.append(self.path)
+                    return self.reply(429, Retry_After=seconds)
         if "/lab/tiny/" not in self.path:
             return self.reply(401, X_Error_Code="RepoNotFound")
         if self.path.startswith("/api/"):
@@ -65,7 +75,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         facts = {"ETag": f'"{etag.hexdigest()}"', "X_Repo_Commit": hub.commit}
         if hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
-        if wanted := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        if wanted := not hub.ignores_ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
             hub.sent += len(data[: hub.cut_after]) * self.path.endswith(".safetensors")
         return self.reply(206 if wanted else 200, data, **facts)

@@ -17,12 +17,14 @@ from flodl_modules.module_utils.base.findings import Refusal
 from .hub import FakeHub
 
 
-def open_source(model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, scratch=None):
+def open_source(
+    model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, scratch=None, say=print
+):
     pipeline = Pipeline(str(model), (), revision=revision)
     cluster = Cluster(
         Path("/fdl.cluster.yml"), pipeline=pipeline, supply=Supply(cache_gb=cache_gb), stall_timeout=stall
     )
-    return Source.open(cluster, lambda text: None, commit, scratch=scratch)
+    return Source.open(cluster, say, commit, scratch=scratch)
 
 
 def code_of(work):
@@ -139,6 +141,31 @@ def test_a_download_goes_on_across_dropped_connections(hub, sharded):
     hub.sent, hub.cut_after = 0, 200_000
     download_all(source)
     assert hub.sent == weight_bytes(source.model.folder) == weight_bytes(sharded)
+
+
+@pytest.mark.parametrize(
+    ("asked", "seconds"), [(("GET", "/api/"), 2), (("HEAD", "/resolve/"), 2), (("GET", ".safetensors"), 4)]
+)
+def test_a_rate_limit_is_waited_out_as_retry_after_asks(hub, sharded, asked, seconds):
+    hub.limits, said = {asked: seconds}, []
+    source = open_source(stall=2, say=said.append)
+    download_all(source)
+
+    assert len(hub.limited) == 1
+    assert any("429" in line for line in said)
+    assert weight_bytes(source.model.folder) == weight_bytes(sharded)
+
+
+def test_a_download_resumes_in_the_next_run_also_from_a_mirror_that_ignores_ranges(hub, sharded):
+    source, file = open_source(), min(sharded.glob("*.safetensors"))
+    for hub.ignores_ranges in (False, True):
+        for old in source.model.folder.glob("*.safetensors"):
+            old.unlink()
+        (source.model.folder / f"{file.name}.part").write_bytes(file.read_bytes()[:70_000])
+        hub.sent = 0
+        download_all(source)
+        assert (source.model.folder / file.name).read_bytes() == file.read_bytes()
+        assert hub.ignores_ranges or hub.sent == weight_bytes(sharded) - 70_000
 
 
 def test_a_slow_download_outlasts_the_stall_limit_and_a_silent_one_does_not(hub):

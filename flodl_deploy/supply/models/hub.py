@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from flodl_modules.module_utils.base.download import Denied, download, read_range
+from flodl_modules.module_utils.base.download import ATTEMPTS, download
 from flodl_modules.module_utils.base.files import digest, locked, remove, sha256_file, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_stored
@@ -30,6 +33,7 @@ class Hub:
     name: str
     cache: Path
     stall: float
+    say: Say = lambda text: None  # told when the hub makes us wait
 
     @property
     def root(self) -> Path:
@@ -63,8 +67,52 @@ class Hub:
         self._read(str(model.commit), file, 0, 1)
 
     def read(self, commit: str, file: str, start: int, stop: int) -> Iterator[bytes]:
-        with self._explained():
-            yield from read_range(self._url(commit, file), start, stop, headers=_headers(), stall=self.stall)
+        """A range of a file, across dropped connections.
+
+        hf_hub_download would not do: it reads no range, and drops a partial file when a run ends.
+        """
+        from huggingface_hub.utils import httpx
+
+        url, failures, active = self._url(commit, file), 0, time.monotonic()
+        while start < stop:
+            with self._explained():
+                try:
+                    for block in self._request_range(url, start, stop):
+                        start += len(block)
+                        yield block
+                        failures, active = 0, time.monotonic()
+                    reason, final = "the reply ended early", False
+                except httpx.HTTPError as error:  # for a status, huggingface_hub has already tried again
+                    reason, final = str(error).strip(), not isinstance(error, httpx.TransportError)
+            if start < stop:
+                failures += 1
+                if final or failures >= ATTEMPTS or time.monotonic() - active >= self.stall:
+                    cause = f"The download of {url} stopped at byte {start}: {reason}."
+                    fix = "Check the network or proxy and run again; the download resumes."
+                    raise refuse("download-failed", cause, fix)
+                time.sleep(0.25 * 2**failures)
+
+    def _request_range(self, url: str, start: int, stop: int) -> Iterator[bytes]:
+        from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+
+        headers = build_hf_headers(library_name="flodl-deploy")
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with http_stream_backoff(
+            "GET", url, headers=headers, timeout=self.stall / 2, retry_on_exceptions=()
+        ) as reply:
+            if reply.status_code in (401, 403):
+                raise self._no_access(f"status {reply.status_code}")
+            if not reply.is_success:
+                cause = f"{url} answered {reply.status_code} {reply.reason_phrase}."
+                fix = "Check the address and your access."
+                raise refuse("download-denied", cause, fix, permanent=reply.is_client_error)
+            offset = start if reply.status_code == 206 else 0  # a mirror may ignore the range
+            for block in reply.iter_bytes():
+                if wanted := block[max(start - offset, 0) : stop - offset]:
+                    yield wanted
+                offset += len(block)
+                if offset > stop:
+                    return
 
     def download(self, model: Model, files: Sequence[str], say: Say) -> None:
         with locked(self.root / "lock", CACHE_LOCK_WAIT):
@@ -111,13 +159,7 @@ class Hub:
         return Model(self.name, commit, self.root / commit, files, tensors)
 
     def _describe(self, revision: str) -> Model:
-        import huggingface_hub
-
-        with self._explained(revision):
-            info = huggingface_hub.model_info(
-                self.name, revision=revision, timeout=min(ANSWER_WAIT, self.stall)
-            )
-        commit, present = str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+        commit, present = self._listing(revision)
         folder = self.root / path_name(commit)
 
         @functools.cache
@@ -149,13 +191,33 @@ class Hub:
             write_json(folder / DESCRIPTION, _sealed(record))
         return Model(self.name, commit, folder, files, tensors)
 
+    def _listing(self, revision: str) -> tuple[str, set[str]]:
+        """The commit and its files' names. huggingface_hub's own model_info does not wait out a 429."""
+        from huggingface_hub import hf_api, utils
+
+        with self._explained(revision):
+            utils.validate_repo_id(self.name)
+            reply = utils.http_backoff(
+                "GET",
+                f"{hf_api.api.endpoint}/api/models/{self.name}/revision/{quote(revision, safe='')}",
+                headers=utils.build_hf_headers(library_name="flodl-deploy"),
+                timeout=min(ANSWER_WAIT, self.stall),
+                retry_on_exceptions=(),
+                retry_on_status_codes=429,
+            )
+            utils.hf_raise_for_status(reply)
+            info = reply.json()
+            return str(info["sha"]), {sibling["rfilename"] for sibling in info.get("siblings") or ()}
+
     def _facts(self, commit: str, file: str) -> tuple[int, str]:
         """A file's size and hash: its SHA-256 in large-file storage, else git's. A mirror may give none."""
         import huggingface_hub
 
         with self._explained():
             wait = min(ANSWER_WAIT, self.stall)
-            facts = huggingface_hub.get_hf_file_metadata(self._url(commit, file), timeout=wait)
+            facts = huggingface_hub.get_hf_file_metadata(
+                self._url(commit, file), timeout=wait, retry_on_errors=True
+            )
         etag = facts.etag or ""
         return int(facts.size or 0), etag if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag) else ""
 
@@ -168,8 +230,7 @@ class Hub:
                 self.root / path_name(commit) / file,
                 size=size,
                 sha256=sha256,
-                headers=_headers(),
-                stall=self.stall,
+                read=functools.partial(self.read, commit, file),
                 advance=meter.advance if meter else lambda size: None,
             )
 
@@ -183,14 +244,18 @@ class Hub:
 
     @contextlib.contextmanager
     def _explained(self, revision: str = "") -> Iterator[None]:
+        """Turns the errors of huggingface_hub into refusals, and its notes on retries into progress lines."""
         from huggingface_hub import errors
+        from huggingface_hub.utils import http_backoff
 
+        def report(record: logging.LogRecord) -> bool:
+            self.say(record.getMessage())
+            return False
+
+        retries = logging.getLogger(http_backoff.__module__)
+        retries.addFilter(report)
         try:
             yield
-        except Denied as error:
-            raise (
-                self._no_access(f"status {error.status}") if error.status in (401, 403) else error
-            ) from None
         except errors.GatedRepoError:
             raise self._no_access("it is gated") from None
         except errors.RevisionNotFoundError:
@@ -211,6 +276,8 @@ class Hub:
             cause = f"Cannot get {self.name} from the hub: {str(error).strip() or type(error).__name__}"
             fix = "Check the network and HF_ENDPOINT, or run `fdl-deploy fetch` while you are online."
             raise refuse("hub-unreachable", cause, fix) from None
+        finally:
+            retries.removeFilter(report)
 
     def _no_access(self, why: str) -> Refusal:
         fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
@@ -248,10 +315,3 @@ def _reads_further_files(folder: Path) -> bool:
     path = folder / "tokenizer_config.json"
     settings = read_object(path) if path.is_file() else {}
     return "added_tokens_decoder" not in settings or "fast_tokenizer_files" in settings
-
-
-def _headers() -> dict[str, str]:
-    from huggingface_hub import get_token
-
-    token = get_token()
-    return {"User-Agent": "flodl-deploy", **({"Authorization": f"Bearer {token}"} if token else {})}

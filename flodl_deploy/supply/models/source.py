@@ -54,7 +54,7 @@ class Source:
         name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
         if Path(name).is_absolute():
             return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
-        hub = Hub(name, cache, cluster.stall_timeout)
+        hub = Hub(name, cache, cluster.stall_timeout, say)
         return cls(
             hub.open(cluster.pipeline.revision, commit, scratch, deployed),
             hub,

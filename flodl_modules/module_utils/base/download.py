@@ -21,8 +21,6 @@ READ = 1 << 16  # larger reads come back part empty, which fragments the heap
 class Denied(Refusal):
     """The server answered, and the answer was no."""
 
-    status = 0
-
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """Keeps credentials from following a redirect to another server."""
@@ -93,7 +91,9 @@ def peek(url: str, length: int, *, headers: Mapping[str, str], stall: float) -> 
 def _back_off(url: str, offset: int, error: Exception, failures: int, stalled: bool) -> None:
     """Wait for the next attempt, or refuse where there is to be none."""
     if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
-        raise _denied(url, error) from None
+        cause = f"{url} answered {error.code} {error.reason}."
+        findings = refuse("download-denied", cause, "Check the address and your access.").findings
+        raise Denied(findings, permanent=True) from None
     if failures >= ATTEMPTS or stalled:
         reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
         cause = f"The download of {url} stopped at byte {offset}: {reason}."
@@ -102,39 +102,32 @@ def _back_off(url: str, offset: int, error: Exception, failures: int, stalled: b
     time.sleep(0.25 * 2**failures)
 
 
-def _denied(url: str, error: urllib.error.HTTPError) -> Denied:
-    cause = f"{url} answered {error.code} {error.reason}."
-    denied = Denied(
-        refuse("download-denied", cause, "Check the address and your access.").findings, permanent=True
-    )
-    denied.status = error.code
-    return denied
-
-
 def download(
     url: str,
     path: Path,
     *,
     size: int,
     sha256: str | None,
-    headers: Mapping[str, str],
-    stall: float,
+    read: Callable[[int, int], Iterator[bytes]],
     advance: Callable[[int], None] = lambda size: None,
 ) -> None:
-    """Fetch to `path`, which appears only once it is whole. The caller holds a lock."""
+    """Fetch to `path`, which appears only once it is whole. The caller holds a lock.
+
+    `read(start, stop)` gives those bytes of the file at `url`.
+    """
     partial = path.with_name(path.name + ".part")
     path.parent.mkdir(parents=True, exist_ok=True)
     resumed = size_of(partial)
     advance(resumed)
     with partial.open("ab") as stream:
-        for block in read_range(url, resumed, size, headers=headers, stall=stall):
+        for block in read(resumed, size):
             stream.write(block)
             advance(len(block))
     found = sha256_file(partial) if sha256 else None
     if found != sha256 or size_of(partial) != size:
         remove(partial)
         if resumed:  # the damage may lie in what an earlier run left
-            return download(url, path, size=size, sha256=sha256, headers=headers, stall=stall)
+            return download(url, path, size=size, sha256=sha256, read=read)
         cause = f"{url} has SHA-256 {found}, not {sha256}."
         raise refuse("download-corrupt", cause, "Check the proxy or mirror in between, then run again.")
     partial.replace(path)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any, Callable, Sequence, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from ..base.download import Denied, download, peek
+from ..base.download import Denied, download, peek, read_range
 from ..base.files import BLOCK, read_json, remove, size_of, write_json
 from ..base.findings import refuse
 from ..base.layout import FORMAT, read_stored
@@ -114,4 +115,5 @@ def _fetch(url: str, path: Path, headers: dict[str, str], turn: Turn) -> None:
         held = size_of(path.with_name(path.name + ".part"))
         need_room(path.parent, offer.size - held, f"Downloading {path.name}")
         advance = turn.meter(f"downloading {path.name}", offer.size)
-        download(url, path, size=offer.size, sha256=None, headers=headers, stall=turn.stall, advance=advance)
+        read = functools.partial(read_range, url, headers=headers, stall=turn.stall)
+        download(url, path, size=offer.size, sha256=None, read=read, advance=advance)
