@@ -1,1 +1,1 @@
-"""What both controllers share: their port, admission, window and clock."""
+"""The core of both controllers: the port, admission, membership, the common routes and the clock."""

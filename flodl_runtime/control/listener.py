@@ -13,7 +13,6 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
-from flodl_modules.module_utils.base.port import Port
 from flodl_modules.module_utils.base.tls import SERVER_NAME
 
 from ..links.callers import HOST, Caller
@@ -27,11 +26,6 @@ _WANTED_FILES, _OWN_FILES = 8192, 64
 _TLS_HANDSHAKE, _HELLO_START = 0x16, 1024  # our own ClientHello names the server well within this many bytes
 
 Connect = Callable[[uvicorn.Server, Caller], Connection]
-
-
-def own_port() -> Port:
-    """The agent's, which outlives this process, where there is an agent."""
-    return Port.inherited() or Port.new()
 
 
 class Listener:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.precision import parse_precision
 
-from ..control.handshake import REDEPLOY, check_fields
+from ..control.admission import REDEPLOY, check_fields
 from ..protocol import Message, printable
 from .assignment import Range, span
 from .config import ControllerConfig
@@ -21,7 +21,7 @@ _FIELDS = {
 
 
 @dataclass(frozen=True)
-class Hello:
+class StageHello:
     instance: str
     release: str
     addr: str
@@ -33,13 +33,13 @@ class Hello:
     layers: Range | None  # those that a deploy planned it for
 
 
-def check_hello(config: ControllerConfig, node: Message) -> Hello:
+def check_hello(config: ControllerConfig, node: Message) -> StageHello:
     """`node` is from a hello that has proved the token."""
     check_fields(node, _FIELDS)
     _check_plan(config, printable(node["addr"]), node)
     parse_precision(node["precision"])
     texts = {name: printable(node[name], 300) for name in _TEXTS}
-    return Hello(**texts, port=node["port"], layers=tuple(node["layers"]) or None)
+    return StageHello(**texts, port=node["port"], layers=tuple(node["layers"]) or None)
 
 
 def _check_plan(config: ControllerConfig, addr: str, node: Message) -> None:

@@ -11,7 +11,7 @@ from flodl_modules.module_utils.model.memory import Footprint, stage_footprint
 from flodl_modules.module_utils.model.tensors import stage_units
 
 from .config import ControllerConfig
-from .member import Member
+from .member import StageMember
 
 
 class Capacity:
@@ -23,7 +23,7 @@ class Capacity:
         )
         self._footprint = functools.lru_cache(4096)(footprint)
 
-    def fits(self, member: Member, members: Collection[Member]) -> Callable[[int, int], bool]:
+    def fits(self, member: StageMember, members: Collection[StageMember]) -> Callable[[int, int], bool]:
         """Nodes on one host share its free memory evenly. A node always fits what it was planned for."""
         offer, vitals = member.offer, member.vitals
         if offer is None:
@@ -48,12 +48,12 @@ class Capacity:
 
         return fits
 
-    def _claim(self, member: Member) -> int:
+    def _claim(self, member: StageMember) -> int:
         """The RAM that it has, or will have once its caches fill."""
         need = self._need(member, *member.assigned).ram if member.assigned and member.offer else 0
         return max(need, member.vitals.used or 0)
 
-    def _need(self, member: Member, start: int, stop: int) -> Footprint:
+    def _need(self, member: StageMember, start: int, stop: int) -> Footprint:
         assert member.offer
         count, most = stop - start, member.offer.gpu_layers
         first = 0 if start == 0 else self._arch.layers - count if stop == self._arch.layers else 1

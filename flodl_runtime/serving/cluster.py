@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -12,14 +13,15 @@ from flodl_modules.module_utils.model.architecture import Architecture
 from ..control import clock
 from ..process import log
 from ..protocol import SILENCE_LIMIT, Message
-from .admission import Hello
+from ..settings import Settings
+from .admission import check_hello
 from .assignment import Chain, Present, is_whole, standby_layers
 from .capacity import Capacity
 from .config import ControllerConfig
 from .epoch import Epoch
 from .history import History
-from .member import Member
-from .membership import Membership
+from .member import StageMember
+from .membership import StageMembership
 from .placement import Placement
 from .quorum import Quorum
 from .wakeup import Wakeup
@@ -39,8 +41,8 @@ class Cluster:
         self.config, self.arch = config, arch
         self.started_at = time.monotonic()
         self.history = History()
-        self.membership = Membership(Capacity(config, arch), self.history, self._note_loss)
-        self.members = self.membership.members
+        self.membership = StageMembership(Capacity(config, arch), self.history, self._note_loss)
+        self.members = self.membership.connected
         self.placement = Placement(config, arch.layers)
         self.quorum = Quorum(None if self.placement.chain else config.admission)
         self.error: Finding | None = None
@@ -85,14 +87,16 @@ class Cluster:
         why = f"waiting for {waits}" if waits else "its stages are linking up"
         return refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
 
-    async def admit(self, hello: Hello) -> Member:
+    async def admit(self, node: Message, origin: str) -> StageMember:
+        self.take_up_plan()  # a node of a new release may dial before the next look
+        hello = check_hello(self.config, node)
         member = await self.membership.admit(hello, self.config.heartbeat_timeout)
         complete = all(seat.addr in self.members for seat in self.placement.wanted)
         if complete and self.error and self.error.code == "node-lost":
             self.error = None
         return member
 
-    def hear(self, member: Member, message: Message) -> None:
+    def hear(self, member: StageMember, message: Message) -> None:
         if message["type"] in ("pong", "offer", "loaded"):
             self.membership.hear(member, message)
             if message["type"] == "offer" and (timer := self._awaited.pop(member.addr, None)):
@@ -107,7 +111,7 @@ class Cluster:
         limit = min(self.config.heartbeat_timeout, SILENCE_LIMIT)
         return clock.stalled(within=limit + 1) > limit / 2
 
-    def _note_loss(self, member: Member, why: str) -> None:
+    def _note_loss(self, member: StageMember, why: str) -> None:
         """After a stall of the controller's own, a node counts as lost only if it does not dial again."""
         if not self._has_stalled():
             self._lose(member, why)
@@ -121,7 +125,7 @@ class Cluster:
             self._epoch.end(_STALLED)
         self._changed.set()
 
-    def _lose(self, member: Member, why: str) -> None:
+    def _lose(self, member: StageMember, why: str) -> None:
         if timer := self._awaited.pop(member.addr, None):
             timer.cancel()
         cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
@@ -140,11 +144,27 @@ class Cluster:
                 self._epoch.end(self.error)
         self._changed.set()
 
-    def follow(self, config: ControllerConfig) -> None:
-        """Take up a deploy's plan. What serves goes on until that plan's nodes are here."""
-        self.config = config
-        self.placement.follow(config)
-        self._changed.set()
+    def take_up_plan(self) -> None:
+        """Adopt the plan of the host's active release, if it differs only in what needs no restart.
+
+        What serves goes on until that plan's nodes are here.
+        """
+        if self.config.plan_file is None:
+            return
+        with contextlib.suppress(Refusal):  # a release without this controller is about to stop it
+            settings = Settings.read(self.config.plan_file)
+            if settings.text("release") != self.config.release:
+                config = ControllerConfig.parse(settings)
+                if config.same_process(self.config):
+                    log.info("Taking up the plan of release %s.", config.release)
+                    self.config = config
+                    self.placement.follow(config)
+                    self._changed.set()
+
+    async def keep_to_plan(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_AGAIN)
+            self.take_up_plan()
 
     def fail_back(self) -> None:
         """Give every node its planned layers again."""

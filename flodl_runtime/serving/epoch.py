@@ -14,7 +14,7 @@ from flodl_modules.module_utils.base.proof import new_nonce
 from ..control import clock
 from ..protocol import LINK_TIMEOUT, Message, Run, Step
 from .assignment import Chain
-from .member import Member
+from .member import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
@@ -31,7 +31,12 @@ class _Flight:
 
 class Epoch:
     def __init__(
-        self, number: int, chain: Chain, members: Sequence[Member], hidden: int, on_change: Callable[[], None]
+        self,
+        number: int,
+        chain: Chain,
+        members: Sequence[StageMember],
+        hidden: int,
+        on_change: Callable[[], None],
     ) -> None:
         self.number, self.chain = number, chain
         self.members = list(members)
@@ -40,7 +45,7 @@ class Epoch:
         self.on_step: Callable[[], None] = lambda: None
         self._hidden = hidden
         self._on_change = on_change
-        self._formed: set[Member] = set()
+        self._formed: set[StageMember] = set()
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._ids = itertools.count(1)
         self._flights: dict[int, _Flight] = {}
@@ -107,7 +112,7 @@ class Epoch:
             member.send("step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens))
         self._flights[step] = _Flight(done, len(tokens), [])
 
-    def hear(self, member: Member, message: Message) -> None:
+    def hear(self, member: StageMember, message: Message) -> None:
         if self.fault or message.get("epoch") != self.number or member not in self.members:
             return
         kind, index = message["type"], self.members.index(member)
@@ -146,7 +151,7 @@ class Epoch:
         )
         self.end(fault, [receiver.addr, sender.addr])
 
-    def _stalled(self, member: Member, seconds: float) -> None:
+    def _stalled(self, member: StageMember, seconds: float) -> None:
         fault = Finding(
             "pipeline-stalled",
             f"Nothing has moved for {seconds:g} s: the pipeline waits on {member.addr} or the link into it.",
@@ -159,6 +164,6 @@ def _step_id(finished: tuple[int, float]) -> int:
     return finished[0]
 
 
-def _end(neighbour: Member, key: str) -> Message:
+def _end(neighbour: StageMember, key: str) -> Message:
     hello = neighbour.hello
     return {"key": key, "addr": hello.addr, "ip": hello.ip, "port": hello.port}

@@ -6,7 +6,6 @@ import collections
 import time
 from typing import Any
 
-from ..control.refusals import Refusals
 from ..process import log
 from .assignment import Chain, span
 
@@ -20,17 +19,12 @@ SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
 class History:
     def __init__(self) -> None:
         self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
-        self.refusals = Refusals()
         self.failovers = 0
         self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
 
     def note(self, kind: str, text: str) -> None:
         log.info("%s", text)
         self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
-
-    def note_admission(self, addr: str) -> None:
-        self.refusals.forget(addr)
-        log.info("Admitted %s.", addr)
 
     def note_loss(self, instance: str, text: str) -> None:
         self._losses.append((instance, time.monotonic()))

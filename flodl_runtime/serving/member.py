@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 
 from ..control import clock
-from ..links.peer import Peer
+from ..control.member import Member
 from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Vitals, printable
-from .admission import Hello
+from .admission import StageHello
 from .assignment import Range
 
 _SMOOTHING = 0.1
@@ -35,9 +35,9 @@ def _blend(mean: float | None, value: float) -> float:
     return value if mean is None else mean + _SMOOTHING * (value - mean)
 
 
-class Member(Peer):
-    def __init__(self, hello: Hello, heartbeat: float, steady_at: float) -> None:
-        super().__init__()
+class StageMember(Member):
+    def __init__(self, hello: StageHello, heartbeat: float, steady_at: float) -> None:
+        super().__init__(hello.addr, hello.instance)
         self.hello = hello
         self.addr = hello.addr
         self.heartbeat = heartbeat

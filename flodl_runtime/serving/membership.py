@@ -4,51 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
 from ..control import clock
+from ..control.membership import Membership
+from ..process import log
 from ..protocol import Message, Offer, Vitals
-from .admission import Hello
+from .admission import StageHello
 from .assignment import Candidate, Present, span
 from .capacity import Capacity
 from .config import ControllerConfig
 from .history import History
-from .member import Member
+from .member import StageMember
 
-INCUMBENT_TIMEOUT = 2.0
 MAX_MEMBERS = 512
 
 
-class Membership:
-    def __init__(self, capacity: Capacity, history: History, on_loss: Callable[[Member, str], None]) -> None:
-        self.members: dict[str, Member] = {}
-        self.loading_at = clock.now()  # when a node was last seen to read weights
-        self._capacity, self._history, self._on_loss = capacity, history, on_loss
+class StageMembership(Membership[StageMember]):
+    """The connected nodes."""
 
-    async def admit(self, hello: Hello, heartbeat: float) -> Member:
-        """A node that still answers keeps its place; a dead connection gives way."""
-        while (present := self.members.get(hello.addr)) is not None:
-            if present.hello.instance != hello.instance and await present.answers(INCUMBENT_TIMEOUT):
-                raise refuse(
-                    "duplicate-node",
-                    f"{hello.addr} is already connected, from {present.hello.host}, and still answers.",
-                    "Stop the other process, or give each node its own addr.",
-                )
-            self.remove(present, "it dialled again")
-        if len(self.members) >= MAX_MEMBERS:
-            raise refuse("cluster-full", f"{MAX_MEMBERS} nodes are connected already.", "Stop some of them.")
+    def __init__(
+        self, capacity: Capacity, history: History, on_loss: Callable[[StageMember, str], None]
+    ) -> None:
+        full = Finding("cluster-full", f"{MAX_MEMBERS} nodes are connected already.", "Stop some of them.")
+        super().__init__(MAX_MEMBERS, full, on_loss)
+        self.loading_at = clock.now()  # when a node was last seen to read weights
+        self._capacity, self._history = capacity, history
+
+    async def admit(self, hello: StageHello, heartbeat: float) -> StageMember:
+        def duplicate(present: StageMember) -> Refusal:
+            cause = f"{hello.addr} is already connected, from {present.hello.host}, and still answers."
+            return refuse("duplicate-node", cause, "Stop the other process, or give each node its own addr.")
+
+        await self.claim(hello.addr, hello.instance, duplicate)
         steady_at = clock.now() + self._history.settling(hello.instance)
-        member = self.members[hello.addr] = Member(hello, heartbeat, steady_at)
-        self._history.note_admission(hello.addr)
+        member = self.connected[hello.addr] = StageMember(hello, heartbeat, steady_at)
+        self.refusals.forget(hello.addr)
+        log.info("Admitted %s.", hello.addr)
         return member
 
-    def remove(self, member: Member, why: str) -> None:
-        member.drop(why)
-        if self.members.get(member.addr) is member:
-            del self.members[member.addr]
-            self._on_loss(member, why)
-
-    def hear(self, member: Member, message: Message) -> None:
+    def hear(self, member: StageMember, message: Message) -> None:
         """A pong, an offer, or word that it has loaded."""
         if message["type"] == "loaded":
             member.mark_loaded(message)
@@ -61,9 +56,9 @@ class Membership:
         if member.vitals.read != before.read:
             self.loading_at = member.vitals_at
 
-    def current(self, config: ControllerConfig) -> dict[str, Member]:
+    def current(self, config: ControllerConfig) -> dict[str, StageMember]:
         """Those started for this plan. A deploy is about to restart or stop the others."""
-        return {addr: one for addr, one in self.members.items() if config.expects(addr, one.hello.layers)}
+        return {addr: one for addr, one in self.connected.items() if config.expects(addr, one.hello.layers)}
 
     def candidates(self, config: ControllerConfig, trusted: Collection[str]) -> Present:
         """The steady nodes, and the `trusted` ones however lately they came."""
@@ -73,7 +68,7 @@ class Membership:
                 member.hello.host,
                 member.assigned or member.offer.holds,
                 member.loaded,
-                self._capacity.fits(member, self.members.values()),
+                self._capacity.fits(member, self.connected.values()),
                 planned.covers if (planned := config.planned(addr)) else None,
             )
             for addr, member in self.current(config).items()

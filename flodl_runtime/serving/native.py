@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
+from ..control.server import refusal_body
 from ..protocol import printable
 from .completion import Completion, Wishes
 from .metrics import Meter
@@ -17,12 +18,7 @@ from .scheduler import Scheduler
 from .streaming import Event, Framing
 from .text import Codec
 
-
-def failure(refusal: Refusal) -> Event:
-    return {"refusal": refusal.to_json()}
-
-
-LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", failure)
+LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", refusal_body)
 
 
 class _Strict(BaseModel):

@@ -1,52 +1,147 @@
-"""Starting the controller."""
+"""A pipeline's controller: its start and its routes."""
 
 from __future__ import annotations
 
 import asyncio
+import socket
+from collections.abc import Callable
 
-from flodl_modules.module_utils.base.address import join_address
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import disable_created_metrics
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.port import Port
 from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..control import clock
-from ..control.listener import own_port
-from ..process import log
+from ..control.admission import Admission
+from ..control.server import State, control_routes, log_start, open_port, pending_here, refusal_body
+from ..links.callers import COMMAND, require
+from ..protocol import printable
 from ..settings import Settings
-from .api import build_app
+from . import native
 from .cluster import Cluster
 from .config import ControllerConfig
+from .dashboard import dashboard_routes
 from .gate import Gate
+from .handler import RequestHandler
 from .handoff import Handoff
 from .holding import Holding
+from .metrics import Metrics
+from .openai import errors
+from .openai.routes import OpenToPages, openai_routes
 from .pending_connections import PendingConnections
-from .replan import keep_to_plan
 from .scheduler import MAX_WAITING, Scheduler
+from .state import describe
 from .text import Codec
+from .weights import add_weights_route
+from .wire import as_refusal, headers_of, read_body, status_of
 
 
 def main(settings: Settings) -> None:
     config = ControllerConfig.parse(settings)
-    port = own_port()
-    port.open(config.bind, config.port)
+    port, listening = open_port(config)  # clients queue while the tokenizer loads
     codec = Codec(config.model_dir, config.context)
     arch = settings.section("model").architecture(codec.config)
     if config.chain and config.chain[-1].layers[1] != arch.layers:
         raise settings.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
-    clock.run(_serve(config, arch, codec, port))
+    clock.run(_serve(config, arch, codec, port, listening))
 
 
-async def _serve(config: ControllerConfig, arch: Architecture, codec: Codec, port: Port) -> None:
+async def _serve(
+    config: ControllerConfig, arch: Architecture, codec: Codec, port: Port, listening: socket.socket
+) -> None:
     cluster = Cluster(config, arch)
-    place, waiting = join_address(config.bind, config.port), ", ".join(cluster.missing()) or "nodes"
-    log.info("The controller of %s listens on %s and waits for %s.", config.cluster, place, waiting)
+    log_start(config, f" and waits for {', '.join(cluster.missing()) or 'nodes'}.")
     scheduler = Scheduler(cluster)
     holding = Holding(cluster, scheduler, PendingConnections(*port.pending))
     gate = Gate(config.token, lambda: cluster.config.api_key_check)
     handoff = Handoff(holding, gate, config.max_requests + MAX_WAITING)
     app = build_app(cluster, scheduler, holding, handoff, gate, codec)
     await asyncio.gather(
-        handoff.serve(config, app, port.open(config.bind, config.port)),
+        handoff.serve(config, app, listening),
         holding.stand_trial(),
         cluster.keep_formed(),
-        keep_to_plan(cluster),
+        cluster.keep_to_plan(),
     )
+
+
+def build_app(
+    cluster: Cluster, scheduler: Scheduler, holding: Holding, handoff: Handoff, gate: Gate, codec: Codec
+) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    disable_created_metrics()
+    metrics = Metrics(lambda: describe(cluster, scheduler))
+    handler = RequestHandler(scheduler, holding, metrics)
+    for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refused)
+    app.add_middleware(OpenToPages)
+    app.include_router(openai_routes(handler, gate, codec, cluster.config.model_name))
+    app.include_router(dashboard_routes())
+
+    def state(request: Request) -> State:
+        found = describe(cluster, scheduler)
+        found["requests"]["owed"] = handoff.owed
+        return {**found, "holding": holding.describe(), "pending": pending_here(cluster.config)}
+
+    def release() -> None:
+        cluster.placement.release()
+        holding.resume()
+
+    commands: dict[str, Callable[[], None]] = {
+        "/drain": holding.drain,
+        "/hold": lambda: cluster.placement.hold(cluster.config.stall_timeout),
+        "/release": release,
+        "/start": cluster.quorum.start,
+        "/failback": cluster.fail_back,
+    }
+    admission = Admission(cluster.config, cluster.membership, "addr", cluster.admit, cluster.hear)
+    app.include_router(control_routes(admission, state, commands))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if not cluster.serving:
+            raise cluster.outage()
+        if holding.holds:
+            raise holding.refusal()
+        return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
+
+    @app.get("/metrics")
+    async def figures(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
+
+    async def proven(request: Request) -> bytes:
+        require(request, COMMAND)
+        return await read_body(request)
+
+    @app.post("/generate")
+    async def generate(request: Request) -> Response:
+        return await handler.serve(request, proven, lambda body: native.Generation(body, codec))
+
+    add_weights_route(app, cluster.config)
+    return app
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    """One request's crash is logged by the server and ends that request alone."""
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)
+    path, unrouted = request.scope["path"], error if isinstance(error, HTTPException) else None
+    refusal = _no_route(request.method, path, unrouted) if unrouted else as_refusal(error)
+    # A client whose base URL lacks /v1 should be able to read why, so a path that is not ours counts too.
+    shape = errors.failure if unrouted or path.startswith("/v1/") else refusal_body
+    headers = {**headers_of(refusal), **((unrouted and unrouted.headers) or {})}
+    return JSONResponse(shape(refusal), status_of(refusal), headers)
+
+
+def _no_route(method: str, path: str, error: HTTPException) -> Refusal:
+    if error.status_code == 405:
+        cause = f"{printable(path)} does not take {printable(method)}."
+        return refuse("wrong-method", cause, f"Use {(error.headers or {}).get('Allow')}.", permanent=True)
+    fix = "This server has /v1/chat/completions, /v1/completions and /v1/models."
+    return refuse("unknown-route", f"There is no {printable(path)} here.", fix, permanent=True)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..control.server import common_state
 from .assignment import Chain, Range, span
 from .cluster import Cluster
-from .member import Member, Pace
+from .member import Pace, StageMember
 from .scheduler import Scheduler
 
 
@@ -21,6 +22,7 @@ def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
         if stage["state"] == "joined" and stage["layers"]
     ]
     waiting = not chain or cluster.missing()
+    error = None if cluster.serving else cluster.error
     return {
         "phase": "training" if cluster.serving else "waiting" if waiting else "forming",
         "joined_ranks": sum(len(member["ranks"]) for member in members),
@@ -33,25 +35,19 @@ def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
         "start_armed": False,
         **cluster.quorum.describe(),
         "members": members,
-        "format": 1,
-        "cluster": config.cluster,
-        "workload": "pipeline",
-        "release": config.release,
-        "epoch": cluster.placement.epoch,
+        **common_state(config, "pipeline", cluster.placement.epoch, error, cluster.membership.refusals),
         "model": {"name": config.model_name, "commit": config.commit, "layers": cluster.arch.layers},
         "context": config.context,
         "serving": cluster.serving,
         "as_planned": not config.chain or chain == config.chain,
-        "error": cluster.error.to_json() if cluster.error and not cluster.serving else None,
         "requests": {"running": scheduler.running, "waiting": scheduler.waiting, "steps": cluster.steps},
         "stages": stages,
         "failovers": cluster.history.failovers,
         "events": list(cluster.history.events),
-        "refusals": list(cluster.history.refusals),
     }
 
 
-def _member(cluster: Cluster, member: Member, stage: dict[str, Any], rank: int | None) -> dict[str, Any]:
+def _member(cluster: Cluster, member: StageMember, stage: dict[str, Any], rank: int | None) -> dict[str, Any]:
     return {
         "host": stage["host"],
         "ranks": [] if rank is None else [rank],
@@ -93,7 +89,7 @@ def _stage(cluster: Cluster, chain: Chain, addr: str) -> dict[str, Any]:
     }
 
 
-def _state(member: Member | None, layers: Range | None, *, seated: bool) -> str:
+def _state(member: StageMember | None, layers: Range | None, *, seated: bool) -> str:
     """A standby counts as joined only once it could take a place."""
     if member is None:
         return "absent"

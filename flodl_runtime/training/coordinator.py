@@ -14,7 +14,7 @@ from flodl_modules.module_utils.system.torch_builds import BUILDS
 from ..control.window import Window
 from ..process import log
 from .config import CohortConfig
-from .members import Member, Members, departures
+from .members import HostMember, HostMembership, departures
 from .run import Run, Seat, Terms, version_of
 from .watch import Watch
 
@@ -26,7 +26,7 @@ class _Call:
     """Hosts that have been told to get ready."""
 
     forming: str
-    members: list[Member]
+    members: list[HostMember]
     deadline: float
 
 
@@ -35,7 +35,7 @@ class Coordinator:
         self.config = config
         self.clock = clock
         self.started_at = clock()
-        self.members = Members(config.rules, clock, lambda: self.run)
+        self.members = HostMembership(config.rules, clock, lambda: self.run)
         self.expired: Finding | None = None
         self._file = config.state_dir / "run.json"
         self.run = Run.read(self._file)
@@ -125,13 +125,13 @@ class Coordinator:
             self._store()
         return run.phase == "done"
 
-    def _free(self) -> list[Member]:
+    def _free(self) -> list[HostMember]:
         rules = self.config.rules
         listed = (member for member in self.members if rules.discovery or member.host in rules.roster)
         idle = (member for member in listed if member.report and member.report.stage != "running")
         return list(filter(self._can_train, idle))
 
-    def _can_train(self, member: Member) -> bool:
+    def _can_train(self, member: HostMember) -> bool:
         """Whether it offers the version of the run that is under way or, with none, keeps no run's."""
         if member.hello.unable or not self.run.is_under_way:
             return not (member.run or member.hello.unable)

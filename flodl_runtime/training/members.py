@@ -7,24 +7,23 @@ from collections.abc import Callable, Iterator, Mapping
 
 from flodl_modules.module_utils.agent.job import AS_DELIVERED
 from flodl_modules.module_utils.base.diffs import some
-from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
-from ..control.handshake import bad_hello
-from ..control.refusals import Refusals
+from ..control.admission import bad_hello
+from ..control.member import Member
+from ..control.membership import Membership
 from ..control.window import Rules
-from ..links.peer import Peer
 from ..process import log
 from ..protocol import Message, printable
-from .messages import Hello, Report
+from .messages import HostHello, Report
 from .run import Run
 
-INCUMBENT_TIMEOUT = 2.0
 MAX_HOSTS = 1024
 LOOK_EVERY = 3.0
 Files = Mapping[str, str]
 
 
-def differences(hello: Hello, files: Files, signature: str, others: Files) -> list[str]:
+def differences(hello: HostHello, files: Files, signature: str, others: Files) -> list[str]:
     """A signature covers what every host must have. Any other file must be equal where both list it.
 
     So one that a run wrote, which its host does not list, splits no cohort. Nor do two builds of one tree.
@@ -39,7 +38,7 @@ def differences(hello: Hello, files: Files, signature: str, others: Files) -> li
     return unequal or sorted(files.keys() ^ others.keys()) or ["a large file of the source, or its recipe"]
 
 
-def departures(hello: Hello, files: Files, run: Run) -> list[str]:
+def departures(hello: HostHello, files: Files, run: Run) -> list[str]:
     """What keeps a host that has no pin out of a run that is under way."""
     terms = run.terms
     if terms.upgraded:
@@ -50,7 +49,7 @@ def departures(hello: Hello, files: Files, run: Run) -> list[str]:
     return differences(hello, files, terms.signature, terms.files) + settings
 
 
-def require_terms(hello: Hello, files: Files, run: Run) -> None:
+def require_terms(hello: HostHello, files: Files, run: Run) -> None:
     if found := departures(hello, files, run):
         cause = f"{hello.host} differs from run {run.number}, which keeps its version, in: {some(found)}."
         fix = "It takes part in the next run. `fdl-deploy up --force` begins that now, if an edit is pending."
@@ -62,9 +61,9 @@ def wrong_model(host: str, other: str, found: list[str]) -> Refusal:
     return refuse("wrong-model", f"{host} differs from {other} in: {some(found)}.", fix)
 
 
-class Member(Peer):
-    def __init__(self, hello: Hello, checkpoints: str, joined_at: float, *, seated: bool) -> None:
-        super().__init__()
+class HostMember(Member):
+    def __init__(self, hello: HostHello, checkpoints: str, joined_at: float, *, seated: bool) -> None:
+        super().__init__(hello.host, hello.instance)
         self.hello = hello
         self.host = hello.host
         self.ip = hello.ip  # loopback on the controller's own host, until it has heard of its peers
@@ -97,51 +96,52 @@ class Member(Peer):
             self.send("stop", forming=forming)
 
 
-class Members:
+class HostMembership(Membership[HostMember]):
+    """The connected hosts. One is listed only once it has sent a report."""
+
     def __init__(self, rules: Rules, clock: Callable[[], float], run: Callable[[], Run]) -> None:
-        self.refusals = Refusals()
+        full = Finding("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
+        super().__init__(MAX_HOSTS, full, _log_loss)
         self._rules, self._clock, self._run = rules, clock, run
-        self._members: dict[str, Member] = {}
 
-    def __iter__(self) -> Iterator[Member]:
-        return (member for member in list(self._members.values()) if member.report)
+    def __iter__(self) -> Iterator[HostMember]:
+        return (member for member in list(self.connected.values()) if member.report)
 
-    def get(self, host: str) -> Member | None:
-        member = self._members.get(host)
+    def get(self, host: str) -> HostMember | None:
+        member = self.connected.get(host)
         return member if member and member.report else None
 
-    async def admit(self, node: Message, origin: str, held: Callable[[], Mapping[str, str]]) -> Member:
+    async def admit(self, node: Message, origin: str, held: Callable[[], Mapping[str, str]]) -> HostMember:
         """`held` gives the identity of each host that has a place in a running cohort, connected or not."""
         try:
-            hello = Hello.from_json(node)
+            hello = HostHello.from_json(node)
         except ValueError as error:
             raise bad_hello(f"sent {error}") from None
         if hello.host not in held():  # one that has left the roster still finishes its run
             self._rules.check_host(hello.host, origin)
-        while (present := self._members.get(hello.host)) is not None:
-            if present.hello.instance != hello.instance and await present.answers(INCUMBENT_TIMEOUT):
-                raise _duplicate(hello, f"is already connected, from {present.hello.ip}, and still answers")
+
+        def duplicate(present: HostMember) -> Refusal:
+            return _duplicate(hello, f"is already connected, from {present.hello.ip}, and still answers")
+
+        def in_cohort() -> bool:
             if held().get(hello.host, hello.identity) != hello.identity:
-                break
-            self.remove(present, "it dialled again")
-        seat = held().get(hello.host)
-        if seat not in (None, hello.identity):
-            raise _duplicate(hello, "is another machine's name in the running cohort")
-        if seat is None and len(self._members) >= MAX_HOSTS:
-            raise refuse("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
-        member = Member(hello, str(node.get("checkpoints", "")), self._clock(), seated=seat is not None)
+                raise _duplicate(hello, "is another machine's name in the running cohort")
+            return hello.host in held()
+
+        await self.claim(hello.host, hello.instance, duplicate, in_cohort)
+        member = HostMember(hello, str(node.get("checkpoints", "")), self._clock(), seated=in_cohort())
         if not hello.files:
             self._accept(member)
-        self._members[hello.host] = member
+        self.connected[hello.host] = member
         return member
 
-    def _accept(self, member: Member) -> None:
+    def _accept(self, member: HostMember) -> None:
         self._compare(member)
         hello, member.accepted = member.hello, True
         self.refusals.forget(hello.host)
         log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
 
-    def _compare(self, new: Member) -> None:
+    def _compare(self, new: HostMember) -> None:
         """A run that is under way sets the standard, else those who are here."""
         run, hello = self._run(), new.hello
         if new.run and (hello.ends or new.run != run.terms.id or not run.is_under_way):
@@ -153,7 +153,7 @@ class Members:
             return
         if run.is_under_way and not new.run:
             require_terms(hello, new.files, run)
-        for other in self._members.values():
+        for other in self.connected.values():
             if other is new or not other.accepted or other.run not in ("", run.terms.id * run.is_under_way):
                 continue
             if not run.is_under_way and (
@@ -165,13 +165,13 @@ class Members:
                 cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
                 raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
 
-    def _ask_to_look(self, member: Member) -> None:
+    def _ask_to_look(self, member: HostMember) -> None:
         """Its own files may be the ones that have been put right."""
         if self._clock() >= member.looks_at:
             member.looks_at = self._clock() + LOOK_EVERY
             member.send("look")
 
-    def _hear_files(self, member: Member, files: Mapping[str, str]) -> None:
+    def _hear_files(self, member: HostMember, files: Mapping[str, str]) -> None:
         member.files.update(
             {sys.intern(printable(name, 200)): sys.intern(files[name][:20]) for name in files}
         )
@@ -184,10 +184,10 @@ class Members:
         except Refusal as refusal:  # it hangs up when it has read this
             self.refusals.note(member.host, refusal)
             member.send("refused", refusal=refusal.to_json())
-            del self._members[member.host]
+            del self.connected[member.host]
 
-    def hear(self, member: Member, message: Message) -> None:
-        if self._members.get(member.host) is not member:
+    def hear(self, member: HostMember, message: Message) -> None:
+        if self.connected.get(member.host) is not member:
             return
         if not member.accepted:
             if message["type"] == "files":
@@ -208,13 +208,11 @@ class Members:
             member.returns = message["returns"] is True
             self.remove(member, printable(message["why"], 300))
 
-    def remove(self, member: Member, why: str) -> None:
-        member.drop(why)
-        if self._members.get(member.host) is member:
-            del self._members[member.host]
-            log.warning("%s has left: %s.", member.host, why.rstrip("."))
+
+def _log_loss(member: HostMember, why: str) -> None:
+    log.warning("%s has left: %s.", member.host, why.rstrip("."))
 
 
-def _duplicate(hello: Hello, why: str) -> Refusal:
+def _duplicate(hello: HostHello, why: str) -> Refusal:
     cause = f"{hello.host} dialled from {hello.ip}, but that name {why}."
     return refuse("duplicate-host", cause, "Give each machine its own name, or stop the other agent.")

@@ -21,7 +21,7 @@ MAX_FILES = 50_000
 
 
 @dataclass(frozen=True)
-class Hello:
+class HostHello:
     host: str
     identity: str  # of the machine
     instance: str  # of the process
@@ -43,7 +43,7 @@ class Hello:
         return len(self.devices) or 1
 
     @classmethod
-    def from_json(cls, node: Message) -> Hello:
+    def from_json(cls, node: Message) -> HostHello:
         """Raises ValueError for one that no agent would send."""
         hello = cls(**{one.name: node.get(one.name, one.default) for one in fields(cls)})
         texts = [hello.host, hello.identity, hello.instance, hello.release, hello.signature, hello.build]

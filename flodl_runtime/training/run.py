@@ -12,7 +12,7 @@ from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
 
-from .messages import Hello
+from .messages import HostHello
 
 # What a rank says when it is another that has failed.
 _BYSTANDER = re.compile(
@@ -33,7 +33,7 @@ class Seat:
     log: str = ""
 
 
-def version_of(hello: Hello) -> str:
+def version_of(hello: HostHello) -> str:
     return digest([hello.release, hello.signature, hello.edition])
 
 

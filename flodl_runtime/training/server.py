@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from typing import Any
+from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..control import clock
-from ..control.handshake import Door
-from ..control.listener import Listener, own_port
-from ..control.pending import pending_here
-from ..links.callers import COMMAND, caller_of, require
-from ..process import log
+from ..control.admission import Admission
+from ..control.listener import Listener
+from ..control.server import (
+    State,
+    common_state,
+    control_routes,
+    log_start,
+    open_port,
+    pending_here,
+    refusal_body,
+)
+from ..links.callers import caller_of
 from ..protocol import Message
 from ..settings import Settings
 from .config import CohortConfig
 from .coordinator import Coordinator
-from .members import Member
+from .members import HostMember
 
 TICK = 0.2
 UNHEARD = "its upgrade; it trains on with an agent that cannot dial this controller, until its ranks end"
 
 
-def describe(coordinator: Coordinator) -> dict[str, Any]:
+def describe(coordinator: Coordinator) -> State:
     config, run, phase = coordinator.config, coordinator.run, coordinator.phase
     is_open = phase in ("waiting", "staging")
     members, offered = [], 0
@@ -53,7 +59,6 @@ def describe(coordinator: Coordinator) -> dict[str, Any]:
             }
         )
     present = {member.host: member.hello.ranks for member in coordinator.members}
-    error = coordinator.expired or run.error
     unheard = [host for host in coordinator.held() if run.terms.upgraded and host not in present]
     theirs = [{"host": host, "what": UNHEARD} for host in unheard]
     theirs += [{"host": one.host, "what": what} for one in coordinator.members for what in one.pending]
@@ -61,11 +66,9 @@ def describe(coordinator: Coordinator) -> dict[str, Any]:
         "phase": phase,
         **coordinator.window.describe(present, is_open=is_open),
         "members": members,
-        "format": 1,
-        "cluster": config.cluster,
-        "workload": "torch",
-        "release": config.release,
-        "epoch": run.epoch,
+        **common_state(
+            config, "torch", run.epoch, coordinator.expired or run.error, coordinator.members.refusals
+        ),
         "run": run.number,
         "age_secs": round(coordinator.clock() - coordinator.started_at, 3),
         "cohort": [
@@ -75,68 +78,56 @@ def describe(coordinator: Coordinator) -> dict[str, Any]:
         "unheard": unheard,
         "failures": run.failures,
         "max_tries": config.max_tries,
-        "error": error.to_json() if error else None,
         "traceback": run.traceback or None,
         "pending": theirs + [one for one in pending_here(config) if one not in theirs],
-        "refusals": list(coordinator.members.refusals),
     }
 
 
 def main(settings: Settings) -> None:
     config = CohortConfig.parse(settings)
-    clock.run(_serve(config, own_port().open(config.bind, config.port)))
+    _, listening = open_port(config)
+    clock.run(_serve(config, listening))
 
 
-async def _serve(config: CohortConfig, listener: socket.socket) -> None:
-    coordinator, place = Coordinator(config, clock.now), join_address(config.bind, config.port)
-    number, phase = coordinator.run.number, coordinator.phase
-    log.info("The controller of %s listens on %s. Run %d is %s.", config.cluster, place, number, phase)
-    await asyncio.gather(Listener(config, build_app(coordinator)).serve(listener), _keep_time(coordinator))
+async def _serve(config: CohortConfig, listening: socket.socket) -> None:
+    coordinator = Coordinator(config, clock.now)
+    log_start(config, f". Run {coordinator.run.number} is {coordinator.phase}.")
+    await asyncio.gather(Listener(config, build_app(coordinator)).serve(listening), _tick(coordinator))
 
 
-async def _keep_time(coordinator: Coordinator) -> None:
+async def _tick(coordinator: Coordinator) -> None:
     while True:
         coordinator.advance()
         await asyncio.sleep(TICK)
 
 
 def build_app(coordinator: Coordinator) -> FastAPI:
-    app, config, members = FastAPI(openapi_url=None), coordinator.config, coordinator.members
-    door = Door(config.cluster, config.port, "host", config.rules.open_admission)
+    config, members = coordinator.config, coordinator.members
 
-    @app.get("/")
-    @app.get("/state.json")
-    async def state(request: Request) -> Response:
+    def state(request: Request) -> State:
         """A script may print anything, so its output is only for those who hold the cluster's credentials."""
-        hidden = {} if caller_of(request).role else {"traceback": None}
-        return JSONResponse(describe(coordinator) | hidden)
+        return describe(coordinator) | ({} if caller_of(request).role else {"traceback": None})
 
-    @app.post("/start")
-    @app.post("/start/again")
-    @app.post("/reopen")
-    async def start(request: Request) -> Response:
-        path, status = request.url.path, 401
-        try:
-            require(request, COMMAND)
-            status = 409
-            coordinator.start(again=path == "/start/again", reopen=path == "/reopen")
-        except Refusal as refusal:
-            return JSONResponse({"refusal": refusal.to_json(), "error": refusal.findings[0].cause}, status)
-        return JSONResponse(describe(coordinator))
+    async def admit(node: Message, origin: str) -> HostMember:
+        return await members.admit(node, origin, coordinator.held)
 
-    def hear(member: Member, message: Message) -> None:
+    def hear(member: HostMember, message: Message) -> None:
         members.hear(member, message)
         if message["type"] == "report":  # it may leave at once, to take up a new release
             coordinator.advance()
 
-    @app.websocket("/join")
-    async def join(socket: WebSocket) -> None:
-        await door.serve(
-            socket,
-            admit=lambda node, origin: members.admit(node, origin, coordinator.held),
-            refusals=members.refusals,
-            hear=hear,
-            remove=members.remove,
-        )
-
+    commands: dict[str, Callable[[], None]] = {
+        "/start": coordinator.start,
+        "/start/again": lambda: coordinator.start(again=True),
+        "/reopen": lambda: coordinator.start(reopen=True),
+    }
+    admission = Admission(config, members, "host", admit, hear, config.rules.open_admission)
+    app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused})
+    app.include_router(control_routes(admission, state, commands, ("/", "/state.json")))
     return app
+
+
+async def _refused(request: Request, refusal: Refusal) -> Response:
+    finding = refusal.findings[0]
+    status = 401 if finding.code == "no-credentials" else 409
+    return JSONResponse({**refusal_body(refusal), "error": finding.cause}, status)

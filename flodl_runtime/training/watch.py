@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..control.window import Rules
-from .members import Members
+from .members import HostMembership
 from .run import Run, Seat
 
 # Ranks need no controller, so a host that is not connected may well be training. These are the seconds
@@ -18,7 +18,7 @@ LAST_WORDS = 2.0  # for the other ranks to fail by themselves, so that no traceb
 
 class Watch:
     def __init__(
-        self, run: Run, members: Members, rules: Rules, clock: Callable[[], float], *, restarted: bool
+        self, run: Run, members: HostMembership, rules: Rules, clock: Callable[[], float], *, restarted: bool
     ) -> None:
         self._run, self._members, self._rules, self._clock = run, members, rules, clock
         self._started_at = clock()

@@ -18,7 +18,7 @@ from flodl_modules.module_utils.script.record import Record, Shelf
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN, Pin, is_outdated
 from flodl_runtime.training.members import differences
-from flodl_runtime.training.messages import Hello
+from flodl_runtime.training.messages import HostHello
 
 from .test_coordinator import hello
 
@@ -69,7 +69,7 @@ class Host:
 
 def differ(one, other):
     first, second = one.job(), other.job()
-    node = Hello.from_json(hello("a", signature=first.signature))
+    node = HostHello.from_json(hello("a", signature=first.signature))
     return differences(node, first.listing, second.signature, second.listing)
 
 

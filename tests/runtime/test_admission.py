@@ -13,7 +13,7 @@ from websockets.sync.server import serve
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
-from flodl_runtime.control.refusals import STRANGERS_A_MINUTE
+from flodl_runtime.control.membership import STRANGERS_A_MINUTE
 from flodl_runtime.links.certificates import command_credentials
 from flodl_runtime.links.credentials import host_credentials
 from flodl_runtime.protocol import VERSION, Offer, decode, encode

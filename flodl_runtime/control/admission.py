@@ -6,21 +6,20 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic
 
 from fastapi import WebSocket
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..links.callers import HOST, Caller, caller_of
-from ..links.peer import CLOSED, Peer, converse
 from ..protocol import HELLO_TIMEOUT, VERSION, Message, decode, encode, printable
-from .refusals import Refusals
+from .config import CommonConfig
+from .member import CLOSED, M, exchange_messages
+from .membership import Membership
 
 MAX_HELLO = 8 << 10
 REDEPLOY = "Run `fdl-deploy up` without --limit, so that every host has the same plan."
-
-P = TypeVar("P", bound=Peer)
 
 
 def bad_hello(why: str) -> Refusal:
@@ -33,25 +32,18 @@ def check_fields(node: Message, kinds: Mapping[str, type]) -> None:
 
 
 @dataclass(frozen=True)
-class Door:
-    cluster: str
-    port: int
+class Admission(Generic[M]):
+    """Serves /join for one workload."""
+
+    config: CommonConfig
+    membership: Membership[M]
     name_key: str  # the field of a hello that names its sender
+    admit: Callable[[Message, str], Awaitable[M]]  # gets a hello's `node` and its IP; may raise a Refusal
+    hear: Callable[[M, Message], None]
     open_admission: bool = False  # a host may come with no token, though not with a wrong one
 
-    async def serve(
-        self,
-        socket: WebSocket,
-        *,
-        admit: Callable[[Message, str], Awaitable[P]],
-        refusals: Refusals,
-        hear: Callable[[P, Message], None],
-        remove: Callable[[P, str], None],
-    ) -> None:
-        """One connection, from its hello to its loss.
-
-        `admit` gets the hello's `node` and the IP that it came from, and may raise a Refusal.
-        """
+    async def serve(self, socket: WebSocket) -> None:
+        """Handle one connection, from its hello to its loss."""
         caller = caller_of(socket)
         name = caller.ip
         with contextlib.suppress(*CLOSED):
@@ -60,20 +52,20 @@ class Door:
                 message = await _first_message(socket)
                 name = printable(self._node(message)[self.name_key])
                 self._check(name, message, caller)
-                peer = await admit(message["node"], caller.ip)
+                member = await self.admit(message["node"], caller.ip)
             except Refusal as refusal:
-                refusals.note(name, refusal, stranger=caller.role is None)
+                self.membership.refusals.note(name, refusal, stranger=caller.role is None)
                 await socket.send_text(encode("refused", refusal=refusal.to_json()))
             else:
                 caller.is_member = True
-                await converse(peer, socket, encode("welcome"), hear, remove)
+                await exchange_messages(member, socket, encode("welcome"), self.hear, self.membership.remove)
             await socket.close()
 
     def _node(self, message: Message) -> Message:
         node = message.get("node")
-        if message["type"] != "hello" or not isinstance(node, dict):
-            raise bad_hello("sent something other than a hello")
-        if not isinstance(node.get(self.name_key), str):
+        if not (
+            message["type"] == "hello" and isinstance(node, dict) and type(node.get(self.name_key)) is str
+        ):
             raise bad_hello("sent something other than a hello")
         return node
 
@@ -84,11 +76,11 @@ class Door:
             theirs = printable(node.get("version"))
             cause = f"{name} speaks protocol version {theirs}, the controller {VERSION}."
             raise refuse("wrong-version", cause, REDEPLOY, permanent=True)
-        if node.get("cluster") != self.cluster:
+        if node.get("cluster") != self.config.cluster:
             raise refuse(
                 "wrong-cluster",
                 f"{name} belongs to cluster {printable(node.get('cluster'))}, "
-                f"but port {self.port} is the controller of {self.cluster}.",
+                f"but port {self.config.port} is the controller of {self.config.cluster}.",
                 "Give each cluster its own deploy.port.",
                 permanent=True,
             )
@@ -96,7 +88,7 @@ class Door:
             return
         raise refuse(
             "wrong-token",
-            f"{name} has a different token from the controller of {self.cluster}.",
+            f"{name} has a different token from the controller of {self.config.cluster}.",
             "Run `fdl-deploy up` without --limit, so that every host has the same token.",
             permanent=True,
         )

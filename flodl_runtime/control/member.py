@@ -1,4 +1,4 @@
-"""An admitted connection, as a controller holds it: its messages, its pulse and its end."""
+"""A controller's connection to one admitted host or stage: its messages, its heartbeat and its loss."""
 
 from __future__ import annotations
 
@@ -15,8 +15,12 @@ CLOSED = (WebSocketDisconnect, OSError, RuntimeError)  # Starlette raises the la
 _TICKS, _TICKS_PER_PING = 25, 5
 
 
-class Peer:
-    def __init__(self) -> None:
+class Member:
+    """An admitted connection. Each workload adds what it knows of the process at the other end."""
+
+    def __init__(self, name: str, instance: str) -> None:
+        self.name = name  # unique among the members
+        self.instance = instance  # tells its process from another of the same name
         self.heard = asyncio.Event()
         self.outbox: asyncio.Queue[str] = asyncio.Queue()
         self.gone: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -26,7 +30,7 @@ class Peer:
         return SILENCE_LIMIT
 
     def send(self, kind: str, **fields: Any) -> None:
-        """Never waits, so every peer gets its messages in the same order and a slow one holds up nobody."""
+        """Never waits, so every member gets its messages in the same order and a slow one holds up nobody."""
         self.outbox.put_nowait(encode(kind, **fields))
 
     def drop(self, why: str) -> None:
@@ -43,59 +47,59 @@ class Peer:
         return self.heard.is_set() and not self.gone.done()
 
 
-P = TypeVar("P", bound=Peer)
+M = TypeVar("M", bound=Member)
 
 
-async def converse(
-    peer: P,
+async def exchange_messages(
+    member: M,
     socket: WebSocket,
     welcome: str,
-    hear: Callable[[P, Message], None],
-    remove: Callable[[P, str], None],
+    hear: Callable[[M, Message], None],
+    remove: Callable[[M, str], None],
 ) -> None:
-    """Until the peer is gone. The welcome goes first, whatever its admission has queued."""
-    works = (_read(peer, socket, hear), _write(peer, socket, welcome), _check_pulse(peer))
+    """Read, write and ping until the member is gone. The welcome goes before anything queued."""
+    works = (_read(member, socket, hear), _write(member, socket, welcome), _check_heartbeat(member))
     tasks = [asyncio.create_task(work) for work in works]
     why = "the controller failed"
     try:
-        why = await peer.gone
+        why = await member.gone
     finally:
-        remove(peer, why)
+        remove(member, why)
         for task in tasks:
             task.cancel()
 
 
-async def _read(peer: P, socket: WebSocket, hear: Callable[[P, Message], None]) -> None:
+async def _read(member: M, socket: WebSocket, hear: Callable[[M, Message], None]) -> None:
     try:
         while True:
             message = decode(await socket.receive_text())
-            peer.heard.set()
-            hear(peer, message)
+            member.heard.set()
+            hear(member, message)
     except CLOSED:
-        peer.drop("its connection closed")
+        member.drop("its connection closed")
     except (ValueError, LookupError, TypeError):
-        peer.drop("it sent a message that the controller cannot read")
+        member.drop("it sent a message that the controller cannot read")
 
 
-async def _write(peer: Peer, socket: WebSocket, welcome: str) -> None:
+async def _write(member: Member, socket: WebSocket, welcome: str) -> None:
     try:
         await socket.send_text(welcome)
         while True:
-            await socket.send_text(await peer.outbox.get())
+            await socket.send_text(await member.outbox.get())
     except CLOSED:
-        peer.drop("its connection closed")
+        member.drop("its connection closed")
 
 
-async def _check_pulse(peer: Peer) -> None:
-    """Counts ticks, not seconds, so that a pause of the controller's own costs no peer."""
-    silent, limit = 0.0, peer.silence_limit
+async def _check_heartbeat(member: Member) -> None:
+    """Counts ticks, not seconds, so that a pause of the controller's own costs no member."""
+    silent, limit = 0.0, member.silence_limit
     for tick in itertools.count():
         if tick % _TICKS_PER_PING == 0:
-            peer.send("ping")
-        peer.heard.clear()
-        pause = min(peer.silence_limit, SILENCE_LIMIT) / _TICKS
+            member.send("ping")
+        member.heard.clear()
+        pause = min(member.silence_limit, SILENCE_LIMIT) / _TICKS
         await asyncio.sleep(pause)
-        silent, limit = 0.0 if peer.heard.is_set() else silent + pause, peer.silence_limit
+        silent, limit = 0.0 if member.heard.is_set() else silent + pause, member.silence_limit
         if silent > limit - 1.5 * pause:  # it fell silent up to a tick before the count began
             break
-    peer.drop(f"it was silent for {limit:g} s")
+    member.drop(f"it was silent for {limit:g} s")

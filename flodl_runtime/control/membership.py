@@ -1,0 +1,84 @@
+"""The members that a controller has admitted, and the last few callers that it refused."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable, Iterator
+from typing import Generic
+
+from flodl_modules.module_utils.base.findings import Finding, Refusal
+
+from ..process import log
+from .member import M
+
+INCUMBENT_TIMEOUT = 2.0
+KEPT = 8
+STRANGERS_A_MINUTE = 10  # in the log, which they could otherwise flush
+
+
+class Refusals:
+    """The last few refusals, for the log and /state.json."""
+
+    def __init__(self) -> None:
+        self._entries: collections.deque[dict[str, str]] = collections.deque(maxlen=KEPT)
+        self._strangers: collections.deque[float] = collections.deque(maxlen=STRANGERS_A_MINUTE)
+
+    def __iter__(self) -> Iterator[dict[str, str]]:
+        return iter(self._entries)
+
+    def note(self, addr: str, refusal: Refusal, *, stranger: bool = False) -> None:
+        """A host that goes on dialling is logged once."""
+        finding = refusal.findings[0]
+        entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
+        if entry not in self._entries:
+            self._entries.append(entry)
+            if not stranger or self._may_log_stranger():
+                log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
+
+    def _may_log_stranger(self) -> bool:
+        now = time.monotonic()
+        if len(self._strangers) == STRANGERS_A_MINUTE and now - self._strangers[0] < 60:
+            return False
+        self._strangers.append(now)
+        return True
+
+    def forget(self, addr: str) -> None:
+        for entry in [entry for entry in self._entries if entry["addr"] == addr]:
+            self._entries.remove(entry)
+
+
+class Membership(Generic[M]):
+    """The connected members by name, in the order of their admission."""
+
+    def __init__(self, limit: int, full: Finding, on_loss: Callable[[M, str], None]) -> None:
+        """`full` is the refusal for one more than `limit`. `on_loss` gets each member that goes, and why."""
+        self.connected: dict[str, M] = {}
+        self.refusals = Refusals()
+        self._limit, self._full, self._on_loss = limit, full, on_loss
+
+    async def claim(
+        self,
+        name: str,
+        instance: str,
+        duplicate: Callable[[M], Refusal],
+        has_reservation: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Free a name for a newcomer, or refuse it. A member that still answers keeps its name.
+
+        A newcomer with a reservation is exempt from the limit. `has_reservation` may raise a Refusal, so it
+        is asked before any member is dropped.
+        """
+        while (present := self.connected.get(name)) is not None:
+            if present.instance != instance and await present.answers(INCUMBENT_TIMEOUT):
+                raise duplicate(present)
+            has_reservation()
+            self.remove(present, "it dialled again")
+        if not has_reservation() and len(self.connected) >= self._limit:
+            raise Refusal([self._full])
+
+    def remove(self, member: M, why: str) -> None:
+        member.drop(why)
+        if self.connected.get(member.name) is member:
+            del self.connected[member.name]
+            self._on_loss(member, why)
