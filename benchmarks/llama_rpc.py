@@ -29,6 +29,7 @@ import torch
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import weight_bytes
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.stage.engine import load_stage
 from tests.runtime.rig import API_KEY, Rig
 
@@ -188,7 +189,7 @@ class Contest:
 
     def _perplexities(self, peer: Peer, precision: str, models: dict[str, object]) -> None:
         files = sorted(self.folder.glob("*.safetensors"))
-        stage = load_stage(self.arch, (0, self.arch.layers), files, precision)
+        stage = load_stage(self.arch, (0, self.arch.layers), files, parse_precision(precision))
         cache = stage.new_cache(WINDOW)
         ours = perplexity(
             lambda tokens: stage.logits(stage.forward(stage.embed(tokens), cache, 0)), self.text

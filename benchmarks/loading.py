@@ -15,6 +15,7 @@ from pathlib import Path
 
 from flodl_modules.module_utils.base.ledger import DamageReports, Ledger
 from flodl_modules.module_utils.model.architecture import parse_architecture
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.integrity import Integrity
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +45,7 @@ def main() -> None:
             times = []
             for check in checks:
                 began = time.monotonic()
-                load_stage(arch, (0, arch.layers), files, options.precision, check=check)
+                load_stage(arch, (0, arch.layers), files, parse_precision(options.precision), check=check)
                 times.append(time.monotonic() - began)
             rounds.append(times)
     plain, checked = (statistics.median(times) for times in zip(*rounds, strict=True))

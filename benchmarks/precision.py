@@ -19,7 +19,7 @@ import huggingface_hub
 from tokenizers import Tokenizer
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.module_utils.model.memory import PREFILL_CHUNK, stage_memory, weight_bytes
+from flodl_modules.module_utils.model.memory import PREFILL_CHUNK, stage_footprint, weight_bytes
 from flodl_modules.module_utils.model.precision import parse_precision
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +36,9 @@ def measure(folder: Path, precision: str, tokens: list[int]) -> tuple[float, int
     torch.set_num_threads(1)
     arch = parse_architecture(json.loads((folder / "config.json").read_text()))
     with torch.inference_mode():
-        stage = load_stage(arch, (0, arch.layers), sorted(folder.glob("*.safetensors")), precision)
+        stage = load_stage(
+            arch, (0, arch.layers), sorted(folder.glob("*.safetensors")), parse_precision(precision)
+        )
         cache, inputs, loss = stage.new_cache(len(tokens)), tokens[:-1], 0.0
         for at in range(0, len(inputs), PREFILL_CHUNK):
             x = stage.forward(stage.embed(inputs[at : at + PREFILL_CHUNK]), cache, at)
@@ -64,7 +66,9 @@ def main() -> None:
     for name in given.precisions:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             perplexity, peak, kernel = pool.apply(measure, (folder, name, tokens))
-        estimate = stage_memory(arch, 0, arch.layers, precision=name, context=len(tokens), max_requests=1)
+        estimate = stage_footprint(
+            arch, 0, arch.layers, precision=name, context=len(tokens), max_requests=1
+        ).ram
         sizes = (f"{size / 1e6:.0f}" for size in (weight_bytes(arch, 0, arch.layers, name), peak, estimate))
         cells = [f"`{name}`", f"{parse_precision(name).bits:g}", *sizes, f"{perplexity:.2f}", kernel]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 
 from .protocol import SILENCE_LIMIT
 
@@ -87,6 +88,9 @@ class Settings:
         """Only the whole checkpoint tells whether the head is the embedding, so a deploy passes that on."""
         found = parse_architecture(config)
         return dataclasses.replace(found, tied=self.flag("tied")) if self.has("tied") else found
+
+    def precision(self) -> Precision:
+        return parse_precision(self.text("precision"))
 
     def choice(self, key: str, choices: Collection[str]) -> str:
         if self.text(key) not in choices:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 
 from ..control.admission import REDEPLOY, check_fields
 from ..protocol import Message, printable
 from .assignment import Range, span
 from .config import ControllerConfig
 
-_TEXTS = ("instance", "release", "addr", "host", "ip", "precision", "device")
+_TEXTS = ("instance", "release", "addr", "host", "ip", "device")
 _FIELDS = {
-    **dict.fromkeys((*_TEXTS, "signature"), str),
+    **dict.fromkeys((*_TEXTS, "precision", "signature"), str),
     **dict.fromkeys(("port", "context", "max_requests"), int),
     "layers": list,
 }
@@ -27,7 +27,7 @@ class StageHello:
     addr: str
     host: str
     ip: str
-    precision: str
+    precision: Precision
     device: str
     port: int
     layers: Range | None  # those that a deploy planned it for
@@ -37,9 +37,9 @@ def check_hello(config: ControllerConfig, node: Message) -> StageHello:
     """`node` is from a hello that has proved the token."""
     check_fields(node, _FIELDS)
     _check_plan(config, printable(node["addr"]), node)
-    parse_precision(node["precision"])
+    precision = parse_precision(node["precision"])
     texts = {name: printable(node[name], 300) for name in _TEXTS}
-    return StageHello(**texts, port=node["port"], layers=tuple(node["layers"]) or None)
+    return StageHello(**texts, precision=precision, port=node["port"], layers=tuple(node["layers"]) or None)
 
 
 def _check_plan(config: ControllerConfig, addr: str, node: Message) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from flodl_modules.module_utils.install.release import TAKEN_UP
+from flodl_modules.module_utils.model.precision import Precision
 
 from ..control.config import CommonConfig
 from ..control.window import Rules
@@ -21,14 +22,16 @@ class Planned:
     addr: str
     host: str
     layers: Range
-    precision: str
+    precision: Precision
     device: str
     covers: str | None  # the node whose standby it is
 
     @classmethod
     def parse(cls, one: Settings) -> Planned:
-        texts = {key: one.text(key) for key in ("addr", "host", "precision", "device")}
-        return cls(layers=one.layers(), covers=one.optional_text("covers"), **texts)
+        texts = {key: one.text(key) for key in ("addr", "host", "device")}
+        return cls(
+            layers=one.layers(), precision=one.precision(), covers=one.optional_text("covers"), **texts
+        )
 
 
 @dataclass(frozen=True)

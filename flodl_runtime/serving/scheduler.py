@@ -157,7 +157,7 @@ class Scheduler:
 
 
 def _not_finite(epoch: Epoch) -> Refusal:
-    narrow = [member.addr for member in epoch.members if member.hello.precision == "f16"]
+    narrow = [member.addr for member in epoch.members if member.hello.precision.name == "f16"]
     return refuse(
         "not-finite",
         "The model's output holds infinities or NaNs.",

@@ -71,7 +71,7 @@ def _stage(cluster: Cluster, chain: Chain, addr: str) -> dict[str, Any]:
         "addr": addr,
         "host": known.host if known else seat.host if seat else addr,
         "layers": layers and span(layers),
-        "precision": known.precision if known else "unknown",
+        "precision": known.precision.name if known else "unknown",
         "device": known.device if known else "unknown",
         "state": _state(member, layers, seated=seat is not None),
         "role": "active" if seat else "standby",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.precision import Precision
 
 from ..integrity import Integrity
 from ..settings import Settings
@@ -36,7 +36,7 @@ class StageConfig:
     integrity: Integrity
     fetch_dir: Path | None  # for weights from the controller
     layers: tuple[int, int] | None  # None: it dials in, and the controller chooses
-    precision: str
+    precision: Precision
     device: str
     devices: tuple[str, ...]  # `device`, then the one that takes what it cannot
     gpu_layers: int | None  # how many of the first layers are on `device`; None: all
@@ -76,7 +76,7 @@ class StageConfig:
             integrity=Integrity.parse(settings),
             fetch_dir=settings.optional_path("fetch_dir"),
             layers=layers,
-            precision=parse_precision(settings.text("precision")).name,
+            precision=settings.precision(),
             device=settings.choice("device", DEVICES),
             devices=_devices(settings),
             gpu_layers=_gpu_layers(settings),

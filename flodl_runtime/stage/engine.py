@@ -17,20 +17,17 @@ from numpy.typing import ArrayLike
 
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import weight_bytes
-from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_modules.module_utils.model.tensors import as_stored, stage_units, units
+from flodl_modules.module_utils.model.precision import F32, Precision
 
 from ..protocol import Run, Sampling, Step
 from . import devices
+from .backends import choose_backend
 from .caches import Pass, passes
 from .config import StageConfig
-from .kernels.library import choose_library
-from .kernels.stage import NativeStage
+from .families import FAMILIES
 from .layers import Stage
-from .model import TorchStage
-from .stored import Check
-from .weights import Progress, index_tensors, load_tensors
+from .stored import Check, index_tensors
+from .weights import Progress, load_tensors
 from .worker import Worker
 
 _SHORTEST_STALL = 10.0
@@ -68,21 +65,17 @@ def load_stage(
     arch: Architecture,
     layers: tuple[int, int],
     files: Sequence[Path],
-    precision: str = "f32",
+    precision: Precision = F32,
     device: str = "cpu",
     progress: Progress = lambda done, total: None,
     check: Check | None = None,
 ) -> Stage:
-    target, held = devices.choose_device(device), parse_precision(precision)
-    library = choose_library() if device == "cpu" else device
+    """Read some layers from weight files, and build them by the model's family on the device's backend."""
+    family, backend = FAMILIES[arch.family], choose_backend(device)
     found = index_tensors(files, precision, check)
-    arch = as_stored(arch, found)
-    shapes = units(arch)
-    wanted = {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
-    tensors = load_tensors(found, wanted, precision, target, progress)
-    if isinstance(library, str):
-        return TorchStage(arch, layers, held, tensors, library)
-    return NativeStage(arch, layers, held, tensors, library)
+    wanted = family.tensor_shapes(arch, layers, found)
+    tensors = load_tensors(found, wanted, precision, backend.device, progress)
+    return family.build(arch, layers, precision, tensors, backend)
 
 
 def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
@@ -161,8 +154,8 @@ class Engine:
         # A device that is named must be there, even if it gets no layer.
         self._gpus = [one for one in map(devices.choose_device, config.devices) if one.type != "cpu"]
         self.gpus = list(map(devices.gpu_name, self._gpus))
-        parts = shares(config, self.layers)
-        totals = [weight_bytes(config.architecture, *layers, config.precision) for _, layers in parts]
+        parts, family = shares(config, self.layers), FAMILIES[config.architecture.family]
+        totals = [family.weight_bytes(config.architecture, layers, config.precision) for _, layers in parts]
 
         def count(done: int, total: int) -> None:
             totals[len(self._stages)] = total

@@ -34,7 +34,7 @@ def fetch_missing(
         return []
     from .formats.pack import pack_file  # numpy must not be imported before its threads are set
 
-    folder = config.fetch_dir / f"{config.signature}-{config.precision}"
+    folder = config.fetch_dir / f"{config.signature}-{config.precision.name}"
     units = [unit for unit in stage_units(config.architecture, *layers) if unit not in held]
     files = {unit: folder / (unit + SUFFIX) for unit in units}
     folder.mkdir(parents=True, exist_ok=True)

@@ -115,7 +115,9 @@ class Holder:
         )
         self.gpu_room = engine.gpu_room()
         self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
-        log.info("Loaded at %s on %s in %.1f s.", config.precision, config.device, time.monotonic() - began)
+        log.info(
+            "Loaded at %s on %s in %.1f s.", config.precision.name, config.device, time.monotonic() - began
+        )
         return engine
 
     def _note_progress(self, phase: str, done: int, total: int) -> None:

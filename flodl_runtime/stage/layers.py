@@ -1,4 +1,4 @@
-"""What torch's layers and the native ones have in common."""
+"""`Stage`, which a model family builds and the engine runs, and the rotary frequencies that stages share."""
 
 from __future__ import annotations
 
@@ -78,18 +78,3 @@ def _yarn_ramp(rope: Rope, head_dim: int) -> torch.Tensor:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_dim - 1)
     return ((torch.arange(head_dim // 2, dtype=torch.float32) - low) / (high - low or 0.001)).clamp(0, 1)
-
-
-class Rotation:
-    """The turn of a step's positions, shared by every layer."""
-
-    def __init__(
-        self, rates: torch.Tensor, amplitude: float, positions: list[int], dtype: torch.dtype
-    ) -> None:
-        steps = torch.tensor(positions, dtype=torch.float32, device=rates.device)
-        angles = torch.outer(steps, rates)
-        cos, sin = (angles.cos() * amplitude).to(dtype), (angles.sin() * amplitude).to(dtype)
-        self._cos, self._sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
-
-    def __call__(self, heads: torch.Tensor) -> torch.Tensor:  # [heads, positions, head_dim]
-        return heads * self._cos + heads.roll(heads.shape[-1] // 2, -1) * self._sin

@@ -52,7 +52,7 @@ def introduce(config: StageConfig, ip: str) -> Message:
         "port": config.port,
         "signature": config.signature,
         "layers": list(config.layers or ()),
-        "precision": config.precision,
+        "precision": config.precision.name,
         "device": config.device,
         "context": config.context,
         "max_requests": config.max_requests,

@@ -20,7 +20,7 @@ from typing import Any
 from flodl_modules.module_utils.base.digests import HEADER, MAX_HEADER
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.precision import F32, Precision
 from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precision_of, raw_bytes
 from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
 
@@ -101,14 +101,13 @@ def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tupl
 
 
 def index_tensors(
-    paths: Iterable[Path], precision: str = "f32", check: Check | None = None
+    paths: Iterable[Path], precision: Precision = F32, check: Check | None = None
 ) -> dict[str, Stored]:
     """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one."""
-    held = parse_precision(precision)
     found: dict[str, Stored] = {}
     for path in paths:
         try:
-            tensors = _read_header(path, held, check)
+            tensors = _read_header(path, precision, check)
         except OSError as error:
             raise damaged(path, error.strerror or str(error)) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
@@ -118,7 +117,7 @@ def index_tensors(
 
 
 def readable_layers(
-    arch: Architecture, files: Iterable[Path], precision: str, check: Check | None = None
+    arch: Architecture, files: Iterable[Path], precision: Precision, check: Check | None = None
 ) -> set[str]:
     """The units that these files can supply at this precision. Missing and damaged files supply none."""
     found: dict[str, Stored] = {}

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
-from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.storage import precision_of
 from flodl_modules.module_utils.model.tensors import require_tensors
 
 from .formats.narrowing import measure_scale, narrowed
 from .formats.packed import Packed
 from .stored import Stored, packed_parts
-from .stored import index_tensors as index_tensors
 
 _TYPES = {
     "U8": torch.uint8,
@@ -36,23 +35,22 @@ Progress = Callable[[int, int], None]
 def load_tensors(
     found: Mapping[str, Stored],
     wanted: Mapping[str, tuple[int, ...]],
-    precision: str,
-    device: torch.device | Callable[[str], torch.device],
+    precision: Precision,
+    device: torch.device,
     progress: Progress,
 ) -> dict[str, Tensor | Packed]:
-    """`found` is the index for the same precision. `device` may be a function of a tensor's name."""
+    """`found` is the index for the same precision."""
     require_tensors(wanted, {name: (stored.dtype, stored.shape) for name, stored in found.items()})
-    formats = {name: precision_of(name, parse_precision(precision)) for name in wanted}
+    formats = {name: precision_of(name, precision) for name in wanted}
     done, total = 0, sum(formats[name].tensor_bytes(shape) for name, shape in wanted.items())
     told = 0
     tensors: dict[str, Tensor | Packed] = {}
     for name, shape in wanted.items():
         stored, held = found[name], formats[name]
-        target = device if isinstance(device, torch.device) else device(name)
         if held.packs(shape):
-            tensors[name], filling = _packed(name, stored, held, target)
+            tensors[name], filling = _packed(name, stored, held, device)
         else:
-            tensors[name] = plain = torch.empty(shape, dtype=_TYPES[held.dtype.upper()], device=target)
+            tensors[name] = plain = torch.empty(shape, dtype=_TYPES[held.dtype.upper()], device=device)
             filling = _copy(stored, plain)
         for size in filling:
             done += size

@@ -9,7 +9,7 @@ import torch
 
 from flodl_deploy.supply.models.safetensors import Tensor, header_for
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
-from flodl_modules.module_utils.model.memory import stage_memory, weight_bytes
+from flodl_modules.module_utils.model.memory import stage_footprint, weight_bytes
 from flodl_modules.module_utils.model.tensors import units
 
 from .tiny import write_tokenizer
@@ -38,7 +38,7 @@ class Large:
         for third in range(1, 1000):
             config = {**SHAPE, "num_hidden_layers": 3 * third}
             arch, limits = parse_architecture(config), {"context": context, "max_requests": REQUESTS}
-            need = stage_memory(arch, 2 * third, 3 * third, precision=precision, **limits)
+            need = stage_footprint(arch, 2 * third, 3 * third, precision=precision, **limits).ram
             large = cls(
                 config, arch, weight_bytes(arch, 0, arch.layers, precision), math.ceil(need / 1e7) / 100
             )

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.precision import F32, parse_precision
 from flodl_runtime.protocol import Run, Sampling, Step
 from flodl_runtime.stage import caches, engine
+from flodl_runtime.stage.backends.plain_torch import scaled_product
 from flodl_runtime.stage.engine import Engine, shares
 from flodl_runtime.stage.formats.packed import Packed
 from flodl_runtime.stage.kernels.library import SWITCH
-from flodl_runtime.stage.products import scaled_product
 
 from .rig import code_of
 from .test_logits import architecture_of
@@ -27,7 +27,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def start(folder, layers=(0, 6), progress=lambda done, total: None, **changes):
     settings = {
-        **{"addr": "node", "architecture": architecture_of(folder), "precision": "f32", "devices": ("cpu",)},
+        **{"addr": "node", "architecture": architecture_of(folder), "precision": F32, "devices": ("cpu",)},
         **{"gpu_layers": None, "kv_cache": "device", "threads": 1, "context": 300, "max_requests": 2},
     }
     config = SimpleNamespace(**{**settings, "stall_timeout": 60, **changes})

@@ -18,9 +18,11 @@ from flodl_modules.module_utils.install.weights import (
     ensure_units,
 )
 from flodl_modules.module_utils.install.weights_check import find_damage
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.integrity import Integrity
 from flodl_runtime.stage.formats.pack import pack_file
-from flodl_runtime.stage.weights import index_tensors, load_tensors
+from flodl_runtime.stage.stored import index_tensors
+from flodl_runtime.stage.weights import load_tensors
 from tests.damage import flip_bit
 
 from .rig import Rig, code_of, until
@@ -28,8 +30,8 @@ from .test_packing import MATRIX, SHAPES, Node, checkpoint
 
 
 def load(file, precision, integrity):
-    found = index_tensors([file], precision, integrity.checker())
-    return load_tensors(found, SHAPES, precision, torch.device("cpu"), lambda *_: None)
+    found = index_tensors([file], parse_precision(precision), integrity.checker())
+    return load_tensors(found, SHAPES, parse_precision(precision), torch.device("cpu"), lambda *_: None)
 
 
 def recorded(file, **settings):
@@ -43,7 +45,7 @@ def test_no_flipped_bit_is_loaded(tmp_path, monkeypatch, precision, packed, thre
     monkeypatch.setattr("flodl_runtime.stage.stored._HASHED_BLOCK", 200 if threaded else 1 << 30)
     file = checkpoint(tmp_path / "raw")
     if packed:
-        pack_file(file, file := tmp_path / "packed", precision)
+        pack_file(file, file := tmp_path / "packed", parse_precision(precision))
     integrity, size = recorded(file), file.stat().st_size
     for offset in (0, 7, *range(8, size, size // 20), size - 1):
         flip_bit(file, offset)

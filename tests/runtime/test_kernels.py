@@ -14,14 +14,15 @@ from flodl_deploy.supply.app import pack
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import EMBED, NORM
-from flodl_runtime.stage import engine
+from flodl_runtime.stage.backends import cpu_kernels
+from flodl_runtime.stage.backends.cpu_kernels import NativeStage
 from flodl_runtime.stage.engine import load_stage
 from flodl_runtime.stage.kernels.build import libraries
 from flodl_runtime.stage.kernels.library import SWITCH, Library, choose_library, runnable
 from flodl_runtime.stage.kernels.matrix import Kind
-from flodl_runtime.stage.kernels.stage import NativeStage
 from flodl_runtime.stage.layers import Span
-from flodl_runtime.stage.weights import index_tensors, load_tensors
+from flodl_runtime.stage.stored import index_tensors
+from flodl_runtime.stage.weights import load_tensors
 
 from .arm import Emulated
 from .rig import code_of
@@ -65,7 +66,9 @@ def awkward(tmp_path_factory):
 def load(folder, precision, kernels):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(SWITCH, kernels)
-        stage = load_stage(architecture_of(folder), (0, 2), sorted(folder.glob("*.safetensors")), precision)
+        stage = load_stage(
+            architecture_of(folder), (0, 2), sorted(folder.glob("*.safetensors")), parse_precision(precision)
+        )
     assert stage.kernel.split()[0] == kernels
     return stage
 
@@ -148,7 +151,7 @@ def test_kernels_that_the_cpu_cannot_run_are_refused(awkward):
 def test_neon_agrees_with_torch_on_an_emulated_cpu(awkward, kernels, model, precision, monkeypatch):
     expected = judged(awkward, precision)[:43]
     code = Emulated(libraries()[f"{kernels}.so"], getattr(arm64_const, f"UC_CPU_ARM64_{model}"))
-    monkeypatch.setattr(engine, "choose_library", lambda: Library(kernels, code))
+    monkeypatch.setattr(cpu_kernels, "choose_library", lambda: Library(kernels, code))
     stage = load(awkward, precision, kernels)
     cache = stage.new_cache(43)
     states = [stage.forward(stage.embed(TOKENS[a:b]), cache, a) for a, b in [(0, 40), (40, 42), (42, 43)]]
@@ -170,9 +173,11 @@ def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
 )
 def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(awkward, odd, kind):
     arch, generator = architecture_of(awkward), torch.Generator().manual_seed(0)
-    found = index_tensors(awkward.glob("*.safetensors"), "bf16")
+    found = index_tensors(awkward.glob("*.safetensors"), parse_precision("bf16"))
     shapes = {name: stored.shape for name, stored in found.items()}
-    tensors = load_tensors(found, shapes, "bf16", torch.device("cpu"), lambda done, total: None)
+    tensors = load_tensors(
+        found, shapes, parse_precision("bf16"), torch.device("cpu"), lambda done, total: None
+    )
     places = torch.randperm(259 * 70, generator=generator)[:odd]
     tensors[EMBED].view(-1)[places] *= -(2.0 ** torch.randint(-60, 60, (odd,), generator=generator))
     table, norm = tensors[EMBED].float(), tensors[NORM].float()

@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import HEAD, check_tensors, stage_units, units
 from flodl_runtime.stage import weights
 from flodl_runtime.stage.engine import load_stage
+from flodl_runtime.stage.stored import index_tensors
 
 from .rig import code_of
 from .tiny import make_tiny_model
@@ -74,7 +76,12 @@ def architecture_of(folder):
 def ours(folder, precisions=("f32", "f32", "f32"), files=None):
     arch = architecture_of(folder)
     stages = [
-        load_stage(arch, layers, files(layers) if files else sorted(folder.glob("*.safetensors")), precision)
+        load_stage(
+            arch,
+            layers,
+            files(layers) if files else sorted(folder.glob("*.safetensors")),
+            parse_precision(precision),
+        )
         for layers, precision in zip([(0, 1), (1, 4), (4, 6)], precisions, strict=True)
     ]
     caches = [stage.new_cache(64).fill_(torch.nan) for stage in stages]  # reading past the end would show
@@ -97,7 +104,7 @@ def theirs(folder):
 def test_logits_match_transformers(tmp_path, case):
     family, options = CASES[case]
     folder = make_tiny_model(tmp_path, family, **options)
-    found = weights.index_tensors(folder.glob("*.safetensors"))
+    found = index_tensors(folder.glob("*.safetensors"))
     check_tensors(architecture_of(folder), {name: (one.dtype, one.shape) for name, one in found.items()})
     torch.testing.assert_close(ours(folder), theirs(folder), atol=2e-4, rtol=0)
 
@@ -144,7 +151,9 @@ def test_files_without_the_stages_tensors_are_refused(tiny):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_gives_the_logits_of_a_cpu(tiny):
     device = "rocm" if torch.version.hip else "cuda"
-    stage = load_stage(architecture_of(tiny), (0, 6), sorted(tiny.glob("*.safetensors")), "f32", device)
+    stage = load_stage(
+        architecture_of(tiny), (0, 6), sorted(tiny.glob("*.safetensors")), parse_precision("f32"), device
+    )
     cache = stage.new_cache(64)
     states = [stage.forward(stage.embed(TOKENS[a:b]), cache, a) for a, b in itertools.pairwise(CHUNKS)]
     torch.testing.assert_close(stage.logits(torch.cat(states)).cpu(), ours(tiny), atol=2e-3, rtol=0)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.module_utils.model.memory import stage_footprint, stage_memory
+from flodl_modules.module_utils.model.memory import stage_footprint
 from tests.planning.support import node, seat
 
 from .large import REQUESTS, Large
@@ -34,7 +34,9 @@ def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
         answers = pool.map(lambda n: rig.ask("a" * (context - n), temperature=1.0, top_p=0.9), [2, 3])
 
         assert [len(answer["token_ids"]) for answer in answers] == [2, 3]
-        estimate = stage_memory(arch, 0, arch.layers, precision=precision, context=context, max_requests=2)
+        estimate = stage_footprint(
+            arch, 0, arch.layers, precision=precision, context=context, max_requests=2
+        ).ram
         assert estimate / 2 < rig.stages[0].peak_bytes() < estimate
     (model / "model.safetensors").unlink()
 

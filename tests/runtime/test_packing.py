@@ -38,7 +38,13 @@ def checkpoint(path, dtype=torch.bfloat16):
 
 
 def load(path, precision, progress=lambda done, total: None):
-    return load_tensors(index_tensors([path], precision), SHAPES, precision, torch.device("cpu"), progress)
+    return load_tensors(
+        index_tensors([path], parse_precision(precision)),
+        SHAPES,
+        parse_precision(precision),
+        torch.device("cpu"),
+        progress,
+    )
 
 
 def wide(tensor):
@@ -51,7 +57,7 @@ def test_packing_on_disk_while_loading_and_at_once_agree(tmp_path, monkeypatch, 
     monkeypatch.setattr(narrowing, "_ELEMENTS", 700)
     raw, packed, told = checkpoint(tmp_path / "raw", dtype), tmp_path / "packed", []
 
-    pack_file(raw, packed, name)
+    pack_file(raw, packed, parse_precision(name))
 
     from_disk, from_raw = load(packed, name, lambda *both: told.append(both)), load(raw, name)
     for key, tensor in load_file(raw).items():
@@ -73,7 +79,7 @@ def test_a_file_is_never_wider_than_the_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("other", ["f32", "nvfp4", "f4e3m0"])
 def test_a_file_packed_otherwise_is_not_loaded(tmp_path, other):
-    pack_file(checkpoint(tmp_path / "raw"), tmp_path / "packed", "mxfp4")
+    pack_file(checkpoint(tmp_path / "raw"), tmp_path / "packed", parse_precision("mxfp4"))
     with pytest.raises(Refusal) as caught:
         load(tmp_path / "packed", other)
     assert code_of(caught) == "tensor-missing"
@@ -85,7 +91,7 @@ def test_a_file_packed_otherwise_is_not_loaded(tmp_path, other):
 )
 def test_a_newer_or_damaged_file_is_refused(tmp_path, old, new, why):
     packed = tmp_path / "packed"
-    pack_file(checkpoint(tmp_path / "raw"), packed, "mxfp4")
+    pack_file(checkpoint(tmp_path / "raw"), packed, parse_precision("mxfp4"))
     packed.write_bytes(packed.read_bytes().replace(old, new))
     with pytest.raises(Refusal, match=why):
         load(packed, "mxfp4")
@@ -151,13 +157,15 @@ def test_units_are_packed_once_and_the_wide_copies_go(node):
     assert not node.ensure("mxfp4", delivered)
     assert node.files() == files
     arch = node.model.architecture
-    assert readable_layers(arch, [*files, node.app, Path("/absent")], "f4e2m1") == {
+    assert readable_layers(arch, [*files, node.app, Path("/absent")], parse_precision("f4e2m1")) == {
         "embed",
         "layer-0",
         "norm",
     }
-    assert readable_layers(arch, files, "int8") == {"embed", "norm"}
-    assert readable_layers(arch, node.model.folder.glob("*.safetensors"), "int8") == set(units(arch))
+    assert readable_layers(arch, files, parse_precision("int8")) == {"embed", "norm"}
+    assert readable_layers(arch, node.model.folder.glob("*.safetensors"), parse_precision("int8")) == set(
+        units(arch)
+    )
 
 
 def test_a_new_precision_is_packed_from_the_nodes_own_files_and_leaves_them_alone(node):
@@ -198,6 +206,9 @@ def test_a_packer_that_dies_is_named(node):
 def test_f28_a_stage_reads_only_the_files_that_hold_its_part(node):
     arch, needed = node.model.architecture, node.model.files_of(["layer-3"])
     assert len(needed) < len(node.model.files)
-    found = index_tensors([node.model.folder / name for name in needed], "mxfp4")
+    found = index_tensors([node.model.folder / name for name in needed], parse_precision("mxfp4"))
     wanted = units(arch)["layer-3"]
-    assert load_tensors(found, wanted, "mxfp4", torch.device("cpu"), lambda *_: None).keys() == wanted.keys()
+    assert (
+        load_tensors(found, wanted, parse_precision("mxfp4"), torch.device("cpu"), lambda *_: None).keys()
+        == wanted.keys()
+    )

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.module_utils.model.memory import stage_memory
+from flodl_modules.module_utils.model.memory import stage_footprint
 
 from .rig import Rig
 
@@ -66,5 +66,7 @@ def test_greedy_tokens_equal_those_of_transformers(tmp_path, model, expected, cu
         assert list(answers) == expected
         arch = parse_architecture(json.loads((model / "config.json").read_text()))
         for index, stage in rig.stages.items():
-            estimate = stage_memory(arch, *rig.layers[index], precision="f32", context=384, max_requests=2)
+            estimate = stage_footprint(
+                arch, *rig.layers[index], precision="f32", context=384, max_requests=2
+            ).ram
             assert estimate / 2 < stage.peak_bytes() < estimate

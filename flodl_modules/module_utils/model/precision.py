@@ -100,10 +100,12 @@ _NAMED = {
 }
 _ALIASES = {"q8_0": "int8", "f8": "fp8"}
 NAMES = (*_NAMED, *_ALIASES)
+F32 = _NAMED["f32"]
 
 
 @functools.lru_cache(maxsize=256)
 def parse_precision(name: str) -> Precision:
+    """The precision that a cluster file or a stored record names. Its `name` is spelled as given."""
     if name in NAMES:
         return replace(_NAMED[_ALIASES.get(name, name)], name=name)
     split = re.fullmatch(r"f([0-9]{1,3})e([0-9]{1,3})m([0-9]{1,3})", name)
@@ -118,6 +120,11 @@ def parse_precision(name: str) -> Precision:
     if bits > 8 or not exponent:
         raise _refusal(name, "it has over 8 bits" if exponent else "it has no exponent bit")
     return _packed(name, element, 32, "e8m0") if bits <= MX_BITS else _packed(name, element)
+
+
+def as_precision(precision: Precision | str) -> Precision:
+    """For the sizes that the planner asks about, as its nodes hold a precision by name."""
+    return parse_precision(precision) if isinstance(precision, str) else precision
 
 
 def _refusal(name: str, why: str) -> Refusal:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Mapping, Protocol
 
-from .precision import Precision, parse_precision
+from .precision import Precision, as_precision
 from .tensors import EMBED, HEAD
 
 VERSION = 1  # of the files that hold narrowed tensors
@@ -29,9 +29,9 @@ def raw_bytes(tensor: Typed) -> int:
     return math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
 
 
-def narrowings(tensors: Mapping[str, Typed], precision: str) -> dict[str, Precision]:
+def narrowings(tensors: Mapping[str, Typed], precision: Precision) -> dict[str, Precision]:
     """The matrices that this precision makes smaller, and how each is then held."""
-    formats = {name: precision_of(name, parse_precision(precision)) for name in tensors}
+    formats = {name: precision_of(name, precision) for name in tensors}
     return {
         name: formats[name]
         for name, tensor in tensors.items()
@@ -39,9 +39,9 @@ def narrowings(tensors: Mapping[str, Typed], precision: str) -> dict[str, Precis
     }
 
 
-def file_stem(unit: str, tensors: Mapping[str, Typed], precision: str) -> str:
+def file_stem(unit: str, tensors: Mapping[str, Typed], precision: Precision | str) -> str:
     """`layer-3` for the checkpoint's own tensors, else such as `layer-3.e2m1-e8m0.v1`."""
-    held = next(iter(narrowings(tensors, precision).values()), None)
+    held = next(iter(narrowings(tensors, as_precision(precision)).values()), None)
     return f"{unit}.{held.storage}.v{VERSION}" if held else unit
 
 
@@ -49,9 +49,9 @@ def unit_of(stem: str) -> str:
     return stem.partition(".")[0]
 
 
-def file_bytes(tensors: Mapping[str, Typed], precision: str) -> int:
+def file_bytes(tensors: Mapping[str, Typed], precision: Precision | str) -> int:
     """At least the size of the unit's file."""
-    held = narrowings(tensors, precision)
+    held = narrowings(tensors, as_precision(precision))
     return _HEADER_BYTES + sum(
         held[name].tensor_bytes(tensor.shape) if name in held else raw_bytes(tensor)
         for name, tensor in tensors.items()

@@ -11,14 +11,16 @@ from typing import Any
 
 from flodl_modules.module_utils.base.isolate import as_refusal
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
-from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, narrowings, raw_bytes
 
 from ..stored import METADATA_KEY, Stored, index_tensors, packed_parts
 from .narrowing import measure_scale, narrowed
 
 
-def pack_file(source: Path, target: Path, precision: str, pulse: Callable[[], None] = lambda: None) -> None:
+def pack_file(
+    source: Path, target: Path, precision: Precision, pulse: Callable[[], None] = lambda: None
+) -> None:
     """`source` holds a checkpoint's tensors. `target` appears only once it is whole and on the disk."""
     tensors = index_tensors([source])
     formats = narrowings(tensors, precision)
@@ -73,7 +75,7 @@ def _header(parts: Mapping[str, Stored], notes: Mapping[str, Any]) -> tuple[byte
 
 def main() -> None:
     """Arguments: a precision, then each source and its target. A failure ends with a refusal in JSON."""
-    precision, *paths = sys.argv[1:]
+    name, *paths = sys.argv[1:]
     beats = 0
 
     def pulse() -> None:
@@ -83,6 +85,7 @@ def main() -> None:
             print(flush=True)
 
     try:
+        precision = parse_precision(name)
         for source, target in zip(paths[::2], paths[1::2], strict=True):
             pack_file(Path(source), Path(target), precision, pulse)
     except Exception as error:

@@ -1,25 +1,74 @@
-"""A range of a Llama-family decoder's layers in plain torch, on the device of the tensors given."""
+"""The tuned family: Llama, Mistral, Qwen2 and Qwen3, whose layers differ only in options."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_modules.module_utils.model.precision import Precision
-from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix, layer_shapes
+from flodl_modules.module_utils.model.tensors import (
+    EMBED,
+    HEAD,
+    NORM,
+    as_stored,
+    layer_prefix,
+    layer_shapes,
+    stage_units,
+    units,
+)
 
-from .formats.packed import Packed
-from .layers import Rotation, Span, Stage, frequencies
-from .products import linear, rows_of
+from ..backends import Backend
+from ..formats.packed import Packed
+from ..layers import Span, Stage, frequencies
+
+
+class Llama:
+    """Its tensors and sizes come from `module_utils.model`, which the planner reads too."""
+
+    def tensor_shapes(
+        self, arch: Architecture, layers: tuple[int, int], stored: Container[str]
+    ) -> dict[str, tuple[int, ...]]:
+        arch = as_stored(arch, stored)
+        shapes = units(arch)
+        return {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
+
+    def weight_bytes(self, arch: Architecture, layers: tuple[int, int], precision: Precision) -> int:
+        return weight_bytes(arch, *layers, precision)
+
+    def build(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        precision: Precision,
+        tensors: dict[str, Tensor | Packed],
+        backend: Backend,
+    ) -> Stage:
+        arch = as_stored(arch, tensors)
+        fused = backend.fused_llama(arch, layers, precision, tensors)
+        return fused or LlamaStage(arch, layers, precision, tensors, backend)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+class Rotation:
+    """The rotary embedding of a step's positions, shared by every layer."""
+
+    def __init__(self, rates: Tensor, amplitude: float, positions: list[int], dtype: torch.dtype) -> None:
+        steps = torch.tensor(positions, dtype=torch.float32, device=rates.device)
+        angles = torch.outer(steps, rates)
+        cos, sin = (angles.cos() * amplitude).to(dtype), (angles.sin() * amplitude).to(dtype)
+        self._cos, self._sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+    def __call__(self, heads: Tensor) -> Tensor:  # [heads, positions, head_dim]
+        return heads * self._cos + heads.roll(heads.shape[-1] // 2, -1) * self._sin
 
 
 class View:
@@ -39,9 +88,11 @@ class View:
 
 
 class Layer:
-    def __init__(self, arch: Architecture, index: int, tensors: Mapping[str, Tensor | Packed]) -> None:
+    def __init__(
+        self, arch: Architecture, index: int, tensors: Mapping[str, Tensor | Packed], backend: Backend
+    ) -> None:
         self.window = arch.windows[index]
-        self._arch = arch
+        self._arch, self._linear = arch, backend.linear
         self._tensors = {name: tensors[layer_prefix(index) + name] for name in layer_shapes(arch)}
         self._vectors = {name: one for name, one in self._tensors.items() if isinstance(one, Tensor)}
 
@@ -63,7 +114,7 @@ class Layer:
         return x + self._project("mlp.down_proj", gated)
 
     def _project(self, name: str, x: Tensor) -> Tensor:
-        return linear(x, self._tensors[name + ".weight"], self._vectors.get(name + ".bias"))
+        return self._linear(x, self._tensors[name + ".weight"], self._vectors.get(name + ".bias"))
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self._vectors[name + ".weight"], self._arch.norm_eps)
@@ -78,19 +129,21 @@ class Layer:
         return mixed.reshape(arch.heads, stop - start, arch.head_dim).transpose(0, 1).flatten(1)
 
 
-class TorchStage(Stage):
+class LlamaStage(Stage):
+    """The layers in torch, with a backend's products."""
+
     def __init__(
         self,
         arch: Architecture,
         layers: tuple[int, int],
         precision: Precision,
         tensors: Mapping[str, Tensor | Packed],
-        why: str,
+        backend: Backend,
     ) -> None:
-        super().__init__(arch, layers, precision, next(iter(tensors.values())).device)
-        self.kernel = f"torch ({why})"
+        super().__init__(arch, layers, precision, backend.device)
+        self.kernel, self._backend = backend.name, backend
         self._tensors = tensors
-        self._layers = [Layer(arch, index, tensors) for index in range(*layers)]
+        self._layers = [Layer(arch, index, tensors, backend) for index in range(*layers)]
         self._rates = frequencies(arch.rope, arch.head_dim).to(self.device)
         self._type = torch.float32 if precision.element else self.cache_type
         # A GPU's fused attention reads a 16-bit cache where it lies.
@@ -102,7 +155,7 @@ class TorchStage(Stage):
         return torch.empty(shape, dtype=self.cache_type, device=self.device)
 
     def embed(self, tokens: list[int]) -> Tensor:
-        return rows_of(self._tensors[EMBED], tokens)
+        return self._backend.rows(self._tensors[EMBED], tokens)
 
     def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         arch, x = self.arch, x.to(self.device, self._type)
@@ -120,4 +173,5 @@ class TorchStage(Stage):
     def logits(self, x: Tensor) -> Tensor:
         norm, head = self._tensors[NORM], self._tensors[EMBED if self.arch.tied else HEAD]
         assert isinstance(norm, Tensor)
-        return linear(rms_norm(x.to(self.device, self._type), norm, self.arch.norm_eps), head).float()
+        normed = rms_norm(x.to(self.device, self._type), norm, self.arch.norm_eps)
+        return self._backend.linear(normed, head).float()

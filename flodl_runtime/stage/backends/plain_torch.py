@@ -1,4 +1,4 @@
-"""Multiplying by a weight matrix in plain torch: on GPUs, and on a CPU that the kernels do not serve."""
+"""The backend for any device that torch drives: GPUs, and a CPU that the kernels do not serve."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import WIDENED_ROWS
-from flodl_modules.module_utils.model.precision import E4M3
+from flodl_modules.module_utils.model.precision import E4M3, Precision
 
-from .formats.packed import Packed
+from ..formats.packed import Packed
+from ..layers import Stage
 
 _WORTH_WIDENING = 8  # positions
 _E4M3_LARGEST = 448.0
@@ -35,6 +37,25 @@ def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> Te
         parts = [functional.linear(wide, _widened(weight, slice(at, at + WIDENED_ROWS))) for at in starts]
         result = torch.cat(parts, -1)
     return (result if bias is None else result.add_(bias)).to(x.dtype)
+
+
+class PlainTorch:
+    """Runs each product as torch's own, and has no fused layers."""
+
+    linear = staticmethod(linear)
+    rows = staticmethod(rows_of)
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
+
+    def fused_llama(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        precision: Precision,
+        tensors: dict[str, Tensor | Packed],
+    ) -> Stage | None:
+        return None
 
 
 def suits_scaled_product(weight: Packed) -> bool:

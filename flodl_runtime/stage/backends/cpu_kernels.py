@@ -1,4 +1,4 @@
-"""A stage whose layers run in one call of native code."""
+"""The backend for CPUs: Llama-like layers in one call of the C code in `kernels/`."""
 
 from __future__ import annotations
 
@@ -14,15 +14,38 @@ from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
 from ..formats.packed import Packed
+from ..kernels.library import Job, Layer, Library, Shape, choose_library
+from ..kernels.library import Span as NativeSpan
+from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
 from ..layers import Span, Stage, frequencies
-from ..products import rows_of
-from .library import Job, Layer, Library, Shape
-from .library import Span as NativeSpan
-from .matrix import PLAIN, Panels, arena, padded, panel_bytes, release
+from .plain_torch import PlainTorch, rows_of
 
 # In the order of Layer, which is the order of use: memory is then read from front to back.
 _MATRICES = (*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down")
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+
+
+def load() -> CpuKernels | str:
+    """The backend, or the reason why this host cannot run it."""
+    library = choose_library()
+    return library if isinstance(library, str) else CpuKernels(library)
+
+
+class CpuKernels(PlainTorch):
+    """The C code has only whole layers, so a lone product is torch's."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(library.name, torch.device("cpu"))
+        self._library = library
+
+    def fused_llama(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        precision: Precision,
+        tensors: dict[str, Tensor | Packed],
+    ) -> Stage:
+        return NativeStage(arch, layers, precision, tensors, self._library)
 
 
 class NativeStage(Stage):
