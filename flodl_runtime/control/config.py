@@ -1,4 +1,4 @@
-"""What a controller is told, whatever its workload."""
+"""The settings that every controller has."""
 
 from __future__ import annotations
 

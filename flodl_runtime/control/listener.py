@@ -51,7 +51,7 @@ class Listener:
         if self._accepting:
             self._accepting.cancel()
 
-    def welcome(self, stream: socket.socket) -> None:
+    def take(self, stream: socket.socket) -> None:
         """Take a connection from which nothing has been read, or that is between two requests."""
         task = asyncio.create_task(self._dispatch(stream))
         self._tasks.add(task)
@@ -70,7 +70,7 @@ class Listener:
             except OSError:  # out of descriptors, or a client that has gone already
                 await asyncio.sleep(0.05)
             else:
-                self.welcome(stream)
+                self.take(stream)
                 await asyncio.sleep(0)
 
     async def _dispatch(self, stream: socket.socket) -> None:

@@ -13,12 +13,12 @@ from flodl_modules.module_utils.base.findings import Finding, refuse
 
 from ..settings import Settings
 
-Seats = Mapping[str, int]  # the ranks that each present host offers
+Offers = Mapping[str, int]  # the ranks that each present host offers
 Standing = Literal["waiting", "staging", "closed", "expired"]
 
 
 @dataclass(frozen=True)
-class Rules:
+class JoinRules:
     """floDl's `cluster.controller.join`, and the hosts that the deploy named."""
 
     roster: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Rules:
     start: str = "auto"
 
     @classmethod
-    def parse(cls, settings: Settings) -> Rules:
+    def parse(cls, settings: Settings) -> JoinRules:
         given = {key for key, value in settings.values.items() if value is not None}
         counts: dict[str, Any] = {k: settings.count(k) for k in given & {"min_rank_start", "target_ranks"}}
         times = {key: settings.duration(key) for key in given & {"join_timeout", "max_join_timeout"}}
@@ -50,27 +50,27 @@ class Rules:
             fix = "List it under deploy.hosts and run `fdl-deploy up`, or set discovery: true."
             raise refuse("unknown-host", cause, fix)
 
-    def has_quorum(self, seats: Seats) -> bool:
-        return self._reaches(self.min_rank_start, seats)
+    def has_quorum(self, offers: Offers) -> bool:
+        return self._reaches(self.min_rank_start, offers)
 
-    def has_target(self, seats: Seats) -> bool:
+    def has_target(self, offers: Offers) -> bool:
         aimless = self.target_ranks is None and self.discovery
-        return not aimless and self._reaches(self.target_ranks, seats)
+        return not aimless and self._reaches(self.target_ranks, offers)
 
-    def _reaches(self, ranks: int | None, seats: Seats) -> bool:
+    def _reaches(self, ranks: int | None, offers: Offers) -> bool:
         if ranks is None:
-            return bool(seats) and all(host in seats for host in self.roster)
-        return sum(seats.values()) >= ranks
+            return bool(offers) and all(host in offers for host in self.roster)
+        return sum(offers.values()) >= ranks
 
-    def roster_ranks(self, seats: Seats) -> int:
+    def roster_ranks(self, offers: Offers) -> int:
         """A host that has not come yet counts as one rank, the least that it can offer."""
-        return sum(seats.get(host, 1) for host in self.roster) or 1
+        return sum(offers.get(host, 1) for host in self.roster) or 1
 
 
 class Window:
-    """Open from the moment that it is made. Ask `standing` whenever the seats or the time have changed."""
+    """Open from the moment that it is made. Call `standing` whenever the offers or the time have changed."""
 
-    def __init__(self, rules: Rules, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, rules: JoinRules, clock: Callable[[], float] = time.monotonic) -> None:
         self.rules = rules
         self.armed = False
         self._clock = clock
@@ -80,7 +80,7 @@ class Window:
 
     @classmethod
     def resuming(
-        cls, rules: Rules, ranks: int, patience: float, clock: Callable[[], float] = time.monotonic
+        cls, rules: JoinRules, ranks: int, patience: float, clock: Callable[[], float] = time.monotonic
     ) -> Window:
         """For a run that has begun, and so needs no operator.
 
@@ -90,10 +90,10 @@ class Window:
         window._resume = ranks, min(patience, rules.join_timeout)
         return window
 
-    def standing(self, seats: Seats) -> Standing:
+    def standing(self, offers: Offers) -> Standing:
         rules, now = self.rules, self._clock()
         overdue = now - self._opened >= rules.max_join_timeout
-        if not rules.has_quorum(seats):
+        if not rules.has_quorum(offers):
             self.armed, self._quorum_since = False, None
             return "expired" if overdue else "waiting"
         if self._quorum_since is None:
@@ -102,34 +102,34 @@ class Window:
             return "closed"
         if self._resume:
             ranks, patience = self._resume
-            ready = overdue or sum(seats.values()) >= ranks or now - self._quorum_since >= patience
+            ready = overdue or sum(offers.values()) >= ranks or now - self._quorum_since >= patience
             return "closed" if ready else "waiting"
-        if rules.start != "manual" and (rules.has_target(seats) or now - self._opened >= rules.join_timeout):
+        if rules.start != "manual" and (rules.has_target(offers) or now - self._opened >= rules.join_timeout):
             return "closed"
         return "expired" if overdue else "waiting" if rules.start == "auto" else "staging"
 
-    def arm(self, seats: Seats) -> None:
-        """The operator's word to start."""
+    def arm(self, offers: Offers) -> None:
+        """Close on the operator's command, for as long as the quorum stays."""
         if self.rules.start == "auto":
             cause = "The window closes by itself, as cluster.controller.join.start is auto."
             raise refuse("start-is-auto", cause, "Set it to manual or hybrid.", permanent=True)
-        if not self.rules.has_quorum(seats):
-            raise refuse("no-quorum", f"{self._shortfall(seats)}.", "Start when more hosts have joined.")
+        if not self.rules.has_quorum(offers):
+            raise refuse("no-quorum", f"{self._shortfall(offers)}.", "Start when more hosts have joined.")
         self.armed = True
 
-    def expiry(self, seats: Seats) -> Finding:
+    def expiry(self, offers: Offers) -> Finding:
         """Why the window has expired."""
-        why = "Nobody ran `fdl-deploy start`" if self.rules.has_quorum(seats) else self._shortfall(seats)
+        why = "Nobody ran `fdl-deploy start`" if self.rules.has_quorum(offers) else self._shortfall(offers)
         cause = f"{why} within max_join_timeout, {self.rules.max_join_timeout:g} s."
         return Finding("window-expired", cause, "Open a new window with `fdl-deploy up`.")
 
-    def _shortfall(self, seats: Seats) -> str:
+    def _shortfall(self, offers: Offers) -> str:
         if self.rules.min_rank_start is not None:
-            return f"Only {sum(seats.values())} of the {self.rules.min_rank_start} ranks of a quorum joined"
-        absent = [host for host in self.rules.roster if host not in seats]
+            return f"Only {sum(offers.values())} of the {self.rules.min_rank_start} ranks of a quorum joined"
+        absent = [host for host in self.rules.roster if host not in offers]
         return f"{', '.join(absent) or 'A first host'} did not join"
 
-    def describe(self, seats: Seats, *, is_open: bool = True) -> dict[str, Any]:
+    def describe(self, offers: Offers, *, is_open: bool = True) -> dict[str, Any]:
         """floDl's fields of /state.json, but for `phase` and `members`."""
         rules, age = self.rules, self._clock() - self._opened
         aimless = rules.discovery or rules.start == "manual"
@@ -138,10 +138,10 @@ class Window:
             return math.ceil(limit - age) if is_open and age < limit else None
 
         return {
-            "joined_ranks": sum(seats.values()),
-            "joined_hosts": len(seats),
-            "min_rank_start": rules.min_rank_start or rules.roster_ranks(seats),
-            "target_ranks": rules.target_ranks or (None if aimless else rules.roster_ranks(seats)),
+            "joined_ranks": sum(offers.values()),
+            "joined_hosts": len(offers),
+            "min_rank_start": rules.min_rank_start or rules.roster_ranks(offers),
+            "target_ranks": rules.target_ranks or (None if aimless else rules.roster_ranks(offers)),
             "window_remaining_secs": left(rules.join_timeout),
             "cap_remaining_secs": left(rules.max_join_timeout),
             "start_mode": rules.start,

@@ -10,13 +10,15 @@ Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
+    """A node and the layers that it serves."""
+
     addr: str
     host: str
     layers: Range
 
 
-Chain = tuple[Seat, ...]  # in pipeline order, covering every layer once
+Chain = tuple[Assignment, ...]  # in pipeline order, covering every layer once
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Candidate:
     def can_serve(self, layers: Range) -> bool:
         return layers == self.holds or self.fits(*layers)
 
-    def seated(self, layers: Range) -> Seat:
-        return Seat(self.addr, self.host, layers)
+    def placed(self, layers: Range) -> Assignment:
+        return Assignment(self.addr, self.host, layers)
 
 
 Present = Mapping[str, Candidate]
@@ -45,16 +47,16 @@ def span(layers: Range) -> str:
 
 
 def is_whole(chain: Chain, present: Present) -> bool:
-    return bool(chain) and all(_is_taken(seat, present) for seat in chain)
+    return bool(chain) and all(_is_taken(part, present) for part in chain)
 
 
-def _is_taken(seat: Seat, present: Present) -> bool:
-    return seat.addr in present and present[seat.addr].can_serve(seat.layers)
+def _is_taken(part: Assignment, present: Present) -> bool:
+    return part.addr in present and present[part.addr].can_serve(part.layers)
 
 
-def _spares(chain: Sequence[Seat], present: Present) -> list[Candidate]:
-    seated = {seat.addr for seat in chain}
-    return [node for addr, node in sorted(present.items()) if addr not in seated]
+def _spares(chain: Sequence[Assignment], present: Present) -> list[Candidate]:
+    placed = {part.addr for part in chain}
+    return [node for addr, node in sorted(present.items()) if addr not in placed]
 
 
 def mend(chain: Chain, present: Present, layers: int) -> Chain | None:
@@ -62,20 +64,20 @@ def mend(chain: Chain, present: Present, layers: int) -> Chain | None:
 
     Loaded standbys come first, as they cost no wait; then other spares; then the survivors grow.
     """
-    seats = list(chain)
-    for index, seat in enumerate(seats):
-        holder = present.get(seat.addr)
-        warm = [node for node in _spares(seats, present) if node.loaded and node.holds == seat.layers]
-        if warm and not (holder and holder.loaded and holder.holds == seat.layers):
-            seats[index] = min(warm, key=lambda node: node.covers != seat.addr).seated(seat.layers)
-    for index, seat in enumerate(seats):
-        if not _is_taken(seat, present):
-            cold = [node for node in _spares(seats, present) if node.can_serve(seat.layers)]
+    parts = list(chain)
+    for index, part in enumerate(parts):
+        owner = present.get(part.addr)
+        warm = [node for node in _spares(parts, present) if node.loaded and node.holds == part.layers]
+        if warm and not (owner and owner.loaded and owner.holds == part.layers):
+            parts[index] = min(warm, key=lambda node: node.covers != part.addr).placed(part.layers)
+    for index, part in enumerate(parts):
+        if not _is_taken(part, present):
+            cold = [node for node in _spares(parts, present) if node.can_serve(part.layers)]
             if cold:
-                seats[index] = min(cold, key=lambda node: node.holds != seat.layers).seated(seat.layers)
-    if is_whole(tuple(seats), present):
-        return tuple(seats)
-    held = {seat.addr: seat.layers for seat in seats if seat.addr in present}
+                parts[index] = min(cold, key=lambda node: node.holds != part.layers).placed(part.layers)
+    if is_whole(tuple(parts), present):
+        return tuple(parts)
+    held = {part.addr: part.layers for part in parts if part.addr in present}
     order = sorted(present.values(), key=lambda node: (held.get(node.addr, node.holds or ()), node.addr))
     return _spread(order, held, layers)
 
@@ -85,19 +87,19 @@ def _spread(order: Sequence[Candidate], held: Mapping[str, Range], layers: int) 
     best: dict[int, tuple[float, Chain]] = {0: (0.0, ())}  # by the first layer not yet placed
     for node in order:
         first, end = held.get(node.addr, (0, 0))
-        reached = {stop: (cost + (end - first) ** 2, seats) for stop, (cost, seats) in best.items()}
-        for start, (cost, seats) in best.items():
+        reached = {stop: (cost + (end - first) ** 2, parts) for stop, (cost, parts) in best.items()}
+        for start, (cost, parts) in best.items():
             for stop in range(start + 1, layers + 1):
                 total = cost + (stop - start - (end - first)) ** 2 + ((start, stop) != node.holds)
                 if total < reached.get(stop, (math.inf,))[0] and node.can_serve((start, stop)):
-                    reached[stop] = (total, (*seats, node.seated((start, stop))))
+                    reached[stop] = (total, (*parts, node.placed((start, stop))))
         best = reached
     return best[layers][1] if layers in best else None
 
 
 def standby_layers(chain: Chain, present: Present, homes: Mapping[str, Range]) -> dict[str, Range]:
     """What each spare should load: the stage it already copies, else the largest uncovered that it fits."""
-    ranges, spares = [seat.layers for seat in chain], _spares(chain, present)
+    ranges, spares = [part.layers for part in chain], _spares(chain, present)
     chosen: dict[str, Range] = {}
     for node in spares:
         for layers in (homes.get(node.addr), node.holds):

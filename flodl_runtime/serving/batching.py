@@ -17,7 +17,9 @@ SHORTEST_CHUNK = 60  # below this, reading the weights costs more than computing
 _CHUNKS_PER_HOP = 8
 
 
-class Slots:
+class CacheSlots:
+    """The free cache slots, and the tokens that each still holds."""
+
     def __init__(self, count: int) -> None:
         self._free: dict[int, list[int]] = {slot: [] for slot in range(count)}  # longest unused first
 
@@ -50,7 +52,9 @@ def _common(ours: Sequence[int], theirs: Sequence[int]) -> int:
 
 
 @dataclass
-class Job:
+class GenerationJob:
+    """A prompt and how to continue it."""
+
     prompt: list[int]
     max_tokens: int
     stop_tokens: Collection[int]
@@ -62,10 +66,10 @@ class Job:
 
 
 @dataclass(eq=False)
-class Request:
+class ScheduledRequest:
     """`tokens` is all that is needed to go on: after a failover they are simply fed again."""
 
-    job: Job
+    job: GenerationJob
     seed: int
     tokens: list[int]
     slot: int = -1
@@ -91,7 +95,9 @@ def draw(seed: int, position: int) -> float:
     return (int.from_bytes(hashlib.sha256(f"{seed}:{position}".encode()).digest()[:8], "big") >> 11) / 2**53
 
 
-def next_batch(running: Sequence[Request], stages: int, *, may_decode: bool) -> list[tuple[Request, int]]:
+def next_batch(
+    running: Sequence[ScheduledRequest], stages: int, *, may_decode: bool
+) -> list[tuple[ScheduledRequest, int]]:
     """Requests with how many positions of each to run. `running` has the longest waiting first.
 
     Decoding requests go in as many batches as there are stages: fewer would leave a stage idle, and more

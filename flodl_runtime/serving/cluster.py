@@ -1,4 +1,4 @@
-"""Forming the pipeline from the nodes that are here, again and again."""
+"""Forms the pipeline from the connected nodes, and forms it again after every loss or new plan."""
 
 from __future__ import annotations
 
@@ -14,17 +14,13 @@ from ..control import clock
 from ..process import log
 from ..protocol import SILENCE_LIMIT, Message
 from ..settings import Settings
-from .admission import check_hello
 from .assignment import Chain, Present, is_whole, standby_layers
-from .capacity import Capacity
-from .config import ControllerConfig
+from .config import PipelineConfig
 from .epoch import Epoch
 from .history import History
-from .member import StageMember
-from .membership import StageMembership
-from .placement import Placement
-from .quorum import Quorum
-from .wakeup import Wakeup
+from .member import StageMember, check_hello
+from .membership import Capacity, StageMembership
+from .placement import Placement, Quorum
 
 RETRY_AFTER = 2.0
 RETURN_GRACE = 10.0  # for a node to dial again, after it gave up on a controller that had stalled
@@ -36,8 +32,28 @@ _STALLED = Finding(
 )
 
 
+class Wakeup:
+    """A signal that something has changed, for one task that also wakes on a timer."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self.set)
+        try:
+            await self._event.wait()
+        finally:
+            timer.cancel()
+        self._event.clear()
+
+
 class Cluster:
-    def __init__(self, config: ControllerConfig, arch: Architecture) -> None:
+    """The pipeline's state: its members, its placement and its current epoch."""
+
+    def __init__(self, config: PipelineConfig, arch: Architecture) -> None:
         self.config, self.arch = config, arch
         self.started_at = time.monotonic()
         self.history = History()
@@ -78,7 +94,7 @@ class Cluster:
             for addr, member in self.membership.current(self.config).items()
             if member.loaded
         }
-        return [seat.addr for seat in self.placement.wanted if loaded.get(seat.addr) != seat.layers]
+        return [part.addr for part in self.placement.wanted if loaded.get(part.addr) != part.layers]
 
     def outage(self) -> Refusal:
         if self.error:
@@ -91,7 +107,7 @@ class Cluster:
         self.take_up_plan()  # a node of a new release may dial before the next look
         hello = check_hello(self.config, node)
         member = await self.membership.admit(hello, self.config.heartbeat_timeout)
-        complete = all(seat.addr in self.members for seat in self.placement.wanted)
+        complete = all(part.addr in self.members for part in self.placement.wanted)
         if complete and self.error and self.error.code == "node-lost":
             self.error = None
         return member
@@ -135,7 +151,7 @@ class Cluster:
             )
         else:
             self.history.note_loss(member.hello.instance, cause)
-        if any(seat.addr == member.addr for seat in self.chain):
+        if any(part.addr == member.addr for part in self.chain):
             fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
             self.error = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
             if self.live:
@@ -154,7 +170,7 @@ class Cluster:
         with contextlib.suppress(Refusal):  # a release without this controller is about to stop it
             settings = Settings.read(self.config.plan_file)
             if settings.text("release") != self.config.release:
-                config = ControllerConfig.parse(settings)
+                config = PipelineConfig.parse(settings)
                 if config.same_process(self.config):
                     log.info("Taking up the plan of release %s.", config.release)
                     self.config = config
@@ -171,7 +187,7 @@ class Cluster:
         if not self.config.chain:
             raise refuse("no-plan", "This cluster's nodes dial in, so no plan names them.", "Nothing to do.")
         current = self.membership.current(self.config)
-        if absent := [seat.addr for seat in self.config.chain if seat.addr not in current]:
+        if absent := [part.addr for part in self.config.chain if part.addr not in current]:
             cause = f"The plan needs {', '.join(absent)}, which is not connected."
             raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
         if self.placement.wanted != self.config.chain:
@@ -181,24 +197,24 @@ class Cluster:
 
     async def keep_formed(self) -> None:
         while True:
-            chain = self._direct()
+            chain = self._choose_chain()
             if chain and not self.missing():
                 await self._run_epoch(chain)
             else:
                 await self._changed.wait(_LOOK_AGAIN)
 
     def _present(self, *, settling_too: bool = False) -> Present:
-        seated = [seat.addr for seat in (*self.placement.chain, *self.placement.wanted)]
+        placed = [part.addr for part in (*self.placement.chain, *self.placement.wanted)]
         return self.membership.candidates(
-            self.config, self.members if settling_too or not self.placement.chain else seated
+            self.config, self.members if settling_too or not self.placement.chain else placed
         )
 
-    def _direct(self) -> Chain | None:
-        """Choose a chain and tell each node what to load. Requests wait only while there is hope."""
+    def _choose_chain(self) -> Chain | None:
+        """Choose a chain and tell each node what to load. Requests wait only while one is possible."""
         everyone = self._present(settling_too=True)
         if self._awaited and not is_whole(self.placement.wanted, everyone):
             return None
-        chain = self.placement.choose(self._present()) if self.quorum.lets_form(everyone) else None
+        chain = self.placement.choose(self._present()) if self.quorum.may_form(everyone) else None
         if self.quorum.is_closed and not self.chain and everyone and not self.placement.best(everyone):
             cause = f"The {len(everyone)} nodes that have joined cannot hold the model."
             self.error = Finding("model-too-large", cause, "Boot another, or bake a narrower precision.")
@@ -209,7 +225,7 @@ class Cluster:
 
     def _assign(self, chain: Chain, present: Present) -> None:
         homes = {stage.addr: stage.layers for stage in self.config.stages}
-        wanted = standby_layers(chain, present, homes) | {seat.addr: seat.layers for seat in chain}
+        wanted = standby_layers(chain, present, homes) | {part.addr: part.layers for part in chain}
         busy = self.live.members if self.live else []
         for addr, node in present.items():
             layers = wanted.get(addr)
@@ -222,7 +238,7 @@ class Cluster:
 
     async def _run_epoch(self, chain: Chain) -> None:
         self.placement.epoch += 1
-        members = [self.members[seat.addr] for seat in chain]
+        members = [self.members[part.addr] for part in chain]
         epoch = self._epoch = Epoch(self.placement.epoch, chain, members, self.arch.hidden, self._changed.set)
         epoch.on_step = self._count_step
         epoch.form()
@@ -253,7 +269,7 @@ class Cluster:
 
     def _is_at_hand(self, chain: Chain, present: Present, epoch: Epoch) -> bool:
         """Whether only the nodes that now serve would have to load anything for this chain."""
-        members = [self.members[seat.addr] for seat in chain if seat.addr in present]
+        members = [self.members[part.addr] for part in chain if part.addr in present]
         return len(members) == len(chain) and all(one.loaded or one in epoch.members for one in members)
 
     async def _after_trouble(self, fault: Finding, suspects: list[str], served: bool) -> None:

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 
-from .metrics import Meter
-from .scheduler import Job, Scheduler
-from .text import Codec
+from .batching import GenerationJob
+from .metrics import RequestMeter
+from .scheduler import Scheduler
+from .text import TextCodec
 
 
 class StopStrings:
@@ -35,7 +36,9 @@ class StopStrings:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SamplingParams:
+    """How a client wants tokens chosen, and when the answer should stop."""
+
     max_tokens: int | None
     temperature: float
     top_p: float
@@ -46,17 +49,21 @@ class Wishes:
 
 
 class Completion:
-    def __init__(self, codec: Codec, prompt: list[int], wishes: Wishes, *, chat: bool) -> None:
-        room = min(wishes.max_tokens or codec.context, codec.context - len(prompt))
-        ends = frozenset() if wishes.ignore_eos else codec.stop_tokens(chat=chat)
-        ends |= codec.special_tokens(wishes.stop)
-        self.job = Job(prompt, room, ends, wishes.temperature, wishes.top_p, wishes.top_k, wishes.seed)
+    """One continuation of one prompt, as text."""
+
+    def __init__(self, codec: TextCodec, prompt: list[int], sampling: SamplingParams, *, chat: bool) -> None:
+        room = min(sampling.max_tokens or codec.context, codec.context - len(prompt))
+        ends = frozenset() if sampling.ignore_eos else codec.stop_tokens(chat=chat)
+        ends |= codec.special_tokens(sampling.stop)
+        self.job = GenerationJob(
+            prompt, room, ends, sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed
+        )
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._decoder = codec.decoder(after=() if chat else prompt)
-        self._stops = StopStrings(wishes.stop)
+        self._stops = StopStrings(sampling.stop)
 
-    async def pieces(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[str, None]:
+    async def pieces(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[str, None]:
         """The text that each token adds, which may be none. `finish_reason` is set before the last."""
         job = self.job
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:

@@ -1,4 +1,4 @@
-"""What the controller is told."""
+"""The settings of a pipeline's controller."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from flodl_modules.module_utils.install.release import TAKEN_UP
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..control.config import CommonConfig
-from ..control.window import Rules
+from ..control.window import JoinRules
 from ..integrity import Integrity
 from ..settings import Settings
-from .assignment import Chain, Range, Seat
+from .assignment import Assignment, Chain, Range
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedStage:
+    """A node as the deploy planned it."""
+
     addr: str
     host: str
     layers: Range
@@ -27,7 +29,7 @@ class Planned:
     covers: str | None  # the node whose standby it is
 
     @classmethod
-    def parse(cls, one: Settings) -> Planned:
+    def parse(cls, one: Settings) -> PlannedStage:
         texts = {key: one.text(key) for key in ("addr", "host", "device")}
         return cls(
             layers=one.layers(), precision=one.precision(), covers=one.optional_text("covers"), **texts
@@ -35,7 +37,7 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class ControllerConfig(CommonConfig):
+class PipelineConfig(CommonConfig):
     plan_file: Path | None  # these settings, in whichever release is active
     model_name: str
     commit: str | None
@@ -47,12 +49,12 @@ class ControllerConfig(CommonConfig):
     max_requests: int
     seed: int | None
     heartbeat_timeout: float
-    stages: tuple[Planned, ...]
+    stages: tuple[PlannedStage, ...]
     api_key_check: str | None  # stands for the user's own API key
-    admission: Rules | None  # only where nodes outside the plan may join
+    admission: JoinRules | None  # only where nodes outside the plan may join
 
     @classmethod
-    def parse(cls, settings: Settings) -> ControllerConfig:
+    def parse(cls, settings: Settings) -> PipelineConfig:
         model = settings.section("model")
         config = cls(
             **vars(CommonConfig.parse(settings)),
@@ -68,10 +70,10 @@ class ControllerConfig(CommonConfig):
             seed=settings.seed(),
             api_key_check=settings.optional_text("api_key_check"),
             heartbeat_timeout=settings.heartbeat_timeout(),
-            stages=tuple(map(Planned.parse, settings.sections("stages"))),
-            admission=Rules.parse(settings.section("admission")) if settings.has("admission") else None,
+            stages=tuple(map(PlannedStage.parse, settings.sections("stages"))),
+            admission=JoinRules.parse(settings.section("admission")) if settings.has("admission") else None,
         )
-        starts, stops = ([seat.layers[end] for seat in config.chain] for end in (0, 1))
+        starts, stops = ([part.layers[end] for part in config.chain] for end in (0, 1))
         distinct = len({one.addr for one in config.stages}) == len(config.stages)
         if not distinct or (starts != [0, *stops[:-1]] and (config.stages or not config.discovers)):
             raise settings.wrong("stages", "distinct nodes whose layers follow on from 0")
@@ -79,20 +81,20 @@ class ControllerConfig(CommonConfig):
 
     @cached_property
     def chain(self) -> Chain:
-        return tuple(Seat(one.addr, one.host, one.layers) for one in self.stages if not one.covers)
+        return tuple(Assignment(one.addr, one.host, one.layers) for one in self.stages if not one.covers)
 
     @property
     def discovers(self) -> bool:
         return self.admission is not None
 
-    def planned(self, addr: str) -> Planned | None:
+    def planned(self, addr: str) -> PlannedStage | None:
         return next((stage for stage in self.stages if stage.addr == addr), None)
 
     def expects(self, addr: str, layers: Range | None) -> bool:
         planned = self.planned(addr)
         return planned.layers == layers if planned else self.discovers and layers is None
 
-    def same_process(self, other: ControllerConfig) -> bool:
+    def same_process(self, other: PipelineConfig) -> bool:
         """Whether the two differ only in what a running controller can take up."""
         names = ("release", "model_dir", *TAKEN_UP)
         return dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other

@@ -23,7 +23,7 @@ Done = Callable[[Sequence[int | None]], None]
 
 
 @dataclass
-class _Flight:
+class _StepInFlight:
     done: Done
     positions: int
     left_at: list[float]  # when each stage so far had finished it
@@ -48,7 +48,7 @@ class Epoch:
         self._formed: set[StageMember] = set()
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._ids = itertools.count(1)
-        self._flights: dict[int, _Flight] = {}
+        self._flights: dict[int, _StepInFlight] = {}
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self.moved_at = clock.now()
 
@@ -110,7 +110,7 @@ class Epoch:
         for member in self.members:
             own_tokens = tokens if member is self.members[0] else None
             member.send("step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens))
-        self._flights[step] = _Flight(done, len(tokens), [])
+        self._flights[step] = _StepInFlight(done, len(tokens), [])
 
     def hear(self, member: StageMember, message: Message) -> None:
         if self.fault or message.get("epoch") != self.number or member not in self.members:
@@ -136,7 +136,7 @@ class Epoch:
                 hop = max(0.0, now - seconds - flight.left_at[-1])
             flight.left_at.append(now)
         self._finished[index], self.moved_at = (message["id"], now), now
-        self.members[index].pace.note(seconds, hop)
+        self.members[index].times.note(seconds, hop)
         self.on_step()
         if index == len(self.members) - 1:
             self._flights.pop(message["id"]).done(message["tokens"])

@@ -1,4 +1,4 @@
-"""The way of every request for text: who asks, a place in the queue, the answer, and its count."""
+"""Handles a request for text: authorises it, queues it, answers it and counts it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from .handoff import TURNED_AWAY
-from .holding import Holding
-from .metrics import Meter, Metrics
-from .parsing import Parser
+from .holding import RequestHold
+from .metrics import Metrics, RequestMeter
+from .parsing import BodyParser
 from .scheduler import Scheduler
 from .streaming import Event, EventStream, Framing
 from .wire import unless_left
@@ -23,15 +23,15 @@ class Answer(Protocol):
     def framing(self) -> Framing | None:
         """None where the answer is one event, sent as a plain JSON body."""
 
-    def events(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]: ...
+    def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]: ...
 
 
 class RequestHandler:
-    def __init__(self, scheduler: Scheduler, holding: Holding, metrics: Metrics) -> None:
+    def __init__(self, scheduler: Scheduler, holding: RequestHold, metrics: Metrics) -> None:
         self._scheduler = scheduler
         self._holding = holding
         self._metrics = metrics
-        self._parser = Parser(scheduler.context)
+        self._parser = BodyParser(scheduler.context)
 
     async def serve(
         self,

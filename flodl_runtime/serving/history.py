@@ -1,4 +1,4 @@
-"""What has happened to the cluster: for its readers, and to keep a flapping node from being trusted."""
+"""The pipeline's recent events and losses."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
 
 
 class History:
+    """Recent events for /state.json, and recent losses, by which a flapping node is made to wait."""
+
     def __init__(self) -> None:
         self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
         self.failovers = 0
@@ -39,11 +41,11 @@ class History:
         if not before or before == after:
             return
         self.failovers += 1
-        holders = {seat.layers: seat.addr for seat in before}
-        gone = ", ".join(sorted({seat.addr for seat in before} - {seat.addr for seat in after}))
-        for seat in after:
-            took = f"{seat.addr} serves layers {span(seat.layers)}"
-            if seat.layers not in holders:
+        holders = {part.layers: part.addr for part in before}
+        gone = ", ".join(sorted({part.addr for part in before} - {part.addr for part in after}))
+        for part in after:
+            took = f"{part.addr} serves layers {span(part.layers)}"
+            if part.layers not in holders:
                 self.note("takeover", took + (f", to do without {gone}." if gone else "."))
-            elif seat not in before:
-                self.note("failover", f"{took} in place of {holders[seat.layers]}.")
+            elif part not in before:
+                self.note("failover", f"{took} in place of {holders[part.layers]}.")

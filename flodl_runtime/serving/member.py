@@ -1,21 +1,80 @@
-"""An admitted node, as the controller holds it."""
+"""One node as the controller holds it, and the check of its hello against the plan."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass
 
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
+
 from ..control import clock
+from ..control.admission import REDEPLOY, check_fields
 from ..control.member import Member
 from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Vitals, printable
-from .admission import StageHello
-from .assignment import Range
+from .assignment import Range, span
+from .config import PipelineConfig
 
+_TEXTS = ("instance", "release", "addr", "host", "ip", "device")
+_FIELDS = {
+    **dict.fromkeys((*_TEXTS, "precision", "signature"), str),
+    **dict.fromkeys(("port", "context", "max_requests"), int),
+    "layers": list,
+}
 _SMOOTHING = 0.1
 
 
+@dataclass(frozen=True)
+class StageHello:
+    """What a node says of itself when it connects."""
+
+    instance: str
+    release: str
+    addr: str
+    host: str
+    ip: str
+    precision: Precision
+    device: str
+    port: int
+    layers: Range | None  # those that a deploy planned it for
+
+
+def check_hello(config: PipelineConfig, node: Message) -> StageHello:
+    """`node` is from a hello that has proved the token."""
+    check_fields(node, _FIELDS)
+    _check_plan(config, printable(node["addr"]), node)
+    precision = parse_precision(node["precision"])
+    texts = {name: printable(node[name], 300) for name in _TEXTS}
+    return StageHello(**texts, precision=precision, port=node["port"], layers=tuple(node["layers"]) or None)
+
+
+def _check_plan(config: PipelineConfig, addr: str, node: Message) -> None:
+    """These may pass: during a deploy, a node can start before or after its controller."""
+    planned = config.planned(node["addr"])
+    if planned is None and (node["layers"] or not config.discovers):
+        known = ", ".join(stage.addr for stage in config.stages)
+        fix = REDEPLOY if node["layers"] else "Set cluster.controller.join.discovery, and deploy again."
+        raise refuse("unknown-node", f"{addr} is not in the controller's plan ({known}).", fix)
+    if node["signature"] != config.signature:
+        cause = (
+            f"{addr} has a model with signature {printable(node['signature'])}; "
+            f"the controller serves {config.model_name}, signature {config.signature}."
+        )
+        raise refuse("wrong-model", cause, REDEPLOY)
+    if planned and tuple(node["layers"]) != planned.layers:
+        theirs = printable(":".join(map(str, node["layers"]))) or "none"
+        cause = f"{addr} has layers {theirs}; the plan gives it {span(planned.layers)}."
+        raise refuse("wrong-layers", cause, REDEPLOY)
+    if node["context"] < config.context or node["max_requests"] < config.max_requests:
+        cause = (
+            f"{addr} has room for {node['max_requests']} requests of {node['context']} tokens; "
+            f"the controller runs {config.max_requests} of {config.context}."
+        )
+        raise refuse("wrong-capacity", cause, REDEPLOY)
+
+
 @dataclass
-class Pace:
+class StepTimes:
     """How a node's steps have gone of late."""
 
     steps: int = 0
@@ -36,6 +95,8 @@ def _blend(mean: float | None, value: float) -> float:
 
 
 class StageMember(Member):
+    """An admitted node: the layers assigned to it, and what it has reported."""
+
     def __init__(self, hello: StageHello, heartbeat: float, steady_at: float) -> None:
         super().__init__(hello.addr, hello.instance)
         self.hello = hello
@@ -49,7 +110,7 @@ class StageMember(Member):
         self.offer: Offer | None = None
         self.vitals = Vitals()
         self.vitals_at = 0.0
-        self.pace = Pace()
+        self.times = StepTimes()
         self._loaded: Range | None = None
         self._orders = 0
 

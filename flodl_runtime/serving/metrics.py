@@ -47,9 +47,9 @@ class Metrics:
         return Histogram(f"flodl_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
 
     @contextlib.contextmanager
-    def request(self, route: str) -> Iterator[Meter]:
+    def request(self, route: str) -> Iterator[RequestMeter]:
         """Counts it as `answered`, as `left` by its client, or under the code of its refusal."""
-        meter, outcome = Meter(self), "left"
+        meter, outcome = RequestMeter(self), "left"
         try:
             yield meter
             outcome = "answered"
@@ -62,7 +62,7 @@ class Metrics:
             self._requests.labels(route, outcome).inc()
 
 
-class Meter:
+class RequestMeter:
     """The tokens of one request."""
 
     def __init__(self, metrics: Metrics) -> None:

@@ -1,4 +1,4 @@
-"""/generate, which our own client asks: what it may ask, and the events of its answer."""
+"""/generate, the route of our own client: its parameters, and the events of its answer."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control.server import refusal_body
 from ..protocol import printable
-from .completion import Completion, Wishes
-from .metrics import Meter
+from .completion import Completion, SamplingParams
+from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
 from .scheduler import Scheduler
 from .streaming import Event, Framing
-from .text import Codec
+from .text import TextCodec
 
 LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", refusal_body)
 
@@ -25,14 +25,14 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Turn(_Strict):
+class ChatMessage(_Strict):
     role: str
     content: str
 
 
-class Ask(_Strict):
+class GenerateRequest(_Strict):
     prompt: str | None = None
-    messages: list[Turn] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(0.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -47,24 +47,26 @@ def _bad_request(why: str) -> Refusal:
 class Generation:
     framing = LINES
 
-    def __init__(self, body: bytes, codec: Codec) -> None:
+    def __init__(self, body: bytes, codec: TextCodec) -> None:
         try:
-            ask = Ask.model_validate_json(body)
+            params = GenerateRequest.model_validate_json(body)
         except ValidationError as error:
             first = error.errors(include_input=False, include_url=False)[0]
             raise _bad_request(
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None
-        if ask.messages is not None and ask.prompt is None:
-            prompt = codec.encode_chat([turn.model_dump() for turn in ask.messages])
-        elif ask.messages is None and ask.prompt is not None:
-            prompt = codec.encode(ask.prompt)
+        if params.messages is not None and params.prompt is None:
+            prompt = codec.encode_chat([turn.model_dump() for turn in params.messages])
+        elif params.messages is None and params.prompt is not None:
+            prompt = codec.encode(params.prompt)
         else:
             raise _bad_request("it must have either prompt or messages")
-        wishes = Wishes(ask.max_tokens, ask.temperature, ask.top_p, ask.top_k, ask.seed)
-        self._completion = Completion(codec, prompt, wishes, chat=ask.prompt is None)
+        sampling = SamplingParams(
+            params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed
+        )
+        self._completion = Completion(codec, prompt, sampling, chat=params.prompt is None)
 
-    async def events(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+    async def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         completion, text = self._completion, ""
         async with contextlib.aclosing(completion.pieces(scheduler, meter)) as pieces:
             async for piece in pieces:

@@ -36,7 +36,7 @@ def check_items(body: bytes, context: int) -> None:
         raise refuse("prompt-too-long", cause, "Send fewer token ids.", permanent=True)
 
 
-class Parser:
+class BodyParser:
     """Parses bodies in threads, one at a time for each class of size.
 
     A request waits only for others that are within four times its size. After a refusal that class rests,

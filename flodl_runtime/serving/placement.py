@@ -1,25 +1,29 @@
-"""The live assignment: what last served, what is being tried, and when layers may move at all."""
+"""Which node serves which layers now, when that may change, and when a pipeline with no plan first forms."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from flodl_modules.module_utils.base.files import digest, write_json
+from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import read_stored
 
 from ..control import clock
+from ..control.window import JoinRules, Window
 from ..process import log
-from .assignment import Chain, Present, Seat, is_whole, mend
-from .config import ControllerConfig
+from .assignment import Assignment, Chain, Present, is_whole, mend
+from .config import PipelineConfig
 
 FORMAT = 1
 RESTART_GRACE = 30.0  # for nodes to find a controller that has just started
 
 
 class Placement:
-    def __init__(self, config: ControllerConfig, layers: int) -> None:
+    """The chain that last served, and the one being tried. It is stored, to outlast a restart."""
+
+    def __init__(self, config: PipelineConfig, layers: int) -> None:
         self._layers = layers
         self._file = config.state_dir / "assignment.json"
         stored = read_stored(self._file) or {}
@@ -27,7 +31,7 @@ class Placement:
             self.epoch, held_until = int(stored["epoch"]), float(stored["held_until"])
             self._plan, self._served = str(stored["plan"]), bool(stored["served"])
             self.chain: Chain = tuple(
-                Seat(addr, host, (start, stop)) for addr, host, start, stop in stored["chain"]
+                Assignment(addr, host, (start, stop)) for addr, host, start, stop in stored["chain"]
             )
         except (KeyError, TypeError, ValueError):
             self.epoch, held_until, self._plan, self._served, self.chain = 0, 0.0, "", False, ()
@@ -40,11 +44,11 @@ class Placement:
         self.follow(config)
         write_json(self._file, self._record())  # a folder that cannot be written should show at once
 
-    def follow(self, config: ControllerConfig) -> None:
+    def follow(self, config: PipelineConfig) -> None:
         """Take up a plan. One that splits the layers as before leaves a failover in place."""
         self._config = config
-        plan = digest([config.signature, [[seat.addr, *seat.layers] for seat in config.chain]])
-        known = config.discovers or all(config.planned(seat.addr) for seat in self.chain)
+        plan = digest([config.signature, [[part.addr, *part.layers] for part in config.chain]])
+        known = config.discovers or all(config.planned(part.addr) for part in self.chain)
         if plan != self._plan or not known:
             self._plan, self._served = plan, False
             self.return_to_plan()
@@ -80,7 +84,7 @@ class Placement:
         if self.held or clock.now() < self._settled_at:
             if is_whole(self.chain, present):
                 return self.chain
-            if not self.chain or any(seat.addr not in present for seat in self.chain):
+            if not self.chain or any(part.addr not in present for part in self.chain):
                 return None  # else one is back without the room or the weights, and waiting will not help
         for nodes in (_without(present, self._barred[-1:]), present)[not self._barred :]:
             if is_whole(self._trial, nodes):
@@ -117,7 +121,7 @@ class Placement:
             "plan": self._plan,
             "served": self._served,
             "held_until": time.time() + self._held_until - clock.now() if self.held else 0.0,
-            "chain": [[seat.addr, seat.host, *seat.layers] for seat in self.chain],
+            "chain": [[part.addr, part.host, *part.layers] for part in self.chain],
         }
 
     def _store(self) -> None:
@@ -129,3 +133,36 @@ class Placement:
 
 def _without(present: Present, addrs: Sequence[str]) -> Present:
     return {addr: node for addr, node in present.items() if addr not in addrs}
+
+
+class Quorum:
+    """The admission window of a pipeline with no planned nodes. Each is one rank; late ones are standbys."""
+
+    def __init__(self, rules: JoinRules | None) -> None:
+        self._window = Window(rules, clock.now) if rules else None
+        self._offers: dict[str, int] = {}
+        self.standing = "waiting" if rules else "closed"
+
+    @property
+    def is_closed(self) -> bool:
+        return self.standing == "closed"
+
+    def may_form(self, addrs: Collection[str]) -> bool:
+        self._offers = dict.fromkeys(addrs, 1)
+        if self._window and not self.is_closed:
+            self.standing = self._window.standing(self._offers)
+            if self.standing == "expired":  # a service has no run to give up
+                log.warning("%s A new window opens.", self._window.expiry(self._offers).cause)
+                self._window, self.standing = Window(self._window.rules, clock.now), "waiting"
+        return self.is_closed
+
+    def start(self) -> None:
+        if self._window is None or self.is_closed:
+            raise refuse("no-window", "This pipeline waits for no word to start.", "See `fdl-deploy status`.")
+        self._window.arm(self._offers)
+
+    def describe(self) -> dict[str, Any]:
+        """Its fields of /state.json, while it is open."""
+        if self._window is None or self.is_closed:
+            return {}
+        return {**self._window.describe(self._offers), "phase": self.standing}

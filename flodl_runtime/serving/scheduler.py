@@ -12,11 +12,9 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control import clock
-from .batching import Job, Request, Slots, next_batch
+from .batching import CacheSlots, GenerationJob, ScheduledRequest, next_batch
 from .cluster import Cluster
 from .epoch import Epoch
-
-__all__ = ["MAX_WAITING", "Job", "Scheduler"]
 
 MAX_WAITING = 32
 MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to end them all
@@ -26,9 +24,9 @@ class Scheduler:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.context = cluster.config.context
-        self._slots = Slots(cluster.config.max_requests)
-        self._queue: collections.deque[Request] = collections.deque()
-        self._running: list[Request] = []
+        self._slots = CacheSlots(cluster.config.max_requests)
+        self._queue: collections.deque[ScheduledRequest] = collections.deque()
+        self._running: list[ScheduledRequest] = []
         self._places = 0
         self._epoch: Epoch | None = None
         self._flights: collections.deque[bool] = collections.deque()  # whether each step under way decodes
@@ -45,7 +43,7 @@ class Scheduler:
 
     def check_open(self) -> None:
         """Refuse unless a request would be served, now or after a failover."""
-        if not self._cluster.serving and not self._has_hope():
+        if not self._cluster.serving and not self._may_recover():
             raise self._cluster.outage()
 
     @contextlib.contextmanager
@@ -63,11 +61,11 @@ class Scheduler:
         finally:
             self._places -= 1
 
-    async def generate(self, job: Job) -> AsyncGenerator[int, None]:
+    async def generate(self, job: GenerationJob) -> AsyncGenerator[int, None]:
         """The new tokens, a stop token included. The caller holds a place, and closes the generator."""
         self.check_open()
         seeds = (job.seed, self._cluster.config.seed, secrets.randbits(64))
-        request = Request(job, next(seed for seed in seeds if seed is not None), list(job.prompt))
+        request = ScheduledRequest(job, next(seed for seed in seeds if seed is not None), list(job.prompt))
         self._queue.append(request)
         try:
             self._advance()
@@ -79,7 +77,7 @@ class Scheduler:
             self._retire(request, None)
             self._advance()
 
-    def _has_hope(self) -> bool:
+    def _may_recover(self) -> bool:
         cluster = self._cluster
         return cluster.recovering and clock.now() - cluster.progress_at < cluster.config.stall_timeout
 
@@ -87,7 +85,7 @@ class Scheduler:
         """Called whenever anything has changed: starts every step that can start."""
         epoch = self._cluster.live
         if epoch is None:
-            self._sit_out()
+            self._wait_or_refuse()
             return
         if epoch is not self._epoch:
             self._start_over(epoch)
@@ -107,9 +105,9 @@ class Scheduler:
             tokens = [token for _, part in fed for token in part]
             epoch.submit([run for run, _ in fed], tokens, functools.partial(self._take, epoch, asked))
 
-    def _sit_out(self) -> None:
+    def _wait_or_refuse(self) -> None:
         requests = [*self._running, *self._queue]
-        if not self._has_hope():
+        if not self._may_recover():
             error = self._cluster.error
             for request in requests:
                 self._retire(request, Refusal([error]) if error else self._cluster.outage())
@@ -129,7 +127,9 @@ class Scheduler:
             if fault and request.replays > MAX_REPLAYS:
                 self._retire(request, Refusal([fault]))
 
-    def _take(self, epoch: Epoch, asked: Sequence[Request | None], tokens: Sequence[int | None]) -> None:
+    def _take(
+        self, epoch: Epoch, asked: Sequence[ScheduledRequest | None], tokens: Sequence[int | None]
+    ) -> None:
         self._flights.popleft()
         for request, token in zip(asked, tokens, strict=True):
             if request is None or request not in self._running:
@@ -147,7 +147,7 @@ class Scheduler:
                 self._running.append(request)
         self._advance()
 
-    def _retire(self, request: Request, refusal: Refusal | None) -> None:
+    def _retire(self, request: ScheduledRequest, refusal: Refusal | None) -> None:
         if request in self._running:
             self._running.remove(request)
             self._slots.give_back(request.slot, [] if refusal else request.tokens[: request.fed])

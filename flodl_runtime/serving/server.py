@@ -25,27 +25,25 @@ from ..protocol import printable
 from ..settings import Settings
 from . import native
 from .cluster import Cluster
-from .config import ControllerConfig
+from .config import PipelineConfig
 from .dashboard import dashboard_routes
-from .gate import Gate
 from .handler import RequestHandler
 from .handoff import Handoff
-from .holding import Holding
+from .holding import PendingConnections, RequestHold
 from .metrics import Metrics
 from .openai import errors
 from .openai.routes import OpenToPages, openai_routes
-from .pending_connections import PendingConnections
 from .scheduler import MAX_WAITING, Scheduler
 from .state import describe
-from .text import Codec
+from .text import TextCodec
 from .weights import add_weights_route
-from .wire import as_refusal, headers_of, read_body, status_of
+from .wire import ApiKeyGuard, as_refusal, headers_of, read_body, status_of
 
 
 def main(settings: Settings) -> None:
-    config = ControllerConfig.parse(settings)
+    config = PipelineConfig.parse(settings)
     port, listening = open_port(config)  # clients queue while the tokenizer loads
-    codec = Codec(config.model_dir, config.context)
+    codec = TextCodec(config.model_dir, config.context)
     arch = settings.section("model").architecture(codec.config)
     if config.chain and config.chain[-1].layers[1] != arch.layers:
         raise settings.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
@@ -53,25 +51,30 @@ def main(settings: Settings) -> None:
 
 
 async def _serve(
-    config: ControllerConfig, arch: Architecture, codec: Codec, port: Port, listening: socket.socket
+    config: PipelineConfig, arch: Architecture, codec: TextCodec, port: Port, listening: socket.socket
 ) -> None:
     cluster = Cluster(config, arch)
     log_start(config, f" and waits for {', '.join(cluster.missing()) or 'nodes'}.")
     scheduler = Scheduler(cluster)
-    holding = Holding(cluster, scheduler, PendingConnections(*port.pending))
-    gate = Gate(config.token, lambda: cluster.config.api_key_check)
-    handoff = Handoff(holding, gate, config.max_requests + MAX_WAITING)
-    app = build_app(cluster, scheduler, holding, handoff, gate, codec)
+    holding = RequestHold(cluster, scheduler, PendingConnections(*port.pending))
+    guard = ApiKeyGuard(config.token, lambda: cluster.config.api_key_check)
+    handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
+    app = build_app(cluster, scheduler, holding, handoff, guard, codec)
     await asyncio.gather(
         handoff.serve(config, app, listening),
-        holding.stand_trial(),
+        holding.hold_until_verified(),
         cluster.keep_formed(),
         cluster.keep_to_plan(),
     )
 
 
 def build_app(
-    cluster: Cluster, scheduler: Scheduler, holding: Holding, handoff: Handoff, gate: Gate, codec: Codec
+    cluster: Cluster,
+    scheduler: Scheduler,
+    holding: RequestHold,
+    handoff: Handoff,
+    guard: ApiKeyGuard,
+    codec: TextCodec,
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     disable_created_metrics()
@@ -80,7 +83,7 @@ def build_app(
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
-    app.include_router(openai_routes(handler, gate, codec, cluster.config.model_name))
+    app.include_router(openai_routes(handler, guard, codec, cluster.config.model_name))
     app.include_router(dashboard_routes())
 
     def state(request: Request) -> State:
@@ -115,13 +118,13 @@ def build_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    async def proven(request: Request) -> bytes:
+    async def authorized(request: Request) -> bytes:
         require(request, COMMAND)
         return await read_body(request)
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        return await handler.serve(request, proven, lambda body: native.Generation(body, codec))
+        return await handler.serve(request, authorized, lambda body: native.Generation(body, codec))
 
     add_weights_route(app, cluster.config)
     return app

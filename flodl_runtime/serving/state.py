@@ -7,13 +7,13 @@ from typing import Any
 from ..control.server import common_state
 from .assignment import Chain, Range, span
 from .cluster import Cluster
-from .member import Pace, StageMember
+from .member import StageMember, StepTimes
 from .scheduler import Scheduler
 
 
 def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
     config, chain = cluster.config, cluster.chain
-    ranks = {seat.addr: rank for rank, seat in enumerate(chain)}
+    ranks = {part.addr: rank for rank, part in enumerate(chain)}
     addrs = [*ranks, *(stage.addr for stage in config.stages), *(cluster.members if config.discovers else ())]
     stages = [_stage(cluster, chain, addr) for addr in dict.fromkeys(addrs)]
     members = [
@@ -62,36 +62,36 @@ def _member(cluster: Cluster, member: StageMember, stage: dict[str, Any], rank: 
 
 
 def _stage(cluster: Cluster, chain: Chain, addr: str) -> dict[str, Any]:
-    seat = next((seat for seat in chain if seat.addr == addr), None)
+    part = next((part for part in chain if part.addr == addr), None)
     member, planned = cluster.members.get(addr), cluster.config.planned(addr)
     known = member.hello if member else planned
-    layers = seat.layers if seat else member.assigned if member else planned.layers if planned else None
-    pace = member.pace if member else Pace()
+    layers = part.layers if part else member.assigned if member else planned.layers if planned else None
+    times = member.times if member else StepTimes()
     return {
         "addr": addr,
-        "host": known.host if known else seat.host if seat else addr,
+        "host": known.host if known else part.host if part else addr,
         "layers": layers and span(layers),
         "precision": known.precision.name if known else "unknown",
         "device": known.device if known else "unknown",
-        "state": _state(member, layers, seated=seat is not None),
-        "role": "active" if seat else "standby",
-        "covers": None if seat else next((one.addr for one in chain if one.layers == layers), None),
+        "state": _state(member, layers, placed=part is not None),
+        "role": "active" if part else "standby",
+        "covers": None if part else next((one.addr for one in chain if one.layers == layers), None),
         "kernel": member and member.kernel,
         "memory": {
             "used": member and member.vitals.used,
             "peak": member and member.vitals.peak,
             "cap": member and member.offer and member.offer.max_ram,
         },
-        "step_ms": pace.step_ms and round(pace.step_ms, 3),
-        "hop_ms": pace.hop_ms and round(pace.hop_ms, 3),
-        "steps": pace.steps,
-        "busy_seconds": round(pace.busy_seconds, 3),
+        "step_ms": times.step_ms and round(times.step_ms, 3),
+        "hop_ms": times.hop_ms and round(times.hop_ms, 3),
+        "steps": times.steps,
+        "busy_seconds": round(times.busy_seconds, 3),
     }
 
 
-def _state(member: StageMember | None, layers: Range | None, *, seated: bool) -> str:
+def _state(member: StageMember | None, layers: Range | None, *, placed: bool) -> str:
     """A standby counts as joined only once it could take a place."""
     if member is None:
         return "absent"
-    ready = member.loaded and member.assigned == layers and (seated or member.steady)
+    ready = member.loaded and member.assigned == layers and (placed or member.steady)
     return "joined" if ready or (layers is None and member.offer and not member.hello.layers) else "loading"

@@ -1,4 +1,4 @@
-"""A response of events that outlasts long silences and ends with its client."""
+"""A streamed response that sends keep-alives, and stops its work when the client leaves."""
 
 from __future__ import annotations
 

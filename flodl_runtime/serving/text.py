@@ -52,7 +52,9 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-class Codec:
+class TextCodec:
+    """A model's tokenizer and chat template, with the checks that a prompt must pass."""
+
     def __init__(self, folder: Path, context: int) -> None:
         self.context = context
         self.config = _read_object(folder / "config.json")
@@ -127,8 +129,8 @@ class Codec:
                 raise refuse("bad-request", cause, "Remove it from the prompt.", permanent=True)
         return ids
 
-    def decoder(self, after: Sequence[int] = ()) -> Decoder:
-        return Decoder(self._tokenizer, after)
+    def decoder(self, after: Sequence[int] = ()) -> TextDecoder:
+        return TextDecoder(self._tokenizer, after)
 
     def _too_long(self, size: str) -> Refusal:
         return refuse(
@@ -139,7 +141,7 @@ class Codec:
         )
 
 
-class Decoder:
+class TextDecoder:
     """Text for one token at a time, holding back the bytes of an unfinished character.
 
     A token's text depends on what precedes it (a leading space is dropped at the start), so each is

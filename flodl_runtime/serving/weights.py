@@ -15,10 +15,10 @@ from flodl_modules.module_utils.base.findings import refuse
 from ..integrity import DIGEST_HEADER, Integrity
 from ..links.callers import HOST, require
 from ..process import log
-from .config import ControllerConfig
+from .config import PipelineConfig
 
 
-def add_weights_route(app: FastAPI, config: ControllerConfig) -> None:
+def add_weights_route(app: FastAPI, config: PipelineConfig) -> None:
     files = {(config.signature, file.stem): file for file in config.weights}
 
     @app.get("/weights/{signature}/{unit}")

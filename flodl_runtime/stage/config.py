@@ -1,4 +1,4 @@
-"""What one stage is told."""
+"""The settings of one stage."""
 
 from __future__ import annotations
 

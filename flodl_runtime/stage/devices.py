@@ -48,6 +48,6 @@ def finish(device: torch.device) -> None:
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
-def give_back(device: torch.device) -> None:
+def empty_cache(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()

@@ -1,4 +1,4 @@
-"""A loaded stage with its caches, and the choice of the next token."""
+"""A loaded stage with its caches and its compute thread, and the choice of the next token."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -28,10 +28,44 @@ from .families import FAMILIES
 from .layers import Stage
 from .stored import Check, index_tensors
 from .weights import Progress, load_tensors
-from .worker import Worker
 
+Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
 _SHORTEST_STALL = 10.0
 T = TypeVar("T")
+
+
+class ComputeThread:
+    """The one thread that computes with a stage.
+
+    A step leaves the CPU's caches cold, so that the Python in `concurrent.futures` would show in every token.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Reply] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="compute", daemon=True)
+        self._thread.start()
+
+    def call(self, work: Callable[[], T], timeout: float | None) -> T:
+        """Raises queue.Empty after `timeout` seconds, while the work goes on."""
+        reply: Reply = queue.SimpleQueue()
+        self._jobs.put((work, reply))
+        result: T
+        result, error = reply.get(timeout=timeout)
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with torch.inference_mode():
+            for work, reply in iter(self._jobs.get, None):
+                try:
+                    reply.put((work(), None))
+                except BaseException as error:
+                    reply.put((None, error))
 
 
 def sample(logits: ArrayLike, how: Sampling) -> int | None:
@@ -88,7 +122,7 @@ def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tupl
 
 
 class Engine:
-    """Epochs come and go, each with its own threads; their steps take turns here."""
+    """A node's layers on its devices. It runs one step at a time, whichever epoch's thread submits it."""
 
     def __init__(
         self,
@@ -104,7 +138,7 @@ class Engine:
         self.weight_bytes = 0
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
-        self._worker = Worker()
+        self._worker = ComputeThread()
         self._call(lambda: self._load(files, progress, check), None)
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
 
@@ -126,7 +160,7 @@ class Engine:
         self._stages, self._passes = [], []
         gc.collect()
         for gpu in self._gpus:
-            devices.give_back(gpu)
+            devices.empty_cache(gpu)
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 

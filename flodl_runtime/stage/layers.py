@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import Architecture, Rope
 from flodl_modules.module_utils.model.precision import Precision
-from flodl_modules.module_utils.model.rope import Rope
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

@@ -19,7 +19,7 @@ from flodl_modules.module_utils.base.address import is_ours, join_address
 
 from ..protocol import LINK_TIMEOUT, printable
 from . import nccl
-from .listener import Listener, greeting
+from .listener import LinkListener, greeting
 
 _LOOK_UP = 0.25  # seconds after which a wait sees whether its epoch has ended
 _REDIAL_AFTER = 0.02
@@ -32,7 +32,7 @@ class LinkDown(Exception):
 
 
 @dataclass(frozen=True)
-class Terms:
+class LinkSettings:
     key: str  # the controller tells it to the link's two ends alone
     patience: float  # seconds
     device: torch.device  # where this end's tensors are
@@ -43,33 +43,33 @@ class Terms:
 class Link:
     """One end. Both know each tensor's shape from the step, so only its float32 bytes travel."""
 
-    def __init__(self, stream: ssl.SSLSocket, side: str, terms: Terms) -> None:
-        self._stream, self._side, self._terms = stream, side, terms
+    def __init__(self, stream: ssl.SSLSocket, side: str, settings: LinkSettings) -> None:
+        self._stream, self._side, self._settings = stream, side, settings
         self._channel: nccl.Channel | None = None
         stream.settimeout(_LOOK_UP)
         with self._failing():
             own, other = stream.getsockname()[0], stream.getpeername()[0]
-            ip = own if terms.trusted_network else "127.0.0.1" if is_ours(other) else None
+            ip = own if settings.trusted_network else "127.0.0.1" if is_ours(other) else None
             rank = 0 if side == "downstream" else 1
-            self._channel = nccl.agree(self._exchange, rank, terms.device, ip, terms.abandoned)
+            self._channel = nccl.agree(self._exchange, rank, settings.device, ip, settings.abandoned)
 
     def send(self, tensor: torch.Tensor) -> None:
         with self._failing():
             if self._channel:
-                tensor = tensor.to(self._terms.device).contiguous()
-                self._channel.move(tensor, self._terms.patience, self._terms.abandoned)
+                tensor = tensor.to(self._settings.device).contiguous()
+                self._channel.move(tensor, self._settings.patience, self._settings.abandoned)
             else:
-                self._move(self._stream.send, _bytes_of(tensor.cpu().contiguous()), self._terms.patience)
+                self._move(self._stream.send, _bytes_of(tensor.cpu().contiguous()), self._settings.patience)
 
     def receive(self, *shape: int) -> torch.Tensor:
         """Call only when data is on its way: the timeout ends the link."""
-        device = self._terms.device if self._channel else "cpu"
+        device = self._settings.device if self._channel else "cpu"
         tensor = torch.empty(shape, dtype=torch.float32, device=device)
         with self._failing():
             if self._channel:
-                self._channel.move(tensor, self._terms.patience, self._terms.abandoned)
+                self._channel.move(tensor, self._settings.patience, self._settings.abandoned)
             else:
-                self._move(self._stream.recv_into, _bytes_of(tensor), self._terms.patience)
+                self._move(self._stream.recv_into, _bytes_of(tensor), self._settings.patience)
         return tensor
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Link:
                 waited += _LOOK_UP
                 if error.errno:  # the kernel's, which has given the connection up
                     raise
-                if waited >= patience or self._terms.abandoned.is_set():
+                if waited >= patience or self._settings.abandoned.is_set():
                     raise TimeoutError(f"nothing passed for {waited:.0f} s") from None
                 continue
             if not count:
@@ -113,31 +113,31 @@ class Link:
 
 
 class Rendezvous:
-    """The sender dials the receiving node's port."""
+    """Makes links: the sender dials the receiving node's port."""
 
-    def __init__(self, listener: Listener, context: ssl.SSLContext) -> None:
+    def __init__(self, listener: LinkListener, context: ssl.SSLContext) -> None:
         self._listener, self._context = listener, context
 
-    def accept(self, terms: Terms) -> Link:
-        with self._listener.awaiting(terms.key) as arrivals:
-            for _ in _while_forming(terms):
+    def accept(self, settings: LinkSettings) -> Link:
+        with self._listener.awaiting(settings.key) as arrivals:
+            for _ in _while_forming(settings):
                 with contextlib.suppress(queue.Empty):
                     stream = arrivals.get(timeout=_LOOK_UP)
                     break
             else:
                 raise LinkDown("upstream", f"the other end did not arrive in {LINK_TIMEOUT:g} s")
-        return Link(stream, "upstream", terms)
+        return Link(stream, "upstream", settings)
 
-    def connect(self, ip: str, port: int, terms: Terms) -> Link:
+    def connect(self, ip: str, port: int, settings: LinkSettings) -> Link:
         """It is turned away until the receiver has heard of the epoch too."""
         place, why = join_address(ip, port), "the epoch ended"
-        for _ in _while_forming(terms):
+        for _ in _while_forming(settings):
             try:
                 plain = socket.create_connection((ip, port), LINK_TIMEOUT / 2)
             except OSError as error:
                 raise LinkDown("downstream", f"cannot connect to {place}: {_reason(error)}") from None
             try:
-                return self._greet(plain, terms)
+                return self._greet(plain, settings)
             except ssl.SSLCertVerificationError:
                 raise LinkDown("downstream", f"what answers at {place} does not hold the token") from None
             except (OSError, LinkDown) as error:
@@ -145,19 +145,19 @@ class Rendezvous:
             time.sleep(_REDIAL_AFTER)
         raise LinkDown("downstream", f"{place} did not take the link in {LINK_TIMEOUT:g} s: {why}")
 
-    def _greet(self, plain: socket.socket, terms: Terms) -> Link:
+    def _greet(self, plain: socket.socket, settings: LinkSettings) -> Link:
         with plain, contextlib.ExitStack() as on_failure:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             stream = on_failure.enter_context(self._context.wrap_socket(plain, do_handshake_on_connect=False))
             stream.do_handshake()
-            stream.sendall(greeting(terms.key))
+            stream.sendall(greeting(settings.key))
             on_failure.pop_all()
-        return Link(stream, "downstream", terms)
+        return Link(stream, "downstream", settings)
 
 
-def _while_forming(terms: Terms) -> Iterator[None]:
+def _while_forming(settings: LinkSettings) -> Iterator[None]:
     deadline = time.monotonic() + LINK_TIMEOUT
-    while time.monotonic() < deadline and not terms.abandoned.is_set():
+    while time.monotonic() < deadline and not settings.abandoned.is_set():
         yield
 
 

@@ -23,7 +23,7 @@ def greeting(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-class Listener:
+class LinkListener:
     """One thread does all handshakes without blocking, and only while a link is awaited."""
 
     def __init__(self, server: socket.socket, context: ssl.SSLContext) -> None:

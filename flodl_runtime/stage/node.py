@@ -1,4 +1,4 @@
-"""A stage's life: hold the port, stay connected to the controller, and do as it says."""
+"""A stage's process: it listens on its port, stays connected to the controller and follows its orders."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ from ..process import log, spawn
 from ..protocol import LOADING_SILENCE_LIMIT, VERSION, Message, Offer, Step, Vitals, decode, encode, printable
 from ..settings import Settings
 from .config import StageConfig
-from .holder import Holder
-from .listener import Listener
+from .listener import LinkListener
+from .loader import LayerLoader
 
 if TYPE_CHECKING:
     from .links import Rendezvous
@@ -83,9 +83,9 @@ class Node:
         self._config = config
         self._ip = own_address(config.address, config.peers)
         self._credentials = host_credentials(config.token)
-        self._listener = Listener(listen(self._ip, config.port), self._credentials.server_context())
+        self._listener = LinkListener(listen(self._ip, config.port), self._credentials.server_context())
         self._dialled = threading.Event()
-        self._holder = Holder(config)
+        self._loader = LayerLoader(config)
         self._rendezvous: Rendezvous | None = None
         self._asked: tuple[ClientConnection, int] | None = None  # who gave the last order, and its number
         self._asking = threading.RLock()
@@ -114,33 +114,33 @@ class Node:
 
     def _load(self) -> None:
         self._dialled.wait()  # a refusal should not wait for torch
-        self._holder.start_torch()
+        self._loader.start_torch()
         from .links import Rendezvous
 
         self._rendezvous = Rendezvous(self._listener, self._credentials.client_context())
-        self._holder.keep_loaded(self._announce)
+        self._loader.keep_loaded(self._announce)
 
     def _announce(self) -> None:
         with self._asking:
-            if self._asked and (engine := self._holder.engine):
+            if self._asked and (engine := self._loader.engine):
                 connection, order = self._asked
                 _tell(connection, encode("loaded", order=order, gpus=engine.gpus, kernel=engine.kernel))
                 self._asked = None
 
     def _obey(self, connection: ClientConnection) -> None:
-        holder, heartbeat = self._holder, self._config.heartbeat_timeout
+        loader, heartbeat = self._loader, self._config.heartbeat_timeout
         try:
-            made = offer(self._config, holder.wanted, holder.within_reach())
+            made = offer(self._config, loader.wanted, loader.readable_units())
             connection.send(encode("offer", offer=made.to_json(), vitals=self._vitals()))
             self._dialled.set()
             while True:
-                limit = heartbeat if holder.engine else max(heartbeat, LOADING_SILENCE_LIMIT)
+                limit = heartbeat if loader.engine else max(heartbeat, LOADING_SILENCE_LIMIT)
                 self._handle(connection, decode(connection.recv(limit)))
         finally:
             self._halt()
 
     def _handle(self, connection: ClientConnection, message: Message) -> None:
-        kind, engine = message["type"], self._holder.engine
+        kind, engine = message["type"], self._loader.engine
         if kind == "step" and self._relay:
             self._relay.submit(Step.from_json(message["step"]))
         elif kind == "ping":
@@ -150,7 +150,7 @@ class Node:
         elif kind == "assign":
             self._halt()
             with self._asking:
-                self._holder.want((message["layers"][0], message["layers"][1]))
+                self._loader.want((message["layers"][0], message["layers"][1]))
                 self._asked = connection, message["order"]
                 self._announce()
         elif kind == "form" and engine and self._rendezvous:
@@ -159,7 +159,7 @@ class Node:
             self._halt()
             self._relay = Relay(
                 engine,
-                self._holder.computing,
+                self._loader.computing,
                 self._rendezvous,
                 message,
                 lambda text: _tell(connection, text),
@@ -177,8 +177,8 @@ class Node:
             used=own.get("VmRSS", 0) * 1024 or most,
             peak=own.get("VmHWM", 0) * 1024 or most,
             available=(memory(Path("/")) or {}).get("available"),
-            gpu_room=self._holder.gpu_room,
-            read=self._holder.read,
+            gpu_room=self._loader.gpu_room,
+            read=self._loader.read,
             awaits=relay.awaits if relay else None,
         )
 

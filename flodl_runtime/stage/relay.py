@@ -12,11 +12,11 @@ import torch
 from ..process import log, spawn
 from ..protocol import LINK_TIMEOUT, Message, Step, encode
 from .engine import Engine
-from .links import Link, LinkDown, Rendezvous, Terms
+from .links import Link, LinkDown, LinkSettings, Rendezvous
 
 
 class Relay:
-    """Its threads may be computing or dialling when the epoch ends, so nobody ever waits for them."""
+    """Runs one epoch. Its threads may be computing or dialling when that ends, so nobody waits for them."""
 
     def __init__(
         self,
@@ -70,12 +70,14 @@ class Relay:
         # Longer than every stage together may take over a step: the controller notices a stall first.
         patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
         device = self._engine.ends[side == "downstream"]
-        terms = Terms(link["key"], patience, device, self._engine.config.trusted_network, self._abandoned)
+        settings = LinkSettings(
+            link["key"], patience, device, self._engine.config.trusted_network, self._abandoned
+        )
         try:
             if side == "upstream":
-                self._links[side] = self._rendezvous.accept(terms)
+                self._links[side] = self._rendezvous.accept(settings)
             else:
-                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], terms)
+                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], settings)
             self._report("linked", side=side)
         except LinkDown as error:
             self._report_down(error)

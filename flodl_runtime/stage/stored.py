@@ -32,13 +32,15 @@ Check = Callable[[Path, str, str], None]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """Where a tensor lies in a file, and how it is held there."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
     storage: str | None = None  # None: as in the checkpoint
-    parts: tuple[Stored, ...] = ()  # of a packed matrix: its codes, and its scales if it has any
+    parts: tuple[StoredTensor, ...] = ()  # of a packed matrix: its codes, and its scales if it has any
     tensor_scale: float = 1.0
     check: Callable[[str], None] | None = field(default=None, compare=False)  # of its bytes' SHA-256
 
@@ -102,9 +104,9 @@ def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tupl
 
 def index_tensors(
     paths: Iterable[Path], precision: Precision = F32, check: Check | None = None
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one."""
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for path in paths:
         try:
             tensors = _read_header(path, precision, check)
@@ -120,7 +122,7 @@ def readable_layers(
     arch: Architecture, files: Iterable[Path], precision: Precision, check: Check | None = None
 ) -> set[str]:
     """The units that these files can supply at this precision. Missing and damaged files supply none."""
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for file in files:
         try:
             found.update(index_tensors([file], precision, check))
@@ -141,7 +143,7 @@ def is_readable(file: Path, check: Check | None) -> bool:
     return True
 
 
-def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[str, Stored]:
+def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[str, StoredTensor]:
     size = path.stat().st_size
     with path.open("rb") as stream:
         start = stream.read(8)
@@ -154,7 +156,7 @@ def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[
     found = {}
     for name, entry in header.items():
         begin, end = map(int, entry["data_offsets"])
-        stored = Stored(path, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin)
+        stored = StoredTensor(path, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin)
         if begin < 0 or (stored.dtype in ITEM_BYTES and end - begin != raw_bytes(stored)):
             raise ValueError("a tensor's size is not its shape's")
         if 8 + length + end > size:
@@ -165,7 +167,9 @@ def _read_header(path: Path, precision: Precision, check: Check | None) -> dict[
     return found
 
 
-def _join_narrowed(path: Path, found: dict[str, Stored], ours: Mapping[str, Any], wanted: Precision) -> None:
+def _join_narrowed(
+    path: Path, found: dict[str, StoredTensor], ours: Mapping[str, Any], wanted: Precision
+) -> None:
     if ours["format"] != VERSION:
         raise damaged(path, f"it has format {str(ours['format'])[:20]}, and this release reads {VERSION}")
     for name, entry in ours["narrowed"].items():
@@ -176,6 +180,6 @@ def _join_narrowed(path: Path, found: dict[str, Stored], ours: Mapping[str, Any]
         if not held.element:
             found[name] = replace(parts[0], storage=held.storage)
         elif [(part.dtype, part.shape) for part in parts] == list(packed_parts(held, shape).values()):
-            found[name] = Stored(path, "F32", shape, 0, held.storage, parts, float(entry["scale"]))
+            found[name] = StoredTensor(path, "F32", shape, 0, held.storage, parts, float(entry["scale"]))
         else:
             raise ValueError("a packed matrix's parts do not match its shape")

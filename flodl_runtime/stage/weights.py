@@ -19,7 +19,7 @@ from flodl_modules.module_utils.model.tensors import require_tensors
 
 from .formats.narrowing import measure_scale, narrowed
 from .formats.packed import Packed
-from .stored import Stored, packed_parts
+from .stored import StoredTensor, packed_parts
 
 _TYPES = {
     "U8": torch.uint8,
@@ -33,7 +33,7 @@ Progress = Callable[[int, int], None]
 
 
 def load_tensors(
-    found: Mapping[str, Stored],
+    found: Mapping[str, StoredTensor],
     wanted: Mapping[str, tuple[int, ...]],
     precision: Precision,
     device: torch.device,
@@ -59,7 +59,9 @@ def load_tensors(
     return tensors
 
 
-def _packed(name: str, stored: Stored, held: Precision, device: torch.device) -> tuple[Packed, Iterator[int]]:
+def _packed(
+    name: str, stored: StoredTensor, held: Precision, device: torch.device
+) -> tuple[Packed, Iterator[int]]:
     """An empty matrix, and the steps that fill it."""
     layout = packed_parts(held, stored.shape).values()
     parts = [torch.empty(shape, dtype=_TYPES[kind], device=device) for kind, shape in layout]
@@ -81,7 +83,7 @@ def _packed(name: str, stored: Stored, held: Precision, device: torch.device) ->
     return Packed(held, (rows, columns), parts[0], parts[1] if held.block else None, scale), fill()
 
 
-def _copy(stored: Stored, target: Tensor) -> Iterator[int]:
+def _copy(stored: StoredTensor, target: Tensor) -> Iterator[int]:
     kind, flat, at = _TYPES[stored.dtype], target.view(math.prod(stored.shape)), 0
     for block in stored.blocks(LOAD_BLOCK // 2, kind.itemsize):
         numbers = torch.frombuffer(block, dtype=kind)

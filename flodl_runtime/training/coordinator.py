@@ -1,4 +1,4 @@
-"""Takes a run from its window through its formings to its end. It acts only in `advance` and on `start`."""
+"""Takes a run from its admission window through each cohort to its end."""
 
 from __future__ import annotations
 
@@ -11,18 +11,33 @@ from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
-from ..control.window import Window
+from ..control.config import CommonConfig
+from ..control.window import JoinRules, Window
 from ..process import log
-from .config import CohortConfig
-from .members import HostMember, HostMembership, departures
-from .run import Run, Seat, Terms, version_of
-from .watch import Watch
+from ..settings import Settings
+from .membership import HostMember, HostMembership, departures
+from .monitor import CohortMonitor
+from .run import Participant, RunTerms, TrainingRun, version_of
 
 STRAGGLERS = 30.0  # how long a quorum waits for the rest of a cohort that is on its way back
 
 
 @dataclass(frozen=True)
-class _Call:
+class CohortConfig(CommonConfig):
+    rules: JoinRules
+    max_tries: int
+
+    @classmethod
+    def parse(cls, settings: Settings) -> CohortConfig:
+        return cls(
+            **vars(CommonConfig.parse(settings)),
+            rules=JoinRules.parse(settings.section("window")),
+            max_tries=settings.count("max_tries"),
+        )
+
+
+@dataclass(frozen=True)
+class _Attempt:
     """Hosts that have been told to get ready."""
 
     forming: str
@@ -31,6 +46,8 @@ class _Call:
 
 
 class Coordinator:
+    """Decides when a cohort forms and when a run ends. It acts only in `advance` and `start`."""
+
     def __init__(self, config: CohortConfig, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
         self.clock = clock
@@ -38,33 +55,33 @@ class Coordinator:
         self.members = HostMembership(config.rules, clock, lambda: self.run)
         self.expired: Finding | None = None
         self._file = config.state_dir / "run.json"
-        self.run = Run.read(self._file)
+        self.run = TrainingRun.read(self._file)
         self.run.write(self._file)  # a folder that cannot be written should show at once
-        self._call: _Call | None = None
+        self._attempt: _Attempt | None = None
         self._mixed_since: float | None = None
-        self._watch = Watch(self.run, self.members, config.rules, clock, restarted=True)
+        self._monitor = CohortMonitor(self.run, self.members, config.rules, clock, restarted=True)
         self._reopen_window()
 
     @property
     def phase(self) -> str:
         if self.run.phase != "open":
             return self.run.phase
-        if self.expired or self._call:
+        if self.expired or self._attempt:
             return "failed" if self.expired else "forming"
-        return "staging" if self.window.standing(self.seats()) == "staging" else "waiting"
+        return "staging" if self.window.standing(self.offers()) == "staging" else "waiting"
 
-    def seats(self) -> dict[str, int]:
+    def offers(self) -> dict[str, int]:
         return {member.host: member.hello.ranks for member in self._free()}
 
     def held(self) -> dict[str, str]:
-        seats = self.run.seats if self.run.phase == "training" else []
-        return {seat.host: seat.identity for seat in seats if seat.fate == "running"}
+        cohort = self.run.cohort if self.run.phase == "training" else []
+        return {peer.host: peer.identity for peer in cohort if peer.fate == "running"}
 
     def start(self, *, again: bool = False, reopen: bool = False) -> None:
-        """The operator's word. `again` follows a run's end or stall, and `reopen` an expired window."""
+        """Handle `fdl-deploy start`. `again` follows a run's end or stall, and `reopen` an expired window."""
         run, phase = self.run, self.phase
         ended = run.phase in ("done", "failed")
-        stalled = run.is_under_way and not self._call and (run.phase == "open" or run.terms.upgraded)
+        stalled = run.is_under_way and not self._attempt and (run.phase == "open" or run.terms.upgraded)
         if again and (ended or stalled):
             self._next_run("on the operator's word")
         elif (again or reopen) and self.expired:
@@ -73,31 +90,31 @@ class Coordinator:
             fix = "Start a new run with `fdl-deploy start --again`." if ended or self.expired else ""
             raise refuse("window-closed", f"The window is closed: run {self.run.number} is {phase}.", fix)
         elif not reopen:
-            self.window.arm(self.seats())
-        self.window.armed |= again and self.config.rules.has_quorum(self.seats())
+            self.window.arm(self.offers())
+        self.window.armed |= again and self.config.rules.has_quorum(self.offers())
         self.advance()
 
     def advance(self) -> None:
         if self.run.is_under_way and any(
             m.hello.ends and m.hello.run == self.run.terms.id for m in self.members
         ):
-            self._next_run("as `up --force` has ended the last", sum(s.ranks for s in self.run.seats) or 1)
+            self._next_run("as `up --force` has ended the last", sum(s.ranks for s in self.run.cohort) or 1)
         self._stop_strays()
         if self.run.phase == "training":
             self._follow()
         elif self.run.phase == "failed":
-            versions = {seat.host: seat.version for seat in self.run.seats}
+            versions = {peer.host: peer.version for peer in self.run.cohort}
             if any(
                 versions.get(m.host) not in (None, version_of(m.hello)) for m in self.members if not m.run
             ):
                 self._next_run("as a deploy has changed what failed")
-        elif self._call:
-            self._launch(self._call)
+        elif self._attempt:
+            self._launch(self._attempt)
         elif self.run.phase == "open" and not self._inherits() and not self.expired:
-            self._mind_window()
-        self._mind_pins()
+            self._check_window()
+        self._update_pins()
 
-    def _mind_pins(self) -> None:
+    def _update_pins(self) -> None:
         """A host that stands by keeps the run's version too, or an edit would cost the run its spare."""
         current = self.run.terms.id if self.run.is_under_way else ""
         for member in self.members:
@@ -115,7 +132,7 @@ class Coordinator:
             return False
         keeper = next((one for one in self.members if one.run and not one.hello.ends), None)
         if keeper and not run.terms.id and run.phase == "open":
-            run.terms = Terms(keeper.run, keeper.hello.signature, keeper.files, [keeper.hello.shared])
+            run.terms = RunTerms(keeper.run, keeper.hello.signature, keeper.files, [keeper.hello.shared])
             self._store()
         if any(report.stage == "running" for report in reports):
             self._open_window(sum(member.hello.ranks for member in self.members))
@@ -142,14 +159,14 @@ class Coordinator:
         )
 
     def _reopen_window(self) -> None:
-        self._open_window(sum(seat.ranks for seat in self.run.seats) or self.run.terms.inherited_ranks)
+        self._open_window(sum(peer.ranks for peer in self.run.cohort) or self.run.terms.inherited_ranks)
 
     def _open_window(self, ranks: int) -> None:
         """`ranks` is what a run that has begun hopes to get back."""
         rules, self.expired = self.config.rules, None
-        if seats := self.run.seats if self.run.is_under_way else []:
+        if cohort := self.run.cohort if self.run.is_under_way else []:
             # Hosts that were added since may lack its version, so they do not raise its quorum.
-            hosts, least = {seat.host for seat in seats}, sum(seat.ranks for seat in seats)
+            hosts, least = {peer.host for peer in cohort}, sum(peer.ranks for peer in cohort)
             roster = tuple(host for host in rules.roster if host in hosts)
             quorum = rules.min_rank_start and min(rules.min_rank_start, least)
             rules = replace(rules, roster=roster, min_rank_start=quorum)
@@ -158,25 +175,27 @@ class Coordinator:
         )
 
     def _next_run(self, why: str, inherited_ranks: int = 0) -> None:
-        if call := self._call:
-            for member in call.members:
-                member.stop(call.forming)
-        self.run, self._call = self.run.successor(), None
+        if attempt := self._attempt:
+            for member in attempt.members:
+                member.stop(attempt.forming)
+        self.run, self._attempt = self.run.successor(), None
         self.run.terms.inherited_ranks = inherited_ranks
         self._store()
         self._reopen_window()
         log.info("The window of run %d opens, %s.", self.run.number, why)
 
-    def _mind_window(self) -> None:
-        standing = self.window.standing(self.seats())
+    def _check_window(self) -> None:
+        standing = self.window.standing(self.offers())
         if standing == "expired":
-            self.expired = self.window.expiry(self.seats())
+            self.expired = self.window.expiry(self.offers())
             log.warning("%s", self.expired.cause)
         elif standing == "closed" and not self._is_switching():
-            self._call = call = _Call(new_nonce(), self._free(), self.clock() + self.config.stall_timeout)
-            peers = list(dict.fromkeys(member.hello.ip for member in call.members))[:16]
-            for member in call.members:
-                member.send("form", forming=call.forming, peers=peers)
+            self._attempt = attempt = _Attempt(
+                new_nonce(), self._free(), self.clock() + self.config.stall_timeout
+            )
+            peers = list(dict.fromkeys(member.hello.ip for member in attempt.members))[:16]
+            for member in attempt.members:
+                member.send("form", forming=attempt.forming, peers=peers)
 
     def _is_switching(self) -> bool:
         """A deploy reaches hosts one by one, and a run should not begin on half of its new `env`."""
@@ -186,57 +205,65 @@ class Coordinator:
             self._mixed_since = self.clock()
         return self._mixed_since is not None and self.clock() - self._mixed_since < STRAGGLERS
 
-    def _launch(self, call: _Call) -> None:
+    def _launch(self, attempt: _Attempt) -> None:
         late = [
-            member for member in call.members if not member.report or member.report.forming != call.forming
+            member
+            for member in attempt.members
+            if not member.report or member.report.forming != attempt.forming
         ]
-        for member in late if self.clock() > call.deadline else ():
+        for member in late if self.clock() > attempt.deadline else ():
             self.members.remove(member, f"it did not get ready in {self.config.stall_timeout:g} s")
-        for member in () if late else call.members:
-            if member.checkpoints != call.members[0].checkpoints:
+        for member in () if late else attempt.members:
+            if member.checkpoints != attempt.members[0].checkpoints:
                 self.members.remove(member, "its checkpoint folder is no longer the others'")
-        if any(member.gone.done() for member in call.members):
-            self._call = None
-            for member in call.members:
-                member.stop(call.forming)
-            self._open_window(sum(m.hello.ranks for m in call.members if m.returns or not m.gone.done()) or 1)
+        if any(member.gone.done() for member in attempt.members):
+            self._attempt = None
+            for member in attempt.members:
+                member.stop(attempt.forming)
+            self._open_window(
+                sum(m.hello.ranks for m in attempt.members if m.returns or not m.gone.done()) or 1
+            )
         elif not late:
-            self._call = None
-            self._begin(call)
+            self._attempt = None
+            self._begin(attempt)
 
-    def _begin(self, call: _Call) -> None:
-        run, hellos, first = self.run, [member.hello for member in call.members], call.members[0].report
+    def _begin(self, attempt: _Attempt) -> None:
+        run, hellos, first = self.run, [member.hello for member in attempt.members], attempt.members[0].report
         assert first
         if not run.terms.id or run.terms.upgraded:
             signature = next(filter(None, (hello.signature for hello in hellos)), "")
             files = {
-                name: sha for one in call.members if one.hello.signature for name, sha in one.files.items()
+                name: sha for one in attempt.members if one.hello.signature for name, sha in one.files.items()
             }
-            run.terms = Terms(
-                run.terms.id or call.forming, signature, files, sorted({h.shared for h in hellos})
+            run.terms = RunTerms(
+                run.terms.id or attempt.forming, signature, files, sorted({h.shared for h in hellos})
             )
-        run.seats = [Seat(hello.host, hello.identity, hello.ranks, version_of(hello)) for hello in hellos]
-        run.phase, run.forming, run.epoch = "training", call.forming, run.epoch + 1
+        run.cohort = [
+            Participant(hello.host, hello.identity, hello.ranks, version_of(hello)) for hello in hellos
+        ]
+        run.phase, run.forming, run.epoch = "training", attempt.forming, run.epoch + 1
         self._store()
-        self._watch = Watch(run, self.members, self.config.rules, self.clock, restarted=False)
+        self._monitor = CohortMonitor(run, self.members, self.config.rules, self.clock, restarted=False)
         vendors = {
             BUILDS[one.build].vendor if one.devices and one.build in BUILDS else None for one in hellos
         }
         backend = "nccl" if len(vendors) == 1 and None not in vendors else "gloo"
         orders = {"epoch": run.epoch, "hosts": len(hellos), "master": first.ip, "port": first.port}
-        for place, member in enumerate(call.members):
+        for place, member in enumerate(attempt.members):
             member.pin(run.terms.id)
-            member.send("start", forming=call.forming, orders={**orders, "place": place, "backend": backend})
+            member.send(
+                "start", forming=attempt.forming, orders={**orders, "place": place, "backend": backend}
+            )
         log.info("Epoch %d of run %d trains on %s.", run.epoch, run.number, ", ".join(h.host for h in hellos))
 
     def _follow(self) -> None:
         run = self.run
-        if not self._watch.look():
+        if not self._monitor.look():
             return
-        if all(seat.fate != "running" for seat in run.seats):
+        if all(peer.fate != "running" for peer in run.cohort):
             run.conclude(self.config.max_tries)
             self._open_window(
-                sum(seat.ranks for seat in run.seats if seat.fate != "lost" or self.members.get(seat.host))
+                sum(peer.ranks for peer in run.cohort if peer.fate != "lost" or self.members.get(peer.host))
                 or 1
             )
             log.info("%s", run.error.cause if run.error else f"Run {run.number} is done.")

@@ -28,7 +28,7 @@ from flodl_modules.module_utils.versions.pin import Pin
 from ..process import log, run_process
 from ..protocol import VERSION, Message, printable
 from ..settings import Settings
-from .link import Link, linked
+from .link import ControllerLink, linked
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
 
@@ -39,7 +39,9 @@ BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
 WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
 
 
-class Host:
+class HostService:
+    """Keeps a host connected to its controller, and runs its ranks when told to."""
+
     def __init__(self, settings: Settings) -> None:
         self._cluster, self._release = settings.text("cluster"), settings.text("release")
         self._layout = Layout(settings.path("root"))
@@ -58,12 +60,12 @@ class Host:
         while True:
             remove(self._layout.service_file(JOIN, "wake"))
             try:
-                self._attend()
+                self._run_connection()
             except (Refusal, OSError) as error:
                 fault = as_refusal(error)
                 if fault.to_json() != self._news["fault"]:
                     log.warning("%s", fault)
-                self._runner.stand_down()
+                self._runner.cancel_ready()
                 self._failing_since = self._failing_since if self._streak else time.monotonic()
                 self._publish(
                     admitted=False,
@@ -71,7 +73,7 @@ class Host:
                     attempt=self._news["attempt"] + 1,
                     failing_for=time.monotonic() - self._failing_since,
                 )
-                self._rest()
+                self._back_off()
 
     def _drop_predecessor(self) -> None:
         """A deploy left that release only for its job, which a reboot has ended instead of a hand-over."""
@@ -80,7 +82,7 @@ class Host:
         if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
             clear(self._layout.releases / last["release"], self._layout.saved)
 
-    def _attend(self) -> None:
+    def _run_connection(self) -> None:
         """One connection, until it breaks or this host has something else to offer."""
         self._hand_over_if_due()
         if not self._runner.is_running:
@@ -91,11 +93,11 @@ class Host:
             ) as link:
                 self._list_files(link)
                 log.info("Admitted as %s.", self._recipe.host)
-                self._converse(link)
+                self._exchange_messages(link)
         except Refusal as refusal:
             raise self._unable or refusal from None
 
-    def _list_files(self, link: Link) -> None:
+    def _list_files(self, link: ControllerLink) -> None:
         listing = list(self._listing().items())
         for start in range(0, len(listing), FILES_AT_ONCE):
             link.send("files", files=dict(listing[start : start + FILES_AT_ONCE]))
@@ -106,7 +108,7 @@ class Host:
             if answer["type"] == "refused":
                 raise Refusal.from_json(answer["refusal"])
 
-    def _converse(self, link: Link) -> None:
+    def _exchange_messages(self, link: ControllerLink) -> None:
         self._streak, told, look_at = 0, None, 0.0
         try:
             while True:
@@ -125,7 +127,7 @@ class Host:
             link.send("leave", why=as_refusal(error).findings[0].cause, returns=False)
             raise
         finally:
-            self._runner.stand_down()
+            self._runner.cancel_ready()
 
     def _way(self) -> Recipe:
         """A deploy may have moved the controller while this agent finishes a job on an older release."""
@@ -179,7 +181,7 @@ class Host:
             "ip": runner.report.ip if runner.is_running else advertised(self._recipe, (), os.environ).ip,
         }
 
-    def _obey(self, link: Link, message: Message | None) -> bool:
+    def _obey(self, link: ControllerLink, message: Message | None) -> bool:
         """False where the hello no longer holds."""
         if message is None:
             return True
@@ -218,7 +220,7 @@ class Host:
         if self._is_superseded():
             os._exit(0)  # the supervisor goes on with the active release
 
-    def _rest(self) -> None:
+    def _back_off(self) -> None:
         """Jittered, so that a fleet does not dial in step. A deploy cuts it short."""
         pause = BACKOFF[min(self._streak, len(BACKOFF) - 1)]
         self._streak += 1
@@ -244,4 +246,4 @@ class Host:
 
 
 if __name__ == "__main__":
-    run_process("agent", lambda settings: Host(settings).serve())
+    run_process("agent", lambda settings: HostService(settings).serve())

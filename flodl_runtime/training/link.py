@@ -22,7 +22,7 @@ from ..protocol import SILENCE_LIMIT, Message, decode, encode
 _BROKEN = (OSError, WebSocketException, ValueError, EOFError)
 
 
-class Link:
+class ControllerLink:
     def __init__(self, connection: ClientConnection, place: str) -> None:
         self._connection, self._place = connection, place
         self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
@@ -54,14 +54,14 @@ class Link:
 
 
 @contextlib.contextmanager
-def linked(recipe: Recipe, place: Place, token: str, node: Message) -> Iterator[Link]:
+def linked(recipe: Recipe, place: Place, token: str, node: Message) -> Iterator[ControllerLink]:
     far = join_address(recipe.controller_host, recipe.controller_port)
     with way_to_launcher(recipe, place) as address, contextlib.ExitStack() as held:
         try:
             connection = held.enter_context(connect(address, token, node))
         except _BROKEN as error:
             raise _unreachable(far, error) from None
-        yield Link(connection, far)
+        yield ControllerLink(connection, far)
 
 
 def _unreachable(place: str, error: Exception) -> Refusal:

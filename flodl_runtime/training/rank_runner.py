@@ -1,4 +1,4 @@
-"""A host's part in one forming after another. It goes on whether or not the controller is there."""
+"""Runs a host's ranks in one cohort after another, whether or not the controller is connected."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .messages import Report
 
 
 class RankRunner:
+    """Starts and stops this host's ranks, and keeps the report on them."""
+
     def __init__(self, layout: Layout, recipe: Recipe) -> None:
         self._recipe = recipe
         self._file = layout.state / "outcome.json"  # so that a finish is heard of, even after a reboot
@@ -33,14 +35,14 @@ class RankRunner:
         return self._ranks is not None
 
     def get_ready(self, forming: str, job: Job, peers: list[str]) -> None:
-        self.stand_down()
+        self.cancel_ready()
         route = advertised(self._recipe, peers, os.environ)
         port = socket.socket(family_of(route.ip))
         self._ready = job, route, port
         port.bind((route.ip, 0))
         self.report = Report("ready", forming, route.ip, port.getsockname()[1], job.offer.checkpoint_id or "")
 
-    def stand_down(self) -> None:
+    def cancel_ready(self) -> None:
         if self._ready:
             self._ready[2].close()
             self._ready, self.report = None, Report()
@@ -49,7 +51,7 @@ class RankRunner:
         if self._ready is None or self.report.forming != forming:
             return
         job, route, _ = self._ready
-        self.stand_down()
+        self.cancel_ready()
         log.info(
             "Epoch %d: host %d of %d, on %s (%s).",
             orders.epoch,
@@ -62,7 +64,7 @@ class RankRunner:
 
     def stop(self, forming: str) -> None:
         if self.report.forming == forming:
-            self.stand_down()
+            self.cancel_ready()
             if self._ranks:
                 self._end(self._ranks)
 

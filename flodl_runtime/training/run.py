@@ -1,4 +1,4 @@
-"""A run, from its window to its end: all that must outlive the controller's process."""
+"""The stored record of a run, which outlives the controller's process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BYSTANDER = re.compile(
 
 
 @dataclass
-class Seat:
+class Participant:
     """One host's place in a cohort."""
 
     host: str
@@ -38,7 +38,7 @@ def version_of(hello: HostHello) -> str:
 
 
 @dataclass
-class Terms:
+class RunTerms:
     """The version that a run began with, which every host of it must offer."""
 
     id: str = ""  # empty until the run has begun
@@ -50,32 +50,33 @@ class Terms:
 
 
 @dataclass
-class Run:
+class TrainingRun:
     number: int = 1
     phase: Literal["open", "training", "done", "failed"] = "open"
     epoch: int = 0  # counts formings, across runs
     forming: str = ""  # the latest one's id, which no other controller can have used
-    seats: list[Seat] = field(default_factory=list)  # the latest cohort; empty until the run has begun
+    cohort: list[Participant] = field(default_factory=list)  # the latest; empty until the run has begun
     failures: int = 0
     error: Finding | None = None  # why the latest cohort ended
     traceback: str = ""
-    terms: Terms = field(default_factory=Terms)
+    terms: RunTerms = field(default_factory=RunTerms)
 
     @property
     def is_under_way(self) -> bool:
         return bool(self.terms.id) and self.phase in ("open", "training")
 
     @classmethod
-    def read(cls, file: Path) -> Run:
+    def read(cls, file: Path) -> TrainingRun:
         stored = read_stored(file)
         if stored is None and not file.exists():
             return cls()
         try:
-            run = cls(**(stored or {})["run"])
-            run.seats = [Seat(**seat) for seat in (stored or {})["run"]["seats"]]
-            run.error = run.error and Finding.from_json((stored or {})["run"]["error"])
-            unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.seats else {}
-            run.terms = Terms(**(stored or {}).get("terms", unnamed))
+            fields = {**(stored or {})["run"]}
+            cohort = [Participant(**peer) for peer in fields.pop("seats")]
+            run = cls(**fields, cohort=cohort)
+            run.error = run.error and Finding.from_json(fields["error"])
+            unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.cohort else {}
+            run.terms = RunTerms(**(stored or {}).get("terms", unnamed))
         except (KeyError, TypeError):  # to guess might train a finished run again
             fix = "Remove it, and the next quorum starts a new run."
             raise refuse("bad-runtime-config", f"{file} is damaged.", fix, permanent=True) from None
@@ -83,43 +84,44 @@ class Run:
 
     def write(self, file: Path) -> None:
         """The terms lie beside the run, where a release that a rollback returns to passes over them."""
-        run = asdict(self)
+        # The file keeps the key that older releases read.
+        run = {"seats" if key == "cohort" else key: value for key, value in asdict(self).items()}
         write_json(file, {"format": FORMAT, "terms": run.pop("terms"), "run": run}, 0o600)
 
-    def successor(self) -> Run:
-        return Run(self.number + 1, epoch=self.epoch)
+    def successor(self) -> TrainingRun:
+        return TrainingRun(self.number + 1, epoch=self.epoch)
 
     def ranks_of(self, host: str) -> list[int]:
         first = 0
-        for seat in self.seats:
-            if seat.host == host:
-                return list(range(first, first + seat.ranks))
-            first += seat.ranks
+        for peer in self.cohort:
+            if peer.host == host:
+                return list(range(first, first + peer.ranks))
+            first += peer.ranks
         return []
 
     def conclude(self, max_tries: int) -> None:
         """Judge a cohort of which every host has ended or is lost. A loss costs no try."""
-        lost = [seat.host for seat in self.seats if seat.fate == "lost"]
+        lost = [peer.host for peer in self.cohort if peer.fate == "lost"]
         if lost:
             cause = f"{', '.join(lost)} was lost in epoch {self.epoch}."
             fix = "The cohort forms again from a quorum, and the script resumes from its checkpoint."
             self.phase, self.error, self.traceback = "open", Finding("host-lost", cause, fix), ""
-        elif all(seat.fate == "finished" for seat in self.seats):
+        elif all(peer.fate == "finished" for peer in self.cohort):
             self.phase, self.error, self.traceback = "done", None, ""
         else:
             self.failures += 1
-            culprit = max(self.seats, key=_guilt)
+            culprit = max(self.cohort, key=_suspicion)
             cause = f"The script failed on {culprit.host}, in try {self.failures} of {max_tries}."
             fix = f"See `fdl-deploy logs {culprit.host}`."
             self.phase = "open" if self.failures < max_tries else "failed"
             if self.phase == "failed":
                 fix += " Deploy a fix, or try again with `fdl-deploy start --again`."
             self.error, self.traceback = Finding("script-failed", cause, fix), culprit.log
-        for seat in self.seats:
-            seat.log = ""
+        for peer in self.cohort:
+            peer.log = ""
 
 
-def _guilt(seat: Seat) -> tuple[bool, ...]:
+def _suspicion(peer: Participant) -> tuple[bool, ...]:
     """One rank's failure fails the others, and any of them may be the first to say so."""
-    ended_badly = seat.fate == "failed" or (seat.fate == "stopped" and "Traceback" in seat.log)
-    return ended_badly, not _BYSTANDER.search(seat.log), seat.fate == "failed"
+    ended_badly = peer.fate == "failed" or (peer.fate == "stopped" and "Traceback" in peer.log)
+    return ended_badly, not _BYSTANDER.search(peer.log), peer.fate == "failed"

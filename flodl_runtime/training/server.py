@@ -26,9 +26,8 @@ from ..control.server import (
 from ..links.callers import caller_of
 from ..protocol import Message
 from ..settings import Settings
-from .config import CohortConfig
-from .coordinator import Coordinator
-from .members import HostMember
+from .coordinator import CohortConfig, Coordinator
+from .membership import HostMember
 
 TICK = 0.2
 UNHEARD = "its upgrade; it trains on with an agent that cannot dial this controller, until its ranks end"
@@ -38,16 +37,16 @@ def describe(coordinator: Coordinator) -> State:
     config, run, phase = coordinator.config, coordinator.run, coordinator.phase
     is_open = phase in ("waiting", "staging")
     members, offered = [], 0
-    lost = {seat.host for seat in run.seats if seat.fate == "lost"}
+    lost = {peer.host for peer in run.cohort if peer.fate == "lost"}
     for member in coordinator.members:
-        hello, seated = member.hello, run.phase != "open"
-        ranks = run.ranks_of(hello.host) if seated else list(range(offered, offered + hello.ranks))
+        hello, formed = member.hello, run.phase != "open"
+        ranks = run.ranks_of(hello.host) if formed else list(range(offered, offered + hello.ranks))
         offered += hello.ranks
         training = member.report is not None and member.report.stage == "running"
         members.append(
             {
                 "host": hello.host,
-                "ranks": [] if seated and hello.host in lost else ranks,
+                "ranks": [] if formed and hello.host in lost else ranks,
                 "local_devices": hello.devices,
                 "gpus": hello.gpus,
                 "libtorch": hello.build,
@@ -72,7 +71,7 @@ def describe(coordinator: Coordinator) -> State:
         "run": run.number,
         "age_secs": round(coordinator.clock() - coordinator.started_at, 3),
         "cohort": [
-            {"host": seat.host, "ranks": run.ranks_of(seat.host), "fate": seat.fate} for seat in run.seats
+            {"host": peer.host, "ranks": run.ranks_of(peer.host), "fate": peer.fate} for peer in run.cohort
         ],
         "absent": [host for host in config.rules.roster if host not in present],
         "unheard": unheard,

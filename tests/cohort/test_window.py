@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_runtime.control.window import Rules, Window
+from flodl_runtime.control.window import JoinRules, Window
 
 OPEN = {"discovery": True, "min_rank_start": 2}
 ROSTER = {"roster": ("a", "b", "c")}
@@ -24,7 +24,7 @@ def seats(*ranks):
 
 def standing_at(seconds, present, **rules):
     clock = Clock()
-    window = Window(Rules(**rules), clock)
+    window = Window(JoinRules(**rules), clock)
     clock.now = seconds
     return window.standing(present)
 
@@ -52,7 +52,7 @@ def test_when_a_window_closes(rules, present, early, from_join_timeout, at_the_c
 
 
 def test_the_operators_word_needs_a_quorum_and_lapses_with_it():
-    window = Window(Rules(**OPEN, start="manual"), Clock())
+    window = Window(JoinRules(**OPEN, start="manual"), Clock())
     with pytest.raises(Refusal, match=r"1 of the 2 ranks.*no-quorum"):
         window.arm(seats(1))
     window.arm(seats(1, 1))
@@ -62,12 +62,12 @@ def test_the_operators_word_needs_a_quorum_and_lapses_with_it():
         "staging",
     ]
     with pytest.raises(Refusal, match="start-is-auto"):
-        Window(Rules(**OPEN)).arm(seats(1, 1))
+        Window(JoinRules(**OPEN)).arm(seats(1, 1))
 
 
 def test_the_countdowns_run_out():
     clock = Clock()
-    window = Window(Rules(**ROSTER), clock)
+    window = Window(JoinRules(**ROSTER), clock)
     clock.now = 412
     fields = window.describe(seats(2))
     assert (fields["window_remaining_secs"], fields["cap_remaining_secs"]) == (None, 188)
@@ -80,8 +80,8 @@ def test_the_countdowns_run_out():
 )
 def test_who_may_not_join(rules, peer, code):
     with pytest.raises(Refusal, match=code):
-        Rules(**rules).check_host("z", peer)
-    Rules(**rules).check_host("a", "127.0.0.1")
+        JoinRules(**rules).check_host("z", peer)
+    JoinRules(**rules).check_host("a", "127.0.0.1")
 
 
 @given(
@@ -91,7 +91,7 @@ def test_who_may_not_join(rules, peer, code):
     st.lists(st.tuples(st.integers(0, 300), st.lists(st.integers(1, 3), max_size=4)), max_size=8),
 )
 def test_no_window_closes_below_its_quorum_or_stays_open_past_its_cap(start, quorum, resuming, history):
-    clock, rules = Clock(), Rules(min_rank_start=quorum, discovery=True, start=start)
+    clock, rules = Clock(), JoinRules(min_rank_start=quorum, discovery=True, start=start)
     window = Window.resuming(rules, 1, 30, clock) if resuming else Window(rules, clock)
     for seconds, ranks in history:
         clock.now += seconds

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.script.prepare import Preparation
 from flodl_modules.module_utils.script.record import Record, Shelf
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN, Pin, is_outdated
-from flodl_runtime.training.members import differences
+from flodl_runtime.training.membership import differences
 from flodl_runtime.training.messages import HostHello
 
 from .test_coordinator import hello

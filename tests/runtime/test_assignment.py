@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
-from flodl_runtime.serving.assignment import Candidate, Seat, mend, standby_layers
-from flodl_runtime.serving.batching import Job, Request, Slots, next_batch
+from flodl_runtime.serving.assignment import Assignment, Candidate, mend, standby_layers
+from flodl_runtime.serving.batching import CacheSlots, GenerationJob, ScheduledRequest, next_batch
 from flodl_runtime.serving.history import History
 
-CHAIN = (Seat("a", "h", (0, 2)), Seat("b", "h", (2, 5)), Seat("c", "h", (5, 6)))
+CHAIN = (Assignment("a", "h", (0, 2)), Assignment("b", "h", (2, 5)), Assignment("c", "h", (5, 6)))
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
@@ -30,7 +30,7 @@ def split(chain):
 @given(st.lists(st.integers(1, 3), min_size=2, max_size=4), st.data())
 def test_survivors_get_a_chain_that_they_can_hold_whenever_there_is_one(sizes, data):
     cuts = [0, *itertools.accumulate(sizes)]
-    chain = tuple(Seat(f"n{index}", "h", one) for index, one in enumerate(itertools.pairwise(cuts)))
+    chain = tuple(Assignment(f"n{index}", "h", one) for index, one in enumerate(itertools.pairwise(cuts)))
     alive = data.draw(st.lists(st.sampled_from(chain), unique=True))
     nodes = [candidate(s.addr, s.layers, data.draw(st.integers(0, 6))) for s in chain if s in alive]
 
@@ -82,7 +82,7 @@ def test_a_node_that_keeps_losing_its_link_waits_longer_each_time_to_be_trusted(
 
 
 def request(length, fed):
-    return Request(Job([], 9, (), 0, 1, 0, None), 0, [1] * length, fed=fed)
+    return ScheduledRequest(GenerationJob([], 9, (), 0, 1, 0, None), 0, [1] * length, fed=fed)
 
 
 @seeded
@@ -106,7 +106,7 @@ def test_decoding_requests_are_shared_out_so_that_every_stage_has_a_batch():
 
 
 def test_a_conversation_finds_its_slot_and_a_shared_opening_does_not_take_anothers():
-    slots, opening = Slots(2), [1, 2]
+    slots, opening = CacheSlots(2), [1, 2]
     first, _ = slots.take([*opening, 3, 4, 5, 6])
     slots.give_back(first, [*opening, 3, 4, 5, 6])
     second, cached = slots.take([*opening, 7, 8, 9])

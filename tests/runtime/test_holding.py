@@ -11,7 +11,7 @@ import pytest
 
 from flodl_modules.module_utils.base.port import HOLD_LIMIT, Port
 from flodl_modules.module_utils.base.proof import client_key, default_api_key
-from flodl_runtime.serving.pending_connections import CAPACITY, PendingConnections
+from flodl_runtime.serving.holding import CAPACITY, PendingConnections
 
 from .rig import TOKEN, Rig
 from .tiny import make_tiny_model
@@ -138,7 +138,7 @@ def test_a_request_that_has_waited_too_long_is_told_so(rig):
     pending = PendingConnections(*rig.kept_port.pending)
     for guest in list(iter(pending.take, None)):
         with guest.stream:
-            pending.put(guest.stream.fileno(), guest.said, guest.since - HOLD_LIMIT)
+            pending.put(guest.stream.fileno(), guest.received, guest.since - HOLD_LIMIT)
 
     rig.start_controller()
 

@@ -18,8 +18,8 @@ from torch.distributed import ProcessGroupGloo
 from flodl_modules.module_utils.base.address import listen
 from flodl_runtime.links.credentials import host_credentials
 from flodl_runtime.stage import links, nccl
-from flodl_runtime.stage.links import LinkDown, Rendezvous, Terms
-from flodl_runtime.stage.listener import MAX_PENDING, Listener, greeting
+from flodl_runtime.stage.links import LinkDown, LinkSettings, Rendezvous
+from flodl_runtime.stage.listener import MAX_PENDING, LinkListener, greeting
 
 from .rig import TOKEN, Recorder, Rig
 
@@ -30,7 +30,7 @@ class End:
     def __init__(self, token=TOKEN):
         server, credentials = listen("127.0.0.1", 0), host_credentials(token)
         self.port = server.getsockname()[1]
-        listener = Listener(server, credentials.server_context())
+        listener = LinkListener(server, credentials.server_context())
         self.rendezvous = Rendezvous(listener, credentials.client_context())
 
 
@@ -46,7 +46,7 @@ def pool():
 
 
 def terms(key="1-key", **changes):
-    return replace(Terms(key, 30, torch.device("cpu"), False, threading.Event()), **changes)
+    return replace(LinkSettings(key, 30, torch.device("cpu"), False, threading.Event()), **changes)
 
 
 def linked(end, pool, port=None, sender=None, receiver=None):

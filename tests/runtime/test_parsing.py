@@ -15,9 +15,9 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_runtime.serving import parsing
 from flodl_runtime.serving.native import Generation
 from flodl_runtime.serving.openai.answers import Reply
-from flodl_runtime.serving.openai.asks import ChatAsk, TextAsk, parse
-from flodl_runtime.serving.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, Parser, check_items
-from flodl_runtime.serving.text import Codec
+from flodl_runtime.serving.openai.requests import ChatRequest, TextRequest, parse
+from flodl_runtime.serving.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, BodyParser, check_items
+from flodl_runtime.serving.text import TextCodec
 
 from .rig import code_of
 from .test_real_model import MODEL
@@ -33,7 +33,7 @@ def chat(*contents, **more):
 
 @pytest.fixture(scope="module")
 def codec():
-    codec = Codec(Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json"])), CONTEXT)
+    codec = TextCodec(Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json"])), CONTEXT)
     codec.encode_chat(chat("Hi")["messages"])  # compiles the template
     return codec
 
@@ -55,19 +55,19 @@ class Work:
 
 
 COSTLY = {
-    "prose": (TextAsk, lambda: {"prompt": PROSE}, "prompt-too-long"),
-    "prose-in-a-chat": (ChatAsk, lambda: chat(PROSE), "prompt-too-long"),
+    "prose": (TextRequest, lambda: {"prompt": PROSE}, "prompt-too-long"),
+    "prose-in-a-chat": (ChatRequest, lambda: chat(PROSE), "prompt-too-long"),
     "prose-for-generate": (Generation, lambda: {"prompt": PROSE}, "prompt-too-long"),
-    "one-word": (TextAsk, lambda: {"prompt": "xq" * 160_000}, "prompt-too-long"),
-    "parts": (ChatAsk, lambda: chat([EMPTY] * 135_000), "bad-request"),
-    "parts-in-many-messages": (ChatAsk, lambda: chat(*[[EMPTY] * 100] * 200), "bad-request"),
-    "messages": (ChatAsk, lambda: chat(*[""] * 20_000), "bad-request"),
+    "one-word": (TextRequest, lambda: {"prompt": "xq" * 160_000}, "prompt-too-long"),
+    "parts": (ChatRequest, lambda: chat([EMPTY] * 135_000), "bad-request"),
+    "parts-in-many-messages": (ChatRequest, lambda: chat(*[[EMPTY] * 100] * 200), "bad-request"),
+    "messages": (ChatRequest, lambda: chat(*[""] * 20_000), "bad-request"),
     "wrong-messages": (Generation, lambda: {"messages": [{}] * MAX_MESSAGES}, "bad-request"),
-    "stops": (TextAsk, lambda: {"prompt": "a", "stop": ["a"] * 100_000}, "bad-request"),
-    "prompts": (TextAsk, lambda: {"prompt": [[]] * 100_000}, "bad-request"),
-    "ids": (TextAsk, lambda: {"prompt": [5] * 100_000}, "prompt-too-long"),
-    "more-ids": (TextAsk, lambda: {"prompt": [5] * 1_300_000}, "prompt-too-long"),
-    "nesting": (ChatAsk, lambda: {**chat("a"), "metadata": [[[[[[[[]]]]]]]] * 100_000}, "bad-request"),
+    "stops": (TextRequest, lambda: {"prompt": "a", "stop": ["a"] * 100_000}, "bad-request"),
+    "prompts": (TextRequest, lambda: {"prompt": [[]] * 100_000}, "bad-request"),
+    "ids": (TextRequest, lambda: {"prompt": [5] * 100_000}, "prompt-too-long"),
+    "more-ids": (TextRequest, lambda: {"prompt": [5] * 1_300_000}, "prompt-too-long"),
+    "nesting": (ChatRequest, lambda: {**chat("a"), "metadata": [[[[[[[[]]]]]]]] * 100_000}, "bad-request"),
 }
 
 
@@ -91,8 +91,8 @@ def test_a_refusal_takes_no_more_work_than_a_prompt_that_fills_the_context(codec
 def test_the_most_that_a_request_may_hold_passes_the_count(codec):
     most = chat(*[[EMPTY]] * MAX_MESSAGES, name="a")
     check_items(json.dumps(most).encode(), 16)
-    assert len(parse(ChatAsk, json.dumps(most).encode()).messages) == MAX_PARTS
-    answer(codec, TextAsk, json.dumps({"prompt": [[5] * (CONTEXT - 1)] * MAX_CHOICES}).encode())
+    assert len(parse(ChatRequest, json.dumps(most).encode()).messages) == MAX_PARTS
+    answer(codec, TextRequest, json.dumps({"prompt": [[5] * (CONTEXT - 1)] * MAX_CHOICES}).encode())
 
 
 @given(st.lists(st.text('"\\[{,a', max_size=6), min_size=1, max_size=9))
@@ -113,7 +113,7 @@ def test_large_bodies_take_turns_and_a_small_one_passes_them_all():
         raise refuse("bad-request", "No.", "None.")
 
     async def scenario():
-        parser = Parser(CONTEXT)
+        parser = BodyParser(CONTEXT)
         bodies = [bytes([number]) * 320_000 for number in range(24)]
         large = asyncio.gather(*(parser.parse(refuse_slowly, one) for one in bodies), return_exceptions=True)
         while not begun:

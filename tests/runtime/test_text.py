@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_runtime.serving.completion import StopStrings
-from flodl_runtime.serving.text import Codec, Decoder
+from flodl_runtime.serving.text import TextCodec, TextDecoder
 
 from .rig import code_of
 from .test_real_model import MODEL
@@ -42,11 +42,11 @@ def smol():
 
 @pytest.fixture(scope="module")
 def smol_codec(smol):
-    return Codec(Path(smol), 256), transformers.AutoTokenizer.from_pretrained(smol)
+    return TextCodec(Path(smol), 256), transformers.AutoTokenizer.from_pretrained(smol)
 
 
 def assert_as_in_transformers(folder, text):
-    codec, judge = Codec(folder, 1024), transformers.AutoTokenizer.from_pretrained(folder)
+    codec, judge = TextCodec(folder, 1024), transformers.AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": text}]
     ids = judge(text)["input_ids"]
     assert codec.encode(text) == ids
@@ -88,7 +88,7 @@ def test_the_tokenizers_settings_count_as_in_transformers(folder, more):
 def test_code_in_a_models_folder_is_never_run(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     set_template(folder, CHAT_TEMPLATE, auto_map={"AutoTokenizer": ["own.Own", None]}, trust_remote_code=True)
-    assert len(Codec(folder, 1024).encode("raw")) == 3
+    assert len(TextCodec(folder, 1024).encode("raw")) == 3
     assert not (folder / "ran").exists()
 
 
@@ -110,7 +110,7 @@ def test_a_prompt_is_refused_only_if_its_tokens_do_not_fit(smol_codec, runs):
 def test_spaces_that_a_special_token_strips_do_not_count(folder):
     end = {"content": "<|end|>", "special": True, "rstrip": True}
     set_template(folder, CHAT_TEMPLATE, added_tokens_decoder={"2": end})
-    assert Codec(folder, 16).encode("<|end|>" + " " * 5000 + "a") == [2, 67]
+    assert TextCodec(folder, 16).encode("<|end|>" + " " * 5000 + "a") == [2, 67]
 
 
 def set_template(folder, template, **more):
@@ -130,7 +130,7 @@ def test_a_chat_template_renders_as_in_transformers(folder, where):
         set_template(folder, RICH_TEMPLATE, bos_token={"__type": "AddedToken", "content": "<|start|>"})
     judge = transformers.AutoTokenizer.from_pretrained(folder)
     expected = judge.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=True)["input_ids"]
-    assert Codec(folder, 1024).encode_chat(MESSAGES) == expected
+    assert TextCodec(folder, 1024).encode_chat(MESSAGES) == expected
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_chat_template_renders_as_in_transformers(folder, where):
 )
 def test_without_a_usable_template_the_refusal_points_to_raw(folder, template, code):
     set_template(folder, template)
-    codec = Codec(folder, 1024)
+    codec = TextCodec(folder, 1024)
     with pytest.raises(Refusal, match="--raw") as caught:
         codec.encode_chat(MESSAGES)
     assert code_of(caught) == code
@@ -154,7 +154,7 @@ def test_without_a_usable_template_the_refusal_points_to_raw(folder, template, c
 
 def test_an_answer_ends_on_the_generation_configs_tokens_and_a_chat_on_the_tokenizers_too(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
-    codec = Codec(folder, 1024)
+    codec = TextCodec(folder, 1024)
     assert codec.stop_tokens(chat=False) == {7, 8}
     assert codec.stop_tokens(chat=True) == {2, 7, 8}
 
@@ -163,7 +163,7 @@ def test_an_answer_ends_on_the_generation_configs_tokens_and_a_chat_on_the_token
 def test_a_damaged_file_is_named(folder, name):
     (folder / name).write_text("{")
     with pytest.raises(Refusal, match=name):
-        Codec(folder, 1024)
+        TextCodec(folder, 1024)
 
 
 def spaces_and_bytes():
@@ -182,7 +182,7 @@ def spaces_and_bytes():
 @given(st.sampled_from(["a", "a 🙂", "é "]), st.text("a \né日🙂", max_size=12))
 def test_streamed_text_is_whole_characters_that_add_up(tiny, prompt, answer):
     for tokenizer in (Tokenizer.from_file(str(tiny / "tokenizer.json")), spaces_and_bytes()):
-        decoder = Decoder(tokenizer, tokenizer.encode(prompt).ids)
+        decoder = TextDecoder(tokenizer, tokenizer.encode(prompt).ids)
         assert "".join(decoder.push(token) for token in tokenizer.encode(answer).ids) == answer
 
 

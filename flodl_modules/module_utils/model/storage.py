@@ -13,7 +13,7 @@ ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8}
 _HEADER_BYTES = 8192
 
 
-class Typed(Protocol):
+class TensorInfo(Protocol):
     @property
     def dtype(self) -> str: ...
 
@@ -25,11 +25,11 @@ def precision_of(name: str, precision: Precision) -> Precision:
     return precision.tables if name in (EMBED, HEAD) else precision
 
 
-def raw_bytes(tensor: Typed) -> int:
+def raw_bytes(tensor: TensorInfo) -> int:
     return math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
 
 
-def narrowings(tensors: Mapping[str, Typed], precision: Precision) -> dict[str, Precision]:
+def narrowings(tensors: Mapping[str, TensorInfo], precision: Precision) -> dict[str, Precision]:
     """The matrices that this precision makes smaller, and how each is then held."""
     formats = {name: precision_of(name, precision) for name in tensors}
     return {
@@ -39,7 +39,7 @@ def narrowings(tensors: Mapping[str, Typed], precision: Precision) -> dict[str, 
     }
 
 
-def file_stem(unit: str, tensors: Mapping[str, Typed], precision: Precision | str) -> str:
+def file_stem(unit: str, tensors: Mapping[str, TensorInfo], precision: Precision | str) -> str:
     """`layer-3` for the checkpoint's own tensors, else such as `layer-3.e2m1-e8m0.v1`."""
     held = next(iter(narrowings(tensors, as_precision(precision)).values()), None)
     return f"{unit}.{held.storage}.v{VERSION}" if held else unit
@@ -49,7 +49,7 @@ def unit_of(stem: str) -> str:
     return stem.partition(".")[0]
 
 
-def file_bytes(tensors: Mapping[str, Typed], precision: Precision | str) -> int:
+def file_bytes(tensors: Mapping[str, TensorInfo], precision: Precision | str) -> int:
     """At least the size of the unit's file."""
     held = narrowings(tensors, as_precision(precision))
     return _HEADER_BYTES + sum(

@@ -10,14 +10,14 @@ from collections.abc import AsyncGenerator
 from flodl_modules.module_utils.base.findings import Finding
 
 from ...protocol import printable
-from ..completion import Completion, Wishes
-from ..metrics import Meter
+from ..completion import Completion, SamplingParams
+from ..metrics import RequestMeter
 from ..parsing import MAX_CHOICES
 from ..scheduler import Scheduler
 from ..streaming import Event, Framing
-from ..text import Codec
-from .asks import ChatAsk, TextAsk, wrong_value
+from ..text import TextCodec
 from .errors import WrongParameter, failure
+from .requests import ChatRequest, TextRequest, wrong_value
 
 SSE = Framing(
     "text/event-stream; charset=utf-8", b"data: %s\n\n", b": waiting\n\n", b"data: [DONE]\n\n", failure
@@ -34,19 +34,19 @@ def check_model(asked: str | None, served: str) -> None:
 class Reply:
     """Its choices are made one after the other, in one place of the queue."""
 
-    def __init__(self, ask: ChatAsk | TextAsk, codec: Codec, model: str) -> None:
-        check_model(ask.model, model)
-        self.framing = SSE if ask.stream else None
-        self._chat = isinstance(ask, ChatAsk)
-        self._ends_with_usage = ask.stream_options.include_usage
-        self._prompts = _prompts(ask, codec)
-        self._n = ask.n
+    def __init__(self, params: ChatRequest | TextRequest, codec: TextCodec, model: str) -> None:
+        check_model(params.model, model)
+        self.framing = SSE if params.stream else None
+        self._chat = isinstance(params, ChatRequest)
+        self._ends_with_usage = params.stream_options.include_usage
+        self._prompts = _prompts(params, codec)
+        self._n = params.n
         self._choices = [
-            Completion(codec, prompt, _wishes(ask, copy), chat=self._chat)
+            Completion(codec, prompt, _sampling(params, copy), chat=self._chat)
             for prompt in self._prompts
-            for copy in range(ask.n)
+            for copy in range(params.n)
         ]
-        kind = ("chat.completion" + ".chunk" * ask.stream) if self._chat else "text_completion"
+        kind = ("chat.completion" + ".chunk" * params.stream) if self._chat else "text_completion"
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": kind,
@@ -54,10 +54,10 @@ class Reply:
             "model": model,
         }
 
-    def events(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+    def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         return self._chunks(scheduler, meter) if self.framing else self._whole(scheduler, meter)
 
-    async def _whole(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+    async def _whole(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         choices = []
         for index, completion in enumerate(self._choices):
             text = "".join([piece async for piece in completion.pieces(scheduler, meter)])
@@ -66,7 +66,7 @@ class Reply:
             choices.append(_choice(index, content, completion.finish_reason))
         yield {**self._head, "choices": choices, "usage": self._usage()}
 
-    async def _chunks(self, scheduler: Scheduler, meter: Meter) -> AsyncGenerator[Event, None]:
+    async def _chunks(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         for index, completion in enumerate(self._choices):
             async with contextlib.aclosing(completion.pieces(scheduler, meter)) as pieces:
                 async for piece in pieces:
@@ -101,20 +101,20 @@ def _choice(index: int, content: Event, finish_reason: str | None) -> Event:
     return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _prompts(ask: ChatAsk | TextAsk, codec: Codec) -> list[list[int]]:
-    if isinstance(ask, ChatAsk):
-        return [codec.encode_chat([message.for_template() for message in ask.messages])]
-    if len(ask.prompt) * ask.n > MAX_CHOICES:
+def _prompts(params: ChatRequest | TextRequest, codec: TextCodec) -> list[list[int]]:
+    if isinstance(params, ChatRequest):
+        return [codec.encode_chat([message.for_template() for message in params.messages])]
+    if len(params.prompt) * params.n > MAX_CHOICES:
         raise wrong_value(
-            "prompt", f"{len(ask.prompt)} prompts with n={ask.n} make over {MAX_CHOICES} choices"
+            "prompt", f"{len(params.prompt)} prompts with n={params.n} make over {MAX_CHOICES} choices"
         )
-    return [codec.encode(one) if isinstance(one, str) else codec.checked(one) for one in ask.prompt]
+    return [codec.encode(one) if isinstance(one, str) else codec.checked(one) for one in params.prompt]
 
 
-def _wishes(ask: ChatAsk | TextAsk, copy: int) -> Wishes:
-    limits = (ask.max_tokens, ask.max_completion_tokens if isinstance(ask, ChatAsk) else None)
+def _sampling(params: ChatRequest | TextRequest, copy: int) -> SamplingParams:
+    limits = (params.max_tokens, params.max_completion_tokens if isinstance(params, ChatRequest) else None)
     # Left without a seed, a further choice would take the cluster's too, and repeat the first.
-    seed = ask.seed + copy if ask.seed is not None else secrets.randbits(64) if copy else None
-    top_p, top_k = (ask.top_p, max(ask.top_k, 0)) if ask.top_p else (1.0, 1)
+    seed = params.seed + copy if params.seed is not None else secrets.randbits(64) if copy else None
+    top_p, top_k = (params.top_p, max(params.top_k, 0)) if params.top_p else (1.0, 1)
     most = min(filter(None, limits), default=None)
-    return Wishes(most, ask.temperature, top_p, top_k, seed, ask.stop, ask.ignore_eos)
+    return SamplingParams(most, params.temperature, top_p, top_k, seed, params.stop, params.ignore_eos)

@@ -9,17 +9,16 @@ from fastapi.responses import JSONResponse
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..gate import Gate
 from ..handler import RequestHandler
-from ..text import Codec
-from ..wire import read_body
+from ..text import TextCodec
+from ..wire import ApiKeyGuard, read_body
 from .answers import Reply, check_model
-from .asks import ChatAsk, TextAsk, parse
+from .requests import ChatRequest, TextRequest, parse
 
 PREFIX = "/v1"
 
 
-def openai_routes(handler: RequestHandler, gate: Gate, codec: Codec, model: str) -> APIRouter:
+def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, codec: TextCodec, model: str) -> APIRouter:
     router = APIRouter(prefix=PREFIX)
     card = {
         "id": model,
@@ -30,25 +29,25 @@ def openai_routes(handler: RequestHandler, gate: Gate, codec: Codec, model: str)
     }
 
     async def admit(request: Request) -> bytes:
-        gate.check(request)
+        guard.check(request)
         return await read_body(request)
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await handler.serve(request, admit, lambda body: Reply(parse(ChatAsk, body), codec, model))
+        return await handler.serve(request, admit, lambda body: Reply(parse(ChatRequest, body), codec, model))
 
     @router.post("/completions")
     async def text(request: Request) -> Response:
-        return await handler.serve(request, admit, lambda body: Reply(parse(TextAsk, body), codec, model))
+        return await handler.serve(request, admit, lambda body: Reply(parse(TextRequest, body), codec, model))
 
     @router.get("/models")
     async def models(request: Request) -> Response:
-        gate.check(request)
+        guard.check(request)
         return JSONResponse({"object": "list", "data": [card]})
 
     @router.get("/models/{name:path}")
     async def one_model(request: Request, name: str) -> Response:
-        gate.check(request)
+        guard.check(request)
         check_model(name, model)
         return JSONResponse(card)
 
@@ -56,7 +55,7 @@ def openai_routes(handler: RequestHandler, gate: Gate, codec: Codec, model: str)
 
 
 class OpenToPages:
-    """A page of any origin may call /v1, where the gate asks it for the key, and may read nothing else."""
+    """A page of any origin may call /v1, where it needs the key, and may read nothing else."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

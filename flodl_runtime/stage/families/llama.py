@@ -71,7 +71,7 @@ class Rotation:
         return heads * self._cos + heads.roll(heads.shape[-1] // 2, -1) * self._sin
 
 
-class View:
+class AttentionMask:
     """Which cached positions a step's tokens attend to, under one window."""
 
     def __init__(self, positions: range, window: int | None, group: int, like: Tensor) -> None:
@@ -96,7 +96,9 @@ class Layer:
         self._tensors = {name: tensors[layer_prefix(index) + name] for name in layer_shapes(arch)}
         self._vectors = {name: one for name, one in self._tensors.items() if isinstance(one, Tensor)}
 
-    def __call__(self, x: Tensor, caches: Sequence[Tensor], turn: Rotation, views: Sequence[View]) -> Tensor:
+    def __call__(
+        self, x: Tensor, caches: Sequence[Tensor], turn: Rotation, views: Sequence[AttentionMask]
+    ) -> Tensor:
         """x: [positions, hidden]. Each span has a view, and a cache [2, kv_heads, context, head_dim]."""
         arch, normed = self._arch, self._norm("input_layernorm", x)
         query, key, value = (  # each [heads, positions, head_dim]
@@ -119,7 +121,9 @@ class Layer:
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self._vectors[name + ".weight"], self._arch.norm_eps)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, view: View) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, view: AttentionMask
+    ) -> Tensor:
         arch, start, stop = self._arch, view.positions.start, view.positions.stop
         cache[0, :, start:stop], cache[1, :, start:stop] = key, value
         # Heads that share keys go in as further queries, so that no kernel copies the cache per head.
@@ -163,7 +167,9 @@ class LlamaStage(Stage):
         ranges = [range(span.position, span.position + span.length) for span in spans]
         turn = Rotation(self._rates, arch.rope.amplitude, [at for one in ranges for at in one], x.dtype)
         views = {
-            window: [View(one, window, arch.heads // arch.kv_heads, self._attention) for one in ranges]
+            window: [
+                AttentionMask(one, window, arch.heads // arch.kv_heads, self._attention) for one in ranges
+            ]
             for window in {layer.window for layer in layers}
         }
         for layer, *caches in zip(layers, *(span.cache for span in spans), strict=True):

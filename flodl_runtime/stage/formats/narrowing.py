@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.storage import ITEM_BYTES
 
-from ..stored import Stored
+from ..stored import StoredTensor
 from .codec import pack_rows, scale_of_tensor
 from .elements import Floats
 
@@ -21,14 +21,16 @@ _ELEMENTS = 1 << 15  # at once: the temporaries then stay in the processor's cac
 _TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
-def measure_scale(name: str, stored: Stored, precision: Precision) -> float:
+def measure_scale(name: str, stored: StoredTensor, precision: Precision) -> float:
     """The tensor's scale. Where the format has one, this reads the whole matrix."""
     if not precision.tensor_scale:
         return 1.0
     return scale_of_tensor(precision, max(float(np.abs(rows).max()) for rows in _finite(name, stored)))
 
 
-def narrowed(name: str, stored: Stored, precision: Precision, scale: float) -> Iterator[list[NDArray[Any]]]:
+def narrowed(
+    name: str, stored: StoredTensor, precision: Precision, scale: float
+) -> Iterator[list[NDArray[Any]]]:
     """For each run of rows: its codes and any scales, or its numbers in the plain type."""
     if precision.element:
         for rows in _finite(name, stored):
@@ -47,7 +49,7 @@ def _bf16(rows: Floats) -> NDArray[np.uint16]:
     return np.where(np.isnan(rows), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def _rows(stored: Stored) -> Iterator[Floats]:
+def _rows(stored: StoredTensor) -> Iterator[Floats]:
     columns, width = math.prod(stored.shape[1:]), ITEM_BYTES[stored.dtype]
     for block in stored.blocks(_ELEMENTS * width, columns * width):
         if stored.dtype == "BF16":
@@ -58,7 +60,7 @@ def _rows(stored: Stored) -> Iterator[Floats]:
         yield numbers.reshape(-1, columns)
 
 
-def _finite(name: str, stored: Stored) -> Iterator[Floats]:
+def _finite(name: str, stored: StoredTensor) -> Iterator[Floats]:
     for rows in _rows(stored):
         if not np.isfinite(rows).all():
             for _ in stored.blocks(_ELEMENTS):  # raises if the cause is damage to this copy

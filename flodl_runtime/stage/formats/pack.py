@@ -14,7 +14,7 @@ from flodl_modules.module_utils.model.memory import LOAD_BLOCK
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, narrowings, raw_bytes
 
-from ..stored import METADATA_KEY, Stored, index_tensors, packed_parts
+from ..stored import METADATA_KEY, StoredTensor, index_tensors, packed_parts
 from .narrowing import measure_scale, narrowed
 
 
@@ -51,15 +51,15 @@ def pack_file(
         partial.unlink(missing_ok=True)
 
 
-def _parts(name: str, stored: Stored, held: Precision | None, path: Path) -> dict[str, Stored]:
+def _parts(name: str, stored: StoredTensor, held: Precision | None, path: Path) -> dict[str, StoredTensor]:
     """The tensors that stand for one of the checkpoint's."""
     if held is None:
         return {name: stored}
     layout = packed_parts(held, stored.shape) if held.element else {"": (held.dtype.upper(), stored.shape)}
-    return {name + ending: Stored(path, kind, shape, 0) for ending, (kind, shape) in layout.items()}
+    return {name + ending: StoredTensor(path, kind, shape, 0) for ending, (kind, shape) in layout.items()}
 
 
-def _header(parts: Mapping[str, Stored], notes: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:
+def _header(parts: Mapping[str, StoredTensor], notes: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:
     """The file's start, and where each tensor follows it: the widest types first, so that all are aligned."""
     entries: dict[str, Any] = {
         "__metadata__": {METADATA_KEY: json.dumps({"format": VERSION, "narrowed": notes})}

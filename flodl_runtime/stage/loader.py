@@ -1,4 +1,4 @@
-"""Holds the layers that the controller asks for, and swaps them when it asks for others."""
+"""Loads the layers that the controller assigns, and replaces them when it assigns others."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ class _Superseded(Exception):
     """Other layers were asked for while these were loading."""
 
 
-class Holder:
+class LayerLoader:
+    """Keeps an engine loaded with the wanted layers. It imports torch only in `start_torch`."""
+
     def __init__(self, config: StageConfig) -> None:
         self.wanted = config.layers
         self.engine: Engine | None = None  # only while it has the wanted layers
@@ -46,7 +48,7 @@ class Holder:
                 self.wanted, self.engine = layers, None
                 self._turn.notify()
 
-    def within_reach(self) -> set[str]:
+    def readable_units(self) -> set[str]:
         return self._units_in(self._config.weights + self._config.spare_weights)
 
     def _units_in(self, files: Iterable[Path]) -> set[str]:
@@ -109,7 +111,9 @@ class Holder:
         if layers != config.layers or (config.fetch_dir and not needed <= self._units_in(files)):
             check, near = config.integrity.checker(), config.weights + config.spare_weights
             files = [file for file in near if is_readable(file, check)]
-            files += fetch_missing(config, layers, self.within_reach(), lambda *at: progress("fetching", *at))
+            files += fetch_missing(
+                config, layers, self.readable_units(), lambda *at: progress("fetching", *at)
+            )
         engine = Engine(
             config, layers, files, lambda *at: progress("weights", *at), config.integrity.checker()
         )

@@ -12,11 +12,11 @@ from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from ..control.admission import bad_hello
 from ..control.member import Member
 from ..control.membership import Membership
-from ..control.window import Rules
+from ..control.window import JoinRules
 from ..process import log
 from ..protocol import Message, printable
 from .messages import HostHello, Report
-from .run import Run
+from .run import TrainingRun
 
 MAX_HOSTS = 1024
 LOOK_EVERY = 3.0
@@ -38,7 +38,7 @@ def differences(hello: HostHello, files: Files, signature: str, others: Files) -
     return unequal or sorted(files.keys() ^ others.keys()) or ["a large file of the source, or its recipe"]
 
 
-def departures(hello: HostHello, files: Files, run: Run) -> list[str]:
+def departures(hello: HostHello, files: Files, run: TrainingRun) -> list[str]:
     """What keeps a host that has no pin out of a run that is under way."""
     terms = run.terms
     if terms.upgraded:
@@ -49,7 +49,7 @@ def departures(hello: HostHello, files: Files, run: Run) -> list[str]:
     return differences(hello, files, terms.signature, terms.files) + settings
 
 
-def require_terms(hello: HostHello, files: Files, run: Run) -> None:
+def require_terms(hello: HostHello, files: Files, run: TrainingRun) -> None:
     if found := departures(hello, files, run):
         cause = f"{hello.host} differs from run {run.number}, which keeps its version, in: {some(found)}."
         fix = "It takes part in the next run. `fdl-deploy up --force` begins that now, if an edit is pending."
@@ -62,7 +62,9 @@ def wrong_model(host: str, other: str, found: list[str]) -> Refusal:
 
 
 class HostMember(Member):
-    def __init__(self, hello: HostHello, checkpoints: str, joined_at: float, *, seated: bool) -> None:
+    """An admitted host: what it would run, and what it last reported."""
+
+    def __init__(self, hello: HostHello, checkpoints: str, joined_at: float, *, in_cohort: bool) -> None:
         super().__init__(hello.host, hello.instance)
         self.hello = hello
         self.host = hello.host
@@ -72,7 +74,7 @@ class HostMember(Member):
         self.report: Report | None = None  # until it has sent one, it is not listed
         self.returns = False  # it left only to dial again
         self.pending: list[str] = []
-        self.seated = seated  # it came back to its place in a cohort that trains
+        self.in_cohort = in_cohort  # it came back to its place in a cohort that trains
         self.files: dict[str, str] = {}
         self.listed = 0
         self.accepted = False  # all its files are here, and agree
@@ -99,7 +101,7 @@ class HostMember(Member):
 class HostMembership(Membership[HostMember]):
     """The connected hosts. One is listed only once it has sent a report."""
 
-    def __init__(self, rules: Rules, clock: Callable[[], float], run: Callable[[], Run]) -> None:
+    def __init__(self, rules: JoinRules, clock: Callable[[], float], run: Callable[[], TrainingRun]) -> None:
         full = Finding("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
         super().__init__(MAX_HOSTS, full, _log_loss)
         self._rules, self._clock, self._run = rules, clock, run
@@ -123,13 +125,13 @@ class HostMembership(Membership[HostMember]):
         def duplicate(present: HostMember) -> Refusal:
             return _duplicate(hello, f"is already connected, from {present.hello.ip}, and still answers")
 
-        def in_cohort() -> bool:
+        def has_place() -> bool:
             if held().get(hello.host, hello.identity) != hello.identity:
                 raise _duplicate(hello, "is another machine's name in the running cohort")
             return hello.host in held()
 
-        await self.claim(hello.host, hello.instance, duplicate, in_cohort)
-        member = HostMember(hello, str(node.get("checkpoints", "")), self._clock(), seated=in_cohort())
+        await self.claim(hello.host, hello.instance, duplicate, has_place)
+        member = HostMember(hello, str(node.get("checkpoints", "")), self._clock(), in_cohort=has_place())
         if not hello.files:
             self._accept(member)
         self.connected[hello.host] = member
@@ -149,7 +151,7 @@ class HostMembership(Membership[HostMember]):
         if hello.unable:
             cause = f"{new.host} cannot go on with run {run.number}: {printable(hello.unable, 500)}"
             raise refuse("cannot-resume", cause, f"See `fdl-deploy logs {new.host}`.")
-        if new.seated:  # it was compared when it got its place
+        if new.in_cohort:  # it was compared when it got its place
             return
         if run.is_under_way and not new.run:
             require_terms(hello, new.files, run)
@@ -197,7 +199,7 @@ class HostMembership(Membership[HostMember]):
             if member.report.stage == "ready":
                 member.ip, member.checkpoints = member.report.ip, member.report.checkpoints
         elif message["type"] == "unpinned":
-            member.run, member.seated = "", False
+            member.run, member.in_cohort = "", False
             try:
                 self._compare(member)
             except Refusal as refusal:

@@ -4,21 +4,21 @@ import pytest
 
 from flodl_modules.module_utils.base.proof import api_key_check, client_key, default_api_key
 from flodl_runtime.links.callers import Caller
-from flodl_runtime.serving.gate import Gate
+from flodl_runtime.serving.wire import ApiKeyGuard
 
 SECRET = client_key("token")
 KEY = default_api_key(SECRET)
 
 
 def test_only_the_key_passes():
-    gate = Gate("token", lambda: None)
+    gate = ApiKeyGuard("token", lambda: None)
     wrong = ["", "Bearer", "Bearer é", f"Basic {KEY}", f"Bearer {KEY[:-1]}", f"Bearer {SECRET}"]
     assert [one for one in wrong if gate.accepts(one)] == []
     assert gate.accepts(f"bearer {KEY}")
 
 
 def test_the_users_own_key_replaces_the_default():
-    gate = Gate("token", lambda: api_key_check(SECRET, "a-key-of-my-very-own"))
+    gate = ApiKeyGuard("token", lambda: api_key_check(SECRET, "a-key-of-my-very-own"))
     assert not gate.accepts("") and not gate.accepts(f"Bearer {KEY}")
     assert gate.accepts("Bearer a-key-of-my-very-own")
 

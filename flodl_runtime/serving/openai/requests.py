@@ -1,4 +1,4 @@
-"""What a request may ask. A parameter is honoured, changes no answer, or is refused by name."""
+"""The bodies of OpenAI requests. A parameter is honoured, changes no answer, or is refused by name."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class StreamOptions(_Object):
     include_usage: bool = False
 
 
-class Ask(_Object):
+class CompletionRequest(_Object):
     harmless = frozenset(
         {
             "user",
@@ -159,17 +159,17 @@ class Ask(_Object):
     ignore_eos: bool = False
 
 
-class ChatAsk(Ask):
+class ChatRequest(CompletionRequest):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_counted)]
     max_completion_tokens: int | None = Field(None, ge=1)
 
 
-class TextAsk(Ask):
+class TextRequest(CompletionRequest):
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
     max_tokens: int = Field(16, ge=1)
 
 
-A = TypeVar("A", bound=Ask)
+A = TypeVar("A", bound=CompletionRequest)
 
 
 def parse(kind: type[A], body: bytes) -> A:
