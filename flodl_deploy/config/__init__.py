@@ -1,7 +1,12 @@
 """The cluster file: reading, merging, checking, and the dataclasses that result."""
 
-from .api_key import api_key_findings, own_api_key
-from .certificate import certificate_digest, certificate_findings, own_certificate
+from .credentials import (
+    api_key_findings,
+    certificate_digest,
+    certificate_findings,
+    own_api_key,
+    own_certificate,
+)
 from .discovery import find_cluster_file, find_join_file, looks_like_cluster_file
 from .inventory import HOST_VARIABLES, with_flags, with_inventory
 from .loader import load_cluster

@@ -10,8 +10,7 @@ from flodl_modules.module_utils.base.findings import WARNING, Refusal
 from flodl_modules.module_utils.libtorch.origin import Origin
 
 from . import flodl
-from .api_key import api_key_source
-from .certificate import CERTIFICATE_KEYS, certificate_sources
+from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources
 from .document import Document
 from .hosts import Roster
 from .layers import Layers

@@ -16,7 +16,7 @@ from .parcel import Parcel, Span
 from .python import pack_python
 from .requirements import UV, Needs
 from .target import STANDALONE, Target
-from .wheels import Gatherer, Unavailable, require_packages
+from .wheels import Unavailable, WheelDownloader, require_packages
 
 CONTENTS = "contents.json"
 OWN = "-own"
@@ -100,8 +100,8 @@ class Kits:
                 self.say("no CPU build of torch is to be had; the default build may bring gigabytes of CUDA")
             wheels, others = self.cluster.supply.wheels, partial.parent.glob(f"*/{CONTENTS}")
             at_hand = [] if wheels else [file for one in others for file in _from_indexes(one.parent)]
-            gatherer = Gatherer(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
-            gatherer.gather(partial, self._requirements(needs), torch)
+            downloader = WheelDownloader(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
+            downloader.gather(partial, self._requirements(needs), torch)
 
         ensure_cached(self._folder(needs, target, torch), fill)
 

@@ -21,7 +21,7 @@ from flodl_modules.module_utils.system.variants import VARIANTS, Variant, vendor
 from ..config import Cluster, Host
 from ..records import cache_folder
 from .target import Target
-from .wheels import Gatherer, Unavailable
+from .wheels import Unavailable, WheelDownloader
 
 # What PyPI's torch 2.10 is built for. Its version has no +suffix that would tell.
 ON_PYPI = {"linux-x86_64": "cu128", "linux-aarch64": "cpu", "darwin-arm64": "cpu"}
@@ -38,7 +38,7 @@ def wanted_by(host: Host) -> str | None:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class LibtorchCache:
     folder: Path
     origin: Origin
     wheels: Path | None  # deploy.wheels
@@ -97,15 +97,18 @@ class Shelf:
             turn.beat()
             self.say(text)
 
-        gatherer, plain = Gatherer(target, self.wheels, self.stall, say), f"torch=={self.origin.version}"
+        downloader, plain = (
+            WheelDownloader(target, self.wheels, self.stall, say),
+            f"torch=={self.origin.version}",
+        )
         say(f"gathering {plain}+{variant.name} for {target.platform}")
         with staged(folder) as partial:
             try:
-                gatherer.gather_libraries(partial, f"{plain}+{variant.name}")
+                downloader.gather_libraries(partial, f"{plain}+{variant.name}")
             except Unavailable:
                 if ON_PYPI[target.platform] != variant.name:
                     raise
-                gatherer.gather_libraries(partial, plain.replace("==", "==="))
+                downloader.gather_libraries(partial, plain.replace("==", "==="))
 
 
 def fetch_libtorch(
@@ -117,7 +120,7 @@ def fetch_libtorch(
     """
     best = next(variant.name for variant in VARIANTS if variant.cuda)
     asked = {wanted_by(host) for host in cluster.hosts or (cluster.host_defaults,)}
-    shelf = Shelf(
+    cache = LibtorchCache(
         cache_folder(cluster) / "libtorch",
         origin_of(cluster),
         cluster.supply.wheels,
@@ -131,5 +134,5 @@ def fetch_libtorch(
         variants = {download_named(name) for name in names if name}
         for variant in VARIANTS:
             if variant in variants and (not on_mac or vendor_of(variant.folder) == "cpu"):
-                archives += shelf.archives(variant, platform)
+                archives += cache.archives(variant, platform)
     return archives

@@ -33,7 +33,7 @@ class Unavailable(Refusal):
 
 
 @dataclass(frozen=True)
-class Gatherer:
+class WheelDownloader:
     target: Target
     only_from: Path | None  # deploy.wheels
     stall: float

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.records import CACHE_LOCK_WAIT, cache_folder
-from flodl_deploy.supply.libtorch import Shelf, origin_of, wanted_by
+from flodl_deploy.supply.libtorch import LibtorchCache, origin_of, wanted_by
 from flodl_deploy.supply.parcel import Parcel, Span
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest, locked
@@ -64,12 +64,12 @@ class ActionModule(SiteAction):
             cache_folder(self.cluster) if self.has_file else service_account(None).flodl_home(None) / "cache"
         )
         wheels = self.cluster.supply.wheels if self.has_file else None
-        shelf = Shelf(cache / "libtorch", origin, wheels, stall, self.say)
-        archives = shelf.archives(variant, wants["platform"])
+        archive_cache = LibtorchCache(cache / "libtorch", origin, wheels, stall, self.say)
+        archives = archive_cache.archives(variant, wants["platform"])
         parcels = [Parcel.of(one.name, [Span.whole(one.path)], one.sha256) for one in archives]
         courier = Courier(self._execute, python=wants["python"], user=wants["user"], stall=stall)
         # Two runs must not append to one file on the host.
-        with locked(shelf.folder / "sending" / digest([self.name, wants["folder"]]), CACHE_LOCK_WAIT):
+        with locked(archive_cache.folder / "sending" / digest([self.name, wants["folder"]]), CACHE_LOCK_WAIT):
             meter = Meter(self.say, f"sending libtorch {variant.name}", sum(one.size for one in parcels))
             courier.send(wants["folder"], parcels, meter.advance)
             self.say(f"unpacking libtorch {variant.name}")

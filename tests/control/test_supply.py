@@ -13,7 +13,7 @@ from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.requirements import TORCH, Needs
 from flodl_deploy.supply.script import ScriptNeeds
 from flodl_deploy.supply.target import Target
-from flodl_deploy.supply.wheels import Gatherer
+from flodl_deploy.supply.wheels import WheelDownloader
 from flodl_modules.module_utils.base import commands
 from flodl_modules.module_utils.base.findings import Refusal
 from tests.libtorch.mirror import Mirror
@@ -38,7 +38,7 @@ def test_wheels_are_gathered_by_the_targets_markers_not_ours(tmp_path):
         make_wheel(source, "native", tag=f"cp310-cp310-manylinux_2_17_{machine}")
     kit.mkdir()
 
-    Gatherer(Target("linux", "aarch64", "3.10"), source, 60, print).gather(kit, ["app"], None)
+    WheelDownloader(Target("linux", "aarch64", "3.10"), source, 60, print).gather(kit, ["app"], None)
 
     assert sorted(file.name for file in kit.glob("*.whl")) == [
         "app-1.0-py3-none-any.whl",

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from flodl_deploy.config import load_cluster
-from flodl_deploy.supply.libtorch import Shelf, fetch_libtorch, origin_of
+from flodl_deploy.supply.libtorch import LibtorchCache, fetch_libtorch, origin_of
 from flodl_modules.module_utils.base.files import sha256_file
 from flodl_modules.module_utils.libtorch.origin import Origin
 from flodl_modules.module_utils.system.variants import variant_named
@@ -77,10 +77,10 @@ def test_a_damaged_first_download_does_not_become_the_record(cluster, mirror):
 
 def test_hosts_that_wait_for_a_failing_download_do_not_repeat_it(tmp_path, mirror):
     mirror.answer = (503, "text/plain", b"later")
-    shelf, seen = Shelf(tmp_path / "cache", Origin(mirror.url), None, 30, print), []
+    cache, seen = LibtorchCache(tmp_path / "cache", Origin(mirror.url), None, 30, print), []
 
     def ask():
-        seen.append(refused("download-failed", shelf.archives, variant_named("cpu"), X86))
+        seen.append(refused("download-failed", cache.archives, variant_named("cpu"), X86))
 
     threads = [threading.Thread(target=ask) for _ in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
