@@ -97,10 +97,8 @@ class LibtorchCache:
             turn.beat()
             self.say(text)
 
-        downloader, plain = (
-            WheelDownloader(target, self.wheels, self.stall, say),
-            f"torch=={self.origin.version}",
-        )
+        downloader = WheelDownloader(target, self.wheels, self.stall, say)
+        plain = f"torch=={self.origin.version}"
         say(f"gathering {plain}+{variant.name} for {target.platform}")
         with staged(folder) as partial:
             try:
