@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,14 @@ from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.image.record import AS_IT_IS, NAME, Image
-from flodl_modules.module_utils.system.torch_builds import BUILDS
-from flodl_modules.module_utils.system.variants import VARIANTS
 
 from ..config import Cluster, Host, Join
 from ..config.tokens import SECRET_NAME
-from ..planning.cohort import AGENT, manifest_for
 from ..planning.network import network_settings
-from ..planning.training import join_manifest
 from ..supply.models.model import Model
 from ..supply.models.source import Source
-from ..supply.requirements import Needs
-from .stage import builds_for, newcomer, stage_manifest
+from ..workloads import workload_of
+from ..workloads.base import Bake, Workload
 
 KEY = "deploy.image.variants"
 ONE_FOR_EACH_VENDOR = ("cu128", "cu130", "rocm7.0", "rocm7.2", "cpu")  # of libtorch, and of torch
@@ -41,16 +36,19 @@ class Design:
     scratch: Path | None = None  # stands in for the cache in check mode
 
     @property
+    def workload(self) -> Workload:
+        return workload_of(self.cluster)
+
+    @property
     def join(self) -> Join:
         return self.builder.join or Join()
 
     def check(self) -> None:
-        if self.cluster.pipeline:
-            newcomer(self.cluster)
-        elif not self.cluster.workload or not (self.join.bin or self.join.source):
+        self.workload.image_builds(self.cluster)
+        if not self.cluster.workload or not (self.workload.serves or self.join.bin or self.join.source):
             cause = f"{self.cluster.path} gives a clone of {self.builder.name} nothing to run."
             raise refuse("nothing-to-run", cause, "Add a `join:` recipe with bin or source.", permanent=True)
-        if self.cluster.workload == "torch" and self.cluster.controller is None:
+        if self.workload.has_controller and self.cluster.controller is None:
             cause = "The file names no host for the controller."
             raise refuse("no-controller", cause, "Set deploy.controller.", permanent=True)
         if self.cluster.controller and self.cluster.controller.tunnel_only and not self.join.ssh:
@@ -67,14 +65,12 @@ class Design:
 
     @property
     def variants(self) -> list[str]:
-        flodl, names = self.cluster.workload == "flodl", list(dict.fromkeys(self.cluster.image_variants))
-        known, place = [one.name for one in VARIANTS] if flodl else list(BUILDS), self.cluster.places.get(KEY)
-        if self.cluster.pipeline:
-            known = builds_for(newcomer(self.cluster))
+        names = list(dict.fromkeys(self.cluster.image_variants))
+        known, place = self.workload.image_builds(self.cluster), self.cluster.places.get(KEY)
         if unknown := [name for name in names if name not in known]:
             cause = f"{place}: A clone of this {self.cluster.workload} cluster cannot use {listed(unknown)}."
             raise refuse("bad-value", cause, f"Choose among {listed(known)}.", permanent=True)
-        wanted = self.join.libtorch or (None if flodl else "auto")
+        wanted = self.join.libtorch or (None if "libtorch" in self.workload.parts else "auto")
         if wanted == "auto":
             return names or [name for name in ONE_FOR_EACH_VENDOR if name in known]
         if names and names != [wanted]:
@@ -82,26 +78,13 @@ class Design:
             raise refuse("conflict", cause, "Set `libtorch: auto`, so that a clone chooses.", permanent=True)
         return [wanted or AS_IT_IS]
 
-    def needs(self, variant: str) -> Needs | None:
-        """What the environment of the variant's release holds."""
-        return {"torch": AGENT, "pipeline": Needs(variant)}.get(str(self.cluster.workload))
-
     @cached_property
     def _model(self) -> Model:
         return Source.open(self.cluster, self.say, scratch=self.scratch).model
 
     def manifest(self, variant: str, python: str) -> Manifest:
-        """That of a clone, with a placeholder for its name. Its key arrives at boot."""
-        if self.cluster.pipeline:
-            return stage_manifest(self.cluster, self.builder, self._model, variant)
-        join = replace(self.join, host=None, ssh=self.join.ssh and replace(self.join.ssh, identity_file=None))
-        clone = replace(self.builder, name=NAME, address=NAME, worker=None, join=join)
-        if self.cluster.workload == "torch":
-            on_cpu = replace(join, libtorch="cpu") if self.variants == ["cpu"] else join
-            return manifest_for(self.cluster, replace(clone, join=on_cpu), None)
-        # A clone never fetches from git again.
-        source = join.source and replace(join.source, from_=_without_login(join.source.from_))
-        return join_manifest(self.cluster, replace(clone, join=replace(join, source=source)), python, None)
+        bake = Bake(self.cluster, self.builder, variant, self.variants, python, lambda: self._model)
+        return self.workload.image_manifest(bake)
 
     @property
     def access(self) -> list[Need]:
@@ -132,11 +115,7 @@ class Design:
         )
 
     def warnings(self) -> Iterator[Finding]:
-        if self.cluster.workload == "torch" and not self.cluster.admission.discovery:
+        if self.workload.has_runs and not self.cluster.admission.discovery:
             cause = "The controller admits only the file's hosts, and a clone makes up its name."
             fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
             yield Finding("no-discovery", cause, fix, WARNING)
-
-
-def _without_login(url: str) -> str:
-    return re.sub(r"^(git\+https://)[^/]*@", r"\1", url)

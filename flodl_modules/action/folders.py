@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_deploy.workloads import workload_of
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
@@ -19,4 +20,5 @@ class ActionModule(SiteAction):
             return {**self.on_site(paths=paths, record=False), **steps} if paths else {}
         nodes = self.work["manifest"]["nodes"]
         stores = [self.survey["nodes"][str(nodes[name]["port"])]["path"] for name in self.work["files"]]
-        return {**self.on_site(paths=paths, stores=stores, scratch=self.cluster.workload == "flodl"), **steps}
+        scratch = "source" in workload_of(self.cluster).parts
+        return {**self.on_site(paths=paths, stores=stores, scratch=scratch), **steps}

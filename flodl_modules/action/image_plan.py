@@ -17,7 +17,7 @@ class ActionModule(ImageAction):
         # An image has a system unit whether or not systemd runs on its builder, and starts nothing there.
         survey: Survey = {**self.survey, "findings": [], "pending": []}
         manifest = self.design.manifest(variant, self.builder["python"])
-        work = Work(self.name, manifest, survey, self.design.needs(variant))
+        work = Work(self.name, manifest, survey, self.design.workload.image_needs(variant))
         if findings := list(work.obstacles()):
             raise Refusal(findings)
         whole = work.to_json()

@@ -8,6 +8,7 @@ from flodl_deploy.planning.preview import settings_diff
 from flodl_deploy.supply.app import app_parcel
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.parcel import Parcel, Span
+from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.install.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
@@ -44,7 +45,7 @@ class ActionModule(SiteAction):
         if not manifest["token"]:
             return {}
         secrets = {TOKEN: cluster_token(self.cluster, self.variables, self._loader)}
-        if self.cluster.workload != "flodl":  # whose launcher is not ours
+        if workload_of(self.cluster).has_controller:
             secrets[CREDENTIALS] = canonical(command_credentials(secrets[TOKEN]).to_json())
         if CONTROLLER in manifest["services"] and (own := given_certificate(self.cluster, self._loader)):
             secrets[CERTIFICATE] = canonical(vars(own))

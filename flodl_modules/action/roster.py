@@ -11,6 +11,7 @@ from flodl_deploy.fleet.book import anchors
 from flodl_deploy.fleet.keeper import COPIES
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
 from flodl_deploy.planning.records import Plan
+from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.machine import keys_differ, wrong_machine
 from flodl_modules.module_utils.base.records import Surveys
@@ -139,7 +140,8 @@ class ActionModule(RosterAction):
         if plan["until"] == "ready":
             unswitched = any(self.surveys[name]["agents"] for name in plan["switching"])
         else:
-            asks = plan["workload"] == "pipeline" and plan["until"] == "joined" and not self._task.check_mode
+            serves = workload_of(self.cluster).serves
+            asks = serves and plan["until"] == "joined" and not self._task.check_mode
             unswitched = asks and "token_ids" not in (self.fact(str(plan["witness"]), "flodl_answer") or {})
         return "it has left the file, and is retired once the others run without it" if unswitched else None
 

@@ -6,9 +6,10 @@ import json
 from functools import cached_property
 from typing import Any, cast
 
-from flodl_deploy.planning.agenda import asks_origin, origin_seen, parts_of
+from flodl_deploy.agenda import asks_origin, origin_seen
 from flodl_deploy.planning.skipping import is_dead, reason_of, skipping
 from flodl_deploy.probe.needs import Options, request_for
+from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import fingerprint
@@ -47,7 +48,7 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
-        if self._task.delegate_to and self.cluster.workload not in ("pipeline", "torch"):
+        if self._task.delegate_to and not workload_of(self.cluster).has_controller:
             return {}  # floDl's hosts share no plan
         if not self._task.delegate_to:
             if self._report and is_dead(self._report):
@@ -105,7 +106,7 @@ class ActionModule(SiteAction):
         manifest = survey["manifest"] if survey["active"] in survey["releases"] else None
         deployed = manifest["token"] if manifest else None
         if (
-            self.cluster.workload in ("pipeline", "torch")
+            workload_of(self.cluster).has_controller
             and deployed
             and not given_token(self.cluster, self.variables, self._loader)
         ):
@@ -130,7 +131,7 @@ class ActionModule(SiteAction):
         }
 
     def _parts(self) -> list[str]:
-        return parts_of(self.cluster)
+        return list(workload_of(self.cluster).parts)
 
     @cached_property
     def _asks_origin(self) -> bool:

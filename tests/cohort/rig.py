@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from flodl_deploy.config import load_cluster, with_flags
-from flodl_deploy.planning import cohort
+from flodl_deploy.workloads.torch import manifest_for, script_key
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal
@@ -109,7 +109,7 @@ class Rig:
     def _install(self, layout, cluster, host, token, builds):
         layout.incoming.mkdir(parents=True, exist_ok=True)
         (layout.incoming / "token").write_text(token or "")
-        manifest = cohort.manifest_for(cluster, host, None)
+        manifest = manifest_for(cluster, host, None)
         ensure_release(
             layout, service_account(None), manifest, {"token": "token"} if token else {}, check=False
         )
@@ -118,7 +118,7 @@ class Rig:
                 layout.envs.mkdir()
                 (layout.envs / "ours").symlink_to(sys.prefix)
             record = Record(given_script(Path(host.join.bin)), dict.fromkeys(builds, "ours"))
-            Shelf(layout).write(cohort.script_key(cluster, host), record)
+            Shelf(layout).write(script_key(cluster, host), record)
         activate(layout, release_name(manifest))
         (service,) = manifest["services"].items()
         return service

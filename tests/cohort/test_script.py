@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_deploy.config import load_cluster, unsupported, with_inventory
-from flodl_deploy.planning.cohort import controller_service, host_service, plan_cohort
 from flodl_deploy.supply.script import ScriptNeeds
 from flodl_deploy.supply.target import Target
+from flodl_deploy.workloads.torch import controller_service, host_service, plan_cohort
 from flodl_modules.module_utils.agent.offer import prepare_offer
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.findings import Refusal

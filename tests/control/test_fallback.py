@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from flodl_deploy.planning.redeploy import fallback, require_generated, require_same_token
 from flodl_deploy.records import Records
+from flodl_deploy.redeploy import fallback, require_generated
+from flodl_deploy.workloads.torch import require_same_token
 from flodl_modules.module_utils.base.files import digest, locked, read_json, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout

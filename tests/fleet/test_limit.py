@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from flodl_deploy.config import load_cluster
-from flodl_deploy.planning.cohort import manifest_for, require_whole
+from flodl_deploy.workloads.torch import manifest_for, require_whole
 from flodl_modules.module_utils.base.findings import Refusal
 
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from flodl_deploy.config import load_cluster, with_flags
-from flodl_deploy.planning.training import recipe_for
+from flodl_deploy.workloads.flodl import recipe_for
 from flodl_modules.module_utils.agent.join import pause_after
 from flodl_modules.module_utils.agent.preparation import Preparation
 from flodl_modules.module_utils.agent.recipe import Place, Recipe

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from flodl_deploy.agenda import asks_origin, unconfirmed
 from flodl_deploy.config import load_cluster
-from flodl_deploy.planning.agenda import asks_origin, unconfirmed
 
 NAMES = ["a", "b", "c", "d"]
 URL = "git+ssh://git@forge/train#main"

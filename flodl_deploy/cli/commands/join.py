@@ -61,7 +61,7 @@ def join(
     from flodl_modules.module_utils.agent.preparation import given_binary
     from flodl_modules.module_utils.agent.recipe import Place
 
-    from ...planning.training import environment_for, recipe_for
+    from ...workloads.flodl import environment_for, recipe_for
 
     controller, tail = _split(words or [])
     flags = _given(

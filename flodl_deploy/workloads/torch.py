@@ -1,27 +1,121 @@
-"""The plan of the workload `torch`, and what a run with --limit may not change of it."""
+"""The workload `torch`: our controller forms a cohort, and each host runs a script's ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from flodl_modules.module_utils.base.files import digest
-from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.progress import Say
+from flodl_modules.module_utils.base.proof import fingerprint
 from flodl_modules.module_utils.base.records import Manifest, Service, Surveys
 from flodl_modules.module_utils.install.release import CONTROLLER, JOIN
 from flodl_modules.module_utils.script.record import ORIGIN_DIGITS
+from flodl_modules.module_utils.system.torch_builds import BUILDS
 from flodl_modules.module_utils.versions.pin import names_interface
 
 from ..config import Cluster, Host, Join
+from ..planning.records import HostPlan, Plan
+from ..planning.work import Work, schedule
 from ..supply.app import app_digest
+from ..supply.kits import Kits
 from ..supply.requirements import TORCH, Needs
-from .records import HostPlan, Plan
-from .training import recipe_for
-from .work import Work, schedule
+from ..supply.script import ScriptNeeds
+from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
+from .flodl import clone_of, recipe_for, recipe_request, trainer_request
 
 AGENT = Needs(None, text=False)  # torch is in the script's own environment
+ROUTE_KEYS = ("host", "controller_host", "controller_port", "ssh", "address", "trusted_network")
+
+
+class Torch:
+    has_controller, has_runs, serves = True, True, False
+    parts: Sequence[str] = ("packages", "access", "data", "script")
+
+    def faults(self, cluster: Cluster) -> Iterable[Finding]:
+        return () if cluster.takes_inventory and cluster.join else cohort_faults(cluster)
+
+    def supply_checks(self, cluster: Cluster) -> Iterator[list[Check]]:
+        kits, hosts = Kits(cluster, lambda _: None), cluster.hosts or (cluster.host_defaults,)
+        yield [partial(kits.require_wheels, USUAL, AGENT)]
+        joins = (cluster.join, *(host.join for host in hosts))
+        for named in dict.fromkeys(join.libtorch for join in joins if join):
+            builds = [named] if named and named in BUILDS else list(BUILDS)
+            yield [partial(_require_script_needs, kits, build) for build in builds]
+
+    def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
+        """A script's requirements.txt is on its hosts, so only deploy.requirements is known here."""
+        kits, names = Kits(cluster, say), []
+        named = cluster.join and cluster.join.libtorch
+        for target, chosen in wanted:
+            build = next(name for name in (chosen, named, "cpu") if name in BUILDS)
+            for needs in (AGENT, ScriptNeeds.of(build, cluster.requirements, target)):
+                kits.for_host(target, needs)
+                names.append(needs.name)
+            kits.python(target)
+        names = list(dict.fromkeys(names))
+        return {"environments": names}, names
+
+    def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
+        return {**trainer_request(host, dialled), "training": False, **_script_request(cluster, host)}
+
+    def plan(self, cluster: Cluster, inputs: PlanInputs) -> Plan:
+        assert inputs.token
+        token = fingerprint(inputs.token)
+        require_same_token(inputs.surveys, token, inputs.outside)
+        plan = plan_cohort(cluster, inputs.surveys, token)
+        require_whole(cluster, plan["hosts"], inputs.outsiders, token)
+        return {**plan, "until": cluster.until or "joined"}
+
+    def waits_for(self, cluster: Cluster, dead: str) -> bool:
+        """A host that only we cannot reach may still run the controller of the old release."""
+        return cluster.controller is not None and cluster.controller.host == dead
+
+    def image_builds(self, cluster: Cluster) -> list[str]:
+        return list(BUILDS)
+
+    def image_needs(self, variant: str) -> Needs | None:
+        return AGENT
+
+    def image_manifest(self, bake: Bake) -> Manifest:
+        clone, join = clone_of(bake.builder)
+        on_cpu = replace(join, libtorch="cpu") if list(bake.variants) == ["cpu"] else join
+        return manifest_for(bake.cluster, replace(clone, join=on_cpu), None)
+
+
+def _require_script_needs(kits: Kits, build: str) -> None:
+    kits.require_wheels(USUAL, ScriptNeeds.of(build, kits.cluster.requirements, USUAL))
+
+
+def _script_request(cluster: Cluster, host: Host) -> dict[str, Any]:
+    """Ranks dial each other, even from hosts that reach the controller through a tunnel."""
+    if (join := host.join) is None:
+        return {"address": None, "checkpoint_path": None}
+    unwanted = ["c++", *([] if "build" in join.given.get("source", {}) else ["cargo"])]
+    programs = [name for name in recipe_request(join)["programs"] if name not in unwanted]
+    recipe = host_service(cluster, host)["settings"]["recipe"] if cluster.controller else None
+    return {
+        "script": True,
+        "recipe": recipe and {key: recipe[key] for key in ROUTE_KEYS},
+        "programs": programs,
+        "libtorch_wanted": None,
+        "headers": None,
+        "cpu": join.libtorch == "cpu",
+    }
+
+
+def require_same_token(surveys: Surveys, token: str, outside: list[str]) -> None:
+    """Hosts outside --limit would be shut out of their running job."""
+    if outside and any(
+        one["agents"] and one["manifest"] and one["manifest"].get("token", token) != token
+        for one in surveys.values()
+    ):
+        cause = f"This run changes the token, and {', '.join(outside)} would keep the old one."
+        raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)
 
 
 def require_whole(cluster: Cluster, planned: Mapping[str, HostPlan], outsiders: Surveys, token: str) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.records import Surveys
 
-from ..config import Cluster
-from .records import Fallback, Plan
+from .config import Cluster
+from .planning.records import Fallback, Plan
+from .workloads import workload_of
 
 
 def fallback(cluster: Cluster, plan: Plan, surveys: Surveys) -> Fallback:
@@ -14,43 +15,30 @@ def fallback(cluster: Cluster, plan: Plan, surveys: Surveys) -> Fallback:
     hosts: dict[str, str | None] = {name: good["release"] for name, good in goods.items()}
     hosts |= {name: None for name in plan["hosts"] if name not in goods and not surveys[name]["installed"]}
     same = all(release == plan["hosts"].get(name, {}).get("release") for name, release in hosts.items())
+    serves = workload_of(cluster).serves
     workloads = {good["workload"] for good in goods.values()}
     # Training may have a new build or script under the same release.
-    if workloads != {cluster.workload} or (same and cluster.workload == "pipeline"):
+    if workloads != {cluster.workload} or (same and serves):
         return {"hosts": {}, "first": None, "last": None}
     controller = next((name for name, good in goods.items() if good["controls"]), None)
-    if cluster.workload == "pipeline":
+    if serves:
         return {"hosts": hosts, "first": controller or next(iter(goods)), "last": None}
     return {"hosts": hosts, "first": None, "last": controller}
 
 
-def forced(plan: Plan, surveys: Surveys) -> list[str]:
+def forced(cluster: Cluster, plan: Plan, surveys: Surveys) -> list[str]:
     """The hosts that switch. Whether a job is behind shows only once its host is prepared."""
-    training = [
-        name
-        for name, work in plan["hosts"].items()
-        # A torch run is also under way between two formings.
-        if name in surveys and (surveys[name]["training"] or work["manifest"].get("workload") == "torch")
-    ]
+    has_runs = workload_of(cluster).has_runs  # one is also under way between two formings
+    training = [name for name in plan["hosts"] if name in surveys and (surveys[name]["training"] or has_runs)]
     return list(dict.fromkeys([*plan["switching"], *training]))
 
 
 def require_generated(cluster: Cluster, *, given: bool) -> None:
     """For `--new-token`."""
-    if given or cluster.workload not in ("pipeline", "torch"):
+    if given or not workload_of(cluster).has_controller:
         cause = "--new-token replaces a token that flodl-deploy has made, and this cluster has none such."
         fix = "Change the token where the file or the inventory names it, and run `fdl-deploy up`."
         raise refuse("conflict", cause, fix, permanent=True)
     if cluster.until == "ready":
         cause = "With deploy.until: ready no service switches, so a new token would not apply."
         raise refuse("conflict", cause, "Remove that setting, or --new-token.", permanent=True)
-
-
-def require_same_token(surveys: Surveys, token: str, outside: list[str]) -> None:
-    """Hosts outside --limit would be shut out of their running job."""
-    if outside and any(
-        one["agents"] and one["manifest"] and one["manifest"].get("token", token) != token
-        for one in surveys.values()
-    ):
-        cause = f"This run changes the token, and {', '.join(outside)} would keep the old one."
-        raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)
