@@ -225,7 +225,7 @@ def test_a_missing_gpu_is_a_refusal(rig, monkeypatch):
 
 def test_a_crash_in_a_thread_ends_the_process_with_a_fault_and_a_traceback(rig, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("1 / 0")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     stage = rig.start_stage(0)
     assert stage.popen.wait(60) == 1
     assert (
