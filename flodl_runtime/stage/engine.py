@@ -25,7 +25,7 @@ from .backends import choose_backend
 from .caches import Pass, passes
 from .config import StageConfig
 from .families import FAMILIES
-from .layers import Stage
+from .layers import Stage, StageWeights
 from .stored import Check, index_tensors
 from .weights import Progress, load_tensors
 
@@ -109,7 +109,7 @@ def load_stage(
     found = index_tensors(files, precision, check)
     wanted = family.tensor_shapes(arch, layers, found)
     tensors = load_tensors(found, wanted, precision, backend.device, progress)
-    return family.build(arch, layers, precision, tensors, backend)
+    return family.build(StageWeights(arch, layers, precision, tensors), backend)
 
 
 def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:

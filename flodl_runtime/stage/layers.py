@@ -13,6 +13,8 @@ from torch import Tensor
 from flodl_modules.module_utils.model.architecture import Architecture, Rope
 from flodl_modules.module_utils.model.precision import Precision
 
+from .formats.packed import Packed
+
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -24,17 +26,24 @@ class Span(NamedTuple):
     length: int
 
 
+class StageWeights(NamedTuple):
+    """The loaded tensors of a range of layers, and what they are of."""
+
+    arch: Architecture
+    layers: tuple[int, int]
+    precision: Precision
+    tensors: dict[str, Tensor | Packed]
+
+
 class Stage(abc.ABC):
     """Some layers on one device, with the embedding and the head if they are the model's first or last."""
 
     kernel: str  # who multiplies, for `status`
 
-    def __init__(
-        self, arch: Architecture, layers: tuple[int, int], precision: Precision, device: torch.device
-    ) -> None:
-        self.arch, self.device = arch, device
-        self.depth = layers[1] - layers[0]
-        self.cache_type = DTYPES[precision.cache]
+    def __init__(self, weights: StageWeights, device: torch.device) -> None:
+        self.arch, self.device = weights.arch, device
+        self.depth = weights.layers[1] - weights.layers[0]
+        self.cache_type = DTYPES[weights.precision.cache]
 
     @abc.abstractmethod
     def new_cache(self, context: int, depth: int | None = None) -> Tensor:

@@ -131,6 +131,13 @@ def test_start_needs_the_token_and_a_quorum(rig):
     assert refused.returncode == 1 and "Only 1 of the 2 ranks" in refused.stderr
 
 
+def test_a_command_is_answered_with_the_state_or_with_why_it_cannot_be_followed(rig):
+    rig.state(phase="waiting")
+    assert rig.client.order("/reopen")["phase"] == "waiting"
+    with pytest.raises(Refusal, match="no-quorum"):
+        rig.client.order("/start/again")
+
+
 def test_open_admission_takes_no_token_but_not_a_wrong_one_nor_a_stranger_to_the_roster(tmp_path):
     with Rig(tmp_path, "", window={"open_admission": True}) as rig:
         rig.host("a", token=None)

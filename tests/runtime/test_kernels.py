@@ -20,7 +20,7 @@ from flodl_runtime.stage.engine import load_stage
 from flodl_runtime.stage.kernels.build import libraries
 from flodl_runtime.stage.kernels.library import SWITCH, Library, choose_library, runnable
 from flodl_runtime.stage.kernels.matrix import Kind
-from flodl_runtime.stage.layers import Span
+from flodl_runtime.stage.layers import Span, StageWeights
 from flodl_runtime.stage.stored import index_tensors
 from flodl_runtime.stage.weights import load_tensors
 
@@ -182,7 +182,7 @@ def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(awkward, 
     tensors[EMBED].view(-1)[places] *= -(2.0 ** torch.randint(-60, 60, (odd,), generator=generator))
     table, norm = tensors[EMBED].float(), tensors[NORM].float()
 
-    stage = NativeStage(arch, (0, 2), parse_precision("bf16"), tensors, choose_library())
+    stage = NativeStage(StageWeights(arch, (0, 2), parse_precision("bf16"), tensors), choose_library())
 
     assert stage._panels[EMBED].struct.kind == kind
     assert torch.equal(stage.embed(list(range(259))), table)

@@ -8,12 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.precision import Precision
-
 from .. import devices
 from ..formats.packed import Packed
-from ..layers import Stage
+from ..layers import Stage, StageWeights
 from . import cpu_kernels
 from .plain_torch import PlainTorch
 
@@ -28,13 +25,7 @@ class Backend(Protocol):
     def rows(self, table: Tensor | Packed, tokens: list[int]) -> Tensor:
         """These rows of an embedding, in f32."""
 
-    def fused_llama(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-    ) -> Stage | None:
+    def fused_llama(self, weights: StageWeights) -> Stage | None:
         """Whole Llama-like layers in the backend's own code, if it has such. They take the tensors over."""
 
 

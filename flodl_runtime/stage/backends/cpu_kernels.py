@@ -9,15 +9,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
-from ..formats.packed import Packed
 from ..kernels.library import Job, Layer, Library, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
-from ..layers import Span, Stage, frequencies
+from ..layers import Span, Stage, StageWeights, frequencies
 from .plain_torch import PlainTorch, rows_of
 
 # In the order of Layer, which is the order of use: memory is then read from front to back.
@@ -38,28 +35,16 @@ class CpuKernels(PlainTorch):
         super().__init__(library.name, torch.device("cpu"))
         self._library = library
 
-    def fused_llama(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-    ) -> Stage:
-        return NativeStage(arch, layers, precision, tensors, self._library)
+    def fused_llama(self, weights: StageWeights) -> Stage:
+        return NativeStage(weights, self._library)
 
 
 class NativeStage(Stage):
     """Takes the tensors over. It uses as many threads as torch does, and must be called by one at a time."""
 
-    def __init__(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-        library: Library,
-    ) -> None:
-        super().__init__(arch, layers, precision, torch.device("cpu"))
+    def __init__(self, weights: StageWeights, library: Library) -> None:
+        super().__init__(weights, torch.device("cpu"))
+        arch, layers, precision, tensors = weights
         self.kernel, self._code = library.name, library.code
         self._threads = torch.get_num_threads()
         self._helpers = concurrent.futures.ThreadPoolExecutor(self._threads, "kernels")

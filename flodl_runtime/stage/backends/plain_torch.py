@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import WIDENED_ROWS
-from flodl_modules.module_utils.model.precision import E4M3, Precision
+from flodl_modules.module_utils.model.precision import E4M3
 
 from ..formats.packed import Packed
-from ..layers import Stage
+from ..layers import Stage, StageWeights
 
 _WORTH_WIDENING = 8  # positions
 _E4M3_LARGEST = 448.0
@@ -48,13 +47,7 @@ class PlainTorch:
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device = name, device
 
-    def fused_llama(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-    ) -> Stage | None:
+    def fused_llama(self, weights: StageWeights) -> Stage | None:
         return None
 
 

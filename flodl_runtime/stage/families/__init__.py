@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Protocol
 
-from torch import Tensor
-
 from flodl_modules.module_utils.model.architecture import CLASSES, Architecture
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..backends import Backend
-from ..formats.packed import Packed
-from ..layers import Stage
+from ..layers import Stage, StageWeights
 from .llama import Llama
 
 
@@ -25,14 +22,7 @@ class ModelFamily(Protocol):
     def weight_bytes(self, arch: Architecture, layers: tuple[int, int], precision: Precision) -> int:
         """What those tensors take at most, known before any file is read."""
 
-    def build(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-        backend: Backend,
-    ) -> Stage:
+    def build(self, weights: StageWeights, backend: Backend) -> Stage:
         """The forward pass and the cache of these layers, from their loaded tensors."""
 
 

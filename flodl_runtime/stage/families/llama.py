@@ -24,7 +24,7 @@ from flodl_modules.module_utils.model.tensors import (
 
 from ..backends import Backend
 from ..formats.packed import Packed
-from ..layers import Span, Stage, frequencies
+from ..layers import Span, Stage, StageWeights, frequencies
 
 
 class Llama:
@@ -40,17 +40,9 @@ class Llama:
     def weight_bytes(self, arch: Architecture, layers: tuple[int, int], precision: Precision) -> int:
         return weight_bytes(arch, *layers, precision)
 
-    def build(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: dict[str, Tensor | Packed],
-        backend: Backend,
-    ) -> Stage:
-        arch = as_stored(arch, tensors)
-        fused = backend.fused_llama(arch, layers, precision, tensors)
-        return fused or LlamaStage(arch, layers, precision, tensors, backend)
+    def build(self, weights: StageWeights, backend: Backend) -> Stage:
+        weights = weights._replace(arch=as_stored(weights.arch, weights.tensors))
+        return backend.fused_llama(weights) or LlamaStage(weights, backend)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -136,15 +128,9 @@ class Layer:
 class LlamaStage(Stage):
     """The layers in torch, with a backend's products."""
 
-    def __init__(
-        self,
-        arch: Architecture,
-        layers: tuple[int, int],
-        precision: Precision,
-        tensors: Mapping[str, Tensor | Packed],
-        backend: Backend,
-    ) -> None:
-        super().__init__(arch, layers, precision, backend.device)
+    def __init__(self, weights: StageWeights, backend: Backend) -> None:
+        super().__init__(weights, backend.device)
+        arch, layers, precision, tensors = weights
         self.kernel, self._backend = backend.name, backend
         self._tensors = tensors
         self._layers = [Layer(arch, index, tensors, backend) for index in range(*layers)]
