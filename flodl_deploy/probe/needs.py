@@ -15,7 +15,7 @@ from ..workloads import workload_of
 
 OPTIONS = {
     **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict", "bandwidth", "show_warnings")},
-    "skip_plan": {"type": "bool"},
+    **{name: {"type": "bool"} for name in ("skip_plan", "skip_libtorch")},
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
 }
@@ -35,12 +35,22 @@ class Options:
     bandwidth: bool = False
     show_warnings: bool = True
     skip_plan: bool = False
+    skip_libtorch: bool = False
 
     def __post_init__(self) -> None:
         Request.from_json(self.for_host())  # refuses a bad value before any host is asked
 
     def for_host(self) -> dict[str, Any]:
-        names = ("cpu", "skip_mount", "data_path", "libtorch_path", "docker", "strict", "timeout")
+        names = (
+            "cpu",
+            "skip_mount",
+            "skip_libtorch",
+            "data_path",
+            "libtorch_path",
+            "docker",
+            "strict",
+            "timeout",
+        )
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 

@@ -58,7 +58,10 @@ class ActionModule(survey.ActionModule):
     def _parts(self) -> list[str]:
         """Less those whose place in the file an option of the probe has taken."""
         options = self.options
-        waived = {"data": options.skip_mount or options.data_path, "libtorch": options.libtorch_path}
+        waived = {
+            "data": options.skip_mount or options.data_path,
+            "libtorch": options.skip_libtorch or options.libtorch_path,
+        }
         return [part for part in super()._parts() if not waived.get(part)]
 
     def _of_parts(self) -> Iterator[Refusal]:

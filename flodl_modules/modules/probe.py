@@ -16,6 +16,9 @@ options:
   skip_mount:
     description: Do not look at the data path.
     type: bool
+  skip_libtorch:
+    description: Do not look for libtorch or NCCL.
+    type: bool
   data_path:
     description: The data path. Unset, C(/flodl/data) is tried, and its absence only warns.
     type: str
@@ -83,7 +86,7 @@ from ..module_utils.probe.survey import survey
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
-    **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict")},
+    **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "skip_libtorch", "strict")},
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
     "env": {"type": "dict"},

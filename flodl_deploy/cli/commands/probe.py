@@ -45,6 +45,7 @@ def probe(
     cpu: Annotated[bool, _switch("--cpu", "Waive the GPU that floDl's rules require.")] = False,
     strict: Annotated[bool, _switch("--strict", "Count warnings as errors.")] = False,
     skip_mount: Annotated[bool, _switch("--skip-mount", "Do not look at the data path.")] = False,
+    skip_libtorch: Annotated[bool, _switch("--skip-libtorch", "Do not look for libtorch or NCCL.")] = False,
     skip_plan: Annotated[bool, _switch("--skip-plan", "Check the hosts alone, without planning.")] = False,
     data_path: Annotated[str | None, typer.Option(help="The data path.", metavar="PATH")] = None,
     libtorch_path: Annotated[
@@ -63,7 +64,16 @@ def probe(
     if junit and junit.is_file():
         _empty_report(junit)
     options = Options(
-        cpu, skip_mount, data_path, libtorch_path, docker, strict, timeout, bandwidth, skip_plan=skip_plan
+        cpu,
+        skip_mount,
+        data_path,
+        libtorch_path,
+        docker,
+        strict,
+        timeout,
+        bandwidth,
+        skip_plan=skip_plan,
+        skip_libtorch=skip_libtorch,
     )
     has_file = file or env or (not local and not flags.inventories and find_cluster_file(Path.cwd()))
     cluster = load(file, env) if has_file else None

@@ -34,6 +34,7 @@ class Request:
     gpu_ram_share: float | None = None
     node_devices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by the node's addr
     any_device: bool = False  # a node will take whatever GPU there is
+    skip_libtorch: bool = False  # and NCCL
     libtorch_path: str | None = None
     libtorch_wanted: str | None = None
     docker: str | None = None

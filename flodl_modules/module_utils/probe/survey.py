@@ -121,13 +121,13 @@ def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
         data = _data_path(request, account)
         work = partial(look_at_data, data, checkpoints, user, request)
         looks["data"] = Look(work, hung(data, "The data path", timeout))
-    if request.training or request.libtorch_path:
+    if not request.skip_libtorch and (request.training or request.libtorch_path):
         looks["libtorch"] = Look(
             partial(look_at_libtorch, request, account, home), _late("libtorch", request)
         )
     if request.training or request.script:
         looks["programs"] = Look(partial(look_at_programs, request, account), _late("The PATH", request))
-        if request.training and not request.docker:
+        if request.training and not (request.docker or request.skip_libtorch):
             looks["nccl"] = Look(partial(look_at_its_nccl, request, account, home), _late("NCCL", request))
     return looks
 

@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Run the controller and one agent for each node
+    short_description: Internal. Run the controller and one agent for each node
     description:
+      - A part of the playbook C(flodl.cluster.deploy), and not for a play of your own.
       - Stages the release on every host, lets requests in flight finish, then restarts what changed.
     options:
       flodl_config:

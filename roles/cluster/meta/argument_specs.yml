@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Read the cluster file and apply its connection settings
+    short_description: Internal. Read the cluster file and apply its connection settings
     description:
+      - A part of the other roles, and not for a play of your own.
       - Every other role depends on this one. Settings that the inventory makes win over the file's.
     options:
       flodl_takes_lock:

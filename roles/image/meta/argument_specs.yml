@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Bake a host into a golden image
+    short_description: Internal. Bake a host into a golden image
     description:
+      - A part of the playbook C(flodl.cluster.image), and not for a play of your own.
       - Installs the agent, its recipe, each variant and the enabled unit. It starts nothing and dials nothing.
       - The host needs no GPU and no running systemd.
     options:

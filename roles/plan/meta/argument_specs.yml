@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Give each node its layers, and each host its work
+    short_description: Internal. Give each node its layers, and each host its work
     description:
+      - A part of the playbook C(flodl.cluster.deploy), and not for a play of your own.
       - Changes no host. Sets the variable C(flodl_plan), or refuses the deploy with the reason.
     options:
       flodl_config:

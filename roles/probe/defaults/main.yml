@@ -1,6 +1,7 @@
 ---
 flodl_probe_cpu: false
 flodl_probe_skip_mount: false
+flodl_probe_skip_libtorch: false
 flodl_probe_skip_plan: false
 flodl_probe_strict: false
 flodl_probe_timeout: 20

@@ -16,6 +16,10 @@ argument_specs:
         description: Do not look at the data path.
         type: bool
         default: false
+      flodl_probe_skip_libtorch:
+        description: Do not look for libtorch or NCCL.
+        type: bool
+        default: false
       flodl_probe_skip_plan:
         description: Check the hosts alone, and not what a deploy of the cluster file would refuse.
         type: bool

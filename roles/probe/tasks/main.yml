@@ -10,6 +10,7 @@
     settings:
       cpu: "{{ flodl_probe_cpu }}"
       skip_mount: "{{ flodl_probe_skip_mount }}"
+      skip_libtorch: "{{ flodl_probe_skip_libtorch }}"
       data_path: "{{ flodl_probe_data_path | default(none) }}"
       libtorch_path: "{{ flodl_probe_libtorch_path | default(none) }}"
       docker: "{{ flodl_probe_docker | default(none) }}"

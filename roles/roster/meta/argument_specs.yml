@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Keep the list of the cluster's hosts
+    short_description: Internal. Keep the list of the cluster's hosts
     description:
+      - A part of the playbook C(flodl.cluster.deploy), and not for a play of your own.
       - Run it after the role C(plan). Its tasks C(retire), run once the cluster serves, retire the hosts that left.
     options:
       flodl_force:

@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Stop the cluster, also across a reboot, and remove it if asked
+    short_description: Internal. Stop the cluster, also across a reboot, and remove it if asked
     description:
+      - A part of the playbook C(flodl.cluster.teardown), and not for a play of your own.
       - Stops the services, a running build, our data mount and the private network.
       - Without C(flodl_purge) all files stay, so the next deploy sends nothing again.
     options:

@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Prepare a host for floDl's workload
+    short_description: Internal. Prepare a host for floDl's workload
     description:
+      - A part of the playbook C(flodl.cluster.deploy), and not for a play of your own.
       - Runs the roles packages, access, libtorch, data and source as the cluster file asks, then probes again.
       - Does nothing under another workload.
     options:

@@ -1,8 +1,9 @@
 ---
 argument_specs:
   main:
-    short_description: Give each node its own tensors
+    short_description: Internal. Give each node its own tensors
     description:
+      - A part of the playbook C(flodl.cluster.deploy), and not for a play of your own.
       - Sends only the layers that a node lacks, and checks them by hash.
     options:
       flodl_config:
