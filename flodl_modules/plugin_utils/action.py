@@ -191,7 +191,10 @@ def _module_refusal(host: str, result: Mapping[str, Any]) -> Refusal:
         fix = "Have an admin grant this user sudo, or set deploy.become: false."
         return refuse("sudo-failed", f"sudo on {host} did not let us in: {output}", fix)
     if result.get("rc") == 127 or "requires Python" in said or "SyntaxError" in said:
-        fix = "Install python3 (3.8 or newer) there, or name one with ansible_python_interpreter."
+        fix = (
+            "Install python3 (3.9 or newer) there, or name one with ansible_python_interpreter. "
+            "Python 3.8 will do if the control node has ansible-core 2.19: pip install 'ansible-core<2.20'."
+        )
         return refuse("no-python", f"{host} has no usable python3: {output or said}", fix)
     return refuse(
         "module-failed", f"A step failed on {host}: {result.get('msg')}", "See its output.", log=output

@@ -2,7 +2,7 @@
 
 Ansible parses all of a module's imports once in every run, and a host compiles them for every task. Together
 that is most of a deploy's CPU time. A payload holds code alone, never a task's arguments. This leans on how
-ansible-core 2.19 caches payloads within a run; where that differs, nothing is kept and Ansible does the work.
+ansible-core caches payloads within a run; where that differs, nothing is kept and Ansible does the work.
 """
 
 from __future__ import annotations
@@ -25,7 +25,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ansible import constants
-from ansible.executor import module_common
 from ansible.release import __version__
 
 _PREFIX = "flodl-payloads-"
@@ -45,7 +44,7 @@ def kept_payload(module: str) -> Iterator[None]:
             with contextlib.suppress(FileExistsError):
                 os.link(file, run / file.name)
     yield
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(Exception):  # the task is done, whatever form Ansible gives its cache
         for file in run.glob(pattern) if kept else ():
             assert kept
             _keep(file, kept / file.name)
@@ -81,11 +80,13 @@ def _is_private(path: Path) -> bool:
 
 
 def _keep(built: Path, kept: Path) -> None:
+    from ansible.executor.module_common import _CachedModule
+
     if kept.exists():
         return
     with (kept.parent / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # else another host's worker is at it
-        payload = module_common._CachedModule.load(str(built))
+        payload = _CachedModule.load(str(built))
         compiled = base64.b64encode(_with_bytecode(base64.b64decode(payload.zip_data)))
         fresh = kept.parent / "fresh"
         dataclasses.replace(payload, zip_data=compiled).dump(str(fresh))

@@ -1,20 +1,25 @@
 """Reaches another host from within one task: one that the play leaves out, or that no inventory has any more.
 
 `add_host` would make a departed host a member again where the inventory names the cluster's hosts, and
-`delegate_to` costs a task for each. This leans on how ansible-core 2.19 makes a task's connection.
+`delegate_to` costs a task for each.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ansible import constants
-from ansible.executor.task_executor import TaskExecutor
+from ansible.errors import AnsibleError, AnsibleValueOmittedError
 from ansible.inventory.host import Host as InventoryHost
+from ansible.module_utils.parsing.convert_bool import boolean
 from ansible.playbook.play_context import PlayContext
+from ansible.playbook.task import Task
+from ansible.plugins.loader import become_loader, connection_loader
+from ansible.template import Templar
 
 from ..action import ClusterAction
 from ..ssh_sockets import name_socket
@@ -33,14 +38,9 @@ class Errand(ClusterAction):
         # Not the action's own, which has the port, login and passwords of the play's first host.
         context = PlayContext(play, _typed_passwords(action))
         context.remote_addr = name
-        executor = TaskExecutor(
-            host, task, variables, context, action._loader, action._shared_loader_obj, None, manager
-        )
-        kind = templar.template(variables.get("ansible_connection")) or task.connection
-        executor._connection = executor._get_connection(variables, templar._engine, kind)
-        executor._set_connection_options(variables, templar._engine)
-        name_socket(executor._connection, name)
-        errand = cls(task, executor._connection, context, action._loader, templar)
+        connection = _connection(task, context, templar)
+        name_socket(connection, name)
+        errand = cls(task, connection, context, action._loader, templar)
         errand.variables = variables
         return errand
 
@@ -71,6 +71,40 @@ class Errand(ClusterAction):
     def python(self, source: str) -> list[str] | None:
         named = str(self.setting("ansible_python_interpreter") or "auto")
         return self.command([*shlex.split("python3" if named.startswith("auto") else named), "-ISc", source])
+
+
+def _connection(task: Task, context: PlayContext, templar: Templar) -> Any:
+    """The connection, with its shell and become plugins, that the templar's variables ask for."""
+    given = _values(templar, ["ansible_connection", "ansible_become", "ansible_become_method"])
+    context.connection = given.get("ansible_connection") or task.connection
+    connection = _load(connection_loader, context.connection, context)
+    # A task's own `timeout` and `retries` are not those of its connection.
+    keywords = {**task.dump_attrs(), "timeout": context.timeout}
+    del keywords["retries"]
+    keywords |= {key: value for key in ("password", "become_pass") if (value := getattr(context, key))}
+    if task.become if given.get("ansible_become") is None else boolean(given["ansible_become"]):
+        method = given.get("ansible_become_method") or task.become_method
+        connection.set_become_plugin(_load(become_loader, method))
+    for plugin in filter(None, (connection, connection._shell, connection.become)):
+        options = plugin.option_definitions.values()
+        names = [variable["name"] for option in options for variable in option.get("vars") or ()]
+        plugin.set_options(task_keys=keywords, var_options=_values(templar, names))
+    return connection
+
+
+def _load(loader: Any, name: str, *arguments: Any) -> Any:
+    if plugin := loader.get(name, *arguments):
+        return plugin
+    raise AnsibleError(f"The {loader.type} plugin {name!r} was not found.")
+
+
+def _values(templar: Templar, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these variables that are set, and not to `omit`."""
+    variables, found = templar.available_variables, {}
+    for name in (name for name in names if name in variables):
+        with contextlib.suppress(AnsibleValueOmittedError):
+            found[name] = templar.template(variables[name])
+    return found
 
 
 def _typed_passwords(action: ClusterAction) -> dict[str, Any]:
