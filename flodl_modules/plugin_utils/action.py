@@ -27,7 +27,14 @@ from .ssh_sockets import name_socket
 
 REPLY_LIMIT = 1500
 # Large results of our own tasks. They hold no template, and Ansible would search every value for one.
-RESULTS = ("flodl_agenda", "flodl_libtorch_result", "flodl_plan", "flodl_report", "flodl_survey")
+RESULTS = (
+    "flodl_agenda",
+    "flodl_libtorch_result",
+    "flodl_outsiders",
+    "flodl_plan",
+    "flodl_report",
+    "flodl_survey",
+)
 
 
 class ClusterAction(ActionBase):
@@ -143,8 +150,8 @@ class ClusterAction(ActionBase):
             theirs = self.variables
         else:
             theirs = self.variables["hostvars"].raw_get(host)
-        value = plain(theirs[name] if name in theirs else theirs.get("ansible_facts", {}).get(name))
-        return None if isinstance(value, dict) and value.get("skipped") else value
+        value = theirs[name] if name in theirs else theirs.get("ansible_facts", {}).get(name)
+        return None if isinstance(value, Mapping) and value.get("skipped") else plain(value)
 
     def say(self, text: str, *, host: str | None = None) -> None:
         """Show progress while the task runs."""

@@ -76,7 +76,8 @@ class Errand(ClusterAction):
 def _connection(task: Task, context: PlayContext, templar: Templar) -> Any:
     """The connection, with its shell and become plugins, that the templar's variables ask for."""
     given = _values(templar, ["ansible_connection", "ansible_become", "ansible_become_method"])
-    context.connection = given.get("ansible_connection") or task.connection
+    # Not the task's own keyword, in which newer versions of Ansible put the connection of the task's host.
+    context.connection = given.get("ansible_connection") or templar.template(task.get_play().connection)
     connection = _load(connection_loader, context.connection, context)
     # A task's own `timeout` and `retries` are not those of its connection.
     keywords = {**task.dump_attrs(), "timeout": context.timeout}
