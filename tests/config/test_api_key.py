@@ -6,8 +6,8 @@ import pytest
 from ansible.parsing.vault import VaultLib, VaultSecret
 from typer.testing import CliRunner
 
-from flodl_deploy.main import make_app
 from flodl_deploy.config import api_key_findings, own_api_key
+from flodl_deploy.main import make_app
 from flodl_deploy.records import Records
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import client_key, default_api_key
