@@ -16,7 +16,7 @@ from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 
 from ..config import Cluster
 from ..records import control_home
-from .roster import PRESENT, Entry, Roster
+from .roster import GONE, PRESENT, Entry, Roster
 
 
 def anchors(cluster: Cluster) -> list[str]:
@@ -64,13 +64,21 @@ class Book:
         if any(not entry.former for entry in self.roster.having(PRESENT)):
             return
         copies = self._all_copies()
+        for entry in self.roster.having(PRESENT):  # another file may have deployed the old name since
+            if self._is_taken_over(entry.former, [replace(entry, former="")], copies):
+                self.roster.put(entry, GONE)
         names = {file.parents[1].name for file in copies}
         names = {name for name in names if any(file.name == self._file_name(name) for file in copies)}
         books = [
             Book(replace(self._cluster, name=name), self._inventories)
             for name in sorted(names - {self._cluster.name})
         ]
-        books = [book for book in books if book._shares_a_host() and not book._is_taken_over(copies)]
+        books = [
+            book
+            for book in books
+            if book._shares_a_host()
+            and not book._is_taken_over(book._cluster.name, book.roster.having(PRESENT), copies)
+        ]
         if not books:
             return
         self._predecessor = old = max(books, key=lambda book: _newest(book.roster))
@@ -93,10 +101,10 @@ class Book:
         names = {name for host in hosts for name in (host.name, host.ssh and host.ssh.target)}
         return any(not hosts or names & {entry.name, entry.login.host} for entry in present)
 
-    def _is_taken_over(self, copies: set[Path]) -> bool:
-        """Whether another file has deployed this cluster since."""
-        merged, keys = Roster(self.roster), {entry.key for entry in self.roster.having(PRESENT)}
-        for file in (file for file in copies if file.parents[1].name == self._cluster.name):
+    def _is_taken_over(self, cluster: str, entries: list[Entry], copies: set[Path]) -> bool:
+        """Whether another file has deployed these entries of that cluster since."""
+        merged, keys = Roster(entries), {entry.key for entry in entries}
+        for file in (file for file in copies if file.parents[1].name == cluster):
             merged.merge(Roster.parse((read_stored(file) or {}).get("roster"), "this control node"))
         return any(self.is_another_files(entry) for entry in merged if entry.key in keys)
 

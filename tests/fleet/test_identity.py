@@ -171,7 +171,9 @@ def test_down_tells_of_an_earlier_user_out_of_reach_and_retires_no_other_machine
     done = project.cli("up", "--json")
     assert states(json.loads(done.stdout))["box"] == "left" and "is not the one" in done.stderr
 
-    bed["h3"].run("rm ~op/.ssh/authorized_keys; pkill -u op sshd; true")
+    bed["h3"].run(
+        "echo DenyUsers op >/etc/ssh/sshd_config.d/op.conf; systemctl restart ssh; pkill -u op sshd"
+    )
     write(project, {"h3": {}}, ssh_config="ssh_config")
     assert codes(project.cli("down", "--json", expect=1))["h3"] == ["still-running"]
     assert project.refused()[0] == {"h3": ["host-moved"]}

@@ -59,27 +59,35 @@ def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) 
 
 def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: float = PATIENCE) -> None:
     """Ask for the forward, else for the relay. A closed port passes: a launcher listens only in a run."""
-    said: list[str] = []
+    forbidden = ""  # what ssh said of the forward, so that a dropped login repeats only the second step
 
-    def hear(line: str) -> None:
-        if "open confirm" in line or "open failed: connect failed: Connection refused" in line:
-            raise _Opened
-        if line.strip() in (relay.OPEN, relay.CLOSED):
-            raise _Opened
-        if not line.startswith(("debug", "OpenSSH_", "Authenticated")):
-            said.append(line)
+    def ask(*arguments: str) -> str | None:
+        said: list[str] = []
 
-    def attempt() -> str | None:
+        def hear(line: str) -> None:
+            if "open confirm" in line or "open failed: connect failed: Connection refused" in line:
+                raise _Opened
+            if line.strip() in (relay.OPEN, relay.CLOSED):
+                raise _Opened
+            if not line.startswith(("debug", "OpenSSH_", "Authenticated")):
+                said.append(line)
+
         with contextlib.suppress(_Opened):
-            command = [*remote.ssh(options), "-vv", "-W", forward, "--", remote.login]
-            commands.run(command, stall=2 * timeout, on_line=hear)
-            if any("administratively prohibited" in line for line in said):
-                command = [*remote.ssh(options), "-T", "--", remote.login, f"{relay.COMMAND} {forward}"]
-                commands.run(command, stall=2 * timeout, on_line=hear)
+            commands.run([*remote.ssh(options), *arguments], stall=2 * timeout, on_line=hear)
             return "\n".join(said)
         return None
 
-    _try(remote, f"forward to {forward}", lambda: isolated(attempt, timeout=timeout), timeout)
+    def attempt() -> str | None:
+        nonlocal forbidden
+        if not forbidden:
+            said = isolated(lambda: ask("-vv", "-W", forward, "--", remote.login), timeout=timeout)
+            if said is None or "administratively prohibited" not in said:
+                return said
+            forbidden = said
+        said = isolated(lambda: ask("-T", "--", remote.login, f"{relay.COMMAND} {forward}"), timeout=timeout)
+        return None if said is None else f"{forbidden}\n{said}"
+
+    _try(remote, f"forward to {forward}", attempt, timeout)
 
 
 def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:

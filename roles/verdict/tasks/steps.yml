@@ -52,4 +52,6 @@
     name: flodl.cluster.access
   vars:
     flodl_file_is_read: true
-  when: flodl_access_keys.forwards | default(false) and not ansible_check_mode
+  when:
+    - flodl_access_keys.forwards | default(flodl_plan.force and flodl_survey.training | default(false))
+    - not ansible_check_mode
