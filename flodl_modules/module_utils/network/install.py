@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ..base import account, address, commands, files, findings, layout, proof
+from ..base import account, address, commands, files, findings, layout, proof, records
 from ..base.diffs import Diff, diff_of
 from ..base.files import digest, remove, write_atomically
 from ..base.findings import Refusal, refuse
@@ -35,7 +35,7 @@ def zipapp() -> bytes:
     """The service alone, so that it is updated only when its own code changes."""
     packages = {
         "flodl": (),
-        "flodl/base": (account, address, commands, files, findings, layout, proof),
+        "flodl/base": (account, address, commands, files, findings, layout, proof, records),
         "flodl/network": (
             daemon,
             device,
