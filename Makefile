@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE  # modules are compiled when first used, and that must be kept
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-long lint types roles
+.PHONY: demo check test test-long lint style types roles
 
 demo: .venv/base.stamp
 	$(BIN)/ansible-playbook deploy.yml
@@ -14,17 +14,23 @@ demo: .venv/base.stamp
 	@$(BIN)/fdl-deploy generate "What is the capital of France?"
 	@printf '\nChat:  $(BIN)/fdl-deploy chat\nStop:  $(BIN)/fdl-deploy down\n'
 
+check: style
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m 'not (hosts or slow or long)' $(ARGS)
+
 test: lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m 'not long' $(ARGS)
 
 test-long: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m long $(ARGS)
 
-lint: .venv/dev.stamp
+lint: style
+	$(MAKE) --jobs 2 --output-sync types roles
+
+style: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
-	$(MAKE) --jobs 2 --output-sync types roles
+	$(BIN)/lint-imports --no-cache --no-logo
 
 types:
 	$(BIN)/mypy

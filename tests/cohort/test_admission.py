@@ -22,6 +22,8 @@ from tests.runtime.rig import Recorder, until
 from .rig import TOKEN, Rig
 from .test_coordinator import hello
 
+pytestmark = pytest.mark.slow
+
 
 def node(host, **changes):
     return hello(host, **{"version": VERSION, "cluster": "lab", **changes})

@@ -7,10 +7,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.runtime.rig import until
 
 from .rig import Rig
 
+pytestmark = pytest.mark.slow
 # It notes how it was started and then waits, so that a test decides when and how it ends.
 PATIENT = """
 import json, os, pathlib, sys, time

@@ -3,11 +3,14 @@
 import os
 import signal
 
+import pytest
+
 from tests.runtime.rig import until
 
 from .rig import Rig
 from .test_runs import started
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import json, os, pathlib, sys, time
 from nets.model import WIDTH

@@ -6,6 +6,8 @@ import pytest
 
 from .project import Project
 
+pytestmark = pytest.mark.slow
+
 
 def local_nodes(count=1, **settings):
     ports = []

@@ -15,6 +15,7 @@ from flodl_deploy.fleet import keeper
 from flodl_modules.module_utils.base import lock_holder
 from tests.bed.process import wait_until
 
+pytestmark = pytest.mark.slow
 HOLDER = Path(lock_holder.__file__).read_text()
 BROKEN = {"refusing": ["false"], "silent": ["sleep", "60"], "missing": ["/no/such/ssh"]}
 

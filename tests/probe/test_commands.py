@@ -12,6 +12,8 @@ from flodl_modules.module_utils.probe.report import blank_report, conclude
 
 from .support import BIN, checked, codes, command_env
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(machine, tmp_path):

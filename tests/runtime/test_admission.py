@@ -20,6 +20,8 @@ from flodl_runtime.protocol import VERSION, Offer, decode, encode
 
 from .rig import TOKEN, Rig, code_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def rig(tiny, tmp_path_factory):

@@ -10,6 +10,7 @@ from flodl_modules.module_utils.base.findings import Refusal
 
 from .rig import Rig, code_of
 
+pytestmark = pytest.mark.slow
 ASK = {"prompt": "Hello", "max_tokens": 100}
 SAMPLED = {**ASK, "temperature": 1.2}
 

@@ -16,6 +16,7 @@ from flodl_runtime.serving.holding import CAPACITY, PendingConnections
 from .rig import TOKEN, Rig
 from .tiny import make_tiny_model
 
+pytestmark = pytest.mark.slow
 ASK = json.dumps({"model": "test", "prompt": "Hello", "max_tokens": 2, "temperature": 0})
 ABSENT = {"host": "h", "layers": [0, 6], "precision": "f32", "device": "cpu"}
 

@@ -12,6 +12,7 @@ from .large import REQUESTS, Large
 from .rig import Rig
 from .tiny import make_tiny_model
 
+pytestmark = pytest.mark.slow
 # In each, the part named is larger than the estimate's margin.
 CASES = {
     "one-large-tensor": ("bf16", 300, {"vocab_size": 200_000, "hidden_size": 256, "num_hidden_layers": 1}),

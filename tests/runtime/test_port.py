@@ -29,6 +29,7 @@ from flodl_runtime.links.web import HEAD_TIMEOUT
 
 from .rig import API_KEY, TOKEN, Rig, until
 
+pytestmark = pytest.mark.slow
 FILES = 1024
 KEYED = {"Authorization": f"Bearer {API_KEY}"}
 

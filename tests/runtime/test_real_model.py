@@ -14,6 +14,7 @@ from flodl_modules.module_utils.model.memory import stage_footprint
 
 from .rig import Rig
 
+pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASKS = [
     {"prompt": "Once upon a time"},

@@ -8,6 +8,8 @@ from flodl_modules.module_utils.base.findings import Refusal
 
 from .rig import Rig, code_of, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):

@@ -12,6 +12,7 @@ from flodl_modules.module_utils.source import job, stop_build
 from .faults import kill_round
 from .support import c_program, until
 
+pytestmark = pytest.mark.slow
 GATED = 'echo waiting at the gate; until [ -e "$SHOP/gate" ]; do sleep 0.05; done; make'
 
 

@@ -20,6 +20,7 @@ from flodl_modules.module_utils.base.layout import Layout
 from tests.bed.process import wait_until
 from tests.deploy.project import Project
 
+pytestmark = pytest.mark.slow
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
 BINARY = f"""#!{sys.executable} -IS
 import json, os, sys
