@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+import yaml
 
 from tests.bed.process import wait_until
 from tests.manual.pages import example, follow
@@ -212,6 +213,22 @@ def test_a_key_of_ones_own_is_wanted_on_loopback_too_and_is_kept_on_no_host(proj
     assert project.cli("key").stdout == OWN_KEY + "\n"
     assert (fetch(host, url)[0], fetch(host, url, OWN_KEY)[0]) == (401, 200)
     assert host.run(f"grep -rlF {OWN_KEY} ~/.flodl/clusters/*/hosts/*/releases", check=False).stdout == ""
+
+
+def test_a_certificate_of_ones_own_is_served(project):
+    names = "-subj /CN=ours -addext subjectAltName=DNS:h1"
+    project.run(
+        "/usr/bin/openssl", *f"req -x509 -newkey rsa:2048 -nodes -out tls.crt -keyout tls.key {names}".split()
+    )
+    content = yaml.safe_load(project.file.read_text())
+    content["deploy"] |= {"tls_cert_file": "tls.crt", "tls_key_file": "tls.key"}
+    project.file.write_text(yaml.safe_dump(content))
+
+    project.cli("up")
+
+    assert ask_with_openai(project) == ["https://h1:1337/v1/", SMOL]
+    fetch_it = "import ssl; print(ssl.get_server_certificate(('h1', 1337)), end='')"
+    assert project.run("python", "-c", fetch_it).stdout == (project.folder / "tls.crt").read_text()
 
 
 def test_down_stops_the_others_when_one_is_dead_and_holds_across_a_reboot(project):
