@@ -18,7 +18,7 @@ from flodl_modules.module_utils.base.proof import client_key, default_api_key
 from flodl_modules.module_utils.base.tls import Credentials
 
 from ..config import Cluster, declared_token, own_api_key, own_certificate
-from ..fleet.book import Book
+from ..fleet.local_roster import LocalRoster
 from ..fleet.roster import PRESENT
 from ..records import Records, control_home
 from ..ssh import UNSHARED, is_local, ssh_arguments
@@ -57,10 +57,10 @@ def load_deployed(file: Path | None, env: str | None, inventories: Sequence[str]
 
 
 def _as_last_deployed(cluster: Cluster, inventories: Sequence[str]) -> Cluster:
-    book = Book(cluster, inventories)
-    book.follow_rename()
-    name = min((entry.former for entry in book.roster.having(PRESENT)), default="") or cluster.name
-    cluster = replace(cluster, name=name, home=str(book.home) if book.home else cluster.home)
+    local = LocalRoster(cluster, inventories)
+    local.follow_rename()
+    name = min((entry.former for entry in local.roster.having(PRESENT)), default="") or cluster.name
+    cluster = replace(cluster, name=name, home=str(local.home) if local.home else cluster.home)
     origin = (Records.of(cluster).access() or {}).get("origin")
     if cluster.controller and origin:
         return replace(cluster, controller=replace(cluster.controller, port=origin["port"]))

@@ -74,7 +74,7 @@ class Entry:
     ends: tuple[Login, ...] = ()  # where its keys are authorized
     marks: tuple[str, ...] = ()  # digests of the machine's hostname, machine id and SSH host keys
     former: str = ""  # the cluster's name when this was installed, if deploy.name has changed since
-    source: str = ""  # the file that last deployed it, as `Book.source` names it
+    source: str = ""  # the file that last deployed it, as `LocalRoster.source` names it
     state: str = PRESENT
     version: int = field(default=0, compare=False)
 

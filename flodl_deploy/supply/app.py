@@ -24,7 +24,7 @@ from flodl_runtime.stage.kernels.build import build_key
 
 from ..config import Cluster
 from .kernels import kernel_libraries
-from .parcel import Parcel
+from .upload import Upload
 
 PACKED = {".py", ".html", ".css", ".js", ".svg"}
 MAIN = "from flodl_modules.module_utils.main import main\n\nmain()\n"
@@ -47,16 +47,16 @@ def service_digest(package: str) -> str:
     return _digest((package,), DEPLOY_ONLY)
 
 
-def app_parcel(cluster: Cluster, say: Say, *, check: bool = False) -> Parcel:
+def app_upload(cluster: Cluster, say: Say, *, check: bool = False) -> Upload:
     """The cluster's zipapp. `check` leaves the cache as it is, and may therefore lack the kernels."""
     workload = cluster.workload or "flodl"
     return pack(workload, kernel_libraries(cluster, say, check=check) if STAGE in SERVICES[workload] else {})
 
 
-def pack(workload: str, kernels: Mapping[str, bytes]) -> Parcel:
+def pack(workload: str, kernels: Mapping[str, bytes]) -> Upload:
     """The same sources give the same bytes on any control node."""
     libraries = {f"flodl_runtime/stage/kernels/{name}": library for name, library in kernels.items()}
-    return Parcel.of(APP, [_zipped(_files_for(SERVICES[workload]) | libraries, zipfile.ZIP_STORED)])
+    return Upload.of(APP, [_zipped(_files_for(SERVICES[workload]) | libraries, zipfile.ZIP_STORED)])
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from flodl_runtime.stage.kernels.build import ZIG, ZIG_VERSION, build_key, libra
 
 from ..config import Cluster
 from ..records import cache_folder
-from .kits import cached_files, ensure_cached
+from .wheelhouses import cached_files, ensure_cached
 from .wheels import Unavailable, install_tool
 
 

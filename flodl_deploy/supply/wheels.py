@@ -38,7 +38,7 @@ class WheelDownloader:
     only_from: Path | None  # deploy.wheels
     stall: float
     say: Say
-    at_hand: Sequence[Path] = ()  # other kits' wheels, which pip need not download again
+    at_hand: Sequence[Path] = ()  # other wheelhouses' wheels, which pip need not download again
 
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""

@@ -25,11 +25,11 @@ from ..planning.plan import Planner
 from ..planning.records import Plan
 from ..planning.stage import Stage
 from ..supply.kernels import kernel_libraries
-from ..supply.kits import Kits
 from ..supply.models.folder import weights_in
 from ..supply.models.model import Model
 from ..supply.models.source import Source
 from ..supply.requirements import Needs
+from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 
 
@@ -45,7 +45,7 @@ class Pipeline:
         if Path(cluster.pipeline.model).is_absolute():
             yield [partial(weights_in, Path(cluster.pipeline.model))]
         needs = Needs("cpu" if cluster.pipeline.nodes else None)
-        yield [partial(Kits(cluster, lambda _: None).require_wheels, USUAL, needs)]
+        yield [partial(Wheelhouses(cluster, lambda _: None).require_wheels, USUAL, needs)]
 
     def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
         source = Source.open(cluster, say)
@@ -58,11 +58,11 @@ class Pipeline:
         source.download(units, say)
         source.verify(units, say)
         kernel_libraries(cluster, say)
-        kits = Kits(cluster, say)
+        wheelhouses = Wheelhouses(cluster, say)
         for target, build in wanted:
             for needs in _needs(cluster, build):
-                kits.for_host(target, needs)
-            kits.python(target)  # with it these wheels serve any host, whatever Python it has
+                wheelhouses.for_host(target, needs)
+            wheelhouses.python(target)  # with it these wheels serve any host, whatever Python it has
         model = {"name": source.model.name, "commit": source.model.commit}
         return {"model": model}, [source.model.name, "the runtime"]
 

@@ -22,9 +22,9 @@ from ..config import Cluster, Host, Join
 from ..planning.records import HostPlan, Plan
 from ..planning.work import Work, schedule
 from ..supply.app import app_digest
-from ..supply.kits import Kits
 from ..supply.requirements import TORCH, Needs
 from ..supply.script import ScriptNeeds
+from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 from .flodl import clone_of, recipe_for, recipe_request, trainer_request
 
@@ -40,23 +40,23 @@ class Torch:
         return () if cluster.takes_inventory and cluster.join else cohort_faults(cluster)
 
     def supply_checks(self, cluster: Cluster) -> Iterator[list[Check]]:
-        kits, hosts = Kits(cluster, lambda _: None), cluster.hosts or (cluster.host_defaults,)
-        yield [partial(kits.require_wheels, USUAL, AGENT)]
+        wheelhouses, hosts = Wheelhouses(cluster, lambda _: None), cluster.hosts or (cluster.host_defaults,)
+        yield [partial(wheelhouses.require_wheels, USUAL, AGENT)]
         joins = (cluster.join, *(host.join for host in hosts))
         for named in dict.fromkeys(join.libtorch for join in joins if join):
             builds = [named] if named and named in BUILDS else list(BUILDS)
-            yield [partial(_require_script_needs, kits, build) for build in builds]
+            yield [partial(_require_script_needs, wheelhouses, build) for build in builds]
 
     def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
         """A script's requirements.txt is on its hosts, so only deploy.requirements is known here."""
-        kits, names = Kits(cluster, say), []
+        wheelhouses, names = Wheelhouses(cluster, say), []
         named = cluster.join and cluster.join.libtorch
         for target, chosen in wanted:
             build = next(name for name in (chosen, named, "cpu") if name in BUILDS)
             for needs in (AGENT, ScriptNeeds.of(build, cluster.requirements, target)):
-                kits.for_host(target, needs)
+                wheelhouses.for_host(target, needs)
                 names.append(needs.name)
-            kits.python(target)
+            wheelhouses.python(target)
         names = list(dict.fromkeys(names))
         return {"environments": names}, names
 
@@ -87,8 +87,8 @@ class Torch:
         return manifest_for(bake.cluster, replace(clone, join=on_cpu), None)
 
 
-def _require_script_needs(kits: Kits, build: str) -> None:
-    kits.require_wheels(USUAL, ScriptNeeds.of(build, kits.cluster.requirements, USUAL))
+def _require_script_needs(wheelhouses: Wheelhouses, build: str) -> None:
+    wheelhouses.require_wheels(USUAL, ScriptNeeds.of(build, wheelhouses.cluster.requirements, USUAL))
 
 
 def _script_request(cluster: Cluster, host: Host) -> dict[str, Any]:

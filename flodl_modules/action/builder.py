@@ -9,7 +9,7 @@ from ansible.utils.display import Display
 from flodl_deploy.access.far_end import trusted_here
 from flodl_deploy.config import Ssh, unsupported
 from flodl_deploy.ssh import ssh_arguments
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import app_upload
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.image.builder import marks
@@ -26,7 +26,7 @@ class ActionModule(ImageAction):
         if self.flag("seal"):
             self.check_sealable()
         spared = marks() if self.flag("seal") and not self.flag("this_machine") else None
-        app = app_parcel(self.cluster, self.say, check=self._task.check_mode)
+        app = app_upload(self.cluster, self.say, check=self._task.check_mode)
         found = self.call("builder", **self.site(), app=app.sha256, control=spared)
         self.design.check()
         variants = [self._variant(name) for name in self.design.variants]

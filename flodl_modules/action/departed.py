@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.fleet.book import anchors
 from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.local_roster import anchors
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.plugin_utils.action import plain
@@ -23,7 +23,7 @@ class ActionModule(RosterAction):
         given = plain(self.validate_argument_spec(ARGUMENTS)[1])
         if not self.has_file:
             return self.report([])
-        roster, self.purge = self.book.roster, given["state"] == "purged"
+        roster, self.purge = self.local_roster.roster, given["state"] == "purged"
         keepers = plain(self.variables.get("flodl_lock", {}).get("hosts")) or anchors(self.cluster)[:COPIES]
         found = {name: self.on_copy(name) for name in keepers}
         self.adopt(found)
@@ -57,7 +57,7 @@ class ActionModule(RosterAction):
             e for name in asked for e in self.recorded(name) if e not in replaced and self.has_moved(e)
         ]
         self.check_forgettable(patterns, (entry.name for entry in replaced))
-        left = [entry for entry in self.book.roster.having(LEFT) if is_named(entry.name, patterns)]
+        left = [entry for entry in self.local_roster.roster.having(LEFT) if is_named(entry.name, patterns)]
         return [self.forget(old) for old in self.departures([*replaced, *left])]
 
     def _is_due(self, entry: Entry) -> bool:
@@ -68,7 +68,7 @@ class ActionModule(RosterAction):
     def _stop(self, old: Departure) -> Row | None:
         entry = old.entry
         if entry.state == RETIRED and old.call("retire", state="seen")["running"]:
-            self.book.roster.put(entry, GONE)  # another cluster of this name has it now
+            self.local_roster.roster.put(entry, GONE)  # another cluster of this name has it now
             return None
         if entry.former:
             old.notes.append(f"this file deployed it in the cluster {entry.former}")
@@ -76,7 +76,7 @@ class ActionModule(RosterAction):
             old.call("teardown")
             return old.row("down")
         old.retire(purge=self.purge)
-        self.book.roster.put(entry, GONE if self.purge else RETIRED)
+        self.local_roster.roster.put(entry, GONE if self.purge else RETIRED)
         return old.row("purged" if self.purge else RETIRED)
 
 

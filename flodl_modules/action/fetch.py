@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.supply.kernels import kernel_libraries
-from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_deploy.supply.requirements import Needs
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
@@ -19,11 +19,11 @@ class ActionModule(SiteAction):
             return {}
         if self.cluster.pipeline and any(work["stage"] for work in self.plan["hosts"].values()):
             kernel_libraries(self.cluster, self._progress)
-        kits = Kits(self.cluster, self._progress)
+        wheelhouses = Wheelhouses(self.cluster, self._progress)
         for name, work in self.plan["hosts"].items():
             if work["environment"]:
                 target = Target.of_host(name, self.fact(name, "flodl_report")["system"])
-                kits.for_host(target, Needs(**work["environment"]))
+                wheelhouses.for_host(target, Needs(**work["environment"]))
         if not self.plan["units"]:
             return {}
         source = Source.open(self.cluster, self._progress, self.plan["model"]["commit"])

@@ -15,7 +15,7 @@ from flodl_modules.plugin_utils.fleet.copies import RosterAction
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
         self.strike_off()
-        purged, roster = set(self.variables["ansible_play_hosts"]), self.book.roster
+        purged, roster = set(self.variables["ansible_play_hosts"]), self.local_roster.roster
         everyone = [*(host.name for host in self.cluster.hosts), *self.variables["ansible_play_hosts_all"]]
         formers = {one.former for one in roster} - {"", *(one.former for one in roster if one.state != GONE)}
         names = [self.cluster.name, *sorted(formers)] if purged.issuperset(everyone) else []

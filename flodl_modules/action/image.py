@@ -7,7 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.records import Records
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import app_upload
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.looks import listed
@@ -21,9 +21,9 @@ class ActionModule(ImageAction):
     def act(self) -> dict[str, Any]:
         has_token = bool(self.cluster.tokens) or "flodl_token" in self.variables
         image = self.design.image(self.builder, has_token=has_token)
-        app = app_parcel(self.cluster, self.say, check=self._task.check_mode)
+        app = app_upload(self.cluster, self.say, check=self._task.check_mode)
         if not self.builder["has_app"] and not self._task.check_mode:
-            self.courier({**self.builder, "user": "root"}).send(str(Places(image.cluster).folder), [app])
+            self.uploader({**self.builder, "user": "root"}).send(str(Places(image.cluster).folder), [app])
         result = self.call(
             "image", image=canonical(image.to_json()), app=app.sha256, python=self.builder["python"]
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from flodl_deploy.records import CACHE_LOCK_WAIT, cache_folder
 from flodl_deploy.supply.libtorch import LibtorchCache, origin_of, wanted_by
-from flodl_deploy.supply.parcel import Parcel, Span
+from flodl_deploy.supply.upload import Span, Upload
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest, locked
 from flodl_modules.module_utils.base.progress import Meter
@@ -15,7 +15,7 @@ from flodl_modules.module_utils.libtorch.origin import Origin
 from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.options import with_case
 from flodl_modules.plugin_utils.site_action import SiteAction
-from flodl_modules.plugin_utils.transfer import Courier
+from flodl_modules.plugin_utils.transfer import Uploader
 
 
 class ActionModule(SiteAction):
@@ -66,12 +66,12 @@ class ActionModule(SiteAction):
         wheels = self.cluster.supply.wheels if self.has_file else None
         archive_cache = LibtorchCache(cache / "libtorch", origin, wheels, stall, self.say)
         archives = archive_cache.archives(variant, wants["platform"])
-        parcels = [Parcel.of(one.name, [Span.whole(one.path)], one.sha256) for one in archives]
-        courier = Courier(self._execute, python=wants["python"], user=wants["user"], stall=stall)
+        uploads = [Upload.of(one.name, [Span.whole(one.path)], one.sha256) for one in archives]
+        uploader = Uploader(self._execute, python=wants["python"], user=wants["user"], stall=stall)
         # Two runs must not append to one file on the host.
         with locked(archive_cache.folder / "sending" / digest([self.name, wants["folder"]]), CACHE_LOCK_WAIT):
-            meter = Meter(self.say, f"sending libtorch {variant.name}", sum(one.size for one in parcels))
-            courier.send(wants["folder"], parcels, meter.advance)
+            meter = Meter(self.say, f"sending libtorch {variant.name}", sum(one.size for one in uploads))
+            uploader.send(wants["folder"], uploads, meter.advance)
             self.say(f"unpacking libtorch {variant.name}")
             sent = [{"name": one.name, "sha256": one.sha256} for one in archives]
             return self.call("libtorch", **{**options, "archives": sent})

@@ -15,13 +15,13 @@ from ansible import constants
 from ansible.utils.display import Display
 
 from flodl_deploy.fleet import keeper
-from flodl_deploy.fleet.book import anchors
+from flodl_deploy.fleet.local_roster import anchors
 from flodl_modules.module_utils.base import lock_holder
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
 from flodl_modules.plugin_utils.action import ClusterAction
-from flodl_modules.plugin_utils.fleet.errand import Errand
+from flodl_modules.plugin_utils.fleet.other_host import OtherHost
 
 WAIT = 600.0
 CANDIDATES = 5
@@ -73,7 +73,7 @@ class ActionModule(ClusterAction):
         playing = [name for name in known if name in self.variables["ansible_play_hosts"]]
         source = inspect.getsource(lock_holder)
         for name in dict.fromkeys([*known[:CANDIDATES], *playing[: keeper.COPIES]]):
-            if command := Errand.to(self, name).python(source):
+            if command := OtherHost.to(self, name).python(source):
                 yield name, command
 
     def _taken(self, hosts: list[str], tried: bool) -> dict[str, Any]:

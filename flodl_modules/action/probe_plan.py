@@ -9,9 +9,9 @@ from typing import Any
 
 from flodl_deploy.planning.records import HostPlan
 from flodl_deploy.planning.skipping import SKIPPED
-from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.requirements import Needs
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.rehearsal import action_like
@@ -53,8 +53,8 @@ class ActionModule(ClusterAction):
         self._require_wheels(made["hosts"])
 
     def _require_wheels(self, works: Mapping[str, HostPlan]) -> None:
-        kits = Kits(self.cluster, self.say)
+        wheelhouses = Wheelhouses(self.cluster, self.say)
         for name, work in works.items() if self.cluster.supply.wheels else ():
             if work["environment"]:
                 target = Target.of_host(name, self.fact(name, "flodl_report")["system"])
-                kits.require_wheels(target, Needs(**work["environment"]))
+                wheelhouses.require_wheels(target, Needs(**work["environment"]))

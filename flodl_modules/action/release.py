@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.planning.preview import settings_diff
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
-from flodl_deploy.supply.parcel import Parcel, Span
+from flodl_deploy.supply.upload import Span, Upload
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.records import Manifest
@@ -30,15 +30,15 @@ class ActionModule(SiteAction):
         due = {"changed": True, "steps": self.work["steps"]["release"], "diff": diff}
         if self._task.check_mode:
             return due
-        parcels = [app_parcel(self.cluster, self.say)]
-        parcels += [Parcel.of(name, [text.encode()]) for name, text in self._secrets(manifest).items()]
+        uploads = [app_upload(self.cluster, self.say)]
+        uploads += [Upload.of(name, [text.encode()]) for name, text in self._secrets(manifest).items()]
         if manifest["model_files"]:
             folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder
             for name, sha256 in manifest["model_files"].items():
-                parcels.append(Parcel.of(f"model/{name}", [Span.whole(folder / name)], sha256))
-        self.courier(self.survey).send(self.survey["home"]["incoming"], parcels)
+                uploads.append(Upload.of(f"model/{name}", [Span.whole(folder / name)], sha256))
+        self.uploader(self.survey).send(self.survey["home"]["incoming"], uploads)
         return due | self.on_site(
-            manifest=canonical(manifest), files={parcel.name: parcel.sha256 for parcel in parcels}
+            manifest=canonical(manifest), files={upload.name: upload.sha256 for upload in uploads}
         )
 
     def _secrets(self, manifest: Manifest) -> dict[str, str]:

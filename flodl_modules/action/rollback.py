@@ -48,7 +48,7 @@ class ActionModule(SiteAction):
         return workload_of(self.cluster).has_controller
 
     def _token(self) -> str:
-        return self.courier(self.survey).read(f"{self.survey['home']['path']}/current/{TOKEN}").strip()
+        return self.uploader(self.survey).read(f"{self.survey['home']['path']}/current/{TOKEN}").strip()
 
     def _restore_network(self, token: str) -> None:
         if self.cluster.network:

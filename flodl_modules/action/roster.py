@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from flodl_deploy.config import Cluster
-from flodl_deploy.fleet.book import anchors
 from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.local_roster import anchors
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
 from flodl_deploy.planning.records import Plan
 from flodl_deploy.workloads import workload_of
@@ -19,7 +19,7 @@ from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.fleet.copies import RosterAction, is_named
 from flodl_modules.plugin_utils.fleet.departure import Departure, Row
 from flodl_modules.plugin_utils.fleet.entries import entry_of, way_of
-from flodl_modules.plugin_utils.fleet.errand import Errand
+from flodl_modules.plugin_utils.fleet.other_host import OtherHost
 
 ARGUMENTS = {
     "step": {"type": "str", "required": True, "choices": ["follow", "retire"]},
@@ -36,9 +36,9 @@ class ActionModule(RosterAction):
         replaced = [name for name, survey in self.surveys.items() if self.disputed(name, survey)]
         if first and (wrong := [name for name in replaced if not is_named(name, self.given_up)]):
             raise wrong_machine(wrong, "up")
-        self.book.roster.follow(self.seen.values(), self.names)
+        self.local_roster.roster.follow(self.seen.values(), self.names)
         for name, entry in self.seen.items():
-            self.book.ways[entry.key] = way_of(self.cluster, self.member(name), self.playing[name])
+            self.local_roster.ways[entry.key] = way_of(self.cluster, self.member(name), self.playing[name])
         if first:
             self.check_forgettable(self.given_up, replaced)
             return self._follow()
@@ -55,14 +55,18 @@ class ActionModule(RosterAction):
         entries = (
             entry_of(self.cluster, self.member(n), self.playing[n], s) for n, s in self.surveys.items()
         )
-        return {entry.name: replace(entry, source=self.book.source) for entry in entries}
+        return {entry.name: replace(entry, source=self.local_roster.source) for entry in entries}
 
     def _is_given_up(self, old: Entry) -> bool:
         return is_named(old.name, self.given_up)
 
     def _left(self) -> list[Entry]:
         """Never one whose name the file gives to a host that this run has not seen: it may be that host."""
-        return [e for e in self.book.roster.having(LEFT) if e.name in self.seen or e.name not in self.names]
+        return [
+            e
+            for e in self.local_roster.roster.having(LEFT)
+            if e.name in self.seen or e.name not in self.names
+        ]
 
     def _copies(self) -> dict[str, str | None]:
         """Under --limit the usual keepers may be left out. A host that changes anyway then stands in."""
@@ -82,9 +86,9 @@ class ActionModule(RosterAction):
         rows = self._make_way()
         self.store({})
         for name in (name for name, survey in self.surveys.items() if survey["retiring"]):
-            steps = Errand.to(self, name).call("retire", **self.site(name), state="kept")["steps"]
+            steps = OtherHost.to(self, name).call("retire", **self.site(name), state="kept")["steps"]
             rows.append({"host": name, "state": PRESENT, "steps": steps, "notes": []})
-        text, copies = self.book.roster.text(), list(self._copies().values())[:COPIES]
+        text, copies = self.local_roster.roster.text(), list(self._copies().values())[:COPIES]
         return {**self.report(rows), "due": bool(self._left()) or any(copy != text for copy in copies)}
 
     def _heir(self, old: Entry) -> Entry | None:
@@ -99,7 +103,7 @@ class ActionModule(RosterAction):
         for old in self._left():
             if (new := self._heir(old)) and not self._is_given_up(old):
                 login = replace(new.login, user=old.login.user)  # its old alias may be gone
-                moves[Departure(self, replace(old, login=login), self.book.ways[new.key])] = new
+                moves[Departure(self, replace(old, login=login), self.local_roster.ways[new.key])] = new
         fatal = ("host-moved", "cluster-renamed")
         self.visit(list(moves), lambda old: self._require_idle(old, moves[old]), fatal)
         if stuck := next((move for move in moves if move.fault), None):
@@ -122,7 +126,7 @@ class ActionModule(RosterAction):
     def _move(self, old: Departure) -> Row:
         old.steps.append(f"retire what ran {_place(old.entry)}")
         old.retire()
-        self.book.roster.put(old.entry, RETIRED)
+        self.local_roster.roster.put(old.entry, RETIRED)
         return old.row(RETIRED)
 
     def _retire(self) -> list[Row]:
@@ -150,14 +154,14 @@ class ActionModule(RosterAction):
         if found["place"] in [
             [new.machine, self.surveys[name]["home"]["path"]] for name, new in self.seen.items()
         ]:
-            self.book.roster.put(old.entry, GONE)  # a host of the file, with a new hostname
+            self.local_roster.roster.put(old.entry, GONE)  # a host of the file, with a new hostname
             return None
         if found["training"] and not self.force:
             old.call("retire", state="retiring")
             return old.row("retiring", "it stops when its job ends; a deploy after that withdraws its access")
         old.steps.append("retire it, as it has left the file")
         old.retire()
-        self.book.roster.put(old.entry, RETIRED)
+        self.local_roster.roster.put(old.entry, RETIRED)
         return old.row(RETIRED)
 
 

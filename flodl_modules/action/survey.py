@@ -143,5 +143,5 @@ class ActionModule(SiteAction):
         kept = records.token()
         decides = self.cluster.controller is not None and self.cluster.controller.host == self.name
         if kept is None or (decides and fingerprint(kept) != deployed):
-            token = self.courier(survey).read(f"{survey['home']['path']}/current/{TOKEN}")
+            token = self.uploader(survey).read(f"{survey['home']['path']}/current/{TOKEN}")
             records.keep_token(token.strip(), replace=decides)

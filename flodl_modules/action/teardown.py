@@ -8,7 +8,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.access.lines import left_behind
-from flodl_deploy.fleet.book import Book
+from flodl_deploy.fleet.local_roster import LocalRoster
 from flodl_deploy.fleet.roster import PRESENT, Roster
 from flodl_deploy.planning.skipping import skipping
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
@@ -66,12 +66,12 @@ class ActionModule(RecipeAction):
             return bool(
                 controls and other["cluster"] == self.cluster.name and CONTROLLER in other["services"]
             )
-        book = Book(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
+        local = LocalRoster(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
         present, head = (
             Roster.parse(other["roster"], self.name).having(PRESENT),
             head_of(self.cluster, self.host),
         )
-        return any(entry.head == head and not book.is_another_files(entry) for entry in present)
+        return any(entry.head == head and not local.is_another_files(entry) for entry in present)
 
     def _still_running(self, other: Mapping[str, Any]) -> Refusal:
         cause = (

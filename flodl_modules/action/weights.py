@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flodl_deploy.planning.preview import files_diff
-from flodl_deploy.supply.app import app_parcel
+from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_modules.module_utils.base.diffs import Diff, counted
@@ -40,8 +40,8 @@ class ActionModule(SiteAction):
         """The release's zipapp, else one that is sent now and becomes the release's."""
         if not self.work["stage"]:
             return f"releases/{self.work['release']}/{APP}"
-        app = app_parcel(self.cluster, self.say)
-        self.courier(self.survey).send(self.survey["home"]["incoming"], [app])
+        app = app_upload(self.cluster, self.say)
+        self.uploader(self.survey).send(self.survey["home"]["incoming"], [app])
         return f"incoming/{app.sha256}"
 
     def _diff(self) -> list[Diff]:
@@ -83,13 +83,13 @@ class ActionModule(SiteAction):
         self, source: Source, service: str, node: NodeWeights, units: list[str]
     ) -> Iterator[dict[str, str]]:
         """Yields the SHA-256 of each unit of a batch, once the batch has arrived."""
-        folder, courier = self.survey["nodes"][str(node["port"])]["incoming"], self.courier(self.survey)
+        folder, uploader = self.survey["nodes"][str(node["port"])]["incoming"], self.uploader(self.survey)
         sizes = {unit: source.model.unit_size(unit) for unit in units}
         meter = Meter(
             self.say, f"sending {counted(len(sizes), 'weight file')} to {service}", sum(sizes.values())
         )
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
-        held = courier.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
+        held = uploader.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}
         slots, works = self.plan["slots"], self.plan["hosts"].values()
         deliveries = [unit for work in works for sent in work["units"].values() for unit in sent if slots]
@@ -105,9 +105,9 @@ class ActionModule(SiteAction):
                 batch = [queue.pop(0)]
                 while queue and not slots and sum(map(sizes.__getitem__, [*batch, queue[0]])) <= RAW_BATCH:
                     batch.append(queue.pop(0))
-                parcels = [
+                uploads = [
                     stack.enter_context(source.unit(unit, slots, deliveries, self.say)) for unit in batch
                 ]
-                courier.send(folder, parcels, meter.advance, held)
-                hashes = {parcel.name: parcel.sha256 for parcel in parcels}
+                uploader.send(folder, uploads, meter.advance, held)
+                hashes = {upload.name: upload.sha256 for upload in uploads}
             yield hashes

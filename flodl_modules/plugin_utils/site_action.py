@@ -13,7 +13,7 @@ from flodl_deploy.planning.records import HostPlan, Plan
 from ..module_utils.base.findings import refuse
 from ..module_utils.base.records import Survey
 from .action import ClusterAction, plain
-from .transfer import Courier
+from .transfer import Uploader
 
 
 class SiteAction(ClusterAction):
@@ -46,10 +46,10 @@ class SiteAction(ClusterAction):
     def survey(self) -> Survey:
         return cast(Survey, self.fact(self.name, "flodl_survey"))
 
-    def courier(self, login: Mapping[str, Any]) -> Courier:
+    def uploader(self, login: Mapping[str, Any]) -> Uploader:
         """`login` names the host's `python` and `user`, as a survey does."""
         stall = self.cluster.stall_timeout
-        return Courier(self._execute, python=login["python"], user=login["user"], stall=stall)
+        return Uploader(self._execute, python=login["python"], user=login["user"], stall=stall)
 
     def _execute(self, command: str, data: bytes) -> dict[str, Any]:
         # At -vvv Ansible would print the reply, which may be the token.

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flodl_deploy.supply.parcel import Parcel
+from flodl_deploy.supply.upload import Upload
 
 from ..module_utils.base import receiver
 from ..module_utils.base.files import explain_os_error
@@ -29,7 +29,7 @@ BATCH_SECONDS = 2.0
 Execute = Callable[[str, bytes], dict[str, Any]]
 
 
-class Courier:
+class Uploader:
     def __init__(self, execute: Execute, *, python: str, user: str, stall: float) -> None:
         self._execute = execute
         self._command = shlex.join([python, "-I", "-c", inspect.getsource(receiver)])
@@ -47,13 +47,13 @@ class Courier:
     def send(
         self,
         folder: str,
-        parcels: Sequence[Parcel],
+        uploads: Sequence[Upload],
         advance: Callable[[int], None] = lambda size: None,
         held: dict[str, int] | None = None,
     ) -> None:
-        """Leave each parcel in `folder` under its SHA-256. `held` saves asking what is there already."""
-        by_hash = {parcel.sha256: parcel for parcel in parcels}
-        sizes = {sha256: parcel.size for sha256, parcel in by_hash.items()}
+        """Leave each upload in `folder` under its SHA-256. `held` saves asking what is there already."""
+        by_hash = {upload.sha256: upload for upload in uploads}
+        sizes = {sha256: upload.size for sha256, upload in by_hash.items()}
         held = self.held(folder, sizes) if held is None else {sha256: held.get(sha256, 0) for sha256 in sizes}
         advance(sum(held.values()))
         damaged: list[str] = []
@@ -97,8 +97,8 @@ class Courier:
         return reply
 
 
-def _corrupt(parcel: Parcel) -> Refusal:
-    sources = sorted({str(part.path) for part in parcel.parts if not isinstance(part, bytes)})
-    cause = f"{parcel.name} arrived twice with the wrong SHA-256."
+def _corrupt(upload: Upload) -> Refusal:
+    sources = sorted({str(part.path) for part in upload.parts if not isinstance(part, bytes)})
+    cause = f"{upload.name} arrived twice with the wrong SHA-256."
     fix = f"Check the host's disk. Or the control node's copy is damaged: replace {', '.join(sources)}."
     return refuse("transfer-corrupt", cause, fix)

@@ -21,7 +21,7 @@ from flodl_modules.module_utils.base.layout import FORMAT, Layout
 from flodl_modules.module_utils.base.owned import clear
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.install.release import JOIN, active_name
-from flodl_modules.module_utils.script.record import Shelf
+from flodl_modules.module_utils.script.record import ScriptStore
 from flodl_modules.module_utils.versions.good import pending
 from flodl_modules.module_utils.versions.pin import Pin
 
@@ -211,7 +211,7 @@ class HostService:
             return False
         if self._pin or self._job is None:
             return self._is_superseded()
-        return self._is_superseded() or Shelf(self._layout).read(self._script) != self._job.recorded
+        return self._is_superseded() or ScriptStore(self._layout).read(self._script) != self._job.recorded
 
     def _is_superseded(self) -> bool:
         return active_name(self._layout) != self._release and not self._runner.is_running

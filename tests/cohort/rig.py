@@ -18,7 +18,7 @@ from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.prepare import given_script
-from flodl_modules.module_utils.script.record import Record, Shelf
+from flodl_modules.module_utils.script.record import Record, ScriptStore
 from flodl_runtime.links.certificates import command_credentials
 from tests.runtime.rig import BYTECODE, STATE_SCHEMA, free_ports, until
 
@@ -118,7 +118,7 @@ class Rig:
                 layout.envs.mkdir()
                 (layout.envs / "ours").symlink_to(sys.prefix)
             record = Record(given_script(Path(host.join.bin)), dict.fromkeys(builds, "ours"))
-            Shelf(layout).write(script_key(cluster, host), record)
+            ScriptStore(layout).write(script_key(cluster, host), record)
         activate(layout, release_name(manifest))
         (service,) = manifest["services"].items()
         return service

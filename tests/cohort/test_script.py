@@ -17,7 +17,7 @@ from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.script.prepare import Preparation
-from flodl_modules.module_utils.script.record import Record, Shelf
+from flodl_modules.module_utils.script.record import Record, ScriptStore
 from flodl_modules.module_utils.script.requirements import read_requirements
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 
@@ -127,7 +127,10 @@ class Origins:
         self.project.mkdir()
         self.layout.envs.mkdir(parents=True)
         (self.layout.envs / "ours").symlink_to(sys.prefix)
-        self.shelf, source = Shelf(self.layout), Source(f"file://{self.project}", None, build, "train.py")
+        self.shelf, source = (
+            ScriptStore(self.layout),
+            Source(f"file://{self.project}", None, build, "train.py"),
+        )
         order = Order(Folder(self.shelf.root), source, Origin.parse(source.from_), {}, "", (), {}, 60, None)
         self.preparation = Preparation(self.shelf, "key", order, {}, 60)
 

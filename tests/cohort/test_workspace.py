@@ -14,7 +14,7 @@ from flodl_modules.module_utils.deploy.run_switch import end_run, has_edit, pin_
 from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
 from flodl_modules.module_utils.script.contents import imported_by, sources_in
 from flodl_modules.module_utils.script.prepare import Preparation
-from flodl_modules.module_utils.script.record import Record, Shelf
+from flodl_modules.module_utils.script.record import Record, ScriptStore
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN, Pin, is_outdated
 from flodl_runtime.training.membership import differences
@@ -37,7 +37,7 @@ class Host:
 
     def __init__(self, folder, name):
         self.project, self.layout = folder / name, Layout(folder / "clusters/lab/hosts" / name)
-        self.shelf = Shelf(self.layout)
+        self.shelf = ScriptStore(self.layout)
 
     def deploy(self, files, environment="script-1", *, first_release=False, **env):
         write(self.project, files)

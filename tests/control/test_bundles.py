@@ -43,8 +43,8 @@ def pipeline(wheels=None):
 
 
 def shipped(cluster):
-    parcel = app.app_parcel(cluster, print)
-    return zipfile.ZipFile(io.BytesIO(parcel.read(0, parcel.size))).namelist()
+    upload = app.app_upload(cluster, print)
+    return zipfile.ZipFile(io.BytesIO(upload.read(0, upload.size))).namelist()
 
 
 def restart_keys():
@@ -120,10 +120,10 @@ def test_the_compiler_is_fetched_once_and_only_the_kernels_stay(tmp_path):
 
 
 def test_without_a_source_of_the_compiler_a_check_passes_and_a_deploy_says_what_to_do(tmp_path):
-    app.app_parcel(pipeline(), print, check=True)
+    app.app_upload(pipeline(), print, check=True)
     assert not (tmp_path / "home").exists()
     with pytest.raises(Refusal, match=r"(?s)ziglang==.*fdl-deploy fetch"):
-        app.app_parcel(pipeline(), print)
+        app.app_upload(pipeline(), print)
 
 
 def test_only_the_dev_extra_installs_the_compiler():

@@ -20,9 +20,9 @@ def units_of(source):
     """Each unit's bytes, which must have the hash that the host is told."""
     found = {}
     for unit in source.model.units:
-        with source.unit(unit, 1) as parcel:
-            found[unit] = parcel.read(0, parcel.size)
-            assert hashlib.sha256(found[unit]).hexdigest() == parcel.sha256
+        with source.unit(unit, 1) as upload:
+            found[unit] = upload.read(0, upload.size)
+            assert hashlib.sha256(found[unit]).hexdigest() == upload.sha256
     return found
 
 

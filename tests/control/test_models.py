@@ -49,9 +49,9 @@ def test_units_hold_exactly_the_checkpoints_tensors(hub, sharded):
         expected |= safetensors.torch.load_file(file)
     source, found = open_source(sharded), {}
     for unit in source.model.units:
-        with source.unit(unit, 0) as parcel:
-            assert parcel.size == source.model.unit_size(unit)
-            found |= safetensors.torch.load(parcel.read(0, parcel.size))
+        with source.unit(unit, 0) as upload:
+            assert upload.size == source.model.unit_size(unit)
+            found |= safetensors.torch.load(upload.read(0, upload.size))
 
     assert found.keys() == expected.keys()
     assert all(found[name].equal(tensor) for name, tensor in expected.items())
@@ -217,9 +217,9 @@ def test_a_unit_that_several_nodes_take_is_streamed_once_and_then_dropped(hub):
     stream, hashes, hub.sent = Stream.of(source.model, 2, deliveries), [], 0
 
     for unit in deliveries[:-1]:
-        with source.unit(unit, 2, deliveries) as parcel:
+        with source.unit(unit, 2, deliveries) as upload:
             assert len(list(stream.folder.glob("*.unit"))) <= 2
-            hashes.append(hashlib.sha256(parcel.read(0, parcel.size)).hexdigest())
+            hashes.append(hashlib.sha256(upload.read(0, upload.size)).hexdigest())
     stream.pass_over("embed")
 
     assert hashes == [source.known_hash(unit) for unit in deliveries[:-1]]

@@ -9,10 +9,10 @@ import pytest
 
 from flodl_deploy.config import Cluster, Supply
 from flodl_deploy.supply.app import pack
-from flodl_deploy.supply.kits import Kits
 from flodl_deploy.supply.requirements import TORCH, Needs
 from flodl_deploy.supply.script import ScriptNeeds
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_deploy.supply.wheels import WheelDownloader
 from flodl_modules.module_utils.base import commands
 from flodl_modules.module_utils.base.findings import Refusal
@@ -31,16 +31,16 @@ def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any"):
 
 
 def test_wheels_are_gathered_by_the_targets_markers_not_ours(tmp_path):
-    source, kit = tmp_path / "source", tmp_path / "kit"
+    source, wheelhouse = tmp_path / "source", tmp_path / "wheelhouse"
     make_wheel(source, "app", requires=['backport; python_version < "3.11"', 'windows; os_name == "nt"'])
     make_wheel(source, "backport", requires=["native"])
     for machine in ("x86_64", "aarch64"):
         make_wheel(source, "native", tag=f"cp310-cp310-manylinux_2_17_{machine}")
-    kit.mkdir()
+    wheelhouse.mkdir()
 
-    WheelDownloader(Target("linux", "aarch64", "3.10"), source, 60, print).gather(kit, ["app"], None)
+    WheelDownloader(Target("linux", "aarch64", "3.10"), source, 60, print).gather(wheelhouse, ["app"], None)
 
-    assert sorted(file.name for file in kit.glob("*.whl")) == [
+    assert sorted(file.name for file in wheelhouse.glob("*.whl")) == [
         "app-1.0-py3-none-any.whl",
         "backport-1.0-py3-none-any.whl",
         "native-1.0-cp310-cp310-manylinux_2_17_aarch64.whl",
@@ -59,11 +59,14 @@ def test_a_wheel_that_two_kits_share_is_downloaded_once(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setenv(f"PIP_{name}", value)
         monkeypatch.setenv("FLODL_HOME", str(tmp_path))
-        kits, target = Kits(Cluster(tmp_path / "file"), print), Target("linux", "x86_64", "3.11")
+        wheelhouses, target = (
+            Wheelhouses(Cluster(tmp_path / "file"), print),
+            Target("linux", "x86_64", "3.11"),
+        )
 
-        made = [kits.for_host(target, ScriptNeeds(None, ("numpy", own))) for own in ("one", "two")]
+        made = [wheelhouses.for_host(target, ScriptNeeds(None, ("numpy", own))) for own in ("one", "two")]
 
-    names = [sorted(wheel.name.partition("-")[0] for wheel in kit.wheels) for kit in made]
+    names = [sorted(wheel.name.partition("-")[0] for wheel in wheelhouse.wheels) for wheelhouse in made]
     assert names == [["numpy", "one", "uv"], ["numpy", "two", "uv"]]
     asked = sorted(path.partition("-")[0] for path, _ in mirror.requests if path.endswith(".whl"))
     assert asked == ["/numpy", "/one", "/two", "/uv"]
@@ -72,10 +75,10 @@ def test_a_wheel_that_two_kits_share_is_downloaded_once(tmp_path, monkeypatch):
 def test_a_missing_wheel_is_named_and_nothing_is_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("FLODL_HOME", str(tmp_path))
     make_wheel(tmp_path / "source", "uv", "0.12")
-    kits = Kits(Cluster(tmp_path / "file", supply=Supply(wheels=tmp_path / "source")), print)
+    wheelhouses = Wheelhouses(Cluster(tmp_path / "file", supply=Supply(wheels=tmp_path / "source")), print)
 
     with pytest.raises(Refusal, match=f"No wheel of torch=={TORCH}"):
-        kits.for_host(Target("linux", "x86_64"), Needs("cpu"))
+        wheelhouses.for_host(Target("linux", "x86_64"), Needs("cpu"))
 
     assert not (tmp_path / "cache").exists()
 

@@ -1,4 +1,4 @@
-"""The courier and the real receiver, joined by a shell instead of ssh."""
+"""The uploader and the real receiver, joined by a shell instead of ssh."""
 
 import getpass
 import random
@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_deploy.supply.parcel import Parcel
+from flodl_deploy.supply.upload import Upload
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.plugin_utils.transfer import Courier
+from flodl_modules.plugin_utils.transfer import Uploader
 
 DATA = random.Random(0).randbytes(9_000_000)
-PARCEL = Parcel.of("data", [DATA])
+PARCEL = Upload.of("data", [DATA])
 
 
 class Line:
@@ -28,12 +28,12 @@ class Line:
         )
         return {"rc": done.returncode, "stdout": done.stdout.decode(), "stderr": done.stderr.decode()}
 
-    def send(self, folder, *parcels):
-        Courier(self, python=sys.executable, user=getpass.getuser(), stall=10).send(str(folder), parcels)
+    def send(self, folder, *uploads):
+        Uploader(self, python=sys.executable, user=getpass.getuser(), stall=10).send(str(folder), uploads)
 
 
 def test_files_arrive_under_their_hashes_and_are_not_sent_twice(tmp_path):
-    small = Parcel.of("small", [b"a", b"b"])
+    small = Upload.of("small", [b"a", b"b"])
     Line().send(tmp_path / "new", PARCEL, small)
     again = Line()
     again.send(tmp_path / "new", PARCEL, small)
@@ -77,5 +77,5 @@ def test_a_disk_that_fills_up_is_named(tmp_path):
 
 
 @given(st.lists(st.binary(max_size=20)), st.integers(0, 100), st.integers(0, 100))
-def test_any_part_of_a_parcel_reads_like_the_joined_bytes(parts, offset, length):
-    assert Parcel.of("any", parts).read(offset, length) == b"".join(parts)[offset : offset + length]
+def test_any_part_of_an_upload_reads_like_the_joined_bytes(parts, offset, length):
+    assert Upload.of("any", parts).read(offset, length) == b"".join(parts)[offset : offset + length]

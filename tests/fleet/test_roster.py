@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_deploy.config import Cluster, Host, Ssh
-from flodl_deploy.fleet.book import Book
+from flodl_deploy.fleet.local_roster import LocalRoster
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Login, Roster
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.machine import this_machine
@@ -109,20 +109,20 @@ def test_the_control_nodes_copy_follows_deploy_home_and_no_other_file(tmp_path, 
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("FLODL_HOME", raising=False)
     cluster = Cluster(tmp_path / "fdl.cluster.yml")
-    book = Book(cluster, [])
-    book.roster.put(entry("a"))
-    book.save()
+    local = LocalRoster(cluster, [])
+    local.roster.put(entry("a"))
+    local.save()
     for home in ("~/one", "~/two", None, "~/one"):
-        book = Book(cluster := replace(cluster, home=home), [])
-        assert states(book.roster) == [("a", PRESENT)]
-        book.save()
+        local = LocalRoster(cluster := replace(cluster, home=home), [])
+        assert states(local.roster) == [("a", PRESENT)]
+        local.save()
         assert len([file for file in tmp_path.rglob("roster-*") if not file.is_symlink()]) == 1
 
-    assert list(Book(replace(cluster, path=tmp_path / "other.yml"), []).roster) == []
-    assert list(Book(cluster, ["staging.ini"]).roster) == []
+    assert list(LocalRoster(replace(cluster, path=tmp_path / "other.yml"), []).roster) == []
+    assert list(LocalRoster(cluster, ["staging.ini"]).roster) == []
     monkeypatch.setenv("FDL_ENV", "staging")
-    assert list(Book(cluster, []).roster) == []
-    book.discard()
+    assert list(LocalRoster(cluster, []).roster) == []
+    local.discard()
     assert list(tmp_path.rglob("roster-*")) == []
 
 

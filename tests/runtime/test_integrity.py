@@ -153,9 +153,9 @@ def test_a_users_damaged_checkpoint_is_left_alone_and_used_again_once_restored(n
 def test_a_stage_takes_a_damaged_part_from_the_controller_and_never_a_damaged_copy(node, tiny, tmp_path):
     units = list(node.model.units)
     for unit in units:
-        with node.source.unit(unit, 0) as parcel:
-            (node.store.incoming / parcel.sha256).write_bytes(parcel.read(0, parcel.size))
-        ensure_units(node.store, "s", {unit: parcel.sha256}, check=False)
+        with node.source.unit(unit, 0) as upload:
+            (node.store.incoming / upload.sha256).write_bytes(upload.read(0, upload.size))
+        ensure_units(node.store, "s", {unit: upload.sha256}, check=False)
     served = [node.store.unit_file("s", unit) for unit in units]
     own = sorted(shutil.copytree(served[0].parent, tmp_path / "own").iterdir())
     for file in own:

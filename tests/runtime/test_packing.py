@@ -98,7 +98,7 @@ def test_a_newer_or_damaged_file_is_refused(tmp_path, old, new, why):
 
 
 class Node:
-    """One node's store, given the units of a model as the courier leaves them."""
+    """One node's store, given the units of a model as the uploader leaves them."""
 
     def __init__(self, folder, model):
         self.model = open_folder(model, folder / "cache", lambda text: None)
@@ -120,9 +120,9 @@ class Node:
     def deliver(self, precision):
         stems, hashes = self.stems(precision), {}
         for name in self.work(precision).missing_units().get("node", ()):
-            with self.source.unit(name, 0) as parcel:
-                (self.store.incoming / parcel.sha256).write_bytes(parcel.read(0, parcel.size))
-                hashes[stems[name]] = parcel.sha256
+            with self.source.unit(name, 0) as upload:
+                (self.store.incoming / upload.sha256).write_bytes(upload.read(0, upload.size))
+                hashes[stems[name]] = upload.sha256
         return {stem: hashes.get(stem, "") for stem in self.work(precision).missing_files().get("node", ())}
 
     def ensure(self, precision, delivered, check=False):

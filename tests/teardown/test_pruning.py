@@ -16,7 +16,7 @@ from flodl_modules.module_utils.deploy.leftovers import leftovers, tidy
 from flodl_modules.module_utils.deploy.written import saved_files
 from flodl_modules.module_utils.install.release import activate, release_name
 from flodl_modules.module_utils.install.weights import Store, ensure_units
-from flodl_modules.module_utils.script.record import Record, Script, Shelf
+from flodl_modules.module_utils.script.record import Record, Script, ScriptStore
 
 from .support import deliver, libtorch, overwrite_unnoticeably
 
@@ -64,7 +64,7 @@ def test_a_node_keeps_its_release_environment_and_weights_for_as_long_as_it_runs
 
 def test_an_old_script_and_its_environment_go_once_their_job_has_ended(site_of):
     site, versions = site_of(), []
-    shelf = Shelf(site.layout)
+    shelf = ScriptStore(site.layout)
     for name in ("one", "two"):
         shelf.write(name, Record(Script("train.py", name, [], name), {"cpu": f"script-{name}"}))
         versions.append([shelf.trees / name, site.layout.envs / f"script-{name}"])

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from flodl_modules.module_utils.base.processes import MARK
-from flodl_modules.module_utils.script.record import Shelf
+from flodl_modules.module_utils.script.record import ScriptStore
 from flodl_modules.module_utils.source import Source, ensure_build
 from flodl_modules.module_utils.teardown.stop import stop
 from tests.bed.process import wait_until
@@ -32,6 +32,6 @@ def test_a_programs_build_is_ended(site_of, tmp_path):
 
 def test_a_scripts_build_is_ended(site_of):
     site = site_of()
-    with subprocess.Popen(["sleep", "60"], env={**os.environ, MARK: Shelf(site.layout).mark}) as build:
+    with subprocess.Popen(["sleep", "60"], env={**os.environ, MARK: ScriptStore(site.layout).mark}) as build:
         assert steps(site) == [["stop the build"], ["stop the build"], []]
         assert build.wait(5) == -9

@@ -20,7 +20,7 @@ from flodl_modules.module_utils.model.storage import unit_of
 
 from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder
-from ..parcel import Parcel, Span
+from ..upload import Span, Upload
 from .checksums import hash_units
 from .folder import damaged_in_folder, open_folder, read_part
 from .hub import Hub, corrupt_download
@@ -125,7 +125,7 @@ class Source:
     @contextlib.contextmanager
     def unit(
         self, unit: str, slots: int, deliveries: Collection[str] = (), say: Say = lambda text: None
-    ) -> Iterator[Parcel]:
+    ) -> Iterator[Upload]:
         """The unit as one safetensors file, readable for the length of the block.
 
         `deliveries` names each unit of this deploy once for each node that is to be sent it.
@@ -135,9 +135,9 @@ class Source:
         header = header_for(tensors)
         if not self.absent_files([unit]):
             spans = [Span(self.model.folder / at.file, at.start, at.stop) for at in tensors.values()]
-            if Parcel.of(unit, [header, *spans]).sha256 != self.known_hash(unit):
+            if Upload.of(unit, [header, *spans]).sha256 != self.known_hash(unit):
                 self.verify([unit], say)
-            yield Parcel.of(unit, [header, *spans], self.known_hash(unit))
+            yield Upload.of(unit, [header, *spans], self.known_hash(unit))
             return
         with Stream.of(self.model, slots, deliveries).slot(unit) as file:
             if not self._is_unit(file, unit):
@@ -147,7 +147,7 @@ class Source:
                     self._download_unit(unit, file)
                     if not self._is_unit(file, unit):
                         raise corrupt_download(self.model.name, unit)
-            yield Parcel.of(unit, [Span.whole(file)], self.known_hash(unit))
+            yield Upload.of(unit, [Span.whole(file)], self.known_hash(unit))
 
     def _is_unit(self, file: Path, unit: str) -> bool:
         return file.exists() and sha256_file(file) == self.known_hash(unit)

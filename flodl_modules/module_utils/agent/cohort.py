@@ -12,7 +12,7 @@ from ..base.layout import Layout
 from ..base.records import Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
 from ..joining import Patience, credentials_of, logs_of
-from ..script.record import Shelf
+from ..script.record import ScriptStore
 from ..versions.pin import Pin, is_outdated
 from .recipe import Place, Recipe
 from .tunnel import ANSWER_WAIT, way_to_launcher
@@ -85,7 +85,7 @@ def _standing(
     insists: bool,
 ) -> dict[str, Any] | None:
     """The host's state and notes, or None while that is still open."""
-    name, record = settings["recipe"]["host"], Shelf(layout).read(settings["script"])
+    name, record = settings["recipe"]["host"], ScriptStore(layout).read(settings["script"])
     member = next((one for one in state["members"] if one["host"] == name), None) if state else None
     if state and name in state["unheard"] and news.get("phase") == "training":
         return {"state": "joined", "notes": [LATER]}

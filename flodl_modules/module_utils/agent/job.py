@@ -11,7 +11,7 @@ from ..base.files import digest
 from ..base.findings import refuse
 from ..base.layout import Layout
 from ..script.prepare import given_script
-from ..script.record import Record, Script, Shelf
+from ..script.record import Record, Script, ScriptStore
 from ..script.workspace import Workspace
 from ..versions.pin import Pin, Version, deployed_version, join_service, names_interface
 from .offer import Offer, prepare_offer
@@ -68,7 +68,7 @@ def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -
     recipe = replace(recipe, args=version.args, libtorch=version.libtorch, **data)  # type: ignore[arg-type]
     offer, workspace = (
         prepare_offer(layout, recipe, record, version.checkpoint_path),
-        Workspace(Shelf(layout), version),
+        Workspace(ScriptStore(layout), version),
     )
     offer.lay_out()
     if pin is None:
@@ -93,5 +93,5 @@ def drop_pin(layout: Layout) -> None:
     """Its run is over."""
     pin = Pin.read(layout)
     if pin and not pin.ended:
-        Workspace(Shelf(layout), pin.version).note_outputs(pin.files)
+        Workspace(ScriptStore(layout), pin.version).note_outputs(pin.files)
     Pin.remove(layout)

@@ -19,7 +19,7 @@ from ..base.mounts import hung
 from ..base.proof import new_nonce
 from ..data.mount import ensure_data
 from ..libtorch.judge import find_gpus
-from ..script.record import Record, Shelf
+from ..script.record import Record, ScriptStore
 from ..source import trees
 from ..system.gpus.gpu import Gpu
 from ..system.torch_builds import BUILDS, drives
@@ -33,7 +33,7 @@ FOLDER_WAIT = 20.0
 
 @dataclass(frozen=True)
 class Offer:
-    shelf: Shelf
+    shelf: ScriptStore
     record: Record
     args: Sequence[str]
     signature: str
@@ -79,7 +79,7 @@ def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[
 
 
 def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_path: str | None) -> Offer:
-    shelf, script = Shelf(layout), record.script
+    shelf, script = ScriptStore(layout), record.script
     gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, {})
     options = options_for(recipe, Place.of(layout), "data")
     folder = service_account(None).expand(checkpoint_path) if checkpoint_path else None

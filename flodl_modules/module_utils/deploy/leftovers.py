@@ -16,7 +16,7 @@ from ..base.records import Manifest
 from ..install.release import JOIN, SCRIPT_ENVIRONMENTS, active_name, store_of
 from ..install.weights import Store, spare_files
 from ..libtorch.claims import Claims
-from ..script.record import Shelf
+from ..script.record import ScriptStore
 from ..source.order import Folder
 from .written import written_in_host, written_in_store
 
@@ -63,7 +63,7 @@ def _spare(layout: Layout, account: Account) -> list[Path]:
     services = [known["services"] for known in map(layout.manifest, used) if known]
     joins = [one[JOIN]["settings"] for one in services if JOIN in one]
     found = [folder for folder in layout.releases.iterdir() if folder.name not in used]
-    found += Shelf(layout).spare({join.get("script") for join in joins})
+    found += ScriptStore(layout).spare({join.get("script") for join in joins})
     environments = {(layout.releases / name / "env").resolve() for name in used}
     environments.update(
         one.resolve() for one in layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*") if one not in found
@@ -80,7 +80,7 @@ def _spare(layout: Layout, account: Account) -> list[Path]:
 
 def _sources(layout: Layout, joins: list[dict[str, Any]]) -> list[Path]:
     """Those of a host that now trains from `bin`, or for the other workload. What a program wrote stays."""
-    build, script = Folder(layout.root / "source"), Folder(Shelf(layout).root)
+    build, script = Folder(layout.root / "source"), Folder(ScriptStore(layout).root)
     spare = [] if any(join.get("script") for join in joins) else [script.fetched]
     if not (any(join["recipe"].get("source") for join in joins) or build.record("job").exists()):
         spare += [build.fetched, build.work, build.kept]

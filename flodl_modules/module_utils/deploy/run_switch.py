@@ -9,7 +9,7 @@ from ..base.files import read_json
 from ..base.layout import Layout
 from ..install.release import JOIN
 from ..script.prepare import given_script
-from ..script.record import Shelf
+from ..script.record import ScriptStore
 from ..script.workspace import Workspace
 from ..versions.good import known_programs
 from ..versions.pin import UNNAMED_RUN, Pin, Version, deployed_version, is_outdated, is_pinning, join_service
@@ -20,13 +20,13 @@ def has_edit(layout: Layout, release: str) -> bool:
     pin = Pin.read(layout)
     if pin is None or pin.ended:
         return False
-    return is_outdated(layout, release) or bool(Workspace(Shelf(layout), pin.version).edited(pin.files))
+    return is_outdated(layout, release) or bool(Workspace(ScriptStore(layout), pin.version).edited(pin.files))
 
 
 def end_run(layout: Layout) -> None:
     """For `--force`, while the agent is stopped. It tells the controller, which begins the next run."""
     if pin := Pin.read(layout):
-        Workspace(Shelf(layout), pin.version).note_outputs(pin.files)
+        Workspace(ScriptStore(layout), pin.version).note_outputs(pin.files)
         replace(pin, ended=True).write(layout)
 
 
@@ -50,5 +50,5 @@ def pin_unnamed_run(layout: Layout) -> None:
         if not script.is_file():
             return
         version = replace(version, script=asdict(given_script(script)))
-    workspace = Workspace(Shelf(layout), version)
+    workspace = Workspace(ScriptStore(layout), version)
     workspace.pin(UNNAMED_RUN, workspace.delivered() or workspace.files(), version.env, "")

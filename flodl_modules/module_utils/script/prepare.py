@@ -26,7 +26,7 @@ from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
 from .contents import digests_of, imported_by
-from .record import ORIGIN_DIGITS, STAMPS, Record, Script, Shelf
+from .record import ORIGIN_DIGITS, STAMPS, Record, Script, ScriptStore
 from .requirements import read_requirements
 
 _COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
@@ -51,7 +51,7 @@ def given_script(path: Path) -> Script:
 
 @dataclass(frozen=True)
 class Preparation:
-    shelf: Shelf
+    shelf: ScriptStore
     key: str
     origin: Order | Path  # join.source or join.bin
     env: Mapping[str, str]

@@ -37,7 +37,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ScriptStore:
     layout: Layout
 
     @property

@@ -18,14 +18,14 @@ from ..base.owned import RECORD, sealed
 from ..source import trees
 from ..versions.pin import Pin, Version
 from .contents import CODE, CONFIGURATION, TEXT, digests_of, imported_by, sources_in
-from .record import STAMPS, Script, Shelf
+from .record import STAMPS, Script, ScriptStore
 
 
 @dataclass(frozen=True)
 class Workspace:
     """That of `join.source` is ours, and we know what we delivered. That of `join.bin` is the user's."""
 
-    shelf: Shelf
+    shelf: ScriptStore
     version: Version
 
     @property

@@ -12,7 +12,7 @@ from ..agent.offer import offered_gpus
 from ..base.remote import ssh_options
 from ..base.site import SITE_ARGUMENTS, Site
 from ..script.prepare import Preparation
-from ..script.record import Record, Script, Shelf
+from ..script.record import Record, Script, ScriptStore
 from ..source.order import Folder, Order, Origin, Source
 
 ARGUMENTS = {
@@ -35,7 +35,7 @@ def act(module: Any) -> dict[str, Any]:
 
 
 def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
-    shelf, env, stall = Shelf(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
+    shelf, env, stall = ScriptStore(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
     origin = _order(site, shelf, given, env) if given["source"] else Path(site.account.expand(given["bin"]))
     preparation = Preparation(shelf, given["key"], origin, env, stall)
     if given["script"]:
@@ -55,7 +55,7 @@ def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, 
     }
 
 
-def _order(site: Site, shelf: Shelf, given: Mapping[str, Any], env: Mapping[str, str]) -> Order:
+def _order(site: Site, shelf: ScriptStore, given: Mapping[str, Any], env: Mapping[str, str]) -> Order:
     source = Source(**given["source"])
     key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
     options = ssh_options(site.layout.root / "ssh", "source", key, given["ssh_options"])

@@ -14,7 +14,7 @@ from ..data.keeper import remove_kept
 from ..deploy.services import installed, remove_services
 from ..network.install import remove_network
 from ..network.settings import NetworkSettings
-from ..script.record import Shelf
+from ..script.record import ScriptStore
 from ..source import stop_build
 from ..source.order import Folder
 from ..system.services import SYSTEM, USER, Detached, Units, has_systemd
@@ -66,7 +66,7 @@ def _services_of(units: Units) -> list[str]:
 
 def _build(site: Site, check: bool) -> list[str]:
     folder = Folder(site.layout.root / "source")
-    mark = Shelf(site.layout).mark
+    mark = ScriptStore(site.layout).mark
     runs = folder.record("job").exists() or bool(members(mark))
     if runs and not check:
         stop_build(folder.root)

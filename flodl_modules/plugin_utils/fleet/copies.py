@@ -10,8 +10,8 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.config import Host
-from flodl_deploy.fleet.book import Book, anchors
 from flodl_deploy.fleet.keeper import COPIES
+from flodl_deploy.fleet.local_roster import LocalRoster, anchors
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
 
 from ...module_utils.base.findings import WARNING, Finding, Refusal, refuse
@@ -21,13 +21,13 @@ from ..deadline import deadline
 from ..recipe_action import RecipeAction
 from .departure import LOOK_WAIT, Departure, Row, unreachable
 from .entries import asked_of, head_of, is_at, way_of
-from .errand import Errand
+from .other_host import OtherHost
 
 
 class RosterAction(RecipeAction):
     @cached_property
-    def book(self) -> Book:
-        return Book(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
+    def local_roster(self) -> LocalRoster:
+        return LocalRoster(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
 
     @cached_property
     def names(self) -> set[str]:
@@ -48,7 +48,7 @@ class RosterAction(RecipeAction):
 
         A machine of another cluster with this name must not lead us to stop that cluster.
         """
-        own = self.book.roster
+        own = self.local_roster.roster
         names = self.names | {entry.name for entry in own}
         heads = {*(head_of(self.cluster, host) for host in self.cluster.hosts), *(one.head for one in own)}
         formers = {"", *(entry.former for entry in own)}
@@ -65,11 +65,11 @@ class RosterAction(RecipeAction):
                 cause = f"{name} was last in a cluster {self.cluster.name} with {', '.join(strangers)}."
                 fix = "Those hosts are left alone. If they were ours, stop them with the old file's `down`."
                 Display().warning(str(Finding("other-cluster", cause, fix, WARNING)))
-        self.book.follow_rename()
+        self.local_roster.follow_rename()
 
     def recorded(self, name: str) -> list[Entry]:
         """What is deployed at this host's address. A new address in the file may well be a new machine."""
-        return [entry for entry in self.book.roster.present_as(name) if self._is_current(entry)]
+        return [entry for entry in self.local_roster.roster.present_as(name) if self._is_current(entry)]
 
     def _is_current(self, entry: Entry) -> bool:
         return is_at(entry, self.member(entry.name), self.variables["hostvars"][entry.name])
@@ -77,12 +77,14 @@ class RosterAction(RecipeAction):
     def disputed(self, name: str, found: Mapping[str, Any]) -> list[Entry]:
         """Those of `recorded` that are not on the machine which has answered."""
         others = (
-            one for one in self.book.roster.present_as(name) if not is_same_machine(one.identity, found)
+            one
+            for one in self.local_roster.roster.present_as(name)
+            if not is_same_machine(one.identity, found)
         )
         return list(filter(self._is_current, others))
 
     def check_forgettable(self, patterns: Sequence[str], replaced: Iterable[str]) -> None:
-        roster = self.book.roster
+        roster = self.local_roster.roster
         known = {*replaced, *(entry.name for entry in roster.having(LEFT, RETIRED, GONE))}
         if unknown := [one for one in patterns if not any(is_named(name, [one]) for name in known)]:
             left = ", ".join(entry.name for entry in roster.having(LEFT))
@@ -92,7 +94,7 @@ class RosterAction(RecipeAction):
 
     def forget(self, old: Departure) -> Row:
         row = old.forget(succeeded=old.entry.name in self.names and not old.entry.former)
-        self.book.roster.put(old.entry, GONE)
+        self.local_roster.roster.put(old.entry, GONE)
         return row
 
     def member(self, name: str) -> Host:
@@ -108,7 +110,7 @@ class RosterAction(RecipeAction):
         """Read a host's copy, or write it. Empty for a host that fails."""
         try:
             with deadline(LOOK_WAIT, name):
-                return Errand.to(self, name).call("roster", **self.site(name), text=text)
+                return OtherHost.to(self, name).call("roster", **self.site(name), text=text)
         except Refusal as refusal:
             if text:
                 self.say(f"keeps no copy of the roster: {refusal.findings[0].cause}", host=name)
@@ -118,19 +120,19 @@ class RosterAction(RecipeAction):
         """`copies` has the hosts that could keep one, the fittest first, with what each has now."""
         if self._task.check_mode:
             return
-        self.book.save()
-        text = self.book.roster.text()
+        self.local_roster.save()
+        text = self.local_roster.roster.text()
         for name in list(copies)[:COPIES]:
             if copies[name] != text:
                 self.on_copy(name, text)
 
     def strike_off(self) -> None:
         """After a purge of the play's hosts. The roster stays for as long as it has any other."""
-        roster = self.book.roster
+        roster = self.local_roster.roster
         for entry in (entry for entry in roster.having(PRESENT) if entry.name in self.playing):
             roster.put(entry, LEFT if self.has_moved(entry) else GONE)
         if not self._task.check_mode:
-            self.book.save() if roster.having(PRESENT, LEFT, RETIRED) else self.book.discard()
+            self.local_roster.save() if roster.having(PRESENT, LEFT, RETIRED) else self.local_roster.discard()
 
     def has_moved(self, entry: Entry) -> bool:
         """Whether the file may now mean another place by that name. Only a survey could be sure."""
@@ -142,7 +144,7 @@ class RosterAction(RecipeAction):
         """A host that this control node never deployed is tried with the ssh options of one that it has."""
         name = next(iter(self.playing))
         usual = {**way_of(self.cluster, self.member(name), self.playing[name]), "variables": {}}
-        return [Departure(self, entry, self.book.ways.get(entry.key, usual)) for entry in entries]
+        return [Departure(self, entry, self.local_roster.ways.get(entry.key, usual)) for entry in entries]
 
     def visit(
         self,

@@ -19,7 +19,7 @@ from ...module_utils.base.remote import Purpose, Remote
 from ..deadline import deadline
 from ..recipe_action import RecipeAction
 from .entries import settings_for
-from .errand import Errand
+from .other_host import OtherHost
 
 CONNECT_WAIT = 4  # seconds. The next run asks again, so a slow host loses little.
 LOOK_WAIT = 60.0
@@ -32,7 +32,7 @@ class Departure:
     def __init__(self, action: RecipeAction, entry: Entry, way: Mapping[str, Any]) -> None:
         self.action, self.entry, self.cluster = action, entry, action.cluster
         self._settings = settings_for(self.cluster, entry, way)
-        self.errand = Errand.to(action, entry.name, self._settings)
+        self.host = OtherHost.to(action, entry.name, self._settings)
         self.cluster_name = entry.former or self.cluster.name
         self.steps: list[str] = []
         self.notes: list[str] = []
@@ -40,7 +40,7 @@ class Departure:
 
     def connect(self) -> subprocess.Popen[str] | None:
         """Start a login, so that any number of dead hosts take one short wait together."""
-        brief = Errand.to(
+        brief = OtherHost.to(
             self.action, self.entry.name, {**self._settings, "ansible_ssh_timeout": CONNECT_WAIT}
         )
         command, null = brief.command(["true"]), subprocess.DEVNULL
@@ -55,7 +55,7 @@ class Departure:
         others = [] if entry.former else [host.name for host in self.cluster.hosts if host.name != entry.name]
         site = {"cluster": self.cluster_name, "host": entry.name, "home": entry.home, "user": entry.user}
         with deadline(LOOK_WAIT if arguments.get("state") == "seen" else WORK_WAIT, entry.name):
-            result = self.errand.call(module, **site, others=others, expect=[entry.identity], **arguments)
+            result = self.host.call(module, **site, others=others, expect=[entry.identity], **arguments)
         self.steps += [step for step in result.get("steps", ()) if step not in self.steps]
         self.notes += result.get("stays", ())
         return result
@@ -78,11 +78,11 @@ class Departure:
     def _withdraw(self, ends: Sequence[Mapping[str, Any]]) -> None:
         action = self.action
         for end in ends:
-            via = end["via"] and not names_loopback(end["host"]) and Errand.to(action, end["via"])
-            errand, task = via or self.errand, action._task.copy()
-            task.args = {"end": {**end, "via": errand.name if end["via"] else None}}
+            via = end["via"] and not names_loopback(end["host"]) and OtherHost.to(action, end["via"])
+            host, task = via or self.host, action._task.copy()
+            task.args = {"end": {**end, "via": host.name if end["via"] else None}}
             grant = access_grant.ActionModule(
-                task, errand._connection, errand._play_context, action._loader, action._templar
+                task, host._connection, host._play_context, action._loader, action._templar
             )
             grant.variables, grant.cluster = action.variables, self.cluster
             result = grant.act()

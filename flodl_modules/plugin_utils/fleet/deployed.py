@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.fleet.book import Book
+from flodl_deploy.fleet.local_roster import LocalRoster
 
 from ..action import plain
 from ..site_action import SiteAction
@@ -24,10 +24,12 @@ class DeployedAction(SiteAction):
         return {**self.on_site(**earlier), "cluster": earlier["cluster"]}
 
     def _earlier_site(self) -> dict[str, Any]:
-        book = Book(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
-        book.follow_rename()
+        local = LocalRoster(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))
+        local.follow_rename()
         variables = self.variables["hostvars"][self.name]
-        entries = [entry for entry in book.roster.present_as(self.name) if is_at(entry, self.host, variables)]
+        entries = [
+            entry for entry in local.roster.present_as(self.name) if is_at(entry, self.host, variables)
+        ]
         if not entries or any(
             not one.former and one.asked == asked_of(self.host, variables) for one in entries
         ):

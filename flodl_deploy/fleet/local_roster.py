@@ -26,7 +26,7 @@ def anchors(cluster: Cluster) -> list[str]:
     return [host.name for host in ranked]
 
 
-class Book:
+class LocalRoster:
     """Unrelated clusters often share a name, so the file, overlay and inventories tell them apart."""
 
     def __init__(self, cluster: Cluster, inventories: Sequence[str]) -> None:
@@ -43,7 +43,7 @@ class Book:
         self._is_usual = self._file == usual
         self._older = {one.resolve() for one in (usual, self._link) if os.path.exists(one)}
         self._older.discard(self._file.resolve())
-        self._predecessor: Book | None = None
+        self._predecessor: LocalRoster | None = None
         self.roster, self.ways = Roster(), dict[str, Any]()
         for record in filter(None, map(read_stored, [*self._older, self._file])):
             self.roster.merge(Roster.parse(record.get("roster"), "this control node"))
@@ -69,19 +69,19 @@ class Book:
                 self.roster.put(entry, GONE)
         names = {file.parents[1].name for file in copies}
         names = {name for name in names if any(file.name == self._file_name(name) for file in copies)}
-        books = [
-            Book(replace(self._cluster, name=name), self._inventories)
+        candidates = [
+            LocalRoster(replace(self._cluster, name=name), self._inventories)
             for name in sorted(names - {self._cluster.name})
         ]
-        books = [
-            book
-            for book in books
-            if book._shares_a_host()
-            and not book._is_taken_over(book._cluster.name, book.roster.having(PRESENT), copies)
+        candidates = [
+            local
+            for local in candidates
+            if local._shares_a_host()
+            and not local._is_taken_over(local._cluster.name, local.roster.having(PRESENT), copies)
         ]
-        if not books:
+        if not candidates:
             return
-        self._predecessor = old = max(books, key=lambda book: _newest(book.roster))
+        self._predecessor = old = max(candidates, key=lambda local: _newest(local.roster))
         if self._cluster.faults:
             raise self._in_doubt(old._cluster.name)
         for entry in old.roster:

@@ -9,13 +9,13 @@ from tests.deploy.project import Project
 
 ACTION = """
 from flodl_modules.plugin_utils.action import ClusterAction
-from flodl_modules.plugin_utils.fleet.errand import Errand
+from flodl_modules.plugin_utils.fleet.other_host import OtherHost
 
 class ActionModule(ClusterAction):
     def act(self):
         seen = {}
         for name, settings in (("far", None), ("gone", {"ansible_user": "old", "ansible_become": "no"})):
-            link = Errand.to(self, name, settings)._connection
+            link = OtherHost.to(self, name, settings)._connection
             sudo = link.become
             become = sudo and [sudo.name, *map(sudo.get_option, ["become_user", "become_pass"])]
             options = map(link.get_option, ["port", "remote_user", "reconnection_retries", "timeout"])
@@ -24,10 +24,10 @@ class ActionModule(ClusterAction):
 """
 
 
-def test_an_errand_takes_the_other_hosts_login_and_not_the_tasks(tmp_path):
+def test_a_call_takes_the_other_hosts_login_and_not_the_tasks(tmp_path):
     project = Project(tmp_path, None)
     (tmp_path / "action_plugins").mkdir()
-    (tmp_path / "action_plugins/errands.py").write_text(ACTION)
+    (tmp_path / "action_plugins/others.py").write_text(ACTION)
     far = {
         "ansible_host": "127.0.0.1",
         "ansible_port": "{{ 2200 + 22 }}",
@@ -41,7 +41,7 @@ def test_an_errand_takes_the_other_hosts_login_and_not_the_tasks(tmp_path):
     here["ansible_python_interpreter"] = sys.executable
     (tmp_path / "hosts.yml").write_text(yaml.safe_dump({"all": {"hosts": {"here": here, "far": far}}}))
     tasks = [
-        {"errands": {}, "become": True, "timeout": 500, "register": "asked"},
+        {"others": {}, "become": True, "timeout": 500, "register": "asked"},
         {"copy": {"dest": str(tmp_path / "seen"), "content": "{{ asked.seen | to_json }}"}},
     ]
     (tmp_path / "play.yml").write_text(json.dumps([{"hosts": "here", "gather_facts": False, "tasks": tasks}]))

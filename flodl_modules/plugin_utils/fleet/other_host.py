@@ -25,11 +25,11 @@ from ..action import ClusterAction
 from ..ssh_sockets import name_socket
 
 
-class Errand(ClusterAction):
+class OtherHost(ClusterAction):
     """`call` runs a module on that host, with none of the cluster file's options filled in."""
 
     @classmethod
-    def to(cls, action: ClusterAction, name: str, settings: Mapping[str, Any] | None = None) -> Errand:
+    def to(cls, action: ClusterAction, name: str, settings: Mapping[str, Any] | None = None) -> OtherHost:
         """`settings` are connection variables. They win over what the inventory says of that name."""
         task, play, manager = action._task, action._task.get_play(), action._task.get_variable_manager()
         host = manager._inventory.hosts.get(name) or InventoryHost(name)
@@ -40,9 +40,9 @@ class Errand(ClusterAction):
         context.remote_addr = name
         connection = _connection(task, context, templar)
         name_socket(connection, name)
-        errand = cls(task, connection, context, action._loader, templar)
-        errand.variables = variables
-        return errand
+        reached = cls(task, connection, context, action._loader, templar)
+        reached.variables = variables
+        return reached
 
     @property
     def has_file(self) -> bool:

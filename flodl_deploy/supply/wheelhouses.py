@@ -1,4 +1,4 @@
-"""A kit is all that a host is sent to build its environment. Each is gathered once and kept."""
+"""A wheelhouse is all that a host is sent to build its environment. Each is gathered once and kept."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from flodl_modules.module_utils.base.progress import Say
 
 from ..config import Cluster
 from ..records import CACHE_LOCK_WAIT, cache_folder
-from .parcel import Parcel, Span
 from .python import pack_python
 from .requirements import UV, Needs
 from .target import STANDALONE, Target
+from .upload import Span, Upload
 from .wheels import Unavailable, WheelDownloader, require_packages
 
 CONTENTS = "contents.json"
@@ -23,36 +23,36 @@ OWN = "-own"
 
 
 @dataclass(frozen=True)
-class Kit:
-    wheels: list[Parcel]
-    python: Parcel | None  # None: the host's own serves
+class Wheelhouse:
+    wheels: list[Upload]
+    python: Upload | None  # None: the host's own serves
     torch: list[str]
 
 
 @dataclass(frozen=True)
-class Kits:
+class Wheelhouses:
     cluster: Cluster
     say: Say
 
-    def for_host(self, target: Target, needs: Needs) -> Kit:
-        """The best kit for a host with this Python. One that is here already needs no network."""
+    def for_host(self, target: Target, needs: Needs) -> Wheelhouse:
+        """The best wheelhouse for a host with this Python. One that is here already needs no network."""
         self.require_wheels(target, needs)
         options = list(self._options(target, needs))
         kept = (option for option in options if cached_files(self._folder(needs, *option)))
         option = next(kept, None) or self._gather_first(needs, options)
         python = self.python(target) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
-        return Kit(cached_files(self._folder(needs, *option)), python, torch)
+        return Wheelhouse(cached_files(self._folder(needs, *option)), python, torch)
 
     def require_wheels(self, target: Target, needs: Needs) -> None:
-        """Refuses a deploy.wheels that lacks a package altogether, unless the kit is here already."""
+        """Refuses a deploy.wheels that lacks a package altogether, unless the wheelhouse is here already."""
         folder = self.cluster.supply.wheels
         if folder and not any(
             cached_files(self._folder(needs, *one)) for one in self._options(target, needs)
         ):
             require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
 
-    def python(self, target: Target) -> Parcel:
+    def python(self, target: Target) -> Upload:
         channel = self.cluster.supply.conda_channel
         folder = (
             cache_folder(self.cluster) / "pythons" / f"{target.platform}-py{STANDALONE}-{digest(channel)}"
@@ -106,7 +106,7 @@ class Kits:
         ensure_cached(self._folder(needs, target, torch), fill)
 
 
-def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
+def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Upload]:
     """The files of a folder of the cache, which `fill` makes unless all are there."""
     if not cached_files(folder):
         with locked(folder.parent / "lock", CACHE_LOCK_WAIT):
@@ -120,13 +120,13 @@ def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Parcel]:
 
 
 def _from_indexes(folder: Path) -> list[Path]:
-    """A kit's wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
+    """Its wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
     return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in cached_files(folder)]
 
 
-def cached_files(folder: Path) -> list[Parcel]:
+def cached_files(folder: Path) -> list[Upload]:
     """The folder's files, or none unless all are there."""
     files = (read_stored(folder / CONTENTS) or {}).get("files", {})
     if any(size_of(folder / name) != size for name, (size, _) in files.items()):
         return []
-    return [Parcel(name, [Span.whole(folder / name)], sha256) for name, (_, sha256) in files.items()]
+    return [Upload(name, [Span.whole(folder / name)], sha256) for name, (_, sha256) in files.items()]

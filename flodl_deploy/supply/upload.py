@@ -35,20 +35,20 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Upload:
     name: str
     parts: Sequence[bytes | Span] = field(repr=False)
     sha256: str
 
     @classmethod
-    def of(cls, name: str, parts: Sequence[bytes | Span], sha256: str | None = None) -> Parcel:
-        parcel = cls(name, parts, sha256 or "")
+    def of(cls, name: str, parts: Sequence[bytes | Span], sha256: str | None = None) -> Upload:
+        upload = cls(name, parts, sha256 or "")
         if sha256:
-            return parcel
+            return upload
         hasher = hashlib.sha256()
-        for offset in range(0, parcel.size, 8 * BLOCK):
-            hasher.update(parcel.read(offset, 8 * BLOCK))
-        return replace(parcel, sha256=hasher.hexdigest())
+        for offset in range(0, upload.size, 8 * BLOCK):
+            hasher.update(upload.read(offset, 8 * BLOCK))
+        return replace(upload, sha256=hasher.hexdigest())
 
     @property
     def size(self) -> int:
