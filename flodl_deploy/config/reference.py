@@ -10,7 +10,7 @@ from .schema import Schema, cluster_schema, combine, expectation, walk
 _INTRODUCTION = """\
 # Cluster file reference
 
-Every key of the cluster file. [The cluster file](details/cluster-file.md) explains merging, hosts, tokens and
+Every key of the cluster file. [The cluster file](cluster-file.md) explains merging, hosts, tokens and
 errors. A note in bold marks what a deploy does not act on: `validate` warns of a setting that is not
 deployed yet, and a deploy refuses it.
 

@@ -64,6 +64,6 @@ def test_an_interface_of_the_users_own_gives_way_with_a_warning(load):
 
 
 def test_the_pages_example_loads(load):
-    page = (Path(__file__).parents[2] / "docs/details/network.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/network.md").read_text()
     cluster = load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     assert (cluster.notices, cluster.controller.address in page) == ((), True)

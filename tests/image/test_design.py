@@ -173,6 +173,6 @@ def test_a_clones_stage_takes_its_name_address_device_and_cores_at_boot(load, ti
     assert taken == ["c-1:9100", "127.0.0.1", ["cuda"], None, True, usable_cores(Path("/"))]
 
 
-@pytest.mark.parametrize("page", ["image.md", "details/clones.md"])
+@pytest.mark.parametrize("page", ["image.md", "image.md#a-pipelines-clones"])
 def test_the_manuals_cluster_files_can_be_baked(load, page):
     assert design_of(load(**example(page, changes={"deploy": {"token_file": None}}))).variants

@@ -13,7 +13,7 @@ import yaml
 
 REPO = Path(__file__).resolve().parents[2]
 DOCS = REPO / "docs"
-PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", REPO / "CONTRIBUTING.md", *sorted(DOCS.glob("**/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", REPO / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 _PARTS = re.compile(r"^```(\w*)\n(.*?)^```$|^#+ ([^\n]+)", re.M | re.S)
 
 
@@ -66,8 +66,9 @@ def merged(lower, upper):
 
 
 def example(page, names=None, changes=None):
-    """The file that the page leads with. `names` gives our words for the page's, such as its hosts."""
-    text = next(blocks(DOCS / page, "yaml")).text
+    """The file that a page or a section leads with. `names` gives our words for its, such as its hosts."""
+    file, _, section = page.partition("#")
+    text = next(block.text for block in blocks(DOCS / file, "yaml") if section in ("", block.section))
     return merged(yaml.safe_load(renamed(text, names)), changes or {})
 
 

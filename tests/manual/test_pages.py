@@ -35,10 +35,8 @@ def test_links_lead_to_files_and_headings(page):
     ] == []
 
 
-def test_the_readme_leads_to_every_main_page_and_those_to_all_the_rest():
-    main = {file for file, _ in links(REPO / "README.md") if file in PAGES}
-    assert set(DOCS.glob("*.md")) <= main
-    assert set(PAGES[1:]) - main - {file for page in main for file, _ in links(page)} == set()
+def test_the_readme_leads_to_every_page():
+    assert {*PAGES[1:], *DOCS.glob("**/*.md")} <= {file for file, _ in links(REPO / "README.md")}
 
 
 def test_every_transcript_is_followed_by_some_test():
