@@ -227,6 +227,13 @@ def test_a_new_source_replaces_our_mount_only_once_it_answers(host, point):
     assert left.stdout == "" and not sshfs_pids(host, point)
 
 
+def test_our_mount_does_not_pass_for_the_same_folder_at_another_port(host, point):
+    call(host, ensure(point))
+
+    assert call(host, ensure(point, f"sshfs://store@h4:22{DATA}")) == {"result": point}
+    assert call(host, ensure(point, f"sshfs://store@h4:2222{DATA}"))["codes"] == ["data-other-mount"]
+
+
 def test_a_user_who_may_not_linger_gets_the_mount_and_the_admins_command(host, point):
     rule = "polkit.addRule(function(action) { if (/linger/.test(action.id)) return polkit.Result.NO; });\n"
     host.write("/etc/polkit-1/rules.d/10-no-linger.rules", rule)

@@ -42,7 +42,17 @@ def serves(mount: Mount, remote: Remote) -> bool:
     if not found or not mount.fs_type.endswith(("fuse", "sshfs")):
         return False
     same_path = posixpath.normpath(found[2]) == posixpath.normpath(remote.path)
-    return same_path and found[1].lower() == remote.host.lower()
+    if not same_path or found[1].lower() != remote.host.lower():
+        return False
+    ports = _ports_of(Path(mount.point))
+    return not ports or (remote.port or 22) in ports
+
+
+def _ports_of(point: Path) -> list[int]:
+    """The kernel does not record a mount's port, but each sshfs that we started has it in its environment."""
+    environments = (read(Path(f"/proc/{pid}/environ")) for pid in servers_of(point))
+    ours = (re.search(r'FLODL_SSH=[^\0]*?(?: -o Port=(\d+))? "\$@"', text) for text in environments)
+    return [int(found[1] or 22) for found in ours if found]
 
 
 def owner_of(mount: Mount) -> int | None:
