@@ -71,7 +71,9 @@ class ActionModule(RosterAction):
             self.local_roster.roster.put(entry, GONE)  # another cluster of this name has it now
             return None
         if entry.former:
-            old.notes.append(f"this file deployed it in the cluster {entry.former}")
+            old.notes.append(
+                f"this is the cluster {entry.former}, which this file deployed before its name was edited"
+            )
         if entry.name in self.names and not self.purge:  # it may be the very place that the file names
             old.call("teardown")
             return old.row("down")

@@ -29,7 +29,8 @@ class ActionModule(SiteAction):
             unused = (node for node in self.plan["unused"] if node["host"] == row["host"])
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
             row["notes"] += [
-                f"set aside, as it was not what we wrote: {file}" for file in self._saved(row["host"])
+                f"set aside until you delete it, as it was not what we wrote: {file}"
+                for file in self._saved(row["host"])
             ]
         rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
         rows = foreseen(rows) if self._task.check_mode else rows
