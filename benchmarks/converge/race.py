@@ -111,6 +111,7 @@ def idle_agent(report: Report, host: Host) -> None:
 
     joined = look()
     resting: list[agents.Process] = []
+    host.run("rm -f ~/.flodl/clusters/*/hosts/*/run/join.wake")  # the deploy would cut this pause short
     host.run(f"kill {host.run('pgrep -f /source/kept/.*/trai[n]$').stdout}")
     wait_until(rests, "the agent to rest")
     for state, seen in {"joined": joined, "between two runs": resting}.items():
