@@ -82,13 +82,15 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
 def _socket_folder() -> Iterator[str]:
     """In /tmp, since a socket's path must be short. It is locked for as long as it is in use."""
     remove_stale_sockets()
-    with tempfile.TemporaryDirectory(prefix=_SOCKETS, dir="/tmp") as folder:
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX)
-            yield folder
-        finally:
-            os.close(handle)
+    made = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))
+    handle = os.open(made, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        made = made.rename(made.with_name(_SOCKETS + made.name))  # unlocked, it would pass for stale
+        yield str(made)
+    finally:
+        shutil.rmtree(made, ignore_errors=True)
+        os.close(handle)
 
 
 def remove_stale_sockets() -> None:
