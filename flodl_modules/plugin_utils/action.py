@@ -175,7 +175,18 @@ class ClusterAction(ActionBase):
                 name = f"flodl.cluster.{module}"
                 return dict(self._execute_module(name, module_args=arguments, task_vars=self.variables))
         except AnsibleError as error:
+            if isinstance(error.__cause__, BrokenPipeError) and (failure := self._python_failure()):
+                return failure
             raise self.connection_refusal(error) from None
+
+    def _python_failure(self) -> dict[str, Any] | None:
+        """Why a host read no module. Ansible calls it unreachable if ssh then takes over 1 ms to end."""
+        python = self.fact(self.variables["inventory_hostname"], "ansible_python_interpreter") or "python3"
+        try:
+            done = self._low_level_execute_command(f"{python} -c ''")
+        except AnsibleError as error:
+            raise self.connection_refusal(error) from None
+        return {"failed": True, "rc": done["rc"], "module_stderr": done["stderr"]} if done["rc"] else None
 
     def connection_refusal(self, error: AnsibleError) -> Refusal:
         said = " ".join(str(error).split())[-REPLY_LIMIT:]

@@ -186,11 +186,11 @@ def block(host, rule):
     host.run(f"nft 'table inet filter {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}'")
 
 
-def probe_bed(bed, file, *arguments):
+def probe_bed(bed, file, *arguments, **env):
     """The reports by host. The exit code must agree with them."""
     done = bed.run(
         [BIN / "fdl-deploy", "probe", "--json", "-f", file, *arguments],
-        env=command_env(FLODL_HOME=str(file.parent / "control")),
+        env=command_env(FLODL_HOME=str(file.parent / "control"), **env),
         cwd=file.parent,
     )
     assert done.stdout, done.stderr

@@ -81,6 +81,19 @@ def test_a_sound_cluster_is_green_and_keeps_no_trace_also_while_it_runs(bed, tmp
     assert [host.run(TRACES).stdout for host in bed.hosts] == before
 
 
+def test_the_port_of_a_service_that_keeps_failing_is_neither_dialled_nor_taken(bed, tmp_path):
+    run = ".flodl/clusters/default/hosts/h1/run"
+    run_stage(bed["h1"])
+    bed["h1"].run(f"""echo '{{"port": 9100, "child": 7, "failures": 1}}' >{run}/node.status""", user="op")
+    block(bed["h1"], "tcp dport 9100 reject with tcp reset")  # as when it has ended since the survey
+
+    reports = probe_bed(bed, pipeline_file(tmp_path, bed, NAMES[:2]))
+
+    assert errors_by_host(reports) == {}
+    assert [port["state"] for port in reports["h1"]["ports"] if port["port"] == 9100] == ["restarting"]
+    assert "port 9100" in told(reports["h1"], "port-unchecked")
+
+
 def test_a_firewall_is_found_and_the_rule_given_opens_it(bed, tmp_path):
     block(bed["h1"], f"ip saddr {bed['h2'].address} tcp dport 1337 reject with tcp reset")
     block(bed["h4"], "ct state new tcp dport != 22 iif eth0 drop")
@@ -193,6 +206,17 @@ def test_a_host_that_cannot_be_asked_gets_its_own_finding_and_the_others_a_repor
 
     assert errors_by_host(reports) == {"h2": ["no-python"], "h3": ["sudo-failed"], "h4": ["unreachable"]}
     assert reports["h1"]["ready"]
+
+
+def test_a_host_without_python_is_named_so_also_when_ssh_is_slow_to_end(bed, tmp_path):
+    bed["h2"].hide("/usr/bin/python3*", "/usr/local/bin/python3*")
+    slow = tmp_path / "slow-ssh"
+    slow.write_text('#!/bin/sh\nssh "$@"\nstatus=$?\nexec <&-\nsleep 0.2\nexit $status\n')
+    slow.chmod(0o755)
+
+    reports = probe_bed(bed, pipeline_file(tmp_path, bed, NAMES[:2]), ANSIBLE_SSH_EXECUTABLE=str(slow))
+
+    assert errors_by_host(reports) == {"h2": ["no-python"]}
 
 
 def test_the_role_and_the_module_work_in_a_users_own_play(bed, tmp_path):

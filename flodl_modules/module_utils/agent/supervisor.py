@@ -14,13 +14,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import refuse
-from ..base.layout import APP, FORMAT, Layout
+from ..base.layout import APP, FORMAT, SETTLED, Layout
 
 if TYPE_CHECKING:
     from ..base.port import Port
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
-SETTLED = 120.0  # a service that ran this long starts the backoff afresh
 STOP_GRACE = 10.0
 LOG_BYTES = 2_000_000
 LINE_BYTES = 16_000  # a longer line is logged in pieces

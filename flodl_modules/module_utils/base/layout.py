@@ -5,7 +5,9 @@ The host's name is part of the path, so machines that share a home over NFS shar
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ContextManager, cast
@@ -19,6 +21,7 @@ from .records import Manifest, Service
 FORMAT = 1
 APP = "app.pyz"
 LOCK_WAIT = 600.0
+SETTLED = 120.0  # a service that has run this long no longer counts as failing
 
 
 def path_name(text: str) -> str:
@@ -126,10 +129,16 @@ class Layout:
         return agents
 
 
-def own_ports(account: Account, home: str | None, cluster_name: str, host_name: str) -> set[int]:
-    """The ports that this cluster's services hold on this host."""
-    try:
-        agents = Layout.of(account, home, cluster_name, host_name).running()
-    except OSError:
-        return set()
-    return {status["port"] for status in agents.values() if status.get("child") or status.get("listens")}
+def own_ports(
+    account: Account, home: str | None, cluster_name: str, host_name: str
+) -> tuple[set[int], set[int]]:
+    """The ports that this cluster's services hold on this host, and those of services that keep failing."""
+    layout, held, restarting = Layout.of(account, home, cluster_name, host_name), set(), set()
+    with contextlib.suppress(OSError):
+        for name, status in layout.running().items():
+            if status.get("child") or status.get("listens"):
+                held.add(status["port"])
+            written = layout.service_file(name, "status")
+            if status.get("failures") and time.time() - written.stat().st_mtime < SETTLED:
+                restarting.add(status["port"])
+    return held, restarting

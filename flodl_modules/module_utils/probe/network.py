@@ -69,7 +69,7 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
         cause = f"This host cannot resolve {request.controller}, the controller's name."
         fix = "Add it to DNS or /etc/hosts, or use an IP address."
         seen.findings.append(Finding("name-unresolved", cause, fix))
-    own = own_ports(account, owned_home, request.cluster, request.host or "") if request.ports else set()
+    own, restarting = own_ports(account, owned_home, request.cluster, request.host or "")
     for wanted in request.ports:
         try:
             ip = own_address(wanted["address"], request.peers)
@@ -86,6 +86,10 @@ def look_at_network(request: Request, account: Account, owned_home: str) -> Seen
             port["state"] = "ours" if held and port["port"] in own else "held" if held else "barred"
             if not held:
                 seen.findings += refusal.findings
+        if port["port"] in restarting and port["state"] in ("free", "ours"):
+            port["state"] = "restarting"
+            cause = f"The service on port {port['port']} has just failed, so no host tries that port."
+            seen.findings.append(Finding("port-unchecked", cause, "See `fdl-deploy status`.", NOTICE))
     return seen
 
 
