@@ -12,9 +12,8 @@ from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
 from ..config import Cluster, Join
-from .confinement import refusal, warnings
 from .far_end import login_arguments, over_ssh, script
-from .lines import fallback, line_for
+from .lines import fallback, line_for, refusal, warnings
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Edits a far end's authorized_keys and reads its host keys. A far end needs only `sh`, as a NAS has."""
+"""Edits and checks a far end's authorized_keys, and reads its host keys.
+
+A far end needs only `sh`, as a NAS has.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,18 @@ import os
 import re
 import shlex
 import subprocess
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flodl_modules.module_utils.base.crowding import past_the_crowd
 from flodl_modules.module_utils.base.looks import quoted
+from flodl_modules.module_utils.base.remote import past_the_crowd
 
 from ..config import Cluster, Ssh
 from ..config.values import names_loopback
 from ..ssh import KEEPALIVE, UNSHARED, ssh_arguments
-from .confinement import CONFINE, DECIDE, FILES, RELAY, program
-from .lines import fallback
+from .lines import CONFINE, DECIDE, FILES, RELAY, fallback, program
 
 PATIENCE = 90.0
 _HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
@@ -87,6 +90,7 @@ if [ "$(id -un)" = "$user" ]; then as_user() { sh -c "$1" </dev/null; }
 elif [ "$(id -u)" = 0 ]; then as_user() { su -s /bin/sh -c "$1" "$user" </dev/null; }
 else echo "The login is $(id -un), which cannot act for $user" >&2; exit 1; fi
 """
+HOSTS_AT_ONCE = 32  # their lines must fit one argument of sh
 
 
 @dataclass(frozen=True)
@@ -176,3 +180,30 @@ def _run(command: Sequence[str], text: str = "") -> tuple[str, str]:
     except OSError as error:
         return "", f"{command[0]}: {error.strerror}"
     return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+
+def doubted_hosts(cluster: Cluster, ends: Mapping[str, Sequence[Mapping[str, Any]]]) -> set[str]:
+    """`ends` are those of the module `access`, by host. A doubted host tries its access for itself."""
+    sharing: dict[tuple[Any, ...], list[tuple[str, Mapping[str, Any]]]] = defaultdict(list)
+    for name, theirs in ends.items():
+        for end in theirs:
+            sharing[end["host"], end["user"], end["port"], end["via"], end["folder"]].append((name, end))
+    groups = [
+        dict(users[start : start + HOSTS_AT_ONCE])
+        for users in sharing.values()
+        for start in range(0, len(users), HOSTS_AT_ONCE)
+    ]
+    return {name for group in groups for name in _doubted(cluster, group)}
+
+
+def _doubted(cluster: Cluster, ends: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    first = next(iter(ends.values()))
+    arguments = login_arguments(cluster, first)
+    if arguments is None:
+        return list(ends)
+    lines = {key: line for end in ends.values() for key, line in end["lines"].items()}
+    reply = over_ssh(arguments, script(first["user"], lines, first["folder"], check=True))
+    if reply.changed or reply.failure or reply.refused:
+        return list(ends)
+    host_keys = reply.host_keys | trusted_here(arguments)
+    return [name for name, end in ends.items() if not (end["lines"] and host_keys <= set(end["trusted"]))]

@@ -18,8 +18,7 @@ from flodl_modules.module_utils.base.proof import client_key, default_api_key
 from flodl_modules.module_utils.base.tls import Credentials
 
 from ..config import Cluster, declared_token, own_api_key, own_certificate
-from ..fleet.local_roster import LocalRoster
-from ..fleet.roster import PRESENT
+from ..fleet.roster import PRESENT, LocalRoster
 from ..records import Records, control_home
 from ..ssh import UNSHARED, is_local, ssh_arguments
 from .common import load, note

@@ -23,9 +23,8 @@ from flodl_modules.module_utils.base.progress import PROGRESS_MARK
 
 from ..config import Cluster
 from ..lifetime import STARTER
-from .common import note
+from .common import note, unified
 from .settings import ansible_environment
-from .terminal import unified
 
 GRACE = 5.0  # seconds that Ansible gets to stop its workers after Ctrl-C
 

@@ -10,8 +10,8 @@ from flodl_modules.module_utils.base.findings import Finding, gb
 
 from ..config import Cluster
 from ..planning.run_report import headline
+from .common import print_table
 from .runner import Outcome
-from .terminal import print_table
 
 EVENTS_SHOWN = 8
 _HEADING = [

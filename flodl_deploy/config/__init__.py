@@ -4,11 +4,14 @@ from .credentials import (
     api_key_findings,
     certificate_digest,
     certificate_findings,
+    check_token,
+    declared_token,
     own_api_key,
     own_certificate,
+    token_findings,
 )
-from .discovery import find_cluster_file, find_join_file, looks_like_cluster_file
 from .inventory import HOST_VARIABLES, with_flags, with_inventory
+from .layers import find_cluster_file, find_join_file, looks_like_cluster_file
 from .loader import load_cluster
 from .model import (
     Admission,
@@ -27,7 +30,6 @@ from .model import (
     Workload,
 )
 from .support import unsupported
-from .tokens import check_token, declared_token, token_findings
 
 __all__ = [
     "HOST_VARIABLES",

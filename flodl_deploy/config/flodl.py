@@ -10,9 +10,9 @@ from typing import Any
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import WARNING
 
-from .document import Document
 from .model import Admission, Controller, Join, Source, Ssh, Worker
-from .tree import Keys, dotted
+from .schema import Document
+from .syntax import Keys, dotted
 from .values import names_this_machine, parse_endpoint, parse_host, same_as
 
 WINDOW = ("cluster", "controller", "join")

@@ -7,11 +7,11 @@ from typing import Any
 
 from flodl_modules.module_utils.base.findings import WARNING
 
-from .document import Document
 from .flodl import WINDOW, WORKERS, as_recipe, build_join, build_ssh, build_worker, patch_recipe
 from .model import Controller, Host, Ssh
 from .pipeline import candidates
-from .tree import Keys
+from .schema import Document
+from .syntax import Keys
 from .values import (
     did_you_mean,
     names_every_interface,

@@ -9,12 +9,10 @@ from typing import Any
 
 from flodl_modules.module_utils.base.findings import WARNING, Refusal
 
-from .document import Document
 from .flodl import build_join, patch_recipe
 from .model import Cluster, Host, Node, Ssh
-from .schema import Schema, cluster_schema, walk
-from .syntax import parse_yaml, too_deep
-from .tree import MAX_DEPTH, Item, Place, Report, Unreadable, quoted
+from .schema import Document, Schema, cluster_schema, walk
+from .syntax import MAX_DEPTH, Item, Place, Report, Unreadable, parse_yaml, quoted, too_deep
 from .values import names_this_machine, parse_devices, parse_host
 
 # Each variable, and the key of the file whose rules it follows.

@@ -7,10 +7,10 @@ import ipaddress
 from flodl_modules.module_utils.base.findings import WARNING
 from flodl_modules.module_utils.network.settings import Names, default_subnet, hub_address
 
-from .document import Document
 from .flodl import WORKERS
 from .model import Controller, Network, Workload
-from .tree import Keys, dotted
+from .schema import Document
+from .syntax import Keys, dotted
 from .values import parse_host
 
 _CHOICE = ("deploy", "network")

@@ -11,9 +11,9 @@ from typing import Any
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING
 
-from .document import Document
 from .model import Node, Pipeline
-from .tree import Keys
+from .schema import Document
+from .syntax import Keys
 from .values import (
     did_you_mean,
     names_every_interface,

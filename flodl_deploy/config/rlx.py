@@ -7,8 +7,18 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from .syntax import syntax_error, too_deep, too_many
-from .tree import MAX_DEPTH, MAX_VALUES, Item, Keys, Place, Report, Unreadable
+from .syntax import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    Item,
+    Keys,
+    Place,
+    Report,
+    Unreadable,
+    syntax_error,
+    too_deep,
+    too_many,
+)
 
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
 _KEY = rf"{_PART}(?:[ \t]*+\.[ \t]*+{_PART})*+"

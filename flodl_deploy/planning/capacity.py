@@ -1,4 +1,4 @@
-"""What a stage would take on a node, and the limits that it must stay within."""
+"""One node's part in a plan, the memory that it takes there, and the limits that apply."""
 
 from __future__ import annotations
 
@@ -7,17 +7,54 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import Footprint, stage_footprint
 
 from ..config import Node
 from .machines import Gpu, Machine, gpu_name
-from .stage import Stage
 
+Range = tuple[int, int]
 CONTROLLER_BYTES = 135_000_000  # Python, the web server, transformers and the requests in flight
 TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the controller reads it
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A plan lists its active stages in pipeline order, and then its standbys."""
+
+    node: Node  # with the precision that the ladder chose
+    layers: Range
+    ram: int  # upper estimates of its peaks
+    vram: int = 0
+    gpu_layers: int | None = None  # how many of its first layers go on its first device; None: all
+    gpu: str | None = None  # which one of its host
+    covers: str | None = None  # the addr of the stage that this standby copies
+
+    @property
+    def role(self) -> str:
+        return "standby" if self.covers else "active"
+
+    @property
+    def bytes(self) -> int:
+        return self.ram + self.vram
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "addr": self.node.addr,
+            "host": self.node.host,
+            "layers": "{}:{}".format(*self.layers),
+            "precision": self.node.precision,
+            "device": "+".join(self.node.devices),
+            "role": self.role,
+            "covers": self.covers,
+            "bytes": self.bytes,
+        }
+
+
+def service_on(node: Node) -> str:
+    return f"node-{node.port}"
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,16 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest, sha256_file
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT
-from flodl_modules.module_utils.base.records import (
-    Manifest,
-    NodeWeights,
-    PlacementRecord,
-    Service,
-    Survey,
-)
+from flodl_modules.module_utils.base.records import Manifest, NodeWeights, PlacementRecord, Service, Survey
 from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
-from flodl_modules.module_utils.model.storage import file_stem
-from flodl_modules.module_utils.model.tensors import stage_units
+from flodl_modules.module_utils.model.tensors import file_stem, stage_units
 
 from ..config import Cluster, Host, certificate_digest
 from ..supply.app import app_digest, service_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs, build_for
+from .capacity import Stage, service_on
 from .machines import Machine
-from .stage import Stage, service_on
 
 _NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
 

@@ -11,14 +11,12 @@ from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 
 from ..config import Node, Pipeline
 from . import aims
-from .capacity import Capacity, Load
-from .fitting import Fitting
-from .lineup import Lineup, lineups
+from .aims import Clock
+from .capacity import Capacity, Load, Stage
+from .fitting import Fitting, Lineup, lineups
 from .machines import Machine
 from .shortfall import explain, fits, nearest_miss
-from .speed import Clock
 from .split import Aim
-from .stage import Stage
 
 DEFAULT_CONTEXT = 4096
 DRAINING = "it is draining"

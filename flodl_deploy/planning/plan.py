@@ -17,8 +17,7 @@ from ..config import Cluster, Host
 from ..supply.models.source import Source
 from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
-from .assignment import Assignment, absentees
-from .kept import deployed_manifests, record_of
+from .assignment import Assignment, absentees, deployed_manifests, record_of
 from .machines import Machine, machines_of
 from .manifest import Blueprint
 from .records import HostPlan, Plan

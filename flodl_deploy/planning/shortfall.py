@@ -9,11 +9,9 @@ from dataclasses import replace
 
 from flodl_modules.module_utils.base.findings import gb
 
-from .capacity import Capacity, Limit
-from .fitting import Fitting
-from .lineup import Lineup
+from .capacity import Capacity, Limit, Stage
+from .fitting import Fitting, Lineup
 from .split import Aim
-from .stage import Stage
 
 NARROWER = ("bf16", "int8", "mxfp4")
 GRAIN = 10**7  # bytes; amounts to add are rounded up to this

@@ -1,4 +1,4 @@
-"""What must be done on one host, from its manifest and its survey, and what stands in the way."""
+"""What must be done on one host, from its manifest and its survey, and what `--diff` shows of it."""
 
 from __future__ import annotations
 
@@ -9,19 +9,74 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from flodl_modules.module_utils.base.diffs import counted, some
+import yaml
+
+from flodl_modules.module_utils.base.diffs import MASK, Diff, counted, diff_of, some
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
 from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
-from flodl_modules.module_utils.model.storage import file_bytes, unit_of
+from flodl_modules.module_utils.model.tensors import file_bytes, unit_of
 
+from ..config import Cluster
+from ..config.credentials import SECRET_NAME, masked
 from ..supply.models.model import Model
 from ..supply.requirements import Needs
-from .preview import remaking
 from .records import HostPlan, Plan
 
+HIDDEN = ("token", "api_key_check")  # as are all variables, whatever their names
+DERIVED = ("format", "key", "placement", "config")  # long, and they follow from the rest
 RELEASE_BYTES = 50_000_000  # a release, its logs and some air
+
+
+def settings_diff(cluster: Cluster, before: Manifest | None, after: Manifest) -> list[Diff]:
+    texts = (
+        yaml.safe_dump(masked(_shown(new, old), cluster.tokens), default_flow_style=False, allow_unicode=True)
+        if new
+        else ""
+        for new, old in ((before, before), (after, before))
+    )
+    return diff_of("the release's settings", *texts)
+
+
+def _shown(value: Any, old: Any, secret: bool = False) -> Any:
+    """A secret that differs from the one at its place in `old` says so."""
+    if isinstance(value, Mapping):
+        olds = old if isinstance(old, Mapping) else {}
+        return {
+            # Under another name, or `masked` would blank the word "new".
+            "cluster token" if key == "token" else "variables" if key == "env" else key: _shown(
+                item, olds.get(key), secret or key == "env" or key in HIDDEN
+            )
+            for key, item in value.items()
+            if secret or key not in DERIVED
+        }
+    if secret and value is not None:
+        return MASK if value == old else f"{MASK} (new)"
+    if isinstance(value, list):
+        return [_argument(item, previous) for previous, item in zip(["", *value], value, strict=False)]
+    return value
+
+
+def _argument(item: Any, previous: Any) -> Any:
+    """Hides the value in `--api-key X` and in `--password=X`."""
+    if not isinstance(item, str):
+        return _shown(item, None)
+    name, equals, _ = item.partition("=")
+    if equals and SECRET_NAME.search(name.replace("-", "_")):
+        return f"{name}={MASK}"
+    flag = isinstance(previous, str) and previous.startswith("-") and "=" not in previous
+    return MASK if flag and SECRET_NAME.search(previous.replace("-", "_")) else item
+
+
+def files_diff(place: str, names: list[str]) -> list[Diff]:
+    return diff_of(place, "", "".join(f"{name}\n" for name in names))
+
+
+def remaking(verb: str, name: str, what: str, survey: Survey) -> str:
+    """The step that gives a host the release or the environment of that name."""
+    damage = survey["damage"].get(name)
+    return f"restore {what}: {damage}" if damage else f"{verb} {what}"
 
 
 @dataclass(frozen=True)

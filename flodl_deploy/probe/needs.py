@@ -1,4 +1,4 @@
-"""What a host must have follows from its part in the cluster file."""
+"""What a host must have for its part in the cluster file, and which faults a deploy will mend."""
 
 from __future__ import annotations
 
@@ -6,19 +6,46 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from flodl_modules.module_utils.base.findings import ERROR
+from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import TIMEOUT, Request
 
 from ..config import Cluster, Host
 from ..planning.network import network_settings
 from ..ssh import is_local
+from ..supply.libtorch import wanted_by
 from ..workloads import workload_of
 
+PACKAGES = ("program-missing", "headers-missing")
 OPTIONS = {
     **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict", "bandwidth", "show_warnings")},
     **{name: {"type": "bool"} for name in ("skip_plan", "skip_libtorch")},
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
 }
+
+
+def awaits_network(report: Report) -> bool:
+    """Whether the host's calls across the private network were left out, or failed."""
+    findings = report["findings"]
+    failed = any(findings[position]["severity"] == ERROR for position in report["checks"].get("pairs", ()))
+    return failed or any(finding["code"] == "network-not-up" for finding in findings)
+
+
+def without_mendable(report: Report, host: Host, *, network: bool = False) -> Report:
+    """Each role refuses what it cannot mend after all, and a second probe then judges the result."""
+    checks = ["libtorch", "nccl"] if wanted_by(host) else []
+    if host.join and host.join.data_source and not host.worker:
+        checks += ["data", "consistency"]
+    if network:  # the private network is about to be set up
+        checks.append("pairs")
+    excused = {position for check in checks for position in report["checks"].get(check, ())}
+    findings = [
+        finding
+        for position, finding in enumerate(report["findings"])
+        if position not in excused and finding["code"] not in PACKAGES
+    ]
+    return {**report, "findings": findings}
 
 
 @dataclass(frozen=True)

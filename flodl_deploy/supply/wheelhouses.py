@@ -1,25 +1,102 @@
-"""A wheelhouse is all that a host is sent to build its environment. Each is gathered once and kept."""
+"""All that a host is sent to build its environment: wheels, and a Python where its own will not do.
+
+Each is gathered once and kept.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from flodl_modules.module_utils.base.files import digest, locked, sha256_file, size_of, staged, write_json
+from flodl_modules.module_utils.base.files import (
+    digest,
+    free_bytes,
+    locked,
+    remove,
+    sha256_file,
+    size_of,
+    staged,
+    write_json,
+)
+from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Say
 
 from ..config import Cluster
 from ..records import CACHE_LOCK_WAIT, cache_folder
-from .python import pack_python
 from .requirements import UV, Needs
-from .target import STANDALONE, Target
+from .target import CONDA_SUBDIRS, GLIBC, STANDALONE, Target
 from .upload import Span, Upload
 from .wheels import Unavailable, WheelDownloader, require_packages
 
+ARCHIVE = "python.tar.gz"
+UNUSED = ("conda-meta", "include", "man", "share")
 CONTENTS = "contents.json"
 OWN = "-own"
+
+
+def pack_python(folder: Path, target: Target, channel: str, stall: float) -> None:
+    """Leave ARCHIVE in `folder`. It runs wherever it is unpacked."""
+    work = folder / "work"
+    try:
+        asyncio.run(_watched(_install(work, target, channel), folder, stall))
+    except Exception as error:  # rattler has no common base for its errors
+        cause = f"Cannot get Python {STANDALONE} for {target.platform} from {channel}: {error}"
+        fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
+        raise refuse("no-standalone-python", cause, fix) from None
+    with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=3) as archive:
+        for entry in sorted((work / "prefix").iterdir()):
+            if entry.name not in UNUSED:
+                archive.add(entry, entry.name, filter=_anonymous)
+    remove(work)
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
+async def _watched(work: Any, folder: Path, stall: float) -> None:
+    task, free = asyncio.ensure_future(work), None
+    while not task.done():
+        if free == (free := free_bytes(folder)):
+            raise TimeoutError(f"no progress for {stall:.0f} s")
+        await asyncio.wait([task], timeout=stall)
+    task.result()
+
+
+async def _install(work: Path, target: Target, channel: str) -> None:
+    import rattler
+
+    system = (
+        {"__osx": "14.0"} if target.os == "darwin" else {"__linux": "4.18", "__glibc": "{}.{}".format(*GLIBC)}
+    )
+    subdir = rattler.Subdir(CONDA_SUBDIRS[target.platform])
+    records = await rattler.solve(
+        [channel],
+        [f"python {STANDALONE}.* *cpython"],
+        gateway=rattler.Gateway(cache_dir=work / "index"),
+        platforms=[subdir, rattler.Subdir("noarch")],
+        virtual_packages=[
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            )
+            for name, version in {"__unix": "0", **system}.items()
+        ],
+    )
+    await rattler.install(
+        records,
+        target_prefix=work / "prefix",
+        cache_dir=work / "packages",
+        platform=subdir,
+        execute_link_scripts=False,
+        show_progress=False,
+    )
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
 from ..config import Cluster, Host, Node
-from ..planning.kept import retired_before, with_retired
+from ..planning.assignment import retired_before, with_retired
+from ..planning.capacity import Stage
 from ..planning.machines import Machine
 from ..planning.manifest import Blueprint, service_of
 from ..planning.placement import Placement
 from ..planning.plan import Planner
 from ..planning.records import Plan
-from ..planning.stage import Stage
 from ..supply.kernels import kernel_libraries
 from ..supply.models.folder import weights_in
 from ..supply.models.model import Model

@@ -22,8 +22,7 @@ from ..config import Cluster, Host, Join
 from ..planning.records import HostPlan, Plan
 from ..planning.work import Work, schedule
 from ..supply.app import app_digest
-from ..supply.requirements import TORCH, Needs
-from ..supply.script import ScriptNeeds
+from ..supply.requirements import TORCH, Needs, ScriptNeeds
 from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 from .flodl import clone_of, recipe_for, recipe_request, trainer_request

@@ -9,11 +9,10 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from flodl_deploy.access.confinement import refusal, warnings
 from flodl_deploy.access.far_end import Reply, login_arguments, over_ssh, script, trusted_here
-from flodl_deploy.access.lines import fallback
+from flodl_deploy.access.lines import fallback, refusal, warnings
 from flodl_deploy.config import Cluster
-from flodl_deploy.planning.preview import files_diff
+from flodl_deploy.planning.work import files_diff
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 
 

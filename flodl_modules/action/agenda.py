@@ -6,7 +6,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from flodl_deploy.access.standing import doubted_hosts
+from flodl_deploy.access.far_end import doubted_hosts
 from flodl_deploy.agenda import agenda
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import WARNING, Finding

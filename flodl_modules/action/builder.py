@@ -14,7 +14,7 @@ from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.image.builder import marks
 from flodl_modules.module_utils.image.record import AS_IT_IS, host_of
-from flodl_modules.plugin_utils.image_action import ImageAction
+from flodl_modules.plugin_utils.site_action import ImageAction
 
 
 class ActionModule(ImageAction):

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.fleet.keeper import COPIES
-from flodl_deploy.fleet.local_roster import anchors
-from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, anchors
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.fleet.copies import RosterAction, is_named

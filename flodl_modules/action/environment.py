@@ -7,8 +7,7 @@ from typing import Any
 from flodl_deploy.supply.requirements import Needs
 from flodl_deploy.supply.target import Target
 from flodl_modules.plugin_utils.action import plain
-from flodl_modules.plugin_utils.delivery import build_environment
-from flodl_modules.plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.site_action import SiteAction, build_environment
 
 
 class ActionModule(SiteAction):

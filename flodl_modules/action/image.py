@@ -12,7 +12,7 @@ from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.image.record import Image, Places
-from flodl_modules.plugin_utils.image_action import ImageAction
+from flodl_modules.plugin_utils.site_action import ImageAction
 
 
 class ActionModule(ImageAction):

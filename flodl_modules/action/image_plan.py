@@ -7,7 +7,7 @@ from typing import Any
 from flodl_deploy.planning.work import Work
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.records import Survey
-from flodl_modules.plugin_utils.image_action import ImageAction
+from flodl_modules.plugin_utils.site_action import ImageAction
 
 
 class ActionModule(ImageAction):

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.progress import Meter
 from flodl_modules.module_utils.libtorch.ensure import STALL, download_named
 from flodl_modules.module_utils.libtorch.origin import Origin
 from flodl_modules.plugin_utils.action import plain
-from flodl_modules.plugin_utils.options import with_case
+from flodl_modules.plugin_utils.recipe_action import with_case
 from flodl_modules.plugin_utils.site_action import SiteAction
 from flodl_modules.plugin_utils.transfer import Uploader
 

@@ -15,7 +15,7 @@ from ansible import constants
 from ansible.utils.display import Display
 
 from flodl_deploy.fleet import keeper
-from flodl_deploy.fleet.local_roster import anchors
+from flodl_deploy.fleet.roster import anchors
 from flodl_modules.module_utils.base import lock_holder
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.probe.mending import awaits_network
+from flodl_deploy.probe.needs import awaits_network
 from flodl_modules.module_utils.network.install import UNCONNECTED
 from flodl_modules.plugin_utils.cluster_token import cluster_token
 from flodl_modules.plugin_utils.network_options import network_options

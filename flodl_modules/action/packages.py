@@ -7,7 +7,7 @@ from typing import Any
 from flodl_deploy.probe.needs import Options, request_for
 from flodl_modules.module_utils.base.request import Request
 from flodl_modules.plugin_utils.action import ClusterAction
-from flodl_modules.plugin_utils.options import task_options
+from flodl_modules.plugin_utils.recipe_action import task_options
 
 
 class ActionModule(ClusterAction):

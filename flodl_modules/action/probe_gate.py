@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.planning.skipping import is_dead
-from flodl_deploy.probe.mending import without_mendable
+from flodl_deploy.probe.needs import without_mendable
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.probe.report import errors_of

@@ -17,8 +17,7 @@ from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
 from flodl_deploy.planning.skipping import SKIPPED, left_out
-from flodl_deploy.probe.cards import card_of, order_for
-from flodl_deploy.probe.consistency import compare
+from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
 from flodl_modules.module_utils.base.files import digest

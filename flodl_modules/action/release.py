@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.planning.preview import settings_diff
+from flodl_deploy.planning.work import settings_diff
 from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.upload import Span, Upload

@@ -8,8 +8,7 @@ from typing import Any
 
 from flodl_deploy.config import Cluster
 from flodl_deploy.fleet.keeper import COPIES
-from flodl_deploy.fleet.local_roster import anchors
-from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, anchors
 from flodl_deploy.planning.records import Plan
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Refusal, refuse

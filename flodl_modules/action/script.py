@@ -6,18 +6,16 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flodl_deploy.planning.preview import files_diff, remaking
+from flodl_deploy.planning.work import files_diff, remaking
 from flodl_deploy.supply.app import yaml_zip
-from flodl_deploy.supply.requirements import build_for
-from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.requirements import ScriptNeeds, build_for
 from flodl_deploy.supply.target import Target
 from flodl_deploy.workloads.torch import script_key, script_origin
 from flodl_modules.module_utils.base.findings import gb, refuse
 from flodl_modules.module_utils.base.records import Survey
 from flodl_modules.plugin_utils.action import plain
-from flodl_modules.plugin_utils.delivery import build_environment
 from flodl_modules.plugin_utils.forecast import after_groundwork
-from flodl_modules.plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.site_action import SiteAction, build_environment
 
 
 class ActionModule(SiteAction):

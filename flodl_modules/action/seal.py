@@ -12,7 +12,7 @@ from flodl_deploy.records import Records
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.image.builder import marks
 from flodl_modules.plugin_utils.cluster_token import given_token
-from flodl_modules.plugin_utils.image_action import ImageAction
+from flodl_modules.plugin_utils.site_action import ImageAction
 
 
 class ActionModule(ImageAction):

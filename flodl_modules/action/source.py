@@ -16,7 +16,7 @@ from flodl_modules.module_utils.source.job import SILENCE
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.deadline import deadline
 from flodl_modules.plugin_utils.forecast import after_groundwork
-from flodl_modules.plugin_utils.options import task_options
+from flodl_modules.plugin_utils.recipe_action import task_options
 
 FIRST_WAIT, LONGEST_WAIT = 3.0, 20.0
 RETRY_PAUSE = 2.0

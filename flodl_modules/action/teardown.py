@@ -8,8 +8,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.access.lines import left_behind
-from flodl_deploy.fleet.local_roster import LocalRoster
-from flodl_deploy.fleet.roster import PRESENT, Roster
+from flodl_deploy.fleet.roster import PRESENT, LocalRoster, Roster
 from flodl_deploy.planning.skipping import skipping
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.install.release import CONTROLLER

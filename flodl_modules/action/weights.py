@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from flodl_deploy.planning.preview import files_diff
+from flodl_deploy.planning.work import files_diff
 from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
@@ -15,7 +15,7 @@ from flodl_modules.module_utils.base.layout import APP
 from flodl_modules.module_utils.base.progress import Meter
 from flodl_modules.module_utils.base.records import NodeWeights
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
-from flodl_modules.module_utils.model.storage import unit_of
+from flodl_modules.module_utils.model.tensors import unit_of
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 

@@ -43,7 +43,7 @@ from ansible.inventory.manager import InventoryManager
 from ansible.plugins.lookup import LookupBase
 
 from flodl_deploy.config import looks_like_cluster_file
-from flodl_deploy.image.builders import builders
+from flodl_deploy.image.design import builders
 from flodl_deploy.lifetime import end_with_starter
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.plugin_utils.source_file import GROUP, abort, cluster_at, config_path

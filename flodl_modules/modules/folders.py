@@ -50,8 +50,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
-from ..module_utils.base.folders import ensure_folders
-from ..module_utils.base.installed import begin, note_folder, note_tree
+from ..module_utils.base.installed import begin, ensure_folders, note_folder, note_tree
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 
 ARGUMENTS = {

@@ -49,8 +49,7 @@ from typing import Any
 from ..module_utils.base.entry import account_of, finish
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.image.builder import BUILDER_ARGUMENTS, check_builder
-from ..module_utils.image.disk import Disk
-from ..module_utils.image.seal import Sealing
+from ..module_utils.image.seal import Disk, Sealing
 
 ARGUMENTS = {
     **BUILDER_ARGUMENTS,

@@ -69,7 +69,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
 from ..module_utils.base.machine import require_machine
-from ..module_utils.base.neighbours import neighbours
+from ..module_utils.base.roster import neighbours
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.teardown.task import tear_down
 

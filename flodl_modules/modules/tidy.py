@@ -35,9 +35,8 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
-from ..module_utils.deploy.leftovers import tidy
 from ..module_utils.deploy.services import installed
-from ..module_utils.deploy.written import saved_files
+from ..module_utils.deploy.written import saved_files, tidy
 from ..module_utils.versions.good import settle
 
 ARGUMENTS = {

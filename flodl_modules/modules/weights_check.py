@@ -47,8 +47,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
-from ..module_utils.install.weights import Store
-from ..module_utils.install.weights_check import find_damage
+from ..module_utils.install.weights import Store, find_damage
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,

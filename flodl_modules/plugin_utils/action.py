@@ -19,11 +19,11 @@ from flodl_deploy.lifetime import end_with_parent
 from ..module_utils.base.files import explain_os_error
 from ..module_utils.base.findings import Refusal, refuse
 from ..module_utils.base.progress import PROGRESS_MARK
+from .connection import name_socket
 from .documentation import documented_options
 from .forecast import reported, run_folder
 from .payloads import kept_payload
 from .source_file import cluster_at, config_path, is_lenient
-from .ssh_sockets import name_socket
 
 REPLY_LIMIT = 1500
 # Large results of our own tasks. They hold no template, and Ansible would search every value for one.

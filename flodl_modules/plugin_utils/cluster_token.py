@@ -8,7 +8,7 @@ from ansible.errors import AnsibleError
 from ansible.module_utils.parsing.convert_bool import boolean
 
 from flodl_deploy.config import Cluster, check_token, declared_token, own_api_key, own_certificate
-from flodl_deploy.config.tokens import EXAMPLE_TOKEN
+from flodl_deploy.config.credentials import EXAMPLE_TOKEN
 from flodl_deploy.records import Records
 
 from ..module_utils.base.findings import WARNING, Finding, refuse

@@ -1,4 +1,4 @@
-"""The base of the actions that reach other machines from a host: its recipe gives their options."""
+"""The base of the actions whose options follow from a host's recipe."""
 
 from __future__ import annotations
 
@@ -17,6 +17,24 @@ from ..module_utils.base.findings import Finding, refuse
 from ..module_utils.base.remote import Remote, parse_ssh
 from .action import ClusterAction, plain
 from .connection import login_of
+
+
+def task_options(from_file: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
+    """`env` becomes one JSON text, or Ansible would blank each of its values, even "1", in results."""
+    options = {**plain(from_file), **{key: value for key, value in plain(task).items() if value is not None}}
+    env = options.get("env") or {}
+    if not isinstance(env, dict):
+        raise refuse("bad-request", "env is not a map.", "Write NAME: value pairs.", permanent=True)
+    options = with_case(options)
+    env = options.get("env") or {}
+    return {**options, "env": json.dumps({name: str(value) for name, value in env.items()}) if env else None}
+
+
+def with_case(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's `case` chooses floDl's pointer `.active.CASE`, and leaves the file's `env` in force."""
+    rest = {key: value for key, value in options.items() if key != "case"}
+    case = options.get("case")
+    return {**rest, "env": {**(options.get("env") or {}), "FDL_LIBTORCH_CASE": case}} if case else rest
 
 
 class RecipeAction(ClusterAction):

@@ -1,4 +1,4 @@
-"""The base of the actions that install on a host: they fill a module's options in from the plan."""
+"""The bases of the actions that install on a host or bake it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,19 @@ from functools import cached_property
 from typing import Any, cast
 
 from ansible.errors import AnsibleError
+from ansible.module_utils.parsing.convert_bool import boolean
 
+from flodl_deploy.image.design import Design, check_sealable
 from flodl_deploy.planning.records import HostPlan, Plan
+from flodl_deploy.supply.requirements import Needs
+from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.wheelhouses import Wheelhouses
 
 from ..module_utils.base.findings import refuse
+from ..module_utils.base.progress import Meter
 from ..module_utils.base.records import Survey
 from .action import ClusterAction, plain
+from .source_file import cluster_at
 from .transfer import Uploader
 
 
@@ -61,3 +68,58 @@ class SiteAction(ClusterAction):
             raise self.connection_refusal(error) from None
         finally:
             context.no_log = shown
+
+
+def build_environment(
+    action: SiteAction, needs: Needs, target: Target, survey: Survey, site: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`site` holds the module's cluster, host and home."""
+    cluster = action.cluster
+    wheelhouse = Wheelhouses(cluster, action.say).for_host(target, needs)
+    uploads = [*wheelhouse.wheels, *filter(None, [wheelhouse.python])]
+    what = "sending wheels and a standalone Python" if wheelhouse.python else "sending wheels"
+    meter = Meter(action.say, what, sum(upload.size for upload in uploads))
+    action.uploader(survey).send(survey["home"]["incoming"], uploads, meter.advance)
+    action.say(f"building the environment {needs.name}")
+    recipe = {
+        "name": needs.name,
+        "requirements": list(needs.requirements),
+        "imports": needs.imports,
+        "wheels": {wheel.name: wheel.sha256 for wheel in wheelhouse.wheels},
+        "torch": wheelhouse.torch,
+        "python": wheelhouse.python.sha256 if wheelhouse.python else None,
+    }
+    options = {
+        "index": list(cluster.supply.index),
+        "env": dict(action.host.env),
+        "stall": cluster.stall_timeout,
+    }
+    return action.call("environment", **{**options, **site}, recipe=recipe)
+
+
+class ImageAction(SiteAction):
+    @cached_property
+    def design(self) -> Design:
+        return Design(self.cluster, self.host, self.say, self.scratch)
+
+    @cached_property
+    def builder(self) -> dict[str, Any]:
+        if "flodl_builder" not in self.variables:
+            fix = "Run the role flodl.cluster.image."
+            raise refuse("no-plan", "This task needs the result of the bake's first.", fix, permanent=True)
+        return dict(self.fact(self.name, "flodl_builder"))
+
+    def flag(self, name: str) -> bool:
+        try:
+            return bool(boolean(self._task.args.get(name, False)))
+        except TypeError:
+            cause = f"{name} is {self._task.args[name]!r}."
+            raise refuse("bad-value", cause, "Use true or false.", permanent=True) from None
+
+    def check_sealable(self) -> None:
+        playing = [str(name) for name in self.variables["ansible_play_hosts_all"]]
+        as_written = cluster_at(str(self.cluster.path))  # without the hosts that it takes from the inventory
+        check_sealable(as_written, playing, limited="ansible_limit" in self.variables)
+
+    def site(self) -> dict[str, Any]:
+        return {"cluster": self.cluster.name, "home": self.host.home}

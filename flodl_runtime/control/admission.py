@@ -15,8 +15,7 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from ..links.callers import HOST, Caller, caller_of
 from ..protocol import HELLO_TIMEOUT, VERSION, Message, decode, encode, printable
 from .config import CommonConfig
-from .member import CLOSED, M, exchange_messages
-from .membership import Membership
+from .membership import CLOSED, M, Membership, exchange_messages
 
 MAX_HELLO = 8 << 10
 REDEPLOY = "Run `fdl-deploy up` without --limit, so that every host has the same plan."

@@ -17,9 +17,7 @@ from ..settings import Settings
 from .assignment import Chain, Present, is_whole, standby_layers
 from .config import PipelineConfig
 from .epoch import Epoch
-from .history import History
-from .member import StageMember, check_hello
-from .membership import Capacity, StageMembership
+from .membership import Capacity, History, StageMember, StageMembership, check_hello
 from .placement import Placement, Quorum
 
 RETRY_AFTER = 2.0

@@ -6,9 +6,8 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 
-from .batching import GenerationJob
 from .metrics import RequestMeter
-from .scheduler import Scheduler
+from .scheduler import GenerationJob, Scheduler
 from .text import TextCodec
 
 

@@ -14,7 +14,7 @@ from flodl_modules.module_utils.base.proof import new_nonce
 from ..control import clock
 from ..protocol import LINK_TIMEOUT, Message, Run, Step
 from .assignment import Chain
-from .member import StageMember
+from .membership import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut

@@ -9,13 +9,11 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from .handoff import TURNED_AWAY
-from .holding import RequestHold
+from .handoff import TURNED_AWAY, RequestHold
 from .metrics import Metrics, RequestMeter
 from .parsing import BodyParser
 from .scheduler import Scheduler
-from .streaming import Event, EventStream, Framing
-from .wire import unless_left
+from .wire import Event, EventStream, Framing, unless_left
 
 
 class Answer(Protocol):

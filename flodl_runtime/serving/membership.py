@@ -1,26 +1,193 @@
-"""The connected nodes, and which layers each has the memory and the weights for."""
+"""The connected nodes, the layers that each can serve, and their recent losses."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
+import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import Footprint, stage_footprint
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.tensors import stage_units
 
 from ..control import clock
-from ..control.membership import Membership
+from ..control.admission import REDEPLOY, check_fields
+from ..control.membership import Member, Membership
 from ..process import log
-from ..protocol import Message, Offer, Vitals
-from .assignment import Candidate, Present, span
+from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Vitals, printable
+from .assignment import Candidate, Chain, Present, Range, span
 from .config import PipelineConfig
-from .history import History
-from .member import StageHello, StageMember
 
+EVENTS_KEPT = 50
+FLAP_MEMORY = 120.0
+# A spare that has just connected waits this long before it may take a place, by how often its process has
+# lost the connection of late. The shortest lets the others of a general outage return first.
+SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
+_TEXTS = ("instance", "release", "addr", "host", "ip", "device")
+_FIELDS = {
+    **dict.fromkeys((*_TEXTS, "precision", "signature"), str),
+    **dict.fromkeys(("port", "context", "max_requests"), int),
+    "layers": list,
+}
+_SMOOTHING = 0.1
 MAX_MEMBERS = 512
+
+
+class History:
+    """Recent events for /state.json, and recent losses, by which a flapping node is made to wait."""
+
+    def __init__(self) -> None:
+        self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
+        self.failovers = 0
+        self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
+
+    def note(self, kind: str, text: str) -> None:
+        log.info("%s", text)
+        self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
+
+    def note_loss(self, instance: str, text: str) -> None:
+        self._losses.append((instance, time.monotonic()))
+        self.note("lost", text)
+
+    def settling(self, instance: str) -> float:
+        since = time.monotonic() - FLAP_MEMORY
+        flaps = sum(lost == instance and at > since for lost, at in self._losses)
+        return SETTLING[min(flaps, len(SETTLING) - 1)]
+
+    def note_change(self, before: Chain, after: Chain) -> None:
+        if not before or before == after:
+            return
+        self.failovers += 1
+        holders = {part.layers: part.addr for part in before}
+        gone = ", ".join(sorted({part.addr for part in before} - {part.addr for part in after}))
+        for part in after:
+            took = f"{part.addr} serves layers {span(part.layers)}"
+            if part.layers not in holders:
+                self.note("takeover", took + (f", to do without {gone}." if gone else "."))
+            elif part not in before:
+                self.note("failover", f"{took} in place of {holders[part.layers]}.")
+
+
+@dataclass(frozen=True)
+class StageHello:
+    """What a node says of itself when it connects."""
+
+    instance: str
+    release: str
+    addr: str
+    host: str
+    ip: str
+    precision: Precision
+    device: str
+    port: int
+    layers: Range | None  # those that a deploy planned it for
+
+
+def check_hello(config: PipelineConfig, node: Message) -> StageHello:
+    """`node` is from a hello that has proved the token."""
+    check_fields(node, _FIELDS)
+    _check_plan(config, printable(node["addr"]), node)
+    precision = parse_precision(node["precision"])
+    texts = {name: printable(node[name], 300) for name in _TEXTS}
+    return StageHello(**texts, precision=precision, port=node["port"], layers=tuple(node["layers"]) or None)
+
+
+def _check_plan(config: PipelineConfig, addr: str, node: Message) -> None:
+    """These may pass: during a deploy, a node can start before or after its controller."""
+    planned = config.planned(node["addr"])
+    if planned is None and (node["layers"] or not config.discovers):
+        known = ", ".join(stage.addr for stage in config.stages)
+        fix = REDEPLOY if node["layers"] else "Set cluster.controller.join.discovery, and deploy again."
+        raise refuse("unknown-node", f"{addr} is not in the controller's plan ({known}).", fix)
+    if node["signature"] != config.signature:
+        cause = (
+            f"{addr} has a model with signature {printable(node['signature'])}; "
+            f"the controller serves {config.model_name}, signature {config.signature}."
+        )
+        raise refuse("wrong-model", cause, REDEPLOY)
+    if planned and tuple(node["layers"]) != planned.layers:
+        theirs = printable(":".join(map(str, node["layers"]))) or "none"
+        cause = f"{addr} has layers {theirs}; the plan gives it {span(planned.layers)}."
+        raise refuse("wrong-layers", cause, REDEPLOY)
+    if node["context"] < config.context or node["max_requests"] < config.max_requests:
+        cause = (
+            f"{addr} has room for {node['max_requests']} requests of {node['context']} tokens; "
+            f"the controller runs {config.max_requests} of {config.context}."
+        )
+        raise refuse("wrong-capacity", cause, REDEPLOY)
+
+
+@dataclass
+class StepTimes:
+    """How a node's steps have gone of late."""
+
+    steps: int = 0
+    busy_seconds: float = 0.0
+    step_ms: float | None = None
+    hop_ms: float | None = None
+
+    def note(self, seconds: float, hop: float | None) -> None:
+        self.steps += 1
+        self.busy_seconds += seconds
+        self.step_ms = _blend(self.step_ms, seconds * 1000)
+        if hop is not None:
+            self.hop_ms = _blend(self.hop_ms, hop * 1000)
+
+
+def _blend(mean: float | None, value: float) -> float:
+    return value if mean is None else mean + _SMOOTHING * (value - mean)
+
+
+class StageMember(Member):
+    """An admitted node: the layers assigned to it, and what it has reported."""
+
+    def __init__(self, hello: StageHello, heartbeat: float, steady_at: float) -> None:
+        super().__init__(hello.addr, hello.instance)
+        self.hello = hello
+        self.addr = hello.addr
+        self.heartbeat = heartbeat
+        self.steady_at = steady_at  # from when it may take another's place
+        self.assigned: Range | None = None
+        self.joined_at: float | None = None  # when it had first loaded
+        self.gpus: list[str] = []
+        self.kernel: str | None = None
+        self.offer: Offer | None = None
+        self.vitals = Vitals()
+        self.vitals_at = 0.0
+        self.times = StepTimes()
+        self._loaded: Range | None = None
+        self._orders = 0
+
+    @property
+    def loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def steady(self) -> bool:
+        return clock.now() >= self.steady_at
+
+    @property
+    def silence_limit(self) -> float:
+        return self.heartbeat if self.joined_at else max(self.heartbeat, LOADING_SILENCE_LIMIT)
+
+    def assign(self, layers: Range | None) -> None:
+        if layers and layers != self.assigned:
+            self.assigned, self._loaded = layers, None
+            self._orders += 1
+            self.send("assign", layers=layers, order=self._orders)
+
+    def mark_loaded(self, message: Message) -> None:
+        """A node answers every order, and only its answer to the last one counts."""
+        if message["order"] == self._orders:
+            self._loaded, self.joined_at = self.assigned, self.joined_at or time.monotonic()
+            self.gpus = [printable(name) for name in message["gpus"]]
+            self.kernel = printable(message["kernel"], 200)
 
 
 class Capacity:

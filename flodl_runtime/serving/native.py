@@ -15,8 +15,8 @@ from .completion import Completion, SamplingParams
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
 from .scheduler import Scheduler
-from .streaming import Event, Framing
 from .text import TextCodec
+from .wire import Event, Framing
 
 LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", refusal_body)
 

@@ -28,10 +28,9 @@ from .cluster import Cluster
 from .config import PipelineConfig
 from .dashboard import dashboard_routes
 from .handler import RequestHandler
-from .handoff import Handoff
-from .holding import PendingConnections, RequestHold
+from .handoff import Handoff, PendingConnections, RequestHold
 from .metrics import Metrics
-from .openai import errors
+from .openai import requests
 from .openai.routes import OpenToPages, openai_routes
 from .scheduler import MAX_WAITING, Scheduler
 from .state import describe
@@ -137,7 +136,7 @@ async def _refused(request: Request, error: Exception) -> Response:
     path, unrouted = request.scope["path"], error if isinstance(error, HTTPException) else None
     refusal = _no_route(request.method, path, unrouted) if unrouted else as_refusal(error)
     # A client whose base URL lacks /v1 should be able to read why, so a path that is not ours counts too.
-    shape = errors.failure if unrouted or path.startswith("/v1/") else refusal_body
+    shape = requests.failure if unrouted or path.startswith("/v1/") else refusal_body
     headers = {**headers_of(refusal), **((unrouted and unrouted.headers) or {})}
     return JSONResponse(shape(refusal), status_of(refusal), headers)
 

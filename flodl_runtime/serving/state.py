@@ -7,7 +7,7 @@ from typing import Any
 from ..control.server import common_state
 from .assignment import Chain, Range, span
 from .cluster import Cluster
-from .member import StageMember, StepTimes
+from .membership import StageMember, StepTimes
 from .scheduler import Scheduler
 
 

@@ -21,8 +21,15 @@ from flodl_modules.module_utils.base.digests import HEADER, MAX_HEADER
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
-from flodl_modules.module_utils.model.storage import ITEM_BYTES, VERSION, precision_of, raw_bytes
-from flodl_modules.module_utils.model.tensors import FLOAT_TYPES, as_stored, units
+from flodl_modules.module_utils.model.tensors import (
+    FLOAT_TYPES,
+    ITEM_BYTES,
+    VERSION,
+    as_stored,
+    precision_of,
+    raw_bytes,
+    units,
+)
 
 METADATA_KEY = "flodl"
 _HASHED_BLOCK = 1 << 19  # large enough to hand to a thread, small enough to stay in the cache

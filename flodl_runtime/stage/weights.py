@@ -14,10 +14,9 @@ from torch import Tensor
 
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
 from flodl_modules.module_utils.model.precision import Precision
-from flodl_modules.module_utils.model.storage import precision_of
-from flodl_modules.module_utils.model.tensors import require_tensors
+from flodl_modules.module_utils.model.tensors import precision_of, require_tensors
 
-from .formats.narrowing import measure_scale, narrowed
+from .formats.pack import measure_scale, narrowed
 from .formats.packed import Packed
 from .stored import StoredTensor, packed_parts
 

@@ -1,19 +1,29 @@
-"""A training host's service: prepare, dial, do what the controller says, and dial again."""
+"""A training host's service: prepare, dial the controller, and do what it says.
+
+A host's connection to its controller. A thread answers pings, whatever the host is busy with.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import random
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from flodl_modules.module_utils.agent.identity import current_token, node_identity
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection
+
 from flodl_modules.module_utils.agent.job import Job, drop_pin, prepare_job
+from flodl_modules.module_utils.agent.offer import current_token, node_identity
 from flodl_modules.module_utils.agent.ranks import Orders
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
+from flodl_modules.module_utils.agent.tunnel import way_to_launcher
+from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.isolate import as_refusal
@@ -25,18 +35,69 @@ from flodl_modules.module_utils.script.record import ScriptStore
 from flodl_modules.module_utils.versions.good import pending
 from flodl_modules.module_utils.versions.pin import Pin
 
-from ..process import log, run_process
-from ..protocol import VERSION, Message, printable
+from ..links.connect import connect
+from ..process import log, run_process, spawn
+from ..protocol import SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from ..settings import Settings
-from .link import ControllerLink, linked
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
 
+_BROKEN = (OSError, WebSocketException, ValueError, EOFError)
 POLL = 0.1
 LOOK_AGAIN = 1.0  # for what a deploy has left pending
 FILES_AT_ONCE = 25  # so that a message stays under its limit, whatever the names
 BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
 WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
+
+
+class ControllerLink:
+    def __init__(self, connection: ClientConnection, place: str) -> None:
+        self._connection, self._place = connection, place
+        self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
+        spawn("link", self._listen)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(*_BROKEN):  # `receive` will say so
+            self._connection.send(encode(kind, **fields))
+
+    def receive(self, timeout: float) -> Message | None:
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if isinstance(message, Exception):
+            raise _unreachable(self._place, message)
+        return message
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                message = decode(self._connection.recv(2 * SILENCE_LIMIT))
+                if message["type"] == "ping":
+                    self.send("pong")
+                else:
+                    self._inbox.put(message)
+        except _BROKEN as error:
+            self._inbox.put(error)
+
+
+@contextlib.contextmanager
+def linked(recipe: Recipe, place: Place, token: str, node: Message) -> Iterator[ControllerLink]:
+    far = join_address(recipe.controller_host, recipe.controller_port)
+    with way_to_launcher(recipe, place) as address, contextlib.ExitStack() as held:
+        try:
+            connection = held.enter_context(connect(address, token, node))
+        except _BROKEN as error:
+            raise _unreachable(far, error) from None
+        yield ControllerLink(connection, far)
+
+
+def _unreachable(place: str, error: Exception) -> Refusal:
+    why = "it is silent" if isinstance(error, TimeoutError) else getattr(error, "strerror", None)
+    cause = f"No controller answers at {place}: {why or 'the connection closed'}."
+    return refuse(
+        "controller-unreachable", cause, "Deploy the controller's host, and open that port to this one."
+    )
 
 
 class HostService:

@@ -10,8 +10,7 @@ from flodl_modules.module_utils.base.diffs import some
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
 from ..control.admission import bad_hello
-from ..control.member import Member
-from ..control.membership import Membership
+from ..control.membership import Member, Membership
 from ..control.window import JoinRules
 from ..process import log
 from ..protocol import Message, printable

@@ -9,16 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_deploy.config import load_cluster, unsupported, with_inventory
-from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.requirements import ScriptNeeds
 from flodl_deploy.supply.target import Target
 from flodl_deploy.workloads.torch import controller_service, host_service, plan_cohort
 from flodl_modules.module_utils.agent.offer import prepare_offer
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
-from flodl_modules.module_utils.script.prepare import Preparation
+from flodl_modules.module_utils.script.prepare import Preparation, read_requirements
 from flodl_modules.module_utils.script.record import Record, ScriptStore
-from flodl_modules.module_utils.script.requirements import read_requirements
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 
 LINUX = Target("linux", "x86_64")

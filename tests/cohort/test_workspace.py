@@ -10,11 +10,11 @@ from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import write_json
 from flodl_modules.module_utils.base.layout import Layout
-from flodl_modules.module_utils.deploy.run_switch import end_run, has_edit, pin_unnamed_run
+from flodl_modules.module_utils.deploy.services import end_run, has_edit, pin_unnamed_run
 from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
-from flodl_modules.module_utils.script.contents import imported_by, sources_in
 from flodl_modules.module_utils.script.prepare import Preparation
 from flodl_modules.module_utils.script.record import Record, ScriptStore
+from flodl_modules.module_utils.script.workspace import imported_by, sources_in
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN, Pin, is_outdated
 from flodl_runtime.training.membership import differences

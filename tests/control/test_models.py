@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_deploy.config import Cluster, Pipeline, Supply
-from flodl_deploy.supply.models.safetensors import read_tensors
+from flodl_deploy.supply.models.model import read_tensors
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_modules.module_utils.base.findings import Refusal

@@ -9,8 +9,7 @@ import pytest
 
 from flodl_deploy.config import Cluster, Supply
 from flodl_deploy.supply.app import pack
-from flodl_deploy.supply.requirements import TORCH, Needs
-from flodl_deploy.supply.script import ScriptNeeds
+from flodl_deploy.supply.requirements import TORCH, Needs, ScriptNeeds
 from flodl_deploy.supply.target import Target
 from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_deploy.supply.wheels import WheelDownloader

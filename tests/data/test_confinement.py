@@ -6,9 +6,8 @@ import shlex
 import pytest
 import yaml
 
-from flodl_deploy.access.confinement import refusal
 from flodl_deploy.access.far_end import Reply, script
-from flodl_deploy.access.lines import line_for
+from flodl_deploy.access.lines import line_for, refusal
 from flodl_modules.module_utils.access.needs import needs_of
 from tests.bed.process import wait_until
 from tests.deploy.project import Project

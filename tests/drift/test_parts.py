@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from flodl_deploy.cli.terminal import unified
+from flodl_deploy.cli.common import unified
 from flodl_deploy.config import Cluster
-from flodl_deploy.planning.preview import settings_diff
-from flodl_modules.module_utils.base import stamps
+from flodl_deploy.planning.work import settings_diff
+from flodl_modules.module_utils.base import ledger
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import staged
 from flodl_modules.module_utils.base.layout import FORMAT, Layout
 from flodl_modules.module_utils.install.release import activate, ensure_release, release_faults, release_name
 from flodl_modules.module_utils.install.weights import Store, ensure_units
-from flodl_modules.module_utils.system.unit_file import UnitFile
+from flodl_modules.module_utils.system.unit import UnitFile
 
 
 def rewrite(file):
@@ -33,11 +33,11 @@ def test_stamps_name_the_damaged_file_and_pass_over_what_was_added(tmp_path, fau
     (tmp_path / "lib/__pycache__").mkdir(parents=True)
     for name in ("lib/a.so", "lib/__pycache__/a.pyc"):
         (tmp_path / name).write_text("code")
-    taken = stamps.take_stamps(tmp_path)
+    taken = ledger.take_stamps(tmp_path)
     (tmp_path / "lib/__pycache__/a.pyc").rename(tmp_path / "lib/added")
-    assert stamps.damage(tmp_path, taken) == []
+    assert ledger.damage(tmp_path, taken) == []
     HARMS[fault](tmp_path / "lib/a.so")
-    assert stamps.damage(tmp_path, taken) == [f"lib/a.so {fault}"]
+    assert ledger.damage(tmp_path, taken) == [f"lib/a.so {fault}"]
 
 
 @pytest.mark.parametrize("fault", HARMS)

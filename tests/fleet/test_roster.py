@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_deploy.config import Cluster, Host, Ssh
-from flodl_deploy.fleet.local_roster import LocalRoster
-from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Login, Roster
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, LocalRoster, Login, Roster
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.machine import this_machine
 from flodl_modules.plugin_utils.fleet.entries import entry_of, settings_for, way_of

@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.image.boot import own_name
-from flodl_modules.module_utils.image.choice import choose, libtorch_variant
-from flodl_modules.module_utils.image.inputs import LIMIT, read_inputs
-from flodl_modules.module_utils.image.record import NAME, Image, Places, filled
+from flodl_modules.module_utils.image.boot import choose, libtorch_variant, own_name
+from flodl_modules.module_utils.image.record import LIMIT, NAME, Image, Places, filled, read_inputs
 from flodl_modules.module_utils.libtorch.judge import Judge, find_gpus
 
 from .support import TOKEN

@@ -8,13 +8,10 @@ import pytest
 import yaml
 
 from flodl_deploy.config import load_cluster, unsupported, with_inventory
-from flodl_deploy.image.builders import builders, check_sealable
-from flodl_deploy.image.design import Design
+from flodl_deploy.image.design import Design, builders, check_sealable
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.image.boot import clone_manifest
-from flodl_modules.module_utils.image.choice import choose
-from flodl_modules.module_utils.image.inputs import Inputs
-from flodl_modules.module_utils.image.record import Image
+from flodl_modules.module_utils.image.boot import choose, clone_manifest
+from flodl_modules.module_utils.image.record import Image, Inputs
 from flodl_modules.module_utils.system.hardware import usable_cores
 from tests.manual.pages import example
 

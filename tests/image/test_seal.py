@@ -8,8 +8,7 @@ import pytest
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.image.builder import marks, runs_the_playbook
-from flodl_modules.module_utils.image.disk import Disk
-from flodl_modules.module_utils.image.seal import Sealing
+from flodl_modules.module_utils.image.seal import Disk, Sealing
 
 from .support import TOKEN
 

@@ -7,7 +7,7 @@ import pytest
 
 from flodl_modules.module_utils.base.files import locked
 from flodl_modules.module_utils.libtorch.origin import Origin
-from flodl_modules.module_utils.libtorch.turn import take_turn
+from flodl_modules.module_utils.libtorch.store import take_turn
 
 from .archive import small_archive
 from .faults import kill_rounds, start_install

@@ -4,10 +4,9 @@ import pytest
 
 from flodl_modules.module_utils.base.files import read_json, sha256_file, write_json
 from flodl_modules.module_utils.base.installed import begin
-from flodl_modules.module_utils.deploy.leftovers import tidy
+from flodl_modules.module_utils.deploy.written import tidy
 from flodl_modules.module_utils.tasks import libtorch as task
-from flodl_modules.module_utils.versions.good import last_good, settle
-from flodl_modules.module_utils.versions.libtorch import restore_variant
+from flodl_modules.module_utils.versions.good import last_good, restore_variant, settle
 from tests.teardown.conftest import disk, site_of  # noqa: F401
 from tests.teardown.support import contents, libtorch, purge
 from tests.teardown.test_pruning import release

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.address import own_address
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.network import install, paths, wire
+from flodl_modules.module_utils.network import install, role, spoke
 from flodl_modules.module_utils.network.device import Peer
-from flodl_modules.module_utils.network.leases import SILENCE, Leases
+from flodl_modules.module_utils.network.hub import SILENCE, Leases
 from flodl_modules.module_utils.network.settings import NetworkSettings, default_subnet
 
 SUBNET = "10.9.8.0/24"
@@ -81,11 +81,11 @@ def exchange(ours, theirs, serve, message):
 
     def attend():
         with hub, contextlib.suppress(Refusal, OSError):
-            wire.answer(hub, theirs, serve)
+            role.answer(hub, theirs, serve)
 
     threading.Thread(target=attend).start()
     with spoke:
-        return wire.ask(spoke, ours, message)
+        return role.ask(spoke, ours, message)
 
 
 def test_the_hub_serves_only_a_short_request_that_proves_the_secret():
@@ -97,7 +97,7 @@ def test_the_hub_serves_only_a_short_request_that_proves_the_secret():
 
     assert code_of(lambda: exchange("a", "b", serve, 1)) == "wrong-token"
     with pytest.raises(ConnectionError):
-        exchange("a", "a", serve, "x" * wire.MAX_REQUEST)
+        exchange("a", "a", serve, "x" * role.MAX_REQUEST)
     assert exchange("a", "a", serve, 2) == {"got": 2}
     assert served == [2]
 
@@ -124,7 +124,7 @@ def member(key, *addresses, seen_at=None):
 def history(members, *open_endpoints, echoing=True, ticks=60):
     peers = Peers()
     peers.open = open_endpoints
-    chooser = paths.Paths(peers, 1, lambda address: None)
+    chooser = spoke.Paths(peers, 1, lambda address: None)
     echoes = {"b"} if echoing else set()
     return [chooser.tend(tick, "a", members, dict(peers), echoes)["b"]["path"] for tick in range(ticks)]
 
@@ -141,7 +141,7 @@ def test_hosts_behind_one_nat_meet_and_one_alone_behind_it_is_relayed():
 
 def test_a_path_that_carries_handshakes_and_no_data_is_given_up_for_long():
     seen = history([member("a", "x"), member("b", "y")], "y:1", echoing=False, ticks=300)
-    assert 0 < seen.count("direct") <= paths.SILENCE + 1
+    assert 0 < seen.count("direct") <= spoke.SILENCE + 1
     assert seen[-1] == "relayed"
 
 
@@ -157,11 +157,11 @@ def test_clusters_of_different_names_have_different_subnets():
 def test_trying_one_token_against_a_recorded_enrolment_takes_scrypts_memory():
     script = """
 import pathlib
-from flodl_modules.module_utils.network import door
+from flodl_modules.module_utils.network import role
 def peak():
     return int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
 before = peak()
-door._keys("a guess", "default", door.HUB)
+role._keys("a guess", "default", role.HUB)
 print(peak() - before)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) >= 30

@@ -7,8 +7,7 @@ import time
 
 import pytest
 
-from flodl_deploy.probe.cards import order_for
-from flodl_deploy.probe.consistency import compare
+from flodl_deploy.probe.cards import compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_modules.module_utils.probe.dial import Line, dial_all
 from flodl_modules.module_utils.probe.survey import survey

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flodl_deploy.cli.junit import junit_xml
+from flodl_deploy.cli.probe_view import junit_xml
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.probe.report import blank_report, conclude
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.system.gpus.detection import spoofed
 from flodl_modules.module_utils.system.gpus.nvidia import parse_rows
-from flodl_modules.module_utils.system.gpus.spoof import spoofed
 
 from .support import CU128, GIB, codes, offered, smi_row, told
 

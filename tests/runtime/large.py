@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from flodl_deploy.supply.models.safetensors import Tensor, header_for
+from flodl_deploy.supply.models.model import Tensor, header_for
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
 from flodl_modules.module_utils.model.memory import stage_footprint, weight_bytes
 from flodl_modules.module_utils.model.tensors import units

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
 from flodl_runtime.serving.assignment import Assignment, Candidate, mend, standby_layers
-from flodl_runtime.serving.batching import CacheSlots, GenerationJob, ScheduledRequest, next_batch
-from flodl_runtime.serving.history import History
+from flodl_runtime.serving.membership import History
+from flodl_runtime.serving.scheduler import CacheSlots, GenerationJob, ScheduledRequest, next_batch
 
 CHAIN = (Assignment("a", "h", (0, 2)), Assignment("b", "h", (2, 5)), Assignment("c", "h", (5, 6)))
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

@@ -10,7 +10,7 @@ import torch
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import F32, parse_precision
 from flodl_runtime.protocol import Run, Sampling, Step
-from flodl_runtime.stage import caches, engine
+from flodl_runtime.stage import engine
 from flodl_runtime.stage.backends.plain_torch import scaled_product
 from flodl_runtime.stage.engine import Engine, shares
 from flodl_runtime.stage.formats.packed import Packed
@@ -68,7 +68,7 @@ def test_every_cache_setting_gives_the_same_tokens(tiny, expected, kv_cache, ker
 
 def test_a_cache_that_is_lent_layer_by_layer_gives_the_same_tokens(tiny, expected, monkeypatch):
     monkeypatch.setenv(SWITCH, "torch")
-    monkeypatch.setattr(caches, "OnDevice", caches.OnHost)  # as on a GPU
+    monkeypatch.setattr(engine, "OnDevice", engine.OnHost)  # as on a GPU
     assert answers(start(tiny)) == expected
 
 

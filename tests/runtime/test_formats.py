@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import E2M1, E4M3, E5M2, Element, parse_precision
-from flodl_runtime.stage.formats.codec import E8M0_VALUES
-from flodl_runtime.stage.formats.elements import encode, largest, values
+from flodl_runtime.stage.formats.codec import E8M0_VALUES, encode, largest, values
 from flodl_runtime.stage.formats.packed import Packed
 
 ORACLES = {

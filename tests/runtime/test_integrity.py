@@ -16,8 +16,8 @@ from flodl_modules.module_utils.install.weights import (
     describe,
     ensure_checkpoint,
     ensure_units,
+    find_damage,
 )
-from flodl_modules.module_utils.install.weights_check import find_damage
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.integrity import Integrity
 from flodl_runtime.stage.formats.pack import pack_file

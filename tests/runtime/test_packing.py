@@ -15,9 +15,8 @@ from flodl_modules.module_utils.base.files import sha256_file
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.install.weights import Packer, Store, ensure_units, spare_files
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_modules.module_utils.model.storage import file_bytes, file_stem, precision_of
-from flodl_modules.module_utils.model.tensors import EMBED, units
-from flodl_runtime.stage.formats import narrowing
+from flodl_modules.module_utils.model.tensors import EMBED, file_bytes, file_stem, precision_of, units
+from flodl_runtime.stage.formats import pack
 from flodl_runtime.stage.formats.pack import pack_file
 from flodl_runtime.stage.formats.packed import Packed
 from flodl_runtime.stage.stored import index_tensors, readable_layers
@@ -54,7 +53,7 @@ def wide(tensor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ["f32", "f16", "mixed", "fp8", "mxfp8", "mxfp4", "nvfp4", "int8", "f7e3m3"])
 def test_packing_on_disk_while_loading_and_at_once_agree(tmp_path, monkeypatch, name, dtype):
-    monkeypatch.setattr(narrowing, "_ELEMENTS", 700)
+    monkeypatch.setattr(pack, "_ELEMENTS", 700)
     raw, packed, told = checkpoint(tmp_path / "raw", dtype), tmp_path / "packed", []
 
     pack_file(raw, packed, parse_precision(name))

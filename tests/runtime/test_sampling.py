@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from flodl_runtime.protocol import Sampling
-from flodl_runtime.serving.batching import draw
+from flodl_runtime.serving.scheduler import draw
 from flodl_runtime.stage.engine import sample
 
 LOGITS = torch.randn(20, generator=torch.Generator().manual_seed(0)) * 2

@@ -11,8 +11,7 @@ import pytest
 from flodl_modules.module_utils.base.account import Account
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.base.site import Site
-from flodl_modules.module_utils.deploy.leftovers import tidy
-from flodl_modules.module_utils.deploy.written import saved_files
+from flodl_modules.module_utils.deploy.written import saved_files, tidy
 from tests.cohort.test_script import Origins
 from tests.teardown.support import deliver, overwrite_unnoticeably, purge
 from tests.teardown.test_pruning import release

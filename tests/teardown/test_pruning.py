@@ -12,8 +12,7 @@ import safetensors.numpy
 from flodl_modules.module_utils.base.files import locked, write_atomically, write_json
 from flodl_modules.module_utils.base.installed import note_tree
 from flodl_modules.module_utils.base.owned import seal
-from flodl_modules.module_utils.deploy.leftovers import leftovers, tidy
-from flodl_modules.module_utils.deploy.written import saved_files
+from flodl_modules.module_utils.deploy.written import leftovers, saved_files, tidy
 from flodl_modules.module_utils.install.release import activate, release_name
 from flodl_modules.module_utils.install.weights import Store, ensure_units
 from flodl_modules.module_utils.script.record import Record, Script, ScriptStore

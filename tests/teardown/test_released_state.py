@@ -8,8 +8,7 @@ import time
 import pytest
 
 from flodl_modules.module_utils.base.files import write_atomically
-from flodl_modules.module_utils.deploy.leftovers import tidy
-from flodl_modules.module_utils.deploy.written import saved_files
+from flodl_modules.module_utils.deploy.written import saved_files, tidy
 from tests.deploy.test_upgrade import released  # noqa: F401
 from tests.source.support import Shop, c_program
 

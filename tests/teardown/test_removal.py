@@ -46,10 +46,10 @@ from flodl_modules.module_utils.base.account import Account
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.base.site import Site
-from flodl_modules.module_utils.teardown import places
+from flodl_modules.module_utils.teardown import purge as purging
 from tests.teardown.support import deliver, purge
 
-places.TIMEOUT = 1
+purging.TIMEOUT = 1
 account = Account("tester", 0, 0, Path.cwd())
 site = Site("test-a", "h1", account, Layout.of(account, "home", "test-a", "h1"))
 shell("mkdir nfs; mount --bind nfs nfs")

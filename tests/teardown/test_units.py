@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from flodl_modules.module_utils.system.unit_file import UnitFile
+from flodl_modules.module_utils.system.unit import UnitFile
 
 
 def unit(folder, text):

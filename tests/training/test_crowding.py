@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.converge.lab import open_lab
-from flodl_modules.module_utils.base import crowding
+from flodl_modules.module_utils.base import remote
 from tests.deploy.project import Project, states
 
 DROPPED = "kex_exchange_identification: read: Connection reset by peer"
@@ -29,9 +29,9 @@ table ip crowd {{
 )
 def test_only_a_dropped_login_is_tried_again_and_not_for_ever(said, calls, monkeypatch):
     pauses, outcomes = [], iter(said)
-    monkeypatch.setattr(crowding.time, "sleep", pauses.append)
+    monkeypatch.setattr(remote.time, "sleep", pauses.append)
 
-    assert crowding.past_the_crowd(lambda: next(outcomes), lambda text: text) == said[calls - 1]
+    assert remote.past_the_crowd(lambda: next(outcomes), lambda text: text) == said[calls - 1]
     assert len(pauses) == calls - 1
 
 

@@ -57,7 +57,7 @@ def join(
 ) -> None:
     """Prepare this machine and join floDl's launcher. Flags win over the file's `join` block."""
     from flodl_modules.module_utils.agent import join as agent
-    from flodl_modules.module_utils.agent.attempt import Attempt
+    from flodl_modules.module_utils.agent.join import Attempt
     from flodl_modules.module_utils.agent.preparation import given_binary
     from flodl_modules.module_utils.agent.recipe import Place
 

@@ -10,10 +10,9 @@ import typer
 from flodl_modules.module_utils.base.findings import gb
 
 from ...planning.records import Plan
-from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..common import EnvOption, FileOption, JsonOption, bar, load, print_json, print_table
 from ..passthrough import with_flags
 from ..runner import Flags, run_playbook
-from ..terminal import bar, print_table
 
 REASONS = {
     "ram_balanced": "in proportion to each node's memory",

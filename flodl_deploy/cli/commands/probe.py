@@ -23,9 +23,8 @@ from ...config import Cluster, find_cluster_file
 from ...probe.needs import Options, request_for
 from ...ssh import is_local
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
-from ..junit import junit_xml
 from ..passthrough import with_flags
-from ..probe_view import render
+from ..probe_view import junit_xml, render
 from ..runner import Flags, run_playbook
 
 TimeoutOption = Annotated[float, typer.Option(help="Seconds that each look at a host may take.", metavar="S")]

@@ -9,10 +9,18 @@ import typer
 
 from flodl_modules.module_utils.base.findings import Finding
 
-from ..common import DiffOption, EnvOption, FileOption, ForgetOption, JsonOption, load, print_json
+from ..common import (
+    DiffOption,
+    EnvOption,
+    FileOption,
+    ForgetOption,
+    JsonOption,
+    load,
+    print_json,
+    print_table,
+)
 from ..passthrough import with_flags
 from ..runner import Flags, Outcome, run_playbook
-from ..terminal import print_table
 
 
 @with_flags()

@@ -11,8 +11,7 @@ from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.ledger import Ledger
 from flodl_modules.module_utils.base.progress import Say
 
-from .model import Model, WeightFile, weight_files
-from .safetensors import read_tensors
+from .model import Model, WeightFile, read_tensors, weight_files
 
 
 def weights_in(folder: Path) -> list[str]:

@@ -21,8 +21,7 @@ from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_store
 from flodl_modules.module_utils.base.progress import Meter, Say
 
 from ...records import CACHE_LOCK_WAIT
-from .model import Model, WeightFile, for_controller, read_object, weight_files
-from .safetensors import Tensor, read_tensors
+from .model import Model, Tensor, WeightFile, for_controller, read_object, read_tensors, weight_files
 
 ANSWER_WAIT = 20.0
 DESCRIPTION = "flodl-model.json"

@@ -1,35 +1,91 @@
-"""Gets a model's units onto the control node: from whole files, or one by one through a bounded cache.
+"""Gets a model's units onto the control node, each with its SHA-256.
 
 Either way a unit is handed out only with the hash that it had within files which passed their own check.
+
+A hub publishes hashes of whole files only. So a unit's is taken in the same read that checks its files.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import hashlib
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from flodl_modules.module_utils.base.digests import read_blocks
-from flodl_modules.module_utils.base.files import free_bytes, locked, sha256_file, size_of, write_json
+from flodl_modules.module_utils.base.digests import Splitter, read_blocks
+from flodl_modules.module_utils.base.files import BLOCK, free_bytes, locked, sha256_file, size_of, write_json
 from flodl_modules.module_utils.base.findings import gb, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
-from flodl_modules.module_utils.model.storage import unit_of
+from flodl_modules.module_utils.model.tensors import unit_of
 
 from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder
 from ..upload import Span, Upload
-from .checksums import hash_units
 from .folder import damaged_in_folder, open_folder, read_part
 from .hub import Hub, corrupt_download
-from .model import Model
-from .safetensors import header_for, read_tensors
+from .model import Model, Tensor, header_for, read_tensors
 from .stream import Stream
 
+IN_MEMORY = 16 * BLOCK
 HEADROOM = 200_000_000  # left free on the control node's disk
 MAX_SLOTS = 8
+
+
+def hash_units(
+    model: Model, files: Iterable[str], read: Callable[[str], Iterable[bytes]]
+) -> tuple[dict[str, str], list[str]]:
+    """The hashes of the units that lie wholly in these files, and the files whose own hash is wrong."""
+    files = sorted(files)
+    units = {
+        unit: _UnitHasher(tensors)
+        for unit, tensors in model.units.items()
+        if set(model.files_of([unit])) <= set(files)
+    }
+    owners = {name: hasher for unit, hasher in units.items() for name in model.units[unit]}
+    wrong = []
+    for file in files:
+        here = {name: at for name in owners if (at := model.tensors[name]).file == file}
+        splitter = Splitter({name: (at.start, at.stop) for name, at in here.items()})
+        for name, piece in splitter.pieces(read(file)):
+            owners[name].feed(name, piece)
+        if splitter.sha256 != model.files[file].sha256:
+            wrong.append(file)
+    return {unit: hasher.finish() for unit, hasher in units.items()}, wrong
+
+
+class _UnitHasher:
+    """A tensor that the files hold before its turn in the unit waits in a temporary file."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._hasher = hashlib.sha256(header_for(tensors))
+        self._left = {name: tensor.stop - tensor.start for name, tensor in tensors.items()}
+        self._early: dict[str, IO[bytes]] = {}
+
+    def feed(self, name: str, piece: memoryview) -> None:
+        if name in self._early or name != next(iter(self._left)):
+            if name not in self._early:
+                self._early[name] = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+            self._early[name].write(piece)
+        else:
+            self._hasher.update(piece)
+        self._left[name] -= len(piece)
+        while self._left and not self._left[first := next(iter(self._left))]:
+            del self._left[first]
+            if first in self._early:
+                with self._early.pop(first) as kept:
+                    kept.seek(0)
+                    while block := kept.read(BLOCK):
+                        self._hasher.update(block)
+
+    def finish(self) -> str:
+        for kept in self._early.values():  # of a file that was cut short
+            kept.close()
+        return self._hasher.hexdigest()
 
 
 @dataclass(frozen=True)

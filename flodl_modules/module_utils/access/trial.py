@@ -13,11 +13,10 @@ from typing import Callable, Sequence
 
 from ..base import commands
 from ..base.account import service_account
-from ..base.crowding import past_the_crowd
 from ..base.findings import Refusal, refuse
 from ..base.isolate import Overdue, isolated
 from ..base.looks import quoted
-from ..base.remote import Remote
+from ..base.remote import Remote, past_the_crowd
 from ..system.programs import PACKAGES, install_commands
 from . import relay
 

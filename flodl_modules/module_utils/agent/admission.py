@@ -1,4 +1,4 @@
-"""Waits until floDl's launcher lists this host or, with no launcher to ask, until the agent dials."""
+"""Whether floDl's launcher has admitted this host: for a deploy, which waits, and for `status`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ContextManager, Mapping
 
+from ..base.client import Client
 from ..base.files import read_json
 from ..base.findings import Refusal, refuse
 from ..base.layout import Layout
 from ..install.release import JOIN, active_name
 from ..joining import Patience, logs_of
 from ..source import last_build
+from ..versions.good import is_behind, pending, staged_releases
 from .recipe import Place, Recipe
 from .signature import TIME_LIMIT
-from .tunnel import launcher_state, way_to_launcher
+from .tunnel import ANSWER_WAIT, launcher_state, way_to_launcher
 
 OPEN = ("waiting", "staging")
 STEADY = 2.0  # seconds for which the binary must live, so that one which cannot even load is not green
@@ -144,3 +146,32 @@ class _Agent:
             cause = f"The binary ended with status {self.news['status']}."
             raise refuse("binary-failed", cause, "See its log.", log=logs_of(self.layout, log))
         return True
+
+
+def standing(layout: Layout) -> dict[str, Any]:
+    status, active = layout.running().get(JOIN), active_name(layout)
+    news = read_json(layout.service_file(JOIN, "progress")) or {}
+    news = news if status and news.get("pid", 0) == status.get("child") else {}
+    join = layout.service(JOIN)
+    recipe = Recipe(**join["settings"]["recipe"]) if join and status is not None else None
+    launcher = recipe and _launcher(recipe, layout)
+    state = (
+        "stopped" if status is None else news.get("phase", "starting" if status.get("child") else "failing")
+    )
+    if recipe and launcher and state == "dialing":
+        state = "joined" if any(one.get("host") == recipe.host for one in launcher["members"]) else state
+    fault = news.get("fault") if news else (status or {}).get("fault")
+    return {
+        "state": state,
+        "running": status and status.get("release"),
+        "staged": active if is_behind(layout) else next(iter(staged_releases(layout)), None),
+        "pending": pending(layout),
+        "fault": fault and fault["findings"][0],
+        "launcher": launcher,
+    }
+
+
+def _launcher(recipe: Recipe, layout: Layout) -> dict[str, Any] | None:
+    with contextlib.suppress(Refusal), way_to_launcher(recipe, Place.of(layout)) as address:
+        return Client.direct(*address, timeout=ANSWER_WAIT).state()
+    return None

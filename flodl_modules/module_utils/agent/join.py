@@ -1,26 +1,81 @@
-"""Joins floDl's launcher, once or again and again. Run as a module, it is a release's `join` service."""
+"""Joins floDl's launcher, once or again and again. Run as a module, it is a release's service.
+
+Run as a module, it is a release's `join` service.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import random
 import signal
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
 from ..base.files import read_json, remove, write_json
 from ..base.findings import Refusal
-from ..base.isolate import as_refusal
+from ..base.isolate import as_refusal, isolated
 from ..base.layout import FORMAT, Layout
-from .attempt import Attempt
-from .recipe import Place, Recipe
+from .recipe import Place, Program, Recipe
+from .tether import Tether
+from .tunnel import way_to_launcher
 
 BACKOFF = (5, 10, 20, 40, 60)
 SETTLED = 120.0  # an attempt this long starts the backoff afresh
+
+
+@dataclass(frozen=True)
+class Attempt:
+    recipe: Recipe
+    place: Place
+    token: str | None
+    say: Callable[[str], None]
+    deployed: bool = False  # a deploy has installed libtorch and built the source
+
+    def run(self, on_start: Callable[..., None]) -> int:
+        """The binary's status, negative for a signal. `on_start` is told which binary has started."""
+        program = self._prepare_apart() if self.deployed else self._prepare()
+        with way_to_launcher(self.recipe, self.place) as (address, port):
+            spec = {
+                "host": self.recipe.host,
+                "controller_host": address,
+                "controller_port": port,
+                "salt_hex": self.token,
+                **program.facts,
+            }
+            encoded = (
+                json.dumps({key: value for key, value in spec.items() if value is not None}).encode().hex()
+            )
+            self.say(f"dialing as {self.recipe.host} with {program.command[0]}")
+            env = {**program.env, "FLODL_INTERNAL_AGENT_JSON": encoded}
+            with Tether(program.command, env=env, cwd=program.cwd) as binary:
+                signed = spec.get("model_sig_hex") is not None
+                on_start(binary=program.command[0], signed=signed, via=[address, port])
+                return binary.wait() or 0
+
+    def _prepare(self) -> Program:
+        from .preparation import Preparation
+
+        return Preparation(self.recipe, self.place, self.say, self.deployed).program()
+
+    def _prepare_apart(self) -> Program:
+        """In a child, so that the 10 MB of code which it takes do not stay in a service that mostly waits."""
+        log = os.dup(2)
+
+        def work() -> dict[str, Any]:
+            os.dup2(log, 2)
+            os.close(log)
+            return asdict(self._prepare())
+
+        try:
+            return Program(**isolated(work))
+        finally:
+            os.close(log)
 
 
 def say(text: str) -> None:

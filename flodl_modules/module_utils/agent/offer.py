@@ -1,4 +1,7 @@
-"""What a host brings to a torch cohort. It is worked out before each dial and each forming."""
+"""What a host brings to a torch cohort, and what tells it from another machine of the same name.
+
+It is worked out before each dial and each forming.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from ..base.looks import listed
 from ..base.mounts import hung
 from ..base.proof import new_nonce
 from ..data.mount import ensure_data
+from ..install.release import TOKEN
 from ..libtorch.judge import find_gpus
 from ..script.record import Record, ScriptStore
 from ..source import trees
@@ -29,6 +33,26 @@ from .tunnel import options_for
 
 FOLDER_ID = ".flodl-folder-id"
 FOLDER_WAIT = 20.0
+
+
+def node_identity(layout: Layout) -> str:
+    """Made when the agent first runs, so an image has none, and kept, so a reboot is not a stranger."""
+    file = layout.state / "identity.json"
+    if stored := read_stored(file):
+        return str(stored["identity"])
+    identity = new_nonce()
+    write_json(file, {"format": FORMAT, "identity": identity}, 0o600)
+    return identity
+
+
+def current_token(layout: Layout) -> str:
+    """The active release's, so that an agent which finishes a job on an older one can still be heard.
+
+    Empty where there is none, which only open admission accepts.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        return (layout.current / TOKEN).read_text(encoding="utf-8-sig").strip()
+    return ""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,9 @@ from typing import IO, Any, Iterator, Sequence
 
 from ..access import relay
 from ..base.address import join_address
-from ..base.crowding import past_the_crowd
 from ..base.files import remove
 from ..base.findings import Refusal, refuse
-from ..base.remote import Purpose, Remote, ssh_options
+from ..base.remote import Purpose, Remote, past_the_crowd, ssh_options
 from .recipe import Place, Recipe
 
 LOOPBACK = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""The record of what we have made outside a host's own folder, written before or as it is made.
+"""What we make outside a host's own folder, and the record of it that is written first.
 
 All who share a home share the record, so that the last to go can remove what the first one made. Each
 entry is a file of its own, which needs no lock, not even over NFS.
@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
+from .account import Account
 from .files import digest, nearest_existing, remove, write_json
-from .folders import ensure_folders
 from .layout import FORMAT, Layout, read_stored
 from .mounts import mount_of
 from .site import Site
@@ -28,6 +28,22 @@ LENT = "lent"  # root's mount point, handed to the service's user
 LINGER = "linger"
 LIBTORCH = "libtorch"  # a folder with a record of its own
 FAR_LINE = "far-line"
+
+
+def ensure_folders(account: Account, paths: Sequence[str], *, check: bool) -> bool:
+    """Only a missing folder is made and handed over. One that exists keeps its owner."""
+    missing = [Path(path) for path in paths if not os.path.lexists(path)]
+    for folder in [] if check else missing:
+        mask = os.umask(0o022)  # or a strict umask would lock the user out of the parents
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            partial = folder.with_name(f".{folder.name}.partial")
+            partial.mkdir(exist_ok=True)
+        finally:
+            os.umask(mask)
+        os.chown(partial, account.uid, account.gid, follow_symlinks=False)
+        partial.rename(folder)
+    return bool(missing)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A place on another machine, and the ssh options with which a host reaches it.
+"""A place on another machine, and how a host logs in there with ssh.
 
 Each parser raises ValueError, with a hint where it has one.
 """
@@ -8,11 +8,14 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Sequence
+from typing import Any, Callable, Literal, Sequence, TypeVar
 from urllib.parse import unquote
 
+ATTEMPTS = 6  # over about 15 s
+T = TypeVar("T")
 Purpose = Literal["tunnel", "data", "source"]
 
 _NAME = re.compile(r"\w[\w.+-]{0,252}")
@@ -23,6 +26,16 @@ _UNATTENDED = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=15", "
 # A shared connection would carry another key's forced command, and end with another program.
 _UNSHARED = "ControlPath=none"
 _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
+
+
+def past_the_crowd(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
+    """The first outcome that is no dropped login, or else the last. `complaint` finds what ssh said."""
+    for number in range(1, ATTEMPTS):
+        outcome = attempt()
+        if "_exchange_identification" not in (complaint(outcome) or ""):
+            return outcome
+        time.sleep(number * (0.5 + os.urandom(1)[0] / 255))  # an idle agent does not load `random`
+    return attempt()
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
-"""A host's copy of the cluster's roster."""
+"""A host's copies of rosters: its own cluster's, and those of other clusters on this machine."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from .files import write_atomically
-from .layout import Layout
+from .isolate import Overdue, isolated
+from .layout import APP, Layout
+from .looks import entries, read
 from .machine import identity
 
 LIMIT = 2 << 20
+LOOK_WAIT = 10.0
 
 
 def roster_file(layout: Layout) -> Path:
@@ -39,3 +42,34 @@ def standing(layout: Layout) -> dict[str, Any]:
     """What a survey says for the roster's sake."""
     retiring = os.path.exists(retiring_file(layout))
     return {**identity(layout), "roster": read_roster(layout), "retiring": retiring}
+
+
+def neighbours(layout: Layout) -> list[dict[str, Any]]:
+    services: dict[Path, list[str]] = {}
+    with contextlib.suppress(Overdue):  # a process that is stuck on a dead mount may block its reader
+        for root, service in isolated(lambda: list(_agents()), timeout=LOOK_WAIT):
+            if Path(root).name == layout.root.name and Path(root) != layout.root:
+                services.setdefault(Path(root), []).append(service)
+    return [_describe(Layout(root), names) for root, names in sorted(services.items())]
+
+
+def _agents() -> Iterator[tuple[str, str]]:
+    """The folder and service of each process whose command is `Layout.agent_command`."""
+    for process in (folder for folder in entries(Path("/proc")) if folder.name.isdigit()):
+        words = read(process / "cmdline").split("\0")[2:6]
+        is_agent = len(words) == 4 and words[0].endswith(APP) and words[1] == "agent"
+        if is_agent and Path(words[2]).match("clusters/*/hosts/*"):
+            yield words[2], words[3]
+
+
+def _describe(layout: Layout, services: list[str]) -> dict[str, Any]:
+    """`hidden` says that this login may not read its roster."""
+
+    def look() -> dict[str, Any]:
+        roster = read_roster(layout)
+        return {"roster": roster, "hidden": roster is None and not os.access(layout.root, os.W_OK)}
+
+    found = {"cluster": layout.root.parents[1].name, "home": str(layout.flodl_home), "services": services}
+    with contextlib.suppress(Overdue):  # its home may be a mount that hangs
+        return {**found, **isolated(look, timeout=LOOK_WAIT)}
+    return {**found, "roster": None, "hidden": True}

@@ -13,18 +13,16 @@ from ..access.trial import try_data
 from ..base.diffs import Diff
 from ..base.files import nearest_existing, remove, write_json
 from ..base.findings import WARNING, Finding
-from ..base.folders import ensure_folders
-from ..base.installed import FOLDER, LENT, NEEDED, Record, begin, missing
+from ..base.installed import FOLDER, LENT, NEEDED, Record, begin, ensure_folders, missing
 from ..base.layout import FORMAT, Layout, read_stored
 from ..base.remote import ssh_options
 from ..base.request import DEFAULT_DATA_PATH
 from ..base.site import Site
 from ..system import unit
 from ..system.services import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
-from ..system.unit_file import install_step
+from ..system.unit import install_step
 from . import sshfs
-from .health import look, resolve
-from .mount import TIMEOUT, Mounter, ensure_data, is_running, parse_source, unit_suffix
+from .mount import TIMEOUT, Mounter, ensure_data, is_running, look, parse_source, resolve, unit_suffix
 
 # Waits while anything else is mounted there, and takes the lock that `Mounter` takes. It is sh, so that
 # the mount needs nothing of ours on the host.

@@ -19,11 +19,10 @@ from ..access.trial import require
 from ..base import commands
 from ..base.account import service_account
 from ..base.commands import bus_environment
-from ..base.crowding import past_the_crowd
 from ..base.findings import refuse
 from ..base.looks import entries, quoted, read
 from ..base.mounts import Mount, mount_of
-from ..base.remote import Remote
+from ..base.remote import Remote, past_the_crowd
 
 PATIENCE = 45.0
 LOG_BYTES = 4096

@@ -1,28 +1,71 @@
-"""Brings a host's services in line with one release, gently, or removes them."""
+"""Brings a host's services in line with one release without ending a run, or removes them."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import time
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Mapping
 
 from ..base import commands
 from ..base.files import read_json, remove, write_json
 from ..base.findings import refuse
-from ..base.layout import APP, FORMAT, read_stored
+from ..base.layout import APP, FORMAT, Layout, read_stored
 from ..base.logs import tail
 from ..base.records import Manifest
 from ..base.site import Site
 from ..install.release import CONTROLLER, JOIN, activate, active_name, runs_as_wanted
 from ..joining import await_idle, try_in_release
+from ..script.prepare import given_script
+from ..script.record import ScriptStore
+from ..script.workspace import Workspace
 from ..system.services import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
-from ..system.unit_file import install_step
-from ..versions.good import forget, is_behind, last_good, restore_program
-from ..versions.libtorch import restore_variant
-from .run_switch import end_run, has_edit, pin_unnamed_run
+from ..system.unit import install_step
+from ..versions.good import forget, is_behind, known_programs, last_good, restore_program, restore_variant
+from ..versions.pin import UNNAMED_RUN, Pin, Version, deployed_version, is_outdated, is_pinning, join_service
 
 START_WAIT = 30.0
+
+
+def has_edit(layout: Layout, release: str) -> bool:
+    """Whether a run is under way here, and a new one on `release` would differ from it."""
+    pin = Pin.read(layout)
+    if pin is None or pin.ended:
+        return False
+    return is_outdated(layout, release) or bool(Workspace(ScriptStore(layout), pin.version).edited(pin.files))
+
+
+def end_run(layout: Layout) -> None:
+    """For `--force`, while the agent is stopped. It tells the controller, which begins the next run."""
+    if pin := Pin.read(layout):
+        Workspace(ScriptStore(layout), pin.version).note_outputs(pin.files)
+        replace(pin, ended=True).write(layout)
+
+
+def pin_unnamed_run(layout: Layout) -> None:
+    """Write the pin that an agent from before pins has not. The controller drops it if the run is over."""
+    active = join_service(layout)
+    if active is None or is_pinning(active):
+        return
+    news = read_json(layout.service_file(JOIN, "progress")) or {}
+    if news.get("phase") != "training" and not (layout.state / "outcome.json").exists():
+        return
+    release = news.get("release") if join_service(layout, news.get("release")) else None
+    service, version = join_service(layout, release), deployed_version(layout, release)
+    if service is None or version is None:
+        return
+    for record in known_programs(layout):  # a later deploy may have replaced its record
+        if record.get("script", {}).get("signature") == news.get("script") != version.script["signature"]:
+            version = Version.of(service, record)
+    script = Path(version.script["path"])
+    if not version.script["tree"]:
+        if not script.is_file():
+            return
+        version = replace(version, script=asdict(given_script(script)))
+    workspace = Workspace(ScriptStore(layout), version)
+    workspace.pin(UNNAMED_RUN, workspace.delivered() or workspace.files(), version.env, "")
 
 
 def roll_back(site: Site, stall: float, *, force: bool) -> list[str]:

@@ -22,9 +22,8 @@ from ..install.weights import Store, describe
 from ..network.settings import Names
 from ..system.services import PROCESS, SYSTEM, choose_kind, has_systemd
 from ..versions.good import describe_good, settle
-from .leftovers import leftovers
 from .services import ensure_services, installed, is_training
-from .written import saved_files
+from .written import leftovers, saved_files
 
 TIME_LIMIT = 60.0
 

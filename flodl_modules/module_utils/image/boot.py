@@ -1,4 +1,4 @@
-"""A clone's boot: it does what the bake left open, and then becomes an ordinary agent."""
+"""A clone's boot: it chooses its variant, does what the bake left open, and becomes an ordinary host."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import secrets
 import shutil
 import socket
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Mapping, NoReturn, TypeVar
+from typing import Callable, Mapping, NoReturn, Sequence, TypeVar
 
 from ..agent.join import say
 from ..base.account import Account
@@ -19,22 +20,106 @@ from ..base.files import canonical, digest, remove, write_atomically, write_json
 from ..base.findings import Refusal, refuse
 from ..base.isolate import as_refusal
 from ..base.layout import APP, FORMAT, Layout, read_stored
-from ..base.looks import read
+from ..base.looks import listed, read
 from ..base.owned import clear
 from ..base.proof import fingerprint
 from ..base.records import Manifest
 from ..base.remote import known_hosts_file
 from ..install.release import TOKEN, activate, ensure_release, release_name
+from ..libtorch.judge import Judge, find_gpus
+from ..libtorch.store import Store, precompiled
 from ..network.install import ensure_network
 from ..network.settings import NetworkSettings, secret_of
+from ..system.gpus.devices import DEVICE_VENDORS
+from ..system.gpus.gpu import Gpu
 from ..system.hardware import usable_cores
-from .choice import Choice, choose
-from .inputs import PURPOSES, Inputs, read_inputs
-from .record import ADDRESS, CORES, DEVICE, NAME, Image, Places, filled
+from ..system.torch_builds import BUILDS, drives
+from ..system.variants import VARIANTS, Variant, vendor_of
+from .record import (
+    ADDRESS,
+    AS_IT_IS,
+    CORES,
+    DEVICE,
+    NAME,
+    PURPOSES,
+    Image,
+    Inputs,
+    Places,
+    filled,
+    read_inputs,
+)
 
+PATIENCE = 60.0
 T = TypeVar("T")
 NETWORK_WAIT = 30.0
 REMIND = 300.0  # seconds after which a fault that lasts is told again
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: str
+    why: str
+    device: str = "cpu"  # of a pipeline's stage
+
+
+def choose(image: Image) -> Choice:
+    """A libtorch is activated too. Call it as the service's user."""
+    baked = list(image.variants)
+    if baked == [AS_IT_IS]:
+        return Choice(AS_IT_IS, "the recipe asks for no libtorch")
+    if image.workload != "flodl" and baked == ["cpu"]:
+        return Choice("cpu", "it is the only torch build baked")
+    judge = Judge(find_gpus(image.devices, {}, PATIENCE), {}, PATIENCE, from_wheel=True)
+    why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
+    if image.workload == "flodl":
+        return Choice(_activate(image, judge), why)
+    # A stage takes the first GPU. As in a plan, the graphics inside a processor do not count.
+    gpus = judge.offered if image.workload == "torch" else [one for one in judge.offered if not one.unified]
+    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
+    devices = (device for device, vendor in DEVICE_VENDORS.items() if cards and vendor == cards[0].vendor)
+    return Choice(torch_build(baked, cards), why, next(devices, "cpu"))
+
+
+def _activate(image: Image, judge: Judge) -> str:
+    variant = libtorch_variant(list(image.variants), judge)
+    if variant:
+        store = Store.under(Path(image.flodl_home), os.environ)
+        judge.examine(precompiled(variant), store.folder / precompiled(variant))
+        if store.active() != precompiled(variant):
+            store.activate(precompiled(variant))
+    if not variant or not judge.offered:  # a driver may yet load, so the choice is not final
+        cause = "This machine offers no NVIDIA or AMD GPU, and floDl needs one."
+        raise refuse("gpu-missing", cause, "Boot the image on a machine with one, and bake its driver in.")
+    return variant.name
+
+
+def libtorch_variant(baked: Sequence[str], judge: Judge) -> Variant | None:
+    """`auto` among those baked. A GPU that none covers is refused, unless the image is for CPUs alone."""
+    cards = [gpu for gpu in judge.offered if gpu.vendor == "nvidia"] or judge.offered
+    vendor = cards[0].vendor if cards and list(baked) != ["cpu"] else "cpu"
+    objections = []
+    for variant in (one for one in VARIANTS if one.name in baked and vendor_of(one.folder) == vendor):
+        against = judge.objections(variant)
+        if not against:
+            return variant
+        objections.append(against[0].cause)
+    if not cards:
+        return None
+    raise _none_fits("libtorch", baked, cards, objections)
+
+
+def torch_build(baked: Sequence[str], cards: Sequence[Gpu]) -> str:
+    """Any build runs on a CPU."""
+    for name, build in BUILDS.items():
+        if name in baked and all(drives(build, gpu.to_json()) for gpu in cards):
+            return name
+    raise _none_fits("torch", baked, cards, [])
+
+
+def _none_fits(what: str, baked: Sequence[str], cards: Sequence[Gpu], reasons: Sequence[str]) -> Refusal:
+    cause = " ".join([f"The image has {what} {listed(baked)}, and none suits {listed(cards)}.", *reasons])
+    fix = "Add one that does to deploy.image.variants, or a newer driver to the image, and bake it again."
+    return refuse("no-baked-variant", cause, fix)
 
 
 def own_name(places: Places, prefix: str | None) -> str:

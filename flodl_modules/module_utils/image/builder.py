@@ -10,7 +10,7 @@ from ..base.entry import ACCOUNT_ARGUMENTS
 from ..base.findings import refuse
 from ..base.layout import read_stored
 from ..base.looks import entries, listed, read
-from .disk import Disk
+from .seal import Disk
 
 BUILDER_ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,

@@ -13,7 +13,7 @@ from typing import Iterator
 from ..base.account import Account
 from ..base.files import sha256_file, write_atomically
 from ..base.findings import refuse
-from ..base.folders import ensure_folders
+from ..base.installed import ensure_folders
 from ..base.isolate import on_behalf
 from ..base.layout import Layout
 from ..base.looks import entries
@@ -21,8 +21,7 @@ from ..base.owned import SAVED, clear
 from ..deploy.written import written_in_host
 from ..install.release import SCRIPT_ENVIRONMENTS
 from ..system.unit import render
-from .inputs import CREDENTIAL, NAMES
-from .record import HOST_PREFIX, Image, Places, host_of
+from .record import CREDENTIAL, HOST_PREFIX, NAMES, Image, Places, host_of
 
 UNITS = "etc/systemd/system"
 HOST_KEYS_UNIT = "flodl-ssh-host-keys.service"

@@ -14,8 +14,8 @@ from ..base import commands
 from ..base.files import canonical, free_bytes, remove, write_atomically
 from ..base.findings import Refusal, refuse
 from ..base.layout import FORMAT, Layout, read_stored
+from ..base.ledger import damage, take_stamps
 from ..base.owned import sealed
-from ..base.stamps import damage, take_stamps
 
 MARKER = "flodl-env.json"
 

@@ -1,10 +1,11 @@
-"""A node's tensors on its own disk: one file for each unit (the embedding, a layer, the head).
+"""A node's weight files: installing them, and reading them again for damage.
 
 Our files lie in a subfolder of `ckpt_dir`. A checkpoint of the user's beside it is only ever read.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from dataclasses import dataclass
@@ -13,14 +14,15 @@ from typing import Collection, Mapping, Sequence
 
 from ..base import commands
 from ..base.account import Account
-from ..base.digests import digests_of
+from ..base.digests import Digests, digests_of
 from ..base.files import remove, size_of
 from ..base.findings import Refusal, refuse
+from ..base.isolate import Overdue, isolated
 from ..base.layout import Layout, path_name
 from ..base.ledger import DamageReports, Ledger
 from ..base.owned import SAVED, fingerprint, set_aside
 from ..base.records import NodeFiles, NodeSurvey
-from ..model.storage import unit_of
+from ..model.tensors import unit_of
 
 SUFFIX = ".safetensors"
 RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one unit is larger
@@ -28,6 +30,7 @@ _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); "
     "from flodl_runtime.stage.formats.pack import main; main()"
 )
+SLOWEST = 1e6  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -215,3 +218,55 @@ def spare_files(store: Store, signature: str, units: Sequence[str]) -> list[Path
     """What the node has received and no longer needs."""
     wanted = {store.unit_file(signature, unit) for unit in units}
     return sorted({*store.folder.glob(f"*/*{SUFFIX}*"), *store.incoming.glob("*")} - wanted)
+
+
+def find_damage(
+    layout: Layout,
+    store: Store,
+    signature: str,
+    *,
+    units: Collection[str] = (),
+    checkpoint: Collection[str] = (),
+    wrong: Collection[str] = (),
+    stall: float,
+    check: bool,
+) -> list[str]:
+    """The damaged ones among these stems of units and names of the user's files. `wrong` are known to be.
+
+    What an interrupted deploy left in `incoming` is dropped if it is damaged, so that it is sent again.
+    """
+
+    def read(file: Path) -> Digests:
+        try:
+            return Digests(*isolated(lambda: _digests(file), timeout=stall + size_of(file) / SLOWEST))
+        except Overdue:
+            cause = f"Reading {file} does not come to an end."
+            raise refuse("stalled", cause, "Check for a hung mount or a failing disk.") from None
+
+    ours, theirs = Ledger(store.ledger_file, read), Ledger(checkpoint_ledger_file(layout), read)
+    if check:
+        ours.written_to = theirs.written_to = None
+    files = [(stem, ours, store.unit_file(signature, stem)) for stem in units]
+    files += [(name, theirs, store.ckpt_dir / name) for name in checkpoint]
+    damaged = []
+    for name, ledger, file in files:
+        if name in wrong and ledger.hash_of(file):
+            ledger.mark_damaged(file)
+        if not (ledger.hash_of(file) and ledger.verify(file)):
+            damaged.append(name)
+        elif not check:
+            damage_reports(layout).clear(file)
+    for file in () if check else store.incoming.glob("?" * 64):
+        if read(file).sha256 != file.name:
+            file.unlink()
+    return damaged
+
+
+def _digests(file: Path) -> Digests:
+    """A sector that cannot be read is damage like any other."""
+    try:
+        return digests_of(file)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return Digests("", {})

@@ -18,22 +18,22 @@ from ..base.progress import Say
 from ..system.gpus.gpu import Gpu
 from ..system.variants import VARIANTS, Variant, variant_named
 from .archive import Archive
-from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
-from .origin import Origin, names, this_platform
+from .origin import Checksums, Origin, downloaded, names, this_platform
 from .sharing import Sharing
 from .store import (
     Libtorch,
     Store,
+    Turn,
     arch_note,
     damaged_libraries,
     flush,
     precompiled,
     receipt,
+    take_turn,
     unpacked_identity,
     write_receipt,
 )
-from .turn import Turn, take_turn
 
 STALL = 120.0
 # Told before any change: the variant, whether it will be installed, and whether it will be activated.

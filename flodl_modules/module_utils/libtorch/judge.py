@@ -15,11 +15,10 @@ from ..base.account import service_account
 from ..base.findings import ERROR, Finding, Refusal, refuse
 from ..base.looks import Look, is_mac, listed, quoted, take
 from ..base.request import MAX_TIMEOUT, Request
-from ..system.fitness import judge_libtorch
 from ..system.gpus.detection import look_at_gpus
 from ..system.gpus.gpu import Gpu
 from ..system.hardware import glibc_version
-from ..system.variants import VARIANTS, Variant, coverage, vendor_of
+from ..system.variants import VARIANTS, Variant, coverage, judge_libtorch, vendor_of
 from .checks import look_at_libtorch
 from .store import Libtorch, libtorch_environment
 

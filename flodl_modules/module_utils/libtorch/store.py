@@ -1,4 +1,7 @@
-"""The folder `libtorch/` as floDl lays it out, and the environment of a program that uses a variant."""
+"""The folder `libtorch/` as floDl lays it out, its lock, and the environment of a program that uses it.
+
+One installer at a time. Others wait for as long as it makes progress.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,16 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
-from ..base.files import digest, exchange, remove, write_atomically, write_json
+from ..base.files import digest, exchange, locked, remove, write_atomically, write_json
+from ..base.findings import Refusal
 from ..base.installed import NAME as INSTALLED
 from ..base.layout import FORMAT, read_stored
+from ..base.ledger import damage, take_stamps
 from ..base.looks import entries, read
 from ..base.owned import SAVED, set_aside, take_back, written_in
-from ..base.stamps import damage, take_stamps
+from ..base.progress import Meter, Say
 from ..system.gpus.amd import runtime_folder
 from ..system.variants import Variant
 
@@ -191,3 +196,42 @@ def flush(folder: Path) -> None:
             raise OSError(code, os.strerror(code), str(folder))
     finally:
         os.close(handle)
+
+
+@dataclass
+class Turn:
+    lock: Path
+    say: Say
+    stall: float
+    _touched: float = 0.0
+
+    def meter(self, what: str, total: int) -> Callable[[int], None]:
+        meter = Meter(self.say, what, total)
+
+        def advance(size: int) -> None:
+            meter.advance(size)
+            self.beat()
+
+        return advance
+
+    def beat(self, _: object = None) -> None:
+        """Show those who wait that the work goes on."""
+        if time.monotonic() - self._touched > min(1.0, self.stall / 4):
+            self._touched = time.monotonic()
+            os.utime(self.lock)
+
+
+@contextlib.contextmanager
+def take_turn(lock: Path, say: Say, stall: float) -> Iterator[Turn]:
+    with contextlib.ExitStack() as stack:
+        seen = None
+        while True:
+            try:
+                stack.enter_context(locked(lock, 0 if seen is None else 2 * stall))
+                break
+            except Refusal:
+                if seen is None:
+                    say("waiting for another process that is fetching or installing libtorch")
+                if seen == (seen := lock.stat().st_mtime_ns):
+                    raise
+        yield Turn(lock, say, stall)

@@ -15,8 +15,7 @@ from typing import Any
 
 from ..base.files import explain_os_error, write_json
 from ..base.findings import Refusal
-from .device import Device
-from .guard import is_raised, raise_guard
+from .device import Device, is_raised, raise_guard
 from .hub import Hub
 from .role import Role, log
 from .settings import FORMAT, Names, NetworkSettings, read_record

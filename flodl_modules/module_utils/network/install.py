@@ -17,9 +17,8 @@ from ..base import account, address, commands, files, findings, layout, proof, r
 from ..base.diffs import Diff, diff_of
 from ..base.files import digest, remove, write_atomically
 from ..base.findings import Refusal, refuse
-from ..system.unit import quote
-from ..system.unit_file import UnitFile, install_step
-from . import daemon, device, door, echo, guard, hub, leases, paths, role, spoke, wire
+from ..system.unit import UnitFile, install_step, quote
+from . import daemon, device, hub, role, spoke
 from . import settings as settings_module
 from .obstacles import obstacles, programs
 from .settings import FORMAT, Names, NetworkSettings, read_record
@@ -39,16 +38,10 @@ def zipapp() -> bytes:
         "flodl/network": (
             daemon,
             device,
-            door,
-            echo,
-            guard,
             hub,
-            leases,
-            paths,
             role,
             settings_module,
             spoke,
-            wire,
         ),
     }
     data = io.BytesIO()
@@ -201,7 +194,7 @@ def remove_network(cluster: str, *, check: bool) -> list[str]:
             _systemctl("stop", names.unit)
         for name in (names.door, names.interface):
             device.Device(name).remove()
-        guard.lower_guard(names)
+        device.lower_guard(names)
         _unit(names).remove()
         for path in (names.status, names.folder):
             remove(path)

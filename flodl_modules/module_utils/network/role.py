@@ -1,17 +1,86 @@
-"""What the hub and a spoke have in common: a key of their own, an interface, and a record across reboots."""
+"""What the hub and a spoke share: their keys, the way in for a new host, and their messages.
+
+WireGuard answers only keys that it knows. So the hub keeps a second interface, whose own key and whose
+guests' keys all derive from the token. A newcomer takes one of those places at random, for one request.
+
+Both ends prove the secret, although WireGuard carries them: any user of either host can open these sockets.
+"""
 
 from __future__ import annotations
 
+import base64
+import contextlib
+import functools
+import hashlib
+import json
 import logging
+import random
+import socket
 import threading
+import time
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
+from ..base.address import join_address
 from ..base.files import write_json
+from ..base.findings import Refusal, refuse
+from ..base.proof import new_nonce, prove, verify
 from .device import Device, Peer, public_key, tool
 from .settings import FORMAT, NetworkSettings, read_record
 
+PLACES = range(2, 66)  # positions in the door's subnet; two guests in one place both try again
+HUB = 1
+STAY = 8.0  # seconds
 log = logging.getLogger("network")
+TIME_LIMIT = 6.0  # for each line; time for a second handshake
+MAX_REQUEST = 4096
+MAX_REPLY = 1 << 20
+
+
+@functools.lru_cache(maxsize=None)
+def _stretched(secret: str, cluster: str) -> str:
+    """Slow on purpose: a WireGuard handshake shows whether a guess at either end's public key is right."""
+    salt = f"flodl-deploy/door/1/{cluster}".encode()
+    return hashlib.scrypt(secret.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=64 << 20).hex()
+
+
+@functools.lru_cache(maxsize=None)
+def _keys(secret: str, cluster: str, place: int) -> tuple[str, str]:
+    seed = prove(_stretched(secret, cluster), "door", place)
+    private = base64.b64encode(bytes.fromhex(seed)).decode()
+    return private, public_key(private)
+
+
+def keep_open(settings: NetworkSettings, secret: str) -> str:
+    """The hub's side. Returns its address there."""
+    device, addresses = Device(settings.names.door), settings.door_network
+    own = _keys(secret, settings.cluster, HUB)
+    peers = device.ensure(own, settings.door_port, f"{addresses[HUB]}/{addresses.prefixlen}", settings.mtu)
+    guests = {_keys(secret, settings.cluster, place)[1]: f"{addresses[place]}/32" for place in PLACES}
+    # WireGuard would call a guest that has left for minutes, and refuse the next if its clock is behind.
+    left = {key for key, peer in peers.items() if peer.greeted and abs(time.time() - peer.greeted) > STAY}
+    for key in (peers.keys() - guests.keys()) | left:
+        device.drop_peer(key)
+    for key in guests.keys() - (peers.keys() - left):
+        device.set_peer(key, routes=guests[key])
+    return str(addresses[HUB])
+
+
+@contextlib.contextmanager
+def connect(settings: NetworkSettings, secret: str, hub_ip: str) -> Iterator[str]:
+    """A guest's side. Gives the hub's address, for the length of the block."""
+    device, addresses, place = Device(settings.names.door), settings.door_network, random.choice(PLACES)
+    try:
+        own = _keys(secret, settings.cluster, place)
+        device.ensure(own, 0, f"{addresses[place]}/{addresses.prefixlen}", settings.mtu)
+        device.set_peer(
+            _keys(secret, settings.cluster, HUB)[1],
+            routes=f"{addresses[HUB]}/32",
+            endpoint=join_address(hub_ip, settings.door_port),
+        )
+        yield str(addresses[HUB])
+    finally:
+        device.remove()
 
 
 def spawn(work: Callable[..., object], *arguments: object) -> None:
@@ -56,3 +125,54 @@ class Role:
                 write_json(self._file, {"format": FORMAT, "key": self.keys[1], "state": state}, 0o600)
             except OSError as error:  # a full disk must not stop the tunnel
                 log.warning("cannot write %s: %s", self._file, error.strerror)
+
+
+def _send(stream: socket.socket, **message: Any) -> None:
+    stream.settimeout(TIME_LIMIT)
+    stream.sendall(json.dumps({"format": FORMAT, **message}).encode() + b"\n")
+
+
+def _receive(stream: socket.socket, limit: int) -> dict[str, Any]:
+    line, deadline = b"", time.monotonic() + TIME_LIMIT
+    while not line.endswith(b"\n"):
+        stream.settimeout(max(deadline - time.monotonic(), 0.001))
+        block = stream.recv(min(1 << 16, limit - len(line)))
+        if not block:
+            raise ConnectionError("the message broke off, or is too long")
+        line += block
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(message := json.loads(line), dict) and message.get("format") == FORMAT:
+            return message
+    raise ConnectionError("the other end is not a network service of this version")
+
+
+def _other_token() -> Refusal:
+    cause = "This host and the controller's host hold different tokens."
+    return refuse("wrong-token", cause, "Deploy both with the cluster's token.")
+
+
+def ask(stream: socket.socket, secret: str, request: Any) -> Any:
+    challenge, nonce = _receive(stream, MAX_REQUEST).get("nonce"), new_nonce()
+    _send(stream, request=request, nonce=nonce, proof=prove(secret, "spoke", challenge, nonce, request))
+    message = _receive(stream, MAX_REPLY)
+    reply: Any = message.get("reply")
+    if not verify(message.get("proof"), secret, "hub", challenge, nonce, reply):
+        raise _other_token()
+    if "refusal" in reply:
+        raise Refusal.from_json(reply["refusal"])
+    return reply
+
+
+def answer(stream: socket.socket, secret: str, serve: Callable[[Any], Any]) -> None:
+    challenge = new_nonce()
+    _send(stream, nonce=challenge)
+    message = _receive(stream, MAX_REQUEST)
+    nonce, request = message.get("nonce"), message.get("request")
+    if not verify(message.get("proof"), secret, "spoke", challenge, nonce, request):
+        _send(stream)
+        raise _other_token()
+    try:
+        reply = serve(request)
+    except Refusal as refusal:
+        reply = {"refusal": refusal.to_json()}
+    _send(stream, reply=reply, proof=prove(secret, "hub", challenge, nonce, reply))

@@ -1,25 +1,135 @@
-"""Any host but the controller's: it gets its address and its peers from the hub, and keeps in touch."""
+"""Any host but the controller's: it enrols with the hub, and talks to each peer directly where it can.
+
+The hub's peer holds the whole subnet, so relaying needs nothing. Another spoke starts as a peer that holds no
+address. Its handshake succeeds at both ends or at neither, and each end then gives it its address. From there
+on full-size echoes watch the path, and their silence takes the address back.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import itertools
 import random
 import socket
+import threading
 import time
-from typing import Any, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, Sequence
 
 from ..base.address import is_loopback, join_address, resolve, source_towards
 from ..base.findings import Refusal, refuse
-from . import door, wire
+from . import role
 from .device import Device, Peer
-from .echo import Echo
-from .paths import Paths
 from .role import Role, log, spawn
 from .settings import NetworkSettings
 
+_HEADERS = 28  # IPv4 and UDP
+_CALL, _REPLY = b"?", b"!"
+# In ticks of about a second. A starved process counts none, so it blames no path.
+TRIAL = 10  # for each of a peer's addresses
+ECHO_EVERY = 2
+SILENCE = 8
+REST = 10
+LONG_REST = 600  # for a path that carries handshakes and no data
+
+Member = Mapping[str, Any]
 RENEW_EVERY = 3.0
 TRIES = 3  # through the tunnel, before enrolling again
+
+
+class Echo:
+    def __init__(self, address: str, port: int, mtu: int) -> None:
+        self.address, self._port, self._size = address, port, mtu - _HEADERS
+        self._heard: set[str] = set()
+        self._lock = threading.Lock()
+        self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._socket.bind((address, port))
+        spawn(self._listen)
+
+    def call(self, address: str) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.sendto(_CALL * self._size, socket.MSG_DONTWAIT, (address, self._port))
+
+    def heard(self) -> set[str]:
+        """Who has replied since the last time."""
+        with self._lock:
+            heard, self._heard = self._heard, set()
+        return heard
+
+    def _listen(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                data, sender = self._socket.recvfrom(1 << 16)
+                if data.startswith(_CALL):
+                    self._socket.sendto(_REPLY * len(data), socket.MSG_DONTWAIT, sender)
+                else:
+                    with self._lock:
+                        self._heard.add(sender[0])
+
+
+def may_meet(one: Member, other: Member) -> bool:
+    """Two hosts behind NAT may share a LAN. One alone behind it cannot be dialled, so it is relayed."""
+    return bool(one["nat"] == other["nat"] or one["seen_at"] == other["seen_at"])
+
+
+@dataclass
+class _Path:
+    since: int  # the tick of the last echo, or of the start of its trial
+    echoed: bool = False
+    attempt: int = 0
+    rests_until: int = 0
+
+
+class Paths:
+    def __init__(self, device: Device, port: int, call: Callable[[str], None]) -> None:
+        """`call` asks a private address for an echo."""
+        self._device, self._port, self._call = device, port, call
+        self._paths: dict[str, _Path] = {}
+
+    def tend(
+        self, tick: int, own: str, members: Sequence[Member], peers: Mapping[str, Peer], echoes: set[str]
+    ) -> dict[str, Any]:
+        """`own` is this host's key, and `peers` leaves the hub out. Returns each other member's path."""
+        me = next((one for one in members if one["key"] == own), None)
+        others = {one["key"]: one for one in members if one is not me}
+        tried = {key: one for key, one in others.items() if me and one["addresses"] and may_meet(me, one)}
+        for key in peers.keys() - tried.keys():
+            self._device.drop_peer(key)
+        self._paths = {key: self._paths.get(key) or _Path(tick) for key in tried}
+        direct = {
+            key
+            for key, one in tried.items()
+            if self._step(tick, one, peers.get(key), one["address"] in echoes)
+        }
+        return {
+            one["address"]: {"host": one["host"], "path": "direct" if key in direct else "relayed"}
+            for key, one in others.items()
+        }
+
+    def _step(self, tick: int, member: Member, peer: Peer | None, echoed: bool) -> bool:
+        key, route = member["key"], f"{member['address']}/32"
+        path = self._paths[key]
+        if peer is None or not (peer.greeted or peer.routes):
+            if tick >= path.rests_until and (peer is None or tick - path.since >= TRIAL):
+                address = member["addresses"][path.attempt % len(member["addresses"])]
+                self._device.set_peer(key, endpoint=join_address(address, self._port), greet=True)
+                path.since, path.attempt = tick, path.attempt + 1
+            return False
+        if peer.routes != route:
+            self._device.set_peer(key, routes=route)
+            path.since, path.echoed = tick, False
+            log.info("%s is reached directly", member["host"])
+        elif echoed:
+            path.since, path.echoed = tick, True
+        elif tick - path.since > SILENCE:
+            self._device.drop_peer(key)
+            self._paths[key] = _Path(tick, rests_until=tick + (REST if path.echoed else LONG_REST))
+            log.info("%s has fallen silent, and is reached through the hub", member["host"])
+            return False
+        if tick % ECHO_EVERY == 0:
+            self._call(member["address"])
+        return True
 
 
 def no_answer(settings: NetworkSettings, why: str) -> Refusal:
@@ -93,7 +203,7 @@ class Spoke(Role):
         if not ips:
             raise no_answer(self.settings, "this host cannot resolve that name")
         hub_ip = ips[turn % len(ips)]
-        with door.connect(self.settings, self.secret, hub_ip) as address:
+        with role.connect(self.settings, self.secret, hub_ip) as address:
             self._renew(address, hub_ip)
         with self.lock:
             self._match_hub(afresh=True)
@@ -112,8 +222,8 @@ class Spoke(Role):
             "address": self._lease.get("address"),
             "version": self._lease.get("version"),
         }
-        with socket.create_connection((address, self.settings.inner_port), wire.TIME_LIMIT) as stream:
-            reply = wire.ask(stream, self.secret, request)
+        with socket.create_connection((address, self.settings.inner_port), role.TIME_LIMIT) as stream:
+            reply = role.ask(stream, self.secret, request)
         with self.lock:
             members = self._lease["members"] if reply["members"] is None else reply["members"]
             self._lease = {**reply, "members": members, "hub_ip": hub_ip}

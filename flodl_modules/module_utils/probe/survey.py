@@ -15,11 +15,11 @@ from ..base.mounts import hung, look_at_checkpoints, look_at_disk
 from ..base.records import Report
 from ..base.request import DEFAULT_DATA_PATH, Request
 from ..libtorch.checks import look_at_its_nccl, look_at_libtorch
-from ..system.fitness import judge_libtorch
 from ..system.gpus.detection import look_at_gpus, needed_vendors
 from ..system.gpus.gpu import Gpu
 from ..system.hardware import look_at_machine
 from ..system.programs import HEADERS, look_at_headers, look_at_programs
+from ..system.variants import judge_libtorch
 from .data import look_at_data
 from .listener import start_listener
 from .network import displace_listener, look_at_network, look_at_private_network, port_held

@@ -1,7 +1,6 @@
 """Fetches a training program's source, and builds it against this host's libtorch."""
 
-from .ensure import Outcome, ensure_build
-from .job import stop_build
+from .job import Outcome, ensure_build, stop_build
 from .kept import Build, last_build, ready_to_run
 from .order import DEFAULT_BUILD, Source
 

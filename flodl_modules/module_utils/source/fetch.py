@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
-from ..base.crowding import past_the_crowd
-from ..base.files import remove, write_json
+from ..base.files import digest, remove, write_json
 from ..base.findings import Refusal, refuse
-from ..base.layout import FORMAT
+from ..base.layout import FORMAT, read_stored
+from ..base.owned import (
+    BY_NAME,
+    Listing,
+    fingerprint,
+    is_folder,
+    listing_in,
+    listing_of,
+    set_aside,
+    take_back,
+    under,
+)
+from ..base.remote import past_the_crowd
 from ..system.programs import PACKAGES, install_commands
-from .mirror import fetching
-from .order import Order, masked
+from .manifest import NAME
+from .order import Folder, Order, masked
 from .shell import Shell, shown
 
 EXCLUDED = ("target/", "/libtorch/", ".git/")
@@ -23,6 +35,42 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 # git refuses to serve a local repository that another user owns. Naming it as the source is that trust.
 _ANY_OWNER = "--upload-pack=git -c 'safe.directory=*' upload-pack"
 _GIT_SETTINGS = ("gc.autoDetach=false", "core.autocrlf=false", "core.fsmonitor=false")
+
+
+def written_in_fetched(folder: Folder) -> Listing:
+    written = listing_in(read_stored(folder.record("fetched")) or {})
+    return {**(_unlisted(folder) if written is None else written), "git/.git": BY_NAME}
+
+
+def _unlisted(folder: Folder) -> Listing:
+    """The first release kept no listing, but a build's record or a script's tree has the same files."""
+    written: Listing = {}
+    built = (read_stored(folder.record("build")) or {}).get("listing")
+    copies = [folder.work, *folder.root.glob("trees/*")]
+    for tree in filter(is_folder, (folder.fetched / "files", folder.fetched / "git")):
+        listing = listing_of(tree)
+        if digest(listing) != built:
+            listing = {
+                name: found
+                for name, found in listing.items()
+                if name == NAME or any(fingerprint(copy / name) == found for copy in copies)
+            }
+        written.update(under(tree.name, listing))
+    return written
+
+
+@contextlib.contextmanager
+def fetching(folder: Folder) -> Iterator[bool]:
+    """Sets aside what is not ours, and lists what the fetch leaves. Yields whether anything was moved."""
+    others = take_back(folder.fetched, written_in_fetched(folder), check=True).others
+    for path in others:
+        set_aside(path, folder.saved)
+    try:
+        yield bool(others)
+    finally:
+        record = {"format": FORMAT, "written": listing_of(folder.fetched) if folder.fetched.is_dir() else {}}
+        if record != read_stored(folder.record("fetched")):
+            write_json(folder.record("fetched"), record)
 
 
 def tree_of(order: Order) -> Path:

@@ -12,9 +12,9 @@ from typing import Any, Collection, Mapping, Sequence
 
 from ..base.files import digest, locked, remove, sha256_file, write_json
 from ..base.layout import FORMAT, LOCK_WAIT, read_stored
+from ..base.ledger import stamp
 from ..base.owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
 from ..base.processes import in_use
-from ..base.stamps import stamp
 from .order import Folder
 from .trees import flush, lay_out, link_to, noted, update
 from .work import products

@@ -22,7 +22,7 @@ from ..base.installed import LINGER, Record, note_folder
 from ..base.isolate import isolated
 from ..base.site import Site
 from . import unit
-from .unit_file import SYSTEM_UNITS, UnitFile
+from .unit import SYSTEM_UNITS, UnitFile
 
 SYSTEM, USER, PROCESS = "system", "user", "process"
 PATIENCE = 45.0

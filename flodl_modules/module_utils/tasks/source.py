@@ -16,10 +16,9 @@ from ..base.owned import SAVED, named_in
 from ..base.remote import ssh_options
 from ..libtorch.ensure import ensure_libtorch
 from ..libtorch.store import libtorch_environment
-from ..source.ensure import ensure_build
+from ..source.job import ensure_build
 from ..source.order import DEFAULT_BUILD, Source
-from ..versions.good import version_of_program
-from ..versions.libtorch import restore_variant
+from ..versions.good import restore_variant, version_of_program
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,

@@ -10,8 +10,7 @@ from ..base.findings import Refusal
 from ..base.installed import FAR_LINE, Entry, Record
 from ..base.site import Site
 from ..deploy.written import is_installed
-from .places import finish_as_root, resolved
-from .purge import Purge
+from .purge import Purge, finish_as_root, resolved
 from .stop import stop
 
 

@@ -11,8 +11,7 @@ from ansible.utils.display import Display
 
 from flodl_deploy.config import Host
 from flodl_deploy.fleet.keeper import COPIES
-from flodl_deploy.fleet.local_roster import LocalRoster, anchors
-from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Roster
+from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, LocalRoster, Roster, anchors
 
 from ...module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from ...module_utils.base.machine import is_same_machine

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.fleet.local_roster import LocalRoster
+from flodl_deploy.fleet.roster import LocalRoster
 
 from ..action import plain
 from ..site_action import SiteAction

@@ -9,10 +9,10 @@ from typing import Any
 
 from flodl_deploy.config import Cluster, Host, Join, Ssh
 from flodl_deploy.fleet.roster import Entry, Login
-from flodl_modules.module_utils.base.records import Survey
 
 from ...module_utils.base.files import digest
 from ...module_utils.base.machine import this_machine
+from ...module_utils.base.records import Survey
 from ...module_utils.base.remote import Remote
 from ..action import plain
 from ..connection import ALIASES, connection_variables

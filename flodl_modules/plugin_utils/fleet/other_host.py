@@ -22,7 +22,7 @@ from ansible.plugins.loader import become_loader, connection_loader
 from ansible.template import Templar
 
 from ..action import ClusterAction
-from ..ssh_sockets import name_socket
+from ..connection import name_socket
 
 
 class OtherHost(ClusterAction):

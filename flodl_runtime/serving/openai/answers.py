@@ -14,10 +14,9 @@ from ..completion import Completion, SamplingParams
 from ..metrics import RequestMeter
 from ..parsing import MAX_CHOICES
 from ..scheduler import Scheduler
-from ..streaming import Event, Framing
 from ..text import TextCodec
-from .errors import WrongParameter, failure
-from .requests import ChatRequest, TextRequest, wrong_value
+from ..wire import Event, Framing
+from .requests import ChatRequest, TextRequest, WrongParameter, failure, wrong_value
 
 SSE = Framing(
     "text/event-stream; charset=utf-8", b"data: %s\n\n", b": waiting\n\n", b"data: [DONE]\n\n", failure

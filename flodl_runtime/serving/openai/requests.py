@@ -1,4 +1,7 @@
-"""The bodies of OpenAI requests. A parameter is honoured, changes no answer, or is refused by name."""
+"""The bodies of OpenAI requests, and refusals in the shape of OpenAI's errors.
+
+A parameter is honoured, changes no answer, or is refused by name.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,42 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from flodl_modules.module_utils.base.findings import Finding, refuse
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
 from ...protocol import printable
 from ..parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS
-from .errors import WrongParameter
+from ..wire import Event, status_of
 
+# Clients act on these names.
+_CODES = {
+    "prompt-too-long": "context_length_exceeded",
+    "wrong-api-key": "invalid_api_key",
+    "model-not-served": "model_not_found",
+    "queue-full": "rate_limit_exceeded",
+    "unknown-route": "unknown_url",
+}
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 _NO_TOOLS = ("none", "auto")
+
+
+class WrongParameter(Refusal):
+    def __init__(self, param: str, finding: Finding) -> None:
+        super().__init__([finding], permanent=True)
+        self.param = param
+
+
+def failure(refusal: Refusal) -> Event:
+    finding, status = refusal.findings[0], status_of(refusal)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else None
+    return {
+        "error": {
+            "message": f"{finding.cause} {finding.fix}",
+            "type": kind or "invalid_request_error",
+            "param": refusal.param if isinstance(refusal, WrongParameter) else None,
+            "code": _CODES.get(finding.code, finding.code.replace("-", "_")),
+        }
+    }
 
 
 class _Object(BaseModel):

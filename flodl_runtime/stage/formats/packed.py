@@ -10,8 +10,7 @@ from torch import Tensor
 
 from flodl_modules.module_utils.model.precision import E4M3, Element, Precision
 
-from .codec import E8M0_VALUES, pack_rows, planes, scale_of_tensor
-from .elements import values
+from .codec import E8M0_VALUES, pack_rows, planes, scale_of_tensor, values
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from torch.nn import functional
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
 from flodl_modules.module_utils.model.precision import E2M1, Element
 
-from ..formats.elements import values
+from ..formats.codec import values
 from ..formats.packed import Packed
 from . import library
 
