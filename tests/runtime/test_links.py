@@ -18,7 +18,8 @@ from torch.distributed import ProcessGroupGloo
 from flodl_modules.module_utils.base.address import listen
 from flodl_runtime.links.credentials import host_credentials
 from flodl_runtime.stage import links, nccl
-from flodl_runtime.stage.links import MAX_PENDING, LinkDown, LinkListener, LinkSettings, Rendezvous, greeting
+from flodl_runtime.stage.links import LinkDown, LinkSettings, Rendezvous
+from flodl_runtime.stage.listener import MAX_PENDING, LinkListener, greeting
 
 from .rig import TOKEN, Recorder, Rig
 

@@ -1,0 +1,105 @@
+"""One epoch on one stage: form the links, then receive, compute and pass on each step in order."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from ..process import log, spawn
+from ..protocol import LINK_TIMEOUT, Message, Step, encode
+from .engine import Engine
+from .links import Link, LinkDown, LinkSettings, Rendezvous
+
+
+class Relay:
+    """Runs one epoch. Its threads may be computing or dialling when that ends, so nobody waits for them."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        computing: threading.Lock,
+        rendezvous: Rendezvous,
+        form: Message,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.awaits: list[int] | None = None
+        self._engine = engine
+        self._computing = computing
+        self._rendezvous = rendezvous
+        self._form = form
+        self._tell = tell
+        self._links: dict[str, Link] = {}
+        self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._abandoned = threading.Event()
+        spawn(f"epoch-{form['epoch']}", self._run)
+
+    def submit(self, step: Step) -> None:
+        self._steps.put(step)
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        self._steps.put(None)
+
+    def _report(self, kind: str, **fields: object) -> None:
+        if not self._abandoned.is_set():
+            self._tell(encode(kind, epoch=self._form["epoch"], **fields))
+
+    def _run(self) -> None:
+        # Both at once, so that a link which cannot form is not blamed on its neighbour.
+        sides = [side for side in ("upstream", "downstream") if self._form[side]]
+        for thread in [spawn(side, self._link, side) for side in sides]:
+            thread.join()
+        try:
+            if len(self._links) == len(sides) and not self._abandoned.is_set():
+                log.info("Linked in epoch %d.", self._form["epoch"])
+                self._report("formed")
+                while (step := self._steps.get()) and not self._abandoned.is_set():
+                    self._relay(step)
+        except LinkDown as error:
+            self._report_down(error)
+        finally:
+            while self._links:
+                self._links.popitem()[1].close()
+
+    def _link(self, side: str) -> None:
+        link = self._form[side]
+        # Longer than every stage together may take over a step: the controller notices a stall first.
+        patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
+        device = self._engine.ends[side == "downstream"]
+        settings = LinkSettings(
+            link["key"], patience, device, self._engine.config.trusted_network, self._abandoned
+        )
+        try:
+            if side == "upstream":
+                self._links[side] = self._rendezvous.accept(settings)
+            else:
+                self._links[side] = self._rendezvous.connect(link["ip"], link["port"], settings)
+            self._report("linked", side=side)
+        except LinkDown as error:
+            self._report_down(error)
+
+    def _report_down(self, error: LinkDown) -> None:
+        if not self._abandoned.is_set():
+            log.info("The link with %s is down: %s.", self._form[error.side]["addr"], error)
+        self._report("unlinked", side=error.side, why=str(error))
+
+    def _relay(self, step: Step) -> None:
+        upstream = self._links.get("upstream")
+        self.awaits = [self._form["epoch"], step.id]
+        x = upstream.receive(step.count, self._engine.config.architecture.hidden) if upstream else None
+        self.awaits = None
+        with self._computing:
+            if self._abandoned.is_set():
+                return
+            began = time.perf_counter()
+            result = self._engine.run(step, x, self._abandoned)
+        seconds = round(time.perf_counter() - began, 6)
+        if isinstance(result, torch.Tensor):
+            self._report("done", id=step.id, seconds=seconds)
+            self._links["downstream"].send(result)
+        else:
+            self._report("done", id=step.id, seconds=seconds, tokens=result)
