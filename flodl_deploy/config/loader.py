@@ -130,7 +130,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     doc = Document(tree, cluster_schema(), report)
 
     workload = _workload(doc)
-    ours, recipes = workload in ("pipeline", "torch"), workload != "pipeline"
+    ours, recipes = workload not in (None, "flodl"), workload != "pipeline"
     admission = flodl.build_admission(doc)
     flodl.check_window(doc, admission)
     flodl.check_workers(doc, launcher=not ours)

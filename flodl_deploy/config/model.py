@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.remote import parse_ip
 
 from .values import names_loopback
 
-Workload = Literal["flodl", "torch", "pipeline"]
+Workload = str  # one of the names that the schema admits for deploy.workload
 State = Literal["ready", "dialing", "joined"]
 
 

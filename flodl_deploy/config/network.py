@@ -24,13 +24,13 @@ def build_network(
         if doc.given(*_BLOCK) and not doc.broken(*_CHOICE):
             cause = "deploy.wireguard is not used, because deploy.network is not wireguard."
             doc.flag(_BLOCK, "no-effect", cause, "Add `network: wireguard`, or remove it.", WARNING)
-        if doc.get(*_CHOICE) == "trusted" and workload not in ("pipeline", "torch"):
+        if doc.get(*_CHOICE) == "trusted" and workload in (None, "flodl"):
             cause = (
                 "deploy.network: trusted is not used, because only a pipeline and workload: torch heed it."
             )
             doc.flag(_CHOICE, "no-effect", cause, "Remove it.", WARNING)
         return None
-    if workload not in ("pipeline", "torch"):
+    if workload in (None, "flodl"):
         cause = "The private network needs a controller of ours as its hub, and this file has none."
         doc.flag(_CHOICE, "conflict", cause, "Use it with a pipeline or workload: torch. floDl has join.ssh.")
         return None

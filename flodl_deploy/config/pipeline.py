@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from flodl_modules.module_utils.base.address import join_address
@@ -198,17 +198,15 @@ def _model(doc: Document) -> str:
 
 
 def _node(entry: dict[str, Any], host: str, seed: int | None) -> Node:
+    """A key that needs no parsing goes into the field of its name as it is."""
     address, port = parse_addr(entry["addr"])
-    return Node(
-        address=address,
-        port=port,
-        host=host,
-        ckpt_dir=entry["ckpt_dir"],
+    given = {field.name: entry[field.name] for field in fields(Node) if field.name in entry}
+    return replace(
+        Node(address, port, host, **given),
         devices=parse_devices(entry.get("device", "cpu")),
         rng_seed=entry.get("rng_seed", seed),
         max_ram_gb=float(entry["max_ram_gb"]) if "max_ram_gb" in entry else None,
         layers=parse_layers(entry["layers"]) if "layers" in entry else None,
-        **{key: entry[key] for key in ("precision", "kv_cache", "role", "standby_for") if key in entry},
     )
 
 

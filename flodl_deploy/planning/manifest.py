@@ -15,12 +15,14 @@ from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
 from flodl_modules.module_utils.model.tensors import file_stem, stage_units
 
 from ..config import Cluster, Host, certificate_digest
-from ..supply.app import app_digest, service_digest
+from ..supply.app import STAGE, app_digest, service_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs, build_for
 from .capacity import Stage, service_on
 from .machines import Machine
 
+SERVING = "flodl_runtime.serving"
+SERVICES: tuple[str, ...] = (SERVING, STAGE)
 _NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
 
 
@@ -66,7 +68,7 @@ class Blueprint:
         return {
             "format": FORMAT,
             "cluster": self.cluster.name,
-            "app": app_digest("pipeline"),
+            "app": app_digest(SERVICES),
             "token": self.token,
             "controller": {"address": self.cluster.controller.address, "port": self.cluster.controller.port},
             "model": {
@@ -141,7 +143,7 @@ class Blueprint:
         }
         for stage in settings["stages"]:
             del stage["bytes"]
-        return {"module": "flodl_runtime.serving", "env": dict(host.env), "settings": settings}
+        return {"module": SERVING, "env": dict(host.env), "settings": settings}
 
     def stage_service(self, host: Host, machine: Machine, stage: Stage) -> Service:
         assert self.cluster.pipeline
@@ -171,7 +173,7 @@ class Blueprint:
             "fetches": self.cluster.pipeline.serve_weights,
         }
         return {
-            "module": "flodl_runtime.stage",
+            "module": STAGE,
             "env": {**self.cluster.service_env(host), **machine.mask_for(node)},
             "settings": settings,
         }

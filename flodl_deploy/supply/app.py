@@ -1,5 +1,8 @@
 """The zipapp that a host's services run from. Each workload has its own, with only the runtime that it needs.
 
+A package of the runtime that has a `__main__.py` is a service. None imports another, so a zipapp holds those
+that its workload names, and the rest of the runtime, which all share.
+
 A plan names a zipapp by its sources, so planning packs nothing and needs no compiler.
 """
 
@@ -19,60 +22,49 @@ import flodl_runtime
 from flodl_modules import module_utils
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.layout import APP
-from flodl_modules.module_utils.base.progress import Say
 from flodl_runtime.stage.kernels.build import build_key
 
-from ..config import Cluster
-from .kernels import kernel_libraries
 from .upload import Upload
 
 PACKED = {".py", ".html", ".css", ".js", ".svg"}
 MAIN = "from flodl_modules.module_utils.main import main\n\nmain()\n"
 STAGE = "flodl_runtime.stage"
-# The runtime's packages that each workload runs. None imports another, and all share the rest of the runtime.
-SERVICES = {"flodl": (), "torch": ("flodl_runtime.training",), "pipeline": ("flodl_runtime.serving", STAGE)}
 # Host code that a deploy or a clone's boot runs, and that no service imports.
 DEPLOY_ONLY = tuple(
     f"flodl_modules/module_utils/{name}/" for name in ("deploy", "image", "probe", "tasks", "teardown")
 )
 
 
-def app_digest(workload: str) -> str:
-    """Changes with any source of the workload's zipapp."""
-    return _digest(SERVICES[workload], ())
+def app_digest(services: tuple[str, ...]) -> str:
+    """A digest of all sources of the zipapp for these services."""
+    return _digest(services, ())
 
 
-def service_digest(package: str) -> str:
-    """Changes only with the code that this package of the runtime and its agent can run."""
-    return _digest((package,), DEPLOY_ONLY)
+def service_digest(service: str) -> str:
+    """A digest of only the code that this service and its agent can run."""
+    return _digest((service,), DEPLOY_ONLY)
 
 
-def app_upload(cluster: Cluster, say: Say, *, check: bool = False) -> Upload:
-    """The cluster's zipapp. `check` leaves the cache as it is, and may therefore lack the kernels."""
-    workload = cluster.workload or "flodl"
-    return pack(workload, kernel_libraries(cluster, say, check=check) if STAGE in SERVICES[workload] else {})
-
-
-def pack(workload: str, kernels: Mapping[str, bytes]) -> Upload:
-    """The same sources give the same bytes on any control node."""
+def pack(services: Collection[str], kernels: Mapping[str, bytes]) -> Upload:
+    """The zipapp for these services. The same sources give the same bytes on any control node."""
     libraries = {f"flodl_runtime/stage/kernels/{name}": library for name, library in kernels.items()}
-    return Upload.of(APP, [_zipped(_files_for(SERVICES[workload]) | libraries, zipfile.ZIP_STORED)])
+    return Upload.of(APP, [_zipped(_files_for(services) | libraries, zipfile.ZIP_STORED)])
 
 
 @functools.cache
-def _digest(packages: tuple[str, ...], without: tuple[str, ...]) -> str:
-    files = {name: data for name, data in _files_for(packages).items() if not name.startswith(without)}
+def _digest(services: tuple[str, ...], without: tuple[str, ...]) -> str:
+    files = {name: data for name, data in _files_for(services).items() if not name.startswith(without)}
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    if STAGE in packages:
+    if STAGE in services:
         hashes["kernels"] = build_key()
     return digest(hashes)
 
 
-def _files_for(packages: Collection[str]) -> dict[str, bytes]:
-    others = {package for listed in SERVICES.values() for package in listed}.difference(packages)
-    folders = tuple(
-        f"{package.replace('.', '/')}/" for package in (others if packages else ["flodl_runtime"])
-    )
+def _files_for(services: Collection[str]) -> dict[str, bytes]:
+    """The sources without the other services. With no service, they hold none of the runtime."""
+    mains = Path(flodl_runtime.__path__[0]).glob("*/__main__.py")
+    others = [main.parent.name for main in mains if f"flodl_runtime.{main.parent.name}" not in services]
+    folders = tuple(f"flodl_runtime/{name}/" for name in others) if services else ("flodl_runtime/",)
     return {name: data for name, data in _sources().items() if not name.startswith(folders)}
 
 

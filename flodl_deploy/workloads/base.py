@@ -57,6 +57,7 @@ class Workload(Protocol):
     has_runs: bool  # that controller forms numbered runs, which outlast an agent's restart
     serves: bool  # it answers requests, and has no job that a deploy must let finish
     parts: Sequence[str]  # the roles that prepare a host before its release, in order
+    services: tuple[str, ...]  # the packages of the runtime that its zipapp holds
 
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         """What a deploy would refuse, by the file alone."""

@@ -34,6 +34,7 @@ from .base import Bake, Check, Fetched, PlanInputs, Platforms
 class Flodl:
     has_controller = has_runs = serves = False
     parts: Sequence[str] = ("packages", "access", "libtorch", "data", "source")
+    services: tuple[str, ...] = ()
 
     def faults(self, cluster: Cluster) -> Iterator[Finding]:
         return training_faults(cluster, cluster.hosts)
@@ -158,7 +159,7 @@ def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) 
         "format": FORMAT,
         "cluster": cluster.name,
         "host": host.name,
-        "app": app_digest("flodl"),
+        "app": app_digest(Flodl.services),
         "token": token,
         "python": python,
         "environment": None,

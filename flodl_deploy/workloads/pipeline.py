@@ -20,7 +20,7 @@ from ..config import Cluster, Host, Node
 from ..planning.assignment import retired_before, with_retired
 from ..planning.capacity import Stage
 from ..planning.machines import Machine
-from ..planning.manifest import Blueprint, service_of
+from ..planning.manifest import SERVICES, Blueprint, service_of
 from ..planning.placement import Placement
 from ..planning.plan import Planner
 from ..planning.records import Plan
@@ -36,6 +36,7 @@ from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 class Pipeline:
     has_controller, has_runs, serves = True, False, True
     parts: Sequence[str] = ()
+    services = SERVICES
 
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         return ()

@@ -34,6 +34,7 @@ ROUTE_KEYS = ("host", "controller_host", "controller_port", "ssh", "address", "t
 class Torch:
     has_controller, has_runs, serves = True, True, False
     parts: Sequence[str] = ("packages", "access", "data", "script")
+    services: tuple[str, ...] = ("flodl_runtime.training",)
 
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         return () if cluster.takes_inventory and cluster.join else cohort_faults(cluster)
@@ -220,7 +221,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None) -> Manifest:
         "cluster": cluster.name,
         "workload": "torch",
         "host": host.name,
-        "app": app_digest("torch"),
+        "app": app_digest(Torch.services),
         "token": token,
         "controller": {"address": cluster.controller.inside, "port": cluster.controller.port},
         "environment": AGENT.name,

@@ -9,8 +9,7 @@ from ansible.utils.display import Display
 from flodl_deploy.access.far_end import trusted_here
 from flodl_deploy.config import Ssh, unsupported
 from flodl_deploy.ssh import ssh_arguments
-from flodl_deploy.supply.app import app_upload
-from flodl_deploy.workloads import workload_of
+from flodl_deploy.workloads import app_upload, workload_of
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.image.builder import marks
 from flodl_modules.module_utils.image.record import AS_IT_IS, host_of

@@ -7,8 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.records import Records
-from flodl_deploy.supply.app import app_upload
-from flodl_deploy.workloads import workload_of
+from flodl_deploy.workloads import app_upload, workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.image.record import Image, Places

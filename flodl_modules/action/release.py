@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.planning.work import settings_diff
-from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.upload import Span, Upload
-from flodl_deploy.workloads import workload_of
+from flodl_deploy.workloads import app_upload, workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.install.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN

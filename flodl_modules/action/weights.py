@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from flodl_deploy.planning.work import files_diff
-from flodl_deploy.supply.app import app_upload
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
+from flodl_deploy.workloads import app_upload
 from flodl_modules.module_utils.base.diffs import Diff, counted
 from flodl_modules.module_utils.base.layout import APP
 from flodl_modules.module_utils.base.progress import Meter

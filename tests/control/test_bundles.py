@@ -12,6 +12,7 @@ from flodl_deploy.config import Cluster, Pipeline, Supply
 from flodl_deploy.planning.manifest import keyed
 from flodl_deploy.supply import app
 from flodl_deploy.supply.kernels import kernel_libraries
+from flodl_deploy.workloads import WORKLOADS, app_upload
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_runtime.stage.kernels import build
 
@@ -43,18 +44,23 @@ def pipeline(wheels=None):
 
 
 def shipped(cluster):
-    upload = app.app_upload(cluster, print)
+    upload = app_upload(cluster, print)
     return zipfile.ZipFile(io.BytesIO(upload.read(0, upload.size))).namelist()
 
 
 def restart_keys():
     app._digest.cache_clear()
-    manifest = {"app": app.app_digest("pipeline"), "token": "", "environment": "", "model_files": {}}
+    manifest = {
+        "app": app.app_digest(WORKLOADS["pipeline"].services),
+        "token": "",
+        "environment": "",
+        "model_files": {},
+    }
     manifest |= {"nodes": {}, "model": {"signature": ""}}
     modules = {"controller": "flodl_runtime.serving", "stage": "flodl_runtime.stage"}
     specs = {name: {"module": module, "env": {}, "settings": {}} for name, module in modules.items()}
     keys = {name: keyed(manifest, name, spec)["key"] for name, spec in specs.items()}
-    return keys | {workload: app.app_digest(workload) for workload in app.SERVICES}
+    return keys | {name: app.app_digest(workload.services) for name, workload in WORKLOADS.items() if name}
 
 
 def test_training_ships_no_model_server_and_compiles_nothing(tmp_path):
@@ -120,10 +126,10 @@ def test_the_compiler_is_fetched_once_and_only_the_kernels_stay(tmp_path):
 
 
 def test_without_a_source_of_the_compiler_a_check_passes_and_a_deploy_says_what_to_do(tmp_path):
-    app.app_upload(pipeline(), print, check=True)
+    app_upload(pipeline(), print, check=True)
     assert not (tmp_path / "home").exists()
     with pytest.raises(Refusal, match=r"(?s)ziglang==.*fdl-deploy fetch"):
-        app.app_upload(pipeline(), print)
+        app_upload(pipeline(), print)
 
 
 def test_only_the_dev_extra_installs_the_compiler():

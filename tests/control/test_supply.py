@@ -102,7 +102,7 @@ def test_hosts_get_what_the_runtime_extra_lists():
 
 def test_the_agent_imports_only_the_standard_library(tmp_path):
     app = tmp_path / "app.pyz"
-    app.write_bytes(b"".join(pack("flodl", {}).parts))
+    app.write_bytes(b"".join(pack((), {}).parts))
     load = f"import sys; sys.path.insert(0, {str(app)!r}); import flodl_modules.module_utils.main"
     assert subprocess.run([sys.executable, "-IS", "-c", load], check=False).returncode == 0
 

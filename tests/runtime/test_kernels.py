@@ -10,6 +10,7 @@ import pytest
 import torch
 from unicorn import arm64_const
 
+from flodl_deploy.planning.manifest import SERVICES
 from flodl_deploy.supply.app import pack
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
@@ -160,7 +161,7 @@ def test_neon_agrees_with_torch_on_an_emulated_cpu(awkward, kernels, model, prec
 
 @pytest.mark.skipif(not NAMES, reason="needs AVX2 or NEON")
 def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
-    (tmp_path / "app.pyz").write_bytes(b"".join(pack("pipeline", libraries()).parts))
+    (tmp_path / "app.pyz").write_bytes(b"".join(pack(SERVICES, libraries()).parts))
     script = "from flodl_runtime.stage.kernels.library import *; print(compiler(), choose_library().name)"
     env = {"PYTHONPATH": str(tmp_path / "app.pyz"), "PATH": os.devnull}
     printed = subprocess.check_output([sys.executable, "-S", "-c", script], env=env, cwd=tmp_path, text=True)

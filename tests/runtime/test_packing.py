@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from flodl_deploy.planning.manifest import SERVICES
 from flodl_deploy.planning.work import Work
 from flodl_deploy.supply.app import pack as pack_app
 from flodl_deploy.supply.models.folder import open_folder
@@ -104,7 +105,7 @@ class Node:
         self.source = Source(self.model, None, folder / "cache", None)
         self.store, self.app = Store(folder, folder / "store"), folder / "app"
         self.store.incoming.mkdir(parents=True)
-        self.app.write_bytes(b"".join(pack_app("pipeline", {}).parts))
+        self.app.write_bytes(b"".join(pack_app(SERVICES, {}).parts))
 
     def stems(self, precision, names=("embed", "layer-0", "norm")):
         return {name: file_stem(name, self.model.units[name], precision) for name in names}

@@ -140,7 +140,7 @@ def test_the_manifest_wins_and_publishing_the_same_code_again_needs_no_build(sho
 def test_the_zipapp_reads_a_manifest_with_only_the_standard_library(shop):
     shop.write({".fdl-run.yml": PUBLISHED})
     app = shop.root / "app.pyz"
-    app.write_bytes(b"".join(pack("flodl", {}).parts))
+    app.write_bytes(b"".join(pack((), {}).parts))
     code = (
         "import sys, pathlib; sys.path.insert(0, sys.argv[1])\n"
         "from flodl_modules.module_utils.source.manifest import read_manifest\n"
