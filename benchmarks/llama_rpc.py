@@ -181,7 +181,8 @@ class Contest:
         if "ours, one stage" in medians:
             self.judge("two stages against one", ours / medians["ours, one stage"], TWO_STAGES)
         if reads:
-            size, read = weight_bytes(self.arch, 0, self.arch.layers, precision), statistics.median(reads)
+            size = weight_bytes(self.arch, 0, self.arch.layers, parse_precision(precision))
+            read = statistics.median(reads)
             share = ours * size / read
             print(f"  {size / 1e6:.0f} MB a token at {read / 1e9:.1f} GB/s: {share:.0%} of the limit")
             if precision == "bf16":

@@ -66,11 +66,12 @@ def main() -> None:
     for name in given.precisions:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             perplexity, peak, kernel = pool.apply(measure, (folder, name, tokens))
+        held = parse_precision(name)
         estimate = stage_footprint(
-            arch, 0, arch.layers, precision=name, context=len(tokens), max_requests=1
+            arch, 0, arch.layers, precision=held, context=len(tokens), max_requests=1
         ).ram
-        sizes = (f"{size / 1e6:.0f}" for size in (weight_bytes(arch, 0, arch.layers, name), peak, estimate))
-        cells = [f"`{name}`", f"{parse_precision(name).bits:g}", *sizes, f"{perplexity:.2f}", kernel]
+        sizes = (f"{size / 1e6:.0f}" for size in (weight_bytes(arch, 0, arch.layers, held), peak, estimate))
+        cells = [f"`{name}`", f"{held.bits:g}", *sizes, f"{perplexity:.2f}", kernel]
         print(f"| {' | '.join(cells)} |", flush=True)
         over |= peak > estimate
     sys.exit(over)

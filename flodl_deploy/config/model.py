@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.remote import parse_ip
+from flodl_modules.module_utils.model.precision import Precision, parse_precision
 
 from .values import names_loopback
 
@@ -49,6 +51,11 @@ class Node:
     def addr(self) -> str:
         return join_address(self.address, self.port)
 
+    @cached_property
+    def number_format(self) -> Precision:
+        """`precision`, parsed. A file may name one that loads and that `unsupported` then refuses."""
+        return parse_precision(self.precision)
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -68,6 +75,11 @@ class Pipeline:
     kv_bytes_per_layer_token: int | None = None
     precision_ladder: tuple[str, ...] = ()
     newcomer: Node | None = None  # with discovery, the settings of a node that dials in; it has no place yet
+
+    @cached_property
+    def ladder(self) -> tuple[Precision, ...]:
+        """`precision_ladder`, parsed."""
+        return tuple(map(parse_precision, self.precision_ladder))
 
     @property
     def aim(self) -> str:

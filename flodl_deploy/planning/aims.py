@@ -53,7 +53,7 @@ class Clock:
         """The time of a layer and of the head: a token costs one read of their weights."""
         load, speed = self.capacity.load, self._speeds[node.addr, device != "cpu"]
         three = replace(load.architecture, layers=3)
-        layer, last = (weight_bytes(three, start, start + 1, node.precision) for start in (1, 2))
+        layer, last = (weight_bytes(three, start, start + 1, node.number_format) for start in (1, 2))
         reads = max(1, load.context / 2 / ROWS_PER_READ) if node.kv_cache == "none" else 1
         return math.ceil(1e9 * layer * reads / speed), math.ceil(1e9 * (last - layer) / speed)
 

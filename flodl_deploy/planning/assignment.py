@@ -11,7 +11,6 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.precision import parse_precision
 
 from ..config import Cluster
 from .capacity import Stage, service_on
@@ -239,7 +238,7 @@ def _seeds(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
 
 def _memory(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     shape, given = placement.architecture, placement.pipeline.kv_bytes_per_layer_token
-    width = max(parse_precision(stage.node.precision).cache_width for stage in stages)
+    width = max(stage.node.number_format.cache_width for stage in stages)
     if given is not None and given < (real := 2 * shape.kv_heads * shape.head_dim * width):
         cause = (
             f"kv_bytes_per_layer_token is {given}, and this model's cache takes {real}, "

@@ -71,7 +71,7 @@ class Load:
             self.architecture,
             start,
             stop,
-            precision=node.precision,
+            precision=node.number_format,
             context=self.context,
             max_requests=self.max_requests,
             kv_cache=node.kv_cache,

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_modules.module_utils.model.precision import Precision
 
 from ..config import Node
 from .capacity import Capacity, Range, Stage
@@ -46,17 +46,14 @@ class Lineup:
     def nodes(self) -> tuple[Node, ...]:
         return self.active + self.standbys
 
-    def at_most(self, precision: str) -> Lineup:
+    def at_most(self, precision: Precision) -> Lineup:
         """With every node that is wider than this precision narrowed to it."""
-        bits = parse_precision(precision).bits
-        active, standbys = (
-            tuple(
-                replace(n, precision=precision) if parse_precision(n.precision).bits > bits else n
-                for n in side
-            )
-            for side in (self.active, self.standbys)
-        )
-        return Lineup(active, standbys)
+
+        def narrowed(node: Node) -> Node:
+            wider = node.number_format.bits > precision.bits
+            return replace(node, precision=precision.name) if wider else node
+
+        return Lineup(tuple(map(narrowed, self.active)), tuple(map(narrowed, self.standbys)))
 
     def copied(self, ranges: Sequence[Range]) -> list[int]:
         """For each standby, the position of the active node that it copies."""

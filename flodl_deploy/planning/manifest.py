@@ -209,10 +209,11 @@ class Blueprint:
             )
             fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
             raise refuse("other-checkpoint", cause, fix, permanent=True)
+        stems = [file_stem(unit, self.model.units[unit], node.number_format) for unit in units]
         return {
             "ckpt_dir": node.ckpt_dir,
             "port": node.port,
             "precision": node.precision,
-            "units": [file_stem(unit, self.model.units[unit], node.precision) for unit in units if not whole],
+            "units": [] if whole else stems,
             "checkpoint": {name: files[name].sha256 for name in sorted(theirs) if whole},
         }

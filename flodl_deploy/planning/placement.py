@@ -65,7 +65,7 @@ class Placement:
     def place(self) -> Layout:
         """Draining nodes' places are filled from the standbys before any precision is lowered."""
         sound = [one for one in lineups(self.nodes) if not one.pin_fault(self.architecture.layers)]
-        rungs = [one.at_most(name) for name in self.pipeline.precision_ladder for one in sound]
+        rungs = [one.at_most(precision) for precision in self.pipeline.ladder for one in sound]
         for lineup in dict.fromkeys([*sound, *rungs]):
             aim, benches = self._aim(lineup)
             for benched in benches:
@@ -144,6 +144,4 @@ class Placement:
     def _fitted_before(self) -> bool:
         """Whether the model would fit if no node were draining."""
         before = self._undrained()
-        return any(
-            fits(self.capacity, one) for one in (before, *map(before.at_most, self.pipeline.precision_ladder))
-        )
+        return any(fits(self.capacity, one) for one in (before, *map(before.at_most, self.pipeline.ladder)))

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from flodl_modules.module_utils.base.findings import gb
+from flodl_modules.module_utils.model.precision import parse_precision
 
 from .capacity import Capacity, Limit, Stage
 from .fitting import Fitting, Lineup
 from .split import Aim
 
-NARROWER = ("bf16", "int8", "mxfp4")
+NARROWER = tuple(map(parse_precision, ("bf16", "int8", "mxfp4")))  # those that a fix may suggest
 GRAIN = 10**7  # bytes; amounts to add are rounded up to this
 ENDLESS = 2**100
 CONTEXT_GRAIN = 64
@@ -100,7 +101,7 @@ def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Ite
         changed = replace(load, **changes)  # type: ignore[arg-type]
         return fits(Capacity(changed, capacity.machines, capacity.reserve, capacity.controller), lineup)
 
-    narrowed = ((name, lineup.at_most(name)) for name in NARROWER)
+    narrowed = ((precision.name, lineup.at_most(precision)) for precision in NARROWER)
     if name := next((name for name, other in narrowed if other != lineup and fits(capacity, other)), None):
         yield f"set precision: {name}, or add it to precision_ladder"
     contexts = range(CONTEXT_GRAIN, load.context, CONTEXT_GRAIN)

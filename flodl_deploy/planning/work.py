@@ -16,6 +16,7 @@ from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
 from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import file_bytes, unit_of
 
 from ..config import Cluster
@@ -124,7 +125,7 @@ class Work:
     def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
         """The files, and the batch that waits to be packed."""
         assert self.model
-        precision = self.manifest["nodes"][service]["precision"]
+        precision = parse_precision(self.manifest["nodes"][service]["precision"])
         size = sum(file_bytes(self.model.units[unit_of(stem)], precision) for stem in stems)
         sent = list(map(self.model.unit_size, self.missing_units().get(service, ())))
         packs = any(stem != unit_of(stem) for stem in stems)

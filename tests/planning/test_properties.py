@@ -11,6 +11,7 @@ import pytest
 from flodl_deploy.planning.split import canonical
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import stage_footprint
+from flodl_modules.module_utils.model.precision import parse_precision
 
 from .support import GB, gpu, host, large, model, node, seat
 
@@ -81,7 +82,12 @@ class Case:
             (start, stop), gpus = plan[one.addr], self.hosts[one.host]["gpus"]
             cap = (one.max_ram_gb or 99) * GB
             choices = {("cpu",): [0], ("cuda",): [stop - start]}.get(one.devices, range(stop - start, -1, -1))
-            limits = {"context": 512, "max_requests": 2, "precision": one.precision, "gpu_build": bool(gpus)}
+            limits = {
+                "context": 512,
+                "max_requests": 2,
+                "precision": one.number_format,
+                "gpu_build": bool(gpus),
+            }
             sizes = (stage_footprint(self.shape, start, stop, gpu_layers=n, **limits) for n in choices)
             size = next(
                 (s for s in sizes if not s.vram or s.vram <= min(cap, gpus[0]["free_mb"] << 20)), None
@@ -176,5 +182,5 @@ def test_a_range_costs_what_any_other_of_its_length_and_position_does():
     for start, stop in itertools.combinations(range(7), 2):
         other = canonical(6, start == 0, stop == 6, stop - start)
         for settings in ({}, {"gpu_layers": 1}, {"kv_cache": "none"}):
-            limits = {"precision": "bf16", "context": 512, "max_requests": 2, **settings}
+            limits = {"precision": parse_precision("bf16"), "context": 512, "max_requests": 2, **settings}
             assert stage_footprint(shape, start, stop, **limits) == stage_footprint(shape, *other, **limits)

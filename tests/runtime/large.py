@@ -10,6 +10,7 @@ import torch
 from flodl_deploy.supply.models.model import Tensor, header_for
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
 from flodl_modules.module_utils.model.memory import stage_footprint, weight_bytes
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import units
 
 from .tiny import write_tokenizer
@@ -34,7 +35,8 @@ class Large:
     cap_gb: float  # the least that the estimate allows, to 10 MB
 
     @classmethod
-    def smallest(cls, precision, context):
+    def smallest(cls, name, context):
+        precision = parse_precision(name)
         for third in range(1, 1000):
             config = {**SHAPE, "num_hidden_layers": 3 * third}
             arch, limits = parse_architecture(config), {"context": context, "max_requests": REQUESTS}

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import TORCH_BYTES, stage_footprint
+from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import HEAD, check_tensors, stage_units, units
 
 
@@ -171,7 +172,9 @@ def test_memory_grows_with_the_range(name):
     arch = parse_architecture(PUBLISHED[name][0])
 
     def need(start, stop):
-        return stage_footprint(arch, start, stop, precision="bf16", context=512, max_requests=2).ram
+        return stage_footprint(
+            arch, start, stop, precision=parse_precision("bf16"), context=512, max_requests=2
+        ).ram
 
     for start in range(arch.layers - 1):
         for stop in range(start + 2, arch.layers + 1):
@@ -181,6 +184,7 @@ def test_memory_grows_with_the_range(name):
 def test_memory_counts_the_cache_of_each_request():
     arch = parse_architecture(PUBLISHED["Qwen3-0.6B"][0])
     one, two = (
-        stage_footprint(arch, 0, 28, precision="bf16", context=131072, max_requests=n).ram for n in (1, 2)
+        stage_footprint(arch, 0, 28, precision=parse_precision("bf16"), context=131072, max_requests=n).ram
+        for n in (1, 2)
     )
     assert two - one == (14 << 30) + 8 * arch.vocab  # and a row of logits, with its copy

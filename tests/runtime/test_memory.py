@@ -6,6 +6,7 @@ import pytest
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import stage_footprint
+from flodl_modules.module_utils.model.precision import parse_precision
 from tests.planning.support import node, seat
 
 from .large import REQUESTS, Large
@@ -36,7 +37,7 @@ def test_a_stage_at_full_context_stays_under_the_estimate(tmp_path, case):
 
         assert [len(answer["token_ids"]) for answer in answers] == [2, 3]
         estimate = stage_footprint(
-            arch, 0, arch.layers, precision=precision, context=context, max_requests=2
+            arch, 0, arch.layers, precision=parse_precision(precision), context=context, max_requests=2
         ).ram
         assert estimate / 2 < rig.stages[0].peak_bytes() < estimate
     (model / "model.safetensors").unlink()
@@ -64,7 +65,8 @@ def test_a_model_larger_than_every_cap_runs_over_three_nodes_under_their_caps(tm
 
 
 def test_no_setting_takes_the_cache_below_its_real_size():
-    arch, limits = Large.smallest("bf16", 32).arch, {"precision": "bf16", "context": 4096, "max_requests": 2}
+    arch = Large.smallest("bf16", 32).arch
+    limits = {"precision": parse_precision("bf16"), "context": 4096, "max_requests": 2}
     real, less, more = (
         stage_footprint(arch, 1, 4, kv_bytes_per_layer_token=size, **limits).ram for size in (None, 1, 1025)
     )

@@ -68,13 +68,17 @@ def test_packing_on_disk_while_loading_and_at_once_agree(tmp_path, monkeypatch, 
         assert from_disk[key].nbytes == held.tensor_bytes(tensor.shape)
     assert told[-1] == (sum(tensor.nbytes for tensor in from_disk.values()),) * 2
     assert sum(tensor.nbytes for tensor in load_file(packed).values()) < packed.stat().st_size
-    assert packed.stat().st_size <= file_bytes(index_tensors([raw]), name)
+    assert packed.stat().st_size <= file_bytes(index_tensors([raw]), parse_precision(name))
 
 
 def test_a_file_is_never_wider_than_the_checkpoint(tmp_path):
     tensors = index_tensors([checkpoint(tmp_path / "raw")])
-    assert {file_stem("unit", tensors, name) for name in ("f32", "f16", "bf16", "mixed")} == {"unit"}
-    assert file_stem("unit", tensors, "fp8") == file_stem("unit", tensors, "f8e4m3") != "unit"
+
+    def stem(name):
+        return file_stem("unit", tensors, parse_precision(name))
+
+    assert {stem(name) for name in ("f32", "f16", "bf16", "mixed")} == {"unit"}
+    assert stem("fp8") == stem("f8e4m3") != "unit"
 
 
 @pytest.mark.parametrize("other", ["f32", "nvfp4", "f4e3m0"])
@@ -108,7 +112,7 @@ class Node:
         self.app.write_bytes(b"".join(pack_app(SERVICES, {}).parts))
 
     def stems(self, precision, names=("embed", "layer-0", "norm")):
-        return {name: file_stem(name, self.model.units[name], precision) for name in names}
+        return {name: file_stem(name, self.model.units[name], parse_precision(precision)) for name in names}
 
     def work(self, precision):
         node = {"port": 1, "precision": precision, "units": list(self.stems(precision).values())}

@@ -11,6 +11,7 @@ import transformers
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
 from flodl_modules.module_utils.model.memory import stage_footprint
+from flodl_modules.module_utils.model.precision import parse_precision
 
 from .rig import Rig
 
@@ -68,6 +69,6 @@ def test_greedy_tokens_equal_those_of_transformers(tmp_path, model, expected, cu
         arch = parse_architecture(json.loads((model / "config.json").read_text()))
         for index, stage in rig.stages.items():
             estimate = stage_footprint(
-                arch, *rig.layers[index], precision="f32", context=384, max_requests=2
+                arch, *rig.layers[index], precision=parse_precision("f32"), context=384, max_requests=2
             ).ram
             assert estimate / 2 < stage.peak_bytes() < estimate

@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from .architecture import Architecture
-from .precision import GROUP, Precision, as_precision
+from .precision import GROUP, Precision
 from .tensors import layer_shapes
 
 PREFILL_CHUNK = 256  # positions in one step
@@ -24,9 +24,9 @@ class Footprint(NamedTuple):
     vram: int
 
 
-def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision | str) -> int:
+def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision) -> int:
     """The weights of layers start:stop, with the embedding and the head if they go with these layers."""
-    layer, table = _unit_bytes(arch, as_precision(precision))
+    layer, table = _unit_bytes(arch, precision)
     first, last = start == 0, stop == arch.layers
     tables = int(first or last) if arch.tied else first + last
     return (stop - start) * layer + tables * table + last * arch.hidden * 4
@@ -37,7 +37,7 @@ def stage_footprint(
     start: int,
     stop: int,
     *,
-    precision: Precision | str,
+    precision: Precision,
     context: int,
     max_requests: int,
     kv_cache: str = "device",
@@ -50,8 +50,7 @@ def stage_footprint(
     `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
     `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
     """
-    held = as_precision(precision)
-    per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * held.cache_width)
+    per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * precision.cache_width)
     layer_cache, states = _padded(context) * per_token, context * arch.hidden * 4
     border = min(stop, start + gpu_layers)
 
@@ -60,7 +59,8 @@ def stage_footprint(
             return 0
         cache = layer_cache * ((end - begin) * max_requests if keeps_cache else 1)  # else one is lent
         logits = (end == arch.layers) * arch.vocab * (8 * max_requests + _SAMPLING_BYTES)
-        return weight_bytes(arch, begin, end, held) + cache + logits + _step_bytes(arch, context, held)
+        step = _step_bytes(arch, context, precision)
+        return weight_bytes(arch, begin, end, precision) + cache + logits + step
 
     ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, kv_cache != "none")
     ram += (kv_cache == "none") * (max_requests + 1) * states  # each request's inputs, and a working copy

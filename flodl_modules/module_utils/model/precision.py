@@ -122,11 +122,6 @@ def parse_precision(name: str) -> Precision:
     return _packed(name, element, 32, "e8m0") if bits <= MX_BITS else _packed(name, element)
 
 
-def as_precision(precision: Precision | str) -> Precision:
-    """For the sizes that the planner asks about, as its nodes hold a precision by name."""
-    return parse_precision(precision) if isinstance(precision, str) else precision
-
-
 def _refusal(name: str, why: str) -> Refusal:
     return refuse(
         "unsupported-precision",

@@ -8,7 +8,7 @@ from typing import Container, Mapping, Protocol, Sequence
 
 from ..base.findings import Finding, Refusal
 from .architecture import Architecture
-from .precision import Precision, as_precision
+from .precision import Precision
 
 EMBED = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
@@ -148,9 +148,9 @@ def narrowings(tensors: Mapping[str, TensorInfo], precision: Precision) -> dict[
     }
 
 
-def file_stem(unit: str, tensors: Mapping[str, TensorInfo], precision: Precision | str) -> str:
+def file_stem(unit: str, tensors: Mapping[str, TensorInfo], precision: Precision) -> str:
     """`layer-3` for the checkpoint's own tensors, else such as `layer-3.e2m1-e8m0.v1`."""
-    held = next(iter(narrowings(tensors, as_precision(precision)).values()), None)
+    held = next(iter(narrowings(tensors, precision).values()), None)
     return f"{unit}.{held.storage}.v{VERSION}" if held else unit
 
 
@@ -158,9 +158,9 @@ def unit_of(stem: str) -> str:
     return stem.partition(".")[0]
 
 
-def file_bytes(tensors: Mapping[str, TensorInfo], precision: Precision | str) -> int:
+def file_bytes(tensors: Mapping[str, TensorInfo], precision: Precision) -> int:
     """At least the size of the unit's file."""
-    held = narrowings(tensors, as_precision(precision))
+    held = narrowings(tensors, precision)
     return _HEADER_BYTES + sum(
         held[name].tensor_bytes(tensor.shape) if name in held else raw_bytes(tensor)
         for name, tensor in tensors.items()
