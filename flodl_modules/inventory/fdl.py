@@ -13,7 +13,6 @@ description:
     C(host_vars) override them.
   - A file with errors ends the run. The environment variable C(FDL_ENV) selects an overlay.
   - Enable it with C(enable_plugins) in the C([inventory]) section of C(ansible.cfg), before C(yaml).
-author: The flodl-deploy maintainers
 """
 
 EXAMPLES = r"""

@@ -18,7 +18,6 @@ options:
     description: Return the hosts to bake into an image, which the file need not name.
     type: bool
     default: false
-author: The flodl-deploy maintainers
 """
 
 EXAMPLES = r"""

@@ -16,7 +16,7 @@ options:
     type: str
 notes:
   - Supports check mode.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -19,7 +19,7 @@ options:
     description: Seconds after which the module gives up.
     type: float
     default: 120
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

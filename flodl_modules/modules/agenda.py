@@ -5,7 +5,7 @@ module: agenda
 short_description: List what each host has to do
 description:
   - Runs once, on the control node, after M(flodl.cluster.plan). Register its result as C(flodl_agenda).
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

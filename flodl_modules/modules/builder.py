@@ -22,7 +22,7 @@ options:
     description: The SHA-256 of the agent's zipapp.
     type: str
     required: true
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -6,7 +6,7 @@ short_description: Read the cluster file's connection settings
 description:
   - Loads the file that C(flodl_config) names.
   - Runs on the control node and touches no host.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

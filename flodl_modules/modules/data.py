@@ -37,7 +37,7 @@ options:
     type: str
     choices: [present, absent]
     default: present
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

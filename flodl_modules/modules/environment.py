@@ -27,7 +27,7 @@ options:
     description: Seconds without progress after which the module gives up.
     type: float
     default: 120
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

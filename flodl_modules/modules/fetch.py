@@ -5,7 +5,7 @@ module: fetch
 short_description: Download what the plan needs to the control node
 description:
   - Runs once, after M(flodl.cluster.plan). Each file is downloaded once for all hosts.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -28,7 +28,7 @@ options:
     description: Whether to note anything. An image has no such record.
     type: bool
     default: true
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

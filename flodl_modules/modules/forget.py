@@ -5,7 +5,7 @@ module: forget
 short_description: Remove the control node's records of a purged cluster
 description:
   - Runs once, on the control node. The records stay if any host was left out or has failed.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

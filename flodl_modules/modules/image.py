@@ -22,7 +22,7 @@ options:
     description: The interpreter that runs it at boot.
     type: str
     required: true
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

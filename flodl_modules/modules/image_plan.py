@@ -10,7 +10,7 @@ options:
     description: A libtorch variant or a torch build.
     type: str
     required: true
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

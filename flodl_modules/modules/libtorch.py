@@ -75,7 +75,7 @@ options:
 notes:
   - Supports check mode and diff.
   - An option that the task leaves out is filled in from the cluster file.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

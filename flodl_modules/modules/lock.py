@@ -12,7 +12,7 @@ options:
     description: Seconds to wait for another run.
     type: float
     default: 600
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -13,7 +13,7 @@ options:
     description: How many lines of each service's log.
     type: int
     default: 100
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -36,7 +36,7 @@ options:
     description: Seconds that the package manager may make no progress.
     type: float
     default: 120
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

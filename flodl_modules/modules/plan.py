@@ -7,7 +7,7 @@ description:
   - Runs once, on the control node, after M(flodl.cluster.probe) and M(flodl.cluster.survey).
   - Checks the model, access to it, memory, disk space and rights, so that a refusal comes before any change.
   - Register its result as C(flodl_plan), where the other modules look for it.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -56,7 +56,7 @@ attributes:
   check_mode:
     description: Runs in check mode as it does otherwise.
     support: full
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

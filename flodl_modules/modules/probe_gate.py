@@ -15,7 +15,7 @@ options:
     description: Let a host pass that cannot be reached, as long as another can.
     type: bool
     default: false
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -6,7 +6,7 @@ short_description: Plan the cluster for the probe
 description:
   - A part of the role C(flodl.cluster.probe), and of no use outside it.
   - Makes the plan that a deploy would, and returns each host's share of its refusals under C(findings).
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

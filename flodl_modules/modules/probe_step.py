@@ -21,7 +21,7 @@ options:
   settings:
     description: The role's variables, without their prefix.
     type: dict
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

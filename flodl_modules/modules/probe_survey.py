@@ -6,7 +6,7 @@ short_description: Survey a host for the probe
 description:
   - A part of the role C(flodl.cluster.probe), and of no use outside it.
   - Does what M(flodl.cluster.survey) does, and returns its refusals under C(refusals) instead of failing.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

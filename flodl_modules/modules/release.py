@@ -17,7 +17,7 @@ options:
     description: The SHA-256 of each file that has been sent, by its name in the release.
     type: dict
     required: true
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

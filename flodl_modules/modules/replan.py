@@ -7,7 +7,7 @@ description:
   - Runs once, on the control node, after M(flodl.cluster.weights_check).
   - Register its result as C(flodl_plan).
   - With no damage it returns the plan as it was.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -27,7 +27,7 @@ options:
     type: list
     elements: dict
     default: []
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -17,7 +17,7 @@ options:
     type: str
     choices: [switch, join, serve, report]
     default: switch
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -27,7 +27,7 @@ options:
   text:
     description: The copy that the host is to keep.
     type: json
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -57,7 +57,7 @@ options:
     description: Seconds that a fetch or build may print nothing and do no work.
     type: float
     default: 120
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

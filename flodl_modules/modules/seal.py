@@ -28,7 +28,7 @@ options:
     type: list
     elements: str
     default: []
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -23,7 +23,7 @@ options:
   manifest:
     description: In check mode, the manifest of O(release) as JSON, since the host may not have that yet.
     type: str
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

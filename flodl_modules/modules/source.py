@@ -79,7 +79,7 @@ options:
 notes:
   - Supports check mode and diff. Check mode asks the origin, and fetches nothing.
   - An option that the task leaves out is filled in from the cluster file.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -9,7 +9,7 @@ description:
   - Gives its agent's state, the release that runs and the one that is staged, and the launcher's own view.
   - Changes nothing.
 extends_documentation_fragment: flodl.cluster.site
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -39,7 +39,7 @@ options:
     description: With O(probe), the seconds after which the survey is given up and C(survey) is null.
     type: float
     default: 30
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

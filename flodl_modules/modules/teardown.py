@@ -31,7 +31,7 @@ options:
     description: The results of withdrawing RV(ends). Like O(stopped), only the action plugin reads it.
     type: list
     elements: dict
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

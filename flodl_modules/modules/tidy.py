@@ -10,7 +10,7 @@ description:
   - Removes older releases, environments, scripts and libtorch, and the layers that a new plan has moved.
   - Spares all that a running service or job uses, and sets aside each file that is not as we wrote it.
 extends_documentation_fragment: flodl.cluster.site
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -5,7 +5,7 @@ module: verdict
 short_description: Say which state each host has reached
 description:
   - Runs once, on the control node. Fails unless every host of the play has the state that the file asks for.
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -36,7 +36,7 @@ options:
     description: The SHA-256 that each of the user's own files must have.
     type: dict
     default: {}
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

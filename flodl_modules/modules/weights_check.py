@@ -25,7 +25,7 @@ options:
     description: Seconds that reading a file may take, on top of a second for each megabyte.
     type: float
     default: 120
-author: The flodl-deploy maintainers
+author: The flodl-deploy maintainers (!UNKNOWN)
 """
 
 EXAMPLES = r"""

@@ -77,7 +77,12 @@ def route(command: Sequence[str]) -> list[str] | None:
     """
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=CONFIG_WAIT
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=CONFIG_WAIT,
+            check=False,
         )
     except (OSError, subprocess.TimeoutExpired):
         return None

@@ -304,7 +304,7 @@ def main(arguments: list[str]) -> int:
         if confine is in_landlock and os.path.exists(roots_copy):
             with contextlib.suppress(FileNotFoundError):
                 quiet = None if serve else subprocess.PIPE
-                done = subprocess.run(["sudo", "-n", roots_copy, *arguments], stdout=quiet)
+                done = subprocess.run(["sudo", "-n", roots_copy, *arguments], stdout=quiet, check=False)
                 if done.returncode == 0:
                     return report("sudo", "home" * export.holds_home, failed=False)
         fault = run(confine, export, serve=serve) if sys.platform == "linux" else "this is not Linux"

@@ -109,7 +109,9 @@ def _known_as(need: Need, options: Sequence[str]) -> str:
     """The name that ssh will look up, after this user's ssh config and options."""
     require("ssh")
     command = [*need.remote.ssh(options), "-G", "--", need.remote.login]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, check=False
+    )
     if done.returncode:
         cause, said = (
             "ssh refuses its options or this user's ssh config.",

@@ -109,7 +109,9 @@ def remove_stale_sockets() -> None:
 def _try_relay(session: Sequence[str]) -> str:
     """What the far end says to one connection."""
     try:
-        said = subprocess.run(session, input=_REQUEST, capture_output=True, timeout=OPEN_WAIT).stderr
+        said = subprocess.run(
+            session, input=_REQUEST, capture_output=True, timeout=OPEN_WAIT, check=False
+        ).stderr
     except subprocess.TimeoutExpired as late:
         said = late.stderr or b""
     return said.decode(errors="replace").strip()

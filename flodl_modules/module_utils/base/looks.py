@@ -120,7 +120,11 @@ def run(command: Sequence[str], *, stdin: str = "", **env: str) -> tuple[int, st
     """Exit status, output and errors. The look's deadline bounds it."""
     try:
         done = subprocess.run(
-            command, input=stdin.encode(), capture_output=True, env={**os.environ, "LC_ALL": "C", **env}
+            command,
+            input=stdin.encode(),
+            capture_output=True,
+            env={**os.environ, "LC_ALL": "C", **env},
+            check=False,
         )
     except OSError as error:
         return 127, "", f"{command[0]}: {error.strerror}"

@@ -83,6 +83,7 @@ def _launch(point: Path, remote: Remote, options: Sequence[str]) -> str | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             done = subprocess.run(
                 [*_own_scope(), *command(point, remote, options)],
+                check=False,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -28,6 +28,7 @@ def tool(*command: str, input: str = "") -> str:
     try:
         ended = subprocess.run(
             command,
+            check=False,
             input=input,
             capture_output=True,
             text=True,
