@@ -1,5 +1,6 @@
 import hashlib
 import json
+import logging
 import shutil
 import threading
 from pathlib import Path
@@ -154,6 +155,23 @@ def test_a_rate_limit_is_waited_out_as_retry_after_asks(hub, sharded, asked, sec
     assert len(hub.limited) == 1
     assert any("429" in line for line in said)
     assert weight_bytes(source.model.folder) == weight_bytes(sharded)
+
+
+def test_a_wait_past_the_stall_limit_is_announced_however_quiet_the_library_is_set(hub):
+    from huggingface_hub.utils import http_backoff
+
+    logging.getLogger(http_backoff.__module__).setLevel(logging.ERROR)
+    hub.limits, said = {("GET", "/api/"): 2}, []
+    open_source(stall=2, say=said.append)
+    assert any("Waiting 3.0s" in line and "stall_timeout" in line for line in said)
+
+
+@pytest.mark.parametrize("asked", [("GET", "/api/"), ("HEAD", "/resolve/"), ("GET", ".safetensors")])
+def test_a_rate_limit_of_an_hour_is_refused_at_once(hub, asked):
+    hub.limits = {asked: 3600}
+    with pytest.raises(Refusal, match="asks to wait 3601 s") as caught:
+        open_source()
+    assert (caught.value.exit_code, len(hub.limited)) == (1, 1)
 
 
 def test_a_download_resumes_in_the_next_run_also_from_a_mirror_that_ignores_ranges(hub, sharded):

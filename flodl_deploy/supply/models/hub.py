@@ -24,6 +24,7 @@ from ...records import CACHE_LOCK_WAIT
 from .model import Model, Tensor, WeightFile, for_controller, read_object, read_tensors, weight_files
 
 ANSWER_WAIT = 20.0
+LONGEST_WAIT = 330.0  # for a rate limit, unless the stall limit is longer; the hub counts in 5-minute windows
 DESCRIPTION = "flodl-model.json"
 
 
@@ -247,11 +248,9 @@ class Hub:
         from huggingface_hub import errors
         from huggingface_hub.utils import http_backoff
 
-        def report(record: logging.LogRecord) -> bool:
-            self.say(record.getMessage())
-            return False
-
         retries = logging.getLogger(http_backoff.__module__)
+        retries.setLevel(min(retries.getEffectiveLevel(), logging.WARNING))  # whatever HF_HUB_VERBOSITY says
+        report = functools.partial(self._on_retry)  # a filter of its own, as these blocks nest
         retries.addFilter(report)
         try:
             yield
@@ -277,6 +276,18 @@ class Hub:
             raise refuse("hub-unreachable", cause, fix) from None
         finally:
             retries.removeFilter(report)
+
+    def _on_retry(self, record: logging.LogRecord) -> bool:
+        """Pass on a note that huggingface_hub logs before it waits. It would wait as long as it is told."""
+        text, longest = record.getMessage(), max(LONGEST_WAIT, self.stall)
+        asked = re.search(r"Waiting ([\d.]+)s", text)
+        seconds = float(asked[1]) if asked else 0
+        if seconds > longest:
+            cause = f"The hub limits the rate of requests for {self.name}, and asks to wait {seconds:.0f} s."
+            fix = f"Run again then, set HF_TOKEN, or raise deploy.stall_timeout: the limit is {longest:g} s."
+            raise refuse("hub-unreachable", cause, fix)
+        self.say(text + " That wait does not count against deploy.stall_timeout." * (seconds > self.stall))
+        return False
 
     def _no_access(self, why: str) -> Refusal:
         fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
