@@ -14,13 +14,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 def end_with_parent() -> None:
-    """Ansible passes SIGTERM on to its workers, and they to their ssh."""
+    """Have Linux send SIGTERM when the parent ends. Ansible passes it to its workers, and they to ssh."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
 
 
 def end_with_starter() -> None:
-    """For the playbook's own process, which ansible-runner has made deaf to its terminal's hangup."""
+    """End the playbook with the fdl-deploy that started it. Under ansible-runner it gets no hangup."""
     if starter := os.environ.pop(STARTER, None):
         end_with_parent()
         if not is_alive(int(starter)):

@@ -19,7 +19,7 @@ CACHE_LOCK_WAIT = 24 * 3600.0  # its holder gives up by itself when it stops mak
 
 
 def control_home(cluster: Cluster) -> Path:
-    """`deploy.home` may name a folder that exists only on the hosts; the default then serves here."""
+    """The control node's flodl home: `deploy.home`, or the default where only the hosts can write that."""
     account = service_account(None)
     home = account.flodl_home(cluster.home)
     existing = next(folder for folder in (home, *home.parents) if os.path.exists(folder))
@@ -41,13 +41,16 @@ def origin_of(cluster: Cluster) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Records:
+    """The control node's folder for one cluster: its generated token, and how to reach its controller."""
+
     folder: Path
 
     @classmethod
     def of(cls, cluster: Cluster) -> Records:
-        """Unrelated clusters often share the default name, so the controller tells them apart.
+        """The cluster's folder, named after the cluster and its controller's host.
 
-        Where another file has taken that folder for another machine of the same name, the route does.
+        Unrelated clusters often share both names. If another file has taken that folder for another machine,
+        the SSH route is part of the name too.
         """
         controller, ours = cluster.controller.host if cluster.controller else None, origin_of(cluster)
         parent = control_home(cluster) / "clusters" / cluster.name / "control"
@@ -80,7 +83,7 @@ class Records:
         return kept
 
     def next_token(self) -> str:
-        """The one that `--new-token` tries. The kept one stays until a cluster has come up with this."""
+        """The token that `--new-token` tries. The kept one stays until a cluster has come up with this."""
         file = self.folder / "token.next"
         with locked(self.folder / "lock", 30):
             if not file.exists() or file.read_text().strip() == self.token():
@@ -88,19 +91,19 @@ class Records:
             return file.read_text().strip()
 
     def begin_switch(self) -> None:
-        """Before a deploy's keys replace those that are known to work. An interrupted run's never are."""
+        """Save the access record for a rollback. One that an interrupted run has saved stays."""
         if not self._before.exists():
             write_json(self._before, self.access() or {"format": FORMAT}, 0o600)
 
     def end_switch(self, generated: str | None) -> None:
-        """`generated` is the token that the cluster now runs with, where that is ours to keep."""
+        """Drop the saved record. `generated` is the token that the cluster now runs with, if we made it."""
         if generated and generated != self.token():
             self.keep_token(generated, replace=True)
         remove(self.folder / "token.next")
         remove(self._before)
 
     def roll_back(self, token: str, *, generated: bool) -> None:
-        """`token` is that of the restored release."""
+        """Return the access record to the restored release, whose token is `token`."""
         key, now = client_key(token), self.access()
         if now:
             before = read_stored(self._before) or now

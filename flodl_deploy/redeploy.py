@@ -1,4 +1,4 @@
-"""What a deploy over a running cluster adds to its plan: the way back, and what `--force` restarts."""
+"""What a deploy over a running cluster adds to its plan: the rollback, and what `--force` restarts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .workloads import workload_of
 
 
 def fallback(cluster: Cluster, plan: Plan, surveys: Surveys) -> Fallback:
+    """The release that each host returns to if this deploy fails, and which goes first or last."""
     goods = {name: survey["good"] for name, survey in surveys.items() if survey["good"]}
     hosts: dict[str, str | None] = {name: good["release"] for name, good in goods.items()}
     hosts |= {name: None for name in plan["hosts"] if name not in goods and not surveys[name]["installed"]}
@@ -27,14 +28,14 @@ def fallback(cluster: Cluster, plan: Plan, surveys: Surveys) -> Fallback:
 
 
 def forced(cluster: Cluster, plan: Plan, surveys: Surveys) -> list[str]:
-    """The hosts that switch. Whether a job is behind shows only once its host is prepared."""
+    """The hosts that switch under --force. Any that trains may be outdated, which shows only later."""
     has_runs = workload_of(cluster).has_runs  # one is also under way between two formings
     training = [name for name in plan["hosts"] if name in surveys and (surveys[name]["training"] or has_runs)]
     return list(dict.fromkeys([*plan["switching"], *training]))
 
 
 def require_generated(cluster: Cluster, *, given: bool) -> None:
-    """For `--new-token`."""
+    """Refuse `--new-token` unless the cluster has a token of our making that this run can replace."""
     if given or not workload_of(cluster).has_controller:
         cause = "--new-token replaces a token that flodl-deploy has made, and this cluster has none such."
         fix = "Change the token where the file or the inventory names it, and run `fdl-deploy up`."

@@ -14,7 +14,7 @@ from .workloads.base import Check
 
 
 def refusals_of(cluster: Cluster) -> list[Finding]:
-    """For a first deploy, and by the file alone: an inventory's variables may yet mend some."""
+    """What a first deploy would refuse by the file alone. An inventory's variables may yet mend some."""
     workload = workload_of(cluster)
     findings = [*unsupported(cluster), *workload.faults(cluster)]
     checks: list[list[Check]] = [[partial(require_ssh_config, cluster)]]

@@ -18,11 +18,12 @@ UNSHARED = ("-o", "ControlPath=none")
 
 
 def is_local(host: Host) -> bool:
+    """Whether the host is the control node itself, and so needs no SSH."""
     return host.ssh is None or (host.ssh_implied and any(map(is_ours, resolve(host.address))))
 
 
 def ssh_options(cluster: Cluster, ssh: Ssh) -> list[str]:
-    """The user's options come first: ssh keeps the first value that it sees."""
+    """The cluster's and the host's options for ssh. The user's come first, as ssh keeps the first value."""
     arguments = ["-F", _shell_safe(cluster.ssh_config)] if cluster.ssh_config else []
     for option in ssh.options:
         arguments += ["-o", option]

@@ -1,1 +1,1 @@
-"""What the control node does at a far end, on behalf of a host."""
+"""Authorizes hosts' keys at far ends: the machines that they log in to for a tunnel, data or a source."""

@@ -25,7 +25,7 @@ class Authorized:
 
 
 def authorize_clones(cluster: Cluster, folder: Path, *, withdraw: bool) -> Iterator[Authorized]:
-    """Each key is named as the clone's input that takes it."""
+    """Make and authorize the keys in `folder`, each named as the clone's input that takes it."""
     needs = _needs(cluster.join or Join())
     if not needs:
         cause = f"A clone of {cluster.path} logs in nowhere, so it needs no key."
@@ -61,7 +61,7 @@ def authorize_clones(cluster: Cluster, folder: Path, *, withdraw: bool) -> Itera
 
 
 def _needs(join: Join) -> list[Need]:
-    """A git source is baked in."""
+    """The logins that a clone needs. A git source needs none, as it is baked in."""
     ssh, source = join.ssh, join.source.from_ if join.source else ""
     hop = ssh and (join_address(ssh.target, ssh.port) if ssh.port else ssh.target)
     return needs_of(

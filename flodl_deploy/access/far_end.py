@@ -95,6 +95,8 @@ HOSTS_AT_ONCE = 32  # their lines must fit one argument of sh
 
 @dataclass(frozen=True)
 class Reply:
+    """What a far end printed when it ran `script`."""
+
     host_keys: frozenset[str]
     changed: bool
     failure: str | None  # why the lines are not in place
@@ -118,9 +120,9 @@ class Reply:
 
 
 def script(user: str, lines: Mapping[str, str], folder: str | None = None, *, check: bool) -> str:
-    """For `sh -s`, as the user or as root. `lines` gives each public key's line; an empty one removes it.
+    """The shell script that edits authorized_keys, for `sh -s` as the user or as root.
 
-    `folder` is the one to which the data keys among them are to be confined.
+    `lines` gives each public key's line, and an empty one removes it. Data keys are confined to `folder`.
     """
     if not (lines or folder):
         return f"{_SHOW_HOST_KEYS}echo flodl-done\n"
@@ -141,7 +143,7 @@ def script(user: str, lines: Mapping[str, str], folder: str | None = None, *, ch
 
 
 def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | None:
-    """How the control node logs in as the far end's user. Its own loopback is not the host's."""
+    """The ssh arguments to log in as the far end's user. None if that is the host's own loopback."""
     host = cluster.host(end["via"]) if end["via"] else None
     if host and host.ssh:
         return ssh_arguments(cluster, replace(host.ssh, user=end["user"]))
@@ -158,7 +160,7 @@ def over_ssh(arguments: Sequence[str], text: str) -> Reply:
 
 
 def trusted_here(arguments: Sequence[str]) -> frozenset[str]:
-    """The far end's keys in the control node's known_hosts, for one that lets us run nothing."""
+    """The far end's host keys as the control node's known_hosts has them."""
     settings = dict(line.partition(" ")[::2] for line in _run(["ssh", "-G", *arguments])[0].splitlines())
     if "hostname" not in settings:
         return frozenset()
@@ -183,7 +185,10 @@ def _run(command: Sequence[str], text: str = "") -> tuple[str, str]:
 
 
 def doubted_hosts(cluster: Cluster, ends: Mapping[str, Sequence[Mapping[str, Any]]]) -> set[str]:
-    """`ends` are those of the module `access`, by host. A doubted host tries its access for itself."""
+    """The hosts whose access the control node cannot confirm, and which must test it themselves.
+
+    `ends` has each host's far ends, as the module `access` returns them.
+    """
     sharing: dict[tuple[Any, ...], list[tuple[str, Mapping[str, Any]]]] = defaultdict(list)
     for name, theirs in ends.items():
         for end in theirs:

@@ -1,4 +1,7 @@
-"""The line of authorized_keys that lets one key do one thing, and how a far end confines that key."""
+"""The authorized_keys line that lets one key do one thing, and the findings about such lines.
+
+The shell functions here run on the far end, where they install our programs and choose each line's form.
+"""
 
 from __future__ import annotations
 
@@ -120,53 +123,10 @@ _PYTHON = "python3 -IS ~/"
 _REFUSE = "echo This key may only read the declared source. >&2; exit 1"
 
 
-@cache
-def program(name: str) -> str:
-    text = Path(access.__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
-    return f"{text}# {hashlib.sha256(text.encode()).hexdigest()}"
-
-
-def warnings(login: str, plain: Collection[str]) -> list[Finding]:
-    """`plain` are the purposes whose lines run no program of ours. A host's own trial judges the data's."""
-    cause = f"{login} cannot run our relay, so the tunnel's key forwards ports and can create Unix sockets."
-    fix = "Give it python3 and a shell, or set `AllowStreamLocalForwarding no` in its sshd_config."
-    return [Finding("far-not-confined", cause, fix, WARNING)] if "tunnel" in plain else []
-
-
-def refusal(end: Mapping[str, Any], said: str, key: str | None) -> Finding:
-    """`said` is the outcome of the program's trial, and `key` a private key of the account."""
-    login, folder, (outcome, _, why) = f"{end['user']}@{end['host']}", end["folder"], said.partition(" ")
-    if outcome == "unreadable":
-        fix = "Check that it exists, and that the login may read it."
-        return Finding("far-access-denied", f"{login} cannot serve {folder}: {why}.", fix)
-    if outcome == "none":
-        cause = f"The data key cannot be confined to {folder} at {login} ({why})."
-        fix = "Or give that machine python3, and user namespaces, Landlock, or sudo and a login as root."
-    else:
-        cause = f"The data folder {folder} holds the home folder of {login}."
-        fix = "Or move the data into a folder of its own."
-    cause += f" The account holds private keys, as in {key}, so the key is not authorized."
-    account = (
-        "Make an account that holds only the data: run `sudo useradd --create-home flodl-data` there, let it"
-        " read the data, let the control node log in to it, and name it in data_source."
-    )
-    return Finding("far-holds-keys", cause, f"{account} {fix}")
-
-
 def line_for(need: Need, public_key: str, cluster: str, host: str) -> str:
+    """The line that restricts this key to its need's one command."""
     command = _command(need).replace('"', '\\"')
     return f'restrict,command="{command}" {line_end(public_key, cluster, host, need.purpose)}'
-
-
-def fallback(line: str) -> str:
-    """The line for a far end that cannot run our programs. It is the same line where that runs none."""
-    options, _, key = line.rpartition('" ')
-    if options.startswith(f'restrict,command="{_PYTHON}{CONFINE} '):
-        return f'restrict,command="internal-sftp -R" {key}'
-    if options.startswith(f'restrict,command="{_PYTHON}{RELAY} '):
-        target = options.rpartition(" ")[2].strip("'")
-        return f'restrict,port-forwarding,permitopen="{target}",{_NO_LISTENING},command="false" {key}'
-    return line
 
 
 def line_end(public_key: str, cluster: str, host: str, purpose: str) -> str:
@@ -182,6 +142,7 @@ def comment_of(cluster: str, host: str, purpose: str) -> str:
 
 
 def _command(need: Need) -> str:
+    """The forced command of a key."""
     if need.purpose == "tunnel":
         return f"{_PYTHON}{RELAY} {shlex.quote(need.target)}"
     if need.purpose == "data":
@@ -206,7 +167,56 @@ def _command(need: Need) -> str:
     return f"sh -c {shlex.quote(script)}"  # whatever the login's shell is
 
 
+def fallback(line: str) -> str:
+    """The line for a far end that cannot run our programs. It is the same line where that runs none."""
+    options, _, key = line.rpartition('" ')
+    if options.startswith(f'restrict,command="{_PYTHON}{CONFINE} '):
+        return f'restrict,command="internal-sftp -R" {key}'
+    if options.startswith(f'restrict,command="{_PYTHON}{RELAY} '):
+        target = options.rpartition(" ")[2].strip("'")
+        return f'restrict,port-forwarding,permitopen="{target}",{_NO_LISTENING},command="false" {key}'
+    return line
+
+
+@cache
+def program(name: str) -> str:
+    """The text of one of our programs for a far end, with its digest as the last line."""
+    text = Path(access.__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
+    return f"{text}# {hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def warnings(login: str, plain: Collection[str]) -> list[Finding]:
+    """The warning on a tunnel key, if it is among the `plain` ones, which run no program of ours.
+
+    There is none on a data key here: a host tests that one itself.
+    """
+    cause = f"{login} cannot run our relay, so the tunnel's key forwards ports and can create Unix sockets."
+    fix = "Give it python3 and a shell, or set `AllowStreamLocalForwarding no` in its sshd_config."
+    return [Finding("far-not-confined", cause, fix, WARNING)] if "tunnel" in plain else []
+
+
+def refusal(end: Mapping[str, Any], said: str, key: str | None) -> Finding:
+    """Why a data key is not authorized. `said` is the confinement test's outcome, `key` a private key."""
+    login, folder, (outcome, _, why) = f"{end['user']}@{end['host']}", end["folder"], said.partition(" ")
+    if outcome == "unreadable":
+        fix = "Check that it exists, and that the login may read it."
+        return Finding("far-access-denied", f"{login} cannot serve {folder}: {why}.", fix)
+    if outcome == "none":
+        cause = f"The data key cannot be confined to {folder} at {login} ({why})."
+        fix = "Or give that machine python3, and user namespaces, Landlock, or sudo and a login as root."
+    else:
+        cause = f"The data folder {folder} holds the home folder of {login}."
+        fix = "Or move the data into a folder of its own."
+    cause += f" The account holds private keys, as in {key}, so the key is not authorized."
+    account = (
+        "Make an account that holds only the data: run `sudo useradd --create-home flodl-data` there, let it"
+        " read the data, let the control node log in to it, and name it in data_source."
+    )
+    return Finding("far-holds-keys", cause, f"{account} {fix}")
+
+
 def left_behind(grant: Mapping[str, Any]) -> Finding:
+    """The warning that a host's lines could not be removed from a far end."""
     end = grant["item"]
     cause = f"This host's lines stay at {end['user']}@{end['host']}: {grant['failure']}"
     fix = f"Their keys are destroyed. Its admin may delete the lines with {shlex.join(end['lines'])}."

@@ -15,40 +15,8 @@ from flodl_modules.module_utils.base.records import Report
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(reports: Sequence[Report]) -> str:
-    """A check that ran on another host and not on this one is a skipped case."""
-    checks = list(dict.fromkeys(check for report in reports for check in report["checks"]))
-    suites = ElementTree.Element("testsuites", name="fdl-deploy probe")
-    for report in reports:
-        suite = ElementTree.SubElement(suites, "testsuite", name=report["host"])
-        for check in checks:
-            case = ElementTree.SubElement(suite, "testcase", classname=report["host"], name=check)
-            if check not in report["checks"]:
-                ElementTree.SubElement(case, "skipped", message="not checked on this host")
-                continue
-            findings = [Finding.from_json(report["findings"][at]) for at in report["checks"][check]]
-            if errors := [finding for finding in findings if finding.severity == ERROR]:
-                failure = ElementTree.SubElement(
-                    case, "failure", type=errors[0].code, message=errors[0].cause
-                )
-                failure.text = "\n".join(map(str, errors))
-            if others := [f"{finding.severity}: {finding}" for finding in findings if finding not in errors]:
-                ElementTree.SubElement(case, "system-out").text = "\n".join(others)
-    for group in (suites, *suites):
-        for total, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped",) * 2,
-        ):
-            group.set(total, str(len(group.findall(f".//{tag}"))))
-    ElementTree.indent(suites)
-    text = _NOT_XML.sub("\ufffd", ElementTree.tostring(suites, encoding="unicode"))
-    return with_digest(f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n', "<!-- {} -->")
-
-
 def render(reports: Sequence[Report]) -> str:
-    """A row per host, each finding once under the hosts that it struck, and the verdict."""
+    """A row for each host, each finding once with the hosts that have it, and the verdict."""
     rows = [_row(report) for report in reports]
     columns = [
         [title, *(row[title] or "-" for row in rows)] for title in rows[0] if any(row[title] for row in rows)
@@ -98,3 +66,35 @@ def _row(report: Report) -> dict[str, str | None]:
         "WORST RTT": f"{max(trips):.2f} ms" if trips else None,
         "LEAST RATE": f"{min(rates):.0f} Mbit/s" if rates else None,
     }
+
+
+def junit_xml(reports: Sequence[Report]) -> str:
+    """A suite for each host. A check that ran only on other hosts is a skipped case."""
+    checks = list(dict.fromkeys(check for report in reports for check in report["checks"]))
+    suites = ElementTree.Element("testsuites", name="fdl-deploy probe")
+    for report in reports:
+        suite = ElementTree.SubElement(suites, "testsuite", name=report["host"])
+        for check in checks:
+            case = ElementTree.SubElement(suite, "testcase", classname=report["host"], name=check)
+            if check not in report["checks"]:
+                ElementTree.SubElement(case, "skipped", message="not checked on this host")
+                continue
+            findings = [Finding.from_json(report["findings"][at]) for at in report["checks"][check]]
+            if errors := [finding for finding in findings if finding.severity == ERROR]:
+                failure = ElementTree.SubElement(
+                    case, "failure", type=errors[0].code, message=errors[0].cause
+                )
+                failure.text = "\n".join(map(str, errors))
+            if others := [f"{finding.severity}: {finding}" for finding in findings if finding not in errors]:
+                ElementTree.SubElement(case, "system-out").text = "\n".join(others)
+    for group in (suites, *suites):
+        for total, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped",) * 2,
+        ):
+            group.set(total, str(len(group.findall(f".//{tag}"))))
+    ElementTree.indent(suites)
+    text = _NOT_XML.sub("\ufffd", ElementTree.tostring(suites, encoding="unicode"))
+    return with_digest(f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n', "<!-- {} -->")

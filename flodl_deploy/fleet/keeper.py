@@ -29,7 +29,7 @@ TICK = 0.1
 
 
 class Session:
-    """A holder on one host."""
+    """A connection to the process that holds a copy of the lock on one host."""
 
     def __init__(self, host: str, command: Sequence[str], greeting: str) -> None:
         self.host = host
@@ -60,7 +60,7 @@ class Session:
         self._answers += [line.partition(" ")[2] for line in said if line != "flodl-lock ready"]
 
     def take(self) -> str | None:
-        """The label of another holder, if there is one. A host that does not say has ended."""
+        """Ask for the lock, and return its holder's label if it is held. A silent host counts as ended."""
         self.tell("take")
         deadline = time.monotonic() + LOGIN
         while not (self._answers or self.ended):
@@ -102,6 +102,7 @@ class Keeper:
         self._beaten = time.monotonic()
 
     def tick(self) -> None:
+        """Read the sessions and send heartbeats. Exit if the playbook has ended."""
         listen(self.sessions)
         if not is_alive(self.order["pid"]):
             sys.exit()
@@ -111,7 +112,7 @@ class Keeper:
                 session.tell("beat")
 
     def connect(self) -> None:
-        """To the first hosts that answer. Sessions that are open already count, wherever they stand."""
+        """Open sessions to the first hosts that answer. Open ones count, wherever they are in the list."""
         order, began = self.order, time.monotonic()
         greeting = json.dumps({"name": order["name"], "label": self.label, "silence": order["silence"]})
         self._keep([one for one in self.sessions if not one.ended])
@@ -145,7 +146,7 @@ class Keeper:
             self.tick()
 
     def _obstacle(self) -> dict[str, str] | None:
-        """Take the copies in turn, as far as the first that another run holds."""
+        """Take the copies in turn. Stop at the first that another run holds, and return who and where."""
         if not self.sessions or any(one.ended for one in self.sessions):
             self.connect()
         for session in self.sessions:
@@ -154,7 +155,7 @@ class Keeper:
         return None
 
     def acquire(self, report: Callable[..., None]) -> bool:
-        """All copies or none, so that two runs never wait for each other."""
+        """Take all copies or none, so that two runs never wait for each other."""
         deadline, told = time.monotonic() + self.order["wait"], None
         while other := self._obstacle():
             for session in self.sessions:
@@ -170,7 +171,7 @@ class Keeper:
         return True
 
     def keep(self) -> None:
-        """A copy that is lost is taken again. If another run has it by then, ours must not go on."""
+        """Hold the lock, and take a lost copy again. If another run has it by then, end our playbook."""
         lapses = 0  # a run that waits holds a copy for a moment, so one refusal proves nothing
         while lapses < 3:
             self._pause(TICK if self.sessions else 5 * BEAT)

@@ -37,24 +37,6 @@ MAX_ENTRIES = 4096
 _CLUSTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
-def with_departed(
-    rows: Iterable[Mapping[str, Any]], results: Iterable[Mapping[str, Any] | None], *, check: bool
-) -> list[dict[str, Any]]:
-    """`results` are the roster's tasks'. An earlier home or user of a host goes into that host's own row."""
-    merged = {row["host"]: dict(row) for row in rows}
-    for gone in (row for result in results for row in (result or {}).get("hosts", ())):
-        name, steps = gone["host"], gone["steps"]
-        told = steps if check else steps[:1] if name in merged else []
-        row = merged.setdefault(name, {"host": name, "state": gone["state"], "notes": []})
-        row["notes"] = [*told, *gone["notes"], *row["notes"]]
-        if check:
-            row.update(steps=[*steps, *row.get("steps", ())], restarts=row.get("restarts", []))
-            row["state"] = "differs" if steps else row["state"]
-        if "findings" in gone:
-            row["warnings"] = gone["findings"]
-    return list(merged.values())
-
-
 @dataclass(frozen=True)
 class Login:
     host: str
@@ -63,14 +45,23 @@ class Login:
 
     def __post_init__(self) -> None:
         parse_host(self.host)
-        if self.user is not None and (parse_ssh(f"{self.user}@host")["user"] != self.user or _odd(self.user)):
+        if self.user is not None and (
+            parse_ssh(f"{self.user}@host")["user"] != self.user or _has_shell_characters(self.user)
+        ):
             raise ValueError(self.user)
         if self.port is not None and not (type(self.port) is int and 0 < self.port < 65536):
             raise ValueError(self.port)
 
 
+def _has_shell_characters(user: str) -> bool:
+    """ssh puts the login's name into a ProxyCommand's shell line."""
+    return any(character in "'`\"$;&<>|(){}" for character in user)
+
+
 @dataclass(frozen=True)
 class Entry:
+    """One installation of the cluster: a host, with the user and home that it runs under."""
+
     name: str
     user: str  # who runs the services
     home: str  # the flodl home, as the host resolved it
@@ -116,12 +107,9 @@ class Entry:
         return entry
 
 
-def _odd(user: str) -> bool:
-    """ssh puts the login's name into a ProxyCommand's shell line."""
-    return any(character in "'`\"$;&<>|(){}" for character in user)
-
-
 class Roster:
+    """A set of entries, in which the newest version of each wins."""
+
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self._entries: dict[str, Entry] = {}
         self.merge(entries)
@@ -142,14 +130,14 @@ class Roster:
                 self._entries[entry.key] = entry
 
     def put(self, entry: Entry, state: str = PRESENT) -> None:
-        """The clock orders it after what this control node has not seen, and the count after what it has."""
+        """Store the entry, if it has changed. Its version is the time, or else one more than the last."""
         known, entry = self._entries.get(entry.key), replace(entry, state=state)
         if entry != known:
             version = max(int(time.time() * 1000), known.version + 1 if known else 0)
             self._entries[entry.key] = replace(entry, version=version)
 
     def follow(self, seen: Collection[Entry], names: Collection[str]) -> None:
-        """`names` are the file's hosts, and `seen` those that this run has looked at."""
+        """Mark `seen` as present, and what they replace or the file's host `names` lack as left."""
         keys, looked_at = {entry.key for entry in seen}, {entry.name for entry in seen}
         for entry in self.having(PRESENT):
             if entry.key not in keys and (entry.name not in names or entry.name in looked_at):
@@ -158,7 +146,7 @@ class Roster:
             self.put(entry)
 
     def strangers(self, names: Collection[str], heads: Collection[str]) -> list[str]:
-        """Its hosts beyond `names`, if it is another cluster's roster: one that follows none of `heads`."""
+        """If no entry follows one of `heads`, this is another cluster's roster: its hosts beyond `names`."""
         present = self.having(PRESENT)
         ours = any(entry.head in heads for entry in present)
         return [] if ours else [entry.name for entry in present if entry.name not in names]
@@ -193,15 +181,8 @@ def _entry_or_none(data: Any) -> Entry | None:
         return None
 
 
-def anchors(cluster: Cluster) -> list[str]:
-    """All hosts, the fittest first, in an order that does not depend on the file's."""
-    controller = cluster.controller.host if cluster.controller else None
-    ranked = sorted(cluster.hosts, key=lambda host: (host.name != controller, host.optional, host.name))
-    return [host.name for host in ranked]
-
-
 class LocalRoster:
-    """Unrelated clusters often share a name, so the file, overlay and inventories tell them apart."""
+    """The control node's copy. Clusters may share a name, so it is named by file, overlay and inventories."""
 
     def __init__(self, cluster: Cluster, inventories: Sequence[str]) -> None:
         self._cluster, self._inventories = cluster, inventories
@@ -319,3 +300,31 @@ class LocalRoster:
 
 def _newest(roster: Roster) -> int:
     return max(entry.version for entry in roster)
+
+
+def anchors(cluster: Cluster) -> list[str]:
+    """All hosts, in the order of preference for holding the lock and the roster, whatever the file's."""
+    controller = cluster.controller.host if cluster.controller else None
+    ranked = sorted(cluster.hosts, key=lambda host: (host.name != controller, host.optional, host.name))
+    return [host.name for host in ranked]
+
+
+def with_departed(
+    rows: Iterable[Mapping[str, Any]], results: Iterable[Mapping[str, Any] | None], *, check: bool
+) -> list[dict[str, Any]]:
+    """A result's rows, with the hosts that have left the file. `results` are those of the roster's tasks.
+
+    An earlier home or user of a host goes into that host's own row.
+    """
+    merged = {row["host"]: dict(row) for row in rows}
+    for gone in (row for result in results for row in (result or {}).get("hosts", ())):
+        name, steps = gone["host"], gone["steps"]
+        told = steps if check else steps[:1] if name in merged else []
+        row = merged.setdefault(name, {"host": name, "state": gone["state"], "notes": []})
+        row["notes"] = [*told, *gone["notes"], *row["notes"]]
+        if check:
+            row.update(steps=[*steps, *row.get("steps", ())], restarts=row.get("restarts", []))
+            row["state"] = "differs" if steps else row["state"]
+        if "findings" in gone:
+            row["warnings"] = gone["findings"]
+    return list(merged.values())

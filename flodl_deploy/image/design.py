@@ -1,7 +1,4 @@
-"""Which hosts a bake turns into images, and what each image holds.
-
-Which hosts a bake turns into images. Sealing is final, so where that is in doubt it is refused.
-"""
+"""Decides what an image holds, and which hosts are baked into images."""
 
 from __future__ import annotations
 
@@ -31,33 +28,10 @@ KEY = "deploy.image.variants"
 ONE_FOR_EACH_VENDOR = ("cu128", "cu130", "rocm7.0", "rocm7.2", "cpu")  # of libtorch, and of torch
 
 
-def builders(cluster: Cluster, inventory: Sequence[str], *, limited: bool) -> list[str]:
-    """The file's dial-in hosts, else the inventory's other hosts, else the file's workers and nodes."""
-    if limited:
-        return list(inventory)
-    controller = cluster.controller.host if cluster.controller else None
-    ours = [host for host in cluster.hosts if host.name in inventory and host.name != controller]
-    spare = [host.name for host in ours if not host.worker and not cluster.nodes_on(host.name)]
-    others = [name for name in inventory if not cluster.host(name) and name != controller]
-    if spare and others:
-        cause = f"The file names {listed(spare)}, and the inventory also has {listed(others)}."
-        raise refuse("which-builder", cause, "Say which to bake with --limit.", permanent=True)
-    if not (found := spare or others or [host.name for host in ours]):
-        fix = "Name the builder under deploy.hosts, or in an inventory: -i builder,"
-        raise refuse("no-hosts", "There is no host to bake.", fix, permanent=True)
-    return found
-
-
-def check_sealable(cluster: Cluster, playing: Sequence[str], *, limited: bool) -> None:
-    """An inventory may list a whole site."""
-    unnamed = [name for name in playing if not cluster.host(name)]
-    if len(unnamed) > 1 and not limited:
-        cause = f"This would seal every host of the inventory: {listed(unnamed)}."
-        raise refuse("which-builder", cause, "Say which to seal with --limit.", permanent=True)
-
-
 @dataclass(frozen=True)
 class Design:
+    """The image that one builder becomes."""
+
     cluster: Cluster
     builder: Host
     say: Say = lambda text: None
@@ -72,6 +46,7 @@ class Design:
         return self.builder.join or Join()
 
     def check(self) -> None:
+        """Refuse an image whose clones could not join, or that would hold a secret."""
         self.workload.image_builds(self.cluster)
         if not self.cluster.workload or not (self.workload.serves or self.join.bin or self.join.source):
             cause = f"{self.cluster.path} gives a clone of {self.builder.name} nothing to run."
@@ -93,6 +68,7 @@ class Design:
 
     @property
     def variants(self) -> list[str]:
+        """The builds of torch or libtorch that the image holds, of which a clone chooses one."""
         names = list(dict.fromkeys(self.cluster.image_variants))
         known, place = self.workload.image_builds(self.cluster), self.cluster.places.get(KEY)
         if unknown := [name for name in names if name not in known]:
@@ -116,6 +92,7 @@ class Design:
 
     @property
     def access(self) -> list[Need]:
+        """The SSH logins that a clone needs on other machines."""
         join, ssh = self.join, self.join.ssh
         hop = ssh and (join_address(ssh.target, ssh.port) if ssh.port else ssh.target)
         source = join.source and join.source.from_
@@ -147,3 +124,28 @@ class Design:
             cause = "The controller admits only the file's hosts, and a clone makes up its name."
             fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
             yield Finding("no-discovery", cause, fix, WARNING)
+
+
+def builders(cluster: Cluster, inventory: Sequence[str], *, limited: bool) -> list[str]:
+    """The hosts to bake: the file's dial-in hosts, else the inventory's others, else the file's workers."""
+    if limited:
+        return list(inventory)
+    controller = cluster.controller.host if cluster.controller else None
+    ours = [host for host in cluster.hosts if host.name in inventory and host.name != controller]
+    spare = [host.name for host in ours if not host.worker and not cluster.nodes_on(host.name)]
+    others = [name for name in inventory if not cluster.host(name) and name != controller]
+    if spare and others:
+        cause = f"The file names {listed(spare)}, and the inventory also has {listed(others)}."
+        raise refuse("which-builder", cause, "Say which to bake with --limit.", permanent=True)
+    if not (found := spare or others or [host.name for host in ours]):
+        fix = "Name the builder under deploy.hosts, or in an inventory: -i builder,"
+        raise refuse("no-hosts", "There is no host to bake.", fix, permanent=True)
+    return found
+
+
+def check_sealable(cluster: Cluster, playing: Sequence[str], *, limited: bool) -> None:
+    """Refuse to seal several hosts that only the inventory names. That may be a whole site."""
+    unnamed = [name for name in playing if not cluster.host(name)]
+    if len(unnamed) > 1 and not limited:
+        cause = f"This would seal every host of the inventory: {listed(unnamed)}."
+        raise refuse("which-builder", cause, "Say which to seal with --limit.", permanent=True)

@@ -1,7 +1,4 @@
-"""Estimates how long a token takes, and what each policy and objective asks of a split.
-
-How long a token takes on each node and between them. Estimates, coarse enough to hold still.
-"""
+"""Estimates how long a token takes, and turns each placement policy into an `Aim` for the split."""
 
 from __future__ import annotations
 
@@ -18,26 +15,25 @@ from .capacity import Capacity, Stage, cap_of
 from .machines import MIB
 from .split import Aim
 
-STEP = 2 ** (1 / 3)  # speeds count in steps of this factor, down from the fastest
+STEP = 2 ** (1 / 3)  # speeds are rounded to powers of this, so that noise in a measurement moves no layer
 UNMEASURED_GBPS = 10.0
 GPU_READS = 25  # times a second that a card can read all of its memory; real ones range from 12 to 45
 SHORTEST_HOP = 0.0005  # seconds; what the software at both ends takes, however short the wire
 ROWS_PER_READ = 16  # positions that a step computes in the time that it takes to read the weights
 SLOW = 4  # `auto` leaves out a node that takes over this many times as long for a layer as those it needs
-FINE = 10**9  # strains are whole numbers, of this many to the unit
+RESOLUTION = 10**9  # a share of memory is scaled by this, as a split compares whole numbers
 
 
 class Clock:
-    """Times are whole nanoseconds, so that equal plans tie exactly."""
+    """Estimates the time of a token in each stage and hop, in whole nanoseconds so that equal plans tie."""
 
     def __init__(self, capacity: Capacity, nodes: Sequence[Node], hop_secs: float | None) -> None:
         self.capacity, self.hop_secs = capacity, hop_secs
         sharing = Counter(node.host for node in nodes if node.devices[0] == "cpu")
         speeds = {}  # bytes read per second, by addr and whether on the GPU
         for node in nodes:
-            memory = 2e9 * (
-                capacity.machines[node.host].copy_gbps or UNMEASURED_GBPS
-            )  # a copy reads and writes
+            copy_gbps = capacity.machines[node.host].copy_gbps or UNMEASURED_GBPS
+            memory = 2e9 * copy_gbps  # a copy reads and writes
             speeds[node.addr, False] = memory / max(1, sharing[node.host])
             if gpu := capacity.gpu_of(node):
                 speeds[node.addr, True] = 2 * memory if gpu["unified"] else GPU_READS * gpu["vram_mb"] * MIB
@@ -58,9 +54,11 @@ class Clock:
         return math.ceil(1e9 * layer * reads / speed), math.ceil(1e9 * (last - layer) / speed)
 
     def layer(self, node: Node) -> int:
+        """The time of one layer on the node's first device."""
         return self._unit_times(node, node.devices[0])[0]
 
     def compute(self, stage: Stage) -> int:
+        """The time of a stage's layers, and of the head if it has that."""
         node, (start, stop) = stage.node, stage.layers
         first = stop - start if stage.gpu_layers is None else stage.gpu_layers
         layer, head = self._unit_times(node, node.devices[0 if stage.gpu_layers is None else 1])
@@ -69,7 +67,7 @@ class Clock:
         )
 
     def hop(self, one: str | None, other: str | None) -> int:
-        """From one host to another: half their round trip, in steps of a factor of two."""
+        """The time from one host to another: half their round trip, rounded to a power of two."""
         if self.hop_secs is not None:
             return round(min(self.hop_secs, 1e6) * 1e9)
         machines = self.capacity.machines
@@ -81,26 +79,26 @@ class Clock:
         return round(SHORTEST_HOP * 1e9) << doublings
 
     def times(self, stages: Sequence[Stage]) -> list[int]:
-        """Each active stage's, with the hop to it."""
+        """The time of each of these active stages, with the hop to it."""
         before = [self.capacity.controller, *(stage.node.host for stage in stages)]
         return [self.hop(a, s.node.host) + self.compute(s) for a, s in zip(before, stages, strict=False)]
 
 
 def by_capacity(capacity: Capacity, nodes: Sequence[Node]) -> Aim:
-    """Bytes in proportion to total memory. Free memory never holds still, so it only bounds."""
+    """Give nodes bytes in proportion to their total memory. Free memory varies, so it is only a limit."""
     sizes = _capacities(capacity, nodes)
 
     def weigh(index: int, site: int, start: int, stop: int) -> tuple[int, int]:
         if nodes[index].layers:
             return 0, 0
         load = capacity.load.footprint(nodes[index], start, stop).ram - TORCH_BYTES
-        return load * FINE // sizes[index], load * load // sizes[index]
+        return load * RESOLUTION // sizes[index], load * load // sizes[index]
 
     return Aim(weigh, fills_all=True)
 
 
 def _capacities(capacity: Capacity, nodes: Sequence[Node]) -> list[int]:
-    """Of each node's first device. Nodes on one machine have equal parts of it, less what caps leave over."""
+    """The bytes of each node's first device. Nodes on one machine share it equally, up to their caps."""
     in_ram = [node for node in nodes if node.devices[0] == "cpu" or capacity.is_unified(node)]
     sizes = {node: cap_of(node) for node in nodes}
     pools = {name: pool for node in in_ram for name, pool in capacity.machines[node.host].pools.items()}
@@ -118,7 +116,7 @@ def _capacities(capacity: Capacity, nodes: Sequence[Node]) -> list[int]:
 
 
 def by_peak(capacity: Capacity, nodes: Sequence[Node]) -> Aim:
-    """The largest stage as small as can be, whatever the hosts' sizes."""
+    """Make the largest stage as small as it can be, whatever the hosts' sizes."""
 
     def weigh(index: int, site: int, start: int, stop: int) -> tuple[int, int]:
         size = capacity.stage(nodes[index], start, stop).bytes
@@ -128,7 +126,7 @@ def by_peak(capacity: Capacity, nodes: Sequence[Node]) -> Aim:
 
 
 def by_time(clock: Clock, nodes: Sequence[Node], *, latency: bool) -> Aim:
-    """The shortest way round for one token, or else the fastest slowest stage, and then the most even."""
+    """With `latency`, minimize one token's round trip. Else the slowest stage's time, then the spread."""
     capacity = clock.capacity
     # Hosts from which every hop takes as long are one site, which keeps the search small.
     hosts = [capacity.controller, *(node.host for node in nodes)]
@@ -142,8 +140,8 @@ def by_time(clock: Clock, nodes: Sequence[Node], *, latency: bool) -> Aim:
     return Aim(weigh, [hops.index(row) for row in rows[1:]])
 
 
-def benches(clock: Clock, nodes: Sequence[Node]) -> Iterator[frozenset[str]]:
-    """For `auto`, the addrs to leave out: first of every slow node, then of ever fewer."""
+def slow_sets(clock: Clock, nodes: Sequence[Node]) -> Iterator[frozenset[str]]:
+    """The sets of addrs that `auto` tries to do without: first every slow node, then ever fewer."""
     times = {node.addr: clock.layer(node) for node in nodes}
     slow = (frozenset(a for a in times if times[a] > SLOW * pace) for pace in sorted(times.values()))
     yield from dict.fromkeys(slow)

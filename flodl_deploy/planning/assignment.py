@@ -1,4 +1,7 @@
-"""Who serves what in this run: the deployed layout, or a new one."""
+"""Decides which node serves which layers: as deployed if that still holds, else by a new placement.
+
+It also gives the layout's record for the manifests, and its summary and warnings for the user.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +22,96 @@ from .placement import DRAINING, Layout, Placement
 from .records import Plan
 from .skipping import skipping
 
+# The fields of a node that bear on the split. A change in one makes a new layout.
+PLACED_BY = (
+    *("addr", "host", "precision", "devices", "any_device"),
+    *("kv_cache", "max_ram_gb", "layers", "standby_for"),
+)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A run's layout. `kept` says whether that is the deployed one."""
+
+    placement: Placement
+    layout: Layout
+    kept: bool
+    left_out: Mapping[str, Finding]  # the warning on each discovered host that is skipped
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster,
+        architecture: Architecture,
+        reports: Reports,
+        surveys: Surveys,
+        records: Collection[PlacementRecord],
+        left_out: Mapping[str, Finding],
+    ) -> Assignment:
+        """Keep the first of the deployed `records` that still holds, or else place the layers anew."""
+        assert cluster.pipeline and cluster.controller
+        nodes = tuple(node for node in cluster.pipeline.nodes if node.host not in left_out)
+        surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
+        running = {
+            node.addr: _deployed_stage(survey["manifest"], node.addr)
+            for node in nodes
+            if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
+        }
+        held = {addr: (one["gpu"], one["vram"]) for addr, one in running.items() if one and one["gpu"]}
+        known = {node.addr for node in nodes}
+        # A standby whose node is skipped copies whichever stage is the largest.
+        nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
+        machines = machines_of(nodes, reports, surveys, held)
+        pipeline = replace(cluster.pipeline, nodes=nodes)
+        placement = Placement(pipeline, architecture, machines, cluster.controller.host)
+        if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
+            return cls(placement, Layout([], {}), False, left_out)
+        for record in records:
+            if layout := _kept_layout(placement, record, running):
+                return cls(placement, layout, True, left_out)
+        if unknown := sorted({node.host for node in nodes if node.role != "draining"} - set(machines)):
+            cause = f"A new plan needs the probe of every node's host, and {', '.join(unknown)} gave none."
+            fix = "Bring it back (see `fdl-deploy probe`), or take it out of the file."
+            raise refuse("unreachable", cause, fix).on(*unknown)
+        try:
+            if all(node.role == "standby" for node in nodes):
+                cause = "No node is active: every discovered host was skipped."
+                raise refuse("no-nodes", cause, "Mend one of them, or list a node.")
+            return cls(placement, placement.place(), False, left_out)
+        except Refusal as refusal:  # a skipped host may come back
+            findings = [*refusal.findings, *left_out.values()]
+            raise Refusal(findings, permanent=refusal.permanent and not left_out) from None
+
+    def to_json(self) -> Plan:
+        skipped = [finding.on(host) for host, finding in self.left_out.items()]
+        warnings = [*skipped, *_warnings(self.placement, self.layout.stages)]
+        return {
+            **_summary(self.placement, self.layout),
+            "kept": self.kept,
+            "left_out": sorted(self.left_out),
+            "advice": [finding.to_json() for finding in warnings],
+        }
+
+
+def _deployed_stage(manifest: Manifest | None, addr: str) -> PlacedStage | None:
+    placement = manifest.get("placement") if manifest else None
+    return placement["stages"].get(addr) if placement else None
+
 
 def deployed_manifests(cluster: Cluster, surveys: Surveys) -> list[Manifest]:
-    """The controller's word comes first."""
+    """The pipeline's manifests that the hosts have now, with that of the controller's host first."""
     assert cluster.controller
     manifests = (surveys[name]["manifest"] for name in sorted(surveys, key=cluster.controller.host.__ne__))
     return [manifest for manifest in manifests if manifest and "model" in manifest]
 
 
 def retired_before(cluster: Cluster, surveys: Surveys) -> list[str]:
+    """The addrs of the nodes that an earlier `drain` has retired."""
     return list(next((manifest.get("retired", ()) for manifest in deployed_manifests(cluster, surveys)), ()))
 
 
 def with_retired(cluster: Cluster, surveys: Surveys, orders: Mapping[str, bool]) -> Cluster:
-    """`orders` says by addr whom this run retires, and whom it takes back."""
+    """The cluster with its retired nodes draining. `orders` retires an addr (True) or takes it back."""
     assert cluster.pipeline
     before = retired_before(cluster, surveys)
     nodes = cluster.pipeline.nodes
@@ -48,26 +127,27 @@ def with_retired(cluster: Cluster, surveys: Surveys, orders: Mapping[str, bool])
     return replace(cluster, pipeline=replace(cluster.pipeline, nodes=nodes, retired=retired))
 
 
-def inputs_of(placement: Placement) -> str:
-    """A digest of the settings that a placement follows. Roles, which a drain changes, are in the record."""
-    pipeline, load = placement.pipeline, placement.capacity.load
-    keys = (
-        "addr",
-        "host",
-        "precision",
-        "devices",
-        "any_device",
-        "kv_cache",
-        "max_ram_gb",
-        "layers",
-        "standby_for",
-    )
-    nodes = [[getattr(node, key) for key in keys] for node in pipeline.nodes]
-    aim = [pipeline.aim, pipeline.needs_speeds and pipeline.hop_secs, pipeline.precision_ladder]
-    return digest([repr(asdict(load)), nodes, aim, pipeline.reserve_ram_gb])
+def skipped_outside_limit(
+    cluster: Cluster, reports: Reports, outside: Collection[str], record: PlacementRecord | None
+) -> dict[str, Finding]:
+    """The discovered hosts outside --limit that stay out of the pipeline, each with its warning.
+
+    Such a host stays in or out as it is deployed. Before the first deploy, its probe decides.
+    """
+    absent = {}
+    for name in (host.name for host in cluster.hosts if host.optional and host.name in outside):
+        addrs = {node.addr for node in cluster.nodes_on(name)}
+        ready = name in reports and reports[name].get("ready")
+        if not (addrs & {*record["stages"], *record["unused"]} if record else ready):
+            fault = Finding(
+                "unreachable", "It is outside --limit, and has not joined.", "Run without --limit."
+            )
+            absent[name] = skipping(name, fault)
+    return absent
 
 
 def record_of(placement: Placement, layout: Layout) -> PlacementRecord:
+    """What a manifest stores of a layout, so that the next run can keep it."""
     stages: dict[str, PlacedStage] = {
         stage.node.addr: {
             "position": position,
@@ -82,40 +162,51 @@ def record_of(placement: Placement, layout: Layout) -> PlacementRecord:
         for position, stage in enumerate(layout.stages)
     }
     return {
-        "inputs": inputs_of(placement),
+        "inputs": _inputs_digest(placement),
         "stages": stages,
         "unused": dict(layout.unused),
-        "standbys": _having(placement, "standby"),
+        "standbys": _addrs_with_role(placement, "standby"),
     }
 
 
-def _having(placement: Placement, role: str) -> list[str]:
+def _inputs_digest(placement: Placement) -> str:
+    """A digest of the settings that a placement follows. Roles, which a drain changes, are in the record."""
+    pipeline, load = placement.pipeline, placement.capacity.load
+    nodes = [[getattr(node, key) for key in PLACED_BY] for node in pipeline.nodes]
+    aim = [pipeline.aim, pipeline.needs_speeds and pipeline.hop_secs, pipeline.precision_ladder]
+    return digest([repr(asdict(load)), nodes, aim, pipeline.reserve_ram_gb])
+
+
+def _addrs_with_role(placement: Placement, role: str) -> list[str]:
     return [node.addr for node in placement.nodes if node.role == role]
 
 
-def kept_layout(placement: Placement, record: PlacementRecord, running: Collection[str]) -> Layout | None:
-    """The deployed layers stay while the settings do, unless a stage that is down no longer fits.
+def _kept_layout(placement: Placement, record: PlacementRecord, running: Collection[str]) -> Layout | None:
+    """The recorded layout, or None if the settings have changed or a stage that is down no longer fits.
 
     `running` has the addrs of the stages that run now.
     """
-    draining = set(_having(placement, "draining"))
+    draining = set(_addrs_with_role(placement, "draining"))
     drained = {addr for addr, why in record["unused"].items() if why == DRAINING}
-    if record["inputs"] != inputs_of(placement) or drained - draining:
+    if record["inputs"] != _inputs_digest(placement) or drained - draining:
         return None
-    if [addr for addr in record["standbys"] if addr not in draining] != _having(placement, "standby"):
+    if [addr for addr in record["standbys"] if addr not in draining] != _addrs_with_role(
+        placement, "standby"
+    ):
         return None
     stages = _restored(placement, record)
     for addr in sorted(draining - drained):
-        stages = _without(stages, addr, draining)
+        stages = _after_drain(stages, addr, draining)
     if not stages:
         return None
-    for limit in placement.capacity.passed(stages):
+    for limit in placement.capacity.exceeded(stages):
         if any(node.addr not in running for node in limit.nodes):
             return None
     return Layout(stages, {**record["unused"], **dict.fromkeys(sorted(draining), DRAINING)})
 
 
 def _restored(placement: Placement, record: PlacementRecord) -> list[Stage]:
+    """The record's stages, sized for the hosts as they are now. Empty if one has lost its GPU."""
     nodes, stages = {node.addr: node for node in placement.nodes}, []
     for addr, entry in sorted(record["stages"].items(), key=lambda item: item[1]["position"]):
         role = "standby" if entry["covers"] else "active"
@@ -129,26 +220,20 @@ def _restored(placement: Placement, record: PlacementRecord) -> list[Stage]:
     return stages
 
 
-def _without(stages: list[Stage], addr: str, draining: Collection[str]) -> list[Stage]:
-    """A draining stage's named standby holds its layers already, so no other stage need move."""
+def _after_drain(stages: list[Stage], addr: str, draining: Collection[str]) -> list[Stage]:
+    """The stages with `addr` replaced by the standby that names it, so no other moves. Empty if none does."""
     if all(stage.node.addr != addr or stage.covers for stage in stages):
         return [stage for stage in stages if stage.node.addr != addr]
     named = (s for s in stages if s.covers == addr and s.node.standby_for and s.node.addr not in draining)
-    if (heir := next(named, None)) is None:
+    if (standby := next(named, None)) is None:
         return []
-    promoted = replace(heir, node=replace(heir.node, role="active"), covers=None)
-    return [
-        promoted
-        if stage.node.addr == addr
-        else replace(stage, covers=heir.node.addr)
-        if stage.covers == addr
-        else stage
-        for stage in stages
-        if stage is not heir
-    ]
+    promoted = replace(standby, node=replace(standby.node, role="active"), covers=None)
+    rest = (promoted if stage.node.addr == addr else stage for stage in stages if stage is not standby)
+    return [replace(stage, covers=standby.node.addr) if stage.covers == addr else stage for stage in rest]
 
 
-def summary_of(placement: Placement, layout: Layout) -> Plan:
+def _summary(placement: Placement, layout: Layout) -> Plan:
+    """The part of the plan that `fdl-deploy plan` shows."""
     pipeline, capacity, stages = placement.pipeline, placement.capacity, layout.stages
     rows: list[dict[str, Any]] = []
     for stage in stages:
@@ -159,6 +244,7 @@ def summary_of(placement: Placement, layout: Layout) -> Plan:
         rows.append(
             {
                 **stage.to_json(),
+                "bytes": stage.bytes,
                 "gpu_layers": stage.gpu_layers,
                 "memory": {
                     kind: {"need": need, "budget": int(budget) if known and budget < math.inf else None}
@@ -194,21 +280,15 @@ def summary_of(placement: Placement, layout: Layout) -> Plan:
     }
 
 
-def warnings_on(placement: Placement, stages: Sequence[Stage]) -> list[Finding]:
-    if not stages:
-        return []
-    found = [
-        *_standbys(stages, placement.capacity.controller),
-        *_seeds(placement, stages),
-        *_memory(placement, stages),
-    ]
-    return list(dict.fromkeys(found))
+def _warnings(placement: Placement, stages: Sequence[Stage]) -> list[Finding]:
+    checks = (_standby_warnings, _seed_warnings, _memory_warnings) if stages else ()
+    return list(dict.fromkeys(finding for check in checks for finding in check(placement, stages)))
 
 
-def _standbys(stages: Sequence[Stage], controller: str | None) -> Iterator[Finding]:
+def _standby_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     nodes = {stage.node.addr: stage.node for stage in stages}
     for spare, node in ((stage.node, nodes[stage.covers]) for stage in stages if stage.covers):
-        if node.host == controller:
+        if node.host == placement.capacity.controller:
             cause = (
                 f"The controller shares {node.host} with {node.addr}, which has a standby. "
                 "If that host fails, nothing is left to call the standby in."
@@ -228,7 +308,7 @@ def _standbys(stages: Sequence[Stage], controller: str | None) -> Iterator[Findi
             yield Finding("standby-precision", cause, "Give both the same precision.", WARNING)
 
 
-def _seeds(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
+def _seed_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     last = [stage.node for stage in stages if not stage.covers][-1]
     for node in placement.nodes:
         if node.role != "draining" and node.rng_seed not in (placement.pipeline.rng_seed, last.rng_seed):
@@ -236,7 +316,7 @@ def _seeds(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
             yield Finding("seed-unused", cause, "Move it to that node, or to pipeline.rng_seed.", WARNING)
 
 
-def _memory(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
+def _memory_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     shape, given = placement.architecture, placement.pipeline.kv_bytes_per_layer_token
     width = max(stage.node.number_format.cache_width for stage in stages)
     if given is not None and given < (real := 2 * shape.kv_heads * shape.head_dim * width):
@@ -250,86 +330,3 @@ def _memory(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
             cause = f"Not one layer of {stage.node.addr} fits its GPU, so all go on the CPU."
             fix = "Free the GPU's memory, raise max_ram_gb, or lower the precision or the context."
             yield Finding("gpu-unused", cause, fix, WARNING)
-
-
-@dataclass(frozen=True)
-class Assignment:
-    placement: Placement
-    layout: Layout
-    kept: bool
-    left_out: Mapping[str, Finding]  # the warning on each discovered host that is skipped
-
-    @classmethod
-    def of(
-        cls,
-        cluster: Cluster,
-        architecture: Architecture,
-        reports: Reports,
-        surveys: Surveys,
-        records: Collection[PlacementRecord],
-        left_out: Mapping[str, Finding],
-    ) -> Assignment:
-        """`records` are the deployed ones, the most trusted first."""
-        assert cluster.pipeline and cluster.controller
-        nodes = tuple(node for node in cluster.pipeline.nodes if node.host not in left_out)
-        surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
-        running = {
-            node.addr: _deployed_stage(survey["manifest"], node.addr)
-            for node in nodes
-            if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
-        }
-        held = {addr: (one["gpu"], one["vram"]) for addr, one in running.items() if one and one["gpu"]}
-        known = {node.addr for node in nodes}
-        # A standby whose node is skipped copies whichever stage is the largest.
-        nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
-        machines = machines_of(nodes, reports, surveys, held)
-        pipeline = replace(cluster.pipeline, nodes=nodes)
-        placement = Placement(pipeline, architecture, machines, cluster.controller.host)
-        if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
-            return cls(placement, Layout([], {}), False, left_out)
-        for record in records:
-            if layout := kept_layout(placement, record, running):
-                return cls(placement, layout, True, left_out)
-        if unknown := sorted({node.host for node in nodes if node.role != "draining"} - set(machines)):
-            cause = f"A new plan needs the probe of every node's host, and {', '.join(unknown)} gave none."
-            fix = "Bring it back (see `fdl-deploy probe`), or take it out of the file."
-            raise refuse("unreachable", cause, fix).on(*unknown)
-        try:
-            if all(node.role == "standby" for node in nodes):
-                cause = "No node is active: every discovered host was skipped."
-                raise refuse("no-nodes", cause, "Mend one of them, or list a node.")
-            return cls(placement, placement.place(), False, left_out)
-        except Refusal as refusal:  # a skipped host may come back
-            findings = [*refusal.findings, *left_out.values()]
-            raise Refusal(findings, permanent=refusal.permanent and not left_out) from None
-
-    def to_json(self) -> Plan:
-        skipped = [finding.on(host) for host, finding in self.left_out.items()]
-        warnings = [*skipped, *warnings_on(self.placement, self.layout.stages)]
-        return {
-            **summary_of(self.placement, self.layout),
-            "kept": self.kept,
-            "left_out": sorted(self.left_out),
-            "advice": [finding.to_json() for finding in warnings],
-        }
-
-
-def _deployed_stage(manifest: Manifest | None, addr: str) -> PlacedStage | None:
-    placement = manifest.get("placement") if manifest else None
-    return placement["stages"].get(addr) if placement else None
-
-
-def absentees(
-    cluster: Cluster, reports: Reports, outside: Collection[str], record: PlacementRecord | None
-) -> dict[str, Finding]:
-    """A discovered host outside --limit stays in or out as it is deployed; before that, as its probe says."""
-    absent = {}
-    for name in (host.name for host in cluster.hosts if host.optional and host.name in outside):
-        addrs = {node.addr for node in cluster.nodes_on(name)}
-        ready = name in reports and reports[name].get("ready")
-        if not (addrs & {*record["stages"], *record["unused"]} if record else ready):
-            fault = Finding(
-                "unreachable", "It is outside --limit, and has not joined.", "Run without --limit."
-            )
-            absent[name] = skipping(name, fault)
-    return absent

@@ -1,4 +1,4 @@
-"""One node's part in a plan, the memory that it takes there, and the limits that apply."""
+"""The memory that a stage takes on its node, and the limits that it must stay within."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the con
 
 @dataclass(frozen=True)
 class Stage:
-    """A plan lists its active stages in pipeline order, and then its standbys."""
+    """A node with its layers, and the memory that they take."""
 
     node: Node  # with the precision that the ladder chose
     layers: Range
@@ -37,6 +37,10 @@ class Stage:
         return "standby" if self.covers else "active"
 
     @property
+    def service(self) -> str:
+        return service_on(self.node)
+
+    @property
     def bytes(self) -> int:
         return self.ram + self.vram
 
@@ -49,11 +53,11 @@ class Stage:
             "device": "+".join(self.node.devices),
             "role": self.role,
             "covers": self.covers,
-            "bytes": self.bytes,
         }
 
 
 def service_on(node: Node) -> str:
+    """The name of the service that runs the node's stage."""
     return f"node-{node.port}"
 
 
@@ -95,7 +99,7 @@ class Limit(NamedTuple):
 
 
 class Capacity:
-    """A host that is not in `machines` has given no probe, and limits nothing."""
+    """Sizes stages and checks them against the hosts' memory. A host not in `machines` has no limit."""
 
     def __init__(
         self, load: Load, machines: Mapping[str, Machine], reserve: float, controller: str | None = None
@@ -120,7 +124,7 @@ class Capacity:
         return bool((self.gpu_of(node) or {}).get("unified"))
 
     def _stage(self, node: Node, start: int, stop: int) -> Stage:
-        """With `+cpu`, as many layers as fit go on the GPU."""
+        """The stage with these layers. With `+cpu`, as many as fit go on the GPU."""
 
         def overflows(count: int | None) -> bool:
             return self.divided(node, start, stop, count).vram > min(cap_of(node), self.vram_of(node))
@@ -152,7 +156,7 @@ class Capacity:
         return stage.bytes if self.is_unified(stage.node) else stage.ram
 
     def _draw(self, node: Node, start: int, stop: int) -> tuple[int, float]:
-        """The RAM that these layers take, and the most by which they pass a limit of the node's own."""
+        """The RAM that these layers take, and the most by which they exceed a limit of the node's own."""
         stage = self.stage(node, start, stop)
         return self.drawn(stage), max(limit.excess for limit in self._own_limits(stage))
 
@@ -161,8 +165,8 @@ class Capacity:
         if stage.vram:
             yield Limit("vram", (stage.node,), stage.vram, self.vram_of(stage.node))
 
-    def passed(self, stages: Sequence[Stage]) -> list[Limit]:
-        """The limits that these stages would pass together. Of nested pools, the tightest stands for all."""
+    def exceeded(self, stages: Sequence[Stage]) -> list[Limit]:
+        """The limits that these stages would exceed together. Of nested pools, only the tightest counts."""
         limits = [limit for stage in stages for limit in self._own_limits(stage)]
         shared: dict[tuple[Node, ...], Limit] = {}
         for name in sorted(self.pools, key=self.pools.__getitem__):
@@ -181,4 +185,5 @@ class Capacity:
 
 
 def cap_of(node: Node) -> float:
+    """The node's max_ram_gb in bytes."""
     return math.inf if node.max_ram_gb is None else int(node.max_ram_gb * 1e9)

@@ -1,4 +1,4 @@
-"""Chooses the nodes that serve and stand by, and the best split in which all of them fit."""
+"""Chooses which nodes serve and which stand by, and finds the best split in which all of them fit."""
 
 from __future__ import annotations
 
@@ -21,24 +21,27 @@ _EVEN = Aim(lambda index, site, start, stop: (stop - start, 0))  # which suits s
 
 @dataclass(frozen=True)
 class Lineup:
+    """One choice of the nodes that serve and those that stand by."""
+
     active: tuple[Node, ...]  # in pipeline order
     standbys: tuple[Node, ...] = ()
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], heirs: Mapping[str, Node]) -> Lineup:
-        """`heirs` has the standby that takes each draining node's place, and its pin, by that node's addr."""
+    def of(cls, nodes: Sequence[Node], successors: Mapping[str, Node]) -> Lineup:
+        """`successors` has, by a draining node's addr, the standby that takes its place and pinned layers."""
         active = [
-            replace(heirs[node.addr], role="active", layers=node.layers, standby_for=None)
-            if node.addr in heirs
+            replace(successors[node.addr], role="active", layers=node.layers, standby_for=None)
+            if node.addr in successors
             else node
             for node in nodes
-            if node.role == "active" or node.addr in heirs
+            if node.role == "active" or node.addr in successors
         ]
-        names = {node.addr: node.addr for node in active} | {addr: heir.addr for addr, heir in heirs.items()}
+        names = {node.addr: node.addr for node in active}
+        names |= {addr: successor.addr for addr, successor in successors.items()}
         standbys = [
             replace(node, standby_for=names.get(node.standby_for or ""))
             for node in nodes
-            if node.role == "standby" and node not in heirs.values()
+            if node.role == "standby" and node not in successors.values()
         ]
         return cls(tuple(active), tuple(standbys))
 
@@ -47,7 +50,7 @@ class Lineup:
         return self.active + self.standbys
 
     def at_most(self, precision: Precision) -> Lineup:
-        """With every node that is wider than this precision narrowed to it."""
+        """The same nodes, with each one that has a wider precision lowered to this one."""
 
         def narrowed(node: Node) -> Node:
             wider = node.number_format.bits > precision.bits
@@ -68,7 +71,7 @@ class Lineup:
         ]
 
     def pin_fault(self, layers: int) -> str | None:
-        """Why the pinned ranges leave no way to serve each layer once."""
+        """Why the pinned ranges leave no way to serve each layer once, or None."""
         end, open_ended = 0, False
         for node in self.active:
             if node.layers is None:
@@ -82,14 +85,12 @@ class Lineup:
             if start > end and not open_ended:
                 return f"no node may take layers {end}:{start}, a gap before {node.addr}"
             end, open_ended = stop, False
-        return (
-            None
-            if open_ended or end == layers
-            else f"no node may take layers {end}:{layers}, a gap at the end"
-        )
+        if open_ended or end == layers:
+            return None
+        return f"no node may take layers {end}:{layers}, a gap at the end"
 
 
-def named_heirs(nodes: Sequence[Node]) -> dict[str, Node]:
+def _named_successors(nodes: Sequence[Node]) -> dict[str, Node]:
     """For each draining node, the first standby that names it."""
     draining = {node.addr for node in nodes if node.role == "draining"}
     standbys = (node for node in reversed(nodes) if node.role == "standby")
@@ -97,10 +98,12 @@ def named_heirs(nodes: Sequence[Node]) -> dict[str, Node]:
 
 
 def lineups(nodes: Sequence[Node]) -> Iterator[Lineup]:
-    """First the one in which only named heirs move up, then those in which ever more other standbys do."""
-    heirs = named_heirs(nodes)
-    yield Lineup.of(nodes, heirs)
-    vacant = [n.addr for n in nodes if n.role == "draining" and n.addr not in heirs and not n.standby_for]
+    """The lineups to try. The first promotes only standbys that name a draining node, the next ever more."""
+    successors = _named_successors(nodes)
+    yield Lineup.of(nodes, successors)
+    vacant = [
+        n.addr for n in nodes if n.role == "draining" and n.addr not in successors and not n.standby_for
+    ]
     spares = [node for node in nodes if node.role == "standby" and not node.standby_for]
     promotions = (
         dict(zip(places, chosen, strict=True))
@@ -109,11 +112,11 @@ def lineups(nodes: Sequence[Node]) -> Iterator[Lineup]:
         for places in itertools.combinations(vacant, count)
     )
     for more in itertools.islice(promotions, PROMOTIONS):
-        yield Lineup.of(nodes, heirs | more)
+        yield Lineup.of(nodes, successors | more)
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _Candidate:
     """An active node, how many layers it may have, and the standbys that must hold the same."""
 
     node: Node
@@ -123,7 +126,10 @@ class _Seat:
 
 
 class Fitting:
-    """Without an aim, any split that fits will do. With `slack`, every limit is that many bytes wider."""
+    """Searches for a split in which a lineup fits, standbys included.
+
+    Without an aim, any such split will do. With `slack`, every limit is that many bytes wider.
+    """
 
     def __init__(
         self, capacity: Capacity, lineup: Lineup, aim: Aim | None = None, *, slack: float = 0
@@ -133,30 +139,28 @@ class Fitting:
         self.pools = {name: free + slack for name, free in capacity.pools.items()}
         self._drawer = functools.cache(lambda nodes: functools.cache(functools.partial(self._draws, nodes)))
 
-    def stages(self, benched: Collection[str] = ()) -> list[Stage]:
-        """Empty where no split fits. A node that is pinned, or that a standby names, is never idle."""
-        seats = []
+    def stages(self, excluded: Collection[str] = ()) -> list[Stage]:
+        """The stages, or none if no split fits. An `excluded` node gets layers only if pinned or covered."""
+        candidates = []
         for node in self.lineup.active:
             copies = tuple(spare for spare in self.lineup.standbys if spare.standby_for == node.addr)
-            least, most = (
-                (1, self.capacity.layers)
-                if copies
-                else (0, self.capacity.layers * (node.addr not in benched))
-            )
+            least = 1 if copies else 0
+            most = 0 if node.addr in excluded and not copies else self.capacity.layers
             if node.layers:
                 least = most = node.layers[1] - node.layers[0]
-            seats.append(_Seat(node, least, most, copies))
+            candidates.append(_Candidate(node, least, most, copies))
         spares = [spare for spare in self.lineup.standbys if not spare.standby_for]
-        found = self._search(seats, spares, self.aim or (_EVEN if spares else Aim()))
-        return self._dressed(found.ranges) if found else []
+        found = self._search(candidates, spares, self.aim or (_EVEN if spares else Aim()))
+        return self._stages_for(found.ranges) if found else []
 
-    def _dressed(self, ranges: Sequence[Range]) -> list[Stage]:
+    def _stages_for(self, ranges: Sequence[Range]) -> list[Stage]:
         active, stage = self.lineup.active, self.capacity.stage
         stages = [stage(node, *span) for node, span in zip(active, ranges, strict=True) if span[0] < span[1]]
         copied = zip(self.lineup.standbys, self.lineup.copied(ranges), strict=True)
         return stages + [replace(stage(spare, *ranges[at]), covers=active[at].addr) for spare, at in copied]
 
     def _draws(self, nodes: Sequence[Node], start: int, stop: int) -> Draws | None:
+        """The bytes that these nodes take of each pool for these layers. None if one exceeds a limit."""
         draws: Counter[str] = Counter()
         for node in nodes:
             size, excess = self.capacity.draw(node, start, stop)
@@ -166,26 +170,29 @@ class Fitting:
                 draws[name] += size
         return draws
 
-    def _search(self, seats: Sequence[_Seat], spares: Sequence[Node], aim: Aim) -> Split | None:
-        """Which stage is the largest depends on the split, so a spare that does not fit is tried on each."""
+    def _search(self, candidates: Sequence[_Candidate], spares: Sequence[Node], aim: Aim) -> Split | None:
+        """Split the layers. `spares` are the standbys without standby_for, which copy the largest stages.
+
+        Which stage is the largest depends on the split, so a spare that does not fit is tried on each.
+        """
         if self.tries <= 0:
             return None
         self.tries -= 1
         bins = [
             Bin(self._drawer((s.node, *s.copies)), s.least, s.most, s.node.layers and s.node.layers[0])
-            for s in seats
+            for s in candidates
         ]
         found = split(self.capacity.layers, bins, self.pools, aim)
         if found is None:
             return None
-        stages = self._dressed(found.ranges)
-        if all(limit.excess <= self.slack for limit in self.capacity.passed(stages)):
+        stages = self._stages_for(found.ranges)
+        if all(limit.excess <= self.slack for limit in self.capacity.exceeded(stages)):
             return found
         if not spares:
             return None
         start, stop = next(stage.layers for stage in stages if stage.node == spares[0])
         for count in sorted(self._counts(spares[0]), key=lambda count: abs(stop - start - count)):
-            options = self._led(seats, spares[0], count)
+            options = self._ways_to_copy(candidates, spares[0], count)
             splits = filter(None, (self._search(one, spares[1:], self.aim or Aim()) for one in options))
             if best := min(splits, default=None) if self.aim else next(splits, None):
                 return best
@@ -200,20 +207,21 @@ class Fitting:
             if draws is not None and all(size <= self.pools[name] for name, size in draws.items()):
                 yield count
 
-    def _led(self, seats: Sequence[_Seat], spare: Node, count: int) -> Iterator[list[_Seat]]:
+    def _ways_to_copy(
+        self, candidates: Sequence[_Candidate], spare: Node, count: int
+    ) -> Iterator[list[_Candidate]]:
         """Each way for a stage of `count` layers to be the one that this standby copies."""
-        for at, leader in enumerate(seats):
+        for at, copied in enumerate(candidates):
             changed = []
-            for position, seat in enumerate(seats):
+            for position, one in enumerate(candidates):
                 if position == at:
-                    seat = _Seat(
-                        seat.node, max(seat.least, count), min(seat.most, count), (*seat.copies, spare)
-                    )
-                elif leader.copies and not seat.copies:  # a stage gets a second standby only if all have one
-                    seat = replace(seat, most=0)
-                elif leader.copies or not seat.copies:
-                    seat = replace(seat, most=min(seat.most, count - (position > at)))
-                changed.append(seat)
+                    least, most = max(one.least, count), min(one.most, count)
+                    one = _Candidate(one.node, least, most, (*one.copies, spare))
+                elif copied.copies and not one.copies:  # a stage gets a second standby only if all have one
+                    one = replace(one, most=0)
+                elif copied.copies or not one.copies:
+                    one = replace(one, most=min(one.most, count - (position > at)))
+                changed.append(one)
             if (
                 all(s.least <= s.most for s in changed)
                 and sum(s.most for s in changed) >= self.capacity.layers

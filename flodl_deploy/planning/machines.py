@@ -15,7 +15,7 @@ from flodl_modules.module_utils.system.torch_builds import BUILDS, drives
 from ..config import Node
 
 MIB = 2**20
-FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equally roomy
+FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equal
 
 Gpu = Mapping[str, Any]
 
@@ -54,7 +54,7 @@ def gpu_name(gpu: Gpu) -> str:
 def machines_of(
     nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Mapping[str, tuple[str, int]]
 ) -> dict[str, Machine]:
-    """`held` has the GPU, and the bytes on it, of each deployed stage that runs now, by its addr."""
+    """Each surveyed host as a `Machine`. `held` has, by addr, each running stage's GPU and bytes on it."""
     named = {host: _pools_of(host, reports[host]) for host in surveys}
     pools = {}
     for name in {name for theirs in named.values() for name in theirs}:
@@ -73,7 +73,7 @@ def machines_of(
             for gpu in report["gpus"]
             if gpu["offered"] and (kernel, gpu["uuid"]) not in taken
         ]
-        gpus = _deal(host, mine, spare, {addr: name for addr, (name, _) in held.items()})
+        gpus = _assign_gpus(host, mine, spare, {addr: name for addr, (name, _) in held.items()})
         taken |= {(kernel, gpu["uuid"]) for gpu in gpus.values() if gpu["uuid"]}
         trips = {pair["to"]: pair["rtt_ms"] / 1000 for pair in report["pairs"] if pair["rtt_ms"] is not None}
         cpu = report["cpu"]
@@ -84,53 +84,57 @@ def machines_of(
 
 
 def _pools_of(host: str, report: Report) -> dict[str, Pool]:
-    """The kernel's comes first."""
+    """The host's memory pools by name, with the kernel's first."""
     listed: list[dict[str, Any]] = report["memory_pools"] or [{"id": host, **(report["memory"] or {})}]
     return {pool["id"]: Pool(pool["total"], pool["available"]) for pool in listed}
 
 
 def _free(gpu: Gpu, ours: Sequence[tuple[str, int]]) -> int:
+    """The GPU's free bytes, with what our own running stages would give back."""
     total: int = gpu["vram_mb"] * MIB
     if gpu["unified"]:  # what is free of it counts in its host's pools
         return total
     return min(total, int(gpu["free_mb"]) * MIB + sum(size for name, size in ours if name == gpu_name(gpu)))
 
 
-def _deal(host: str, nodes: Sequence[Node], spare: list[Gpu], before: Mapping[str, str]) -> dict[str, Gpu]:
-    """Each node keeps the GPU that it runs on, or gets the roomiest that is left. Apple's one is shared."""
-    dealt: dict[str, Gpu] = {}
+def _assign_gpus(
+    host: str, nodes: Sequence[Node], spare: list[Gpu], before: Mapping[str, str]
+) -> dict[str, Gpu]:
+    """Each node keeps the GPU that it runs on, or gets the emptiest that is left. Apple's is shared."""
+    assigned: dict[str, Gpu] = {}
     sharing = sum("metal" in node.devices and node.role != "draining" for node in nodes)
     for node in sorted(nodes, key=lambda n: (n.role == "draining", n.any_device, n.addr not in before)):
         vendors = {DEVICE_VENDORS[device] for device in node.devices if device in DEVICE_VENDORS}
         fitting = [
             gpu
             for gpu in spare
-            if gpu["vendor"] in vendors or (node.any_device and _is_worthwhile(gpu, dealt.values()))
+            if gpu["vendor"] in vendors or (node.any_device and _is_worthwhile(gpu, assigned.values()))
         ]
         if fitting:
-            gpu = max(fitting, key=functools.partial(_merit, before.get(node.addr), [*dealt.values()]))
+            gpu = max(
+                fitting, key=functools.partial(_preference, before.get(node.addr), [*assigned.values()])
+            )
             if gpu["vendor"] == "apple":
-                dealt[node.addr] = {**gpu, "free": gpu["free"] // max(1, sharing + node.any_device)}
+                assigned[node.addr] = {**gpu, "free": gpu["free"] // max(1, sharing + node.any_device)}
             else:
-                dealt[node.addr] = gpu
+                assigned[node.addr] = gpu
                 spare.remove(gpu)
         elif vendors and node.role != "draining":
             cause = f"{host} has no free GPU for device {'+'.join(node.devices)} of {node.addr}."
-            raise refuse(
-                "no-gpu", cause, "Each such node needs its own: set device: cpu.", permanent=True
-            ).on(host)
-    return dealt
+            fix = "Each such node needs its own: set device: cpu."
+            raise refuse("no-gpu", cause, fix, permanent=True).on(host)
+    return assigned
 
 
-def _merit(before: str | None, dealt: Sequence[Gpu], gpu: Gpu) -> tuple[float, ...]:
-    driven = _are_driven([*dealt, gpu])
+def _preference(before: str | None, assigned: Sequence[Gpu], gpu: Gpu) -> tuple[float, ...]:
+    driven = _share_a_torch_build([*assigned, gpu])
     return driven, gpu_name(gpu) == before, not gpu["unified"], gpu["free"] // FREE_STEP, -gpu["index"]
 
 
-def _is_worthwhile(gpu: Gpu, dealt: Iterable[Gpu]) -> bool:
+def _is_worthwhile(gpu: Gpu, assigned: Iterable[Gpu]) -> bool:
     """Whether a node that names no device should take it. Of integrated GPUs only Apple's surely works."""
-    return (gpu["vendor"] == "apple" or not gpu["unified"]) and _are_driven([*dealt, gpu])
+    return (gpu["vendor"] == "apple" or not gpu["unified"]) and _share_a_torch_build([*assigned, gpu])
 
 
-def _are_driven(gpus: Sequence[Gpu]) -> bool:
+def _share_a_torch_build(gpus: Sequence[Gpu]) -> bool:
     return any(all(drives(build, gpu) for gpu in gpus) for build in BUILDS.values())

@@ -1,4 +1,7 @@
-"""All that a host's release is made from. Its digest names the release, so equal inputs change nothing."""
+"""Writes each pipeline host's manifest: all that its release is made from.
+
+A manifest's digest names the release, so equal inputs change nothing.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from flodl_modules.module_utils.base.records import Manifest, NodeWeights, Place
 from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
 from flodl_modules.module_utils.model.tensors import file_stem, stage_units
 
-from ..config import Cluster, Host, certificate_digest
+from ..config import Cluster, Controller, Host, Pipeline, certificate_digest
 from ..supply.app import STAGE, app_digest, service_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs, build_for
-from .capacity import Stage, service_on
+from .capacity import Stage
 from .machines import Machine
 
 SERVING = "flodl_runtime.serving"
@@ -26,23 +29,9 @@ SERVICES: tuple[str, ...] = (SERVING, STAGE)
 _NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
 
 
-def keyed(manifest: Manifest, service: str, spec: Service) -> Service:
-    settings = {key: value for key, value in spec["settings"].items() if key not in _NO_RESTART}
-    if service == CONTROLLER:  # it needs no torch, so either kind of environment will do
-        files: list[object] = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
-    else:
-        files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
-    process = [service_digest(spec["module"]), manifest["token"], spec["module"], spec["env"], settings]
-    return {**spec, "key": digest([*process, files])}
-
-
-def service_of(stage: Stage) -> str:
-    return service_on(stage.node)
-
-
 @dataclass(frozen=True)
 class Blueprint:
-    """What all hosts have in common."""
+    """What the manifests of all of a pipeline's hosts are made from."""
 
     cluster: Cluster
     model: Model
@@ -52,11 +41,22 @@ class Blueprint:
     token: str  # its fingerprint
     api_key_check: str | None = None
 
+    @property
+    def pipeline(self) -> Pipeline:
+        assert self.cluster.pipeline
+        return self.cluster.pipeline
+
+    @property
+    def controller(self) -> Controller:
+        assert self.cluster.controller
+        return self.cluster.controller
+
     def stages_on(self, host: str) -> list[Stage]:
         return [stage for stage in self.stages if stage.node.host == host]
 
     def controls(self, host: str) -> bool:
-        return self.cluster.controller is not None and self.cluster.controller.host == host
+        """Whether this host runs the controller."""
+        return self.controller.host == host
 
     def needs(self, host: str, machine: Machine) -> Needs:
         return Needs(build_for(host, list(machine.gpus.values())) if self.stages_on(host) else None)
@@ -64,21 +64,20 @@ class Blueprint:
     @cached_property
     def shared(self) -> Manifest:
         """A manifest with only the part on which every host must agree, or the pipeline cannot form."""
-        assert self.cluster.pipeline and self.cluster.controller
         return {
             "format": FORMAT,
             "cluster": self.cluster.name,
             "app": app_digest(SERVICES),
             "token": self.token,
-            "controller": {"address": self.cluster.controller.address, "port": self.cluster.controller.port},
+            "controller": {"address": self.controller.address, "port": self.controller.port},
             "model": {
                 "name": self.model.name,
-                "revision": self.cluster.pipeline.revision,
+                "revision": self.pipeline.revision,
                 "commit": self.model.commit,
                 "signature": self.model.signature,
             },
             "layers": [[stage.node.addr, *stage.layers] for stage in self.stages],
-            "retired": list(self.cluster.pipeline.retired),
+            "retired": list(self.pipeline.retired),
             "host": "",
             "environment": None,
             "model_files": {},
@@ -89,13 +88,13 @@ class Blueprint:
     def manifest(self, host: Host, machine: Machine, survey: Survey) -> Manifest:
         assert self.placement
         stages = self.stages_on(host.name)
-        services = {service_of(stage): self.stage_service(host, machine, stage) for stage in stages}
+        services = {stage.service: self.stage_service(host, machine, stage) for stage in stages}
+        nodes = {stage.service: self._weights(stage, survey) for stage in stages}
+        files = {}
         if self.controls(host.name):
-            services[CONTROLLER] = self._controller(host)
-        files = self.model.controller_files() if self.controls(host.name) else {}
-        nodes = {service_of(stage): self._weights(stage, survey) for stage in stages}
-        if self.controls(host.name) and self.cluster.pipeline and self.cluster.pipeline.serve_weights:
-            nodes[CONTROLLER] = self._whole_model(survey)
+            services[CONTROLLER], files = self._controller(host), self.model.controller_files()
+            if self.pipeline.serve_weights:
+                nodes[CONTROLLER] = self._whole_model(survey)
         manifest: Manifest = {
             **self.shared,
             "host": host.name,
@@ -105,18 +104,15 @@ class Blueprint:
             "nodes": nodes,
             "services": services,
         }
-        return {
-            **manifest,
-            "services": {name: keyed(manifest, name, spec) for name, spec in services.items()},
-        }
+        manifest["services"] = {name: keyed(manifest, name, spec) for name, spec in services.items()}
+        return manifest
 
     def _common_settings(self) -> dict[str, Any]:
-        assert self.cluster.pipeline
         return {
             "context": self.context,
-            "max_requests": self.cluster.pipeline.max_requests,
+            "max_requests": self.pipeline.max_requests,
             "stall_timeout": self.cluster.stall_timeout,
-            "heartbeat_timeout": self.cluster.pipeline.heartbeat_timeout,
+            "heartbeat_timeout": self.pipeline.heartbeat_timeout,
         }
 
     def _identity(self) -> dict[str, Any]:
@@ -124,30 +120,26 @@ class Blueprint:
         return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
 
     def _controller(self, host: Host) -> Service:
-        assert self.cluster.controller and self.cluster.pipeline
-        seeds, rules = (
-            [stage.node.rng_seed for stage in self.stages if not stage.covers],
-            self.cluster.admission,
-        )
+        seeds = [stage.node.rng_seed for stage in self.stages if not stage.covers]
+        rules = self.cluster.admission
         settings: dict[str, Any] = {
             **self._common_settings(),
-            "bind": self.cluster.controller.bind,
-            "port": self.shared["controller"]["port"],
-            "names": self.cluster.controller.names,
+            "bind": self.controller.bind,
+            "port": self.controller.port,
+            "names": self.controller.names,
             "certificate": certificate_digest(self.cluster),
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
-            "seed": seeds[-1] if seeds else self.cluster.pipeline.rng_seed,
+            "seed": seeds[-1] if seeds else self.pipeline.rng_seed,
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }
-        for stage in settings["stages"]:
-            del stage["bytes"]
         return {"module": SERVING, "env": dict(host.env), "settings": settings}
 
     def stage_service(self, host: Host, machine: Machine, stage: Stage) -> Service:
-        assert self.cluster.pipeline
+        """The service of one stage, with the settings that `flodl_runtime.stage` reads."""
         node = stage.node
+        active = sum(not one.covers for one in self.stages_on(host.name))
         peers = [other.address for other in self.cluster.hosts if other.name != host.name]
         settings: dict[str, Any] = {
             **self._common_settings(),
@@ -166,11 +158,9 @@ class Blueprint:
             "gpu_layers": stage.gpu_layers,
             "kv_cache": node.kv_cache,
             "max_ram": None if node.max_ram_gb is None else int(node.max_ram_gb * 1e9),
-            "reserve": int(self.cluster.pipeline.reserve_ram_gb * 1e9),
-            "threads": max(
-                1, machine.cores // (sum(not one.covers for one in self.stages_on(host.name)) or 1)
-            ),
-            "fetches": self.cluster.pipeline.serve_weights,
+            "reserve": int(self.pipeline.reserve_ram_gb * 1e9),
+            "threads": max(1, machine.cores // max(1, active)),
+            "fetches": self.pipeline.serve_weights,
         }
         return {
             "module": STAGE,
@@ -180,7 +170,7 @@ class Blueprint:
 
     def _whole_model(self, survey: Survey) -> NodeWeights:
         """The controller's copy, as wide as the checkpoint, since each node packs for itself."""
-        port = self.shared["controller"]["port"]
+        port = self.controller.port
         ckpt_dir, units = survey["nodes"][str(port)]["ckpt_dir"], list(self.model.units)
         return {"ckpt_dir": ckpt_dir, "port": port, "precision": "f32", "units": units, "checkpoint": {}}
 
@@ -217,3 +207,14 @@ class Blueprint:
             "units": [] if whole else stems,
             "checkpoint": {name: files[name].sha256 for name in sorted(theirs) if whole},
         }
+
+
+def keyed(manifest: Manifest, service: str, spec: Service) -> Service:
+    """The service with its restart key: a digest of all that its process depends on."""
+    settings = {key: value for key, value in spec["settings"].items() if key not in _NO_RESTART}
+    if service == CONTROLLER:  # it needs no torch, so either kind of environment will do
+        files: list[object] = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
+    else:
+        files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
+    process = [service_digest(spec["module"]), manifest["token"], spec["module"], spec["env"], settings]
+    return {**spec, "key": digest([*process, files])}

@@ -10,7 +10,10 @@ from ..config import Cluster
 
 
 def network_settings(cluster: Cluster, name: str) -> dict[str, Any]:
-    """They name no other spoke, so adding a host changes no other. `name` need not be in the file."""
+    """One host's settings. They name no other spoke, so adding a host changes no other host's.
+
+    `name` need not be in the file.
+    """
     network, host = cluster.network, cluster.host(name)
     assert network and cluster.controller
     settings = NetworkSettings(

@@ -32,11 +32,11 @@ NOT_NEEDED = {
 @dataclass(frozen=True)
 class Layout:
     stages: Sequence[Stage]  # the active ones in pipeline order, then the standbys
-    unused: Mapping[str, str]  # why each other node has no layers, by its addr; never a figure that wobbles
+    unused: Mapping[str, str]  # by addr, why a node has no layers; it is stored, so it quotes no measurement
 
 
 class Placement:
-    """`controller` is the name of the controller's host."""
+    """Places a pipeline's layers on these machines. `controller` is the name of the controller's host."""
 
     def __init__(
         self,
@@ -55,6 +55,7 @@ class Placement:
         self.nodes = [self._with_device(node) for node in pipeline.nodes]
 
     def _with_device(self, node: Node) -> Node:
+        """A node that names no device takes that of the GPU which it was given."""
         gpu = self.capacity.gpu_of(node)
         if not (node.any_device and gpu):
             return node
@@ -63,15 +64,15 @@ class Placement:
         )
 
     def place(self) -> Layout:
-        """Draining nodes' places are filled from the standbys before any precision is lowered."""
+        """The best layout that fits. Standbys replace draining nodes before any precision is lowered."""
         sound = [one for one in lineups(self.nodes) if not one.pin_fault(self.architecture.layers)]
-        rungs = [one.at_most(precision) for precision in self.pipeline.ladder for one in sound]
-        for lineup in dict.fromkeys([*sound, *rungs]):
-            aim, benches = self._aim(lineup)
-            for benched in benches:
-                if stages := Fitting(self.capacity, lineup, aim).stages(benched):
-                    return Layout(stages, self._unused(lineup, stages, benched))
-        raise self._refusal([*sound, *rungs])
+        lowered = [one.at_most(precision) for precision in self.pipeline.ladder for one in sound]
+        for lineup in dict.fromkeys([*sound, *lowered]):
+            aim, exclusions = self._aim(lineup)
+            for excluded in exclusions:
+                if stages := Fitting(self.capacity, lineup, aim).stages(excluded):
+                    return Layout(stages, self._unused(lineup, stages, excluded))
+        raise self._refusal([*sound, *lowered])
 
     def clock(self, nodes: Sequence[Node]) -> Clock:
         return Clock(self.capacity, nodes, self.pipeline.hop_secs)
@@ -80,20 +81,19 @@ class Placement:
         """What a split is judged by, and the sets of nodes to do without, in the order of trying."""
         name, nodes = self.pipeline.aim, lineup.active
         if not self.pipeline.needs_speeds:
-            return (aims.by_peak if name == "memory" else aims.by_capacity)(self.capacity, nodes), [
-                frozenset()
-            ]
+            by_memory = aims.by_peak if name == "memory" else aims.by_capacity
+            return by_memory(self.capacity, nodes), [frozenset()]
         clock = self.clock(nodes)
-        benches = list(aims.benches(clock, nodes)) if name == "auto" else [frozenset()]
-        return aims.by_time(clock, nodes, latency=name == "latency"), benches
+        exclusions = list(aims.slow_sets(clock, nodes)) if name == "auto" else [frozenset()]
+        return aims.by_time(clock, nodes, latency=name == "latency"), exclusions
 
-    def _unused(self, lineup: Lineup, stages: Sequence[Stage], benched: frozenset[str]) -> dict[str, str]:
+    def _unused(self, lineup: Lineup, stages: Sequence[Stage], excluded: frozenset[str]) -> dict[str, str]:
         unused = {node.addr: DRAINING for node in self.nodes if node.role == "draining"}
         for node in lineup.active:
             if all(stage.node.addr != node.addr for stage in stages):
                 if self._is_too_small(node):
                     unused[node.addr] = "it has too little memory for one layer"
-                elif node.addr in benched:
+                elif node.addr in excluded:
                     unused[node.addr] = f"nodes over {aims.SLOW} times as fast hold the whole model"
                 else:
                     unused[node.addr] = NOT_NEEDED[self.pipeline.aim]
@@ -101,9 +101,10 @@ class Placement:
 
     def _is_too_small(self, node: Node) -> bool:
         start = int(self.architecture.layers > 1)
-        return bool(self.capacity.passed([self.capacity.stage(node, start, start + 1)]))
+        return bool(self.capacity.exceeded([self.capacity.stage(node, start, start + 1)]))
 
     def _refusal(self, tried: Sequence[Lineup]) -> Refusal:
+        """Why none of these lineups fits, and what would make one fit."""
         model, layers = self.pipeline.model, self.architecture.layers
         leaving = ", ".join(node.addr for node in self.nodes if node.role == "draining")
         keep = f"Or give {leaving} a standby, or keep it: see `fdl-deploy drain --undo`."
@@ -121,16 +122,15 @@ class Placement:
             return refuse("bad-layers", cause, fix, permanent=True)
         shortfall, fix = explain(self.capacity, tried[-1], miss)
         ladder = self.pipeline.precision_ladder
-        hosts = [node.host for limit in self.capacity.passed(miss) for node in limit.nodes]
+        hosts = [node.host for limit in self.capacity.exceeded(miss) for node in limit.nodes]
         rung = f" even at {ladder[-1]}" if ladder else ""
         if leaving and self._fitted_before():
             cause = f"With {leaving} draining, the rest cannot hold {model}{rung}. They miss {shortfall}."
             return refuse("drain-refused", cause, f"{fix} {keep}", permanent=True).on(*hosts)
         if tried[-1].standbys and fits(self.capacity, Lineup(tried[-1].active)):
             cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
-            return refuse("standby-too-small", cause, f"{fix} Or remove the standby.", permanent=True).on(
-                *hosts
-            )
+            fix += " Or remove the standby."
+            return refuse("standby-too-small", cause, fix, permanent=True).on(*hosts)
         cause = f"{model} does not fit{rung}, {shortfall}."
         if small := [node for node in tried[-1].active if self._is_too_small(node)]:
             cause += f" Not even one layer fits {', '.join(node.addr for node in small)}."
@@ -138,6 +138,7 @@ class Placement:
         return refuse("model-too-large", cause, f"{fix} Another node may do too.", permanent=True).on(*hosts)
 
     def _undrained(self) -> Lineup:
+        """The lineup as it would be if no node were draining."""
         draining = (node for node in self.nodes if node.role == "draining" and not node.standby_for)
         return Lineup.of(self.nodes, {node.addr: node for node in draining})
 

@@ -1,4 +1,4 @@
-"""From the file, the probes and the surveys to the plan that the roles carry out."""
+"""Makes a pipeline's plan from the file, the probes and the surveys."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..config import Cluster, Host
 from ..supply.models.source import Source
 from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
-from .assignment import Assignment, absentees, deployed_manifests, record_of
+from .assignment import Assignment, deployed_manifests, record_of, skipped_outside_limit
 from .machines import Machine, machines_of
 from .manifest import Blueprint
 from .records import HostPlan, Plan
@@ -36,9 +36,9 @@ class Planner:
     scratch: Path | None = None  # stands in for the cache in check mode
 
     def plan(self, token: str, api_key_check: str | None = None) -> Plan:
-        """`token` is the fingerprint of the cluster's. `api_key_check` stands for the user's API key."""
+        """The whole plan. `token` is a fingerprint, and `api_key_check` a digest of the user's API key."""
         assert self.cluster.pipeline
-        commit, small_files = self._deployed()
+        commit, small_files = self._deployed_model()
         source = Source.open(self.cluster, self.say, commit, scratch=self.scratch, deployed=small_files)
         model = source.model
         assignment = self._assignment(model.architecture)
@@ -78,7 +78,7 @@ class Planner:
         }
 
     def environments(self) -> Plan:
-        """All that can be prepared while a dead host leaves it open who gets which layers."""
+        """A plan that only builds environments: while a host is dead, the layers cannot be placed."""
         assert self.cluster.pipeline
         machines = machines_of(self.cluster.pipeline.nodes, self.reports, self.surveys, {})
         hosts: dict[str, HostPlan] = {}
@@ -90,8 +90,8 @@ class Planner:
             hosts[name] = {**work.to_json(), "stage": False}
         return {"hosts": hosts}
 
-    def _deployed(self) -> tuple[str | None, Mapping[str, str]]:
-        """The commit, and the hashes of its small files.
+    def _deployed_model(self) -> tuple[str | None, Mapping[str, str]]:
+        """The deployed model's commit, and the hashes of its small files.
 
         A running cluster keeps its commit when the branch moves on, whichever control node deploys.
         """
@@ -111,7 +111,7 @@ class Planner:
         outside = {host.name for host in self.cluster.hosts} - {*self.playing, *self.left_out}
         left_out = {
             **self.left_out,
-            **absentees(self.cluster, self.reports, outside, next(iter(records), None)),
+            **skipped_outside_limit(self.cluster, self.reports, outside, next(iter(records), None)),
         }
         return Assignment.of(self.cluster, architecture, self.reports, self.surveys, records, left_out)
 
@@ -125,10 +125,11 @@ class Planner:
         return work
 
     def _check(self, blueprint: Blueprint, works: Mapping[str, Work]) -> None:
+        """Refuse the plan if a host cannot carry it out, or if it conflicts with a host outside --limit."""
         findings = [finding.on(name) for name, work in works.items() for finding in work.obstacles()]
         for name, survey in self.surveys.items():
             if name not in self.playing and survey["agents"] and survey["manifest"]:
-                findings += _left_behind(name, survey["manifest"], blueprint.shared)
+                findings += _limit_conflicts(name, survey["manifest"], blueprint.shared)
         if findings:
             raise Refusal(
                 findings, permanent=any(finding.code == "limit-splits-cluster" for finding in findings)
@@ -141,8 +142,8 @@ class Planner:
         return int(sum(wheels.values()) + sum(size for name in local for _, _, size in works[name].writes()))
 
 
-def _left_behind(host: str, deployed: Manifest, shared: Manifest) -> list[Finding]:
-    """A change that reaches only some hosts would stop a pipeline that runs now."""
+def _limit_conflicts(host: str, deployed: Manifest, shared: Manifest) -> list[Finding]:
+    """The findings on a host outside --limit. A change that reaches only others would stop the pipeline."""
     if deployed["token"] != shared["token"]:
         cause = f"{host} is outside --limit and runs with another token, so it would not accept the others."
         return [

@@ -1,4 +1,4 @@
-"""How the run of a torch cluster stands, in one line."""
+"""Says in one line what state the run of a torch cluster is in."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def judge_run(state: Mapping[str, Any], *, discovery: bool) -> str:
 
 
 def headline(state: Mapping[str, Any]) -> str:
+    """The run's phase in words, from the controller's /state.json."""
     phase, ranks = state["phase"], sum(len(seat["ranks"]) for seat in state["cohort"])
     hosts = len(state["cohort"])
     joined = f"{state['joined_ranks']} rank(s) have joined, and a quorum is {state['min_rank_start']}"

@@ -26,7 +26,7 @@ def fits(capacity: Capacity, lineup: Lineup) -> bool:
 
 
 def nearest_miss(capacity: Capacity, lineup: Lineup) -> list[Stage]:
-    """The split that passes any limit by the least, and then all by the least. Empty if pins allow none."""
+    """The split with the least worst excess, and then the least in all. Empty if the pins allow none."""
     low, high = 0.0, float(GRAIN)
     while not (found := Fitting(capacity, lineup, slack=high).stages()):
         if high > ENDLESS:
@@ -50,10 +50,10 @@ def nearest_miss(capacity: Capacity, lineup: Lineup) -> list[Stage]:
 
 
 def explain(capacity: Capacity, lineup: Lineup, miss: Sequence[Stage]) -> tuple[str, str]:
-    """The shortfall, to follow the model's name, and the fix."""
-    limits = sorted(capacity.passed(miss), key=lambda limit: -limit.excess)
+    """The end of a sentence that says by how much the model does not fit, and the fix."""
+    limits = sorted(capacity.exceeded(miss), key=lambda limit: -limit.excess)
     short: dict[tuple[str, ...], float] = {}
-    for limit in limits:  # RAM that passes both the cap and what is free is lacking once
+    for limit in limits:  # RAM that exceeds both the cap and what is free is lacking once
         short.setdefault((*(node.addr for node in limit.nodes), str(limit.kind == "vram")), limit.excess)
     details = _some([_described(limit, miss) for limit in limits], "; ")
     more = _some([_amount(limit) for limit in limits], " and ")
@@ -95,6 +95,7 @@ def _amount(limit: Limit) -> str:
 
 
 def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Iterator[str]:
+    """Each change of one setting that is found to make the model fit."""
     load = capacity.load
 
     def fits_with(**changes: int) -> bool:

@@ -13,12 +13,13 @@ SKIPPED = "host-skipped"
 
 
 def skipping(host: str, fault: Finding) -> Finding:
+    """The warning that a discovered host is skipped for this fault."""
     cause = f"{host} of discover.ssh_hosts is skipped ({fault.code}): {fault.cause}"
     return Finding("host-skipped", cause, fault.fix, WARNING)
 
 
 def left_out(report: Report) -> Report:
-    """A red report, with each error turned into the warning that its host is skipped."""
+    """A failed report, with each error turned into the warning that its host is skipped."""
     errors = errors_of(report)
     findings = [
         (skipping(report["host"], finding) if finding in errors else finding).to_json()
@@ -35,4 +36,5 @@ def reason_of(report: Report | None) -> Finding | None:
 
 
 def is_dead(report: Report) -> bool:
+    """Whether the host's only error is that it cannot be reached."""
     return {finding.code for finding in errors_of(report)} == {"unreachable"}

@@ -1,6 +1,8 @@
-"""Cuts a run of layers into one range for each bin, in order. Pure arithmetic.
+"""Cuts a model's layers into one range for each bin, in order, within limits on memory.
 
-Layers are alike, so a range counts only by its length and by whether it is the first or the last.
+A bin is a node, and a pool is memory that several bins draw on. Bins have the same site if hops from them
+take equally long. Layers are alike, so a range counts only by its length and by whether it is the first or
+the last. The search bisects on the heaviest load, and solves each step by dynamic programming over the bins.
 """
 
 from __future__ import annotations
@@ -17,26 +19,151 @@ from typing import NamedTuple
 
 from .capacity import Range
 
-EFFORT = (
-    2048  # bounds the ways kept after each bin; it binds only where several shared pools run out together
-)
+EFFORT = 2048  # bounds the ways kept after each bin; it matters only where shared pools run out together
 IDLE = 10**40  # the cost of an empty bin where all should have layers: more than any sum of other costs
 FEW = 3  # pools; once more than these have run out, all are watched
 
 Draws = Mapping[str, int]  # bytes, by pool
 
 
-class Move(NamedTuple):
+@dataclass(frozen=True)
+class Bin:
+    """A node that takes from `least` to `most` layers."""
+
+    draws: Callable[[int, int], Draws | None]  # for layers start:stop; None where they exceed its own limits
+    least: int
+    most: int
+    start: int | None = None  # where a pinned range begins
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a split minimizes: first its heaviest load, and then the sum of its costs.
+
+    `weigh` gives the load and the cost for a bin's index, the site of the stage before it, and its range.
+    """
+
+    weigh: Callable[[int, int, int, int], tuple[int, int]] = lambda index, site, start, stop: (0, 0)
+    sites: Sequence[int] = ()  # by bin; the site before the first stage is 0
+    fills_all: bool = False  # before all else, as few bins as possible stay empty
+
+
+class Split(NamedTuple):
+    score: tuple[int, int, int]  # lower is better
+    ranges: list[Range]  # by bin; an empty bin's range is empty
+
+
+def split(layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> Split | None:
+    """The best split by `aim` that stays within the `pools`' bytes, or None if there is none."""
+    if not sum(bin.least for bin in bins) <= layers <= sum(bin.most for bin in bins):
+        return None
+    search = _Search(layers, bins, pools, aim)
+    best = search.cheapest(IDLE, costs=False)
+    if best is None:
+        return None
+    idle, worst, _ = best.score
+    steps = (step for table in search.tables for row in table.values() for step in row.values())
+    ceilings = sorted({step.load for step in steps if step.load < worst})
+
+    def is_reached(ceiling: int) -> bool:
+        nonlocal best
+        found = search.cheapest(ceiling, costs=False)
+        if found and found.score[0] <= idle:
+            best = found
+        return found is best
+
+    bisect.bisect_left(ceilings, True, key=is_reached)
+    if not best.score[2]:
+        return best
+    return min(best, search.cheapest(best.score[1], costs=True) or best, key=lambda found: found.score)
+
+
+def canonical(layers: int, first: bool, last: bool, count: int) -> Range:
+    """The one range that stands for all of this length and position."""
+    return (0, count) if first else (layers - count, layers) if last else (1, 1 + count)
+
+
+class _Step(NamedTuple):
+    load: int
+    cost: int
+    draws: Draws
+
+
+_Table = dict[tuple[int, bool, bool], dict[int, _Step]]  # by site, first and last; then by length
+
+
+class _Search:
+    def __init__(self, layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> None:
+        self.layers, self.bins, self.pools, self.aim = layers, bins, pools, aim
+        self.sites = aim.sites or [0] * len(bins)
+        self.tables = [self._table(index) for index in range(len(bins))]
+        self.watched: list[str] = []  # the pools that several bins have been seen to overdraw together
+
+    def _table(self, index: int) -> _Table:
+        """Every range that fits this bin by itself, with its load, cost and draws."""
+        bin, layers = self.bins[index], self.layers
+        table: _Table = {}
+        earlier = set(self.sites[:index])
+        for first, last in ((True, True), (True, False), (False, True), (False, False)):
+            longest = min(bin.most, layers - (not first) - (not last))
+            for count in range(max(1, bin.least, layers * (first and last)), longest + 1):
+                span = canonical(layers, first, last, count)
+                draws = bin.draws(*span)
+                if draws is None or any(size > self.pools[pool] for pool, size in draws.items()):
+                    break  # nor will more layers fit
+                for site in {0} if first else earlier:
+                    step = _Step(*self.aim.weigh(index, site, *span), draws)
+                    table.setdefault((site, first, last), {})[count] = step
+        return table
+
+    def cheapest(self, ceiling: int, *, costs: bool) -> Split | None:
+        """A split with no load over `ceiling`, and with `costs` the cheapest one.
+
+        Most pools never run out, so each is tracked only once a split has overdrawn it.
+        """
+        while True:
+            choices = [self._choices(index, ceiling, costs) for index in range(len(self.bins))]
+            stops = _cheapest_stops(self.layers, choices, [self.pools[pool] for pool in self.watched])
+            if stops is None:
+                return None
+            ranges, steps, site = list(zip([0, *stops], stops, strict=False)), [], 0
+            drawn: Counter[str] = Counter()
+            for index, (start, stop) in enumerate(ranges):
+                if start < stop:
+                    steps.append(self.tables[index][site, start == 0, stop == self.layers][stop - start])
+                    drawn.update(steps[-1].draws)
+                    site = self.sites[index]
+            overdrawn = {pool for pool, size in drawn.items() if size > self.pools[pool]}
+            if not overdrawn:
+                idle = self.aim.fills_all * (len(ranges) - len(steps))
+                return Split((idle, max(s.load for s in steps), sum(s.cost for s in steps)), ranges)
+            overdrawn.update(self.watched)
+            self.watched = sorted(overdrawn if len(overdrawn) <= FEW else self.pools)
+
+    def _choices(self, index: int, ceiling: int, costs: bool) -> _Choices:
+        bin = self.bins[index]
+        moves = {
+            key: [
+                _Move(count, step.cost * costs, tuple([step.draws.get(pool, 0) for pool in self.watched]))
+                for count, step in row.items()
+                if step.load <= ceiling
+            ]
+            for key, row in self.tables[index].items()
+        }
+        return _Choices(moves, None if bin.least else IDLE * self.aim.fills_all, bin.start, self.sites[index])
+
+
+class _Move(NamedTuple):
     layers: int
     cost: int
     draws: tuple[int, ...]  # bytes, from each pool
 
 
 @dataclass(frozen=True)
-class Choices:
-    """What one bin may do."""
+class _Choices:
+    """The ranges that one bin may take."""
 
-    moves: Mapping[tuple[int, bool, bool], Sequence[Move]]  # by the site before it, first, and last
+    moves: Mapping[tuple[int, bool, bool], Sequence[_Move]]  # by the site before it, first, and last
     idle: int | None  # the cost of staying empty, if it may
     start: int | None
     site: int
@@ -58,7 +185,7 @@ _Way = tuple[int, tuple[int, ...]]  # the cost so far, and each bin's stop, nega
 _Front = dict[tuple[int, ...], _Way]  # by the bytes drawn from each pool
 
 
-class _Outlook(NamedTuple):
+class _Remaining(NamedTuple):
     """At most how many layers the bins still to come can hold."""
 
     unpooled: int
@@ -69,7 +196,7 @@ class _Outlook(NamedTuple):
         curves = self.curves.items()
         return self.unpooled + sum(bisect.bisect(curve, limits[p] - drawn[p]) - 1 for p, curve in curves)
 
-    def with_bin(self, bin: Choices, layers: int) -> _Outlook:
+    def with_bin(self, bin: _Choices, layers: int) -> _Remaining:
         longest = max(bin.cheapest, default=0)
         if not bin.pools:
             return self._replace(unpooled=self.unpooled + longest)
@@ -84,22 +211,22 @@ class _Outlook(NamedTuple):
                 )
             ]
         rising = list(itertools.accumulate(reversed(curve), min))[::-1]
-        return _Outlook(self.unpooled, {**self.curves, pool: rising}, self.open | set(bin.pools))
+        return _Remaining(self.unpooled, {**self.curves, pool: rising}, self.open | set(bin.pools))
 
 
-def walk(layers: int, bins: Sequence[Choices], limits: Sequence[float]) -> list[int] | None:
+def _cheapest_stops(layers: int, bins: Sequence[_Choices], limits: Sequence[float]) -> list[int] | None:
     """Each bin's stop on the cheapest way to place all layers within the pools' limits."""
-    outlooks = [_Outlook(0, {}, frozenset())]
+    remainders = [_Remaining(0, {}, frozenset())]
     for bin in reversed(bins):
-        outlooks.append(outlooks[-1].with_bin(bin, layers))
+        remainders.append(remainders[-1].with_bin(bin, layers))
     nothing = (0,) * len(limits)
-    if outlooks.pop().holds(nothing, limits) < layers:
+    if remainders.pop().holds(nothing, limits) < layers:
         return None
     states: dict[tuple[int, int], _Front] = {(0, 0): {nothing: (0, ())}}  # by layer and site
     touched: set[int] = set()
-    for bin, outlook in zip(bins, reversed(outlooks), strict=True):
-        matters = [pool in outlook.open for pool in range(len(limits))]
-        nearest = layers - outlook.holds(nothing, limits)
+    for bin, remaining in zip(bins, reversed(remainders), strict=True):
+        matters = [pool in remaining.open for pool in range(len(limits))]
+        nearest = layers - remaining.holds(nothing, limits)
         reached: dict[tuple[int, int], _Front] = {}
         for (start, site), front in states.items():
             for count, cost, draws in _moves(bin, start, site, layers, nothing):
@@ -117,16 +244,16 @@ def walk(layers: int, bins: Sequence[Choices], limits: Sequence[float]) -> list[
                         onward[drawn] = (so_far + cost, (*stops, -stop))
         touched |= set(bin.pools)
         states = {state: front for state, front in reached.items() if front}
-        if competing := len(touched & outlook.open):
+        if competing := len(touched & remaining.open):
             breadth = max(1, EFFORT // (len(states) + 1) // competing**2)
-            thinned = ((s, _thinned(f, layers - s[0], outlook, limits, breadth)) for s, f in states.items())
-            states = {state: front for state, front in thinned if front}
+            pruned = ((s, _pruned(f, layers - s[0], remaining, limits, breadth)) for s, f in states.items())
+            states = {state: front for state, front in pruned if front}
     ways = [way for (stop, _), front in states.items() if stop == layers for way in front.values()]
     return [-stop for stop in min(ways)[1]] if ways else None
 
 
-def _moves(bin: Choices, start: int, site: int, layers: int, nothing: tuple[int, ...]) -> list[Move]:
-    moves = [] if bin.idle is None else [Move(0, bin.idle, nothing)]
+def _moves(bin: _Choices, start: int, site: int, layers: int, nothing: tuple[int, ...]) -> list[_Move]:
+    moves = [] if bin.idle is None else [_Move(0, bin.idle, nothing)]
     if bin.start in (None, start):
         moves += [
             move for move in bin.moves.get((site, start == 0, False), ()) if start + move.layers < layers
@@ -137,12 +264,12 @@ def _moves(bin: Choices, start: int, site: int, layers: int, nothing: tuple[int,
     return moves
 
 
-def _thinned(front: _Front, left: int, outlook: _Outlook, limits: Sequence[float], breadth: int) -> _Front:
-    """Drop the ways that cannot end, and those that another beats in cost and in every pool.
+def _pruned(front: _Front, left: int, remaining: _Remaining, limits: Sequence[float], breadth: int) -> _Front:
+    """Drop the ways that cannot place the layers left, and those that another beats in cost and every pool.
 
-    Of the rest, the cheapest and the roomiest stay.
+    Of the rest, `breadth` of the cheapest stay, and as many of those with the most room.
     """
-    room = {drawn: holds for drawn in front if (holds := outlook.holds(drawn, limits)) >= left}
+    room = {drawn: holds for drawn in front if (holds := remaining.holds(drawn, limits)) >= left}
     kept: list[tuple[int, ...]] = []
     for order in (
         sorted(room, key=lambda drawn: (front[drawn][0], -room[drawn], sum(drawn), front[drawn][1])),
@@ -158,123 +285,3 @@ def _thinned(front: _Front, left: int, outlook: _Outlook, limits: Sequence[float
         else:
             break
     return {drawn: front[drawn] for drawn in kept}
-
-
-@dataclass(frozen=True)
-class Bin:
-    draws: Callable[[int, int], Draws | None]  # for layers start:stop; None where they pass its own limits
-    least: int
-    most: int
-    start: int | None = None  # where a pinned range begins
-
-
-@dataclass(frozen=True)
-class Aim:
-    """The heaviest strain is made as light as can be, and then the sum of the costs.
-
-    `weigh` gives both for a bin's index, the site of the stage before it, and its range.
-    """
-
-    weigh: Callable[[int, int, int, int], tuple[int, int]] = lambda index, site, start, stop: (0, 0)
-    sites: Sequence[int] = ()  # by bin; the site before the first stage is 0
-    fills_all: bool = False  # before all else, as few bins as possible stay empty
-
-
-class Split(NamedTuple):
-    score: tuple[int, int, int]  # lower is better
-    ranges: list[Range]  # by bin; an empty bin's range is empty
-
-
-class _Step(NamedTuple):
-    strain: int
-    cost: int
-    draws: Draws
-
-
-_Table = dict[tuple[int, bool, bool], dict[int, _Step]]  # by site, first and last; then by length
-
-
-def split(layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> Split | None:
-    if not sum(bin.least for bin in bins) <= layers <= sum(bin.most for bin in bins):
-        return None
-    search = _Search(layers, bins, pools, aim)
-    best = search.cheapest(IDLE, costs=False)
-    if best is None:
-        return None
-    idle, worst, _ = best.score
-    steps = (step for table in search.tables for row in table.values() for step in row.values())
-    ceilings = sorted({step.strain for step in steps if step.strain < worst})
-
-    def is_reached(ceiling: int) -> bool:
-        nonlocal best
-        found = search.cheapest(ceiling, costs=False)
-        if found and found.score[0] <= idle:
-            best = found
-        return found is best
-
-    bisect.bisect_left(ceilings, True, key=is_reached)
-    if not best.score[2]:
-        return best
-    return min(best, search.cheapest(best.score[1], costs=True) or best, key=lambda found: found.score)
-
-
-def canonical(layers: int, first: bool, last: bool, count: int) -> Range:
-    """The one range that stands for all of this length and position."""
-    return (0, count) if first else (layers - count, layers) if last else (1, 1 + count)
-
-
-class _Search:
-    def __init__(self, layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> None:
-        self.layers, self.bins, self.pools, self.aim = layers, bins, pools, aim
-        self.sites = aim.sites or [0] * len(bins)
-        self.tables = [self._table(index) for index in range(len(bins))]
-        self.watched: list[str] = []  # the pools that several bins have been seen to overdraw together
-
-    def _table(self, index: int) -> _Table:
-        bin, layers = self.bins[index], self.layers
-        table: _Table = {}
-        earlier = set(self.sites[:index])
-        for first, last in ((True, True), (True, False), (False, True), (False, False)):
-            longest = min(bin.most, layers - (not first) - (not last))
-            for count in range(max(1, bin.least, layers * (first and last)), longest + 1):
-                span = canonical(layers, first, last, count)
-                draws = bin.draws(*span)
-                if draws is None or any(size > self.pools[pool] for pool, size in draws.items()):
-                    break  # nor will more layers fit
-                for site in {0} if first else earlier:
-                    step = _Step(*self.aim.weigh(index, site, *span), draws)
-                    table.setdefault((site, first, last), {})[count] = step
-        return table
-
-    def cheapest(self, ceiling: int, *, costs: bool) -> Split | None:
-        """Most pools never run out, so each is watched only once a split has overdrawn it."""
-        while True:
-            choices = [self._choices(index, ceiling, costs) for index in range(len(self.bins))]
-            stops = walk(self.layers, choices, [self.pools[pool] for pool in self.watched])
-            if stops is None:
-                return None
-            ranges, steps, site = list(zip([0, *stops], stops, strict=False)), [], 0
-            drawn: Counter[str] = Counter()
-            for index, (start, stop) in enumerate(ranges):
-                if start < stop:
-                    steps.append(self.tables[index][site, start == 0, stop == self.layers][stop - start])
-                    drawn.update(steps[-1].draws)
-                    site = self.sites[index]
-            overdrawn = {pool for pool, size in drawn.items() if size > self.pools[pool]}
-            if not overdrawn:
-                idle = self.aim.fills_all * (len(ranges) - len(steps))
-                return Split((idle, max(s.strain for s in steps), sum(s.cost for s in steps)), ranges)
-            overdrawn.update(self.watched)
-            self.watched = sorted(overdrawn if len(overdrawn) <= FEW else self.pools)
-
-    def _choices(self, index: int, ceiling: int, costs: bool) -> Choices:
-        bin = self.bins[index]
-        moves = {
-            key: [
-                Move(count, step.cost * costs, tuple([step.draws.get(pool, 0) for pool in self.watched]))
-                for count, step in row.items()
-                if step.strain <= ceiling
-            ]
-            for key, row in self.tables[index].items()
-        }
-        return Choices(moves, None if bin.least else IDLE * self.aim.fills_all, bin.start, self.sites[index])

@@ -30,58 +30,10 @@ DERIVED = ("format", "key", "placement", "config")  # long, and they follow from
 RELEASE_BYTES = 50_000_000  # a release, its logs and some air
 
 
-def settings_diff(cluster: Cluster, before: Manifest | None, after: Manifest) -> list[Diff]:
-    texts = (
-        yaml.safe_dump(masked(_shown(new, old), cluster.tokens), default_flow_style=False, allow_unicode=True)
-        if new
-        else ""
-        for new, old in ((before, before), (after, before))
-    )
-    return diff_of("the release's settings", *texts)
-
-
-def _shown(value: Any, old: Any, secret: bool = False) -> Any:
-    """A secret that differs from the one at its place in `old` says so."""
-    if isinstance(value, Mapping):
-        olds = old if isinstance(old, Mapping) else {}
-        return {
-            # Under another name, or `masked` would blank the word "new".
-            "cluster token" if key == "token" else "variables" if key == "env" else key: _shown(
-                item, olds.get(key), secret or key == "env" or key in HIDDEN
-            )
-            for key, item in value.items()
-            if secret or key not in DERIVED
-        }
-    if secret and value is not None:
-        return MASK if value == old else f"{MASK} (new)"
-    if isinstance(value, list):
-        return [_argument(item, previous) for previous, item in zip(["", *value], value, strict=False)]
-    return value
-
-
-def _argument(item: Any, previous: Any) -> Any:
-    """Hides the value in `--api-key X` and in `--password=X`."""
-    if not isinstance(item, str):
-        return _shown(item, None)
-    name, equals, _ = item.partition("=")
-    if equals and SECRET_NAME.search(name.replace("-", "_")):
-        return f"{name}={MASK}"
-    flag = isinstance(previous, str) and previous.startswith("-") and "=" not in previous
-    return MASK if flag and SECRET_NAME.search(previous.replace("-", "_")) else item
-
-
-def files_diff(place: str, names: list[str]) -> list[Diff]:
-    return diff_of(place, "", "".join(f"{name}\n" for name in names))
-
-
-def remaking(verb: str, name: str, what: str, survey: Survey) -> str:
-    """The step that gives a host the release or the environment of that name."""
-    damage = survey["damage"].get(name)
-    return f"restore {what}: {damage}" if damage else f"{verb} {what}"
-
-
 @dataclass(frozen=True)
 class Work:
+    """The difference between what a host should have (`manifest`) and what it has (`survey`)."""
+
     host: str
     manifest: Manifest
     survey: Survey
@@ -94,6 +46,7 @@ class Work:
 
     @property
     def builds(self) -> bool:
+        """Whether the host must build its environment."""
         return self.needs is not None and self.needs.name not in self.survey["environments"]
 
     def restarts(self, service: str) -> bool:
@@ -101,6 +54,7 @@ class Work:
         return wanted and not runs_as_wanted(status, self.manifest, service)
 
     def found(self, service: str) -> NodeSurvey:
+        """What the survey found of this service's weights."""
         return self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
 
     def _held(self, service: str) -> Collection[str]:
@@ -115,7 +69,7 @@ class Work:
         }
 
     def missing_units(self) -> dict[str, list[str]]:
-        """What must be sent for them. A node that has a unit unpacked packs its own."""
+        """The units to send to each node. One that holds a unit unpacked makes the packed file from that."""
         return {
             service: missing
             for service, stems in self.missing_files().items()
@@ -123,7 +77,7 @@ class Work:
         }
 
     def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
-        """The files, and the batch that waits to be packed."""
+        """The disk space for these weight files, and for the batch that waits to be packed."""
         assert self.model
         precision = parse_precision(self.manifest["nodes"][service]["precision"])
         size = sum(file_bytes(self.model.units[unit_of(stem)], precision) for stem in stems)
@@ -141,8 +95,10 @@ class Work:
         ]
 
     def checks(self, *, starts: bool) -> list[dict[str, Any]]:
-        """The weight files to read before the plan is final: all of a service that `starts` anew, else
-        only those in doubt. So a rerun reads none, and no service is restarted onto a damaged file.
+        """The weight files to hash before the plan is final, for each node.
+
+        These are all files of a service that `starts` anew, else only those in doubt. So a rerun reads
+        none, and no service is restarted onto a damaged file.
         """
         checks = []
         for service, node in self.manifest["nodes"].items():
@@ -185,6 +141,7 @@ class Work:
         return list(dict.fromkeys(folders))
 
     def obstacles(self) -> Iterator[Finding]:
+        """The errors that would stop this work: the survey's own, a full disk, or a closed folder."""
         for finding in map(Finding.from_json, self.survey["findings"]):
             if finding.severity == ERROR:
                 yield Finding(finding.code, f"On {self.host}: {finding.cause}", finding.fix)
@@ -220,7 +177,7 @@ class Work:
         yield from (f"check the checkpoint of {service}" for service in self.unchecked())
 
     def _why_missing(self, service: str, stems: Sequence[str]) -> str:
-        """Said only of files that the node had."""
+        """A note that names the files which the node had and has lost. Empty for files that are new."""
         active, found = self.survey["manifest"], self.found(service)
         old = active["nodes"].get(service) if active else None
         if not (active and old) or (active["model"], old["ckpt_dir"]) != (
@@ -268,3 +225,54 @@ def schedule(works: Mapping[str, Work], surveys: Surveys) -> Plan:
     changing = [name for name, work in hosts.items() if work["prepare"] or work["activate"]]
     idle = [name for name, survey in surveys.items() if name not in works and survey["installed"]]
     return {"hosts": hosts, "switching": changing + idle}
+
+
+def remaking(verb: str, name: str, what: str, survey: Survey) -> str:
+    """The step that makes the release or environment `name`, or restores it if it is damaged."""
+    damage = survey["damage"].get(name)
+    return f"restore {what}: {damage}" if damage else f"{verb} {what}"
+
+
+def settings_diff(cluster: Cluster, before: Manifest | None, after: Manifest) -> list[Diff]:
+    """The difference between two manifests, as YAML with the secrets masked."""
+    texts = (
+        yaml.safe_dump(masked(_shown(new, old), cluster.tokens), default_flow_style=False, allow_unicode=True)
+        if new
+        else ""
+        for new, old in ((before, before), (after, before))
+    )
+    return diff_of("the release's settings", *texts)
+
+
+def _shown(value: Any, old: Any, secret: bool = False) -> Any:
+    """`value` with its secrets masked. One that differs from that at its place in `old` is marked as new."""
+    if isinstance(value, Mapping):
+        olds = old if isinstance(old, Mapping) else {}
+        return {
+            # Under another name, or `masked` would blank the word "new".
+            "cluster token" if key == "token" else "variables" if key == "env" else key: _shown(
+                item, olds.get(key), secret or key == "env" or key in HIDDEN
+            )
+            for key, item in value.items()
+            if secret or key not in DERIVED
+        }
+    if secret and value is not None:
+        return MASK if value == old else f"{MASK} (new)"
+    if isinstance(value, list):
+        return [_argument(item, previous) for previous, item in zip(["", *value], value, strict=False)]
+    return value
+
+
+def _argument(item: Any, previous: Any) -> Any:
+    """Hides the value in `--api-key X` and in `--password=X`."""
+    if not isinstance(item, str):
+        return _shown(item, None)
+    name, equals, _ = item.partition("=")
+    if equals and SECRET_NAME.search(name.replace("-", "_")):
+        return f"{name}={MASK}"
+    flag = isinstance(previous, str) and previous.startswith("-") and "=" not in previous
+    return MASK if flag and SECRET_NAME.search(previous.replace("-", "_")) else item
+
+
+def files_diff(place: str, names: list[str]) -> list[Diff]:
+    return diff_of(place, "", "".join(f"{name}\n" for name in names))

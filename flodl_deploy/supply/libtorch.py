@@ -1,4 +1,4 @@
-"""libtorch's archives on the control node: fetched once, for every host."""
+"""Downloads libtorch's archives to the control node's cache, once for all hosts."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def origin_of(cluster: Cluster) -> Origin:
 
 
 def wanted_by(host: Host) -> str | None:
-    """floDl's launcher starts a listed worker by its `arch`, and the recipe has no say there."""
+    """The libtorch variant that a host asks for. A listed worker's `arch` overrides the recipe's."""
     return host.worker.arch if host.worker else host.join.libtorch if host.join else None
 
 
@@ -113,7 +113,7 @@ def fetch_libtorch(
 ) -> list[Archive]:
     """Download what the cluster's hosts ask for, touching none of them.
 
-    No host tells what `auto` means, so it stands for the variants in `auto`, else the best one for NVIDIA.
+    Without a probe, `libtorch: auto` stands for the variants in `auto`, else the best one for NVIDIA.
     """
     best = next(variant.name for variant in VARIANTS if variant.cuda)
     asked = {wanted_by(host) for host in cluster.hosts or (cluster.host_defaults,)}

@@ -45,7 +45,7 @@ class Needs:
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        """All but torch."""
+        """Its requirements, other than torch."""
         return CONTROLLER + (TEXT if self.text else ()) + (STAGE if self.build else ())
 
     @property
@@ -55,6 +55,7 @@ class Needs:
 
     @property
     def imports(self) -> list[str]:
+        """The modules that a host imports to check the built environment."""
         return [
             "cryptography.x509",
             "fastapi",
@@ -79,7 +80,7 @@ class Needs:
 
     @property
     def name(self) -> str:
-        """The same on every control node, whatever versions its index offered."""
+        """The environment's name: the same on every control node, whatever versions the index offers."""
         return f"{self.build or 'controller'}-{digest([self.requirements, self.torch])[:8]}"
 
     @property
@@ -87,27 +88,10 @@ class Needs:
         return BUILDS[self.build] if self.build else WITHOUT_TORCH
 
 
-def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
-    """The build that drives all of these GPUs."""
-    if not gpus:
-        return "cpu"
-    for name, build in BUILDS.items():
-        if all(drives(build, gpu) for gpu in gpus):
-            return name
-    found = ", ".join(
-        f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
-    )
-    raise refuse(
-        "no-torch-build",
-        f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}.",
-        "cu126 needs driver 525.60.13 and capability 5.0 to 9.0; cu130 needs driver 580 and capability 7.5 "
-        "or more. Upgrade the driver, use GPUs of one kind, or set device: cpu.",
-        permanent=True,
-    )
-
-
 @dataclass(frozen=True)
 class ScriptNeeds(Needs):
+    """The environment of a torchrun script: torch, and the script's own requirements."""
+
     wanted: tuple[str, ...] = ()
 
     @classmethod
@@ -129,7 +113,7 @@ class ScriptNeeds(Needs):
 
     @property
     def imports(self) -> list[str]:
-        """A companion from another build of torch installs well, and fails only here."""
+        """With torchvision and torchaudio: one for another build of torch fails only on import."""
         return ["torch.distributed.run", *companions(self.wanted)]
 
     @property
@@ -138,7 +122,7 @@ class ScriptNeeds(Needs):
 
 
 def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
-    """None where its marker is for other hosts."""
+    """One line of requirements, or None where its marker is for other hosts."""
     with contextlib.suppress(ValueError, LookupError):
         need = Requirement(line)
         if need.marker and not need.marker.evaluate(markers):
@@ -149,3 +133,22 @@ def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
     shown = line.partition("://")[0][:100]  # a URL may hold a password
     fix = "Write a name and a version, and put a wheel of your own in deploy.wheels or deploy.index."
     raise bad_requirement(f"{shown!r} does not name a package on an index", fix)
+
+
+def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
+    """The build that drives all of these GPUs."""
+    if not gpus:
+        return "cpu"
+    for name, build in BUILDS.items():
+        if all(drives(build, gpu) for gpu in gpus):
+            return name
+    found = ", ".join(
+        f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
+    )
+    raise refuse(
+        "no-torch-build",
+        f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}.",
+        "cu126 needs driver 525.60.13 and capability 5.0 to 9.0; cu130 needs driver 580 and capability 7.5 "
+        "or more. Upgrade the driver, use GPUs of one kind, or set device: cpu.",
+        permanent=True,
+    )

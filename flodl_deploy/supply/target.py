@@ -38,6 +38,7 @@ class Target:
 
     @classmethod
     def of_host(cls, host: str, system: Mapping[str, Any]) -> Target:
+        """From the `system` of a probe's report. Refuses a platform that torch does not run on."""
         target = cls.named(f"{system['os']}-{system['machine']}", host)
         libc = system["libc"]
         if target.os == "linux" and (not libc or tuple(map(int, libc.split(".")[:2])) < GLIBC):
@@ -62,6 +63,7 @@ class Target:
         return [*platforms, f"--python-version={self.python}", "--implementation=cp", "--only-binary=:all:"]
 
     def markers(self) -> dict[str, str]:
+        """The environment in which requirements' markers are evaluated."""
         return {
             "os_name": "posix",
             "sys_platform": self.os,

@@ -13,6 +13,8 @@ from flodl_modules.module_utils.base.findings import refuse
 
 @dataclass(frozen=True)
 class Span:
+    """A range of a file, which is read only when it is sliced."""
+
     path: Path
     start: int
     stop: int

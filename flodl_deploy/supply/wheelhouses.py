@@ -1,16 +1,12 @@
-"""All that a host is sent to build its environment: wheels, and a Python where its own will not do.
-
-Each is gathered once and kept.
-"""
+"""Gathers and caches what a host builds its environment from: wheels, and a Python if its own will not do."""
 
 from __future__ import annotations
 
 import asyncio
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from flodl_modules.module_utils.base.files import (
     digest,
@@ -34,69 +30,9 @@ from .upload import Span, Upload
 from .wheels import Unavailable, WheelDownloader, require_packages
 
 ARCHIVE = "python.tar.gz"
-UNUSED = ("conda-meta", "include", "man", "share")
+UNUSED = ("conda-meta", "include", "man", "share")  # folders of the standalone Python
 CONTENTS = "contents.json"
-OWN = "-own"
-
-
-def pack_python(folder: Path, target: Target, channel: str, stall: float) -> None:
-    """Leave ARCHIVE in `folder`. It runs wherever it is unpacked."""
-    work = folder / "work"
-    try:
-        asyncio.run(_watched(_install(work, target, channel), folder, stall))
-    except Exception as error:  # rattler has no common base for its errors
-        cause = f"Cannot get Python {STANDALONE} for {target.platform} from {channel}: {error}"
-        fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
-        raise refuse("no-standalone-python", cause, fix) from None
-    with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=3) as archive:
-        for entry in sorted((work / "prefix").iterdir()):
-            if entry.name not in UNUSED:
-                archive.add(entry, entry.name, filter=_anonymous)
-    remove(work)
-
-
-def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid = member.gid = 0
-    member.uname = member.gname = ""
-    return member
-
-
-async def _watched(work: Any, folder: Path, stall: float) -> None:
-    task, free = asyncio.ensure_future(work), None
-    while not task.done():
-        if free == (free := free_bytes(folder)):
-            raise TimeoutError(f"no progress for {stall:.0f} s")
-        await asyncio.wait([task], timeout=stall)
-    task.result()
-
-
-async def _install(work: Path, target: Target, channel: str) -> None:
-    import rattler
-
-    system = (
-        {"__osx": "14.0"} if target.os == "darwin" else {"__linux": "4.18", "__glibc": "{}.{}".format(*GLIBC)}
-    )
-    subdir = rattler.Subdir(CONDA_SUBDIRS[target.platform])
-    records = await rattler.solve(
-        [channel],
-        [f"python {STANDALONE}.* *cpython"],
-        gateway=rattler.Gateway(cache_dir=work / "index"),
-        platforms=[subdir, rattler.Subdir("noarch")],
-        virtual_packages=[
-            rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-            )
-            for name, version in {"__unix": "0", **system}.items()
-        ],
-    )
-    await rattler.install(
-        records,
-        target_prefix=work / "prefix",
-        cache_dir=work / "packages",
-        platform=subdir,
-        execute_link_scripts=False,
-        show_progress=False,
-    )
+OWN = "-own"  # ends the name of a wheelhouse that came from deploy.wheels
 
 
 @dataclass(frozen=True)
@@ -108,6 +44,8 @@ class Wheelhouse:
 
 @dataclass(frozen=True)
 class Wheelhouses:
+    """The control node's cache of wheels and Pythons, filled on demand."""
+
     cluster: Cluster
     say: Say
 
@@ -130,6 +68,7 @@ class Wheelhouses:
             require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
 
     def python(self, target: Target) -> Upload:
+        """The standalone Python for this platform, as an archive."""
         channel = self.cluster.supply.conda_channel
         folder = (
             cache_folder(self.cluster) / "pythons" / f"{target.platform}-py{STANDALONE}-{digest(channel)}"
@@ -137,12 +76,12 @@ class Wheelhouses:
 
         def fill(partial: Path) -> None:
             self.say(f"gathering a standalone Python {STANDALONE} for {target.platform}")
-            pack_python(partial, target, channel, self.cluster.stall_timeout)
+            _pack_python(partial, target, channel, self.cluster.stall_timeout)
 
         return ensure_cached(folder, fill)[0]
 
     def _options(self, target: Target, needs: Needs) -> Iterator[tuple[Target, str | None]]:
-        """The right torch build matters more than the host's own Python."""
+        """The pairs of Python and torch to try, best first. The torch build matters more than the Python."""
         pythons = dict.fromkeys(python for python in (target.python, STANDALONE) if python in needs.pythons)
         builds = needs.torch[-1:] if target.os == "darwin" else needs.torch  # which has only one
         for torch in builds if builds and not self.cluster.supply.index else [None]:
@@ -196,14 +135,75 @@ def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Upload]:
     return cached_files(folder)
 
 
-def _from_indexes(folder: Path) -> list[Path]:
-    """Its wheels, unless they came from deploy.wheels, where a name need not mean the index's file."""
-    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in cached_files(folder)]
-
-
 def cached_files(folder: Path) -> list[Upload]:
     """The folder's files, or none unless all are there."""
     files = (read_stored(folder / CONTENTS) or {}).get("files", {})
     if any(size_of(folder / name) != size for name, (size, _) in files.items()):
         return []
     return [Upload(name, [Span.whole(folder / name)], sha256) for name, (_, sha256) in files.items()]
+
+
+def _from_indexes(folder: Path) -> list[Path]:
+    """A wheelhouse's files, unless they came from deploy.wheels, which may hold others of the same name."""
+    return [] if folder.name.endswith(OWN) else [folder / wheel.name for wheel in cached_files(folder)]
+
+
+def _pack_python(folder: Path, target: Target, channel: str, stall: float) -> None:
+    """Make the archive of a Python from conda in `folder`. It runs wherever it is unpacked."""
+    work = folder / "work"
+    try:
+        asyncio.run(_until_stalled(_install(work, target, channel), folder, stall))
+    except Exception as error:  # rattler has no common base for its errors
+        cause = f"Cannot get Python {STANDALONE} for {target.platform} from {channel}: {error}"
+        fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
+        raise refuse("no-standalone-python", cause, fix) from None
+    with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=3) as archive:
+        for entry in sorted((work / "prefix").iterdir()):
+            if entry.name not in UNUSED:
+                archive.add(entry, entry.name, filter=_anonymous)
+    remove(work)
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
+async def _until_stalled(work: Awaitable[None], folder: Path, stall: float) -> None:
+    """Await `work`, and time out once the disk's free space has not changed for `stall` seconds."""
+    task, free = asyncio.ensure_future(work), None
+    while not task.done():
+        if free == (free := free_bytes(folder)):
+            raise TimeoutError(f"no progress for {stall:.0f} s")
+        await asyncio.wait([task], timeout=stall)
+    task.result()
+
+
+async def _install(work: Path, target: Target, channel: str) -> None:
+    import rattler
+
+    system = (
+        {"__osx": "14.0"} if target.os == "darwin" else {"__linux": "4.18", "__glibc": "{}.{}".format(*GLIBC)}
+    )
+    subdir = rattler.Subdir(CONDA_SUBDIRS[target.platform])
+    records = await rattler.solve(
+        [channel],
+        [f"python {STANDALONE}.* *cpython"],
+        gateway=rattler.Gateway(cache_dir=work / "index"),
+        platforms=[subdir, rattler.Subdir("noarch")],
+        virtual_packages=[
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            )
+            for name, version in {"__unix": "0", **system}.items()
+        ],
+    )
+    await rattler.install(
+        records,
+        target_prefix=work / "prefix",
+        cache_dir=work / "packages",
+        platform=subdir,
+        execute_link_scripts=False,
+        show_progress=False,
+    )

@@ -80,7 +80,7 @@ class WheelDownloader:
         return []
 
     def _pip(self, folder: Path, arguments: Sequence[str]) -> None:
-        """pip takes a file that lies at its destination, if that has the hash which the index gives."""
+        """Run `pip download` into `folder`. It reuses each wheel at hand whose hash is the index's."""
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             pool = Path(scratch)
             for wheel in (*folder.glob("*.whl"), *self.at_hand):
@@ -108,31 +108,6 @@ def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: 
     _run_pip(arguments, folder, "the control node", only_from, patience, _Progress(say).on_line)
 
 
-def _run_pip(
-    arguments: Sequence[str], scratch: Path, target: str, only_from: Path | None, stall: float, on_line: Say
-) -> None:
-    env = {**os.environ, "TMPDIR": str(scratch), "PIP_QUIET": "0"}  # we read what it says
-    command = [sys.executable, "-m", "pip", *arguments, "--disable-pip-version-check", "--no-input"]
-    command += ["--progress-bar=raw", "--retries=2", f"--timeout={min(stall / 4, 30):g}"]
-    if only_from:
-        env["PIP_CONFIG_FILE"] = os.devnull
-        command += ["--isolated", "--no-index", f"--find-links={only_from}"]
-    ended = commands.run(command, stall=stall, env=env, on_line=on_line)
-    if ended.ok:
-        return
-    log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
-    if "No space left" in log:
-        cause = f"The control node's disk filled up at {scratch}."
-        raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
-    wanted = re.search(r"No matching distribution found for (\S+)", log)
-    if wanted or "ResolutionImpossible" in log:
-        source = only_from or "pip's indexes"
-        raise _unavailable(
-            f"No wheel of {wanted[1] if wanted else 'a package'} for {target} in {source}.", log
-        )
-    raise refuse("download-failed", f"pip could not gather wheels for {target}.", "See its log.", log=log)
-
-
 def companions(requirements: Iterable[str]) -> list[str]:
     """The packages among these that are compiled against one build of torch."""
     return sorted({Requirement(text).name for text in requirements} & {"torchvision", "torchaudio"})
@@ -144,29 +119,6 @@ def require_packages(folder: Path, requirements: Iterable[str], target: Target) 
     for text in requirements:
         if canonicalize_name(Requirement(text).name) not in present:
             raise _unavailable(f"No wheel of {text} for {target} in {folder}.", "")
-
-
-def _unavailable(cause: str, log: str) -> Unavailable:
-    fix = (
-        "Check the network and `pip config list`, run `fdl-deploy fetch` while online, or fill deploy.wheels."
-    )
-    return Unavailable(refuse("no-wheel", cause, fix).findings, log=log)
-
-
-class _Progress:
-    def __init__(self, say: Say) -> None:
-        self._say = say
-        self._name = ""
-        self._meter: Meter | None = None
-        self._done = 0
-
-    def on_line(self, line: str) -> None:
-        if started := re.match(r"\s*Downloading (?:\S*/)?([^-/]+)-", line):
-            self._name, self._meter, self._done = started[1], None, 0
-        elif (step := re.match(r"Progress (\d+) of (\d+)", line)) and int(step[2]) > 30_000_000:
-            self._meter = self._meter or Meter(self._say, f"downloading {self._name}", int(step[2]))
-            self._meter.advance(int(step[1]) - self._done)
-            self._done = int(step[1])
 
 
 def lacking(folder: Path, requirements: Iterable[str], target: Target) -> Iterator[str]:
@@ -198,3 +150,53 @@ def _requires(wheel: Path) -> list[Requirement]:
         name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
         metadata = email.message_from_bytes(archive.read(name))
     return [Requirement(text) for text in metadata.get_all("Requires-Dist", [])]
+
+
+def _run_pip(
+    arguments: Sequence[str], scratch: Path, target: str, only_from: Path | None, stall: float, on_line: Say
+) -> None:
+    env = {**os.environ, "TMPDIR": str(scratch), "PIP_QUIET": "0"}  # we read what it says
+    command = [sys.executable, "-m", "pip", *arguments, "--disable-pip-version-check", "--no-input"]
+    command += ["--progress-bar=raw", "--retries=2", f"--timeout={min(stall / 4, 30):g}"]
+    if only_from:
+        env["PIP_CONFIG_FILE"] = os.devnull
+        command += ["--isolated", "--no-index", f"--find-links={only_from}"]
+    ended = commands.run(command, stall=stall, env=env, on_line=on_line)
+    if ended.ok:
+        return
+    log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
+    if "No space left" in log:
+        cause = f"The control node's disk filled up at {scratch}."
+        raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
+    wanted = re.search(r"No matching distribution found for (\S+)", log)
+    if wanted or "ResolutionImpossible" in log:
+        source = only_from or "pip's indexes"
+        raise _unavailable(
+            f"No wheel of {wanted[1] if wanted else 'a package'} for {target} in {source}.", log
+        )
+    raise refuse("download-failed", f"pip could not gather wheels for {target}.", "See its log.", log=log)
+
+
+def _unavailable(cause: str, log: str) -> Unavailable:
+    fix = (
+        "Check the network and `pip config list`, run `fdl-deploy fetch` while online, or fill deploy.wheels."
+    )
+    return Unavailable(refuse("no-wheel", cause, fix).findings, log=log)
+
+
+class _Progress:
+    """Turns pip's raw progress lines for large wheels into ours."""
+
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._name = ""
+        self._meter: Meter | None = None
+        self._done = 0
+
+    def on_line(self, line: str) -> None:
+        if started := re.match(r"\s*Downloading (?:\S*/)?([^-/]+)-", line):
+            self._name, self._meter, self._done = started[1], None, 0
+        elif (step := re.match(r"Progress (\d+) of (\d+)", line)) and int(step[2]) > 30_000_000:
+            self._meter = self._meter or Meter(self._say, f"downloading {self._name}", int(step[2]))
+            self._meter.advance(int(step[1]) - self._done)
+            self._done = int(step[1])

@@ -53,6 +53,8 @@ class Bake:
 
 
 class Workload(Protocol):
+    """A kind of job. `WORKLOADS` has one instance for each name."""
+
     has_controller: bool  # one of ours runs, so a token is made and hosts outside --limit must agree
     has_runs: bool  # that controller forms numbered runs, which outlast an agent's restart
     serves: bool  # it answers requests, and has no job that a deploy must let finish
@@ -63,13 +65,13 @@ class Workload(Protocol):
         """What a deploy would refuse, by the file alone."""
 
     def supply_checks(self, cluster: Cluster) -> Iterable[list[Check]]:
-        """Each offline check of the file's sources, in all the ways that a host may call for."""
+        """Offline checks of the file's sources. Each list holds alternatives, of which one must pass."""
 
     def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
         """Download all that a deploy needs."""
 
     def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
-        """Its own fields of the probe's `Request`. `dialled` is what ssh connects to."""
+        """The workload's fields of the probe's `Request`. `dialled` is the address that ssh connects to."""
 
     def plan(self, cluster: Cluster, inputs: PlanInputs) -> Plan: ...
 
@@ -83,4 +85,4 @@ class Workload(Protocol):
         """What the environment of the variant's release holds."""
 
     def image_manifest(self, bake: Bake) -> Manifest:
-        """That of a clone, with a placeholder for its name. Its key arrives at boot."""
+        """A clone's manifest, with a placeholder for its name. Its key arrives at boot."""

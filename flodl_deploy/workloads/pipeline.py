@@ -20,7 +20,7 @@ from ..config import Cluster, Host, Node
 from ..planning.assignment import retired_before, with_retired
 from ..planning.capacity import Stage
 from ..planning.machines import Machine
-from ..planning.manifest import SERVICES, Blueprint, service_of
+from ..planning.manifest import SERVICES, Blueprint
 from ..planning.placement import Placement
 from ..planning.plan import Planner
 from ..planning.records import Plan
@@ -112,7 +112,7 @@ class Pipeline:
         return True
 
     def image_builds(self, cluster: Cluster) -> list[str]:
-        """Those that can drive the node's device, best first."""
+        """The builds of torch that can drive a clone's device, best first."""
         node = newcomer(cluster)
         vendors = ("nvidia", "amd", None) if node.any_device else (DEVICE_VENDORS.get(node.devices[0]),)
         return [name for vendor in vendors for name, build in BUILDS.items() if build.vendor == vendor]
@@ -138,6 +138,7 @@ def _needs(cluster: Cluster, chosen: str | None) -> set[Needs]:
 
 
 def newcomer(cluster: Cluster) -> Node:
+    """The settings of a node that dials in. Refuses where an image cannot be one."""
     node = cluster.pipeline and cluster.pipeline.newcomer
     if not node:
         cause = "The pipeline admits only its listed nodes, so a clone could never join."
@@ -150,7 +151,7 @@ def newcomer(cluster: Cluster) -> Node:
 
 
 def stage_manifest(cluster: Cluster, builder: Host, model: Model, build: str) -> Manifest:
-    """A stage with no layers, weights or address of its own."""
+    """A clone's manifest: a stage with no layers, weights or address of its own."""
     assert cluster.pipeline
     node = replace(newcomer(cluster), address=ADDRESS, host=NAME)
     if node.any_device:
@@ -163,5 +164,5 @@ def stage_manifest(cluster: Cluster, builder: Host, model: Model, build: str) ->
         **blueprint.shared,
         "host": NAME,
         "environment": Needs(build).name,
-        "services": {service_of(stage): service},
+        "services": {stage.service: service},
     }

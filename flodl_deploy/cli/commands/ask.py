@@ -47,13 +47,7 @@ def generate(
     question = (
         {"prompt": text} if raw else {"messages": [*_opening(system), {"role": "user", "content": text}]}
     )
-    sampling = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "seed": seed,
-    }
+    sampling = _sampling(max_tokens, temperature, top_p, top_k, seed)
     with controller_client(load_deployed(file, env), asks=True) as client:
         _answer(client, json_output, **question, **sampling)
 
@@ -70,13 +64,7 @@ def chat(
     seed: Seed = None,
 ) -> None:
     """Talk with the model, a line at a time. /reset forgets the conversation; Ctrl-D or /exit ends it."""
-    sampling = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "seed": seed,
-    }
+    sampling = _sampling(max_tokens, temperature, top_p, top_k, seed)
     history = _opening(system)
     with controller_client(load_deployed(file, env), asks=True) as client:
         name = client.state()["model"]["name"]
@@ -95,6 +83,10 @@ def chat(
                     if not sys.stdin.isatty():
                         raise
                     note(f"error: {refusal}")
+
+
+def _sampling(limit: int, temperature: float, top_p: float, top_k: int, seed: int | None) -> dict[str, Any]:
+    return {"max_tokens": limit, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -37,7 +37,7 @@ def drain(
         raise refuse("conflict", cause, "Remove that, and run `fdl-deploy up`.", permanent=True)
     orders = {"flodl_drain": {one.addr: not undo for one in nodes}}
     outcome = run_playbook("deploy", cluster, flags, orders)
-    if not undo and _is_dead_weight(cluster, nodes, outcome):
+    if not undo and _failed_only_for_drained_host(cluster, nodes, outcome):
         host = nodes[0].host
         note(f"{host} cannot be reached, so it is retired in its absence. Take it out of the file next.")
         outcome = run_playbook("deploy", cluster, dataclasses.replace(flags, limit=f"all,!{host}"), orders)
@@ -59,8 +59,8 @@ def _named(cluster: Cluster, name: str) -> list[Node]:
     raise refuse("not-in-cluster", f"{name} is not a node of {cluster.path}.", fix, permanent=True)
 
 
-def _is_dead_weight(cluster: Cluster, nodes: list[Node], outcome: Outcome) -> bool:
-    """Whether the deploy failed only for want of a host that it was to leave with nothing to do."""
+def _failed_only_for_drained_host(cluster: Cluster, nodes: list[Node], outcome: Outcome) -> bool:
+    """Whether the deploy's one fault is that it cannot reach the host that it was to leave with no work."""
     assert cluster.controller
     host = nodes[0].host
     codes = {(name, one.code) for name, refusal in outcome.refusals.items() for one in refusal.findings}

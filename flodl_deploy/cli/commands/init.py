@@ -34,66 +34,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THIS_MACHINE = "localhost"
 
 
-def starter_file(model: str, hosts: Sequence[tuple[str | None, Report]], ssh_config: Path | None) -> str:
-    """`hosts` pairs each ssh login, or None for this machine, with its report."""
-    folder = re.sub(r"[^\w.-]+", "-", model.rstrip("/").rpartition("/")[2]).strip(".-").lower() or "model"
-    taken: Counter[str] = Counter()
-    nodes = []
-    for login, report in hosts:
-        assert report["network"]
-        address = report["network"]["address"]
-        nodes.append(_node(login, report, join_address(address, FIRST_PORT + taken[address]), folder))
-        taken[address] += 1
-    config = f"ssh_config: {_text(str(ssh_config))}" if ssh_config else "# ssh_config: ssh_config"
-    return f"""\
-# One language model, split by layers over the nodes below.
-#
-#   fdl-deploy validate   checks this file     fdl-deploy up     deploys it
-#   fdl-deploy probe      checks the hosts     fdl-deploy chat   talks to the model
-#   fdl-deploy plan       shows the split      fdl-deploy down   stops it
-
-pipeline:
-  # A Hugging Face name, or a folder on this machine.
-  model: {_text(model)}
-  placement:
-    # Each node gets layers in proportion to its memory. With `manual`, give each node `layers`.
-    policy: ram_balanced
-  # In pipeline order. The first node's host also runs the controller, on port 1337.
-  nodes:
-{"".join(nodes)}
-deploy:
-  # Clusters with different names share hosts without touching each other.
-  name: default
-  # An OpenSSH config file for every connection, bastions included.
-  {config}
-  # Install with sudo. -K asks for its password.
-  # become: true
-"""
-
-
-def _node(login: str | None, report: Report, addr: str, folder: str) -> str:
-    cpu, memory, system = report["cpu"], report["memory"], report["system"]
-    assert cpu and memory and system
-    facts = [f"{cpu['cores']} cores", f"{gb(memory['total'])} of RAM", gpus_of(report) or "no GPU"]
-    offered = [gpu for gpu in report["gpus"] if gpu["offered"]]
-    nvidia = [int(gpu["arch"][3:]) for gpu in offered if gpu["vendor"] == "nvidia"]
-    device = "cuda" if nvidia else "rocm" if any(gpu["vendor"] == "amd" for gpu in offered) else "cpu"
-    lines = [
-        "# " + " ".join(f"{system['hostname']}: {', '.join(facts)}".split()),
-        f"- addr: {_text(addr)}  # where it listens, and what the others dial",
-        f"  ssh: {_text(login)}" if login else "  # No `ssh`: it runs on this machine.",
-        f"  ckpt_dir: ~/models/{folder}  # its part of the weights",
-        f"  device: {device}",
-        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or nvfp4 to fit more",
-        f"  # max_ram_gb: {max(1, memory['available'] // 2_000_000_000)}",
-    ]
-    return "".join(f"    {line}\n" for line in lines)
-
-
-def _text(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def init(
     hosts: Annotated[
         list[str],
@@ -119,10 +59,10 @@ def init(
     hosts = list(dict.fromkeys(hosts))
     with tempfile.TemporaryDirectory(prefix="fdl-deploy-") as folder:
         draft = Path(folder, "fdl.cluster.yml")
-        roster = _loaded(draft, json.dumps(_roster(hosts, ssh_config)), "the hosts given")
+        listed = _loaded(draft, json.dumps(_hosts_only(hosts, ssh_config)), "the hosts given")
         note(f"Looking at {', '.join(hosts)}")
         reports = probe_hosts(
-            roster, Options(cpu=True, skip_mount=True, timeout=timeout, skip_plan=True), flags
+            listed, Options(cpu=True, skip_mount=True, timeout=timeout, skip_plan=True), flags
         )
         _require_answers(reports)
         logins = [None if host == THIS_MACHINE else host for host in hosts]
@@ -144,12 +84,6 @@ def init(
     raise typer.Exit(0 if ready else 1)
 
 
-def _write(file: Path, text: str) -> None:
-    if os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
-        note(f"The old {file.name} is now {file.rename(name_beside(file))}")
-    write_atomically(file, text)
-
-
 def _check_target(file: Path, force: bool) -> None:
     if file.suffix not in (".yml", ".yaml") or file.is_dir():
         raise refuse(
@@ -160,7 +94,7 @@ def _check_target(file: Path, force: bool) -> None:
         raise refuse("file-exists", f"{file} exists already.", fix, permanent=True)
 
 
-def _roster(hosts: Sequence[str], ssh_config: Path | None) -> dict[str, Any]:
+def _hosts_only(hosts: Sequence[str], ssh_config: Path | None) -> dict[str, Any]:
     """A file that only names the hosts, in order. Their addresses are yet to be learnt."""
     entries: dict[str, Any] = {}
     for host in hosts:
@@ -199,3 +133,69 @@ def _require_answers(reports: Sequence[Report]) -> None:
     if findings:
         note("Nothing was written.")
         raise Refusal(findings)
+
+
+def _write(file: Path, text: str) -> None:
+    if os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
+        note(f"The old {file.name} is now {file.rename(name_beside(file))}")
+    write_atomically(file, text)
+
+
+def starter_file(model: str, hosts: Sequence[tuple[str | None, Report]], ssh_config: Path | None) -> str:
+    """The new file's text. `hosts` pairs each ssh login, or None for this machine, with its report."""
+    folder = re.sub(r"[^\w.-]+", "-", model.rstrip("/").rpartition("/")[2]).strip(".-").lower() or "model"
+    taken: Counter[str] = Counter()
+    nodes = []
+    for login, report in hosts:
+        assert report["network"]
+        address = report["network"]["address"]
+        nodes.append(_node(login, report, join_address(address, FIRST_PORT + taken[address]), folder))
+        taken[address] += 1
+    config = f"ssh_config: {_quoted(str(ssh_config))}" if ssh_config else "# ssh_config: ssh_config"
+    return f"""\
+# One language model, split by layers over the nodes below.
+#
+#   fdl-deploy validate   checks this file     fdl-deploy up     deploys it
+#   fdl-deploy probe      checks the hosts     fdl-deploy chat   talks to the model
+#   fdl-deploy plan       shows the split      fdl-deploy down   stops it
+
+pipeline:
+  # A Hugging Face name, or a folder on this machine.
+  model: {_quoted(model)}
+  placement:
+    # Each node gets layers in proportion to its memory. With `manual`, give each node `layers`.
+    policy: ram_balanced
+  # In pipeline order. The first node's host also runs the controller, on port 1337.
+  nodes:
+{"".join(nodes)}
+deploy:
+  # Clusters with different names share hosts without touching each other.
+  name: default
+  # An OpenSSH config file for every connection, bastions included.
+  {config}
+  # Install with sudo. -K asks for its password.
+  # become: true
+"""
+
+
+def _node(login: str | None, report: Report, addr: str, folder: str) -> str:
+    cpu, memory, system = report["cpu"], report["memory"], report["system"]
+    assert cpu and memory and system
+    facts = [f"{cpu['cores']} cores", f"{gb(memory['total'])} of RAM", gpus_of(report) or "no GPU"]
+    offered = [gpu for gpu in report["gpus"] if gpu["offered"]]
+    nvidia = [int(gpu["arch"][3:]) for gpu in offered if gpu["vendor"] == "nvidia"]
+    device = "cuda" if nvidia else "rocm" if any(gpu["vendor"] == "amd" for gpu in offered) else "cpu"
+    lines = [
+        "# " + " ".join(f"{system['hostname']}: {', '.join(facts)}".split()),
+        f"- addr: {_quoted(addr)}  # where it listens, and what the others dial",
+        f"  ssh: {_quoted(login)}" if login else "  # No `ssh`: it runs on this machine.",
+        f"  ckpt_dir: ~/models/{folder}  # its part of the weights",
+        f"  device: {device}",
+        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or nvfp4 to fit more",
+        f"  # max_ram_gb: {max(1, memory['available'] // 2_000_000_000)}",
+    ]
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def _quoted(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)

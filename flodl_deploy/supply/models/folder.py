@@ -24,7 +24,7 @@ def weights_in(folder: Path) -> list[str]:
 
 
 def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None) -> Model:
-    """With `scratch`, new hashes are noted there and not in the cache."""
+    """Read the model's headers and hash its files. With `scratch`, new hashes go there, not in the cache."""
     record = cache / "folders" / f"{digest(str(folder))}.json"
     ledger = Ledger(record, lambda file: Digests(sha256_file(file), {}))
     ledger.written_to = scratch / "hashes.json" if scratch else record
@@ -35,15 +35,15 @@ def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None
         known = None if ledger.is_in_doubt(path) else ledger.hash_of(path)
         if known is None:
             say(f"hashing {name} ({gb(size)})")
-        files[name] = WeightFile(size, known or _measure(ledger, path))
+        files[name] = WeightFile(size, known or _checked_hash(ledger, path))
     model = Model(str(folder), None, folder, files, tensors)
     for path in model.controller_files().values():
-        _measure(ledger, path)
+        _checked_hash(ledger, path)
     return model
 
 
-def _measure(ledger: Ledger, file: Path) -> str:
-    """A file with a new size or time is the user's new version. Any other must be as it was."""
+def _checked_hash(ledger: Ledger, file: Path) -> str:
+    """A file's hash. One with a new size or time is a new version, and any other must hash as before."""
     if not (ledger.hash_of(file) or ledger.is_damaged(file)):
         return ledger.record(file)
     if not ledger.verify(file):

@@ -1,4 +1,4 @@
-"""A model on the Hugging Face hub, at one commit. Once described, it opens without the network."""
+"""Describes and downloads a Hugging Face model at one commit. Once described, it opens offline."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Hub:
 
         url, failures, active = self._url(commit, file), 0, time.monotonic()
         while start < stop:
-            with self._explained():
+            with self._as_refusals():
                 try:
                     for block in self._request_range(url, start, stop):
                         start += len(block)
@@ -131,10 +131,11 @@ class Hub:
                 meter.advance(stream.write(block))
 
     def forget(self, model: Model) -> None:
+        """Drop the model's description, so that the next run asks the hub again."""
         remove(model.folder / DESCRIPTION)
 
     def _add_hashes(self, commit: str, deployed: Mapping[str, str]) -> None:
-        """To a description that an older release wrote: from the hub if it answers, else as deployed."""
+        """Add the small files' hashes to an older release's description: the hub's, else as deployed."""
         folder = self.root / commit
         record = read_stored(folder / DESCRIPTION)
         if record is None or "hashes" in record:
@@ -144,7 +145,7 @@ class Hub:
         except Refusal:
             if all((folder / name).is_file() for name in record["small"]):
                 hashes = {name: deployed.get(name) or sha256_file(folder / name) for name in record["small"]}
-                write_json(folder / DESCRIPTION, _sealed({**record, "hashes": hashes}))
+                write_json(folder / DESCRIPTION, _with_digest({**record, "hashes": hashes}))
 
     def _stored(self, commit: str) -> Model | None:
         record = read_stored(self.root / commit / DESCRIPTION)
@@ -159,12 +160,13 @@ class Hub:
         return Model(self.name, commit, self.root / commit, files, tensors)
 
     def _describe(self, revision: str) -> Model:
+        """Download the small files, read the weight files' headers, and store that as the description."""
         commit, present = self._listing(revision)
         folder = self.root / path_name(commit)
 
         @functools.cache
         def small_file(name: str) -> Path:
-            path, (size, etag) = folder / name, self._facts(commit, name)
+            path, (size, etag) = folder / name, self._size_and_hash(commit, name)
             if path.is_file() and _matches(path, etag):
                 return path
             remove(path)
@@ -177,7 +179,7 @@ class Hub:
         with locked(self.root / "lock", CACHE_LOCK_WAIT):
             files, tensors = {}, {}
             for name in weight_files(self.name, present, small_file):
-                size, etag = self._facts(commit, name)
+                size, etag = self._size_and_hash(commit, name)
                 files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
                 tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
             record = {
@@ -188,14 +190,14 @@ class Hub:
                 "files": {name: asdict(file) for name, file in files.items()},
                 "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
             }
-            write_json(folder / DESCRIPTION, _sealed(record))
+            write_json(folder / DESCRIPTION, _with_digest(record))
         return Model(self.name, commit, folder, files, tensors)
 
     def _listing(self, revision: str) -> tuple[str, set[str]]:
         """The commit and its files' names. huggingface_hub's own model_info does not wait out a 429."""
         from huggingface_hub import hf_api, utils
 
-        with self._explained(revision):
+        with self._as_refusals(revision):
             utils.validate_repo_id(self.name)
             reply = utils.http_backoff(
                 "GET",
@@ -209,11 +211,11 @@ class Hub:
             info = reply.json()
             return str(info["sha"]), {sibling["rfilename"] for sibling in info.get("siblings") or ()}
 
-    def _facts(self, commit: str, file: str) -> tuple[int, str]:
+    def _size_and_hash(self, commit: str, file: str) -> tuple[int, str]:
         """A file's size and hash: its SHA-256 in large-file storage, else git's. A mirror may give none."""
         import huggingface_hub
 
-        with self._explained():
+        with self._as_refusals():
             wait = min(ANSWER_WAIT, self.stall)
             facts = huggingface_hub.get_hf_file_metadata(
                 self._url(commit, file), timeout=wait, retry_on_errors=True
@@ -224,7 +226,7 @@ class Hub:
     def _download(
         self, commit: str, file: str, size: int, sha256: str | None, meter: Meter | None = None
     ) -> None:
-        with self._explained():
+        with self._as_refusals():
             download(
                 self._url(commit, file),
                 self.root / path_name(commit) / file,
@@ -243,7 +245,7 @@ class Hub:
         return huggingface_hub.hf_hub_url(self.name, file, revision=commit)
 
     @contextlib.contextmanager
-    def _explained(self, revision: str = "") -> Iterator[None]:
+    def _as_refusals(self, revision: str = "") -> Iterator[None]:
         """Turns the errors of huggingface_hub into refusals, and its notes on retries into progress lines."""
         from huggingface_hub import errors
         from huggingface_hub.utils import http_backoff
@@ -306,8 +308,8 @@ def _matches(file: Path, etag: str) -> bool:
     return not etag or sha256_file(file) == etag
 
 
-def _sealed(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The description says where each tensor lies, so it needs a check of its own."""
+def _with_digest(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The description with a digest of itself. It says where each tensor lies, so damage must show."""
     return {**record, "digest": digest({key: value for key, value in record.items() if key != "digest"})}
 
 
@@ -315,7 +317,7 @@ def _is_intact(record: Mapping[str, Any], folder: Path) -> bool:
     if "hashes" not in record:  # an older release wrote it, and this run may not add them
         return all((folder / name).is_file() for name in record["small"])
     files = ((folder / name, sha256) for name, sha256 in record["hashes"].items())
-    return record == _sealed(record) and all(
+    return record == _with_digest(record) and all(
         file.is_file() and sha256_file(file) == one for file, one in files
     )
 

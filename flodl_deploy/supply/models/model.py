@@ -19,6 +19,7 @@ from flodl_modules.module_utils.model.tensors import check_tensors, units
 
 HEADER_LIMIT = 100_000_000  # the format's own
 WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -43,49 +44,6 @@ class Tensor:
     stop: int
     dtype: str
     shape: tuple[int, ...]
-
-
-def read_tensors(file: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, Tensor]:
-    """Where each tensor lies in a file of `size` bytes, of which `read(start, stop)` gives a part."""
-    try:
-        (length,) = struct.unpack("<Q", read(0, min(8, size)))
-        if length > min(HEADER_LIMIT, size - 8):
-            raise ValueError("it has no safetensors header")
-        header = json.loads(read(8, 8 + length))
-        tensors = {}
-        for name, entry in header.items():
-            if name != "__metadata__":
-                start, stop = (8 + length + int(offset) for offset in entry["data_offsets"])
-                tensor = Tensor(file, start, stop, str(entry["dtype"]), tuple(map(int, entry["shape"])))
-                if not 8 + length <= start <= stop <= size:
-                    raise ValueError(f"it ends before {name} does")
-                if tensor.dtype in WIDTHS and stop - start != WIDTHS[tensor.dtype] * math.prod(tensor.shape):
-                    raise ValueError(f"the size of {name} does not match its shape")
-                tensors[name] = tensor
-    except (
-        struct.error,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        fix = "Download it again. After a `git clone`, run `git lfs pull`."
-        raise refuse("damaged-checkpoint", f"{file} is damaged: {error}.", fix, permanent=True) from None
-    return tensors
-
-
-def header_for(tensors: Mapping[str, Tensor]) -> bytes:
-    """The start of a file in which these tensors follow in this order."""
-    entries, offset = {}, 0
-    for name, tensor in tensors.items():
-        end = offset + tensor.stop - tensor.start
-        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
 
 
 @dataclass(frozen=True)
@@ -113,7 +71,7 @@ class Model:
 
     @cached_property
     def signature(self) -> str:
-        """Names the weights alone, so that an edited config or tokenizer moves no layer."""
+        """A digest of the weights alone, so that an edited config or tokenizer moves no layer."""
         return digest({name: file.sha256 for name, file in self.files.items()})
 
     @cached_property
@@ -139,12 +97,35 @@ class Model:
         return sorted({tensor.file for unit in names for tensor in self.units[unit].values()})
 
     def is_here(self, file: str) -> bool:
+        """Whether the whole weight file is on this machine."""
         path = self.folder / file
         return path.is_file() and path.stat().st_size == self.files[file].size
 
     def controller_files(self) -> dict[str, Path]:
         found = (file for pattern in CONTROLLER_FILES for file in sorted(self.folder.glob(pattern)))
         return {str(file.relative_to(self.folder)): file for file in found if file.is_file()}
+
+
+def weight_files(model: str, present: Collection[str], small_file: Callable[[str], Path]) -> list[str]:
+    """The names of the weight files among a model's files. Refuses a model that we cannot run."""
+
+    def require(name: str, fix: str) -> None:
+        if name not in present:
+            raise refuse("incomplete-model", f"{model} has no {name}.", fix, permanent=True)
+
+    require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
+    parse_architecture(read_object(small_file(CONFIG)))
+    require("tokenizer.json", "Save the tokenizer again with transformers, which writes that file.")
+    if SINGLE in present or INDEX not in present:
+        require(SINGLE, "Convert the weights to safetensors. Pickled weights (.bin, .pt) are never loaded.")
+        return [SINGLE]
+    weight_map = read_object(small_file(INDEX)).get("weight_map")
+    names = sorted({str(name) for name in weight_map.values()}) if isinstance(weight_map, dict) else []
+    for name in names:
+        require(
+            name if "/" not in name else Path(name).name + " at its top level", f"{INDEX} lists it: fetch it."
+        )
+    return names
 
 
 def for_controller(names: Collection[str]) -> list[str]:
@@ -168,23 +149,36 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def weight_files(model: str, present: Collection[str], small_file: Callable[[str], Path]) -> list[str]:
-    """The names of the weight files among a model's files. Refuses a model that we cannot run."""
+def read_tensors(file: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, Tensor]:
+    """Where each tensor lies in a file of `size` bytes, of which `read(start, stop)` gives a part."""
+    try:
+        (length,) = struct.unpack("<Q", read(0, min(8, size)))
+        if length > min(HEADER_LIMIT, size - 8):
+            raise ValueError("it has no safetensors header")
+        header = json.loads(read(8, 8 + length))
+        tensors = {}
+        for name, entry in header.items():
+            if name != "__metadata__":
+                start, stop = (8 + length + int(offset) for offset in entry["data_offsets"])
+                tensor = Tensor(file, start, stop, str(entry["dtype"]), tuple(map(int, entry["shape"])))
+                if not 8 + length <= start <= stop <= size:
+                    raise ValueError(f"it ends before {name} does")
+                if tensor.dtype in WIDTHS and stop - start != WIDTHS[tensor.dtype] * math.prod(tensor.shape):
+                    raise ValueError(f"the size of {name} does not match its shape")
+                tensors[name] = tensor
+    except _MALFORMED as error:
+        fix = "Download it again. After a `git clone`, run `git lfs pull`."
+        raise refuse("damaged-checkpoint", f"{file} is damaged: {error}.", fix, permanent=True) from None
+    return tensors
 
-    def require(name: str, fix: str) -> None:
-        if name not in present:
-            raise refuse("incomplete-model", f"{model} has no {name}.", fix, permanent=True)
 
-    require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
-    parse_architecture(read_object(small_file(CONFIG)))
-    require("tokenizer.json", "Save the tokenizer again with transformers, which writes that file.")
-    if SINGLE in present or INDEX not in present:
-        require(SINGLE, "Convert the weights to safetensors. Pickled weights (.bin, .pt) are never loaded.")
-        return [SINGLE]
-    weight_map = read_object(small_file(INDEX)).get("weight_map")
-    names = sorted({str(name) for name in weight_map.values()}) if isinstance(weight_map, dict) else []
-    for name in names:
-        require(
-            name if "/" not in name else Path(name).name + " at its top level", f"{INDEX} lists it: fetch it."
-        )
-    return names
+def header_for(tensors: Mapping[str, Tensor]) -> bytes:
+    """The safetensors header of a file that holds these tensors in this order."""
+    entries, offset = {}, 0
+    for name, tensor in tensors.items():
+        end = offset + tensor.stop - tensor.start
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text

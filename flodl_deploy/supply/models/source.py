@@ -1,8 +1,7 @@
-"""Gets a model's units onto the control node, each with its SHA-256.
+"""Supplies a model's units (the embedding, a layer, the norm, the head) as files, each with its SHA-256.
 
-Either way a unit is handed out only with the hash that it had within files which passed their own check.
-
-A hub publishes hashes of whole files only. So a unit's is taken in the same read that checks its files.
+A unit is cut from whole files on the control node, or streamed from the hub where those do not fit. The hub
+publishes hashes of whole files only, so a unit's hash is taken in the same read that checks its files.
 """
 
 from __future__ import annotations
@@ -36,60 +35,10 @@ HEADROOM = 200_000_000  # left free on the control node's disk
 MAX_SLOTS = 8
 
 
-def hash_units(
-    model: Model, files: Iterable[str], read: Callable[[str], Iterable[bytes]]
-) -> tuple[dict[str, str], list[str]]:
-    """The hashes of the units that lie wholly in these files, and the files whose own hash is wrong."""
-    files = sorted(files)
-    units = {
-        unit: _UnitHasher(tensors)
-        for unit, tensors in model.units.items()
-        if set(model.files_of([unit])) <= set(files)
-    }
-    owners = {name: hasher for unit, hasher in units.items() for name in model.units[unit]}
-    wrong = []
-    for file in files:
-        here = {name: at for name in owners if (at := model.tensors[name]).file == file}
-        splitter = Splitter({name: (at.start, at.stop) for name, at in here.items()})
-        for name, piece in splitter.pieces(read(file)):
-            owners[name].feed(name, piece)
-        if splitter.sha256 != model.files[file].sha256:
-            wrong.append(file)
-    return {unit: hasher.finish() for unit, hasher in units.items()}, wrong
-
-
-class _UnitHasher:
-    """A tensor that the files hold before its turn in the unit waits in a temporary file."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._hasher = hashlib.sha256(header_for(tensors))
-        self._left = {name: tensor.stop - tensor.start for name, tensor in tensors.items()}
-        self._early: dict[str, IO[bytes]] = {}
-
-    def feed(self, name: str, piece: memoryview) -> None:
-        if name in self._early or name != next(iter(self._left)):
-            if name not in self._early:
-                self._early[name] = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
-            self._early[name].write(piece)
-        else:
-            self._hasher.update(piece)
-        self._left[name] -= len(piece)
-        while self._left and not self._left[first := next(iter(self._left))]:
-            del self._left[first]
-            if first in self._early:
-                with self._early.pop(first) as kept:
-                    kept.seek(0)
-                    while block := kept.read(BLOCK):
-                        self._hasher.update(block)
-
-    def finish(self) -> str:
-        for kept in self._early.values():  # of a file that was cut short
-            kept.close()
-        return self._hasher.hexdigest()
-
-
 @dataclass(frozen=True)
 class Source:
+    """A model, and the hub that it comes from unless it is a folder."""
+
     model: Model
     hub: Hub | None
     cache: Path
@@ -105,18 +54,14 @@ class Source:
         scratch: Path | None = None,
         deployed: Mapping[str, str] | None = None,
     ) -> Source:
-        """With `scratch` the cache is only read, and what it lacks goes there."""
+        """Open the cluster's model. With `scratch` the cache is only read, and what it lacks goes there."""
         assert cluster.pipeline
         name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
         if Path(name).is_absolute():
             return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout, say)
-        return cls(
-            hub.open(cluster.pipeline.revision, commit, scratch, deployed),
-            hub,
-            cache,
-            None if limit is None else limit * 1e9,
-        )
+        model = hub.open(cluster.pipeline.revision, commit, scratch, deployed)
+        return cls(model, hub, cache, None if limit is None else limit * 1e9)
 
     def absent_files(self, units: Collection[str]) -> list[str]:
         return [file for file in self.model.files_of(units) if not self.model.is_here(file)]
@@ -139,9 +84,8 @@ class Source:
             cause = (
                 f"The control node has {gb(max(room, 0))} for {folder}; the largest unit takes {gb(largest)}."
             )
-            raise refuse(
-                "disk-full", cause, "Free some space there, raise deploy.cache_gb, or move FLODL_HOME."
-            )
+            fix = "Free some space there, raise deploy.cache_gb, or move FLODL_HOME."
+            raise refuse("disk-full", cause, fix)
         return min(MAX_SLOTS, int(room // largest))
 
     def download(self, units: Collection[str], say: Say) -> None:
@@ -152,7 +96,7 @@ class Source:
         return self._hashes().get(unit)
 
     def learn_hashes(self, units: Collection[str], say: Say) -> None:
-        """Read each file of these units once, unless that has been done: from the hub, if it is not here."""
+        """Hash the units whose hash is unknown. A file that is not here is read from the hub."""
         if not self._hashes().keys() >= set(units):
             with self._locked():
                 if unknown := set(units) - self._hashes().keys():
@@ -164,7 +108,7 @@ class Source:
             self._check_files(units, say)
 
     def sent_damaged(self, recorded: Mapping[str, str], say: Say) -> list[str]:
-        """The stems, among files with these hashes, of those that an older release made from damaged bytes.
+        """Of the `recorded` weight files, the stems of those that an older release made from damaged bytes.
 
         That release noted the hash of each unit as it sent it, and checked none against the model's files.
         """
@@ -196,16 +140,16 @@ class Source:
             yield Upload.of(unit, [header, *spans], self.known_hash(unit))
             return
         with Stream.of(self.model, slots, deliveries).slot(unit) as file:
-            if not self._is_unit(file, unit):
+            if not self._holds_unit(file, unit):
                 self._download_unit(unit, file)
-                if not self._is_unit(file, unit):
+                if not self._holds_unit(file, unit):
                     self.verify([unit], say)  # the fault may lie in our note of its hash
                     self._download_unit(unit, file)
-                    if not self._is_unit(file, unit):
+                    if not self._holds_unit(file, unit):
                         raise corrupt_download(self.model.name, unit)
             yield Upload.of(unit, [Span.whole(file)], self.known_hash(unit))
 
-    def _is_unit(self, file: Path, unit: str) -> bool:
+    def _holds_unit(self, file: Path, unit: str) -> bool:
         return file.exists() and sha256_file(file) == self.known_hash(unit)
 
     def _download_unit(self, unit: str, file: Path) -> None:
@@ -217,13 +161,13 @@ class Source:
 
     def _check_files(self, units: Collection[str], say: Say) -> None:
         model, files = self.model, self.model.files_of(units)
-        hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+        hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
         if wrong:
             if self.hub is None:
                 raise damaged_in_folder(model.folder / wrong[0])
             for file in filter(model.is_here, wrong):
                 self.hub.mend(model, file, say)
-            hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
+            hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
             if wrong:
                 raise corrupt_download(model.name, wrong[0])
         for file in files:
@@ -243,7 +187,7 @@ class Source:
         return self.hub.read(str(self.model.commit), file, start, stop)
 
     def _check_header(self, file: str) -> None:
-        """A hub model's tensors were listed from a read of the header that no hash covered."""
+        """Check a hub model's list of tensors, which came from a read of the header that no hash covered."""
 
         def read(start: int, stop: int) -> bytes:
             if self.model.is_here(file):
@@ -268,7 +212,7 @@ class Source:
 
 
 def _merged(spans: list[Span]) -> list[Span]:
-    """Neighbours joined, so that a layer is one request."""
+    """The spans with adjacent ones joined, so that a layer is one request."""
     merged = spans[:1]
     for span in spans[1:]:
         if (span.path, span.start) == (merged[-1].path, merged[-1].stop):
@@ -276,3 +220,55 @@ def _merged(spans: list[Span]) -> list[Span]:
         else:
             merged.append(span)
     return merged
+
+
+def _hash_units(
+    model: Model, files: Iterable[str], read: Callable[[str], Iterable[bytes]]
+) -> tuple[dict[str, str], list[str]]:
+    """The hashes of the units that lie wholly in these files, and the files whose own hash is wrong."""
+    files = sorted(files)
+    units = {
+        unit: _UnitHasher(tensors)
+        for unit, tensors in model.units.items()
+        if set(model.files_of([unit])) <= set(files)
+    }
+    owners = {name: hasher for unit, hasher in units.items() for name in model.units[unit]}
+    wrong = []
+    for file in files:
+        here = {name: at for name in owners if (at := model.tensors[name]).file == file}
+        splitter = Splitter({name: (at.start, at.stop) for name, at in here.items()})
+        for name, piece in splitter.pieces(read(file)):
+            owners[name].feed(name, piece)
+        if splitter.sha256 != model.files[file].sha256:
+            wrong.append(file)
+    return {unit: hasher.finish() for unit, hasher in units.items()}, wrong
+
+
+class _UnitHasher:
+    """Hashes a unit from its tensors' pieces. A tensor that comes out of order waits in a temporary file."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._hasher = hashlib.sha256(header_for(tensors))
+        self._left = {name: tensor.stop - tensor.start for name, tensor in tensors.items()}
+        self._early: dict[str, IO[bytes]] = {}
+
+    def feed(self, name: str, piece: memoryview) -> None:
+        if name in self._early or name != next(iter(self._left)):
+            if name not in self._early:
+                self._early[name] = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+            self._early[name].write(piece)
+        else:
+            self._hasher.update(piece)
+        self._left[name] -= len(piece)
+        while self._left and not self._left[first := next(iter(self._left))]:
+            del self._left[first]
+            if first in self._early:
+                with self._early.pop(first) as kept:
+                    kept.seek(0)
+                    while block := kept.read(BLOCK):
+                        self._hasher.update(block)
+
+    def finish(self) -> str:
+        for kept in self._early.values():  # of a file that was cut short
+            kept.close()
+        return self._hasher.hexdigest()

@@ -7,7 +7,7 @@ import fcntl
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from flodl_modules.module_utils.base.files import locked, remove, size_of
@@ -18,11 +18,14 @@ from .model import Model
 
 @dataclass(frozen=True)
 class Stream:
-    """All hosts' workers share the folder. Each holder of a slot has its own stall limit."""
+    """A folder with a fixed number of slots, which all of Ansible's workers share through file locks.
+
+    The wait for a slot has no limit of its own, as each holder gives up when it stalls.
+    """
 
     folder: Path
     slots: int  # how many units may be here at once
-    kept: Mapping[str, int] = field(default_factory=dict)  # those with a slot of their own, and their takers
+    kept: Mapping[str, int]  # the units with a slot of their own, and how many nodes take each
 
     @classmethod
     def of(cls, model: Model, slots: int, deliveries: Iterable[str] = ()) -> Stream:
@@ -34,11 +37,11 @@ class Stream:
         )
 
     def slot(self, unit: str) -> contextlib.AbstractContextManager[Path]:
-        """Where the unit may lie for the length of the block. An earlier taker may have left it there."""
+        """The file in which the unit may lie during the block. It may be there already, for another node."""
         return self._own_slot(unit) if unit in self.kept else self._any_slot()
 
     def pass_over(self, unit: str) -> None:
-        """One of its takers turns out to have it."""
+        """Count a node that has the unit already, so that the slot is still freed after the last node."""
         if unit in self.kept:
             with self._own_slot(unit):
                 pass
