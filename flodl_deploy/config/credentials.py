@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from flodl_modules.module_utils.base.diffs import SECRET_NAME
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.tls import Identity
@@ -22,7 +23,6 @@ from .syntax import MASK, Unreadable, decode, dotted, hide_passwords, redact
 EXAMPLE_TOKEN = "0123456789abcdef" * 2  # printed in floDl's own example file
 _VAULT = "$ANSIBLE_VAULT;"
 _IN_FILE = (("cluster", "controller", "join", "token"), ("join", "token"))
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _MAKE_ONE = "Make one with `openssl rand -hex 16`."
 _DIFFERENT = "Keep one source of the token, or give both the same."
 _PUBLIC = "is floDl's public example token, so anyone can join."

@@ -11,13 +11,13 @@ from typing import Any
 from flodl_modules.module_utils.access.needs import Need, needs_of
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
+from flodl_modules.module_utils.base.diffs import SECRET_NAME
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.image.record import AS_IT_IS, NAME, Image
 
 from ..config import Cluster, Host, Join
-from ..config.credentials import SECRET_NAME
 from ..planning.network import network_settings
 from ..supply.models.model import Model
 from ..supply.models.source import Source

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from flodl_modules.module_utils.base.diffs import MASK, Diff, counted, diff_of, some
+from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME, Diff, counted, diff_of, some
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
 from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
@@ -20,7 +20,7 @@ from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import file_bytes, unit_of
 
 from ..config import Cluster
-from ..config.credentials import SECRET_NAME, masked
+from ..config.credentials import masked
 from ..supply.models.model import Model
 from ..supply.requirements import Needs
 from .records import HostPlan, Plan

@@ -35,6 +35,7 @@ def test_it_rebuilds_for_a_variable_that_a_build_may_read(shop):
     build = 'echo "$CFLAGS" >flags; make'
     shop.ensure(build, env={"CFLAGS": "-O1"})
     assert not shop.ensure(build, env={"CFLAGS": "-O1", "NCCL_DEBUG": "INFO", "HF_TOKEN": "new"}).changed
+    assert not shop.ensure(build, env={"CFLAGS": "-O1", "DB_PASSWD": "new", "api_key": "new"}).changed
 
     outcome = shop.ensure(build, env={"CFLAGS": "-O2"})
 

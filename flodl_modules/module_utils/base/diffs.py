@@ -9,6 +9,7 @@ from typing import Dict, Sequence
 Diff = Dict[str, str]
 
 MASK = "********"
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
 LIMIT = 64_000  # bytes of a file that are shown
 NAMED = 3  # files that a step names
 _PASSWORD = re.compile(r"(?<=https://)[^/\s]+(?=@)|(?<=http://)[^/\s]+(?=@)")

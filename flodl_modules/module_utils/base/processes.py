@@ -1,4 +1,7 @@
-"""The processes of one build, found by a mark in their environment, since a pid may be reused."""
+"""Finds processes in /proc: those of one build, and those that use a folder.
+
+A build's processes have a mark in their environment, since a recorded pid may be reused.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,20 @@ import time
 from pathlib import Path
 from typing import Iterator
 
-from .looks import numbers, read
+from .looks import entries, numbers, read
 
 MARK = "FLODL_DEPLOY_BUILD"
 KILL_WAIT = 10.0
 
 
+def all_processes() -> list[Path]:
+    """Each process's folder in /proc, which may be gone by the time that it is read."""
+    return [entry for entry in entries(Path("/proc")) if entry.name.isdigit()]
+
+
 def _others() -> Iterator[Path]:
     """This user's other processes. For root, everyone's: apt downloads as another user."""
-    for entry in Path("/proc").glob("[0-9]*"):
+    for entry in all_processes():
         with contextlib.suppress(OSError):
             if int(entry.name) != os.getpid() and os.geteuid() in (0, entry.stat().st_uid):
                 yield entry

@@ -10,8 +10,9 @@ from typing import Any, Iterator
 from .files import write_atomically
 from .isolate import Overdue, isolated
 from .layout import APP, Layout
-from .looks import entries, read
+from .looks import read
 from .machine import identity
+from .processes import all_processes
 
 LIMIT = 2 << 20
 LOOK_WAIT = 10.0
@@ -55,7 +56,7 @@ def neighbours(layout: Layout) -> list[dict[str, Any]]:
 
 def _agents() -> Iterator[tuple[str, str]]:
     """The folder and service of each process whose command is `Layout.agent_command`."""
-    for process in (folder for folder in entries(Path("/proc")) if folder.name.isdigit()):
+    for process in all_processes():
         words = read(process / "cmdline").split("\0")[2:6]
         is_agent = len(words) == 4 and words[0].endswith(APP) and words[1] == "agent"
         if is_agent and Path(words[2]).match("clusters/*/hosts/*"):

@@ -127,9 +127,10 @@ def remove_kept(site: Site, *, check: bool) -> list[str]:
     point, remote = Path(known["point"]), parse_source(known["source"])
 
     def unmount() -> None:
-        mount = sshfs.mount_at(point)
-        fits = mount and sshfs.serves(mount, remote) and sshfs.owner_of(mount) == os.geteuid()
-        if fits and not _is_shared(site, point) and (sshfs.is_ours(point) or look(point, TIMEOUT).dead):
+        mount, servers = sshfs.mount_at(point), sshfs.servers_of(point)
+        fits = mount and sshfs.serves(mount, remote, servers) and sshfs.owner_of(mount) == os.geteuid()
+        ours = any(server.port for server in servers)
+        if fits and not _is_shared(site, point) and (ours or look(point, TIMEOUT).dead):
             sshfs.clear(point)
         remove(_record(site))
 

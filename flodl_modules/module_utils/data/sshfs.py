@@ -13,15 +13,16 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import IO, Sequence
+from typing import IO, NamedTuple, Sequence
 
 from ..access.trial import require
 from ..base import commands
 from ..base.account import service_account
 from ..base.commands import bus_environment
 from ..base.findings import refuse
-from ..base.looks import entries, quoted, read
+from ..base.looks import quoted, read
 from ..base.mounts import Mount, mount_of
+from ..base.processes import all_processes
 from ..base.remote import Remote, past_the_crowd
 
 PATIENCE = 45.0
@@ -30,28 +31,29 @@ LOG_BYTES = 4096
 _SSH = 'ssh_command=/bin/sh -c eval$IFS"$FLODL_SSH" ssh'
 
 
+class Server(NamedTuple):
+    """A running sshfs. The kernel does not record its port, but one of ours has that in its environment."""
+
+    pid: int
+    port: int | None  # None where the user started it
+
+
 def mount_at(point: Path) -> Mount | None:
     mount = mount_of(point, Path("/"))
     return mount if mount and mount.point == str(point) else None
 
 
-def serves(mount: Mount, remote: Remote) -> bool:
-    """Whether the mount is of that folder, under whichever login."""
+def serves(mount: Mount, remote: Remote, servers: Sequence[Server] | None = None) -> bool:
+    """Whether the mount is of that folder, under whichever login. Pass its `servers` if they are at hand."""
     found = re.fullmatch(r"(?:sshfs#)?(?:[^/]*@)?\[?([^/]*?)\]?:(/.*)", mount.source)
     if not found or not mount.fs_type.endswith(("fuse", "sshfs")):
         return False
     same_path = posixpath.normpath(found[2]) == posixpath.normpath(remote.path)
     if not same_path or found[1].lower() != remote.host.lower():
         return False
-    ports = _ports_of(Path(mount.point))
+    servers = servers_of(Path(mount.point)) if servers is None else servers
+    ports = [server.port for server in servers if server.port]
     return not ports or (remote.port or 22) in ports
-
-
-def _ports_of(point: Path) -> list[int]:
-    """The kernel does not record a mount's port, but each sshfs that we started has it in its environment."""
-    environments = (read(Path(f"/proc/{pid}/environ")) for pid in servers_of(point))
-    ours = (re.search(r'FLODL_SSH=[^\0]*?(?: -o Port=(\d+))? "\$@"', text) for text in environments)
-    return [int(found[1] or 22) for found in ours if found]
 
 
 def owner_of(mount: Mount) -> int | None:
@@ -127,24 +129,19 @@ def clear(point: Path) -> None:
         raise refuse("needs-root", cause, fix)
 
 
-def servers_of(point: Path) -> list[int]:
+def servers_of(point: Path) -> list[Server]:
     """This user's sshfs processes for that mount point."""
     found, namespace = [], os.readlink("/proc/self/ns/mnt")
-    for process in entries(Path("/proc")):
-        if process.name.isdigit() and read(process / "comm") == "sshfs\n":
-            with contextlib.suppress(OSError):
-                ours = process.stat().st_uid == os.geteuid() and os.readlink(process / "ns/mnt") == namespace
-                if ours and str(point) in read(process / "cmdline").split("\0"):
-                    found.append(int(process.name))
+    for process in (one for one in all_processes() if read(one / "comm") == "sshfs\n"):
+        with contextlib.suppress(OSError):
+            ours = process.stat().st_uid == os.geteuid() and os.readlink(process / "ns/mnt") == namespace
+            if ours and str(point) in read(process / "cmdline").split("\0"):
+                ssh = re.search(r'FLODL_SSH=[^\0]*?(?: -o Port=(\d+))? "\$@"', read(process / "environ"))
+                found.append(Server(int(process.name), int(ssh[1] or 22) if ssh else None))
     return found
 
 
-def is_ours(point: Path) -> bool:
-    """Whether a deploy, a keeper or an agent started the sshfs there, and not the user."""
-    return any("$FLODL_SSH" in read(Path(f"/proc/{pid}/cmdline")) for pid in servers_of(point))
-
-
-def end(servers: Sequence[int]) -> None:
-    for pid in servers:
+def end(servers: Sequence[Server]) -> None:
+    for server in servers:
         with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(server.pid, signal.SIGKILL)

@@ -20,7 +20,7 @@ from ..base.layout import FORMAT, Layout, read_stored
 from ..system.programs import install_commands, look_at_headers
 from ..versions.good import spared
 from . import kept, manifest, trees
-from .fetch import fetch, files_differ, missing_program, remote_commit, tree_of
+from .fetch import fetch, files_differ, missing_program, remote_commit, require_cwd, tree_of
 from .order import Order, masked
 from .shell import Shell, shown
 from .work import Work
@@ -96,11 +96,10 @@ def _has_new_abi(lib: Path) -> bool | None:
 
 
 def state_of(
-    order: Order, published: Mapping[str, Any] | None, tree: str, commit: str | None
+    order: Order, last: Mapping[str, Any], published: Mapping[str, Any] | None, tree: str, commit: str | None
 ) -> dict[str, Any]:
-    """All that a build depends on or hands on, as a diff shows it."""
+    """All that a build depends on or hands on, as a diff shows it. `last` is the state on record."""
     origin = {"from": masked(order.source.from_), "commit": commit, "tree": tree}
-    last = (read_stored(order.folder.record("build")) or {}).get("state", {})
     env = order.env_digest if order.env_is_declared else last.get("env")
     recipe = manifest.recipe_of(order.source, published)
     return {**origin, **recipe, "libtorch": order.libtorch_identity, "env": env}
@@ -120,7 +119,7 @@ def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: b
         not tree.is_dir() or files_differ(order, shell) or digest(trees.listing_of(tree)) != record["listing"]
     ):
         return {**state, **unknown, "commit": None}
-    return state_of(order, record["manifest"], state["tree"], state["commit"])
+    return state_of(order, state, record["manifest"], state["tree"], state["commit"])
 
 
 def converge(order: Order, shell: Shell) -> None:
@@ -129,23 +128,19 @@ def converge(order: Order, shell: Shell) -> None:
     listing, published = trees.listing_of(tree), manifest.read_manifest(tree, order.yaml_zip)
     # Publishing the same code again, with new arguments, needs no build.
     code = {name: found for name, found in listing.items() if name != manifest.NAME}
-    state = state_of(order, published, digest(code), commit)
-    old = kept.whole_record(folder)
+    record = read_stored(folder.record("build")) or {}
+    last, old = record.get("state", {}), record if kept.is_whole(folder, record) else None
+    state = state_of(order, last, published, digest(code), commit)
     new = {"format": FORMAT, "state": state, "manifest": published, "listing": digest(listing)}
-    if (
-        old
-        and kept.is_laid_out(folder, old)
-        and all(old["state"][key] == state[key] for key in ("tree", *_SETUP) if key != "env")
-        and old["state"].get("env") in (None, state["env"])  # None: it was not recorded
-    ):
+    # What an earlier release did not record counts as unchanged, so that an upgrade builds nothing.
+    unchanged = all(last.get(key) in (None, state[key]) for key in ("tree", *_SETUP))
+    if old and unchanged and kept.is_laid_out(folder, old):
         if {**old, **new} != old:
             write_json(folder.record("build"), {**old, **new})
         if not kept.has_job(folder):
             kept.lay_out_waiting(folder, old["kept"])
         return
-    if state["cwd"].split("/")[0] in ("", "..") or not (tree / state["cwd"]).is_dir():
-        cause = f"cwd is {state['cwd']}, and the fetched tree has no such folder."
-        raise refuse("cwd-missing", cause, "Give a folder relative to the tree's root.", permanent=True)
+    require_cwd(tree, state["cwd"])
     binary = _compile(order, shell, code, state)
     copy = kept.keep(folder, binary, _own_libraries(order, shell, binary, state["bin"]), code)
     with contextlib.suppress(OSError):  # a new cwd, while the sources wait for a job to end

@@ -51,17 +51,20 @@ def ready_to_run(folder: Path, build: Build) -> None:
 
 def whole_record(folder: Folder) -> dict[str, Any] | None:
     record = read_stored(folder.record("build"))
+    return record if record and is_whole(folder, record) else None
+
+
+def is_whole(folder: Folder, record: Mapping[str, Any]) -> bool:
+    """Whether the recorded build can still run. Only a file whose size or time has changed is read."""
     try:
-        if not record or not (folder.run / record["state"]["cwd"]).is_dir():
-            return None
-        home = folder.kept / record["kept"]
-        intact = all(  # only a file whose size or time has changed is read
+        home, cwd = folder.kept / record["kept"], folder.run / record["state"]["cwd"]
+        intact = all(
             stamp(home / name) == record.get("stamps", {}).get(name) or sha256_file(home / name) == sha256
             for name, sha256 in record["files"].items()
         )
-        return record if intact and os.access(home / record["binary"], os.X_OK) else None
+        return intact and cwd.is_dir() and os.access(home / record["binary"], os.X_OK)
     except (OSError, KeyError):
-        return None
+        return False
 
 
 def build_of(folder: Folder, record: Mapping[str, Any] | None) -> Build | None:

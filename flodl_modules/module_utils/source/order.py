@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
+from ..base.diffs import SECRET_NAME
 from ..base.files import digest
 from ..base.findings import refuse
 from ..base.remote import Remote
 
 DEFAULT_BUILD = "cargo build --release"
 _GIT = ("git+https", "git+ssh", "git+file")
-_NOT_FOR_BUILDS = re.compile(
-    r"(NCCL|GLOO|TP|OMP|FLODL)_|\w+_VISIBLE_DEVICES$|RUST_(LOG|BACKTRACE)$"
-    r"|(\w+_)?(TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS?)(_|$)"
-)
+_FOR_THE_JOB = re.compile(r"(NCCL|GLOO|TP|OMP|FLODL)_|\w+_VISIBLE_DEVICES$|RUST_(LOG|BACKTRACE)$")
 _FORMS = (
     "Write file:///path, rsync://[user@]host[:port]/path, or git+https://, git+ssh:// or git+file:// URL#ref."
 )
@@ -116,7 +114,8 @@ class Order:
     @property
     def env_digest(self) -> str:
         """Of the declared variables that may change what a build makes."""
-        return digest({name: value for name, value in self.env.items() if not _NOT_FOR_BUILDS.match(name)})
+        names = (name for name in self.env if not (_FOR_THE_JOB.match(name) or SECRET_NAME.search(name)))
+        return digest({name: self.env[name] for name in names})
 
     def fetch_env(self) -> dict[str, str]:
         env = {**os.environ, **self.env}
