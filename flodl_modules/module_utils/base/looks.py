@@ -66,7 +66,7 @@ def take(look: Look, request: Request, account: Account) -> Seen:
     return Seen(facts, [Finding.from_json(finding) for finding in findings])
 
 
-def side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:
+def side_by_side(jobs: Sequence[Callable[[], T]], width: int = WIDTH) -> list[T]:
     """The jobs' results in order. Lighter to import than concurrent.futures, which counts in a module."""
     results: dict[int, T] = {}
     errors: list[BaseException] = []
@@ -79,7 +79,7 @@ def side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:
             except BaseException as error:
                 errors.append(error)
 
-    threads = [threading.Thread(target=drain, daemon=True) for _ in jobs[:WIDTH]]
+    threads = [threading.Thread(target=drain, daemon=True) for _ in jobs[:width]]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -7,6 +7,7 @@ named `saved`, whose files the report names. Nothing here follows a link or ente
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -20,6 +21,7 @@ from typing import Any, Dict, Iterator, Mapping
 
 from .files import canonical, remove, sha256_file, staged, write_atomically
 from .layout import FORMAT, read_stored
+from .looks import side_by_side
 from .mounts import mounts_below
 
 Listing = Dict[str, str]  # each relative path's fingerprint, a folder before what it holds
@@ -29,6 +31,7 @@ RECORD = ".flodl-written.json"  # the listing of a folder that is written once
 PARTIAL = ".flodl-partial"  # a file that is being copied
 SAVED = "saved"
 MOST_NAMED = 20
+REMOVERS = 16  # threads: an unlink may wait milliseconds for a disk or a server, and torch has 15,000 files
 _SECRETS = dict.fromkeys(("token", "credentials.json"), BY_NAME)  # a release's must never stay behind
 _UNTOUCHED = "untouched since "
 _DIGEST_LINE = re.compile(r"^\S+ SHA-256 ([0-9a-f]{64})( -->)?\n", re.MULTILINE)
@@ -173,35 +176,40 @@ def take_back(root: Path, written: Mapping[str, str], start: str = "", *, check:
     to_mounts = {parent for point in mounts for parent in point.parents}
     folders = {name for name, found in written.items() if found == FOLDER}
     folders.update(str(up) for one in set(map(os.path.dirname, written)) for up in Path(one, "any").parents)
+    files: list[tuple[Path, str | None]] = []
     # A record outlives the files that it lists, so that an interrupted call can go on.
     last: list[tuple[Path, str]] = []
 
-    def visit(name: str, known: str | None) -> bool:
+    def visit(name: str, known: str | None) -> None:
         path = root / name
         if path in mounts:
             remains.mounts.append(path)
-            return False
-        if known == BY_NAME and path not in to_mounts:
+        elif known == BY_NAME and path not in to_mounts:
             last.append((path, BY_NAME))
-            return True
-        if not is_folder(path):
-            if _is_scrap(path) or is_as_written(path, known):
-                remains.any_ours = True
-                if not check:
-                    _unlink(path)
-                return True
+        elif not is_folder(path):
+            files.append((path, known))
         elif (name or ".") in folders or path in to_mounts or _is_bytecode(path) or _has_no_file(path):
-            children = [os.path.join(name, child) for child in sorted(os.listdir(path))]
-            found = [visit(one, known if known == BY_NAME else written.get(one)) for one in children]
-            whole = all(found)
-            last.extend([(path, FOLDER)] * whole)
-            return whole
-        remains.others.append(path)
-        return False
+            with contextlib.suppress(FileNotFoundError):  # another host that shares it was quicker
+                for child in (os.path.join(name, one) for one in sorted(os.listdir(path))):
+                    visit(child, known if known == BY_NAME else written.get(child))
+                last.append((path, FOLDER))
+        else:
+            remains.others.append(path)
+
+    def take(path: Path, known: str | None) -> None:
+        if _is_scrap(path) or is_as_written(path, known):
+            remains.any_ours = True
+            if not check:
+                _unlink(path)
+        elif os.path.lexists(path):
+            remains.others.append(path)
 
     if root / start in mounts or os.path.lexists(root / start):
-        with contextlib.suppress(FileNotFoundError):  # another host that shares it was quicker
-            visit(start, written.get(start))
+        visit(start, written.get(start))
+    side_by_side([functools.partial(take, *file) for file in files], 1 if check else REMOVERS)
+    remains.others.sort()
+    staying = {parent for path in (*remains.others, *remains.mounts) for parent in path.parents}
+    last = [(path, kind) for path, kind in last if path not in staying]
     remains.any_ours |= bool(last)
     for path, kind in [] if check else last:
         if kind == BY_NAME:
@@ -224,8 +232,8 @@ def _has_no_file(folder: Path) -> bool:
     try:
         with os.scandir(folder) as entries:
             return all(one.is_dir(follow_symlinks=False) and _has_no_file(Path(one)) for one in entries)
-    except PermissionError:
-        return False
+    except (FileNotFoundError, PermissionError) as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def _unlink(file: Path) -> None:
