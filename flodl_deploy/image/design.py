@@ -10,8 +10,8 @@ from typing import Any
 
 from flodl_modules.module_utils.access.needs import Need, needs_of
 from flodl_modules.module_utils.base.address import join_address
-from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
 from flodl_modules.module_utils.base.diffs import SECRET_NAME
+from flodl_modules.module_utils.base.findings import WARNING, Finding, refuse
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.base.records import Manifest

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 from .base.client import TIMEOUT, Client
 from .base.delegate import in_release
+from .base.files import modified_at
 from .base.findings import Finding, Refusal, refuse
 from .base.layout import Layout
 from .base.logs import tail
@@ -58,11 +59,12 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bo
     With `drain`, first have it hold new requests, and let those in flight finish, unless they are stuck.
     With `own_only`, a controller on another host is left alone.
     """
-    own = layout.running().get(CONTROLLER)
+    running = layout.running()
+    own = running.get(CONTROLLER)
     if (own_only and own is None) or (own is not None and not own.get("child")):  # none here, or it has died
         return
     # A training agent picks its own moment, and its ranks need no controller.
-    if not layout.running() or JOIN in layout.running() or "model" not in (layout.manifest() or {}):
+    if not running or JOIN in running or "model" not in (layout.manifest() or {}):
         return
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
@@ -118,7 +120,7 @@ def await_listed(
         absent = list(_unlisted(layout, manifest, state))
         if not absent:
             return state
-        if not progress.lasts([_changed_at(layout, service) for service in absent]):
+        if not progress.lasts([modified_at(layout.service_file(one, "progress")) for one in absent]):
             cause = f"{', '.join(absent)} has not joined, and made no progress for {stall:.0f} s."
             fix = "See its log. Raise deploy.stall_timeout if this host is merely slow."
             raise refuse("not-joined", cause, fix, log=logs_of(layout, absent))
@@ -149,11 +151,6 @@ def _raise_faults(layout: Layout, manifest: Manifest, failures: Mapping[str, int
         if status.get("fault") and (not status["child"] or status["failures"] > failures.get(service, 0)):
             fault = Refusal.from_json(status["fault"])
             raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [service]))
-
-
-def _changed_at(layout: Layout, service: str) -> int:
-    file = layout.service_file(service, "progress")
-    return file.stat().st_mtime_ns if file.exists() else 0
 
 
 def logs_of(layout: Layout, services: Any) -> str:

@@ -77,6 +77,14 @@ def size_of(path: Path) -> int:
         return 0
 
 
+def modified_at(path: Path) -> float:
+    """0 where there is no such file."""
+    try:
+        return path.stat().st_mtime
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
 def nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if os.path.exists(candidate))
 

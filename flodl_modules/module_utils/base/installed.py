@@ -34,15 +34,20 @@ def ensure_folders(account: Account, paths: Sequence[str], *, check: bool) -> bo
     """Only a missing folder is made and handed over. One that exists keeps its owner."""
     missing = [Path(path) for path in paths if not os.path.lexists(path)]
     for folder in [] if check else missing:
+        # Hosts that share the disk may be making the same folder, so each has its own name for it.
+        partial = folder.with_name(f".{folder.name}.{digest(socket.gethostname())}.partial")
         mask = os.umask(0o022)  # or a strict umask would lock the user out of the parents
         try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            partial = folder.with_name(f".{folder.name}.partial")
-            partial.mkdir(exist_ok=True)
+            partial.mkdir(parents=True, exist_ok=True)
         finally:
             os.umask(mask)
         os.chown(partial, account.uid, account.gid, follow_symlinks=False)
-        partial.rename(folder)
+        try:
+            partial.rename(folder)
+        except OSError:
+            partial.rmdir()
+            if not folder.is_dir():
+                raise
     return bool(missing)
 
 
@@ -80,7 +85,13 @@ class Record:
         return self._read(f"{digest(self.site)}-{kind}-*.json")
 
     def _read(self, pattern: str) -> list[Entry]:
-        return list(filter(None, map(self._entry_in, sorted(self.folder.glob(pattern)))))
+        return list(filter(None, map(self._entry_in, self._files(pattern))))
+
+    def _files(self, pattern: str) -> list[Path]:
+        try:
+            return sorted(self.folder.glob(pattern))
+        except FileNotFoundError:  # another host's purge has just removed the folder
+            return []
 
     def _entry_in(self, file: Path) -> Entry | None:
         try:
@@ -92,7 +103,7 @@ class Record:
 
     def damaged(self, kind: str = "*", *, own: bool = False) -> list[Path]:
         """The files that hold no entry. A name still has its kind, and digests of its site and name."""
-        files = sorted(self.folder.glob(f"{digest(self.site) if own else '*'}-{kind}-*.json"))
+        files = self._files(f"{digest(self.site) if own else '*'}-{kind}-*.json")
         return [file for file in files if self._entry_in(file) is None and file.exists()]
 
     def place(self, kind: str, path: Path, **facts: Any) -> Entry:

@@ -14,7 +14,7 @@ from typing import Any, ContextManager, cast
 from urllib.parse import quote
 
 from .account import Account
-from .files import digest, locked, read_json
+from .files import digest, locked, modified_at, read_json
 from .findings import refuse
 from .records import Manifest, Service
 
@@ -121,11 +121,13 @@ class Layout:
         """The status of each live agent. An agent holds its lock for life, so no stale pid is trusted."""
         agents = {}
         for lock in sorted(self.run.glob("*.lock")):
-            with lock.open() as stream:
+            with contextlib.suppress(FileNotFoundError), lock.open() as stream:  # a purge may be removing it
                 try:
                     fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
                     agents[lock.stem] = read_json(lock.with_suffix(".status")) or {}
+                else:  # closing would not free it where another thread has forked meanwhile
+                    fcntl.flock(stream, fcntl.LOCK_UN)
         return agents
 
 
@@ -138,7 +140,7 @@ def own_ports(
         for name, status in layout.running().items():
             if status.get("child") or status.get("listens"):
                 held.add(status["port"])
-            written = layout.service_file(name, "status")
-            if status.get("failures") and time.time() - written.stat().st_mtime < SETTLED:
+            written = modified_at(layout.service_file(name, "status"))
+            if status.get("failures") and time.time() - written < SETTLED:
                 restarting.add(status["port"])
     return held, restarting

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from pathlib import Path
+import contextlib
 
 from .layout import Layout
 
@@ -11,8 +11,8 @@ from .layout import Layout
 def tail(layout: Layout, service: str, lines: int) -> str:
     log = layout.log(service)
     kept: collections.deque[str] = collections.deque(maxlen=lines)
-    for file in filter(Path.exists, (log.with_name(log.name + ".1"), log)):
-        with file.open(encoding="utf-8", errors="replace") as stream:
+    for file in (log.with_name(log.name + ".1"), log):
+        with contextlib.suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as stream:
             kept.extend(stream)
     return "".join(kept).rstrip("\n")
 

@@ -44,7 +44,8 @@ def names(root: Path, under: str = "") -> Iterator[str]:
         if entry.name not in (".git", RECORD, PARTIAL):
             yield under + entry.name
             if entry.is_dir(follow_symlinks=False):
-                yield from names(root, f"{under}{entry.name}/")
+                with contextlib.suppress(FileNotFoundError):  # a job or a fetch has just removed it
+                    yield from names(root, f"{under}{entry.name}/")
 
 
 def is_folder(path: Path) -> bool:

@@ -22,7 +22,17 @@ from ..system import unit
 from ..system.services import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
 from ..system.unit import install_step
 from . import sshfs
-from .mount import TIMEOUT, Mounter, ensure_data, is_running, look, parse_source, resolve, unit_suffix
+from .mount import (
+    TIMEOUT,
+    Mounter,
+    ensure_data,
+    is_running,
+    look,
+    parse_source,
+    resolve,
+    unit_suffix,
+    units_of,
+)
 
 # Waits while anything else is mounted there, and takes the lock that `Mounter` takes. It is sh, so that
 # the mount needs nothing of ours on the host.
@@ -146,7 +156,7 @@ def _is_shared(site: Site, point: Path) -> bool:
     roots = site.layout.root.parents[2].glob(f"*/hosts/{glob.escape(site.layout.root.name)}")
     others = [Layout(root) for root in roots if root != site.layout.root]
     points = [(read_stored(one.state / "data.json") or {}).get("point") for one in others if one.running()]
-    return str(point) in points or is_running(f"flodl-*-{unit_suffix(point)}.service")
+    return str(point) in points or is_running(units_of(point))
 
 
 def _note_point(site: Site, point: Path) -> None:

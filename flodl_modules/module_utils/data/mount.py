@@ -30,6 +30,7 @@ _LINKS = 40
 TIMEOUT = 10.0
 RECONNECT = 6  # timeouts for which a silent mount may reconnect by itself: ssh notices a lost link in 45 s
 UNIT_WAIT = 15.0
+UNIT_ROUNDS = 4  # of UNIT_WAIT: each login that a busy far end drops costs the unit 7 s
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,11 @@ def unit_suffix(point: Path) -> str:
     return f"data-{digest(str(point))[:8]}"
 
 
+def units_of(point: Path) -> str:
+    """A pattern that matches every cluster's unit for this mount point."""
+    return f"flodl-*-{unit_suffix(point)}.service"
+
+
 def is_running(pattern: str) -> bool:
     """Whether a system or user unit of that name runs, restarts, or waits for its turn at boot."""
     if not os.path.isdir("/run/systemd/system"):
@@ -192,7 +198,7 @@ class Mounter:
         require("sshfs")
         steps = [f"clear the stale mount at {self.point}"] if health.mount else []
         if not health.mount:
-            self._check_point(health)
+            self._require_mountable(health)
         if not check:
             self._mount(health)
         return [*steps, f"mount {self.remote.spec} at {self.point}"]
@@ -230,6 +236,16 @@ class Mounter:
             fix = f"Mount it with `-o ro`, or run `{self._unmount}` and let flodl-deploy mount it."
             raise refuse("data-writable", cause, fix, permanent=True)
 
+    def _require_mountable(self, health: Health) -> None:
+        """A unit's sshfs mounts before it logs in, so a dropped login makes the folder fail for a moment."""
+        try:
+            self._check_point(health)
+        except Refusal:
+            if not is_running(units_of(self.point)):
+                raise
+            if not (health := look(self.point, self.timeout)).mount:
+                self._check_point(health)
+
     def _check_point(self, health: Health) -> None:
         if health.silent:  # the file system that holds the folder
             raise fault(self.point, health.error, self.timeout)
@@ -255,7 +271,7 @@ class Mounter:
 
     def _mount(self, found: Health) -> None:
         # A unit that keeps this mount is left to make it: one made here might end with the caller.
-        kept = is_running(f"flodl-*-{unit_suffix(self.point)}.service")
+        kept = is_running(units_of(self.point))
         if found.mount and not (kept and found.dead and sshfs.owner_of(found.mount) == os.geteuid()):
             sshfs.clear(self.point)
         try_data(self.remote, self.options)
@@ -282,7 +298,7 @@ class Mounter:
         return True
 
     def _await(self) -> None:
-        for _ in range(2):
+        for _ in range(UNIT_ROUNDS):
             deadline = time.monotonic() + UNIT_WAIT
             while time.monotonic() < deadline:
                 health = look(self.point, self.timeout)  # one look: the unit may unmount between two
@@ -291,8 +307,9 @@ class Mounter:
                 time.sleep(0.1)
             if not sshfs.mount_at(self.point):  # unmounted by hand under a reader, its sshfs lives on
                 sshfs.end(sshfs.servers_of(self.point))
-        unit = f"flodl-*-{unit_suffix(self.point)}.service"
+        unit = units_of(self.point)
         shown = commands.run(["journalctl", "-q", "-n5", "-ocat", "-u", unit], stall=sshfs.PATIENCE)
-        cause = f"{self.remote.spec} answers, but was not mounted at {self.point} in {2 * UNIT_WAIT:g} s."
+        waited = UNIT_ROUNDS * UNIT_WAIT
+        cause = f"{self.remote.spec} answers, but was not mounted at {self.point} in {waited:g} s."
         fix = f"See `journalctl -u '{unit}'` (with --user for a user unit), and check /dev/fuse."
         raise refuse("mount-failed", cause, fix, log=shown.output if shown.ok else "")

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
-from ..base.files import locked, remove, write_json
+from ..base.files import locked, modified_at, remove, write_json
 from ..base.findings import Refusal, refuse
 from ..base.isolate import as_refusal
 from ..base.layout import FORMAT, read_stored
@@ -85,8 +85,8 @@ def advance(order: Order, ticket: str) -> dict[str, Any] | None:
             remove(answer_file)
             fix = "Run it again. If nobody stopped it, check the host's memory and disk."
             raise refuse("build-killed", "The build was killed.", fix, log=shown(end_of(folder.log)))
-        for unread in answer_file.parent.glob("answer-*"):
-            if time.time() - unread.stat().st_mtime > ANSWERS_LAST:
+        for unread in answer_file.parent.glob("answer-*"):  # each caller removes its own without the lock
+            if time.time() - modified_at(unread) > ANSWERS_LAST:
                 remove(unread)
         mark = Shell(order.stall).mark
         write_json(folder.record("job"), {"format": FORMAT, "mark": mark})

@@ -37,7 +37,7 @@ from ..base.looks import quoted, read
 from ..base.mounts import STALE, hung, is_direct, mounts_below, stale
 from ..base.owned import MOST_NAMED, SAVED, Remains, take_back
 from ..base.site import Site
-from ..data.mount import is_running, unit_suffix
+from ..data.mount import is_running, units_of
 from ..deploy.written import LEDGER, pipeline_logs, saved_units, written_in_host, written_in_store
 from ..install.release import JOIN
 from ..install.weights import SUFFIX, Store
@@ -129,7 +129,7 @@ def _is_needed(entry: Entry, needed: Collection[Path]) -> bool:
     """A keeper of a cluster with another home may be about to mount there."""
     if entry.path in needed or entry.path in mounts_below(entry.path):
         return True
-    return bool(entry.facts.get("point")) and is_running(f"flodl-*-{unit_suffix(entry.path)}.service")
+    return bool(entry.facts.get("point")) and is_running(units_of(entry.path))
 
 
 def _rmdir(folder: Path) -> int:
