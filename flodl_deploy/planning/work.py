@@ -155,9 +155,8 @@ class Work:
         for place, named, _ in self.writes():
             if (size := need.pop(place["device"], 0)) > place["free"]:
                 cause = f"{self.host} needs {gb(size)} at {named}, which has {gb(place['free'])} free."
-                yield Finding(
-                    "disk-full", cause, "Free some space, or move deploy.home or ckpt_dir to a larger disk."
-                )
+                fix = "Free some space, or move deploy.home or ckpt_dir to a larger disk."
+                yield Finding("disk-full", cause, fix)
         existing = {place["existing"] for place, _, _ in self.writes()}
         for folder in self.closed_folders():
             if not self.survey["root"] or folder in existing:
