@@ -1,5 +1,6 @@
 """Fixtures and settings for the whole suite."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ INTERN = sys.intern
 
 
 def pytest_collection_finish():
-    """Importing Ansible replaces sys.intern, and torch then refuses to import."""
-    sys.intern = INTERN
+    sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
+    # A full collection over torch and transformers would stop a test's threads for long enough to time out.
+    gc.freeze()
 
 
 def require_hosts():

@@ -1,5 +1,7 @@
 """The test hosts do what the other tests rely on, and leave nothing behind."""
 
+import contextlib
+import glob
 import os
 import signal
 import subprocess
@@ -139,8 +141,11 @@ def test_enabled_units_and_hidden_programs_outlast_a_restart(bed, clean):
 
 def members(folder):
     """The processes of the bed that keeps its files in `folder`."""
-    lists = (cgroups.current() / folder.name).rglob("cgroup.procs")
-    return [int(pid) for procs in lists for pid in procs.read_text().split()]
+    pids = []
+    for group, _, _ in os.walk(cgroups.current() / folder.name):
+        with contextlib.suppress(OSError):  # a unit has ended meanwhile
+            pids += map(int, Path(group, "cgroup.procs").read_text().split())
+    return pids
 
 
 def remains(folder, pids=()):
@@ -153,7 +158,7 @@ def remains(folder, pids=()):
     def running(pid):
         return os.path.exists(f"/proc/{pid}/exe")
 
-    traces = [file for name in ("mountinfo", "cmdline") for file in Path("/proc").glob(f"[0-9]*/{name}")]
+    traces = [Path(file) for name in ("mountinfo", "cmdline") for file in glob.glob(f"/proc/[0-9]*/{name}")]
     return [
         *filter(Path.exists, (folder, cgroups.current() / folder.name)),
         *filter(mentions, traces),
@@ -192,4 +197,4 @@ def test_a_bed_goes_when_its_owner_is_killed():
         owner.send_signal(signal.SIGKILL)
 
     assert pids
-    wait_until(lambda: not remains(folder, pids), "the keeper to clear up", timeout=30)
+    wait_until(lambda: not remains(folder, pids), "the keeper to clear up")

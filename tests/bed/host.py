@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import cgroups, network
 from .image import Layer
 from .power import Power, Rack
-from .process import WITHOUT_KERNEL_RIGHTS, BedError, StrPath, capture
+from .process import PATIENCE, WITHOUT_KERNEL_RIGHTS, BedError, StrPath, capture
 
 # As much of a login as `systemctl --user` needs, without opening a session that would start the manager.
 _LOGIN = "umask 022; cd ~ 2>/dev/null; export XDG_RUNTIME_DIR=/run/user/$UID LANG=C.UTF-8; "
@@ -40,7 +40,7 @@ class Host:
         user: str = "root",
         check: bool = True,
         input: str | None = None,
-        timeout: float = 60,
+        timeout: float = PATIENCE,
     ) -> subprocess.CompletedProcess[str]:
         """Run a bash script (no `set -e`) in the user's home. It uses no ssh, so it works during a cut."""
         if self.power.pid is None:

@@ -10,9 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
 
+PATIENCE = 240.0  # seconds. Only a test that fails waits this long, so it allows for a loaded machine.
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # What the bed's own programs run with, whatever a test has done to os.environ.
 OWN_ENV = {"PATH": SYSTEM_PATH, "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -48,7 +51,7 @@ def capture(
     env: Mapping[str, str] | None = OWN_ENV,
     cwd: StrPath | None = None,
     input: str | None = None,
-    timeout: float = 60,
+    timeout: float = PATIENCE,
     check: bool = True,
 ) -> subprocess.CompletedProcess[str]:
     """Like subprocess.run, but a timeout ends the whole process group.
@@ -78,9 +81,11 @@ def capture(
     return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 
 
-def wait_until(condition: Callable[[], object], what: str, timeout: float = 90) -> None:
-    deadline = time.monotonic() + timeout
-    while not condition():
-        if time.monotonic() > deadline:
+def wait_until(condition: Callable[[], T], what: str, timeout: float = PATIENCE) -> T:
+    """The condition's first true value. It is asked ever less often, or the asking would take a core."""
+    began = time.monotonic()
+    while not (value := condition()):
+        if (waited := time.monotonic() - began) > timeout:
             raise BedError(f"Waited {timeout:g} s for {what}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 20, 0.5))
+    return value

@@ -85,6 +85,7 @@ def test_a_recorded_admission_shows_nothing_and_admits_nobody_when_replayed(rig)
     sent, received = bytes(recorder.sent[0]), bytes(recorder.received[0])
     for secret in (b"/join", b"welcome", ssl.PEM_cert_to_DER_cert(command_credentials(TOKEN).hosts)[-64:]):
         assert secret not in sent + received
+    until(lambda: "recorded has left" in rig.controller.log)
     log = rig.state(joined_hosts=1) and rig.controller.log
 
     with socket.create_connection(("127.0.0.1", rig.port), 60) as stream:

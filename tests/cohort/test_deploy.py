@@ -6,7 +6,6 @@ have the faults F14 and F15.
 
 import json
 import re
-import time
 
 import pytest
 import yaml
@@ -79,10 +78,10 @@ def changed(verdict):
 
 def awaited(project, **fields):
     def reached():
-        answer = project.bed["h1"].run("sleep .3; curl -s 127.0.0.1:1337/state.json", check=False).stdout
+        answer = project.bed["h1"].run("curl -s 127.0.0.1:1337/state.json", check=False).stdout
         return fields.items() <= json.loads(answer or "{}").items()
 
-    wait_until(reached, str(fields), 180)
+    wait_until(reached, str(fields))
 
 
 def test_hosts_join_and_wait_for_the_operator(project):
@@ -92,7 +91,7 @@ def test_hosts_join_and_wait_for_the_operator(project):
     project.bed["h1"].run("systemctl start flodl-default-h1-join")
     awaited(project, joined_hosts=2)
     assert "is forming" in project.cli("start").stdout
-    wait_until(lambda: time.sleep(0.5) or "step 20 " in log(project, "h2"), "training", 180)
+    wait_until(lambda: "step 20 " in log(project, "h2"), "training")
     follow(project, "torch.md#watch", NAMES)
 
 
@@ -148,12 +147,12 @@ def test_a_finished_run_survives_a_reboot_and_a_redeploy_that_changes_nothing(pr
 @pytest.mark.long
 def test_force_applies_what_an_earlier_run_left_pending_and_the_script_resumes(project):
     def logged(text):
-        wait_until(lambda: time.sleep(0.5) or text in log(project, "h1") + log(project, "h2"), text, 180)
+        wait_until(lambda: text in log(project, "h1") + log(project, "h2"), text)
 
     project.bed["h1"].run("rm -f /mnt/runs/*")
     is_done = "is done" in project.json("up")["notes"][0]
     project.cli("start", *["--again"] * is_done)
-    wait_until(lambda: time.sleep(0.5) or project.bed["h1"].run("ls /mnt/runs").stdout, "a checkpoint", 180)
+    wait_until(lambda: project.bed["h1"].run("ls /mnt/runs").stdout, "a checkpoint")
     write(project, steps=60)
     assert project.json("up")["pending"] == HOSTS
     epoch = project.json("status")["epoch"]
@@ -165,6 +164,7 @@ def test_force_applies_what_an_earlier_run_left_pending_and_the_script_resumes(p
     project.bed["h1"].run("touch /mnt/runs/go")
     logged("step 60 loss")
     logged("of 2 starts at step 20")
+    awaited(project, phase="done")  # only then are the weights written, which the next test looks for
 
 
 def test_a_purge_leaves_the_checkpoint_and_what_the_manual_lists(project):

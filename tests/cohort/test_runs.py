@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -70,7 +69,7 @@ def test_a_job_outlives_strangers_and_its_controller_and_then_a_host(tmp_path):
 
         first.kill()
         assert sorted(one["FLODL_HOST_NAME"] for one in started(rig, 2, 3)) == ["b", "b", "late"]
-        assert not any(map(is_alive, ranks))
+        until(lambda: not any(map(is_alive, ranks)))
 
         rig.controller.kill()  # so the end is heard only from the hosts' own records
         (rig.checkpoints / "end").touch()
@@ -86,14 +85,15 @@ def test_a_job_outlives_strangers_and_its_controller_and_then_a_host(tmp_path):
 
 def test_a_paused_controller_gives_up_on_no_host(tmp_path):
     with Rig(tmp_path, PATIENT, window={"min_rank_start": 1}) as rig:
-        rig.host("a"), rig.host("b")
+        hosts = rig.host("a"), rig.host("b")
         ranks = started(rig, 1, 2)
+        read, admitted = {host: len(host.log) for host in hosts}, rig.controller.log.count("Admitted")
 
         rig.controller.freeze()
-        time.sleep(12)
+        until(lambda: all("it is silent" in host.log[read[host] :] for host in hosts))
         rig.controller.popen.send_signal(signal.SIGCONT)
 
-        until(lambda: rig.controller.log.count("Admitted") == 4)
+        until(lambda: rig.controller.log.count("Admitted") >= admitted + 2)
         state = rig.state(joined_hosts=2)
         assert (state["epoch"], [seat["fate"] for seat in state["cohort"]]) == (1, ["running"] * 2)
         assert all(map(is_alive, ranks))

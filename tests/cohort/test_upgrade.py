@@ -1,7 +1,6 @@
 """A run that the first release began outlives an upgrade, and an edit that comes with it."""
 
 import json
-import time
 
 import pytest
 import yaml
@@ -48,11 +47,10 @@ def start(bed, number):
     """What each host's rank saw when it started for that time."""
 
     def seen():
-        time.sleep(1)
         lines = [host.run("cat /srv/starts", check=False).stdout.splitlines() for host in bed.hosts]
         return [json.loads(some[number - 1]) for some in lines if len(some) >= number]
 
-    wait_until(lambda: len(seen()) == 2, f"start {number}", 240)
+    wait_until(lambda: len(seen()) == 2, f"start {number}")
     return seen()
 
 
@@ -110,6 +108,6 @@ def test_it_ends_under_its_old_agents_and_the_next_takes_the_edit(project):
         state = project.json("status")
         return (state["phase"], state["run"], state["joined_hosts"], state["pending"]) == ("done", 1, 2, [])
 
-    wait_until(is_done, "the end of the run", 180)
+    wait_until(is_done, "the end of the run")
     project.cli("start", "--again")
     assert start(project.bed, 2) == [[16, ["--lr", "0.5"], "0.5", "trained"]] * 2

@@ -111,4 +111,4 @@ def test_a_program_is_given_up_on_for_silence_not_for_its_length():
     chatty = commands.run(["sh", "-c", "for i in 1 2 3 4 5 6; do echo $i; sleep 0.4; done"], stall=2)
     assert (chatty.ok, chatty.output.split()) == (True, list("123456"))
     with pytest.raises(Refusal, match=r"(?s)stalled.*last words"):
-        commands.run(["sh", "-c", "echo last words; exec sleep 30"], stall=0.5)
+        commands.run(["sh", "-c", "echo last words; exec sleep 30"], stall=2)

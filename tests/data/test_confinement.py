@@ -108,7 +108,7 @@ def test_a_data_key_reads_its_folder_and_nothing_else(far, way):
     far.mount(FOLDER)
     assert far.read("file") == "sample\n"
     far.host.run(f"cd {shlex.quote(FOLDER)}; mount -t tmpfs x disk; echo more >disk/file")
-    wait_until(lambda: far.read("disk/file") == "more\n", "the disk that was mounted later", 40)
+    wait_until(lambda: far.read("disk/file") == "more\n", "the disk that was mounted later")
     assert far.read("inner") == "sample\n"
     assert far.grant("/srv/link", login).changed and far.sftp("get", "/srv/link/inner")
     outside = [SECRET, ".ssh/id_ed25519", "/srv/link/key", "/srv/link/home/.ssh/id_ed25519", "/etc/passwd"]
@@ -144,7 +144,8 @@ def test_a_later_mount_costs_no_open_file_where_mounts_are_shared_as_under_syste
 
     far.host.run("mount -t tmpfs x /srv/pool/disk; echo more >/srv/pool/disk/file; sleep 1.5")
 
-    assert far.read("disk/file") == "more\n" and far.host.run("pgrep -u owner -x sftp-server").stdout == login
+    wait_until(lambda: far.read("disk/file") == "more\n", "the disk that was mounted later")
+    assert far.host.run("pgrep -u owner -x sftp-server").stdout == login
 
 
 def test_with_no_way_an_account_with_private_keys_is_not_served(far):

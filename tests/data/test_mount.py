@@ -104,7 +104,7 @@ def test_a_wedged_sshfs_is_replaced_when_its_server_answers(host, point):
     (wedged,) = sshfs_pids(host, point)
     host.run(f"kill -STOP {wedged}")
 
-    assert call(host, ensure(point, timeout=0.7)) == {"result": point}
+    assert call(host, ensure(point, timeout=3)) == {"result": point}
     assert reads(host, point) and wedged not in sshfs_pids(host, point)
 
 
@@ -189,7 +189,7 @@ def test_stopping_the_agent_leaves_the_mount_to_its_reader(host, point, user):
     agent = command(ensure(point), then="import time; time.sleep(60)")
     host.write("/tmp/agent", f"exec {agent} >/tmp/{user}.out")
     host.run(f"systemd-run --quiet --collect --unit=agent --uid={user} sh /tmp/agent")
-    wait_until(lambda: host.run(f"cat /tmp/{user}.out", check=False).stdout, "the agent's answer", 40)
+    wait_until(lambda: host.run(f"cat /tmp/{user}.out", check=False).stdout, "the agent's answer")
     assert json.loads(host.run(f"cat /tmp/{user}.out").stdout) == {"result": point}
 
     reader = f"exec 3<{point}/file; systemctl stop agent; cat <&3"
@@ -209,7 +209,7 @@ def test_a_unit_leaves_a_working_mount_alone_and_takes_over_when_it_dies(host, p
     assert sshfs_pids(host, point) == first
 
     kill_sshfs(host, point)
-    wait_until(lambda: reads(host, point), "the unit's own mount", 30)
+    wait_until(lambda: reads(host, point), "the unit's own mount")
 
 
 def test_a_new_source_replaces_our_mount_only_once_it_answers(host, point):

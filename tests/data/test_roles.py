@@ -150,7 +150,8 @@ class TestFromTheFile:
         assert host.run("cat /run/read").stdout == f"{9 << 20}\n"
         host.run("kill $(pgrep -f '^ssh .*store@h4')")
         wait_until(lambda: host.run("stat -f /flodl/data", check=False).returncode == 0, "a new login")
-        assert reads(host, POINTS["h1"], "root") and sshfs_pids(host, POINTS["h1"]) == mounted
+        wait_until(lambda: reads(host, POINTS["h1"], "root"), "a read through it")
+        assert sshfs_pids(host, POINTS["h1"]) == mounted
 
     def test_a_home_with_private_keys_is_refused_and_the_mount_keeps_its_line(self, bed, project, runs):
         bed["h4"].run("ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519", user="store")

@@ -57,7 +57,7 @@ def traffic(project, model):
     finally:
         host.run("touch /tmp/traffic.stop")
     wait_until(
-        lambda: host.run("sleep .1; systemctl -q is-active traffic", check=False).returncode, "clients", 90
+        lambda: host.run("sleep .1; systemctl -q is-active traffic", check=False).returncode, "clients"
     )
     outcomes = list(map(json.loads, host.run("cat /tmp/traffic.log; rm /tmp/traffic.*").stdout.splitlines()))
     kinds = {(status, whole) for status, whole, _ in outcomes}

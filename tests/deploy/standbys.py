@@ -96,7 +96,7 @@ class Lab:
             now = self.state()
             return now["serving"] and wanted(now) and {one["state"] for one in now["stages"]} == {"joined"}
 
-        wait_until(ready, "every node to join", 180)
+        wait_until(ready, "every node to join")
         return self.state()
 
     def reset(self):

@@ -181,7 +181,7 @@ def test_the_cluster_comes_back_by_itself(project):
     project.bed["h3"].reboot()
     project.bed["h1"].boot()
 
-    wait_until(project.is_serving, "the cluster to serve again", 120)
+    wait_until(project.is_serving, "the cluster to serve again")
 
     assert "Paris" in project.cli("generate", "What is the capital of France?").stdout
 

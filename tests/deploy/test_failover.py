@@ -69,7 +69,7 @@ def test_a_flapping_link_causes_one_failover_and_a_redeploy_leaves_it(lab):
     host, before = lab.bed["h2"], lab.state()["failovers"]
     for _ in range(2):
         host.cut()
-        wait_until(lambda: len(lab.state()["members"]) == 5, "the loss", 30)
+        wait_until(lambda: len(lab.state()["members"]) == 5, "the loss")
         host.heal()
         failed_over = lab.settle()
     assert failed_over["failovers"] == before + 1

@@ -3,11 +3,13 @@
 h1 runs the first stage, h2 the second from a checkpoint of its own, h3 only the controller.
 """
 
+import contextlib
 import json
 import os
 import shlex
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -63,7 +65,7 @@ def test_a_wrong_sudo_password_is_named(project):
 
 def test_a_port_in_use_is_named(project):
     project.bed["h1"].run("systemd-run --unit squatter python3 -m http.server 9100")
-    wait_until(lambda: ":9100" in project.bed["h1"].run("ss -ltn").stdout, "the squatter", 20)
+    wait_until(lambda: ":9100" in project.bed["h1"].run("ss -ltn").stdout, "the squatter")
     codes, said = project.refused()
     project.bed["h1"].run("systemctl stop squatter")
 
@@ -86,18 +88,23 @@ def test_ctrl_c_leaves_nothing_half_installed(project):
     scratch.mkdir()
     deploy = project.start("fdl-deploy", "up", env={"TMPDIR": str(scratch)})
     next(line for line in deploy.stderr if "h1: sending wheels" in line)
+    artifacts = []
+    for folder, _, names in os.walk(scratch):
+        for file in (Path(folder, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):  # the run renames and removes some
+                artifacts += [file.read_bytes()] if file.is_file() and not file.is_symlink() else []
     received = f"du -sm {state_of('h1')}/incoming | cut -f1"
-    wait_until(lambda: int(project.bed["h1"].run(received).stdout or 0) > 20, "part of the wheels", 120)
-    artifacts = [file.read_bytes() for file in scratch.rglob("*") if file.is_file() and not file.is_symlink()]
+    wait_until(lambda: int(project.bed["h1"].run(received).stdout or 0) > 20, "part of the wheels")
     os.killpg(deploy.pid, signal.SIGINT)
-    said = deploy.communicate(timeout=30)[1]
+    said = deploy.communicate(timeout=120)[1]
 
     assert deploy.returncode == 130
     assert any(b"PLAY" in data for data in artifacts)
     assert not any(TOKEN.encode() in data for data in artifacts)
     assert list(scratch.glob("fdl-deploy*")) == []
     assert "Traceback" not in said
-    assert subprocess.run(["pgrep", "-f", f"ansible-playbook.*{project.file}"], check=False).returncode == 1
+    playbook = ["pgrep", "-f", f"ansible-playbook.*{project.file}"]
+    wait_until(lambda: subprocess.run(playbook, check=False).returncode == 1, "its workers to end")
     assert project.bed["h1"].run(f"ls {state_of('h1')}").stdout == "incoming\n"
 
 

@@ -1,8 +1,8 @@
 """Runs that plain Ansible would end with status 0, and bad input that needs no host."""
 
-import socket
-
 import pytest
+
+from tests.runtime.rig import free_ports
 
 from .project import Project
 
@@ -10,10 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def local_nodes(count=1, **settings):
-    ports = []
-    for _ in range(count + 1):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            ports.append(free.getsockname()[1])
+    ports = free_ports(count + 1)
     nodes = [
         {"addr": f"127.0.0.1:{port}", "ckpt_dir": "/tmp", "precision": "f32", **settings}
         for port in ports[1:]

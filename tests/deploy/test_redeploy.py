@@ -53,7 +53,7 @@ def test_an_interrupted_run_keeps_the_way_back_and_force_waits_for_nothing(proje
         deploy = project.start("fdl-deploy", "up", "--new-token")
         next(line for line in deploy.stderr if "waiting for the controller to list it" in line)
         os.killpg(deploy.pid, signal.SIGINT)
-        deploy.communicate(timeout=30)
+        deploy.communicate(timeout=120)
         assert "is on trial" in project.json("status", expect=1)["pending"][0]["what"]
 
     with edited(project, "h2", {**BREAKS_A_NODE, "SECOND": "try"}):

@@ -145,7 +145,7 @@ def test_a_service_that_restarts_by_itself_loads_no_damaged_file_and_up_repairs_
         logs = h1.run(f"cat {home}/logs/*.log").stdout
         return "[release-damaged]" in logs and "[weights-damaged]" in logs
 
-    wait_until(refused, "both to refuse", 120)
+    wait_until(refused, "both to refuse")
     written_to = "cp -p $f /tmp/was; printf x | dd of=$f bs=1 seek=9000 conv=notrunc; touch -r /tmp/was $f"
     h2.run(f"f=$(ls /root/models/*/*/*/*/layer-2.*); {written_to}")
     running = processes(h2)

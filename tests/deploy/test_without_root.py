@@ -119,13 +119,13 @@ def test_a_node_that_cannot_start_brings_the_old_version_back_which_answers_what
 
 
 def test_after_a_reboot_a_host_starts_its_own_services_and_not_its_neighbours(project):
+    epoch = project.json("status")["epoch"]
     project.bed["h2"].kill()
     project.bed["h2"].boot()
 
-    epoch = project.json("status", expect=None)["epoch"]
-    wait_until(lambda: len(processes(project.bed["h2"])) == 2, "h2's agent and stage", 60)
-    wait_until(lambda: project.json("status", expect=None)["epoch"] > epoch, "a new epoch", 120)
-    wait_until(project.is_serving, "the cluster to serve again", 120)
+    wait_until(lambda: len(processes(project.bed["h2"])) == 2, "h2's agent and stage")
+    wait_until(lambda: project.json("status", expect=None)["epoch"] > epoch, "a new epoch")
+    wait_until(project.is_serving, "the cluster to serve again")
 
     running = project.bed["h2"].run(
         "systemctl --user --no-legend --plain --state=active list-units 'flodl-*'", user="op"

@@ -58,14 +58,17 @@ def write(project, hosts, *, libtorch="cpu", name="default", **deploy):
 
 
 def job(host):
-    return host.run("pgrep -f '^/bin/sh /srv/train'", check=False).stdout
+    """Its pids, a line each. The shell's child is left out, which looks the same until it is `sleep`."""
+    rows = [line.split(None, 2) for line in host.run("ps -eo pid=,ppid=,args=").stdout.splitlines()]
+    parents = {pid: parent for pid, parent, command in rows if command.startswith("/bin/sh /srv/train")}
+    return "".join(f"{pid}\n" for pid, parent in parents.items() if parent not in parents)
 
 
 def start_job(host):
     runs = "{/root,/home/op}/.flodl/clusters/*/hosts/*/run"
     host.run(f"touch /srv/job; for run in {runs}; do touch $run/join.wake; done", check=False)
-    wait_until(lambda: job(host), "the job", 70)
-    return job(host)
+    # One that began before the file was there ends at once, so it must be seen twice.
+    return wait_until(lambda: (seen := job(host)) == job(host) and seen, "the job")
 
 
 def traces(host):

@@ -181,4 +181,4 @@ def test_down_tells_of_an_earlier_user_out_of_reach_and_retires_no_other_machine
     point(project, "h2")
     bed["h3"].run("loginctl disable-linger op; systemctl stop user@$(id -u op)")
     assert states(project.json("down", "--forget", "h3")) == {"h3": "down", "box": "retired"}
-    wait_until(lambda: not processes(bed["h2"]), "h2 to stop", 10)
+    wait_until(lambda: not processes(bed["h2"]), "h2 to stop")

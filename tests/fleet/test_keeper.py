@@ -22,7 +22,8 @@ BROKEN = {"refusing": ["false"], "silent": ["sleep", "60"], "missing": ["/no/suc
 
 class Run:
     def __init__(self, name, label, hosts, wait, silence):
-        self.playbook = subprocess.Popen(["sleep", "60"], stderr=subprocess.PIPE, text=True)
+        self.name = name
+        self.playbook = subprocess.Popen(["sleep", "600"], stderr=subprocess.PIPE, text=True)
         places = [
             (host, BROKEN.get(host) or [sys.executable, "-ISc", HOLDER.replace('"\\0"', f'"\\0{host}"')])
             for host in hosts
@@ -43,7 +44,7 @@ class Run:
 def start():
     runs, name = [], uuid.uuid4().hex
 
-    def start(label, hosts="abc", *, wait=30, silence=30, cluster=""):
+    def start(label, hosts="abc", *, wait=120, silence=30, cluster=""):
         runs.append(Run(name + cluster, label, hosts, wait, silence))
         return runs[-1]
 
@@ -52,7 +53,7 @@ def start():
         run.playbook.kill()
         run.keeper.send_signal(signal.SIGCONT)
         run.playbook.communicate()
-        run.keeper.communicate(timeout=20)
+        run.keeper.communicate(timeout=120)
 
 
 @pytest.mark.parametrize("hosts", ["abc", "bc", "ba", "0ab"], ids=["same", "removed", "moved", "added"])
@@ -80,15 +81,16 @@ def test_dead_hosts_are_passed_over(start):
 
 
 def test_a_silent_control_node_loses_the_lock_and_its_run_ends_when_it_wakes(start):
-    first = start("ann", silence=3)
+    first = start("ann", silence=3 * keeper.BEAT)
     first.hear()
-    first.keeper.send_signal(signal.SIGSTOP)
     second = start("bob")
-    assert [second.hear()["outcome"] for _ in range(2)] == ["waiting", "taken"]
+    assert second.hear()["outcome"] == "waiting"
+    first.keeper.send_signal(signal.SIGSTOP)
+    assert second.hear()["outcome"] == "taken"
 
     first.keeper.send_signal(signal.SIGCONT)
 
-    assert first.playbook.wait(20) == -signal.SIGTERM
+    assert first.playbook.wait(120) == -signal.SIGTERM
     assert (first.playbook.stderr.read().strip(), second.playbook.poll()) == ("lost", None)
 
 
@@ -97,8 +99,11 @@ def test_a_dropped_connection_is_made_again(start):
     first.hear()
     before = first.holders()
     os.kill(before[0], signal.SIGKILL)
-    wait_until(lambda: len(set(first.holders()) - set(before)) == 1, "a new holder", 20)
-    time.sleep(0.5)
+    wait_until(lambda: len(set(first.holders()) - set(before)) == 1, "a new holder")
+    locks = Path("/proc/net/unix")
+    wait_until(
+        lambda: all(f"@{host}{first.name}".encode() in locks.read_bytes() for host in "ab"), "its lock"
+    )
 
     assert [start("bob", host, wait=0).hear()["outcome"] for host in "ab"] == ["busy", "busy"]
     assert first.playbook.poll() is None
@@ -108,7 +113,7 @@ def test_runs_that_start_at_once_take_turns(start):
     runs = [start(f"run {number}", hosts) for number, hosts in enumerate(["ab", "ba", "abc", "ba"])]
     for run in runs:
         os.set_blocking(run.keeper.stdout.fileno(), False)
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while runs and time.monotonic() < deadline:
         time.sleep(0.3)
         holding = [run for run in runs if b'"taken"' in (run.keeper.stdout.buffer.raw.read(9999) or b"")]

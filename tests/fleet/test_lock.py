@@ -59,11 +59,11 @@ def test_one_run_at_a_time_whoever_logs_in_and_however_it_ends(make_bed, tmp_pat
                     read_until(killed.stderr, "waiting up to 600 s")
                     its = descendants(killed.pid)
                     killed.kill()
-                wait_until(lambda: not any(map(is_alive, its)), "the playbook to end with fdl-deploy", 10)
+                wait_until(lambda: not any(map(is_alive, its)), "the playbook to end with fdl-deploy")
 
                 with bob.start("fdl-deploy", "down", "--limit", "h2") as waiting:
                     assert f"pid {holder.pid}," in read_until(waiting.stderr, "waiting up to")
                     holder.kill()
-                    assert waiting.wait(25) == 0
+                    assert waiting.wait(180) == 0
             finally:
                 holder.kill()

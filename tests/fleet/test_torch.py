@@ -38,7 +38,7 @@ def test_the_run_goes_on_with_it_and_it_goes_when_the_run_has_ended(make_bed, to
         project.cli("fetch")
         project.bed = bed
         project.cli("up")
-        wait_until(lambda: all(ranks(bed)), "the ranks", 120)
+        wait_until(lambda: all(ranks(bed)), "the ranks")
         before = ranks(bed)
 
         write(project, ["h1", "h2"], "--other")
@@ -46,10 +46,10 @@ def test_the_run_goes_on_with_it_and_it_goes_when_the_run_has_ended(make_bed, to
 
         write(project, ["h1"])
         assert states(project.json("up")) == {"h1": "joined", "h2": "retiring"}
-        wait_until(lambda: len(project.json("status")["members"]) == 2, "h2 to be heard again", 60)
+        wait_until(lambda: len(project.json("status")["members"]) == 2, "h2 to be heard again")
         assert (ranks(bed), project.json("status")["epoch"]) == (before, 1)
 
         for host in bed.hosts:
             host.run("rm /srv/job")
-        wait_until(lambda: processes(bed["h2"]) == [], "h2 to stop by itself", 60)
-        assert project.json("status")["phase"] == "done"
+        wait_until(lambda: processes(bed["h2"]) == [], "h2 to stop by itself")
+        wait_until(lambda: project.json("status")["phase"] == "done", "the end of the run")

@@ -36,7 +36,7 @@ def test_hosts_that_leave_the_file_are_retired_by_any_control_node_and_finish_th
         assert bed["h4"].run("ls /etc/systemd/system/*.wants | grep join", check=False).stdout == ""
 
         bed["h4"].run("rm /srv/job")
-        wait_until(lambda: traces(bed["h4"]) == [], "h4 to stop by itself", 60)
+        wait_until(lambda: traces(bed["h4"]) == [], "h4 to stop by itself")
         write(first, {"h2": {}})  # its own roster is behind
         assert rows(first.json("up")) == {"h2": STAYS, "h4": ("retired", True)}
         assert authorized(bed) == ["h2"]
@@ -126,8 +126,12 @@ def test_two_clusters_share_a_home_and_each_keeps_its_own_libtorch(project, tmp_
     project.cli("up", "--check")
     other.cli("up", "--check")
     host.run("rm /tmp/library-*; systemctl restart 'flodl-*-join.service'")
-    wait_until(lambda: len(host.run("cat /tmp/library-*", check=False).stdout.split()) == 2, "both jobs", 60)
-    libraries = host.run("cat /tmp/library-one /tmp/library-two").stdout.split()
+
+    def both():  # each try of a job writes its file anew
+        found = host.run("cat /tmp/library-one /tmp/library-two", check=False).stdout.split()
+        return len(found) == 2 and found
+
+    libraries = wait_until(both, "both jobs")
     assert [path.split("/")[-2] for path in libraries] == ["cpu", "cu128"]
 
     project.cli("down", "--purge")

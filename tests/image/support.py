@@ -3,10 +3,9 @@
 import os
 import re
 import sys
-import time
 from pathlib import Path
 
-from tests.bed.process import BedError, wait_until
+from tests.bed.process import PATIENCE, BedError, wait_until
 from tests.deploy.project import REPO
 
 TOKEN = "7c1e5a90b3d24f68a1c7e9035b8d6f42"
@@ -22,7 +21,7 @@ def journal(host):
     return host.run(f"journalctl -b -q -o cat -u {UNIT}").stdout
 
 
-def await_line(host, pattern, timeout=120):
+def await_line(host, pattern, timeout=PATIENCE):
     """The first match in what the clone's agent has said since its boot."""
     follow = f"timeout {timeout} journalctl -b -q -o cat -n all -f -u {UNIT}"
     host.run(f'grep -qE -- "$(cat)" < <({follow})', input=pattern, check=False, timeout=timeout + 30)
@@ -31,9 +30,9 @@ def await_line(host, pattern, timeout=120):
     return found
 
 
-def eventually(condition, what, hosts, timeout=120):
+def eventually(condition, what, hosts):
     try:
-        wait_until(lambda: condition() or time.sleep(0.5), what, timeout)
+        wait_until(condition, what)
     except BedError as error:
         raise AssertionError("\n".join([str(error), *(journal(host)[-3000:] for host in hosts)])) from None
 

@@ -110,7 +110,7 @@ def test_one_is_switched_off_and_the_other_two_finish_with_equal_weights(project
     first.kill()
     others[0].run("touch /mnt/runs/go")
 
-    eventually(lambda: state(project)["phase"] == "done", "the end of the run", others, 180)
+    eventually(lambda: state(project)["phase"] == "done", "the end of the run", others)
     weights = [await_line(host, r"rank . of 2 ends with weights (\S+)")[1] for host in others]
     said = "".join(map(journal, others))
     assert weights[0] == weights[1]

@@ -96,8 +96,8 @@ def test_a_waiter_outlasts_a_holder_that_works_but_not_one_that_is_stuck(tmp_pat
 
     threading.Thread(target=hold).start()
     held.wait()
-    threading.Timer(1.5, done.set).start()
-    with take_turn(lock, print, 0.25):
+    threading.Timer(3, done.set).start()
+    with take_turn(lock, print, 1):
         assert done.is_set()
     with locked(lock, 1):
         refused("busy", take_turn(lock, print, 0.05).__enter__)

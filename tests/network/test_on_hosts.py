@@ -6,14 +6,13 @@ h5 is added to the file later, and h6 is never in it.
 
 import json
 import re
-import time
 
 import pytest
 import yaml
 
 from flodl_modules.module_utils.network.settings import Names, NetworkSettings, default_subnet, hub_address
-from tests.bed import process
 from tests.bed.nat import INSIDE, capturing, put_behind_nat
+from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project, changes, node, processes, states
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long]
@@ -82,11 +81,6 @@ def write(project, **deploy):
     project.write(project.model, nodes, controller=controller, **deploy)
 
 
-def wait_until(condition, what):
-    """Each look costs a process or more."""
-    process.wait_until(lambda: condition() or time.sleep(1), what)
-
-
 def status(host):
     return json.loads(host.run(f"cat {NAMES.status} || echo {{}}").stdout)
 
@@ -97,6 +91,10 @@ def paths(host):
 
 def reached(host, *places):
     return host.run(f"python3 - {' '.join(places)}", input=DIAL).stdout.split()
+
+
+def await_answer(host, place):
+    wait_until(lambda: reached(host, place) == [place], f"{place} to answer {host.name}")
 
 
 def listening(host):
@@ -171,7 +169,7 @@ def test_a_host_outside_reaches_no_port_even_with_a_route_to_the_private_address
         private, places = status(bed[name])["address"], listening(bed[name])
         job = f"{private}:{1337 if name == 'h1' else 9100}"
         assert [place for place in places if not place.startswith(HUB.rsplit(".", 2)[0])] == []
-        assert reached(bed["h2"], job) == [job]
+        await_answer(bed["h2"], job)
         outsider.run(f"ip route replace {SUBNET} via {via}")
         assert reached(outsider, job, job.replace(private, via), f"{via}:22") == [f"{via}:22"]
     forwarding = "cd /proc/sys/net/ipv4/conf; grep -l 1 */forwarding"
@@ -197,14 +195,14 @@ def test_hosts_that_reach_each_other_talk_directly_and_otherwise_through_the_hub
     stage = f"{status(bed['h2'])['address']}:9100"
     wait_until(lambda: paths(bed["h5"]) == {"h2": "direct", "h3": "relayed"}, "a direct path")
     bed["h1"].run(DROP.format("forward", f"ip saddr {status(bed['h5'])['address']}"))
-    wait_until(lambda: reached(bed["h5"], stage), "the stage to answer past the hub")
+    await_answer(bed["h5"], stage)  # past the hub
     bed["h1"].run("nft delete table ip test")
 
     bed["h5"].run(DROP.format("input", f"ip saddr {bed['h2'].address}"))
     wait_until(
         lambda: paths(bed["h5"])["h2"] == paths(bed["h2"])["h5"] == "relayed", "the path to be given up"
     )
-    assert reached(bed["h5"], stage) == [stage]
+    await_answer(bed["h5"], stage)
 
 
 def test_the_probe_is_red_where_the_hub_does_not_relay(project):
@@ -236,7 +234,7 @@ def test_a_host_in_no_file_gets_its_address_with_the_token_and_not_with_the_old_
 
     assert enrol(host, settings, NEW_TOKEN) == ""
     stage = f"{status(project.bed['h3'])['address']}:9100"
-    assert reached(host, stage) == [stage]
+    await_answer(host, stage)
 
 
 def test_the_network_is_back_after_a_reboot_before_the_services(project):

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import time
 
 import pytest
 
@@ -11,6 +10,7 @@ from flodl_deploy.probe.cards import compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_modules.module_utils.probe.dial import Line, dial_all
 from flodl_modules.module_utils.probe.survey import survey
+from tests.bed.process import wait_until
 
 
 def card(**own):
@@ -90,9 +90,7 @@ def test_a_listener_that_is_never_told_to_stop_ends_and_takes_its_file_along(mac
     listener = start(machine, 2, checkpoint_path=str(folder))
 
     assert len(os.listdir(folder)) == 1
-    while is_open(listener["port"]):
-        time.sleep(0.1)
-    assert os.listdir(folder) == []
+    wait_until(lambda: not is_open(listener["port"]) and not os.listdir(folder), "the listener to end")
 
 
 def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_key(machine):

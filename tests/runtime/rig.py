@@ -26,17 +26,29 @@ BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # or each process may have to compil
 STATE_SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "schemas/state.schema.json").read_text()))
 
 
+def _own_ports():
+    """Below the ephemeral range, where no connection takes them while a process restarts.
+
+    Each of pytest's workers has its own, and gives each out once.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20000 + worker, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return secrets.SystemRandom().sample(ports, len(ports))
+
+
+_UNUSED_PORTS = _own_ports()
+
+
 def free_ports(count):
-    """Below the ephemeral range, where no connection takes them while a process restarts."""
-    ports = set()
+    ports = []
     while len(ports) < count:
-        port = 20000 + secrets.randbelow(12000)
+        port = _UNUSED_PORTS.pop()
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports.add(port)
-    return list(ports)
+            ports.append(port)
+    return ports
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -124,6 +136,7 @@ class Rig:
             "max_requests": 2,
             "seed": None,
             "stall_timeout": 60,
+            "heartbeat_timeout": 60,  # a test of silence sets its own
             **common,
         }
         self.client = Client.direct("127.0.0.1", self.port, command_credentials(TOKEN))
@@ -208,11 +221,11 @@ class Rig:
 
         return self.state(ready)
 
-    def settled(self):
-        """Serving, with every node that was started ready to take a place."""
-        started = {self.addrs[index] for index in self.stages}
+    def settled(self, **fields):
+        """Serving, with these fields, and with every node that was started ready to take a place."""
+        started, wanted = {self.addrs[index] for index in self.stages}, {"serving": True, **fields}.items()
         return self.state(
-            lambda state: state["serving"] and started == {member["addr"] for member in state["members"]}
+            lambda state: wanted <= state.items() and started == {one["addr"] for one in state["members"]}
         )
 
     def https_context(self):

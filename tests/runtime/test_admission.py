@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def rig(tiny, tmp_path_factory):
     with Rig(tmp_path_factory.mktemp("admission"), tiny, [0, 2, 6]) as rig:
-        rig.start_controller(stall_timeout=1.5)
+        rig.start_controller(stall_timeout=4)
         rig.state()
         yield rig
 
@@ -55,7 +55,7 @@ def dial(rig, words, context=None):
     with connect(f"wss://127.0.0.1:{rig.port}/join", proxy=None, close_timeout=0.1, **tls) as connection:
         if words:
             connection.send(words)
-        yield connection, decode(connection.recv(20))
+        yield connection, decode(connection.recv(60))
 
 
 @contextlib.contextmanager

@@ -43,6 +43,7 @@ def rig(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def page(browser, rig):
     page, home = browser.new_page(), f"http://127.0.0.1:{rig.port}/"
+    page.set_default_timeout(120_000)
     faults, urls = [], []
     page.on("pageerror", lambda error: faults.append(error.message))
     page.on("console", lambda message: "Failed to load" in message.text or faults.append(message.text))

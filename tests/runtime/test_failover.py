@@ -153,7 +153,8 @@ def test_failback_needs_the_planned_nodes_and_costs_no_request(rig):
     rig.settled()
 
     assert answers_through(rig, lambda: rig.client.order("/failback"), ASK) == [unbroken]
-    assert (last_stage(rig), rig.state()["as_planned"]) == (1, True)
+    rig.settled(as_planned=True)
+    assert last_stage(rig) == 1
 
 
 def test_losing_a_standby_disturbs_nothing_and_a_stage_without_one_is_named(rig):

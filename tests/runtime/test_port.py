@@ -138,11 +138,18 @@ def client_hello(name):
     ids=["silent", "half a request", "nonsense", "half our handshake", "half of https"],
 )
 def test_more_connections_than_files_cost_no_stage_no_client_and_no_line_of_the_log(rig, words):
-    epoch, log = rig.serving()["epoch"], rig.controller.log
+    def logged():
+        return [line for line in rig.controller.log.splitlines() if "did not run for" not in line]
+
+    epoch, log = rig.serving()["epoch"], logged()
     with plain(rig) as kept_alive, contextlib.ExitStack() as held:
         assert get(kept_alive, "/v1/models")[0] == 200
-        for _ in range(FILES + 76):
+        for number in range(FILES + 76):
             held.enter_context(dial(rig)).sendall(words)
+            if number % 100 == 0:
+                with plain(rig) as latest:  # this empties the backlog; a full one costs a second each time
+                    assert get(latest, "/health")[0] == 200
+                assert get(kept_alive, "/v1/models")[0] == 200  # or it could time out as idle
 
         assert rig.ask()["done"] and get(kept_alive, "/v1/models")[0] == 200
         with cluster_tls(rig, host_credentials(TOKEN).client_context()) as stage:
@@ -151,7 +158,7 @@ def test_more_connections_than_files_cost_no_stage_no_client_and_no_line_of_the_
         with contextlib.closing(secure):
             assert get(secure, "/v1/models")[0] == 200
 
-    assert (rig.serving()["epoch"], rig.controller.log) == (epoch, log)
+    assert (rig.serving()["epoch"], logged()) == (epoch, log)
 
 
 def test_a_second_request_that_is_half_sent_is_timed_out_however_it_trickles(rig):

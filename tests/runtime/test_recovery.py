@@ -67,7 +67,7 @@ def test_a_restarted_controller_finds_its_stages_still_loaded(rig):
     caught = break_during_a_request(rig, rig.controller.popen.terminate)
 
     assert code_of(caught) == "controller-lost"
-    assert rig.controller.popen.wait(10) == 0
+    assert rig.controller.popen.wait(60) == 0
     rig.start_controller()
     rig.serving()
     assert [stage.log.count("Loading layers") for stage in rig.stages.values()] == [1, 1, 1]
@@ -79,7 +79,7 @@ def test_a_stage_that_waits_on_a_link_stops_on_sigterm(rig):
     def stop_while_waiting():
         first.send_signal(signal.SIGSTOP)
         last.popen.terminate()
-        assert last.popen.wait(10) == 0
+        assert last.popen.wait(60) == 0
         first.send_signal(signal.SIGCONT)
 
     assert rig.addrs[2] in str(break_during_a_request(rig, stop_while_waiting).value)

@@ -88,11 +88,12 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
         requests = rig.state()["requests"]
         assert (requests["running"], requests["waiting"]) == (2, MAX_WAITING)
         assert held[-1][1].readline() == b"\n"  # a keep-alive
+        steps = rig.state()["requests"]["steps"]
     finally:
         for connection, _ in held:
             connection.close()
     after = rig.state(lambda state: state["requests"]["running"] == state["requests"]["waiting"] == 0)
-    assert after["requests"]["steps"] - requests["steps"] < 8000
+    assert after["requests"]["steps"] - steps < 8000
     assert rig.ask()["done"]
 
 

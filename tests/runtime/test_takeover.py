@@ -20,4 +20,4 @@ def test_survivors_take_the_layers_and_the_lost_node_returns_as_a_standby(tiny, 
 
         assert answers_through(rig, lambda: rig.client.order("/failback"), ASK) == [unbroken]
         planned = [("h0", "active", "0:2"), ("h1", "active", "2:4"), ("h2", "active", "4:6")]
-        assert layers(rig.settled()) == planned
+        assert layers(rig.settled(as_planned=True)) == planned

@@ -16,7 +16,7 @@ def c_program(word):
     return f'int puts(const char *); int main(void) {{ puts("{word}"); return 0; }}\n'
 
 
-def until(condition, seconds=30):
+def until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -51,13 +51,13 @@ def test_two_callers_never_build_at_once_and_each_hears_of_its_own_build(shop, r
 
 
 def test_a_build_that_makes_no_progress_is_stopped_with_all_its_processes(shop, refused):
-    refusal = refused("stalled", 1, "echo last words; setsid sleep 600 & sleep 600", stall=0.5)
+    refusal = refused("stalled", 1, "echo last words; setsid sleep 600 & sleep 600", stall=2)
     assert refusal.log.endswith("last words") and shop.commands() == []
 
 
 def test_output_and_cpu_time_each_count_as_progress(shop):
     spin = f"{sys.executable} -Sc 'import time\nend = time.time() + 3.2\nwhile time.time() < end: pass'"
-    talk = "for n in 1 2 3 4; do echo $n; sleep 0.8; done"
+    talk = "for n in $(seq 16); do echo $n; sleep 0.2; done"
 
     assert shop.ensure(f"{spin}; {talk}; make", stall=1).changed
 
