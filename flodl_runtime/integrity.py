@@ -27,7 +27,7 @@ class Damaged(Refusal):
 
 @dataclass(frozen=True)
 class Integrity:
-    """The ledgers are read at each use, since a deploy may repair a file under a running process."""
+    """The recorded hashes of weight files. They are read at each use, as a deploy may repair a file."""
 
     ledgers: tuple[Path, ...]  # none for a process that no deploy has set up, which has nothing to go by
     reports: DamageReports

@@ -20,12 +20,12 @@ from flodl_modules.module_utils.install.release import require_intact_settings
 from .settings import Settings
 
 log = logging.getLogger("flodl")
-_last_works: list[Callable[[], object]] = []
+_stop_hooks: list[Callable[[], object]] = []
 
 
 def before_stop(work: Callable[[], object]) -> None:
     """Have the main thread do this, which must be brief, when a signal ends the process."""
-    _last_works.append(work)
+    _stop_hooks.append(work)
 
 
 def spawn(name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -78,10 +78,10 @@ def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
 
 
 def _stop() -> NoReturn:
-    """Python's own shutdown would wait for threads blocked in torch."""
-    while _last_works:
+    """Run the hooks and exit at once: Python's own shutdown would wait for threads blocked in torch."""
+    while _stop_hooks:
         with contextlib.suppress(Exception):
-            _last_works.pop()()
+            _stop_hooks.pop()()
     with contextlib.suppress(OSError):
         os.write(2, time.strftime("%Y-%m-%d %H:%M:%S Stopped on a signal.\n").encode())
     os._exit(0)

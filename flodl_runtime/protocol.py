@@ -14,11 +14,12 @@ LOADING_SILENCE_LIMIT = 60.0  # importing torch from a slow disk stops every Pyt
 LINK_TIMEOUT = 10.0
 
 Message = dict[str, Any]
+Range = tuple[int, int]  # of layers: the first, and the one after the last
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """`draw` is the random number itself, in [0, 1), so that a stage keeps no generator."""
+    """How to choose a token. `draw` is the random number itself, in [0, 1), so a stage keeps no generator."""
 
     temperature: float
     top_p: float
@@ -59,9 +60,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Offer:
-    """What decides which other layers a node could take."""
+    """A node's memory and weights, from which the controller judges which layers it could take."""
 
-    holds: tuple[int, int] | None  # loaded, or being loaded
+    holds: Range | None  # loaded, or being loaded
     units: frozenset[str]  # the parts of the model that it can read
     fetches: bool  # whether it can take the others from the controller
     max_ram: int | None

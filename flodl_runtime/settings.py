@@ -23,6 +23,8 @@ def _wrong(path: Path, problem: str) -> Refusal:
 
 
 class Settings:
+    """One JSON object. Each method reads a key, and refuses a value of another kind by its full name."""
+
     def __init__(self, values: dict[str, Any], source: Path, prefix: str = "") -> None:
         self.values = values
         self._source = source
@@ -61,7 +63,7 @@ class Settings:
         return str(self._typed(key, "text", str))
 
     def optional_text(self, key: str) -> str | None:
-        return None if self.values.get(key) is None else self.text(key)
+        return self.text(key) if self.has(key) else None
 
     def texts(self, key: str) -> list[str]:
         return self._list(key, "a list of texts", str)
@@ -103,6 +105,9 @@ class Settings:
             raise self.wrong(key, f"from 1 to {most}")
         return value
 
+    def optional_count(self, key: str) -> int | None:
+        return self.count(key) if self.has(key) else None
+
     def seconds(self, key: str) -> float:
         value = float(self._typed(key, "a number of seconds", int, float))
         if not value > 0:
@@ -110,7 +115,7 @@ class Settings:
         return min(value, 86400.0)
 
     def duration(self, key: str) -> float:
-        """Seconds, of which there may be none or very many."""
+        """Like `seconds`, but 0 is allowed and there is no upper limit."""
         value = float(self._typed(key, "a number of seconds", int, float))
         if not value >= 0:
             raise self.wrong(key, "0 or more")
@@ -120,7 +125,7 @@ class Settings:
         return bool(self._typed(key, "true or false", bool))
 
     def seed(self) -> int | None:
-        return None if self.values.get("seed") is None else int(self._typed("seed", "a whole number", int))
+        return int(self._typed("seed", "a whole number", int)) if self.has("seed") else None
 
     def layers(self) -> tuple[int, int]:
         ends = self._list("layers", "[start, stop]", int)

@@ -1,33 +1,34 @@
-"""A controller's half of admission on /join: a hello, then a welcome or a refusal. TLS proves the token."""
+"""A controller's side of /join: a hello, a welcome or a refusal, and then messages and pings.
+
+TLS has already proved the token.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+import itertools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic
 
-from fastapi import WebSocket
+from fastapi import WebSocket, WebSocketDisconnect
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..links.callers import HOST, Caller, caller_of
-from ..protocol import HELLO_TIMEOUT, VERSION, Message, decode, encode, printable
+from ..protocol import HELLO_TIMEOUT, SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from .config import CommonConfig
-from .membership import CLOSED, M, Membership, exchange_messages
+from .membership import M, Member, Membership
 
 MAX_HELLO = 8 << 10
 REDEPLOY = "Run `fdl-deploy up` without --limit, so that every host has the same plan."
+_CLOSED = (WebSocketDisconnect, OSError, RuntimeError)  # Starlette raises the last on a closed socket
+_TICKS, _TICKS_PER_PING = 25, 5
 
 
 def bad_hello(why: str) -> Refusal:
     return refuse("bad-hello", f"A connection to /join {why}.", "Only an agent should dial that route.")
-
-
-def check_fields(node: Message, kinds: Mapping[str, type]) -> None:
-    if any(type(node.get(key)) is not kind for key, kind in kinds.items()):
-        raise bad_hello("sent an incomplete hello")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Admission(Generic[M]):
         """Handle one connection, from its hello to its loss."""
         caller = caller_of(socket)
         name = caller.ip
-        with contextlib.suppress(*CLOSED):
+        with contextlib.suppress(*_CLOSED):
             await socket.accept()
             try:
                 message = await _first_message(socket)
@@ -57,7 +58,7 @@ class Admission(Generic[M]):
                 await socket.send_text(encode("refused", refusal=refusal.to_json()))
             else:
                 caller.is_member = True
-                await exchange_messages(member, socket, encode("welcome"), self.hear, self.membership.remove)
+                await self._exchange_messages(member, socket)
             await socket.close()
 
     def _node(self, message: Message) -> Message:
@@ -92,6 +93,29 @@ class Admission(Generic[M]):
             permanent=True,
         )
 
+    async def _exchange_messages(self, member: M, socket: WebSocket) -> None:
+        """Read, write and ping until the member is gone."""
+        works = (self._read(member, socket), _write(member, socket), _check_heartbeat(member))
+        tasks = [asyncio.create_task(work) for work in works]
+        why = "the controller failed"
+        try:
+            why = await member.gone
+        finally:
+            self.membership.remove(member, why)
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self, member: M, socket: WebSocket) -> None:
+        try:
+            while True:
+                message = decode(await socket.receive_text())
+                member.heard.set()
+                self.hear(member, message)
+        except _CLOSED:
+            member.drop("its connection closed")
+        except (ValueError, LookupError, TypeError):
+            member.drop("it sent a message that the controller cannot read")
+
 
 async def _first_message(socket: WebSocket) -> Message:
     try:
@@ -103,3 +127,27 @@ async def _first_message(socket: WebSocket) -> Message:
         raise bad_hello(f"sent no hello in {HELLO_TIMEOUT:g} s") from None
     except (ValueError, KeyError, TypeError):
         raise bad_hello("sent something other than a hello") from None
+
+
+async def _write(member: Member, socket: WebSocket) -> None:
+    try:
+        await socket.send_text(encode("welcome"))  # before anything that is queued
+        while True:
+            await socket.send_text(await member.outbox.get())
+    except _CLOSED:
+        member.drop("its connection closed")
+
+
+async def _check_heartbeat(member: Member) -> None:
+    """Counts ticks, not seconds, so that a pause of the controller's own costs no member."""
+    silent = 0.0
+    for tick in itertools.count():
+        if tick % _TICKS_PER_PING == 0:
+            member.send("ping")
+        member.heard.clear()
+        pause = min(member.silence_limit, SILENCE_LIMIT) / _TICKS
+        await asyncio.sleep(pause)
+        silent = 0.0 if member.heard.is_set() else silent + pause
+        if silent > member.silence_limit - 1.5 * pause:  # it fell silent up to a tick before the count began
+            break
+    member.drop(f"it was silent for {member.silence_limit:g} s")

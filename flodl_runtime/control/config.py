@@ -24,6 +24,7 @@ class CommonConfig:
 
     @classmethod
     def parse(cls, settings: Settings) -> CommonConfig:
+        stored = Settings.read(settings.path("certificate_file")) if settings.has("certificate") else None
         return CommonConfig(
             cluster=settings.text("cluster"),
             release=settings.text("release"),
@@ -33,10 +34,5 @@ class CommonConfig:
             state_dir=settings.path("state_dir"),
             stall_timeout=settings.seconds("stall_timeout"),
             names=tuple(settings.texts("names")),
-            certificate=_stored(settings.path("certificate_file")) if settings.has("certificate") else None,
+            certificate=Identity(stored.text("certificate"), stored.text("key")) if stored else None,
         )
-
-
-def _stored(file: Path) -> Identity:
-    stored = Settings.read(file)
-    return Identity(stored.text("certificate"), stored.text("key"))

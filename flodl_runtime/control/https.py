@@ -15,15 +15,12 @@ import socket
 import ssl
 import subprocess
 import sys
-from typing import TYPE_CHECKING
 
 from flodl_modules.module_utils.base.tls import Identity
 
 from ..links.credentials import derive
 from ..process import python_command
-
-if TYPE_CHECKING:
-    from .config import CommonConfig
+from .config import CommonConfig
 
 _BLOCK = 32 << 10
 _SEND_TIMEOUT = 60.0

@@ -9,6 +9,7 @@ import resource
 import socket
 import ssl
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -60,7 +61,7 @@ class Listener:
     async def adopt(self, stream: socket.socket, connect: Connect) -> None:
         """Take a connection that speaks plain HTTP, be it through the HTTPS proxy."""
         with contextlib.suppress(OSError):  # its client has left
-            await self._speak_http(stream, self._count(stream), connect)
+            await self._speak_http(stream, self._register(stream), connect)
 
     async def _accept(self, listening: socket.socket) -> None:
         listening.setblocking(False)
@@ -76,13 +77,14 @@ class Listener:
     async def _dispatch(self, stream: socket.socket) -> None:
         self.unread.add(stream)
         try:
-            caller = self._count(stream)
+            caller = self._register(stream)
             start = await asyncio.wait_for(_first_bytes(stream), HEAD_TIMEOUT)
             self.unread.remove(stream)
             if start[0] != _TLS_HANDSHAKE or caller.https:
                 await self._speak_http(stream, caller, self._connect)
             elif SERVER_NAME.encode() in start:
-                await self._speak_cluster_tls(stream, caller)
+                caller.cluster_tls = True
+                await self._speak_http(stream, caller, self._connect)
             else:
                 with stream:
                     inner = self._https.take(stream)
@@ -94,31 +96,24 @@ class Listener:
             stream.close()
 
     async def _speak_http(self, stream: socket.socket, caller: Caller, connect: Connect) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.connect_accepted_socket(lambda: connect(self.server, caller), stream)
-
-    async def _speak_cluster_tls(self, stream: socket.socket, caller: Caller) -> None:
-        caller.cluster_tls = True
+        tls: dict[str, Any] = {"ssl": self._context, "ssl_handshake_timeout": HEAD_TIMEOUT}
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: self._connect(self.server, caller),
-            stream,
-            ssl=self._context,
-            ssl_handshake_timeout=HEAD_TIMEOUT,
+            lambda: connect(self.server, caller), stream, **(tls if caller.cluster_tls else {})
         )
 
-    def _count(self, stream: socket.socket) -> Caller:
+    def _register(self, stream: socket.socket) -> Caller:
         stream.setblocking(False)
         if stream.family == socket.AF_UNIX:
             caller = Caller("", https=True)
         else:
             caller = Caller(stream.getpeername()[0].removeprefix("::ffff:"))
         if len(self._clients) >= self._capacity:
-            self._make_room()
+            self._evict_one()
         self._clients[stream] = caller
         return caller
 
-    def _make_room(self) -> None:
-        """Drop the oldest connection of the stranger with most, or else of a known client that is idle."""
+    def _evict_one(self) -> None:
+        """Close the oldest connection of the unknown address that has most, or else of an idle known one."""
         self._clients = {
             stream: caller
             for stream, caller in self._clients.items()

@@ -1,25 +1,20 @@
-"""The hosts or stages that a controller has admitted, and its connection to each."""
+"""The hosts or stages that a controller has admitted, and those that it has lately refused."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from fastapi import WebSocket, WebSocketDisconnect
-
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 
 from ..process import log
-from ..protocol import SILENCE_LIMIT, Message, decode, encode
+from ..protocol import SILENCE_LIMIT, encode
 
-CLOSED = (WebSocketDisconnect, OSError, RuntimeError)  # Starlette raises the last on a closed socket
-_TICKS, _TICKS_PER_PING = 25, 5
-INCUMBENT_TIMEOUT = 2.0
-KEPT = 8
+INCUMBENT_TIMEOUT = 2.0  # for a member to answer a ping, when a newcomer claims its name
+REFUSALS_KEPT = 8
 STRANGERS_A_MINUTE = 10  # in the log, which they could otherwise flush
 
 
@@ -58,92 +53,6 @@ class Member:
 M = TypeVar("M", bound=Member)
 
 
-async def exchange_messages(
-    member: M,
-    socket: WebSocket,
-    welcome: str,
-    hear: Callable[[M, Message], None],
-    remove: Callable[[M, str], None],
-) -> None:
-    """Read, write and ping until the member is gone. The welcome goes before anything queued."""
-    works = (_read(member, socket, hear), _write(member, socket, welcome), _check_heartbeat(member))
-    tasks = [asyncio.create_task(work) for work in works]
-    why = "the controller failed"
-    try:
-        why = await member.gone
-    finally:
-        remove(member, why)
-        for task in tasks:
-            task.cancel()
-
-
-async def _read(member: M, socket: WebSocket, hear: Callable[[M, Message], None]) -> None:
-    try:
-        while True:
-            message = decode(await socket.receive_text())
-            member.heard.set()
-            hear(member, message)
-    except CLOSED:
-        member.drop("its connection closed")
-    except (ValueError, LookupError, TypeError):
-        member.drop("it sent a message that the controller cannot read")
-
-
-async def _write(member: Member, socket: WebSocket, welcome: str) -> None:
-    try:
-        await socket.send_text(welcome)
-        while True:
-            await socket.send_text(await member.outbox.get())
-    except CLOSED:
-        member.drop("its connection closed")
-
-
-async def _check_heartbeat(member: Member) -> None:
-    """Counts ticks, not seconds, so that a pause of the controller's own costs no member."""
-    silent, limit = 0.0, member.silence_limit
-    for tick in itertools.count():
-        if tick % _TICKS_PER_PING == 0:
-            member.send("ping")
-        member.heard.clear()
-        pause = min(member.silence_limit, SILENCE_LIMIT) / _TICKS
-        await asyncio.sleep(pause)
-        silent, limit = 0.0 if member.heard.is_set() else silent + pause, member.silence_limit
-        if silent > limit - 1.5 * pause:  # it fell silent up to a tick before the count began
-            break
-    member.drop(f"it was silent for {limit:g} s")
-
-
-class Refusals:
-    """The last few refusals, for the log and /state.json."""
-
-    def __init__(self) -> None:
-        self._entries: collections.deque[dict[str, str]] = collections.deque(maxlen=KEPT)
-        self._strangers: collections.deque[float] = collections.deque(maxlen=STRANGERS_A_MINUTE)
-
-    def __iter__(self) -> Iterator[dict[str, str]]:
-        return iter(self._entries)
-
-    def note(self, addr: str, refusal: Refusal, *, stranger: bool = False) -> None:
-        """A host that goes on dialling is logged once."""
-        finding = refusal.findings[0]
-        entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
-        if entry not in self._entries:
-            self._entries.append(entry)
-            if not stranger or self._may_log_stranger():
-                log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
-
-    def _may_log_stranger(self) -> bool:
-        now = time.monotonic()
-        if len(self._strangers) == STRANGERS_A_MINUTE and now - self._strangers[0] < 60:
-            return False
-        self._strangers.append(now)
-        return True
-
-    def forget(self, addr: str) -> None:
-        for entry in [entry for entry in self._entries if entry["addr"] == addr]:
-            self._entries.remove(entry)
-
-
 class Membership(Generic[M]):
     """The connected members by name, in the order of their admission."""
 
@@ -178,3 +87,33 @@ class Membership(Generic[M]):
         if self.connected.get(member.name) is member:
             del self.connected[member.name]
             self._on_loss(member, why)
+
+
+class Refusals:
+    """The last few refusals, for the log and /state.json."""
+
+    def __init__(self) -> None:
+        self._entries: collections.deque[dict[str, str]] = collections.deque(maxlen=REFUSALS_KEPT)
+        self._strangers: collections.deque[float] = collections.deque(maxlen=STRANGERS_A_MINUTE)
+
+    def __iter__(self) -> Iterator[dict[str, str]]:
+        return iter(self._entries)
+
+    def note(self, addr: str, refusal: Refusal, *, stranger: bool = False) -> None:
+        """A host that goes on dialling is logged once."""
+        finding = refusal.findings[0]
+        entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
+        if entry not in self._entries:
+            self._entries.append(entry)
+            if not stranger or self._may_log_stranger():
+                log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
+
+    def _may_log_stranger(self) -> bool:
+        now = time.monotonic()
+        if len(self._strangers) == STRANGERS_A_MINUTE and now - self._strangers[0] < 60:
+            return False
+        self._strangers.append(now)
+        return True
+
+    def forget(self, addr: str) -> None:
+        self._entries = collections.deque((one for one in self if one["addr"] != addr), REFUSALS_KEPT)

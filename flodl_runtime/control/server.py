@@ -26,7 +26,7 @@ State = dict[str, Any]
 
 
 def open_port(config: CommonConfig) -> tuple[Port, socket.socket]:
-    """Listen, on the agent's port where there is an agent: that one outlives this process."""
+    """Listen on the socket that the agent passed down, which outlives this process, or else on a new one."""
     port = Port.inherited() or Port.new()
     return port, port.open(config.bind, config.port)
 
@@ -52,7 +52,7 @@ def control_routes(
     async def show(request: Request) -> Response:
         return JSONResponse(state(request))
 
-    def obey(command: Callable[[], None]) -> Callable[[Request], Awaitable[Response]]:
+    def route_for(command: Callable[[], None]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             require(request, COMMAND)
             command()
@@ -63,7 +63,7 @@ def control_routes(
     for path in state_paths:
         router.get(path)(show)
     for path, command in commands.items():
-        router.post(path)(obey(command))
+        router.post(path)(route_for(command))
     return router
 
 

@@ -19,26 +19,31 @@ Standing = Literal["waiting", "staging", "closed", "expired"]
 
 @dataclass(frozen=True)
 class JoinRules:
-    """floDl's `cluster.controller.join`, and the hosts that the deploy named."""
+    """floDl's `cluster.controller.join`, and the hosts that the deploy named. A deploy fills in defaults."""
 
-    roster: tuple[str, ...] = ()
-    min_rank_start: int | None = None  # None: the whole roster
-    target_ranks: int | None = None  # None: the whole roster, or no target with discovery
-    join_timeout: float = 300
-    max_join_timeout: float = 600
-    open_admission: bool = False
-    discovery: bool = False
-    tunnel_only: bool = False
-    start: str = "auto"
+    roster: tuple[str, ...]
+    min_rank_start: int | None  # None: the whole roster
+    target_ranks: int | None  # None: the whole roster, or no target with discovery
+    join_timeout: float
+    max_join_timeout: float
+    open_admission: bool
+    discovery: bool
+    tunnel_only: bool
+    start: str
 
     @classmethod
     def parse(cls, settings: Settings) -> JoinRules:
-        given = {key for key, value in settings.values.items() if value is not None}
-        counts: dict[str, Any] = {k: settings.count(k) for k in given & {"min_rank_start", "target_ranks"}}
-        times = {key: settings.duration(key) for key in given & {"join_timeout", "max_join_timeout"}}
-        flags = {key: settings.flag(key) for key in given & {"open_admission", "discovery", "tunnel_only"}}
-        start = settings.choice("start", ("auto", "manual", "hybrid")) if "start" in given else cls.start
-        return cls(tuple(settings.texts("roster")), start=start, **{**counts, **times, **flags})
+        return cls(
+            roster=tuple(settings.texts("roster")),
+            min_rank_start=settings.optional_count("min_rank_start"),
+            target_ranks=settings.optional_count("target_ranks"),
+            join_timeout=settings.duration("join_timeout"),
+            max_join_timeout=settings.duration("max_join_timeout"),
+            open_admission=settings.flag("open_admission"),
+            discovery=settings.flag("discovery"),
+            tunnel_only=settings.flag("tunnel_only"),
+            start=settings.choice("start", ("auto", "manual", "hybrid")),
+        )
 
     def check_host(self, host: str, peer: str) -> None:
         """Refuse a host that has proved the token and still may not join. `peer` is the IP it came from."""
@@ -54,8 +59,8 @@ class JoinRules:
         return self._reaches(self.min_rank_start, offers)
 
     def has_target(self, offers: Offers) -> bool:
-        aimless = self.target_ranks is None and self.discovery
-        return not aimless and self._reaches(self.target_ranks, offers)
+        untargeted = self.target_ranks is None and self.discovery
+        return not untargeted and self._reaches(self.target_ranks, offers)
 
     def _reaches(self, ranks: int | None, offers: Offers) -> bool:
         if ranks is None:
@@ -68,7 +73,7 @@ class JoinRules:
 
 
 class Window:
-    """Open from the moment that it is made. Call `standing` whenever the offers or the time have changed."""
+    """Says when enough ranks have joined. It opens when it is made; ask `standing` after every change."""
 
     def __init__(self, rules: JoinRules, clock: Callable[[], float] = time.monotonic) -> None:
         self.rules = rules
@@ -82,7 +87,7 @@ class Window:
     def resuming(
         cls, rules: JoinRules, ranks: int, patience: float, clock: Callable[[], float] = time.monotonic
     ) -> Window:
-        """For a run that has begun, and so needs no operator.
+        """A window for a run that has already begun, which closes without `fdl-deploy start`.
 
         It closes on a quorum that has `ranks` again, or that has waited `patience` seconds for them.
         """
@@ -132,7 +137,7 @@ class Window:
     def describe(self, offers: Offers, *, is_open: bool = True) -> dict[str, Any]:
         """floDl's fields of /state.json, but for `phase` and `members`."""
         rules, age = self.rules, self._clock() - self._opened
-        aimless = rules.discovery or rules.start == "manual"
+        untargeted = rules.discovery or rules.start == "manual"
 
         def left(limit: float) -> int | None:
             return math.ceil(limit - age) if is_open and age < limit else None
@@ -141,7 +146,7 @@ class Window:
             "joined_ranks": sum(offers.values()),
             "joined_hosts": len(offers),
             "min_rank_start": rules.min_rank_start or rules.roster_ranks(offers),
-            "target_ranks": rules.target_ranks or (None if aimless else rules.roster_ranks(offers)),
+            "target_ranks": rules.target_ranks or (None if untargeted else rules.roster_ranks(offers)),
             "window_remaining_secs": left(rules.join_timeout),
             "cap_remaining_secs": left(rules.max_join_timeout),
             "start_mode": rules.start,

@@ -6,6 +6,7 @@ They are self-signed and no authority: trusting one vouches for no other name or
 from __future__ import annotations
 
 import functools
+import hashlib
 import ipaddress
 from collections.abc import Sequence
 from datetime import datetime
@@ -41,7 +42,7 @@ def https_identity(token: str, names: Sequence[str]) -> Identity:
     seed = _seed(token, "https")
     key = ec.derive_private_key((int.from_bytes(seed, "big") >> 1) + 1, ec.SECP256R1())
     # Browsers refuse two certificates that share an issuer and a serial number.
-    serial = int.from_bytes(_digest(seed, *(name.encode() for name in names))[:16], "big")
+    serial = int.from_bytes(hashlib.sha256(b"\0".join([seed, *map(str.encode, names)])).digest()[:16], "big")
     return _self_signed(f"{serial:032x}"[:8], key, [_general_name(name) for name in names], serial)
 
 
@@ -49,12 +50,6 @@ def _seed(secret: str, purpose: str) -> bytes:
     """Slow on purpose: whoever connects is shown a public key, and could try tokens against it."""
     salt = f"flodl-deploy/tls/1/{purpose}".encode()
     return Scrypt(salt=salt, length=32, n=1 << 14, r=8, p=1).derive(secret.strip().encode())
-
-
-def _digest(*parts: bytes) -> bytes:
-    digest = hashes.Hash(hashes.SHA256())
-    digest.update(b"\0".join(parts))
-    return digest.finalize()
 
 
 def _general_name(name: str) -> x509.GeneralName:

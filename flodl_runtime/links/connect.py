@@ -18,6 +18,8 @@ from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
 from ..protocol import HELLO_TIMEOUT, MAX_MESSAGE, SILENCE_LIMIT, Message, decode, encode
 from .credentials import host_credentials
 
+BROKEN = (OSError, ValueError, EOFError, WebSocketException)  # what a connection that fails may raise
+
 
 @contextlib.contextmanager
 def connect(controller: tuple[str, int], token: str, node: Message) -> Iterator[ClientConnection]:
@@ -34,7 +36,7 @@ def connect(controller: tuple[str, int], token: str, node: Message) -> Iterator[
 
 
 def _mismatch(controller: tuple[str, int], node: Message) -> Refusal:
-    """Gives the other end this host's name and nothing more, so that a controller can say whom it lacks."""
+    """Dial again with no token and only this host's name, so that the controller can log the refusal too."""
     name = {key: node[key] for key in ("version", "cluster", "addr", "host") if key in node}
     try:
         with _open(controller, anonymous_context()) as connection:
@@ -42,7 +44,7 @@ def _mismatch(controller: tuple[str, int], node: Message) -> Refusal:
             _expect(decode(connection.recv(HELLO_TIMEOUT)), "refused")
     except Refusal as refusal:
         return refusal
-    except (OSError, ValueError, EOFError, WebSocketException):
+    except BROKEN:
         pass
     return refuse(
         "wrong-token",
@@ -70,10 +72,9 @@ def _open(controller: tuple[str, int], context: ssl.SSLContext) -> ClientConnect
     )
 
 
-def _expect(message: Message, kind: str) -> Message:
+def _expect(message: Message, kind: str) -> None:
     if message["type"] == "refused":
         with contextlib.suppress(KeyError, TypeError):
             raise Refusal.from_json(message["refusal"])
     if message["type"] != kind:
         raise ValueError(f"it sent no {kind}")
-    return message

@@ -1,1 +1,1 @@
-"""Admission, epochs and the HTTP API. Imports neither torch nor numpy."""
+"""The controller of the workload `pipeline`: placement, scheduling and the HTTP API. It imports no torch."""

@@ -30,24 +30,6 @@ _STALLED = Finding(
 )
 
 
-class Wakeup:
-    """A signal that something has changed, for one task that also wakes on a timer."""
-
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-
-    def set(self) -> None:
-        self._event.set()
-
-    async def wait(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self.set)
-        try:
-            await self._event.wait()
-        finally:
-            timer.cancel()
-        self._event.clear()
-
-
 class Cluster:
     """The pipeline's state: its members, its placement and its current epoch."""
 
@@ -65,7 +47,7 @@ class Cluster:
         self.on_change: Callable[[], None] = lambda: None
         self._epoch: Epoch | None = None
         self._awaited: dict[str, asyncio.TimerHandle] = {}  # nodes that have RETURN_GRACE, by addr
-        self._changed = Wakeup()
+        self._changed = asyncio.Event()
 
     @property
     def live(self) -> Epoch | None:
@@ -117,7 +99,8 @@ class Cluster:
                 timer.cancel()
             if message["type"] != "pong":
                 self._changed.set()
-        elif self._epoch:
+        elif self._epoch and self._epoch.expects(member, message):
+            self.steps += message["type"] == "done"
             self._epoch.hear(member, message)
 
     def _has_stalled(self) -> bool:
@@ -142,11 +125,10 @@ class Cluster:
     def _lose(self, member: StageMember, why: str) -> None:
         if timer := self._awaited.pop(member.addr, None):
             timer.cancel()
-        cause = f"Node {member.addr} on {member.hello.host} was lost: {why}."
+        node = f"Node {member.addr} on {member.hello.host}"
+        cause = f"{node} was lost: {why}."
         if self.placement.held:
-            self.history.note(
-                "stopped", f"Node {member.addr} on {member.hello.host} stopped during a deploy."
-            )
+            self.history.note("stopped", f"{node} stopped during a deploy.")
         else:
             self.history.note_loss(member.hello.instance, cause)
         if any(part.addr == member.addr for part in self.chain):
@@ -199,7 +181,13 @@ class Cluster:
             if chain and not self.missing():
                 await self._run_epoch(chain)
             else:
-                await self._changed.wait(_LOOK_AGAIN)
+                await self._wait_for_change()
+
+    async def _wait_for_change(self) -> None:
+        timer = asyncio.get_running_loop().call_later(_LOOK_AGAIN, self._changed.set)
+        await self._changed.wait()
+        timer.cancel()
+        self._changed.clear()
 
     def _present(self, *, settling_too: bool = False) -> Present:
         placed = [part.addr for part in (*self.placement.chain, *self.placement.wanted)]
@@ -238,16 +226,15 @@ class Cluster:
         self.placement.epoch += 1
         members = [self.members[part.addr] for part in chain]
         epoch = self._epoch = Epoch(self.placement.epoch, chain, members, self.arch.hidden, self._changed.set)
-        epoch.on_step = self._count_step
         epoch.form()
         while not (epoch.serving or epoch.fault):
-            await self._changed.wait(_LOOK_AGAIN)
+            await self._wait_for_change()
             epoch.check(self.config.stall_timeout)
         if served := epoch.serving:
             await self._serve(epoch)
         assert epoch.fault
         if epoch.fault.code not in ("node-lost", "plan-changed", _STALLED.code) and not self._has_stalled():
-            await self._after_trouble(epoch.fault, epoch.suspects, served)
+            await self._handle_fault(epoch.fault, epoch.suspects, served)
 
     async def _serve(self, epoch: Epoch) -> None:
         self.error, self.recovering = None, True
@@ -258,19 +245,19 @@ class Cluster:
         while not epoch.fault:
             present, wanted = self._present(settling_too=True), self.placement.chain
             self._assign(wanted, present)
-            if wanted != epoch.chain and self._is_at_hand(wanted, present, epoch):
+            if wanted != epoch.chain and self._is_ready_to_form(wanted, present, epoch):
                 epoch.end(Finding("plan-changed", "The layers move to other nodes.", "Try again shortly."))
             else:
-                await self._changed.wait(_LOOK_AGAIN)
+                await self._wait_for_change()
                 epoch.check(self.config.stall_timeout)
         self.on_change()
 
-    def _is_at_hand(self, chain: Chain, present: Present, epoch: Epoch) -> bool:
+    def _is_ready_to_form(self, chain: Chain, present: Present, epoch: Epoch) -> bool:
         """Whether only the nodes that now serve would have to load anything for this chain."""
         members = [self.members[part.addr] for part in chain if part.addr in present]
         return len(members) == len(chain) and all(one.loaded or one in epoch.members for one in members)
 
-    async def _after_trouble(self, fault: Finding, suspects: list[str], served: bool) -> None:
+    async def _handle_fault(self, fault: Finding, suspects: list[str], served: bool) -> None:
         if fault != self.error:
             log.warning("Epoch %d ended: %s", self.placement.epoch, fault)
         self.error = fault
@@ -279,6 +266,3 @@ class Cluster:
         if not self.placement.blame(suspects, self._present()):
             self._give_up()
             await asyncio.sleep(0 if served else RETRY_AFTER)
-
-    def _count_step(self) -> None:
-        self.steps += 1

@@ -13,8 +13,9 @@ from flodl_modules.module_utils.model.precision import Precision
 from ..control.config import CommonConfig
 from ..control.window import JoinRules
 from ..integrity import Integrity
+from ..protocol import Range
 from ..settings import Settings
-from .assignment import Assignment, Chain, Range
+from .assignment import Assignment, Chain
 
 
 @dataclass(frozen=True)

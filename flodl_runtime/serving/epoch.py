@@ -30,6 +30,8 @@ class _StepInFlight:
 
 
 class Epoch:
+    """Links the stages of a chain, sends them steps, and records the fault that ends this."""
+
     def __init__(
         self,
         number: int,
@@ -42,7 +44,6 @@ class Epoch:
         self.members = list(members)
         self.fault: Finding | None = None
         self.suspects: list[str] = []  # the nodes that the fault may lie with, likeliest first
-        self.on_step: Callable[[], None] = lambda: None
         self._hidden = hidden
         self._on_change = on_change
         self._formed: set[StageMember] = set()
@@ -76,14 +77,13 @@ class Epoch:
                 else:
                     self._link_down(link, "timed out")
         elif self._flights and idle > stall_timeout:
-            self._stalled(
-                self.members[self._finished.index(min(self._finished, key=_step_id))], stall_timeout
-            )
+            steps = [step for step, _ in self._finished]
+            self._stalled(self.members[steps.index(min(steps))], stall_timeout)
         else:
             self._check_links()
 
     def _check_links(self) -> None:
-        """Both ends of a link may answer every ping while nothing passes between them."""
+        """End the epoch if a link carries nothing, which its ends' pings would not show."""
         for link, receiver in enumerate(self.members[1:]):
             awaited, since = self._finished[link + 1]
             flight = self._flights.get(awaited + 1)
@@ -112,9 +112,10 @@ class Epoch:
             member.send("step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens))
         self._flights[step] = _StepInFlight(done, len(tokens), [])
 
+    def expects(self, member: StageMember, message: Message) -> bool:
+        return not self.fault and message.get("epoch") == self.number and member in self.members
+
     def hear(self, member: StageMember, message: Message) -> None:
-        if self.fault or message.get("epoch") != self.number or member not in self.members:
-            return
         kind, index = message["type"], self.members.index(member)
         if kind == "done":
             self._finish(index, message)
@@ -137,7 +138,6 @@ class Epoch:
             flight.left_at.append(now)
         self._finished[index], self.moved_at = (message["id"], now), now
         self.members[index].times.note(seconds, hop)
-        self.on_step()
         if index == len(self.members) - 1:
             self._flights.pop(message["id"]).done(message["tokens"])
 
@@ -158,10 +158,6 @@ class Epoch:
             f"Read `fdl-deploy logs {member.hello.host}`. If it is only slow, raise deploy.stall_timeout.",
         )
         self.end(fault, [member.addr])
-
-
-def _step_id(finished: tuple[int, float]) -> int:
-    return finished[0]
 
 
 def _end(neighbour: StageMember, key: str) -> Message:

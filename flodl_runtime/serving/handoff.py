@@ -34,14 +34,185 @@ from .cluster import Cluster
 from .scheduler import GenerationJob, Scheduler
 from .wire import ApiKeyGuard
 
-CAPACITY = 256
-_ARRIVAL = struct.Struct("d")
+CAPACITY = 256  # connections that can be held
 DRAIN_SECONDS = 20.0
 POLL = 0.1
 TURNED_AWAY = "turned_away"  # in a request's state: it should have been held, and could not be
+_ARRIVAL = struct.Struct("d")  # when a held request came
 _MODEL_ROUTES = (b"POST /v1/", b"POST /generate")
 _AUTHORIZATION = re.compile(rb"\nauthorization:[ \t]*([^\r\n]*)", re.IGNORECASE)
 _LINGER = 0.05  # seconds for connections that were only just accepted, and replies on their way
+
+
+class RequestHold:
+    """Whether new requests are held: while a deploy drains, and after a restart until a token has passed."""
+
+    def __init__(self, cluster: Cluster, scheduler: Scheduler, pending: PendingConnections) -> None:
+        self.pending = pending
+        self._cluster, self._scheduler = cluster, scheduler
+        self._promise = Promise(cluster.config.state_dir)
+        self._unverified = self._promise.stands
+        self._fault: Finding | None = None
+        self._drain_until = 0.0
+
+    @property
+    def holds(self) -> bool:
+        return self._unverified or time.monotonic() < self._drain_until
+
+    def drain(self) -> None:
+        """Hold new requests from now on. It lapses, in case its deploy dies."""
+        self._drain_until = time.monotonic() + DRAIN_SECONDS
+
+    def resume(self) -> None:
+        self._drain_until = 0.0
+
+    def leave(self) -> None:
+        """This process is about to end."""
+        self.drain()
+        if self._unverified or self._cluster.recovering:
+            self._promise.give()
+
+    def refusal(self) -> Refusal:
+        cause = f"A deploy restarts the controller. A request is held for {HOLD_LIMIT:.0f} s, room allowing."
+        return refuse("draining", cause, "Try again shortly.")
+
+    def describe(self) -> dict[str, Any] | None:
+        fault = self._fault.to_json() if self._unverified and self._fault else None
+        return {"requests": len(self.pending), "fault": fault} if self.holds else None
+
+    async def hold_until_verified(self) -> None:
+        """End the hold once a token has passed. Not during a deploy, which may yet restart the nodes."""
+        while self._unverified and self._promise.stands:
+            if self._cluster.serving and not self._cluster.placement.held and await self._passes_a_token():
+                log.info("A token has passed. Answering the %d request(s) that were held.", len(self.pending))
+                break
+            await asyncio.sleep(1.0 if self._fault else POLL)
+        self._unverified = False
+        self._promise.withdraw()
+
+    async def _passes_a_token(self) -> bool:
+        job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)
+        try:
+            async with contextlib.aclosing(self._scheduler.generate(job)) as tokens:
+                await anext(tokens)
+        except Refusal as refusal:
+            self._fault = refusal.findings[0]
+            return False
+        return True
+
+
+class _Connection(Connection):
+    """Parks a request for the model while requests are held, before HTTP has seen any of it."""
+
+    def __init__(
+        self,
+        holding: RequestHold,
+        guard: ApiKeyGuard,
+        waiting: PendingConnection | None,
+        server: uvicorn.Server,
+        caller: Caller,
+    ) -> None:
+        super().__init__(server, caller)
+        self._holding, self._guard, self._waiting = holding, guard, waiting
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            self._take(waiting.received, waiting.since)
+
+    def data_received(self, data: bytes) -> None:
+        if self.is_idle and data.startswith(_MODEL_ROUTES):
+            self._take(data, time.time())
+        else:
+            super().data_received(data)
+
+    def _take(self, data: bytes, since: float) -> None:
+        holds = self._holding.holds
+        if not (
+            holds and time.time() - since < HOLD_LIMIT and self._may_wait(data) and self.park(data, since)
+        ):
+            self.app_state[TURNED_AWAY] = holds
+            super().data_received(data)
+
+    def _may_wait(self, data: bytes) -> bool:
+        """Whether to hold it. A wrong key may be the next release's, so such requests get a few places."""
+        header = _AUTHORIZATION.search(data.partition(b"\r\n\r\n")[0])
+        has_key = header and self._guard.accepts(header[1].decode("latin-1"))
+        return bool(has_key) or len(self._holding.pending) < CAPACITY // 4
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether an answer of the model's has yet to leave this process."""
+        if not self.cycle or (self.cycle.response_complete and not self.transport.get_write_buffer_size()):
+            return False
+        return f"{self.scope['method']} {self.scope['path']}".encode().startswith(_MODEL_ROUTES)
+
+    def park(self, received: bytes, since: float) -> bool:
+        """Move this connection to the queue. One in the cluster's TLS cannot move; its client retries."""
+        if self.caller.cluster_tls or self.caller.is_exposed:
+            return False
+        if self.transport.is_closing() or self.transport.get_write_buffer_size():
+            return False
+        parked = self._holding.pending.put(self.transport.get_extra_info("socket").fileno(), received, since)
+        if parked:
+            self.transport.abort()  # closes this descriptor alone
+        return parked
+
+
+class Handoff:
+    """Accepts connections, parks those that are held, and hands them back to the web server."""
+
+    def __init__(self, holding: RequestHold, guard: ApiKeyGuard, places: int) -> None:
+        """`places` is how many requests may run or queue."""
+        self._holding, self._places = holding, places
+        self._connect = functools.partial(_Connection, holding, guard)
+        self._listener: Listener
+
+    @property
+    def owed(self) -> int:
+        return sum(connection.is_owed for connection in self._connections())
+
+    async def serve(self, config: CommonConfig, app: FastAPI, listening: socket.socket) -> None:
+        self._listener = Listener(config, app, functools.partial(self._connect, None))
+        idle, loop = self._holding.pending.take_over(), asyncio.get_running_loop()
+        before_stop(lambda: asyncio.run_coroutine_threadsafe(self._leave(), loop).result(5))
+        await asyncio.gather(self._listener.serve(listening), self._adopt_pending(idle))
+
+    def _connections(self) -> list[_Connection]:
+        return [one for one in self._listener.server.server_state.connections if isinstance(one, _Connection)]
+
+    async def _adopt_pending(self, idle: list[PendingConnection]) -> None:
+        for one in idle:
+            await self._adopt(one)
+        while True:
+            while self._is_due() and (waiting := self._holding.pending.take()):
+                await self._adopt(waiting)
+            await asyncio.sleep(POLL)
+
+    def _is_due(self) -> bool:
+        """Whether to take up a held request. Faster than the scheduler has places, it would be refused."""
+        pending = self._holding.pending
+        if not pending:
+            return False
+        return pending.longest_wait > HOLD_LIMIT if self._holding.holds else self.owed < self._places
+
+    async def _adopt(self, waiting: PendingConnection) -> None:
+        if waiting.received:
+            await self._listener.adopt(waiting.stream, functools.partial(self._connect, waiting))
+        else:
+            self._listener.take(waiting.stream)
+
+    async def _leave(self) -> None:
+        """Pass idle connections to the next controller: closing one would fail a request on its way."""
+        self._holding.leave()
+        self._listener.stop_accepting()
+        await asyncio.sleep(_LINGER)
+        for connection in self._connections():
+            if connection.is_idle:
+                connection.park(b"", time.time())
+        while self._listener.unread:
+            self._holding.pending.put(self._listener.unread.pop().fileno(), b"", time.time())
 
 
 @dataclass(frozen=True)
@@ -113,173 +284,3 @@ def _scratch() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("request"), "w+b")
     return tempfile.TemporaryFile()
-
-
-class RequestHold:
-    """Whether new requests are held: while a deploy drains, and after a restart until a token has passed."""
-
-    def __init__(self, cluster: Cluster, scheduler: Scheduler, pending: PendingConnections) -> None:
-        self.pending = pending
-        self._cluster, self._scheduler = cluster, scheduler
-        self._promise = Promise(cluster.config.state_dir)
-        self._unverified = self._promise.stands
-        self._fault: Finding | None = None
-        self._drain_until = 0.0
-
-    @property
-    def holds(self) -> bool:
-        return self._unverified or time.monotonic() < self._drain_until
-
-    def drain(self) -> None:
-        """Hold new requests from now on. It lapses, in case its deploy dies."""
-        self._drain_until = time.monotonic() + DRAIN_SECONDS
-
-    def resume(self) -> None:
-        self._drain_until = 0.0
-
-    def leave(self) -> None:
-        """This process is about to end."""
-        self.drain()
-        if self._unverified or self._cluster.recovering:
-            self._promise.give()
-
-    def refusal(self) -> Refusal:
-        cause = f"A deploy restarts the controller. A request is held for {HOLD_LIMIT:.0f} s, room allowing."
-        return refuse("draining", cause, "Try again shortly.")
-
-    def describe(self) -> dict[str, Any] | None:
-        fault = self._fault.to_json() if self._unverified and self._fault else None
-        return {"requests": len(self.pending), "fault": fault} if self.holds else None
-
-    async def hold_until_verified(self) -> None:
-        """While a deploy holds the layers, what has formed may be old nodes that it has yet to restart."""
-        while self._unverified and self._promise.stands:
-            if self._cluster.serving and not self._cluster.placement.held and await self._passes_a_token():
-                log.info("A token has passed. Answering the %d request(s) that were held.", len(self.pending))
-                break
-            await asyncio.sleep(1.0 if self._fault else POLL)
-        self._unverified = False
-        self._promise.withdraw()
-
-    async def _passes_a_token(self) -> bool:
-        job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)
-        try:
-            async with contextlib.aclosing(self._scheduler.generate(job)) as tokens:
-                await anext(tokens)
-        except Refusal as refusal:
-            self._fault = refusal.findings[0]
-            return False
-        return True
-
-
-class _Connection(Connection):
-    def __init__(
-        self,
-        holding: RequestHold,
-        guard: ApiKeyGuard,
-        waiting: PendingConnection | None,
-        server: uvicorn.Server,
-        caller: Caller,
-    ) -> None:
-        super().__init__(server, caller)
-        self._holding, self._guard, self._waiting = holding, guard, waiting
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        waiting, self._waiting = self._waiting, None
-        if waiting:
-            self._take(waiting.received, waiting.since)
-
-    def data_received(self, data: bytes) -> None:
-        if self.is_idle and data.startswith(_MODEL_ROUTES):
-            self._take(data, time.time())
-        else:
-            super().data_received(data)
-
-    def _take(self, data: bytes, since: float) -> None:
-        holds = self._holding.holds
-        if not (
-            holds and time.time() - since < HOLD_LIMIT and self._may_wait(data) and self.park(data, since)
-        ):
-            self.app_state[TURNED_AWAY] = holds
-            super().data_received(data)
-
-    def _may_wait(self, data: bytes) -> bool:
-        """A key that is wrong now may be the next release's, but strangers must not take every place."""
-        header = _AUTHORIZATION.search(data.partition(b"\r\n\r\n")[0])
-        has_key = header and self._guard.accepts(header[1].decode("latin-1"))
-        return bool(has_key) or len(self._holding.pending) < CAPACITY // 4
-
-    @property
-    def is_owed(self) -> bool:
-        """Whether an answer of the model's has yet to leave this process."""
-        asked = self.cycle and f"{self.scope['method']} {self.scope['path']}".encode().startswith(
-            _MODEL_ROUTES
-        )
-        return bool(asked and (not self.cycle.response_complete or self.transport.get_write_buffer_size()))
-
-    def park(self, received: bytes, since: float) -> bool:
-        """The cluster's own TLS cannot leave this process, so its clients ask again by themselves."""
-        if self.caller.cluster_tls or self.caller.is_exposed:
-            return False
-        if self.transport.is_closing() or self.transport.get_write_buffer_size():
-            return False
-        parked = self._holding.pending.put(self.transport.get_extra_info("socket").fileno(), received, since)
-        if parked:
-            self.transport.abort()  # closes this descriptor alone
-        return parked
-
-
-class Handoff:
-    """Accepts connections, parks those that are held, and hands them back to the web server."""
-
-    def __init__(self, holding: RequestHold, guard: ApiKeyGuard, places: int) -> None:
-        """`places` is how many requests may run or queue."""
-        self._holding, self._places = holding, places
-        self._connect = functools.partial(_Connection, holding, guard)
-        self._listener: Listener
-
-    @property
-    def owed(self) -> int:
-        return sum(connection.is_owed for connection in self._connections())
-
-    async def serve(self, config: CommonConfig, app: FastAPI, listening: socket.socket) -> None:
-        self._listener = Listener(config, app, functools.partial(self._connect, None))
-        idle, loop = self._holding.pending.take_over(), asyncio.get_running_loop()
-        before_stop(lambda: asyncio.run_coroutine_threadsafe(self._leave(), loop).result(5))
-        await asyncio.gather(self._listener.serve(listening), self._adopt_pending(idle))
-
-    def _connections(self) -> list[_Connection]:
-        return [one for one in self._listener.server.server_state.connections if isinstance(one, _Connection)]
-
-    async def _adopt_pending(self, idle: list[PendingConnection]) -> None:
-        for one in idle:
-            await self._adopt(one)
-        while True:
-            while self._is_due() and (waiting := self._holding.pending.take()):
-                await self._adopt(waiting)
-            await asyncio.sleep(POLL)
-
-    def _is_due(self) -> bool:
-        """No faster than the queue takes them, or it would refuse those that have waited longest."""
-        pending = self._holding.pending
-        if not pending:
-            return False
-        return pending.longest_wait > HOLD_LIMIT if self._holding.holds else self.owed < self._places
-
-    async def _adopt(self, waiting: PendingConnection) -> None:
-        if waiting.received:
-            await self._listener.adopt(waiting.stream, functools.partial(self._connect, waiting))
-        else:
-            self._listener.take(waiting.stream)
-
-    async def _leave(self) -> None:
-        """To close a connection that is kept alive would fail a request that is on its way."""
-        self._holding.leave()
-        self._listener.stop_accepting()
-        await asyncio.sleep(_LINGER)
-        for connection in self._connections():
-            if connection.is_idle:
-                connection.park(b"", time.time())
-        while self._listener.unread:
-            self._holding.pending.put(self._listener.unread.pop().fileno(), b"", time.time())

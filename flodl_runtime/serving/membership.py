@@ -1,4 +1,4 @@
-"""The connected nodes, the layers that each can serve, and their recent losses."""
+"""A pipeline's connected nodes: their admission, the layers that each could hold, and recent events."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from flodl_modules.module_utils.model.precision import Precision, parse_precisio
 from flodl_modules.module_utils.model.tensors import stage_units
 
 from ..control import clock
-from ..control.admission import REDEPLOY, check_fields
+from ..control.admission import REDEPLOY, bad_hello
 from ..control.membership import Member, Membership
 from ..process import log
-from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Vitals, printable
-from .assignment import Candidate, Chain, Present, Range, span
+from ..protocol import LOADING_SILENCE_LIMIT, Message, Offer, Range, Vitals, printable
+from .assignment import Candidate, Chain, Present, span
 from .config import PipelineConfig
 
+MAX_MEMBERS = 512
 EVENTS_KEPT = 50
-FLAP_MEMORY = 120.0
+FLAP_MEMORY = 120.0  # seconds for which a lost connection counts against a node
 # A spare that has just connected waits this long before it may take a place, by how often its process has
 # lost the connection of late. The shortest lets the others of a general outage return first.
 SETTLING = (1.5, 1.5, 1.5, 5.0, 10.0, 20.0, 40.0, 60.0)
@@ -35,43 +36,7 @@ _FIELDS = {
     **dict.fromkeys(("port", "context", "max_requests"), int),
     "layers": list,
 }
-_SMOOTHING = 0.1
-MAX_MEMBERS = 512
-
-
-class History:
-    """Recent events for /state.json, and recent losses, by which a flapping node is made to wait."""
-
-    def __init__(self) -> None:
-        self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
-        self.failovers = 0
-        self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
-
-    def note(self, kind: str, text: str) -> None:
-        log.info("%s", text)
-        self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
-
-    def note_loss(self, instance: str, text: str) -> None:
-        self._losses.append((instance, time.monotonic()))
-        self.note("lost", text)
-
-    def settling(self, instance: str) -> float:
-        since = time.monotonic() - FLAP_MEMORY
-        flaps = sum(lost == instance and at > since for lost, at in self._losses)
-        return SETTLING[min(flaps, len(SETTLING) - 1)]
-
-    def note_change(self, before: Chain, after: Chain) -> None:
-        if not before or before == after:
-            return
-        self.failovers += 1
-        holders = {part.layers: part.addr for part in before}
-        gone = ", ".join(sorted({part.addr for part in before} - {part.addr for part in after}))
-        for part in after:
-            took = f"{part.addr} serves layers {span(part.layers)}"
-            if part.layers not in holders:
-                self.note("takeover", took + (f", to do without {gone}." if gone else "."))
-            elif part not in before:
-                self.note("failover", f"{took} in place of {holders[part.layers]}.")
+_SMOOTHING = 0.1  # the weight of the latest step in a node's mean times
 
 
 @dataclass(frozen=True)
@@ -90,17 +55,10 @@ class StageHello:
 
 
 def check_hello(config: PipelineConfig, node: Message) -> StageHello:
-    """`node` is from a hello that has proved the token."""
-    check_fields(node, _FIELDS)
-    _check_plan(config, printable(node["addr"]), node)
-    precision = parse_precision(node["precision"])
-    texts = {name: printable(node[name], 300) for name in _TEXTS}
-    return StageHello(**texts, precision=precision, port=node["port"], layers=tuple(node["layers"]) or None)
-
-
-def _check_plan(config: PipelineConfig, addr: str, node: Message) -> None:
-    """These may pass: during a deploy, a node can start before or after its controller."""
-    planned = config.planned(node["addr"])
+    """Refuse a node that does not match the plan. Not for good: in a deploy, either end may restart first."""
+    if any(type(node.get(key)) is not kind for key, kind in _FIELDS.items()):
+        raise bad_hello("sent an incomplete hello")
+    addr, planned = printable(node["addr"]), config.planned(node["addr"])
     if planned is None and (node["layers"] or not config.discovers):
         known = ", ".join(stage.addr for stage in config.stages)
         fix = REDEPLOY if node["layers"] else "Set cluster.controller.join.discovery, and deploy again."
@@ -121,6 +79,9 @@ def _check_plan(config: PipelineConfig, addr: str, node: Message) -> None:
             f"the controller runs {config.max_requests} of {config.context}."
         )
         raise refuse("wrong-capacity", cause, REDEPLOY)
+    precision = parse_precision(node["precision"])
+    texts = {name: printable(node[name], 300) for name in _TEXTS}
+    return StageHello(**texts, precision=precision, port=node["port"], layers=tuple(node["layers"]) or None)
 
 
 @dataclass
@@ -282,7 +243,7 @@ class StageMembership(Membership[StageMember]):
             self.loading_at = member.vitals_at
 
     def current(self, config: PipelineConfig) -> dict[str, StageMember]:
-        """Those started for this plan. A deploy is about to restart or stop the others."""
+        """The nodes that were started for this plan. A deploy is about to restart or stop the others."""
         return {addr: one for addr, one in self.connected.items() if config.expects(addr, one.hello.layers)}
 
     def candidates(self, config: PipelineConfig, trusted: Collection[str]) -> Present:
@@ -299,3 +260,38 @@ class StageMembership(Membership[StageMember]):
             for addr, member in self.current(config).items()
             if member.offer and (member.steady or addr in trusted)
         }
+
+
+class History:
+    """Recent events for /state.json, and recent losses, by which a flapping node is made to wait."""
+
+    def __init__(self) -> None:
+        self.events: collections.deque[dict[str, Any]] = collections.deque(maxlen=EVENTS_KEPT)
+        self.failovers = 0
+        self._losses: collections.deque[tuple[str, float]] = collections.deque(maxlen=1024)
+
+    def note(self, kind: str, text: str) -> None:
+        log.info("%s", text)
+        self.events.append({"at": round(time.time(), 3), "kind": kind, "text": text})
+
+    def note_loss(self, instance: str, text: str) -> None:
+        self._losses.append((instance, time.monotonic()))
+        self.note("lost", text)
+
+    def settling(self, instance: str) -> float:
+        since = time.monotonic() - FLAP_MEMORY
+        flaps = sum(lost == instance and at > since for lost, at in self._losses)
+        return SETTLING[min(flaps, len(SETTLING) - 1)]
+
+    def note_change(self, before: Chain, after: Chain) -> None:
+        if not before or before == after:
+            return
+        self.failovers += 1
+        holders = {part.layers: part.addr for part in before}
+        gone = ", ".join(sorted({part.addr for part in before} - {part.addr for part in after}))
+        for part in after:
+            took = f"{part.addr} serves layers {span(part.layers)}"
+            if part.layers not in holders:
+                self.note("takeover", took + (f", to do without {gone}." if gone else "."))
+            elif part not in before:
+                self.note("failover", f"{took} in place of {holders[part.layers]}.")

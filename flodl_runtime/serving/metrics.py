@@ -71,7 +71,7 @@ class RequestMeter:
         self._begun = False
 
     def first_token(self, prompt: int, cached: int) -> None:
-        """Of each of its choices."""
+        """Count the first token of a choice, and its prompt."""
         waited = self._count()
         if not self._begun:
             self._metrics.first_token.observe(waited)

@@ -67,7 +67,7 @@ class Placement:
         return clock.now() < self._held_until
 
     def hold(self, seconds: float) -> None:
-        """A deploy restarts nodes, and perhaps the controller, and that is no reason to move layers."""
+        """Move no layers for this long, while a deploy restarts nodes and perhaps the controller."""
         self._held_until = clock.now() + seconds
         self._store()
 
@@ -99,7 +99,7 @@ class Placement:
         self._after_loss, self._trial = True, ()
 
     def blame(self, suspects: Sequence[str], present: Present) -> bool:
-        """Do without one of these nodes, if the rest can serve. A pipeline that never has must be mended."""
+        """Leave out one of these nodes, if the rest can serve. Never before the pipeline has once served."""
         for addr in suspects if self._served and not self.held else ():
             if addr not in self._barred and mend(self.chain, _without(present, [addr]), self._layers):
                 self._barred.append(addr)

@@ -1,9 +1,4 @@
-"""Turns requests into steps, through as many epochs as it takes. Touches no tensors.
-
-A running request owns a cache slot.
-
-What goes into the next step, and which tokens each cache slot holds. Touches no tensor or socket.
-"""
+"""Queues requests, gives each a cache slot and batches them into steps. It touches no tensors."""
 
 from __future__ import annotations
 
@@ -31,40 +26,6 @@ MAX_WAITING = 32
 MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to end them all
 
 
-class CacheSlots:
-    """The free cache slots, and the tokens that each still holds."""
-
-    def __init__(self, count: int) -> None:
-        self._free: dict[int, list[int]] = {slot: [] for slot in range(count)}  # longest unused first
-
-    def __bool__(self) -> bool:
-        return bool(self._free)
-
-    def take(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """A free slot, and how many of the prompt's tokens it holds. The last is always left to run.
-
-        A slot that shares only a little, such as a system prompt, is kept for its own conversation.
-        """
-        shared = {slot: _common(tokens, prompt) for slot, tokens in self._free.items()}
-        close = [slot for slot, tokens in self._free.items() if tokens and 2 * shared[slot] >= len(tokens)]
-        empty = [slot for slot, tokens in self._free.items() if not tokens]
-        slot = max(close, key=shared.__getitem__) if close else [*empty, *self._free][0]
-        del self._free[slot]
-        return slot, min(shared[slot], len(prompt) - 1)
-
-    def give_back(self, slot: int, tokens: list[int]) -> None:
-        """Stages run steps in order, so a slot can be dealt out again while its last steps are under way."""
-        self._free[slot] = tokens
-
-    def forget(self) -> None:
-        self._free = {slot: [] for slot in self._free}
-
-
-def _common(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    differing = (index for index, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(ours), len(theirs)))
-
-
 @dataclass
 class GenerationJob:
     """A prompt and how to continue it."""
@@ -81,7 +42,7 @@ class GenerationJob:
 
 @dataclass(eq=False)
 class ScheduledRequest:
-    """`tokens` is all that is needed to go on: after a failover they are simply fed again."""
+    """A job in the queue or running. After a failover, its `tokens` are fed again from the start."""
 
     job: GenerationJob
     seed: int
@@ -104,41 +65,9 @@ class ScheduledRequest:
         return Run(self.slot, start, count, how), self.tokens[start : self.fed]
 
 
-def draw(seed: int, position: int) -> float:
-    """The random number for a position: the same whichever stages compute it, and in whichever epoch."""
-    return (int.from_bytes(hashlib.sha256(f"{seed}:{position}".encode()).digest()[:8], "big") >> 11) / 2**53
-
-
-def next_batch(
-    running: Sequence[ScheduledRequest], stages: int, *, may_decode: bool
-) -> list[tuple[ScheduledRequest, int]]:
-    """Requests with how many positions of each to run. `running` has the longest waiting first.
-
-    Decoding requests go in as many batches as there are stages: fewer would leave a stage idle, and more
-    would read the weights more often. What room is left goes to prompts.
-    """
-    share = math.ceil(sum(request.unfed <= 1 for request in running) / stages) if may_decode else 0
-    batch = [(request, 1) for request in running if request.unfed == 1][: min(share, PREFILL_CHUNK)]
-    prompts = [request for request in running if request.unfed > 1]
-    if prompts:
-        room = min(
-            _chunk(sum(len(request.tokens) for request in prompts), stages), PREFILL_CHUNK - len(batch)
-        )
-        for request in prompts:
-            if count := min(request.unfed, room):
-                batch.append((request, count))
-                room -= count
-    return batch
-
-
-def _chunk(length: int, stages: int) -> int:
-    """Stages idle while the first chunk fills the pipeline, so that should be a small part of the whole."""
-    if stages == 1:
-        return PREFILL_CHUNK
-    return max(1, length // (_CHUNKS_PER_HOP * (stages - 1) * SHORTEST_CHUNK)) * SHORTEST_CHUNK
-
-
 class Scheduler:
+    """Runs requests on whichever epoch is live, and runs them again on the next if that one ends."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.context = cluster.config.context
@@ -235,7 +164,7 @@ class Scheduler:
             self._timer = asyncio.get_running_loop().call_later(1.0, self._advance)
 
     def _start_over(self, epoch: Epoch) -> None:
-        """A new stage has no cache, and it needs the hidden states of all before it to make one."""
+        """Feed every token again: a new stage needs the hidden states of all before it to fill its cache."""
         fault = self._epoch.fault if self._epoch else None
         self._epoch = epoch
         self._flights.clear()
@@ -283,3 +212,71 @@ def _not_finite(epoch: Epoch) -> Refusal:
         if narrow
         else "Check the checkpoint: its weights may be damaged.",
     )
+
+
+class CacheSlots:
+    """The free cache slots, and the tokens that each still holds."""
+
+    def __init__(self, count: int) -> None:
+        self._free: dict[int, list[int]] = {slot: [] for slot in range(count)}  # longest unused first
+
+    def __bool__(self) -> bool:
+        return bool(self._free)
+
+    def take(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """A free slot, and how many of the prompt's tokens it holds. The last is always left to run.
+
+        A slot that shares only a little, such as a system prompt, is kept for its own conversation.
+        """
+        shared = {slot: _common(tokens, prompt) for slot, tokens in self._free.items()}
+        close = [slot for slot, tokens in self._free.items() if tokens and 2 * shared[slot] >= len(tokens)]
+        empty = [slot for slot, tokens in self._free.items() if not tokens]
+        slot = max(close, key=shared.__getitem__) if close else [*empty, *self._free][0]
+        del self._free[slot]
+        return slot, min(shared[slot], len(prompt) - 1)
+
+    def give_back(self, slot: int, tokens: list[int]) -> None:
+        """Free a slot. Its last steps may still be under way, as stages run steps in order."""
+        self._free[slot] = tokens
+
+    def forget(self) -> None:
+        self._free = {slot: [] for slot in self._free}
+
+
+def _common(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    differing = (index for index, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(ours), len(theirs)))
+
+
+def draw(seed: int, position: int) -> float:
+    """The random number for a position: the same whichever stages compute it, and in whichever epoch."""
+    return (int.from_bytes(hashlib.sha256(f"{seed}:{position}".encode()).digest()[:8], "big") >> 11) / 2**53
+
+
+def next_batch(
+    running: Sequence[ScheduledRequest], stages: int, *, may_decode: bool
+) -> list[tuple[ScheduledRequest, int]]:
+    """Requests with how many positions of each to run. `running` has the longest waiting first.
+
+    Decoding requests go in as many batches as there are stages: fewer would leave a stage idle, and more
+    would read the weights more often. What room is left goes to prompts.
+    """
+    share = math.ceil(sum(request.unfed <= 1 for request in running) / stages) if may_decode else 0
+    batch = [(request, 1) for request in running if request.unfed == 1][: min(share, PREFILL_CHUNK)]
+    prompts = [request for request in running if request.unfed > 1]
+    if prompts:
+        room = min(
+            _chunk(sum(len(request.tokens) for request in prompts), stages), PREFILL_CHUNK - len(batch)
+        )
+        for request in prompts:
+            if count := min(request.unfed, room):
+                batch.append((request, count))
+                room -= count
+    return batch
+
+
+def _chunk(length: int, stages: int) -> int:
+    """Prompt tokens for one step. Stages idle while the first chunk fills the pipeline, so it is small."""
+    if stages == 1:
+        return PREFILL_CHUNK
+    return max(1, length // (_CHUNKS_PER_HOP * (stages - 1) * SHORTEST_CHUNK)) * SHORTEST_CHUNK

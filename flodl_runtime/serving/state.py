@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..control.server import common_state
-from .assignment import Chain, Range, span
+from ..protocol import Range
+from .assignment import Chain, span
 from .cluster import Cluster
 from .membership import StageMember, StepTimes
 from .scheduler import Scheduler

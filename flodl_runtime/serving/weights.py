@@ -40,7 +40,7 @@ def add_weights_route(app: FastAPI, config: PipelineConfig) -> None:
 
 
 def _checked(file: Path, size: int, sha256: str, integrity: Integrity) -> Iterator[bytes]:
-    """The node rejects a damaged copy by itself. Here it is reported, before the node can hang up."""
+    """The file's blocks. Damage is recorded before the last, as the node then rejects it and hangs up."""
     hasher = hashlib.sha256()
     for block in read_blocks(file):
         hasher.update(block)

@@ -22,6 +22,7 @@ from ..links.callers import caller_of
 from ..process import log
 
 BODY_TIMEOUT = 30.0
+KEEP_ALIVE = 2.0  # seconds between two signs of life in a stream
 SMALL_BODY, LARGE_UPLOADS = 128 << 10, 8  # so many bodies may be past that size at once; others wait unread
 RETRY_AFTER = 1
 STATUS = {
@@ -36,9 +37,9 @@ STATUS = {
     "not-finite": 500,
     "runtime-crashed": 500,
 }
-T = TypeVar("T")
 _uploads = asyncio.Semaphore(LARGE_UPLOADS)
-KEEP_ALIVE = 2.0
+
+T = TypeVar("T")
 Event = dict[str, Any]
 
 
@@ -50,7 +51,7 @@ def as_refusal(error: BaseException) -> Refusal:
 
 
 def status_of(refusal: Refusal) -> int:
-    """What will not pass is the request's fault. What may pass is the cluster's."""
+    """The HTTP status. Unless listed, a permanent refusal is the request's fault, and any other ours."""
     return STATUS.get(refusal.findings[0].code, 400 if refusal.permanent else 503)
 
 
@@ -105,7 +106,7 @@ class ApiKeyGuard:
     """Checks the API key, which every caller of the OpenAI routes must have."""
 
     def __init__(self, token: str, own_check: Callable[[], str | None]) -> None:
-        """`own_check` stands for the user's own key, which replaces the default."""
+        """`own_check` returns the digest of the user's own key, if one replaces the default."""
         self._secret = client_key(token)
         self._own_check = own_check
         self._default_check = api_key_check(self._secret, default_api_key(self._secret))
@@ -137,7 +138,7 @@ class Framing:
 
 
 class EventStream(Response):
-    """Events are made at their own pace, so a client that reads slowly keeps no one waiting.
+    """A streamed response. Events are buffered, so a client that reads slowly keeps no one waiting.
 
     `held` is released as soon as the last is made or the client leaves, and sees how it ended.
     """

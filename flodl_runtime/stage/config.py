@@ -56,6 +56,12 @@ class StageConfig:
         layers = settings.layers() if settings.has("layers") else None
         if layers and layers[1] > architecture.layers:
             raise settings.wrong("layers", f"within the model's {architecture.layers}")
+        device = settings.choice("device", DEVICES)
+        devices, gpu_layers = settings.values.get("devices") or [device], settings.values.get("gpu_layers")
+        if devices not in ([device], [device, "cpu"]):
+            raise settings.wrong("devices", "the stage's device, alone or followed by cpu")
+        if gpu_layers is not None and (type(gpu_layers) is not int or gpu_layers < 0):
+            raise settings.wrong("gpu_layers", "a number of layers, or null")
         return cls(
             cluster=settings.text("cluster"),
             release=settings.text("release"),
@@ -77,9 +83,9 @@ class StageConfig:
             fetch_dir=settings.optional_path("fetch_dir"),
             layers=layers,
             precision=settings.precision(),
-            device=settings.choice("device", DEVICES),
-            devices=_devices(settings),
-            gpu_layers=_gpu_layers(settings),
+            device=device,
+            devices=tuple(devices),
+            gpu_layers=gpu_layers if len(devices) > 1 else None,
             kv_cache=settings.choice("kv_cache", KV_CACHES) if settings.has("kv_cache") else "device",
             threads=settings.count("threads", 4096),
             context=settings.count("context"),
@@ -89,18 +95,3 @@ class StageConfig:
             stall_timeout=settings.seconds("stall_timeout"),
             heartbeat_timeout=settings.heartbeat_timeout(),
         )
-
-
-def _devices(settings: Settings) -> tuple[str, ...]:
-    first = settings.choice("device", DEVICES)
-    devices = settings.values.get("devices") or [first]
-    if devices not in ([first], [first, "cpu"]):
-        raise settings.wrong("devices", "the stage's device, alone or followed by cpu")
-    return tuple(devices)
-
-
-def _gpu_layers(settings: Settings) -> int | None:
-    count = settings.values.get("gpu_layers")
-    if count is not None and (type(count) is not int or count < 0):
-        raise settings.wrong("gpu_layers", "a number of layers, or null")
-    return count if len(_devices(settings)) > 1 else None

@@ -1,4 +1,4 @@
-"""A loaded stage with its caches and its compute thread."""
+"""Computes a node's steps: loading its layers, the thread that runs them, their caches, and sampling."""
 
 from __future__ import annotations
 
@@ -34,152 +34,6 @@ Pass = Callable[[Tensor, Sequence[Run]], Tensor]  # hidden states in and out, fo
 Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
 _SHORTEST_STALL = 10.0
 T = TypeVar("T")
-
-
-def passes(stages: Sequence[Stage], kv_cache: str, context: int, slots: int) -> list[Pass]:
-    if kv_cache == "none":
-        return [Recomputed(stages, context, slots)]
-    return [
-        (OnHost if kv_cache == "host" and stage.device.type != "cpu" else OnDevice)(stage, context, slots)
-        for stage in stages
-    ]
-
-
-class OnDevice:
-    def __init__(self, stage: Stage, context: int, slots: int) -> None:
-        self._stage = stage
-        self._caches = [stage.new_cache(context) for _ in range(slots)]
-
-    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
-        return self._stage.run(x, [Span(self._caches[run.slot], run.position, run.count) for run in runs])
-
-
-class OnHost:
-    """For torch's layers on a GPU, which is lent one layer's keys and values of one request at a time."""
-
-    def __init__(self, stage: Stage, context: int, slots: int) -> None:
-        self._stage = stage
-        self._lent = stage.new_cache(context, 1)
-        self._caches = torch.empty(slots, stage.depth, *self._lent.shape[1:], dtype=stage.cache_type)
-
-    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
-        return torch.cat(list(map(self._one, x.split([run.count for run in runs]), runs)))
-
-    def _one(self, x: Tensor, run: Run) -> Tensor:
-        lent, old, new = self._lent[0], slice(run.position), slice(run.position, run.position + run.count)
-        for layer, kept in enumerate(self._caches[run.slot]):
-            lent[:, :, old] = kept[:, :, old]
-            x = self._stage.run(x, [Span(self._lent, run.position, run.count)], layer)
-            kept[:, :, new] = lent[:, :, new]
-        return x
-
-
-class Recomputed:
-    """Keeps only the hidden states that came in. The whole context passes through one layer after another."""
-
-    def __init__(self, stages: Sequence[Stage], context: int, slots: int) -> None:
-        self._stages = [(stage, stage.new_cache(context, 1)) for stage in stages]
-        self._inputs = torch.empty(slots, context, stages[0].arch.hidden)
-
-    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
-        return torch.cat(list(map(self._one, x.split([run.count for run in runs]), runs)))
-
-    def _one(self, x: Tensor, run: Run) -> Tensor:
-        inputs = self._inputs[run.slot, : run.position + run.count]
-        inputs[run.position :] = x
-        states = inputs.clone()
-        for stage, cache in self._stages:
-            for layer in range(stage.depth):
-                for index, chunk in enumerate(states.split(PREFILL_CHUNK)):
-                    chunk.copy_(stage.run(chunk, [Span(cache, index * PREFILL_CHUNK, len(chunk))], layer))
-        return states[run.position :].clone()
-
-
-class ComputeThread:
-    """The one thread that computes with a stage.
-
-    A step leaves the CPU's caches cold, so that the Python in `concurrent.futures` would show in every token.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Reply] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="compute", daemon=True)
-        self._thread.start()
-
-    def call(self, work: Callable[[], T], timeout: float | None) -> T:
-        """Raises queue.Empty after `timeout` seconds, while the work goes on."""
-        reply: Reply = queue.SimpleQueue()
-        self._jobs.put((work, reply))
-        result: T
-        result, error = reply.get(timeout=timeout)
-        if error:
-            raise error
-        return result
-
-    def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        with torch.inference_mode():
-            for work, reply in iter(self._jobs.get, None):
-                try:
-                    reply.put((work(), None))
-                except BaseException as error:
-                    reply.put((None, error))
-
-
-def sample(logits: ArrayLike, how: Sampling) -> int | None:
-    """None where a logit is not finite."""
-    scores = np.asarray(logits)
-    best = int(scores.argmax())  # the first NaN, if there is one
-    if not -np.inf < scores.min() <= scores[best] < np.inf:
-        return None
-    if how.temperature == 0 or how.top_k == 1:
-        return best
-    top, tokens = float(scores[best]), None
-    if 0 < how.top_k < len(scores):
-        tokens = np.flatnonzero(scores >= np.partition(scores, -how.top_k)[-how.top_k])
-        tokens = tokens[np.argsort(-scores[tokens], kind="stable")[: how.top_k]]
-        scores = scores[tokens]
-    with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((scores.astype(np.float64) - top) / how.temperature)
-    total = weights.sum()
-    if tokens is None and how.top_p < 1:
-        # Lighter tokens together weigh less than what top-p drops, so they need no sorting.
-        tokens = np.flatnonzero(weights >= min(1, (1 - how.top_p) * total / len(weights)))
-        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-        weights = weights[tokens]
-    mass = weights.cumsum()
-    last = int(mass.searchsorted(min(how.top_p * total, mass[-1])))  # the token that reaches top_p stays
-    place = min(int(mass.searchsorted(how.draw * mass[last], "right")), last)
-    return place if tokens is None else int(tokens[place])
-
-
-def load_stage(
-    arch: Architecture,
-    layers: tuple[int, int],
-    files: Sequence[Path],
-    precision: Precision = F32,
-    device: str = "cpu",
-    progress: Progress = lambda done, total: None,
-    check: Check | None = None,
-) -> Stage:
-    """Read some layers from weight files, and build them by the model's family on the device's backend."""
-    family, backend = FAMILIES[arch.family], choose_backend(device)
-    found = index_tensors(files, precision, check)
-    wanted = family.tensor_shapes(arch, layers, found)
-    tensors = load_tensors(found, wanted, precision, backend.device, progress)
-    return family.build(StageWeights(arch, layers, precision, tensors), backend)
-
-
-def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
-    """Each device's layers: `gpu_layers` on the first, and the rest on the second."""
-    start, stop = layers
-    whole = len(config.devices) == 1 or config.gpu_layers is None
-    border = stop if whole else min(stop, start + (config.gpu_layers or 0))
-    parts = zip(config.devices, [(start, border), (border, stop)], strict=False)
-    return [(device, part) for device, part in parts if part[0] < part[1]]
 
 
 class Engine:
@@ -282,3 +136,152 @@ class Engine:
             return [None] * len(step.runs)
         logits = iter(self._stages[-1].logits(x if len(wanted) == len(x) else x[wanted]).numpy(force=True))
         return [sample(next(logits), run.sampling) if run.sampling else None for run in step.runs]
+
+
+def load_stage(
+    arch: Architecture,
+    layers: tuple[int, int],
+    files: Sequence[Path],
+    precision: Precision = F32,
+    device: str = "cpu",
+    progress: Progress = lambda done, total: None,
+    check: Check | None = None,
+) -> Stage:
+    """Read some layers from weight files, and build them by the model's family on the device's backend."""
+    family, backend = FAMILIES[arch.family], choose_backend(device)
+    found = index_tensors(files, precision, check)
+    wanted = family.tensor_shapes(arch, layers, found)
+    tensors = load_tensors(found, wanted, precision, backend.device, progress)
+    return family.build(StageWeights(arch, layers, precision, tensors), backend)
+
+
+def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
+    """Each device's layers: `gpu_layers` on the first, and the rest on the second."""
+    start, stop = layers
+    whole = len(config.devices) == 1 or config.gpu_layers is None
+    border = stop if whole else min(stop, start + (config.gpu_layers or 0))
+    parts = zip(config.devices, [(start, border), (border, stop)], strict=False)
+    return [(device, part) for device, part in parts if part[0] < part[1]]
+
+
+class ComputeThread:
+    """The one thread that computes with a stage.
+
+    It is no ThreadPoolExecutor: a step leaves the CPU's caches cold, so that one's Python slows every token.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Reply] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="compute", daemon=True)
+        self._thread.start()
+
+    def call(self, work: Callable[[], T], timeout: float | None) -> T:
+        """Raises queue.Empty after `timeout` seconds, while the work goes on."""
+        reply: Reply = queue.SimpleQueue()
+        self._jobs.put((work, reply))
+        result: T
+        result, error = reply.get(timeout=timeout)
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with torch.inference_mode():
+            for work, reply in iter(self._jobs.get, None):
+                try:
+                    reply.put((work(), None))
+                except BaseException as error:
+                    reply.put((None, error))
+
+
+def passes(stages: Sequence[Stage], kv_cache: str, context: int, slots: int) -> list[Pass]:
+    """What runs these stages in order, with their KV cache where the setting `kv_cache` puts it."""
+    if kv_cache == "none":
+        return [Recomputed(stages, context, slots)]
+    return [
+        (OnHost if kv_cache == "host" and stage.device.type != "cpu" else OnDevice)(stage, context, slots)
+        for stage in stages
+    ]
+
+
+class OnDevice:
+    """Keeps each slot's keys and values on the stage's device."""
+
+    def __init__(self, stage: Stage, context: int, slots: int) -> None:
+        self._stage = stage
+        self._caches = [stage.new_cache(context) for _ in range(slots)]
+
+    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
+        return self._stage.run(x, [Span(self._caches[run.slot], run.position, run.count) for run in runs])
+
+
+class OnHost:
+    """Keeps keys and values in RAM, and copies one layer's of one request at a time to the GPU."""
+
+    def __init__(self, stage: Stage, context: int, slots: int) -> None:
+        self._stage = stage
+        self._lent = stage.new_cache(context, 1)
+        self._caches = torch.empty(slots, stage.depth, *self._lent.shape[1:], dtype=stage.cache_type)
+
+    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
+        return torch.cat(list(map(self._one, x.split([run.count for run in runs]), runs)))
+
+    def _one(self, x: Tensor, run: Run) -> Tensor:
+        lent, old, new = self._lent[0], slice(run.position), slice(run.position, run.position + run.count)
+        for layer, kept in enumerate(self._caches[run.slot]):
+            lent[:, :, old] = kept[:, :, old]
+            x = self._stage.run(x, [Span(self._lent, run.position, run.count)], layer)
+            kept[:, :, new] = lent[:, :, new]
+        return x
+
+
+class Recomputed:
+    """Keeps only the hidden states that came in. The whole context passes through one layer after another."""
+
+    def __init__(self, stages: Sequence[Stage], context: int, slots: int) -> None:
+        self._stages = [(stage, stage.new_cache(context, 1)) for stage in stages]
+        self._inputs = torch.empty(slots, context, stages[0].arch.hidden)
+
+    def __call__(self, x: Tensor, runs: Sequence[Run]) -> Tensor:
+        return torch.cat(list(map(self._one, x.split([run.count for run in runs]), runs)))
+
+    def _one(self, x: Tensor, run: Run) -> Tensor:
+        inputs = self._inputs[run.slot, : run.position + run.count]
+        inputs[run.position :] = x
+        states = inputs.clone()
+        for stage, cache in self._stages:
+            for layer in range(stage.depth):
+                for index, chunk in enumerate(states.split(PREFILL_CHUNK)):
+                    chunk.copy_(stage.run(chunk, [Span(cache, index * PREFILL_CHUNK, len(chunk))], layer))
+        return states[run.position :].clone()
+
+
+def sample(logits: ArrayLike, how: Sampling) -> int | None:
+    """Choose the next token. None where a logit is not finite."""
+    scores = np.asarray(logits)
+    best = int(scores.argmax())  # the first NaN, if there is one
+    if not -np.inf < scores.min() <= scores[best] < np.inf:
+        return None
+    if how.temperature == 0 or how.top_k == 1:
+        return best
+    top, tokens = float(scores[best]), None
+    if 0 < how.top_k < len(scores):
+        tokens = np.flatnonzero(scores >= np.partition(scores, -how.top_k)[-how.top_k])
+        tokens = tokens[np.argsort(-scores[tokens], kind="stable")[: how.top_k]]
+        scores = scores[tokens]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = np.exp((scores.astype(np.float64) - top) / how.temperature)
+    total = weights.sum()
+    if tokens is None and how.top_p < 1:
+        # Lighter tokens together weigh less than what top-p drops, so they need no sorting.
+        tokens = np.flatnonzero(weights >= min(1, (1 - how.top_p) * total / len(weights)))
+        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
+        weights = weights[tokens]
+    mass = weights.cumsum()
+    last = int(mass.searchsorted(min(how.top_p * total, mass[-1])))  # the token that reaches top_p stays
+    place = min(int(mass.searchsorted(how.draw * mass[last], "right")), last)
+    return place if tokens is None else int(tokens[place])

@@ -14,7 +14,6 @@ import resource
 import sys
 import threading
 import time
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +25,7 @@ from flodl_modules.module_utils.base.looks import numbers, read
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.system.hardware import memory
 
-from ..links.connect import connect
+from ..links.connect import BROKEN, connect
 from ..links.credentials import host_credentials
 from ..process import log, spawn
 from ..protocol import LOADING_SILENCE_LIMIT, VERSION, Message, Offer, Step, Vitals, decode, encode, printable
@@ -43,39 +42,6 @@ REDIAL_AFTER = 0.5
 _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
 
 
-def introduce(config: StageConfig, ip: str) -> Message:
-    """What the controller checks against its plan. `instance` tells this process from a twin."""
-    return {
-        "version": VERSION,
-        "instance": new_nonce(),
-        "cluster": config.cluster,
-        "release": config.release,
-        "addr": config.addr,
-        "host": config.host,
-        "ip": ip,
-        "port": config.port,
-        "signature": config.signature,
-        "layers": list(config.layers or ()),
-        "precision": config.precision.name,
-        "device": config.device,
-        "context": config.context,
-        "max_requests": config.max_requests,
-    }
-
-
-def offer(config: StageConfig, holds: tuple[int, int] | None, units: Collection[str]) -> Offer:
-    return Offer(
-        holds=holds,
-        units=frozenset(units),
-        fetches=config.fetch_dir is not None,
-        max_ram=config.max_ram,
-        reserve=config.reserve,
-        kv_cache=config.kv_cache,
-        gpu_layers=0 if config.device == "cpu" else config.gpu_layers,
-        gpu_build=sys.platform == "linux" and not importlib.metadata.version("torch").endswith("+cpu"),
-    )
-
-
 def main(settings: Settings) -> None:
     config = StageConfig.parse(settings)
     _tune_libraries(config.threads)
@@ -83,6 +49,8 @@ def main(settings: Settings) -> None:
 
 
 class Node:
+    """One thread talks to the controller, one loads layers, and a `Relay` runs each epoch."""
+
     def __init__(self, config: StageConfig) -> None:
         self._config = config
         self._ip = own_address(config.address, config.peers)
@@ -100,14 +68,14 @@ class Node:
         place, own = join_address(*config.controller), join_address(self._ip, config.port)
         log.info("Stage %s listens on %s and dials the controller at %s.", config.addr, own, place)
         spawn("load", self._load)
-        node, trouble = introduce(config, self._ip), ""
+        node, trouble = self._hello(), ""
         while True:
             try:
                 with connect(config.controller, config.token, node) as connection:
                     log.info("Admitted by the controller at %s.", place)
                     trouble = ""
-                    self._obey(connection)
-            except (OSError, ValueError, EOFError, WebSocketException) as error:
+                    self._follow_orders(connection)
+            except BROKEN as error:
                 closed = isinstance(error, ConnectionClosed) and "the connection closed"
                 why = closed or printable(getattr(error, "strerror", None) or error)
                 if why != trouble:
@@ -131,11 +99,10 @@ class Node:
                 _tell(connection, encode("loaded", order=order, gpus=engine.gpus, kernel=engine.kernel))
                 self._asked = None
 
-    def _obey(self, connection: ClientConnection) -> None:
+    def _follow_orders(self, connection: ClientConnection) -> None:
         loader, heartbeat = self._loader, self._config.heartbeat_timeout
         try:
-            made = offer(self._config, loader.wanted, loader.readable_units())
-            connection.send(encode("offer", offer=made.to_json(), vitals=self._vitals()))
+            connection.send(encode("offer", offer=self._offer().to_json(), vitals=self._vitals()))
             self._dialled.set()
             while True:
                 limit = heartbeat if loader.engine else max(heartbeat, LOADING_SILENCE_LIMIT)
@@ -173,6 +140,39 @@ class Node:
         if self._relay:
             self._relay.abandon()
         self._relay = None
+
+    def _hello(self) -> Message:
+        """What the controller checks against its plan. `instance` tells this process from a twin."""
+        config = self._config
+        return {
+            "version": VERSION,
+            "instance": new_nonce(),
+            "cluster": config.cluster,
+            "release": config.release,
+            "addr": config.addr,
+            "host": config.host,
+            "ip": self._ip,
+            "port": config.port,
+            "signature": config.signature,
+            "layers": list(config.layers or ()),
+            "precision": config.precision.name,
+            "device": config.device,
+            "context": config.context,
+            "max_requests": config.max_requests,
+        }
+
+    def _offer(self) -> Offer:
+        config = self._config
+        return Offer(
+            holds=self._loader.wanted,
+            units=frozenset(self._loader.readable_units()),
+            fetches=config.fetch_dir is not None,
+            max_ram=config.max_ram,
+            reserve=config.reserve,
+            kv_cache=config.kv_cache,
+            gpu_layers=0 if config.device == "cpu" else config.gpu_layers,
+            gpu_build=sys.platform == "linux" and not importlib.metadata.version("torch").endswith("+cpu"),
+        )
 
     def _vitals(self) -> Vitals:
         own, relay = numbers(read(Path("/proc/self/status"))), self._relay

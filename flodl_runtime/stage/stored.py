@@ -142,7 +142,7 @@ def readable_layers(
 
 
 def is_readable(file: Path, check: Check | None) -> bool:
-    """As far as its header and earlier loads tell."""
+    """Whether its header can be read, and no earlier load has found it damaged."""
     try:
         index_tensors([file], check=check)
     except Refusal:

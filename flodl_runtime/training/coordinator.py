@@ -1,4 +1,4 @@
-"""Takes a run from its admission window through each cohort to its end."""
+"""Takes a run from its admission window through each cohort to its end, and watches a cohort's hosts."""
 
 from __future__ import annotations
 
@@ -25,67 +25,6 @@ RETURN_IF_NEEDED = 30.0  # where they could not
 RETURN_AFTER_RESTART = 60.0  # from the controller's own start, which a deploy may cause
 FAILURE_GRACE = 2.0  # for the other ranks to fail by themselves, so that no traceback is cut off
 STRAGGLERS = 30.0  # how long a quorum waits for the rest of a cohort that is on its way back
-
-
-class CohortMonitor:
-    def __init__(
-        self,
-        run: TrainingRun,
-        members: HostMembership,
-        rules: JoinRules,
-        clock: Callable[[], float],
-        *,
-        restarted: bool,
-    ) -> None:
-        self._run, self._members, self._rules, self._clock = run, members, rules, clock
-        self._started_at = clock()
-        self._unseen = {peer.host for peer in run.cohort if restarted}
-        self._absent_since: dict[str, float] = {}
-        self._cut_off = False  # no host is connected, so the fault is likely the controller's
-        self._broken_at: float | None = None
-
-    def look(self) -> bool:
-        """Whether the fate of a host has changed."""
-        running = [peer for peer in self._run.cohort if peer.fate == "running"]
-        present = {member.host: member.hello.ranks for member in self._members}
-        cut_off = not any(peer.host in present for peer in self._run.cohort)
-        if self._cut_off and not cut_off:  # the others may be just behind the first to return
-            self._absent_since.clear()
-        self._cut_off, patience = cut_off, RETURN
-        if self._broken_at is None and cut_off:
-            patience = max(RETURN_IF_NEEDED, self._rules.join_timeout)
-        elif self._broken_at is None and not self._rules.has_quorum(present):
-            patience = RETURN_IF_NEEDED
-        if self._run.terms.upgraded and self._broken_at is None:
-            self._started_at = self._clock()  # such a host is heard again only when its ranks have ended
-        for peer in running:
-            self._judge(peer, patience)
-        fates = {peer.fate for peer in self._run.cohort}
-        if fates - {"running", "finished"}:
-            self._broken_at = self._clock() if self._broken_at is None else self._broken_at
-            if "lost" in fates or self._clock() - self._broken_at >= FAILURE_GRACE:
-                for member in filter(
-                    None, (self._members.get(s.host) for s in running if s.fate == "running")
-                ):
-                    member.stop(self._run.forming)
-        return any(peer.fate != "running" for peer in running)
-
-    def _judge(self, peer: Participant, patience: float) -> None:
-        member, now = self._members.get(peer.host), self._clock()
-        report = member.report if member else None
-        if report is None:
-            since = self._absent_since.setdefault(peer.host, now)
-            expected = peer.host in self._unseen and now - self._started_at < RETURN_AFTER_RESTART
-            if now - since >= patience and not expected:
-                peer.fate = "lost"
-            return
-        self._absent_since.pop(peer.host, None)
-        self._unseen.discard(peer.host)
-        if report.forming != self._run.forming:
-            peer.fate = "lost"  # it has restarted
-        elif report.stage == "ended":
-            peer.fate = "stopped" if report.stopped else "failed" if report.status else "finished"
-            peer.log = report.log
 
 
 @dataclass(frozen=True)
@@ -125,7 +64,7 @@ class Coordinator:
         self.run.write(self._file)  # a folder that cannot be written should show at once
         self._attempt: _Attempt | None = None
         self._mixed_since: float | None = None
-        self._monitor = CohortMonitor(self.run, self.members, config.rules, clock, restarted=True)
+        self._monitor = CohortMonitor(self, restarted=True)
         self._reopen_window()
 
     @property
@@ -140,6 +79,7 @@ class Coordinator:
         return {member.host: member.hello.ranks for member in self._free()}
 
     def held(self) -> dict[str, str]:
+        """The identity of each host that has a place in a training cohort, connected or not."""
         cohort = self.run.cohort if self.run.phase == "training" else []
         return {peer.host: peer.identity for peer in cohort if peer.fate == "running"}
 
@@ -167,7 +107,7 @@ class Coordinator:
             self._next_run("as `up --force` has ended the last", sum(s.ranks for s in self.run.cohort) or 1)
         self._stop_strays()
         if self.run.phase == "training":
-            self._follow()
+            self._check_cohort()
         elif self.run.phase == "failed":
             versions = {peer.host: peer.version for peer in self.run.cohort}
             if any(
@@ -176,12 +116,12 @@ class Coordinator:
                 self._next_run("as a deploy has changed what failed")
         elif self._attempt:
             self._launch(self._attempt)
-        elif self.run.phase == "open" and not self._inherits() and not self.expired:
+        elif self.run.phase == "open" and not self._recover_record() and not self.expired:
             self._check_window()
         self._update_pins()
 
     def _update_pins(self) -> None:
-        """A host that stands by keeps the run's version too, or an edit would cost the run its spare."""
+        """Pin idle hosts to the run's version too, or an edit would leave the run without its spares."""
         current = self.run.terms.id if self.run.is_under_way else ""
         for member in self.members:
             if member.report and member.report.stage == "running":
@@ -191,8 +131,8 @@ class Coordinator:
             elif current and self._can_train(member):
                 member.pin(current)
 
-    def _inherits(self) -> bool:
-        """A controller that was moved has no record. Its hosts know whether a job runs, or has finished."""
+    def _recover_record(self) -> bool:
+        """A controller that was moved learns of its run from the hosts. True if that trains or is done."""
         run, reports = self.run, [member.report for member in self.members if member.report]
         if (run.number, run.epoch) != (1, 0):
             return False
@@ -209,13 +149,14 @@ class Coordinator:
         return run.phase == "done"
 
     def _free(self) -> list[HostMember]:
+        """The hosts that could join a cohort now."""
         rules = self.config.rules
         listed = (member for member in self.members if rules.discovery or member.host in rules.roster)
         idle = (member for member in listed if member.report and member.report.stage != "running")
         return list(filter(self._can_train, idle))
 
     def _can_train(self, member: HostMember) -> bool:
-        """Whether it offers the version of the run that is under way or, with none, keeps no run's."""
+        """Whether it has the version of the run under way or, with no such run, is pinned to none."""
         if member.hello.unable or not self.run.is_under_way:
             return not (member.run or member.hello.unable)
         return (
@@ -228,7 +169,7 @@ class Coordinator:
         self._open_window(sum(peer.ranks for peer in self.run.cohort) or self.run.terms.inherited_ranks)
 
     def _open_window(self, ranks: int) -> None:
-        """`ranks` is what a run that has begun hopes to get back."""
+        """`ranks` is how many a run that has begun waits to get back, and 0 for a new run."""
         rules, self.expired = self.config.rules, None
         if cohort := self.run.cohort if self.run.is_under_way else []:
             # Hosts that were added since may lack its version, so they do not raise its quorum.
@@ -264,7 +205,7 @@ class Coordinator:
                 member.send("form", forming=attempt.forming, peers=peers)
 
     def _is_switching(self) -> bool:
-        """A deploy reaches hosts one by one, and a run should not begin on half of its new `env`."""
+        """Whether a deploy is still on its way through the hosts, so that only some have its new `env`."""
         if self.run.is_under_way or len({member.hello.shared for member in self._free()}) < 2:
             self._mixed_since = None
         elif self._mixed_since is None:
@@ -309,7 +250,7 @@ class Coordinator:
         ]
         run.phase, run.forming, run.epoch = "training", attempt.forming, run.epoch + 1
         self._store()
-        self._monitor = CohortMonitor(run, self.members, self.config.rules, self.clock, restarted=False)
+        self._monitor = CohortMonitor(self, restarted=False)
         vendors = {
             BUILDS[one.build].vendor if one.devices and one.build in BUILDS else None for one in hellos
         }
@@ -322,9 +263,9 @@ class Coordinator:
             )
         log.info("Epoch %d of run %d trains on %s.", run.epoch, run.number, ", ".join(h.host for h in hellos))
 
-    def _follow(self) -> None:
+    def _check_cohort(self) -> None:
         run = self.run
-        if not self._monitor.look():
+        if not self._monitor.update():
             return
         if all(peer.fate != "running" for peer in run.cohort):
             run.conclude(self.config.max_tries)
@@ -336,7 +277,7 @@ class Coordinator:
         self._store()
 
     def _stop_strays(self) -> None:
-        """A host that was given up may come back with its ranks still waiting for the others."""
+        """Stop ranks that are not the cohort's: a host that was given up may come back with some."""
         held = self.held()
         for member in self.members if self.run.epoch else ():
             report = member.report
@@ -349,3 +290,58 @@ class Coordinator:
             self.run.write(self._file)
         except OSError as error:  # a full disk must not end a job
             log.warning("A restart would forget how this run stands. %s", explain_os_error(error))
+
+
+class CohortMonitor:
+    """Records how each host of a cohort has ended, and stops the others when one fails or is lost."""
+
+    def __init__(self, owner: Coordinator, *, restarted: bool) -> None:
+        self._run, self._members = owner.run, owner.members
+        self._rules, self._clock = owner.config.rules, owner.clock
+        self._started_at = self._clock()
+        self._unseen = {peer.host for peer in self._run.cohort if restarted}
+        self._absent_since: dict[str, float] = {}
+        self._cut_off = False  # no host is connected, so the fault is likely the controller's
+        self._broken_at: float | None = None
+
+    def update(self) -> bool:
+        """Returns whether the fate of a host has changed."""
+        running = [peer for peer in self._run.cohort if peer.fate == "running"]
+        present = {member.host: member.hello.ranks for member in self._members}
+        cut_off = not any(peer.host in present for peer in self._run.cohort)
+        if self._cut_off and not cut_off:  # the others may be just behind the first to return
+            self._absent_since.clear()
+        self._cut_off, patience = cut_off, RETURN
+        if self._broken_at is None and cut_off:
+            patience = max(RETURN_IF_NEEDED, self._rules.join_timeout)
+        elif self._broken_at is None and not self._rules.has_quorum(present):
+            patience = RETURN_IF_NEEDED
+        if self._run.terms.upgraded and self._broken_at is None:
+            self._started_at = self._clock()  # such a host is heard again only when its ranks have ended
+        for peer in running:
+            self._judge(peer, patience)
+        fates = {peer.fate for peer in self._run.cohort}
+        if fates - {"running", "finished"}:
+            self._broken_at = self._clock() if self._broken_at is None else self._broken_at
+            if "lost" in fates or self._clock() - self._broken_at >= FAILURE_GRACE:
+                for peer in running:
+                    if peer.fate == "running" and (member := self._members.get(peer.host)):
+                        member.stop(self._run.forming)
+        return any(peer.fate != "running" for peer in running)
+
+    def _judge(self, peer: Participant, patience: float) -> None:
+        member, now = self._members.get(peer.host), self._clock()
+        report = member.report if member else None
+        if report is None:
+            since = self._absent_since.setdefault(peer.host, now)
+            expected = peer.host in self._unseen and now - self._started_at < RETURN_AFTER_RESTART
+            if now - since >= patience and not expected:
+                peer.fate = "lost"
+            return
+        self._absent_since.pop(peer.host, None)
+        self._unseen.discard(peer.host)
+        if report.forming != self._run.forming:
+            peer.fate = "lost"  # it has restarted
+        elif report.stage == "ended":
+            peer.fate = "stopped" if report.stopped else "failed" if report.status else "finished"
+            peer.log = report.log

@@ -1,7 +1,4 @@
-"""A training host's service: prepare, dial the controller, and do what it says.
-
-A host's connection to its controller. A thread answers pings, whatever the host is busy with.
-"""
+"""A training host's service: it prepares the job, dials the controller and follows its orders."""
 
 from __future__ import annotations
 
@@ -14,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.agent.job import Job, drop_pin, prepare_job
@@ -35,69 +31,18 @@ from flodl_modules.module_utils.script.record import ScriptStore
 from flodl_modules.module_utils.versions.good import pending
 from flodl_modules.module_utils.versions.pin import Pin
 
-from ..links.connect import connect
+from ..links.connect import BROKEN, connect
 from ..process import log, run_process, spawn
 from ..protocol import SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from ..settings import Settings
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
 
-_BROKEN = (OSError, WebSocketException, ValueError, EOFError)
 POLL = 0.1
 LOOK_AGAIN = 1.0  # for what a deploy has left pending
 FILES_AT_ONCE = 25  # so that a message stays under its limit, whatever the names
 BACKOFF = (0.5, 1, 2, 2, 3, 3, 5, 5, 10)
 WHILE_RUNNING = 2.0  # the longest pause then, as the controller will not hold its place for long
-
-
-class ControllerLink:
-    def __init__(self, connection: ClientConnection, place: str) -> None:
-        self._connection, self._place = connection, place
-        self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
-        spawn("link", self._listen)
-
-    def send(self, kind: str, **fields: Any) -> None:
-        with contextlib.suppress(*_BROKEN):  # `receive` will say so
-            self._connection.send(encode(kind, **fields))
-
-    def receive(self, timeout: float) -> Message | None:
-        try:
-            message = self._inbox.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if isinstance(message, Exception):
-            raise _unreachable(self._place, message)
-        return message
-
-    def _listen(self) -> None:
-        try:
-            while True:
-                message = decode(self._connection.recv(2 * SILENCE_LIMIT))
-                if message["type"] == "ping":
-                    self.send("pong")
-                else:
-                    self._inbox.put(message)
-        except _BROKEN as error:
-            self._inbox.put(error)
-
-
-@contextlib.contextmanager
-def linked(recipe: Recipe, place: Place, token: str, node: Message) -> Iterator[ControllerLink]:
-    far = join_address(recipe.controller_host, recipe.controller_port)
-    with way_to_launcher(recipe, place) as address, contextlib.ExitStack() as held:
-        try:
-            connection = held.enter_context(connect(address, token, node))
-        except _BROKEN as error:
-            raise _unreachable(far, error) from None
-        yield ControllerLink(connection, far)
-
-
-def _unreachable(place: str, error: Exception) -> Refusal:
-    why = "it is silent" if isinstance(error, TimeoutError) else getattr(error, "strerror", None)
-    cause = f"No controller answers at {place}: {why or 'the connection closed'}."
-    return refuse(
-        "controller-unreachable", cause, "Deploy the controller's host, and open that port to this one."
-    )
 
 
 class HostService:
@@ -113,8 +58,8 @@ class HostService:
         self._job: Job | None = None
         self._pin: Pin | None = None
         self._unable: Refusal | None = None  # why it cannot offer the version of its pin
-        self._news: dict[str, Any] = {"format": FORMAT, "pid": os.getpid(), "attempt": 0, "fault": None}
-        self._streak, self._failing_since = 0, 0.0
+        self._progress: dict[str, Any] = {"format": FORMAT, "pid": os.getpid(), "attempt": 0, "fault": None}
+        self._failures, self._failing_since = 0, 0.0
 
     def serve(self) -> None:
         self._drop_predecessor()
@@ -124,20 +69,20 @@ class HostService:
                 self._run_connection()
             except (Refusal, OSError) as error:
                 fault = as_refusal(error)
-                if fault.to_json() != self._news["fault"]:
+                if fault.to_json() != self._progress["fault"]:
                     log.warning("%s", fault)
                 self._runner.cancel_ready()
-                self._failing_since = self._failing_since if self._streak else time.monotonic()
+                self._failing_since = self._failing_since if self._failures else time.monotonic()
                 self._publish(
                     admitted=False,
                     fault=fault.to_json(),
-                    attempt=self._news["attempt"] + 1,
+                    attempt=self._progress["attempt"] + 1,
                     failing_for=time.monotonic() - self._failing_since,
                 )
                 self._back_off()
 
     def _drop_predecessor(self) -> None:
-        """A deploy left that release only for its job, which a reboot has ended instead of a hand-over."""
+        """Remove the release that a deploy had kept for a job, if a reboot has since ended that job."""
         last = read_json(self._layout.service_file(JOIN, "progress")) or {}
         in_use = {self._release, active_name(self._layout)}
         if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
@@ -149,9 +94,7 @@ class HostService:
         if not self._runner.is_running:
             self._prepare()
         try:
-            with linked(
-                self._way(), Place.of(self._layout), current_token(self._layout), self._hello()
-            ) as link:
+            with _dial(self._current_route(), self._layout, self._hello()) as link:
                 self._list_files(link)
                 log.info("Admitted as %s.", self._recipe.host)
                 self._exchange_messages(link)
@@ -170,7 +113,7 @@ class HostService:
                 raise Refusal.from_json(answer["refusal"])
 
     def _exchange_messages(self, link: ControllerLink) -> None:
-        self._streak, told, look_at = 0, None, 0.0
+        self._failures, told, look_at = 0, None, 0.0
         try:
             while True:
                 self._runner.poll()
@@ -181,7 +124,7 @@ class HostService:
                 if time.monotonic() > look_at:
                     look_at = time.monotonic() + LOOK_AGAIN
                     link.send("pending", what=pending(self._layout))
-                if self._is_stale() or not self._obey(link, link.receive(POLL)):
+                if self._is_stale() or not self._handle(link, link.receive(POLL)):
                     link.send("leave", why="it takes up a new deploy or script", returns=True)
                     return
         except (Refusal, OSError) as error:
@@ -190,14 +133,14 @@ class HostService:
         finally:
             self._runner.cancel_ready()
 
-    def _way(self) -> Recipe:
-        """A deploy may have moved the controller while this agent finishes a job on an older release."""
+    def _current_route(self) -> Recipe:
+        """The recipe, with the active release's controller: a deploy may move that during a job."""
         active = (read_json(self._layout.current / f"{JOIN}.json") or {}).get("recipe", {})
         keys = active.keys() & {"controller_host", "controller_port", "ssh"}
         return replace(self._recipe, **{key: active[key] for key in keys})
 
     def _prepare(self) -> None:
-        """A host that cannot offer its run's version still dials, to hear when that run is over."""
+        """Prepare the job. A host that cannot offer its run's version still dials, to hear when that ends."""
         self._pin, self._job, self._unable = Pin.read(self._layout), None, None
         kept = self._pin if self._pin and not self._pin.ended else None
         try:
@@ -242,8 +185,8 @@ class HostService:
             "ip": runner.report.ip if runner.is_running else advertised(self._recipe, (), os.environ).ip,
         }
 
-    def _obey(self, link: ControllerLink, message: Message | None) -> bool:
-        """False where the hello no longer holds."""
+    def _handle(self, link: ControllerLink, message: Message | None) -> bool:
+        """Follow an order. False if this host's offer has changed, so that it must dial again."""
         if message is None:
             return True
         kind, runner = message["type"], self._runner
@@ -282,9 +225,9 @@ class HostService:
             os._exit(0)  # the supervisor goes on with the active release
 
     def _back_off(self) -> None:
-        """Jittered, so that a fleet does not dial in step. A deploy cuts it short."""
-        pause = BACKOFF[min(self._streak, len(BACKOFF) - 1)]
-        self._streak += 1
+        """Pause before dialling again, with jitter so that hosts are not in step. A deploy ends it."""
+        pause = BACKOFF[min(self._failures, len(BACKOFF) - 1)]
+        self._failures += 1
         pause = min(pause, WHILE_RUNNING) if self._runner.is_running else pause
         resume = time.monotonic() + pause * random.uniform(0.8, 1.0)
         while time.monotonic() < resume and not self._layout.service_file(JOIN, "wake").exists():
@@ -293,9 +236,9 @@ class HostService:
             time.sleep(POLL)
 
     def _publish(self, **news: Any) -> None:
-        """For a deploy, which restarts no agent that trains, and removes nothing that it uses."""
+        """Write the progress file, from which a deploy learns whether this trains, and what it uses."""
         job, busy = self._job, self._runner.report.stage in ("ready", "running")
-        self._news.update(
+        self._progress.update(
             news,
             release=self._release,
             phase="training" if busy else "waiting",
@@ -303,7 +246,59 @@ class HostService:
             uses=[job.version.script["tree"], *job.version.environments.values()] if job else [],
         )
         with contextlib.suppress(OSError):
-            write_json(self._layout.service_file(JOIN, "progress"), self._news)
+            write_json(self._layout.service_file(JOIN, "progress"), self._progress)
+
+
+class ControllerLink:
+    """A connection to the controller. A thread answers pings, whatever the host is busy with."""
+
+    def __init__(self, connection: ClientConnection, place: str) -> None:
+        self._connection, self._place = connection, place
+        self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
+        spawn("link", self._listen)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(*BROKEN):  # `receive` will say so
+            self._connection.send(encode(kind, **fields))
+
+    def receive(self, timeout: float) -> Message | None:
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if isinstance(message, Exception):
+            raise _unreachable(self._place, message)
+        return message
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                message = decode(self._connection.recv(2 * SILENCE_LIMIT))
+                if message["type"] == "ping":
+                    self.send("pong")
+                else:
+                    self._inbox.put(message)
+        except BROKEN as error:
+            self._inbox.put(error)
+
+
+@contextlib.contextmanager
+def _dial(recipe: Recipe, layout: Layout, node: Message) -> Iterator[ControllerLink]:
+    far, token = join_address(recipe.controller_host, recipe.controller_port), current_token(layout)
+    with way_to_launcher(recipe, Place.of(layout)) as address, contextlib.ExitStack() as held:
+        try:
+            connection = held.enter_context(connect(address, token, node))
+        except BROKEN as error:
+            raise _unreachable(far, error) from None
+        yield ControllerLink(connection, far)
+
+
+def _unreachable(place: str, error: Exception) -> Refusal:
+    why = "it is silent" if isinstance(error, TimeoutError) else getattr(error, "strerror", None)
+    cause = f"No controller answers at {place}: {why or 'the connection closed'}."
+    return refuse(
+        "controller-unreachable", cause, "Deploy the controller's host, and open that port to this one."
+    )
 
 
 if __name__ == "__main__":

@@ -19,13 +19,17 @@ from .run import TrainingRun
 
 MAX_HOSTS = 1024
 LOOK_EVERY = 3.0
+_SAME_FILES = (
+    "Give every host the same, with `fdl-deploy up`, and remove what does not belong to the program."
+)
 Files = Mapping[str, str]
 
 
 def differences(hello: HostHello, files: Files, signature: str, others: Files) -> list[str]:
-    """A signature covers what every host must have. Any other file must be equal where both list it.
+    """The files in which a host's program differs from another's.
 
-    So one that a run wrote, which its host does not list, splits no cohort. Nor do two builds of one tree.
+    A signature covers what every host must have. Any other file must be equal only where both list it. So a
+    run's output, which its host does not list, is no difference. Nor are two builds of one tree.
     """
     if not (hello.signature and signature) or (hello.signature, files) == (signature, others):
         return []
@@ -48,16 +52,11 @@ def departures(hello: HostHello, files: Files, run: TrainingRun) -> list[str]:
     return differences(hello, files, terms.signature, terms.files) + settings
 
 
-def require_terms(hello: HostHello, files: Files, run: TrainingRun) -> None:
+def _require_terms(hello: HostHello, files: Files, run: TrainingRun) -> None:
     if found := departures(hello, files, run):
         cause = f"{hello.host} differs from run {run.number}, which keeps its version, in: {some(found)}."
         fix = "It takes part in the next run. `fdl-deploy up --force` begins that now, if an edit is pending."
         raise refuse("wrong-model", cause, fix)
-
-
-def wrong_model(host: str, other: str, found: list[str]) -> Refusal:
-    fix = "Give every host the same, with `fdl-deploy up`, and remove what does not belong to the program."
-    return refuse("wrong-model", f"{host} differs from {other} in: {some(found)}.", fix)
 
 
 class HostMember(Member):
@@ -113,7 +112,7 @@ class HostMembership(Membership[HostMember]):
         return member if member and member.report else None
 
     async def admit(self, node: Message, origin: str, held: Callable[[], Mapping[str, str]]) -> HostMember:
-        """`held` gives the identity of each host that has a place in a running cohort, connected or not."""
+        """`held` is `Coordinator.held`. It is asked anew after each wait."""
         try:
             hello = HostHello.from_json(node)
         except ValueError as error:
@@ -143,7 +142,7 @@ class HostMembership(Membership[HostMember]):
         log.info("Admitted %s from %s, with %d rank(s).", hello.host, hello.ip, hello.ranks)
 
     def _compare(self, new: HostMember) -> None:
-        """A run that is under way sets the standard, else those who are here."""
+        """Refuse a host that differs from the run under way or, with no such run, from the other hosts."""
         run, hello = self._run(), new.hello
         if new.run and (hello.ends or new.run != run.terms.id or not run.is_under_way):
             return  # it is compared when it has dropped that version
@@ -153,7 +152,7 @@ class HostMembership(Membership[HostMember]):
         if new.in_cohort:  # it was compared when it got its place
             return
         if run.is_under_way and not new.run:
-            require_terms(hello, new.files, run)
+            _require_terms(hello, new.files, run)
         for other in self.connected.values():
             if other is new or not other.accepted or other.run not in ("", run.terms.id * run.is_under_way):
                 continue
@@ -161,13 +160,15 @@ class HostMembership(Membership[HostMember]):
                 found := differences(hello, new.files, other.hello.signature, other.files)
             ):
                 self._ask_to_look(other)
-                raise wrong_model(new.host, other.host, found)
+                raise refuse(
+                    "wrong-model", f"{new.host} differs from {other.host} in: {some(found)}.", _SAME_FILES
+                )
             if new.checkpoints != other.checkpoints:
                 cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
                 raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
 
     def _ask_to_look(self, member: HostMember) -> None:
-        """Its own files may be the ones that have been put right."""
+        """Have a host read its files again: it may be the one that the user has corrected."""
         if self._clock() >= member.looks_at:
             member.looks_at = self._clock() + LOOK_EVERY
             member.send("look")

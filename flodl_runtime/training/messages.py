@@ -48,14 +48,11 @@ class HostHello:
         hello = cls(**{one.name: node.get(one.name, one.default) for one in fields(cls)})
         texts = [hello.host, hello.identity, hello.instance, hello.release, hello.signature, hello.build]
         texts += [hello.edition, hello.shared, hello.run]
-        if not (_all([hello.files], int) and _all([hello.ends], bool) and _all([hello.unable], str)):
+        kinds = [([*texts, hello.ip, hello.unable], str), ([hello.files], int), ([hello.ends], bool)]
+        if not (all(_all(*one) for one in kinds) and _all(hello.devices, int) and _all(hello.gpus, str)):
             raise ValueError("an incomplete hello")
         if not 0 <= hello.files <= MAX_FILES:
             raise ValueError(f"over {MAX_FILES} files")
-        if not (
-            _all(texts, str) and _all(hello.devices, int) and _all(hello.gpus, str) and _all([hello.ip], str)
-        ):
-            raise ValueError("an incomplete hello")
         if not hello.host.strip() or any(text != printable(text, 255) for text in (*texts, *hello.gpus)):
             raise ValueError("a blank, overlong or unprintable name")
         if len(hello.devices) > MAX_DEVICES or len(set(hello.devices)) < len(hello.devices):

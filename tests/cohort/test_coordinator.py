@@ -9,13 +9,12 @@ import pytest
 from flodl_deploy.planning.run_report import judge_run
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
-from flodl_runtime.control.window import JoinRules
 from flodl_runtime.training.coordinator import CohortConfig, Coordinator
 from flodl_runtime.training.messages import Report
 from flodl_runtime.training.server import describe
 from tests.runtime.rig import STATE_SCHEMA
 
-from .test_window import Clock
+from .test_window import Clock, rules_of
 
 BYSTANDER = "Traceback\nRuntimeError: Connection closed by peer [10.0.0.2]:4000"
 
@@ -30,7 +29,7 @@ class Scene:
 
     def __init__(self, folder, loop, hosts="abc", **rules):
         self.clock, self.loop, self.reports, self.orders, self.deaf = Clock(), loop, {}, {}, set()
-        rules = JoinRules(**{"roster": tuple("abc"), "min_rank_start": 2, **rules})
+        rules = rules_of(**{"roster": tuple("abc"), "min_rank_start": 2, **rules})
         self.config = CohortConfig("lab", "r1", "127.0.0.1", 1337, "token", folder, 120, (), None, rules, 3)
         self.pins = {}
         self.restart()
@@ -269,7 +268,7 @@ def crash(run, *hosts):
 @pytest.mark.parametrize("edit", [{"signature": "s2"}, {"shared": "another env"}])
 def test_a_host_added_with_an_edit_neither_joins_the_run_nor_holds_it_up(scene, quorum, edit):
     run = scene("ab", roster=("a", "b"), min_rank_start=None)
-    run.config = replace(run.config, rules=JoinRules(tuple("abc"), min_rank_start=quorum))
+    run.config = replace(run.config, rules=rules_of(tuple("abc"), min_rank_start=quorum))
     run.restart()
     with pytest.raises(Refusal, match="c differs from run 1"):
         run.join("c", **edit)

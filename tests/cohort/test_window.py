@@ -1,11 +1,16 @@
 """floDl's rules for the admission window."""
 
+from dataclasses import asdict
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flodl_deploy.config import Admission
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_runtime.control.window import JoinRules, Window
+from flodl_runtime.settings import Settings
 
 OPEN = {"discovery": True, "min_rank_start": 2}
 ROSTER = {"roster": ("a", "b", "c")}
@@ -18,13 +23,18 @@ class Clock:
         return self.now
 
 
+def rules_of(roster=(), **given):
+    """As a deploy writes them for a file that gives these keys."""
+    return JoinRules.parse(Settings({**asdict(Admission(**given)), "roster": list(roster)}, Path("test")))
+
+
 def seats(*ranks):
     return dict(zip("abcd", ranks, strict=False))
 
 
 def standing_at(seconds, present, **rules):
     clock = Clock()
-    window = Window(JoinRules(**rules), clock)
+    window = Window(rules_of(**rules), clock)
     clock.now = seconds
     return window.standing(present)
 
@@ -52,7 +62,7 @@ def test_when_a_window_closes(rules, present, early, from_join_timeout, at_the_c
 
 
 def test_the_operators_word_needs_a_quorum_and_lapses_with_it():
-    window = Window(JoinRules(**OPEN, start="manual"), Clock())
+    window = Window(rules_of(**OPEN, start="manual"), Clock())
     with pytest.raises(Refusal, match=r"1 of the 2 ranks.*no-quorum"):
         window.arm(seats(1))
     window.arm(seats(1, 1))
@@ -62,12 +72,12 @@ def test_the_operators_word_needs_a_quorum_and_lapses_with_it():
         "staging",
     ]
     with pytest.raises(Refusal, match="start-is-auto"):
-        Window(JoinRules(**OPEN)).arm(seats(1, 1))
+        Window(rules_of(**OPEN)).arm(seats(1, 1))
 
 
 def test_the_countdowns_run_out():
     clock = Clock()
-    window = Window(JoinRules(**ROSTER), clock)
+    window = Window(rules_of(**ROSTER), clock)
     clock.now = 412
     fields = window.describe(seats(2))
     assert (fields["window_remaining_secs"], fields["cap_remaining_secs"]) == (None, 188)
@@ -80,8 +90,8 @@ def test_the_countdowns_run_out():
 )
 def test_who_may_not_join(rules, peer, code):
     with pytest.raises(Refusal, match=code):
-        JoinRules(**rules).check_host("z", peer)
-    JoinRules(**rules).check_host("a", "127.0.0.1")
+        rules_of(**rules).check_host("z", peer)
+    rules_of(**rules).check_host("a", "127.0.0.1")
 
 
 @given(
@@ -91,7 +101,7 @@ def test_who_may_not_join(rules, peer, code):
     st.lists(st.tuples(st.integers(0, 300), st.lists(st.integers(1, 3), max_size=4)), max_size=8),
 )
 def test_no_window_closes_below_its_quorum_or_stays_open_past_its_cap(start, quorum, resuming, history):
-    clock, rules = Clock(), JoinRules(min_rank_start=quorum, discovery=True, start=start)
+    clock, rules = Clock(), rules_of(min_rank_start=quorum, discovery=True, start=start)
     window = Window.resuming(rules, 1, 30, clock) if resuming else Window(rules, clock)
     for seconds, ranks in history:
         clock.now += seconds

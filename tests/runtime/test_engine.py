@@ -13,10 +13,10 @@ from flodl_runtime.protocol import Run, Sampling, Step
 from flodl_runtime.stage import engine
 from flodl_runtime.stage.backends.plain_torch import scaled_product
 from flodl_runtime.stage.engine import Engine, shares
-from flodl_runtime.stage.formats.packed import Packed
 from flodl_runtime.stage.kernels.library import SWITCH
 
 from .rig import code_of
+from .test_formats import packed_at_once
 from .test_logits import architecture_of
 from .tiny import make_tiny_model
 
@@ -122,7 +122,7 @@ def test_the_scaled_product_is_near_the_exact_one_for_rows_of_any_size(device):
     if device == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
         pytest.skip("needs a GPU that multiplies FP8")
     numbers = torch.randn(51, 70, generator=torch.Generator().manual_seed(0))
-    weight = Packed.of(numbers[:48], parse_precision("fp8")).to(device)
+    weight = packed_at_once(numbers[:48], parse_precision("fp8"), device)
     x = (numbers[48:] * torch.tensor([[1e-4], [1], [1e4]])).to(device)
     exact = x @ weight.widen().T
     assert ((scaled_product(x, weight) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.05

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import E2M1, E4M3, E5M2, Element, parse_precision
-from flodl_runtime.stage.formats.codec import E8M0_VALUES, encode, largest, values
+from flodl_runtime.stage.formats.codec import E8M0_VALUES, encode, largest, pack_rows, scale_of_tensor, values
 from flodl_runtime.stage.formats.packed import Packed
 
 ORACLES = {
@@ -43,8 +43,19 @@ def matrix(seed, rows=16, columns=96, spread=30):
     return numbers.astype(np.float32)
 
 
+def packed_at_once(tensor, precision, device="cpu"):
+    """The product packs a few rows at a time instead."""
+    rows = tensor.float().contiguous().numpy()
+    scale = scale_of_tensor(precision, float(abs(rows).max()))
+    parts = (
+        part if part is None else torch.from_numpy(part).to(device)
+        for part in pack_rows(precision, rows, scale)
+    )
+    return Packed(precision, rows.shape, *parts, scale)
+
+
 def pack(numbers, name):
-    return Packed.of(torch.from_numpy(numbers), parse_precision(name))
+    return packed_at_once(torch.from_numpy(numbers), parse_precision(name))
 
 
 def codes_of(packed):

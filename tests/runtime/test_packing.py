@@ -24,6 +24,7 @@ from flodl_runtime.stage.stored import index_tensors, readable_layers
 from flodl_runtime.stage.weights import load_tensors
 
 from .rig import code_of
+from .test_formats import packed_at_once
 
 MATRIX = "model.layers.0.mlp.up_proj.weight"
 SHAPES = {EMBED: (50, 64), MATRIX: (33, 100), "model.norm.weight": (7,)}
@@ -62,7 +63,9 @@ def test_packing_on_disk_while_loading_and_at_once_agree(tmp_path, monkeypatch, 
     from_disk, from_raw = load(packed, name, lambda *both: told.append(both)), load(raw, name)
     for key, tensor in load_file(raw).items():
         held = precision_of(key, parse_precision(name))
-        expected = Packed.of(tensor, held) if held.packs(tensor.shape) else tensor.to(from_raw[key].dtype)
+        expected = (
+            packed_at_once(tensor, held) if held.packs(tensor.shape) else tensor.to(from_raw[key].dtype)
+        )
         assert wide(from_disk[key]).equal(wide(expected))
         assert wide(from_raw[key]).equal(wide(expected))
         assert from_disk[key].nbytes == held.tensor_bytes(tensor.shape)

@@ -24,14 +24,14 @@ SSE = Framing(
 
 
 def check_model(asked: str | None, served: str) -> None:
-    """The name may lack its owner or its folder."""
+    """Refuse another model than the one served, whose name may be given without its owner or folder."""
     if asked not in (None, served, served.rpartition("/")[2]):
         cause = f"The model {printable(asked)!r} is not served here."
         raise WrongParameter("model", Finding("model-not-served", cause, f"Ask for {served!r}."))
 
 
 class Reply:
-    """Its choices are made one after the other, in one place of the queue."""
+    """The answer to one request. Its choices are generated in turn, and take one place in the queue."""
 
     def __init__(self, params: ChatRequest | TextRequest, codec: TextCodec, model: str) -> None:
         check_model(params.model, model)

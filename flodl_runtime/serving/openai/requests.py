@@ -17,7 +17,10 @@ from ...protocol import printable
 from ..parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS
 from ..wire import Event, status_of
 
-# Clients act on these names.
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+_NO_TOOLS = ("none", "auto")
+# Our codes as OpenAI names them, since clients act on those names.
 _CODES = {
     "prompt-too-long": "context_length_exceeded",
     "wrong-api-key": "invalid_api_key",
@@ -25,32 +28,10 @@ _CODES = {
     "queue-full": "rate_limit_exceeded",
     "unknown-route": "unknown_url",
 }
-MAX_STOPS = 16
-MAX_STOP_LENGTH = 256
-_NO_TOOLS = ("none", "auto")
-
-
-class WrongParameter(Refusal):
-    def __init__(self, param: str, finding: Finding) -> None:
-        super().__init__([finding], permanent=True)
-        self.param = param
-
-
-def failure(refusal: Refusal) -> Event:
-    finding, status = refusal.findings[0], status_of(refusal)
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else None
-    return {
-        "error": {
-            "message": f"{finding.cause} {finding.fix}",
-            "type": kind or "invalid_request_error",
-            "param": refusal.param if isinstance(refusal, WrongParameter) else None,
-            "code": _CODES.get(finding.code, finding.code.replace("-", "_")),
-        }
-    }
 
 
 class _Object(BaseModel):
-    """A null is the same as leaving a key out."""
+    """An object in a request, which refuses unknown keys by name. A null is the same as no key."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     harmless: ClassVar[frozenset[str]] = frozenset()  # whatever their value, the answer is the same
@@ -141,16 +122,8 @@ class StreamOptions(_Object):
 
 class CompletionRequest(_Object):
     harmless = frozenset(
-        {
-            "user",
-            "safety_identifier",
-            "metadata",
-            "store",
-            "service_tier",
-            "prediction",
-            "parallel_tool_calls",
-        }
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
+        | {"parallel_tool_calls", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
     )
     neutral: ClassVar = {
         "frequency_penalty": (0,),
@@ -218,6 +191,25 @@ def parse(kind: type[A], body: bytes) -> A:
             param, Finding("unsupported-parameter", f"{param} is not supported.", first["msg"])
         )
     raise wrong_value(_spelled(list(first["loc"])) or "body", first["msg"])
+
+
+class WrongParameter(Refusal):
+    def __init__(self, param: str, finding: Finding) -> None:
+        super().__init__([finding], permanent=True)
+        self.param = param
+
+
+def failure(refusal: Refusal) -> Event:
+    finding, status = refusal.findings[0], status_of(refusal)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else None
+    return {
+        "error": {
+            "message": f"{finding.cause} {finding.fix}",
+            "type": kind or "invalid_request_error",
+            "param": refusal.param if isinstance(refusal, WrongParameter) else None,
+            "code": _CODES.get(finding.code, finding.code.replace("-", "_")),
+        }
+    }
 
 
 def wrong_value(param: str, why: str) -> WrongParameter:

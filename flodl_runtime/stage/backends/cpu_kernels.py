@@ -40,7 +40,7 @@ class CpuKernels(PlainTorch):
 
 
 class NativeStage(Stage):
-    """Takes the tensors over. It uses as many threads as torch does, and must be called by one at a time."""
+    """Layers in the C kernels, which consume the tensors. It has torch's thread count, and one caller."""
 
     def __init__(self, weights: StageWeights, library: Library) -> None:
         super().__init__(weights, torch.device("cpu"))

@@ -1,6 +1,6 @@
-"""Writes a unit's file at a node's precision, a few rows at a time.
+"""Converts a checkpoint's tensors to a node's precision, a few rows at a time.
 
-A deploy runs this on the host as the units arrive.
+A stage does that as it loads them. A deploy runs `main` on the host, to write each unit's file as it arrives.
 """
 
 from __future__ import annotations

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from flodl_modules.module_utils.model.precision import E4M3, Element, Precision
 
-from .codec import E8M0_VALUES, pack_rows, planes, scale_of_tensor, values
+from .codec import E8M0_VALUES, planes, values
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +21,6 @@ class Packed:
     scales: Tensor | None
     tensor_scale: float = 1.0
 
-    @classmethod
-    def of(cls, matrix: Tensor, precision: Precision) -> Packed:
-        """Pack a whole matrix at once. Loading goes block by block instead."""
-        rows = matrix.detach().to("cpu", torch.float32).contiguous().numpy()
-        scale = scale_of_tensor(precision, float(abs(rows).max()))
-        codes, scales = pack_rows(precision, rows, scale)
-        block_scales = None if scales is None else torch.from_numpy(scales)
-        return cls(precision, (rows.shape[0], rows.shape[1]), torch.from_numpy(codes), block_scales, scale)
-
     @property
     def device(self) -> torch.device:
         return self.codes.device
@@ -37,10 +28,6 @@ class Packed:
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + (0 if self.scales is None else self.scales.nbytes)
-
-    def to(self, device: torch.device | str) -> Packed:
-        scales = None if self.scales is None else self.scales.to(device)
-        return replace(self, codes=self.codes.to(device), scales=scales)
 
     def widen(self, rows: slice | Tensor | list[int] = slice(None)) -> Tensor:
         """Some rows in f32, [rows, columns]. On the way this takes up to three times the result's bytes."""

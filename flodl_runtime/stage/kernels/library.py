@@ -1,4 +1,7 @@
-"""The C structs, and loading the kernels that this CPU can run. A plain address keeps nothing alive."""
+"""The C structs, and loading the kernels that this CPU can run.
+
+A `c_void_p` field holds no reference, so whoever sets one must keep its tensor alive.
+"""
 
 from __future__ import annotations
 

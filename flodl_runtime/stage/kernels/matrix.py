@@ -76,7 +76,7 @@ def arena(size: int) -> Tensor:
 
 
 class Panels:
-    """Takes the weight over: its pages go back to the system as they are copied, and it reads as zeros."""
+    """A weight copied into panels. The original's pages are freed on the way, so it then reads as zeros."""
 
     def __init__(self, weight: Tensor | Packed, bias: Tensor | None, pairs: bool, memory: Tensor) -> None:
         rows, columns = weight.shape
