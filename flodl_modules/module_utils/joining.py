@@ -145,12 +145,15 @@ def _raise_faults(layout: Layout, manifest: Manifest, failures: Mapping[str, int
         status = running.get(service)
         if status is None:
             cause = f"The agent of {service} is not running."
-            raise refuse(
-                "service-died", cause, "See its log, and deploy again.", log=logs_of(layout, [service])
-            )
+            fix = "See its log, and deploy again."
+            raise refuse("service-died", cause, fix, log=logs_of(layout, [service]))
         if status.get("fault") and (not status["child"] or status["failures"] > failures.get(service, 0)):
-            fault = Refusal.from_json(status["fault"])
-            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [service]))
+            raise with_log(layout, service, status["fault"])
+
+
+def with_log(layout: Layout, service: str, fault: Mapping[str, Any]) -> Refusal:
+    """The refusal that a service has recorded, with the end of its log."""
+    return Refusal.from_json({**fault, "log": logs_of(layout, [service])})
 
 
 def logs_of(layout: Layout, services: Any) -> str:

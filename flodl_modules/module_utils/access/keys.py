@@ -19,11 +19,7 @@ from .trial import PATIENCE, gives_shell, require, try_data, try_source, try_tun
 
 def public_keys(keys: Path, needs: Sequence[Need]) -> dict[str, str]:
     """By purpose, `type base64` of each key that exists and can be used."""
-    found: dict[str, str] = {}
-    for need in needs:
-        if key := public_key(key_file(keys, need.purpose)):
-            found[need.purpose] = key
-    return found
+    return {need.purpose: key for need in needs if (key := public_key(key_file(keys, need.purpose)))}
 
 
 def public_key(file: Path) -> str | None:
@@ -113,10 +109,8 @@ def _known_as(need: Need, options: Sequence[str]) -> str:
         command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, check=False
     )
     if done.returncode:
-        cause, said = (
-            "ssh refuses its options or this user's ssh config.",
-            done.stderr.decode(errors="replace"),
-        )
+        cause = "ssh refuses its options or this user's ssh config."
+        said = done.stderr.decode(errors="replace")
         raise refuse("bad-ssh-option", cause, "Correct join.ssh.options.", permanent=True, log=said.strip())
     settings = dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
     host, port = settings["hostname"], settings["port"]

@@ -17,7 +17,7 @@ from ..base.findings import Refusal, refuse
 from ..base.isolate import Overdue, isolated
 from ..base.looks import quoted
 from ..base.remote import Remote, past_the_crowd
-from ..system.programs import PACKAGES, install_commands
+from ..system.programs import install_fix
 from . import relay
 
 PATIENCE = 30.0
@@ -38,8 +38,7 @@ def require(program: str) -> str:
     path = shutil.which(program)
     if path is None:
         cause = f"{program} is not on {service_account(None).name}'s PATH."
-        fix = f"Run {install_commands(*PACKAGES.get(program, (program, program)))}."
-        raise refuse("program-missing", cause, fix, permanent=True)
+        raise refuse("program-missing", cause, install_fix(program), permanent=True)
     return path
 
 
@@ -96,7 +95,7 @@ def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float 
         env.update(GIT_SSH_COMMAND=shlex.join(Remote(remote.host).ssh(options)), GIT_SSH_VARIANT="ssh")
         command = [require("git"), "ls-remote", "--", url[4:].rpartition("#")[0] or url[4:], "HEAD"]
     else:
-        shell = " ".join("'" + word.replace("'", "''") + "'" for word in remote.ssh(options))
+        shell = remote.rsync_shell(options)
         command = [require("rsync"), "--list-only", "-e", shell, "--", remote.spec.rstrip("/") + "/"]
 
     def attempt() -> str | None:

@@ -11,7 +11,7 @@ from ..base.findings import Finding, Refusal, refuse
 from ..base.layout import Layout
 from ..base.records import Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
-from ..joining import Patience, credentials_of, logs_of
+from ..joining import Patience, credentials_of, logs_of, with_log
 from ..script.record import ScriptStore
 from ..versions.pin import Pin, is_outdated
 from .recipe import Place, Recipe
@@ -43,10 +43,9 @@ def await_cohort(layout: Layout, manifest: Manifest, stall: float, until: str | 
                 state, reopened = client.order("/reopen"), True
             found: dict[str, Any] | None = {"state": "joined", "notes": []} if state else None
             if settings:
-                fresh = news.get("attempt", 0) - first.get("attempt", 0) * (
-                    news.get("pid") == first.get("pid")
-                )
-                found = _standing(layout, settings, state, news, until, insists=fresh >= REFUSALS)
+                earlier = first.get("attempt", 0) if news.get("pid") == first.get("pid") else 0
+                insists = news.get("attempt", 0) - earlier >= REFUSALS
+                found = _standing(layout, settings, state, news, until, insists=insists)
             if found:
                 return {**found, "changed": reopened, "run": state and _summary(state)}
             if stall and news.get("fault"):
@@ -71,8 +70,7 @@ def _news(layout: Layout) -> dict[str, Any]:
 def _raise_crashes(layout: Layout, before: Mapping[str, int]) -> None:
     for service, status in layout.running().items():
         if status.get("fault") and status["failures"] > before.get(service, 0):
-            fault = Refusal.from_json(status["fault"])
-            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [service]))
+            raise with_log(layout, service, status["fault"])
 
 
 def _standing(
@@ -112,7 +110,7 @@ def _standing(
         return None  # it has only just started
     if code in ("controller-unreachable", "wrong-model") and news["failing_for"] < 15:
         return None
-    raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(layout, [JOIN]))
+    raise with_log(layout, JOIN, news["fault"])
 
 
 def _summary(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,10 +54,8 @@ class Job:
 
 def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -> Job:
     """`recipe` is that of `release`. Its devices and its way to the controller hold for a pinned run too."""
-    service, version = (
-        join_service(layout, release),
-        pin.version if pin else deployed_version(layout, release),
-    )
+    service = join_service(layout, release)
+    version = pin.version if pin else deployed_version(layout, release)
     if service is None or version is None:
         raise refuse("no-release", "No deploy has prepared the script here.", "Run the whole deploy.")
     recorded = record = Record(Script(**version.script), version.environments)
@@ -66,27 +64,18 @@ def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -
         version = replace(version, script=asdict(record.script))
     data = {"data_path": version.data_path, "data_source": version.data_source}
     recipe = replace(recipe, args=version.args, libtorch=version.libtorch, **data)  # type: ignore[arg-type]
-    offer, workspace = (
-        prepare_offer(layout, recipe, record, version.checkpoint_path),
-        Workspace(ScriptStore(layout), version),
-    )
+    offer = prepare_offer(layout, recipe, record, version.checkpoint_path)
+    workspace = Workspace(ScriptStore(layout), version)
     offer.lay_out()
+    delivered = workspace.delivered()
     if pin is None:
-        return Job(
-            offer,
-            version,
-            recorded,
-            workspace.files(),
-            workspace.delivered(),
-            workspace.script,
-            dict(os.environ),
-        )
+        return Job(offer, version, recorded, workspace.files(), delivered, workspace.script, dict(os.environ))
     environ = {
         **{name: value for name, value in os.environ.items() if name not in service["env"]},
         **{name: value for name, value in pin.environ.items() if not names_interface(name)},
         **{name: value for name, value in os.environ.items() if names_interface(name)},
     }
-    return Job(offer, version, recorded, pin.files, workspace.delivered(), workspace.script_of(pin), environ)
+    return Job(offer, version, recorded, pin.files, delivered, workspace.script_of(pin), environ)
 
 
 def drop_pin(layout: Layout) -> None:

@@ -14,11 +14,10 @@ from typing import Mapping, Sequence
 
 from ..base.account import service_account
 from ..base.files import digest, write_json
-from ..base.findings import Refusal, refuse
-from ..base.isolate import Overdue, isolated
+from ..base.findings import refuse
 from ..base.layout import FORMAT, Layout, read_stored
 from ..base.looks import listed
-from ..base.mounts import hung
+from ..base.mounts import unless_hung
 from ..base.proof import new_nonce
 from ..data.mount import ensure_data
 from ..install.release import TOKEN
@@ -26,7 +25,7 @@ from ..libtorch.judge import find_gpus
 from ..script.record import Record, ScriptStore
 from ..source import trees
 from ..system.gpus.gpu import Gpu
-from ..system.torch_builds import BUILDS, drives
+from ..system.torch_builds import best_build
 from .preparation import GPU_WAIT
 from .recipe import Place, Recipe
 from .tunnel import options_for
@@ -122,26 +121,22 @@ def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_pat
 
 
 def _build_for(gpus: Sequence[Gpu], record: Record) -> str:
-    """Of the installed builds, the best that drives these GPUs. Any of them runs on a CPU."""
-    for name, build in BUILDS.items():
-        if name in record.environments and all(drives(build, gpu.to_json()) for gpu in gpus):
-            return name
+    if build := best_build(record.environments, [gpu.to_json() for gpu in gpus]):
+        return build
     cause = f"No installed build of torch ({listed(record.environments)}) drives {listed(gpus)}."
     raise refuse("no-torch-build", cause, "Deploy again, which installs the one that fits.")
 
 
 def _folder_id(folder: Path) -> str:
-    try:
-        return isolated(lambda: _read_or_make_id(folder / FOLDER_ID), timeout=FOLDER_WAIT)
-    except Overdue:
-        raise Refusal([hung(folder, "The checkpoint path", FOLDER_WAIT)]) from None
+    return unless_hung(lambda: _read_or_make_id(folder), folder, "The checkpoint path", FOLDER_WAIT)
 
 
-def _read_or_make_id(file: Path) -> str:
+def _read_or_make_id(folder: Path) -> str:
+    file = folder / FOLDER_ID
     try:
         with contextlib.suppress(FileExistsError), file.open("x") as stream:
             stream.write(new_nonce())
-        if not os.access(file.parent, os.W_OK):
+        if not os.access(folder, os.W_OK):
             raise PermissionError(0, "Permission denied")
         for _ in range(20):  # another host may be writing it
             if found := file.read_text(errors="replace")[:32]:
@@ -150,6 +145,6 @@ def _read_or_make_id(file: Path) -> str:
         file.unlink()
         raise OSError(0, f"{FOLDER_ID} was empty")
     except OSError as error:
-        cause = f"Cannot write in deploy.checkpoint_path, {file.parent}: {error.strerror}."
+        cause = f"Cannot write in deploy.checkpoint_path, {folder}: {error.strerror}."
         fix = "Mount a shared folder there that the service's user may write to."
         raise refuse("checkpoint-unwritable", cause, fix) from None

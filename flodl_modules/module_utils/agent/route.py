@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ipaddress
-import socket
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
 from ..base.address import is_loopback, is_ours, is_public, resolve, source_towards
 from ..base.findings import Refusal, refuse
-from ..base.looks import listed, read
-from ..system.interfaces import interface_matches, interfaces
+from ..base.looks import listed
+from ..system.interfaces import interface_matches, interfaces, routes
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -102,12 +100,7 @@ def _candidates(recipe: Recipe, peers: Iterable[str], known: list[tuple[str, str
 
 def _routed_interface(ip: str) -> str | None:
     """By the kernel's IPv4 routes, for an address that is not its interface's first."""
-    best = (-1, None) if ":" in ip else max(_routes_to(ipaddress.IPv4Address(ip)), default=(-1, None))
-    return best[1]
-
-
-def _routes_to(address: ipaddress.IPv4Address) -> Iterator[tuple[int, str]]:
-    for row in map(str.split, read(Path("/proc/net/route")).splitlines()[1:]):
-        network, mask = (socket.ntohl(int(row[column], 16)) for column in (1, 7))
-        if int(address) & mask == network:
-            yield mask, row[0]
+    if ":" in ip:
+        return None
+    matching = [(route.prefixlen, name) for name, route in routes() if ipaddress.ip_address(ip) in route]
+    return max(matching)[1] if matching else None

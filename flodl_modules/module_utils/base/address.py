@@ -7,6 +7,7 @@ import fcntl
 import ipaddress
 import socket
 import struct
+import sys
 from typing import Iterable
 
 from .findings import refuse
@@ -57,10 +58,11 @@ def source_towards(ip: str) -> str | None:
 
 
 def interface_address(name: str) -> str | None:
-    """The first IPv4 address of an interface on Linux."""
+    """The first IPv4 address of an interface."""
+    request = 0xC0206921 if sys.platform == "darwin" else 0x8915  # SIOCGIFADDR
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-            reply = fcntl.ioctl(handle, 0x8915, struct.pack("256s", name.encode()))  # SIOCGIFADDR
+            reply = fcntl.ioctl(handle, request, struct.pack("256s", name.encode()))
     except OSError:
         return None
     return socket.inet_ntoa(reply[20:24])

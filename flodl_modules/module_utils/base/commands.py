@@ -1,4 +1,4 @@
-"""Runs other programs without ever waiting for ever."""
+"""Runs other programs and waits for conditions, always with a time limit."""
 
 from __future__ import annotations
 
@@ -28,6 +28,16 @@ class Ended:
     @property
     def ok(self) -> bool:
         return self.status == 0
+
+
+def wait_for(condition: Callable[[], object], timeout: float, pause: float = 0.1) -> bool:
+    """Whether the condition came true in time. It is always tried once more at the end."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+    return True
 
 
 def bus_environment() -> dict[str, str]:

@@ -132,7 +132,7 @@ class Record:
 
 
 def mount_holding(path: Path) -> str:
-    mount = mount_of(path.parent, Path("/"))
+    mount = mount_of(path.parent)
     return mount.point if mount else ""
 
 

@@ -1,4 +1,4 @@
-"""Mounts, free space, and the folder that checkpoints go to."""
+"""The mount table, findings for a mount that hangs or is stale, and checks of disks and shared folders."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Collection, NamedTuple
+from typing import Callable, Collection, NamedTuple, TypeVar
 
-from .findings import WARNING, Finding, gb
+from .findings import WARNING, Finding, Refusal, gb
+from .isolate import Overdue, isolated
 from .looks import Seen, is_mac, read, run
+
+T = TypeVar("T")
 
 LOW_SPACE = 1 << 30
 MARKER_PREFIX = ".flodl-probe-"
@@ -35,7 +38,7 @@ def _mounts(root: Path) -> list[Mount]:
     return [Mount(*map(_unescape, row)) for row in rows]
 
 
-def mount_of(path: Path, root: Path) -> Mount | None:
+def mount_of(path: Path, root: Path = Path("/")) -> Mount | None:
     """The mount that holds a resolved path."""
     holders = {str(folder) for folder in (path, *path.parents)}
     over = [mount for mount in reversed(_mounts(root)) if mount.point in holders]
@@ -68,7 +71,15 @@ def hung(path: Path, what: str, timeout: float) -> Finding:
     return Finding("mount-hung", cause, f"Bring its server back, or clear the mount: {_remount(path)}.")
 
 
-def stale(path: Path, what: str, error: OSError, root: Path) -> Finding:
+def unless_hung(work: Callable[[], T], path: Path, what: str, timeout: float) -> T:
+    """The result of `work`, which touches `path` and so runs in a child. A refusal calls it `what`."""
+    try:
+        return isolated(work, timeout=timeout)
+    except Overdue:
+        raise Refusal([hung(path, what, timeout)]) from None
+
+
+def stale(path: Path, what: str, error: OSError, root: Path = Path("/")) -> Finding:
     mount = mount_of(path, root)
     cause = f"{what} {path} is on a stale mount: {error.strerror}."
     point = mount.point if mount and mount.point != "/" else path

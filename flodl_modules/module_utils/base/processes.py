@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import time
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
+from .commands import wait_for
 from .looks import entries, numbers, read
 
 MARK = "FLODL_DEPLOY_BUILD"
@@ -50,15 +50,18 @@ def effort(mark: str, session: int | None) -> tuple[float, int]:
 
 
 def end_all(mark: str, session: int | None = None) -> None:
-    deadline = time.monotonic() + KILL_WAIT
-    while time.monotonic() < deadline:
+    def none_left() -> bool:
         alive = [pid for pid, fields in members(mark, session).items() if fields[0] != "Z"]
-        if not alive:
-            return
-        for pid in alive:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.02)
+        send_signal(alive, signal.SIGKILL)
+        return not alive
+
+    wait_for(none_left, KILL_WAIT, 0.02)
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
 
 
 def in_use(folder: Path) -> bool:

@@ -78,6 +78,10 @@ class Remote:
         every = [*options, *([f"Port={self.port}"] if self.port else [])]
         return ["ssh", *(word for option in every for word in ("-o", option))]
 
+    def rsync_shell(self, options: Sequence[str]) -> str:
+        """The same for `rsync -e`, which splits it itself and knows no backslash."""
+        return " ".join("'" + word.replace("'", "''") + "'" for word in self.ssh(options))
+
 
 def key_file(keys: Path, purpose: Purpose) -> Path:
     return keys / purpose

@@ -18,8 +18,7 @@ from ..base.layout import FORMAT, Layout, read_stored
 from ..base.remote import ssh_options
 from ..base.request import DEFAULT_DATA_PATH
 from ..base.site import Site
-from ..system import unit
-from ..system.services import PROCESS, SYSTEM, USER, Units, choose_kind, enable_linger, has_systemd, lingers
+from ..system.services import PROCESS, USER, Units, choose_kind, enable_linger, has_systemd, lingers
 from ..system.unit import install_step
 from . import sshfs
 from .mount import (
@@ -57,11 +56,8 @@ _KEEP = "; ".join(
 class Keeper(Units):
     command: Sequence[str] = ()
 
-    def text(self, service: str) -> str:
-        description = f"flodl-deploy data mount of cluster {self.site.cluster}"
-        if self.kind == SYSTEM:
-            return unit.render(description, self.command, user=self.site.account.name)
-        return unit.render(description, self.command, user=None, conditions=unit.this_host_only(self.folder))
+    def program(self, service: str) -> tuple[str, Sequence[str]]:
+        return "data mount", self.command
 
 
 @dataclass

@@ -8,7 +8,6 @@ import fcntl
 import os
 import re
 import shlex
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
@@ -19,7 +18,7 @@ from ..base.account import service_account
 from ..base.files import digest, nearest_existing
 from ..base.findings import Refusal, refuse
 from ..base.isolate import Overdue, isolated
-from ..base.mounts import STALE, Mount, hung, mount_of, stale
+from ..base.mounts import STALE, Mount, hung, mount_of, stale, unless_hung
 from ..base.remote import Remote
 from ..base.request import DEFAULT_DATA_PATH
 from . import sshfs
@@ -61,10 +60,7 @@ def resolve(path: Path, timeout: float) -> Path:
             place = place.parent / os.readlink(place)
         return str(place)
 
-    try:
-        return Path(isolated(follow, timeout=timeout))
-    except Overdue:
-        raise fault(path, HUNG, timeout) from None
+    return Path(unless_hung(follow, path, "The data path", timeout))
 
 
 def look(point: Path, timeout: float) -> Health:
@@ -106,11 +102,11 @@ def fault(path: Path, error: int, timeout: float) -> Refusal:
     if error == HUNG:
         return Refusal([hung(path, "The data path", timeout)])
     if error in STALE:
-        return Refusal([stale(path, "The data path", OSError(error, os.strerror(error)), Path("/"))])
+        return Refusal([stale(path, "The data path", OSError(error, os.strerror(error)))])
     if error == errno.ENOENT:
         fix = "Mount or create it, correct data_path, or give a data_source."
         return refuse("data-missing", f"The data path {path} does not exist.", fix, permanent=True)
-    user, mount = service_account(None).name, mount_of(path, Path("/"))
+    user, mount = service_account(None).name, mount_of(path)
     fix = f"Make it a folder that {user} may read."
     if mount and owner_of(mount) not in (None, os.geteuid()) and "allow_other" not in mount.options:
         clear = f"sudo umount {shlex.quote(mount.point)}"
@@ -298,13 +294,13 @@ class Mounter:
         return True
 
     def _await(self) -> None:
+        def answers() -> bool:
+            health = look(self.point, self.timeout)  # asked once, as the unit may unmount between two calls
+            return bool(health.mount) and not (health.silent or health.dead)
+
         for _ in range(UNIT_ROUNDS):
-            deadline = time.monotonic() + UNIT_WAIT
-            while time.monotonic() < deadline:
-                health = look(self.point, self.timeout)  # one look: the unit may unmount between two
-                if health.mount and not (health.silent or health.dead):
-                    return
-                time.sleep(0.1)
+            if commands.wait_for(answers, UNIT_WAIT):
+                return
             if not sshfs.mount_at(self.point):  # unmounted by hand under a reader, its sshfs lives on
                 sshfs.end(sshfs.servers_of(self.point))
         unit = units_of(self.point)

@@ -22,7 +22,7 @@ from ..base.commands import bus_environment
 from ..base.findings import refuse
 from ..base.looks import quoted, read
 from ..base.mounts import Mount, mount_of
-from ..base.processes import all_processes
+from ..base.processes import all_processes, send_signal
 from ..base.remote import Remote, past_the_crowd
 
 PATIENCE = 45.0
@@ -39,7 +39,7 @@ class Server(NamedTuple):
 
 
 def mount_at(point: Path) -> Mount | None:
-    mount = mount_of(point, Path("/"))
+    mount = mount_of(point)
     return mount if mount and mount.point == str(point) else None
 
 
@@ -142,6 +142,4 @@ def servers_of(point: Path) -> list[Server]:
 
 
 def end(servers: Sequence[Server]) -> None:
-    for server in servers:
-        with contextlib.suppress(OSError):
-            os.kill(server.pid, signal.SIGKILL)
+    send_signal((server.pid for server in servers), signal.SIGKILL)

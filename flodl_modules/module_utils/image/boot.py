@@ -33,7 +33,7 @@ from ..network.settings import NetworkSettings, secret_of
 from ..system.gpus.devices import DEVICE_VENDORS
 from ..system.gpus.gpu import Gpu
 from ..system.hardware import usable_cores
-from ..system.torch_builds import BUILDS, drives
+from ..system.torch_builds import best_build
 from ..system.variants import VARIANTS, Variant, vendor_of
 from .record import (
     ADDRESS,
@@ -77,7 +77,10 @@ def choose(image: Image) -> Choice:
     gpus = judge.offered if image.workload == "torch" else [one for one in judge.offered if not one.unified]
     cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
     devices = (device for device, vendor in DEVICE_VENDORS.items() if cards and vendor == cards[0].vendor)
-    return Choice(torch_build(baked, cards), why, next(devices, "cpu"))
+    build = best_build(baked, [gpu.to_json() for gpu in cards])
+    if build is None:
+        raise _none_fits("torch", baked, cards, [])
+    return Choice(build, why, next(devices, "cpu"))
 
 
 def _activate(image: Image, judge: Judge) -> str:
@@ -106,14 +109,6 @@ def libtorch_variant(baked: Sequence[str], judge: Judge) -> Variant | None:
     if not cards:
         return None
     raise _none_fits("libtorch", baked, cards, objections)
-
-
-def torch_build(baked: Sequence[str], cards: Sequence[Gpu]) -> str:
-    """Any build runs on a CPU."""
-    for name, build in BUILDS.items():
-        if name in baked and all(drives(build, gpu.to_json()) for gpu in cards):
-            return name
-    raise _none_fits("torch", baked, cards, [])
 
 
 def _none_fits(what: str, baked: Sequence[str], cards: Sequence[Gpu], reasons: Sequence[str]) -> Refusal:
@@ -150,10 +145,8 @@ def boot(cluster: str) -> NoReturn:
     if own_key:
         secrets = {**dict.fromkeys(PURPOSES, own_key), **secrets}
     if image.network:
-        settings, secret = (
-            NetworkSettings.from_json(filled(image.network, {NAME: name})),
-            secret_of(str(inputs.token)),
-        )
+        settings = NetworkSettings.from_json(filled(image.network, {NAME: name}))
+        secret = secret_of(str(inputs.token))
         patiently(lambda: ensure_network(settings, secret, wait=NETWORK_WAIT, check=False), pause=2)
 
     account.assume()

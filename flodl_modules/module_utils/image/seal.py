@@ -16,7 +16,7 @@ from ..base import commands
 from ..base.files import remove, size_of
 from ..base.findings import refuse
 from ..base.looks import listed, read
-from ..system.services import PATIENCE, has_systemd
+from ..system.services import PATIENCE, has_systemd, try_systemctl
 from ..system.unit import NETWORK_FILE_SYSTEMS
 
 SEARCHED_BYTES = 1 << 18
@@ -176,9 +176,7 @@ class Sealing:
         """Or an agent, and journald until the machine is off, would write again what has been removed."""
         if self.disk.root != Path("/") or not has_systemd():
             return
-        commands.run(
-            ["systemctl", "stop", "flodl-*-image.service", "flodl-*-network.service"], stall=PATIENCE
-        )
+        try_systemctl("stop", "flodl-*-image.service", "flodl-*-network.service")
         commands.run(["journalctl", "--relinquish-var"], stall=PATIENCE)
         if Path("/etc/machine-id") in self.disk.foreign:  # systemd has covered an empty one for this boot
             commands.run(["umount", "/etc/machine-id"], stall=PATIENCE)

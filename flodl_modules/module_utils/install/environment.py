@@ -89,18 +89,8 @@ class _Build:
             (self.work / name).symlink_to(self.layout.incoming / blob)
         uv = [self._unpack_uv(), "--no-config", "--no-cache", "--color=never"]
         python = str(folder / "bin" / "python")
-        self._run(
-            [
-                *uv,
-                "venv",
-                "--relocatable",
-                "--no-project",
-                "--no-python-downloads",
-                "--python",
-                self._python(),
-                str(folder),
-            ]
-        )
+        options = ["--relocatable", "--no-project", "--no-python-downloads"]
+        self._run([*uv, "venv", *options, "--python", self._python(), str(folder)])
         install = [*uv, "pip", "install", "--python", python, *self._sources(), *self.recipe.requirements]
         *preferred, last = [[torch] for torch in self.recipe.torch] or [[]]
         if not any(self._has(install + torch) for torch in preferred):

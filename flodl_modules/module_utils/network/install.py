@@ -8,16 +8,15 @@ import io
 import json
 import os
 import sys
-import time
 import zipfile
-from pathlib import Path
 from typing import Any
 
 from ..base import account, address, commands, files, findings, layout, proof, records
 from ..base.diffs import Diff, diff_of
 from ..base.files import digest, remove, write_atomically
 from ..base.findings import Refusal, refuse
-from ..system.unit import UnitFile, install_step, quote
+from ..system.services import PATIENCE, has_systemd, systemctl, try_systemctl
+from ..system.unit import SYSTEM_UNITS, UnitFile, install_step, quote
 from . import daemon, device, hub, role, spoke
 from . import settings as settings_module
 from .obstacles import obstacles, programs
@@ -25,8 +24,6 @@ from .settings import FORMAT, Names, NetworkSettings, read_record
 
 __all__ = ["ensure_network", "programs", "remove_network", "status_of"]
 
-UNITS = Path("/etc/systemd/system")
-PATIENCE = 45.0
 UNCONNECTED = "connect to the hub"
 
 
@@ -35,14 +32,7 @@ def zipapp() -> bytes:
     packages = {
         "flodl": (),
         "flodl/base": (account, address, commands, files, findings, layout, proof, records),
-        "flodl/network": (
-            daemon,
-            device,
-            hub,
-            role,
-            settings_module,
-            spoke,
-        ),
+        "flodl/network": (daemon, device, hub, role, settings_module, spoke),
     }
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
@@ -86,7 +76,7 @@ def status_of(cluster: str) -> dict[str, Any]:
 
 
 def _unit(names: Names) -> UnitFile:
-    return UnitFile(UNITS / names.unit, unit_text(names))
+    return UnitFile(SYSTEM_UNITS / names.unit, unit_text(names))
 
 
 def network_diffs(settings: NetworkSettings) -> list[Diff]:
@@ -95,19 +85,8 @@ def network_diffs(settings: NetworkSettings) -> list[Diff]:
     return diff_of(str(settings.names.settings), *texts) + _unit(settings.names).diffs()
 
 
-def _systemctl(*arguments: str) -> None:
-    ended = commands.run(["systemctl", *arguments], stall=PATIENCE)
-    if not ended.ok:
-        cause = f"`systemctl {' '.join(arguments)}` failed."
-        raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
-
-
 def _runs(names: Names) -> bool:
-    return commands.run(["systemctl", "is-active", names.unit], stall=PATIENCE).ok
-
-
-def _holds(file: Path, content: bytes) -> bool:
-    return file.is_file() and file.read_bytes() == content
+    return try_systemctl("is-active", names.unit).ok
 
 
 def ensure_network(
@@ -125,7 +104,7 @@ def ensure_network(
         names.app: (app, 0o644),
         names.settings: (json.dumps(record, indent=1, sort_keys=True).encode(), 0o644),
     }
-    stale = [file for file, (content, _) in wanted.items() if not _holds(file, content)]
+    stale = [file for file, (data, _) in wanted.items() if not file.is_file() or file.read_bytes() != data]
     runs = _runs(names)
     unit, had = _unit(names), not steps and names.settings.exists()
     fault = unit.fault()
@@ -143,10 +122,10 @@ def ensure_network(
             write_atomically(file, *wanted[file])
     if fault:
         unit.write()
-        _systemctl("enable", names.unit)
+        systemctl("enable", names.unit)
     if not runs:
         remove(names.status)
-        _systemctl("start", names.unit)
+        systemctl("start", names.unit)
     _await_tunnel(names, version, wait)
     return steps
 
@@ -163,18 +142,15 @@ def _make_way(settings: NetworkSettings, *, in_use: bool, check: bool) -> list[s
 
 
 def _await_tunnel(names: Names, version: str, wait: float) -> None:
-    deadline = time.monotonic() + wait
-    while True:
-        status = status_of(names.cluster)
-        current = status.get("version") == version
-        if current and status["connected"]:
-            return
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.1)
+    def status() -> dict[str, Any]:
+        found = status_of(names.cluster)
+        return found if found.get("version") == version else {}
+
+    if commands.wait_for(lambda: status().get("connected"), wait):
+        return
     log = commands.run(["journalctl", "-u", names.unit, "-n", "15", "-o", "cat"], stall=PATIENCE).output
-    if current and status["fault"]:
-        raise Refusal(Refusal.from_json(status["fault"]).findings, log=log)
+    if fault := status().get("fault"):
+        raise Refusal(Refusal.from_json(fault).findings, log=log)
     cause = f"{names.unit} did not report within {wait:.0f} s."
     raise refuse("network-failed", cause, f"See `journalctl -u {names.unit}`.", log=log)
 
@@ -182,16 +158,16 @@ def _await_tunnel(names: Names, version: str, wait: float) -> None:
 def remove_network(cluster: str, *, check: bool) -> list[str]:
     """The service, its interfaces, its rules and its keys. It works where no systemd runs, too."""
     names = Names(cluster)
-    unit = UNITS / names.unit
+    unit = SYSTEM_UNITS / names.unit
     if not (names.folder.exists() or unit.exists()):
         return []
     if os.geteuid() != 0:
         cause = f"The private network of {cluster} runs here, and this login is not root."
         raise refuse("needs-root", cause, "Set deploy.become: true.")
     if not check:
-        systemd = Path("/run/systemd/system").is_dir()
+        systemd = has_systemd()
         if systemd and (unit.is_file() or _runs(names)):  # it outlives a deleted or masked unit
-            _systemctl("stop", names.unit)
+            systemctl("stop", names.unit)
         for name in (names.door, names.interface):
             device.Device(name).remove()
         device.lower_guard(names)
@@ -202,5 +178,5 @@ def remove_network(cluster: str, *, check: bool) -> list[str]:
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
         if systemd:
-            _systemctl("daemon-reload")
+            systemctl("daemon-reload")
     return ["remove the private network"]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
-import sys
 from pathlib import Path
 from typing import Iterator
 
-from ..base.address import interface_address
 from ..base.findings import Finding
+from ..system.interfaces import interfaces, routes
 from .settings import NetworkSettings
 
 WIDEST = 8  # a shorter prefix is a default route, whole or in the halves that a VPN makes of it
@@ -25,13 +24,6 @@ def kernel_has_wireguard() -> bool:
 
 def programs() -> list[str]:
     return ["wg", "ip", "nft", *([] if kernel_has_wireguard() else ["wireguard-go"])]
-
-
-def parse_routes(table: str) -> Iterator[tuple[str, ipaddress.IPv4Network]]:
-    """The interface and the destination of each line of /proc/net/route."""
-    for row in map(str.split, table.splitlines()[1:]):
-        address, mask = (socket.inet_ntoa(int(row[at], 16).to_bytes(4, sys.byteorder)) for at in (1, 7))
-        yield row[0], ipaddress.IPv4Network(f"{address}/{mask}", strict=False)
 
 
 def obstacles(settings: NetworkSettings) -> list[Finding]:
@@ -50,11 +42,9 @@ def obstacles(settings: NetworkSettings) -> list[Finding]:
 
 
 def _overlaps(settings: NetworkSettings) -> list[Finding]:
-    routes = list(parse_routes(Path("/proc/net/route").read_text()))
-    addresses = ((name, interface_address(name)) for _, name in socket.if_nameindex())
-    routes += [(name, ipaddress.IPv4Network(address)) for name, address in addresses if address]
+    addresses = [(name, ipaddress.IPv4Network(ip)) for name, ip in interfaces() if ":" not in ip]
     ours = (settings.names.interface, settings.names.door)
-    for name, route in routes:
+    for name, route in (*routes(), *addresses):
         if name not in ours and route.prefixlen >= WIDEST and route.overlaps(settings.network):
             cause = f"The private network's {settings.subnet} overlaps {route}, which is on {name} here."
             fix = "Set deploy.wireguard.subnet to a range that no host of the cluster uses."

@@ -16,7 +16,7 @@ from ..base.files import digest, locked, remove, sha256_file, write_json
 from ..base.findings import Refusal, refuse
 from ..base.layout import FORMAT, LOCK_WAIT, read_stored
 from ..base.ledger import damage, take_stamps
-from ..base.owned import sealed
+from ..base.owned import Listing, listing_of, names, sealed
 from ..source import trees
 from ..source.fetch import (
     fetch,
@@ -113,9 +113,8 @@ class Preparation:
         require_fetchable(order)
         with locked(self.shelf.root / "lock", LOCK_WAIT):
             remove(order.folder.log)
-            return self._describe(order, fetch(order, Shell(self.stall, order.folder.log, self.shelf.mark)))[
-                0
-            ]
+            commit = fetch(order, Shell(self.stall, order.folder.log, self.shelf.mark))
+            return self._describe(order, commit)[0]
 
     def preview(self) -> list[str]:
         """Refuses what shows without a fetch. Returns the requirements, where the origin is a folder."""
@@ -132,13 +131,11 @@ class Preparation:
             return None
         return self._describe(order, commit)[0]
 
-    def _describe(self, order: Order, commit: str | None) -> tuple[Script, trees.Listing, str]:
+    def _describe(self, order: Order, commit: str | None) -> tuple[Script, Listing, str]:
         tree = tree_of(order)
         recipe, requirements = _locate(order, tree)
         listing = {
-            name: kind
-            for name, kind in trees.listing_of(tree).items()
-            if "__pycache__" not in name.split("/")
+            name: kind for name, kind in listing_of(tree).items() if "__pycache__" not in name.split("/")
         }
         signature = digest([listing, recipe])
         folder = digest([signature, self.key[:ORIGIN_DIGITS], recipe["build"] and order.env_digest])
@@ -182,7 +179,7 @@ class Preparation:
                 raise _no_script(script.path)
             self._check_syntax(python, cwd / script.path)
             write_json(partial / STAMPS, {"format": FORMAT, "stamps": take_stamps(partial)})
-            trees.flush(partial, trees.names(partial), 0)
+            trees.flush(partial, names(partial), 0)
 
     def _check_syntax(self, python: Path, script: Path) -> None:
         if is_python(script):

@@ -79,11 +79,8 @@ class ScriptStore:
 
     def prune(self, key: str) -> None:
         """Remove what no `key`, release, rollback or running job needs. The caller holds the lock."""
-        keys = {
-            key,
-            *((read_json(file) or {}).get("script") for file in self.layout.releases.glob("*/join.json")),
-        }
-        for path in self.spare(keys):
+        joins = (read_json(file) or {} for file in self.layout.releases.glob("*/join.json"))
+        for path in self.spare({key, *(join.get("script") for join in joins)}):
             remove(path) if path.parent.name == "records" else clear(path, self.layout.saved)
 
     def spare(self, keys: Collection[str | None]) -> list[Path]:

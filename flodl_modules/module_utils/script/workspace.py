@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Mapping
 
+from ..base import owned
 from ..base.account import service_account
 from ..base.diffs import some
 from ..base.files import digest, sha256_file, staged, write_json
 from ..base.findings import refuse
 from ..base.layout import FORMAT, read_stored
 from ..base.mounts import mounts_below
-from ..base.owned import RECORD, sealed
 from ..source import trees
 from ..versions.pin import Pin, Version
 from .record import STAMPS, Script, ScriptStore
@@ -121,10 +121,8 @@ class Workspace:
         if not self._script.tree:
             return {}
         tree = self.shelf.trees / self._script.tree
-        names = (
-            name for name in trees.names(tree) if name != STAMPS and "__pycache__" not in name.split("/")
-        )
-        return digests_of(tree, names)
+        names = (name for name in owned.names(tree) if "__pycache__" not in name.split("/"))
+        return digests_of(tree, (name for name in names if name != STAMPS))
 
     def note_outputs(self, began: Mapping[str, str]) -> None:
         """When a run has ended: what has appeared or changed since it `began` is its output, or an edit."""
@@ -174,15 +172,14 @@ class Workspace:
             home = self.shelf.layout.flodl_home
             named = filter(None, [self.version.data_path, self.version.checkpoint_path])
             skipped = [*map(service_account(None).expand, named), home, home / "clusters", home / "cache"]
-            names = set(
-                sources_in(root.resolve(), {*mounts_below(root.resolve()), *map(Path.resolve, skipped)})
-            )
+            real = root.resolve()
+            names = set(sources_in(real, {*mounts_below(real), *map(Path.resolve, skipped)}))
         names.update(os.path.normpath(f"{folder}/{name}") for name in imported_by(self.script))
         return digests_of(root, names)
 
     def _copy(self, files: Mapping[str, str], target: Path) -> None:
         names = [name for name in files if not name.endswith(TEXT)]
-        with sealed(target, self.shelf.layout.saved) as partial:
+        with owned.sealed(target, self.shelf.layout.saved) as partial:
             for name in names:
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(self.root / name, partial / name)
@@ -193,9 +190,11 @@ class Workspace:
         target = self.shelf.run / copy.name
         if not target.exists():
             with staged(target) as partial:
-                shutil.copytree(copy, partial, ignore=shutil.ignore_patterns(RECORD), dirs_exist_ok=True)
-                trees.flush(partial, trees.names(partial), 0)
-        for folder in ("", *(name for name in trees.names(copy) if (copy / name).is_dir())):
+                shutil.copytree(
+                    copy, partial, ignore=shutil.ignore_patterns(owned.RECORD), dirs_exist_ok=True
+                )
+                trees.flush(partial, owned.names(partial), 0)
+        for folder in ("", *(name for name in owned.names(copy) if (copy / name).is_dir())):
             for path in (self.root / folder).glob("*"):
                 link = target / folder / path.name
                 if path.name != "__pycache__" and path.suffix != ".py" and not os.path.lexists(link):

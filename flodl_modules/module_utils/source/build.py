@@ -17,7 +17,8 @@ from typing import Any, Mapping, Sequence
 from ..base.files import digest, remove, write_json
 from ..base.findings import ERROR, Finding, Refusal, refuse
 from ..base.layout import FORMAT, Layout, read_stored
-from ..system.programs import install_commands, look_at_headers
+from ..base.owned import Listing, listing_of, names
+from ..system.programs import install_fix, look_at_headers
 from ..versions.good import spared
 from . import kept, manifest, trees
 from .fetch import fetch, files_differ, missing_program, remote_commit, require_cwd, tree_of
@@ -55,7 +56,7 @@ def failed_build(order: Order, command: str, status: int, lines: Sequence[str]) 
     if was_cut_short(status, lines):
         fix = "Something in it was killed or had no room: check memory and disk, or use fewer jobs (-j)."
     elif "linker `cc` not found" in log:
-        fix = f"Run {install_commands('g++', 'gcc-c++')}."
+        fix = install_fix("c++")
     vendor = _VENDORS.get(order.libtorch_env.get("FDL_GPU_FEATURE", ""))
     headers = look_at_headers(vendor, ERROR, Path("/")).findings if vendor else []
     return Refusal([*headers, Finding("build-failed", cause, fix)], permanent=bool(headers), log=log)
@@ -115,9 +116,7 @@ def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: b
         commit = remote_commit(order, shell) if ask_origin else state["commit"]
         if commit != state["commit"]:
             return {**state, **unknown, "commit": commit}
-    elif (
-        not tree.is_dir() or files_differ(order, shell) or digest(trees.listing_of(tree)) != record["listing"]
-    ):
+    elif not tree.is_dir() or files_differ(order, shell) or digest(listing_of(tree)) != record["listing"]:
         return {**state, **unknown, "commit": None}
     return state_of(order, state, record["manifest"], state["tree"], state["commit"])
 
@@ -125,7 +124,7 @@ def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: b
 def converge(order: Order, shell: Shell) -> None:
     folder, tree = order.folder, tree_of(order)
     commit = fetch(order, shell)
-    listing, published = trees.listing_of(tree), manifest.read_manifest(tree, order.yaml_zip)
+    listing, published = listing_of(tree), manifest.read_manifest(tree, order.yaml_zip)
     # Publishing the same code again, with new arguments, needs no build.
     code = {name: found for name, found in listing.items() if name != manifest.NAME}
     record = read_stored(folder.record("build")) or {}
@@ -149,7 +148,7 @@ def converge(order: Order, shell: Shell) -> None:
     kept.prune(folder, [copy["kept"], *([old["kept"]] if old else []), *spared(Layout(folder.root.parent))])
 
 
-def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str, Any]) -> Path:
+def _compile(order: Order, shell: Shell, code: Listing, state: Mapping[str, Any]) -> Path:
     """Build on top of the last build where that can be trusted, else from nothing."""
     work, note, started = order.folder.work, order.folder.record("work"), time.time()
     setup, last = digest([state[key] for key in _SETUP]), read_stored(note) or {}
@@ -172,7 +171,7 @@ def _compile(order: Order, shell: Shell, code: trees.Listing, state: Mapping[str
     if not status and not binary.is_file() and not from_nothing:
         return _compile(order, shell, code, state)
     if not status or not was_cut_short(status, lines):
-        trees.flush(work, trees.names(work), started)
+        trees.flush(work, names(work), started)
         write_json(note, {"format": FORMAT, "setup": setup, "sources": list(code)})
     if status:
         raise failed_build(order, state["build"], status, lines)

@@ -25,7 +25,7 @@ from ..base.owned import (
     under,
 )
 from ..base.remote import past_the_crowd
-from ..system.programs import PACKAGES, install_commands
+from ..system.programs import install_fix
 from .manifest import NAME
 from .order import Folder, Order, masked
 from .shell import Shell, shown
@@ -78,8 +78,8 @@ def tree_of(order: Order) -> Path:
 
 
 def missing_program(name: str) -> Refusal:
-    fix = f"Run {install_commands(*PACKAGES.get(name, (name, name)))}."
-    return refuse("program-missing", f"The source needs {name}, which is not on PATH.", fix, permanent=True)
+    cause = f"The source needs {name}, which is not on PATH."
+    return refuse("program-missing", cause, install_fix(name), permanent=True)
 
 
 def require_fetchable(order: Order) -> None:
@@ -154,19 +154,10 @@ def _call(
 
 def _rsync(order: Order, *more: str) -> list[str]:
     """By content: size and time miss an edit made within a second, and see one where there is none."""
-    command = [
-        "rsync",
-        "--recursive",
-        "--links",
-        "--executability",
-        "--checksum",
-        "--chmod=u+rwX",
-        "--delete",
-    ]
-    command += [f"--exclude={pattern}" for pattern in EXCLUDED]
-    if order.origin.remote:  # rsync splits this itself, and knows no backslash
-        words = order.origin.remote.ssh(order.ssh_options)
-        command += ["-e", " ".join("'" + word.replace("'", "''") + "'" for word in words)]
+    command = ["rsync", "--recursive", "--links", "--executability", "--checksum", "--chmod=u+rwX"]
+    command += ["--delete", *(f"--exclude={pattern}" for pattern in EXCLUDED)]
+    if order.origin.remote:
+        command += ["-e", order.origin.remote.rsync_shell(order.ssh_options)]
     return [*command, *more, "--", order.origin.place.rstrip("/") + "/", f"{tree_of(order)}/"]
 
 

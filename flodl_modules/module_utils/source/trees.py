@@ -21,13 +21,9 @@ from ..base.owned import (
     is_as_written,
     is_folder,
     listing_in,
-    listing_of,
-    names,
     set_aside,
     untouched_since,
 )
-
-__all__ = ["Listing", "listing_of", "names"]
 
 _LINK = "link "
 _UNDIGESTED = ("files", "placed", "linked", "ours")  # the lists of names in the first release's notes

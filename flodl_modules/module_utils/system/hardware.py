@@ -35,14 +35,9 @@ def look_at_machine(request: Request, account: Account, home: Path) -> Seen:
         "user": account.name,
         "home": str(home),
     }
-    ram = memory(root)
-    cpu = {
-        "model": cpu_model(root),
-        "cores": usable_cores(root),
-        "copy_gbps": copy_speed(ram["available"], usable_cores(root))
-        if ram and request.measure_copy
-        else None,
-    }
+    ram, cores = memory(root), usable_cores(root)
+    speed = copy_speed(ram["available"], cores) if ram and request.measure_copy else None
+    cpu = {"model": cpu_model(root), "cores": cores, "copy_gbps": speed}
     seen = Seen({"system": system, "cpu": cpu, "memory": ram, "memory_pools": memory_pools(root)})
     if ram is None:
         fix = "Mount /proc. Hosts must run Linux or macOS."

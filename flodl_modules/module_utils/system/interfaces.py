@@ -1,30 +1,31 @@
-"""This host's network interfaces."""
+"""This host's network interfaces and routes."""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import ipaddress
 import socket
-import struct
+import sys
 from pathlib import Path
+from typing import Iterator
 
-from ..base.looks import is_mac, read
+from ..base.address import interface_address
+from ..base.looks import read
 
 
 def interfaces() -> list[tuple[str, str]]:
     """Each interface's first IPv4 address, then the IPv6 addresses that need no scope."""
-    found = []
-    get_address = 0xC0206921 if is_mac() else 0x8915  # SIOCGIFADDR
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(handle, get_address, struct.pack("256s", name.encode()))
-                found.append((name, socket.inet_ntoa(reply[20:24])))
+    found = [(name, ip) for _, name in socket.if_nameindex() if (ip := interface_address(name))]
     for row in map(str.split, read(Path("/proc/net/if_inet6")).splitlines()):
         if not row[0].startswith("fe80"):
             found.append((row[-1], str(ipaddress.IPv6Address(int(row[0], 16)))))
     return found
+
+
+def routes() -> Iterator[tuple[str, ipaddress.IPv4Network]]:
+    """The interface and the destination of each of Linux's IPv4 routes."""
+    for row in map(str.split, read(Path("/proc/net/route")).splitlines()[1:]):
+        address, mask = (socket.inet_ntoa(int(row[at], 16).to_bytes(4, sys.byteorder)) for at in (1, 7))
+        yield row[0], ipaddress.IPv4Network(f"{address}/{mask}", strict=False)
 
 
 def interface_matches(setting: str, name: str) -> bool:

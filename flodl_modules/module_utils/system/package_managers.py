@@ -6,20 +6,14 @@ import shutil
 from typing import Callable, List, Protocol, Sequence, Tuple
 
 from ..base.commands import SERVICE_PATH
-from .programs import PACKAGES
+from .programs import packages_of
 
 Run = Callable[[Sequence[str]], Tuple[int, List[str]]]  # a command's exit status and lines of output
 # What these only recommend, and are of little use without.
 COMPANIONS = {"cmake": "make", "git": "ca-certificates"}
 _KEEP_SETTINGS = ("--force-confdef", "--force-confold")
-_APT = (
-    "apt-get",
-    "-q",
-    "-y",
-    "-o",
-    "Dpkg::Use-Pty=0",
-    *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS),
-)
+_DPKG_OPTIONS = ("-o", "Dpkg::Use-Pty=0", *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS))
+_APT = ("apt-get", "-q", "-y", *_DPKG_OPTIONS)
 
 
 class PackageManager(Protocol):
@@ -37,7 +31,7 @@ class Apt:
     program, by_hand = "apt-get", "apt"
 
     def package_of(self, program: str) -> str:
-        return PACKAGES.get(program, (program, program))[0]
+        return packages_of(program)[0]
 
     def headers_package(self, debian_name: str) -> str:
         return debian_name
@@ -47,15 +41,8 @@ class Apt:
         companions = [COMPANIONS[name] for name in packages if name in COMPANIONS]
         absent = [name for name in companions if run(["dpkg", "-s", name])[0]]
         # --reinstall, since a package may be on record although its program is gone.
-        install = [
-            *_APT,
-            "--no-remove",
-            "--no-install-recommends",
-            "--reinstall",
-            "install",
-            *packages,
-            *absent,
-        ]
+        options = ["--no-remove", "--no-install-recommends", "--reinstall"]
+        install = [*_APT, *options, "install", *packages, *absent]
         status, lines = run(install)
         if any("dpkg was interrupted" in line for line in lines):
             run(["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
@@ -72,7 +59,7 @@ class Dnf:
     program, by_hand = "dnf", "dnf"
 
     def package_of(self, program: str) -> str:
-        return PACKAGES.get(program, (program, program))[1]
+        return packages_of(program)[1]
 
     def headers_package(self, debian_name: str) -> str:
         return debian_name.replace("-dev", "-devel")

@@ -37,16 +37,23 @@ def install_commands(apt: str, dnf: str) -> str:
     return f"`sudo apt install {apt}` or `sudo dnf install {dnf}`"
 
 
+def packages_of(program: str) -> tuple[str, str]:
+    """Its package for apt, and for dnf."""
+    return PACKAGES.get(program, (program, program))
+
+
+def install_fix(program: str) -> str:
+    return f"Run {install_commands(*packages_of(program))}."
+
+
 def look_at_programs(request: Request, account: Account) -> Seen:
     seen = Seen()
     path = request.env.get("PATH", SERVICE_PATH) if request.service else os.environ.get("PATH", os.defpath)
     for program in request.programs:
         search = f"{account.home}/.cargo/bin:{path}" if program == "cargo" else path
         if not any(shutil.which(name, path=search) for name in (program, STAND_INS.get(program, program))):
-            fix = f"Run {install_commands(*PACKAGES.get(program, (program, program)))}."
-            seen.findings.append(
-                Finding("program-missing", f"{program} is not on {account.name}'s PATH.", fix)
-            )
+            cause = f"{program} is not on {account.name}'s PATH."
+            seen.findings.append(Finding("program-missing", cause, install_fix(program)))
     if request.project_path and not os.path.isdir(account.expand(request.project_path)):
         cause = f"{account.name} finds no folder at the worker's path, {request.project_path}."
         seen.findings.append(

@@ -10,7 +10,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Sequence
 
 from ..base import commands
 from ..base.account import Account
@@ -62,16 +62,16 @@ class Units:
     def file(self, service: str) -> Path:
         return self.folder / unit.unit_name(self.site.cluster, self.site.host, service)
 
+    def program(self, service: str) -> tuple[str, Sequence[str]]:
+        """What the unit's description calls it, and its command."""
+        return service, self.site.layout.agent_command(service)
+
     def text(self, service: str) -> str:
-        description = f"flodl-deploy {service} of cluster {self.site.cluster}"
+        what, command = self.program(service)
+        description = f"flodl-deploy {what} of cluster {self.site.cluster}"
         if self.kind == SYSTEM:
-            return unit.render(
-                description, self.site.layout.agent_command(service), user=self.site.account.name
-            )
-        conditions = unit.this_host_only(self.folder)
-        return unit.render(
-            description, self.site.layout.agent_command(service), user=None, conditions=conditions
-        )
+            return unit.render(description, command, user=self.site.account.name)
+        return unit.render(description, command, user=None, conditions=unit.this_host_only(self.folder))
 
     def on_disk(self, service: str) -> UnitFile:
         if self.kind == SYSTEM:
@@ -90,7 +90,7 @@ class Units:
         if self.kind == USER:
             note_folder(self.site, self.on_disk(service).link.parent)
         self.on_disk(service).write()
-        self._systemctl("enable", self.file(service).name)
+        systemctl(*self._scope, "enable", self.file(service).name)
 
     def disable(self, service: str) -> None:
         """It runs on, and does not start at boot."""
@@ -98,13 +98,13 @@ class Units:
         self.site.do(lambda: remove(link)) if self.kind == USER else remove(link)
 
     def start(self, service: str) -> None:
-        self._systemctl("restart", self.file(service).name)
+        systemctl(*self._scope, "restart", self.file(service).name)
 
     def stop(self, service: str) -> None:
         """Its processes outlive a unit file that was deleted or masked."""
         name = self.file(service).name
-        if self.file(service).is_file() or self._ask("is-active", name).ok:
-            self._systemctl("stop", name)
+        if self.file(service).is_file() or try_systemctl(*self._scope, "is-active", name).ok:
+            systemctl(*self._scope, "stop", name)
 
     def uninstall(self, service: str) -> None:
         file = self.file(service)
@@ -117,24 +117,13 @@ class Units:
             self.stop(service)
             if any(map(os.path.lexists, (self.on_disk(service).link, file))):
                 self.on_disk(service).remove()
-                self._systemctl("daemon-reload")
+                systemctl(*self._scope, "daemon-reload")
 
         self.site.do(work) if self.kind == USER else work()
 
     @property
     def _scope(self) -> list[str]:
         return ["--user"] if self.kind == USER else []
-
-    def _ask(self, *arguments: str) -> commands.Ended:
-        return commands.run(
-            ["systemctl", *self._scope, *arguments], stall=PATIENCE, env=commands.bus_environment()
-        )
-
-    def _systemctl(self, *arguments: str) -> None:
-        ended = self._ask(*arguments)
-        if not ended.ok:
-            cause = f"`systemctl {' '.join([*self._scope, *arguments])}` failed."
-            raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
 
 
 @dataclass(frozen=True)
@@ -193,6 +182,17 @@ def manager_of(site: Site, kind: str) -> ServiceManager:
     return Detached(site) if kind == PROCESS else Units(site, kind)
 
 
+def try_systemctl(*arguments: str) -> commands.Ended:
+    return commands.run(["systemctl", *arguments], stall=PATIENCE, env=commands.bus_environment())
+
+
+def systemctl(*arguments: str) -> None:
+    ended = try_systemctl(*arguments)
+    if not ended.ok:
+        cause = f"`systemctl {' '.join(arguments)}` failed."
+        raise refuse("systemd-failed", cause, "See its output, and `journalctl -xe`.", log=ended.output)
+
+
 def has_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()
 
@@ -220,10 +220,8 @@ def enable_linger(site: Site) -> None:
     account = site.account
     Record.of(site.layout).note(LINGER)
     ended = commands.run(["loginctl", "--no-ask-password", "enable-linger"], stall=PATIENCE)
-    deadline = time.monotonic() + PATIENCE
-    while ended.ok and time.monotonic() < deadline:  # the user's manager may only now be starting
-        if Path(f"/run/user/{account.uid}/systemd/private").exists():
-            return
-        time.sleep(0.1)
+    socket = Path(f"/run/user/{account.uid}/systemd/private")  # the user's manager may only now be starting
+    if ended.ok and commands.wait_for(socket.exists, PATIENCE):
+        return
     fix = f"Have an admin run: sudo loginctl enable-linger {shlex.quote(account.name)}"
     raise refuse("needs-root", f"systemd did not let {account.name} linger.", fix, log=ended.output)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping, Sequence
 
 
 @dataclass(frozen=True)
@@ -35,3 +35,9 @@ def drives(build: Build, gpu: Mapping[str, Any]) -> bool:
     driver = tuple(int(part) for part in (gpu.get("driver") or "").split(".") if part.isdigit())
     capability = int("".join(filter(str.isdigit, gpu["arch"])))
     return capability in build.capabilities and (not driver or driver >= build.driver)
+
+
+def best_build(names: Collection[str], gpus: Sequence[Mapping[str, Any]]) -> str | None:
+    """Of the builds named, the best that drives all these GPUs. Any of them runs on a CPU."""
+    fitting = (name for name, build in BUILDS.items() if all(drives(build, gpu) for gpu in gpus))
+    return next((name for name in fitting if name in names), None)

@@ -82,7 +82,7 @@ def this_host_only(unit_folder: Path) -> list[str]:
     """
     names = [socket.gethostname()]
     machine_id = Path("/etc/machine-id")
-    mount = mount_of(unit_folder.resolve(), Path("/"))
+    mount = mount_of(unit_folder.resolve())
     if machine_id.exists() and not (mount and mount.fs_type.startswith(NETWORK_FILE_SYSTEMS)):
         names += machine_id.read_text().split()
     return [f"ConditionHost=|{name}" for name in names]

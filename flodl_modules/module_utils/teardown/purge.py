@@ -31,10 +31,9 @@ from ..base.installed import (
     Record,
     mount_holding,
 )
-from ..base.isolate import Overdue, isolated
 from ..base.layout import Layout
 from ..base.looks import quoted, read
-from ..base.mounts import STALE, hung, is_direct, mounts_below, stale
+from ..base.mounts import STALE, is_direct, mounts_below, stale, unless_hung
 from ..base.owned import MOST_NAMED, SAVED, Remains, take_back
 from ..base.site import Site
 from ..data.mount import is_running, units_of
@@ -66,13 +65,10 @@ def resolved(folder: Path) -> Path:
                 break
             except OSError as error:
                 if error.errno in STALE:
-                    raise Refusal([stale(folder, "The folder", error, Path("/"))]) from None
+                    raise Refusal([stale(folder, "The folder", error)]) from None
         return os.path.realpath(folder)
 
-    try:
-        return Path(isolated(ask, timeout=TIMEOUT))
-    except Overdue:
-        raise Refusal([hung(folder, "The folder", TIMEOUT)]) from None
+    return Path(unless_hung(ask, folder, "The folder", TIMEOUT))
 
 
 def is_as_noted(entry: Entry) -> bool:

@@ -47,7 +47,7 @@ def identity_in_use(layout: Layout) -> str | None:
 
 
 def restore_variant(layout: Layout, version: Mapping[str, Any]) -> list[str]:
-    """`version` is as good.py records it. Returns what had to change, in words."""
+    """`version` is as `settle` records it. Returns what had to change, in words."""
     places = places_of(layout, version["release"])
     if not places:
         return []
@@ -82,7 +82,7 @@ def _swap_back(layout: Layout, store: Store, name: str | None, version: Mapping[
 
 def _as_of_record(layout: Layout, name: str, place: Path, copies: Mapping[str, Path]) -> str | None:
     """The first release recorded no identity: that of the last whole copy to be unpacked before it did."""
-    recorded = (layout.state / "good.json").stat().st_mtime_ns
+    recorded = _file(layout).stat().st_mtime_ns
     whole = [
         one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)
     ]
@@ -111,13 +111,8 @@ def _program(layout: Layout, release: str | None = None) -> dict[str, Any]:
 
 
 def _active(layout: Layout) -> dict[str, Any]:
-    version = {"release": active_name(layout), "program": _program(layout)}
-    return {
-        "format": FORMAT,
-        **version,
-        "libtorch": deployed_variant(layout),
-        "copy": identity_in_use(layout),
-    }
+    version = {"format": FORMAT, "release": active_name(layout), "program": _program(layout)}
+    return {**version, "libtorch": deployed_variant(layout), "copy": identity_in_use(layout)}
 
 
 def _known(layout: Layout) -> list[dict[str, Any]]:

@@ -79,10 +79,9 @@ class Pin:
 
     @classmethod
     def read(cls, layout: Layout) -> Pin | None:
-        stored = read_stored(_file(layout))
         try:
-            pin = cls(**stored["pin"]) if stored else None
-            return replace(pin, version=Version(**stored["pin"]["version"])) if stored and pin else None
+            stored = (read_stored(_file(layout)) or {})["pin"]
+            return cls(**{**stored, "version": Version(**stored["version"])})
         except (KeyError, TypeError):
             return None
 
