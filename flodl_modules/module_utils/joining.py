@@ -1,6 +1,6 @@
-"""Waits on the controller's word: that it is idle, that it lists this host, that the model answers.
+"""Waits for a pipeline's controller: until it is idle, until it lists this host, until the model answers.
 
-The waits are called through `delegate.in_release`.
+A deploy calls these through `delegate.in_release`, so their names and parameters must not change.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from .install.release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as
 
 POLL = 0.2
 DIAL_LIMIT = 30.0  # for a controller that should be up to answer at all
-LOOK_LIMIT = 3.0  # for one answer: an agent keeps the port open for a controller that has died
+ANSWER_LIMIT = 3.0  # for one answer: an agent keeps the port open for a controller that has died
 LOG_LINES = 15
 
 
 class Patience:
-    """Runs out when what it watches has not changed for a while."""
+    """A timeout on lack of progress, for a polling loop."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -35,6 +35,7 @@ class Patience:
         self._since = time.monotonic()
 
     def lasts(self, sign: object = None) -> bool:
+        """Sleep for one poll. False once `sign` has not changed for `limit` seconds."""
         if sign != self._seen:
             self._seen, self._since = sign, time.monotonic()
         time.sleep(POLL)
@@ -69,7 +70,7 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bo
     patience = Patience(stall)
     with contextlib.suppress(Refusal, OSError):  # no controller, so no request to lose
         if own and own.get("fault"):  # it may be about to die again, behind a port that stays open
-            _active(layout, LOOK_LIMIT)[1].state()
+            _active(layout, ANSWER_LIMIT)[1].state()
         client = _active(layout)[1]
         while drain:
             requests = client.drain().get("requests") or {}
@@ -98,7 +99,7 @@ def await_listed(
     With `or_dialing`, nodes that stay up while no controller answers will do, and the result is empty.
     With `only`, the other services are not waited for.
     """
-    manifest, client = _active(layout, LOOK_LIMIT)
+    manifest, client = _active(layout, ANSWER_LIMIT)
     if only:
         manifest = {**manifest, "services": {only: manifest["services"][only]}}
     failures = {service: status.get("failures", 0) for service, status in layout.running().items()}

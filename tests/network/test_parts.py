@@ -1,4 +1,4 @@
-"""The hub's book, its protocol and the choice of paths, with no interface."""
+"""The hub's leases, its protocol and the choice of paths, with no interface."""
 
 import base64
 import contextlib
@@ -46,7 +46,7 @@ def test_addresses_are_distinct_usable_and_kept_across_a_restart(hosts):
 
     assert len(set(addresses)) == len(hosts)
     for address in map(ipaddress.IPv4Address, addresses):
-        assert settings.network[1] < address < settings.door_network[0]
+        assert settings.network[1] < address < settings.enrolment_network[0]
     again = Leases(SUBNET, leases.to_json(), 5)
     assert [again.renew(one, 5).address for one in reversed(requests)] == addresses[::-1]
 
@@ -107,7 +107,7 @@ class Peers(dict):
 
     open = ()
 
-    def set_peer(self, key, *, routes=None, endpoint=None, greet=False):
+    def set_peer(self, key, *, routes=None, endpoint=None, keepalive=False):
         old = self.get(key, Peer(None, "", 0))
         endpoint = endpoint or old.endpoint
         self[key] = Peer(endpoint, routes or old.routes, int(endpoint in self.open))
@@ -126,7 +126,7 @@ def history(members, *open_endpoints, echoing=True, ticks=60):
     peers.open = open_endpoints
     chooser = spoke.Paths(peers, 1, lambda address: None)
     echoes = {"b"} if echoing else set()
-    return [chooser.tend(tick, "a", members, dict(peers), echoes)["b"]["path"] for tick in range(ticks)]
+    return [chooser.reconcile(tick, "a", members, dict(peers), echoes)["b"]["path"] for tick in range(ticks)]
 
 
 def test_a_peers_second_address_is_tried_when_its_first_gives_no_handshake():

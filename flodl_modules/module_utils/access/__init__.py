@@ -1,1 +1,1 @@
-"""A host's own keys to the far ends that its recipe names, and the trial of that access."""
+"""A host's SSH keys for the machines that its recipe names (its far ends), and tests of that access."""

@@ -14,7 +14,7 @@ from ..base.findings import WARNING, Finding, Refusal, refuse
 from ..base.looks import read
 from ..base.remote import key_file, known_hosts_file, ssh_options
 from .needs import Need
-from .trial import PATIENCE, gives_shell, require, try_data, try_source, try_tunnel
+from .trial import TIMEOUT, gives_shell, require, try_data, try_source, try_tunnel
 
 
 def public_keys(keys: Path, needs: Sequence[Need]) -> dict[str, str]:
@@ -29,7 +29,7 @@ def public_key(file: Path) -> str | None:
 @functools.lru_cache(maxsize=None)
 def _public_key(file: Path, content: str, mode: int) -> str | None:
     """ssh-keygen is asked again only when the content or the mode is new."""
-    ended = commands.run([require("ssh-keygen"), "-y", "-P", "", "-f", str(file)], stall=PATIENCE)
+    ended = commands.run([require("ssh-keygen"), "-y", "-P", "", "-f", str(file)], stall=TIMEOUT)
     return " ".join(ended.output.split()[:2]) if ended.ok else None
 
 
@@ -55,7 +55,7 @@ def generate_key(file: Path) -> None:
     partial, public = (file.with_name(f".{file.name}.partial{end}") for end in ("", ".pub"))
     remove(partial)
     command = [require("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", str(partial)]
-    ended = commands.run(command, stall=PATIENCE)
+    ended = commands.run(command, stall=TIMEOUT)
     if not ended.ok:
         raise refuse(
             "keygen-failed", f"ssh-keygen could not make {file}.", "See its output.", log=ended.output
@@ -106,7 +106,7 @@ def _known_as(need: Need, options: Sequence[str]) -> str:
     require("ssh")
     command = [*need.remote.ssh(options), "-G", "--", need.remote.login]
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, check=False
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
     )
     if done.returncode:
         cause = "ssh refuses its options or this user's ssh config."
@@ -118,7 +118,7 @@ def _known_as(need: Need, options: Sequence[str]) -> str:
 
 
 def try_access(
-    keys: Path, need: Need, identity_file: str | None, options: Sequence[str], timeout: float = PATIENCE
+    keys: Path, need: Need, identity_file: str | None, options: Sequence[str], timeout: float = TIMEOUT
 ) -> list[Finding]:
     """What is wrong with this access, as a service would meet it."""
     chosen, beyond = ssh_options(keys, need.purpose, identity_file, options), []

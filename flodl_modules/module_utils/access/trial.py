@@ -20,7 +20,7 @@ from ..base.remote import Remote, past_the_crowd
 from ..system.programs import install_fix
 from . import relay
 
-PATIENCE = 30.0
+TIMEOUT = 30.0
 _UNREACHABLE = re.compile(
     r"Could not resolve|ssh: connect to|timed out|_exchange_identification|not responding|did not answer"
 )
@@ -42,7 +42,7 @@ def require(program: str) -> str:
     return path
 
 
-def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> list[str]:
+def try_data(remote: Remote, options: Sequence[str], timeout: float = TIMEOUT) -> list[str]:
     """Open the folder over SFTP. Returns which of the account's ~/.ssh and usual keys can be opened too."""
     command = [*remote.ssh(options), "-s", "--", remote.login, "sftp"]
     opened: list[str] = []
@@ -55,7 +55,7 @@ def try_data(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) 
     return opened
 
 
-def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: float = PATIENCE) -> None:
+def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: float = TIMEOUT) -> None:
     """Ask for the forward, else for the relay. A closed port passes: a launcher listens only in a run."""
     forbidden = ""  # what ssh said of the forward, so that a dropped login repeats only the second step
 
@@ -88,7 +88,7 @@ def try_tunnel(remote: Remote, options: Sequence[str], forward: str, timeout: fl
     _try(remote, f"forward to {forward}", attempt, timeout)
 
 
-def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> None:
+def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float = TIMEOUT) -> None:
     """List the tree or the repository."""
     env = {**os.environ, "LC_ALL": "C"}
     if url.startswith("git+"):
@@ -105,7 +105,7 @@ def try_source(url: str, remote: Remote, options: Sequence[str], timeout: float 
     _try(remote, f"read {remote.path}", lambda: isolated(attempt, timeout=timeout), timeout)
 
 
-def gives_shell(remote: Remote, options: Sequence[str], timeout: float = PATIENCE) -> bool:
+def gives_shell(remote: Remote, options: Sequence[str], timeout: float = TIMEOUT) -> bool:
     command = [*remote.ssh(options), "--", remote.login, "echo flodl''shell"]
 
     def attempt() -> str:

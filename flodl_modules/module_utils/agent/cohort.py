@@ -29,12 +29,12 @@ def await_cohort(layout: Layout, manifest: Manifest, stall: float, until: str | 
     if settings and CONTROLLER not in services:
         way = way_to_launcher(Recipe(**settings["recipe"]), Place.of(layout))
     crashes = {name: status.get("failures", 0) for name, status in layout.running().items()}
-    first, patience, reopened = _news(layout), Patience(stall), False
+    first, patience, reopened = _progress(layout), Patience(stall), False
     with way as address:
         client = Client.direct(*address, credentials_of(layout), timeout=ANSWER_WAIT)
         while True:
             _raise_crashes(layout, crashes)
-            state, news = _state(client), _news(layout)
+            state, progress = _state(client), _progress(layout)
             if state and CONTROLLER in services and state.get("release") != active_name(layout):
                 state = None
             if state and state["phase"] == "failed" and state["error"]["code"] == "window-expired":
@@ -43,12 +43,12 @@ def await_cohort(layout: Layout, manifest: Manifest, stall: float, until: str | 
                 state, reopened = client.order("/reopen"), True
             found: dict[str, Any] | None = {"state": "joined", "notes": []} if state else None
             if settings:
-                earlier = first.get("attempt", 0) if news.get("pid") == first.get("pid") else 0
-                insists = news.get("attempt", 0) - earlier >= REFUSALS
-                found = _standing(layout, settings, state, news, until, insists=insists)
+                earlier = first.get("attempt", 0) if progress.get("pid") == first.get("pid") else 0
+                keeps_failing = progress.get("attempt", 0) - earlier >= REFUSALS
+                found = _state_of_host(layout, settings, state, progress, until, keeps_failing=keeps_failing)
             if found:
                 return {**found, "changed": reopened, "run": state and _summary(state)}
-            if stall and news.get("fault"):
+            if stall and progress.get("fault"):
                 layout.service_file(JOIN, "wake").touch()
             if not patience.lasts():
                 cause = f"The controller has not listed {manifest['host']} in {stall:.0f} s."
@@ -62,9 +62,9 @@ def _state(client: Client) -> dict[str, Any] | None:
         return None
 
 
-def _news(layout: Layout) -> dict[str, Any]:
-    news: dict[str, Any] = read_json(layout.service_file(JOIN, "progress")) or {}
-    return news if news.get("pid", 0) == layout.running().get(JOIN, {}).get("child") else {}
+def _progress(layout: Layout) -> dict[str, Any]:
+    progress: dict[str, Any] = read_json(layout.service_file(JOIN, "progress")) or {}
+    return progress if progress.get("pid", 0) == layout.running().get(JOIN, {}).get("child") else {}
 
 
 def _raise_crashes(layout: Layout, before: Mapping[str, int]) -> None:
@@ -73,34 +73,34 @@ def _raise_crashes(layout: Layout, before: Mapping[str, int]) -> None:
             raise with_log(layout, service, status["fault"])
 
 
-def _standing(
+def _state_of_host(
     layout: Layout,
     settings: Mapping[str, Any],
     state: Mapping[str, Any] | None,
-    news: Mapping[str, Any],
+    progress: Mapping[str, Any],
     until: str | None,
     *,
-    insists: bool,
+    keeps_failing: bool,
 ) -> dict[str, Any] | None:
     """The host's state and notes, or None while that is still open."""
     name, record = settings["recipe"]["host"], ScriptStore(layout).read(settings["script"])
     member = next((one for one in state["members"] if one["host"] == name), None) if state else None
-    if state and name in state["unheard"] and news.get("phase") == "training":
+    if state and name in state["unheard"] and progress.get("phase") == "training":
         return {"state": "joined", "notes": [LATER]}
     under_way = bool(state and state["cohort"] and state["phase"] not in ("done", "failed"))
-    if state and member and news.get("admitted"):
+    if state and member and progress.get("admitted"):
         is_active, pin = member["release"] == active_name(layout), Pin.read(layout)
         if member["state"] == "training" or (is_active and under_way and pin and not pin.ended):
             notes = [LATER] if is_outdated(layout) else []
-        elif is_active and not pin and record and news["script"] == record.script.signature:
+        elif is_active and not pin and record and progress["script"] == record.script.signature:
             notes = []
         else:
             return None
         waits = state["phase"] == "training" and not member["ranks"] and member["state"] != "training"
         return {"state": "joined", "notes": notes + [NEXT] * waits}
-    if not (insists and news.get("fault")):
+    if not (keeps_failing and progress.get("fault")):
         return None
-    fault = Refusal.from_json(news["fault"])
+    fault = Refusal.from_json(progress["fault"])
     code = fault.findings[0].code
     if code == "controller-unreachable" and until == "dialing":
         return {"state": "dialing", "notes": [fault.findings[0].cause]}
@@ -108,9 +108,9 @@ def _standing(
         return {"state": "dialing", "notes": [fault.findings[0].cause, "It takes part in the next run."]}
     if code == "controller-unreachable" and (state or CONTROLLER in layout.running()):
         return None  # it has only just started
-    if code in ("controller-unreachable", "wrong-model") and news["failing_for"] < 15:
+    if code in ("controller-unreachable", "wrong-model") and progress["failing_for"] < 15:
         return None
-    raise with_log(layout, JOIN, news["fault"])
+    raise with_log(layout, JOIN, progress["fault"])
 
 
 def _summary(state: Mapping[str, Any]) -> dict[str, Any]:

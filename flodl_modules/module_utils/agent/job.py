@@ -48,7 +48,7 @@ class Job:
         return {**parts, **marked}
 
     def pin(self, run: str) -> Pin:
-        workspace = Workspace(self.offer.shelf, self.version)
+        workspace = Workspace(self.offer.store, self.version)
         return workspace.pin(run, self.files, self.environ, self.recorded.script.signature)
 
 

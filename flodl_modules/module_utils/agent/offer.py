@@ -1,6 +1,6 @@
-"""What a host brings to a torch cohort, and what tells it from another machine of the same name.
+"""What a host offers a torch cohort: its GPUs, environment and folders, with its identity and token.
 
-It is worked out before each dial and each forming.
+It is worked out again before each dial, and each time that the cohort forms.
 """
 
 from __future__ import annotations
@@ -34,29 +34,9 @@ FOLDER_ID = ".flodl-folder-id"
 FOLDER_WAIT = 20.0
 
 
-def node_identity(layout: Layout) -> str:
-    """Made when the agent first runs, so an image has none, and kept, so a reboot is not a stranger."""
-    file = layout.state / "identity.json"
-    if stored := read_stored(file):
-        return str(stored["identity"])
-    identity = new_nonce()
-    write_json(file, {"format": FORMAT, "identity": identity}, 0o600)
-    return identity
-
-
-def current_token(layout: Layout) -> str:
-    """The active release's, so that an agent which finishes a job on an older one can still be heard.
-
-    Empty where there is none, which only open admission accepts.
-    """
-    with contextlib.suppress(FileNotFoundError):
-        return (layout.current / TOKEN).read_text(encoding="utf-8-sig").strip()
-    return ""
-
-
 @dataclass(frozen=True)
 class Offer:
-    shelf: ScriptStore
+    store: ScriptStore
     record: Record
     args: Sequence[str]
     signature: str
@@ -68,26 +48,26 @@ class Offer:
 
     @property
     def python(self) -> Path:
-        return self.shelf.python(self.record.environments[self.build])
+        return self.store.python(self.record.environments[self.build])
 
     @property
     def cwd(self) -> Path:
         script = self.record.script
-        return self.shelf.run / script.cwd if script.tree else Path(script.path).parent
+        return self.store.run / script.cwd if script.tree else Path(script.path).parent
 
     def lay_out(self) -> None:
         """Bring a fetched script's folder up to date, and restore its code. Never called under a job."""
-        script, shelf = self.record.script, self.shelf
+        script, store = self.record.script, self.store
         if script.tree is None:
             return
-        note = shelf.root / "placed.json"
+        note = store.root / "placed.json"
         placed = read_stored(note) or {}
-        if "files" in placed and (shelf.trees / placed.get("tree", "none")).is_dir():
+        if "files" in placed and (store.trees / placed.get("tree", "none")).is_dir():
             # The first release noted no digests. Without them an output would be set aside under its run.
-            write_json(note, {"format": FORMAT, "written": shelf.listing(placed["tree"])})
-        listing = shelf.listing(script.tree)
+            write_json(note, {"format": FORMAT, "written": store.listing(placed["tree"])})
+        listing = store.listing(script.tree)
         trees.lay_out(
-            shelf.trees / script.tree, shelf.run, listing, note, shelf.layout.saved, tree=script.tree
+            store.trees / script.tree, store.run, listing, note, store.layout.saved, tree=script.tree
         )
 
 
@@ -102,13 +82,13 @@ def offered_gpus(devices: Sequence[int] | None, env: Mapping[str, str]) -> list[
 
 
 def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_path: str | None) -> Offer:
-    shelf, script = ScriptStore(layout), record.script
+    store, script = ScriptStore(layout), record.script
     gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, {})
     options = options_for(recipe, Place.of(layout), "data")
     folder = service_account(None).expand(checkpoint_path) if checkpoint_path else None
     args = recipe.args if script.args is None else script.args
     return Offer(
-        shelf=shelf,
+        store=store,
         record=record,
         args=args,
         signature=digest([script.signature, list(args)]),
@@ -148,3 +128,23 @@ def _read_or_make_id(folder: Path) -> str:
         cause = f"Cannot write in deploy.checkpoint_path, {folder}: {error.strerror}."
         fix = "Mount a shared folder there that the service's user may write to."
         raise refuse("checkpoint-unwritable", cause, fix) from None
+
+
+def node_identity(layout: Layout) -> str:
+    """A random id that tells this host from another of its name. It survives reboots, and is in no image."""
+    file = layout.state / "identity.json"
+    if stored := read_stored(file):
+        return str(stored["identity"])
+    identity = new_nonce()
+    write_json(file, {"format": FORMAT, "identity": identity}, 0o600)
+    return identity
+
+
+def current_token(layout: Layout) -> str:
+    """The active release's, so that an agent which finishes a job on an older one can still be heard.
+
+    Empty where there is none, which only open admission accepts.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        return (layout.current / TOKEN).read_text(encoding="utf-8-sig").strip()
+    return ""

@@ -1,4 +1,4 @@
-"""One host's ranks in one forming: torchrun's command and environment, its output and its end."""
+"""Runs torchrun for this host's ranks in one epoch of the cohort, and keeps the end of their output."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Ranks:
 
     def __init__(self, job: Job, route: Route, orders: Orders, *, name: str, stall: float) -> None:
         offer, script = job.offer, job.script
-        launcher, logs = offer.shelf.root / "torchrun.py", offer.shelf.root / "torchrun-logs"
+        launcher, logs = offer.store.root / "torchrun.py", offer.store.root / "torchrun-logs"
         write_atomically(launcher, pkgutil.get_data(__name__.rpartition(".")[0], "torchrun.py") or b"")
         remove(logs)
         command = [

@@ -1,4 +1,4 @@
-"""What `--diff` shows of a file, in the form that Ansible prints. It never holds a secret."""
+"""Describes changes to users: the diffs that `--diff` prints, which never hold a secret, and short lists."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever their writer is interrupted."""
+"""File operations: atomic writes, digests, locks, and removal that follows no link and enters no mount."""
 
 from __future__ import annotations
 

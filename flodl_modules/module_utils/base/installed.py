@@ -1,7 +1,7 @@
-"""What we make outside a host's own folder, and the record of it that is written first.
+"""The record of what we create outside a host's own folder. Each entry is written before what it names.
 
-All who share a home share the record, so that the last to go can remove what the first one made. Each
-entry is a file of its own, which needs no lock, not even over NFS.
+All clusters and hosts that share a home share the record, so that the last to be purged can remove what the
+first one made. Each entry is a file of its own, which needs no lock, not even over NFS.
 """
 
 from __future__ import annotations
@@ -28,27 +28,6 @@ LENT = "lent"  # root's mount point, handed to the service's user
 LINGER = "linger"
 LIBTORCH = "libtorch"  # a folder with a record of its own
 FAR_LINE = "far-line"
-
-
-def ensure_folders(account: Account, paths: Sequence[str], *, check: bool) -> bool:
-    """Only a missing folder is made and handed over. One that exists keeps its owner."""
-    missing = [Path(path) for path in paths if not os.path.lexists(path)]
-    for folder in [] if check else missing:
-        # Hosts that share the disk may be making the same folder, so each has its own name for it.
-        partial = folder.with_name(f".{folder.name}.{digest(socket.gethostname())}.partial")
-        mask = os.umask(0o022)  # or a strict umask would lock the user out of the parents
-        try:
-            partial.mkdir(parents=True, exist_ok=True)
-        finally:
-            os.umask(mask)
-        os.chown(partial, account.uid, account.gid, follow_symlinks=False)
-        try:
-            partial.rename(folder)
-        except OSError:
-            partial.rmdir()
-            if not folder.is_dir():
-                raise
-    return bool(missing)
 
 
 @dataclass(frozen=True)
@@ -150,6 +129,27 @@ def missing(*paths: Path) -> list[Path]:
                 pass
             break
     return found
+
+
+def ensure_folders(account: Account, paths: Sequence[str], *, check: bool) -> bool:
+    """Only a missing folder is made and handed over. One that exists keeps its owner."""
+    missing = [Path(path) for path in paths if not os.path.lexists(path)]
+    for folder in [] if check else missing:
+        # Hosts that share the disk may be making the same folder, so each has its own name for it.
+        partial = folder.with_name(f".{folder.name}.{digest(socket.gethostname())}.partial")
+        mask = os.umask(0o022)  # or a strict umask would lock the user out of the parents
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+        finally:
+            os.umask(mask)
+        os.chown(partial, account.uid, account.gid, follow_symlinks=False)
+        try:
+            partial.rename(folder)
+        except OSError:
+            partial.rmdir()
+            if not folder.is_dir():
+                raise
+    return bool(missing)
 
 
 def begin(site: Site, closed: Sequence[str] = ()) -> bool:

@@ -1,4 +1,8 @@
-"""What files held when they were last read, so that a change shows without reading them again."""
+"""Detects changed files without reading them again.
+
+A folder that is written once gets stamps: each file's size and time. Weight files get a `Ledger`, which adds
+their hashes.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,6 @@ from .layout import FORMAT, read_stored
 
 # By folder, then by name. Times are whole seconds, which is all that an image or a tar file keeps.
 Stamps = Dict[str, Dict[str, List[int]]]
-
-
-def stamp(file: Path) -> list[int]:
-    """For a file that has a hash to fall back on."""
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns]
 
 
 def take_stamps(root: Path) -> Stamps:
@@ -52,8 +50,14 @@ def damage(root: Path, stamps: Stamps) -> list[str]:
     return faults
 
 
+def stamp(file: Path) -> list[int]:
+    """Its size and exact time. Use it where a recorded hash can settle a difference."""
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
 def _ctime(file: Path) -> int:
-    """Every write moves it, and no program can set it back."""
+    """The inode's change time. Every write moves it, and no program can set it back."""
     return file.stat().st_ctime_ns
 
 
@@ -68,14 +72,14 @@ class Ledger:
         self._files: dict[str, Any] = ((path and read_stored(path)) or {}).get("files", {})
         self.written_to = path
 
-    def _standing(self, file: Path) -> dict[str, Any]:
+    def _valid_entry(self, file: Path) -> dict[str, Any]:
         """The file's entry, if its size and time are still those."""
         entry = self._files.get(str(file))
         return entry if entry and file.exists() and entry["stamp"] == stamp(file) else {}
 
     def hash_of(self, file: Path) -> str | None:
         """None for a file that is unknown, has changed, or was found damaged."""
-        return None if self.is_damaged(file) else self._standing(file).get("sha256")
+        return None if self.is_damaged(file) else self._valid_entry(file).get("sha256")
 
     def last_hash(self, file: Path) -> str | None:
         """What the file was when it was recorded, whatever has become of it since."""
@@ -87,12 +91,12 @@ class Ledger:
         return parts
 
     def is_damaged(self, file: Path) -> bool:
-        entry = self._standing(file)
+        entry = self._valid_entry(file)
         return bool(entry.get("damaged")) and entry["ctime"] == _ctime(file)
 
     def is_in_doubt(self, file: Path) -> bool:
         """Whether it may have been written to since it was read, though its size and time are the same."""
-        entry = self._standing(file)
+        entry = self._valid_entry(file)
         return bool(entry) and entry.get("ctime") != _ctime(file)
 
     def record(self, file: Path, digests: Digests | None = None) -> str:

@@ -1,4 +1,7 @@
-"""Looks at a host, side by side and each in a child process, so that none can hold up the report."""
+"""Inspects a host: runs checks in parallel, and reads the files and tools that they need.
+
+Each check (a `Look`) runs in a child process with a time limit, so a hung mount or driver stops no other.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ LOGIN_ONLY = (
 
 @dataclass
 class Seen:
-    """What one look found: JSON values by name, and what is wrong."""
+    """What one check found: JSON values by name, and what is wrong."""
 
     facts: dict[str, Any] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
@@ -44,11 +47,13 @@ class Look:
 
 
 def look_at(looks: Mapping[str, Look], request: Request, account: Account) -> dict[str, Seen]:
-    """Take every look as the service's user, with the service's environment."""
+    """Run every check as the service's user, with the service's environment."""
     return dict(zip(looks, side_by_side([partial(take, look, request, account) for look in looks.values()])))
 
 
 def take(look: Look, request: Request, account: Account) -> Seen:
+    """Run one check. A timeout or a refusal becomes its finding."""
+
     def work() -> Any:
         if request.service:
             for name in set(LOGIN_ONLY) - set(request.env):
@@ -117,7 +122,7 @@ def numbers(text: str) -> dict[str, int]:
 
 
 def run(command: Sequence[str], *, stdin: str = "", **env: str) -> tuple[int, str, str]:
-    """Exit status, output and errors. The look's deadline bounds it."""
+    """Exit status, output and errors. The check's time limit bounds it."""
     try:
         done = subprocess.run(
             command,

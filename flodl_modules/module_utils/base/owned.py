@@ -159,7 +159,7 @@ def _unsealed(folder: Path) -> Listing:
 
 @dataclass
 class Remains:
-    """What `take_back` has found."""
+    """What `take_back` has found: whether any file was ours, and what it had to leave."""
 
     any_ours: bool = False
     others: list[Path] = field(default_factory=list)  # the topmost paths that are not ours
@@ -198,7 +198,7 @@ def take_back(root: Path, written: Mapping[str, str], start: str = "", *, check:
             remains.others.append(path)
 
     def take(path: Path, known: str | None) -> None:
-        if _is_scrap(path) or is_as_written(path, known):
+        if _is_disposable(path) or is_as_written(path, known):
             remains.any_ours = True
             if not check:
                 _unlink(path)
@@ -221,7 +221,7 @@ def take_back(root: Path, written: Mapping[str, str], start: str = "", *, check:
     return remains
 
 
-def _is_scrap(file: Path) -> bool:
+def _is_disposable(file: Path) -> bool:
     return file.name == PARTIAL or (file.suffix == ".pyc" and file.parent.name == "__pycache__")
 
 

@@ -77,7 +77,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Promise:
-    """A controller's word, as it stops, that requests are worth holding for the next."""
+    """A file that a controller writes as it stops for a deploy. While it is valid, the port stays open."""
 
     state_dir: Path
 

@@ -1,4 +1,4 @@
-"""A place on another machine, and how a host logs in there with ssh.
+"""Parses the address of a folder or a login on another machine, and builds the ssh options to reach it.
 
 Each parser raises ValueError, with a hint where it has one.
 """
@@ -26,16 +26,6 @@ _UNATTENDED = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=15", "
 # A shared connection would carry another key's forced command, and end with another program.
 _UNSHARED = "ControlPath=none"
 _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
-
-
-def past_the_crowd(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
-    """The first outcome that is no dropped login, or else the last. `complaint` finds what ssh said."""
-    for number in range(1, ATTEMPTS):
-        outcome = attempt()
-        if "_exchange_identification" not in (complaint(outcome) or ""):
-            return outcome
-        time.sleep(number * (0.5 + os.urandom(1)[0] / 255))  # an idle agent does not load `random`
-    return attempt()
 
 
 @dataclass(frozen=True)
@@ -123,6 +113,16 @@ def _quoted(path: str) -> str:
     """A path in which ssh splits nothing and expands only a leading `~`."""
     text = path.replace("%", "%%")
     return text if re.fullmatch(r"[\w%~/.+-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def past_the_crowd(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
+    """Retry a login that a busy sshd drops (MaxStartups). `complaint` finds ssh's error in an outcome."""
+    for number in range(1, ATTEMPTS):
+        outcome = attempt()
+        if "_exchange_identification" not in (complaint(outcome) or ""):
+            return outcome
+        time.sleep(number * (0.5 + os.urandom(1)[0] / 255))  # an idle agent does not load `random`
+    return attempt()
 
 
 def parse_ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -1,4 +1,7 @@
-"""A host's copies of rosters: its own cluster's, and those of other clusters on this machine."""
+"""A host's copy of its cluster's roster, the list of hosts that it was deployed on.
+
+Also finds the other clusters that run on this machine, with their copies.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from .machine import identity
 from .processes import all_processes
 
 LIMIT = 2 << 20
-LOOK_WAIT = 10.0
+TIMEOUT = 10.0
 
 
 def roster_file(layout: Layout) -> Path:
@@ -40,15 +43,16 @@ def keep_roster(layout: Layout, text: str) -> None:
 
 
 def standing(layout: Layout) -> dict[str, Any]:
-    """What a survey says for the roster's sake."""
+    """The survey's fields on this machine's identity, its roster and whether it is leaving."""
     retiring = os.path.exists(retiring_file(layout))
     return {**identity(layout), "roster": read_roster(layout), "retiring": retiring}
 
 
 def neighbours(layout: Layout) -> list[dict[str, Any]]:
+    """The other clusters or homes whose agents run on this machine under the same host name."""
     services: dict[Path, list[str]] = {}
     with contextlib.suppress(Overdue):  # a process that is stuck on a dead mount may block its reader
-        for root, service in isolated(lambda: list(_agents()), timeout=LOOK_WAIT):
+        for root, service in isolated(lambda: list(_agents()), timeout=TIMEOUT):
             if Path(root).name == layout.root.name and Path(root) != layout.root:
                 services.setdefault(Path(root), []).append(service)
     return [_describe(Layout(root), names) for root, names in sorted(services.items())]
@@ -72,5 +76,5 @@ def _describe(layout: Layout, services: list[str]) -> dict[str, Any]:
 
     found = {"cluster": layout.root.parents[1].name, "home": str(layout.flodl_home), "services": services}
     with contextlib.suppress(Overdue):  # its home may be a mount that hangs
-        return {**found, **isolated(look, timeout=LOOK_WAIT)}
+        return {**found, **isolated(look, timeout=TIMEOUT)}
     return {**found, "roster": None, "hidden": True}

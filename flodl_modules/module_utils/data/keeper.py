@@ -1,4 +1,4 @@
-"""The unit that keeps a data mount: apart from the agent, and back after a reboot or a crash."""
+"""The systemd unit that keeps a data mount up: apart from the agent, and back after a reboot or a crash."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from .mount import (
     TIMEOUT,
     Mounter,
     ensure_data,
+    health_of,
     is_running,
-    look,
     parse_source,
     resolve,
     unit_suffix,
@@ -53,7 +53,9 @@ _KEEP = "; ".join(
 
 
 @dataclass(frozen=True)
-class Keeper(Units):
+class MountUnit(Units):
+    """A system or user unit that runs `command` in place of an agent."""
+
     command: Sequence[str] = ()
 
     def program(self, service: str) -> tuple[str, Sequence[str]]:
@@ -62,6 +64,8 @@ class Keeper(Units):
 
 @dataclass
 class Kept:
+    """The result of `ensure_kept`."""
+
     path: str | None = None
     steps: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -117,9 +121,11 @@ def ensure_kept(
     if mounting and not check and not sshfs.mount_at(point):
         site.do(lambda: point.mkdir(parents=True, exist_ok=True))
     if kind != PROCESS:
-        keeper = _keeper(site, kind, mounter)
-        kept.diffs = keeper.diffs(unit_suffix(point))
-        kept.steps += _ensure_unit(keeper, point, had=known == wanted, restart=bool(mounting), check=check)
+        mount_unit = _mount_unit(site, kind, mounter)
+        kept.diffs = mount_unit.diffs(unit_suffix(point))
+        kept.steps += _ensure_unit(
+            mount_unit, point, had=known == wanted, restart=bool(mounting), check=check
+        )
     if mounting and not check:
         site.do(lambda: mounter.converge(check=False))
     return kept
@@ -136,13 +142,13 @@ def remove_kept(site: Site, *, check: bool) -> list[str]:
         mount, servers = sshfs.mount_at(point), sshfs.servers_of(point)
         fits = mount and sshfs.serves(mount, remote, servers) and sshfs.owner_of(mount) == os.geteuid()
         ours = any(server.port for server in servers)
-        if fits and not _is_shared(site, point) and (ours or look(point, TIMEOUT).dead):
+        if fits and not _is_shared(site, point) and (ours or health_of(point, TIMEOUT).dead):
             sshfs.clear(point)
         remove(_record(site))
 
     if not check:
         if known["kind"] != PROCESS:
-            Keeper(site, known["kind"]).uninstall(unit_suffix(point))
+            MountUnit(site, known["kind"]).uninstall(unit_suffix(point))
         site.do(unmount)
     return [f"unmount {remote.spec} from {point}"]
 
@@ -170,27 +176,27 @@ def _record(site: Site) -> Path:
     return site.layout.state / "data.json"
 
 
-def _keeper(site: Site, kind: str, mounter: Mounter) -> Keeper:
+def _mount_unit(site: Site, kind: str, mounter: Mounter) -> MountUnit:
     point, mount = mounter.point, sshfs.command(mounter.point, mounter.remote, mounter.options)
-    return Keeper(site, kind, ["/bin/sh", "-c", _KEEP, "keep", str(point), sshfs.fusermount(), *mount])
+    return MountUnit(site, kind, ["/bin/sh", "-c", _KEEP, "keep", str(point), sshfs.fusermount(), *mount])
 
 
-def _ensure_unit(keeper: Keeper, point: Path, *, had: bool, restart: bool, check: bool) -> list[str]:
+def _ensure_unit(mount_unit: MountUnit, point: Path, *, had: bool, restart: bool, check: bool) -> list[str]:
     """A mount that works is never restarted: new options apply when it is next mounted."""
-    site, kind, service = keeper.site, keeper.kind, unit_suffix(point)
-    name, steps = keeper.file(service).name, []
+    site, kind, service = mount_unit.site, mount_unit.kind, unit_suffix(point)
+    name, steps = mount_unit.file(service).name, []
     if kind == USER and not lingers(site.account):
         steps.append("enable linger")
         if not check:
             enable_linger(site)
-    if fault := keeper.fault(service):
+    if fault := mount_unit.fault(service):
         steps.append(install_step("the mount", fault if had else None))
         if not check:
-            keeper.install(service)
+            mount_unit.install(service)
     if restart or not is_running(name):
         steps.append(f"start {name}")
         if not check:
-            keeper.start(service)
+            mount_unit.start(service)
     return steps
 
 
@@ -200,13 +206,14 @@ def _prepare_as_root(site: Site, mounter: Mounter, *, check: bool) -> list[str]:
     mount = sshfs.mount_at(point)
     if mount:
         theirs = sshfs.serves(mount, mounter.remote) and sshfs.owner_of(mount) != account.uid
-        if not theirs or not look(point, mounter.timeout).dead:
+        if not theirs or not health_of(point, mounter.timeout).dead:
             return []
         steps.append(f"clear the stale mount at {point}")
         if check:
             return steps
         sshfs.clear(point)
-    if look(point, mounter.timeout).silent or site.do(lambda: os.access(nearest_existing(point), os.W_OK)):
+    silent = health_of(point, mounter.timeout).silent
+    if silent or site.do(lambda: os.access(nearest_existing(point), os.W_OK)):
         return steps
     above = nearest_existing(point.parent)
     # The user could swap anything below a folder that it may write to for a link, and root would follow it.

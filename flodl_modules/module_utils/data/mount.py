@@ -32,8 +32,51 @@ UNIT_WAIT = 15.0
 UNIT_ROUNDS = 4  # of UNIT_WAIT: each login that a busy far end drops costs the unit 7 s
 
 
+def ensure_data(
+    data_path: str | None,
+    data_source: str | None,
+    options: Sequence[str] = (),
+    *,
+    timeout: float = TIMEOUT,
+    check: bool,
+) -> str | None:
+    """The absolute path to hand to the job, or None where the recipe names no data.
+
+    Call it as the user who will read the data, with `ssh_options(keys, "data", ...)`. A relative path
+    starts at that user's home.
+    """
+    if not data_path and not data_source:
+        return None
+    path = service_account(None).expand(data_path or DEFAULT_DATA_PATH)
+    if data_source:
+        remote = parse_source(data_source)
+        Mounter(resolve(path, timeout), remote, options, timeout).converge(check=check)
+    else:
+        verify(path, timeout)
+    return str(path)
+
+
+def parse_source(data_source: str) -> Remote:
+    try:
+        remote = Remote.of_url(data_source) if data_source.startswith("sshfs://") else None
+    except ValueError:
+        remote = None
+    if remote is None:
+        fix = "Write it as sshfs://[user@]host[:port]/absolute/path."
+        raise refuse("bad-value", f"data_source {data_source!r} is not an sshfs URL.", fix, permanent=True)
+    return remote
+
+
+def verify(path: Path, timeout: float) -> None:
+    if error := health_of(path, timeout).error:
+        raise fault(path, error, timeout)
+    first_entry(path, timeout)
+
+
 @dataclass(frozen=True)
 class Health:
+    """How a path answers statvfs."""
+
     mount: Mount | None  # the one at the path itself
     error: int  # 0, an errno, or HUNG
     read_only: bool = False
@@ -63,7 +106,7 @@ def resolve(path: Path, timeout: float) -> Path:
     return Path(unless_hung(follow, path, "The data path", timeout))
 
 
-def look(point: Path, timeout: float) -> Health:
+def health_of(point: Path, timeout: float) -> Health:
     def ask() -> list[int]:
         try:
             return [0, os.statvfs(point).f_flag & os.ST_RDONLY]  # reaches the server, where stat may not
@@ -115,47 +158,6 @@ def fault(path: Path, error: int, timeout: float) -> Refusal:
     return refuse("data-unreadable", cause, fix, permanent=True)
 
 
-def ensure_data(
-    data_path: str | None,
-    data_source: str | None,
-    options: Sequence[str] = (),
-    *,
-    timeout: float = TIMEOUT,
-    check: bool,
-) -> str | None:
-    """The absolute path to hand to the job, or None where the recipe names no data.
-
-    Call it as the user who will read the data, with `ssh_options(keys, "data", ...)`. A relative path
-    starts at that user's home.
-    """
-    if not data_path and not data_source:
-        return None
-    path = service_account(None).expand(data_path or DEFAULT_DATA_PATH)
-    if data_source:
-        remote = parse_source(data_source)
-        Mounter(resolve(path, timeout), remote, options, timeout).converge(check=check)
-    else:
-        verify(path, timeout)
-    return str(path)
-
-
-def parse_source(data_source: str) -> Remote:
-    try:
-        remote = Remote.of_url(data_source) if data_source.startswith("sshfs://") else None
-    except ValueError:
-        remote = None
-    if remote is None:
-        fix = "Write it as sshfs://[user@]host[:port]/absolute/path."
-        raise refuse("bad-value", f"data_source {data_source!r} is not an sshfs URL.", fix, permanent=True)
-    return remote
-
-
-def verify(path: Path, timeout: float) -> None:
-    if error := look(path, timeout).error:
-        raise fault(path, error, timeout)
-    first_entry(path, timeout)
-
-
 def unit_suffix(point: Path) -> str:
     """How the name of any cluster's unit for this mount point ends."""
     return f"data-{digest(str(point))[:8]}"
@@ -167,12 +169,12 @@ def units_of(point: Path) -> str:
 
 
 def is_running(pattern: str) -> bool:
-    """Whether a system or user unit of that name runs, restarts, or waits for its turn at boot."""
+    """Whether a system or user unit of that name runs, restarts, or is queued at boot."""
     if not os.path.isdir("/run/systemd/system"):
         return False
     for scope in ("--system", "--user"):
         show = ["systemctl", scope, "show", "--property=ActiveState,Job", pattern]
-        shown = commands.run(show, stall=sshfs.PATIENCE, env=commands.bus_environment()).output
+        shown = commands.run(show, stall=sshfs.TIMEOUT, env=commands.bus_environment()).output
         if re.search(r"^(ActiveState=activ|Job=[1-9])", shown, re.M):
             return True
     return False
@@ -180,6 +182,8 @@ def is_running(pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Mounter:
+    """Brings one mount point to a working, read-only sshfs mount of `remote`."""
+
     point: Path  # resolved
     remote: Remote
     options: Sequence[str]
@@ -187,7 +191,7 @@ class Mounter:
 
     def converge(self, *, check: bool) -> list[str]:
         """Returns what had to change, in words."""
-        health = look(self.point, self.timeout)
+        health = health_of(self.point, self.timeout)
         if health.mount and not self._needs_repair(health):
             self._accept()
             return []
@@ -215,14 +219,14 @@ class Mounter:
         except Refusal as refusal:  # it reconnects when the server is back, and its readers go on
             findings = [*fault(self.point, health.error, self.timeout).findings, *refusal.findings]
             raise Refusal(findings, log=refusal.log) from None
-        return look(self.point, self.timeout * RECONNECT).silent
+        return health_of(self.point, self.timeout * RECONNECT).silent
 
     @property
     def _unmount(self) -> str:
         return f"sudo umount {shlex.quote(str(self.point))}"
 
     def _accept(self) -> None:
-        health = look(self.point, self.timeout)
+        health = health_of(self.point, self.timeout)
         self._refuse_other(health.mount)
         if health.error or not health.mount:
             raise fault(self.point, health.error or errno.ENOTCONN, self.timeout)
@@ -239,7 +243,7 @@ class Mounter:
         except Refusal:
             if not is_running(units_of(self.point)):
                 raise
-            if not (health := look(self.point, self.timeout)).mount:
+            if not (health := health_of(self.point, self.timeout)).mount:
                 self._check_point(health)
 
     def _check_point(self, health: Health) -> None:
@@ -295,7 +299,7 @@ class Mounter:
 
     def _await(self) -> None:
         def answers() -> bool:
-            health = look(self.point, self.timeout)  # asked once, as the unit may unmount between two calls
+            health = health_of(self.point, self.timeout)  # once: the unit may unmount between two calls
             return bool(health.mount) and not (health.silent or health.dead)
 
         for _ in range(UNIT_ROUNDS):
@@ -304,7 +308,7 @@ class Mounter:
             if not sshfs.mount_at(self.point):  # unmounted by hand under a reader, its sshfs lives on
                 sshfs.end(sshfs.servers_of(self.point))
         unit = units_of(self.point)
-        shown = commands.run(["journalctl", "-q", "-n5", "-ocat", "-u", unit], stall=sshfs.PATIENCE)
+        shown = commands.run(["journalctl", "-q", "-n5", "-ocat", "-u", unit], stall=sshfs.TIMEOUT)
         waited = UNIT_ROUNDS * UNIT_WAIT
         cause = f"{self.remote.spec} answers, but was not mounted at {self.point} in {waited:g} s."
         fix = f"See `journalctl -u '{unit}'` (with --user for a user unit), and check /dev/fuse."

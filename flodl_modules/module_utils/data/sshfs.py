@@ -25,7 +25,7 @@ from ..base.mounts import Mount, mount_of
 from ..base.processes import all_processes, send_signal
 from ..base.remote import Remote, past_the_crowd
 
-PATIENCE = 45.0
+TIMEOUT = 45.0
 LOG_BYTES = 4096
 # sshfs knows only some of ssh's options, and splits at commas and spaces. So they pass it by in a variable.
 _SSH = 'ssh_command=/bin/sh -c eval$IFS"$FLODL_SSH" ssh'
@@ -91,12 +91,12 @@ def _launch(point: Path, remote: Remote, options: Sequence[str]) -> str | None:
                 stderr=log,
                 env=bus_environment(),
                 start_new_session=True,
-                timeout=PATIENCE,
+                timeout=TIMEOUT,
             )
             if done.returncode == 0:
                 return None
         log.seek(0)
-        return log.read().rstrip(b"\0").decode(errors="replace") or f"It did not answer in {PATIENCE:g} s."
+        return log.read().rstrip(b"\0").decode(errors="replace") or f"It did not answer in {TIMEOUT:g} s."
 
 
 def _bounded_file() -> IO[bytes]:
@@ -114,14 +114,14 @@ def _own_scope() -> list[str]:
     if not re.search(r"\.service$", read(Path("/proc/self/cgroup")), re.M):
         return []
     scope = ["systemd-run", *(["--user"] if os.geteuid() else []), "--scope", "--quiet", "--collect", "--"]
-    return scope if commands.run([*scope, "true"], stall=PATIENCE, env=bus_environment()).ok else []
+    return scope if commands.run([*scope, "true"], stall=TIMEOUT, env=bus_environment()).ok else []
 
 
 def clear(point: Path) -> None:
     """Detach the mount without touching it, and end its sshfs, which frees whoever is blocked on it."""
     servers, mount = servers_of(point), mount_at(point)
     unmount = ["umount", "-lc"] if os.geteuid() == 0 else [fusermount(), "-uz"]
-    ended = commands.run([*unmount, str(point)], stall=PATIENCE)
+    ended = commands.run([*unmount, str(point)], stall=TIMEOUT)
     end(servers)
     if not ended.ok and mount and mount_at(point) == mount and owner_of(mount) != os.geteuid():
         cause = f"{service_account(None).name} may not clear the mount at {point}: {quoted(ended.output)}"

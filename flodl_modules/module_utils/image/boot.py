@@ -49,10 +49,93 @@ from .record import (
     read_inputs,
 )
 
-PATIENCE = 60.0
-T = TypeVar("T")
+GPU_TIMEOUT = 60.0
 NETWORK_WAIT = 30.0
 REMIND = 300.0  # seconds after which a fault that lasts is told again
+
+T = TypeVar("T")
+
+
+def boot(cluster: str) -> NoReturn:
+    """Starts as root, who alone may read what the clone was given."""
+    os.umask(0o022)
+    places = Places(cluster)
+    image = _retry(lambda: Image.read(places), pause=30)
+    account = _retry(lambda: _account(image.user), pause=2)
+    own_key = account.expand(image.identity_file) if image.identity_file else None
+    inputs = _retry(lambda: read_inputs(image, places, own_key), pause=1)
+    name = inputs.name or _retry(lambda: own_name(places, image.prefix), pause=10)
+    secrets = _retry(lambda: _hand_over(places, inputs, account), pause=10)
+    if own_key:
+        secrets = {**dict.fromkeys(PURPOSES, own_key), **secrets}
+    if image.network:
+        settings = NetworkSettings.from_json(filled(image.network, {NAME: name}))
+        secret = secret_of(str(inputs.token))
+        _retry(lambda: ensure_network(settings, secret, wait=NETWORK_WAIT, check=False), pause=2)
+
+    account.assume()
+    os.environ.update(HOME=str(account.home), USER=account.name, LOGNAME=account.name)
+    os.environ.pop("CREDENTIALS_DIRECTORY", None)
+    (service, spec), *_ = next(iter(image.variants.values()))["services"].items()
+    os.environ.update({**spec["env"], **inputs.env})
+    choice = _retry(lambda: choose(image), pause=10)
+    say(f"this is {name}, with variant {choice.variant}: {choice.why}")
+    manifest = _retry(lambda: clone_manifest(image, choice, name, inputs), pause=2)
+    layout = image.layout(choice.variant)
+    _retry(lambda: _lay_out(layout, account, manifest, places.app, secrets, inputs), pause=10)
+    command = layout.agent_command(service)
+    os.execv(command[0], command)
+
+
+def _retry(work: Callable[[], T], *, pause: float) -> T:
+    """Repeat `work` until it succeeds, and log why it fails: all that a clone lacks may yet arrive."""
+    said, said_at = "", 0.0
+    while True:
+        try:
+            return work()
+        except (Refusal, OSError) as error:
+            text = str(as_refusal(error))
+        if text != said or time.monotonic() - said_at > REMIND:
+            said, said_at = text, time.monotonic()
+            say(text)
+        time.sleep(pause)
+
+
+def _account(user: str) -> Account:
+    try:
+        entry = pwd.getpwnam(user)
+    except KeyError:
+        cause = f"The image was baked for the user {user}, and this machine has no such user."
+        raise refuse("no-such-user", cause, "Bake it with a deploy.user that stays in the image.") from None
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, Path(entry.pw_dir))
+
+
+def own_name(places: Places, prefix: str | None) -> str:
+    """Made at the first boot and then kept. It is random: clones may share a host name and a DMI UUID.
+
+    It belongs to one machine id, so a disk that was copied with a name on it gets a new one with a new id.
+    """
+    machine = digest(["flodl-deploy identity", read(places.root / "etc/machine-id").strip()])
+    record = read_stored(places.identity)
+    if record is None or record.get("machine") != machine:
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", prefix or socket.gethostname().partition(".")[0])
+        name = f"{stem[:48].strip('-') or 'clone'}-{secrets.token_hex(4)}"
+        record = {"format": FORMAT, "machine": machine, "name": name}
+        write_json(places.identity, record)
+    return str(record["name"])
+
+
+def _hand_over(places: Places, inputs: Inputs, account: Account) -> dict[str, Path]:
+    """Copies that the service's user may read, and that never reach the disk."""
+    texts = {purpose: key + "\n" for purpose, key in inputs.keys.items()}
+    if inputs.token:
+        texts[TOKEN] = inputs.token
+    remove(places.handed)
+    places.handed.mkdir(parents=True)
+    for name, text in texts.items():
+        write_atomically(places.handed / name, text, 0o600)
+        os.chown(places.handed / name, account.uid, account.gid)
+    return {name: places.handed / name for name in texts}
 
 
 @dataclass(frozen=True)
@@ -63,13 +146,13 @@ class Choice:
 
 
 def choose(image: Image) -> Choice:
-    """A libtorch is activated too. Call it as the service's user."""
+    """The variant that suits this machine, with its libtorch activated. Call it as the service's user."""
     baked = list(image.variants)
     if baked == [AS_IT_IS]:
         return Choice(AS_IT_IS, "the recipe asks for no libtorch")
     if image.workload != "flodl" and baked == ["cpu"]:
         return Choice("cpu", "it is the only torch build baked")
-    judge = Judge(find_gpus(image.devices, {}, PATIENCE), {}, PATIENCE, from_wheel=True)
+    judge = Judge(find_gpus(image.devices, {}, GPU_TIMEOUT), {}, GPU_TIMEOUT, from_wheel=True)
     why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
     if image.workload == "flodl":
         return Choice(_activate(image, judge), why)
@@ -115,88 +198,6 @@ def _none_fits(what: str, baked: Sequence[str], cards: Sequence[Gpu], reasons: S
     cause = " ".join([f"The image has {what} {listed(baked)}, and none suits {listed(cards)}.", *reasons])
     fix = "Add one that does to deploy.image.variants, or a newer driver to the image, and bake it again."
     return refuse("no-baked-variant", cause, fix)
-
-
-def own_name(places: Places, prefix: str | None) -> str:
-    """Made at the first boot and then kept. It is random: clones may share a host name and a DMI UUID.
-
-    It belongs to one machine id, so a disk that was copied with a name on it gets a new one with a new id.
-    """
-    machine = digest(["flodl-deploy identity", read(places.root / "etc/machine-id").strip()])
-    record = read_stored(places.identity)
-    if record is None or record.get("machine") != machine:
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", prefix or socket.gethostname().partition(".")[0])
-        name = f"{stem[:48].strip('-') or 'clone'}-{secrets.token_hex(4)}"
-        record = {"format": FORMAT, "machine": machine, "name": name}
-        write_json(places.identity, record)
-    return str(record["name"])
-
-
-def boot(cluster: str) -> NoReturn:
-    """Starts as root, who alone may read what the clone was given."""
-    os.umask(0o022)
-    places = Places(cluster)
-    image = patiently(lambda: Image.read(places), pause=30)
-    account = patiently(lambda: _account(image.user), pause=2)
-    own_key = account.expand(image.identity_file) if image.identity_file else None
-    inputs = patiently(lambda: read_inputs(image, places, own_key), pause=1)
-    name = inputs.name or patiently(lambda: own_name(places, image.prefix), pause=10)
-    secrets = patiently(lambda: _hand_over(places, inputs, account), pause=10)
-    if own_key:
-        secrets = {**dict.fromkeys(PURPOSES, own_key), **secrets}
-    if image.network:
-        settings = NetworkSettings.from_json(filled(image.network, {NAME: name}))
-        secret = secret_of(str(inputs.token))
-        patiently(lambda: ensure_network(settings, secret, wait=NETWORK_WAIT, check=False), pause=2)
-
-    account.assume()
-    os.environ.update(HOME=str(account.home), USER=account.name, LOGNAME=account.name)
-    os.environ.pop("CREDENTIALS_DIRECTORY", None)
-    (service, spec), *_ = next(iter(image.variants.values()))["services"].items()
-    os.environ.update({**spec["env"], **inputs.env})
-    choice = patiently(lambda: choose(image), pause=10)
-    say(f"this is {name}, with variant {choice.variant}: {choice.why}")
-    manifest = patiently(lambda: clone_manifest(image, choice, name, inputs), pause=2)
-    layout = image.layout(choice.variant)
-    patiently(lambda: _lay_out(layout, account, manifest, places.app, secrets, inputs), pause=10)
-    command = layout.agent_command(service)
-    os.execv(command[0], command)
-
-
-def patiently(work: Callable[[], T], *, pause: float) -> T:
-    """Nobody watches a clone boot, and all that it lacks may yet arrive. So it says why, and tries on."""
-    said, said_at = "", 0.0
-    while True:
-        try:
-            return work()
-        except (Refusal, OSError) as error:
-            text = str(as_refusal(error))
-        if text != said or time.monotonic() - said_at > REMIND:
-            said, said_at = text, time.monotonic()
-            say(text)
-        time.sleep(pause)
-
-
-def _account(user: str) -> Account:
-    try:
-        entry = pwd.getpwnam(user)
-    except KeyError:
-        cause = f"The image was baked for the user {user}, and this machine has no such user."
-        raise refuse("no-such-user", cause, "Bake it with a deploy.user that stays in the image.") from None
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, Path(entry.pw_dir))
-
-
-def _hand_over(places: Places, inputs: Inputs, account: Account) -> dict[str, Path]:
-    """Copies that the service's user may read, and that never reach the disk."""
-    texts = {purpose: key + "\n" for purpose, key in inputs.keys.items()}
-    if inputs.token:
-        texts[TOKEN] = inputs.token
-    remove(places.handed)
-    places.handed.mkdir(parents=True)
-    for name, text in texts.items():
-        write_atomically(places.handed / name, text, 0o600)
-        os.chown(places.handed / name, account.uid, account.gid)
-    return {name: places.handed / name for name in texts}
 
 
 def clone_manifest(image: Image, choice: Choice, name: str, inputs: Inputs) -> Manifest:

@@ -1,4 +1,4 @@
-"""What an image knows of its cluster, and what a clone is given at boot."""
+"""What an image records of its cluster, and the secrets and settings that a clone reads at boot."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Places:
-    """Root runs the start of a boot, so none of these may be in reach of the service's user."""
+    """An image's own files. Root runs the start of a boot, so the service's user may write none of them."""
 
     cluster: str
     root: Path = Path("/")

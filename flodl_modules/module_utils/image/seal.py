@@ -65,6 +65,8 @@ class Secrets:
 
 
 class Disk:
+    """The files that will be in the image: all below `root` but mounts that are no part of its disk."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         rows = [line.split() for line in read(Path("/proc/self/mounts")).splitlines()]
@@ -148,18 +150,18 @@ class Sealing:
         """
         self._require_no_secret(tokens, kept)  # first, while ssh can still log in to mend it
         if not check:
-            self._quieten()
-        doomed, emptied = self._doomed(), self._emptied()
+            self._stop_writers()
+        removed, emptied = self._to_remove(), self._to_empty()
         if not check:
-            for _, path in doomed:
+            for _, path in removed:
                 remove(path)
             for _, path in emptied:
                 os.truncate(path, 0)
             os.sync()
-        return list(dict.fromkeys(f"remove {what}" for what, _ in (*doomed, *emptied)))
+        return list(dict.fromkeys(f"remove {what}" for what, _ in (*removed, *emptied)))
 
     def _require_no_secret(self, tokens: Collection[str], kept: Collection[str]) -> None:
-        found = self.disk.search(tokens, {path for _, path in (*self._doomed(), *self._emptied())})
+        found = self.disk.search(tokens, {path for _, path in (*self._to_remove(), *self._to_empty())})
         if found.tokens:
             cause = f"The cluster's token would stay in the image, in {listed(map(str, found.tokens))}."
             fix = "Take it out of there, or give the cluster a new token. Nothing has been sealed."
@@ -172,7 +174,7 @@ class Sealing:
             )
             raise refuse("key-in-image", cause, fix, permanent=True)
 
-    def _quieten(self) -> None:
+    def _stop_writers(self) -> None:
         """Or an agent, and journald until the machine is off, would write again what has been removed."""
         if self.disk.root != Path("/") or not has_systemd():
             return
@@ -181,7 +183,7 @@ class Sealing:
         if Path("/etc/machine-id") in self.disk.foreign:  # systemd has covered an empty one for this boot
             commands.run(["umount", "/etc/machine-id"], stall=PATIENCE)
 
-    def _doomed(self) -> list[tuple[str, Path]]:
+    def _to_remove(self) -> list[tuple[str, Path]]:
         root, homes = self.disk.root, self.disk.homes()
         found = [(what, path) for what, globs in _OF_THE_MACHINE.items() for path in _matches(root, globs)]
         found += [("logs", file) for file in self._logs() if _ROTATED.fullmatch(file.name)]
@@ -198,7 +200,7 @@ class Sealing:
             if self.disk.holds(path) and not (path.name == "machine-id" and path.is_symlink())
         ]
 
-    def _emptied(self) -> list[tuple[str, Path]]:
+    def _to_empty(self) -> list[tuple[str, Path]]:
         """Without its file, systemd would take the boot for an installation's first, and reset its units."""
         found = [("the machine id", self.disk.root / "etc/machine-id")]
         found += [("logs", file) for file in self._logs() if not _ROTATED.fullmatch(file.name)]

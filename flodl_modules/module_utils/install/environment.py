@@ -93,13 +93,13 @@ class _Build:
         self._run([*uv, "venv", *options, "--python", self._python(), str(folder)])
         install = [*uv, "pip", "install", "--python", python, *self._sources(), *self.recipe.requirements]
         *preferred, last = [[torch] for torch in self.recipe.torch] or [[]]
-        if not any(self._has(install + torch) for torch in preferred):
+        if not any(self._try_install(install + torch) for torch in preferred):
             self._run(install + last)
         self._run([python, "-I", "-c", "import " + ", ".join(self.recipe.imports)])
         standalone = self.recipe.python and str(self._standalone)
         _mark(folder, python=os.path.realpath(python), standalone=standalone)
 
-    def _has(self, install: list[str]) -> bool:
+    def _try_install(self, install: list[str]) -> bool:
         try:
             self._run(install)
         except Refusal as refusal:

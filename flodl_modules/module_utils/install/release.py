@@ -24,7 +24,7 @@ CREDENTIALS = "credentials.json"  # with which a deploy asks and steers the cont
 CERTIFICATE = "certificate.json"  # the user's own for HTTPS, and its key
 SECRETS = (TOKEN, CREDENTIALS, CERTIFICATE)
 SEAL = "seal.json"
-SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; the script's own shelf prunes them
+SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; ScriptStore prunes them
 TAKEN_UP = ("stages", "seed", "api_key_check")  # the settings that a running controller follows
 
 

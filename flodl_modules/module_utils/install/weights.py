@@ -34,35 +34,6 @@ SLOWEST = 1e6  # bytes a second
 
 
 @dataclass(frozen=True)
-class Packer:
-    python: Path
-    app: Path
-    precision: str
-    stall: float
-
-    @classmethod
-    def of(cls, layout: Layout, *, app: str, environment: str, precision: str, stall: float) -> Packer:
-        """`app` is the zipapp's path in the host's own folder."""
-        return cls(layout.envs / environment / "bin" / "python", layout.root / app, precision, stall)
-
-    def pack(self, files: Mapping[Path, Path]) -> None:
-        """Write each target from its source."""
-        paths = [str(path) for target, source in files.items() for path in (source, target)]
-        command = [str(self.python), "-I", "-c", _PROGRAM, str(self.app), self.precision, *paths]
-        ended = commands.run(command, stall=self.stall, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
-        if ended.ok:
-            return
-        try:
-            refusal = Refusal.from_json(json.loads(ended.output.rpartition("\n")[2]))
-        except (ValueError, LookupError, TypeError):
-            cause = f"Packing the weights at {self.precision} failed with status {ended.status}."
-            refusal = refuse(
-                "packing-failed", cause, "See the log, and check the host's memory.", log=ended.output
-            )
-        raise refusal
-
-
-@dataclass(frozen=True)
 class Store:
     """Where one node keeps its tensors. Nodes never share one, even on a shared `ckpt_dir`."""
 
@@ -145,6 +116,37 @@ def without_damaged(node: NodeSurvey, damaged: Collection[str]) -> NodeSurvey:
         "checked": {name: None if name in damaged else sha for name, sha in node["checked"].items()},
         "damaged": [name for name in node["checkpoint"] if name in damaged or name in node["damaged"]],
     }
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Converts units to a node's precision, with the runtime's code in the release's environment."""
+
+    python: Path
+    app: Path
+    precision: str
+    stall: float
+
+    @classmethod
+    def of(cls, layout: Layout, *, app: str, environment: str, precision: str, stall: float) -> Packer:
+        """`app` is the zipapp's path in the host's own folder."""
+        return cls(layout.envs / environment / "bin" / "python", layout.root / app, precision, stall)
+
+    def pack(self, files: Mapping[Path, Path]) -> None:
+        """Write each target from its source."""
+        paths = [str(path) for target, source in files.items() for path in (source, target)]
+        command = [str(self.python), "-I", "-c", _PROGRAM, str(self.app), self.precision, *paths]
+        ended = commands.run(command, stall=self.stall, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
+        if ended.ok:
+            return
+        try:
+            refusal = Refusal.from_json(json.loads(ended.output.rpartition("\n")[2]))
+        except (ValueError, LookupError, TypeError):
+            cause = f"Packing the weights at {self.precision} failed with status {ended.status}."
+            refusal = refuse(
+                "packing-failed", cause, "See the log, and check the host's memory.", log=ended.output
+            )
+        raise refusal
 
 
 def ensure_units(

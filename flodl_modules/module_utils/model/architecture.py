@@ -21,7 +21,7 @@ CLASSES = {
 _DEFAULT_KV_HEADS = {"llama": None, "mistral": 8, "qwen2": 32, "qwen3": 32}
 _DEFAULT_POSITIONS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
 
-# ConfigKeys that leave the logits alone: notes on origin, training settings, and defaults for generation.
+# Keys that leave the logits alone: notes on origin, training settings, and defaults for generation.
 _HARMLESS = frozenset(
     """
     name_or_path transformers_version transformers.js_config torch_dtype dtype is_llama_config
@@ -35,7 +35,7 @@ _HARMLESS = frozenset(
     no_repeat_ngram_size encoder_no_repeat_ngram_size remove_invalid_values
     """.split()  # noqa: SIM905 - a list would take a line a word
 )
-# ConfigKeys that change the logits, with the values at which they do not.
+# Keys that change the logits, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "rope_interleaved": (False,),

@@ -1,4 +1,4 @@
-"""The tensors that a checkpoint must hold, grouped into units, and how a unit lies on a node's disk."""
+"""The tensors that a checkpoint must hold, their grouping into units, and each unit's file name and size."""
 
 from __future__ import annotations
 

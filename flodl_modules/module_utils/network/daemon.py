@@ -15,13 +15,13 @@ from typing import Any
 
 from ..base.files import explain_os_error, write_json
 from ..base.findings import Refusal
-from .device import Device, is_raised, raise_guard
+from .device import Device, has_firewall, install_firewall
 from .hub import Hub
 from .role import Role, log
 from .settings import FORMAT, Names, NetworkSettings, read_record
 from .spoke import Spoke
 
-GUARD_TICKS = 5  # a reload of the host's firewall may have flushed it
+FIREWALL_TICKS = 5  # a reload of the host's firewall may have flushed it
 
 
 class _Service:
@@ -32,14 +32,14 @@ class _Service:
         self.role: Role | None = None
         self.published: dict[str, Any] = {}
 
-    def tend(self, tick: int) -> dict[str, Any]:
+    def reconcile(self, tick: int) -> dict[str, Any]:
         try:
-            if self.role is None or (tick % GUARD_TICKS == 0 and not is_raised(self.names)):
-                raise_guard(self.settings)
+            if self.role is None or (tick % FIREWALL_TICKS == 0 and not has_firewall(self.names)):
+                install_firewall(self.settings)
             if self.role is None:
                 kind = Hub if self.settings.hub else Spoke
                 self.role = kind(self.settings, self.names.secret.read_text())
-            return self.role.tend(tick)
+            return self.role.reconcile(tick)
         except OSError as error:
             return {"connected": False, "fault": explain_os_error(error).to_json()}
         except Refusal as refusal:
@@ -59,7 +59,7 @@ class _Service:
         return bool(read_record(self.names.settings).get("version", self.version) != self.version)
 
 
-def _announce() -> None:
+def _notify_ready() -> None:
     """Tell systemd that what waits for the network may start."""
     if place := os.environ.pop("NOTIFY_SOCKET", ""):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stream:
@@ -79,13 +79,13 @@ def main() -> None:
     service = _Service(Names(sys.argv[1]))
     try:
         for tick in itertools.count():
-            service.publish(service.tend(tick))
-            _announce()
+            service.publish(service.reconcile(tick))
+            _notify_ready()
             time.sleep(1)
             if service.is_outdated:  # the interfaces, and wireguard-go, stay as they are
                 os.execv(sys.executable, [sys.executable, "-IS", *sys.argv])
-    except SystemExit:  # the guard stays, so that nothing meant for the tunnel leaves by another way
-        for name in (service.names.door, service.names.interface):
+    except SystemExit:  # the firewall stays, so that nothing meant for the tunnel leaves by another way
+        for name in (service.names.enrolment, service.names.interface):
             Device(name).remove()
         with contextlib.suppress(OSError):
             service.names.status.unlink()

@@ -1,9 +1,7 @@
 """One WireGuard interface, and the nftables table that keeps it apart from other networks.
 
-Private keys reach `wg` on its standard input.
-
-Linux takes a packet for any of its addresses on any interface. Binding to the private address is therefore
-not enough: a neighbour on the LAN could simply route to it.
+Private keys reach `wg` on its standard input. The table is needed because Linux takes a packet for any of its
+addresses on any interface: a neighbour on the LAN could simply route to the private address.
 """
 
 from __future__ import annotations
@@ -20,11 +18,12 @@ from ..base.commands import SERVICE_PATH
 from ..base.findings import Refusal, refuse
 from .settings import Names, NetworkSettings
 
-PATIENCE = 20.0
+TIMEOUT = 20.0
 KEEPALIVE = 25  # seconds; shorter than a NAT's memory
 
 
 def tool(*command: str, input: str = "") -> str:
+    """The output of `wg`, `ip` or `nft`."""
     try:
         ended = subprocess.run(
             command,
@@ -32,14 +31,14 @@ def tool(*command: str, input: str = "") -> str:
             input=input,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             env={"PATH": SERVICE_PATH, "LC_ALL": "C"},
         )
         if ended.returncode == 0:
             return ended.stdout
         said = " ".join((ended.stderr or ended.stdout).split())[-400:]
     except (OSError, subprocess.TimeoutExpired) as error:
-        said = getattr(error, "strerror", None) or f"no answer in {PATIENCE:g} s"
+        said = getattr(error, "strerror", None) or f"no answer in {TIMEOUT:g} s"
     fix = "Check that root may create WireGuard interfaces and nftables rules here."
     raise refuse("network-failed", f"`{' '.join(command[:4])}` failed: {said}", fix)
 
@@ -59,7 +58,7 @@ class Peer:
 
     endpoint: str | None
     routes: str  # its allowed IPs
-    greeted: int  # when a handshake last succeeded, or 0
+    last_handshake: int  # its time, or 0 if none has succeeded
 
 
 def parse_dump(text: str) -> tuple[str, int, dict[str, Peer]]:
@@ -104,12 +103,12 @@ class Device:
             tool(userspace_program(), self.name)  # it goes into the background, and ends with its interface
 
     def set_peer(
-        self, key: str, *, routes: str | None = None, endpoint: str | None = None, greet: bool = False
+        self, key: str, *, routes: str | None = None, endpoint: str | None = None, keepalive: bool = False
     ) -> None:
-        """With `greet`, a handshake starts at once, and is tried for as long as it fails."""
+        """With `keepalive`, a handshake starts at once, and is tried for as long as it fails."""
         options = [] if routes is None else ["allowed-ips", routes]
         options += ["endpoint", endpoint] if endpoint else []
-        options += ["persistent-keepalive", str(KEEPALIVE)] if greet else []
+        options += ["persistent-keepalive", str(KEEPALIVE)] if keepalive else []
         tool("wg", "set", self.name, "peer", key, *options)
 
     def drop_peer(self, key: str) -> None:
@@ -124,28 +123,28 @@ class Device:
 def rules(settings: NetworkSettings) -> str:
     """The whole table. It only ever drops, so it opens nothing that another table closes."""
     names, subnet, inner = settings.names, settings.subnet, settings.inner_port
-    main, door = f'"{names.interface}"', f'"{names.door}"'
-    ours = f'{{ {main}, {door}, "lo" }}'
+    main, enrolment = f'"{names.interface}"', f'"{names.enrolment}"'
+    ours = f'{{ {main}, {enrolment}, "lo" }}'
     chains = {
         "prerouting priority -350": [
             f"iifname != {ours} ip daddr {subnet} drop",
             f"iifname != {ours} ip saddr {subnet} drop",
         ],
         "input priority -10": [
-            f"iifname {door} tcp {'dport' if settings.hub else 'sport'} {inner} accept",
-            f"iifname {door} drop",
+            f"iifname {enrolment} tcp {'dport' if settings.hub else 'sport'} {inner} accept",
+            f"iifname {enrolment} drop",
         ],
         "forward priority -10": [
             *([f"iifname {main} oifname {main} accept"] if settings.hub else []),
-            f"iifname {{ {main}, {door} }} drop",
-            f"oifname {{ {main}, {door} }} drop",
+            f"iifname {{ {main}, {enrolment} }} drop",
+            f"oifname {{ {main}, {enrolment} }} drop",
         ],
         "output priority -10": [
             f"oifname != {ours} ip daddr {subnet} drop",  # while the interface is away
             f"oifname {main} icmp type redirect drop",  # a relayed host has no shorter way
-            # The hub's last words to a guest that has left the door get no answer in the clear.
-            f"icmp type destination-unreachable icmp code 3 @th,224,16 {settings.door_port} drop",
-            f"icmpv6 type destination-unreachable icmpv6 code 4 @th,384,16 {settings.door_port} drop",
+            # The hub's last packets to a host that has finished enrolling get no answer in the clear.
+            f"icmp type destination-unreachable icmp code 3 @th,224,16 {settings.enrolment_port} drop",
+            f"icmpv6 type destination-unreachable icmpv6 code 4 @th,384,16 {settings.enrolment_port} drop",
         ],
     }
     lines = [f"table inet {names.table}", f"delete table inet {names.table}", f"table inet {names.table} {{"]
@@ -154,19 +153,19 @@ def rules(settings: NetworkSettings) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def is_raised(names: Names) -> bool:
+def has_firewall(names: Names) -> bool:
     try:
         return "drop" in tool("nft", "list", "table", "inet", names.table)
     except Refusal:
         return False
 
 
-def raise_guard(settings: NetworkSettings) -> None:
+def install_firewall(settings: NetworkSettings) -> None:
     tool("nft", "-f", "-", input=rules(settings))
 
 
-def lower_guard(names: Names) -> None:
-    if is_raised(names):
+def remove_firewall(names: Names) -> None:
+    if has_firewall(names):
         tool("nft", "delete", "table", "inet", names.table)
 
 

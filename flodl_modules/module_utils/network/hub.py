@@ -17,13 +17,13 @@ from ..base.findings import Refusal, refuse
 from . import role
 from .device import forward_within
 from .role import Role, log, spawn
-from .settings import DOOR_SIZE, MAX_HOSTS, NetworkSettings
+from .settings import ENROLMENT_SIZE, MAX_HOSTS, NetworkSettings
 
 SILENCE = 600.0  # seconds without proof of the token, after which a host is no peer, but keeps its address
 MAX_ADDRESSES = 4
 _KEY = re.compile(r"[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=")
 MAX_CALLERS = 64
-DOOR_TICKS = 3
+ENROLMENT_TICKS = 3
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Lease:
     key: str
     host: str
     address: str
-    addresses: list[str] = field(default_factory=list)  # outside the tunnel, in its own words
+    addresses: list[str] = field(default_factory=list)  # outside the tunnel, as it reports them
     endpoint: str | None = None  # where its packets come from
     active: bool = True
 
@@ -43,9 +43,11 @@ class Lease:
 
 
 class Leases:
+    """The address of each host that has enrolled, by its public key."""
+
     def __init__(self, subnet: str, stored: Iterable[Mapping[str, Any]], now: float) -> None:
         self._network = ipaddress.IPv4Network(subnet)
-        self._positions = range(2, self._network.num_addresses - DOOR_SIZE)
+        self._positions = range(2, self._network.num_addresses - ENROLMENT_SIZE)
         self._leases = {one["key"]: Lease(**one) for one in stored if self._is_for_hosts(one["address"])}
         self._heard = dict.fromkeys(self._leases, now)
 
@@ -77,21 +79,21 @@ class Leases:
         except ValueError:
             return False
 
-    def _free_address(self, host: str, wish: object) -> str:
-        room = min(len(self._positions), MAX_HOSTS)
-        if len(self._leases) >= room:
+    def _free_address(self, host: str, wanted: object) -> str:
+        most = min(len(self._positions), MAX_HOSTS)
+        if len(self._leases) >= most:
             silent = [key for key, lease in self._leases.items() if not lease.active]
             if not silent:
                 cause = (
-                    f"The private network {self._network} holds {room} hosts besides the hub, and is full."
+                    f"The private network {self._network} holds {most} hosts besides the hub, and is full."
                 )
                 fix = f"Give deploy.wireguard.subnet a shorter prefix. No network holds over {MAX_HOSTS}."
                 raise refuse("network-full", cause, fix)
             oldest = min(silent, key=self._heard.__getitem__)
             del self._leases[oldest], self._heard[oldest]
         taken = {lease.address for lease in self._leases.values()}
-        if self._is_for_hosts(wish) and wish not in taken:
-            return str(wish)
+        if self._is_for_hosts(wanted) and wanted not in taken:
+            return str(wanted)
         start, count = int(digest(host), 16), len(self._positions)
         addresses = (str(self._network[self._positions[(start + step) % count]]) for step in range(count))
         return next(address for address in addresses if address not in taken)
@@ -124,13 +126,13 @@ class Hub(Role):
         self._peers: set[str] = set()
         self._served: set[str] = set()
 
-    def tend(self, tick: int) -> dict[str, Any]:
+    def reconcile(self, tick: int) -> dict[str, Any]:
         with self.lock:
             self._match_peers()
         forward_within(self.settings.names)
         self._serve(self.settings.hub_address)
-        if tick % DOOR_TICKS == 0 or len(self._served) < 2:
-            self._serve(role.keep_open(self.settings, self.secret))
+        if tick % ENROLMENT_TICKS == 0 or len(self._served) < 2:
+            self._serve(role.ensure_enrolment(self.settings, self.secret))
         peers = {one["address"]: {"host": one["host"], "path": "direct"} for one in self._members}
         return {"address": self.settings.hub_address, "connected": True, "peers": peers}
 
@@ -144,7 +146,7 @@ class Hub(Role):
         for key, lease in active.items():
             if key not in peers:
                 self._add(lease)
-            elif peers[key].greeted:
+            elif peers[key].last_handshake:
                 lease.endpoint = peers[key].endpoint
         self.store(self._leases.to_json())
         self._members = self._leases.members()
@@ -153,7 +155,9 @@ class Hub(Role):
     def _add(self, lease: Lease) -> None:
         """After a reboot the hub calls first, as a spoke takes 15 s to notice that its session is gone."""
         routes = f"{lease.address}/32"
-        self.device.set_peer(lease.key, routes=routes, endpoint=lease.endpoint, greet=bool(lease.endpoint))
+        self.device.set_peer(
+            lease.key, routes=routes, endpoint=lease.endpoint, keepalive=bool(lease.endpoint)
+        )
         self._peers.add(lease.key)
         log.info("%s has %s", lease.host, lease.address)
 
@@ -163,22 +167,22 @@ class Hub(Role):
             self._served.add(address)
 
     def _accept(self, server: socket.socket) -> None:
-        places = threading.Semaphore(MAX_CALLERS)
+        free = threading.Semaphore(MAX_CALLERS)
 
-        def attend(stream: socket.socket, caller: tuple[str, int]) -> None:
+        def handle(stream: socket.socket, caller: tuple[str, int]) -> None:
             try:
                 with stream, contextlib.suppress(OSError, RecursionError):
                     role.answer(stream, self.secret, self._renew)
             except Refusal:
                 log.warning("%s did not prove the token", caller[0])
             finally:
-                places.release()
+                free.release()
 
-        while places.acquire():
+        while free.acquire():
             try:
-                spawn(attend, *server.accept())
+                spawn(handle, *server.accept())
             except OSError:
-                places.release()
+                free.release()
                 time.sleep(0.1)
 
     def _renew(self, request: Any) -> dict[str, Any]:

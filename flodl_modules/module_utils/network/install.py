@@ -96,7 +96,7 @@ def ensure_network(
     if found := obstacles(settings):
         raise Refusal(found)
     names, app = settings.names, zipapp()
-    steps = _make_way(settings, in_use=in_use, check=check)
+    steps = _remove_if_other(settings, in_use=in_use, check=check)
     version = digest([settings.to_json(), hashlib.sha256(app).hexdigest(), proof.fingerprint(secret)])
     record = {"format": FORMAT, "version": version, "settings": settings.to_json()}
     wanted = {  # the settings come after what they announce
@@ -130,7 +130,7 @@ def ensure_network(
     return steps
 
 
-def _make_way(settings: NetworkSettings, *, in_use: bool, check: bool) -> list[str]:
+def _remove_if_other(settings: NetworkSettings, *, in_use: bool, check: bool) -> list[str]:
     """Another subnet, port or hub is another network."""
     old = NetworkSettings.installed(settings.cluster)
     if old is None or old.identity == settings.identity:
@@ -168,9 +168,9 @@ def remove_network(cluster: str, *, check: bool) -> list[str]:
         systemd = has_systemd()
         if systemd and (unit.is_file() or _runs(names)):  # it outlives a deleted or masked unit
             systemctl("stop", names.unit)
-        for name in (names.door, names.interface):
+        for name in (names.enrolment, names.interface):
             device.Device(name).remove()
-        device.lower_guard(names)
+        device.remove_firewall(names)
         _unit(names).remove()
         for path in (names.status, names.folder):
             remove(path)

@@ -43,7 +43,7 @@ def obstacles(settings: NetworkSettings) -> list[Finding]:
 
 def _overlaps(settings: NetworkSettings) -> list[Finding]:
     addresses = [(name, ipaddress.IPv4Network(ip)) for name, ip in interfaces() if ":" not in ip]
-    ours = (settings.names.interface, settings.names.door)
+    ours = (settings.names.interface, settings.names.enrolment)
     for name, route in (*routes(), *addresses):
         if name not in ours and route.prefixlen >= WIDEST and route.overlaps(settings.network):
             cause = f"The private network's {settings.subnet} overlaps {route}, which is on {name} here."
@@ -55,7 +55,7 @@ def _overlaps(settings: NetworkSettings) -> list[Finding]:
 def _held_ports(settings: NetworkSettings) -> Iterator[Finding]:
     running = NetworkSettings.installed(settings.cluster)
     ours = range(running.port, running.inner_port + 1) if running else ()
-    for port in (settings.port, settings.door_port if settings.hub else settings.inner_port):
+    for port in (settings.port, settings.enrolment_port if settings.hub else settings.inner_port):
         try:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as trial:
                 trial.bind(("", 0 if port in ours else port))

@@ -1,9 +1,9 @@
-"""What the hub and a spoke share: their keys, the way in for a new host, and their messages.
+"""What the hub and a spoke share: their keys and state, enrolment, and the messages of a lease.
 
-WireGuard answers only keys that it knows. So the hub keeps a second interface, whose own key and whose
-guests' keys all derive from the token. A newcomer takes one of those places at random, for one request.
+WireGuard answers only keys that it knows. So the hub keeps a second interface for enrolment, on which every
+key derives from the token. A new host takes one of its slots at random, for one request.
 
-Both ends prove the secret, although WireGuard carries them: any user of either host can open these sockets.
+Both ends prove the secret, although WireGuard carries the messages: any local user can open these sockets.
 """
 
 from __future__ import annotations
@@ -28,77 +28,19 @@ from ..base.proof import new_nonce, prove, verify
 from .device import Device, Peer, public_key, tool
 from .settings import FORMAT, NetworkSettings, read_record
 
-PLACES = range(2, 66)  # positions in the door's subnet; two guests in one place both try again
+SLOTS = range(2, 66)  # positions in the enrolment subnet; two hosts in one slot both try again
 HUB = 1
-STAY = 8.0  # seconds
-log = logging.getLogger("network")
+SLOT_SECONDS = 8.0  # after a handshake, until the slot is cleared for the next host
 TIME_LIMIT = 6.0  # for each line; time for a second handshake
 MAX_REQUEST = 4096
 MAX_REPLY = 1 << 20
 
-
-@functools.lru_cache(maxsize=None)
-def _stretched(secret: str, cluster: str) -> str:
-    """Slow on purpose: a WireGuard handshake shows whether a guess at either end's public key is right."""
-    salt = f"flodl-deploy/door/1/{cluster}".encode()
-    return hashlib.scrypt(secret.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=64 << 20).hex()
-
-
-@functools.lru_cache(maxsize=None)
-def _keys(secret: str, cluster: str, place: int) -> tuple[str, str]:
-    seed = prove(_stretched(secret, cluster), "door", place)
-    private = base64.b64encode(bytes.fromhex(seed)).decode()
-    return private, public_key(private)
-
-
-def keep_open(settings: NetworkSettings, secret: str) -> str:
-    """The hub's side. Returns its address there."""
-    device, addresses = Device(settings.names.door), settings.door_network
-    own = _keys(secret, settings.cluster, HUB)
-    peers = device.ensure(own, settings.door_port, f"{addresses[HUB]}/{addresses.prefixlen}", settings.mtu)
-    guests = {_keys(secret, settings.cluster, place)[1]: f"{addresses[place]}/32" for place in PLACES}
-    # WireGuard would call a guest that has left for minutes, and refuse the next if its clock is behind.
-    left = {key for key, peer in peers.items() if peer.greeted and abs(time.time() - peer.greeted) > STAY}
-    for key in (peers.keys() - guests.keys()) | left:
-        device.drop_peer(key)
-    for key in guests.keys() - (peers.keys() - left):
-        device.set_peer(key, routes=guests[key])
-    return str(addresses[HUB])
-
-
-@contextlib.contextmanager
-def connect(settings: NetworkSettings, secret: str, hub_ip: str) -> Iterator[str]:
-    """A guest's side. Gives the hub's address, for the length of the block."""
-    device, addresses, place = Device(settings.names.door), settings.door_network, random.choice(PLACES)
-    try:
-        own = _keys(secret, settings.cluster, place)
-        device.ensure(own, 0, f"{addresses[place]}/{addresses.prefixlen}", settings.mtu)
-        device.set_peer(
-            _keys(secret, settings.cluster, HUB)[1],
-            routes=f"{addresses[HUB]}/32",
-            endpoint=join_address(hub_ip, settings.door_port),
-        )
-        yield str(addresses[HUB])
-    finally:
-        device.remove()
-
-
-def spawn(work: Callable[..., object], *arguments: object) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
-
-
-def own_keys(folder: Path) -> tuple[str, str]:
-    """Made here, and only ever given to `wg`. A copy of this disk on another machine makes its own."""
-    identity = Path("/etc/machine-id")
-    machine = identity.read_text().strip() if identity.exists() else ""
-    record = read_record(folder / "key.json")
-    if record.get("machine") != machine:
-        record = {"format": FORMAT, "machine": machine, "private": tool("wg", "genkey").strip()}
-        write_json(folder / "key.json", record, 0o600)
-    return record["private"], public_key(record["private"])
+log = logging.getLogger("network")
 
 
 class Role:
+    """What `Hub` and `Spoke` have in common: this host's keys, its interface and its stored state."""
+
     def __init__(self, settings: NetworkSettings, secret: str) -> None:
         self.settings, self.secret = settings, secret
         self.keys = own_keys(settings.names.folder)
@@ -108,7 +50,7 @@ class Role:
         record = read_record(self._file)
         self.stored = record.get("state") if record.get("key") == self.keys[1] else None
 
-    def tend(self, tick: int) -> dict[str, Any]:
+    def reconcile(self, tick: int) -> dict[str, Any]:
         """Bring the interface in line. Called every second; returns the status."""
         raise NotImplementedError
 
@@ -125,6 +67,71 @@ class Role:
                 write_json(self._file, {"format": FORMAT, "key": self.keys[1], "state": state}, 0o600)
             except OSError as error:  # a full disk must not stop the tunnel
                 log.warning("cannot write %s: %s", self._file, error.strerror)
+
+
+def own_keys(folder: Path) -> tuple[str, str]:
+    """Made here, and only ever given to `wg`. A copy of this disk on another machine makes its own."""
+    identity = Path("/etc/machine-id")
+    machine = identity.read_text().strip() if identity.exists() else ""
+    record = read_record(folder / "key.json")
+    if record.get("machine") != machine:
+        record = {"format": FORMAT, "machine": machine, "private": tool("wg", "genkey").strip()}
+        write_json(folder / "key.json", record, 0o600)
+    return record["private"], public_key(record["private"])
+
+
+def spawn(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+@functools.lru_cache(maxsize=None)
+def _stretched(secret: str, cluster: str) -> str:
+    """Slow on purpose: a WireGuard handshake shows whether a guess at either end's public key is right."""
+    salt = f"flodl-deploy/door/1/{cluster}".encode()  # "door" is enrolment; the word is part of the protocol
+    return hashlib.scrypt(secret.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=64 << 20).hex()
+
+
+@functools.lru_cache(maxsize=None)
+def _keys(secret: str, cluster: str, slot: int) -> tuple[str, str]:
+    seed = prove(_stretched(secret, cluster), "door", slot)
+    private = base64.b64encode(bytes.fromhex(seed)).decode()
+    return private, public_key(private)
+
+
+def ensure_enrolment(settings: NetworkSettings, secret: str) -> str:
+    """Keep the hub's enrolment interface up, with a peer for each slot. Returns the hub's address there."""
+    device, addresses = Device(settings.names.enrolment), settings.enrolment_network
+    own = _keys(secret, settings.cluster, HUB)
+    peers = device.ensure(
+        own, settings.enrolment_port, f"{addresses[HUB]}/{addresses.prefixlen}", settings.mtu
+    )
+    slots = {_keys(secret, settings.cluster, slot)[1]: f"{addresses[slot]}/32" for slot in SLOTS}
+    # WireGuard would call a host that has left for minutes, and refuse the next if its clock is behind.
+    used = {key: peer.last_handshake for key, peer in peers.items() if peer.last_handshake}
+    left = {key for key, when in used.items() if abs(time.time() - when) > SLOT_SECONDS}
+    for key in (peers.keys() - slots.keys()) | left:
+        device.drop_peer(key)
+    for key in slots.keys() - (peers.keys() - left):
+        device.set_peer(key, routes=slots[key])
+    return str(addresses[HUB])
+
+
+@contextlib.contextmanager
+def connect(settings: NetworkSettings, secret: str, hub_ip: str) -> Iterator[str]:
+    """Bring up a new host's enrolment interface for the length of the block. Gives the hub's address."""
+    device, addresses = Device(settings.names.enrolment), settings.enrolment_network
+    slot = random.choice(SLOTS)
+    try:
+        own = _keys(secret, settings.cluster, slot)
+        device.ensure(own, 0, f"{addresses[slot]}/{addresses.prefixlen}", settings.mtu)
+        device.set_peer(
+            _keys(secret, settings.cluster, HUB)[1],
+            routes=f"{addresses[HUB]}/32",
+            endpoint=join_address(hub_ip, settings.enrolment_port),
+        )
+        yield str(addresses[HUB])
+    finally:
+        device.remove()
 
 
 def _send(stream: socket.socket, **message: Any) -> None:

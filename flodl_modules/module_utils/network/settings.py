@@ -13,7 +13,7 @@ from ..base.proof import prove
 
 FORMAT = 1
 PREFIX = "flodl-"  # of every interface
-DOOR_SIZE = 128  # the subnet's last addresses, which serve enrolment
+ENROLMENT_SIZE = 128  # the subnet's last addresses, which serve enrolment
 MAX_HOSTS = 1024
 
 
@@ -47,7 +47,8 @@ class Names:
         return PREFIX + digest(self.cluster)[:6]
 
     @property
-    def door(self) -> str:
+    def enrolment(self) -> str:
+        """The interface through which a new host gets its lease."""
         return f"{PREFIX}d-{digest(self.cluster)[:6]}"
 
     @property
@@ -120,11 +121,11 @@ class NetworkSettings:
         return hub_address(self.subnet)
 
     @property
-    def door_network(self) -> ipaddress.IPv4Network:
-        return ipaddress.IPv4Network(f"{self.network[-DOOR_SIZE]}/25")
+    def enrolment_network(self) -> ipaddress.IPv4Network:
+        return ipaddress.IPv4Network(f"{self.network[-ENROLMENT_SIZE]}/25")
 
     @property
-    def door_port(self) -> int:
+    def enrolment_port(self) -> int:
         return self.port + 1
 
     @property

@@ -24,21 +24,23 @@ from .device import Device, Peer
 from .role import Role, log, spawn
 from .settings import NetworkSettings
 
+RENEW_EVERY = 3.0
+TRIES = 3  # through the tunnel, before enrolling again
 _HEADERS = 28  # IPv4 and UDP
 _CALL, _REPLY = b"?", b"!"
 # In ticks of about a second. A starved process counts none, so it blames no path.
 TRIAL = 10  # for each of a peer's addresses
 ECHO_EVERY = 2
 SILENCE = 8
-REST = 10
-LONG_REST = 600  # for a path that carries handshakes and no data
+RETRY = 10
+LONG_RETRY = 600  # for a path that carries handshakes and no data
 
 Member = Mapping[str, Any]
-RENEW_EVERY = 3.0
-TRIES = 3  # through the tunnel, before enrolling again
 
 
 class Echo:
+    """Sends and answers the full-size UDP packets that show whether a direct path carries data."""
+
     def __init__(self, address: str, port: int, mtu: int) -> None:
         self.address, self._port, self._size = address, port, mtu - _HEADERS
         self._heard: set[str] = set()
@@ -68,7 +70,7 @@ class Echo:
                         self._heard.add(sender[0])
 
 
-def may_meet(one: Member, other: Member) -> bool:
+def may_connect(one: Member, other: Member) -> bool:
     """Two hosts behind NAT may share a LAN. One alone behind it cannot be dialled, so it is relayed."""
     return bool(one["nat"] == other["nat"] or one["seen_at"] == other["seen_at"])
 
@@ -78,22 +80,24 @@ class _Path:
     since: int  # the tick of the last echo, or of the start of its trial
     echoed: bool = False
     attempt: int = 0
-    rests_until: int = 0
+    retry_at: int = 0
 
 
 class Paths:
+    """Chooses for each other spoke between a direct path and the hub."""
+
     def __init__(self, device: Device, port: int, call: Callable[[str], None]) -> None:
         """`call` asks a private address for an echo."""
         self._device, self._port, self._call = device, port, call
         self._paths: dict[str, _Path] = {}
 
-    def tend(
+    def reconcile(
         self, tick: int, own: str, members: Sequence[Member], peers: Mapping[str, Peer], echoes: set[str]
     ) -> dict[str, Any]:
         """`own` is this host's key, and `peers` leaves the hub out. Returns each other member's path."""
         me = next((one for one in members if one["key"] == own), None)
         others = {one["key"]: one for one in members if one is not me}
-        tried = {key: one for key, one in others.items() if me and one["addresses"] and may_meet(me, one)}
+        tried = {key: one for key, one in others.items() if me and one["addresses"] and may_connect(me, one)}
         for key in peers.keys() - tried.keys():
             self._device.drop_peer(key)
         self._paths = {key: self._paths.get(key) or _Path(tick) for key in tried}
@@ -110,10 +114,10 @@ class Paths:
     def _step(self, tick: int, member: Member, peer: Peer | None, echoed: bool) -> bool:
         key, route = member["key"], f"{member['address']}/32"
         path = self._paths[key]
-        if peer is None or not (peer.greeted or peer.routes):
-            if tick >= path.rests_until and (peer is None or tick - path.since >= TRIAL):
+        if peer is None or not (peer.last_handshake or peer.routes):
+            if tick >= path.retry_at and (peer is None or tick - path.since >= TRIAL):
                 address = member["addresses"][path.attempt % len(member["addresses"])]
-                self._device.set_peer(key, endpoint=join_address(address, self._port), greet=True)
+                self._device.set_peer(key, endpoint=join_address(address, self._port), keepalive=True)
                 path.since, path.attempt = tick, path.attempt + 1
             return False
         if peer.routes != route:
@@ -124,7 +128,7 @@ class Paths:
             path.since, path.echoed = tick, True
         elif tick - path.since > SILENCE:
             self._device.drop_peer(key)
-            self._paths[key] = _Path(tick, rests_until=tick + (REST if path.echoed else LONG_REST))
+            self._paths[key] = _Path(tick, retry_at=tick + (RETRY if path.echoed else LONG_RETRY))
             log.info("%s has fallen silent, and is reached through the hub", member["host"])
             return False
         if tick % ECHO_EVERY == 0:
@@ -133,13 +137,13 @@ class Paths:
 
 
 def no_answer(settings: NetworkSettings, why: str) -> Refusal:
-    names, ports = settings.names, f"{settings.port} and {settings.door_port}"
+    names, ports = settings.names, f"{settings.port} and {settings.enrolment_port}"
     cause = (
         f"The controller's host, at {' or '.join(settings.endpoints)}, does not answer over WireGuard: {why}."
     )
     fix = (
         f"Let UDP through to its ports {ports}, and let its firewall accept the interfaces {names.interface} "
-        f"and {names.door}. It must have been deployed with this cluster's name, subnet and token."
+        f"and {names.enrolment}. It must have been deployed with this cluster's name, subnet and token."
     )
     return refuse("network-unreachable", cause, fix)
 
@@ -152,18 +156,20 @@ class Spoke(Role):
         self._echo: Echo | None = None
         self._paths = Paths(self.device, settings.port, lambda address: self._echoes().call(address))
         self._started = False
-        Device(settings.names.door).remove()
+        Device(settings.names.enrolment).remove()
 
-    def tend(self, tick: int) -> dict[str, Any]:
+    def reconcile(self, tick: int) -> dict[str, Any]:
         with self.lock:
             if not self._started:
                 self._started = True
-                spawn(self._keep_in_touch)
+                spawn(self._keep_lease)
             lease = self._lease
             status = {"address": lease.get("address"), **self._contact}
             if lease:
                 peers, own = self._match_hub(), self.keys[1]
-                status["peers"] = self._paths.tend(tick, own, lease["members"], peers, self._echoes().heard())
+                status["peers"] = self._paths.reconcile(
+                    tick, own, lease["members"], peers, self._echoes().heard()
+                )
                 status["nat"] = any(one["nat"] for one in lease["members"] if one["key"] == own)
         return status
 
@@ -179,15 +185,15 @@ class Spoke(Role):
             self.device.drop_peer(key)
         if peers.pop(key, None) is None or afresh:
             endpoint = join_address(self._lease["hub_ip"], self.settings.port)
-            self.device.set_peer(key, routes=self.settings.subnet, endpoint=endpoint, greet=True)
+            self.device.set_peer(key, routes=self.settings.subnet, endpoint=endpoint, keepalive=True)
         return peers
 
-    def _keep_in_touch(self) -> None:
-        failures, turns = 0, itertools.count()
+    def _keep_lease(self) -> None:
+        failures, attempts = 0, itertools.count()
         while True:
             try:
                 if not self._lease or failures >= TRIES:
-                    self._enrol(next(turns))
+                    self._enrol(next(attempts))
                     failures = 0
                 self._renew(self.settings.hub_address, self._lease["hub_ip"])
                 failures, fault = 0, None
@@ -198,11 +204,11 @@ class Spoke(Role):
             self._contact = {"connected": fault is None, "fault": fault and fault.to_json()}
             time.sleep((1.0 if fault else RENEW_EVERY) * random.uniform(0.8, 1.2))
 
-    def _enrol(self, turn: int) -> None:
+    def _enrol(self, attempt: int) -> None:
         ips = [ip for name in self.settings.endpoints for ip in resolve(name) if not is_loopback(ip)]
         if not ips:
             raise no_answer(self.settings, "this host cannot resolve that name")
-        hub_ip = ips[turn % len(ips)]
+        hub_ip = ips[attempt % len(ips)]
         with role.connect(self.settings, self.secret, hub_ip) as address:
             self._renew(address, hub_ip)
         with self.lock:

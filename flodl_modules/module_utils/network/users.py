@@ -1,4 +1,4 @@
-"""Who depends on the network that is installed on this host."""
+"""Checks before the private network changes: whether a service uses it, and whose name and token it has."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""A deploy's two steps for a script: read it and its requirements, then install it.
+"""A deploy's two steps for a script: read it and its requirements.txt, then install it.
 
-Reads a requirements.txt. What each line means is judged on the control node.
+What each requirement means is judged on the control node.
 """
 
 from __future__ import annotations
@@ -40,44 +40,6 @@ _INCLUDE = re.compile(r"(?:-r\s*|--requirement[\s=]+)(\S.*)")
 _COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
 
 
-def read_requirements(*folders: Path) -> list[str]:
-    """The lines of the file in the first folder that has one, and of those that it includes."""
-    queue = [folder / NAME for folder in folders if (folder / NAME).is_file()][:1]
-    found = set()
-    for file in queue:
-        for line in _lines(file):
-            include = _INCLUDE.fullmatch(line)
-            if include is None and (option := re.search(r"(?:^|\s)(--[\w-]{0,40}|-.?)", line)):
-                fix = "Keep only requirements and -r there. deploy.index and deploy.wheels name sources."
-                raise bad_requirement(f"{file.name} has the option {option[1]!r}", fix)
-            if include is None:
-                found.add(line)
-            elif (other := Path(os.path.normpath(file.parent / include[1]))) not in queue:
-                queue.append(other)
-        if len(queue) > MOST_FILES:
-            raise bad_requirement(f"{NAME} includes over {MOST_FILES} files", "Join them.")
-    return sorted(found)
-
-
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(LARGEST + 1)
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", None) or "it is not text"
-        raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
-    if len(data) > LARGEST:
-        raise bad_requirement(f"{file} is larger than {LARGEST >> 10} KiB", "Shorten it.")
-    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
-        if line := re.sub(r"(^|\s)#.*", "", line).strip():
-            yield line
-
-
-def bad_requirement(why: str, fix: str) -> Refusal:
-    return refuse("bad-requirement", f"The script's requirements cannot be met: {why}.", fix, permanent=True)
-
-
 def is_python(script: Path) -> bool:
     """Anything else is a program, which torchrun starts as it is."""
     with script.open("rb") as stream:
@@ -97,7 +59,7 @@ def given_script(path: Path) -> Script:
 
 @dataclass(frozen=True)
 class Preparation:
-    shelf: ScriptStore
+    store: ScriptStore
     key: str
     origin: Order | Path  # join.source or join.bin
     env: Mapping[str, str]
@@ -111,9 +73,9 @@ class Preparation:
         if check:
             return self._unchanged(order)
         require_fetchable(order)
-        with locked(self.shelf.root / "lock", LOCK_WAIT):
+        with locked(self.store.root / "lock", LOCK_WAIT):
             remove(order.folder.log)
-            commit = fetch(order, Shell(self.stall, order.folder.log, self.shelf.mark))
+            commit = fetch(order, Shell(self.stall, order.folder.log, self.store.mark))
             return self._describe(order, commit)[0]
 
     def preview(self) -> list[str]:
@@ -123,7 +85,7 @@ class Preparation:
         return _locate(order, tree)[1] if tree and isinstance(order, Order) else []
 
     def _unchanged(self, order: Order) -> Script | None:
-        record, shell = self.shelf.read(self.key), Shell(self.stall)
+        record, shell = self.store.read(self.key), Shell(self.stall)
         if record is None or not tree_of(order).is_dir():
             return None
         commit = remote_commit(order, shell) if order.origin.ref else None
@@ -144,33 +106,33 @@ class Preparation:
 
     def is_in_place(self, record: Record) -> bool:
         tree = record.script.tree
-        return self.shelf.read(self.key) == record and (tree is None or _is_whole(self.shelf.trees / tree))
+        return self.store.read(self.key) == record and (tree is None or _is_whole(self.store.trees / tree))
 
     def install(self, record: Record) -> None:
         script, order = record.script, self.origin
-        python = self.shelf.python(next(iter(record.environments.values())))
-        with locked(self.shelf.root / "lock", LOCK_WAIT):
+        python = self.store.python(next(iter(record.environments.values())))
+        with locked(self.store.root / "lock", LOCK_WAIT):
             if isinstance(order, Path):
                 self._check_syntax(python, order)
-            elif not _is_whole(self.shelf.trees / str(script.tree)):
-                self._lay_down(order, script, python)
-            self.shelf.write(self.key, record)
-            with self.shelf.layout.lock():
-                self.shelf.prune(self.key)
+            elif not _is_whole(self.store.trees / str(script.tree)):
+                self._write_tree(order, script, python)
+            self.store.write(self.key, record)
+            with self.store.layout.lock():
+                self.store.prune(self.key)
 
-    def _lay_down(self, order: Order, script: Script, python: Path) -> None:
+    def _write_tree(self, order: Order, script: Script, python: Path) -> None:
         found, listing, build = self._describe(order, script.commit)
         if found != script:
             raise refuse(
                 "busy", "Another deploy has fetched another source meanwhile.", "Run this one again."
             )
-        with sealed(self.shelf.trees / str(script.tree), self.shelf.layout.saved) as partial:
-            trees.copy_changed(tree_of(order), partial, listing)
+        with sealed(self.store.trees / str(script.tree), self.store.layout.saved) as partial:
+            trees.copy_tree(tree_of(order), partial, listing)
             cwd = partial / script.cwd
             if build:
                 env = order.fetch_env()
                 env["PATH"] = f"{python.parent}:{env['PATH']}"
-                shell = Shell(self.stall, order.folder.log, self.shelf.mark)
+                shell = Shell(self.stall, order.folder.log, self.store.mark)
                 status, lines = shell.run("The build", ["/bin/sh", "-c", build], env, cwd)
                 if status:
                     cause = f"source.build ended with status {status}."
@@ -207,3 +169,41 @@ def _is_whole(tree: Path) -> bool:
 def _no_script(path: str) -> Refusal:
     cause = f"source.bin is {path}, and the fetched tree has no such file."
     return refuse("artifact-missing", cause, "Give the script's path relative to cwd.", permanent=True)
+
+
+def read_requirements(*folders: Path) -> list[str]:
+    """The lines of the file in the first folder that has one, and of those that it includes."""
+    queue = [folder / NAME for folder in folders if (folder / NAME).is_file()][:1]
+    found = set()
+    for file in queue:
+        for line in _lines(file):
+            include = _INCLUDE.fullmatch(line)
+            if include is None and (option := re.search(r"(?:^|\s)(--[\w-]{0,40}|-.?)", line)):
+                fix = "Keep only requirements and -r there. deploy.index and deploy.wheels name sources."
+                raise bad_requirement(f"{file.name} has the option {option[1]!r}", fix)
+            if include is None:
+                found.add(line)
+            elif (other := Path(os.path.normpath(file.parent / include[1]))) not in queue:
+                queue.append(other)
+        if len(queue) > MOST_FILES:
+            raise bad_requirement(f"{NAME} includes over {MOST_FILES} files", "Join them.")
+    return sorted(found)
+
+
+def _lines(file: Path) -> Iterator[str]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(LARGEST + 1)
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or "it is not text"
+        raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
+    if len(data) > LARGEST:
+        raise bad_requirement(f"{file} is larger than {LARGEST >> 10} KiB", "Shorten it.")
+    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+        if line := re.sub(r"(^|\s)#.*", "", line).strip():
+            yield line
+
+
+def bad_requirement(why: str, fix: str) -> Refusal:
+    return refuse("bad-requirement", f"The script's requirements cannot be met: {why}.", fix, permanent=True)

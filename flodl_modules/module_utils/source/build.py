@@ -1,4 +1,4 @@
-"""From the origin to a recorded build, or to the reason why it failed.
+"""Fetches the source, builds it if anything has changed, and explains a build that fails.
 
 The record is written last, so a build counts wholly or not at all.
 """
@@ -36,64 +36,6 @@ _CUT_SHORT = re.compile(
     r"\b(Killed|Terminated|Interrupt|signal:? \d+|Error 1(29|3\d|43)|No space left|quota exceeded)\b"
 )
 _SETUP = ("cwd", "build", "bin", "libtorch", "env")  # build tools do not notice that these changed
-
-
-def was_cut_short(status: int, lines: Sequence[str]) -> bool:
-    """Whether a tool may have left half a file, which the next build would take for a whole one."""
-    return not 0 <= status <= 128 or any(map(_CUT_SHORT.search, lines))
-
-
-def failed_build(order: Order, command: str, status: int, lines: Sequence[str]) -> Refusal:
-    log = shown(lines)
-    absent = _NOT_FOUND.search(log)
-    if absent:
-        return missing_program({"cc": "gcc"}.get(absent[1], absent[1]))
-    mismatch = abi_mismatch(order, lines)
-    if mismatch:
-        return Refusal([mismatch], log=log)
-    cause = f"The build `{shown([command])}` ended with status {status}."
-    fix = f"Fix what its log shows. All of it is in {order.folder.log}."
-    if was_cut_short(status, lines):
-        fix = "Something in it was killed or had no room: check memory and disk, or use fewer jobs (-j)."
-    elif "linker `cc` not found" in log:
-        fix = install_fix("c++")
-    vendor = _VENDORS.get(order.libtorch_env.get("FDL_GPU_FEATURE", ""))
-    headers = look_at_headers(vendor, ERROR, Path("/")).findings if vendor else []
-    return Refusal([*headers, Finding("build-failed", cause, fix)], permanent=bool(headers), log=log)
-
-
-def unloadable(order: Order, binary: str, lines: Sequence[str]) -> Refusal:
-    mismatch = abi_mismatch(order, lines)
-    if mismatch:
-        return Refusal([mismatch], log=shown(lines))
-    fix = "Install what it lacks, or put that on LD_LIBRARY_PATH in `env`."
-    return refuse("binary-unloadable", f"{binary} was built, but does not load.", fix, log=shown(lines))
-
-
-def abi_mismatch(order: Order, lines: Sequence[str]) -> Finding | None:
-    """Only where libtorch's own symbols confirm it, since a forgotten -ltorch reads much the same."""
-    undefined = [found[1] for found in map(_UNDEFINED.search, lines) if found and _OF_TORCH.search(found[1])]
-    libtorch = order.libtorch_env.get("LIBTORCH_PATH")
-    has_new = _has_new_abi(Path(libtorch, "lib")) if undefined and libtorch else None
-    if has_new is False and any("cxx11" in symbol for symbol in undefined):
-        cause = f"C++ ABI mismatch: {libtorch} has the pre-cxx11 ABI, and the build uses the cxx11 ABI."
-        fix = "Use a cxx11 libtorch (every one from 2.7 on), or compile with -D_GLIBCXX_USE_CXX11_ABI=0."
-    elif has_new and any(_OLD_STRING.search(symbol) and "cxx11" not in symbol for symbol in undefined):
-        cause = f"C++ ABI mismatch: {libtorch} has the cxx11 ABI, and the build uses the pre-cxx11 ABI."
-        fix = "Remove -D_GLIBCXX_USE_CXX11_ABI=0 from the build."
-    else:
-        return None
-    return Finding("abi-mismatch", cause, fix)
-
-
-def _has_new_abi(lib: Path) -> bool | None:
-    for name in ("libc10.so", "libtorch_cpu.so", "libtorch.so"):
-        try:
-            with (lib / name).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-                return _NEW_SYMBOL.search(data) is not None
-        except (OSError, ValueError):
-            continue
-    return None
 
 
 def state_of(
@@ -201,3 +143,61 @@ def _own_libraries(order: Order, shell: Shell, binary: Path, name: str) -> list[
     loaded = [Path(found[1]) for line in lines if (found := re.search(r" => (/.*) \(0x", line))]
     places = [path.parent.resolve() / path.name for path in loaded]
     return [work / path.relative_to(real) for path in places if real in path.parents]
+
+
+def was_cut_short(status: int, lines: Sequence[str]) -> bool:
+    """Whether a tool may have left half a file, which the next build would take for a whole one."""
+    return not 0 <= status <= 128 or any(map(_CUT_SHORT.search, lines))
+
+
+def failed_build(order: Order, command: str, status: int, lines: Sequence[str]) -> Refusal:
+    log = shown(lines)
+    absent = _NOT_FOUND.search(log)
+    if absent:
+        return missing_program({"cc": "gcc"}.get(absent[1], absent[1]))
+    mismatch = abi_mismatch(order, lines)
+    if mismatch:
+        return Refusal([mismatch], log=log)
+    cause = f"The build `{shown([command])}` ended with status {status}."
+    fix = f"Fix what its log shows. All of it is in {order.folder.log}."
+    if was_cut_short(status, lines):
+        fix = "Something in it was killed or had no room: check memory and disk, or use fewer jobs (-j)."
+    elif "linker `cc` not found" in log:
+        fix = install_fix("c++")
+    vendor = _VENDORS.get(order.libtorch_env.get("FDL_GPU_FEATURE", ""))
+    headers = look_at_headers(vendor, ERROR, Path("/")).findings if vendor else []
+    return Refusal([*headers, Finding("build-failed", cause, fix)], permanent=bool(headers), log=log)
+
+
+def unloadable(order: Order, binary: str, lines: Sequence[str]) -> Refusal:
+    mismatch = abi_mismatch(order, lines)
+    if mismatch:
+        return Refusal([mismatch], log=shown(lines))
+    fix = "Install what it lacks, or put that on LD_LIBRARY_PATH in `env`."
+    return refuse("binary-unloadable", f"{binary} was built, but does not load.", fix, log=shown(lines))
+
+
+def abi_mismatch(order: Order, lines: Sequence[str]) -> Finding | None:
+    """Only where libtorch's own symbols confirm it, since a forgotten -ltorch reads much the same."""
+    undefined = [found[1] for found in map(_UNDEFINED.search, lines) if found and _OF_TORCH.search(found[1])]
+    libtorch = order.libtorch_env.get("LIBTORCH_PATH")
+    has_new = _has_new_abi(Path(libtorch, "lib")) if undefined and libtorch else None
+    if has_new is False and any("cxx11" in symbol for symbol in undefined):
+        cause = f"C++ ABI mismatch: {libtorch} has the pre-cxx11 ABI, and the build uses the cxx11 ABI."
+        fix = "Use a cxx11 libtorch (every one from 2.7 on), or compile with -D_GLIBCXX_USE_CXX11_ABI=0."
+    elif has_new and any(_OLD_STRING.search(symbol) and "cxx11" not in symbol for symbol in undefined):
+        cause = f"C++ ABI mismatch: {libtorch} has the cxx11 ABI, and the build uses the pre-cxx11 ABI."
+        fix = "Remove -D_GLIBCXX_USE_CXX11_ABI=0 from the build."
+    else:
+        return None
+    return Finding("abi-mismatch", cause, fix)
+
+
+def _has_new_abi(lib: Path) -> bool | None:
+    for name in ("libc10.so", "libtorch_cpu.so", "libtorch.so"):
+        try:
+            with (lib / name).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return _NEW_SYMBOL.search(data) is not None
+        except (OSError, ValueError):
+            continue
+    return None

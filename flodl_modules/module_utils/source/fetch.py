@@ -1,4 +1,4 @@
-"""Keeps an exact copy of the origin on local disk."""
+"""Keeps an exact copy of the origin on local disk, with rsync or git."""
 
 from __future__ import annotations
 
@@ -35,42 +35,6 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 # git refuses to serve a local repository that another user owns. Naming it as the source is that trust.
 _ANY_OWNER = "--upload-pack=git -c 'safe.directory=*' upload-pack"
 _GIT_SETTINGS = ("gc.autoDetach=false", "core.autocrlf=false", "core.fsmonitor=false")
-
-
-def written_in_fetched(folder: Folder) -> Listing:
-    written = listing_in(read_stored(folder.record("fetched")) or {})
-    return {**(_unlisted(folder) if written is None else written), "git/.git": BY_NAME}
-
-
-def _unlisted(folder: Folder) -> Listing:
-    """The first release kept no listing, but a build's record or a script's tree has the same files."""
-    written: Listing = {}
-    built = (read_stored(folder.record("build")) or {}).get("listing")
-    copies = [folder.work, *folder.root.glob("trees/*")]
-    for tree in filter(is_folder, (folder.fetched / "files", folder.fetched / "git")):
-        listing = listing_of(tree)
-        if digest(listing) != built:
-            listing = {
-                name: found
-                for name, found in listing.items()
-                if name == NAME or any(fingerprint(copy / name) == found for copy in copies)
-            }
-        written.update(under(tree.name, listing))
-    return written
-
-
-@contextlib.contextmanager
-def fetching(folder: Folder) -> Iterator[bool]:
-    """Sets aside what is not ours, and lists what the fetch leaves. Yields whether anything was moved."""
-    others = take_back(folder.fetched, written_in_fetched(folder), check=True).others
-    for path in others:
-        set_aside(path, folder.saved)
-    try:
-        yield bool(others)
-    finally:
-        record = {"format": FORMAT, "written": listing_of(folder.fetched) if folder.fetched.is_dir() else {}}
-        if record != read_stored(folder.record("fetched")):
-            write_json(folder.record("fetched"), record)
 
 
 def tree_of(order: Order) -> Path:
@@ -251,3 +215,39 @@ def _failure(order: Order, lines: Sequence[str]) -> Refusal:
     elif "terminal prompts disabled" in log:
         fix = "Give the service's user a git credential helper, or use git+ssh://."
     return refuse("fetch-failed", f"Cannot fetch {url}.", fix, log=log)
+
+
+@contextlib.contextmanager
+def fetching(folder: Folder) -> Iterator[bool]:
+    """Sets aside what is not ours, and lists what the fetch leaves. Yields whether anything was moved."""
+    others = take_back(folder.fetched, written_in_fetched(folder), check=True).others
+    for path in others:
+        set_aside(path, folder.saved)
+    try:
+        yield bool(others)
+    finally:
+        record = {"format": FORMAT, "written": listing_of(folder.fetched) if folder.fetched.is_dir() else {}}
+        if record != read_stored(folder.record("fetched")):
+            write_json(folder.record("fetched"), record)
+
+
+def written_in_fetched(folder: Folder) -> Listing:
+    written = listing_in(read_stored(folder.record("fetched")) or {})
+    return {**(_unlisted(folder) if written is None else written), "git/.git": BY_NAME}
+
+
+def _unlisted(folder: Folder) -> Listing:
+    """The first release kept no listing, but a build's record or a script's tree has the same files."""
+    written: Listing = {}
+    built = (read_stored(folder.record("build")) or {}).get("listing")
+    copies = [folder.work, *folder.root.glob("trees/*")]
+    for tree in filter(is_folder, (folder.fetched / "files", folder.fetched / "git")):
+        listing = listing_of(tree)
+        if digest(listing) != built:
+            listing = {
+                name: found
+                for name, found in listing.items()
+                if name == NAME or any(fingerprint(copy / name) == found for copy in copies)
+            }
+        written.update(under(tree.name, listing))
+    return written

@@ -1,4 +1,8 @@
-"""Fetches and builds in a process of its own, which a deploy and the agent both start and follow."""
+"""Runs a fetch and build in a detached process, which outlives the deploy or agent that starts it.
+
+One job runs at a time. It holds build.lock and writes a heartbeat there. Each caller has a ticket, and polls
+for the answer file of that name.
+"""
 
 from __future__ import annotations
 
@@ -28,134 +32,12 @@ from .kept import Build, build_of, whole_record
 from .order import Folder, Order, Origin, Source
 from .shell import Shell, end_of, shown
 
-BEAT = 0.25
+HEARTBEAT = 0.25
 SILENCE = 30.0  # beyond the stall time, after which the lock's holder counts as stuck
-ANSWERS_LAST = 7 * 86400
+ANSWER_SECONDS = 7 * 86400
 POLL = 0.05
 SAY_EVERY = 2.0
-DOUBTS = 20  # polls for which a holder must look stuck: one that has just taken the lock does for a moment
-
-
-def _lock_file(folder: Folder) -> Path:
-    return folder.root / "build.lock"
-
-
-def _beat(lock: int) -> None:
-    os.pwrite(lock, b"%20.1f" % time.monotonic(), 0)
-
-
-@contextlib.contextmanager
-def _lock_if_free(folder: Folder) -> Iterator[int | None]:
-    folder.root.mkdir(parents=True, exist_ok=True)
-    lock = os.open(_lock_file(folder), os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield None
-        else:
-            _beat(lock)
-            yield lock
-    finally:
-        os.close(lock)
-
-
-def is_stuck(folder: Folder, stall: float) -> bool:
-    try:
-        return time.monotonic() - float(read(_lock_file(folder))) > stall + SILENCE
-    except ValueError:
-        return False
-
-
-def advance(order: Order, ticket: str) -> dict[str, Any] | None:
-    """The answer of the ticket's job once it has ended. Starts that job as soon as no other one runs."""
-    folder, answer_file = order.folder, order.folder.record(f"answer-{ticket}")
-    with _lock_if_free(folder) as lock:
-        answer = read_stored(answer_file)
-        if answer and answer["ended"]:
-            remove(answer_file)
-            return answer
-        if lock is None:
-            return None
-        orphans = read_stored(folder.record("job"))
-        if orphans:
-            end_all(orphans["mark"])
-            remove(folder.record("job"))
-        if answer:
-            remove(answer_file)
-            fix = "Run it again. If nobody stopped it, check the host's memory and disk."
-            raise refuse("build-killed", "The build was killed.", fix, log=shown(end_of(folder.log)))
-        for unread in answer_file.parent.glob("answer-*"):  # each caller removes its own without the lock
-            if time.time() - modified_at(unread) > ANSWERS_LAST:
-                remove(unread)
-        mark = Shell(order.stall).mark
-        write_json(folder.record("job"), {"format": FORMAT, "mark": mark})
-        write_json(answer_file, {"format": FORMAT, "ended": False})
-        folder.log.write_bytes(b"")
-        child = os.fork()
-        if child == 0:
-            _detach(order, lock, mark, answer_file)
-        os.waitpid(child, 0)
-    return None
-
-
-def _detach(order: Order, lock: int, mark: str, answer_file: Path) -> NoReturn:
-    """Ansible deletes a module's code when it ends, so this forks and imports nothing of ours afterwards."""
-    try:
-        os.setsid()
-        if os.fork():
-            os._exit(0)
-        _forget_caller(lock)
-        shell = Shell(order.stall, order.folder.log, mark, os.getsid(0))
-        threading.Thread(target=_keep_watch, args=(order.folder, lock, shell), daemon=True).start()
-        os.environ.update(order.env)
-        refusal = None
-        try:
-            converge(order, shell)
-        except Exception as error:
-            refusal = as_refusal(error).to_json()
-        end_all("", shell.session)  # a daemon that left the session, such as sccache, may serve others
-        write_json(answer_file, {"format": FORMAT, "ended": True, "refusal": refusal})
-        remove(order.folder.record("job"))
-    finally:
-        os._exit(0)
-
-
-def _forget_caller(lock: int) -> None:
-    """Its locks, pipes and signal handlers. Holding its output open would keep ssh waiting."""
-    gc.freeze()
-    signal.set_wakeup_fd(-1)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    null = os.open(os.devnull, os.O_RDWR)
-    for stream in (0, 1, 2):
-        os.dup2(null, stream)
-    for handle in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, lock}:
-        with contextlib.suppress(OSError):
-            os.close(handle)
-    os.chdir("/")
-
-
-def _keep_watch(folder: Folder, lock: int, shell: Shell) -> None:
-    """Shows that the job lives, and ends it once its record has been taken away."""
-    while os.path.exists(folder.record("job")):
-        with contextlib.suppress(OSError):
-            _beat(lock)
-        time.sleep(BEAT)
-    end_all(shell.mark, shell.session)
-    os._exit(0)
-
-
-def stop_build(folder: Path) -> bool:
-    """End a running fetch or build with all its processes. Returns whether there was one."""
-    place = Folder(folder.absolute())
-    job = read_stored(place.record("job"))
-    if job:
-        remove(place.record("job"))
-        with locked(_lock_file(place), 2 * KILL_WAIT):
-            end_all(job["mark"])
-    return bool(job)
+STUCK_POLLS = 20  # in a row: a holder that has just taken the lock looks stuck for a moment
 
 
 @dataclass(frozen=True)
@@ -233,14 +115,14 @@ def _preview(order: Order) -> None:
 def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], None] | None) -> bool:
     """Whether the job ended in time."""
     started = said_at = time.monotonic()
-    said, doubts = "", 0
-    while (answer := advance(order, ticket)) is None:
+    said, stuck = "", 0
+    while (answer := _poll(order, ticket)) is None:
         now = time.monotonic()
-        doubts = doubts + 1 if is_stuck(order.folder, order.stall) else 0
-        if doubts > DOUBTS:
+        stuck = stuck + 1 if _is_stuck(order.folder, order.stall) else 0
+        if stuck > STUCK_POLLS:
             cause = f"The process that builds in {order.folder.root} has stopped responding."
             raise refuse("busy", cause, "End it (`fuser build.lock` there names it), and check the disk.")
-        over = wait is not None and now - started >= wait and not doubts
+        over = wait is not None and now - started >= wait and not stuck
         if say and (over or now - said_at >= SAY_EVERY):
             said_at, line = now, shown(end_of(order.folder.log, 4096)[-1:])
             if line and line != said:
@@ -251,3 +133,125 @@ def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], 
     if answer["refusal"]:
         raise Refusal.from_json(answer["refusal"])
     return True
+
+
+def stop_build(folder: Path) -> bool:
+    """End a running fetch or build with all its processes. Returns whether there was one."""
+    place = Folder(folder.absolute())
+    job = read_stored(place.record("job"))
+    if job:
+        remove(place.record("job"))
+        with locked(_lock_file(place), 2 * KILL_WAIT):
+            end_all(job["mark"])
+    return bool(job)
+
+
+def _poll(order: Order, ticket: str) -> dict[str, Any] | None:
+    """The answer of the ticket's job once it has ended. Starts that job as soon as no other one runs."""
+    folder, answer_file = order.folder, order.folder.record(f"answer-{ticket}")
+    with _lock_if_free(folder) as lock:
+        answer = read_stored(answer_file)
+        if answer and answer["ended"]:
+            remove(answer_file)
+            return answer
+        if lock is None:
+            return None
+        orphans = read_stored(folder.record("job"))
+        if orphans:
+            end_all(orphans["mark"])
+            remove(folder.record("job"))
+        if answer:
+            remove(answer_file)
+            fix = "Run it again. If nobody stopped it, check the host's memory and disk."
+            raise refuse("build-killed", "The build was killed.", fix, log=shown(end_of(folder.log)))
+        for unread in answer_file.parent.glob("answer-*"):  # each caller removes its own without the lock
+            if time.time() - modified_at(unread) > ANSWER_SECONDS:
+                remove(unread)
+        mark = Shell(order.stall).mark
+        write_json(folder.record("job"), {"format": FORMAT, "mark": mark})
+        write_json(answer_file, {"format": FORMAT, "ended": False})
+        folder.log.write_bytes(b"")
+        child = os.fork()
+        if child == 0:
+            _detach(order, lock, mark, answer_file)
+        os.waitpid(child, 0)
+    return None
+
+
+def _detach(order: Order, lock: int, mark: str, answer_file: Path) -> NoReturn:
+    """Ansible deletes a module's code when it ends, so this forks and imports nothing of ours afterwards."""
+    try:
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        _forget_caller(lock)
+        shell = Shell(order.stall, order.folder.log, mark, os.getsid(0))
+        threading.Thread(target=_watch, args=(order.folder, lock, shell), daemon=True).start()
+        os.environ.update(order.env)
+        refusal = None
+        try:
+            converge(order, shell)
+        except Exception as error:
+            refusal = as_refusal(error).to_json()
+        end_all("", shell.session)  # a daemon that left the session, such as sccache, may serve others
+        write_json(answer_file, {"format": FORMAT, "ended": True, "refusal": refusal})
+        remove(order.folder.record("job"))
+    finally:
+        os._exit(0)
+
+
+def _forget_caller(lock: int) -> None:
+    """Its locks, pipes and signal handlers. Holding its output open would keep ssh waiting."""
+    gc.freeze()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(null, stream)
+    for handle in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, lock}:
+        with contextlib.suppress(OSError):
+            os.close(handle)
+    os.chdir("/")
+
+
+def _watch(folder: Folder, lock: int, shell: Shell) -> None:
+    """Shows that the job lives, and ends it once its record has been taken away."""
+    while os.path.exists(folder.record("job")):
+        with contextlib.suppress(OSError):
+            _write_heartbeat(lock)
+        time.sleep(HEARTBEAT)
+    end_all(shell.mark, shell.session)
+    os._exit(0)
+
+
+def _lock_file(folder: Folder) -> Path:
+    return folder.root / "build.lock"
+
+
+def _write_heartbeat(lock: int) -> None:
+    os.pwrite(lock, b"%20.1f" % time.monotonic(), 0)
+
+
+@contextlib.contextmanager
+def _lock_if_free(folder: Folder) -> Iterator[int | None]:
+    folder.root.mkdir(parents=True, exist_ok=True)
+    lock = os.open(_lock_file(folder), os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            _write_heartbeat(lock)
+            yield lock
+    finally:
+        os.close(lock)
+
+
+def _is_stuck(folder: Folder, stall: float) -> bool:
+    try:
+        return time.monotonic() - float(read(_lock_file(folder))) > stall + SILENCE
+    except ValueError:
+        return False

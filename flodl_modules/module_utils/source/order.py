@@ -63,6 +63,8 @@ def masked(text: str) -> str:
 
 @dataclass(frozen=True)
 class Folder:
+    """The layout of a host's source/ or script/ folder."""
+
     root: Path
 
     @property
@@ -100,6 +102,8 @@ class Folder:
 
 @dataclass(frozen=True)
 class Order:
+    """All the inputs of one fetch and build."""
+
     folder: Folder
     source: Source
     origin: Origin

@@ -69,12 +69,7 @@ class Shell:
         return status, end_of(self.log)
 
     def _watch(
-        self,
-        what: str,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        cwd: Path | None,
-        lines: list[str],
+        self, what: str, command: Sequence[str], env: Mapping[str, str], cwd: Path | None, lines: list[str]
     ) -> int:
         marked = {**env, MARK: self.mark}
         try:

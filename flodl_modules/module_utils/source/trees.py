@@ -134,7 +134,7 @@ def link_to(path: Path, folder: Path) -> str:
     return _LINK + os.path.relpath(path, folder)
 
 
-def copy_changed(source: Path, target: Path, listing: Listing) -> None:
+def copy_tree(source: Path, target: Path, listing: Listing) -> None:
     """Fill a new folder."""
     for name, wanted in listing.items():
         _place(source / name, target / name, wanted)

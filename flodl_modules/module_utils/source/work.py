@@ -61,7 +61,7 @@ def products(folder: Folder) -> list[str]:
 
 @dataclass
 class Work:
-    """One build. It has written what changed between `begin` and `end`, unless a job may have."""
+    """Records which files a build wrote: those changed from `begin` to `end`, unless a job may have."""
 
     folder: Folder
     binary: str  # relative to work/

@@ -1,7 +1,4 @@
-"""An agent's systemd unit: its text, and its file on disk.
-
-One unit of ours on disk: how it has drifted, and putting it back. Nothing here asks systemd.
-"""
+"""An agent's systemd unit: its text, how its file has drifted, and restoring it. It never asks systemd."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Removes what a stopped cluster has installed on this host.
-
-It all runs as the user of its services.
-"""
+"""Removes what a stopped cluster has installed on this host. All but `finish_as_root` runs as its user."""
 
 from __future__ import annotations
 
@@ -55,107 +52,6 @@ HOLDS = {
 }
 
 
-def resolved(folder: Path) -> Path:
-    """Refuses a folder whose file system does not answer."""
-
-    def ask() -> str:
-        for place in (folder, *folder.parents):
-            try:
-                os.statvfs(place)  # reaches the server, where stat may not
-                break
-            except OSError as error:
-                if error.errno in STALE:
-                    raise Refusal([stale(folder, "The folder", error)]) from None
-        return os.path.realpath(folder)
-
-    return Path(unless_hung(ask, folder, "The folder", TIMEOUT))
-
-
-def is_as_noted(entry: Entry) -> bool:
-    """Whether no link and no other mount lies on the way to it now. A mount that is new is not asked."""
-    path, noted = entry.path, entry.facts["mount"]
-    if Path(noted) in Path(mount_holding(path)).parents:
-        return False
-    return resolved(path.parent) == path.parent and mount_holding(path) == noted  # an automount is back now
-
-
-def sign_off(record: Record, known: Sequence[Entry], *, first: Sequence[Path] = ()) -> list[Entry]:
-    """Remove the empty folders of all who have left, and the record with the last of them.
-
-    `known` are its entries from before this host left: a host that leaves at the same time may take the
-    record away. Returns what is left for root to do.
-    """
-    now = record.entries()
-    staying = {entry.site for entry in now if entry.kind == SITE}
-    shared = mount_holding(Path(os.path.realpath(record.folder)))
-
-    def is_here(entry: Entry) -> bool:
-        ours = entry.site == record.site or entry.machine == socket.gethostname()
-        return ours or entry.facts.get("mount") == shared
-
-    needed = [entry.path for entry in now if entry.kind == NEEDED and is_here(entry)]
-    every = {record.file(one): one for one in (*known, *now) if one.kind in (FOLDER, LENT)}.values()
-    due = [one for one in every if one.site not in staying and is_here(one)]
-    due.sort(key=lambda entry: entry.name, reverse=True)
-    around = [entry for entry in due if entry.path in record.folder.parents]
-    for folder in first:
-        _rmdir(folder)
-    denied = _sweep(record, [entry for entry in due if entry not in around], needed)
-    if any(entry.kind in (SITE, TREE) for entry in now) or any(map(record.damaged, IRREPLACEABLE)):
-        return denied
-    remove(record.folder)
-    return denied + _sweep(record, around, needed)
-
-
-def _sweep(record: Record, folders: Sequence[Entry], needed: Collection[Path]) -> list[Entry]:
-    denied = []
-    for entry in folders:
-        with contextlib.suppress(Refusal):  # an empty folder is not worth failing for
-            if _is_needed(entry, needed) or not is_as_noted(entry):
-                continue
-            error = errno.EPERM if entry.kind == LENT else _rmdir(entry.path)
-            if error in (errno.EACCES, errno.EPERM):
-                denied.append(entry)
-            elif error in (0, errno.ENOENT):
-                record.drop(entry)
-    return denied
-
-
-def _is_needed(entry: Entry, needed: Collection[Path]) -> bool:
-    """A keeper of a cluster with another home may be about to mount there."""
-    if entry.path in needed or entry.path in mounts_below(entry.path):
-        return True
-    return bool(entry.facts.get("point")) and is_running(units_of(entry.path))
-
-
-def _rmdir(folder: Path) -> int:
-    try:
-        folder.rmdir()
-    except OSError as error:
-        return error.errno or errno.EIO
-    return 0
-
-
-def finish_as_root(account: Account, denied: Sequence[Entry]) -> None:
-    """The user writes the record, so root touches only that user's empty folders, and what held them."""
-    gone: list[Path] = []
-    for entry in denied:
-        path = entry.path
-        with contextlib.suppress(OSError):
-            if os.path.realpath(path) != str(path):
-                continue
-            theirs = path.stat().st_uid == account.uid
-            if entry.kind == LENT and theirs and _only_root_writes(path.parents) and not os.listdir(path):
-                os.chown(path, 0, entry.facts["group"], follow_symlinks=False)
-            elif entry.kind == FOLDER and (theirs or any(path == one.parent for one in gone)):
-                path.rmdir()
-                gone.append(path)
-
-
-def _only_root_writes(folders: Sequence[Path]) -> bool:
-    return all(status.st_uid == 0 and not status.st_mode & 0o002 for status in map(os.stat, folders))
-
-
 @dataclass
 class Purge:
     site: Site
@@ -188,7 +84,7 @@ class Purge:
             pending += [] if done else [entry]
         usual = record.place(LIBTORCH, Path(os.path.realpath(home / "libtorch")))
         if deployed and not any(entry.path == usual.path for entry in record.own(LIBTORCH)):
-            self._leave(Claims(usual.path, record.site), layout)  # it may have used another's
+            self._release_libtorch(Claims(usual.path, record.site), layout)  # it may have used another's
         if direct:
             self._own_folder(layout, [entry.path for entry in stores if entry not in pending])
         else:
@@ -210,7 +106,7 @@ class Purge:
                 remove(file)
             around = [folder for entry in recovered for folder in list(entry.path.parents)[:2]]
             around += [layout.root, *list(layout.root.parents)[:2]] if direct else []  # ours by their names
-            self.for_root += sign_off(record, known, first=around)
+            self.for_root += _remove_empty_folders(record, known, first=around)
 
     def _unrecorded_stores(self, record: Record, layout: Layout, direct: bool, damaged: bool) -> list[Entry]:
         """The folders of weights that a release or the file names, and the record has lost."""
@@ -283,10 +179,10 @@ class Purge:
         if not is_as_noted(entry) or entry.path.is_symlink():
             self.stays.append(f"{entry.path} stays: {BEHIND}")
             return False
-        self._leave(Claims(entry.path, entry.site), layout)
+        self._release_libtorch(Claims(entry.path, entry.site), layout)
         return True
 
-    def _leave(self, claims: Claims, layout: Layout) -> None:
+    def _release_libtorch(self, claims: Claims, layout: Layout) -> None:
         known = claims.record.entries()
         if (claims.folder / SAVED).exists():
             self.stays.append(f"{claims.folder / SAVED} stays: it holds {HOLDS[SAVED]}")
@@ -308,7 +204,7 @@ class Purge:
         self.steps.append(f"remove our libtorch from {claims.folder}")
         self.stays += claims.undo(check=self.check)
         if not self.check:
-            self.for_root += sign_off(claims.record, known)
+            self.for_root += _remove_empty_folders(claims.record, known)
 
     def _linger(self, record: Record) -> None:
         account, machine = self.site.account, socket.gethostname()
@@ -345,3 +241,106 @@ def _trainers(layout: Layout) -> set[str]:
         if other != layout and not settings.get("script") and not settings.get("recipe", {}).get("libtorch"):
             found.add(Record.of(other).site)
     return found
+
+
+def resolved(folder: Path) -> Path:
+    """Refuses a folder whose file system does not answer."""
+
+    def ask() -> str:
+        for place in (folder, *folder.parents):
+            try:
+                os.statvfs(place)  # reaches the server, where stat may not
+                break
+            except OSError as error:
+                if error.errno in STALE:
+                    raise Refusal([stale(folder, "The folder", error)]) from None
+        return os.path.realpath(folder)
+
+    return Path(unless_hung(ask, folder, "The folder", TIMEOUT))
+
+
+def is_as_noted(entry: Entry) -> bool:
+    """Whether no link and no other mount lies on the way to it now. A mount that is new is not asked."""
+    path, noted = entry.path, entry.facts["mount"]
+    if Path(noted) in Path(mount_holding(path)).parents:
+        return False
+    return resolved(path.parent) == path.parent and mount_holding(path) == noted  # an automount is back now
+
+
+def _remove_empty_folders(
+    record: Record, known: Sequence[Entry], *, first: Sequence[Path] = ()
+) -> list[Entry]:
+    """Remove the empty folders of every host that has been purged, and with the last host the record.
+
+    `known` are its entries from before this host left: a host that leaves at the same time may take the
+    record away. Returns what is left for root to do.
+    """
+    now = record.entries()
+    staying = {entry.site for entry in now if entry.kind == SITE}
+    shared = mount_holding(Path(os.path.realpath(record.folder)))
+
+    def is_here(entry: Entry) -> bool:
+        ours = entry.site == record.site or entry.machine == socket.gethostname()
+        return ours or entry.facts.get("mount") == shared
+
+    needed = [entry.path for entry in now if entry.kind == NEEDED and is_here(entry)]
+    every = {record.file(one): one for one in (*known, *now) if one.kind in (FOLDER, LENT)}.values()
+    due = [one for one in every if one.site not in staying and is_here(one)]
+    due.sort(key=lambda entry: entry.name, reverse=True)
+    around = [entry for entry in due if entry.path in record.folder.parents]
+    for folder in first:
+        _rmdir(folder)
+    denied = _remove_each(record, [entry for entry in due if entry not in around], needed)
+    if any(entry.kind in (SITE, TREE) for entry in now) or any(map(record.damaged, IRREPLACEABLE)):
+        return denied
+    remove(record.folder)
+    return denied + _remove_each(record, around, needed)
+
+
+def _remove_each(record: Record, folders: Sequence[Entry], needed: Collection[Path]) -> list[Entry]:
+    denied = []
+    for entry in folders:
+        with contextlib.suppress(Refusal):  # an empty folder is not worth failing for
+            if _is_needed(entry, needed) or not is_as_noted(entry):
+                continue
+            error = errno.EPERM if entry.kind == LENT else _rmdir(entry.path)
+            if error in (errno.EACCES, errno.EPERM):
+                denied.append(entry)
+            elif error in (0, errno.ENOENT):
+                record.drop(entry)
+    return denied
+
+
+def _is_needed(entry: Entry, needed: Collection[Path]) -> bool:
+    """The mount unit of a cluster with another home may be about to mount there."""
+    if entry.path in needed or entry.path in mounts_below(entry.path):
+        return True
+    return bool(entry.facts.get("point")) and is_running(units_of(entry.path))
+
+
+def _rmdir(folder: Path) -> int:
+    try:
+        folder.rmdir()
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
+
+
+def finish_as_root(account: Account, denied: Sequence[Entry]) -> None:
+    """The user writes the record, so root touches only that user's empty folders, and what held them."""
+    gone: list[Path] = []
+    for entry in denied:
+        path = entry.path
+        with contextlib.suppress(OSError):
+            if os.path.realpath(path) != str(path):
+                continue
+            theirs = path.stat().st_uid == account.uid
+            if entry.kind == LENT and theirs and _only_root_writes(path.parents) and not os.listdir(path):
+                os.chown(path, 0, entry.facts["group"], follow_symlinks=False)
+            elif entry.kind == FOLDER and (theirs or any(path == one.parent for one in gone)):
+                path.rmdir()
+                gone.append(path)
+
+
+def _only_root_writes(folders: Sequence[Path]) -> bool:
+    return all(status.st_uid == 0 and not status.st_mode & 0o002 for status in map(os.stat, folders))

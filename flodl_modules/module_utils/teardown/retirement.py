@@ -21,11 +21,11 @@ from ..system.services import PROCESS, Units
 from .task import tear_down
 
 POLL = 0.5
-CALM = 3.0  # seconds without a job: more than a cohort takes to form again, less than floDl's agent rests
+IDLE = 3.0  # seconds without a job: more than a cohort takes to form again, less than floDl's agent rests
 
 
 def look(site: Site) -> dict[str, Any]:
-    """`place` says where this call has arrived, which an address alone does not."""
+    """What runs here. `place` names the machine and the folder, which an address alone does not."""
     running = site.running()
     return {
         "place": [this_machine(), str(site.layout.root)],
@@ -38,11 +38,11 @@ def look(site: Site) -> dict[str, Any]:
 def retire(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
     """Stop all of it, and destroy what would let it in again. Its other files stay."""
     result = tear_down(site, purge=False, others=others, check=check)
-    steps = result["steps"] + site.do(lambda: _disown(site.layout, check))
+    steps = result["steps"] + site.do(lambda: _remove_credentials(site.layout, check))
     return {**result, "changed": bool(steps), "steps": steps}
 
 
-def _disown(layout: Layout, check: bool) -> list[str]:
+def _remove_credentials(layout: Layout, check: bool) -> list[str]:
     tokens = list(layout.releases.glob(f"*/{TOKEN}"))
     for file in [] if check else [*tokens, roster_file(layout), retiring_file(layout)]:
         remove(file)
@@ -53,8 +53,8 @@ def _disown(layout: Layout, check: bool) -> list[str]:
 def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
     """Leave a process that retires the host after its job. A reboot ends the job, and starts no agent."""
     marker = retiring_file(site.layout)
-    turn = take(f"\0flodl-retiring/{digest(str(marker))}")  # the process inherits it, so there is only one
-    waits = isinstance(turn, str)
+    lock = take(f"\0flodl-retiring/{digest(str(marker))}")  # the process inherits it, so there is only one
+    waits = isinstance(lock, str)
     steps = [] if waits and site.do(marker.exists) else ["have it stop when its job ends"]
     if steps and not check:
         site.do(lambda: write_json(marker, {"format": FORMAT}))
@@ -62,19 +62,19 @@ def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str,
             if kind != PROCESS:
                 Units(site, kind).disable(service)
         if not waits:
-            isolated(lambda: os.fork() or _outwait(site, marker, others))
-    if not isinstance(turn, str):
-        turn.close()
+            isolated(lambda: os.fork() or _retire_after_job(site, marker, others))
+    if not isinstance(lock, str):
+        lock.close()
     return {"changed": bool(steps), "steps": steps}
 
 
-def _outwait(site: Site, marker: Path, others: Sequence[str]) -> NoReturn:
+def _retire_after_job(site: Site, marker: Path, others: Sequence[str]) -> NoReturn:
     try:
         busy_at = time.monotonic()
         while site.do(marker.exists):
             if is_training(site):
                 busy_at = time.monotonic()
-            elif time.monotonic() - busy_at > CALM:
+            elif time.monotonic() - busy_at > IDLE:
                 retire(site, others, check=False)
             time.sleep(POLL)
     finally:

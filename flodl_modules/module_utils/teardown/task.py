@@ -37,7 +37,7 @@ def tear_down(
 
 
 def _far_lines(site: Site) -> list[dict[str, Any]]:
-    resolved(site.layout.flodl_home)  # the first look, so that a home that hangs is refused
+    resolved(site.layout.flodl_home)  # first, so that a home that hangs is refused
     return [dict(entry.facts) for entry in Record.of(site.layout).own(FAR_LINE)]
 
 

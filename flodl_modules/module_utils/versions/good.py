@@ -1,4 +1,4 @@
-"""The last version that came up on this host, with its libtorch. A failed deploy returns to it.
+"""The last version that came up on this host. A failed deploy rolls back to it.
 
 A version is a release, and for training what lies apart from it: the record of the build or script, and the
 name and identity of its libtorch.
@@ -22,73 +22,6 @@ from ..libtorch.store import Libtorch, Store, damaged_libraries, replaced_copies
 from .pin import Pin, is_outdated
 
 _BUILD = "source/records/build.json"
-
-
-def places_of(layout: Layout, release: str | None = None) -> tuple[Store, Sharing] | None:
-    """None where the release leaves libtorch to the user."""
-    manifest, join = layout.manifest(release), layout.service(JOIN, release)
-    if not (manifest and join and join["settings"].get("recipe", {}).get("libtorch")):
-        return None
-    store = Store.under(layout.flodl_home, {**os.environ, **join["env"]})
-    return store, Sharing(store.folder, manifest["cluster"], manifest["host"])
-
-
-def deployed_variant(layout: Layout) -> str | None:
-    """None also where no deploy has had to change the folder."""
-    places = places_of(layout)
-    return places[1].own if places else None
-
-
-def identity_in_use(layout: Layout) -> str | None:
-    """Tells the variant from what later takes its place in the same folder."""
-    places = places_of(layout)
-    name = places and places[1].chosen(places[0].active())
-    return Libtorch.at(name, places[0].folder / name, "").identity if places and name else None
-
-
-def restore_variant(layout: Layout, version: Mapping[str, Any]) -> list[str]:
-    """`version` is as `settle` records it. Returns what had to change, in words."""
-    places = places_of(layout, version["release"])
-    if not places:
-        return []
-    store, sharing = places
-    pointers = Record(store.folder / NAME, "").own(POINTER)
-    users_own = next((one.facts["before"] for one in pointers if one.name == store.pointer.name), None)
-    active = store.active()
-    name = version.get("libtorch") or users_own
-    steps = _swap_back(layout, store, name or sharing.chosen(active), version)
-    if not (name and sharing.chosen(active) != name and os.path.isdir(store.folder / name)):
-        return steps
-    switch = active != name and not sharing.is_anothers(active)
-    Claims(Path(os.path.realpath(store.folder)), Record.of(layout).site).claim(store, name, False, switch)
-    if switch:
-        store.activate(name)
-    return [f"restore libtorch {name}"]
-
-
-def _swap_back(layout: Layout, store: Store, name: str | None, version: Mapping[str, Any]) -> list[str]:
-    """Where another copy has taken the variant's folder since."""
-    if not (name and replaced_copies(store.folder, name)):
-        return []
-    place = store.folder / name
-    with take_turn(store.folder / ".lock", lambda text: None, STALL):
-        copies = {Libtorch.at(name, one, "").identity: one for one in replaced_copies(store.folder, name)}
-        wanted = version["copy"] if "copy" in version else _as_of_record(layout, name, place, copies)
-        if wanted not in copies or (place.is_dir() and Libtorch.at(name, place, "").identity == wanted):
-            return []
-        swap(copies[wanted], place) if os.path.lexists(place) else copies[wanted].rename(place)
-    return [f"restore libtorch {name}"]
-
-
-def _as_of_record(layout: Layout, name: str, place: Path, copies: Mapping[str, Path]) -> str | None:
-    """The first release recorded no identity: that of the last whole copy to be unpacked before it did."""
-    recorded = _file(layout).stat().st_mtime_ns
-    whole = [
-        one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)
-    ]
-    unpacked = {one: (one / "lib").stat().st_mtime_ns for one in whole}
-    earlier = sorted((one for one in whole if unpacked[one] <= recorded), key=unpacked.__getitem__)
-    return Libtorch.at(name, earlier[-1], "").identity if earlier else None
 
 
 def _file(layout: Layout) -> Path:
@@ -122,12 +55,12 @@ def _known(layout: Layout) -> list[dict[str, Any]]:
 
 
 def known_programs(layout: Layout) -> list[dict[str, Any]]:
-    """The records of their builds or scripts."""
+    """The build or script records of the good version and of the one that waits."""
     return [record for one in _known(layout) for record in one["program"].values()]
 
 
 def last_good(layout: Layout) -> dict[str, Any] | None:
-    """An agent that has finished its job moves on by itself, and removes the release that it leaves."""
+    """The first known version whose release is still here: an agent removes its old one after a job."""
     return next((one for one in _known(layout) if (layout.releases / one["release"]).is_dir()), None)
 
 
@@ -138,7 +71,7 @@ def version_of_program(layout: Layout) -> dict[str, Any] | None:
 
 
 def describe_good(layout: Layout) -> GoodVersion | None:
-    """What a plan needs to know of it."""
+    """What a plan needs to know of the last good version."""
     good = last_good(layout)
     manifest = layout.manifest(good["release"]) if good else None
     if not (good and manifest):
@@ -152,12 +85,12 @@ def is_behind(layout: Layout, release: str | None = None) -> bool:
     if is_outdated(layout, release):
         return True
     status = layout.running().get(JOIN, {})
-    news = read_json(layout.service_file(JOIN, "progress")) or {}
-    if news.get("phase") not in ("dialing", "training") or news.get("pid") != status.get("child"):
+    progress = read_json(layout.service_file(JOIN, "progress")) or {}
+    if progress.get("phase") not in ("dialing", "training") or progress.get("pid") != status.get("child"):
         return False
     if status["release"] != (release or active_name(layout)):
         return True
-    binary, build = Path(news.get("binary", "/")), _program(layout, release).get(_BUILD)
+    binary, build = Path(progress.get("binary", "/")), _program(layout, release).get(_BUILD)
     return bool(build and layout.root / "source" in binary.parents and build["kept"] not in binary.parts)
 
 
@@ -215,3 +148,70 @@ def staged_releases(layout: Layout) -> list[str]:
     used = {active_name(layout), (last_good(layout) or {}).get("release")}
     used.update(status.get("release") for status in layout.running().values())
     return sorted(one.name for one in layout.releases.glob("*") if one.name not in used and not one.suffix)
+
+
+def places_of(layout: Layout, release: str | None = None) -> tuple[Store, Sharing] | None:
+    """A release's libtorch folder and its users. None where the release leaves libtorch to the user."""
+    manifest, join = layout.manifest(release), layout.service(JOIN, release)
+    if not (manifest and join and join["settings"].get("recipe", {}).get("libtorch")):
+        return None
+    store = Store.under(layout.flodl_home, {**os.environ, **join["env"]})
+    return store, Sharing(store.folder, manifest["cluster"], manifest["host"])
+
+
+def deployed_variant(layout: Layout) -> str | None:
+    """The libtorch variant that deploys have chosen here. None also where none had to change the folder."""
+    places = places_of(layout)
+    return places[1].own if places else None
+
+
+def identity_in_use(layout: Layout) -> str | None:
+    """The identity of the libtorch in use, which tells it from a later copy in the same folder."""
+    places = places_of(layout)
+    name = places and places[1].chosen(places[0].active())
+    return Libtorch.at(name, places[0].folder / name, "").identity if places and name else None
+
+
+def restore_variant(layout: Layout, version: Mapping[str, Any]) -> list[str]:
+    """Activate the libtorch of a version that `settle` recorded. Returns what had to change, in words."""
+    places = places_of(layout, version["release"])
+    if not places:
+        return []
+    store, sharing = places
+    pointers = Record(store.folder / NAME, "").own(POINTER)
+    users_own = next((one.facts["before"] for one in pointers if one.name == store.pointer.name), None)
+    active = store.active()
+    name = version.get("libtorch") or users_own
+    steps = _swap_back(layout, store, name or sharing.chosen(active), version)
+    if not (name and sharing.chosen(active) != name and os.path.isdir(store.folder / name)):
+        return steps
+    switch = active != name and not sharing.is_anothers(active)
+    Claims(Path(os.path.realpath(store.folder)), Record.of(layout).site).claim(store, name, False, switch)
+    if switch:
+        store.activate(name)
+    return [f"restore libtorch {name}"]
+
+
+def _swap_back(layout: Layout, store: Store, name: str | None, version: Mapping[str, Any]) -> list[str]:
+    """Put the version's own copy back, where another has taken the variant's folder since."""
+    if not (name and replaced_copies(store.folder, name)):
+        return []
+    place = store.folder / name
+    with take_turn(store.folder / ".lock", lambda text: None, STALL):
+        copies = {Libtorch.at(name, one, "").identity: one for one in replaced_copies(store.folder, name)}
+        wanted = version["copy"] if "copy" in version else _as_of_record(layout, name, place, copies)
+        if wanted not in copies or (place.is_dir() and Libtorch.at(name, place, "").identity == wanted):
+            return []
+        swap(copies[wanted], place) if os.path.lexists(place) else copies[wanted].rename(place)
+    return [f"restore libtorch {name}"]
+
+
+def _as_of_record(layout: Layout, name: str, place: Path, copies: Mapping[str, Path]) -> str | None:
+    """The first release recorded no identity. Take the last whole copy that is older than its record."""
+    recorded = _file(layout).stat().st_mtime_ns
+    whole = [
+        one for one in (place, *copies.values()) if (one / "lib").is_dir() and not damaged_libraries(one)
+    ]
+    unpacked = {one: (one / "lib").stat().st_mtime_ns for one in whole}
+    earlier = sorted((one for one in whole if unpacked[one] <= recorded), key=unpacked.__getitem__)
+    return Libtorch.at(name, earlier[-1], "").identity if earlier else None

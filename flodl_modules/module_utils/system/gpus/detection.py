@@ -1,4 +1,7 @@
-"""Which GPUs a host has, and which of them the job is offered."""
+"""Which GPUs a host has, and which of them the job is offered after masks and `devices`.
+
+floDl's FLODL_TESTING_GPU_JSON, where it is set, replaces the hardware.
+"""
 
 from __future__ import annotations
 
@@ -25,136 +28,6 @@ NOTE_KINDS = ("hardware_unusable", "tool_failed", "unparsable", "mask_applied", 
 DEVICE_KEYS = {"arch": str, "sm": str, "vendor": str, "index": int, "name": str, "vram_mb": int}
 NOTE_KEYS = {"message": str, "vendor": str, "kind": str}
 METAL_SHARE = 2 / 3  # of RAM; Metal's default working set is at least this
-
-
-def spoofed(text: str) -> dict[str, Detected]:
-    """What the variable's value says of each vendor."""
-    try:
-        return _parse(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        fix = 'Unset it, or give it a list such as [{"arch": "sm_86", "vram_mb": 24576}].'
-        raise refuse("gpu-spoof-invalid", f"{SPOOF_VARIABLE} is not valid: {error}.", fix) from None
-
-
-def _parse(value: Any) -> dict[str, Detected]:
-    whole = _fields({"gpus": value} if isinstance(value, list) else value, {"gpus": list, "notes": list})
-    found = {"nvidia": Detected(), "amd": Detected()}
-    for position, entry in enumerate(whole.get("gpus", ())):
-        device = _fields(entry, DEVICE_KEYS)
-        vendor, index = _vendor(device), device.get("index", position)
-        arch = _arch(device.get("arch", device.get("sm", "")), vendor)
-        if any(gpu.index == index for gpu in found[vendor].gpus):
-            raise ValueError(f"two GPUs have index {index}")
-        name = device.get("name", f"{VENDOR_NAMES[vendor]} spoofed {arch}")
-        found[vendor].gpus.append(
-            Gpu(index, name, vendor, arch, device.get("vram_mb", 0), unified=arch in INTEGRATED)
-        )
-    for entry in whole.get("notes", ()):
-        note = _fields(entry, NOTE_KEYS)
-        kind = note.get("kind", NOTE_KINDS[0])
-        if "message" not in note or kind not in NOTE_KINDS:
-            raise ValueError(f"a note needs a message, and its kind is one of {', '.join(NOTE_KINDS)}")
-        severity = NOTICE if kind == "mask_applied" else ERROR
-        finding = Finding(
-            "gpu-spoof-note", f"{note['message']} ({kind})", f"Unset {SPOOF_VARIABLE}.", severity
-        )
-        found[_vendor(note)].faults.append(finding)
-    return found
-
-
-def _fields(entry: Any, types: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(entry, dict):
-        raise ValueError(f"expected an object, not {json.dumps(entry)[:60]}")
-    for key, value in entry.items():
-        if key not in types:
-            raise ValueError(f"unknown key {key!r}")
-        if value is not None and (type(value) is not types[key] or (types[key] is int and value < 0)):
-            raise ValueError(f"{key} cannot be {json.dumps(value)[:60]}")
-    return {key: value for key, value in entry.items() if value is not None}
-
-
-def _vendor(entry: dict[str, Any]) -> str:
-    name = entry.get("vendor", "nvidia").strip().lower()
-    if name not in VENDORS:
-        raise ValueError(f"unknown vendor {name!r}")
-    return VENDORS[name]
-
-
-def _arch(text: str, vendor: str) -> str:
-    pattern = r"(?:sm_?)?([1-9]\d?)\.?(\d)" if vendor == "nvidia" else r"(gfx[0-9a-f]{3,4})(?::.*)?"
-    match = re.fullmatch(pattern, text.strip().lower(), re.ASCII)
-    if not match:
-        raise ValueError(f"{text!r} is no arch of an {VENDOR_NAMES[vendor]} GPU")
-    return f"sm_{match[1]}{match[2]}" if vendor == "nvidia" else match[1]
-
-
-def select(mask: str, gpus: Sequence[Gpu], *, repeats_hide_all: bool) -> list[Gpu]:
-    """The GPUs that a mask lets through. The first entry that names no single GPU ends the list."""
-    chosen: list[Gpu] = []
-    for entry in map(str.strip, mask.split(",")):
-        number = re.match(r"\+?[0-9]{1,9}", entry)  # as strtoul: "1gpu" is 1
-        if number:
-            named = list(gpus[int(number[0]) : int(number[0]) + 1])
-        elif entry.startswith("GPU-"):
-            named = [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(entry.lower())]
-        else:
-            named = []
-        if len(named) != 1:
-            break
-        if named[0] in chosen:
-            return [] if repeats_hide_all else chosen
-        chosen += named
-    return chosen
-
-
-def masks_in_force(vendor: str, env: Mapping[str, str]) -> list[str]:
-    """The variables that apply, in order. HIP counts among the GPUs that ROCr has let through."""
-    if vendor == "nvidia":
-        return [name for name in ("CUDA_VISIBLE_DEVICES",) if name in env]
-    if vendor != "amd":
-        return []
-    hip = [
-        name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL") if name in env
-    ]
-    return [name for name in ("ROCR_VISIBLE_DEVICES",) if name in env] + hip[:1]
-
-
-def apply_masks(vendor: str, gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Finding]:
-    """Withdraw the offer of each hidden GPU."""
-    names, visible = masks_in_force(vendor, env), list(gpus)
-    if not gpus or not names:
-        return []
-    for name in names:
-        visible = select(env[name], visible, repeats_hide_all=vendor == "nvidia")
-    for gpu in gpus:
-        gpu.offered = gpu in visible
-    hidden = [gpu for gpu in gpus if not gpu.offered]
-    masks = " with ".join(f"{name}={quoted(env[name])}" for name in names)
-    if vendor == "nvidia" and "MIG-" in env[names[0]]:
-        cause = f"{masks} names a MIG instance, whose memory the probe cannot measure."
-        return [Finding("gpu-mig", cause, "Offer a whole GPU.")]
-    findings = [Finding("gpu-masked", f"{masks} hides {listed(hidden)}.", "", NOTICE)] if hidden else []
-    by_number = vendor == "nvidia" and hidden and visible and "GPU-" not in env[names[0]]
-    if by_number and len({gpu.name for gpu in gpus}) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        cause = f"{masks} counts unlike GPUs fastest first, so CUDA may not pick {listed(visible)}."
-        fix = "Name the GPUs by UUID, or set CUDA_DEVICE_ORDER=PCI_BUS_ID beside the mask."
-        findings.append(Finding("gpu-order-ambiguous", cause, fix, WARNING))
-    return findings
-
-
-def needed_vendors(request: Request) -> set[str]:
-    """The vendors whose faults stop the job."""
-    if request.training or request.script:
-        return set() if request.cpu else {"nvidia", "amd"}
-    devices = {device for devices in request.node_devices.values() for device in devices}
-    return {DEVICE_VENDORS[device] for device in devices if device in DEVICE_VENDORS}
-
-
-def weigh(finding: Finding, vendor: str, request: Request) -> Finding:
-    """A fault of a GPU that the job does not need only warns."""
-    if finding.severity == ERROR and vendor not in needed_vendors(request):
-        return replace(finding, severity=WARNING)
-    return finding
 
 
 def look_at_gpus(request: Request, user: str) -> Seen:
@@ -234,3 +107,133 @@ def _shortfall(gpus: Sequence[Gpu], request: Request) -> list[Finding]:
         cause = f"No usable GPU: a mask or `devices` withholds {listed(gpus)}."
         return [Finding("gpu-missing", cause, "Widen the mask or `devices`.")]
     return judge_devices(request.node_devices, offered)
+
+
+def needed_vendors(request: Request) -> set[str]:
+    """The vendors whose faults stop the job."""
+    if request.training or request.script:
+        return set() if request.cpu else {"nvidia", "amd"}
+    devices = {device for devices in request.node_devices.values() for device in devices}
+    return {DEVICE_VENDORS[device] for device in devices if device in DEVICE_VENDORS}
+
+
+def weigh(finding: Finding, vendor: str, request: Request) -> Finding:
+    """A fault of a GPU that the job does not need only warns."""
+    if finding.severity == ERROR and vendor not in needed_vendors(request):
+        return replace(finding, severity=WARNING)
+    return finding
+
+
+def select(mask: str, gpus: Sequence[Gpu], *, repeats_hide_all: bool) -> list[Gpu]:
+    """The GPUs that a mask lets through. The first entry that names no single GPU ends the list."""
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, mask.split(",")):
+        number = re.match(r"\+?[0-9]{1,9}", entry)  # as strtoul: "1gpu" is 1
+        if number:
+            named = list(gpus[int(number[0]) : int(number[0]) + 1])
+        elif entry.startswith("GPU-"):
+            named = [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(entry.lower())]
+        else:
+            named = []
+        if len(named) != 1:
+            break
+        if named[0] in chosen:
+            return [] if repeats_hide_all else chosen
+        chosen += named
+    return chosen
+
+
+def masks_in_force(vendor: str, env: Mapping[str, str]) -> list[str]:
+    """The variables that apply, in order. HIP counts among the GPUs that ROCr has let through."""
+    if vendor == "nvidia":
+        return [name for name in ("CUDA_VISIBLE_DEVICES",) if name in env]
+    if vendor != "amd":
+        return []
+    hip = [
+        name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL") if name in env
+    ]
+    return [name for name in ("ROCR_VISIBLE_DEVICES",) if name in env] + hip[:1]
+
+
+def apply_masks(vendor: str, gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Finding]:
+    """Withdraw the offer of each hidden GPU."""
+    names, visible = masks_in_force(vendor, env), list(gpus)
+    if not gpus or not names:
+        return []
+    for name in names:
+        visible = select(env[name], visible, repeats_hide_all=vendor == "nvidia")
+    for gpu in gpus:
+        gpu.offered = gpu in visible
+    hidden = [gpu for gpu in gpus if not gpu.offered]
+    masks = " with ".join(f"{name}={quoted(env[name])}" for name in names)
+    if vendor == "nvidia" and "MIG-" in env[names[0]]:
+        cause = f"{masks} names a MIG instance, whose memory the probe cannot measure."
+        return [Finding("gpu-mig", cause, "Offer a whole GPU.")]
+    findings = [Finding("gpu-masked", f"{masks} hides {listed(hidden)}.", "", NOTICE)] if hidden else []
+    by_number = vendor == "nvidia" and hidden and visible and "GPU-" not in env[names[0]]
+    if by_number and len({gpu.name for gpu in gpus}) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        cause = f"{masks} counts unlike GPUs fastest first, so CUDA may not pick {listed(visible)}."
+        fix = "Name the GPUs by UUID, or set CUDA_DEVICE_ORDER=PCI_BUS_ID beside the mask."
+        findings.append(Finding("gpu-order-ambiguous", cause, fix, WARNING))
+    return findings
+
+
+def spoofed(text: str) -> dict[str, Detected]:
+    """What the variable's value says of each vendor."""
+    try:
+        return _parse(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        fix = 'Unset it, or give it a list such as [{"arch": "sm_86", "vram_mb": 24576}].'
+        raise refuse("gpu-spoof-invalid", f"{SPOOF_VARIABLE} is not valid: {error}.", fix) from None
+
+
+def _parse(value: Any) -> dict[str, Detected]:
+    whole = _fields({"gpus": value} if isinstance(value, list) else value, {"gpus": list, "notes": list})
+    found = {"nvidia": Detected(), "amd": Detected()}
+    for position, entry in enumerate(whole.get("gpus", ())):
+        device = _fields(entry, DEVICE_KEYS)
+        vendor, index = _vendor(device), device.get("index", position)
+        arch = _arch(device.get("arch", device.get("sm", "")), vendor)
+        if any(gpu.index == index for gpu in found[vendor].gpus):
+            raise ValueError(f"two GPUs have index {index}")
+        name = device.get("name", f"{VENDOR_NAMES[vendor]} spoofed {arch}")
+        found[vendor].gpus.append(
+            Gpu(index, name, vendor, arch, device.get("vram_mb", 0), unified=arch in INTEGRATED)
+        )
+    for entry in whole.get("notes", ()):
+        note = _fields(entry, NOTE_KEYS)
+        kind = note.get("kind", NOTE_KINDS[0])
+        if "message" not in note or kind not in NOTE_KINDS:
+            raise ValueError(f"a note needs a message, and its kind is one of {', '.join(NOTE_KINDS)}")
+        severity = NOTICE if kind == "mask_applied" else ERROR
+        finding = Finding(
+            "gpu-spoof-note", f"{note['message']} ({kind})", f"Unset {SPOOF_VARIABLE}.", severity
+        )
+        found[_vendor(note)].faults.append(finding)
+    return found
+
+
+def _fields(entry: Any, types: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise ValueError(f"expected an object, not {json.dumps(entry)[:60]}")
+    for key, value in entry.items():
+        if key not in types:
+            raise ValueError(f"unknown key {key!r}")
+        if value is not None and (type(value) is not types[key] or (types[key] is int and value < 0)):
+            raise ValueError(f"{key} cannot be {json.dumps(value)[:60]}")
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _vendor(entry: dict[str, Any]) -> str:
+    name = entry.get("vendor", "nvidia").strip().lower()
+    if name not in VENDORS:
+        raise ValueError(f"unknown vendor {name!r}")
+    return VENDORS[name]
+
+
+def _arch(text: str, vendor: str) -> str:
+    pattern = r"(?:sm_?)?([1-9]\d?)\.?(\d)" if vendor == "nvidia" else r"(gfx[0-9a-f]{3,4})(?::.*)?"
+    match = re.fullmatch(pattern, text.strip().lower(), re.ASCII)
+    if not match:
+        raise ValueError(f"{text!r} is no arch of an {VENDOR_NAMES[vendor]} GPU")
+    return f"sm_{match[1]}{match[2]}" if vendor == "nvidia" else match[1]
