@@ -57,7 +57,7 @@ def measure(lab: Lab, report: Report, options: argparse.Namespace) -> None:
     hosts, rows, rounds = lab.hosts[: options.hosts], set(options.rows), options.rounds
     file = race.first_deploy(lab, report, hosts)
     if "agent" in rows:
-        race.idle_agent(report, hosts[-1])
+        race.idle_agent(lab, report, hosts[-1])
         lab.expect_prepared(hosts, "/flodl/data")
     if rows & set(PEERS):
         race.against_peers(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import unquote
 
 import yaml
@@ -19,19 +20,19 @@ from tests.libtorch.archive import library, small_archive
 from tests.probe.support import REPOSITORY, smi_row
 
 FILES = Path(__file__).parent / "files"
+STAND_INS = [REPOSITORY / "tests/training" / name for name in ("launcher.py", "program/agent.h")]
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
 BUILD = 'cc -o train train.c -I"$LIBTORCH_PATH/include" -L"$LIBTORCH_PATH/lib" -ltorch'
 ANSWER = "42"  # what a program reports once it has called its libtorch
 _NCCL = "int ncclGetVersion(int *version) { *version = 22705; return 0; }"
 _ORIGIN = """set -e
 mkdir data train; echo sample > data/a
-cd train; cp /mnt/lab/train.c .; git init -q; git add .
+cd train; cp /mnt/lab/train.c /mnt/lab/agent.h .; git init -q; git add .
 git -c user.name=op -c user.email=op@example.org commit -qm one; git tag v1
 """
-_SERVICES = f"""set -e
-systemd-run -q --unit launcher python3 /mnt/lab/launcher.py 1337 {TOKEN}
+_MIRROR = """set -e
 systemd-run -q --unit mirror -p StandardError=append:/run/requests python3 /mnt/lab/origin.py /mnt/lab/mirror
-until ss -ltn | grep -q :1337 && ss -ltn | grep -q :8080; do sleep .1; done
+until ss -ltn | grep -q :8080; do sleep .1; done
 """
 
 
@@ -81,6 +82,15 @@ class Lab:
         file.write_text(yaml.safe_dump(content))
         return file
 
+    def launch(self, token: str = TOKEN, address: str = "127.0.0.1") -> None:
+        """Open a new window, in place of any that is open."""
+        start = f"systemd-run -q --unit launcher python3 /mnt/lab/launcher.py 1337 {token} 1 {address}"
+        self.far.run(f"systemctl stop launcher; {start}; until ss -ltn | grep -q :1337; do sleep .1; done")
+
+    def seen(self) -> Any:
+        """The launcher's members with their results, and its count of refusals."""
+        return json.loads(self.far.run("curl -s http://127.0.0.1:1337/seen.json").stdout)
+
     def bytes_served(self) -> dict[str, int]:
         """How much of each file the mirror has sent so far, to anyone."""
         served: dict[str, int] = {}
@@ -92,8 +102,7 @@ class Lab:
         """Each host reads the data, and the launcher has heard from a program that called libtorch."""
 
         def joined() -> bool:
-            members = json.loads(self.far.run("curl -s http://127.0.0.1:1337/state.json").stdout)["members"]
-            answers = {member["host"]: member["result"] for member in members}
+            answers = {member["host"]: member["result"] for member in self.seen()["members"]}
             return all(answers.get(prefix + host.name) == ANSWER for host in hosts)
 
         wait_until(joined, "the hosts to join")
@@ -115,12 +124,13 @@ def open_lab(count: int) -> Iterator[Lab]:
         shown = Path(scratch, "shown")
         nccl = {"libtorch/lib/libnccl.so.2": library(_NCCL)}
         archive = small_archive(shown / "mirror", "cu128", padding=2_000_000, files=nccl)
-        for file in (FILES / "train.c", FILES / "origin.py", REPOSITORY / "tests/training/launcher.py"):
+        for file in (FILES / "train.c", FILES / "origin.py", *STAND_INS):
             shutil.copy(file, shown)
         with Bed(count + 1, binds={"/mnt/lab": shown}) as bed:
             lab = Lab(bed, Path(scratch), archive)
             lab.far.run(_ORIGIN, user="op")
-            lab.far.run(_SERVICES)
+            lab.far.run(_MIRROR)
+            lab.launch()
             for host in lab.hosts:
                 _give_gpu(host)
             yield lab

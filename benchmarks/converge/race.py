@@ -99,21 +99,22 @@ def _per_host(lab: Lab, report: Report, small: Tool, large: Tool, rounds: int) -
         report.add_figure(f"{small.name}: {what} per host, at {many}", most / many, "<=", least / few)
 
 
-def idle_agent(report: Report, host: Host) -> None:
-    """While its program waits for a run, and then in the pause after that program has ended."""
+def idle_agent(lab: Lab, report: Report, host: Host) -> None:
+    """While its program waits for a run, and then with no launcher."""
 
     def look() -> list[agents.Process]:
         return agents.processes(host, "flodl-*.service")
 
     def rests() -> bool:
         resting[:] = look()
-        return not {"tether", "tunnel's leash", "train"} & {one.role for one in resting}
+        return not {"tether", "train"} & {one.role for one in resting}
 
     joined = look()
     resting: list[agents.Process] = []
-    host.run("rm -f ~/.flodl/clusters/*/hosts/*/run/join.wake")  # the deploy would cut this pause short
-    host.run(f"kill {host.run('pgrep -f /source/kept/.*/trai[n]$').stdout}")
+    lab.far.run("systemctl stop launcher")
+    host.run("until grep -q resting ~/.flodl/clusters/*/hosts/*/run/join.progress; do sleep .2; done")
     wait_until(rests, "the agent to rest")
+    lab.launch()
     for state, seen in {"joined": joined, "between two runs": resting}.items():
         ours = [one for one in seen if one.ours]
         if not {"supervisor", "join", "mount's keeper"} <= {one.role for one in ours}:

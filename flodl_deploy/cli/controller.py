@@ -88,7 +88,7 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
         raise refuse(
             "no-controller",
             cause,
-            "Pass a file of the workload pipeline or torch. For floDl, use `fdl start`.",
+            "Pass a file of the workload pipeline or torch.",
             permanent=True,
         )
     record = access_record(cluster)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flodl_modules.module_utils.agent.launcher import member_gone
 from flodl_modules.module_utils.base.findings import Finding, gb
+from flodl_modules.module_utils.base.runs import CLEAN, RUNNING, Run
 
-from ..config import Cluster
 from ..planning.run_report import headline
 from .common import print_table
-from .runner import Outcome
 
 EVENTS_SHOWN = 8
 _HEADING = [
@@ -27,7 +27,6 @@ _HEADING = [
     "hop",
     "step",
 ]
-_WELL = ("joined", "dialing", "resting", "preparing", "starting")
 
 
 def print_cohort(state: Mapping[str, Any]) -> None:
@@ -48,8 +47,42 @@ def print_cohort(state: Mapping[str, Any]) -> None:
         print(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
     if state["error"]:
         print(Finding.from_json(state["error"]))
-    for line in (state["traceback"] or "").splitlines():  # a script's output must not steer the terminal
-        print("  " + "".join(char if char.isprintable() else " " for char in line))
+    for line in (state["traceback"] or "").splitlines():
+        print("  " + _harmless(line))
+    print_runs(state.get("runs", ()), with_lines=not state["traceback"])
+
+
+def print_runs(runs: Sequence[Run], *, with_lines: bool = True) -> None:
+    """A row for each host in each run. Then the cause and last lines of a host's newest, unless clean."""
+    if not runs:
+        return
+    rows = [
+        [
+            str(run["run"]),
+            run["host"],
+            run["outcome"],
+            _clock(run["at"]),
+            _span([rank["rank"] for rank in run["ranks"]]),
+            ",".join(_exit(rank["exit"]) for rank in run["ranks"]),
+        ]
+        for run in runs
+    ]
+    print()
+    print_table([["run", "host", "outcome", "at", "ranks", "exits"], *rows])
+    for run in {run["host"]: run for run in runs}.values() if with_lines else ():
+        if run["outcome"] not in (CLEAN, RUNNING):
+            print(f"{run['host']}, run {run['run']}: {_harmless(run['cause'])}")
+            for line in run["lines"]:
+                print("  " + _harmless(line))
+
+
+def _exit(status: int | None) -> str:
+    return "-" if status is None else f"signal {-status}" if status < 0 else str(status)
+
+
+def _harmless(text: str) -> str:
+    """A program's output must not steer the terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _span(ranks: list[int]) -> str:
@@ -60,34 +93,9 @@ def _devices(gpus: list[str]) -> str:
     return ", ".join(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)) or "cpu"
 
 
-def gather(cluster: Cluster, outcome: Outcome) -> dict[str, Any]:
-    hosts, pending, launcher, deployed = [], [], None, cluster.name
-    for name, result in sorted(outcome.results["flodl.cluster.status"].items()):
-        if refusal := outcome.refusals.get(name):
-            fault = refusal.findings[0].to_json()
-            hosts.append({"host": name, "state": "unknown", "running": None, "staged": None, "fault": fault})
-        elif standing := dict(result.get("standing", {})):
-            deployed = result.get("cluster", deployed)
-            launcher = standing.pop("launcher") or launcher
-            pending += [{"host": name, "what": what} for what in standing.pop("pending")]
-            hosts.append({"host": name, **standing})
-    return {
-        "format": 1,
-        "cluster": deployed,
-        "workload": "flodl",
-        "hosts": hosts,
-        "launcher": launcher,
-        "pending": pending,
-    }
-
-
-def is_well(state: Mapping[str, Any]) -> bool:
-    return all(host["state"] in _WELL and not host["fault"] for host in state["hosts"])
-
-
 def print_agents(state: Mapping[str, Any]) -> None:
     if launcher := state["launcher"]:
-        phase = "".join(filter(str.isprintable, str(launcher["phase"])))
+        phase = _harmless(str(launcher["phase"]))
         print(f"{state['cluster']}: the launcher's run is {phase}, with {len(launcher['members'])} host(s)")
     else:
         print(f"{state['cluster']}: no launcher answers")
@@ -95,7 +103,11 @@ def print_agents(state: Mapping[str, Any]) -> None:
     print_table([list(keys), *([host[key] or "-" for key in keys] for host in state["hosts"])])
     for host in state["hosts"]:
         if host["fault"]:
-            print(f"{host['host']}: {Finding.from_json(host['fault'])}")
+            told = f"{host['host']}: {Finding.from_json(host['fault'])}"
+            print("\n".join(map(_harmless, told.splitlines())))
+    for member in state["gone"]:
+        print(member_gone(member))
+    print_runs(state["runs"])
 
 
 def print_pipeline(state: Mapping[str, Any]) -> None:

@@ -12,6 +12,8 @@ from flodl_modules.plugin_utils.cluster_token import given_token, is_set
 from flodl_modules.plugin_utils.network_options import network_options
 from flodl_modules.plugin_utils.site_action import SiteAction
 
+NAME_TAKEN = "already-joined"
+
 
 class ActionModule(SiteAction):
     MODULE = "rollback"
@@ -22,10 +24,17 @@ class ActionModule(SiteAction):
         step = self._task.args.get("step", "switch")
         if step == "report":
             return self._report()
+        if self._failures and all(one.code == NAME_TAKEN for one in self._failures):
+            return {}  # the new version works, and the old one would be refused too
         try:
             return {"switch": self._switch, "join": self._join, "serve": self._serve}[step]()
         except Refusal as refusal:  # the other hosts must still get their turn
             return {"trouble": refusal.to_json()}
+
+    @property
+    def _failures(self) -> list[Finding]:
+        names = map(str, self.variables["ansible_play_hosts_all"])
+        return [one for name in names for one in _findings(name, self.fact(name, "ansible_failed_result"))]
 
     def _call(self, module: str, **arguments: Any) -> dict[str, Any]:
         return self.call(module, cluster=self.cluster.name, host=self.name, home=self.host.home, **arguments)
@@ -75,7 +84,7 @@ class ActionModule(SiteAction):
 
     def _report(self) -> dict[str, Any]:
         names = [str(name) for name in self.variables["ansible_play_hosts_all"]]
-        why = [one for name in names for one in _findings(name, self.fact(name, "ansible_failed_result"))]
+        why = self._failures
         restored = [name for name in names if self._switched(name).get("steps")]
         results = [
             (name, result or {})
@@ -83,6 +92,8 @@ class ActionModule(SiteAction):
             for result in (self._switched(name), *(self.fact(name, f"flodl_rollback_{s}") for s in _CHECKS))
         ]
         troubles = [one for name, result in results for one in _findings(name, result.get("trouble"))]
+        waits = [one for one in troubles if one.code == NAME_TAKEN]  # restored, for the next window
+        troubles = [one for one in troubles if one not in waits]
         serving = any(result.get("serving") for _, result in results)
         if troubles:
             cause = "The new version did not come up, and the old one could not be brought back either."
@@ -95,7 +106,7 @@ class ActionModule(SiteAction):
             fix = "Mend the fault, or undo the change, and deploy again."
             if is_set(self.variables, "flodl_new_token"):
                 fix += " The old token still holds: pass --new-token again."
-            outcome = [Finding("rolled-back", cause + (", and it answers." if serving else "."), fix)]
+            outcome = [Finding("rolled-back", cause + (", and it answers." if serving else "."), fix), *waits]
         else:
             outcome = []
         refusal = Refusal([*why, *outcome]) if why or outcome else refuse("task-failed", "See above.", "")

@@ -17,7 +17,7 @@ from flodl_deploy.config import HOST_VARIABLES, Cluster, Host, with_inventory
 from flodl_deploy.lifetime import end_with_parent
 
 from ..module_utils.base.files import explain_os_error
-from ..module_utils.base.findings import Refusal, refuse
+from ..module_utils.base.findings import Finding, Refusal, refuse
 from ..module_utils.base.progress import PROGRESS_MARK
 from .connection import name_socket
 from .documentation import documented_options
@@ -167,6 +167,8 @@ class ClusterAction(ActionBase):
         if result.get("failed"):
             raise _module_refusal(self.name, result)
         result.pop("invocation", None)
+        if warning := result.pop("window_warning", None):
+            Display().warning(str(Finding.from_json(warning)))
         return result
 
     def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from flodl_modules.module_utils.base.files import explain_os_error
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.proof import new_nonce
+from flodl_modules.module_utils.base.runs import read_runs, record_runs
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
 from ..control.config import CommonConfig
@@ -62,6 +63,7 @@ class Coordinator:
         self._file = config.state_dir / "run.json"
         self.run = TrainingRun.read(self._file)
         self.run.write(self._file)  # a folder that cannot be written should show at once
+        self.ended_runs = read_runs(config.state_dir, "torch")
         self._attempt: _Attempt | None = None
         self._mixed_since: float | None = None
         self._monitor = CohortMonitor(self, restarted=True)
@@ -268,7 +270,9 @@ class Coordinator:
         if not self._monitor.update():
             return
         if all(peer.fate != "running" for peer in run.cohort):
-            run.conclude(self.config.max_tries)
+            if parts := run.conclude(self.config.max_tries):
+                record_runs(self.config.state_dir, "torch", parts)
+                self.ended_runs = read_runs(self.config.state_dir, "torch")
             self._open_window(
                 sum(peer.ranks for peer in run.cohort if peer.fate != "lost" or self.members.get(peer.host))
                 or 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from typing import Literal
 from flodl_modules.module_utils.base.files import digest, write_json
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.runs import CLEAN, FAILED, LINE_CHARS, LINES_KEPT, Run
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
 
 from .messages import HostHello
@@ -99,8 +101,11 @@ class TrainingRun:
             first += peer.ranks
         return []
 
-    def conclude(self, max_tries: int) -> None:
-        """Judge a cohort of which every host has ended or is lost. A loss costs no try."""
+    def conclude(self, max_tries: int) -> list[Run]:
+        """Judge a cohort of which every host has ended or is lost. A loss costs no try.
+
+        Returns each host's part, if the run is now over.
+        """
         lost = [peer.host for peer in self.cohort if peer.fate == "lost"]
         if lost:
             cause = f"{', '.join(lost)} was lost in epoch {self.epoch}."
@@ -117,8 +122,23 @@ class TrainingRun:
             if self.phase == "failed":
                 fix += " Deploy a fix, or try again with `fdl-deploy start --again`."
             self.error, self.traceback = Finding("script-failed", cause, fix), culprit.log
+        parts = [] if self.phase == "open" else [self._part_of(peer) for peer in self.cohort]
         for peer in self.cohort:
             peer.log = ""
+        return parts
+
+    def _part_of(self, peer: Participant) -> Run:
+        """torchrun gives one status for all its ranks, so only a 0 is known to be each one's."""
+        status = 0 if peer.fate == "finished" else None
+        return {
+            "run": self.number,
+            "host": peer.host,
+            "outcome": FAILED if self.error else CLEAN,
+            "at": time.time(),
+            "cause": self.error.cause if self.error else "",
+            "ranks": [{"rank": rank, "exit": status} for rank in self.ranks_of(peer.host)],
+            "lines": [line[:LINE_CHARS] for line in peer.log.splitlines()[-LINES_KEPT:]],
+        }
 
 
 def _suspicion(peer: Participant) -> tuple[bool, ...]:

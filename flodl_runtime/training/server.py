@@ -78,6 +78,7 @@ def describe(coordinator: Coordinator) -> State:
         "failures": run.failures,
         "max_tries": config.max_tries,
         "traceback": run.traceback or None,
+        "runs": coordinator.ended_runs,
         "pending": theirs + [one for one in pending_here(config) if one not in theirs],
     }
 
@@ -105,7 +106,8 @@ def build_app(coordinator: Coordinator) -> FastAPI:
 
     def state(request: Request) -> State:
         """A script may print anything, so its output is only for those who hold the cluster's credentials."""
-        return describe(coordinator) | ({} if caller_of(request).role else {"traceback": None})
+        silent = {"traceback": None, "runs": [{**run, "lines": []} for run in coordinator.ended_runs]}
+        return describe(coordinator) | ({} if caller_of(request).role else silent)
 
     async def admit(node: Message, origin: str) -> HostMember:
         return await members.admit(node, origin, coordinator.held)

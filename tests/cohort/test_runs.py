@@ -115,4 +115,6 @@ def test_a_script_that_keeps_failing_stops_and_shows_its_traceback(tmp_path):
         rig.script.chmod(0o755)
         assert rig.cli("start", "--again").returncode == 0
         rig.state(phase="done", run=2, failures=0, traceback=None)
+        status = rig.cli("status")
+        assert status.returncode == 0 and re.search(r"1 +a +failed .*\n2 +a +clean .* 0 +0\n", status.stdout)
         assert host.popen.poll() is None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.converge.lab import TOKEN, open_lab
+from benchmarks.converge.lab import open_lab
 from tests.deploy.project import Project, states
 from tests.deploy.test_upgrade import released  # noqa: F401
 
@@ -27,12 +27,14 @@ def test_a_plain_up_confines_the_keys_of_the_first_release(make_bed, released, t
         assert host.run("pgrep -x 'sshfs|train'").stdout == running
         assert "port-forwarding" in lab.far.run(f"cat {FAR_KEYS}").stdout  # the job's agent knows no relay
 
+        assert project.refused("--force")[0] == {"h1": ["already-joined"]}
+        lab.launch()
         assert states(project.json("up", "--force")) == {"h1": "joined"}
 
         assert "port-forwarding" not in lab.far.run(f"cat {FAR_KEYS}").stdout
         project.cli("up", "--check")
         lab.far.run("systemctl stop launcher")
         host.run("systemctl restart flodl-lab-h1-join")
-        lab.far.run(f"systemd-run -q --unit again python3 /mnt/lab/launcher.py 1337 {TOKEN}")
+        lab.launch()
         lab.expect_prepared(lab.hosts, "/flodl/data")
         assert lab.far.run("pgrep -f 'flodl-[r]elay.py'").stdout

@@ -14,6 +14,9 @@ NCCL = "int ncclGetVersion(int *version) { *version = 22703; return 0; }"
 PROGRAM = """#!/bin/sh
 echo "$LD_LIBRARY_PATH" > "/tmp/library-$1"
 while [ -e /srv/job ]; do sleep .2; done
+exec python3 -ISc 'import json, os, socket
+spec = json.loads(bytes.fromhex(os.environ["FLODL_INTERNAL_AGENT_JSON"]))
+socket.create_connection((spec["controller_host"], spec["controller_port"]))'
 """
 
 

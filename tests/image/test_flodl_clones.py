@@ -46,6 +46,7 @@ def project(make_bed, tmp_path_factory):
         small_archive(folder / "mirror", variant, files={"libtorch/lib/libtorch.so": code})
     tests = shutil.copytree(HERE.parent / "training", folder / "tests", ignore=lambda *_: ["program"])
     shutil.copytree(HERE / "program", tests / "program")
+    shutil.copy(HERE.parent / "training/program/agent.h", tests / "program")
     with make_bed(4, binds={"/mnt/tests": tests, **CONTROL_NODE}) as bed:
         project = Project(folder, None, bed)
         content = {
@@ -103,7 +104,7 @@ def clones(project, disk):
     bed["h4"].run("mkdir data; echo sample > data/a", user="op")
     project.cli("authorize", "keys")
     keys = project.keys = {file.name: file.read_text() for file in (project.folder / "keys").iterdir()}
-    bed["h4"].run(f"systemd-run --unit launcher python3 /mnt/tests/launcher.py 1337 {TOKEN}")
+    launch(project)
     env = {name: f"FLODL_TESTING_GPU_JSON={json.dumps(cards)}\n" for name, cards in CARDS.items()}
     first, second = ({**keys, "token": TOKEN, "env": env[name]} for name in ("h1", "h2"))
     bed["h1"].clone(disk, {f"{INPUTS}/{name}": text for name, text in first.items()})
@@ -112,8 +113,13 @@ def clones(project, disk):
     return bed.hosts[:3]
 
 
+def launch(project):
+    start = f"systemd-run --unit launcher python3 /mnt/tests/launcher.py 1337 {TOKEN}"
+    project.bed["h4"].run(f"systemctl stop launcher; {start}")
+
+
 def members(project):
-    state = project.bed["h4"].run("curl -s http://127.0.0.1:1337/state.json", check=False).stdout
+    state = project.bed["h4"].run("curl -s http://127.0.0.1:1337/seen.json", check=False).stdout
     return {member["host"]: member for member in json.loads(state or "{}").get("members", ())}
 
 
@@ -176,6 +182,7 @@ def test_a_clone_keeps_its_name_across_a_boot_and_a_credential_off_its_disk(proj
     before = members(project)[name]
 
     clones[1].reboot()
+    launch(project)  # the old window would refuse its name
 
     eventually(lambda: members(project).get(name, before) != before, "it to join again", clones)
     assert {Path(file).name[:9] for file in secrets_on(clones[1].save(), TOKEN)} == {"ssh_host_"}

@@ -105,7 +105,7 @@ def launch(project, token=TOKEN):
 
 
 def members(project):
-    state = project.bed["h3"].run("curl -s http://127.0.0.1:1337/state.json")
+    state = project.bed["h3"].run("curl -s http://127.0.0.1:1337/seen.json")
     return {member["host"]: member for member in json.loads(state.stdout)["members"]}
 
 
@@ -186,11 +186,17 @@ def test_a_new_token_is_pending_until_force_applies_it(project):
     assert (h1["state"], h2["state"], h2["staged"]) == ("joined", "joined", None)
     assert h1["staged"] not in (None, h1["running"])
 
-    # The launcher still has the old token, so the restarted agent is turned away.
     done = project.cli("up", "--json", "--limit", "h1", "--force", expect=1)
 
+    # The open window still lists the agent that was stopped. The new version is not at fault, so it stays.
+    assert "[window-spoiled]" in done.stderr and "[already-joined]" in done.stderr
+    assert json.loads(done.stdout)["restored"] == [] and members(project) == before
+    launch(project)  # with the old token
+
+    done = project.cli("up", "--json", "--limit", "h1", expect=1)
+
     assert "[not-admitted]" in done.stderr and json.loads(done.stdout)["restored"] == ["h1"]
-    assert members(project)["h1"] != before["h1"] and members(project)["h2"] == before["h2"]
+    assert members(project)["h1"] != before["h1"]
     write(project, "v2")
     (row,) = project.json("up", "--limit", "h1")["hosts"]
     assert (row["state"], row["steps"]) == ("joined", ["remove what it no longer needs"])
@@ -237,6 +243,7 @@ def test_a_reboot_rejoins(project):
     for name in ("h1", "h2"):
         project.bed[name].kill()
         project.bed[name].boot()
+    launch(project)  # the old window would refuse their names
 
     wait_until(
         lambda: all(members(project).get(name, old) != old for name, old in before.items()), "both hosts", 120
@@ -251,6 +258,7 @@ def test_f17_f26_an_agent_killed_again_and_again_rejoins_with_one_tunnel(project
         project.bed["h1"].run(
             f"until systemctl -q is-active {unit}; do sleep .1; done; systemctl kill -s KILL {unit}; sleep .2"
         )
+    launch(project)
 
     wait_until(lambda: members(project).get("h1", before) != before, "h1 to join again", 60)
 

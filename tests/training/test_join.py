@@ -11,7 +11,7 @@ import yaml
 
 from flodl_deploy.config import load_cluster, with_flags
 from flodl_deploy.workloads.flodl import recipe_for
-from flodl_modules.module_utils.agent.join import pause_after
+from flodl_modules.module_utils.agent.dialer import pause_after
 from flodl_modules.module_utils.agent.preparation import Preparation
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.signature import model_signature
@@ -223,16 +223,46 @@ def test_the_backoff_doubles_up_to_a_minute_with_jitter():
         assert all(0.8 * ceiling <= pause <= ceiling for pause in pauses)
 
 
-def test_a_signature_probe_that_hangs_is_ended_and_not_asked_again(tmp_path):
+def test_a_signature_probe_that_hangs_is_ended(tmp_path):
     binary, said = script(tmp_path / "hang", f"#!/bin/sh\necho $$ >> {tmp_path}/runs; exec sleep 100\n"), []
-    for _ in range(2):
-        assert (
-            model_signature(
-                [str(binary)], env=os.environ, cwd=None, cache=tmp_path / "cache", say=said.append, limit=1
-            )
-            is None
-        )
+
+    assert model_signature([str(binary)], env=os.environ, cwd=None, say=said.append, limit=1) is None
 
     (pid,) = (tmp_path / "runs").read_text().split()
     assert not Path(f"/proc/{pid}").exists()
     assert "ran past 1 s" in said[0]
+
+
+def test_a_signature_that_failed_or_is_stale_is_asked_for_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FLODL_TESTING_GPU_JSON", '[{"arch": "sm_86"}]')
+    asked, model = tmp_path / "asked", tmp_path / "model"
+    binary = script(tmp_path / "train", f"#!/bin/sh\necho >> {asked}; echo flodl-model-sig: $(cat $1)\n")
+    recipe = Recipe("a", "127.0.0.1", 1, bin=str(binary), args=[str(model)])
+    preparation, program = Preparation(recipe, Place(tmp_path, tmp_path), print, deployed=False), None
+
+    def signature(content=None):
+        nonlocal program
+        if content:
+            model.write_text(content)
+        program = preparation.program(program)
+        return program.facts["model_sig_hex"], asked.read_text().count("\n")
+
+    assert [signature("none"), signature()] == [(None, 1), (None, 2)]
+    assert [signature("a" * 64), signature()] == [("a" * 64, 3)] * 2
+    assert signature("b" * 64 + "\n") == ("b" * 64, 4)
+
+
+def test_a_tree_that_is_being_published_again_is_not_dialled(project):
+    """`fdl publish` takes the manifest away first, and writes it last."""
+    (tree := project.folder / "tree").mkdir()
+    script(tree / "train", BINARY)
+    (tree / ".fdl-run.yml").write_text("build: 'true'\nbin: train\nrun: '01'\n")
+    flags = ["--source", f"file://{tree}", "--source-build", "true", "--source-bin", "train", "--persist"]
+    env = {"THEN": f"rm {tree}/.fdl-run.yml; exit 1"}
+    with project.start("fdl-deploy", "join", "127.0.0.1:1", *flags, env=env) as agent:
+        try:
+            assert any("[nothing-published]" in line for line in agent.stderr)
+        finally:
+            agent.terminate()
+        assert [json.loads(line)["spec"]["run_id"] for line in agent.stdout] == ["01"]

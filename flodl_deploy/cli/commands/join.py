@@ -57,7 +57,7 @@ def join(
 ) -> None:
     """Prepare this machine and join floDl's launcher. Flags win over the file's `join` block."""
     from flodl_modules.module_utils.agent import join as agent
-    from flodl_modules.module_utils.agent.join import Attempt
+    from flodl_modules.module_utils.agent.binary import Binary
     from flodl_modules.module_utils.agent.preparation import given_binary
     from flodl_modules.module_utils.agent.recipe import Place
 
@@ -103,7 +103,7 @@ def join(
     secret = declared_token(cluster) if token is None else check_token(token, "--token")
     os.environ.update(environment_for(me))
     home = service_account(None).flodl_home(me.home)
-    raise typer.Exit(agent.join(Attempt(recipe, Place(home, home), secret, agent.say)))
+    raise typer.Exit(agent.join(Binary(recipe, Place(home, home), secret, agent.say)))
 
 
 def _split(words: list[str]) -> tuple[str | None, list[str] | None]:

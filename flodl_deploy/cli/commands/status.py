@@ -11,11 +11,12 @@ import typer
 from flodl_modules.module_utils.base.findings import refuse
 
 from ...config import Cluster
+from ..agents import ask_agents, is_well
 from ..common import EnvOption, FileOption, JsonOption, load, print_json
 from ..controller import controller_client, load_deployed, state_of
 from ..passthrough import with_flags
 from ..runner import Flags, run_playbook
-from ..views import gather, is_well, print_agents, print_cohort, print_pipeline
+from ..views import print_agents, print_cohort, print_pipeline
 
 _VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
     "flodl": (print_agents, is_well),
@@ -30,7 +31,7 @@ def status(
 ) -> None:
     """Show how the cluster stands, and what is pending. Exits 1 when it cannot answer, or has failed."""
     cluster = load_deployed(file, env, flags.inventories)
-    state = _agents_word(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
+    state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
     show, is_good = _VIEWS[state["workload"]]
     if json_output:
         print_json(state)
@@ -39,14 +40,6 @@ def status(
         for one in state.get("pending", ()):
             print(f"pending on {one['host']}: {one['what']}")
     raise typer.Exit(int(not is_good(state)))
-
-
-def _agents_word(cluster: Cluster, flags: Flags) -> dict[str, Any]:
-    outcome = run_playbook("status", cluster, flags)
-    if outcome.rc and not outcome.results["flodl.cluster.status"]:
-        outcome.explain()
-        raise typer.Exit(outcome.exit_code)
-    return gather(cluster, outcome)
 
 
 def _controllers_word(cluster: Cluster) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
     flodl-relay.py HOST:PORT
 
+Asked to watch, it prints the launcher's state whenever that changes, so that an idle host need not ask.
 A key that may forward ports may also create Unix sockets, so a tunnel's key gets this instead.
 It is copied alone to a far end, so it imports nothing of ours.
 """
@@ -10,14 +11,45 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import socket
 import sys
 import threading
+import time
 
 COMMAND = "flodl-relay"  # what a client asks to run, with the address
 OPEN, CLOSED = "flodl-relay: open", "flodl-relay: nothing listens"
 PATIENCE = 20.0
 BLOCK = 1 << 18
+WATCH, STATE = "watch", "GET /state.json"
+ANSWER_WAIT, WATCH_EVERY, LARGEST = 5.0, 0.5, 4 << 20
+
+
+def ask(address: tuple[str, int], request: str) -> bytes:
+    """The whole reply to one HTTP request, or nothing. `http.client` would load OpenSSL into an agent."""
+    host, reply, deadline = address[0], b"", time.monotonic() + ANSWER_WAIT
+    name = host.encode() if max(host, default="") < "\x80" else host  # text would load 1 MB of Unicode tables
+    try:
+        with socket.create_connection((name, address[1]), ANSWER_WAIT) as stream:  # type: ignore[arg-type]
+            stream.sendall(f"{request} HTTP/1.1\r\nHost: launcher\r\nConnection: close\r\n\r\n".encode())
+            for block in iter(lambda: stream.recv(1 << 14), b""):
+                reply += block
+                if len(reply) > LARGEST or time.monotonic() > deadline:
+                    break
+    except (OSError, UnicodeError):
+        pass
+    return reply
+
+
+def watch(address: tuple[str, int]) -> None:
+    """Until standard input closes."""
+    last = None
+    with contextlib.suppress(OSError):
+        while last is None or not select.select([0], [], [], WATCH_EVERY)[0]:
+            reply = ask(address, STATE)
+            if reply != last:
+                print("state", reply.hex(), flush=True)
+            last = reply
 
 
 def send(stream: socket.socket) -> None:
@@ -29,9 +61,12 @@ def send(stream: socket.socket) -> None:
 
 def main(address: str) -> str | None:
     """Returns what went wrong."""
-    if os.environ.get("SSH_ORIGINAL_COMMAND") != f"{COMMAND} {address}":
+    asked, (host, _, port) = os.environ.get("SSH_ORIGINAL_COMMAND"), address.rpartition(":")
+    if asked == f"{COMMAND} {address} {WATCH}":
+        watch((host.strip("[]"), int(port)))
+        return None
+    if asked != f"{COMMAND} {address}":
         return f"This key may only connect to {address}."
-    host, _, port = address.rpartition(":")
     try:
         stream = socket.create_connection((host.strip("[]"), int(port)), PATIENCE)
     except ConnectionRefusedError:

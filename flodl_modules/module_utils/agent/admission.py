@@ -1,4 +1,4 @@
-"""Whether floDl's launcher has admitted this host: for a deploy, which waits, and for `status`."""
+"""Whether floDl's launcher has admitted this host: for a deploy, `status` and `start`."""
 
 from __future__ import annotations
 
@@ -8,81 +8,84 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ContextManager, Mapping
 
-from ..base.client import Client
+from ..access.relay import ask
 from ..base.files import read_json
-from ..base.findings import Refusal, refuse
+from ..base.findings import Finding, Refusal, refuse
 from ..base.layout import Layout
-from ..install.release import JOIN, active_name
+from ..base.runs import FAILED, RUNNING, Run, read_runs
+from ..install.release import JOIN, TOKEN, active_name
 from ..joining import Patience, logs_of
 from ..source import last_build
 from ..versions.good import is_behind, pending, staged_releases
-from .recipe import Place, Recipe
+from .launcher import State, already_joined, is_open, launcher_state, lists, parse_reply, spoils_window
+from .recipe import Place, Recipe, stamps_of
 from .signature import TIME_LIMIT
-from .tunnel import ANSWER_WAIT, launcher_state, way_to_launcher
+from .tunnel import LOOPBACK, way_to_launcher
 
-OPEN = ("waiting", "staging")
-STEADY = 2.0  # seconds for which the binary must live, so that one which cannot even load is not green
+STEADY = 2.0  # seconds for which a binary that has yet to dial must live, to show that it can load
 LATER = "It keeps its present run; the new build and settings apply from its next one."
 UNSIGNED = "Its binary gave no model signature: see `fdl-deploy logs`."
+REFUSALS = ("already-joined", "not-admitted")
 
 
 def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str, Any]:
     """`until` is joined or dialing. With None it is joined while the launcher's window is open."""
-    manifest = layout.manifest()
-    if manifest is None or JOIN not in manifest["services"]:
-        raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
-    recipe = Recipe(**manifest["services"][JOIN]["settings"]["recipe"])
-    first = _Agent.of(layout)
+    recipe, first = _required_recipe(layout), _Agent.of(layout)
     way: ContextManager[tuple[str, int]]
     if stall:
-        layout.service_file(JOIN, "wake").touch()
+        if first.phase == "resting":
+            layout.service_file(JOIN, "wake").touch()
         way = way_to_launcher(recipe, Place.of(layout))
-    elif first.phase == "dialing" and "via" in first.news:
-        way = contextlib.nullcontext(tuple(first.news["via"]))  # the agent's tunnel, which saves a login
+    elif first.address:
+        way = contextlib.nullcontext(first.address)  # the agent's tunnel, which saves a login
     else:
         raise refuse("not-joined", "The agent is not dialing.", "Wait for it.")
     with way as address:
-        patience = Patience(stall + TIME_LIMIT * recipe.sig_probe * (first.phase != "dialing"))
+        patience = Patience(stall + TIME_LIMIT * recipe.sig_probe * bool(stall and first.phase != "dialing"))
         while True:
             state, agent = launcher_state(address), _Agent.of(layout)
-            listed = state is not None and any(
-                member.get("host") == recipe.host for member in state["members"]
-            )
-            is_open = state is not None and state["phase"] in OPEN
             later = [] if agent.is_current else [LATER]
-            if listed and agent.phase == "dialing":
+            if agent.is_admitted and lists(state, recipe.host):
                 return {"state": "joined", "notes": later}
-            ended = agent.raise_faults(first)
-            if until == "dialing" or (until is None and not is_open):
-                if ended and state is None:
-                    agent.raise_if_it_gave_up(recipe)
-                if (ended and agent.is_current) or (agent.phase == "dialing" and agent.lived >= STEADY):
-                    why = (
-                        "No launcher answers" if state is None else f"The launcher's run is {state['phase']}"
-                    )
-                    notes = [] if is_open else [f"{why}; it joins the next one."]
+            agent.raise_faults(first)
+            looked = agent.is_idle and (agent.news != first.news if stall else agent.is_unchanged)
+            refusable = is_open(state) and lists(state, recipe.host)
+            if not refusable and (until == "dialing" or (until is None and not is_open(state))):
+                alive = agent.phase == "dialing" and agent.lived >= STEADY
+                if alive or (looked and agent.is_current and not is_open(state)):
+                    why = f"The launcher's run is {state['phase']}" if state else "No launcher answers"
+                    notes = [] if is_open(state) else [f"{why}; it joins the next one."]
                     unsigned = [UNSIGNED] if recipe.sig_probe and not agent.news["signed"] else []
                     return {"state": "dialing", "notes": [*notes, *later, *unsigned]}
-            elif ended and is_open and agent.is_current and agent.attempt != first.attempt:
-                cause = f"The launcher's window is open, and it did not admit {recipe.host}."
-                fix = "See the log here and the launcher's: check the token, the model and the host's name."
-                raise refuse("not-admitted", cause, fix, log=logs_of(layout, [JOIN]))
-            if stall and ended and (not until or is_open):
+            if stall and looked and not agent.is_current:
                 layout.service_file(JOIN, "wake").touch()
             if not patience.lasts():
                 raise _overdue(recipe, agent, state, patience.limit)
 
 
-def _overdue(recipe: Recipe, agent: _Agent, state: Mapping[str, Any] | None, limit: float) -> Refusal:
+def _overdue(recipe: Recipe, agent: _Agent, state: State | None, limit: float) -> Refusal:
     place = f"{recipe.controller_host}:{recipe.controller_port}"
-    cause = f"The launcher at {place} has not listed {recipe.host} in {limit:.0f} s."
+    cause = f"The launcher at {place} has not admitted {recipe.host} in {limit:.0f} s."
     fix = "Start a run with an open window, or set deploy.until: dialing."
     if not agent.is_current:
         cause += " The binary of an earlier deploy still runs."
         fix = "Deploy again when it has ended, or end it with `fdl-deploy down`."
-    elif state and state["phase"] in OPEN:
+    elif is_open(state):
         fix = "See the log, and the launcher's."
     return refuse("not-joined", cause, fix, log=logs_of(agent.layout, [JOIN]))
+
+
+def _recipe(layout: Layout, release: str | None = None) -> Recipe | None:
+    manifest, join = layout.manifest(release), layout.service(JOIN, release)
+    if not (manifest and join) or manifest.get("workload") == "torch":
+        return None
+    return Recipe(**join["settings"]["recipe"])
+
+
+def _required_recipe(layout: Layout) -> Recipe:
+    if recipe := _recipe(layout):
+        return recipe
+    raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
 
 
 @dataclass(frozen=True)
@@ -102,13 +105,31 @@ class _Agent:
         return self.news.get("phase")
 
     @property
-    def attempt(self) -> tuple[Any, Any]:
-        return self.news.get("pid"), self.news.get("attempt")
+    def lived(self) -> float:
+        """Seconds for which the binary has run."""
+        return time.time() - float(self.news.get("dialing_at", 0))
 
     @property
-    def lived(self) -> float:
-        """Seconds for which this attempt's binary has run."""
-        return float(self.news.get("resting_at", time.time()) - self.news["dialing_at"])
+    def is_admitted(self) -> bool:
+        """An agent of the first release does not say. But a binary that is refused ends at once."""
+        return self.phase == "dialing" and bool(self.news.get("admitted", self.lived >= STEADY))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it waits for a window, with nothing wrong."""
+        return self.phase == "resting" and not self.news["fault"]
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """The launcher's, while the agent holds the way to it open."""
+        holds = self.phase == "dialing" or (self.is_idle and "stamps" in self.news)
+        return tuple(self.news["via"]) if holds and "via" in self.news else None
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the files that its program rests on are as when it was prepared."""
+        stamps = self.news.get("stamps")
+        return stamps is not None and stamps == stamps_of(stamps)
 
     @property
     def is_current(self) -> bool:
@@ -119,59 +140,92 @@ class _Agent:
         build = last_build(folder) if built else None
         return build is None or str(build.binary) == self.news["binary"]
 
-    def raise_if_it_gave_up(self, recipe: Recipe) -> None:
-        """floDl's agent goes on dialling a closed port for 30 s.
-
-        A tunnel accepts and then hangs up, which may end it at once. There a signature vouches for it.
-        """
-        if self.news["status"] and self.lived < STEADY and not (recipe.ssh and self.news["signed"]):
-            cause = "The binary failed at once, where floDl's agent would go on dialling."
-            raise refuse("binary-failed", cause, "See its log.", log=logs_of(self.layout, [JOIN]))
-
-    def raise_faults(self, first: _Agent) -> bool:
-        """Whether an attempt has run its binary to a plain end since the wait began."""
-        log = [JOIN]
+    def raise_faults(self, first: _Agent) -> None:
+        """Those that it has met since the wait began."""
         if self.status.get("fault") and self.status["failures"] > first.status.get("failures", 0):
             fault = Refusal.from_json(self.status["fault"])
-            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(self.layout, log))
-        if (
-            self.phase != "resting"
-            or self.news == first.news
-            or self.status["release"] != active_name(self.layout)
-        ):
-            return False
-        if self.news["fault"]:
-            raise Refusal(Refusal.from_json(self.news["fault"]).findings, log=logs_of(self.layout, log))
-        if self.news["status"] not in (0, 1):  # floDl's own agent ends with no other
-            cause = f"The binary ended with status {self.news['status']}."
-            raise refuse("binary-failed", cause, "See its log.", log=logs_of(self.layout, log))
-        return True
+            raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(self.layout, [JOIN]))
+        fresh = self.news != first.news and self.status.get("release") == active_name(self.layout)
+        if fresh and self.phase == "resting" and self.news["fault"]:
+            raise Refusal(Refusal.from_json(self.news["fault"]).findings, log=logs_of(self.layout, [JOIN]))
+
+    def way(self, recipe: Recipe) -> ContextManager[tuple[str, int]]:
+        address = self.address
+        return contextlib.nullcontext(address) if address else way_to_launcher(recipe, Place.of(self.layout))
+
+    def runs(self) -> list[Run]:
+        """A kill or a power cut leaves a run on record as running."""
+        runs = read_runs(self.layout.state, "flodl")
+        for run in runs:
+            if run["outcome"] == RUNNING and run["run"] != self.news.get("run"):
+                run.update({"outcome": FAILED, "cause": "its agent was killed, or the host went down"})
+        return runs
 
 
 def standing(layout: Layout) -> dict[str, Any]:
-    status, active = layout.running().get(JOIN), active_name(layout)
-    news = read_json(layout.service_file(JOIN, "progress")) or {}
-    news = news if status and news.get("pid", 0) == status.get("child") else {}
-    join = layout.service(JOIN)
-    recipe = Recipe(**join["settings"]["recipe"]) if join and status is not None else None
-    launcher = recipe and _launcher(recipe, layout)
-    state = (
-        "stopped" if status is None else news.get("phase", "starting" if status.get("child") else "failing")
-    )
-    if recipe and launcher and state == "dialing":
-        state = "joined" if any(one.get("host") == recipe.host for one in launcher["members"]) else state
-    fault = news.get("fault") if news else (status or {}).get("fault")
+    agent, launcher = _Agent.of(layout), None
+    recipe = _recipe(layout, agent.status.get("release")) or _recipe(layout)
+    if recipe:
+        with contextlib.suppress(Refusal), agent.way(recipe) as address:
+            launcher = launcher_state(address)
+    agent = _Agent.of(layout)
+    runs = agent.runs()
+    refusal = (agent.news or agent.status).get("fault")
+    fault = refusal and refusal["findings"][0]
+    listed = bool(recipe and lists(launcher, recipe.host))
+    if JOIN not in layout.running():
+        state = "stopped"
+    elif agent.is_admitted and listed:
+        state = "joined"
+    elif recipe and listed and is_open(launcher) and agent.phase != "dialing":
+        state, fault = "refused", already_joined(recipe.host).findings[0].to_json()
+    elif fault:
+        state = "refused" if fault["code"] in REFUSALS else "failing"
+    elif agent.phase in ("dialing", "resting"):
+        state = "dialing"
+    else:
+        state = agent.phase or ("starting" if agent.status.get("child") else "failing")
     return {
         "state": state,
-        "running": status and status.get("release"),
-        "staged": active if is_behind(layout) else next(iter(staged_releases(layout)), None),
+        "member": recipe and recipe.host,
+        "running": agent.status.get("release"),
+        "staged": active_name(layout) if is_behind(layout) else next(iter(staged_releases(layout)), None),
         "pending": pending(layout),
-        "fault": fault and fault["findings"][0],
+        "fault": fault,
         "launcher": launcher,
+        "runs": runs,
     }
 
 
-def _launcher(recipe: Recipe, layout: Layout) -> dict[str, Any] | None:
-    with contextlib.suppress(Refusal), way_to_launcher(recipe, Place.of(layout)) as address:
-        return Client.direct(*address, timeout=ANSWER_WAIT).state()
+def warning_before_stop(layout: Layout) -> Finding | None:
+    """What to tell the user, if stopping the agent now would leave a dead member in an open window."""
+    with contextlib.suppress(Refusal, OSError):  # nothing here may keep a host from stopping
+        agent = _Agent.of(layout)
+        address = agent.address if agent.is_admitted else None
+        if address and (recipe := _recipe(layout, agent.status.get("release"))):
+            state = launcher_state(address)
+            return spoils_window(recipe.host) if is_open(state) and lists(state, recipe.host) else None
     return None
+
+
+def start_run(layout: Layout) -> dict[str, Any]:
+    """Has the launcher close its window. It trusts its own loopback, so no token goes through a tunnel."""
+    agent = _Agent.of(layout)
+    recipe = _recipe(layout, agent.status.get("release")) or _required_recipe(layout)
+    token = layout.releases / str(agent.status.get("release") or active_name(layout)) / TOKEN
+    is_local = recipe.controller_host in (LOOPBACK, "::1", "localhost")
+    query = f"?token={token.read_text().strip()}" if token.exists() and not is_local else ""
+    with agent.way(recipe) as address:
+        state = launcher_state(address) or {}
+        status, reply = parse_reply(ask(address, f"POST /start{query}"))
+    if status == 200:
+        return reply
+    cause = f"The launcher did not start: {str(reply.get('error', 'it gave no answer'))[:300]}"
+    if status == 403:
+        fix = "Set cluster.controller.join.token, or run `fdl start` on the launcher's machine."
+        raise refuse("wrong-token", cause, fix)
+    if state.get("start_mode") == "auto":
+        raise refuse("start-is-auto", cause, "Wait for it, or set cluster.controller.join.start: manual.")
+    if state.get("phase") == "waiting":
+        raise refuse("no-quorum", cause, "See in `fdl-deploy status` which hosts are missing.")
+    raise refuse("window-closed", cause, "Start floDl's launcher again for a new run.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 from urllib.parse import unquote
@@ -18,7 +19,7 @@ from ..libtorch.origin import Origin
 from ..libtorch.store import Libtorch, libtorch_environment
 from ..source import Build, Source, ensure_build, last_build, ready_to_run
 from ..system.gpus.gpu import Gpu
-from .recipe import Place, Program, Recipe
+from .recipe import Place, Program, Recipe, stamps_of
 from .signature import model_signature
 from .tunnel import options_for
 
@@ -33,6 +34,7 @@ OTHER_ROLES = (
 )
 GPU_WAIT = 30.0
 LOW_DISK = 1 << 30
+SLOW_PROBE = 5.0  # one that takes longer to fail is not asked again while a window waits
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Preparation:
     say: Callable[[str], None]
     deployed: bool
 
-    def program(self) -> Program:
+    def program(self, last: Program | None = None) -> Program:
+        """`last` lends its signature, if it has one and nothing that it rests on has changed."""
         recipe = self.recipe
         gpus = self._gpus()
         options = options_for(recipe, self.place, "data")
@@ -71,10 +74,31 @@ class Preparation:
         args = build.args if build and build.args is not None else recipe.args
         command = [str(build.binary if build else given_binary(recipe)), *args]
         env["FLODL_HOST_NAME"], cwd = recipe.host, build.cwd if build else None
-        if recipe.sig_probe:
-            cache = self.place.work / "state" / "signature.json"
-            facts["model_sig_hex"] = model_signature(command, env=env, cwd=cwd, cache=cache, say=self.say)
-        return Program(command, str(cwd) if cwd else None, env, facts)
+        stamps = stamps_of(self._inputs(command, cwd, libtorch, data_path))
+        is_tree = bool(recipe.source and not recipe.source["from_"].startswith("git+"))
+        lasts = not (is_tree if self.deployed else recipe.source)
+        program = Program(command, str(cwd) if cwd else None, env, facts, stamps, lasts)
+        if not recipe.sig_probe:
+            return program
+        began = time.monotonic()
+        signature = last.facts.get("model_sig_hex") if last and last.identity == program.identity else None
+        signature = signature or model_signature(command, env=env, cwd=cwd, say=self.say)
+        lasts = lasts and (signature is not None or time.monotonic() - began > SLOW_PROBE)
+        return replace(program, facts={**facts, "model_sig_hex": signature}, lasts=lasts)
+
+    def _inputs(
+        self, command: Sequence[str], cwd: Path | None, libtorch: Libtorch | None, data_path: str | None
+    ) -> list[str]:
+        """What a program rests on. An argument may name the file that describes its model."""
+        named = (os.path.join(cwd or os.getcwd(), word.rpartition("=")[2]) for word in command[1:])
+        files = [
+            one for one in named if not (data_path and one.startswith(data_path)) and os.path.isfile(one)
+        ]
+        if self.recipe.source:
+            files.append(str(self.place.work / "source/records/build.json"))
+        if libtorch:
+            files.append(str(libtorch.folder / "lib"))
+        return [command[0], *files, *([f"mount:{data_path}"] if data_path else [])]
 
     def _gpus(self) -> list[Gpu]:
         try:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from ..base.layout import Layout
 
@@ -53,3 +54,29 @@ class Program:
     cwd: str | None
     env: Mapping[str, str]
     facts: Mapping[str, Any]  # what the agent's JSON says of this host
+    stamps: Mapping[str, Any]  # of the files that it rests on
+    lasts: bool  # False: it must be prepared again for each window
+
+    @property
+    def identity(self) -> Any:
+        return self.command, self.cwd, self.env, self.stamps, self.facts["run_id"]
+
+    def is_current(self) -> bool:
+        """Whether it may dial without being prepared again. This touches no mount of ours."""
+        return self.lasts and self.stamps == stamps_of(self.stamps)
+
+
+def stamps_of(paths: Iterable[str]) -> dict[str, Any]:
+    """For each path, a value that changes with its file. For `mount:POINT`, with what is mounted there."""
+    stamps: dict[str, Any] = {}
+    for path in paths:
+        try:
+            if path.startswith("mount:"):
+                with open("/proc/self/mountinfo", errors="replace") as table:
+                    stamps[path] = [row.split()[2] for row in table if row.split()[4] == path[6:]]
+            else:
+                found = os.stat(path)
+                stamps[path] = [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+        except (OSError, ValueError):
+            stamps[path] = None
+    return stamps

@@ -75,8 +75,16 @@ def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, out
             os.write(2, f"{command[0]}: {error.strerror}\n".encode())
             status = NOT_STARTED
         else:
-            while program.poll() is None and not select.select([leash], [], [], 0.05)[0]:
-                pass
+            ended, wakes = os.pipe()
+            os.set_blocking(wakes, False)
+            signal.set_wakeup_fd(wakes)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            while program.poll() is None:
+                ready = select.select([leash, ended], [], [], 1.0)[0]
+                if leash in ready:
+                    break
+                if ready:
+                    os.read(ended, 512)
             _end_tree(program)
             status = program.returncode if program.returncode is not None else -signal.SIGKILL
         os.write(news, str(status).encode())

@@ -14,12 +14,12 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import IO, Any, Iterator, Sequence
+from typing import IO, Any, Callable, Iterator, NamedTuple, Sequence
 
 from ..access import relay
 from ..base.address import join_address
 from ..base.files import remove
-from ..base.findings import Refusal, refuse
+from ..base.findings import refuse
 from ..base.remote import Purpose, Remote, past_the_crowd, ssh_options
 from .recipe import Place, Recipe
 
@@ -39,11 +39,24 @@ def options_for(recipe: Recipe, place: Place, purpose: Purpose) -> list[str]:
     return ssh_options(place.keys, purpose, ssh.get("identity_file"), ssh.get("options") or ())
 
 
+class Way(NamedTuple):
+    address: tuple[str, int]  # to dial
+    check: Callable[[], None] = lambda: None  # refuses once the tunnel has closed
+    watch_command: Sequence[str] = ()  # has the far end's relay print the launcher's state
+
+
 @contextlib.contextmanager
 def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
-    """The address to dial. Each tunnel takes a free port, so one that an old agent left is no obstacle."""
+    """The address to dial."""
+    with open_way(recipe, place) as way:
+        yield way.address
+
+
+@contextlib.contextmanager
+def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
+    """Each tunnel takes a free port, so one that an old agent left is no obstacle."""
     if not recipe.ssh:
-        yield recipe.controller_host, recipe.controller_port
+        yield Way((recipe.controller_host, recipe.controller_port))
         return
     if not shutil.which("ssh"):
         from ..access.trial import require  # which an idle agent should not pay for
@@ -60,21 +73,32 @@ def way_to_launcher(recipe: Recipe, place: Place) -> Iterator[tuple[str, int]]:
         command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
         session = [*hop.ssh(["ControlMaster=no", *shared]), "-T", "--", hop.login, f"{relay.COMMAND} {far}"]
 
+        tunnels: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
+
         def attempt() -> tuple[str | None, str]:
             held.close()
-            said = held.enter_context(tempfile.TemporaryFile("a+b"))
-            return _fault(held.enter_context(_leashed(command, said)), port, said), _text(said)
+            said = held.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            tunnels[:] = [(held.enter_context(_leashed(command, said)), said)]
+            return _fault(tunnels[0][0], port, said), _text(said)
+
+        def check() -> None:
+            ssh, said = tunnels[0]
+            if ssh.poll() is not None:
+                cause = f"The tunnel to {far} through {hop.login} has closed."
+                raise refuse("tunnel-failed", cause, "Check that host.", log=_text(said))
+            said.truncate(0)  # ssh writes a line for each connection that finds no launcher
 
         fault, log = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
+        watch: Sequence[str] = ()
         if fault == FORBIDDEN:
             log = _try_relay(session)
             if relay.OPEN in log or relay.CLOSED in log:
-                fault, port = None, held.enter_context(_relayed(session))
+                fault, port, watch = None, held.enter_context(_relayed(session)), [*session, relay.WATCH]
         if fault:
             cause = f"The tunnel to {far} through {hop.login} {fault}."
             fix = "Check that host, and that this user's key may forward to that port."
             raise refuse("tunnel-failed", cause, fix, log=log)
-        yield LOOPBACK, port
+        yield Way((LOOPBACK, port), check, watch)
 
 
 @contextlib.contextmanager
@@ -144,7 +168,7 @@ def _relayed(session: Sequence[str]) -> Iterator[int]:
         finally:
             ended.set()
             with contextlib.suppress(OSError):
-                socket.create_connection(listener.getsockname(), ANSWER_WAIT).close()  # ends the accept
+                _connect(listener.getsockname()[1]).close()  # ends the accept
             thread.join(ANSWER_WAIT)
 
 
@@ -170,7 +194,7 @@ def _fault(ssh: subprocess.Popen[bytes], port: int, said: IO[bytes]) -> str | No
         if ssh.poll() is not None:
             return "did not open"
         try:
-            stream = socket.create_connection((LOOPBACK, port), ANSWER_WAIT)
+            stream = _connect(port)
             break
         except OSError:
             if time.monotonic() > deadline:
@@ -183,16 +207,18 @@ def _fault(ssh: subprocess.Popen[bytes], port: int, said: IO[bytes]) -> str | No
     return FORBIDDEN if "administratively prohibited" in _text(said) else None
 
 
+def _connect(port: int) -> socket.socket:
+    """`socket.create_connection` would load 1 MB of Unicode tables into an idle agent."""
+    stream = socket.socket()
+    try:
+        stream.settimeout(ANSWER_WAIT)
+        stream.connect((LOOPBACK, port))
+    except OSError:
+        stream.close()
+        raise
+    return stream
+
+
 def _text(said: IO[bytes]) -> str:
     said.seek(0)
     return said.read(4000).decode(errors="replace").strip()
-
-
-def launcher_state(address: tuple[str, int]) -> dict[str, Any] | None:
-    """None where no launcher answers, as between two runs."""
-    from ..base.client import Client  # with OpenSSL, which an idle agent should not pay for
-
-    try:
-        return Client.direct(*address, timeout=ANSWER_WAIT).state()
-    except Refusal:
-        return None

@@ -89,6 +89,11 @@ class Layout:
         return self.root / "state"
 
     @property
+    def retiring(self) -> Path:
+        """It exists while the host waits for its job to end, and then leaves."""
+        return self.state / "retiring.json"
+
+    @property
     def run(self) -> Path:
         return self.root / "run"
 

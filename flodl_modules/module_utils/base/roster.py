@@ -25,11 +25,6 @@ def roster_file(layout: Layout) -> Path:
     return layout.root / "roster.json"
 
 
-def retiring_file(layout: Layout) -> Path:
-    """It exists while the host waits for its job to end, and then leaves."""
-    return layout.state / "retiring.json"
-
-
 def read_roster(layout: Layout) -> str | None:
     with contextlib.suppress(OSError), roster_file(layout).open(errors="replace") as stream:
         return stream.read(LIMIT)
@@ -44,7 +39,7 @@ def keep_roster(layout: Layout, text: str) -> None:
 
 def standing(layout: Layout) -> dict[str, Any]:
     """The survey's fields on this machine's identity, its roster and whether it is leaving."""
-    retiring = os.path.exists(retiring_file(layout))
+    retiring = os.path.exists(layout.retiring)
     return {**identity(layout), "roster": read_roster(layout), "retiring": retiring}
 
 

@@ -7,8 +7,9 @@ import shlex
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
+from ..agent.admission import warning_before_stop
 from ..base import commands
 from ..base.files import read_json, remove, write_json
 from ..base.findings import refuse
@@ -84,6 +85,14 @@ def is_training(site: Site) -> bool:
     child = site.running().get(JOIN, {}).get("child")
     news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
     return news.get("phase") in ("dialing", "training") and news["pid"] == child
+
+
+def minding_window(site: Site, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The result of `work`, with `window_warning` if its steps stop a member of floDl's open window."""
+    warning = site.do(lambda: (found := warning_before_stop(site.layout)) and found.to_json())
+    result = work()
+    stops = {f"restart {JOIN}", f"remove {JOIN}"} & set(result["steps"])
+    return {**result, "window_warning": warning} if warning and stops else result
 
 
 def hands_over(service: str, status: Mapping[str, Any] | None) -> bool:

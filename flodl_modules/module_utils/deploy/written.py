@@ -36,6 +36,7 @@ BOOKKEEPING = (
     *("lock", "current", "current.next", "roster.json", "build", _BLOB, "incoming/app.pyz"),
     *(f"state/{name}.json" for name in ("assignment", "checkpoints", "data", "good", "hold", "identity")),
     *(f"state/{name}.json" for name in ("outcome", "pin", "retiring", "run", "services", "signature")),
+    "state/runs.json",
     *(f"run/*.{kind}*" for kind in ("lock", "status", "fault", "progress", "wake", "restart")),
     *(f"ssh/{name}" for name in ("tunnel", "data", "source", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),

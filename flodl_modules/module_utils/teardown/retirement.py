@@ -13,7 +13,7 @@ from ..base.isolate import isolated
 from ..base.layout import FORMAT, Layout
 from ..base.lock_holder import take
 from ..base.machine import this_machine
-from ..base.roster import retiring_file, roster_file
+from ..base.roster import roster_file
 from ..base.site import Site
 from ..deploy.services import installed, is_training
 from ..install.release import JOIN, TOKEN
@@ -21,7 +21,7 @@ from ..system.services import PROCESS, Units
 from .task import tear_down
 
 POLL = 0.5
-IDLE = 3.0  # seconds without a job: more than a cohort takes to form again, less than floDl's agent rests
+IDLE = 3.0  # seconds without a job: more than a cohort takes to form again
 
 
 def look(site: Site) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def retire(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
 
 def _remove_credentials(layout: Layout, check: bool) -> list[str]:
     tokens = list(layout.releases.glob(f"*/{TOKEN}"))
-    for file in [] if check else [*tokens, roster_file(layout), retiring_file(layout)]:
+    for file in [] if check else [*tokens, roster_file(layout), layout.retiring]:
         remove(file)
     keys = remove_keys(layout.root / "ssh", check=check)
     return [*(["remove the token"] if tokens else []), *(["remove its ssh keys"] if keys else [])]
@@ -52,7 +52,7 @@ def _remove_credentials(layout: Layout, check: bool) -> list[str]:
 
 def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
     """Leave a process that retires the host after its job. A reboot ends the job, and starts no agent."""
-    marker = retiring_file(site.layout)
+    marker = site.layout.retiring
     lock = take(f"\0flodl-retiring/{digest(str(marker))}")  # the process inherits it, so there is only one
     waits = isinstance(lock, str)
     steps = [] if waits and site.do(marker.exists) else ["have it stop when its job ends"]
@@ -83,7 +83,7 @@ def _retire_after_job(site: Site, marker: Path, others: Sequence[str]) -> NoRetu
 
 def reinstate(site: Site, *, check: bool) -> dict[str, Any]:
     """The host is back in the file before its job has ended."""
-    marker = retiring_file(site.layout)
+    marker = site.layout.retiring
     due = site.do(marker.exists)
     if due and not check:
         site.do(lambda: remove(marker))

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 from ..base.findings import Refusal
 from ..base.installed import FAR_LINE, Entry, Record
 from ..base.site import Site
+from ..deploy.services import minding_window
 from ..deploy.written import is_installed
 from .purge import Purge, finish_as_root, resolved
 from .stop import stop
@@ -25,7 +26,8 @@ def tear_down(
     """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
     far_lines = site.do(lambda: _far_lines(site))
     absent = None if site.do(lambda: is_installed(site.layout)) else str(site.layout.flodl_home)
-    steps, stays = stop(site, others, check=check), []
+    stopped = minding_window(site, lambda: {"steps": stop(site, others, check=check)})
+    steps, stays = stopped.pop("steps"), []
     if purge:
         done = site.do(lambda: _purge(site, nodes, check))
         if os.geteuid() == 0:
@@ -33,7 +35,8 @@ def tear_down(
         if done["faults"]:
             raise Refusal.from_json({"findings": done["faults"]})
         steps, stays = steps + done["steps"], done["stays"]
-    return {"changed": bool(steps), "steps": steps, "stays": stays, "far_lines": far_lines, "absent": absent}
+    found = {"stays": stays, "far_lines": far_lines, "absent": absent}
+    return {"changed": bool(steps), "steps": steps, **found, **stopped}
 
 
 def _far_lines(site: Site) -> list[dict[str, Any]]:

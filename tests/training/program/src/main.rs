@@ -1,10 +1,10 @@
 //! The same stand-in as train.cpp.
 use std::ffi::c_void;
-use std::io::{Read, Write};
 
 type Tensor = *mut c_void;
 
 extern "C" {
+    fn run_agent(result: *const u8) -> i32;
     fn aoti_torch_dtype_float32() -> i32;
     fn aoti_torch_device_type_cpu() -> i32;
     fn aoti_torch_mm_out(out: Tensor, left: Tensor, right: Tensor) -> i32;
@@ -28,17 +28,7 @@ fn square(value: f32) -> f32 {
     }
 }
 
-fn main() -> std::io::Result<()> {
-    if std::env::var("FLODL_INTERNAL_MODEL_SIG_PROBE").is_ok() {
-        println!("flodl-model-sig: {:064}", 7);
-        return Ok(());
-    }
-    let hex = std::env::var("FLODL_INTERNAL_AGENT_JSON").unwrap();
-    let byte = |at: usize| u8::from_str_radix(&hex[at..at + 2], 16).unwrap() as char;
-    let json: String = (0..hex.len()).step_by(2).map(byte).collect();
-    let rest = json.split("\"controller_port\":").nth(1).unwrap();
-    let port: u16 = rest.split([',', '}']).next().unwrap().trim().parse().unwrap();
-    let mut link = std::net::TcpStream::connect(("127.0.0.1", port))?;
-    writeln!(link, "JOIN {hex} rust:{}", square(include_str!("../value").trim().parse().unwrap()))?;
-    link.read_exact(&mut [0])
+fn main() {
+    let result = format!("rust:{}\0", square(include_str!("../value").trim().parse().unwrap()));
+    std::process::exit(unsafe { run_agent(result.as_ptr()) })
 }
