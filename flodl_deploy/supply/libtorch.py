@@ -13,7 +13,8 @@ from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.libtorch.archive import Archive, BadArchive
 from flodl_modules.module_utils.libtorch.ensure import download_named
-from flodl_modules.module_utils.libtorch.origin import Checksums, Origin, downloaded
+from flodl_modules.module_utils.libtorch.fetch import Checksums, downloaded
+from flodl_modules.module_utils.libtorch.origin import Origin
 from flodl_modules.module_utils.libtorch.store import Turn, take_turn
 from flodl_modules.module_utils.system.variants import VARIANTS, Variant, vendor_of
 

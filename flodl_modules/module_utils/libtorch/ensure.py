@@ -18,8 +18,9 @@ from ..base.progress import Say
 from ..system.gpus.gpu import Gpu
 from ..system.variants import VARIANTS, Variant, variant_named
 from .archive import Archive
+from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
-from .origin import Checksums, Origin, downloaded, names, this_platform
+from .origin import Origin, names, this_platform
 from .sharing import Sharing
 from .store import (
     Libtorch,
