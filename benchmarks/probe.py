@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 
 from tests.bed import Bed
-from tests.probe.support import BIN, REPOSITORY, TORCH, command_env, give_project, pipeline_file, workers_file
+from tests.libtorch.archive import real_libtorch
+from tests.probe.support import BIN, REPOSITORY, command_env, give_project, pipeline_file, workers_file
 
 TARGET = 3.0
 
@@ -65,7 +66,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warm", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, Bed(options.hosts, binds={"/opt/torch": TORCH}) as bed:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Bed(options.hosts, binds={"/opt/torch": real_libtorch()}) as bed,
+    ):
         folder = Path(scratch)
         runs = commands(bed, folder)
         measure(bed, runs["ping"], folder, folder / "masters")

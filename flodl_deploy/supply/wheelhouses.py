@@ -152,7 +152,8 @@ def _pack_python(folder: Path, target: Target, channel: str, stall: float) -> No
     """Make the archive of a Python from conda in `folder`. It runs wherever it is unpacked."""
     work = folder / "work"
     try:
-        asyncio.run(_until_stalled(_install(work, target, channel), folder, stall))
+        install = install_conda(work, target, channel, f"python {STANDALONE}.* *cpython")
+        asyncio.run(_until_stalled(install, folder, stall))
     except Exception as error:  # rattler has no common base for its errors
         cause = f"Cannot get Python {STANDALONE} for {target.platform} from {channel}: {error}"
         fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
@@ -180,7 +181,8 @@ async def _until_stalled(work: Awaitable[None], folder: Path, stall: float) -> N
     task.result()
 
 
-async def _install(work: Path, target: Target, channel: str) -> None:
+async def install_conda(work: Path, target: Target, channel: str, spec: str) -> None:
+    """Install one package and all that it needs in `work`/prefix."""
     import rattler
 
     system = (
@@ -189,7 +191,7 @@ async def _install(work: Path, target: Target, channel: str) -> None:
     subdir = rattler.Subdir(CONDA_SUBDIRS[target.platform])
     records = await rattler.solve(
         [channel],
-        [f"python {STANDALONE}.* *cpython"],
+        [spec],
         gateway=rattler.Gateway(cache_dir=work / "index"),
         platforms=[subdir, rattler.Subdir("noarch")],
         virtual_packages=[

@@ -9,17 +9,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 import jsonschema
 
 from flodl_modules.module_utils.probe.survey import survey
+from tests.libtorch.archive import real_libtorch
 from tests.runtime.tiny import make_tiny_model
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
-TORCH = Path(find_spec("torch").origin).parent  # its lib folder is a working libtorch
 VALIDATOR = jsonschema.Draft202012Validator(
     json.loads((REPOSITORY / "schemas/probe.schema.json").read_text())
 )
@@ -115,7 +114,7 @@ class Machine:
         """The real CPU library under a variant's name and list of archs."""
         folder = self.home / "libtorch/precompiled" / name
         folder.mkdir(parents=True)
-        (folder / "lib").symlink_to(TORCH / "lib")
+        (folder / "lib").symlink_to(real_libtorch() / "lib")
         (folder / ".arch").write_text(f"cuda={cuda}\ntorch=2.10.0\n" + (f"archs={archs}\n" if archs else ""))
         (self.home / "libtorch/.active").write_text(f"precompiled/{name}\n")
         return folder
@@ -145,7 +144,11 @@ def pipeline_file(folder, bed, names, *, user="op", **deploy):
 
 
 def workers_file(folder, bed, workers, **deploy):
-    """floDl's listed workers, each with a GPU and the project that `give_project` makes."""
+    """floDl's listed workers, each with a GPU and the project that `give_project` makes.
+
+    h1 is also the launcher's machine, `ctl`.
+    """
+    give_launcher(bed, "h1", alias="ctl")
     common = {"local_devices": "all", "nccl_socket_ifname": "eth0", "path": "/srv/project"}
     cluster = {
         "controller": {"host": "ctl", "path": "/srv/project"},
@@ -162,9 +165,24 @@ def _cluster_file(folder, content):
     return file
 
 
+def give_launcher(bed, name, alias=None):
+    """Root on this host may log in to all others, as a launcher must."""
+    bed[name].write("/root/.ssh/id_ed25519", bed.key.read_text(), 0o600)
+    if alias:
+        with bed.ssh_config.open("a") as config:
+            config.write(f"Host {alias}\n  HostName {name}\n")
+
+
+def give_fdl(host, path):
+    """What a worker needs where it does not share the controller's checkout."""
+    host.write("/usr/local/bin/fdl", "#!/bin/sh\n", 0o755)
+    host.write(f"{path}/fdl.yml", "")
+
+
 def give_project(host):
-    """A host of a bed that binds TORCH at /opt/torch gets a GPU and a libtorch that covers it."""
+    """A host of a bed that binds `real_libtorch` at /opt/torch gets a GPU and a libtorch that covers it."""
     host.write("/usr/local/bin/nvidia-smi", f"#!/bin/sh\necho '{smi_row()}'\n", 0o755)
+    give_fdl(host, "/srv/project")
     host.write("/srv/project/libtorch/.active", "precompiled/cu128\n")
     host.write("/srv/project/libtorch/precompiled/cu128/.arch", f"cuda=12.8\ntorch=2.10.0\narchs={CU128}\n")
     host.run("ln -sfn /opt/torch/lib /srv/project/libtorch/precompiled/cu128/lib")

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from tests.deploy.project import REPO, Project, node
+from tests.libtorch.archive import real_libtorch
 
-from .support import TORCH, errors_by_host, probe_bed, tiny_model, told
+from .support import errors_by_host, probe_bed, tiny_model, told
 
 pytestmark = pytest.mark.hosts
 
@@ -18,7 +19,7 @@ SCRIPT = {"workload": "torch", "controller": {"host": "h1", "ssh": "op@h1"}}
 
 @pytest.fixture(scope="module")
 def bed(make_bed):
-    with make_bed(2, binds={"/opt/torch": TORCH}) as bed:
+    with make_bed(2, binds={"/opt/torch": real_libtorch()}) as bed:
         for host in bed.hosts:
             host.write(f"{LIBTORCH}/.active", "precompiled/cpu\n")
             host.write(f"{LIBTORCH}/precompiled/cpu/.arch", "cuda=none\ntorch=2.10.0\narchs=cpu\n")

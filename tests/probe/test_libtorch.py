@@ -4,8 +4,9 @@ import pytest
 
 from flodl_modules.module_utils.system.gpus.gpu import Gpu
 from flodl_modules.module_utils.system.variants import coverage
+from tests.libtorch.archive import real_libtorch
 
-from .support import CU126, CU128, TORCH, codes, compile_library, compile_nccl, smi_row, told
+from .support import CU126, CU128, codes, compile_library, compile_nccl, smi_row, told
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_gpu_that_is_not_offered_need_not_be_covered(machine):
 def test_the_compilers_list_wins_over_the_arch_file_and_that_over_the_table(machine):
     machine.nvidia(smi_row(cap="10.0"))
     folder = machine.libtorch("cu128", None, "12.8")
-    assert (codes(machine.probe()), codes(machine.probe(), "warning")) == ([], ["libtorch-archs-unknown"])
+    assert (codes(machine.probe()), codes(machine.probe(), "warning")) == (["libtorch-archs-unknown"], [])
 
     (folder / ".arch").write_text(f"archs={CU128}\r\n")
     assert codes(machine.probe()) == ["libtorch-gpu-not-covered"]
@@ -106,6 +107,9 @@ def test_the_compilers_list_wins_over_the_arch_file_and_that_over_the_table(mach
     flags = '#define NVCC_FLAGS_EXTRA "-gencode;arch=compute_100,code=sm_100"\n'
     machine.write(folder / "include/ATen/cuda/CUDAConfig.h", flags)
     assert machine.probe()["ready"]
+
+    (folder / ".arch").unlink()
+    assert codes(machine.probe()) == ["libtorch-archs-unknown"]
 
 
 def test_a_build_of_unknown_archs_is_red(machine):
@@ -153,7 +157,7 @@ def lib(machine):
     lib = machine.libtorch() / "lib"
     lib.unlink()
     lib.mkdir()
-    for file in (TORCH / "lib").glob("*.so*"):
+    for file in (real_libtorch() / "lib").glob("*.so*"):
         (lib / file.name).symlink_to(file)
     return lib
 
@@ -166,7 +170,7 @@ def test_a_library_that_lacks_a_part_does_not_load(machine, lib):
 
 def test_a_library_cut_short_does_not_load(machine, lib):
     (lib / "libtorch_cpu.so").unlink()
-    with (TORCH / "lib/libtorch_cpu.so").open("rb") as whole:
+    with (real_libtorch() / "lib/libtorch_cpu.so").open("rb") as whole:
         (lib / "libtorch_cpu.so").write_bytes(whole.read(1 << 20))
 
     assert "cut short" in told(machine.probe(cpu=True), "libtorch-unloadable")

@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.libtorch.archive import real_libtorch
+
 from .support import (
     BIN,
     REPOSITORY,
-    TORCH,
     block,
     checked,
     codes,
@@ -40,7 +41,9 @@ def bed(make_bed, tmp_path):
     libraries = tmp_path / "nccl"
     for code in (21903, 22005):
         compile_nccl(libraries / str(code) / "libnccl.so.2", code)
-    with make_bed(4, binds={"/opt/torch": TORCH, "/opt/nccl": libraries}, shared=["/srv/shared"]) as bed:
+    with make_bed(
+        4, binds={"/opt/torch": real_libtorch(), "/opt/nccl": libraries}, shared=["/srv/shared"]
+    ) as bed:
         yield bed
 
 

@@ -1,13 +1,15 @@
 import pytest
 
-from .support import TORCH, block, errors_by_host, give_project, mount_sshfs, probe_bed, told, workers_file
+from tests.libtorch.archive import real_libtorch
+
+from .support import block, errors_by_host, give_project, mount_sshfs, probe_bed, told, workers_file
 
 pytestmark = pytest.mark.hosts
 
 
 @pytest.mark.long
 def test_three_stuck_hosts_and_one_blocked_pair_are_exactly_what_is_reported(make_bed, tmp_path):
-    with make_bed(16, binds={"/opt/torch": TORCH}) as bed:
+    with make_bed(16, binds={"/opt/torch": real_libtorch()}) as bed:
         for host in bed.hosts:
             give_project(host)
             host.write("/data/part", "bytes")

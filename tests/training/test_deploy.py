@@ -18,6 +18,7 @@ from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, processes, states
 from tests.libtorch.archive import real_archive, small_archive
 from tests.manual.pages import example, follow
+from tests.probe.support import give_fdl, give_launcher
 from tests.teardown.snapshot import snapshot, undocumented
 
 pytestmark = pytest.mark.hosts
@@ -78,6 +79,8 @@ def project(make_bed, tmp_path_factory):
         bed["h3"].run(ORIGIN, user="op")
         project = Project(tmp_path_factory.mktemp("training"), None, bed)
         bed["h4"].write("/srv/libtorch/builds/mine/lib/libtorch.so", "the user's own")
+        give_launcher(bed, "h3")
+        give_fdl(bed["h4"], "/srv")
         project.before = {host.name: snapshot(host) for host in bed.hosts}
         project.requests = mirror / "requests"
         serve = [

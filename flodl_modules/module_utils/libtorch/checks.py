@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from ..base.account import Account
-from ..base.findings import WARNING, Finding, refuse
+from ..base.findings import Finding, refuse
 from ..base.looks import Seen, entries, is_mac, quoted, read, run
 from ..base.request import Request
 from ..system.gpus.amd import runtime_folder
@@ -102,14 +102,13 @@ def look_at_libtorch(request: Request, account: Account, home: Path) -> Seen:
     if known and known.cuda:
         info.setdefault("cuda", known.cuda)
     archs = _compiled_archs(folder) or info.get("archs")
-    if not archs:
-        cause = f"{folder / '.arch'} has no archs= line"
-        fix = "Add the line, with the archs that this build has kernels for (`cpu` for none)."
-        if known:
-            archs = known.archs_on(os.uname().machine)
-            cause += f", so the probe takes those of the 2.10 download: {archs}."
-        finding = Finding("libtorch-archs-unknown", cause, fix, WARNING)
-        seen.findings.append(finding if known else Finding(finding.code, cause + ".", fix))
+    if not archs and known:
+        archs = known.archs_on(os.uname().machine)
+    if "archs" not in info:
+        cause = f"{folder / '.arch'} has no archs= line, which floDl needs."
+        fix = "Add the line, with the archs that this build has kernels for"
+        fix += f", probably: archs={archs}" if archs else " (`cpu` for none)."
+        seen.findings.append(Finding("libtorch-archs-unknown", cause, fix))
     vendor = vendor_of(folder.name) or _vendor_by_archs(archs or "")
     info.update(directory=str(folder), vendor=vendor, kernels=archs)
     runtime = runtime_folder(Path(request.root)) if vendor == "amd" else None
