@@ -45,6 +45,7 @@ def build_worker(entry: Mapping[str, Any], cluster_share: float | None) -> Worke
     return Worker(
         local_devices=_gpus(entry.get("local_devices")),
         gpu_ram_share=_share(entry.get("gpu_ram_share", cluster_share)),
+        ssh=build_ssh(entry["ssh"], parse_host(entry["host"])) if "ssh" in entry else None,
         **{key: entry[key] for key in plain if key in entry},
     )
 

@@ -164,9 +164,8 @@ class Roster:
         block = self.doc.get("cluster", "controller", default={})
         if "host" not in block:
             return None
-        return Controller(
-            parse_host(block["host"]), parse_host(block["host"]), block.get("port", Controller.port)
-        )
+        name = parse_host(block["host"])
+        return Controller(name, name, block.get("port", Controller.port), path=block.get("path", ""))
 
     def _controller_key(self) -> Keys | None:
         options = ((*_OURS, "host"), ("cluster", "controller", "host"))

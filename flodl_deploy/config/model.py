@@ -13,6 +13,7 @@ from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.remote import parse_ip
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 
+from .farm import Farm
 from .values import names_loopback
 
 Workload = str  # one of the names that the schema admits for deploy.workload
@@ -103,6 +104,7 @@ class Worker:
     docker: str | None = None
     tunnel: bool = False
     gpu_ram_share: float | None = None  # the worker's, else the cluster's
+    ssh: Ssh | None = None  # how the launcher logs in; its identity_file is on the controller
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ class Controller:
     port: int = 1337
     tunnel_only: bool = False  # ours then listens on loopback alone
     private: bool = False  # its address is on the private network, and it listens nowhere else
+    path: str = field(default="", compare=False)  # the checkout in which floDl's launcher runs
 
     @property
     def inside(self) -> str:
@@ -260,6 +263,7 @@ class Cluster:
     image_variants: tuple[str, ...] = ()  # deploy.image.variants, as typed
     image_keeps: tuple[str, ...] = ()  # deploy.image.keep
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first
+    farm: Farm | None = None  # where the recipe is that of floDl's wizard
     tokens: tuple[TokenSource, ...] = ()
     api_key: TokenSource | None = None  # where the user's own is
     certificate: tuple[TokenSource, ...] = ()  # the files of the user's own HTTPS chain and key

@@ -16,17 +16,21 @@ from typing import Any
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
-from flodl_deploy.planning.skipping import SKIPPED, left_out
+from flodl_deploy.planning.skipping import SKIPPED, is_dead, left_out
 from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
+from flodl_deploy.probe.launch import judge_launch, launcher_host, script
 from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Report
+from flodl_modules.module_utils.base.remote import past_the_crowd
 from flodl_modules.module_utils.probe.dial import CONNECT_WAIT, longest_dialling
 from flodl_modules.module_utils.probe.report import blank_report, conclude, errors_of
 from flodl_modules.plugin_utils.action import ClusterAction, plain
+from flodl_modules.plugin_utils.connection import missing_from
 from flodl_modules.plugin_utils.deadline import deadline
+from flodl_modules.plugin_utils.fleet.other_host import OtherHost
 
 from . import probe_survey, survey
 from .probe_gate import errors_before_deploy
@@ -156,6 +160,8 @@ class ActionModule(ClusterAction):
                 self._tell(kept, {"do": "stop"}, CONNECT_WAIT + options.timeout)
             except Refusal as refusal:
                 findings["pairs"] += refusal.findings
+        if self.has_file and not is_dead(report):
+            findings |= self._launch(options)
         report, plans = conclude(report, findings, strict=False), self._plans(options)
         stops = errors_before_deploy(self, report) if plans else []
         report = conclude(report, {}, strict=options.strict)
@@ -167,6 +173,30 @@ class ActionModule(ClusterAction):
             self._warn(map(Finding.from_json, report["findings"]))
         stop = json.dumps(stops[0].to_json() if stops else None)
         return {"ansible_facts": {"flodl_report": report}, "plans": plans, "stop": stop}
+
+    def _launch(self, options: Options) -> dict[str, list[Finding]]:
+        """The check of a listed worker, made on the launcher's machine."""
+        cluster, launcher = self.cluster, launcher_host(self.cluster, self.host)
+        if launcher is None or (options.skip_plan and not self.variables.get("flodl_probe_before_deploy")):
+            return {}
+        listed = launcher.name in self.variables["groups"]["all"]
+        known = self.variables["hostvars"][launcher.name] if listed else {}
+        other = OtherHost.to(self, launcher.name, missing_from(known, cluster, launcher))
+        text = script(cluster, self.host, launcher.user).encode()
+
+        def attempt() -> tuple[str, str]:
+            try:
+                done = other._low_level_execute_command("sh -s", sudoable=bool(launcher.user), in_data=text)
+            except AnsibleError as error:
+                return "", str(error)
+            return done["stdout"], done["stderr"]
+
+        try:
+            with deadline(2 * (options.timeout + LOGIN_SECONDS), launcher.name):
+                printed = past_the_crowd(attempt, lambda printed: printed[1])
+        except Refusal as late:
+            printed = "", late.findings[0].cause
+        return {"launch": judge_launch(cluster, self.host, *printed)}
 
     def _with_plan(self) -> dict[str, Any]:
         """The report with what a deploy would refuse on this host, less the faults that it has already."""
