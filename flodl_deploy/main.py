@@ -14,6 +14,7 @@ from flodl_modules.module_utils.base.files import explain_os_error
 from flodl_modules.module_utils.base.findings import Refusal
 
 from .cli.common import note
+from .cli.global_options import HELP, Command, apply_global_options
 
 # Each command, in the order of the help, with its module.
 COMMANDS = {
@@ -47,7 +48,8 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         help="From one cluster file to machines that are probed, prepared and joined.",
         epilog="Begin with `fdl-deploy init HOST...`, then `fdl-deploy up`. A command exits 0 when it is "
-        "done, 1 for a fault that may pass, and 2 for a wrong file or call or a fault that will not pass.",
+        "done, 1 for a fault that may pass, and 2 for a wrong file or call or a fault that will not pass."
+        f"\n\n{HELP}",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -57,11 +59,12 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     for name in names:
         command = getattr(importlib.import_module(f".cli.commands.{COMMANDS[name]}", __package__), name)
         # The list of commands would otherwise cut a long first sentence short.
-        app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
+        app.command(cls=Command, short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
     return app
 
 
 def main() -> None:
+    sys.argv[1:] = apply_global_options(sys.argv[1:])
     try:
         make_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)()  # imports take time
     except (Refusal, OSError) as error:

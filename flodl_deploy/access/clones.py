@@ -26,7 +26,11 @@ class Authorized:
 
 def authorize_clones(cluster: Cluster, folder: Path, *, withdraw: bool) -> Iterator[Authorized]:
     """Make and authorize the keys in `folder`, each named as the clone's input that takes it."""
-    needs = _needs(cluster.join or Join())
+    join = cluster.join or Join()
+    if cluster.farm and join.ssh and (shared := cluster.farm.key_for(join.ssh.identity_file)):
+        cause = f"The clones of a farm use its key, which `fdl join-config {cluster.farm.name}` authorizes."
+        raise refuse("bad-request", cause, f"Give each clone {shared} as its input `key`.", permanent=True)
+    needs = _needs(join)
     if not needs:
         cause = f"A clone of {cluster.path} logs in nowhere, so it needs no key."
         raise refuse("bad-request", cause, "Give it only the token.", permanent=True)

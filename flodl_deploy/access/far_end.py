@@ -12,9 +12,11 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.base.looks import quoted
+from flodl_modules.module_utils.base.address import is_ours, resolve
+from flodl_modules.module_utils.base.looks import quoted, read
 from flodl_modules.module_utils.base.remote import past_the_crowd
 
 from ..config import Cluster, Ssh
@@ -160,7 +162,10 @@ def over_ssh(arguments: Sequence[str], text: str) -> Reply:
 
 
 def trusted_here(arguments: Sequence[str]) -> frozenset[str]:
-    """The far end's host keys as the control node's known_hosts has them."""
+    """The far end's host keys as the control node's known_hosts has them.
+
+    The control node may be the far end itself, as a farm's controller is, and never have logged in there.
+    """
     settings = dict(line.partition(" ")[::2] for line in _run(["ssh", "-G", *arguments])[0].splitlines())
     if "hostname" not in settings:
         return frozenset()
@@ -170,6 +175,8 @@ def trusted_here(arguments: Sequence[str]) -> frozenset[str]:
     # `ssh -G` prints a list of files without quotes, so only a space before a path parts them.
     files = {os.path.expanduser(file) for names in lists for file in re.split(r" (?=[/~])", names)}
     found = "".join(_run(["ssh-keygen", "-F", name, "-f", file])[0] for file in files if os.path.isfile(file))
+    if not names_loopback(host) and any(map(is_ours, resolve(host))):
+        found += "".join(f"{name} {read(file)}\n" for file in Path("/etc/ssh").glob("ssh_host_*_key.pub"))
     revoked = re.findall(rf"^@revoked\s+\S+\s+{_HOST_KEY}", found, re.M)
     return frozenset(re.findall(rf"^[^#@\s]\S*\s+{_HOST_KEY}", found, re.M)) - set(revoked)
 

@@ -16,13 +16,14 @@ import typer
 
 from flodl_modules.module_utils.base.findings import refuse
 
-from ..config import Cluster, find_cluster_file, load_cluster
+from ..config import Cluster, chosen_overlay, find_cluster_file, load_cluster
 
 FileOption = Annotated[
     Path | None, typer.Option("--file", "-f", help="The cluster file. Default: the nearest fdl.cluster.yml.")
 ]
 EnvOption = Annotated[
-    str | None, typer.Option("--env", help="Lay fdl.NAME.yml over the file.", metavar="NAME")
+    str | None,
+    typer.Option("--env", help="Lay fdl.NAME.yml over the file, or take that farm.", metavar="NAME"),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DiffOption = Annotated[bool, typer.Option("--diff", help="Show what changes on each host, secrets masked.")]
@@ -41,15 +42,16 @@ VerboseOption = Annotated[
     ),
 ]
 WIDTH = 20
+VERBOSITY = "FLODL_VERBOSITY"  # floDl's: 0 for -q, and 2 to 4 for -v to -vvv
 
 
 def load(file: Path | None, env: str | None, *, lenient: bool = False) -> Cluster:
-    path = file or find_cluster_file(Path.cwd())
+    path = file or find_cluster_file(Path.cwd(), env)
     if path is None:
-        cause = f"There is no fdl.cluster.yml in {Path.cwd()} or above it."
-        raise refuse(
-            "no-cluster-file", cause, "Pass -f FILE, or write one with `fdl-deploy init`.", permanent=True
-        )
+        other = f" or fdl.{name}.yml" if (name := chosen_overlay(env)) else ""
+        cause = f"There is no fdl.cluster.yml{other} in {Path.cwd()} or above it."
+        fix = "Pass -f FILE, or --env with a farm's name, or write a file with `fdl-deploy init`."
+        raise refuse("no-cluster-file", cause, fix, permanent=True)
     if env:
         os.environ["FDL_ENV"] = env  # the playbooks read the same overlay
     return load_cluster(Path(os.path.abspath(path)), env, lenient=lenient)
@@ -62,6 +64,11 @@ def print_json(value: Any) -> None:
 def note(text: str) -> None:
     """Progress and errors go to standard error."""
     print(text, file=sys.stderr, flush=True)
+
+
+def progress(text: str) -> None:
+    if os.environ.get(VERBOSITY) != "0":
+        note(text)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

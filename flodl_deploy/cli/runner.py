@@ -23,7 +23,7 @@ from flodl_modules.module_utils.base.progress import PROGRESS_MARK
 
 from ..config import Cluster
 from ..lifetime import STARTER
-from .common import note, unified
+from .common import note, progress, unified
 from .settings import ansible_environment
 
 GRACE = 5.0  # seconds that Ansible gets to stop its workers after Ctrl-C
@@ -120,7 +120,7 @@ class _Watcher:
         if text and self.flags.verbose:
             note(text)
         elif text.startswith(PROGRESS_MARK):
-            note(text.removeprefix(PROGRESS_MARK))
+            progress(text.removeprefix(PROGRESS_MARK))
         elif text.startswith("[WARNING]"):
             # One event holds all of a task's warnings, and then the line with its result.
             warnings = re.split(r"\s+^(?:ok|changed|fatal): \[", text, maxsplit=1, flags=re.MULTILINE)[0]

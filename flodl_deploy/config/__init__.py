@@ -11,7 +11,7 @@ from .credentials import (
     token_findings,
 )
 from .inventory import HOST_VARIABLES, with_flags, with_inventory
-from .layers import find_cluster_file, find_join_file, looks_like_cluster_file
+from .layers import chosen_overlay, find_cluster_file, find_join_file, looks_like_cluster_file
 from .loader import load_cluster
 from .model import (
     Admission,
@@ -51,6 +51,7 @@ __all__ = [
     "certificate_digest",
     "certificate_findings",
     "check_token",
+    "chosen_overlay",
     "declared_token",
     "find_cluster_file",
     "find_join_file",

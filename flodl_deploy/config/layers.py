@@ -9,6 +9,7 @@ from pathlib import Path
 
 from flodl_modules.module_utils.base.findings import WARNING
 
+from .farm import HEADER, Farm
 from .rlx import parse_toml
 from .syntax import (
     MAX_BYTES,
@@ -89,6 +90,7 @@ class Layers:
         self.report = report
         self.trees: dict[str, tuple[Path, Item]] = {}  # by real path: a repeated file keeps its first place
         self.complete = True
+        self.farm: Farm | None = None
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -100,6 +102,12 @@ class Layers:
             self.add(base)
         if overlay and overlay[1] == "deploy" and (cluster := self.sibling(path, "fdl.cluster")):
             self.add(cluster)
+        if overlay and (farm := Farm(Path(os.path.abspath(path.parent)), overlay[1])).exists():
+            for _, tree in self.trees.values():  # a farm's hosts do not get the project's own recipe
+                if isinstance(tree.value, dict):
+                    tree.value.pop("join", None)
+            self.farm = farm
+            self.add(farm.recipe)
         self.add(path)
         if self.complete and (ours := self.sibling(path, "fdl.deploy")):
             self.add(ours)
@@ -179,24 +187,53 @@ def is_subcommand(file: Path) -> bool:
     return isinstance(tree.value, dict) and not SUBCOMMAND_KEYS.isdisjoint(tree.value)
 
 
-def find_cluster_file(start: Path) -> Path | None:
-    """The nearest cluster file in `start` or above it; in a clone, the one in inventory/."""
-    start = Path(os.path.abspath(start))
+def farm_without_recipe(path: Path) -> Farm | None:
+    """The wizard keeps a farm's folder out of git, so a clone of the project has only the overlay."""
+    overlay = _OVERLAY.fullmatch(path.name)
+    if overlay and HEADER in read_bytes(path, 200) and not (farm := Farm(path.parent, overlay[1])).exists():
+        return farm
+    return None
+
+
+def chosen_overlay(env: str | None) -> str:
+    """The name that --env or else FDL_ENV gives. Empty for none."""
+    return (env or os.environ.get("FDL_ENV", "")).strip()
+
+
+def _files(folder: Path, stem: str) -> list[Path]:
+    return [file for suffix in SUFFIXES if os.path.isfile(file := folder / (stem + suffix))]
+
+
+def find_cluster_file(start: Path, env: str | None = None) -> Path | None:
+    """The nearest cluster file in `start` or above it; in a clone, the one in inventory/.
+
+    The chosen overlay is itself the file if it is a farm's, or if its folder has no other.
+    """
+    start, env = Path(os.path.abspath(start)), chosen_overlay(env)
     for folder in (start, *start.parents):
+        overlays = _files(folder, f"fdl.{env}") if env and "/" not in env else []
+        if overlays and Farm(folder, env).exists():
+            return overlays[0]
         for place in (folder, folder / "inventory"):
             for name in NAMES:
                 if os.path.isfile(place / name):
                     return place / name
+        if overlays and not any(map(is_subcommand, _files(folder, "fdl"))):
+            return overlays[0]
     return None
 
 
-def find_join_file(start: Path) -> Path | None:
-    """As floDl's `join` does, the nearest fdl.yml that is no sub-command's; a cluster file beside it wins."""
+def find_join_file(start: Path, env: str | None) -> Path | None:
+    """As floDl's `join` does, the nearest fdl.yml that is no sub-command's.
+
+    To floDl, fdl.cluster.yml is the overlay named `cluster`. It wins here unless another is chosen.
+    """
     start = Path(os.path.abspath(start))
+    stems = ("fdl.cluster", "fdl") if chosen_overlay(env) in ("", "cluster") else ("fdl", "fdl.cluster")
     for folder in (start, *start.parents):
-        for name in (*NAMES[:-1], "fdl.yaml", "fdl.yml", "fdl.json"):
-            if os.path.isfile(folder / name) and not is_subcommand(folder / name):
-                return folder / name
+        for file in (file for stem in stems for file in _files(folder, stem)):
+            if not is_subcommand(file):
+                return file
     return None
 
 

@@ -14,8 +14,9 @@ from flodl_modules.module_utils.libtorch.origin import Origin
 
 from . import flodl
 from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
+from .farm import Farm
 from .hosts import Roster
-from .layers import Layers
+from .layers import Layers, chosen_overlay, farm_without_recipe
 from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipeline, outline_pipeline
@@ -126,7 +127,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     """
     report = Report()
     layers = Layers(report)
-    tree = layers.gather(Path(path), (env or os.environ.get("FDL_ENV", "")).strip())
+    tree = layers.gather(Path(path), chosen_overlay(env))
     doc = Document(tree, cluster_schema(), report)
 
     workload = _workload(doc)
@@ -145,6 +146,12 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         flodl.check_admittance(doc)
     if workload in ("flodl", "torch"):
         _check_agents(doc, hosts or (defaults,))
+    if workload is None and (lost := farm_without_recipe(Path(path))) and any(not h.worker for h in hosts):
+        cause = f"The farm's hosts have no recipe, because {lost.recipe} is missing."
+        fix = f"Copy that folder from where you ran `fdl join-config {lost.name}`, or add a `join` block."
+        doc.flag(("cluster",), "nothing-to-run", cause, fix)
+    if layers.farm:
+        _check_farm_key(doc, layers.farm)
     _check_deploy(doc, workload)
     _check_libtorch(doc)
     tokens = token_sources(doc)
@@ -182,6 +189,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         image_variants=tuple(doc.get("deploy", "image", "variants", default=())),
         image_keeps=tuple(doc.get("deploy", "image", "keep", default=())),
         files=layers.files,
+        farm=layers.farm,
         tokens=tokens,
         api_key=api_key if workload == "pipeline" else None,
         certificate=certificate if workload == "pipeline" else (),
@@ -225,6 +233,13 @@ def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
             at = ("deploy", "hosts", host.name, "join", "host")
             fix = "Remove join.host, or set it for each host under deploy.hosts."
             doc.flag(at if doc.given(*at) else ("join", "host"), "duplicate-host", cause, fix)
+
+
+def _check_farm_key(doc: Document, farm: Farm) -> None:
+    at = ("join", "ssh", "identity_file")
+    if (key := farm.key_for(doc.get(*at))) and not (os.path.isfile(key) and os.access(key, os.R_OK)):
+        cause = f"Cannot read the farm's key, {key}."
+        doc.flag(at, "file-unreadable", cause, f"Restore it, or run `fdl join-config {farm.name}` again.")
 
 
 def _check_deploy(doc: Document, workload: Workload | None) -> None:

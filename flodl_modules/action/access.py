@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,9 +29,14 @@ class ActionModule(RecipeAction):
         needs, grants = needs_of(options), options.pop("grants", None)
         if not needs:
             return {"skipped": True, "msg": "No other machine is named.", "ends": []}
+        farm = self.cluster.farm if self.has_file else None
+        key = farm and farm.key_for(options.get("identity_file"))
+        secret = key.read_text() if key else options.pop("farm_key", None)
+        if secret:
+            options["farm_key_sha256"] = hashlib.sha256(secret.encode()).hexdigest()
         if grants is not None or options.get("step", "keys") != "keys":
             return self._finish(options, grants or [])
-        result = self.call("access", **options)
+        result = self.call("access", **options, farm_key=None if self._task.check_mode else secret)
         return {**result, "ends": self._ends(needs, options, result)}
 
     def _ends(self, needs: Sequence[Need], options: Mapping[str, Any], made: Mapping[str, Any]) -> list[Any]:
@@ -69,11 +75,15 @@ class ActionModule(RecipeAction):
             self._task, self.name, lambda: self.call("access", **{**defaults, **options}), untried
         )
         errors = []
+        farm = self.cluster.farm if self.has_file and "farm_key_sha256" in options else None
         for purpose, found in result.pop("faults", {}).items():
             for finding in map(Finding.from_json, found):
                 grant = by_purpose.get(purpose, {})
                 if grant.get("failure") and grant["item"]["lines"] and finding.code in KEY_MAY_HELP:
                     finding = _for_its_admin(finding, grant, purpose)
+                elif farm and finding.code == "far-login-refused":
+                    fix = f"Authorize the farm's key there: `fdl join-config {farm.name} --install-key`."
+                    finding = replace(finding, fix=fix)
                 errors.append(finding)
         if errors:
             raise Refusal(errors)

@@ -25,6 +25,14 @@ options:
   identity_file:
     description: A private key on the host, used as it is in place of the host's own keys.
     type: str
+  farm_key:
+    description:
+      - A private key that the host keeps in its own folder, and uses in place of O(identity_file).
+      - The action sets it for a farm of floDl's wizard.
+    type: str
+  farm_key_sha256:
+    description: That key's digest, which is all that check mode sends. The action sets it.
+    type: str
   ssh_options:
     description: Options for C(ssh -o), as C(Key=Value). They win over ours.
     type: list

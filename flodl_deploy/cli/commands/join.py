@@ -15,8 +15,8 @@ from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.remote import parse_ssh
 
-from ...config import Cluster, Host, check_token, declared_token, find_join_file, with_flags
-from ..common import EnvOption, load, note
+from ...config import Cluster, Host, check_token, chosen_overlay, declared_token, find_join_file, with_flags
+from ..common import VERBOSITY, EnvOption, load, note
 
 
 def _text(flag: str, help: str) -> Any:
@@ -54,6 +54,9 @@ def join(
         str | None, _text("--gpu-ram-share", "An integrated GPU's share of RAM.")
     ] = None,
     no_sig_probe: Annotated[bool, typer.Option("--no-sig-probe", help="Send no model signature.")] = False,
+    verbose: Annotated[
+        int, typer.Option("--verbose", "-v", count=True, show_default=False, help="Have the binary say more.")
+    ] = 0,
 ) -> None:
     """Prepare this machine and join floDl's launcher. Flags win over the file's `join` block."""
     from flodl_modules.module_utils.agent import join as agent
@@ -71,7 +74,7 @@ def join(
         source=_given(**{"from": source}, cwd=source_cwd, build=source_build, bin=source_bin),
         libtorch=libtorch,
         host=host,
-        devices=devices if devices in (None, "all") else str(devices).split(","),
+        devices=None if devices is None else _devices(devices),
         persist=persist or None,
         data_path=data_path,
         data_source=data_source,
@@ -79,11 +82,10 @@ def join(
         sig_probe=False if no_sig_probe else None,
         args=tail,
     )
-    path = file or find_join_file(Path.cwd())
-    if env and not path:
-        raise refuse(
-            "no-cluster-file", f"--env {env} has no file to lie over.", "Pass -f FILE.", permanent=True
-        )
+    path = file or find_join_file(Path.cwd(), env)
+    if chosen_overlay(env) and not path:
+        cause = f"The overlay {chosen_overlay(env)} has no file to lie over."
+        raise refuse("no-cluster-file", cause, "Pass -f FILE, or drop --env and FDL_ENV.", permanent=True)
     cluster = load(path, env) if path else Cluster(Path.cwd())
     if cluster.workload == "torch":
         cause = f"`join` runs floDl's agent, and the workload of {cluster.path} is torch."
@@ -96,12 +98,18 @@ def join(
         raise refuse("nothing-to-run", "There is nothing to run.", "Give --bin or --source.", permanent=True)
     if recipe.bin:
         given_binary(recipe)
-    if path and not (recipe.libtorch or recipe.libtorch_root) and (path.parent / "libtorch/.active").exists():
-        recipe = replace(recipe, libtorch_root=str(path.parent.absolute()))  # floDl's own, only read
+    if recipe.source:
+        _require_tree(recipe.source["from_"])
+    os.environ.update(environment_for(me))
+    if verbose:
+        os.environ[VERBOSITY] = str(min(1 + verbose, 4))
+    if recipe.data_path:
+        recipe = replace(recipe, data_path=os.path.abspath(os.path.expanduser(recipe.data_path)))
+    if not (recipe.libtorch or recipe.libtorch_root):
+        recipe = replace(recipe, libtorch_root=_project_with_libtorch(path))
     if token is not None:
         note("warning: --token shows in the process list. Prefer deploy.token_file or deploy.token_env.")
     secret = declared_token(cluster) if token is None else check_token(token, "--token")
-    os.environ.update(environment_for(me))
     home = service_account(None).flodl_home(me.home)
     raise typer.Exit(agent.join(Binary(recipe, Place(home, home), secret, agent.say)))
 
@@ -113,6 +121,28 @@ def _split(words: list[str]) -> tuple[str | None, list[str] | None]:
     if len(own) > 1:
         raise typer.BadParameter(f"{own[1]} is one word too many. Put the binary's arguments after --.")
     return next(iter(own), None), tail
+
+
+def _devices(text: str) -> str | list[str]:
+    return "all" if text.strip().lower() == "all" else text.split(",")
+
+
+def _require_tree(url: str) -> None:
+    """As in floDl, this fault is permanent. A deployed agent waits for the tree instead."""
+    if url.startswith("file://") and not os.path.isdir(url.removeprefix("file://")):
+        cause = f"Cannot fetch {url}: there is no such folder."
+        raise refuse("fetch-failed", cause, "Correct the path, or run `fdl publish` first.", permanent=True)
+
+
+def _project_with_libtorch(file: Path | None) -> str | None:
+    """The file's folder, or with no file the nearest one, if floDl has activated a libtorch in it."""
+    from flodl_modules.module_utils.libtorch.store import Store
+
+    for folder in [file.parent.absolute()] if file else [Path.cwd(), *Path.cwd().parents]:
+        store = Store.under(folder, os.environ)
+        if os.path.exists(store.pointer) or os.path.exists(store.folder / ".active"):
+            return str(folder)
+    return None
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -109,12 +109,12 @@ def _empty_report(file: Path) -> None:
     file.write_bytes(b"")
 
 
+def _absolute(paths: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: os.path.abspath(os.path.expanduser(path)) for name, path in paths.items() if path}
+
+
 def _probe_here(cluster: Cluster | None, options: Options) -> Report:
-    paths = {
-        name: os.path.abspath(os.path.expanduser(path))
-        for name in ("data_path", "libtorch_path")
-        if (path := getattr(options, name))
-    }
+    paths = _absolute({"data_path": options.data_path, "libtorch_path": options.libtorch_path})
     if cluster is None:
         return survey({**options.for_host(), **paths, "cwd": os.getcwd()})
     for notice in cluster.notices:
@@ -126,7 +126,10 @@ def _probe_here(cluster: Cluster | None, options: Options) -> Report:
     host = host or replace(
         cluster.host_defaults, name=os.environ.get("FLODL_HOST_NAME") or os.uname().nodename
     )
-    return survey({**request_for(cluster, host, options), **paths, "user": host.user, "cwd": os.getcwd()})
+    request = request_for(cluster, host, options)
+    if not cluster.host(host.name):  # it joins by hand, so its paths start here, and not at a home
+        paths = _absolute({name: request.get(name) for name in ("data_path", "binary")}) | paths
+    return survey({**request, **paths, "user": host.user, "cwd": os.getcwd()})
 
 
 def probe_hosts(cluster: Cluster | None, options: Options, flags: Flags) -> list[Report]:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from ..base import commands
-from ..base.files import remove, write_atomically
+from ..base.files import remove, sha256_file, write_atomically
 from ..base.findings import WARNING, Finding, Refusal, refuse
 from ..base.looks import read
-from ..base.remote import key_file, known_hosts_file, ssh_options
+from ..base.remote import farm_key_file, key_file, known_hosts_file, ssh_options
 from .needs import Need
 from .trial import TIMEOUT, gives_shell, require, try_data, try_source, try_tunnel
 
@@ -44,6 +44,20 @@ def ensure_keys(keys: Path, needs: Sequence[Need], *, check: bool) -> list[str]:
     for file in [] if check else missing:
         generate_key(file)
     return [*(f"protect {file}" for file in loose), *map(making, missing)]
+
+
+def ensure_farm_key(keys: Path, sha256: str | None, content: str | None, *, check: bool) -> list[str]:
+    """Keep the key that has this digest, or none. Check mode needs no `content`."""
+    file = farm_key_file(keys)
+    present = sha256_file(file) if file.exists() else None
+    if present == sha256 and not (present and file.stat().st_mode & 0o077):
+        return []
+    if not check and content:
+        keys.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(file, content, 0o600)
+    elif not check:
+        remove(file)
+    return [f"install the farm's key as {file}" if sha256 else f"remove {file}"]
 
 
 def making(file: Path) -> str:

@@ -77,6 +77,11 @@ def key_file(keys: Path, purpose: Purpose) -> Path:
     return keys / purpose
 
 
+def farm_key_file(keys: Path) -> Path:
+    """The copy of a farm's key that a deploy has sent. It is used in place of the recipe's identity_file."""
+    return keys / "farm"
+
+
 def known_hosts_file(keys: Path) -> Path:
     return keys / "known_hosts"
 
@@ -95,6 +100,8 @@ def ssh_options(
     With `awaited`, the options are those for the time when it holds the key and known_hosts.
     """
     chosen = [_OPTION.sub(r"\1=", option, count=1) for option in options]
+    if identity_file and keys and os.path.exists(farm_key_file(keys)):
+        identity_file = str(farm_key_file(keys))
     if identity_file:
         path = identity_file if identity_file.startswith("~") else os.path.abspath(identity_file)
         chosen.append(f"IdentityFile={_quoted(path)}")

@@ -38,7 +38,7 @@ BOOKKEEPING = (
     *(f"state/{name}.json" for name in ("outcome", "pin", "retiring", "run", "services", "signature")),
     "state/runs.json",
     *(f"run/*.{kind}*" for kind in ("lock", "status", "fault", "progress", "wake", "restart")),
-    *(f"ssh/{name}" for name in ("tunnel", "data", "source", "known_hosts", "known_hosts.old")),
+    *(f"ssh/{name}" for name in ("tunnel", "data", "source", "farm", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),
     *(f"source/records/{name}.json" for name in ("build", "work", "run", "job", "made-*", "answer-*")),
     *("source/build.lock", "source/run.lock", "source/build.log", "source/records/fetch*.json"),

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import zipfile
+from functools import partial
 from typing import Any, Mapping
 
 from ..access.keys import (
+    ensure_farm_key,
     ensure_keys,
     ensure_known_hosts,
     making,
@@ -27,6 +29,8 @@ from ..base.site import SITE_ARGUMENTS, Site
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     **{name: {"type": "str"} for name in ("tunnel", "controller", "data_source", "source", "identity_file")},
+    "farm_key": {"type": "str", "no_log": True},
+    "farm_key_sha256": {"type": "str", "no_log": False},
     "ssh_options": {"type": "list", "elements": "str", "default": []},
     "step": {"type": "str", "choices": ["keys", "trust", "try"], "default": "keys"},
     "host_keys": {"type": "dict", "default": {}, "no_log": False},
@@ -38,8 +42,9 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     keys, needs, options = site.layout.root / "ssh", needs_of(given), given["ssh_options"]
     identity = given["identity_file"] and str(site.account.expand(given["identity_file"]))
     own, absent = [] if identity else needs, given["state"] == "absent"
+    farm_key = partial(ensure_farm_key, keys, given["farm_key_sha256"], given["farm_key"])
     if given["step"] == "keys":
-        steps = [] if absent else ensure_keys(keys, own, check=check)
+        steps = [] if absent else [*ensure_keys(keys, own, check=check), *farm_key(check=check)]
         made: dict[str, Any] = {"public_keys": public_keys(keys, own), "trusted": trusted_keys(keys)}
         made["forwards"] = any(need.purpose == "tunnel" for need in own) and _only_forwards(site.layout)
         for need in [] if check or absent else own:
@@ -49,7 +54,7 @@ def work(site: Site, given: Mapping[str, Any], check: bool) -> dict[str, Any]:
     if absent:
         return {"steps": remove_keys(keys, check=check)}
     steps = ensure_known_hosts(keys, needs, given["host_keys"], options, check=check)
-    unready = check and (steps or ensure_keys(keys, own, check=True))
+    unready = check and (steps or ensure_keys(keys, own, check=True) or farm_key(check=True))
     result: dict[str, Any] = {"steps": steps, "faults": {}, "findings": []}
     for need in needs if given["step"] == "try" and not unready else ():
         for finding in try_access(keys, need, identity, options):
