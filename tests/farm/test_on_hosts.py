@@ -7,7 +7,8 @@ import yaml
 
 from flodl_deploy.config import load_cluster
 from flodl_deploy.probe.launch import judge_launch, script
-from tests.deploy.project import Project, states
+from tests.bed.process import wait_until
+from tests.deploy.project import REPO, Project, states
 from tests.libtorch.archive import small_archive
 from tests.probe.support import give_fdl
 
@@ -15,9 +16,8 @@ from .wizard import TOKEN, write_farm
 
 pytestmark = pytest.mark.hosts
 GPU = {"FLODL_TESTING_GPU_JSON": json.dumps([{"vendor": "amd", "arch": "gfx1100"}])}
-TRAINER = (
-    '#!/bin/sh\n[ "$FLODL_INTERNAL_MODEL_SIG_PROBE" ] && printf "flodl-model-sig: %064d\\n" 7 || sleep 600\n'
-)
+TRAINER = '#include "agent.h"\nint main(void) { return run_agent("trained"); }\n'
+STAND_INS = REPO / "tests/training"
 SITE = ".flodl/clusters/default/hosts/h2"
 
 
@@ -41,8 +41,12 @@ def project(bed, tmp_path):
 
 def test_a_farm_is_deployed_with_the_wizards_recipe_key_and_token(bed, project):
     controller, host, line = bed["h1"], bed["h2"], write_farm(project.folder, "h1")
-    controller.write("/home/op/.flodl/run/tree/train.sh", TRAINER, 0o755)
-    controller.write("/home/op/.flodl/run/tree/.fdl-run.yml", "build: cp train.sh train\nbin: train\n")
+    tree = {"train.c": TRAINER, ".fdl-run.yml": "build: cc train.c -o train\nbin: train\n"}
+    for name, text in {**tree, "agent.h": (STAND_INS / "program/agent.h").read_text()}.items():
+        controller.write(f"/home/op/.flodl/run/tree/{name}", text)
+    controller.write("/opt/launcher.py", (STAND_INS / "launcher.py").read_text())
+    controller.run(f"systemd-run --unit launcher python3 /opt/launcher.py 1337 {TOKEN}")
+    controller.run("until ss -ltn | grep -q :1337; do sleep .1; done")
     controller.run("mkdir -p .ssh; cat >.ssh/authorized_keys", user="op", input=line)
     recipe = {"libtorch": "cpu", "source": {"build": "true"}}  # or the host would need ROCm and cargo
     ours = {"join": recipe, "deploy": {**project.deploy, "hosts": {"h2": {"user": "op"}}}}
@@ -51,10 +55,12 @@ def test_a_farm_is_deployed_with_the_wizards_recipe_key_and_token(bed, project):
 
     done = project.cli("up", "--env", "farm", "--json", "-vvvv")
 
-    assert states(json.loads(done.stdout)) == {"h2": "dialing"}
+    assert states(json.loads(done.stdout)) == {"h2": "joined"}
     assert host.run(f"cat {SITE}/ssh/farm {SITE}/current/token", user="op").stdout.strip() == key + TOKEN
     assert key.splitlines()[3] not in done.output + host.run("journalctl").stdout
     assert [row["changed"] for row in project.json("@farm", "up")["hosts"]] == [False]
+    assert project.json("start", "--env", "farm")["joined_ranks"] == 1
+    wait_until(lambda: controller.run("systemctl is-active launcher", check=False).returncode, "the run", 120)
     assert states(project.json("down", "--purge", env={"FDL_ENV": "farm"})) == {"h2": "purged"}
     assert host.run("grep -rl 'PRIVATE KEY' .", user="op", check=False).stdout == ""
     assert controller.run("cat .ssh/authorized_keys", user="op").stdout == line

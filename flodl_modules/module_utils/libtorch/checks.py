@@ -97,9 +97,9 @@ def look_at_libtorch(request: Request, account: Account, home: Path) -> Seen:
         seen.findings.append(Finding("libtorch-invalid", cause, REINSTALL))
         return seen
     version = read(folder / "build-version").strip().partition("+")[0]
-    if version:
+    if version and notes:  # with no .arch, floDl reports neither
         info.setdefault("torch", version)
-    if known and known.cuda:
+    if known and known.cuda and notes:
         info.setdefault("cuda", known.cuda)
     archs = _compiled_archs(folder) or info.get("archs")
     if not archs and known:

@@ -110,13 +110,13 @@ def judge_libtorch(
     if info is not None:
         archs = info.get("kernels")
         info["archs_match"] = [
-            {"gpu": gpu.index, "covered": bool(coverage(archs or "", gpu))} for gpu in gpus
+            {"gpu": gpu.index, "covered": bool(coverage(archs or "", gpu))} for gpu in gpus if "archs" in info
         ]
         if archs:
             lenient = request.libtorch_wanted == "cpu"
-            findings += _against(
-                info["path"], info["vendor"], archs, info.get("cuda"), offered, machine, lenient
-            )
+            named = variant_named(info["path"].rpartition("/")[2])
+            cuda = info.get("cuda") or (named.cuda if named else None)
+            findings += _against(info["path"], info["vendor"], archs, cuda, offered, machine, lenient)
     if request.libtorch_wanted:
         known = {finding.code for finding in findings}
         findings += [
