@@ -227,6 +227,10 @@ class TestInAPlayOfOnesOwn:
         again = play(project, "hosts.yml", roles=["access"], hosts="h2")
 
         assert changes(again) == {"h2": 0} and "[far-not-confined]" in again.stderr
+        mount = ["hosts.yml", "-e", "flodl_data_path=/home/op/nas"]
+        assert changes(play(project, *mount, roles=["data"], hosts="h2")) == {"h2": 1}
+        assert bed["h2"].run("timeout 60 ls /home/op/nas", user="op").stdout.split().count("doc") == 1
+        play(project, *mount, "-e", "flodl_data_state=absent", roles=["data"], hosts="h2")
         bed["h3"].write("/home/nas/.ssh/id_ed25519", bed.key.read_text())
         assert "[far-holds-keys]" in play(project, "hosts.yml", roles=["access"], hosts="h2", expect=2).stdout
 
