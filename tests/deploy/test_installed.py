@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.manual.pages import follow
+from tests.pythons import NEWEST, install_python
 
 from .project import REPO, Project, changes
 
@@ -46,10 +48,13 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(clone, tmp_path_factory):
-    """The programs of an environment that has only the wheel, built by way of the sdist."""
+    """The programs of an environment that has only the wheel, built by way of the sdist.
+
+    Its Python is the newest, so that these tests cover the newest ansible-core, and all others the oldest.
+    """
     folder = tmp_path_factory.mktemp("installed")
     run(sys.executable, "-m", "build", "--outdir", folder, clone)
-    run(sys.executable, "-m", "venv", folder / "env")
+    run(install_python(folder, NEWEST) / "bin/python", "-m", "venv", folder / "env")
     run(folder / "env/bin/pip", "install", "-qq", "--no-compile", *folder.glob("*.whl"))
     return folder / "env/bin"
 
@@ -83,6 +88,7 @@ def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache,
     project.env["HOME"] = str(tmp_path)
     try:
         follow(project, "start.md#deploy-on-this-machine")
+        again = project.json("up")
         beside = project.run("ansible-playbook", "flodl.cluster.deploy")
         (tmp_path / "ansible.cfg").unlink()
         anywhere = project.run(
@@ -94,8 +100,16 @@ def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache,
     follow(project, "start.md#stop")
 
     assert changes(anywhere) == changes(beside) == {"localhost": 0}
+    assert [(row["state"], row["changed"]) for row in again["hosts"]] == [("joined", False)]
+    assert list(tmp_path.glob(".ansible/tmp/flodl-payloads-*/*.modules.survey-*"))
     assert "torch" not in run(installed / "pip", "list")
     assert re.fullmatch(r"fdl-deploy \d+\.\d+\.\d+\n", project.cli("--version").stdout)
+
+
+def test_pip_takes_the_newest_ansible_that_the_collection_accepts(installed):
+    accepted = yaml.safe_load((REPO / "meta/runtime.yml").read_text())["requires_ansible"]
+    minor = re.search(r"^ansible-core==2[.](\d+)", run(installed / "pip", "freeze"), re.MULTILINE)[1]
+    assert accepted == f">=2.19.0,<2.{int(minor) + 1}"
 
 
 def test_pip_installs_the_same_files_from_git(clone, installed, tmp_path):

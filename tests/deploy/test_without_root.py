@@ -3,12 +3,10 @@
 h2 has Python 3.8, h3 refuses linger, and h4 is the bastion. The tests share one cluster.
 """
 
-import asyncio
-
 import pytest
-import rattler
 
 from tests.bed.process import wait_until
+from tests.pythons import OLDEST, install_python
 from tests.teardown.snapshot import snapshot, undocumented
 
 from . import redeploys
@@ -21,16 +19,7 @@ NO_LINGER = "polkit.addRule(function(action) { if (/linger/.test(action.id)) ret
 
 @pytest.fixture(scope="module")
 def python38(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("python38")
-
-    async def install():
-        records = await rattler.solve(
-            ["conda-forge"], ["python 3.8.*"], virtual_packages=rattler.VirtualPackage.detect()
-        )
-        await rattler.install(records, folder / "prefix", cache_dir=folder / "cache", show_progress=False)
-
-    asyncio.run(install())
-    return folder / "prefix"
+    return install_python(tmp_path_factory.mktemp("python38"), OLDEST)
 
 
 @pytest.fixture(scope="module")
