@@ -1,12 +1,13 @@
 PYTHON ?= python3
 JOBS ?= 2
+DIST ?= dist
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -qq --no-compile
 TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE  # modules are compiled when first used, and that must be kept
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo check test test-long lint style types roles
+.PHONY: demo check test test-long sanity lint style types roles collection
 
 demo: .venv/base.stamp
 	$(BIN)/ansible-playbook deploy.yml
@@ -24,6 +25,9 @@ test: lint
 test-long: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m long $(ARGS)
 
+sanity: .venv/dev.stamp
+	$(BIN)/pytest tests/sanity $(ARGS)
+
 lint: style
 	$(MAKE) --jobs 2 --output-sync types roles
 
@@ -37,6 +41,15 @@ types:
 
 roles:
 	$(BIN)/ansible-lint --offline -q
+
+# ansible-galaxy keeps the link `plugins` as a link, behind which ansible-test does not look. So build a copy.
+collection:
+	rm -rf '$(DIST)/collection'
+	mkdir -p '$(DIST)/collection'
+	cp -RL CHANGELOG.md LICENSE README.md meta playbooks plugins roles '$(DIST)/collection'
+	$(PYTHON) tests/sanity/ignores.py '$(DIST)/collection'
+	grep -vx '  - tests' galaxy.yml >'$(DIST)/collection/galaxy.yml'
+	ansible-galaxy collection build --force --output-path '$(DIST)' '$(DIST)/collection'
 
 .venv/base.stamp: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'

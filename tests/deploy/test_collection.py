@@ -1,7 +1,10 @@
 """The collection as `ansible-galaxy` builds and installs it, beside the Python package."""
 
 import json
+import os
+import shutil
 import sys
+import tarfile
 import tomllib
 
 import pytest
@@ -25,6 +28,14 @@ def test_it_holds_the_collection_and_no_other_part_of_the_clone(project):
     names = {path.name for path in project.folder.glob("installed/ansible_collections/flodl/cluster/*")}
     parts = {"meta", "playbooks", "plugins", "flodl_modules", "roles"}
     assert names == parts | {"FILES.json", "MANIFEST.json", "README.md", "CHANGELOG.md", "LICENSE"}
+
+
+def test_make_collection_holds_the_plugins_in_a_real_folder(project, tmp_path):
+    path = {"PATH": f"{project.programs}{os.pathsep}{os.environ['PATH']}"}
+    project.run(shutil.which("make"), "collection", f"DIST={tmp_path}", cwd=REPO, env=path)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        assert [member.name for member in archive if member.issym()] == []
+        assert {"plugins/modules/probe.py", "tests/sanity/ignore-2.19.txt"} <= set(archive.getnames())
 
 
 def test_its_probe_role_passes_a_host_without_libtorch_only_if_that_is_waived(project):
