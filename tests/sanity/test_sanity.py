@@ -41,7 +41,8 @@ def sanity(folder, programs, pythons, *options):
     targets = [f"--target-python={version}@{python}" for version, python in pythons.items()]
     collection = folder / "ansible_collections/flodl/cluster"
     command = ["ansible-test", "sanity", "--color=no", *targets, *options]
-    return run(*command, path=[programs], cwd=collection, HOME=str(folder / "home"))
+    path = [programs, *(python.parent for python in pythons.values())]
+    return run(*command, path=path, cwd=collection, HOME=str(folder / "home"))
 
 
 def test_it_passes_with_our_ansible_and_the_oldest_python_of_a_host(tmp_path):
