@@ -1,19 +1,8 @@
-"""The options of the modules that act on the builder of an image."""
+"""The options of the modules that check the builder of an image."""
 
 
 class ModuleDocFragment:
     DOCUMENTATION = r"""
-options:
-  user:
-    description: Who runs the services on a clone. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
-"""
-
-    GUARDED = r"""
 options:
   cluster:
     description: The cluster's name.

@@ -8,7 +8,7 @@ short_description: Check that a host may be baked, and sealed
 description:
   - Changes nothing. Refuses a login without root, a deployed host, and sealing the control node.
   - A task gives only O(seal) and O(this_machine). The action plugin fills in the rest.
-extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
+extends_documentation_fragment: [flodl.cluster.account, flodl.cluster.image]
 options:
   seal:
     description: Whether the bake will end by sealing the host.

@@ -8,7 +8,7 @@ short_description: Install what boots a clone
 description:
   - Writes the agent, its recipe and its enabled units. It starts nothing, and needs no running systemd.
   - The action plugin fills in every option.
-extends_documentation_fragment: flodl.cluster.image
+extends_documentation_fragment: flodl.cluster.account
 options:
   image:
     description: What a clone knows of its cluster, as JSON.

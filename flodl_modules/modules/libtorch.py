@@ -8,6 +8,7 @@ short_description: Install and activate a libtorch variant
 description:
   - Uses floDl's layout. The control node downloads the archive once and sends it to each host that lacks it.
   - A variant is activated only after it has loaded, and only if it covers the host's GPUs.
+extends_documentation_fragment: flodl.cluster.account
 options:
   variant:
     description:
@@ -62,13 +63,6 @@ options:
   cluster_home:
     description: The folder that holds the state of O(cluster).
     type: str
-  user:
-    description: Who owns the files. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
   case:
     description: Chooses floDl's pointer C(.active.CASE), by adding C(FDL_LIBTORCH_CASE) to O(env).
     type: str

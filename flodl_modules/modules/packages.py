@@ -8,6 +8,7 @@ short_description: Install the programs and headers that a recipe needs
 description:
   - Installs with apt or dnf only what the service's user cannot find. It never removes a package.
   - Without root it changes nothing, and fails with the command that an admin can run.
+extends_documentation_fragment: flodl.cluster.account
 options:
   programs:
     description: Programs that must be on the service's PATH, such as V(sshfs), V(c++) or V(cargo).
@@ -35,13 +36,6 @@ options:
     description: Seconds that the package manager, or another that holds its lock, may make no progress.
     type: float
     default: 120
-  user:
-    description: Who runs the services. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
 notes:
   - Supports check mode and diff.
   - An option that the task leaves out is filled in from the cluster file.

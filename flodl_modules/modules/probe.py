@@ -9,6 +9,7 @@ description:
   - Looks at GPUs, libtorch, NCCL, the data path, RAM, disks and needed programs, by floDl's rules.
   - Every look runs as O(user) with O(env), and is given up after O(timeout) seconds.
   - Changes nothing. The role C(flodl.cluster.probe) adds the cluster file and the checks across hosts.
+extends_documentation_fragment: flodl.cluster.account
 options:
   cpu:
     description: Do not require a GPU.
@@ -37,13 +38,6 @@ options:
   env:
     description: Environment variables that the job will have. They are not logged.
     type: dict
-  user:
-    description: The user who will run the job. Only root can name another.
-    type: str
-  become:
-    description: The module runs under sudo, and the job will run as the user who logged in.
-    type: bool
-    default: false
   require_ready:
     description: Fail when the host is not ready. RV(report) is returned either way.
     type: bool

@@ -9,7 +9,7 @@ description:
   - Removes the machine id, SSH host keys, its users' keys, cloud-init's state, logs, our node identity and
     any token. This cannot be undone, and no new SSH login works until the next boot.
   - Refuses the control node, unless the task gives O(this_machine). The action plugin fills in the rest.
-extends_documentation_fragment: [flodl.cluster.image, flodl.cluster.image.guarded]
+extends_documentation_fragment: [flodl.cluster.account, flodl.cluster.image]
 options:
   this_machine:
     description: Allow sealing the control node.

@@ -9,6 +9,7 @@ description:
   - Builds against the active libtorch, when the tree, the command or that libtorch has changed.
   - The build goes on if the connection drops. One that fails leaves the last good binary in place.
   - A C(.fdl-run.yml) in the tree overrides O(cwd), O(build) and O(bin).
+extends_documentation_fragment: flodl.cluster.account
 options:
   from:
     description:
@@ -66,13 +67,6 @@ options:
   pyyaml:
     description: PyYAML as a zip in base64, to read the run manifest with. The action plugin sets it.
     type: str
-  user:
-    description: Who builds, and owns the files. By default whoever logs in.
-    type: str
-  become:
-    description: Whether sudo made the module root, in which case the default O(user) is the one who ran sudo.
-    type: bool
-    default: false
   case:
     description: Chooses floDl's pointer C(.active.CASE), by adding C(FDL_LIBTORCH_CASE) to O(env).
     type: str

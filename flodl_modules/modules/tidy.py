@@ -39,10 +39,6 @@ from ..module_utils.deploy.services import installed
 from ..module_utils.deploy.written import saved_files, tidy
 from ..module_utils.versions.good import settle
 
-ARGUMENTS = {
-    **SITE_ARGUMENTS,
-}
-
 
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
@@ -53,7 +49,7 @@ def act(module: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    module = AnsibleModule(ARGUMENTS, supports_check_mode=True)
+    module = AnsibleModule(SITE_ARGUMENTS, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

@@ -23,8 +23,6 @@ def documented_options(module: str) -> set[str]:
     names = set(documentation.get("options", ()))
     fragments = documentation.get("extends_documentation_fragment", [])
     for fragment in [fragments] if isinstance(fragments, str) else fragments:
-        file, _, part = fragment.removeprefix("flodl.cluster.").partition(".")
-        names.update(
-            section(PLUGINS / f"doc_fragments/{file}.py", part.upper() or "DOCUMENTATION")["options"]
-        )
+        file = PLUGINS / f"doc_fragments/{fragment.removeprefix('flodl.cluster.')}.py"
+        names.update(section(file, "DOCUMENTATION")["options"])
     return names
