@@ -10,7 +10,7 @@ from flodl_deploy.probe.launch import judge_launch, script
 from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project, states
 from tests.libtorch.archive import small_archive
-from tests.probe.support import give_fdl
+from tests.probe.support import give_fdl, told
 
 from .wizard import TOKEN, write_farm
 
@@ -88,6 +88,20 @@ def test_a_worker_is_ready_only_if_the_launchers_user_can_log_in(bed, project):
         bed["h1"].run("ls -A /srv/checkout; ls .ssh/known_hosts", user="op", check=False).stdout
         == "libtorch\n"
     )
+
+
+@pytest.mark.parametrize(("controller", "user"), [("localhost", "root"), ("h1", "op")])
+def test_the_controller_may_be_this_machine_or_a_host_with_a_user_of_its_own(bed, project, controller, user):
+    write_worker(project, ssh={"port": 1})
+    content = yaml.safe_load(project.file.read_text())
+    content["cluster"]["controller"] = {"host": controller, "path": str(project.folder)}
+    content["deploy"]["hosts"] = {"h1": {"user": "op"}, "h2": {"ssh": {"port": 22}}}
+    project.file.write_text(yaml.safe_dump(content))
+
+    (report,) = project.json("probe", "--limit", "h2", expect=1)["hosts"]
+
+    said = told(report, "launcher-login-failed")
+    assert f"{user} on {controller}" in said and "port 1: Connection refused" in said
 
 
 def test_each_thing_that_the_launcher_needs_is_checked(bed, project):

@@ -6,3 +6,5 @@ add_executable(train train.cpp)
 target_compile_definitions(train PRIVATE VALUE=${VALUE})
 target_include_directories(train PRIVATE $ENV{LIBTORCH_PATH}/include)
 target_link_libraries(train PRIVATE $ENV{LIBTORCH_PATH}/lib/libtorch_cpu.so)
+# conda-forge's build needs a newer libstdc++ than the compiler's may be.
+target_link_libraries(train PRIVATE $ENV{LIBTORCH_PATH}/lib/libstdc++.so.6)
