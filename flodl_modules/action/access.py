@@ -8,60 +8,81 @@ from dataclasses import replace
 from typing import Any
 
 from flodl_deploy.access.lines import fallback, left_behind, line_for
-from flodl_modules.module_utils.access.needs import Need, needs_of
+from flodl_modules.module_utils.access.needs import needs_of
+from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.remote import Remote, parse_ssh
+from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.forecast import after_groundwork
-from flodl_modules.plugin_utils.recipe_action import RecipeAction
+from flodl_modules.plugin_utils.recipe import inventory_host, recipe_of, recipe_options
 
 KEY_MAY_HELP = ("far-login-refused", "far-access-denied", "far-key-unknown")
 
 
-class ActionModule(RecipeAction):
+def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The module's arguments, from the file and a task's options. None where no other machine is named."""
+    join, tunnel = recipe_of(action), None
+    if join and (ssh := join.ssh):
+        host = join_address(ssh.target, ssh.port) if ssh.port else ssh.target
+        tunnel = f"{ssh.user}@{host}" if ssh.user else host
+    options = recipe_options(
+        action,
+        given,
+        tunnel=tunnel,
+        controller=join and join.controller,
+        data_source=join and join.data_source,
+        source=join and join.source and join.source.from_,
+    )
+    if not needs_of(options):
+        return None
+    options.pop("farm_key", None)  # only the step that installs it sends it
+    if secret := _farm_key(action, options, given):
+        options["farm_key_sha256"] = hashlib.sha256(secret.encode()).hexdigest()
+    return options
+
+
+def _farm_key(action: ClusterAction, options: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
+    farm = action.cluster.farm if action.has_file else None
+    key = farm and farm.key_for(options.get("identity_file"))
+    return key.read_text() if key else plain(given.get("farm_key"))
+
+
+def far_ends(action: ClusterAction, options: Mapping[str, Any], made: Mapping[str, Any]) -> list[Any]:
+    """One entry for each login. The file alone says where and what: the host gives only its keys."""
+    ends: dict[Remote, dict[str, Any]] = {}
+    for need in needs_of(options):
+        user = need.remote.user or options.get("user") or _checked(made["user"])
+        far = replace(need.remote, user=user, path="")
+        if far not in ends:
+            login = {"host": far.host, "user": user, "port": far.port, "via": inventory_host(action, far)}
+            ends[far] = {**login, "lines": {}, "purposes": [], "trusted": made["trusted"], "folder": None}
+        end = ends[far]
+        end["purposes"].append(need.purpose)
+        if need.purpose in made["unmade"]:
+            end["unmade"] = [*end.get("unmade", ()), need.purpose]
+        key = made["public_keys"].get(need.purpose)
+        has_own_key = key or need.purpose in made["unmade"]
+        if need.purpose == "data" and has_own_key and options.get("state") != "absent":
+            end["folder"] = need.remote.path
+        if key:
+            line = line_for(need, key, options["cluster"], options["host"])
+            if need.purpose == "tunnel" and made["forwards"]:
+                line = fallback(line)
+            end["lines"][key] = "" if options.get("state") == "absent" else line
+    return list(ends.values())
+
+
+class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
-        join = self.join
-        options = self.options(
-            tunnel=self.tunnel,
-            controller=join and join.controller,
-            data_source=join and join.data_source,
-            source=join and join.source and join.source.from_,
-        )
-        needs, grants = needs_of(options), options.pop("grants", None)
-        if not needs:
+        options = arguments(self, self._task.args)
+        if options is None:
             return {"skipped": True, "msg": "No other machine is named.", "ends": []}
-        farm = self.cluster.farm if self.has_file else None
-        key = farm and farm.key_for(options.get("identity_file"))
-        secret = key.read_text() if key else options.pop("farm_key", None)
-        if secret:
-            options["farm_key_sha256"] = hashlib.sha256(secret.encode()).hexdigest()
+        grants = options.pop("grants", None)
         if grants is not None or options.get("step", "keys") != "keys":
             return self._finish(options, grants or [])
-        result = self.call("access", **options, farm_key=None if self._task.check_mode else secret)
-        return {**result, "ends": self._ends(needs, options, result)}
-
-    def _ends(self, needs: Sequence[Need], options: Mapping[str, Any], made: Mapping[str, Any]) -> list[Any]:
-        """One entry for each login. The file alone says where and what: the host gives only its keys."""
-        ends: dict[Remote, dict[str, Any]] = {}
-        for need in needs:
-            user = need.remote.user or options.get("user") or _checked(made["user"])
-            far = replace(need.remote, user=user, path="")
-            if far not in ends:
-                login = {"host": far.host, "user": user, "port": far.port, "via": self.inventory_host(far)}
-                ends[far] = {**login, "lines": {}, "purposes": [], "trusted": made["trusted"], "folder": None}
-            end = ends[far]
-            end["purposes"].append(need.purpose)
-            if need.purpose in made["unmade"]:
-                end["unmade"] = [*end.get("unmade", ()), need.purpose]
-            key = made["public_keys"].get(need.purpose)
-            has_own_key = key or need.purpose in made["unmade"]
-            if need.purpose == "data" and has_own_key and options.get("state") != "absent":
-                end["folder"] = need.remote.path
-            if key:
-                line = line_for(need, key, options["cluster"], options["host"])
-                if need.purpose == "tunnel" and made["forwards"]:
-                    line = fallback(line)
-                end["lines"][key] = "" if options.get("state") == "absent" else line
-        return list(ends.values())
+        secret = None if self._task.check_mode else _farm_key(self, options, self._task.args)
+        result = self.call("access", **options, farm_key=secret)
+        return {**result, "ends": far_ends(self, options, result)}
 
     def _finish(self, options: dict[str, Any], grants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if refused := [Finding.from_json(grant["refusal"]) for grant in grants if grant["refusal"]]:

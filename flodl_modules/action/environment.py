@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from flodl_deploy.supply.requirements import Needs
-from flodl_deploy.supply.target import Target
 from flodl_modules.plugin_utils.action import plain
 from flodl_modules.plugin_utils.site_action import SiteAction, build_environment
 
@@ -22,8 +21,4 @@ class ActionModule(SiteAction):
         due = {"changed": True, "steps": self.work["steps"]["environment"]}
         if self._task.check_mode:
             return due
-        target = Target.of_host(self.name, self.fact(self.name, "flodl_report")["system"])
-        site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
-        return due | build_environment(
-            self, Needs(**wanted), target, self.survey, site | plain(self._task.args)
-        )
+        return due | build_environment(self, Needs(**wanted), self.site_options | plain(self._task.args))

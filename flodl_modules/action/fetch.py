@@ -8,9 +8,8 @@ from flodl_deploy.supply.kernels import kernel_libraries
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_deploy.supply.requirements import Needs
-from flodl_deploy.supply.target import Target
 from flodl_deploy.supply.wheelhouses import Wheelhouses
-from flodl_modules.plugin_utils.site_action import SiteAction
+from flodl_modules.plugin_utils.site_action import SiteAction, target_of
 
 
 class ActionModule(SiteAction):
@@ -22,8 +21,7 @@ class ActionModule(SiteAction):
         wheelhouses = Wheelhouses(self.cluster, self._progress)
         for name, work in self.plan["hosts"].items():
             if work["environment"]:
-                target = Target.of_host(name, self.fact(name, "flodl_report")["system"])
-                wheelhouses.for_host(target, Needs(**work["environment"]))
+                wheelhouses.for_host(target_of(self, name), Needs(**work["environment"]))
         if not self.plan["units"]:
             return {}
         source = Source.open(self.cluster, self._progress, self.plan["model"]["commit"])

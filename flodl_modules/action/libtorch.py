@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from flodl_deploy.records import CACHE_LOCK_WAIT, cache_folder
@@ -12,50 +13,63 @@ from flodl_modules.module_utils.base.files import digest, locked
 from flodl_modules.module_utils.base.progress import Meter
 from flodl_modules.module_utils.libtorch.ensure import STALL, download_named
 from flodl_modules.module_utils.libtorch.origin import Origin
-from flodl_modules.plugin_utils.action import plain
-from flodl_modules.plugin_utils.recipe_action import with_case
+from flodl_modules.plugin_utils.action import ClusterAction, plain
+from flodl_modules.plugin_utils.recipe import with_case
 from flodl_modules.plugin_utils.site_action import SiteAction
 from flodl_modules.plugin_utils.transfer import Uploader
 
 
+def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The module's arguments, from the file and a task's options. None where no libtorch is asked for."""
+    options = _options(action, given)
+    if not options.get("variant"):
+        return None
+    Origin.from_json(options)  # refuses a bad one
+    if "archives" not in options and not options.get("direct"):
+        options["mirror"] = None  # the host has no use for it, nor for its password
+    return options
+
+
+def _options(action: ClusterAction, task: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in plain(task).items() if value is not None}
+    return with_case({"host": action.name, **_from_file(action, given), **given})
+
+
+def _from_file(action: ClusterAction, given: dict[str, Any]) -> dict[str, Any]:
+    if not action.has_file:
+        return {}
+    host, worker = action.host, action.host.worker
+    site = (
+        {}
+        if "flodl_baking" in action.variables
+        else {"cluster": action.cluster.name, "cluster_home": host.home}
+    )
+    return {
+        **site,
+        **origin_of(action.cluster).to_json(),
+        **({"mirror": None, "wheel": None} if given.keys() & {"mirror", "wheel"} else {}),
+        "variant": wanted_by(host),
+        "home": worker.path if worker else host.home,
+        "devices": plain(worker.local_devices if worker else host.join and host.join.devices),
+        # Workers may share one tree, and the launcher goes by each one's `arch`.
+        "switch": not (worker and worker.arch and "variant" not in given),
+        "env": dict(host.env),
+        "stall_timeout": action.cluster.stall_timeout,
+    }
+
+
 class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
-        given = {key: value for key, value in plain(self._task.args).items() if value is not None}
-        options = {"host": self.name, **self._from_file(given), **given}
-        if not options.get("variant"):
+        options = arguments(self, self._task.args)
+        if options is None:
             return {"skipped": True, "msg": "No libtorch is asked for."}
-        options = with_case(options)
-        origin = Origin.from_json(options)
-        if options.get("mirror") and "archives" not in options and not options.get("direct"):
-            options["mirror"] = None  # the host has no use for it, nor for its password
         result = self.call("libtorch", **options)
         if result.get("wants") and not self._task.check_mode:
+            origin = Origin.from_json(_options(self, self._task.args))
             result = self._deliver(result["wants"], origin, options)
         if result["changed"] and result["why"]:
             self.say(result["why"])
         return result
-
-    def _from_file(self, given: dict[str, Any]) -> dict[str, Any]:
-        if not self.has_file:
-            return {}
-        host, worker = self.host, self.host.worker
-        site = (
-            {}
-            if "flodl_baking" in self.variables
-            else {"cluster": self.cluster.name, "cluster_home": host.home}
-        )
-        return {
-            **site,
-            **origin_of(self.cluster).to_json(),
-            **({"mirror": None, "wheel": None} if given.keys() & {"mirror", "wheel"} else {}),
-            "variant": wanted_by(host),
-            "home": worker.path if worker else host.home,
-            "devices": plain(worker.local_devices if worker else host.join and host.join.devices),
-            # Workers may share one tree, and the launcher goes by each one's `arch`.
-            "switch": not (worker and worker.arch and "variant" not in given),
-            "env": dict(host.env),
-            "stall_timeout": self.cluster.stall_timeout,
-        }
 
     def _deliver(self, wants: dict[str, str], origin: Origin, options: dict[str, Any]) -> dict[str, Any]:
         variant, stall = download_named(wants["variant"]), float(options.get("stall_timeout", STALL))

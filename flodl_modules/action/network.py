@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+from flodl_deploy.planning.network import network_settings
 from flodl_deploy.probe.needs import awaits_network
 from flodl_modules.module_utils.network.install import UNCONNECTED
+from flodl_modules.module_utils.network.settings import secret_of
 from flodl_modules.plugin_utils.cluster_token import cluster_token
-from flodl_modules.plugin_utils.network_options import network_options
 from flodl_modules.plugin_utils.site_action import SiteAction
+
+
+def network_options(action: SiteAction, token: str) -> dict[str, Any]:
+    """The module's options for a token: the run's, or after a rollback the old one."""
+    cluster, name = action.cluster, action.name
+    return {
+        "settings": json.dumps(network_settings(cluster, name)),
+        "secret": secret_of(token),
+        "others": [host.name for host in cluster.hosts if host.name != name],
+        "limited": bool(action.fact(name, "flodl_file")["outside"]),
+        "stall_timeout": cluster.stall_timeout,
+    }
 
 
 class ActionModule(SiteAction):

@@ -10,18 +10,17 @@ from typing import Any
 from flodl_deploy.planning.records import HostPlan
 from flodl_deploy.planning.skipping import SKIPPED
 from flodl_deploy.supply.requirements import Needs
-from flodl_deploy.supply.target import Target
 from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_modules.module_utils.base.findings import Finding, Refusal
-from flodl_modules.plugin_utils.action import ClusterAction
-from flodl_modules.plugin_utils.rehearsal import action_like
+from flodl_modules.plugin_utils.site_action import target_of
 
 from . import plan, roster
 
 
-class ActionModule(ClusterAction):
+class ActionModule(plan.ActionModule, roster.ActionModule):
     def act(self) -> dict[str, Any]:
         """`findings` has each host's as JSON text, and no host where a deploy would stop before it plans."""
+        self._task.check_mode = True
         hosts = [str(name) for name in self.variables["ansible_play_hosts"]]
         surveys = {name: self.fact(name, "flodl_survey") for name in hosts}
         playing = [name for name in hosts if "left_out" not in surveys[name]]
@@ -39,22 +38,24 @@ class ActionModule(ClusterAction):
         }
         return {"findings": json.dumps(found)}
 
+    @property
+    def scratch(self) -> Path | None:
+        """A folder's hashes are kept, as by a deploy. A model on the hub must not be pinned to a commit."""
+        pipeline = self.cluster.pipeline
+        return None if pipeline and Path(pipeline.model).is_absolute() else super().scratch
+
     def _skipped_or_refused(self) -> Iterator[Finding]:
         """A deploy's steps before its first change. Yields the warning on each host that it would skip."""
-        pipeline = self.cluster.pipeline
-        # A folder's hashes are kept, as by a deploy. A model on the hub must not be pinned to a commit.
-        keeps = pipeline is not None and Path(pipeline.model).is_absolute()
-        made = action_like(self, plan.ActionModule, {}, check=not keeps).make_plan()
+        made = self.make_plan()
         for finding in map(Finding.from_json, made["advice"]):
             if finding.code == SKIPPED and set(finding.hosts) <= set(self.variables["ansible_play_hosts"]):
                 yield finding
-        variables = {**self.variables, "flodl_plan": made, "flodl_agenda": {"preparing": {}, "dead": []}}
-        action_like(self, roster.ActionModule, {"step": "follow"}, check=True, variables=variables).act()
+        self.variables = {**self.variables, "flodl_plan": made, "flodl_agenda": {"preparing": {}, "dead": []}}
+        self.update_roster("follow")
         self._require_wheels(made["hosts"])
 
     def _require_wheels(self, works: Mapping[str, HostPlan]) -> None:
         wheelhouses = Wheelhouses(self.cluster, self.say)
         for name, work in works.items() if self.cluster.supply.wheels else ():
             if work["environment"]:
-                target = Target.of_host(name, self.fact(name, "flodl_report")["system"])
-                wheelhouses.require_wheels(target, Needs(**work["environment"]))
+                wheelhouses.require_wheels(target_of(self, name), Needs(**work["environment"]))

@@ -21,6 +21,7 @@ from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_deploy.probe.launch import judge_launch, launcher_host, script
 from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
+from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Report
@@ -118,14 +119,13 @@ class ActionModule(ClusterAction):
         return self.has_file and not (ours or options.skip_plan or "flodl_plan" in self.variables)
 
     def _early_survey(self, options: Options) -> tuple[dict[str, Any] | None, float]:
-        """The survey that the probe's call is to answer too, and the seconds that it gets."""
+        """The survey that follows a green probe, for the probe's call to answer too, and its seconds."""
         if self._plans(options):
-            asked = survey.early_arguments(self, probe_survey.ActionModule, check=True, options=options)
-            return asked, min(EARLY_SECONDS, options.timeout)
+            questions = survey.Questions(self, probe_survey.parts_of(self.cluster, options), glance=False)
+            return questions.arguments(), min(EARLY_SECONDS, options.timeout)
         if self.has_file and self.variables.get(survey.EARLY):
-            return survey.early_arguments(
-                self, survey.ActionModule, check=self._task.check_mode
-            ), EARLY_SECONDS
+            parts = workload_of(self.cluster).parts
+            return survey.Questions(self, parts, glance=not self._task.check_mode).arguments(), EARLY_SECONDS
         return None, 0
 
     @property

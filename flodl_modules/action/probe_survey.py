@@ -8,25 +8,38 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
+from flodl_deploy.config import Cluster
 from flodl_deploy.planning.skipping import skipping
 from flodl_deploy.probe.needs import Options
+from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.cluster_token import cluster_token
 from flodl_modules.plugin_utils.forecast import GROUNDWORK, lacks_groundwork
-from flodl_modules.plugin_utils.rehearsal import action_like
 
-from . import network, survey
+from . import survey
+from .network import network_options
 
 
 def options_of(action: ClusterAction) -> Options:
     return Options(**json.loads(action.variables["flodl_probe_survey"]["kept"])["options"])
 
 
+def parts_of(cluster: Cluster, options: Options) -> list[str]:
+    """The workload's parts, less those whose place in the file an option of the probe has taken."""
+    waived = {
+        "data": options.skip_mount or options.data_path,
+        "libtorch": options.skip_libtorch or options.libtorch_path,
+    }
+    return [part for part in workload_of(cluster).parts if not waived.get(part)]
+
+
 class ActionModule(survey.ActionModule):
     """`stopped` marks a host at which a deploy would stop before it plans."""
 
     def act(self) -> dict[str, Any]:
+        self._task.check_mode = True
         # In check mode, a token that is taken over from a host ends with the run.
         self.variables = {**self.variables, survey.EARLY: True, "ansible_check_mode": True}
         if self._task.delegate_to:
@@ -46,41 +59,33 @@ class ActionModule(survey.ActionModule):
         return {**found, "refusals": [one.to_json() for refusal in refusals for one in _with_log(refusal)]}
 
     @cached_property
-    def options(self) -> Options:
-        return options_of(self)
-
-    @cached_property
     def _report(self) -> Report | None:
-        """Green wherever a deploy would go on, so that its parts are rehearsed. Else None."""
+        """Green wherever a deploy would go on, so that it is asked about its parts. Else None."""
         stop = json.loads(self.variables["flodl_probe_verdict"]["stop"])
         return None if stop else cast(Report, {"ready": True, "findings": []})
 
     def _parts(self) -> list[str]:
-        """Less those whose place in the file an option of the probe has taken."""
-        options = self.options
-        waived = {
-            "data": options.skip_mount or options.data_path,
-            "libtorch": options.skip_libtorch or options.libtorch_path,
-        }
-        return [part for part in super()._parts() if not waived.get(part)]
+        return parts_of(self.cluster, options_of(self))
 
     def _of_parts(self) -> Iterator[Refusal]:
         """Each part's refusal, unless an earlier part is about to provide what it lacks."""
-        join = self.host.join
-        due = {"data"} if join and join.data_source and "data" not in self._rehearsals else set()
+        join, questions = self.host.join, self.questions
+        due = {"data"} if join and join.data_source and "data" not in questions.parts else set()
         over_ssh = join and join.source and join.source.from_.startswith(("rsync:", "git+ssh:"))
-        for part, rehearsal in self._rehearsals.items():
+        for part in questions.parts:
+            refusal = questions.refusals.get(part)
             helping = due.intersection(GROUNDWORK if over_ssh or part == "data" else ["data"])
-            if rehearsal.refusal and not (helping and lacks_groundwork(rehearsal.refusal)):
-                yield rehearsal.refusal
-            if rehearsal.changes or rehearsal.refusal:
+            if refusal and not (helping and lacks_groundwork(refusal)):
+                yield refusal
+            if part in questions.changing or refusal:
                 due.add(part)
 
     def _of_network(self, found: dict[str, Any]) -> Iterator[Refusal]:
         """Only a host that is on a private network can refuse a new one."""
         if self.cluster.network and found["network"]:
             try:
-                action_like(self, network.ActionModule, {}, check=True).act()
+                token = cluster_token(self.cluster, self.variables, self._loader)
+                self.call("network", **self.site_options, **network_options(self, token))
             except Refusal as refusal:
                 yield refusal
 

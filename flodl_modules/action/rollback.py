@@ -9,8 +9,9 @@ from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.install.release import TOKEN
 from flodl_modules.plugin_utils.cluster_token import given_token, is_set
-from flodl_modules.plugin_utils.network_options import network_options
 from flodl_modules.plugin_utils.site_action import SiteAction
+
+from .network import network_options
 
 NAME_TAKEN = "already-joined"
 
@@ -37,7 +38,7 @@ class ActionModule(SiteAction):
         return [one for name in names for one in _findings(name, self.fact(name, "ansible_failed_result"))]
 
     def _call(self, module: str, **arguments: Any) -> dict[str, Any]:
-        return self.call(module, cluster=self.cluster.name, host=self.name, home=self.host.home, **arguments)
+        return self.call(module, **self.site_options, **arguments)
 
     def _switch(self) -> dict[str, Any]:
         if self.plan["fallback"]["hosts"][self.name] is None:

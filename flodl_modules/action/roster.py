@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,7 +31,10 @@ ARGUMENTS = {
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
         given = plain(self.validate_argument_spec(ARGUMENTS)[1])
-        self.force, self.given_up, first = given["force"], given["forget"], given["step"] == "follow"
+        return self.update_roster(**given)
+
+    def update_roster(self, step: str, force: bool = False, forget: Sequence[str] = ()) -> dict[str, Any]:
+        self.force, self.given_up, first = force, forget, step == "follow"
         self.adopt(self.surveys, quietly=not first)
         replaced = [name for name, survey in self.surveys.items() if self.disputed(name, survey)]
         if first and (wrong := [name for name in replaced if not is_named(name, self.given_up)]):

@@ -27,6 +27,5 @@ class ActionModule(SiteAction):
             keep_access(self, unproven=True)  # now, as a new token holds even if the run is interrupted
             if self.plan["fallback"]["first"] and not self.plan["keeps_controller"]:
                 # No other host restarts for a controller that cannot start.
-                site = {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
-                self.call("wait", **site, until="started", stall=stall)
+                self.call("wait", **self.site_options, until="started", stall=stall)
         return result

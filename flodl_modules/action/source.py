@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -16,11 +17,28 @@ from flodl_modules.module_utils.source.job import SILENCE
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.deadline import deadline
 from flodl_modules.plugin_utils.forecast import after_groundwork
-from flodl_modules.plugin_utils.recipe_action import task_options
+from flodl_modules.plugin_utils.recipe import task_options
 
 FIRST_WAIT, LONGEST_WAIT = 3.0, 20.0
 RETRY_PAUSE = 2.0
 STALL = 120.0
+
+
+def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The module's arguments, from the file and a task's options. None where no source is asked for."""
+    options = task_options(_from_file(action) if action.has_file else {}, given)
+    return options if options.get("from") else None
+
+
+def _from_file(action: ClusterAction) -> dict[str, Any]:
+    host, join = action.host, action.host.join
+    options = action.site_options
+    # floDl's launcher builds for the workers that it starts itaction.
+    if join and join.source and not (host.worker and action.cluster.workload == "flodl"):
+        options |= {key.rstrip("_"): value for key, value in vars(join.source).items()}
+    if join and join.ssh:
+        options |= {"identity_file": join.ssh.identity_file, "ssh_options": join.ssh.options}
+    return {**options, "env": host.env, "stall_timeout": action.cluster.stall_timeout}
 
 
 def _step(result: dict[str, Any]) -> str:
@@ -36,11 +54,9 @@ def _step(result: dict[str, Any]) -> str:
 
 
 class ActionModule(ClusterAction):
-    asks_origin = True  # a survey may leave that to other hosts
-
     def act(self) -> dict[str, Any]:
-        options = task_options(self._from_file() if self.has_file else {}, self._task.args)
-        if not options.get("from"):
+        options = arguments(self, self._task.args)
+        if options is None:
             return {"skipped": True, "msg": "No source is asked for."}
         result = self._foresee(options) if self._task.check_mode else self._follow(options)
         if not result["changed"]:
@@ -57,20 +73,8 @@ class ActionModule(ClusterAction):
         libtorch = self.fact(self.name, "flodl_libtorch_result") or {}
         if libtorch.get("changed"):
             options = {**options, "libtorch": libtorch["identity"] or "(a new one)"}
-        if not self.asks_origin:
-            options = {**options, "ask_origin": False}
         unasked = {"changed": False, "build": None, "doubts": ["the source's origin cannot be asked yet"]}
         return after_groundwork(self._task, self.name, lambda: self.call("source", **options), unasked)
-
-    def _from_file(self) -> dict[str, Any]:
-        host, join = self.host, self.host.join
-        options: dict[str, Any] = {"cluster": self.cluster.name, "host": self.name, "home": host.home}
-        # floDl's launcher builds for the workers that it starts itself.
-        if join and join.source and not (host.worker and self.cluster.workload == "flodl"):
-            options |= {key.rstrip("_"): value for key, value in vars(join.source).items()}
-        if join and join.ssh:
-            options |= {"identity_file": join.ssh.identity_file, "ssh_options": join.ssh.options}
-        return {**options, "env": host.env, "stall_timeout": self.cluster.stall_timeout}
 
     def _follow(self, options: dict[str, Any]) -> dict[str, Any]:
         options = {**options, "ticket": secrets.token_hex(8), "pyyaml": base64.b64encode(yaml_zip()).decode()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, cast
 
@@ -15,31 +16,85 @@ from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import fingerprint
 from flodl_modules.module_utils.base.records import Report, Survey
 from flodl_modules.module_utils.install.release import TOKEN
-from flodl_modules.plugin_utils.action import ClusterAction
+from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.cluster_token import given_token, records_of
 from flodl_modules.plugin_utils.deadline import deadline
-from flodl_modules.plugin_utils.rehearsal import Rehearsal
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 from . import access, data, libtorch, packages, script, source
 
 OUTSIDE_LIMIT = 90.0
-ACTIONS: dict[str, Any] = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (access, data, libtorch, packages, script, source)
+# For each part of a training host's preparation, the function that gives its module's arguments.
+PARTS = {
+    "access": access.arguments,
+    "data": data.arguments,
+    "libtorch": libtorch.arguments,
+    "packages": packages.arguments,
+    "script": script.arguments,
+    "source": source.arguments,
 }
-ROLE_VARIABLES = (*(f"flodl_{part}_" for part in ACTIONS), "flodl_identity_file", "flodl_ssh_options")
+ROLE_VARIABLES = (*(f"flodl_{part}_" for part in PARTS), "flodl_identity_file", "flodl_ssh_options")
 
 EARLY = "flodl_surveys_early"  # set by a play whose only survey comes right after its only probe
 
 
-def early_arguments(
-    probing: ClusterAction, kind: type[ActionModule], *, check: bool, **given: Any
-) -> dict[str, Any] | None:
-    """What that survey will ask if the probe is green, so that the probe's call can answer it too."""
-    green = {"ready": True, "findings": []}
-    question = Rehearsal(kind, probing, check=check, _report=green, **given).question
-    return question and question["arguments"]
+class Questions:
+    """What a survey asks of the action's host, and how the answers are read.
+
+    The host runs the module of each of `parts` in check mode. With `glance`, it also says whether it has
+    joined. Parts are left to their roles where those have variables of their own.
+    """
+
+    def __init__(self, action: ClusterAction, parts: Iterable[str], *, glance: bool) -> None:
+        self._action, self._glance = action, glance
+        self.parts = [] if any(name.startswith(ROLE_VARIABLES) for name in action.variables) else list(parts)
+        self.refusals: dict[str, Refusal] = {}
+        self.changing: set[str] = set()
+        self._asked: dict[str, dict[str, Any]] = {}
+        for part in self.parts:
+            try:
+                if options := PARTS[part](action, {}):
+                    self._asked[part] = options
+            except Refusal as refusal:
+                self.refusals[part] = refusal
+        if "source" in self._asked:
+            playing = set(map(str, action.variables["ansible_play_hosts_all"]))
+            self._asked["source"]["ask_origin"] = asks_origin(action.cluster, action.name, playing)
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of the module `survey`."""
+        action, cluster = self._action, self._action.cluster
+        nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in cluster.nodes_on(action.name)]
+        controller, pipeline = cluster.controller, cluster.pipeline
+        if controller and controller.host == action.name and pipeline and pipeline.serve_weights:
+            nodes.append({"port": controller.port, "ckpt_dir": ""})
+        questions = [
+            {"module": part, "arguments": action.with_account(options)}
+            for part, options in self._asked.items()
+        ]
+        waits = self._glance and cluster.workload and cluster.until != "ready"
+        glance = {"glance": True, "until": cluster.until} if waits else {}
+        return action.with_account({**action.site_options, "nodes": nodes, "questions": questions, **glance})
+
+    def read(self, survey: Survey) -> None:
+        """Replace the survey's `answers` by what follows from them. It is `settled` if no part has work."""
+        answers, ends = dict(zip(self._asked, survey.pop("answers"), strict=True)), []
+        if "source" in answers:
+            survey["origin"] = origin_seen(answers["source"], asked=self._asked["source"]["ask_origin"])
+        for part, answer in answers.items():
+            try:
+                if "refusal" in answer:
+                    raise Refusal.from_json(answer["refusal"])
+                if part == "access":
+                    ends = access.far_ends(self._action, self._asked[part], answer)
+                elif part == "script":
+                    answer = script.changes_due(answer, script.needs_of(self._action, {}, answer), survey)
+                if self._action.warn(answer)["changed"]:
+                    self.changing.add(part)
+            except Refusal as refusal:
+                self.refusals[part] = refusal
+        if self.parts and not (self.refusals or self.changing):
+            survey.update({"settled": True, "far_ends": ends})
 
 
 class ActionModule(SiteAction):
@@ -85,24 +140,19 @@ class ActionModule(SiteAction):
         except Refusal as refusal:
             return {"left_out": skipping(self.name, refusal.findings[0]).to_json()}
 
+    @cached_property
+    def questions(self) -> Questions:
+        """A host whose probe is red is asked about no part, as its roles must run anyway."""
+        task, ready = self._task, bool(self._report and self._report["ready"])
+        glance = ready and not (task.check_mode or task.delegate_to)
+        return Questions(self, self._parts() if ready and not task.args else (), glance=glance)
+
+    def _parts(self) -> Iterable[str]:
+        return workload_of(self.cluster).parts
+
     def _survey(self) -> Survey:
-        nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in self.cluster.nodes_on(self.name)]
-        controller, pipeline = self.cluster.controller, self.cluster.pipeline
-        if controller and controller.host == self.name and pipeline and pipeline.serve_weights:
-            nodes.append({"port": controller.port, "ckpt_dir": ""})
-        rehearsals = self._rehearsals
-        asking = [rehearsal for rehearsal in rehearsals.values() if rehearsal.question]
-        questions = [rehearsal.question for rehearsal in asking]
-        survey = cast(Survey, self.on_site(nodes=nodes, questions=questions, **self._glance()))
-        answers = dict(zip(asking, survey.pop("answers"), strict=True))
-        if rehearsals.get("source") in answers:
-            survey["origin"] = origin_seen(answers[rehearsals["source"]], asked=self._asks_origin)
-        results = {
-            part: one.result([answers[one]] if one.question else [], survey)
-            for part, one in rehearsals.items()
-        }
-        if results and all(result is not None and not result.get("changed") for result in results.values()):
-            survey |= {"settled": True, "far_ends": (results["access"] or {})["ends"]}
+        survey = cast(Survey, self.call("survey", **self.questions.arguments() | plain(self._task.args)))
+        self.questions.read(survey)
         manifest = survey["manifest"] if survey["active"] in survey["releases"] else None
         deployed = manifest["token"] if manifest else None
         if (
@@ -112,30 +162,6 @@ class ActionModule(SiteAction):
         ):
             self._adopt_token(survey, deployed)
         return survey
-
-    def _glance(self) -> dict[str, Any]:
-        """Only where the run would end by waiting for this host."""
-        task, until = self._task, self.cluster.until
-        waits = self.cluster.workload and until != "ready" and not (task.check_mode or task.delegate_to)
-        return {"glance": True, "until": until} if waits and self._report and self._report["ready"] else {}
-
-    @cached_property
-    def _rehearsals(self) -> dict[str, Rehearsal]:
-        """None where the roles must run anyway: the probe is red, or they have variables of their own."""
-        ready = self._report and self._report["ready"] and not self._task.args
-        if not ready or any(name.startswith(ROLE_VARIABLES) for name in self.variables):
-            return {}
-        return {
-            part: Rehearsal(ACTIONS[part].ActionModule, self, asks_origin=self._asks_origin)
-            for part in self._parts()
-        }
-
-    def _parts(self) -> list[str]:
-        return list(workload_of(self.cluster).parts)
-
-    @cached_property
-    def _asks_origin(self) -> bool:
-        return asks_origin(self.cluster, self.name, set(map(str, self.variables["ansible_play_hosts_all"])))
 
     def _adopt_token(self, survey: Survey, deployed: str) -> None:
         """A second control node takes over a running cluster's token, instead of changing it."""

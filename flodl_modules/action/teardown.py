@@ -12,12 +12,12 @@ from flodl_deploy.fleet.roster import PRESENT, LocalRoster, Roster
 from flodl_deploy.planning.skipping import skipping
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.install.release import CONTROLLER
-from flodl_modules.plugin_utils.action import plain
+from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.fleet.entries import head_of
-from flodl_modules.plugin_utils.recipe_action import RecipeAction
+from flodl_modules.plugin_utils.recipe import ends_of
 
 
-class ActionModule(RecipeAction):
+class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         given = plain(self._task.args)
         stopped, grants = given.pop("stopped", {}), given.pop("grants", [])
@@ -53,7 +53,7 @@ class ActionModule(RecipeAction):
                 "stays": result["stays"],
                 "absent": stopped.get("absent", result["absent"]),
                 "neighbours": stopped.get("neighbours", [_described(one) for one in neighbours]),
-                "ends": self.ends_of(result["far_lines"], str(options["cluster"]), str(options["host"])),
+                "ends": ends_of(self, result["far_lines"], str(options["cluster"]), str(options["host"])),
                 "findings": [left_behind(one).to_json() for one in grants if one["failure"]],
             }
         )

@@ -138,6 +138,11 @@ class ClusterAction(ActionBase):
         return host
 
     @property
+    def site_options(self) -> dict[str, Any]:
+        """The options that tell a module where the file puts this host's cluster."""
+        return {"cluster": self.cluster.name, "host": self.name, "home": self.host.home}
+
+    @property
     def scratch(self) -> Path | None:
         """Where check mode keeps what the cache lacks."""
         return run_folder() / "cache" if self._task.check_mode else None
@@ -157,11 +162,15 @@ class ClusterAction(ActionBase):
         """Show progress while the task runs."""
         Display().display(f"{PROGRESS_MARK}{host or self.name}: {text}")
 
+    def warn(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Show the findings in a module's result."""
+        for finding in result.get("findings", ()):
+            Display().warning(f"{self.name}: {Finding.from_json(finding)}")
+        return result
+
     def call(self, module: str, **arguments: Any) -> dict[str, Any]:
         """Run one of our modules on the host, for the user who runs its services."""
-        user = self.host.user if self.has_file and "user" not in arguments else None
-        arguments = {"user": user, "become": self._connection.become is not None, **arguments}
-        result = self.execute(module, {key: value for key, value in arguments.items() if value is not None})
+        result = self.execute(module, self.with_account(arguments))
         if "refusal" in result:
             raise Refusal.from_json(result["refusal"])
         if result.get("failed"):
@@ -170,6 +179,12 @@ class ClusterAction(ActionBase):
         if warning := result.pop("window_warning", None):
             Display().warning(str(Finding.from_json(warning)))
         return result
+
+    def with_account(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A module's arguments as they are sent: with the services' user, and without those that are None."""
+        user = self.host.user if self.has_file and "user" not in arguments else None
+        arguments = {"user": user, "become": self._connection.become is not None, **arguments}
+        return {key: value for key, value in arguments.items() if value is not None}
 
     def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -32,9 +32,7 @@ class SiteAction(ClusterAction):
         return self.on_site()
 
     def on_site(self, **arguments: Any) -> dict[str, Any]:
-        site = (
-            {"cluster": self.cluster.name, "host": self.name, "home": self.host.home} if self.has_file else {}
-        )
+        site = self.site_options if self.has_file else {}
         return self.call(self.MODULE, **{**site, **arguments, **plain(self._task.args)})
 
     @cached_property
@@ -70,12 +68,15 @@ class SiteAction(ClusterAction):
             context.no_log = shown
 
 
-def build_environment(
-    action: SiteAction, needs: Needs, target: Target, survey: Survey, site: Mapping[str, Any]
-) -> dict[str, Any]:
+def target_of(action: ClusterAction, host: str) -> Target:
+    """The platform for which a probed host's wheels are chosen."""
+    return Target.of_host(host, action.fact(host, "flodl_report")["system"])
+
+
+def build_environment(action: SiteAction, needs: Needs, site: Mapping[str, Any]) -> dict[str, Any]:
     """`site` holds the module's cluster, host and home."""
-    cluster = action.cluster
-    wheelhouse = Wheelhouses(cluster, action.say).for_host(target, needs)
+    cluster, survey = action.cluster, action.survey
+    wheelhouse = Wheelhouses(cluster, action.say).for_host(target_of(action, action.name), needs)
     uploads = [*wheelhouse.wheels, *filter(None, [wheelhouse.python])]
     what = "sending wheels and a standalone Python" if wheelhouse.python else "sending wheels"
     meter = Meter(action.say, what, sum(upload.size for upload in uploads))

@@ -15,15 +15,14 @@ from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, Local
 
 from ...module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from ...module_utils.base.machine import is_same_machine
-from ..action import plain
+from ..action import ClusterAction, plain
 from ..deadline import deadline
-from ..recipe_action import RecipeAction
 from .departure import LOOK_WAIT, Departure, Row, unreachable
 from .entries import asked_of, head_of, is_at, way_of
 from .other_host import OtherHost
 
 
-class RosterAction(RecipeAction):
+class RosterAction(ClusterAction):
     @cached_property
     def local_roster(self) -> LocalRoster:
         return LocalRoster(self.cluster, plain(self.variables.get("ansible_inventory_sources") or []))

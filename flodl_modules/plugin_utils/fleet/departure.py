@@ -12,12 +12,13 @@ from flodl_deploy.access.lines import comment_of, left_behind
 from flodl_deploy.config.values import names_loopback
 from flodl_deploy.fleet.roster import Entry
 
-from ...action import access_grant
+from ...action.access_grant import grant
 from ...module_utils.base.findings import WARNING, Finding
 from ...module_utils.base.looks import quoted
 from ...module_utils.base.remote import Purpose, Remote
+from ..action import ClusterAction
 from ..deadline import deadline
-from ..recipe_action import RecipeAction
+from ..recipe import ends_of, inventory_host
 from .entries import settings_for
 from .other_host import OtherHost
 
@@ -29,7 +30,7 @@ Row = dict[str, Any]
 
 
 class Departure:
-    def __init__(self, action: RecipeAction, entry: Entry, way: Mapping[str, Any]) -> None:
+    def __init__(self, action: ClusterAction, entry: Entry, way: Mapping[str, Any]) -> None:
         self.action, self.entry, self.cluster = action, entry, action.cluster
         self._settings = settings_for(self.cluster, entry, way)
         self.host = OtherHost.to(action, entry.name, self._settings)
@@ -62,7 +63,7 @@ class Departure:
 
     def retire(self, *, purge: bool = False) -> None:
         lines = self.call("retire", state="retired")["far_lines"]
-        self._withdraw(self.action.ends_of(lines, self.cluster_name, self.entry.name))
+        self._withdraw(ends_of(self.action, lines, self.cluster_name, self.entry.name))
         if purge:
             self.call("teardown", purge=True)
 
@@ -70,22 +71,16 @@ class Departure:
         """Its keys are not known, so its lines are found by their comment."""
         lines = {f" {comment_of(self.cluster_name, self.entry.name, one)}": "" for one in get_args(Purpose)}
         ends = [end for end in self.entry.ends if not names_loopback(end.host)]
-        vias = [self.action.inventory_host(Remote(end.host, end.user, end.port)) for end in ends]
+        vias = [inventory_host(self.action, Remote(end.host, end.user, end.port)) for end in ends]
         self._withdraw(
             [{**vars(end), "via": via, "lines": lines} for end, via in zip(ends, vias, strict=True)]
         )
 
     def _withdraw(self, ends: Sequence[Mapping[str, Any]]) -> None:
-        action = self.action
         for end in ends:
-            via = end["via"] and not names_loopback(end["host"]) and OtherHost.to(action, end["via"])
-            host, task = via or self.host, action._task.copy()
-            task.args = {"end": {**end, "via": host.name if end["via"] else None}}
-            grant = access_grant.ActionModule(
-                task, host._connection, host._play_context, action._loader, action._templar
-            )
-            grant.variables, grant.cluster = action.variables, self.cluster
-            result = grant.act()
+            via = end["via"] and not names_loopback(end["host"]) and OtherHost.to(self.action, end["via"])
+            host = via or self.host
+            result = grant(host, self.cluster, {**end, "via": host.name if end["via"] else None})
             if result["changed"]:
                 self.steps.append(f"withdraw its keys at {end['user']}@{end['host']}")
             if result["failure"]:
