@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_modules.plugin_utils.forecast import RESTART, steps_of
+from flodl_modules.plugin_utils.forecast import noted
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
@@ -21,13 +21,14 @@ class ActionModule(SiteAction):
         """Whether the switch that check mode left out would leave a release or a libtorch unused."""
         if "flodl_plan" not in self.variables or not self.work:
             return False
-        steps, services = steps_of(self.name), self.work["manifest"]["services"]
+        restarts, services = noted(self.name, "restarts"), self.work["manifest"]["services"]
         stays = self.survey["training"] and not self.plan["force"]
-        if self.survey["good"] and not stays and any(step.startswith("install libtorch") for step in steps):
+        libtorch = self.fact(self.name, "flodl_libtorch_result") or {}
+        if self.survey["good"] and not stays and "wants" in libtorch:
             return True
         used = {
             status.get("release")
             for service, status in self.survey["agents"].items()
-            if service in services and RESTART + service not in steps
+            if service in services and service not in restarts
         }
         return bool({*self.survey["releases"]} - {*used, self.work["release"]})

@@ -12,7 +12,7 @@ from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.address import is_public, resolve
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.plugin_utils.action import plain
-from flodl_modules.plugin_utils.forecast import foreseen, restarts_note
+from flodl_modules.plugin_utils.forecast import foreseen, noted, restarts_note
 from flodl_modules.plugin_utils.reach import keep_access
 from flodl_modules.plugin_utils.site_action import SiteAction
 
@@ -30,7 +30,7 @@ class ActionModule(SiteAction):
             row["notes"] += [f"{node['addr']} is unused: {node['reason']}" for node in unused]
             row["notes"] += [
                 f"set aside until you delete it, as it was not what we wrote: {file}"
-                for file in self._saved(row["host"])
+                for file in dict.fromkeys(noted(row["host"], "saved"))
             ]
         rows += [{"host": name, "state": "failed", "notes": []} for name in dead]
         rows = foreseen(rows) if self._task.check_mode else rows
@@ -58,15 +58,6 @@ class ActionModule(SiteAction):
         lines = ["; ".join([f"{row['host']}: {row['state']}", *row["notes"]]) for row in rows]
         Display().display("\n".join([*lines, *result["notes"]]))
         return result
-
-    def _saved(self, name: str) -> list[str]:
-        """The last task of a deploy lists them all, but not every host runs it."""
-        tasks = ["flodl_tidied"]
-        if not self.fact(name, "flodl_tidied"):
-            tasks = ["flodl_source_result", "flodl_libtorch_result", "flodl_survey"]
-        return list(
-            dict.fromkeys(file for task in tasks for file in (self.fact(name, task) or {}).get("saved", ()))
-        )
 
     def _is_pending(self, name: str) -> bool:
         if workload_of(self.cluster).serves or self.plan["until"] == "ready":

@@ -33,6 +33,10 @@ EXAMPLES = r"""
 """
 
 RETURN = r"""
+restarts:
+  description: The running services that were restarted.
+  type: list
+  returned: with O(state=started)
 steps:
   description: What changed, in words.
   type: list
@@ -74,10 +78,10 @@ def act(module: Any) -> dict[str, Any]:
     release, given = module.params["release"], module.params["manifest"]
     manifest = json.loads(given) if given and check else None
     diff = unit_diffs(site, release, manifest) if module._diff else []
-    steps = ensure_services(
+    steps, restarts = ensure_services(
         site, release, manifest=manifest, force=force, stall=module.params["stall"], check=check
     )
-    return {"changed": bool(steps), "steps": steps, "diff": diff}
+    return {"changed": bool(steps), "steps": steps, "restarts": restarts, "diff": diff}
 
 
 def unit_diffs(site: Site, release: str, manifest: Manifest | None) -> list[Any]:

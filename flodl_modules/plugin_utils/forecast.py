@@ -1,4 +1,4 @@
-"""What a run in check mode would do. Each task notes its steps, and the verdict sums them up.
+"""Notes on each host, for the verdict: the files that tasks set aside, and in check mode what they would do.
 
 The notes lie in the run's own temporary folder, so no role has to register anything for them.
 """
@@ -6,7 +6,7 @@ The notes lie in the run's own temporary folder, so no role has to register anyt
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from ansible import constants
 from ..module_utils.base.findings import Refusal
 from ..module_utils.base.layout import path_name
 
-RESTART = "restart "
 GROUNDWORK = ("packages", "access", "access_grant", "data")  # what the later tasks need, even to look
 
 
@@ -39,22 +38,25 @@ def reported(task: Any, host: str, result: dict[str, Any]) -> dict[str, Any]:
     if "steps_by_host" in result:  # they are other hosts', and reach the verdict by themselves
         return result
     steps = list(result.get("steps") or [task.name]) if result["changed"] else []
-    if task.check_mode and (steps or result.get("doubts")):
-        entry = {"action": task.action.rpartition(".")[2], "steps": steps, "doubts": result.get("doubts", [])}
+    notes = {"saved": [] if task.delegate_to else result.get("saved")}
+    if task.check_mode:
+        notes |= {"steps": steps, "doubts": result.get("doubts"), "restarts": result.get("restarts")}
+    if notes := {kind: texts for kind, texts in notes.items() if texts}:
         with _file(host).open("a") as stream:
-            stream.write(json.dumps(entry) + "\n")
+            stream.write(json.dumps({"action": task.action.rpartition(".")[2], **notes}) + "\n")
     if task.diff and steps and not result.get("diff"):
         return {**result, "diff": {"prepared": "\n".join(steps)}}
     return result
 
 
-def steps_of(host: str) -> list[str]:
-    return [step for entry in _entries(host) for step in entry["steps"]]
+def noted(host: str, kind: str) -> list[str]:
+    """The host's `steps`, `doubts`, `restarts` or `saved` files so far."""
+    return [text for entry in _entries(host) for text in entry.get(kind, ())]
 
 
 def is_due(host: str, actions: Collection[str]) -> bool:
     """Whether one of these would have changed the host by now."""
-    return any(entry["steps"] and entry["action"] in actions for entry in _entries(host))
+    return any("steps" in entry and entry["action"] in actions for entry in _entries(host))
 
 
 def lacks_groundwork(refusal: Refusal) -> bool:
@@ -74,22 +76,15 @@ def after_groundwork(
         raise
 
 
-def foreseen(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def foreseen(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The verdict's rows. A doubt counts as drift where no step, on any host, may settle it."""
-    found = [(row, _entries(row["host"])) for row in rows]
-    idle = not any(entry["steps"] for _, entries in found for entry in entries)
+    idle = not any(noted(row["host"], "steps") for row in rows)
     foreseen_rows = []
-    for row, entries in found:
-        steps, doubts = ([text for entry in entries for text in entry[key]] for key in ("steps", "doubts"))
-        foreseen_rows.append(
-            {
-                **row,
-                "state": "differs" if steps or (doubts and idle) else row["state"],
-                "steps": steps,
-                "restarts": [step.split()[1] for step in steps if step.startswith(RESTART)],
-                "notes": [*steps, *doubts, *row["notes"]],
-            }
-        )
+    for row in rows:
+        steps, doubts, restarts = (noted(row["host"], kind) for kind in ("steps", "doubts", "restarts"))
+        state = "differs" if steps or (doubts and idle) else row["state"]
+        notes = [*steps, *doubts, *row["notes"]]
+        foreseen_rows.append({**row, "state": state, "steps": steps, "restarts": restarts, "notes": notes})
     return foreseen_rows
 
 

@@ -7,7 +7,7 @@ import shlex
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 from ..agent.admission import warning_before_stop
 from ..base import commands
@@ -28,6 +28,11 @@ from ..versions.good import forget, is_behind, known_programs, last_good, restor
 from ..versions.pin import UNNAMED_RUN, Pin, Version, deployed_version, is_outdated, is_pinning, join_service
 
 START_WAIT = 30.0
+
+
+class Changes(NamedTuple):
+    steps: list[str]  # in words
+    restarts: list[str]  # the services that ran before
 
 
 def has_edit(layout: Layout, release: str) -> bool:
@@ -77,7 +82,7 @@ def roll_back(site: Site, stall: float, *, force: bool) -> list[str]:
         raise refuse("no-release", "No version has come up on this host yet.", "Run the whole deploy.")
     site.do(lambda: try_in_release(layout, await_idle, stall, drain=False, own_only=True))
     steps = site.do(lambda: restore_variant(layout, good) + restore_program(layout, good))
-    return steps + ensure_services(site, good["release"], force=force, stall=stall, check=False)
+    return steps + ensure_services(site, good["release"], force=force, stall=stall, check=False).steps
 
 
 def is_training(site: Site) -> bool:
@@ -134,8 +139,8 @@ def ensure_services(
     force: bool = False,
     stall: float = 120.0,
     check: bool,
-) -> list[str]:
-    """Activate the release and run its services. Returns what had to change, in words.
+) -> Changes:
+    """Activate the release and run its services. Returns what had to change.
 
     Check mode may be given the `manifest` of a release that is yet to be written.
     `force` waits for no request, restarts a job that runs on another version, and ends an edited run.
@@ -146,7 +151,7 @@ def ensure_services(
     manifest = manifest or site.do(lambda: layout.manifest(release))
     if manifest is None:
         if check:
-            return ["activate the new release"]
+            return Changes(["activate the new release"], [])
         raise refuse("no-release", f"Release {release} is not on this host.", "Run the whole deploy again.")
     wanted = sorted(manifest["services"], key=lambda service: service != CONTROLLER)
     known, running = installed(site), site.running()
@@ -175,8 +180,9 @@ def ensure_services(
         *(_set_up_step(kind, one, manager.fault(one) if one in known else None) for one in unset),
         *(f"{'restart' if service in running else 'start'} {service}" for service in starts),
     ]
+    changes = Changes(steps, [service for service in starts if service in running])
     if check or not steps:
-        return steps
+        return changes
     if switch and running:
         require_startable(site, release)
     if CONTROLLER in running and CONTROLLER in (*starts, *retired) and not force:
@@ -202,7 +208,7 @@ def ensure_services(
             site.do(lambda: remove(layout.service_file(service, "status")))  # noqa: B023
             manager.start(service)
         _await_agent(site, service, release)
-    return steps
+    return changes
 
 
 def _set_up_step(kind: str, service: str, fault: str | None) -> str:

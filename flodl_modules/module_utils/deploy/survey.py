@@ -85,7 +85,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> Surve
                 name: {**status, "rss": _rss(status.get("child"))}
                 for name, status in layout.running().items()
             },
-            "pending": ensure_services(site, active, kind, check=True) if active else [],
+            "pending": ensure_services(site, active, kind, check=True).steps if active else [],
             "findings": [finding.to_json() for finding in _service_findings(site, kind, root)],
         }
     return found
