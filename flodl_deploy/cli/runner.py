@@ -203,6 +203,10 @@ def run_playbook(
             signal.signal(number, handler)
     if watcher.interrupted_at:
         raise KeyboardInterrupt
+    if run.rc is None:  # ansible-runner's word for an end by a signal
+        fix = "Run the command again. If nothing else says why, check this machine's memory."
+        log = "\n".join(watcher.outcome.output[-30:])
+        raise refuse("killed", "ansible-playbook was killed before it ended.", fix, log=log)
     watcher.outcome.rc = run.rc
     return watcher.outcome
 
