@@ -17,6 +17,11 @@
     - name: Roster
       ansible.builtin.import_role: {name: flodl.cluster.roster, rolespec_validate: false}
 
+    # Ansible judges `end_play` once, and any other step, even a skipped one, for each host.
+    - name: Pass over the supply if no host lacks anything
+      ansible.builtin.meta: end_play
+      when: flodl_agenda.prepared
+
     - name: Network
       ansible.builtin.import_role: {name: flodl.cluster.network, tasks_from: steps}
 
@@ -28,6 +33,10 @@
   gather_facts: false
   strategy: free
   tasks:
+    - name: Prepare nothing if no host lacks anything
+      ansible.builtin.meta: end_play
+      when: flodl_agenda.prepared | default(false)
+
     - name: Pass over a host that lacks nothing
       ansible.builtin.meta: end_host
       when: inventory_hostname not in flodl_agenda.preparing | default([])
@@ -54,6 +63,16 @@
   strategy: linear
   any_errors_fatal: true
   tasks:
+    - name: End a run in which every host has joined and nothing has changed
+      when: flodl_agenda.idle | default(false) and not flodl_roster.due
+      block:
+        - name: Give the verdict
+          flodl.cluster.verdict:
+          run_once: true # noqa: run-once[task]
+
+        - name: End the run
+          ansible.builtin.meta: end_play
+
     - name: Restart nothing unless every host that is needed is prepared
       ansible.builtin.meta: end_host
       when: >-

@@ -27,7 +27,12 @@ class ActionModule(SiteAction):
             cause = f"Without {', '.join(awaited)} the other hosts are prepared, and no service changes."
             fix = f"Bring it back, take it out of the file, or go on with --limit '{limit}'."
             Display().warning(str(Finding("host-awaited", cause, fix, WARNING)))
-        return found
+        needs_nothing = not (found["preparing"] or self.cluster.network)
+        return {
+            **found,
+            "prepared": needs_nothing,
+            "idle": needs_nothing and found["standing"].keys() == surveys.keys(),
+        }
 
     def _show_warnings(self, hosts: list[str]) -> None:
         """The first probe of a training host keeps them back for the second, which this run does without."""

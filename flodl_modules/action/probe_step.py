@@ -38,9 +38,11 @@ from .probe_gate import errors_before_deploy
 
 LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
 EARLY_SECONDS = 30.0  # a survey that takes longer is left to its own task
+# To import `socket` would double the cost of this program.
 RELAY = (
-    "import socket,sys;i=sys.stdin.buffer;s=socket.create_connection(('127.0.0.1',int(i.readline())),"
-    "float(i.readline()));s.sendall(i.read());sys.stdout.buffer.write(s.makefile('rb').readline())"
+    "import _socket,sys;i=sys.stdin.buffer;s=_socket.socket();p=int(i.readline());"
+    "s.settimeout(float(i.readline()));s.connect(('127.0.0.1',p));s.sendall(i.read());"
+    "sys.stdout.buffer.write(b''.join(iter(lambda:s.recv(65536),b'')))"
 )
 PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
 ARGUMENTS = {
@@ -51,6 +53,8 @@ ARGUMENTS = {
 
 
 class ActionModule(ClusterAction):
+    TASK_OPTIONS = tuple(ARGUMENTS)
+
     def act(self) -> dict[str, Any]:
         arguments = self.validate_argument_spec(ARGUMENTS, required_if=[("step", "cards", ["of"])])[1]
         if arguments["step"] == "cards":
@@ -166,7 +170,7 @@ class ActionModule(ClusterAction):
         stops = errors_before_deploy(self, report) if plans else []
         report = conclude(report, {}, strict=options.strict)
         planned = "flodl_plan" in self.variables  # a later probe comes too late to do without a host
-        if self._is_optional and not (report["ready"] or options.strict or planned):
+        if not (report["ready"] or options.strict or planned) and self._is_optional:
             report = left_out(report)
         told_later = report["left_out"] and self.variables.get("flodl_probe_before_deploy") is True
         if options.show_warnings and not told_later:

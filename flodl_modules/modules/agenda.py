@@ -32,6 +32,14 @@ standing:
   description: The state of each host that need not be waited for.
   type: dict
   returned: success
+prepared:
+  description: Whether no host lacks anything, in a cluster without a private network.
+  type: bool
+  returned: success
+idle:
+  description: Whether besides no host need be waited for.
+  type: bool
+  returned: success
 probes_again:
   description: Whether the hosts are probed again once they are prepared.
   type: bool

@@ -22,19 +22,11 @@ from ..module_utils.base.progress import PROGRESS_MARK
 from .connection import name_socket
 from .documentation import documented_options
 from .forecast import reported, run_folder
+from .hostvars import RESULTS, Hostvars
 from .payloads import kept_payload
 from .source_file import cluster_at, config_path, is_lenient
 
 REPLY_LIMIT = 1500
-# Large results of our own tasks. They hold no template, and Ansible would search every value for one.
-RESULTS = (
-    "flodl_agenda",
-    "flodl_libtorch_result",
-    "flodl_outsiders",
-    "flodl_plan",
-    "flodl_report",
-    "flodl_survey",
-)
 
 
 class ClusterAction(ActionBase):
@@ -42,7 +34,8 @@ class ClusterAction(ActionBase):
 
     TASK_OPTIONS: Collection[str] | None = None  # where a task may give fewer than the module documents
     _supports_check_mode = True
-    variables: Mapping[str, Any]
+    task_vars: Mapping[str, Any]  # as Ansible gave them
+    variables: Mapping[str, Any]  # the same, with `hostvars` that are quick to read again
 
     def act(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -51,7 +44,8 @@ class ClusterAction(ActionBase):
         end_with_parent()
         gc.freeze()  # a collection would make this forked worker copy all that it inherited
         super().run(tmp, task_vars)
-        self.variables = task_vars or {}
+        self.task_vars = task_vars or {}
+        self.variables = {**self.task_vars, "hostvars": Hostvars(self.task_vars["hostvars"])}
         try:
             self.refuse_unknown(self._task.args)
             name_socket(self._connection, self.name)
@@ -149,12 +143,8 @@ class ClusterAction(ActionBase):
 
     def fact(self, host: str, name: str) -> Any:
         """A host's variable or fact as plain data. None where it is unset, or is a skipped task's result."""
-        if name not in RESULTS:
-            theirs = self.variables["hostvars"][host]
-        elif host == self.variables["inventory_hostname"]:
-            theirs = self.variables
-        else:
-            theirs = self.variables["hostvars"].raw_get(host)
+        own = name in RESULTS and host == self.variables["inventory_hostname"]
+        theirs = self.variables if own else self.variables["hostvars"][host]
         value = theirs[name] if name in theirs else theirs.get("ansible_facts", {}).get(name)
         return None if isinstance(value, Mapping) and value.get("skipped") else plain(value)
 
@@ -190,7 +180,7 @@ class ClusterAction(ActionBase):
         try:
             with kept_payload(module):
                 name = f"flodl.cluster.{module}"
-                return dict(self._execute_module(name, module_args=arguments, task_vars=self.variables))
+                return dict(self._execute_module(name, module_args=arguments, task_vars=self.task_vars))
         except AnsibleError as error:
             if isinstance(error.__cause__, BrokenPipeError) and (failure := self._python_failure()):
                 return failure

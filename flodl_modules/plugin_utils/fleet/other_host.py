@@ -41,7 +41,7 @@ class OtherHost(ClusterAction):
         connection = _connection(task, context, templar)
         name_socket(connection, name)
         reached = cls(task, connection, context, action._loader, templar)
-        reached.variables = variables
+        reached.variables = reached.task_vars = variables
         return reached
 
     @property

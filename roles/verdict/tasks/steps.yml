@@ -34,7 +34,6 @@
 
 - name: Record the release as good, and remove what it no longer needs
   flodl.cluster.tidy:
-  register: flodl_tidied
   when:
     - flodl_survey.untidy or inventory_hostname in flodl_plan.switching or inventory_hostname in flodl_agenda.preparing
     - flodl_plan.until != 'ready'
