@@ -55,6 +55,8 @@ def departures(plugins, pythons):
     yield "no-assert", "narrows a type for mypy", having(asserts)
     yield "pylint:disallowed-name", "_ names an unused value, and gettext is not in use", having(discards)
     yield "pylint:ansible-bad-function", "a program of its own, which prints and exits", named(*PROGRAMS)
+    reason = "the generator is a context manager itself, so it is always finished"
+    yield "pylint:contextmanager-generator-missing-cleanup", reason, named("module_utils/agent/tunnel")
     yield "shebang", "sshd runs a copy of it", named("module_utils/access/confine")
     yield "pylint:unnecessary-negation", "refuses NaN too", named("module_utils/source/job")
     yield "pylint:dangerous-default-value", "os.environ is only read", named("module_utils/system/gpus/amd")
