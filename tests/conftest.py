@@ -18,7 +18,6 @@ INTERN = sys.intern
 
 
 def pytest_collection_finish():
-    sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
     # A full collection over torch and transformers would stop a test's threads for long enough to time out.
     gc.freeze()
 
@@ -32,6 +31,7 @@ def require_hosts():
 
 
 def pytest_runtest_setup(item):
+    sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
     if item.get_closest_marker("hosts"):
         require_hosts()
 
