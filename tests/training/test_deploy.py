@@ -238,10 +238,13 @@ def test_a_bad_version_leaves_the_old_build_and_its_libtorch_active(project, bui
     launch(project)
     wait_until(lambda: results(project).get("h1") == "c++:16", "the old build to join again", 90)
     assert members(project)["h1"]["libtorch"] == "precompiled/cpu"
+    project.bed["h3"].run("systemctl stop launcher")  # its window would refuse a restarted agent
     assert project.json("up", "--limit", "h1", "--force")["pending"] == []
+    launch(project)
 
 
 def test_a_reboot_rejoins(project):
+    wait_until(lambda: len(members(project)) == 2, "both hosts to be admitted", 120)
     before = members(project)
     for name in ("h1", "h2"):
         project.bed[name].kill()
