@@ -2,11 +2,16 @@
 
 import fcntl
 import os
+import time
+from pathlib import Path
 
+import pytest
+
+from flodl_modules.module_utils.agent import supervisor, tether
 from flodl_modules.module_utils.base import owned
 from flodl_modules.module_utils.base.files import locked, remove, write_atomically, write_json
 from flodl_modules.module_utils.base.installed import ensure_folders
-from flodl_modules.module_utils.base.layout import own_ports
+from flodl_modules.module_utils.base.layout import HANDOVER_WAIT, own_ports
 from tests.source.support import Shop
 
 
@@ -32,6 +37,48 @@ def test_a_fork_while_agents_are_listed_keeps_none_from_starting(site_of, monkey
         assert list(layout.running()) == ["join"]
     for handle in inherited:
         os.close(handle)
+
+
+@pytest.mark.parametrize("summoned", [False, True])
+def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned):
+    layout = site_of().layout
+    write_json(layout.current / "release.json", {"services": {"c": {"settings": {"port": 1}}}})
+    monkeypatch.setattr(os, "execv", lambda *_: None)
+    with locked(layout.service_file("c", "lock"), 0):
+        agent = supervisor._Supervisor(layout, "c")
+        agent._publish(child=7)
+        if summoned:
+            agent.summons.touch()
+        agent._hand_over()
+
+    assert layout.running() == {"c": {}}
+    late = time.time() + HANDOVER_WAIT
+    monkeypatch.setattr(time, "time", lambda: late)
+    assert layout.running() == {}
+
+
+def test_a_new_agent_does_not_show_the_status_of_the_last(site_of, monkeypatch):
+    layout, seen = site_of().layout, []
+    write_json(layout.current / "release.json", {"services": {"c": {"settings": {}}}})
+    write_json(layout.service_file("c", "status"), {"pid": 6, "child": 7})
+    monkeypatch.setattr(supervisor._Supervisor, "run", lambda _: seen.append(layout.running()))
+
+    supervisor.supervise(layout, "c")
+
+    assert seen == [{"c": {}}]
+
+
+def test_a_process_that_ends_while_it_is_listed_hides_no_other(monkeypatch):
+    stat = Path.stat
+
+    def ended(path, **options):
+        if path.name == "stat":
+            raise ProcessLookupError(3, "No such process")
+        return stat(path, **options)
+
+    monkeypatch.setattr(Path, "stat", ended)
+    with tether.Tether(["/bin/sleep", "600"]) as program:
+        assert program._keeper in tether._descendants()
 
 
 def test_a_status_that_is_removed_hides_no_other_port(site_of, monkeypatch):

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import refuse
-from ..base.layout import APP, FORMAT, SETTLED, Layout
+from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout
 
 if TYPE_CHECKING:
     from ..base.port import Port
@@ -48,6 +48,7 @@ class Log:
 
 def supervise(layout: Layout, service: str) -> None:
     with locked(layout.service_file(service, "lock"), wait=5):
+        remove(layout.service_file(service, "status"))  # the last agent's, which would now pass for ours
         _Supervisor(layout, service).run()
 
 
@@ -106,14 +107,15 @@ class _Supervisor:
             os.environ.update(self.port.environment)
             for number in self.port.numbers:
                 os.set_inheritable(number, True)
-        if self.summons.exists():
-            remove(self.layout.service_file(self.service, "status"))
-        elif self.status["port"] is None and all(
-            status.get("release") != self.release.name for status in others
-        ):
+        is_last = all(status.get("release") != self.release.name for status in others)
+        if is_last and self.status["port"] is None and not self.summons.exists():
             from ..base.owned import clear  # which an idle agent should not pay for
 
             clear(self.release, self.layout.saved)  # the deploy left it only for our training job
+        if self.summons.exists():  # first, as a full disk may refuse the next
+            remove(self.layout.service_file(self.service, "status"))
+        self.status = {"format": FORMAT, "pid": os.getpid(), "child": None}
+        self._publish(**{HANDED_OVER: time.time()})
         os.execv(command[0], command)
 
     def _open_port(self) -> None:

@@ -112,11 +112,11 @@ def _end_tree(program: subprocess.Popen[bytes]) -> None:
 
 def _descendants() -> set[int]:
     parents = {}
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, ValueError):
-            state, parent = file.read_bytes().rpartition(b")")[2].split()[:2]
+    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError, ValueError):  # it may end at any moment
+            state, parent = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[:2]
             if state != b"Z":
-                parents[int(file.parent.name)] = int(parent)
+                parents[int(name)] = int(parent)
     found = {os.getpid()}
     while more := {pid for pid, parent in parents.items() if parent in found} - found:
         found |= more

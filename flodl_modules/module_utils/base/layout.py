@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ FORMAT = 1
 APP = "app.pyz"
 LOCK_WAIT = 600.0
 SETTLED = 120.0  # a service that has run this long no longer counts as failing
+HANDED_OVER = "handed_over_at"  # in the status of an agent that is becoming another release's
+HANDOVER_WAIT = 15.0
 
 
 def path_name(text: str) -> str:
@@ -123,17 +126,36 @@ class Layout:
         return manifest.get("services", {}).get(name) if manifest else None
 
     def running(self) -> dict[str, dict[str, Any]]:
-        """The status of each live agent. An agent holds its lock for life, so no stale pid is trusted."""
+        """The status of each live agent, empty until it has one. Its lock shows that it lives."""
         agents = {}
         for lock in sorted(self.run.glob("*.lock")):
-            with contextlib.suppress(FileNotFoundError), lock.open() as stream:  # a purge may be removing it
-                try:
-                    fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    agents[lock.stem] = read_json(lock.with_suffix(".status")) or {}
-                else:  # closing would not free it where another thread has forked meanwhile
-                    fcntl.flock(stream, fcntl.LOCK_UN)
+            file = lock.with_suffix(".status")
+            with contextlib.suppress(FileNotFoundError):  # a purge may be removing it
+                # The second look is for an agent that has finished handing over since the first.
+                if _is_held(lock) or _is_handing_over(read_json(file) or {}) or _is_held(lock):
+                    status = read_json(file) or {}
+                    agents[lock.stem] = {} if HANDED_OVER in status else status
         return agents
+
+
+def _is_held(lock: Path) -> bool:
+    with lock.open() as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(stream, fcntl.LOCK_UN)  # closing would not free it where another thread has forked
+    return False
+
+
+def _is_handing_over(status: dict[str, Any]) -> bool:
+    """Its lock is free until the new code runs. It cannot pass the lock on: an older release would wait."""
+    if not 0 <= time.time() - status.get(HANDED_OVER, 0) < HANDOVER_WAIT:
+        return False
+    with contextlib.suppress(OSError):
+        os.kill(status["pid"], 0)
+        return True
+    return False
 
 
 def own_ports(
