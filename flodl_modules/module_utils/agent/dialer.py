@@ -17,10 +17,11 @@ from .binary import Binary, Running
 from .launcher import State, already_joined, is_open, is_same_window, launcher_state, lists, turned_away
 from .recipe import Program
 from .transcript import Transcript
-from .tunnel import LOOPBACK, open_way
+from .tunnel import LOOPBACK, found_nobody, open_way
 from .watch import Watch
 
 BACKOFF = (5, 10, 20, 40, 60)
+UNREACHED = 2.0  # the pause while the tunnel's far end is down, as for a reboot
 TICK = 0.25
 REFRESH = 600.0  # how often an idle agent prepares again, and so notices a lost GPU or a new tree
 REFRESH_IF_REFUSED = 60.0
@@ -86,9 +87,11 @@ class Dialer:
                         raise fault from None
                     if fault.findings[0].code != "tunnel-failed":
                         self._prepares_at = 0.0
+                    pause, streak = (
+                        (UNREACHED, 0) if found_nobody(fault) else (pause_after(streak), streak + 1)
+                    )
                     with contextlib.suppress(Refusal, OSError):  # a tunnel that closes is opened again
-                        self._wait(time.monotonic() + pause_after(streak), fault)
-                    streak += 1
+                        self._wait(time.monotonic() + pause, fault)
 
     def _take_wake(self) -> bool:
         if woken := self._owner.take_wake():
@@ -100,23 +103,28 @@ class Dialer:
     def _attempt(self) -> bool:
         """Whether it has dialled the launcher."""
         self._owner.report(phase="preparing", fault=self._fault and self._fault.to_json())
-        program = self._prepare()
-        if self._watch is None:
-            self._watch = Watch(self._held.enter_context(open_way(self._binary.recipe, self._binary.place)))
+        if self._program:  # to prepare again is wasted, or fails, while the launcher's machine is down
+            self._open()
+        program, watch = self._prepare(), self._open()
         self._owner.report(
             binary=program.command[0],
             signed=program.facts.get("model_sig_hex") is not None,
             stamps=program.stamps,
-            via=list(self._watch.way.address),
+            via=list(watch.way.address),
         )
         state = self._state()
         deployed = self._binary.deployed  # by hand it dials at once, as `fdl join` does
         if self._may_join(state) or not (deployed or self._proven or is_open(state)):
-            self._dial(program, self._watch, state)
+            self._dial(program, watch, state)
             return True
         if deployed and self._proven != program.identity:
             self._try(program)
         return False
+
+    def _open(self) -> Watch:
+        if self._watch is None:
+            self._watch = Watch(self._held.enter_context(open_way(self._binary.recipe, self._binary.place)))
+        return self._watch
 
     def _prepare(self) -> Program:
         last = self._program
@@ -192,6 +200,8 @@ class Dialer:
                 self._owner.report(phase="dialing", admitted=[], fault=None)
                 status = None
                 while status is None and not select.select([port], [], [], 0)[0]:
+                    if self._may_join(self._state()):
+                        return  # a binary that is slow to start should spend that time on the window
                     status = running.wait(TICK)
             if not select.select([port], [], [], 0)[0]:
                 raise _failed(status, running.transcript)

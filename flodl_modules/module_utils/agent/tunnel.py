@@ -19,7 +19,7 @@ from typing import IO, Any, Callable, Iterator, NamedTuple, Sequence
 from ..access import relay
 from ..base.address import join_address
 from ..base.files import remove
-from ..base.findings import refuse
+from ..base.findings import Refusal, refuse
 from ..base.remote import Purpose, Remote, past_the_crowd, ssh_options
 from .recipe import Place, Recipe
 
@@ -77,7 +77,8 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
 
         def attempt() -> tuple[str | None, str]:
             held.close()
-            said = held.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            said = held.enter_context(tempfile.TemporaryFile(buffering=0))
+            fcntl.fcntl(said, fcntl.F_SETFL, os.O_APPEND)  # or ssh would write on where `check` has cut
             tunnels[:] = [(held.enter_context(_leashed(command, said)), said)]
             return _fault(tunnels[0][0], port, said), _text(said)
 
@@ -99,6 +100,12 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
             fix = "Check that host, and that this user's key may forward to that port."
             raise refuse("tunnel-failed", cause, fix, log=log)
         yield Way((LOOPBACK, port), check, watch)
+
+
+def found_nobody(fault: Refusal) -> bool:
+    """Whether a tunnel failed before any sshd answered, so that to try again soon troubles no one."""
+    signs = ("ssh: connect to host ", "ssh: Could not resolve hostname ")
+    return fault.findings[0].code == "tunnel-failed" and any(sign in fault.log for sign in signs)
 
 
 @contextlib.contextmanager
