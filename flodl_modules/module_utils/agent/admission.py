@@ -23,6 +23,7 @@ from .signature import TIME_LIMIT
 from .tunnel import LOOPBACK, way_to_launcher
 
 STEADY = 2.0  # seconds for which a binary that has yet to dial must live, to show that it can load
+ADMISSION_LAG = 5.0  # the launcher lists a host a moment before its agent can tell of it
 LATER = "It keeps its present run; the new build and settings apply from its next one."
 UNSIGNED = "Its binary gave no model signature: see `fdl-deploy logs`."
 REFUSALS = ("already-joined", "not-admitted")
@@ -115,6 +116,17 @@ class _Agent:
         return self.phase == "dialing" and bool(self.news.get("admitted", self.lived >= STEADY))
 
     @property
+    def awaits_answer(self) -> bool:
+        return self.phase == "dialing" and not self.is_admitted
+
+    @property
+    def fault(self) -> Any:
+        """One that has ended the service stands until the next has got through its first preparation."""
+        if self.news and (self.phase, self.news.get("attempt")) != ("preparing", 1):
+            return self.news.get("fault")
+        return self.status.get("fault")
+
+    @property
     def is_idle(self) -> bool:
         """Whether it waits for a window, with nothing wrong."""
         return self.phase == "resting" and not self.news["fault"]
@@ -156,8 +168,9 @@ class _Agent:
     def runs(self) -> list[Run]:
         """A kill or a power cut leaves a run on record as running."""
         runs = read_runs(self.layout.state, "flodl")
+        live = self.news.get("run"), _Agent.of(self.layout).news.get("run")  # one may have begun meanwhile
         for run in runs:
-            if run["outcome"] == RUNNING and run["run"] != self.news.get("run"):
+            if run["outcome"] == RUNNING and run["run"] not in live:
                 run.update({"outcome": FAILED, "cause": "its agent was killed, or the host went down"})
         return runs
 
@@ -168,11 +181,12 @@ def standing(layout: Layout) -> dict[str, Any]:
     if recipe:
         with contextlib.suppress(Refusal), agent.way(recipe) as address:
             launcher = launcher_state(address)
-    agent = _Agent.of(layout)
-    runs = agent.runs()
-    refusal = (agent.news or agent.status).get("fault")
-    fault = refusal and refusal["findings"][0]
     listed = bool(recipe and lists(launcher, recipe.host))
+    agent, patience = _Agent.of(layout), Patience(ADMISSION_LAG)
+    while listed and is_open(launcher) and agent.awaits_answer and patience.lasts():
+        agent = _Agent.of(layout)
+    runs = agent.runs()
+    fault = agent.fault and agent.fault["findings"][0]
     if JOIN not in layout.running():
         state = "stopped"
     elif agent.is_admitted and listed:
@@ -184,7 +198,7 @@ def standing(layout: Layout) -> dict[str, Any]:
     elif agent.phase in ("dialing", "resting"):
         state = "dialing"
     else:
-        state = agent.phase or ("starting" if agent.status.get("child") else "failing")
+        state = agent.phase or "starting"
     return {
         "state": state,
         "member": recipe and recipe.host,
