@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ _BYSTANDER = re.compile(
     r"Connection (closed|reset) by|DistNetworkError|DistStoreError|ncclRemoteError"
     r"|remote process exited|Broken pipe"
 )
+# The last line of agent/torchrun.py, for the rank that failed first.
+_FIRST_FAILURE = re.compile(r"Rank (\d{1,6}) (?:exited with status (\d{1,3})|was killed by (\w+))\.$")
 
 
 @dataclass
@@ -128,15 +131,19 @@ class TrainingRun:
         return parts
 
     def _part_of(self, peer: Participant) -> Run:
-        """torchrun gives one status for all its ranks, so only a 0 is known to be each one's."""
-        status = 0 if peer.fate == "finished" else None
+        """torchrun ends a host's other ranks when one fails, so only that one's exit is known then."""
+        ranks = self.ranks_of(peer.host)
+        exits: dict[int, int | None] = dict.fromkeys(ranks, 0) if peer.fate == "finished" else {}
+        if not exits and (first := _FIRST_FAILURE.search(peer.log)):
+            killed = signal.Signals.__members__.get(first[3])
+            exits[int(first[1])] = -int(killed) if killed else int(first[2]) if first[2] else None
         return {
             "run": self.number,
             "host": peer.host,
             "outcome": FAILED if self.error else CLEAN,
             "at": time.time(),
             "cause": self.error.cause if self.error else "",
-            "ranks": [{"rank": rank, "exit": status} for rank in self.ranks_of(peer.host)],
+            "ranks": [{"rank": rank, "exit": exits.get(rank)} for rank in ranks],
             "lines": [line[:LINE_CHARS] for line in peer.log.splitlines()[-LINES_KEPT:]],
         }
 

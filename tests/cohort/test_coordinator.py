@@ -323,3 +323,17 @@ def test_a_run_of_the_first_release_is_waited_for_until_its_agents_hand_over(sce
         run.wait(20)
         now = run.join(host)
     assert (now, run.state["run"], run.state["failures"]) == (then, 2, status)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("exited with status 3", 3), ("was killed by SIGSEGV", -11), ("was killed by <N/A>", None)],
+)
+def test_a_failed_run_has_the_exit_code_of_the_rank_that_failed(scene, ending, status):
+    run = scene()
+    for _ in range(3):
+        run.end("b", 1, f"Traceback\nRank 1 {ending}.")
+        run.wait(0)
+        run.wait(5)
+
+    assert [part["ranks"][0]["exit"] for part in run.state["runs"]] == [None, status, None]
