@@ -43,6 +43,8 @@ def test_a_fork_while_agents_are_listed_keeps_none_from_starting(site_of, monkey
 def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned):
     layout = site_of().layout
     write_json(layout.current / "release.json", {"services": {"c": {"settings": {"port": 1}}}})
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
     monkeypatch.setattr(os, "execv", lambda *_: None)
     with locked(layout.service_file("c", "lock"), 0):
         agent = supervisor._Supervisor(layout, "c")
@@ -52,8 +54,7 @@ def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned
         agent._hand_over()
 
     assert layout.running() == {"c": {}}
-    late = time.time() + HANDOVER_WAIT
-    monkeypatch.setattr(time, "time", lambda: late)
+    now += HANDOVER_WAIT + 1
     assert layout.running() == {}
 
 
