@@ -17,6 +17,8 @@ import typer
 from flodl_modules.module_utils.base.findings import refuse
 
 from ..config import Cluster, chosen_overlay, find_cluster_file, load_cluster
+from ..config.farm import farms_near
+from ..config.layers import file_for_farm
 
 FileOption = Annotated[
     Path | None, typer.Option("--file", "-f", help="The cluster file. Default: the nearest fdl.cluster.yml.")
@@ -46,11 +48,13 @@ VERBOSITY = "FLODL_VERBOSITY"  # floDl's: 0 for -q, and 2 to 4 for -v to -vvv
 
 
 def load(file: Path | None, env: str | None, *, lenient: bool = False) -> Cluster:
-    path = file or find_cluster_file(Path.cwd(), env)
+    path = file_for_farm(file, env) if file else find_cluster_file(Path.cwd(), env)
     if path is None:
         other = f" or fdl.{name}.yml" if (name := chosen_overlay(env)) else ""
         cause = f"There is no fdl.cluster.yml{other} in {Path.cwd()} or above it."
-        fix = "Pass -f FILE, or --env with a farm's name, or write a file with `fdl-deploy init`."
+        fix = "Pass -f FILE, or write a file with `fdl-deploy init`."
+        if farms := farms_near(Path.cwd()):
+            fix = f"For this project's farm, pass --env {' or --env '.join(farms)}."
         raise refuse("no-cluster-file", cause, fix, permanent=True)
     if env:
         os.environ["FDL_ENV"] = env  # the playbooks read the same overlay

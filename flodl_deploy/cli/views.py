@@ -68,7 +68,7 @@ def print_runs(runs: Sequence[Run], *, with_lines: bool = True) -> None:
         for run in runs
     ]
     print()
-    print_table([["run", "host", "outcome", "at", "ranks", "exits"], *rows])
+    print_table([["run", "host", "outcome", "at", "rank ids", "exits"], *rows])
     for run in {run["host"]: run for run in runs}.values() if with_lines else ():
         if run["outcome"] not in (CLEAN, RUNNING):
             print(f"{run['host']}, run {run['run']}: {_harmless(run['cause'])}")
@@ -97,16 +97,20 @@ def print_agents(state: Mapping[str, Any]) -> None:
     if launcher := state["launcher"]:
         phase = _harmless(str(launcher["phase"]))
         print(f"{state['cluster']}: the launcher's run is {phase}, with {len(launcher['members'])} host(s)")
+        if phase == "staging" and not state["gone"]:
+            print("It has its quorum. `fdl-deploy start` closes the window.")
     else:
-        print(f"{state['cluster']}: no launcher answers")
+        print(f"{state['cluster']}: no host reaches a launcher")
     keys = ("host", "state", "running", "staged")
     print_table([list(keys), *([host[key] or "-" for key in keys] for host in state["hosts"])])
     for host in state["hosts"]:
         if host["fault"]:
             told = f"{host['host']}: {Finding.from_json(host['fault'])}"
             print("\n".join(map(_harmless, told.splitlines())))
+    explained = {host["member"] for host in state["hosts"] if host["state"] == "refused"}
     for member in state["gone"]:
-        print(member_gone(member))
+        if member not in explained:
+            print(member_gone(member))
     print_runs(state["runs"])
 
 

@@ -223,6 +223,15 @@ def find_cluster_file(start: Path, env: str | None = None) -> Path | None:
     return None
 
 
+def file_for_farm(path: Path, env: str | None) -> Path:
+    """The farm's overlay in place of an fdl.deploy.yml that only lists its hosts. Else `path` itself."""
+    overlay, env = _OVERLAY.fullmatch(path.name), chosen_overlay(env)
+    alone = overlay and overlay[1] == "deploy" and not _files(path.parent, "fdl.cluster")
+    if alone and env and "/" not in env and Farm(path.parent, env).exists():
+        return next(iter(_files(path.parent, f"fdl.{env}")), path)
+    return path
+
+
 def find_join_file(start: Path, env: str | None) -> Path | None:
     """As floDl's `join` does, the nearest fdl.yml that is no sub-command's.
 

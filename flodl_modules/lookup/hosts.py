@@ -42,6 +42,7 @@ from ansible.inventory.manager import InventoryManager
 from ansible.plugins.lookup import LookupBase
 
 from flodl_deploy.config import looks_like_cluster_file
+from flodl_deploy.config.farm import HOSTS_FIX
 from flodl_deploy.image.design import builders
 from flodl_deploy.lifetime import end_with_starter
 from flodl_modules.module_utils.base.findings import Refusal, refuse
@@ -88,6 +89,7 @@ class LookupModule(LookupBase):
             raise refuse("host-not-in-inventory", cause, fix, permanent=True)
         if not names and not groups["all"]:
             fix = "Name hosts in the cluster file, or pass an inventory with -i."
+            fix = HOSTS_FIX if path and cluster_at(path).farm else fix
             raise refuse("no-hosts", "No host matched: the run has none.", fix, permanent=True)
         open_ended = not path or cluster_at(path).takes_inventory
         return list(dict.fromkeys([*names, *groups["all"]])) if open_ended else names

@@ -46,6 +46,23 @@ def test_the_listed_hosts_get_the_wizards_recipe_and_token(project):
     assert "fdl.farm.yml is valid: the flodl workload, 2 hosts." in run("validate", "--env", "farm").output
 
 
+def test_naming_the_list_of_hosts_gives_the_same_farm(project):
+    printed = run("validate", "-f", "fdl.deploy.yml", "--env", "farm").output
+    assert "fdl.farm.yml is valid: the flodl workload, 2 hosts." in printed
+
+
+@pytest.mark.parametrize("words", [[], ["--env", "fram"]], ids=["forgotten", "mistyped"])
+def test_a_command_without_the_farms_name_is_told_it(project, words):
+    with pytest.raises(Refusal, match=r"pass --env farm\."):
+        run("validate", *words)
+
+
+def test_a_farm_without_hosts_is_told_where_to_list_them(project):
+    (project / "fdl.deploy.yml").unlink()
+    for command in ("validate", "up"):
+        assert "deploy.hosts in fdl.deploy.yml" in run(command, "--env", "farm").output
+
+
 def test_neither_the_projects_recipe_nor_another_cluster_reaches_a_farm(project):
     (project / "fdl.yml").write_text("join: {bin: ./train, args: [wrong]}")
     (project / "fdl.cluster.yml").write_text("deploy: {hosts: {other: {}}}")

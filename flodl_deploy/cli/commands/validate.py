@@ -10,6 +10,7 @@ import typer
 from flodl_modules.module_utils.base.findings import ERROR, WARNING, Refusal
 
 from ...config import Cluster, api_key_findings, certificate_findings, token_findings
+from ...config.farm import HOSTS_FIX
 from ...refusals import refusals_of
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 
@@ -44,6 +45,8 @@ def validate(
         print(f"But `up` will refuse it: see the {_count(len(gaps), 'warning')} above.")
     else:
         print(f"{cluster.path} is valid: {_contents(cluster)}.")
+    if cluster.farm and not cluster.hosts:
+        print(HOSTS_FIX)
 
 
 def _contents(cluster: Cluster) -> str:

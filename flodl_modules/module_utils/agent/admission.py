@@ -159,7 +159,9 @@ class _Agent:
             raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(self.layout, [JOIN]))
         fresh = self.news != first.news and self.status.get("release") == active_name(self.layout)
         if fresh and self.phase == "resting" and self.news["fault"]:
-            raise Refusal(Refusal.from_json(self.news["fault"]).findings, log=logs_of(self.layout, [JOIN]))
+            findings = Refusal.from_json(self.news["fault"]).findings
+            never_dialled = findings[0].code == "already-joined"  # so the log holds only earlier runs
+            raise Refusal(findings, log="" if never_dialled else logs_of(self.layout, [JOIN]))
 
     def way(self, recipe: Recipe) -> ContextManager[tuple[str, int]]:
         address = self.address

@@ -9,7 +9,10 @@ from ..access.relay import STATE, ask
 from ..base.findings import WARNING, Finding, Refusal, refuse
 
 State = Mapping[str, Any]  # its /state.json
-NEW_WINDOW = "Stop floDl's launcher and start it again: every running agent joins the new window by itself."
+NEW_WINDOW = (
+    "Stop floDl's launcher and start it again. Running agents join the new window by themselves, "
+    "and `fdl-deploy up` starts a stopped one."
+)
 
 
 def parse_reply(reply: bytes) -> tuple[int, dict[str, Any]]:
@@ -54,7 +57,7 @@ def already_joined(host: str) -> Refusal:
         f"The launcher's open window has a member named {host} already, and refuses a repeated name. "
         "That is an agent of this host that has since stopped, or another machine of the same name."
     )
-    return refuse("already-joined", cause, f"{NEW_WINDOW} Give two machines each their own join.host.")
+    return refuse("already-joined", cause, f"{NEW_WINDOW} If two machines share the name, set join.host.")
 
 
 def turned_away(host: str, reason: str | None) -> Refusal:
