@@ -146,10 +146,10 @@ def pipeline_file(folder, bed, names, *, user="op", **deploy):
 def workers_file(folder, bed, workers, **deploy):
     """floDl's listed workers, each with a GPU and the project that `give_project` makes.
 
-    h1 is also the launcher's machine, `ctl`.
+    The launcher's machine, `ctl`, is the control node.
     """
-    give_launcher(bed, "h1", alias="ctl")
     common = {"local_devices": "all", "nccl_socket_ifname": "eth0", "path": "/srv/project"}
+    common["ssh"] = {"identity_file": str(bed.key)}
     cluster = {
         "controller": {"host": "ctl", "path": "/srv/project"},
         "workers": [{"host": name, **common, **own} for name, own in workers.items()],
@@ -165,12 +165,9 @@ def _cluster_file(folder, content):
     return file
 
 
-def give_launcher(bed, name, alias=None):
+def give_launcher(bed, name):
     """Root on this host may log in to all others, as a launcher must."""
     bed[name].write("/root/.ssh/id_ed25519", bed.key.read_text(), 0o600)
-    if alias:
-        with bed.ssh_config.open("a") as config:
-            config.write(f"Host {alias}\n  HostName {name}\n")
 
 
 def give_fdl(host, path):
