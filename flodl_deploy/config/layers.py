@@ -204,6 +204,10 @@ def _files(folder: Path, stem: str) -> list[Path]:
     return [file for suffix in SUFFIXES if os.path.isfile(file := folder / (stem + suffix))]
 
 
+def _overlays(folder: Path, env: str) -> list[Path]:
+    return _files(folder, f"fdl.{env}") if env and "/" not in env else []
+
+
 def find_cluster_file(start: Path, env: str | None = None) -> Path | None:
     """The nearest cluster file in `start` or above it; in a clone, the one in inventory/.
 
@@ -211,7 +215,7 @@ def find_cluster_file(start: Path, env: str | None = None) -> Path | None:
     """
     start, env = Path(os.path.abspath(start)), chosen_overlay(env)
     for folder in (start, *start.parents):
-        overlays = _files(folder, f"fdl.{env}") if env and "/" not in env else []
+        overlays = _overlays(folder, env)
         if overlays and Farm(folder, env).exists():
             return overlays[0]
         for place in (folder, folder / "inventory"):
@@ -227,9 +231,8 @@ def file_for_farm(path: Path, env: str | None) -> Path:
     """The farm's overlay in place of an fdl.deploy.yml that only lists its hosts. Else `path` itself."""
     overlay, env = _OVERLAY.fullmatch(path.name), chosen_overlay(env)
     alone = overlay and overlay[1] == "deploy" and not _files(path.parent, "fdl.cluster")
-    if alone and env and "/" not in env and Farm(path.parent, env).exists():
-        return next(iter(_files(path.parent, f"fdl.{env}")), path)
-    return path
+    overlays = _overlays(path.parent, env)
+    return overlays[0] if alone and overlays and Farm(path.parent, env).exists() else path
 
 
 def find_join_file(start: Path, env: str | None) -> Path | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from flodl_deploy.records import Records
@@ -32,7 +33,7 @@ class ActionModule(SiteAction):
         except Refusal as refusal:  # the other hosts must still get their turn
             return {"trouble": refusal.to_json()}
 
-    @property
+    @cached_property
     def _failures(self) -> list[Finding]:
         names = map(str, self.variables["ansible_play_hosts_all"])
         return [one for name in names for one in _findings(name, self.fact(name, "ansible_failed_result"))]

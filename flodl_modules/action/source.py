@@ -33,7 +33,7 @@ def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any]
 def _from_file(action: ClusterAction) -> dict[str, Any]:
     host, join = action.host, action.host.join
     options = action.site_options
-    # floDl's launcher builds for the workers that it starts itaction.
+    # floDl's launcher builds for the workers that it starts itself.
     if join and join.source and not (host.worker and action.cluster.workload == "flodl"):
         options |= {key.rstrip("_"): value for key, value in vars(join.source).items()}
     if join and join.ssh:

@@ -73,23 +73,21 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
         command += ["-N", "-T", "-L", f"{LOOPBACK}:{port}:{far}", "--", hop.login]
         session = [*hop.ssh(["ControlMaster=no", *shared]), "-T", "--", hop.login, f"{relay.COMMAND} {far}"]
 
-        tunnels: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-
-        def attempt() -> tuple[str | None, str]:
+        def attempt() -> tuple[str | None, str, subprocess.Popen[bytes], IO[bytes]]:
             held.close()
             said = held.enter_context(tempfile.TemporaryFile(buffering=0))
             fcntl.fcntl(said, fcntl.F_SETFL, os.O_APPEND)  # or ssh would write on where `check` has cut
-            tunnels[:] = [(held.enter_context(_leashed(command, said)), said)]
-            return _fault(tunnels[0][0], port, said), _text(said)
+            ssh = held.enter_context(_leashed(command, said))
+            return _fault(ssh, port, said), _text(said), ssh, said
+
+        fault, log, ssh, said = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
 
         def check() -> None:
-            ssh, said = tunnels[0]
             if ssh.poll() is not None:
                 cause = f"The tunnel to {far} through {hop.login} has closed."
                 raise refuse("tunnel-failed", cause, "Check that host.", log=_text(said))
             said.truncate(0)  # ssh writes a line for each connection that finds no launcher
 
-        fault, log = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
         watch: Sequence[str] = ()
         if fault == FORBIDDEN:
             log = _try_relay(session)
