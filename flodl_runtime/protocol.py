@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE = 64 << 10
 HELLO_TIMEOUT = 5.0
 SILENCE_LIMIT = 5.0
@@ -29,21 +29,28 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Run:
-    """Positions `position` to `position + count` of the request whose cache is in `slot`."""
+    """Positions `position` to `position + count` of the request in `slot`.
+
+    A stage keeps a block table for each slot: the blocks of the KV cache that hold its positions, in order.
+    A run carries only the entries that are new: `blocks` replaces those from index `first_block` on.
+    """
 
     slot: int
     position: int
     count: int
-    sampling: Sampling | None  # for the last stage, when a token is wanted
+    sampling: list[Sampling]  # for the last stage: one for each of the last positions that needs a token
+    first_block: int
+    blocks: list[int]
 
 
 @dataclass(frozen=True)
 class Step:
-    """A batch of runs, each in a slot of its own."""
+    """A batch of runs, each in a slot of its own. No run writes to a block that another one reads."""
 
     id: int
     runs: list[Run]
     tokens: list[int] | None  # of all runs in order, for the first stage
+    copies: list[list[int]]  # a source block and a target, each copied in order before the runs
 
     @property
     def count(self) -> int:
@@ -52,10 +59,9 @@ class Step:
     @classmethod
     def from_json(cls, data: Message) -> Step:
         runs = [
-            Run(run["slot"], run["position"], run["count"], run["sampling"] and Sampling(**run["sampling"]))
-            for run in data["runs"]
+            Run(**{**run, "sampling": [Sampling(**how) for how in run["sampling"]]}) for run in data["runs"]
         ]
-        return cls(data["id"], runs, data["tokens"])
+        return cls(data["id"], runs, data["tokens"], data["copies"])
 
 
 @dataclass(frozen=True)

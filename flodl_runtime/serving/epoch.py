@@ -106,10 +106,12 @@ class Epoch:
         if not self._flights:
             self.moved_at = clock.now()
         step = next(self._ids)
-        plain = [dataclasses.replace(run, sampling=None) for run in runs] if self.members[1:] else runs
+        plain = [dataclasses.replace(run, sampling=[]) for run in runs] if self.members[1:] else runs
         for member in self.members:
             own_tokens = tokens if member is self.members[0] else None
-            member.send("step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens))
+            member.send(
+                "step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens, [])
+            )
         self._flights[step] = _StepInFlight(done, len(tokens), [])
 
     def expects(self, member: StageMember, message: Message) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
+from flodl_modules.module_utils.model.memory import PREFILL_CHUNK, blocks_for
 
 from ..control import clock
 from ..protocol import Run, Sampling
@@ -56,13 +56,13 @@ class ScheduledRequest:
     def unfed(self) -> int:
         return len(self.tokens) - self.fed
 
-    def feed(self, count: int) -> tuple[Run, list[int]]:
+    def feed(self, count: int, context: int) -> tuple[Run, list[int]]:
         job, start = self.job, self.fed
         self.fed += count
-        how = (
-            None if self.unfed else Sampling(job.temperature, job.top_p, job.top_k, draw(self.seed, self.fed))
-        )
-        return Run(self.slot, start, count, how), self.tokens[start : self.fed]
+        how = [Sampling(job.temperature, job.top_p, job.top_k, draw(self.seed, self.fed))] * (not self.unfed)
+        first, own = start // 32, self.slot * blocks_for(context)
+        blocks = list(range(own + first, own + blocks_for(self.fed)))
+        return Run(self.slot, start, count, how, first, blocks), self.tokens[start : self.fed]
 
 
 class Scheduler:
@@ -147,8 +147,8 @@ class Scheduler:
             if not batch:
                 return
             self._flights.append(batch[0][0].unfed == 1)
-            fed = [request.feed(count) for request, count in batch]
-            asked = [request if not request.unfed else None for request, _ in batch]
+            fed = [request.feed(count, self.context) for request, count in batch]
+            asked = [request for request, _ in batch if not request.unfed]
             tokens = [token for _, part in fed for token in part]
             epoch.submit([run for run, _ in fed], tokens, functools.partial(self._take, epoch, asked))
 

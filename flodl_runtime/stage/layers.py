@@ -7,23 +7,46 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flodl_modules.module_utils.model.architecture import Architecture, Rope
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, blocks_for
 from flodl_modules.module_utils.model.precision import Precision
 
+from ..protocol import Sampling
 from .formats.packed import Packed
+from .sampling import sample
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
+BlockTable = NDArray[np.int32]
+
 
 class Span(NamedTuple):
-    """Consecutive positions of one request. Its cache holds all that come before them."""
+    """Consecutive positions of one request. Its blocks hold the earlier ones, and will hold these."""
 
-    cache: Tensor
+    blocks: BlockTable
     position: int
     length: int
+
+    def places(self) -> Tensor:
+        """For each position up to its last: its block times the block's size, plus its place in that."""
+        starts = torch.from_numpy(self.blocks).long()[:, None] * CACHE_BLOCK
+        return (starts + torch.arange(CACHE_BLOCK)).flatten()[: self.position + self.length]
+
+
+def check_spans(spans: Sequence[Span], cache: Tensor, depth: int) -> None:
+    """Native code checks no bounds, so it must never be given a place outside the cache."""
+    blocks = np.concatenate([span.blocks for span in spans])
+    if (
+        len(cache) != depth
+        or any(not 0 <= at < at + length <= len(table) * CACHE_BLOCK for table, at, length in spans)
+        or blocks.view(np.uint32).max() >= cache.shape[1]
+    ):
+        raise IndexError("a step's positions are outside the cache")
 
 
 class StageWeights(NamedTuple):
@@ -39,6 +62,7 @@ class Stage(abc.ABC):
     """Some layers on one device, with the embedding and the head if they are the model's first or last."""
 
     kernel: str  # who multiplies, for `status`
+    chunk = PREFILL_CHUNK  # the most positions in a step
 
     def __init__(self, weights: StageWeights, device: torch.device) -> None:
         self.arch, self.device = weights.arch, device
@@ -46,22 +70,27 @@ class Stage(abc.ABC):
         self.cache_type = DTYPES[weights.precision.cache]
 
     @abc.abstractmethod
-    def new_cache(self, context: int, depth: int | None = None) -> Tensor:
-        """Keys and values of one request, for `depth` layers or all. A CPU commits pages as they fill."""
+    def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
+        """Keys and values as [layer, block, ...], for `depth` layers or all. RAM is committed as used."""
 
     @abc.abstractmethod
     def embed(self, tokens: list[int]) -> Tensor: ...
 
     @abc.abstractmethod
-    def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
-        """Pass x, the spans' positions in order, through all layers or one. The caches are for as many."""
+    def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
+        """Pass x, the spans' positions in order, through all layers or one. The cache is for as many."""
 
     @abc.abstractmethod
     def logits(self, x: Tensor) -> Tensor: ...
 
-    def forward(self, x: Tensor, cache: Tensor, position: int) -> Tensor:
-        """`run` for one request."""
-        return self.run(x, [Span(cache, position, len(x))])
+    def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
+        """The token that follows each of the last layer's hidden states. None where a logit is not finite."""
+        return list(map(sample, self.logits(x).numpy(force=True), sampling))
+
+    def forward(self, x: Tensor, cache: Tensor, position: int, only: int | None = None) -> Tensor:
+        """`run` for one request that has the cache to itself."""
+        blocks = np.arange(blocks_for(position + len(x)), dtype=np.int32)
+        return self.run(x, cache, [Span(blocks, position, len(x))], only)
 
 
 def frequencies(rope: Rope, head_dim: int) -> torch.Tensor:

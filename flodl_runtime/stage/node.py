@@ -96,7 +96,8 @@ class Node:
         with self._asking:
             if self._asked and (engine := self._loader.engine):
                 connection, order = self._asked
-                _tell(connection, encode("loaded", order=order, gpus=engine.gpus, kernel=engine.kernel))
+                facts = {name: getattr(engine, name) for name in ("gpus", "kernel", "blocks", "chunk")}
+                _tell(connection, encode("loaded", order=order, **facts))
                 self._asked = None
 
     def _follow_orders(self, connection: ClientConnection) -> None:

@@ -10,9 +10,10 @@ import torch
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import F32, parse_precision
 from flodl_runtime.protocol import Run, Sampling, Step
-from flodl_runtime.stage import engine
+from flodl_runtime.stage import caches, engine
+from flodl_runtime.stage.allocation import shares
 from flodl_runtime.stage.backends.plain_torch import scaled_product
-from flodl_runtime.stage.engine import Engine, shares
+from flodl_runtime.stage.engine import Engine
 from flodl_runtime.stage.kernels.library import SWITCH
 
 from .rig import code_of
@@ -20,7 +21,7 @@ from .test_formats import packed_at_once
 from .test_logits import architecture_of
 from .tiny import make_tiny_model
 
-GREEDY = Sampling(0, 1, 0, 0)
+GREEDY = [Sampling(0, 1, 0, 0)]
 GPU = "rocm" if torch.version.hip else "cuda"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -35,23 +36,25 @@ def start(folder, layers=(0, 6), progress=lambda done, total: None, **changes):
 
 
 def answers(*engines):
-    """Two requests in one batch, one longer than a chunk. Then a slot goes back to an earlier position."""
+    """Two requests in one batch, on scattered blocks. Then one goes back, and goes on from a copied block."""
+    tables = [list(range(19, 0, -2)), list(range(0, 20, 2))]
 
-    def step(*runs):
-        fed = [Run(slot, position, len(tokens), how) for slot, position, tokens, how in runs]
-        result = None
+    def step(*runs, copies=()):
+        fed = [Run(slot, at, len(tokens), how, 0, tables[slot]) for slot, at, tokens, how in runs]
+        whole, result = Step(0, fed, [token for run in runs for token in run[2]], copies), None
         for one in engines:
-            result = one.run(
-                Step(0, fed, [token for run in runs for token in run[2]]), result, threading.Event()
-            )
+            result = one.run(whole, result, threading.Event())
         return result
 
-    assert step((0, 0, list(range(250)), None)) == [None]
+    assert step((0, 0, list(range(250)), [])) == []
     tokens = [step((1, 0, [9, 8, 7], GREEDY), (0, 250, list(range(20)), GREEDY))]
     for index in range(3):
         one, zero = tokens[-1]
         tokens.append(step((1, 3 + index, [one], GREEDY), (0, 270 + index, [zero], GREEDY)))
-    return [*tokens, step((1, 6, [4], None), (0, 100, [5, 6], GREEDY))]
+    tokens.append(step((1, 6, [4], []), (0, 100, [5, 6], GREEDY * 2)))
+    source, tables[0][3] = tables[0][3], 18
+    assert step((0, 100, [5, 6], GREEDY * 2), copies=[(source, 18)]) == tokens[-1]
+    return tokens
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,9 @@ def test_every_cache_setting_gives_the_same_tokens(tiny, expected, kv_cache, ker
 
 def test_a_cache_that_is_lent_layer_by_layer_gives_the_same_tokens(tiny, expected, monkeypatch):
     monkeypatch.setenv(SWITCH, "torch")
-    monkeypatch.setattr(engine, "OnDevice", engine.OnHost)  # as on a GPU
+    monkeypatch.setattr(
+        caches, "OnDevice", lambda stage, blocks: caches.OnHost(stage, 300, blocks)
+    )  # as on a GPU
     assert answers(start(tiny)) == expected
 
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from unicorn import arm64_const
@@ -105,10 +106,13 @@ def test_a_request_is_the_same_in_a_batch_and_on_many_threads(awkward, precision
         stage = load(awkward, precision, kernels)
     finally:
         torch.set_num_threads(1)
-    caches, done = [stage.new_cache(90) for _ in range(3)], [0, 0, 0]
+    cache, done = stage.new_cache(9 * 32).fill_(torch.nan), [0, 0, 0]
+    tables = np.int32([[8, 0, 4], [3, 7, 1], [2, 6, 5]])
     for counts in [(40, 1, 7), (1, 64, 1), (1, 1, 1), (13, 2, 33)]:
         rows = [at for start, count in zip(done, counts, strict=True) for at in range(start, start + count)]
-        got = stage.run(stage.embed([TOKENS[row] for row in rows]), list(map(Span, caches, done, counts)))
+        got = stage.run(
+            stage.embed([TOKENS[row] for row in rows]), cache, list(map(Span, tables, done, counts))
+        )
         allowed = 2 * ERRORS[precision] if kernels == "torch" else 0
         assert (got - expected[rows]).norm() / expected[rows].norm() <= allowed
         done = [start + count for start, count in zip(done, counts, strict=True)]
@@ -121,7 +125,7 @@ def test_a_number_that_is_not_finite_spoils_its_own_request_and_no_other(awkward
     stage = load(awkward, precision, kernels)
     x = stage.embed(TOKENS[:2])
     x[0, 5] = value
-    got = stage.logits(stage.run(x, [Span(stage.new_cache(8), 0, 1), Span(stage.new_cache(8), 0, 1)]))
+    got = stage.logits(stage.run(x, stage.new_cache(64), [Span(np.int32([block]), 0, 1) for block in (0, 1)]))
     assert got.isfinite().any(1).tolist() == got.isfinite().all(1).tolist() == [False, True]
 
 
@@ -129,9 +133,12 @@ def test_a_number_that_is_not_finite_spoils_its_own_request_and_no_other(awkward
 def test_native_code_is_never_given_places_outside_its_memory(awkward):
     stage = load(awkward, "f32", NAMES[0])
     x, cache = stage.embed([1, 2]), stage.new_cache(32)
-    for span in (Span(cache, 31, 2), Span(cache, -1, 2), Span(cache[:1], 0, 2), Span(cache, 0, 3)):
+    for given, block, position, length in [
+        *((cache, 0, 31, 2), (cache, 0, -1, 2), (cache[:1], 0, 0, 2), (cache, 0, 0, 3)),
+        *((cache, 1, 0, 2), (cache, -1, 0, 2)),
+    ]:
         with pytest.raises((IndexError, ValueError)):
-            stage.run(x, [span])
+            stage.run(x, given, [Span(np.int32([block]), position, length)])
     with pytest.raises(IndexError):
         stage.embed([259])
 

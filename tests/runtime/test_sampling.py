@@ -4,7 +4,7 @@ import transformers
 
 from flodl_runtime.protocol import Sampling
 from flodl_runtime.serving.scheduler import draw
-from flodl_runtime.stage.engine import sample
+from flodl_runtime.stage.sampling import sample
 
 LOGITS = torch.randn(20, generator=torch.Generator().manual_seed(0)) * 2
 

@@ -9,6 +9,7 @@ from .architecture import Architecture
 from .precision import GROUP, Precision
 from .tensors import layer_shapes
 
+CACHE_BLOCK = 32  # positions in one block of the KV cache
 PREFILL_CHUNK = 256  # positions in one step
 LOAD_BLOCK = 8 << 20  # bytes that reading and packing a checkpoint take at once
 WIDENED_ROWS = 256  # rows of a narrow matrix that a product holds in f32 at once
@@ -22,6 +23,11 @@ _SAMPLING_BYTES = 64  # per entry of the vocabulary: one row's order and running
 class Footprint(NamedTuple):
     ram: int
     vram: int
+
+
+def blocks_for(positions: int) -> int:
+    """The blocks of the KV cache that hold this many positions."""
+    return -(-positions // CACHE_BLOCK)
 
 
 def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision) -> int:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
 from ..kernels.library import Job, Layer, Library, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
-from ..layers import Span, Stage, StageWeights, frequencies
+from ..layers import Span, Stage, StageWeights, check_spans, frequencies
 from .plain_torch import PlainTorch, rows_of
 
 # In the order of Layer, which is the order of use: memory is then read from front to back.
@@ -81,8 +82,9 @@ class NativeStage(Stage):
         addresses = [None if norm is None else norm.data_ptr() for norm in norms]
         return Layer(*matrices, *addresses, min(self.arch.windows[index] or 0, 1 << 30))
 
-    def new_cache(self, context: int, depth: int | None = None) -> Tensor:
-        shape = (depth or self.depth, self.arch.kv_heads, 2, padded(context), self.arch.head_dim)
+    def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
+        arch = self.arch
+        shape = (depth or self.depth, blocks_for(positions), arch.kv_heads, 2, CACHE_BLOCK * arch.head_dim)
         return torch.empty(shape, dtype=self.cache_type)
 
     def embed(self, tokens: list[int]) -> Tensor:
@@ -90,15 +92,13 @@ class NativeStage(Stage):
             raise IndexError("a token is outside the vocabulary")
         return self._panels[EMBED].rows(tokens) if self._table is None else rows_of(self._table, tokens)
 
-    def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
+    def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         depth = self.depth if only is None else 1
-        array = (NativeSpan * len(spans))()
-        for index, (cache, position, length) in enumerate(spans):
-            layers, _, _, context, _ = cache.shape
-            if layers != depth or not 0 <= position < position + length <= context:
-                raise IndexError(f"positions {position} to {position + length} are outside the cache")
-            array[index] = NativeSpan(cache.data_ptr(), context, position, length)
+        check_spans(spans, cache, depth)
+        natives = [NativeSpan(table.ctypes.data, at, length) for table, at, length in spans]
+        array = (NativeSpan * len(spans))(*natives)
         job = Job(spans=array, span_count=len(spans), layer_count=depth)
+        job.cache, job.cache_blocks = cache.data_ptr(), cache.shape[1]
         job.layers = ctypes.pointer(self._layers[only or 0])
         count = sum(span.length for span in spans)
         return self._do(self._code.forward, job, x, count, self.arch.hidden)

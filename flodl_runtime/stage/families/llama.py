@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import weight_bytes
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for, weight_bytes
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import (
     EMBED,
@@ -66,13 +66,15 @@ class Rotation:
 class AttentionMask:
     """Which cached positions a step's tokens attend to, under one window."""
 
-    def __init__(self, positions: range, window: int | None, group: int, like: Tensor) -> None:
-        self.positions, self.dtype = positions, like.dtype
-        self.oldest = max(0, positions.start - window + 1) if window else 0
+    def __init__(self, span: Span, window: int | None, group: int, like: Tensor) -> None:
+        positions = range(span.position, span.position + span.length)
+        self.length, self.dtype = span.length, like.dtype
+        oldest = max(0, positions.start - window + 1) if window else 0
+        self.places = span.places()[oldest:].to(like.device)  # in the cache, with the step's own last
         self.mask = None
         if len(positions) > 1:
             queries = torch.arange(positions.start, positions.stop, device=like.device)[:, None]
-            keys = torch.arange(self.oldest, positions.stop, device=like.device)
+            keys = torch.arange(oldest, positions.stop, device=like.device)
             mask = like.new_zeros(group, len(positions), len(keys)).masked_fill_(keys > queries, -torch.inf)
             if window:
                 mask.masked_fill_(keys <= queries - window, -torch.inf)
@@ -88,10 +90,8 @@ class Layer:
         self._tensors = {name: tensors[layer_prefix(index) + name] for name in layer_shapes(arch)}
         self._vectors = {name: one for name, one in self._tensors.items() if isinstance(one, Tensor)}
 
-    def __call__(
-        self, x: Tensor, caches: Sequence[Tensor], turn: Rotation, views: Sequence[AttentionMask]
-    ) -> Tensor:
-        """x: [positions, hidden]. Each span has a view, and a cache [2, kv_heads, context, head_dim]."""
+    def __call__(self, x: Tensor, cache: Tensor, turn: Rotation, views: Sequence[AttentionMask]) -> Tensor:
+        """x: [positions, hidden]. cache: [2, kv_heads, places, head_dim]. Each span has a view."""
         arch, normed = self._arch, self._norm("input_layernorm", x)
         query, key, value = (  # each [heads, positions, head_dim]
             self._project(f"self_attn.{name}_proj", normed).view(len(x), -1, arch.head_dim).transpose(0, 1)
@@ -99,9 +99,9 @@ class Layer:
         )
         if arch.qk_norm:
             query, key = self._norm("self_attn.q_norm", query), self._norm("self_attn.k_norm", key)
-        counts = [len(view.positions) for view in views]
+        counts = [view.length for view in views]
         parts = (heads.split(counts, 1) for heads in (turn(query), turn(key), value))
-        mixed = torch.cat(list(map(self._attend, *parts, caches, views)))
+        mixed = torch.cat([self._attend(cache, *one) for one in zip(*parts, views, strict=True)])
         x = x + self._project("self_attn.o_proj", mixed.to(x.dtype))
         normed = self._norm("post_attention_layernorm", x)
         gated = functional.silu(self._project("mlp.gate_proj", normed)) * self._project("mlp.up_proj", normed)
@@ -114,15 +114,15 @@ class Layer:
         return rms_norm(x, self._vectors[name + ".weight"], self._arch.norm_eps)
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, view: AttentionMask
+        self, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, view: AttentionMask
     ) -> Tensor:
-        arch, start, stop = self._arch, view.positions.start, view.positions.stop
-        cache[0, :, start:stop], cache[1, :, start:stop] = key, value
+        arch = self._arch
+        cache.index_copy_(2, view.places[-view.length :], torch.stack((key, value)).to(cache.dtype))
         # Heads that share keys go in as further queries, so that no kernel copies the cache per head.
         query = query.reshape(1, arch.kv_heads, -1, arch.head_dim).to(view.dtype)
-        seen = cache[:, :, view.oldest : stop].to(view.dtype)
+        seen = cache.index_select(2, view.places).to(view.dtype)
         mixed = functional.scaled_dot_product_attention(query, seen[:1], seen[1:], view.mask)
-        return mixed.reshape(arch.heads, stop - start, arch.head_dim).transpose(0, 1).flatten(1)
+        return mixed.reshape(arch.heads, view.length, arch.head_dim).transpose(0, 1).flatten(1)
 
 
 class LlamaStage(Stage):
@@ -140,26 +140,27 @@ class LlamaStage(Stage):
         attention = self._type if self.device.type == "cpu" else self.cache_type
         self._attention = torch.empty(0, dtype=attention, device=self.device)
 
-    def new_cache(self, context: int, depth: int | None = None) -> Tensor:
-        shape = (depth or self.depth, 2, self.arch.kv_heads, context, self.arch.head_dim)
-        return torch.empty(shape, dtype=self.cache_type, device=self.device)
+    def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
+        arch = self.arch
+        shape = (depth or self.depth, 2, arch.kv_heads, blocks_for(positions), CACHE_BLOCK, arch.head_dim)
+        return torch.empty(shape, dtype=self.cache_type, device=self.device).movedim(3, 1)
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self._backend.rows(self._tensors[EMBED], tokens)
 
-    def run(self, x: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
+    def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         arch, x = self.arch, x.to(self.device, self._type)
         layers = self._layers if only is None else [self._layers[only]]
-        ranges = [range(span.position, span.position + span.length) for span in spans]
-        turn = Rotation(self._rates, arch.rope.amplitude, [at for one in ranges for at in one], x.dtype)
+        positions = [at for span in spans for at in range(span.position, span.position + span.length)]
+        turn = Rotation(self._rates, arch.rope.amplitude, positions, x.dtype)
         views = {
             window: [
-                AttentionMask(one, window, arch.heads // arch.kv_heads, self._attention) for one in ranges
+                AttentionMask(span, window, arch.heads // arch.kv_heads, self._attention) for span in spans
             ]
             for window in {layer.window for layer in layers}
         }
-        for layer, *caches in zip(layers, *(span.cache for span in spans), strict=True):
-            x = layer(x, caches, turn, views[layer.window])
+        for layer, places in zip(layers, cache.movedim(1, 3).flatten(3, 4), strict=True):
+            x = layer(x, places, turn, views[layer.window])
         return x
 
     def logits(self, x: Tensor) -> Tensor:

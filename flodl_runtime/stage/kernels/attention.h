@@ -1,7 +1,7 @@
 // Attention over the cache, with the tiles that multiply weights.
 //
-// For each layer and key head, a cache holds the values as [position][channel], then the keys as panels of
-// 32 positions, [panel][channel][position]. Both are read in place as matrices.
+// The cache is [layer][block][key head]. There it holds the values of the block's 32 positions as
+// [position][channel], then their keys as a panel, [channel][position]. Both are read in place as matrices.
 #pragma once
 #include "product.h"
 
@@ -14,19 +14,13 @@ typedef struct {
 
 // Consecutive positions of one request.
 typedef struct {
-    byte *cache;
-    int context; // a multiple of 32
+    const int *blocks; // its block table
     int position, count;
 } Span;
 
 INLINE long cache_width(const Shape *shape) { return shape->cache_kind == F32 ? 4 : 2; }
-INLINE long values_bytes(const Shape *shape, const Span *span) {
-    return cache_width(shape) * span->context * shape->head_dim;
-}
-
-INLINE byte *values_of(const Shape *shape, const Span *span, long layer, long head) {
-    return span->cache + (layer * shape->kv_heads + head) * 2 * values_bytes(shape, span);
-}
+INLINE long values_bytes(const Shape *shape) { return cache_width(shape) * PANEL * shape->head_dim; }
+INLINE long block_bytes(const Shape *shape) { return 2 * values_bytes(shape) * shape->kv_heads; }
 
 // The cosines, then the sines, of one position. The angle is rounded to f32 first, as the models were trained.
 static void rotation(const Shape *shape, int position, float *out) {
@@ -86,8 +80,8 @@ static float soften(float *scores, long stride, int start, int stop, int oldest,
 }
 
 // Up to TALL queries that share a key head. A span's queries for it are numbered by position, then by head.
-// `queries` and `out` point at the span's first row.
-static void attend(const Shape *shape, const Span *span, int layer, int window, int head, int top,
+// `queries` and `out` point at the span's first row, and `cache` at the layer's blocks.
+static void attend(const Shape *shape, const Span *span, const byte *cache, int window, int head, int top,
                    const float *queries, float *out, float *scratch) {
     int group = shape->heads / shape->kv_heads, size = shape->head_dim;
     int rows = MIN(TALL, span->count * group - top), height = tile_height(rows);
@@ -102,18 +96,19 @@ static void attend(const Shape *shape, const Span *span, int layer, int window, 
             AT(floats, input + (k / BLOCK * height + m) * BLOCK + k % BLOCK) = AT(floats, queries + places[m] + k) * scale;
     }
     int start = window ? MAX(0, positions[0] - window + 1) / PANEL * PANEL : 0, stop = positions[rows - 1] + 1;
-    const byte *values = values_of(shape, span, layer, head), *keys = values + values_bytes(shape, span);
+    const byte *values = cache + head * 2 * values_bytes(shape), *keys = values + values_bytes(shape);
 
     Matrix w = {.kind = shape->cache_kind, .columns = size, .block_bytes = BLOCK * PANEL * width};
     for (long position = start; position < stop; position += PANEL)
-        tile(height, &w, keys + position * size * width, input, scores + (position - start) * height);
+        tile(height, &w, keys + span->blocks[position / PANEL] * block_bytes(shape), input, scores + (position - start) * height);
     float totals[TALL], sums[TALL * PANEL] __attribute__((aligned(64)));
     for (int m = 0; m < height; m++)
         totals[m] = soften(scores + m * PANEL, height * PANEL, start, stop, window ? positions[m] - window + 1 : 0, positions[m]);
 
     w.columns = stop - start, w.block_bytes = BLOCK * size * width;
+    w.blocks = span->blocks + start / PANEL, w.stride = block_bytes(shape);
     for (int channel = 0; channel < size; channel += PANEL) {
-        tile(height, &w, values + ((long)start * size + channel) * width, scores, sums);
+        tile(height, &w, values + channel * width, scores, sums);
         for (int m = 0; m < rows; m++)
             for (int k = 0; k < MIN(PANEL, size - channel); k++) out[places[m] + channel + k] = sums[m * PANEL + k] / totals[m];
     }

@@ -17,9 +17,10 @@ typedef struct {
     float *out;     // the same for `forward`; [count][padded vocabulary] for `head`
     byte *scratch;
     int count;
-    const Layer *layers; // for `forward`. A span's cache has as many, in this order
+    const Layer *layers; // for `forward`. The cache has as many, in this order
     const Span *spans;
-    int layer_count, span_count;
+    byte *cache;
+    int layer_count, span_count, cache_blocks;
     const Matrix *head; // for `head`
     const float *norm;
 } Job;
@@ -80,12 +81,15 @@ static const Span *span_of(const Job *job, long row, int *position) {
     return span;
 }
 
+INLINE byte *cache_of(const Job *job, long layer) { return job->cache + layer * job->cache_blocks * block_bytes(job->shape); }
+
 // Rotate one row's queries and keys, and put its keys and values in the cache.
 static void place(const Job *job, const Scratch *s, int index, long row) {
     const Shape *shape = job->shape;
     const Layer *layer = job->layers + index;
     int position, size = shape->head_dim;
     const Span *span = span_of(job, row, &position);
+    byte *block = cache_of(job, index) + span->blocks[position / PANEL] * block_bytes(shape);
     for (int head = 0; head < shape->heads; head++) {
         float *query = s->query + row * padded(layer->query.rows) + head * size;
         if (layer->query_norm) rms_norm(query, layer->query_norm, size, shape->eps, query);
@@ -95,9 +99,9 @@ static void place(const Job *job, const Scratch *s, int index, long row) {
         long at = row * padded(layer->key.rows) + head * size, width = cache_width(shape), lane = position % PANEL;
         if (layer->key_norm) rms_norm(s->key + at, layer->key_norm, size, shape->eps, s->key + at);
         rotate(s->key + at, s->turns + row * size, size / 2);
-        byte *values = values_of(shape, span, index, head), *keys = values + values_bytes(shape, span);
-        remember(shape, s->value + at, values + width * position * size, 1);
-        remember(shape, s->key + at, keys + width * ((position - lane) * size + lane), PANEL);
+        byte *values = block + head * 2 * values_bytes(shape), *keys = values + values_bytes(shape);
+        remember(shape, s->value + at, values + width * lane * size, 1);
+        remember(shape, s->key + at, keys + width * lane, PANEL);
     }
 }
 
@@ -116,7 +120,7 @@ static void attention(Member *me, const Job *job, const Scratch *s, int index, f
         const Span *span = job->spans;
         long tile = task % tiles, at = 0;
         for (; tile >= TILES(span); span++) tile -= TILES(span), at += span->count * width;
-        attend(shape, span, index, layer->window, task / tiles, tile * TALL, s->query + at, s->mixed + at, own);
+        attend(shape, span, cache_of(job, index), layer->window, task / tiles, tile * TALL, s->query + at, s->mixed + at, own);
     }
     SHARED(row, count) {
         pad(s->mixed + row * width, layer->query.rows);

@@ -34,6 +34,8 @@ class Matrix(Structure):
         *_fields(c_void_p, "data bias table strays first_strays"),
         *_fields(c_int, "rows columns kind block_bytes bits mantissa scaled"),
         ("scale", c_float),
+        ("blocks", c_void_p),
+        ("stride", c_long),
     )
 
 
@@ -46,7 +48,7 @@ class Shape(Structure):
 
 
 class Span(Structure):
-    _fields_ = (("cache", c_void_p), *_fields(c_int, "context position count"))
+    _fields_ = (("blocks", c_void_p), *_fields(c_int, "position count"))
 
 
 class Layer(Structure):
@@ -69,7 +71,8 @@ class Job(Structure):
         ("count", c_int),
         ("layers", POINTER(Layer)),
         ("spans", POINTER(Span)),
-        *_fields(c_int, "layer_count span_count"),
+        ("cache", c_void_p),
+        *_fields(c_int, "layer_count span_count cache_blocks"),
         ("head", POINTER(Matrix)),
         ("norm", c_void_p),
     )

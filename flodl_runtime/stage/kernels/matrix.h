@@ -28,6 +28,8 @@ typedef struct {
     int block_bytes;
     int bits, mantissa, scaled; // of a small float, and whether its blocks have E8M0 scales
     float scale;
+    const int *blocks; // of values in the cache: the block that holds each 32 columns, in steps of `stride` bytes
+    long stride;
 } Matrix;
 
 // A block of one row of input, for the kinds that multiply bytes.

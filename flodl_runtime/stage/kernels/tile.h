@@ -6,10 +6,14 @@
 #endif
 
 // F32, F16 and BF16. Attention uses this too, so columns may be any number, and `step` bytes apart.
-INLINE void plain_tile(int kind, int height, int width, int first, const byte *data, long step, int columns,
+INLINE void plain_tile(int kind, int height, int width, int first, const Matrix *matrix, const byte *start,
                        const float *x, float *sums) {
     floats sum[TALL][WIDEST] = {};
-    for (; columns > 0; columns -= BLOCK, x += height * BLOCK) {
+    const byte *data = start;
+    const int *blocks = matrix->blocks;
+    const long step = matrix->block_bytes / BLOCK;
+    for (int columns = matrix->columns; columns > 0; columns -= BLOCK, x += height * BLOCK) {
+        if (blocks) data = start + *blocks++ * matrix->stride;
         ROLLED for (int k = 0; k < MIN(columns, BLOCK); k++, data += step) {
             floats w[WIDEST];
             fetch(height, data, PANEL * (kind == F32 ? 4 : 2));
@@ -85,7 +89,7 @@ INLINE void tile_of(int kind, int height, const Matrix *w, const byte *data, con
     const int width = height <= 2 ? WIDEST : MAX(2, WIDEST / 2);
     ROLLED for (int first = 0; first < PANEL; first += width * LANES) {
         if (kind <= BF16) {
-            plain_tile(kind, height, width, first, data, w->block_bytes / BLOCK, w->columns, (const float *)x, sums);
+            plain_tile(kind, height, width, first, w, data, (const float *)x, sums);
             continue;
         }
         EACH_ROW EACH_VECTOR SUM = 0;

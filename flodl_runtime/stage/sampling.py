@@ -1,0 +1,35 @@
+"""Chooses tokens from logits."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..protocol import Sampling
+
+
+def sample(logits: ArrayLike, how: Sampling) -> int | None:
+    """Choose the next token. None where a logit is not finite."""
+    scores = np.asarray(logits)
+    best = int(scores.argmax())  # the first NaN, if there is one
+    if not -np.inf < scores.min() <= scores[best] < np.inf:
+        return None
+    if how.temperature == 0 or how.top_k == 1:
+        return best
+    top, tokens = float(scores[best]), None
+    if 0 < how.top_k < len(scores):
+        tokens = np.flatnonzero(scores >= np.partition(scores, -how.top_k)[-how.top_k])
+        tokens = tokens[np.argsort(-scores[tokens], kind="stable")[: how.top_k]]
+        scores = scores[tokens]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = np.exp((scores.astype(np.float64) - top) / how.temperature)
+    total = weights.sum()
+    if tokens is None and how.top_p < 1:
+        # Lighter tokens together weigh less than what top-p drops, so they need no sorting.
+        tokens = np.flatnonzero(weights >= min(1, (1 - how.top_p) * total / len(weights)))
+        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
+        weights = weights[tokens]
+    mass = weights.cumsum()
+    last = int(mass.searchsorted(min(how.top_p * total, mass[-1])))  # the token that reaches top_p stays
+    place = min(int(mass.searchsorted(how.draw * mass[last], "right")), last)
+    return place if tokens is None else int(tokens[place])
