@@ -23,7 +23,7 @@ from flodl_modules.module_utils.model.memory import PREFILL_CHUNK, stage_footpri
 from flodl_modules.module_utils.model.precision import parse_precision
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRECISIONS = "f32 f16 bf16 mixed int8 mxfp8 fp8 fp8e5m2 f7e3m3 f6e2m3 f6e3m2 f5e2m2 nvfp4 mxfp4 f3e2m0"
+PRECISIONS = "f32 f16 bf16 mixed int8 mxfp8 fp8 fp8e5m2 f7e3m3 f6e2m3 f6e3m2 f5e2m2 int4 nvfp4 mxfp4 f3e2m0"
 ROWS = 16  # of logits at once
 
 

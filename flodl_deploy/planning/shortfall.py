@@ -14,7 +14,7 @@ from .capacity import Capacity, Limit, Stage
 from .fitting import Fitting, Lineup
 from .split import Aim
 
-NARROWER = tuple(map(parse_precision, ("bf16", "int8", "mxfp4")))  # those that a fix may suggest
+NARROWER = tuple(map(parse_precision, ("bf16", "int8", "int4")))  # those that a fix may suggest
 GRAIN = 10**7  # bytes; amounts to add are rounded up to this
 ENDLESS = 2**100
 CONTEXT_GRAIN = 64

@@ -21,7 +21,7 @@ ORACLES = {
     E2M1: ml_dtypes.float4_e2m1fn,
 }
 ELEMENTS = [Element(exponent, mantissa) for exponent in range(1, 8) for mantissa in range(8 - exponent)]
-PACKED = ["fp8", "mxfp8", "nvfp4", "int8", *(f"f{one.bits}{one.name}" for one in ELEMENTS)]
+PACKED = ["fp8", "mxfp8", "nvfp4", "int8", "int4", *(f"f{one.bits}{one.name}" for one in ELEMENTS)]
 each_oracle = pytest.mark.parametrize("element", ORACLES, ids=lambda element: element.name)
 
 
@@ -164,6 +164,24 @@ def test_int8_has_an_f16_scale_for_32_elements():
     assert packed.codes.numpy().tobytes() == np.rint(blocks / scales).astype(np.int8).tobytes()
 
 
+def test_int4_is_twos_complement_under_a_signed_scale_and_no_block_is_worse_than_q4_0():
+    numbers = matrix(4, rows=200, spread=3)[1:]
+    blocks = numbers.reshape(-1, 32).astype(np.float64)
+    steps = (np.take_along_axis(blocks, abs(blocks).argmax(1, keepdims=True), 1) / -8).astype(np.float16)
+    q4_0 = ((np.rint(blocks / steps).clip(-8, 7) * steps - blocks) ** 2).sum(1)
+
+    packed = pack(numbers, "int4")
+
+    scales, codes = packed.scales.numpy().reshape(-1, 1), codes_of(packed).view(ml_dtypes.int4).astype(int)
+    codes, wide = codes.reshape(-1, 32), packed.widen().numpy().reshape(-1, 32)
+    assert scales.dtype == np.float16 and (scales * steps > 0).all()
+    assert np.array_equal(codes, np.rint(numbers.reshape(-1, 32) / scales).clip(-8, 7))
+    assert np.array_equal(wide, codes * scales)
+    errors = ((wide - blocks) ** 2).sum(1)
+    assert (errors <= 1.002 * q4_0).all()  # a scale is rounded to f16
+    assert errors.sum() < 0.95 * q4_0.sum()
+
+
 @pytest.mark.parametrize("name", PACKED)
 @settings(max_examples=5, derandomize=True, deadline=None)
 @given(seed=st.integers(0, 2**32), columns=st.integers(1, 100), spread=st.sampled_from([0, 115]))
@@ -188,7 +206,7 @@ def test_any_matrix_takes_its_stated_bytes_and_any_rows_widen_alone(name, seed, 
 
 def test_the_widths_are_the_published_ones():
     widths = {"f32": 32, "mixed": 16, "f8": 8, "mxfp8": 8.25, "q8_0": 8.5, "mxfp4": 4.25, "nvfp4": 4.5}
-    widths |= {"f7e3m3": 7, "f6e3m2": 6.25, "f2e1m0": 2.25}
+    widths |= {"int4": 4.5, "f7e3m3": 7, "f6e3m2": 6.25, "f2e1m0": 2.25}
     assert {name: parse_precision(name).bits for name in widths} == widths
 
 

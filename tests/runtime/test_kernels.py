@@ -40,7 +40,7 @@ ERRORS = {
     "f16": 0.005,
     "bf16": 0.02,
     **dict.fromkeys(["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6"], 0.02),
-    **dict.fromkeys(["int8", "mxfp4", "nvfp4"], 0.04),
+    **dict.fromkeys(["int8", "int4", "mxfp4", "nvfp4"], 0.04),
     **dict.fromkeys(["f8e6m1", "f7e3m3"], 0.002),
     **dict.fromkeys(["f6e2m3", "f5e2m2", "f4e3m0", "f3e1m1", "f2e1m0"], 0.01),
 }
@@ -119,7 +119,7 @@ def test_a_request_is_the_same_in_a_batch_and_on_many_threads(awkward, precision
 
 
 @pytest.mark.parametrize("kernels", NAMES)
-@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("precision", ["f32", "bf16", "mxfp8", "mxfp4", "int4"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_number_that_is_not_finite_spoils_its_own_request_and_no_other(awkward, precision, kernels, value):
     stage = load(awkward, precision, kernels)
@@ -153,7 +153,7 @@ def test_kernels_that_the_cpu_cannot_run_are_refused(awkward):
     ("kernels", "model", "precision"),
     [
         *(("neon", "A72", precision) for precision in ("f32", "f16", "bf16", "mxfp8", "nvfp4", "f7e3m3")),
-        ("neon-dot", "MAX", "mxfp4"),
+        *(("neon-dot", "MAX", precision) for precision in ("mxfp4", "int4")),
     ],
 )
 def test_neon_agrees_with_torch_on_an_emulated_cpu(awkward, kernels, model, precision, monkeypatch):

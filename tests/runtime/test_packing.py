@@ -53,7 +53,9 @@ def wide(tensor):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", ["f32", "f16", "mixed", "fp8", "mxfp8", "mxfp4", "nvfp4", "int8", "f7e3m3"])
+@pytest.mark.parametrize(
+    "name", ["f32", "f16", "mixed", "fp8", "mxfp8", "mxfp4", "nvfp4", "int8", "int4", "f7e3m3"]
+)
 def test_packing_on_disk_while_loading_and_at_once_agree(tmp_path, monkeypatch, name, dtype):
     monkeypatch.setattr(pack, "_ELEMENTS", 700)
     raw, packed, told = checkpoint(tmp_path / "raw", dtype), tmp_path / "packed", []

@@ -191,7 +191,7 @@ def _node(login: str | None, report: Report, addr: str, folder: str) -> str:
         f"  ssh: {_quoted(login)}" if login else "  # No `ssh`: it runs on this machine.",
         f"  ckpt_dir: ~/models/{folder}  # its part of the weights",
         f"  device: {device}",
-        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or nvfp4 to fit more",
+        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or int4 to fit more",
         f"  # max_ram_gb: {max(1, memory['available'] // 2_000_000_000)}",
     ]
     return "".join(f"    {line}\n" for line in lines)

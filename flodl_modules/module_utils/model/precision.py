@@ -78,7 +78,7 @@ class Precision:
         return shape[0] * (codes + scales * SCALE_WIDTHS.get(self.scale or "", 0))
 
 
-E4M3, E5M2, E2M1, INT8 = Element(4, 3), Element(5, 2), Element(2, 1), Element(0, 7)
+E4M3, E5M2, E2M1, INT8, INT4 = Element(4, 3), Element(5, 2), Element(2, 1), Element(0, 7), Element(0, 3)
 
 
 def _packed(name: str, element: Element, block: int = 0, scale: str | None = None) -> Precision:
@@ -95,6 +95,7 @@ _NAMED = {
         _packed("mxfp8", E4M3, 32, "e8m0"),
         _packed("mxfp4", E2M1, 32, "e8m0"),
         _packed("nvfp4", E2M1, 16, "e4m3"),
+        _packed("int4", INT4, 32, "f16"),
         _packed("int8", INT8, 32, "f16"),
     )
 }

@@ -12,7 +12,8 @@ low nibbles of 16 bytes and elements 16 to 31 the high ones.
 
     e8m0  uint8    2^(byte - 127); by the OCP MX rule, 2^(floor(log2 amax) - floor(log2 largest element))
     e4m3  uint8    an E4M3 code, for NVFP4's blocks of 16: amax / 6 / the tensor's scale
-    f16   float16  amax / 127, for int8, as in GGML's Q8_0
+    f16   float16  amax / 127, for int8, as in GGML's Q8_0. For int4, whose codes are -8 to 7, the best of a
+                   few by squared error. Its sign is opposite to that of the block's largest weight.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flodl_modules.module_utils.model.precision import E4M3, E5M2, GROUP, Element, Precision
+from flodl_modules.module_utils.model.precision import E4M3, E5M2, GROUP, INT4, Element, Precision
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
@@ -34,13 +35,16 @@ _IEEE = (E5M2, Element(3, 4))  # the highest exponent means infinity or NaN
 _DROPPED = 15  # the low bits of an f32, of which rounding only needs to know whether one is set
 E8M0_VALUES: Floats = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
 _TINY = np.finfo(np.float32).tiny
+_LARGEST_F16 = float(np.finfo(np.float16).max)
+_INT4_PEAKS = (-8, -7, -7.5, -8.5)  # where a block's largest weight may fall. GGML's Q4_0 has the first
 
 
 @functools.cache
 def values(element: Element) -> Floats:
     """The value of each code."""
     if not element.exponent:
-        return np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
+        half = 1 << element.mantissa
+        return np.roll(np.arange(-half, half, dtype=np.float32), half)
     steps, bias = 1 << element.mantissa, (1 << element.exponent - 1) - 1
     exponent, mantissa = np.divmod(np.arange(1 << element.bits - 1), steps)
     positive = np.ldexp((exponent > 0) + mantissa / steps, np.maximum(exponent, 1) - bias)
@@ -112,9 +116,10 @@ def pack_rows(precision: Precision, rows: Floats, tensor_scale: float) -> tuple[
     if not precision.block:
         return _join(encode(element, rows / np.float32(tensor_scale)), element.bits), None
     blocks = rows.reshape(-1, precision.block)
-    scales, divisors = _block_scales(precision, _amax(blocks), np.float32(tensor_scale))
+    scales, divisors = _block_scales(precision, blocks, np.float32(tensor_scale))
     divisors[divisors == 0] = np.inf  # a block too small for its scale's type is all zeros
-    codes = encode(element, blocks / divisors[:, None])
+    steps = blocks / divisors[:, None]
+    codes = _round_int4(steps).astype(np.int8).view(np.uint8) if element == INT4 else encode(element, steps)
     return _join(codes.reshape(count, -1), element.bits), scales.reshape(count, -1)
 
 
@@ -124,18 +129,42 @@ def _amax(blocks: Floats) -> Floats:
     return amax
 
 
-def _block_scales(precision: Precision, amax: Floats, tensor: np.float32) -> tuple[NDArray[Any], Floats]:
+def _round_int4(numbers: Floats) -> Floats:
+    """In place."""
+    return np.rint(numbers, out=numbers).clip(-8, 7, out=numbers)
+
+
+def _int4_scales(blocks: Floats) -> Floats:
+    """Round each block in a few ways, fit a scale to each by least squares, and keep the best."""
+    columns = blocks.T.copy()
+    low, high = columns.min(0), columns.max(0)
+    peaks = np.where(high > -low, high, low)
+    columns /= np.where(peaks, peaks, 1)
+    scales: Floats = np.zeros_like(peaks)
+    best = np.zeros_like(peaks)
+    for place in _INT4_PEAKS:
+        codes = _round_int4(columns * np.float32(place))
+        products = np.einsum("ij,ij->j", codes, columns)
+        fitted = products / np.einsum("ij,ij->j", codes, codes).clip(1)
+        explained = fitted * products  # the block's sum of squares, less the squared error
+        scales, best = np.where(explained > best, fitted, scales), np.maximum(explained, best)
+    scales *= peaks
+    return scales
+
+
+def _block_scales(precision: Precision, blocks: Floats, tensor: np.float32) -> tuple[NDArray[Any], Floats]:
     """The scales as they are stored, and what each block must be divided by."""
     assert precision.element
     top = largest(precision.element)
     if precision.scale == "e8m0":
-        exponents = (amax.view(np.int32) >> 23) - math.floor(math.log2(top))
+        exponents = (_amax(blocks).view(np.int32) >> 23) - math.floor(math.log2(top))
         codes = exponents.clip(0, 254).astype(np.uint8)
         return codes, E8M0_VALUES[codes]
     if precision.scale == "e4m3":
-        codes = encode(E4M3, amax / np.float32(top) / tensor)
+        codes = encode(E4M3, _amax(blocks) / np.float32(top) / tensor)
         return codes, values(E4M3)[codes] * tensor
-    halves = np.minimum(amax / np.float32(top), np.finfo(np.float16).max).astype(np.float16)
+    exact = _int4_scales(blocks) if precision.element == INT4 else _amax(blocks) / np.float32(top)
+    halves = exact.clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
     return halves, halves.astype(np.float32)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flodl_modules.module_utils.model.precision import E4M3, Element, Precision
+from flodl_modules.module_utils.model.precision import E4M3, INT8, Element, Precision
 
 from .codec import E8M0_VALUES, planes, values
 
@@ -34,10 +34,10 @@ class Packed:
         element = self.format.element
         assert element
         codes = self.codes[rows]
-        if element.exponent:
-            wide = _look_up(value_table(element, self.device), _split(codes, element.bits))
-        else:
+        if element == INT8:
             wide = codes.view(torch.int8).float()
+        else:
+            wide = _look_up(value_table(element, self.device), _split(codes, element.bits))
         if self.scales is None:
             wide *= self.tensor_scale
         else:

@@ -11,7 +11,7 @@
 #define AHEAD 2048 // bytes of weights asked for before they are needed
 
 // As Kind in matrix.py, which also says how each is interleaved.
-enum { F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 };
+enum { F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 };
 
 typedef struct {
     int column;
@@ -42,7 +42,7 @@ typedef struct {
 INLINE int takes_bytes(int kind) { return kind >= INT8; }
 INLINE int takes_pairs(int kind) { return kind >= BF16_PAIRS && kind <= FP8_PAIRS; }
 INLINE int input_bytes(int kind) { return takes_bytes(kind) ? sizeof(Bytes) : BLOCK * (takes_pairs(kind) ? 2 : 4); }
-INLINE int offset_of(int kind) { return kind == INT8 ? INT8_OFFSET : FP4_OFFSET; }
+INLINE int offset_of(int kind) { return kind == INT8 ? INT8_OFFSET : kind == INT4 ? 8 : FP4_OFFSET; }
 
 // Tiles come in a few heights, and rows are padded to the next.
 INLINE int tile_height(int rows) { return rows <= 2 ? rows : rows <= 4 ? 4 : rows <= 8 && TALL > 8 ? 8 : TALL; }

@@ -28,7 +28,7 @@ _MOST_STRAYS = 1 / 256  # past this share, they take longer than a quarter of th
 
 
 class Kind(enum.IntEnum):
-    F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, MXFP4, NVFP4 = range(11)
+    F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 = range(12)
 
 
 PLAIN = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
@@ -49,7 +49,7 @@ def kind_of(weight: Tensor | Packed, pairs: bool) -> Kind:
     element = weight.format.element
     assert element
     if not element.exponent:
-        return Kind.INT8
+        return Kind.INT8 if element.bits == 8 else Kind.INT4
     if element == E2M1:
         return Kind.NVFP4 if weight.format.block == 16 else Kind.MXFP4
     if element.bits == 8 and element.exponent <= 5:
@@ -104,6 +104,8 @@ class Panels:
             self._describe(weight)
         for index, (source, place) in enumerate(zip(sources, self._places, strict=True)):
             _move(source, place, quartered=self._kind == Kind.FP8_PAIRS and index == 0)
+        if self._kind == Kind.INT4:  # the kernels read each code plus 8
+            self._places[0].view(torch.uint8).bitwise_xor_(0x88)
 
     def slim(self, code: ctypes.CDLL) -> int:
         """Shrink bf16 as slim.h describes, unless it has many strays. Returns the bytes still in use."""

@@ -16,8 +16,7 @@ static void to_bytes(int kind, const float *x, Bytes *out) {
         sums[k / 16] -= codes * offset_of(kind);
     }
     out->scale = largest / 127;
-    out->start[0] = __builtin_reduce_add(sums[0]), out->start[1] = __builtin_reduce_add(sums[1]);
-    out->start[2] = out->start[0] + out->start[1];
+    out->start[0] = first_sum(sums[0]), out->start[1] = first_sum(sums[1]), out->start[2] = first_sum(sums[0] + sums[1]);
 }
 
 // Put one of `count` rows where the tiles of `w` look for it, in the form that they take.

@@ -50,7 +50,7 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     }
 }
 
-// One block of INT8, MXFP4 or NVFP4. E2M1's values, doubled, are small whole numbers.
+// One block of INT8, INT4, MXFP4 or NVFP4. E2M1's values, doubled, are small whole numbers.
 INLINE void byte_block(int kind, int height, int width, int first, const byte *data, const Bytes *x, float *sums) {
     const signed char doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     const int parts = kind == NVFP4 ? 2 : 1, code_bytes = PANEL * (kind == INT8 ? 32 : 16);
@@ -61,26 +61,26 @@ INLINE void byte_block(int kind, int height, int width, int first, const byte *d
         ints sum[TALL][WIDEST];
         EACH_ROW EACH_VECTOR sum[m][v] = x[m].start[parts == 1 ? 2 : part];
         ROLLED for (int pass = 0; pass < (kind == INT8 ? 8 : 4); pass++) {
-            UNROLLED for (int nibble = 0; nibble < (kind == MXFP4 ? 2 : 1); nibble++) {
+            UNROLLED for (int nibble = 0; nibble < (kind == INT4 || kind == MXFP4 ? 2 : 1); nibble++) {
                 int high = nibble + part;
                 quads w[WIDEST];
                 EACH_VECTOR {
                     words word = AT(words, data + (pass * PANEL + ROW) * 4);
-                    w[v] = kind == INT8 ? AS(quads, word ^ INT8_OFFSET * 0x01010101u)
-                                        : look_up(table, AS(quads, word >> 4 * high & 0x0f0f0f0f));
+                    w[v] = AS(quads, kind == INT8 ? word ^ INT8_OFFSET * 0x01010101u : word >> 4 * high & 0x0f0f0f0f);
+                    if (kind >= MXFP4) w[v] = look_up(table, w[v]);
                 }
                 EACH_ROW {
                     quads four = AS(quads, (ints)AT(int, x[m].codes + 16 * high + 4 * pass));
-                    EACH_VECTOR sum[m][v] = dot4(sum[m][v], w[v], four, offset_of(kind));
+                    EACH_VECTOR sum[m][v] = dot4(sum[m][v], w[v], four, kind != INT8);
                 }
             }
         }
         const byte *scales = data + code_bytes;
         EACH_VECTOR {
-            floats scale = kind == INT8    ? from_f16(scales + ROW * 2)
+            floats scale = kind <= INT4    ? from_f16(scales + ROW * 2)
                            : kind == MXFP4 ? from_e8m0(scales + ROW)
                                            : from_e4m3(scales + part * PANEL + ROW);
-            EACH_ROW SUM = FMA(CONVERT(floats, sum[m][v]), scale * x[m].scale, SUM);
+            EACH_ROW SUM = FMA(CONVERT(floats, whole(sum[m][v], kind != INT8)), scale * x[m].scale, SUM);
         }
     }
 }
@@ -118,7 +118,7 @@ static void tile(int height, const Matrix *w, const byte *data, const void *x, f
 #define CASES(kind) CASE(kind, 1) CASE(kind, 2) CASE(kind, 4) CASE(kind, TALL)
 #endif
     switch (w->kind * 16 + height) {
-        CASES(F32) CASES(F16) CASES(BF16) CASES(PLANES) CASES(INT8) CASES(MXFP4) CASES(NVFP4)
+        CASES(F32) CASES(F16) CASES(BF16) CASES(PLANES) CASES(INT8) CASES(INT4) CASES(MXFP4) CASES(NVFP4)
 #if defined(__AVX512BF16__)
         CASES(BF16_PAIRS) CASES(BF16_SLIM) CASES(FP8_PAIRS)
 #else

@@ -54,8 +54,8 @@ INLINE shorts to_bf16(floats x) {
 // e to the x, within two units of the last place. Zero below -87.
 INLINE floats exp_of(floats x) {
     floats bounded = x > 88.0f ? (floats)88.0f : x;
-    floats shifted = FMA(bounded, (floats)1.44269504f, (floats)0x1.8p23f), whole = shifted - 0x1.8p23f;
-    floats rest = FMA(whole, (floats)2.12194440e-4f, FMA(whole, (floats)-0.693359375f, bounded));
+    floats shifted = FMA(bounded, (floats)1.44269504f, (floats)0x1.8p23f), power = shifted - 0x1.8p23f;
+    floats rest = FMA(power, (floats)2.12194440e-4f, FMA(power, (floats)-0.693359375f, bounded));
     const float terms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     floats series = 1 / 5040.0f;
     UNROLLED for (int term = 0; term < 7; term++) series = FMA(series, rest, (floats)terms[term]);
@@ -64,27 +64,30 @@ INLINE floats exp_of(floats x) {
 
 // dot4 adds four products of bytes to each lane. x86 wants one side unsigned, so weights are raised by an
 // offset, and the sum starts at minus the offset times the sum of the inputs.
+// A sum is `narrow` if it takes at most 32 products with 4-bit weights. AVX2 keeps such a sum in the two 16-bit
+// halves of its lane, until `whole` adds them.
 // look_up reads a table of 16 bytes, which is repeated to fill a vector.
 #if defined(__AVX512F__)
 #define INT8_OFFSET 128
 #define FP4_OFFSET 12
-INLINE ints dot4(ints sum, quads w, quads x, int offset) {
+INLINE ints dot4(ints sum, quads w, quads x, int narrow) {
     return (ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 INLINE quads look_up(quads table, quads index) { return (quads)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
 #elif defined(__AVX2__)
 #define INT8_OFFSET 0 // pairs of products would overflow 16 bits, so the sign moves to the input instead
 #define FP4_OFFSET 12
-INLINE ints dot4(ints sum, quads w, quads x, int offset) {
+INLINE ints dot4(ints sum, quads w, quads x, int narrow) {
     __m256i a = (__m256i)w, b = (__m256i)x;
-    __m256i pairs = offset ? _mm256_maddubs_epi16(a, b) : _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+    if (narrow) return (ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(a, b));
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
     return sum + (ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 INLINE quads look_up(quads table, quads index) { return (quads)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 #else
 #define INT8_OFFSET 0
 #define FP4_OFFSET 0
-INLINE ints dot4(ints sum, quads w, quads x, int offset) {
+INLINE ints dot4(ints sum, quads w, quads x, int narrow) {
     int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
 #if defined(__ARM_FEATURE_DOTPROD)
     return (ints)vdotq_s32((int32x4_t)sum, a, b);
@@ -94,4 +97,16 @@ INLINE ints dot4(ints sum, quads w, quads x, int offset) {
 #endif
 }
 INLINE quads look_up(quads table, quads index) { return (quads)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)index); }
+#endif
+
+// first_sum makes what a sum starts at from a term for each of LANES columns.
+#if LANES == 8
+INLINE int first_sum(ints terms) {
+    int low = terms[0] + terms[1] + terms[4] + terms[5], high = terms[2] + terms[3] + terms[6] + terms[7];
+    return (low & 0xffff) | (unsigned)high << 16;
+}
+INLINE ints whole(ints sum, int narrow) { return narrow ? (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) : sum; }
+#else
+INLINE int first_sum(ints terms) { return __builtin_reduce_add(terms); }
+INLINE ints whole(ints sum, int narrow) { return sum; }
 #endif
