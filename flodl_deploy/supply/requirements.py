@@ -14,7 +14,7 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.install.release import SCRIPT_ENVIRONMENTS
 from flodl_modules.module_utils.script.prepare import bad_requirement
-from flodl_modules.module_utils.system.torch_builds import BUILDS, Build, drives
+from flodl_modules.module_utils.system.torch_builds import BUILDS, Build, best_build, remedy
 
 from .target import OWN_PYTHONS, STANDALONE, Target
 from .wheels import companions
@@ -73,15 +73,15 @@ class Needs:
             return []
         if self.build == "mps":
             return [f"torch=={TORCH}"]
-        return [
-            f"torch=={TORCH}+{self.build}",
-            *([f"torch=={TORCH}"] if self.build in ("cpu", "cu130") else []),
-        ]
+        # `==` matches every build, such as +cpu, and `===` only PyPI's.
+        fallbacks = {"cpu": [f"torch=={TORCH}"], "cu130": [f"torch==={TORCH}"]}
+        return [f"torch=={TORCH}+{self.build}", *fallbacks.get(self.build, [])]
 
     @property
     def name(self) -> str:
         """The environment's name: the same on every control node, whatever versions the index offers."""
-        return f"{self.build or 'controller'}-{digest([self.requirements, self.torch])[:8]}"
+        torch = [one.replace("===", "==") for one in self.torch]  # as in the names that hosts already have
+        return f"{self.build or 'controller'}-{digest([self.requirements, torch])[:8]}"
 
     @property
     def size(self) -> Build:
@@ -118,7 +118,7 @@ class ScriptNeeds(Needs):
 
     @property
     def name(self) -> str:
-        return f"{SCRIPT_ENVIRONMENTS}{self.build}-{digest([self.wanted, self.torch])[:8]}"
+        return f"{SCRIPT_ENVIRONMENTS}{super().name}"
 
 
 def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
@@ -137,18 +137,10 @@ def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
 
 def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
     """The build that drives all of these GPUs."""
-    if not gpus:
-        return "cpu"
-    for name, build in BUILDS.items():
-        if all(drives(build, gpu) for gpu in gpus):
-            return name
+    if name := best_build(BUILDS, gpus):
+        return name
     found = ", ".join(
         f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
     )
-    raise refuse(
-        "no-torch-build",
-        f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}.",
-        "cu126 needs driver 525.60.13 and capability 5.0 to 9.0; cu130 needs driver 580 and capability 7.5 "
-        "or more. Upgrade the driver, use GPUs of one kind, or set device: cpu.",
-        permanent=True,
-    )
+    cause = f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}."
+    raise refuse("no-torch-build", cause, remedy(gpus), permanent=True)

@@ -58,7 +58,8 @@ class Target:
         if self.os == "darwin":
             tags = ["macosx_14_0"]
         else:
-            tags = [f"manylinux_2_{minor}" for minor in range(GLIBC[1], 4, -1)] + ["manylinux2014"]
+            tags = [f"manylinux_2_{minor}" for minor in range(GLIBC[1], 4, -1)]
+            tags += ["manylinux2014", "linux"]  # PyTorch gives triton-rocm the last
         platforms = [f"--platform={tag}_{self.machine}" for tag in tags]
         return [*platforms, f"--python-version={self.python}", "--implementation=cp", "--only-binary=:all:"]
 

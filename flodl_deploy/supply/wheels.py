@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import email
+import json
 import os
 import re
 import sys
@@ -26,6 +27,16 @@ from .target import Target
 PYTORCH_INDEX = "https://download.pytorch.org/whl/"
 ROUNDS = 6
 UNPACK_WAIT = 300.0  # pip says nothing while it unpacks a wheel
+# pip judges markers by the machine that it runs on, so for a Mac it would look for torch's Linux libraries.
+_PIP_WITH_MARKERS = """
+import contextlib, json, runpy, sys
+theirs = json.loads(sys.argv.pop(1))
+with contextlib.suppress(ImportError, AttributeError):
+    from pip._vendor.packaging import markers
+    environment = {**markers.default_environment(), **theirs}
+    markers.default_environment = environment.copy
+runpy.run_module("pip", run_name="__main__", alter_sys=True)
+"""
 
 
 class Unavailable(Refusal):
@@ -44,7 +55,7 @@ class WheelDownloader:
         """Fill `folder` with the requirements and all that they need on the target."""
         # The torch that is here also serves any package that asks for one, or pip would fetch its own.
         extra = [*self._torch(folder, torch, requirements), f"--find-links={folder}", torch] if torch else []
-        # pip judges markers by the interpreter that runs it, so we judge them again for the target.
+        # A pip that does not take the target's markers leaves wheels out, so we judge them again.
         asked: list[str] = []
         for _ in range(ROUNDS):
             missing = sorted(set(lacking(folder, [*requirements, *filter(None, [torch])], self.target)))
@@ -94,7 +105,7 @@ class WheelDownloader:
                 progress.on_line(line)
 
             download = ["download", f"--dest={pool}", *self.target.pip_arguments(), *arguments]
-            _run_pip(download, pool, str(self.target), self.only_from, self.stall, on_line)
+            _run_pip(download, pool, self.target, self.only_from, self.stall, on_line)
             for wheel in pool.glob("*.whl"):
                 if wheel.name not in spare:
                     wheel.replace(folder / wheel.name)
@@ -105,7 +116,7 @@ def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: 
     arguments = ["install", "--no-deps", "--no-compile", "--no-user", "--only-binary=:all:"]
     arguments += [f"--target={folder}", requirement]
     patience = max(stall, UNPACK_WAIT)
-    _run_pip(arguments, folder, "the control node", only_from, patience, _Progress(say).on_line)
+    _run_pip(arguments, folder, None, only_from, patience, _Progress(say).on_line)
 
 
 def companions(requirements: Iterable[str]) -> list[str]:
@@ -153,10 +164,18 @@ def _requires(wheel: Path) -> list[Requirement]:
 
 
 def _run_pip(
-    arguments: Sequence[str], scratch: Path, target: str, only_from: Path | None, stall: float, on_line: Say
+    arguments: Sequence[str],
+    scratch: Path,
+    host: Target | None,
+    only_from: Path | None,
+    stall: float,
+    on_line: Say,
 ) -> None:
+    """Run pip for that host's platform, or else for this machine."""
+    target = host or "the control node"
+    pip = ["-P", "-c", _PIP_WITH_MARKERS, json.dumps(host.markers())] if host else ["-m", "pip"]
     env = {**os.environ, "TMPDIR": str(scratch), "PIP_QUIET": "0"}  # we read what it says
-    command = [sys.executable, "-m", "pip", *arguments, "--disable-pip-version-check", "--no-input"]
+    command = [sys.executable, *pip, *arguments, "--disable-pip-version-check", "--no-input"]
     command += ["--progress-bar=raw", "--retries=2", f"--timeout={min(stall / 4, 30):g}"]
     if only_from:
         env["PIP_CONFIG_FILE"] = os.devnull

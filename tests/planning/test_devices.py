@@ -116,6 +116,7 @@ def test_a_discovered_node_takes_the_roomiest_card_that_torch_drives_or_else_the
         ([], "cpu", "+cpu"),
         ([gpu()], "cu130", "+cu130"),
         ([gpu(arch="sm_120")], "cu130", "+cu130"),
+        ([gpu(arch="sm_120", driver="570.1")], "cu129", "+cu129"),
         ([gpu(driver="550.54.14")], "cu126", "+cu126"),
         ([gpu(arch="sm_61")], "cu126", "+cu126"),
         ([gpu(vendor="amd", arch="gfx1100", driver=None)], "rocm7.2", "+rocm7.2"),
@@ -129,7 +130,7 @@ def test_the_torch_build_fits_the_cards_and_the_driver(gpus, build, torch):
 
 @pytest.mark.parametrize(
     "gpus",
-    [[gpu(driver="470.86")], [gpu(arch="sm_61"), gpu(arch="sm_120")], [gpu(arch="sm_120", driver="570.1")]],
+    [[gpu(driver="470.86")], [gpu(arch="sm_61"), gpu(arch="sm_120")], [gpu(vendor="amd", arch="gfx906")]],
 )
 def test_cards_that_no_build_drives_are_refused(gpus):
     with pytest.raises(Refusal, match="no-torch-build"):

@@ -1,6 +1,6 @@
 import pytest
 
-from .support import GIB, ROCM, codes, offered, told
+from .support import GIB, ROCM, codes, offered, smi_row, told
 
 
 def test_nodes_sort_as_numbers_and_versions_print_as_hex(machine):
@@ -96,3 +96,34 @@ def test_flodl_needs_the_systems_runtime_and_a_pipeline_brings_its_own(machine):
     assert codes(machine.probe()) == ["rocm-runtime-missing"]
     assert machine.probe({"ROCM_PATH": str(machine.root / "elsewhere")})["ready"]
     assert machine.probe_nodes("rocm")["ready"]
+
+
+@pytest.mark.parametrize("lacking", [None, "dev/kfd", "opt/rocm/lib/libhsa-runtime64.so.1"])
+@pytest.mark.parametrize("asked", [{}, {"devices": [0]}, {"training": False, "script": True}])
+def test_a_ryzens_graphics_never_keep_an_nvidia_host_from_training(machine, lacking, asked):
+    machine.nvidia(smi_row())
+    machine.kfd_node(1, 100306)
+    if lacking:
+        (machine.root / lacking).unlink()
+
+    report = machine.probe(skip_libtorch=True, **asked)
+
+    assert [gpu["vendor"] for gpu in report["gpus"] if gpu["offered"]] == ["nvidia"]
+    assert not [one for one in report["findings"] if "AMD" in one["cause"] and one["severity"] != "notice"]
+    assert codes(report) == []
+
+
+def test_an_amd_gpu_without_its_driver_only_warns_beside_an_nvidia_card(machine):
+    machine.nvidia(smi_row())
+    machine.card_on_bus("0x1002")
+
+    report = machine.probe(skip_libtorch=True)
+
+    assert (codes(report), "amd-driver-missing" in codes(report, "warning")) == ([], True)
+
+
+def test_an_older_note_that_lists_gfx906_does_not_cover_it(machine):
+    machine.kfd_node(1, 90006)
+    machine.libtorch("rocm70", f"gfx900 gfx906 {ROCM}")
+
+    assert codes(machine.probe()) == ["libtorch-gpu-not-covered"]

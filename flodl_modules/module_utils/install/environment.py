@@ -39,8 +39,16 @@ def environment_faults(folder: Path) -> list[str]:
         return [f"{MARKER} is missing"]
     if not python.exists() or os.path.realpath(python) != marker["python"]:
         return ["its Python is missing or was replaced"]
+    if other := _other_torch(folder):
+        return [f"it holds {other}"]
     standalone = _python_faults(Path(marker["standalone"])) if marker["standalone"] else []
     return damage(folder, marker["stamps"]) + [f"its Python's {fault}" for fault in standalone]
+
+
+def _other_torch(folder: Path) -> str | None:
+    """The first release could put any build of torch into an environment that is named for cu130."""
+    notes = folder.glob("lib/python*/site-packages/torch-*+*.dist-info") if "cu130-" in folder.name else ()
+    return next((note.stem for note in notes if "+cu" not in note.name), None)
 
 
 def is_built(folder: Path) -> bool:

@@ -104,6 +104,8 @@ def look_at_libtorch(request: Request, account: Account, home: Path) -> Seen:
     archs = _compiled_archs(folder) or info.get("archs")
     if not archs and known:
         archs = known.archs_on(os.uname().machine)
+    if archs and known:  # the first release noted these for ROCm's downloads, which do not run on them
+        archs = archs.replace("gfx900 gfx906 ", "")
     if "archs" not in info:
         cause = f"{folder / '.arch'} has no archs= line, which floDl needs."
         fix = "Add the line, with the archs that this build has kernels for"

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Collection, Mapping, Sequence
+
+from .gpus.gpu import Gpu
+from .variants import ROCM_ARCHS, coverage, driver_suffices, gfx_override
+
+ANY = "*"
 
 
 @dataclass(frozen=True)
@@ -13,31 +18,68 @@ class Build:
     vendor: str | None
     wheel_bytes: float  # about what it takes to download, with all that it needs
     installed_bytes: float
-    driver: tuple[int, ...] = ()  # the oldest NVIDIA driver that runs it
-    capabilities: range = range(0)  # 86 is compute capability 8.6
+    archs: Mapping[str, str] = field(default_factory=dict)  # those that it has kernels for, by the host's CPU
+    cuda: str | None = None
 
 
-BUILDS = {  # of one vendor, the best comes first
+# Of one vendor, the best comes first. cu129 is for Blackwell on drivers that are too old for CUDA 13.
+BUILDS = {
     "cpu": Build(None, 0.3e9, 1.2e9),
-    "cu130": Build("nvidia", 3.0e9, 6.0e9, (580,), range(75, 1000)),
-    "cu126": Build("nvidia", 3.5e9, 7.0e9, (525, 60, 13), range(50, 100)),
-    "rocm7.2": Build("amd", 6.5e9, 16.0e9),
-    "xpu": Build("intel", 2.5e9, 8.0e9),
+    "cu130": Build(
+        "nvidia",
+        3.0e9,
+        6.0e9,
+        {"x86_64": "7.5 8.0 8.6 9.0 10.0 12.0+PTX", "aarch64": "8.0 9.0 10.0 11.0 12.0+PTX"},
+        "13.0",
+    ),
+    "cu126": Build(
+        "nvidia", 3.5e9, 7.0e9, {"x86_64": "5.0 6.0 7.0 7.5 8.0 8.6 9.0", "aarch64": "8.0 9.0"}, "12.6"
+    ),
+    "cu129": Build(
+        "nvidia",
+        4.5e9,
+        9.0e9,
+        {"x86_64": "7.5 8.0 8.6 9.0 10.0 12.0", "aarch64": "8.0 9.0 10.0 12.0"},
+        "12.9",
+    ),
+    "rocm7.2": Build("amd", 6.5e9, 16.0e9, {"x86_64": ROCM_ARCHS}),
+    "xpu": Build("intel", 2.5e9, 8.0e9, {"x86_64": ANY}),
     "mps": Build("apple", 0.2e9, 0.8e9),  # the one build that there is for macOS
 }
 
 
 def drives(build: Build, gpu: Mapping[str, Any]) -> bool:
+    """Whether the build has kernels for this GPU of a probe's report, and its driver can run them."""
+    if not _has_kernels(build, gpu):
+        return False
+    return not (build.cuda and gpu.get("driver")) or driver_suffices(gpu["driver"], build.cuda or "")
+
+
+def _has_kernels(build: Build, gpu: Mapping[str, Any]) -> bool:
     if build.vendor != gpu["vendor"]:
         return False
-    if build.vendor != "nvidia":
-        return True
-    driver = tuple(int(part) for part in (gpu.get("driver") or "").split(".") if part.isdigit())
-    capability = int("".join(filter(str.isdigit, gpu["arch"])))
-    return capability in build.capabilities and (not driver or driver >= build.driver)
+    archs = build.archs.get(gpu.get("machine", "x86_64"), "") if build.archs else ANY
+    return archs == ANY or bool(coverage(archs, _card(gpu)))
+
+
+def _card(gpu: Mapping[str, Any]) -> Gpu:
+    return Gpu(0, "", gpu["vendor"], gpu["arch"], 0, runs_as=gpu.get("runs_as"))
 
 
 def best_build(names: Collection[str], gpus: Sequence[Mapping[str, Any]]) -> str | None:
     """Of the builds named, the best that drives all these GPUs. Any of them runs on a CPU."""
     fitting = (name for name, build in BUILDS.items() if all(drives(build, gpu) for gpu in gpus))
     return next((name for name in fitting if name in names), None)
+
+
+def remedy(gpus: Sequence[Mapping[str, Any]]) -> str:
+    """What to do about GPUs that no one build drives."""
+    if any(all(_has_kernels(build, gpu) for gpu in gpus) for build in BUILDS.values()):
+        return "Upgrade the driver to branch 580 or newer, or use the CPU."
+    lost = [gpu for gpu in gpus if not any(_has_kernels(build, gpu) for build in BUILDS.values())]
+    if not lost:
+        return "Use GPUs of one kind, or the CPU."
+    if override := gfx_override([_card(gpu) for gpu in gpus]):
+        return f"Set HSA_OVERRIDE_GFX_VERSION={override} in `env`."
+    archs = ", ".join(dict.fromkeys(gpu.get("runs_as") or gpu["arch"] for gpu in lost))
+    return f"PyTorch publishes no kernels for {archs} on this platform. Use other GPUs, or the CPU."

@@ -19,12 +19,12 @@ TOOLKIT_DRIVERS = {
 }  # fmt: skip
 
 # RDNA 2 chips share one instruction set. No other override is safe enough to suggest.
-GFX_OVERRIDES = {f"gfx103{step}": "10.3.0" for step in "123456"}
+RDNA2 = {f"gfx103{step}" for step in "0123456"}
 
-ROCM_ARCHS = (
-    "gfx900 gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 "
-    "gfx1150 gfx1151 gfx1200 gfx1201"
-)
+# PyTorch also compiles for gfx900, gfx906 and lately gfx1103, but ROCm's matrix products do not run there.
+ROCM_ARCHS = "gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1150 gfx1151 gfx1200 gfx1201"
+# A Jetson of these capabilities runs only kernels that were compiled for that very one.
+JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def coverage(archs: str, gpu: Gpu) -> str | None:
         if not entry:
             continue
         built, suffix = (int(entry[2]), int(entry[3])), entry[4]
-        in_family = have == built if suffix == "a" else have[0] == built[0] and have >= built
+        exact = suffix == "a" or have in JETSONS
+        in_family = have == built if exact else have[0] == built[0] and have >= built
         if in_family and entry[1] != "compute_":
             return "native"
         if (entry[5] or entry[1] == "compute_") and (in_family if suffix else have >= built):
@@ -99,6 +100,11 @@ def coverage(archs: str, gpu: Gpu) -> str | None:
 def covering(gpus: Sequence[Gpu], machine: str) -> Variant | None:
     """The best download that runs on all these GPUs."""
     return next((one for one in VARIANTS if all(coverage(one.archs_on(machine), gpu) for gpu in gpus)), None)
+
+
+def gfx_override(gpus: Sequence[Gpu]) -> str | None:
+    """The HSA_OVERRIDE_GFX_VERSION under which ROCm's builds run on all these GPUs, if a safe one exists."""
+    return "10.3.0" if all(gpu.arch in RDNA2 for gpu in gpus) else None
 
 
 def judge_libtorch(
@@ -188,9 +194,8 @@ def _remedy(gpus: list[Gpu], machine: str, installed: str = "") -> str:
         )
     if variant:
         return f"Use {variant.name}, which covers {listed(gpus)}."
-    overrides = {GFX_OVERRIDES.get(gpu.arch) for gpu in gpus if not covering([gpu], machine)}
-    if len(overrides) == 1 and None not in overrides and all(gpu.arch.startswith("gfx103") for gpu in gpus):
-        return f"Set HSA_OVERRIDE_GFX_VERSION={overrides.pop()} in `env`, with a ROCm variant."
+    if override := gfx_override(gpus):
+        return f"Set HSA_OVERRIDE_GFX_VERSION={override} in `env`, with a ROCm variant."
     if any(gpu.vendor != "nvidia" for gpu in gpus):
         return f"No download covers {listed(gpus)}. Leave out what is not covered with `devices`."
     archs = ";".join(dict.fromkeys(f"{gpu.arch[3:-1]}.{gpu.arch[-1]}" for gpu in gpus))

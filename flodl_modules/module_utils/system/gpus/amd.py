@@ -48,7 +48,7 @@ def detect_amd(root: Path, user: str, *, needs_runtime: bool) -> Detected:
         _no_runtime(root, listed(cards)) if needs_runtime else None
     )
     if fault:
-        return Detected(faults=[*found.faults, fault])
+        return Detected(faults=[*found.faults, fault], unusable=found.gpus)
     found.faults += apply_override(found.gpus)
     return found
 

@@ -46,12 +46,34 @@ def look_at_gpus(request: Request, user: str) -> Seen:
     gpus = [gpu for found in detected.values() for gpu in found.gpus]
     for vendor, found in detected.items():
         faults = found.faults + apply_masks(vendor, found.gpus, os.environ)
+        if vendor == "amd" and _runs_on_nvidia(detected["nvidia"].gpus, request):
+            faults = _beside_nvidia(found, faults)
         findings += [weigh(fault, vendor, request) for fault in faults]
     _budget(gpus, memory(root), request.gpu_ram_share)
     findings += _choose(gpus, request)
     if not any(finding.severity == ERROR for finding in findings):  # a broken driver is never "no GPU"
         findings += _shortfall(gpus, request)
     return Seen({"gpus": [gpu.to_json() for gpu in gpus]}, findings)
+
+
+def _runs_on_nvidia(cards: Sequence[Gpu], request: Request) -> bool:
+    """One build of torch drives one vendor's GPUs, and that is NVIDIA's unless the file asks for AMD's."""
+    asked = [request.libtorch_wanted or "", *(one for node in request.node_devices.values() for one in node)]
+    offered = [
+        gpu for gpu in cards if gpu.offered and (request.devices is None or gpu.index in request.devices)
+    ]
+    return bool(offered) and not any(name.startswith("rocm") for name in asked)
+
+
+def _beside_nvidia(amd: Detected, faults: Sequence[Finding]) -> list[Finding]:
+    """The faults of AMD GPUs that the job will not use. Those of a processor's own graphics do not count."""
+    gpus = [*amd.gpus, *amd.unusable]
+    if not gpus or not all(gpu.unified for gpu in gpus):
+        return [replace(one, severity=WARNING) if one.severity == ERROR else one for one in faults]
+    for gpu in gpus:
+        gpu.offered = False
+    cause = f"{listed(gpus)} is integrated and this host has NVIDIA cards, so it is not offered."
+    return [Finding("gpu-integrated-skipped", cause, "", NOTICE)]
 
 
 def _detect_apple(root: Path) -> Detected:

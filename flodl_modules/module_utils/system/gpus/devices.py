@@ -6,7 +6,7 @@ from typing import Mapping, Sequence
 
 from ...base.findings import Finding
 from ...base.looks import listed
-from ..torch_builds import BUILDS, drives
+from ..torch_builds import BUILDS, drives, remedy
 from .gpu import VENDOR_NAMES, Gpu
 
 DEVICE_VENDORS = {"cuda": "nvidia", "rocm": "amd", "metal": "apple", "oneapi": "intel"}
@@ -49,6 +49,6 @@ def judge_devices(asked: Mapping[str, Sequence[str]], offered: Sequence[Gpu]) ->
             findings.append(Finding("gpu-missing", f"{takes}; this host offers {len(theirs)}.", fix))
         elif max(sum(drives(build, gpu.to_json()) for gpu in theirs) for build in BUILDS.values()) < need:
             cause = f"{takes}, and no build of torch drives that many of {listed(theirs)}"
-            fix = "Upgrade the driver, use newer GPUs of one kind, or set `device: cpu`."
+            fix = remedy([gpu.to_json() for gpu in theirs])
             findings.append(Finding("no-torch-build", f"{cause} under driver {theirs[0].driver}.", fix))
     return findings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Gpu:
     unified: bool = False  # its memory is the host's RAM
     offered: bool = True
     runs_as: str | None = None  # the arch that HSA_OVERRIDE_GFX_VERSION makes it claim
+    machine: str = field(default_factory=platform.machine)  # its host's CPU: builds for Arm cover fewer GPUs
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Gpu:
@@ -42,6 +44,7 @@ class Gpu:
 class Detected:
     gpus: list[Gpu] = field(default_factory=list)
     faults: list[Finding] = field(default_factory=list)
+    unusable: list[Gpu] = field(default_factory=list)  # seen, but kept out of `gpus` by a fault
 
 
 def cards_on_bus(root: Path, vendor_id: str) -> list[str]:
