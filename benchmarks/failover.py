@@ -4,7 +4,8 @@
 
 Needs root. Each fault strikes one of three stages that has a standby, at f32. The pause is the longest gap
 between two tokens. Its bound is measured just before: the time to prefill a new prompt as long, plus
-20 token times, plus the heartbeat limit where the node falls silent. Exits 1 if any target is missed.
+20 token times, plus the heartbeat limit where the node falls silent. Speculation is off, so that tokens
+come evenly and an answer outlasts its fault. Exits 1 if any target is missed.
 """
 
 import argparse
@@ -94,7 +95,7 @@ def main() -> int:
         online = Project(Path(scratch, "fetch"), cache)
         online.write(SMOL, [node("stage.invalid")])
         online.cli("fetch")  # the test hosts and their control side have no internet
-        with Bed(4) as bed, deployed(bed, Path(scratch, "lab"), cache, SMOL) as lab:
+        with Bed(4) as bed, deployed(bed, Path(scratch, "lab"), cache, SMOL, speculation=False) as lab:
             return int(not run(lab, options.faults, random.Random(options.seed)))
 
 

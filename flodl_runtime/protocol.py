@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 VERSION = 3
-MAX_MESSAGE = 64 << 10
+MAX_MESSAGE = 64 << 10  # from any peer but a controller that has proved the token: steps have no limit
+MAX_SAMPLED = MAX_MESSAGE // 16  # tokens in a step's result
+SAMPLED = -1  # among a step's tokens: the one that the run's slot sampled last. Only for a lone stage.
 HELLO_TIMEOUT = 5.0
 SILENCE_LIMIT = 5.0
 LOADING_SILENCE_LIMIT = 60.0  # importing torch from a slow disk stops every Python thread
@@ -56,10 +58,26 @@ class Step:
     def count(self) -> int:
         return sum(run.count for run in self.runs)
 
+    def to_json(self, *, first: bool, last: bool) -> Message:
+        """What one stage needs of it. Runs are arrays, as a step passes for every token."""
+        runs = [
+            (
+                run.slot,
+                run.position,
+                run.count,
+                [(how.temperature, how.top_p, how.top_k, how.draw) for how in run.sampling] if last else (),
+                run.first_block,
+                run.blocks,
+            )
+            for run in self.runs
+        ]
+        return {"id": self.id, "runs": runs, "tokens": self.tokens if first else None, "copies": self.copies}
+
     @classmethod
     def from_json(cls, data: Message) -> Step:
         runs = [
-            Run(**{**run, "sampling": [Sampling(**how) for how in run["sampling"]]}) for run in data["runs"]
+            Run(slot, position, count, [Sampling(*how) for how in sampling], first_block, blocks)
+            for slot, position, count, sampling, first_block, blocks in data["runs"]
         ]
         return cls(data["id"], runs, data["tokens"], data["copies"])
 
@@ -98,8 +116,11 @@ class Vitals:
     awaits: list[int] | None = None  # the epoch and step whose hidden states it is waiting for
 
 
+_ENCODER = json.JSONEncoder(default=vars, separators=(",", ":"), check_circular=False)
+
+
 def encode(kind: str, **fields: Any) -> str:
-    return json.dumps({"type": kind, **fields}, default=vars, separators=(",", ":"))
+    return _ENCODER.encode({"type": kind, **fields})
 
 
 def decode(data: str | bytes) -> Message:

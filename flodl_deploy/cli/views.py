@@ -119,6 +119,13 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
     requests = "{running} running, {waiting} waiting".format(**state["requests"])
     figures = f"epoch {state['epoch']}; failovers: {state['failovers']}; requests: {requests}"
     print(f"{state['cluster']} {serving} {state['model']['name']} ({figures})")
+    if (cache := state.get("cache")) and cache["blocks"]:
+        used, size, cached = (cache[key] * cache["block_tokens"] for key in ("used", "blocks", "cached"))
+        drafts = "{accepted} of {drafted}".format(**state["drafts"])
+        print(
+            f"KV cache: {used} of {size} tokens in use, {cached} kept as prefixes; "
+            f"preemptions: {cache['preemptions']}; drafted tokens accepted: {drafts}"
+        )
     print_table([_HEADING, *map(_row, state["stages"])])
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")

@@ -67,6 +67,7 @@ class Pipeline:
     context: int | None = None  # unset: 4096, or the model's limit where that is lower
     max_requests: int = 2
     heartbeat_timeout: float = 5.0
+    speculation: bool = True
     serve_weights: bool = False  # the controller's host keeps the whole model, for any node to fetch
     retired: tuple[str, ...] = ()  # the nodes that `drain` has made draining, by addr
     reserve_ram_gb: float = 0.5

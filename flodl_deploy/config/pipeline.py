@@ -171,6 +171,7 @@ def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
         max_requests=block.get("max_requests", Pipeline.max_requests),
         reserve_ram_gb=float(block.get("reserve_ram_gb", Pipeline.reserve_ram_gb)),
         rng_seed=block.get("rng_seed"),
+        speculation=block.get("speculation", Pipeline.speculation),
         optimize=objective.get("optimize", Pipeline.optimize),
         hop_secs=float(objective["hop_secs"]) if "hop_secs" in objective else None,
         kv_bytes_per_layer_token=objective.get("kv_bytes_per_layer_token"),

@@ -16,7 +16,7 @@ from ..config import Node
 from .machines import Gpu, Machine, gpu_name
 
 Range = tuple[int, int]
-CONTROLLER_BYTES = 135_000_000  # Python, the web server, transformers and the requests in flight
+CONTROLLER_BYTES = 190_000_000  # Python, the web server, transformers and a full queue of requests
 TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the controller reads it
 
 

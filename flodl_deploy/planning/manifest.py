@@ -130,6 +130,7 @@ class Blueprint:
             "certificate": certificate_digest(self.cluster),
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
+            "speculation": self.pipeline.speculation,
             "seed": seeds[-1] if seeds else self.pipeline.rng_seed,
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],

@@ -26,7 +26,7 @@ def connect(controller: tuple[str, int], token: str, node: Message) -> Iterator[
     """An admitted connection, on which both ends have proved the token. Open admission needs none."""
     context = host_credentials(token).client_context() if token else anonymous_context()
     try:
-        connection = _open(controller, context)
+        connection = _open(controller, context, None if token else MAX_MESSAGE)
     except ssl.SSLCertVerificationError:
         raise _mismatch(controller, node) from None
     with connection:
@@ -39,7 +39,7 @@ def _mismatch(controller: tuple[str, int], node: Message) -> Refusal:
     """Dial again with no token and only this host's name, so that the controller can log the refusal too."""
     name = {key: node[key] for key in ("version", "cluster", "addr", "host") if key in node}
     try:
-        with _open(controller, anonymous_context()) as connection:
+        with _open(controller, anonymous_context(), MAX_MESSAGE) as connection:
             connection.send(encode("hello", node=name, token_differs=True))
             _expect(decode(connection.recv(HELLO_TIMEOUT)), "refused")
     except Refusal as refusal:
@@ -54,7 +54,7 @@ def _mismatch(controller: tuple[str, int], node: Message) -> Refusal:
     )
 
 
-def _open(controller: tuple[str, int], context: ssl.SSLContext) -> ClientConnection:
+def _open(controller: tuple[str, int], context: ssl.SSLContext, max_size: int | None) -> ClientConnection:
     stream = socket.create_connection(controller, HELLO_TIMEOUT)
     stream.settimeout(None)
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -68,7 +68,7 @@ def _open(controller: tuple[str, int], context: ssl.SSLContext) -> ClientConnect
         open_timeout=HELLO_TIMEOUT,
         ping_interval=None,
         close_timeout=0.2,
-        max_size=MAX_MESSAGE,
+        max_size=max_size,
     )
 
 

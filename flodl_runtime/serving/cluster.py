@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import blocks_for
 
 from ..control import clock
 from ..process import log
@@ -93,6 +94,8 @@ class Cluster:
         return member
 
     def hear(self, member: StageMember, message: Message) -> None:
+        if message["type"] == "loaded" and message["blocks"] < blocks_for(self.config.context):
+            raise ValueError("a request could wait for blocks for ever")
         if message["type"] in ("pong", "offer", "loaded"):
             self.membership.hear(member, message)
             if message["type"] == "offer" and (timer := self._awaited.pop(member.addr, None)):

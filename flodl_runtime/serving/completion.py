@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 
+from .jobs import GenerationJob
 from .metrics import RequestMeter
-from .scheduler import GenerationJob, Scheduler
+from .scheduler import Scheduler
 from .text import TextCodec
 
 
@@ -20,6 +21,8 @@ class StopStrings:
         self.found = False
 
     def push(self, piece: str, *, last: bool = False) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         # The one that is complete first wins, so that the answer does not depend on the size of the pieces.
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

@@ -48,6 +48,7 @@ class PipelineConfig(CommonConfig):
     integrity: Integrity
     context: int
     max_requests: int
+    speculation: bool
     seed: int | None
     heartbeat_timeout: float
     stages: tuple[PlannedStage, ...]
@@ -68,6 +69,7 @@ class PipelineConfig(CommonConfig):
             integrity=Integrity.parse(settings),
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
+            speculation=not settings.has("speculation") or settings.flag("speculation"),
             seed=settings.seed(),
             api_key_check=settings.optional_text("api_key_check"),
             heartbeat_timeout=settings.heartbeat_timeout(),

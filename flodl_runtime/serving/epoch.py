@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,14 +10,14 @@ from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.proof import new_nonce
 
 from ..control import clock
-from ..protocol import LINK_TIMEOUT, Message, Run, Step
+from ..protocol import LINK_TIMEOUT, Message, Step
 from .assignment import Chain
 from .membership import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
 
-Done = Callable[[Sequence[int | None]], None]
+Done = Callable[[Sequence[int | None], float], None]  # the tokens, and the last stage's seconds
 
 
 @dataclass
@@ -48,7 +46,6 @@ class Epoch:
         self._on_change = on_change
         self._formed: set[StageMember] = set()
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
-        self._ids = itertools.count(1)
         self._flights: dict[int, _StepInFlight] = {}
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self.moved_at = clock.now()
@@ -101,18 +98,14 @@ class Epoch:
         self._flights.clear()
         self._on_change()
 
-    def submit(self, runs: list[Run], tokens: list[int], done: Done) -> None:
-        """Start a step on every stage. `done` gets each run's token, unless the epoch ends first."""
+    def submit(self, step: Step, done: Done) -> None:
+        """Start a step on every stage. Ids count from 1. `done` is called unless the epoch ends first."""
         if not self._flights:
             self.moved_at = clock.now()
-        step = next(self._ids)
-        plain = [dataclasses.replace(run, sampling=[]) for run in runs] if self.members[1:] else runs
+        first, last = self.members[0], self.members[-1]
         for member in self.members:
-            own_tokens = tokens if member is self.members[0] else None
-            member.send(
-                "step", step=Step(step, runs if member is self.members[-1] else plain, own_tokens, [])
-            )
-        self._flights[step] = _StepInFlight(done, len(tokens), [])
+            member.send("step", step=step.to_json(first=member is first, last=member is last))
+        self._flights[step.id] = _StepInFlight(done, len(step.tokens or ()), [])
 
     def expects(self, member: StageMember, message: Message) -> bool:
         return not self.fault and message.get("epoch") == self.number and member in self.members
@@ -141,7 +134,7 @@ class Epoch:
         self._finished[index], self.moved_at = (message["id"], now), now
         self.members[index].times.note(seconds, hop)
         if index == len(self.members) - 1:
-            self._flights.pop(message["id"]).done(message["tokens"])
+            self._flights.pop(message["id"]).done(message["tokens"], seconds)
 
     def _link_down(self, link: int, why: str) -> None:
         sender, receiver = self.members[link].hello, self.members[link + 1].hello

@@ -43,7 +43,7 @@ class RequestHandler:
             body = await admit(request)
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()
-            held.enter_context(self._scheduler.place())
+            held.enter_context(self._scheduler.place(len(body)))
             answer = await self._parser.parse(parse, body)
             self._scheduler.check_open()
             events = answer.events(self._scheduler, meter)

@@ -31,7 +31,8 @@ from ..links.callers import Caller
 from ..links.web import Connection
 from ..process import before_stop, log
 from .cluster import Cluster
-from .scheduler import GenerationJob, Scheduler
+from .jobs import GenerationJob
+from .scheduler import Scheduler
 from .wire import ApiKeyGuard
 
 CAPACITY = 256  # connections that can be held

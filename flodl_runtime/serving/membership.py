@@ -118,6 +118,8 @@ class StageMember(Member):
         self.joined_at: float | None = None  # when it had first loaded
         self.gpus: list[str] = []
         self.kernel: str | None = None
+        self.blocks = 0  # in its KV cache
+        self.chunk = 0  # the most positions in a step
         self.offer: Offer | None = None
         self.vitals = Vitals()
         self.vitals_at = 0.0
@@ -146,6 +148,7 @@ class StageMember(Member):
     def mark_loaded(self, message: Message) -> None:
         """A node answers every order, and only its answer to the last one counts."""
         if message["order"] == self._orders:
+            self.blocks, self.chunk = int(message["blocks"]), int(message["chunk"])
             self._loaded, self.joined_at = self.assigned, self.joined_at or time.monotonic()
             self.gpus = [printable(name) for name in message["gpus"]]
             self.kernel = printable(message["kernel"], 200)

@@ -16,6 +16,14 @@ from .wire import as_refusal
 
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
 _STATES = ("absent", "loading", "joined")
+_SCHEDULER_FIGURES = (
+    (GaugeMetricFamily, "cache_blocks", "cache", "blocks", "Blocks in the KV cache"),
+    (GaugeMetricFamily, "cache_used_blocks", "cache", "used", "Blocks that running requests use"),
+    (GaugeMetricFamily, "cache_cached_blocks", "cache", "cached", "Blocks that only keep a prefix"),
+    (CounterMetricFamily, "preemptions", "cache", "preemptions", "Times a request gave up its blocks"),
+    (CounterMetricFamily, "drafted_tokens", "drafts", "drafted", "Tokens guessed and verified"),
+    (CounterMetricFamily, "accepted_tokens", "drafts", "accepted", "Drafted tokens that were right"),
+)
 _STAGE_FIGURES = (
     (GaugeMetricFamily, "memory_bytes", "used", 1, "Memory in use"),
     (GaugeMetricFamily, "memory_peak_bytes", "peak", 1, "The most memory it has used"),
@@ -102,6 +110,8 @@ class _ClusterFigures(Collector):
         yield CounterMetricFamily(
             "flodl_failovers", "Times a standby took a lost node's place", state["failovers"]
         )
+        for kind, name, section, key, meaning in _SCHEDULER_FIGURES:
+            yield kind(f"flodl_{name}", meaning, state[section][key])
         yield from _stage_figures(state["stages"])
 
 

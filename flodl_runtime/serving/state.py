@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK
+
 from ..control.server import common_state
 from ..protocol import Range
 from .assignment import Chain, span
@@ -42,9 +44,22 @@ def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
         "serving": cluster.serving,
         "as_planned": not config.chain or chain == config.chain,
         "requests": {"running": scheduler.running, "waiting": scheduler.waiting, "steps": cluster.steps},
+        "cache": _cache(scheduler),
+        "drafts": {"drafted": scheduler.totals.drafted, "accepted": scheduler.totals.accepted},
         "stages": stages,
         "failovers": cluster.history.failovers,
         "events": list(cluster.history.events),
+    }
+
+
+def _cache(scheduler: Scheduler) -> dict[str, int]:
+    pool = scheduler.pool
+    return {
+        "block_tokens": CACHE_BLOCK,
+        "blocks": pool.size if pool else 0,
+        "used": pool.size - pool.available if pool else 0,
+        "cached": pool.cached if pool else 0,
+        "preemptions": scheduler.totals.preemptions,
     }
 
 

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
 
-from ..protocol import Run, Sampling, Step
+from ..protocol import SAMPLED, Run, Sampling, Step
 from . import devices
 from .allocation import cache_blocks, shares
 from .backends import choose_backend
@@ -50,6 +50,7 @@ class Engine:
         self.weight_bytes = 0
         self.blocks = 0  # in its KV cache
         self._tables = BlockTables(config.context)
+        self._sampled: dict[int, int] = {}  # each slot's last token
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
         self._worker = ComputeThread()
@@ -123,7 +124,7 @@ class Engine:
         self._step(trial, torch.zeros(1, config.architecture.hidden))
 
     def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
-        x = self._stages[0].embed(step.tokens or []) if x is None else x
+        x = self._stages[0].embed(self._tokens(step)) if x is None else x
         spans = list(map(self._tables.span, step.runs))
         for one in self._passes:
             for source, target in step.copies:
@@ -143,7 +144,18 @@ class Engine:
             devices.finish(x.device)
             return []
         sampling = [how for run in step.runs for how in run.sampling]
-        return self._stages[-1].sample(x if len(wanted) == len(x) else x[wanted], sampling)
+        tokens = self._stages[-1].sample(x if len(wanted) == len(x) else x[wanted], sampling)
+        slots = (run.slot for run in step.runs for _ in run.sampling)
+        self._sampled.update(zip(slots, (token or 0 for token in tokens), strict=True))
+        return tokens
+
+    def _tokens(self, step: Step) -> list[int]:
+        tokens = step.tokens or []
+        if SAMPLED not in tokens:
+            return tokens
+        slots = (run.slot for run in step.runs for _ in range(run.count))
+        pairs = zip(slots, tokens, strict=True)
+        return [self._sampled[slot] if token == SAMPLED else token for slot, token in pairs]
 
 
 def load_stage(

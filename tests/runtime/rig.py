@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import ssl
 import subprocess
@@ -104,6 +105,14 @@ class Process:
         assert refusal.findings[0].cause in self.log
         assert "Traceback" not in self.log
         return refusal.findings[0]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.popen.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.popen.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.popen.kill()

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
 from flodl_runtime.control.membership import STRANGERS_A_MINUTE
 from flodl_runtime.links.certificates import command_credentials
 from flodl_runtime.links.credentials import host_credentials
-from flodl_runtime.protocol import VERSION, Offer, decode, encode
+from flodl_runtime.protocol import VERSION, Offer, Step, decode, encode
 
 from .rig import TOKEN, Rig, code_of
 
@@ -69,13 +69,15 @@ def scripted(rig, index, on_step=None):
                 if message["type"] == "ping":
                     connection.send(encode("pong", vitals={}))
                 elif message["type"] == "assign":
-                    connection.send(encode("loaded", order=message["order"], gpus=[], kernel="none"))
+                    facts = {"gpus": [], "kernel": "none", "blocks": 64, "chunk": 256}
+                    connection.send(encode("loaded", order=message["order"], **facts))
                 elif message["type"] == "form":
                     epoch = message["epoch"]
                     connection.send(encode("formed", epoch=epoch))
                 elif message["type"] == "step" and on_step:
-                    done = {"id": message["step"]["id"], "seconds": 0, "tokens": [on_step()]}
-                    connection.send(encode("done", epoch=epoch, **done))
+                    step = Step.from_json(message["step"])
+                    tokens = [on_step() for run in step.runs for _ in run.sampling]
+                    connection.send(encode("done", epoch=epoch, id=step.id, seconds=0, tokens=tokens))
 
     with dial(rig, hello(rig, index)) as (connection, reply):
         assert reply["type"] == "welcome"

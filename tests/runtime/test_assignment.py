@@ -1,14 +1,12 @@
-"""Choosing who serves, against brute force, and the parts of scheduling that touch no socket."""
+"""Choosing who serves, against brute force."""
 
 import itertools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_modules.module_utils.model.memory import PREFILL_CHUNK
 from flodl_runtime.serving.assignment import Assignment, Candidate, mend, standby_layers
 from flodl_runtime.serving.membership import History
-from flodl_runtime.serving.scheduler import CacheSlots, GenerationJob, ScheduledRequest, next_batch
 
 CHAIN = (Assignment("a", "h", (0, 2)), Assignment("b", "h", (2, 5)), Assignment("c", "h", (5, 6)))
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -79,39 +77,3 @@ def test_a_node_that_keeps_losing_its_link_waits_longer_each_time_to_be_trusted(
         waits.append(history.settling("flapping"))
     assert waits == sorted(waits)
     assert (waits[-1], history.settling("restarted")) == (60, 1.5)
-
-
-def request(length, fed):
-    return ScheduledRequest(GenerationJob([], 9, (), 0, 1, 0, None), 0, [1] * length, fed=fed)
-
-
-@seeded
-@given(
-    st.lists(st.tuples(st.integers(1, 3000), st.sampled_from([0, 1, 70, 3000])), max_size=300),
-    st.integers(1, 5),
-)
-def test_a_batch_keeps_to_its_size_and_is_empty_only_when_nothing_can_run(shapes, stages):
-    running = [request(length, max(0, length - unfed)) for length, unfed in shapes]
-
-    batch = next_batch(running, stages, may_decode=True)
-
-    assert sum(count for _, count in batch) <= PREFILL_CHUNK
-    assert all(0 < count <= one.unfed for one, count in batch)
-    assert len({one for one, _ in batch}) == len(batch)
-    assert bool(batch) == any(one.unfed for one in running)
-
-
-def test_decoding_requests_are_shared_out_so_that_every_stage_has_a_batch():
-    assert len(next_batch([request(5, 4) for _ in range(8)], 2, may_decode=True)) == 4
-
-
-def test_a_conversation_finds_its_slot_and_a_shared_opening_does_not_take_anothers():
-    slots, opening = CacheSlots(2), [1, 2]
-    first, _ = slots.take([*opening, 3, 4, 5, 6])
-    slots.give_back(first, [*opening, 3, 4, 5, 6])
-    second, cached = slots.take([*opening, 7, 8, 9])
-    slots.give_back(second, [*opening, 7, 8, 9])
-
-    assert (second != first, cached) == (True, 0)
-    assert slots.take([*opening, 3, 4, 5, 6, 10]) == (first, 6)
-    assert slots.take([*opening, 7, 8, 9]) == (second, 4)

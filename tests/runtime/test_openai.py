@@ -290,17 +290,16 @@ def test_a_page_of_another_origin_may_call_v1_with_the_key_and_read_nothing_else
 def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places_streaming_or_not(rig, client):
     left = ("flodl_requests_total", "left", TEXT)
     before, places = figures(rig), 2 + MAX_WAITING
-    held = [send(rig, "POST", TEXT, {**ENDLESS, "stream": bool(number % 2)}) for number in range(places)]
-    try:
+    with rig.stages[0].frozen(), contextlib.ExitStack() as held:  # so that no answer ends meanwhile
+        for number in range(places):
+            connection = send(rig, "POST", TEXT, {**ENDLESS, "stream": bool(number % 2)})
+            held.callback(connection.close)
+            held.callback(connection.sock.shutdown, socket.SHUT_RDWR)
         rig.state(lambda state: state["requests"]["running"] + state["requests"]["waiting"] == places)
         with pytest.raises(openai.RateLimitError) as caught:
             chat(client)
         assert caught.value.response.headers["retry-after"] == "1"
         assert fetch(rig, "GET", "/health")[0] == 200
-    finally:
-        for connection in held:
-            connection.sock.shutdown(socket.SHUT_RDWR)
-            connection.close()
     idle(rig)
     after = figures(rig)
     assert after[left] - before.get(left, 0) == places

@@ -13,9 +13,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
-    with Rig(
-        tmp_path_factory.mktemp("recovery"), tiny, [0, 2, 4, 6], context=8192, max_ram=1, heartbeat_timeout=3
-    ) as rig:
+    settings = {"context": 8192, "max_ram": 1, "heartbeat_timeout": 3, "speculation": False}  # answers last
+    with Rig(tmp_path_factory.mktemp("recovery"), tiny, [0, 2, 4, 6], **settings) as rig:
         for index in range(3):
             rig.start_stage(index)
         until(lambda: all("Dialling again" in stage.log for stage in rig.stages.values()))

@@ -81,17 +81,16 @@ def test_the_seed_decides_the_tokens_and_the_clusters_is_the_default(rig):
 
 
 def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
-    held = [post(rig, b'{"prompt": "Hello"}') for _ in range(2 + MAX_WAITING)]
-    try:
+    with rig.stages[1].frozen(), contextlib.ExitStack() as connections:  # so that no answer ends meanwhile
+        held = [post(rig, b'{"prompt": "Hello"}') for _ in range(2 + MAX_WAITING)]
+        for connection, _ in held:
+            connections.callback(connection.close)
         assert {response.status for _, response in held} == {200}
         assert refusal_of(rig, b'{"prompt": "Hello"}') == (429, "queue-full")
         requests = rig.state()["requests"]
         assert (requests["running"], requests["waiting"]) == (2, MAX_WAITING)
         assert held[-1][1].readline() == b"\n"  # a keep-alive
         steps = rig.state()["requests"]["steps"]
-    finally:
-        for connection, _ in held:
-            connection.close()
     after = rig.state(lambda state: state["requests"]["running"] == state["requests"]["waiting"] == 0)
     assert after["requests"]["steps"] - steps < 8000
     assert rig.ask()["done"]

@@ -97,7 +97,7 @@ def own_address(declared: str, peers: Iterable[str]) -> str:
 def listen(ip: str, port: int) -> socket.socket:
     """A listening socket. `::` takes IPv4 too."""
     try:
-        return socket.create_server((ip, port), family=family_of(ip), dualstack_ipv6=ip == "::", backlog=128)
+        return socket.create_server((ip, port), family=family_of(ip), dualstack_ipv6=ip == "::", backlog=1024)
     except OSError as error:
         place = join_address(ip, port)
         if error.errno == errno.EADDRINUSE:

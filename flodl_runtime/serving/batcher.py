@@ -1,0 +1,304 @@
+"""Turns requests into one epoch's steps, and the steps' results into tokens. It does no I/O.
+
+Requests run in the order of their arrival. When blocks run out, the youngest goes back to the head of the
+queue, so the oldest always moves on: a pool holds at least one whole context.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK
+
+from ..protocol import MAX_SAMPLED, SAMPLED, Run, Step
+from .blocks import BlockPool, BlockTable, Prefix
+from .drafts import Drafter
+from .jobs import ScheduledRequest
+from .speculation import MAX_ROWS, Speculation
+
+_SHORTEST_CHUNK = 60 / 256  # of the longest. Below it, reading the weights costs more than computing.
+_CHUNKS_PER_HOP = 8
+
+
+class Limits(NamedTuple):
+    """What an epoch's stages can take."""
+
+    stages: int
+    slots: int  # requests at once
+    blocks: int
+    chunk: int  # positions in a step
+
+
+@dataclass
+class Totals:
+    """Counts that outlive an epoch."""
+
+    preemptions: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Running:
+    """A request from its admission until it gives up its slot and blocks."""
+
+    request: ScheduledRequest
+    slot: int
+    table: BlockTable
+    fed: int  # positions that are sent or were cached, without drafts that are not yet accepted
+    chunk: int  # prompt positions in a step that starts with it
+    awaited: int = 0  # steps under way that will give it a token
+
+
+@dataclass
+class _Batch:
+    """A step as it is put together, and then while it is under way."""
+
+    sent_at: float
+    ahead: int  # steps that were under way then
+    runs: list[Run] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    copies: list[list[int]] = field(default_factory=list)
+    prompts: list[_Running] = field(default_factory=list)
+    asked: list[tuple[_Running, Sequence[int]]] = field(default_factory=list)  # for a token, with a draft
+    decodes: bool = False
+    drafts: bool = False
+    timed: bool = False  # no prompt is in it, or holds it up
+
+    def add(self, one: _Running, tokens: Sequence[int], draft: Sequence[int] = (), *, asks: bool) -> None:
+        start, one.fed = one.fed, one.fed + len(tokens)
+        stop = one.fed + len(draft)
+        sampling = list(map(one.request.sampling, range(one.fed, stop + 1))) if asks else []
+        self.runs.append(Run(one.slot, start, stop - start, sampling, *one.table.unsent(stop)))
+        self.tokens += tokens
+        self.tokens += draft
+        if asks:
+            one.awaited += 1
+            self.asked.append((one, draft))
+
+
+class Batcher:
+    """The slots, blocks and steps of one epoch. It admits requests from the head of `queue`."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        queue: collections.deque[ScheduledRequest],
+        totals: Totals,
+        new_drafter: Callable[[array[int], int], Drafter] | None,
+        not_finite: Callable[[], Refusal],
+    ) -> None:
+        self.pool = BlockPool(limits.blocks)
+        self.running: dict[ScheduledRequest, _Running] = {}  # oldest first
+        self._limits, self._queue, self._totals = limits, queue, totals
+        self._new_drafter, self._not_finite = new_drafter, not_finite
+        self._slots = list(reversed(range(min(limits.slots, MAX_SAMPLED))))
+        self._prefilling: _Running | None = None  # the youngest, until all of its prompt is sent
+        self._blocked: ScheduledRequest | None = None  # it has too few blocks, until some are given back
+        self._flights: collections.deque[_Batch] = collections.deque()
+        self._speculation = Speculation()
+        self._ids = itertools.count(1)
+
+    def next_step(self, now: float) -> Step | None:
+        """A step that can start now, which the caller must send."""
+        if len(self._flights) > self._limits.stages:  # one more than the stages, so the first has its next
+            return None
+        batch, decoders = _Batch(now, len(self._flights)), self._decoders()
+        self._add_prompts(batch, self._limits.chunk - len(decoders))
+        counts = collections.Counter[int]() if batch.prompts else self._draft_counts(decoders)
+        if counts and any(one.awaited for one in decoders):
+            return None  # drafts would pay, and they need the token that is under way
+        for at, one in enumerate(decoders):
+            draft = self._draft(one, counts[at]) if at in counts else ()
+            batch.add(one, (SAMPLED if one.awaited else one.request.tokens[-1],), draft, asks=True)
+        if not batch.runs:
+            return None
+        for one in batch.prompts:
+            self._publish(one)
+        batch.decodes, batch.drafts = bool(decoders), bool(counts)
+        self._flights.append(batch)
+        batch.timed = not any(flight.prompts for flight in self._flights)
+        return Step(next(self._ids), batch.runs, batch.tokens, batch.copies)
+
+    def take(self, tokens: Sequence[int | None], seconds: float, now: float) -> list[ScheduledRequest]:
+        """The oldest step's result, with the last stage's time for it. Returns the requests that changed."""
+        batch = self._flights[0]
+        if len(tokens) != sum(len(run.sampling) for run in batch.runs):
+            raise ValueError("not one token for each sampling")
+        self._flights.popleft()
+        self._note_time(batch, seconds, now - batch.sent_at)
+        changed, at = [], 0
+        for one, draft in batch.asked:
+            if self.running.get(one.request) is one:
+                self._accept(one, draft, tokens[at : at + len(draft) + 1])
+                changed.append(one.request)
+            at += len(draft) + 1
+        return changed
+
+    def release(self, request: ScheduledRequest) -> None:
+        """Take a running request's slot and blocks. What its steps under way bring is dropped."""
+        one = self.running.pop(request)
+        self._publish(one)
+        self.pool.close(one.table)
+        self._slots.append(one.slot)
+        self._blocked = None
+        if one is self._prefilling:
+            self._prefilling = None
+
+    def _requeue(self, request: ScheduledRequest) -> None:
+        self.release(request)
+        self._queue.appendleft(request)
+
+    def _publish(self, one: _Running) -> None:
+        tokens = one.request.tokens
+        self.pool.publish(one.table, tokens, min(one.fed, len(tokens)))
+
+    @property
+    def _decoding(self) -> int:
+        return len(self.running) - (self._prefilling is not None)
+
+    def _decoders(self) -> list[_Running]:
+        """The requests that get a token from the next step, each with a block for it.
+
+        They go in as many steps as there are stages: fewer would leave a stage idle, and more would read the
+        weights more often. A lone stage knows the last token itself, so it gets a step ahead.
+        """
+        stages = self._limits.stages
+        if stages == 1:
+            if any(flight.drafts for flight in self._flights):
+                return []
+        elif sum(flight.decodes for flight in self._flights) >= stages:
+            return []
+        ready = [
+            one
+            for one in self.running.values()
+            if one is not self._prefilling
+            and (not one.awaited or (stages == 1 and one.fed + 1 < one.request.limit))
+        ]
+        share = min(math.ceil(self._decoding / stages), self._limits.chunk)
+        return list(itertools.islice(filter(self._make_room, ready), share))
+
+    def _make_room(self, one: _Running) -> bool:
+        """Whether it has a block for its next position, if need be from younger requests."""
+        if one.request not in self.running:
+            return False
+        while self.pool.grow(one.table, one.fed + 1) <= one.fed:
+            youngest = next(reversed(self.running))
+            if youngest is one.request:
+                return False
+            self._requeue(youngest)
+            self._totals.preemptions += 1
+        return True
+
+    def _add_prompts(self, batch: _Batch, room: int) -> None:
+        while room > 0 and (one := self._prefilling or self._admit(batch)):
+            if not batch.prompts:
+                room = min(room, one.chunk)
+            part = one.request.tokens[one.fed : one.fed + room]
+            ends = one.fed + len(part) == len(one.request.tokens)
+            batch.add(one, part, asks=ends)
+            batch.prompts.append(one)
+            self._prefilling, room = None if ends else one, room - len(part)
+
+    def _admit(self, batch: _Batch) -> _Running | None:
+        """Give the head of the queue a slot and blocks for all its tokens, unless it has to wait."""
+        if not self._queue or not self._slots or (request := self._queue[0]) is self._blocked:
+            return None
+        tokens, job = request.tokens, request.job
+        prefix = Prefix([], None, 0) if request.isolated else self.pool.find(tokens[:-1])
+        if any(_computes_more_of(one, tokens, prefix.length) for one in batch.prompts):
+            return None
+        # A block is left for each that runs, or this one would soon be preempted.
+        if self.pool.need(prefix, len(tokens)) + len(self.running) > self.pool.available:
+            self._blocked = request
+            return None
+        self._queue.popleft()
+        if len(tokens) == len(job.prompt):
+            job.cached = min(job.cached, prefix.length) if request.admitted else prefix.length
+        if self._new_drafter and not request.admitted and request.limit - len(tokens) > 2:
+            request.drafter = self._new_drafter(tokens, request.limit)
+        request.admitted = True
+        table = self.pool.open(prefix, len(tokens), batch.copies, private=request.isolated)
+        chunk = self._chunk(len(tokens) - prefix.length)
+        self.running[request] = _Running(request, self._slots.pop(), table, prefix.length, chunk)
+        return self.running[request]
+
+    def _chunk(self, length: int) -> int:
+        """Prompt tokens for one step. Stages idle while the first one fills the pipeline, so it is small."""
+        hops, longest = self._limits.stages - 1, self._limits.chunk
+        shortest = math.ceil(_SHORTEST_CHUNK * longest)
+        return max(1, length // (_CHUNKS_PER_HOP * hops * shortest)) * shortest if hops else longest
+
+    def _draft_counts(self, decoders: list[_Running]) -> collections.Counter[int]:
+        if not self._new_drafter or not 0 < len(decoders) < MAX_ROWS:
+            return collections.Counter()
+        return self._speculation.choose(list(map(_odds, decoders)), self._decoding, self._limits.chunk)
+
+    def _draft(self, one: _Running, count: int) -> Sequence[int]:
+        """No request is preempted for a draft."""
+        count = self.pool.grow(one.table, one.fed + 1 + count) - one.fed - 1
+        return one.request.drafter.draft(count) if one.request.drafter and count else ()
+
+    def _note_time(self, batch: _Batch, computing: float, latency: float) -> None:
+        alone = self._limits.stages == 1
+        if batch.timed:
+            self._speculation.note_step(len(batch.tokens), computing if alone else latency)
+        if alone and not batch.ahead:
+            self._speculation.note_round_trip(latency - computing)
+
+    def _accept(self, one: _Running, draft: Sequence[int], sampled: Sequence[int | None]) -> None:
+        """Add the sampled tokens, up to the first that is not the one drafted."""
+        request = one.request
+        one.awaited -= 1
+        self._totals.drafted += len(draft)
+        for at, token in enumerate(sampled):
+            if token is None:
+                self._isolate_or_refuse(one)
+                return
+            request.add(token)
+            right = at < len(draft) and token == draft[at]
+            one.fed += right
+            self._totals.accepted += right
+            if request.ended or not right:
+                break
+        if request.ended:
+            self.release(request)
+        elif one.fed // CACHE_BLOCK > one.table.published // CACHE_BLOCK:
+            self._publish(one)
+
+    def _isolate_or_refuse(self, one: _Running) -> None:
+        """A value that is not finite spreads to earlier positions of its step, so to a prefix others share.
+
+        It may thus have come from another request or a wrong draft, and only a run without either can tell.
+        """
+        request = one.request
+        self.pool.forget(one.table)
+        if request.isolated:
+            request.ended, request.refusal = True, self._not_finite()
+            self.release(request)
+        else:
+            request.isolated, request.drafter = True, None
+            self._requeue(request)
+
+
+def _computes_more_of(one: _Running, tokens: array[int], cached: int) -> bool:
+    """Whether a prompt in this step goes on with these tokens past those cached. The next can share them."""
+    theirs, stop = one.request.tokens, cached + 1
+    if one.table.private or stop > one.fed or stop >= len(tokens):
+        return False
+    return theirs[cached] == tokens[cached] and theirs[:stop] == tokens[:stop]
+
+
+def _odds(one: _Running) -> Iterator[float]:
+    """Those of a request's drafts, past a token that is under way and short of its last."""
+    request = one.request
+    if not request.drafter:
+        return iter(())
+    return itertools.islice(request.drafter.odds(), one.awaited, request.limit - len(request.tokens) - 1)

@@ -1,0 +1,96 @@
+"""Decides how many drafted tokens a step verifies, from their odds and from measured step times."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+
+MAX_ROWS = 64  # of a step with drafts: a GPU's graphs end there, and a stage has room for so many logits
+_FEW_ROWS = 8  # the first rows after one may cost more than later ones, and trying them costs little
+_LEAST_ODDS = 0.1
+_LEAST_GAIN = 1.05
+_SHORTEST_LIFE, _LONGEST_LIFE = 8, 512  # in steps
+
+
+class _Measure:
+    """The median of the last three readings, which one slow step does not move."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.life = _SHORTEST_LIFE
+        self.expires = 0
+        self._readings: collections.deque[float] = collections.deque(maxlen=3)
+
+    def note(self, seconds: float, *, afresh: bool = False) -> None:
+        if afresh and self._readings:
+            self._readings.clear()
+            self._readings.append(self.seconds)
+        self._readings.append(max(seconds, 1e-6))
+        self.seconds = sorted(self._readings)[(len(self._readings) - 1) // 2]
+
+
+class Speculation:
+    """Knows what decoding steps of each size have cost one pipeline of late.
+
+    A reading expires, and later each time that it is taken again. A size with none is guessed on the low
+    side, so one that did not pay is tried again now and then.
+    """
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._costs: dict[int, _Measure] = collections.defaultdict(_Measure)  # by rows
+        self._round_trip = _Measure()
+
+    def note_step(self, rows: int, seconds: float) -> None:
+        self._steps += 1
+        if rows > MAX_ROWS:
+            return
+        cost = self._costs[rows]
+        cost.note(seconds, afresh=cost.expires < self._steps)
+        cost.life = min(2 * cost.life, _LONGEST_LIFE)
+        cost.expires = self._steps + cost.life
+
+    def note_round_trip(self, seconds: float) -> None:
+        """Time that `note_step` leaves out, as plain steps hide it by running ahead. Drafts cannot."""
+        self._round_trip.note(seconds)
+
+    def choose(self, odds: Sequence[Iterator[float]], decoding: int, room: int) -> collections.Counter[int]:
+        """How many tokens to draft for each request of a step, by its index, for the most tokens a second.
+
+        `decoding` counts the requests of other steps too, which a longer step holds up. `room` is in rows.
+        """
+        rows, room = len(odds), min(room, MAX_ROWS)
+        likeliest = [(-chance, at) for at, one in enumerate(odds) if (chance := next(one, 0)) >= _LEAST_ODDS]
+        costs = self._curve(room) if likeliest else []
+        if len(costs) <= rows + 1:
+            return collections.Counter()
+        heapq.heapify(likeliest)
+        trip, tokens, order, count = self._round_trip.seconds, float(decoding), [], 0
+        best = _LEAST_GAIN * tokens / max(costs[rows], (costs[rows] + trip) / 2)
+        for cost in costs[rows + 1 :]:
+            if not likeliest:
+                break
+            negated, at = heapq.heappop(likeliest)
+            tokens -= negated
+            order.append(at)
+            if tokens / (cost + trip) > best:
+                best, count = tokens / (cost + trip), len(order)
+            if (chance := next(odds[at], 0)) >= _LEAST_ODDS:
+                heapq.heappush(likeliest, (-chance, at))
+        return collections.Counter(order[:count])
+
+    def _curve(self, most: int) -> list[float]:
+        """Seconds by rows, from 0 to twice the largest that is measured."""
+        known = sorted((rows, one.seconds) for rows, one in self._costs.items() if one.expires > self._steps)
+        if not known:
+            return []
+        for at in reversed(range(len(known) - 1)):  # fewer rows cost no more
+            known[at] = known[at][0], min(known[at][1], known[at + 1][1])
+        (low, least), (high, dearest) = known[0], known[-1]
+        slope = (dearest - least) / max(1, high - low) / (2 if high < _FEW_ROWS else 1)
+        points, curve = [(0, 0.0), *known, (2 * high, dearest + high * slope)], [0.0]
+        for (start, first), (stop, last) in itertools.pairwise(points):
+            curve += [first + (last - first) * (at + 1) / (stop - start) for at in range(stop - start)]
+        return curve[: most + 1]
