@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -14,18 +16,36 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from flodl_modules.module_utils.base.files import explain_os_error, write_json
-from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding, Refusal, refuse
 from flodl_modules.module_utils.install.release import require_intact_settings
 
+from .protocol import printable
 from .settings import Settings
 
 log = logging.getLogger("flodl")
 _stop_hooks: list[Callable[[], object]] = []
+_fault_hooks: list[Callable[[Finding], object]] = []
+_FAULT_HOOK_LIMIT = 2.0  # seconds
+# How torch, CUDA, ROCm and their libraries say it.
+_NO_MEMORY = re.compile(r"out.of.(device.|host.)?memory|(can't|cannot) allocate|alloc_failed|bad_alloc", re.I)
 
 
 def before_stop(work: Callable[[], object]) -> None:
     """Have the main thread do this, which must be brief, when a signal ends the process."""
     _stop_hooks.append(work)
+
+
+def before_failing(work: Callable[[Finding], object]) -> None:
+    """Have this called with the finding when a fault ends the process."""
+    _fault_hooks.append(work)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    )
 
 
 def spawn(name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -60,6 +80,8 @@ def run_process(role: str, main: Callable[[Settings], object]) -> NoReturn:
         if fault_file:
             with contextlib.suppress(OSError):  # on a full disk, the log is all there is
                 write_json(fault_file, refusal.to_json())
+        for hook in _fault_hooks:
+            spawn("fault", hook, refusal.findings[0]).join(_FAULT_HOOK_LIMIT)
         os._exit(refusal.exit_code)
 
     threading.excepthook = lambda caught: fail(caught.exc_value)
@@ -90,6 +112,14 @@ def _stop() -> NoReturn:
 def _as_refusal(role: str, error: BaseException | None) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if is_out_of_memory(error):
+        said = printable(str(error).partition("\n")[0], 300).rstrip(".") or type(error).__name__
+        return refuse(
+            OUT_OF_MEMORY,
+            f"The {role} process ran out of memory: {said}.",
+            "Free memory on its host or GPU, lower the context or the precision, or add a node. "
+            "Then run `fdl-deploy up`.",
+        )
     if isinstance(error, OSError) and error.filename:
         return explain_os_error(error)
     log.error("Unexpected error:", exc_info=error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,7 +112,7 @@ class Vitals:
     used: int | None = None
     peak: int | None = None
     available: int | None = None  # on its host
-    gpu_room: int | None = None
+    gpu_rooms: Sequence[int] = ()  # what it holds or could take of each of its cards
     read: int = 0  # grows while it loads
     awaits: list[int] | None = None  # the epoch and step whose hidden states it is waiting for
 

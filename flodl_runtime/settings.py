@@ -105,8 +105,14 @@ class Settings:
             raise self.wrong(key, f"from 1 to {most}")
         return value
 
-    def optional_count(self, key: str) -> int | None:
-        return self.count(key) if self.has(key) else None
+    def optional_count(self, key: str, most: int = 1 << 31) -> int | None:
+        return self.count(key, most) if self.has(key) else None
+
+    def counts(self, key: str) -> list[int]:
+        values = self._list(key, "a list of whole numbers", int)
+        if min(values, default=0) < 0:
+            raise self.wrong(key, "a list of whole numbers")
+        return values
 
     def seconds(self, key: str) -> float:
         value = float(self._typed(key, "a number of seconds", int, float))

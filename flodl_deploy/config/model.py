@@ -65,7 +65,7 @@ class Pipeline:
     revision: str | None = None
     policy: str = "ram_balanced"
     context: int | None = None  # unset: 4096, or the model's limit where that is lower
-    max_requests: int = 2
+    max_requests: int = 64
     heartbeat_timeout: float = 5.0
     speculation: bool = True
     serve_weights: bool = False  # the controller's host keeps the whole model, for any node to fetch

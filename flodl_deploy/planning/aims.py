@@ -12,12 +12,13 @@ from flodl_modules.module_utils.model.memory import GPU_CONTEXT_BYTES, TORCH_BYT
 
 from ..config import Node
 from .capacity import Capacity, Stage, cap_of
-from .machines import MIB
+from .machines import MIB, Gpu
 from .split import Aim
 
 STEP = 2 ** (1 / 3)  # speeds are rounded to powers of this, so that noise in a measurement moves no layer
 UNMEASURED_GBPS = 10.0
-GPU_READS = 25  # times a second that a card can read all of its memory; real ones range from 12 to 45
+GPU_EFFICIENCY = 0.85  # the share of its memory's bandwidth that a card reaches
+GPU_READS = 25  # times a second that a card reads all its memory, if it tells no bandwidth; 12 to 45 are real
 SHORTEST_HOP = 0.0005  # seconds; what the software at both ends takes, however short the wire
 ROWS_PER_READ = 16  # positions that a step computes in the time that it takes to read the weights
 SLOW = 4  # `auto` leaves out a node that takes over this many times as long for a layer as those it needs
@@ -35,8 +36,8 @@ class Clock:
             copy_gbps = capacity.machines[node.host].copy_gbps or UNMEASURED_GBPS
             memory = 2e9 * copy_gbps  # a copy reads and writes
             speeds[node.addr, False] = memory / max(1, sharing[node.host])
-            if gpu := capacity.gpu_of(node):
-                speeds[node.addr, True] = 2 * memory if gpu["unified"] else GPU_READS * gpu["vram_mb"] * MIB
+            if gpus := capacity.cards_of(node):
+                speeds[node.addr, True] = 2 * memory if gpus[0]["unified"] else _speed_of(gpus)
         top = max(speeds.values())
         fastest = STEP ** round(math.log(top, STEP))
         self._speeds = {
@@ -84,6 +85,16 @@ class Clock:
         return [self.hop(a, s.node.host) + self.compute(s) for a, s in zip(before, stages, strict=False)]
 
 
+def _speed_of(gpus: Sequence[Gpu]) -> float:
+    """The bytes that cards read per second, one after another, where each holds layers by its size."""
+    sizes = [max(1, gpu["vram_mb"]) * MIB for gpu in gpus]
+    seconds = (
+        size / (GPU_EFFICIENCY * 1e9 * gpu["memory_gbps"]) if gpu.get("memory_gbps") else 1 / GPU_READS
+        for gpu, size in zip(gpus, sizes, strict=True)
+    )
+    return float(sum(sizes) / sum(seconds))
+
+
 def by_capacity(capacity: Capacity, nodes: Sequence[Node]) -> Aim:
     """Give nodes bytes in proportion to their total memory. Free memory varies, so it is only a limit."""
     sizes = _capacities(capacity, nodes)
@@ -109,8 +120,8 @@ def _capacities(capacity: Capacity, nodes: Sequence[Node]) -> list[int]:
             sizes[node] = min(sizes[node], left / (len(sharing) - served))
             left -= sizes[node]
     for node in nodes:
-        if node.devices[0] != "cpu" and (gpu := capacity.gpu_of(node)):
-            sizes[node] = min(sizes[node], gpu["vram_mb"] * MIB)
+        if node.devices[0] != "cpu" and (gpus := capacity.cards_of(node)):
+            sizes[node] = min(sizes[node], sum(gpu["vram_mb"] for gpu in gpus) * MIB)
     idle = (TORCH_BYTES if node.devices[0] == "cpu" else GPU_CONTEXT_BYTES for node in nodes)
     return [max(1, int(sizes[node] - taken)) for node, taken in zip(nodes, idle, strict=True)]
 

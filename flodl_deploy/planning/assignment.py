@@ -14,9 +14,11 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS
 
-from ..config import Cluster
-from .capacity import Stage, service_on
+from ..config import Cluster, Node
+from .cache import limits_with_caches, with_caches
+from .capacity import Capacity, Card, Limit, Stage, service_on
 from .machines import machines_of
 from .placement import DRAINING, Layout, Placement
 from .records import Plan
@@ -57,7 +59,11 @@ class Assignment:
             for node in nodes
             if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
         }
-        held = {addr: (one["gpu"], one["vram"]) for addr, one in running.items() if one and one["gpu"]}
+        held = {
+            node.addr: _held(entry, surveys[node.host]["agents"][service_on(node)].get("vram", {}))
+            for node in nodes
+            if (entry := running.get(node.addr)) and entry["gpu"]
+        }
         known = {node.addr for node in nodes}
         # A standby whose node is skipped copies whichever stage is the largest.
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
@@ -66,9 +72,11 @@ class Assignment:
         placement = Placement(pipeline, architecture, machines, cluster.controller.host)
         if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
             return cls(placement, Layout([], {}), False, left_out)
+        unmoved = machines_of(nodes, reports, surveys, held, keep_cards=True)
+        deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host)
         for record in records:
-            if layout := _kept_layout(placement, record, running):
-                return cls(placement, layout, True, left_out)
+            if layout := _kept_layout(deployed, record, running):
+                return cls(deployed, layout, True, left_out)
         if unknown := sorted({node.host for node in nodes if node.role != "draining"} - set(machines)):
             cause = f"A new plan needs the probe of every node's host, and {', '.join(unknown)} gave none."
             fix = "Bring it back (see `fdl-deploy probe`), or take it out of the file."
@@ -77,10 +85,13 @@ class Assignment:
             if all(node.role == "standby" for node in nodes):
                 cause = "No node is active: every discovered host was skipped."
                 raise refuse("no-nodes", cause, "Mend one of them, or list a node.")
-            return cls(placement, placement.place(), False, left_out)
+            layout = placement.place()
         except Refusal as refusal:  # a skipped host may come back
             findings = [*refusal.findings, *left_out.values()]
             raise Refusal(findings, permanent=refusal.permanent and not left_out) from None
+        before = next((record["stages"] for record in records), {})
+        stages = with_caches(placement.capacity, layout.stages, before)
+        return cls(placement, replace(layout, stages=stages), False, left_out)
 
     def to_json(self) -> Plan:
         skipped = [finding.on(host) for host, finding in self.left_out.items()]
@@ -96,6 +107,13 @@ class Assignment:
 def _deployed_stage(manifest: Manifest | None, addr: str) -> PlacedStage | None:
     placement = manifest.get("placement") if manifest else None
     return placement["stages"].get(addr) if placement else None
+
+
+def _held(entry: PlacedStage, measured: Mapping[str, int]) -> dict[str, int]:
+    """A running stage's bytes on each of its GPUs: as the driver tells, or else as they were planned."""
+    planned = {card["name"]: card["vram"] for card in entry.get("cards", ())}
+    planned = planned or {str(entry["gpu"]): entry["vram"]}
+    return {name: measured.get(name, size) for name, size in planned.items()}
 
 
 def deployed_manifests(cluster: Cluster, surveys: Surveys) -> list[Manifest]:
@@ -158,6 +176,11 @@ def record_of(placement: Placement, layout: Layout) -> PlacementRecord:
             "gpu": stage.gpu,
             "vram": stage.vram,
             "covers": stage.covers,
+            "blocks": stage.blocks or 0,
+            "cards": [
+                {"name": card.name, "layers": card.layers, "vram": card.vram}
+                for card in placement.capacity.sized(stage, stage.blocks).cards
+            ],
         }
         for position, stage in enumerate(layout.stages)
     }
@@ -169,9 +192,10 @@ def record_of(placement: Placement, layout: Layout) -> PlacementRecord:
     }
 
 
-def _inputs_digest(placement: Placement) -> str:
+def _inputs_digest(placement: Placement, max_requests: int | None = None) -> str:
     """A digest of the settings that a placement follows. Roles, which a drain changes, are in the record."""
-    pipeline, load = placement.pipeline, placement.capacity.load
+    pipeline = placement.pipeline
+    load = replace(placement.capacity.load, max_requests=max_requests or pipeline.max_requests)
     nodes = [[getattr(node, key) for key in PLACED_BY] for node in pipeline.nodes]
     aim = [pipeline.aim, pipeline.needs_speeds and pipeline.hop_secs, pipeline.precision_ladder]
     return digest([repr(asdict(load)), nodes, aim, pipeline.reserve_ram_gb])
@@ -188,7 +212,10 @@ def _kept_layout(placement: Placement, record: PlacementRecord, running: Collect
     """
     draining = set(_addrs_with_role(placement, "draining"))
     drained = {addr for addr, why in record["unused"].items() if why == DRAINING}
-    if record["inputs"] != _inputs_digest(placement) or drained - draining:
+    sized = all("blocks" in entry for entry in record["stages"].values())
+    # The first release planned for two requests by default, which is now the floor of any larger number.
+    former = None if sized else min(placement.pipeline.max_requests, FLOOR_CONTEXTS)
+    if record["inputs"] not in {_inputs_digest(placement, n) for n in (None, former)} or drained - draining:
         return None
     if [addr for addr in record["standbys"] if addr not in draining] != _addrs_with_role(
         placement, "standby"
@@ -199,10 +226,17 @@ def _kept_layout(placement: Placement, record: PlacementRecord, running: Collect
         stages = _after_drain(stages, addr, draining)
     if not stages:
         return None
-    for limit in placement.capacity.exceeded(stages):
-        if any(node.addr not in running for node in limit.nodes):
-            return None
+    capacity = placement.capacity
+    if _binds_a_start(capacity.limits(stages), running):
+        return None
+    if not sized or _binds_a_start(limits_with_caches(capacity, stages), running):
+        stages = with_caches(capacity, stages, record["stages"])
     return Layout(stages, {**record["unused"], **dict.fromkeys(sorted(draining), DRAINING)})
+
+
+def _binds_a_start(limits: Sequence[Limit], running: Collection[str]) -> bool:
+    """Whether a limit is exceeded under which a stage has yet to start."""
+    return any(node.addr not in running for limit in limits if limit.excess for node in limit.nodes)
 
 
 def _restored(placement: Placement, record: PlacementRecord) -> list[Stage]:
@@ -211,13 +245,23 @@ def _restored(placement: Placement, record: PlacementRecord) -> list[Stage]:
     for addr, entry in sorted(record["stages"].items(), key=lambda item: item[1]["position"]):
         role = "standby" if entry["covers"] else "active"
         node = replace(nodes[addr], precision=entry["precision"], devices=tuple(entry["devices"]), role=role)
-        start, stop = entry["layers"]
-        stage = placement.capacity.divided(node, start, stop, entry["gpu_layers"])
-        gpu = stage.gpu if node.host in placement.capacity.machines else entry["gpu"]
-        if entry["gpu"] and not gpu:  # a discovered node's GPU is gone
+        stage = _on_recorded_cards(placement.capacity, node, entry)
+        if entry["gpu"] and not stage.gpu:  # a discovered node's GPU is gone
             return []
-        stages.append(replace(stage, covers=entry["covers"], gpu=gpu))
+        stages.append(replace(stage, covers=entry["covers"], blocks=entry.get("blocks")))
     return stages
+
+
+def _on_recorded_cards(capacity: Capacity, node: Node, entry: PlacedStage) -> Stage:
+    """The entry's stage. Its layers are divided anew only if the node now has other GPUs."""
+    start, stop = entry["layers"]
+    stage = capacity.divided(node, start, stop, entry["gpu_layers"])
+    cards = tuple(Card(**card) for card in entry.get("cards", ()))
+    cards = cards or tuple(card._replace(name=entry["gpu"] or "") for card in stage.cards[:1])
+    same = [card.name for card in cards] == [card.name for card in stage.cards] and "cards" in entry
+    return (
+        capacity.sized(replace(stage, cards=cards)) if same or node.host not in capacity.machines else stage
+    )
 
 
 def _after_drain(stages: list[Stage], addr: str, draining: Collection[str]) -> list[Stage]:
@@ -246,6 +290,8 @@ def _summary(placement: Placement, layout: Layout) -> Plan:
                 **stage.to_json(),
                 "bytes": stage.bytes,
                 "gpu_layers": stage.gpu_layers,
+                "cards": [{"name": card.name, "layers": card.layers} for card in stage.cards],
+                "cache_tokens": (stage.blocks or 0) * CACHE_BLOCK,
                 "memory": {
                     kind: {"need": need, "budget": int(budget) if known and budget < math.inf else None}
                     for kind, (need, budget) in memory.items()
@@ -269,6 +315,7 @@ def _summary(placement: Placement, layout: Layout) -> Plan:
         "aim": pipeline.aim,
         "context": placement.context,
         "max_requests": pipeline.max_requests,
+        "cache_tokens": min((row["cache_tokens"] for row in rows if not row["covers"]), default=None),
         "ladder": next(lowered, None),
         "token_secs": token_secs,
         "stages": rows,

@@ -6,11 +6,11 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import Footprint, stage_footprint
+from flodl_modules.module_utils.model.memory import Footprint, divide_layers, stage_footprint
 
 from ..config import Node
 from .machines import Gpu, Machine, gpu_name
@@ -20,17 +20,34 @@ CONTROLLER_BYTES = 190_000_000  # Python, the web server, transformers and a ful
 TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the controller reads it
 
 
+class Card(NamedTuple):
+    """One GPU's part of a stage."""
+
+    name: str  # empty where the host was not probed
+    layers: int
+    vram: int
+
+
 @dataclass(frozen=True)
 class Stage:
-    """A node with its layers, and the memory that they take."""
+    """A node with its layers, and the memory that they take with the floor of the KV cache."""
 
     node: Node  # with the precision that the ladder chose
     layers: Range
     ram: int  # upper estimates of its peaks
-    vram: int = 0
+    cards: tuple[Card, ...] = ()
     gpu_layers: int | None = None  # how many of its first layers go on its first device; None: all
-    gpu: str | None = None  # which one of its host
     covers: str | None = None  # the addr of the stage that this standby copies
+    blocks: int | None = None  # of its KV cache, once all stages are placed
+
+    @property
+    def vram(self) -> int:
+        return sum(card.vram for card in self.cards)
+
+    @property
+    def gpu(self) -> str | None:
+        """The name of its first GPU."""
+        return (self.cards[0].name or None) if self.cards else None
 
     @property
     def role(self) -> str:
@@ -70,7 +87,15 @@ class Load:
     max_requests: int
     kv_bytes_per_layer_token: int | None = None
 
-    def footprint(self, node: Node, start: int, stop: int, on_gpu: int = 0, build: bool = False) -> Footprint:
+    def footprint(
+        self,
+        node: Node,
+        start: int,
+        stop: int,
+        on_cards: Sequence[int] = (),
+        build: bool = False,
+        blocks: int | None = None,
+    ) -> Footprint:
         return stage_footprint(
             self.architecture,
             start,
@@ -79,7 +104,9 @@ class Load:
             context=self.context,
             max_requests=self.max_requests,
             kv_cache=node.kv_cache,
-            gpu_layers=on_gpu,
+            blocks=blocks,
+            device=node.devices[0],
+            gpu_layers=on_cards,
             gpu_build=build,
             kv_bytes_per_layer_token=self.kv_bytes_per_layer_token,
         )
@@ -92,6 +119,7 @@ class Limit(NamedTuple):
     nodes: tuple[Node, ...]
     need: int
     allows: float
+    card: str = ""  # which GPU, where the node has several
 
     @property
     def excess(self) -> float:
@@ -120,6 +148,9 @@ class Capacity:
     def gpu_of(self, node: Node) -> Gpu | None:
         return self.machines[node.host].gpus.get(node.addr) if node.host in self.machines else None
 
+    def cards_of(self, node: Node) -> Sequence[Gpu]:
+        return self.machines[node.host].cards_of(node) if node.host in self.machines else []
+
     def is_unified(self, node: Node) -> bool:
         return bool((self.gpu_of(node) or {}).get("unified"))
 
@@ -127,7 +158,8 @@ class Capacity:
         """The stage with these layers. With `+cpu`, as many as fit go on the GPU."""
 
         def overflows(count: int | None) -> bool:
-            return self.divided(node, start, stop, count).vram > min(cap_of(node), self.vram_of(node))
+            stage = self.divided(node, start, stop, count)
+            return stage.vram > cap_of(node) or any(limit.excess for limit in self._card_limits(stage))
 
         if len(node.devices) == 1 or not overflows(None):
             return self.divided(node, start, stop, None)
@@ -136,20 +168,32 @@ class Capacity:
         )
 
     def divided(self, node: Node, start: int, stop: int, gpu_layers: int | None) -> Stage:
-        """The stage with that many layers on its GPU; with None, all on its first device."""
-        on_gpu = (node.devices[0] != "cpu") * (stop - start if gpu_layers is None else gpu_layers)
+        """The stage with that many layers on its GPUs; with None, all on its first kind of device."""
+        stage = Stage(node, (start, stop), 0, gpu_layers=gpu_layers)
+        if node.devices[0] == "cpu":
+            return self.sized(stage)
+        gpus, border = self.cards_of(node), stop if gpu_layers is None else start + gpu_layers
+        rooms, names = [gpu["free"] for gpu in gpus] or [0], list(map(gpu_name, gpus)) or [""]
+        load = self.load
+        counts = divide_layers(load.architecture, start, border, rooms, node.number_format, load.context)
+        cards = tuple(Card(name, count, 0) for name, count in zip(names, counts, strict=True))
+        return self.sized(replace(stage, cards=cards))
+
+    def sized(self, stage: Stage, blocks: int | None = None) -> Stage:
+        """The stage with the memory that it takes with that many blocks of KV cache, or with the floor."""
+        node, counts = stage.node, [card.layers for card in stage.cards]
         build = node.host in self.machines and bool(self.machines[node.host].gpus)
-        ram, vram = self.load.footprint(node, start, stop, on_gpu, build)
-        gpu = self.gpu_of(node)
-        return Stage(node, (start, stop), ram, vram, gpu_layers, gpu_name(gpu) if gpu else None)
+        size = self.load.footprint(node, *stage.layers, counts, build, blocks)
+        sizes = zip(stage.cards, size.cards or [0] * len(counts), strict=True)
+        return replace(stage, ram=size.ram, cards=tuple(card._replace(vram=vram) for card, vram in sizes))
 
     def ram_of(self, node: Node) -> float:
         """The RAM that a node could have if it were alone on its machine."""
         return min((self.pools[name] for name in self.pools_of(node.host)), default=math.inf)
 
     def vram_of(self, node: Node) -> float:
-        gpu = self.gpu_of(node)
-        return int(gpu["free"]) if gpu else math.inf
+        gpus = self.cards_of(node)
+        return sum(int(gpu["free"]) for gpu in gpus) if gpus else math.inf
 
     def drawn(self, stage: Stage) -> int:
         """What a stage takes of its machine's RAM."""
@@ -162,21 +206,29 @@ class Capacity:
 
     def _own_limits(self, stage: Stage) -> Iterator[Limit]:
         yield Limit("cap", (stage.node,), max(self.drawn(stage), stage.vram), cap_of(stage.node))
-        if stage.vram:
-            yield Limit("vram", (stage.node,), stage.vram, self.vram_of(stage.node))
+        yield from self._card_limits(stage)
+
+    def _card_limits(self, stage: Stage) -> Iterator[Limit]:
+        for card, gpu in zip(stage.cards, self.cards_of(stage.node), strict=False):
+            if card.vram:
+                yield Limit("vram", (stage.node,), card.vram, gpu["free"], card.name * (len(stage.cards) > 1))
 
     def exceeded(self, stages: Sequence[Stage]) -> list[Limit]:
-        """The limits that these stages would exceed together. Of nested pools, only the tightest counts."""
+        """The limits that these stages would exceed together."""
+        return [limit for limit in self.limits(stages) if limit.excess]
+
+    def limits(self, stages: Sequence[Stage]) -> list[Limit]:
+        """Every limit on these stages. Of nested pools, only the tightest counts."""
         limits = [limit for stage in stages for limit in self._own_limits(stage)]
         shared: dict[tuple[Node, ...], Limit] = {}
         for name in sorted(self.pools, key=self.pools.__getitem__):
             if users := [stage for stage in stages if name in self.pools_of(stage.node.host)]:
                 nodes = tuple(stage.node for stage in users)
                 shared.setdefault(nodes, Limit("ram", nodes, sum(map(self.drawn, users)), self.pools[name]))
-        return [limit for limit in (*limits, *shared.values()) if limit.excess]
+        return [*limits, *shared.values()]
 
     def budgets(self, stage: Stage, stages: Sequence[Stage]) -> tuple[float, float]:
-        """The RAM that a stage may take beside the others, and its GPU's memory."""
+        """The RAM that a stage may take beside the others, and its GPUs' memory."""
         ram = cap_of(stage.node)
         for name in self.pools_of(stage.node.host):
             others = [one for one in stages if one is not stage and name in self.pools_of(one.node.host)]

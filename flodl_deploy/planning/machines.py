@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.records import Report, Reports, Surveys
+from flodl_modules.module_utils.model.memory import TUNED_GPUS
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
-from flodl_modules.module_utils.system.torch_builds import BUILDS, drives
+from flodl_modules.module_utils.system.torch_builds import BUILDS, best_build, drives
 
 from ..config import Node
 
 MIB = 2**20
 FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equal
+IDLE = 0.8  # a card with less than this share of its memory free is some other program's
 
 Gpu = Mapping[str, Any]
+Held = Mapping[str, Mapping[str, int]]  # by addr, a running stage's bytes on each of its GPUs, in order
 
 
 class Pool(NamedTuple):
@@ -34,17 +37,24 @@ class Machine:
     copy_gbps: float | None = None
     gpus: Mapping[str, Gpu] = field(default_factory=dict)  # by the addr of the node that gets it
     round_trips: Mapping[str, float] = field(default_factory=dict)  # seconds, by the other host
+    more_gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)  # a node's cards after its first
+
+    def cards_of(self, node: Node) -> list[Gpu]:
+        first = self.gpus.get(node.addr)
+        return [first, *self.more_gpus.get(node.addr, ())] if first else []
 
     def mask_for(self, node: Node) -> dict[str, str]:
-        """The environment in which a node sees its own GPU alone."""
+        """The environment in which a node sees its own GPUs alone, in order."""
+        cards = self.cards_of(node)
         gpu = self.gpus.get(node.addr)
         if gpu is None or gpu["vendor"] == "apple":
             return {}
         if gpu["vendor"] == "amd":
-            return {"ROCR_VISIBLE_DEVICES": str(gpu["index"])}
+            return {"ROCR_VISIBLE_DEVICES": ",".join(str(card["index"]) for card in cards)}
         if gpu["vendor"] == "intel":
             return {"ZE_FLAT_DEVICE_HIERARCHY": "FLAT", "ZE_AFFINITY_MASK": str(gpu["index"])}
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpu["uuid"] or str(gpu["index"])}
+        mask = ",".join(card["uuid"] or str(card["index"]) for card in cards)
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": mask}
 
 
 def gpu_name(gpu: Gpu) -> str:
@@ -52,9 +62,9 @@ def gpu_name(gpu: Gpu) -> str:
 
 
 def machines_of(
-    nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Mapping[str, tuple[str, int]]
+    nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Held, *, keep_cards: bool = False
 ) -> dict[str, Machine]:
-    """Each surveyed host as a `Machine`. `held` has, by addr, each running stage's GPU and bytes on it."""
+    """Each surveyed host as a `Machine`. With `keep_cards`, a running stage gets no card that it lacks."""
     named = {host: _pools_of(host, reports[host]) for host in surveys}
     pools = {}
     for name in {name for theirs in named.values() for name in theirs}:
@@ -64,23 +74,77 @@ def machines_of(
         pools[name] = Pool(total, min(total, free + ours))
     machines = {}
     taken: set[tuple[str, str]] = set()
+    left: dict[str, dict[tuple[str, str], Gpu]] = {}  # each host's cards that are no node's first
     for host in sorted(surveys):
         report, kernel = reports[host], next(iter(named[host]))
         mine = [node for node in nodes if node.host == host]
-        ours_here = [held[node.addr] for node in mine if node.addr in held]
+        sharing = [other for other in surveys if kernel in named[other]]
+        ours_here = [
+            (name, size)
+            for node in nodes
+            for name, size in held.get(node.addr, {}).items()
+            if node.host == host or (node.host in sharing and name.startswith("GPU-"))
+        ]
         spare: list[Gpu] = [
             {**gpu, "free": _free(gpu, ours_here)}
             for gpu in report["gpus"]
             if gpu["offered"] and (kernel, gpu["uuid"]) not in taken
         ]
-        gpus = _assign_gpus(host, mine, spare, {addr: name for addr, (name, _) in held.items()})
+        gpus = _assign_gpus(host, mine, spare, {addr: next(iter(cards)) for addr, cards in held.items()})
         taken |= {(kernel, gpu["uuid"]) for gpu in gpus.values() if gpu["uuid"]}
+        left[host] = {(kernel if gpu["uuid"] else host, gpu_name(gpu)): gpu for gpu in spare}
         trips = {pair["to"]: pair["rtt_ms"] / 1000 for pair in report["pairs"] if pair["rtt_ms"] is not None}
         cpu = report["cpu"]
         assert cpu
         own = {name: pools[name] for name in named[host]}
         machines[host] = Machine(own, cpu["cores"], cpu["copy_gbps"], gpus, trips)
-    return machines
+    more = _deal_cards(nodes, machines, left, taken, held if keep_cards else {})
+    return {host: replace(machine, more_gpus=more) for host, machine in machines.items()}
+
+
+def _deal_cards(
+    nodes: Sequence[Node],
+    machines: Mapping[str, Machine],
+    left: Mapping[str, Mapping[tuple[str, str], Gpu]],
+    taken: set[tuple[str, str]],
+    kept: Held,
+) -> dict[str, list[Gpu]]:
+    """Deal the cards that are `left` to the nodes in turn. A node in `kept` gets just those that it holds."""
+    takers = [
+        node
+        for node in nodes
+        if node.role != "draining" and node.host in machines and node.addr in machines[node.host].gpus
+    ]
+    more: dict[str, list[Gpu]] = {node.addr: [] for node in takers}
+    for node in takers:
+        keys = {key[1]: key for key in left[node.host] if key not in taken}
+        for key in (keys[name] for name in kept.get(node.addr, ()) if name in keys):
+            more[node.addr].append(left[node.host][key])
+            taken.add(key)
+    takers = [node for node in takers if node.addr not in kept]
+    while takers:
+        node = takers.pop(0)
+        for key, gpu in left[node.host].items():
+            if key not in taken and _may_add(node, machines[node.host], more[node.addr], gpu):
+                more[node.addr].append(gpu)
+                taken.add(key)
+                takers.append(node)
+                break
+    return more
+
+
+def _may_add(node: Node, machine: Machine, added: Sequence[Gpu], gpu: Gpu) -> bool:
+    """Whether a node can use one more card: an idle one that the host's torch drives, within its cap."""
+    cards = [machine.gpus[node.addr], *added]
+    build = best_build(BUILDS, list(machine.gpus.values()))
+    return (
+        node.devices[0] in TUNED_GPUS
+        and not (node.any_device or cards[0]["unified"] or gpu["unified"])
+        and build is not None
+        and drives(BUILDS[build], gpu)
+        and gpu["free"] >= IDLE * gpu["vram_mb"] * MIB > 0
+        and (node.max_ram_gb is None or sum(card["free"] for card in cards) < node.max_ram_gb * 1e9)
+    )
 
 
 def _pools_of(host: str, report: Report) -> dict[str, Pool]:

@@ -50,6 +50,7 @@ class Plan(TypedDict, total=False):
     aim: str
     context: int
     max_requests: int
+    cache_tokens: int | None  # what the requests share
     ladder: str | None
     token_secs: float | None
     stages: list[dict[str, Any]]

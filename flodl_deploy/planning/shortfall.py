@@ -54,7 +54,9 @@ def explain(capacity: Capacity, lineup: Lineup, miss: Sequence[Stage]) -> tuple[
     limits = sorted(capacity.exceeded(miss), key=lambda limit: -limit.excess)
     short: dict[tuple[str, ...], float] = {}
     for limit in limits:  # RAM that exceeds both the cap and what is free is lacking once
-        short.setdefault((*(node.addr for node in limit.nodes), str(limit.kind == "vram")), limit.excess)
+        short.setdefault(
+            (*(node.addr for node in limit.nodes), str(limit.kind == "vram"), limit.card), limit.excess
+        )
     details = _some([_described(limit, miss) for limit in limits], "; ")
     more = _some([_amount(limit) for limit in limits], " and ")
     changes = "; ".join([*_changes(capacity, lineup, limits), more])
@@ -74,10 +76,14 @@ def _described(limit: Limit, miss: Sequence[Stage]) -> str:
     allows = gb(max(0, limit.allows))
     bound = {
         "cap": f"max_ram_gb allows {allows}",
-        "vram": f"its GPU has {allows} free",
+        "vram": f"its {_card(limit)} has {allows} free",
         "ram": f"{_hosts(limit)} can spare {allows} of RAM",
     }
     return f"{who} would need {gb(limit.need)}, and {bound[limit.kind]}"
+
+
+def _card(limit: Limit) -> str:
+    return f"card {limit.card}" if limit.card else "GPU"
 
 
 def _hosts(limit: Limit) -> str:
@@ -90,7 +96,7 @@ def _amount(limit: Limit) -> str:
     if limit.kind == "cap":
         return f"raise max_ram_gb of {limit.nodes[0].addr} to {(limit.need // GRAIN + 1) * GRAIN / 1e9:g}"
     if limit.kind == "vram":
-        return f"give the GPU of {limit.nodes[0].addr} {more} more free memory"
+        return f"give the {_card(limit)} of {limit.nodes[0].addr} {more} more free memory"
     return f"give {_hosts(limit)} {more} more free RAM"
 
 

@@ -96,7 +96,7 @@ class Cluster:
     def hear(self, member: StageMember, message: Message) -> None:
         if message["type"] == "loaded" and message["blocks"] < blocks_for(self.config.context):
             raise ValueError("a request could wait for blocks for ever")
-        if message["type"] in ("pong", "offer", "loaded"):
+        if message["type"] in ("pong", "offer", "loaded", "fault"):
             self.membership.hear(member, message)
             if message["type"] == "offer" and (timer := self._awaited.pop(member.addr, None)):
                 timer.cancel()
@@ -129,18 +129,19 @@ class Cluster:
         if timer := self._awaited.pop(member.addr, None):
             timer.cancel()
         node = f"Node {member.addr} on {member.hello.host}"
-        cause = f"{node} was lost: {why}."
+        cause = f"{member.fault.cause} {member.fault.fix}" if member.fault else f"{node} was lost: {why}."
         if self.placement.held:
             self.history.note("stopped", f"{node} stopped during a deploy.")
         else:
             self.history.note_loss(member.hello.instance, cause)
         if any(part.addr == member.addr for part in self.chain):
             fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
-            self.error = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
+            lost = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
+            self.error = member.fault or lost
             if self.live:
                 self.placement.note_loss()
             if self._epoch and member in self._epoch.members:
-                self._epoch.end(self.error)
+                self._epoch.end(lost)
         self._changed.set()
 
     def take_up_plan(self) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import operator
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import Footprint, stage_footprint
+from flodl_modules.module_utils.model.memory import Footprint, divide_layers, stage_footprint
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.tensors import stage_units
 
@@ -121,6 +122,7 @@ class StageMember(Member):
         self.blocks = 0  # in its KV cache
         self.chunk = 0  # the most positions in a step
         self.offer: Offer | None = None
+        self.fault: Finding | None = None  # why its process is about to end
         self.vitals = Vitals()
         self.vitals_at = 0.0
         self.times = StepTimes()
@@ -155,15 +157,19 @@ class StageMember(Member):
 
 
 class Capacity:
-    """Whether a node could hold other layers than it has, by its memory now and the weights it can get."""
+    """Whether a node could hold other layers than it has, by its memory now and the weights it can get.
+
+    Only the floor of the KV cache counts: a node makes its pool smaller to take more layers.
+    """
 
     def __init__(self, config: PipelineConfig, arch: Architecture) -> None:
-        self._arch = arch
+        self._arch, self._context = arch, config.context
         self._serves_weights = bool(config.weights)
         footprint = functools.partial(
             stage_footprint, arch, context=config.context, max_requests=config.max_requests
         )
         self._footprint = functools.lru_cache(4096)(footprint)
+        self._divide = functools.lru_cache(4096)(functools.partial(divide_layers, arch))
 
     def fits(self, member: StageMember, members: Collection[StageMember]) -> Callable[[int, int], bool]:
         """Nodes on one host share its free memory evenly. A node always fits what it was planned for."""
@@ -186,7 +192,8 @@ class Capacity:
             ):
                 return False
             need = self._need(member, start, stop)
-            return need.ram <= ram and need.vram <= (vitals.gpu_room or 0)
+            on_cards = all(map(operator.le, need.cards, vitals.gpu_rooms or [0]))
+            return need.ram <= ram and need.vram <= (offer.max_ram or math.inf) and on_cards
 
         return fits
 
@@ -199,13 +206,16 @@ class Capacity:
         assert member.offer
         count, most = stop - start, member.offer.gpu_layers
         first = 0 if start == 0 else self._arch.layers - count if stop == self._arch.layers else 1
+        border = first + (count if most is None else min(count, most))
+        rooms = tuple(member.vitals.gpu_rooms) or (0,)
         return self._footprint(  # ranges of one length cost the same, but for the model's two ends
             first,
             first + count,
             precision=member.hello.precision,
             kv_cache=member.offer.kv_cache,
             gpu_build=member.offer.gpu_build,
-            gpu_layers=count if most is None else min(count, most),
+            device=member.hello.device,
+            gpu_layers=self._divide(first, border, rooms, member.hello.precision, self._context),
         )
 
 
@@ -233,7 +243,11 @@ class StageMembership(Membership[StageMember]):
         return member
 
     def hear(self, member: StageMember, message: Message) -> None:
-        """A pong, an offer, or word that it has loaded."""
+        """A pong, an offer, or word that it has loaded or has run out of memory."""
+        if message["type"] == "fault":
+            cause = f"Node {member.addr} on {member.hello.host} failed. {printable(message['cause'], 400)}"
+            member.fault = Finding(OUT_OF_MEMORY, cause, printable(message["fix"], 400))
+            return
         if message["type"] == "loaded":
             member.mark_loaded(message)
             if member.loaded and member.assigned:

@@ -2,20 +2,116 @@
 
 from __future__ import annotations
 
-from flodl_modules.module_utils.model.memory import blocks_for
+import bisect
+import gc
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from flodl_modules.module_utils.model.memory import (
+    CACHE_BLOCK,
+    RAM_SHARE,
+    VRAM_SHARE,
+    Footprint,
+    divide_layers,
+    pool_sizes,
+    stage_footprint,
+)
+
+from ..process import is_out_of_memory, log
+from ..protocol import Range
+from . import devices
 from .config import StageConfig
 
+Share = tuple[str, Range]  # a device, such as "cpu", "cuda" or "cuda:1", and its layers
+T = TypeVar("T")
 
-def shares(config: StageConfig, layers: tuple[int, int]) -> list[tuple[str, tuple[int, int]]]:
-    """Each device's layers: `gpu_layers` on the first, and the rest on the second."""
-    start, stop = layers
+
+def cards(config: StageConfig) -> list[str]:
+    """The node's GPUs, in the order in which the layers go over them."""
+    kind = config.devices[0]
+    if len(config.card_layers) > 1:
+        return [f"{kind}:{index}" for index in range(len(config.card_layers))]
+    return [] if kind == "cpu" else [kind]
+
+
+def shares(config: StageConfig, layers: Range) -> list[Share]:
+    """Each device's layers: `gpu_layers` go over the cards, and the rest on the CPU."""
+    (start, stop), names = layers, cards(config)
     whole = len(config.devices) == 1 or config.gpu_layers is None
     border = stop if whole else min(stop, start + (config.gpu_layers or 0))
-    parts = zip(config.devices, [(start, border), (border, stop)], strict=False)
+    counts = [border - start] * len(names)
+    if len(names) > 1 and layers == config.layers:
+        counts = list(config.card_layers)
+    elif len(names) > 1:
+        rooms = list(map(devices.room, names))
+        counts = [*divide_layers(config.architecture, start, border, rooms, config.precision, config.context)]
+    cuts = [*itertools.accumulate([start, *counts]), stop]
+    parts = zip([*names, "cpu"], itertools.pairwise(cuts), strict=True)
     return [(device, part) for device, part in parts if part[0] < part[1]]
 
 
-def cache_blocks(config: StageConfig, layers: tuple[int, int]) -> int:
-    """The size of the pool. It is asked once the weights are loaded."""
-    return config.max_requests * blocks_for(config.context)
+def allocate_cache(config: StageConfig, parts: Sequence[Share], build: Callable[[int], T]) -> tuple[int, T]:
+    """The blocks in the KV cache, and what `build` makes of so many. Where memory runs out it tries fewer."""
+    floor, blocks = pool_sizes(config.context, config.max_requests)[0], cache_blocks(config, parts)
+    while True:
+        try:
+            built = build(blocks)
+        except Exception as error:
+            if blocks == floor or not is_out_of_memory(error):
+                raise
+        else:
+            log.info("The KV cache holds %d tokens.", blocks * CACHE_BLOCK)
+            return blocks, built
+        log.warning("There is no memory for a KV cache of %d tokens.", blocks * CACHE_BLOCK)
+        blocks = max(floor, blocks // 2)
+        gc.collect()
+        for device, _ in parts:
+            devices.empty_cache(devices.choose_device(device))
+
+
+def cache_blocks(config: StageConfig, parts: Sequence[Share]) -> int:
+    """The size of the KV cache, once the weights are loaded: as planned, if that much memory is still free.
+
+    Only the plan knows what the machine's other stages will take, so with other layers a stage stays within
+    the bytes that it was planned. With no plan it takes a share of what is free. It never takes less than
+    the floor.
+    """
+    sizes = pool_sizes(config.context, config.max_requests)
+    floor = _footprint(config, parts, sizes[0])
+    ram = devices.room("cpu") - config.reserve
+    rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
+    most_ram = most_vram = config.max_ram or math.inf
+    if config.cache_blocks and config.layers:
+        planned = _footprint(config, shares(config, config.layers), config.cache_blocks)
+        most_ram, most_vram = min(most_ram, planned.ram), min(most_vram, planned.vram)
+    else:
+        ram = floor.ram + int(RAM_SHARE * (ram - floor.ram))
+        rooms = [
+            need + int(VRAM_SHARE * (room - need)) for need, room in zip(floor.cards, rooms, strict=True)
+        ]
+    limits = [min(ram, most_ram), most_vram, *rooms]
+
+    def too_large(blocks: int) -> bool:
+        size = _footprint(config, parts, blocks)
+        needs = zip((size.ram, size.vram, *size.cards), (floor.ram, floor.vram, *floor.cards), strict=True)
+        return any(need > max(limit, least) for (need, least), limit in zip(needs, limits, strict=True))
+
+    return sizes[bisect.bisect_left(sizes, True, key=too_large) - 1]
+
+
+def _footprint(config: StageConfig, parts: Sequence[Share], blocks: int) -> Footprint:
+    return stage_footprint(
+        config.architecture,
+        parts[0][1][0],
+        parts[-1][1][1],
+        precision=config.precision,
+        context=config.context,
+        max_requests=config.max_requests,
+        blocks=blocks,
+        kv_cache=config.kv_cache,
+        device=config.devices[0],
+        gpu_layers=[stop - start for device, (start, stop) in parts if device != "cpu"],
+        gpu_build=devices.GPU_BUILD,
+    )

@@ -40,7 +40,9 @@ class StageConfig:
     device: str
     devices: tuple[str, ...]  # `device`, then the one that takes what it cannot
     gpu_layers: int | None  # how many of the first layers are on `device`; None: all
+    card_layers: tuple[int, ...]  # with several GPUs, how many of `layers` are on each
     kv_cache: str
+    cache_blocks: int | None  # the KV cache that the plan leaves room for; None: as free memory allows
     threads: int
     context: int
     max_requests: int
@@ -62,6 +64,9 @@ class StageConfig:
             raise settings.wrong("devices", "the stage's device, alone or followed by cpu")
         if gpu_layers is not None and (type(gpu_layers) is not int or gpu_layers < 0):
             raise settings.wrong("gpu_layers", "a number of layers, or null")
+        card_layers = settings.counts("card_layers") if settings.has("card_layers") else []
+        if card_layers and not (layers and device != "cpu" and sum(card_layers) <= layers[1] - layers[0]):
+            raise settings.wrong("card_layers", "a share of the stage's layers for each of its GPUs")
         return cls(
             cluster=settings.text("cluster"),
             release=settings.text("release"),
@@ -87,6 +92,8 @@ class StageConfig:
             devices=tuple(devices),
             gpu_layers=gpu_layers if len(devices) > 1 else None,
             kv_cache=settings.choice("kv_cache", KV_CACHES) if settings.has("kv_cache") else "device",
+            card_layers=tuple(card_layers),
+            cache_blocks=settings.optional_count("cache_blocks", 1 << 62),
             threads=settings.count("threads", 4096),
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),

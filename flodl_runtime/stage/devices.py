@@ -1,27 +1,36 @@
-"""The cluster file's devices as torch's. A node sees only its own GPU, so that is always the first."""
+"""The cluster file's devices as torch's. A node sees only its own GPUs: "cuda:1" is its second."""
 
 from __future__ import annotations
+
+import resource
+from pathlib import Path
 
 import torch
 
 from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.looks import numbers, read
+from flodl_modules.module_utils.system.hardware import memory
+
+GPU_BUILD = bool(torch.version.cuda or torch.version.hip or torch.version.xpu)
 
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
+    family, _, index = name.partition(":")
+    number = int(index or 0)
     kind, built = {
         "cuda": ("cuda", torch.version.cuda),
         "rocm": ("cuda", torch.version.hip),
         "metal": ("mps", torch.backends.mps.is_built()),
         "oneapi": ("xpu", torch.version.xpu),
-    }[name]
+    }[family]
     if not built:
         why = f"torch {torch.__version__} is not built for it"
-    elif not torch.get_device_module(kind).is_available():
+    elif not (module := torch.get_device_module(kind)).is_available() or module.device_count() <= number:
         why = "torch finds no such GPU"
     else:
-        return torch.device(kind, 0)
+        return torch.device(kind, number)
     fix = "Check the GPU and its driver with `fdl-deploy probe`, or set the node's device to cpu."
     raise refuse("device-missing", f"The node's device is {name}, but {why}.", fix, permanent=True)
 
@@ -32,8 +41,13 @@ def gpu_name(device: torch.device) -> str:
     )
 
 
-def gpu_room(device: torch.device) -> int:
-    """The memory that this process holds or could take."""
+def room(name: str) -> int:
+    """The memory of a device that this process holds or could take."""
+    device = choose_device(name)
+    if device.type == "cpu":
+        own = numbers(read(Path("/proc/self/status"))).get("VmRSS", 0) * 1024
+        own = own or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS has only the peak, in bytes
+        return own + (memory(Path("/")) or {}).get("available", 0)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     module = torch.get_device_module(device)

@@ -19,7 +19,7 @@ from flodl_modules.module_utils.model.precision import F32, Precision
 
 from ..protocol import SAMPLED, Run, Sampling, Step
 from . import devices
-from .allocation import cache_blocks, shares
+from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
 from .caches import BlockTables, Pass, passes
 from .config import StageConfig
@@ -66,10 +66,6 @@ class Engine:
         patience = max(self.config.stall_timeout, _SHORTEST_STALL)
         return self._call(lambda: [] if abandoned.is_set() else self._step(step, x), patience)
 
-    def gpu_room(self) -> int | None:
-        """The GPU memory that this stage holds or could take."""
-        return devices.gpu_room(self._gpus[0]) if self._gpus else None
-
     def close(self) -> None:
         """Give the weights and caches back, once the step under way has ended."""
         self._worker.close()
@@ -89,20 +85,12 @@ class Engine:
                 f"Stage {self.config.addr} has computed one step for over {timeout:g} s.",
                 "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
             ) from None
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate" not in str(error):
-                raise
-            raise refuse(
-                "out-of-memory",
-                f"Stage {self.config.addr} ran out of memory on {'+'.join(self.config.devices)}.",
-                "Free memory on the host, lower the context or the precision, or add a node.",
-            ) from None
 
     def _load(self, files: Sequence[Path], progress: Progress, check: Check | None) -> None:
         config = self.config
         torch.set_num_threads(config.threads)
         # A device that is named must be there, even if it gets no layer.
-        self._gpus = [one for one in map(devices.choose_device, config.devices) if one.type != "cpu"]
+        self._gpus = [one for one in map(devices.choose_device, cards(config)) if one.type != "cpu"]
         self.gpus = list(map(devices.gpu_name, self._gpus))
         parts, family = shares(config, self.layers), FAMILIES[config.architecture.family]
         totals = [family.weight_bytes(config.architecture, layers, config.precision) for _, layers in parts]
@@ -116,9 +104,10 @@ class Engine:
             self._stages.append(
                 load_stage(config.architecture, layers, files, config.precision, device, count, check)
             )
-        self.kernel = " + ".join(stage.kernel for stage in self._stages)
-        self.blocks = cache_blocks(config, self.layers)
-        self._passes = passes(self._stages, config.kv_cache, config.context, self.blocks)
+        self.kernel = " + ".join(dict.fromkeys(stage.kernel for stage in self._stages))
+        self.blocks, self._passes = allocate_cache(
+            config, parts, lambda blocks: passes(self._stages, config.kv_cache, config.context, blocks)
+        )
         # A kernel that this device lacks must fail now, not on the first request.
         trial = Step(0, [Run(0, 0, 1, [Sampling(0, 1, 0, 0)], 0, [0])], None, [])
         self._step(trial, torch.zeros(1, config.architecture.hidden))

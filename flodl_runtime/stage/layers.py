@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flodl_modules.module_utils.model.architecture import Architecture, Rope
-from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, blocks_for
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, blocks_for, sampled_rows
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..protocol import Sampling
@@ -85,7 +85,10 @@ class Stage(abc.ABC):
 
     def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
         """The token that follows each of the last layer's hidden states. None where a logit is not finite."""
-        return list(map(sample, self.logits(x).numpy(force=True), sampling))
+        tokens: list[int | None] = []
+        for rows in x.split(sampled_rows(self.arch)):
+            tokens += map(sample, self.logits(rows).numpy(force=True), sampling[len(tokens) :])
+        return tokens
 
     def forward(self, x: Tensor, cache: Tensor, position: int, only: int | None = None) -> Tensor:
         """`run` for one request that has the cache to itself."""

@@ -46,7 +46,7 @@ class LayerLoader:
         self.engine: Engine | None = None  # only while it has the wanted layers
         self.computing = threading.Lock()  # an engine is never closed in the middle of a step
         self.read = 0  # grows while it loads
-        self.gpu_room: int | None = None
+        self.gpu_rooms: list[int] = []  # the memory of each card that this stage holds or could take
         self._config = config
         self._turn = threading.Condition()
 
@@ -66,13 +66,18 @@ class LayerLoader:
     def start_torch(self) -> None:
         self._note_progress("starting", 0, 0)
         try:
-            from . import devices, engine, links  # noqa: F401
+            from . import engine, links  # noqa: F401
         except (ImportError, OSError) as error:
             fix = "Run `fdl-deploy up`. To force a new environment, first delete the host's envs/ folder."
             raise refuse("torch-broken", f"torch cannot be imported: {error}.", fix) from None
-        if self._config.device != "cpu" and not self._config.layers:  # its layers will be chosen by this
-            self.gpu_room = devices.gpu_room(devices.choose_device(self._config.device))
+        if not self._config.layers:  # its layers will be chosen by this
+            self._measure_cards()
         self._note_progress("torch", 0, 0)
+
+    def _measure_cards(self) -> None:
+        from . import allocation, devices
+
+        self.gpu_rooms = list(map(devices.room, allocation.cards(self._config)))
 
     def keep_loaded(self, on_loaded: Callable[[], None]) -> None:
         loaded: Engine | None = None
@@ -125,7 +130,7 @@ class LayerLoader:
         engine = Engine(
             config, layers, files, lambda *at: progress("weights", *at), config.integrity.checker()
         )
-        self.gpu_room = engine.gpu_room()
+        self._measure_cards()
         self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
         log.info(
             "Loaded at %s on %s in %.1f s.", config.precision.name, config.device, time.monotonic() - began

@@ -21,13 +21,14 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.base.address import join_address, listen, own_address
+from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding
 from flodl_modules.module_utils.base.looks import numbers, read
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.system.hardware import memory
 
 from ..links.connect import BROKEN, connect
 from ..links.credentials import host_credentials
-from ..process import log, spawn
+from ..process import before_failing, log, spawn
 from ..protocol import LOADING_SILENCE_LIMIT, VERSION, Message, Offer, Step, Vitals, decode, encode, printable
 from ..settings import Settings
 from .config import StageConfig
@@ -62,18 +63,20 @@ class Node:
         self._asked: tuple[ClientConnection, int] | None = None  # who gave the last order, and its number
         self._asking = threading.RLock()
         self._relay: Relay | None = None
+        self._connection: ClientConnection | None = None
 
     def run(self) -> None:
         config = self._config
         place, own = join_address(*config.controller), join_address(self._ip, config.port)
         log.info("Stage %s listens on %s and dials the controller at %s.", config.addr, own, place)
+        before_failing(self._report_fault)
         spawn("load", self._load)
         node, trouble = self._hello(), ""
         while True:
             try:
                 with connect(config.controller, config.token, node) as connection:
                     log.info("Admitted by the controller at %s.", place)
-                    trouble = ""
+                    self._connection, trouble = connection, ""
                     self._follow_orders(connection)
             except BROKEN as error:
                 closed = isinstance(error, ConnectionClosed) and "the connection closed"
@@ -83,6 +86,11 @@ class Node:
                 trouble = why
             self._dialled.set()
             time.sleep(REDIAL_AFTER)
+
+    def _report_fault(self, finding: Finding) -> None:
+        """Let `status` say why this process ends, where the user must make room for it."""
+        if self._connection and finding.code == OUT_OF_MEMORY:
+            _tell(self._connection, encode("fault", cause=finding.cause, fix=finding.fix))
 
     def _load(self) -> None:
         self._dialled.wait()  # a refusal should not wait for torch
@@ -182,7 +190,7 @@ class Node:
             used=own.get("VmRSS", 0) * 1024 or most,
             peak=own.get("VmHWM", 0) * 1024 or most,
             available=(memory(Path("/")) or {}).get("available"),
-            gpu_room=self._loader.gpu_room,
+            gpu_rooms=self._loader.gpu_rooms,
             read=self._loader.read,
             awaits=relay.awaits if relay else None,
         )

@@ -82,11 +82,11 @@ def test_what_fits_goes_on_the_gpu_and_the_rest_spills():
     def planned(free, **settings):
         return seat([node("a", "cuda+cpu", **settings)], {"a": host(64, gpus=[gpu(free=free)])}, large(8))
 
-    whole, part = (planned(free).layout.stages[0] for free in (24, 6.5))
+    whole, part = (planned(free).layout.stages[0] for free in (24, 7.5))
 
     assert (whole.gpu_layers, part.gpu_layers) == (None, 5)
-    assert 5.5 * GB < part.vram <= 6.5 * GB and part.ram > whole.ram + 3 * GB
-    assert (warned(planned(6.5)), warned(planned(1))) == ([], ["gpu-unused"])
+    assert 6.5 * GB < part.vram <= 7.5 * GB and part.ram > whole.ram + 3 * GB
+    assert (warned(planned(7.5)), warned(planned(1))) == ([], ["gpu-unused"])
 
 
 def test_a_cache_on_the_host_leaves_the_gpu_room_for_layers():

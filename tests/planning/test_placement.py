@@ -97,7 +97,7 @@ def test_f27_the_cache_of_every_request_counts_and_each_change_that_is_offered_f
     assert seat("a", {"a": 36}, shape, context=context)
     refusal("model-too-large", "a", {"a": 36}, shape, context=context + 64)
     assert seat("a", {"a": 36 + more}, shape, context=131072)
-    assert "max_requests from 2 to 1" in finding.fix
+    assert "max_requests from 64 to 1" in finding.fix
 
 
 def test_a_refusal_names_the_widest_precision_and_the_caps_that_fit():

@@ -84,7 +84,7 @@ class Case:
             choices = {("cpu",): [0], ("cuda",): [stop - start]}.get(one.devices, range(stop - start, -1, -1))
             limits = {
                 "context": 512,
-                "max_requests": 2,
+                "max_requests": 64,
                 "precision": one.number_format,
                 "gpu_build": bool(gpus),
             }

@@ -71,13 +71,13 @@ def test_a_standby_that_cannot_do_all_its_job_draws_a_warning():
 def test_a_running_plan_survives_any_change_in_free_memory_or_speed():
     nodes, settings = [node("a", "cuda+cpu"), "b"], {"policy": "throughput", "precision_ladder": ("int8",)}
     first = seat(
-        nodes, {"a": host(5, gpus=[gpu(0, 8, free=1), gpu(1, 8, free=4)]), "b": 8}, large(16), **settings
+        nodes, {"a": host(5.5, gpus=[gpu(0, 8, free=1), gpu(1, 8, free=5.2)]), "b": 8}, large(16), **settings
     )
     assert (first.layout.stages[0].gpu_layers, first.layout.stages[0].node.precision) == (5, "int8")
 
     for free, speed in ((64, 90), (0.1, 1)):
         hosts = {
-            "a": host(64, free, gpus=[gpu(0, 8), gpu(1, 8, free=min(free, 4))]),
+            "a": host(64, free, gpus=[gpu(0, 8), gpu(1, 8, free=min(free, 5.2))]),
             "b": host(64, free, speed),
         }
         again = seat(nodes, hosts, large(16), after=first, **settings)

@@ -31,6 +31,7 @@ def start(folder, layers=(0, 6), progress=lambda done, total: None, **changes):
         **{"addr": "node", "architecture": architecture_of(folder), "precision": F32, "devices": ("cpu",)},
         **{"gpu_layers": None, "kv_cache": "device", "threads": 1, "context": 300, "max_requests": 2},
     }
+    settings |= {"layers": layers, "card_layers": (), "cache_blocks": None, "max_ram": None, "reserve": 0}
     config = SimpleNamespace(**{**settings, "stall_timeout": 60, **changes})
     return Engine(config, layers, sorted(folder.glob("*.safetensors")), progress)
 
@@ -101,7 +102,7 @@ def test_layers_that_spill_give_the_same_tokens(tiny, expected, kv_cache, monkey
     ],
 )
 def test_each_layer_gets_one_device(devices, gpu_layers, placed):
-    assert shares(SimpleNamespace(devices=devices, gpu_layers=gpu_layers), (4, 9)) == placed
+    assert shares(SimpleNamespace(devices=devices, gpu_layers=gpu_layers, card_layers=()), (4, 9)) == placed
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
@@ -139,4 +140,4 @@ def test_the_scaled_product_is_near_the_exact_one_for_rows_of_any_size(device):
 def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
     loaded = start(tiny, devices=(GPU, "cpu"), gpu_layers=gpu_layers, kv_cache=kv_cache)
     assert answers(loaded) == expected
-    assert loaded.gpu_room() > loaded.weight_bytes
+    assert engine.devices.room(GPU) > loaded.weight_bytes

@@ -24,7 +24,7 @@ REASONS = {
 }
 SHOWN = (
     *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
-    *("stages", "unused"),
+    *("cache_tokens", "stages", "unused"),
 )
 
 
@@ -57,8 +57,9 @@ def plan(
 def _print_plan(made: dict[str, Any]) -> None:
     model = made["model"]
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
-    room = f"{made['max_requests']} requests of {made['context']} tokens"
-    print(f"{model['name']}{commit}: {model['layers']} layers, {room}")
+    room = f"up to {made['max_requests']} requests of {made['context']} tokens"
+    cache = f"{made['cache_tokens']} tokens of KV cache"
+    print(f"{model['name']}{commit}: {model['layers']} layers, {room}, {cache}")
     how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
     print(f"Placed {how} ({made['aim']}).\n")
     rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]
@@ -85,6 +86,8 @@ def _rows(stage: dict[str, Any], layers: int) -> Iterator[list[str]]:
     notes = [f"standby for {stage['covers']}"] if stage["covers"] else []
     if stage["gpu_layers"] is not None:
         notes.append(f"{stage['gpu_layers']} of {stop - start} layers on the GPU")
+    if len(stage["cards"]) > 1:
+        notes.append("layers by card: " + "+".join(str(card["layers"]) for card in stage["cards"]))
     for kind, memory in stage["memory"].items():
         need, budget = memory["need"], memory["budget"]
         drawn = ["", "not probed"] if budget is None else [bar(0, need, max(budget, 1)), gb(budget)]

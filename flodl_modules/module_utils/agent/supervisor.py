@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ..base.files import locked, read_json, remove, size_of, write_json
-from ..base.findings import refuse
+from ..base.findings import OUT_OF_MEMORY, refuse
 from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout
 
 if TYPE_CHECKING:
     from ..base.port import Port
 
 BACKOFF = (1, 2, 5, 10, 20, 30)
+MEMORY_PAUSE = 900  # after memory has run out twice in a row: only a deploy or another program can help
 STOP_GRACE = 10.0
 LOG_BYTES = 2_000_000
 LINE_BYTES = 16_000  # a longer line is logged in pieces
@@ -87,9 +88,12 @@ class _Supervisor:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
             pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
+            fault = self._fault(status)
+            if streak and _lacks_memory(fault) and _lacks_memory(self.status["fault"]):
+                pause = MEMORY_PAUSE
             streak += 1
             self._note(f"{self.service} {_ending(status)}; starting it again in {pause:.0f} s")
-            self._publish(child=None, failures=self.status["failures"] + 1, fault=self._fault(status))
+            self._publish(child=None, failures=self.status["failures"] + 1, fault=fault)
             resume = time.monotonic() + pause
             while not self.stopping and time.monotonic() < resume:
                 if self.summons.exists():
@@ -185,6 +189,10 @@ class _Supervisor:
         self.status.update(changes)
         with contextlib.suppress(OSError):  # a full disk must not stop a running service
             write_json(self.layout.service_file(self.service, "status"), self.status)
+
+
+def _lacks_memory(fault: Any) -> bool:
+    return bool(fault) and fault["findings"][0]["code"] == OUT_OF_MEMORY
 
 
 def _ending(status: int) -> str:

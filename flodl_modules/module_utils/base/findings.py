@@ -8,6 +8,7 @@ from typing import Any, Collection, Iterable, Mapping
 ERROR = "error"
 WARNING = "warning"
 NOTICE = "notice"
+OUT_OF_MEMORY = "out-of-memory"  # a code on which the agent and the controller act
 
 
 @dataclass(frozen=True)

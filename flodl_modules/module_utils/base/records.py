@@ -38,6 +38,12 @@ class ModelVersion(TypedDict):
     signature: str
 
 
+class PlacedCard(TypedDict):
+    name: str
+    layers: int
+    vram: int  # with the whole KV cache
+
+
 class PlacedStage(TypedDict):
     position: int
     layers: list[int]
@@ -47,6 +53,8 @@ class PlacedStage(TypedDict):
     gpu: str | None
     vram: int
     covers: str | None
+    blocks: NotRequired[int]  # of its KV cache. The first release has neither this nor `cards`.
+    cards: NotRequired[list[PlacedCard]]  # its GPUs, in order
 
 
 class PlacementRecord(TypedDict):

@@ -3,31 +3,62 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+import itertools
+from typing import NamedTuple, Sequence
 
 from .architecture import Architecture
 from .precision import GROUP, Precision
 from .tensors import layer_shapes
 
 CACHE_BLOCK = 32  # positions in one block of the KV cache
+FLOOR_CONTEXTS = 2  # whole contexts that the KV cache holds at least
+RAM_SHARE = 0.5  # of the RAM that is free beyond that floor, what caches take; other programs need RAM too
+VRAM_SHARE = 0.9  # the same for a card's memory
 PREFILL_CHUNK = 256  # positions in one step
+GPU_CHUNK = 2048  # the same in the backend for CUDA and ROCm
+GPU_SAMPLED_ROWS = 64  # rows of logits that this backend holds at once
+TUNED_GPUS = ("cuda", "rocm")  # the devices that it serves
 LOAD_BLOCK = 8 << 20  # bytes that reading and packing a checkpoint take at once
 WIDENED_ROWS = 256  # rows of a narrow matrix that a product holds in f32 at once
 TORCH_BYTES = 400_000_000  # Python, torch and the code that its kernels page in
 GPU_BUILD_BYTES = 500_000_000  # more host RAM where torch is a GPU build, even if no GPU is used
 GPU_HOST_BYTES = 1_200_000_000  # more again once a GPU's driver and libraries are at work
-GPU_CONTEXT_BYTES = 800_000_000  # on the GPU: the context, kernels and the libraries' workspaces
+CARD_HOST_BYTES = 400_000_000  # and for each card after the first
+TRITON_BYTES = 500_000_000  # and for the compiler of that backend's kernels
+GPU_CONTEXT_BYTES = 800_000_000  # on each card: the context, kernels and the libraries' workspaces
+GRAPH_BYTES = 400_000_000  # and that backend's CUDA graphs and partial sums
 _SAMPLING_BYTES = 64  # per entry of the vocabulary: one row's order and running sums
+_GPU_SAMPLING_BYTES = 48  # the same on a card, for each row
 
 
 class Footprint(NamedTuple):
     ram: int
-    vram: int
+    cards: tuple[int, ...] = ()  # the bytes on each GPU
+
+    @property
+    def vram(self) -> int:
+        return sum(self.cards)
 
 
 def blocks_for(positions: int) -> int:
     """The blocks of the KV cache that hold this many positions."""
     return -(-positions // CACHE_BLOCK)
+
+
+def pool_sizes(context: int, max_requests: int) -> range:
+    """The numbers of blocks that a KV cache may have. The first, its floor, is what a plan guarantees."""
+    return range(
+        min(max_requests, FLOOR_CONTEXTS) * blocks_for(context), max_requests * blocks_for(context) + 1
+    )
+
+
+def sampled_rows(arch: Architecture) -> int:
+    """The rows of logits that a stage computes at once.
+
+    With their copy they fit in what is idle by then: the block for loading, and a quarter of the activations.
+    """
+    idle = LOAD_BLOCK + sum(_activation_bytes(arch)) // 4
+    return max(1, min(PREFILL_CHUNK, idle // (8 * arch.vocab)))
 
 
 def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision) -> int:
@@ -46,36 +77,67 @@ def stage_footprint(
     precision: Precision,
     context: int,
     max_requests: int,
+    blocks: int | None = None,
     kv_cache: str = "device",
-    gpu_layers: int = 0,
+    device: str = "cuda",
+    gpu_layers: int | Sequence[int] = 0,
     gpu_build: bool = False,
     kv_bytes_per_layer_token: int | None = None,
 ) -> Footprint:
-    """The bytes that a stage with layers start:stop stays under. Its first `gpu_layers` are on a GPU.
+    """The bytes that a stage with layers start:stop stays under, with `blocks` of KV cache or the floor.
 
+    Its first `gpu_layers` are on a GPU of the kind `device`. For several cards, it has each one's count.
     `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
     `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
     """
     per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * precision.cache_width)
-    layer_cache, states = _padded(context) * per_token, context * arch.hidden * 4
-    border = min(stop, start + gpu_layers)
+    positions = CACHE_BLOCK * (blocks or pool_sizes(context, max_requests)[0])
+    whole = min(max_requests, FLOOR_CONTEXTS)
+    counts = [gpu_layers] if isinstance(gpu_layers, int) else gpu_layers
+    cuts = [min(stop, cut) for cut in itertools.accumulate([start, *counts])]
+    border, tuned = cuts[-1], device in TUNED_GPUS
 
-    def part(begin: int, end: int, keeps_cache: bool) -> int:
+    def part(begin: int, end: int, on_gpu: bool) -> int:
         if begin == end:
             return 0
-        cache = layer_cache * ((end - begin) * max_requests if keeps_cache else 1)  # else one is lent
-        logits = (end == arch.layers) * arch.vocab * (8 * max_requests + _SAMPLING_BYTES)
-        step = _step_bytes(arch, context, precision)
-        return weight_bytes(arch, begin, end, precision) + cache + logits + step
+        keeps = kv_cache == "device" if on_gpu else kv_cache != "none"  # else one layer's cache is lent
+        cache = per_token * ((end - begin) * positions if keeps else _padded(context))
+        work = _work_bytes(arch, precision, context, whole, end == arch.layers, on_gpu and tuned)
+        return on_gpu * GPU_CONTEXT_BYTES + weight_bytes(arch, begin, end, precision) + cache + work
 
-    ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, kv_cache != "none")
-    ram += (kv_cache == "none") * (max_requests + 1) * states  # each request's inputs, and a working copy
+    ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, False)
+    ram += (max_requests - whole) * blocks_for(context) * 4  # the further requests' block tables
+    ram += (kv_cache == "none") * (positions + context) * arch.hidden * 4  # the inputs, and a working copy
     if border == start:
-        return Footprint(ram + gpu_build * GPU_BUILD_BYTES, 0)
-    ram += GPU_BUILD_BYTES + GPU_HOST_BYTES
-    ram += (kv_cache == "host") * (border - start) * max_requests * layer_cache
-    ram += (border == arch.layers) * arch.vocab * (4 * max_requests + _SAMPLING_BYTES)
-    return Footprint(ram, GPU_CONTEXT_BYTES + part(start, border, kv_cache == "device"))
+        return Footprint(ram + gpu_build * GPU_BUILD_BYTES)
+    ram += GPU_BUILD_BYTES + GPU_HOST_BYTES + (len(counts) - 1) * CARD_HOST_BYTES + tuned * TRITON_BYTES
+    ram += (kv_cache == "host") * (border - start) * positions * per_token
+    ram += (border == arch.layers) * arch.vocab * (4 * sampled_rows(arch) + _SAMPLING_BYTES)
+    return Footprint(ram, tuple(part(begin, end, True) for begin, end in zip(cuts, cuts[1:])))
+
+
+def divide_layers(
+    arch: Architecture, start: int, stop: int, rooms: Sequence[int], precision: Precision, context: int
+) -> tuple[int, ...]:
+    """How many of layers start:stop go on each card, in order. `rooms` has the bytes that each can give.
+
+    The card with the least memory for each of its layers gets as much as it can, and so the cache does.
+    """
+    if len(rooms) == 1 or start == stop:
+        return (stop - start,) * len(rooms)
+    table, last = _unit_bytes(arch, precision)[1], stop == arch.layers
+    work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, last)]
+    used = list(range(len(rooms)))
+    while True:
+        left = {card: rooms[card] - GPU_CONTEXT_BYTES - work[card == used[-1]] for card in used}
+        left[used[0]] -= (start == 0) * table
+        left[used[-1]] -= last * table
+        counts = dict.fromkeys(used, 0)
+        for _ in range(start, stop):
+            counts[max(used, key=lambda card: left[card] / (counts[card] + 1))] += 1
+        if all(counts.values()):
+            return tuple(counts.get(card, 0) for card in range(len(rooms)))
+        used.remove(min(used, key=lambda card: (counts[card], left[card])))  # a table may move with that
 
 
 @functools.lru_cache(maxsize=64)
@@ -94,12 +156,33 @@ def _padded(count: int) -> int:
     return -(-count // GROUP) * GROUP
 
 
+def _work_bytes(
+    arch: Architecture, held: Precision, context: int, requests: int, head: bool, tuned: bool
+) -> int:
+    """What a device needs besides weights and cache. Where the `tuned` backend fails, plain torch runs."""
+    plain = _step_bytes(arch, context, held) + head * arch.vocab * (8 * requests + _SAMPLING_BYTES)
+    if not tuned:
+        return plain
+    queries = arch.heads * arch.head_dim
+    activations = GPU_CHUNK * (6 * arch.hidden + 4 * queries + 4 * arch.intermediate) * held.cache_width
+    widened = bool(held.element) * 2 * arch.hidden * max(2 * arch.intermediate, 3 * queries)
+    logits = head * arch.vocab * GPU_SAMPLED_ROWS * _GPU_SAMPLING_BYTES
+    merging = _unit_bytes(arch, held)[0]  # a layer is held twice while its projections are merged
+    return max(plain, merging, GRAPH_BYTES + activations + widened + logits)
+
+
+def _activation_bytes(arch: Architecture) -> tuple[int, int]:
+    """Of a step in f32: what lasts through a layer, and what only its MLP needs."""
+    lasting = 8 * arch.hidden + 8 * arch.heads * arch.head_dim
+    return PREFILL_CHUNK * lasting * 4, PREFILL_CHUNK * 6 * arch.intermediate * 4
+
+
 def _step_bytes(arch: Architecture, context: int, held: Precision) -> int:
-    """What one prefill chunk needs while it passes through a layer."""
-    chunk = min(PREFILL_CHUNK, context)
-    activations = chunk * (8 * arch.hidden + 8 * arch.heads * arch.head_dim + 6 * arch.intermediate) * 4
-    masks = chunk * context * (2 * (arch.heads // arch.kv_heads) * 4 + 8)
+    """What one step needs while it passes through a layer."""
+    lasting, mlp = _activation_bytes(arch)
+    masks = PREFILL_CHUNK * context * (2 * (arch.heads // arch.kv_heads) * 4 + 8)
     widened = WIDENED_ROWS * max(arch.hidden, arch.intermediate, arch.heads * arch.head_dim) * 4
     widened *= 4 if held.element else held.bits < 32  # unpacking has temporaries
-    cache = (held.cache_width < 4) * 2 * arch.kv_heads * context * arch.head_dim * 4  # a layer's, in f32
-    return activations + masks + widened + cache
+    seen = 2 * arch.kv_heads * context * arch.head_dim  # one request's keys and values in a layer
+    gathered = seen * held.cache_width  # from its blocks, and dropped before the next product
+    return lasting + masks + max(mlp + widened, gathered) + (held.cache_width < 4) * seen * 4

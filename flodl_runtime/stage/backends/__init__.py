@@ -34,7 +34,7 @@ _TUNED: dict[str, Callable[[], Backend | str]] = {"cpu": cpu_kernels.load}
 
 
 def choose_backend(device: str) -> Backend:
-    """The fastest backend that can run on a device."""
-    target = devices.choose_device(device)
-    tuned = _TUNED[device]() if device in _TUNED else device
+    """The fastest backend that can run on a device, such as "cpu", "cuda" or "cuda:1"."""
+    target, kind = devices.choose_device(device), device.partition(":")[0]
+    tuned = _TUNED[kind]() if kind in _TUNED else kind
     return PlainTorch(f"torch ({tuned})", target) if isinstance(tuned, str) else tuned
