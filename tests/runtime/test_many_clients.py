@@ -1,0 +1,120 @@
+"""One real stage with a pool of few blocks, against transformers' own decoding."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import random
+import signal
+
+import pytest
+import torch
+import transformers
+
+from flodl_deploy.cli.views import print_pipeline
+
+from .rig import API_KEY, Rig
+from .test_openai import figures
+
+pytestmark = pytest.mark.slow
+CONTEXT, RUNNING = 256, 8
+TEXT = random.Random(0).choices(range(3, 259), k=CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def rig(tiny, tmp_path_factory):
+    """With so little memory, the stage's pool has its least size."""
+    with Rig(tmp_path_factory.mktemp("many"), tiny, [0, 6], context=CONTEXT, max_requests=RUNNING) as rig:
+        yield rig.start(max_ram=1)
+        assert "Traceback" not in rig.controller.log
+
+
+def send(rig, prompt, max_tokens, connection=None):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+    connection = connection or http.client.HTTPConnection("127.0.0.1", rig.port, timeout=180)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {API_KEY}"})
+    return connection
+
+
+def reply(connection):
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        assert response.status == 200
+        return json.load(response)
+
+
+def together(rig, prompts, max_tokens):
+    """No request makes progress until all have come."""
+    with rig.stages[0].frozen():
+        connections = [send(rig, prompt, max_tokens) for prompt in prompts]
+        rig.state(lambda state: state["requests"]["running"] + state["requests"]["waiting"] == len(prompts))
+    return list(map(reply, connections))
+
+
+def expected(model, prompts, count):
+    """Each greedy answer's text, or None where two logits came so close that rounding could swap them."""
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    tokens, cache, answers, gaps = torch.tensor(prompts), None, [], []
+    with torch.inference_mode():
+        for _ in range(count):
+            output = network(tokens, past_key_values=cache)
+            best = output.logits[:, -1].topk(2)
+            tokens, cache = best.indices[:, :1], output.past_key_values
+            answers.append(tokens)
+            gaps.append(best.values[:, 0] - best.values[:, 1])
+    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode(torch.cat(answers, 1), True)
+    clear = torch.stack(gaps).amin(0) > 1e-4
+    assert clear.sum() > len(prompts) / 2
+    return [text if sure else None for text, sure in zip(texts, clear, strict=True)]
+
+
+def assert_as_expected(rig, prompts, count, answers):
+    for answer, text in zip(answers, expected(rig.model, prompts, count), strict=True):
+        assert answer["usage"]["completion_tokens"] == count
+        assert text in (None, answer["choices"][0]["text"])
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once(rig):
+    prompts = [[*TEXT[:150], 3 + number, 4] for number in range(32)]
+
+    answers = together(rig, prompts, 6)
+
+    cached = sorted(one["usage"]["prompt_tokens_details"]["cached_tokens"] for one in answers)
+    assert cached == [0] + [150] * 31
+    assert_as_expected(rig, prompts, 6, answers)
+
+
+def test_requests_that_outgrow_the_pool_are_preempted_and_get_the_same_answers(rig, capsys):
+    prompts = [TEXT[number : number + 10] for number in range(1, RUNNING + 1)]
+
+    answers = together(rig, prompts, 100)
+
+    assert_as_expected(rig, prompts, 100, answers)
+    state, shown = rig.state(), figures(rig)
+    cache = state["cache"]
+    assert cache["used"] == 0 < cache["cached"] <= cache["blocks"] == shown["flodl_cache_blocks",]
+    assert 0 < cache["preemptions"] == shown["flodl_preemptions_total",]
+    assert shown["flodl_accepted_tokens_total",] <= shown["flodl_drafted_tokens_total",]
+    print_pipeline(state)
+    assert f"KV cache: 0 of {cache['blocks'] * 32} tokens in use" in capsys.readouterr().out
+
+
+def test_a_burst_over_https_is_answered_even_while_its_proxy_does_not_run(rig):
+    """More connections wait for the proxy than its socket holds."""
+    context = rig.https_context()
+
+    def ask(number):
+        secure = http.client.HTTPSConnection("127.0.0.1", rig.port, timeout=180, context=context)
+        return reply(send(rig, [3 + number % 200], 1, secure))["usage"]["completion_tokens"]
+
+    ask(0)
+    process = psutil.Process(rig.controller.popen.pid)
+    [proxy], before = process.children(), process.num_fds()
+    with concurrent.futures.ThreadPoolExecutor(400) as pool:
+        proxy.send_signal(signal.SIGSTOP)
+        try:
+            answers = pool.map(ask, range(400))
+            until(lambda: process.num_fds() >= before + 390)
+        finally:
+            proxy.send_signal(signal.SIGCONT)
+        assert list(answers) == [1] * 400
