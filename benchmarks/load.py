@@ -1,4 +1,4 @@
-"""500 chat requests from 32 clients: each gets an answer or a clear 429, and memory stays flat.
+"""500 chat requests from 64 clients: each gets an answer, and memory stays flat once the KV cache is full.
 
     .venv/bin/python -m benchmarks.load
 
@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import collections
 import json
+import math
 import random
 import statistics
 import sys
@@ -22,8 +23,10 @@ import huggingface_hub
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from flodl_deploy.config import Pipeline
 from tests.runtime.rig import API_KEY, Process, Rig
 
+CONTEXT, FILLING = 256, "/v1/completions"
 GROWTH = 0.03  # of a process's resident memory, from the second fifth of the requests to the last
 TOPICS = ["rivers", "cafés", "the moon", "bread", "東京", "glaciers", "chess", "bees", "trains", "jazz"]
 
@@ -43,9 +46,6 @@ async def ask(client: openai.AsyncOpenAI, number: int, tokens: int) -> str:
             *_, end, last = [one async for one in await client.chat.completions.create(**asked, **options)]
         else:
             end = last = await client.chat.completions.create(**asked)
-    except openai.RateLimitError as error:
-        await asyncio.sleep(float(error.response.headers["retry-after"]))
-        return "queue-full"
     except openai.APIError as error:
         return f"failed: {error}"
     count, reason = last.usage.completion_tokens, end.choices[0].finish_reason
@@ -69,11 +69,20 @@ async def load(rig: Rig, options: argparse.Namespace) -> list[tuple[str, float, 
     return results
 
 
+def fill_cache(rig: Rig) -> None:
+    """A CPU commits the cache's pages as they are first used, which is no leak."""
+    cache, rng = rig.state()["cache"], random.Random(0)
+    for _ in range(math.ceil(cache["blocks"] * cache["block_tokens"] / CONTEXT)):
+        body = json.dumps({"prompt": rng.choices(range(3, 250), k=CONTEXT - 1), "max_tokens": 1}).encode()
+        url, key = f"http://127.0.0.1:{rig.port}{FILLING}", {"Authorization": f"Bearer {API_KEY}"}
+        urllib.request.urlopen(urllib.request.Request(url, body, key), timeout=300).close()
+
+
 def counted(rig: Rig) -> dict[str, float]:
     with urllib.request.urlopen(f"http://127.0.0.1:{rig.port}/metrics", timeout=30) as response:
         families = text_string_to_metric_families(response.read().decode())
     samples = [one for family in families for one in family.samples if one.name == "flodl_requests_total"]
-    return {one.labels["outcome"]: one.value for one in samples}
+    return {one.labels["outcome"]: one.value for one in samples if one.labels["route"] != FILLING}
 
 
 def main() -> int:
@@ -83,8 +92,8 @@ def main() -> int:
     )
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--requests", type=int, default=500)
-    parser.add_argument("--clients", type=int, default=32, help="over max-requests + 32, some get 429")
-    parser.add_argument("--max-requests", type=int, default=8)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--max-requests", type=int, default=Pipeline.max_requests)
     parser.add_argument("--tokens", type=int, default=16)
     options = parser.parse_args()
     model = Path(options.model)
@@ -93,9 +102,10 @@ def main() -> int:
             huggingface_hub.snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])
         )
     layers = json.loads((model / "config.json").read_text())["num_hidden_layers"]
-    cuts, settings = [0, layers // 2, layers], {"context": 256, "max_requests": options.max_requests}
+    cuts, settings = [0, layers // 2, layers], {"context": CONTEXT, "max_requests": options.max_requests}
     with tempfile.TemporaryDirectory() as folder, Rig(folder, model, cuts, **settings) as rig:
         rig.start(precision=options.precision)
+        fill_cache(rig)
         began = time.monotonic()
         results = asyncio.run(load(rig, options))
         seconds, theirs, left = time.monotonic() - began, counted(rig), rig.state()["requests"]
@@ -105,7 +115,7 @@ def main() -> int:
     print(f"/metrics counted {theirs}; {left['running']} still run and {left['waiting']} wait")
     if times := [took for outcome, took, _ in results if outcome == "answered"]:
         print(f"seconds to an answer: median {statistics.median(times):.1f}, most {max(times):.1f}")
-    good = outcomes.keys() <= {"answered", "queue-full"} and bool(times) and theirs == outcomes
+    good = outcomes.keys() == {"answered"} and theirs == outcomes
     size = len(results) // 5
     for index, name in enumerate(["controller", "stage 1", "stage 2"]):
         fifths = [max(memory[index] for *_, memory in results[n * size :][:size]) for n in range(5)]

@@ -24,6 +24,7 @@ from .config import CommonConfig
 
 _BLOCK = 32 << 10
 _SEND_TIMEOUT = 60.0
+_TRIES, _PAUSE = 50, 0.2  # for room in the channel to the process
 
 
 def shrink_tls_buffers() -> None:
@@ -38,13 +39,22 @@ class HttpsProxy:
         self._config = config
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def take(self, stream: socket.socket) -> socket.socket:
+    async def take(self, stream: socket.socket) -> socket.socket:
         """A socket that carries the same connection in plain text. The caller closes `stream`."""
+        for _ in range(_TRIES):
+            with contextlib.suppress(BlockingIOError):  # a burst has filled the channel
+                return self._pass_on(stream)
+            await asyncio.sleep(_PAUSE)
+        return self._pass_on(stream)
+
+    def _pass_on(self, stream: socket.socket) -> socket.socket:
         if self._running is None or self._running[0].poll() is not None:
             self._running = self._start()
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             socket.send_fds(self._running[1], [b"+"], [stream.fileno(), theirs.fileno()])
+            on_failure.pop_all()
         ours.setblocking(False)
         return ours
 

@@ -87,7 +87,7 @@ class Listener:
                 await self._speak_http(stream, caller, self._connect)
             else:
                 with stream:
-                    inner = self._https.take(stream)
+                    inner = await self._https.take(stream)
                 self._clients.pop(stream, None)
                 caller.https, self._clients[inner] = True, caller
                 await self._speak_http(inner, caller, self._connect)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import socket
 from collections.abc import Callable
 
@@ -59,6 +60,7 @@ async def _serve(
     guard = ApiKeyGuard(config.token, lambda: cluster.config.api_key_check)
     handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
     app = build_app(cluster, scheduler, holding, handoff, guard, codec)
+    gc.freeze()  # or each full collection walks transformers' objects, and holds up a step
     await asyncio.gather(
         handoff.serve(config, app, listening),
         holding.hold_until_verified(),

@@ -82,7 +82,7 @@ class Speculation:
         return collections.Counter(order[:count])
 
     def _curve(self, most: int) -> list[float]:
-        """Seconds by rows, from 0 to twice the largest that is measured."""
+        """Seconds by rows, from 0 to just over twice the largest that is measured."""
         known = sorted((rows, one.seconds) for rows, one in self._costs.items() if one.expires > self._steps)
         if not known:
             return []
@@ -90,7 +90,7 @@ class Speculation:
             known[at] = known[at][0], min(known[at][1], known[at + 1][1])
         (low, least), (high, dearest) = known[0], known[-1]
         slope = (dearest - least) / max(1, high - low) / (2 if high < _FEW_ROWS else 1)
-        points, curve = [(0, 0.0), *known, (2 * high, dearest + high * slope)], [0.0]
+        points, curve = [(0, 0.0), *known, (2 * high + 2, dearest + (high + 2) * slope)], [0.0]
         for (start, first), (stop, last) in itertools.pairwise(points):
             curve += [first + (last - first) * (at + 1) / (stop - start) for at in range(stop - start)]
         return curve[: most + 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -141,6 +142,11 @@ class TextCodec:
         )
 
 
+@functools.lru_cache(maxsize=8192)
+def _repeated(tokenizer: Any, token: int, times: int) -> str:
+    return str(tokenizer.decode([token] * times, skip_special_tokens=True))
+
+
 class TextDecoder:
     """Text for one token at a time, holding back the bytes of an unfinished character.
 
@@ -156,10 +162,14 @@ class TextDecoder:
 
     def push(self, token: int, *, last: bool = False) -> str:
         self._held.append(token)
-        before, text = self._decode(self._shown), self._decode(self._shown + self._held)
+        shown, tokenizer = self._shown, self._tokenizer
+        before = _repeated(tokenizer, shown[0], 1) if len(shown) == 1 else self._decode(shown)
+        text = self._decode(shown + self._held)
         # Byte fallback blanks a whole run of bytes, shown ones too, if any part of it is invalid.
         piece = text[len(before) :] if text.startswith(before) else self._decode(self._held)
         if not last and (not piece or piece.endswith(_PARTIAL)):
+            if not _repeated(tokenizer, token, 2):  # it never shows, so a run of them must not pile up
+                self._held.pop()
             return ""
         self._shown, self._held = self._held, []
         return piece

@@ -37,6 +37,7 @@ STATUS = {
     "not-finite": 500,
     "runtime-crashed": 500,
 }
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _uploads = asyncio.Semaphore(LARGE_UPLOADS)
 
 T = TypeVar("T")
@@ -150,7 +151,9 @@ class EventStream(Response):
         self._events = events
         self._held = held
         self._framing = framing
-        self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._frames: list[bytes] = []  # all that are ready go in one write
+        self._ready = asyncio.Event()
+        self._ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         maker = asyncio.create_task(self._make())
@@ -166,12 +169,20 @@ class EventStream(Response):
                 (b"x-accel-buffering", b"no"),  # or nginx holds the events back
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            while (frame := await self._frames.get()) is not None:
-                await send({"type": "http.response.body", "body": frame, "more_body": True})
-            await send({"type": "http.response.body", "body": b""})
+            # In a task of its own, a token's wake-up does not pass down through every middleware.
+            await asyncio.create_task(self._write(send))
         finally:
             for task in (maker, *helpers):
                 task.cancel()
+
+    async def _write(self, send: Send) -> None:
+        more = True
+        while more:
+            await self._ready.wait()
+            self._ready.clear()
+            body, more = b"".join(self._frames), not self._ended
+            self._frames.clear()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _make(self) -> None:
         async with contextlib.aclosing(self._events) as events:
@@ -179,21 +190,26 @@ class EventStream(Response):
                 self._put(event)
 
     def _put(self, event: Event) -> None:
-        self._frames.put_nowait(self._framing.frame % json.dumps(event, separators=(",", ":")).encode())
+        self._add(self._framing.frame % _ENCODER.encode(event).encode())
+
+    def _add(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        self._ready.set()
 
     def _finish(self, maker: asyncio.Task[None]) -> None:
         error = ClientDisconnect() if maker.cancelled() else maker.exception()
         if error is None:
-            self._frames.put_nowait(self._framing.ending)
+            self._add(self._framing.ending)
         elif not maker.cancelled():
             if not isinstance(error, Refusal):
                 log.error("A request failed:", exc_info=error)
             self._put(self._framing.failure(as_refusal(error)))
-        self._frames.put_nowait(None)
+        self._ended = True
+        self._ready.set()
         self._held.__exit__(type(error) if error else None, error, None)
 
     async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE)
-            if self._frames.empty():
-                self._frames.put_nowait(self._framing.keep_alive)
+            if not self._frames:
+                self._add(self._framing.keep_alive)

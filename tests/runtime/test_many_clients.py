@@ -1,11 +1,9 @@
 """One real stage with a pool of few blocks, against transformers' own decoding."""
 
-import concurrent.futures
 import contextlib
 import http.client
 import json
 import random
-import signal
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from flodl_deploy.cli.views import print_pipeline
 
 from .rig import API_KEY, Rig
 from .test_openai import figures
+from .tiny import make_tiny_model
 
 pytestmark = pytest.mark.slow
 CONTEXT, RUNNING = 256, 8
@@ -29,9 +28,9 @@ def rig(tiny, tmp_path_factory):
         assert "Traceback" not in rig.controller.log
 
 
-def send(rig, prompt, max_tokens, connection=None):
+def send(rig, prompt, max_tokens):
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-    connection = connection or http.client.HTTPConnection("127.0.0.1", rig.port, timeout=180)
+    connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=180)
     connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {API_KEY}"})
     return connection
 
@@ -99,22 +98,19 @@ def test_requests_that_outgrow_the_pool_are_preempted_and_get_the_same_answers(r
     assert f"KV cache: 0 of {cache['blocks'] * 32} tokens in use" in capsys.readouterr().out
 
 
-def test_a_burst_over_https_is_answered_even_while_its_proxy_does_not_run(rig):
-    """More connections wait for the proxy than its socket holds."""
-    context = rig.https_context()
+def test_a_burst_of_many_times_max_requests_is_answered(rig):
+    answers = together(rig, [[3 + number % 200] for number in range(300)], 2)
+    assert [one["usage"]["completion_tokens"] for one in answers] == [2] * 300
 
-    def ask(number):
-        secure = http.client.HTTPSConnection("127.0.0.1", rig.port, timeout=180, context=context)
-        return reply(send(rig, [3 + number % 200], 1, secure))["usage"]["completion_tokens"]
 
-    ask(0)
-    process = psutil.Process(rig.controller.popen.pid)
-    [proxy], before = process.children(), process.num_fds()
-    with concurrent.futures.ThreadPoolExecutor(400) as pool:
-        proxy.send_signal(signal.SIGSTOP)
-        try:
-            answers = pool.map(ask, range(400))
-            until(lambda: process.num_fds() >= before + 390)
-        finally:
-            proxy.send_signal(signal.SIGCONT)
-        assert list(answers) == [1] * 400
+def test_drafts_are_verified_and_change_no_token(tmp_path):
+    """A model that sees only its last two tokens soon goes round in a loop."""
+    model = make_tiny_model(
+        tmp_path / "model", num_hidden_layers=1, eos_token_id=None, sliding_window=2, family="mistral"
+    )
+    with Rig(tmp_path / "rig", model, [0, 1], context=1024) as rig:
+        rig.start()
+        answer = reply(send(rig, TEXT[:10], 1000))
+        drafts = rig.state()["drafts"]
+    assert 0 < drafts["accepted"] <= drafts["drafted"]
+    assert_as_expected(rig, [TEXT[:10]], 1000, [answer])

@@ -227,6 +227,7 @@ def speedup(model, stages, requests=1, **times):
 
 MACHINES = {
     "a GPU": {"stages": 1, "cost": lambda rows: 5 + rows / 100, "trip": 0.5},
+    "a GPU far away": {"stages": 1, "cost": lambda rows: 5 + rows / 100, "trip": 20},
     "CPUs": {"stages": 2, "cost": lambda rows: 25 + 5 * rows},
     "CPUs far apart": {"stages": 2, "cost": lambda rows: 25 + 5 * rows, "trip": 30},
     "slow arithmetic": {"stages": 2, "cost": lambda rows: 30 * rows},
@@ -234,7 +235,7 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize(("machine", "least"), list(zip(MACHINES, [6, 2.5, 3.5, 0.97, 0.9], strict=True)))
+@pytest.mark.parametrize(("machine", "least"), list(zip(MACHINES, [6, 3, 2.5, 3.5, 0.97, 0.9], strict=True)))
 def test_drafts_save_simulated_time_where_they_can_and_cost_little_elsewhere(machine, least):
     assert speedup(editor, **MACHINES[machine]) > least
     assert speedup(editor, requests=4, **MACHINES[machine]) > min(least, 1.2)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -184,6 +185,15 @@ def test_streamed_text_is_whole_characters_that_add_up(tiny, prompt, answer):
     for tokenizer in (Tokenizer.from_file(str(tiny / "tokenizer.json")), spaces_and_bytes()):
         decoder = TextDecoder(tokenizer, tokenizer.encode(prompt).ids)
         assert "".join(decoder.push(token) for token in tokenizer.encode(answer).ids) == answer
+
+
+def test_a_long_run_of_tokens_that_never_show_costs_each_no_more_than_the_first(tiny):
+    tokenizer = mock.Mock(wraps=Tokenizer.from_file(str(tiny / "tokenizer.json")))
+    first, second = tokenizer.encode("é").ids
+    decoder = TextDecoder(tokenizer, [])
+
+    assert "".join(map(decoder.push, [first, *[2, 100_000] * 50, second])) == "é"
+    assert max(len(call.args[0]) for call in tokenizer.decode.call_args_list) == 2
 
 
 @given(st.lists(st.text("abé", max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
