@@ -53,16 +53,11 @@ def together(rig, prompts, max_tokens):
 def expected(model, prompts, count):
     """Each greedy answer's text, or None where two logits came so close that rounding could swap them."""
     network = transformers.AutoModelForCausalLM.from_pretrained(model)
-    tokens, cache, answers, gaps = torch.tensor(prompts), None, [], []
-    with torch.inference_mode():
-        for _ in range(count):
-            output = network(tokens, past_key_values=cache)
-            best = output.logits[:, -1].topk(2)
-            tokens, cache = best.indices[:, :1], output.past_key_values
-            answers.append(tokens)
-            gaps.append(best.values[:, 0] - best.values[:, 1])
-    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode(torch.cat(answers, 1), True)
-    clear = torch.stack(gaps).amin(0) > 1e-4
+    tokens, options = torch.tensor(prompts), {"return_dict_in_generate": True, "output_logits": True}
+    output = network.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)
+    answers, best = output.sequences[:, -count:], torch.stack(output.logits).topk(2).values
+    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode(answers, skip_special_tokens=True)
+    clear = (best[..., 0] - best[..., 1]).amin(0) > 1e-4
     assert clear.sum() > len(prompts) / 2
     return [text if sure else None for text, sure in zip(texts, clear, strict=True)]
 
