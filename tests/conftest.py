@@ -14,6 +14,9 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 # Several stages share each core here, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Triton reads this when it is imported, which torch or transformers may do first.
+if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
+    os.environ["TRITON_INTERPRET"] = "1"
 INTERN = sys.intern
 
 

@@ -18,9 +18,10 @@ from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
 
 from ..protocol import SAMPLED, Run, Sampling, Step
-from . import devices
+from . import devices, selfcheck
 from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
+from .backends.plain_torch import PlainTorch
 from .caches import BlockTables, Pass, passes
 from .config import StageConfig
 from .families import FAMILIES
@@ -56,6 +57,7 @@ class Engine:
         self._worker = ComputeThread()
         self._call(lambda: self._load(files, progress, check), None)
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
+        self.state_type = self._stages[-1].state_type  # of those that leave
         self.chunk = min(stage.chunk for stage in self._stages)  # the most positions in a step
 
     def run(
@@ -120,9 +122,8 @@ class Engine:
                 one.copy(source, target)
             x = one(x, spans)
         if self.layers[1] < self.config.architecture.layers:
-            x = x.float()  # holds every precision exactly, so neighbours may differ
             devices.finish(x.device)
-            return x
+            return x.to(self._stages[-1].state_type)
         ends = itertools.accumulate(run.count for run in step.runs)
         wanted = [
             row
@@ -160,8 +161,25 @@ def load_stage(
     family, backend = FAMILIES[arch.family], choose_backend(device)
     found = index_tensors(files, precision, check)
     wanted = family.tensor_shapes(arch, layers, found)
-    tensors = load_tensors(found, wanted, precision, backend.device, progress)
-    return family.build(StageWeights(arch, layers, precision, tensors), backend)
+
+    def read() -> StageWeights:
+        return StageWeights(
+            arch, layers, precision, load_tensors(found, wanted, precision, backend.device, progress)
+        )
+
+    if not backend.is_checked:
+        return family.build(read(), backend)
+    weights = read()
+    plain = selfcheck.results(family.build(weights, PlainTorch("torch", backend.device)), layers)
+    try:
+        return selfcheck.checked(family.build(weights, backend), layers, plain)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        why = selfcheck.explain(error, backend.name, backend.device)
+    del weights  # the fused layers have consumed some
+    gc.collect()
+    return family.build(read(), PlainTorch(f"torch ({why})", backend.device))
 
 
 class ComputeThread:

@@ -38,11 +38,12 @@ class Span(NamedTuple):
         return (starts + torch.arange(CACHE_BLOCK)).flatten()[: self.position + self.length]
 
 
-def check_spans(spans: Sequence[Span], cache: Tensor, depth: int) -> None:
+def check_spans(x: Tensor, spans: Sequence[Span], cache: Tensor, depth: int) -> None:
     """Native code checks no bounds, so it must never be given a place outside the cache."""
     blocks = np.concatenate([span.blocks for span in spans])
     if (
         len(cache) != depth
+        or len(x) != sum(span.length for span in spans)
         or any(not 0 <= at < at + length <= len(table) * CACHE_BLOCK for table, at, length in spans)
         or blocks.view(np.uint32).max() >= cache.shape[1]
     ):
@@ -62,6 +63,7 @@ class Stage(abc.ABC):
     """Some layers on one device, with the embedding and the head if they are the model's first or last."""
 
     kernel: str  # who multiplies, for `status`
+    state_type = torch.float32  # of the hidden states that it gives
     chunk = PREFILL_CHUNK  # the most positions in a step
 
     def __init__(self, weights: StageWeights, device: torch.device) -> None:

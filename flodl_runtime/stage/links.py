@@ -19,6 +19,7 @@ from flodl_modules.module_utils.base.address import is_ours, join_address
 
 from ..protocol import LINK_TIMEOUT, printable
 from . import nccl
+from .layers import DTYPES
 from .listener import LinkListener, greeting
 
 _LOOK_UP = 0.25  # seconds after which a wait sees whether its epoch has ended
@@ -38,10 +39,11 @@ class LinkSettings:
     device: torch.device  # where this end's tensors are
     trusted_network: bool
     abandoned: threading.Event
+    state_type: torch.dtype = torch.float32  # of what this end sends
 
 
 class Link:
-    """One end. Both know each tensor's shape from the step, so only its float32 bytes travel."""
+    """One end. Both know each tensor's shape from the step, so only its bytes travel."""
 
     def __init__(self, stream: ssl.SSLSocket, side: str, settings: LinkSettings) -> None:
         self._stream, self._side, self._settings = stream, side, settings
@@ -51,6 +53,8 @@ class Link:
             own, other = stream.getsockname()[0], stream.getpeername()[0]
             ip = own if settings.trusted_network else "127.0.0.1" if is_ours(other) else None
             rank = 0 if side == "downstream" else 1
+            names = {kind: name for name, kind in DTYPES.items()}
+            self._received_type = DTYPES[self._exchange(names[settings.state_type])]
             self._channel = nccl.agree(self._exchange, rank, settings.device, ip, settings.abandoned)
 
     def send(self, tensor: torch.Tensor) -> None:
@@ -64,7 +68,7 @@ class Link:
     def receive(self, *shape: int) -> torch.Tensor:
         """Call only when data is on its way: the timeout ends the link."""
         device = self._settings.device if self._channel else "cpu"
-        tensor = torch.empty(shape, dtype=torch.float32, device=device)
+        tensor = torch.empty(shape, dtype=self._received_type, device=device)
         with self._failing():
             if self._channel:
                 self._channel.move(tensor, self._settings.patience, self._settings.abandoned)
@@ -162,7 +166,7 @@ def _while_forming(settings: LinkSettings) -> Iterator[None]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.numpy().data.cast("B")
+    return tensor.view(torch.uint8).numpy().data.cast("B")
 
 
 def _reason(error: Exception) -> str:

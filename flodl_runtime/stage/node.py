@@ -46,6 +46,7 @@ _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
 def main(settings: Settings) -> None:
     config = StageConfig.parse(settings)
     _tune_libraries(config.threads)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(config.progress_file.with_name("triton")))
     Node(config).run()
 
 
@@ -205,6 +206,7 @@ def _tune_libraries(threads: int) -> None:
     """Settings that must precede torch's import. The memory estimate relies on the bounded caches."""
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1")
     os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="32", LRU_CACHE_CAPACITY="32")
+    os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or a plain product may need a C compiler
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # glibc otherwise raises its threshold as it goes, and freed activations pile up in its heaps.
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)

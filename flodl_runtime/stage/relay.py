@@ -71,7 +71,12 @@ class Relay:
         patience = LINK_TIMEOUT + self._engine.config.stall_timeout * self._form["stages"]
         device = self._engine.ends[side == "downstream"]
         settings = LinkSettings(
-            link["key"], patience, device, self._engine.config.trusted_network, self._abandoned
+            link["key"],
+            patience,
+            device,
+            self._engine.config.trusted_network,
+            self._abandoned,
+            self._engine.state_type,
         )
         try:
             if side == "upstream":

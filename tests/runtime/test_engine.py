@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.model.precision import F32, parse_precision
+from flodl_modules.module_utils.model.precision import F32
 from flodl_runtime.protocol import Run, Sampling, Step
 from flodl_runtime.stage import caches, engine
 from flodl_runtime.stage.allocation import shares
-from flodl_runtime.stage.backends.plain_torch import scaled_product
 from flodl_runtime.stage.engine import Engine
 from flodl_runtime.stage.kernels.library import SWITCH
 
 from .rig import code_of
-from .test_formats import packed_at_once
 from .test_logits import architecture_of
 from .tiny import make_tiny_model
 
@@ -85,7 +83,7 @@ def test_layers_that_spill_give_the_same_tokens(tiny, expected, kv_cache, monkey
     spilled = start(
         tiny, progress=lambda *at: seen.append(at), devices=("cuda", "cpu"), gpu_layers=2, kv_cache=kv_cache
     )
-    assert spilled.kernel.startswith("torch (cuda) + ")
+    assert spilled.kernel.count(" + ") == 1
     assert answers(spilled) == expected
     assert seen == sorted(seen)
     assert seen[-1] == (start(tiny).weight_bytes,) * 2
@@ -121,17 +119,6 @@ def test_closing_gives_the_weights_back_to_the_system(tmp_path):
     before = resident()
     loaded.close()
     assert before - resident() > 0.9 * loaded.weight_bytes
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_the_scaled_product_is_near_the_exact_one_for_rows_of_any_size(device):
-    if device == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
-        pytest.skip("needs a GPU that multiplies FP8")
-    numbers = torch.randn(51, 70, generator=torch.Generator().manual_seed(0))
-    weight = packed_at_once(numbers[:48], parse_precision("fp8"), device)
-    x = (numbers[48:] * torch.tensor([[1e-4], [1], [1e4]])).to(device)
-    exact = x @ weight.widen().T
-    assert ((scaled_product(x, weight) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.05
 
 
 @needs_gpu

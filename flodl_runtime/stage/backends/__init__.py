@@ -11,13 +11,14 @@ from torch import Tensor
 from .. import devices
 from ..formats.packed import Packed
 from ..layers import Stage, StageWeights
-from . import cpu_kernels
+from . import cpu_kernels, gpu_kernels
 from .plain_torch import PlainTorch
 
 
 class Backend(Protocol):
     name: str  # what `status` shows as the stage's kernel
     device: torch.device  # where it wants weights loaded, and where hidden states are
+    is_checked: bool  # whether its fused layers must first agree with plain torch, at each start
 
     def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
         """x times the transposed weight, in x's type."""
@@ -29,12 +30,15 @@ class Backend(Protocol):
         """Whole Llama-like layers in the backend's own code, if it has such. They take the tensors over."""
 
 
-# By the cluster file's device. Each returns its backend, or the reason why plain torch must do the work.
-_TUNED: dict[str, Callable[[], Backend | str]] = {"cpu": cpu_kernels.load}
+# By torch's type of device. Each returns its backend, or the reason why plain torch must do the work.
+_TUNED: dict[str, Callable[[torch.device], Backend | str]] = {
+    "cpu": cpu_kernels.load,
+    "cuda": gpu_kernels.load,
+}
 
 
 def choose_backend(device: str) -> Backend:
     """The fastest backend that can run on a device, such as "cpu", "cuda" or "cuda:1"."""
-    target, kind = devices.choose_device(device), device.partition(":")[0]
-    tuned = _TUNED[kind]() if kind in _TUNED else kind
+    target = devices.choose_device(device)
+    tuned = _TUNED[target.type](target) if target.type in _TUNED else device.partition(":")[0]
     return PlainTorch(f"torch ({tuned})", target) if isinstance(tuned, str) else tuned

@@ -23,7 +23,7 @@ _MATRICES = (*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "m
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
-def load() -> CpuKernels | str:
+def load(device: torch.device) -> CpuKernels | str:
     """The backend, or the reason why this host cannot run it."""
     library = choose_library()
     return library if isinstance(library, str) else CpuKernels(library)
@@ -94,7 +94,7 @@ class NativeStage(Stage):
 
     def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         depth = self.depth if only is None else 1
-        check_spans(spans, cache, depth)
+        check_spans(x, spans, cache, depth)
         natives = [NativeSpan(table.ctypes.data, at, length) for table, at, length in spans]
         array = (NativeSpan * len(spans))(*natives)
         job = Job(spans=array, span_count=len(spans), layer_count=depth)

@@ -135,9 +135,9 @@ class LlamaStage(Stage):
         self._tensors = tensors
         self._layers = [Layer(arch, index, tensors, backend) for index in range(*layers)]
         self._rates = frequencies(arch.rope, arch.head_dim).to(self.device)
-        self._type = torch.float32 if precision.element else self.cache_type
+        self.state_type = torch.float32 if precision.element else self.cache_type
         # A GPU's fused attention reads a 16-bit cache where it lies.
-        attention = self._type if self.device.type == "cpu" else self.cache_type
+        attention = self.state_type if self.device.type == "cpu" else self.cache_type
         self._attention = torch.empty(0, dtype=attention, device=self.device)
 
     def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
@@ -149,7 +149,7 @@ class LlamaStage(Stage):
         return self._backend.rows(self._tensors[EMBED], tokens)
 
     def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
-        arch, x = self.arch, x.to(self.device, self._type)
+        arch, x = self.arch, x.to(self.device, self.state_type)
         layers = self._layers if only is None else [self._layers[only]]
         positions = [at for span in spans for at in range(span.position, span.position + span.length)]
         turn = Rotation(self._rates, arch.rope.amplitude, positions, x.dtype)
@@ -166,5 +166,5 @@ class LlamaStage(Stage):
     def logits(self, x: Tensor) -> Tensor:
         norm, head = self._tensors[NORM], self._tensors[EMBED if self.arch.tied else HEAD]
         assert isinstance(norm, Tensor)
-        normed = rms_norm(x.to(self.device, self._type), norm, self.arch.norm_eps)
+        normed = rms_norm(x.to(self.device, self.state_type), norm, self.arch.norm_eps)
         return self._backend.linear(normed, head).float()

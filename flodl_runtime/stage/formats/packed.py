@@ -37,7 +37,7 @@ class Packed:
         if element == INT8:
             wide = codes.view(torch.int8).float()
         else:
-            wide = _look_up(value_table(element, self.device), _split(codes, element.bits))
+            wide = _look_up(value_table(element, self.device), split_codes(codes, element.bits))
         if self.scales is None:
             wide *= self.tensor_scale
         else:
@@ -62,7 +62,7 @@ def _look_up(table: Tensor, codes: Tensor) -> Tensor:
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def _split(codes: Tensor, bits: int) -> Tensor:
+def split_codes(codes: Tensor, bits: int) -> Tensor:
     """From planes to a byte for each code."""
     if bits == 8:
         return codes

@@ -1,0 +1,46 @@
+"""The backend for CUDA and ROCm: Llama-like layers in the Triton kernels of `gpu/`."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from flodl_modules.module_utils.model.precision import Precision
+
+from ..kernels.library import SWITCH
+from ..layers import DTYPES, Stage, StageWeights
+from ..selfcheck import FAULT, Unfit
+from .plain_torch import PlainTorch
+
+
+def load(device: torch.device) -> GpuKernels | str:
+    """The backend, or the reason why this card cannot run it."""
+    if os.environ.get(SWITCH) == "torch":
+        return f"{SWITCH}=torch"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0"
+    return os.environ.get(FAULT) or GpuKernels("triton", device)
+
+
+class GpuKernels(PlainTorch):
+    """The kernels have only whole layers, so a lone product is torch's."""
+
+    is_checked = True
+
+    def fused_llama(self, weights: StageWeights) -> Stage:
+        kind = state_type(weights.precision)
+        from ..gpu.launch import Launcher
+        from ..gpu.llama import GpuStage
+
+        with torch.cuda.device(self.device):
+            return GpuStage(weights, Launcher(self.device), kind)
+
+
+def state_type(precision: Precision) -> torch.dtype:
+    """Packed weights multiply in bf16, which has the range that models are trained with."""
+    if not precision.element:
+        return DTYPES[precision.cache]
+    if precision.element.bits not in (4, 8):
+        raise Unfit(f"the kernels read weights of 4 or 8 bits, not {precision.element.bits}")
+    return torch.bfloat16

@@ -1,0 +1,126 @@
+"""One or more weight matrices as one on a GPU, and the choice of kernel for a product with it.
+
+Packed weights keep their bits and their values, in another order. Each 16 words of a row hold 32 halves, and
+half c has column c of four groups of 32 columns (two at 8 bits), the first in its lowest bits. Whole numbers
+are held with half their range added. Scales are [block, row], each multiplied by a power of two that
+`products` needs, and `factors` has for each row what undoes that, times the tensor's scale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from flodl_modules.module_utils.model.precision import GROUP
+
+from ..formats.packed import Packed, split_codes
+from .launch import Launcher
+from .products import multiply, widen
+
+FEW_ROWS = 64  # up to here a product is bound by memory, and each row's result does not depend on the others
+_WORTH_WIDENING = 256  # rows
+_WIDE, _DEEP = 64, 128  # a program's rows of the matrix, and its columns in one turn
+_REORDERED = 1 << 24  # weights at once
+TUNE: dict[str, Any] = {}
+
+
+class Matrix:
+    """The parts' rows, one after another."""
+
+    def __init__(self, parts: Sequence[Tensor | Packed], launch: Launcher) -> None:
+        self.width, self.columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        self._launch = launch
+        if packed := [part for part in parts if isinstance(part, Packed)]:
+            held = packed[0].format
+            assert held.element
+            self._format = {"bits": held.element.bits, "exponent": held.element.exponent, "scale": held.scale}
+            pieces = [_reordered(part, rows) for part in packed for rows in _slices(part)]
+            words, scales, factors = zip(*pieces, strict=True)
+            self._held = torch.cat(words).view(torch.uint32), torch.cat(scales, 1), torch.cat(factors)
+            self._all = torch.arange(self.width, dtype=torch.int32, device=launch.device)
+        else:
+            plain = [part for part in parts if isinstance(part, Tensor)]
+            self._format = {"bits": 0, "exponent": 0, "scale": None}
+            self._held = (torch.cat(plain) if plain[1:] else plain[0],) * 3
+        self._sizes = self.width, self.columns, self._held[0].shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x times the transposed matrix, as [splits, rows, width]. The splits are still to be added up."""
+        rows, bits, weights = len(x), self._format["bits"], self._held[0]
+        if rows > FEW_ROWS and not bits:
+            return functional.linear(x, weights.to(x.dtype))[None]
+        if rows > _WORTH_WIDENING:
+            return functional.linear(x, self.rows(self._all, x.dtype))[None]
+        tune = {
+            "wide": _WIDE,
+            "deep": _DEEP if x.itemsize == 2 or bits else 32,
+            "ahead": 4,
+            "stages": 3,
+            "warps": 4,
+            "load": 6 if bits else 2,
+            "least": 16,
+            **TUNE,
+        }
+        tall, tiles = (
+            min(max(tune.pop("least"), next_power_of_2(rows)), FEW_ROWS),
+            cdiv(self.width, tune["wide"]),
+        )
+        splits = tune.pop("load") * self._launch.processors // (tiles * cdiv(rows, tall))
+        splits = max(1, min(tune.pop("splits", splits), 16, self.columns // 256))
+        out = torch.empty(splits, rows, self.width, dtype=torch.float32, device=x.device)
+        grid = tiles, splits, cdiv(rows, tall)
+        self._launch(
+            multiply, grid, x, *self._held, out, rows, *self._sizes, tall=tall, **tune, **self._format
+        )
+        return out
+
+    def rows(self, wanted: Tensor, kind: torch.dtype) -> Tensor:
+        """The values of some rows."""
+        if not self._format["bits"]:
+            return self._held[0].index_select(0, wanted).to(kind)
+        out = torch.empty(len(wanted), self.columns, dtype=kind, device=wanted.device)
+        grid = self._sizes[2] // 16, cdiv(len(wanted), _WIDE), 1
+        self._launch(
+            widen, grid, wanted, *self._held, out, len(wanted), *self._sizes, wide=_WIDE, **self._format
+        )
+        return out
+
+
+def _slices(weight: Packed) -> list[slice]:
+    step = max(1, _REORDERED // weight.shape[1])
+    return [slice(at, at + step) for at in range(0, weight.shape[0], step)]
+
+
+def _reordered(weight: Packed, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    """The words, scales and factors of some rows."""
+    held, element = weight.format, weight.format.element
+    assert element
+    codes = split_codes(weight.codes[rows], element.bits)
+    padding = -codes.shape[1] % _DEEP
+    codes = functional.pad(codes, (0, padding)) ^ (0 if element.exponent else 1 << element.bits - 1)
+    if element.bits == 4:
+        pairs = codes.unflatten(1, (-1, 2, GROUP))
+        codes = (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1)
+    words = codes.unflatten(1, (-1, 2, GROUP)).transpose(2, 3).flatten(1).view(torch.int32)
+    factors = torch.full((len(codes),), weight.tensor_scale, dtype=torch.float32, device=codes.device)
+    if weight.scales is None:
+        return words, codes.new_zeros(1, len(codes)), factors
+    scales = functional.pad(weight.scales[rows], (0, padding // held.block))
+    if held.scale == "e8m0":
+        largest = scales.amax(1, keepdim=True).int()
+        scales = (scales - largest + 255 - (1 << element.exponent - 1)).clamp_(min=0).to(torch.uint8)
+        factors *= torch.exp2(largest[:, 0] - 127.0)
+    elif held.scale == "e4m3":
+        factors *= 2.0**9
+    else:
+        power = scales.float().abs().amax(1, keepdim=True).frexp().exponent
+        scales = (scales.float() * torch.exp2(-power.float()) * 2.0**126).bfloat16()
+        factors *= torch.exp2(power[:, 0] + 7.0)
+        if element.bits == 4:
+            scales[:, 1::2] /= 16  # these groups' codes are left where they lie, in a byte's high half
+    return words, scales.T, factors
