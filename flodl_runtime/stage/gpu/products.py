@@ -27,7 +27,7 @@ def _scale(places: tl.tensor, kind: tl.constexpr, scale: tl.constexpr) -> tl.ten
     if scale == "f16":
         return _from_bits(stored.to(tl.uint16, bitcast=True), kind)[:, None]
     elif scale == "e8m0":
-        return _from_bits(stored.to(tl.uint16) << 7, kind)[:, None]
+        return _from_bits(stored.to(tl.uint16) << 7, tl.float32).to(kind)[:, None]
     else:
         return (_from_bits(stored.to(tl.uint16) << 4, tl.float32) * 2.0**120 * 2.0**117).to(kind)[:, None]
 
@@ -69,8 +69,8 @@ def _group(
     if exponent:
         return codes * factor
     else:
-        zero = _from_bits(tl.full((1, 1), 0x8000 | 1 << bits - 1 + low % 8, tl.uint16), kind)
-        return tl.fma(codes, factor, zero * factor)
+        half = tl.full((1, 1), 2.0 ** (bits - 1 + low % 8 - 133), tl.float32).to(kind)
+        return (codes - half) * factor
 
 
 @triton.jit
