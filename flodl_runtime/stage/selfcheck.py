@@ -55,7 +55,7 @@ def checked(stage: Stage, layers: tuple[int, int], plain: Results) -> Stage:
     for index, counts in enumerate(_STEPS):
         each = [_error(a[index], b[index]) for a, b in zip(own.layers, plain.layers, strict=True)]
         errors[f"a step of {sum(counts)} positions"] = min(each)
-    x, spans = _inputs(stage, 3), [Span(np.int32([0]), 0, 2), Span(np.int32([1]), 0, 1)]
+    x, spans = _inputs(stage, 3), [Span(np.zeros(1, np.int32), 0, 2), Span(np.ones(1, np.int32), 0, 1)]
     whole, cache = stage.run(x, stage.new_cache(2 * CACHE_BLOCK), spans), stage.new_cache(2 * CACHE_BLOCK, 1)
     for only in range(stage.depth):
         x = stage.run(x, cache, spans, only)
@@ -67,7 +67,7 @@ def checked(stage: Stage, layers: tuple[int, int], plain: Results) -> Stage:
 
 
 def explain(error: Exception, name: str, device: torch.device) -> str:
-    """Why a backend is not used. After a kernel's fault, which CUDA never forgets, the process starts anew."""
+    """Why a backend is not used. CUDA cannot go on after a kernel's fault, so the process starts anew."""
     detail = printable(str(error).strip().partition("\n")[0] or type(error).__name__, 140)
     why = detail if isinstance(error, Unfit) else f"{name} cannot start: {detail}"
     log.warning("Plain torch does the work, as %s.", why, exc_info=not isinstance(error, Unfit | ImportError))

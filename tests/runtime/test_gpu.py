@@ -36,7 +36,7 @@ from flodl_runtime.stage.gpu.launch import Launcher
 
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
-PACKED = ["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6", "int8", "mxfp4", "nvfp4", "f4e3m0"]
+PACKED = ["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6", "int8", "int4", "mxfp4", "nvfp4", "f4e3m0"]
 TOKENS = torch.randint(3, 259, (400,), generator=torch.Generator().manual_seed(0)).tolist()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -128,7 +128,7 @@ def logits(stage, steps):
 
 CASES = [
     ("awkward", "f32", 1e-5),
-    ("awkward", "mxfp4", 0.03),
+    ("biased", "int4", 0.03),
     ("biased", "f16", 0.01),
     ("biased", "f32", 1e-5),
 ]
@@ -148,7 +148,7 @@ def test_a_batch_gives_the_logits_of_plain_torch(request, model, precision, allo
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int4"])
 def test_a_token_is_the_same_alone_and_among_drafts_and_other_requests(awkward, precision):
     stage = load(awkward, precision)
     alone = logits(stage, [(70, 0, 0), *[(1, 0, 0)] * 5])[70:]
@@ -284,5 +284,31 @@ def test_a_host_with_no_compiler_serves_from_the_kernels_over_two_stages(tiny, t
         expected = rig.start().ask("Hello" * 60, temperature=0.8, seed=1)["token_ids"]
     with Rig(tmp_path / "gpu", tiny, [0, 2, 6], env={"PATH": "", "CC": os.devnull}) as rig:
         rig.start(device=GPU)
-        assert [member["kernel"] for member in rig.state()["members"]] == ["triton"] * 2
+        assert [stage["kernel"] for stage in rig.state()["stages"]] == ["triton"] * 2
         assert rig.ask("Hello" * 60, temperature=0.8, seed=1)["token_ids"] == expected
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_a_small_size_on_the_cpu():
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        "--small",
+        "--only",
+        "bf16",
+        "two-stages",
+        "int4",
+        "transformers",
+    ]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stderr
+    for row in (
+        "limit at bf16 ",
+        "transformers ",
+        "int4 decode",
+        "32 requests",
+        "prefill, share",
+        "two stages,",
+    ):
+        assert f"\n{row}" in ended.stdout

@@ -17,7 +17,8 @@ def describe(spans: Sequence[Span], rows: int) -> Tensor:
 
     The rows beyond the spans' have position -1, and touch no block.
     """
-    pairs, table = [], 2 * rows
+    pairs: list[int] = []
+    table = 2 * rows
     for blocks, position, length in spans:
         for at in range(position, position + length):
             pairs += (at, table)

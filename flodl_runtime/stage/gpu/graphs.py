@@ -18,7 +18,7 @@ Work = Callable[[Tensor, Tensor, Tensor], None]  # hidden states, which it chang
 
 
 class Graphs:
-    """They hold addresses, so they are captured again for another cache, or for tables that have outgrown theirs."""
+    """They hold addresses, so they are captured again for another cache, or when tables need more room."""
 
     def __init__(self, states: Tensor) -> None:
         self._states, self._batch = states, states.new_empty(_FIRST_ENTRIES, dtype=torch.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +62,11 @@ class GpuStage(Stage):
         }
         self._vectors = {name: one for name, one in tensors.items() if isinstance(one, Tensor)}
         self._rates = frequencies(arch.rope, arch.head_dim).to(self.device)
-        self._heads = {"kv_heads": arch.kv_heads, "group": arch.heads // arch.kv_heads, "size": arch.head_dim}
+        self._heads: dict[str, Any] = {
+            "kv_heads": arch.kv_heads,
+            "group": arch.heads // arch.kv_heads,
+            "size": arch.head_dim,
+        }
         self._channels = max(16, next_power_of_2(arch.head_dim))
         self._tile = max(
             TUNE["tall"] if self.cache_type.itemsize * self._channels <= 256 else 32,
@@ -196,7 +200,9 @@ class GpuStage(Stage):
     ) -> Tensor:
         arch, rows = self.arch, len(queries)
         out = torch.empty_like(queries, dtype=self.state_type)
-        launch = functools.partial(self._launch, attend, wide=self._channels, **self._heads)
+        launch: Callable[..., None] = functools.partial(
+            self._launch, attend, wide=self._channels, **self._heads
+        )
         if tiles is not None:
             arguments = queries, blocks, batch, tiles, out, out, layer.window
             launch((arch.kv_heads, len(tiles), 1), *arguments, splits=0, tall=self._tile, **TUNE["prefill"])

@@ -35,6 +35,7 @@ class Matrix:
     def __init__(self, parts: Sequence[Tensor | Packed], launch: Launcher) -> None:
         self.width, self.columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
         self._launch = launch
+        self._format: dict[str, Any]
         if packed := [part for part in parts if isinstance(part, Packed)]:
             held = packed[0].format
             assert held.element

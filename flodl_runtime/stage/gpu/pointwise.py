@@ -30,7 +30,7 @@ def add_and_norm(
     wide: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
-    """Add a product, if there are any splits, to one row of the hidden states, and write the row's RMS norm."""
+    """Add a product, if it has any splits, to one row of hidden states, and write the row's RMS norm."""
     column = tl.arange(0, wide)
     at, inside = tl.program_id(0) * width + column, column < width
     gain = tl.load(weight + column, inside, 0.0)

@@ -93,7 +93,7 @@ def multiply(
     scale: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
-    """`tall` rows of x by `wide` rows of the matrix, `deep` columns at a time. `bits` is 0 if it is not packed."""
+    """`tall` rows of x by `wide` rows of the matrix, `deep` columns at a time. Unpacked, `bits` is 0."""
     m = tl.program_id(2) * tall + tl.arange(0, tall)[None, :]
     n = tl.program_id(0) * wide + tl.arange(0, wide)
     held = tl.minimum(n, width - 1)

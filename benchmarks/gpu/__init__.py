@@ -1,0 +1,1 @@
+"""Serving on one GPU, against the limits of that card and against peers."""
