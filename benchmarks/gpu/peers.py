@@ -5,11 +5,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
 
-from flodl_runtime.stage import devices
 from tests.runtime.rig import free_ports, until
 
 from .client import PREFILL, PROMPT, TEAM, Client
@@ -20,21 +20,24 @@ def in_transformers(folder: Path, device: torch.device, tokens: int) -> dict[str
     transformers.utils.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
 
-    def seconds(requests: int, length: int, new: int) -> float:
-        prompts, times = torch.randint(model.config.vocab_size, (requests, length), device=device), []
+    def arrivals(requests: int, length: int, new: int) -> list[float]:
+        """When the prompt went in, and each token came out, in the second of two runs."""
+        prompts = torch.randint(model.config.vocab_size, (requests, length), device=device)
+        times: list[float] = []
+        streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         for _ in range(2):
-            began = time.perf_counter()
+            times.clear()
             model.generate(
-                prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new, do_sample=False
+                prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new, streamer=streamer
             )
-            devices.finish(device)
-            times.append(time.perf_counter() - began)
-        return min(times)
+        return times
 
     def decode(requests: int) -> float:
-        return requests * tokens / (seconds(requests, PROMPT, 1 + tokens) - seconds(requests, PROMPT, 1))
+        _, first, *_, last = arrivals(requests, PROMPT, 1 + tokens)
+        return requests * tokens / (last - first)
 
-    return {"decode": decode(1), "team": decode(TEAM), "prefill": PREFILL / seconds(1, PREFILL, 1)}
+    began, answered = arrivals(1, PREFILL, 1)
+    return {"decode": decode(1), "team": decode(TEAM), "prefill": PREFILL / (answered - began)}
 
 
 def in_vllm(folder: Path, vocab: int, tokens: int) -> dict[str, float]:
