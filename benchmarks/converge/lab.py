@@ -17,6 +17,7 @@ from flodl_modules.module_utils.system.programs import HEADERS
 from tests.bed import Bed, Host
 from tests.bed.process import wait_until
 from tests.libtorch.archive import library, small_archive
+from tests.probe.smi import install_smi
 from tests.probe.support import REPOSITORY, smi_row
 
 FILES = Path(__file__).parent / "files"
@@ -112,7 +113,7 @@ class Lab:
 
 def _give_gpu(host: Host) -> None:
     """Stand-ins for a card's tool, and for the toolkit's headers, which the program does not include."""
-    host.write("/usr/local/bin/nvidia-smi", f"#!/bin/sh\necho '{smi_row()}'\n", 0o755)
+    install_smi(host, smi_row())
     host.run(
         f"mkdir -p /usr/local/include/crt && cd /usr/local/include && touch {' '.join(HEADERS['nvidia'])}"
     )

@@ -17,6 +17,8 @@ from flodl_modules.module_utils.probe.survey import survey
 from tests.libtorch.archive import real_libtorch
 from tests.runtime.tiny import make_tiny_model
 
+from .smi import card_of, install_smi, smi_script
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 VALIDATOR = jsonschema.Draft202012Validator(
@@ -96,7 +98,14 @@ class Machine:
         self.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
 
     def nvidia(self, *rows, status=0):
-        self.tool("nvidia-smi", f"printf '%s\\n' {shlex.join(rows)}; exit {status}")
+        """Well cards by their rows. Anything else is printed as it is, whatever is asked."""
+        if status == 0 and all(row.count(", ") > 3 for row in rows):
+            self.cards(*map(card_of, rows))
+        else:
+            self.tool("nvidia-smi", f"printf '%s\\n' {shlex.join(rows)}; exit {status}")
+
+    def cards(self, *cards):
+        self.tool("nvidia-smi", smi_script(*cards))
 
     def card_on_bus(self, vendor):
         self.write("sys/bus/pci/devices/0000:01:00.0/vendor", f"{vendor}\n")
@@ -178,7 +187,7 @@ def give_fdl(host, path):
 
 def give_project(host):
     """A host of a bed that binds `real_libtorch` at /opt/torch gets a GPU and a libtorch that covers it."""
-    host.write("/usr/local/bin/nvidia-smi", f"#!/bin/sh\necho '{smi_row()}'\n", 0o755)
+    install_smi(host, smi_row())
     give_fdl(host, "/srv/project")
     host.write("/srv/project/libtorch/.active", "precompiled/cu128\n")
     host.write("/srv/project/libtorch/precompiled/cu128/.arch", f"cuda=12.8\ntorch=2.10.0\narchs={CU128}\n")

@@ -8,6 +8,7 @@ from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.system.gpus.detection import spoofed
 from flodl_modules.module_utils.system.gpus.nvidia import parse_rows
 
+from .smi import H100, smi_script
 from .support import CU128, GIB, codes, offered, smi_row, told
 
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
@@ -67,7 +68,7 @@ def test_f2_a_hung_nvidia_smi_is_given_up_and_the_rest_is_reported(machine):
 
 
 def test_f2_an_nvidia_smi_that_takes_five_seconds_passes(machine):
-    machine.tool("nvidia-smi", f"sleep 5; echo '{smi_row()}'")
+    machine.tool("nvidia-smi", f'case "$1" in *compute_cap*) sleep 5;; esac\n{smi_script(H100)}')
 
     assert machine.probe_nodes("cuda")["ready"]
 

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.libtorch.archive import real_libtorch
 
+from .smi import install_smi
 from .support import (
     BIN,
     REPOSITORY,
@@ -146,7 +148,8 @@ def test_the_host_that_differs_is_the_one_named(bed, tmp_path):
         give_project(host)
         host.write("/srv/da ta é/part", "other" if host.name == "h3" else "bytes")
         host.run("ip link add docker0 type bridge && ip addr add 172.17.0.1/16 dev docker0")  # F14
-    bed["h1"].write("/usr/local/bin/nvidia-smi", '#!/bin/sh\necho "0, $GPU, 8.9, 1, 570.1"\n', 0o755)
+    named = 'case "$1" in *compute_cap*) echo "0, $GPU, 8.9, 1, 570.1"; exit;; esac'
+    bed["h1"].run(f"sed -i {shlex.quote(f'1a {named}')} /usr/local/bin/nvidia-smi")
     bed["h4"].run("umount /srv/shared")
     workers = {
         name: {"data_path": "/srv/da ta é", "env": {"GPU": text, "LD_LIBRARY_PATH": f"/opt/nccl/{code}"}}
@@ -225,7 +228,7 @@ def test_a_host_without_python_is_named_so_also_when_ssh_is_slow_to_end(bed, tmp
 def test_the_role_and_the_module_work_in_a_users_own_play(bed, tmp_path):
     give_project(bed["h1"])
     give_project(bed["h2"])
-    bed["h2"].write("/usr/local/bin/nvidia-smi", f"#!/bin/sh\necho '{smi_row(cap='6.1')}'\n", 0o755)
+    install_smi(bed["h2"], smi_row(cap="6.1"))
     options = {"libtorch_path": "/srv/project/libtorch", "docker": "dev", "skip_mount": True}
     keep = {
         "dest": f"{tmp_path}/{{{{ inventory_hostname }}}}.json",

@@ -10,7 +10,7 @@ from typing import Any, Mapping, cast
 
 from ..base.account import Account, service_account
 from ..base.findings import ERROR, WARNING, Finding
-from ..base.looks import Look, Seen, look_at, take
+from ..base.looks import Look, Seen, look_at, side_by_side, take
 from ..base.mounts import hung, look_at_checkpoints, look_at_disk
 from ..base.records import Report
 from ..base.request import DEFAULT_DATA_PATH, Request
@@ -21,6 +21,7 @@ from ..system.hardware import look_at_machine
 from ..system.programs import HEADERS, look_at_headers, look_at_programs
 from ..system.variants import judge_libtorch
 from .data import look_at_data
+from .health import gpus_and_health
 from .listener import start_listener
 from .network import displace_listener, look_at_network, look_at_private_network, port_held
 from .report import blank_report, conclude
@@ -43,7 +44,11 @@ def survey(settings: Mapping[str, Any]) -> Report:
         if port["use"] == "controller" and not request.address:
             _displace(port["port"], request)
     looks = _looks(request, account, home)
-    seen = look_at(looks, request, account)
+    detection = looks.pop("gpus")
+    of_gpus, others = side_by_side(
+        [partial(gpus_and_health, detection, request, account), partial(look_at, looks, request, account)]
+    )
+    seen = {"host": others["host"], **of_gpus, **others}
     ports = seen["network"].facts.get("ports", ()) if "network" in seen else ()
     if held := [port["port"] for port in ports if (port["use"], port["state"]) == ("node", "held")]:
         for number in held:

@@ -7,7 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from ...base.findings import NOTICE, Finding
+from ...base.findings import NOTICE, WARNING, Finding
 from ...base.looks import listed, quoted, run
 from ..variants import DRIVER_FLOORS, driver_suffices
 from .gpu import Detected, Gpu, cards_on_bus
@@ -16,11 +16,15 @@ QUERY = "index,name,compute_cap,memory.total,driver_version,uuid,memory.free"
 FORMAT = "--format=csv,noheader,nounits"
 WSL_TOOLS = "usr/lib/wsl/lib"  # on the PATH of a WSL terminal, but not of an ssh login
 
-_ABSENT = r"\[?N/A\]?|\[Not Supported\]"
+INTEGRATED = ("53", "62", "72", "87", "101", "110", "121")  # the compute capabilities of Jetson and GB10
+MIG_SHARE = 0.85  # an instance has at least this much of the GiB in its profile's name
+
+_HIDDEN = r"\[[^\]]*\]|N/A"  # [N/A], [Insufficient Permissions], [GPU requires reset] and their like
 _ROW = re.compile(
-    rf"(?P<index>\d{{1,4}}), (?P<name>.+), (?P<major>\d{{1,2}})\.(?P<minor>\d), "
-    rf"(?:(?P<total>\d{{1,9}})|{_ABSENT}), (?:(?P<driver>\d{{1,4}}(?:\.\d{{1,4}})+)|{_ABSENT})"
-    rf"(?:, (?:(?P<uuid>[\w-]+)|{_ABSENT}), (?:(?P<free>\d{{1,9}})|{_ABSENT}))?",
+    rf"(?:(?P<index>\d{{1,4}})|{_HIDDEN}), (?:{_HIDDEN}|(?P<name>.+?)), "
+    rf"(?:(?P<major>\d{{1,2}})\.(?P<minor>\d)|{_HIDDEN}), "
+    rf"(?:(?P<total>\d{{1,9}})|{_HIDDEN}), (?:(?P<driver>\d{{1,4}}(?:\.\d{{1,4}})+)|{_HIDDEN})"
+    rf"(?:, (?:(?P<uuid>[\w-]+)|{_HIDDEN}), (?:(?P<free>\d{{1,9}})|{_HIDDEN}))?",
     re.ASCII,
 )
 
@@ -37,8 +41,23 @@ FIXES = {
 }
 
 
+def find_smi(root: Path) -> str | None:
+    return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=str(root / WSL_TOOLS))
+
+
+def is_hidden(value: str) -> bool:
+    """Whether nvidia-smi has printed a reason in place of a value."""
+    return bool(re.fullmatch(_HIDDEN, value))
+
+
+def sections(output: str) -> dict[int, str]:
+    """What `nvidia-smi -L` or `nvidia-smi nvlink` prints under each GPU, by its index."""
+    parts = re.split(r"^GPU (\d{1,4}): .*$", output, flags=re.M | re.ASCII)
+    return dict(zip(map(int, parts[1::2]), parts[2::2]))
+
+
 def detect_nvidia(root: Path) -> Detected:
-    tool = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=str(root / WSL_TOOLS))
+    tool = find_smi(root)
     if tool is None:
         if not _signs_of_a_card(root):
             return Detected()
@@ -46,7 +65,9 @@ def detect_nvidia(root: Path) -> Detected:
         return Detected(faults=[Finding("nvidia-smi-missing", cause, REINSTALL)])
     status, output, errors = run([tool, f"--query-gpu={QUERY}", FORMAT])
     if status == 0:
-        return parse_rows(output)
+        found = parse_rows(output)
+        found.faults += _size_hidden_memory(tool, found.gpus)
+        return found
     said = f"nvidia-smi exits {status}: {quoted(output + ' ' + errors)}"
     if status in NO_DRIVER_EXITS and not _signs_of_a_card(root):
         cause = f"This is a CPU host: it has no NVIDIA device, and {said}"
@@ -66,19 +87,21 @@ def parse_rows(output: str) -> Detected:
     found, strange = Detected(), []
     for line in filter(None, map(str.strip, output.splitlines())):
         row = _ROW.fullmatch(line) if len(line) < 500 else None
-        if row is None or any(gpu.index == int(row["index"]) for gpu in found.gpus):
+        index = int(row["index"]) if row and row["index"] else len(found.gpus)
+        if row is None or any(gpu.index == index for gpu in found.gpus):
             strange.append(line)
             continue
+        name, capability = row["name"] or "NVIDIA GPU", f"{row['major'] or 0}{row['minor'] or 0}"
         gpu = Gpu(
-            index=int(row["index"]),
-            name=row["name"],
+            index=index,
+            name=name,
             vendor="nvidia",
-            arch=f"sm_{row['major']}{row['minor']}",
+            arch=f"sm_{capability}",
             vram_mb=int(row["total"] or 0),
             uuid=row["uuid"],
             driver=row["driver"],
             free_mb=int(row["free"]) if row["free"] else None,
-            unified=row["total"] is None or "nvgpu" in row["name"],
+            unified="nvgpu" in name or (row["total"] is None and capability in INTEGRATED),
         )
         found.gpus.append(gpu)
     if strange or not found.gpus:
@@ -86,6 +109,21 @@ def parse_rows(output: str) -> Detected:
         fix = f"Run `nvidia-smi --query-gpu={QUERY} {FORMAT}` there. If the GPUs are well, report this."
         found.faults.append(Finding("gpu-unparsable", cause, fix))
     return found
+
+
+def _size_hidden_memory(tool: str, gpus: list[Gpu]) -> list[Finding]:
+    """Under MIG only root may read a card's memory. A process gets the first instance, so that counts."""
+    hidden = [gpu for gpu in gpus if not (gpu.vram_mb or gpu.unified)]
+    instances = sections(run([tool, "-L"])[1]) if hidden else {}
+    findings = []
+    for gpu in hidden:
+        cause, fix = f"nvidia-smi does not tell how much memory {gpu} has", "Run `nvidia-smi` there."
+        if profile := re.search(r"MIG (\S*g\.(\d{1,4})gb)", instances.get(gpu.index, "")):
+            gpu.vram_mb = int(int(profile[2]) * 1024 * MIG_SHARE)
+            cause += f". It counts as its first MIG instance, {profile[1]}"
+            fix = f"To use the whole card, run `sudo nvidia-smi -i {gpu.index} -mig 0`."
+        findings.append(Finding("gpu-memory-hidden", f"{cause}.", fix, NOTICE if profile else WARNING))
+    return findings
 
 
 def _signs_of_a_card(root: Path) -> list[str]:

@@ -1,0 +1,38 @@
+"""The probe's check `health`. It follows the check `gpus`, while the other checks still run."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+from ..base.account import Account, service_account
+from ..base.findings import ERROR, WARNING, Finding
+from ..base.looks import Look, Seen, side_by_side, take
+from ..base.request import Request
+from ..system.gpus.gpu import Gpu
+from ..system.health.cards import examinable, look_at_cards, usable_by_job, weigh_cards
+from ..system.health.interconnect import look_at_interconnect
+from ..system.health.kernel_log import read_kmsg
+
+
+def gpus_and_health(detection: Look, request: Request, account: Account) -> dict[str, Seen]:
+    """Both checks by name, or only `gpus` where there is no card to examine."""
+    detected = take(detection, request, account)
+    listed = detected.facts.get("gpus", [])
+    gpus = [Gpu.from_json(gpu) for gpu in listed]
+    cards = examinable(gpus, request.env)
+    if not cards:
+        return {"gpus": detected}
+    usable = usable_by_job(cards, request)
+    cause = f"The GPU driver hangs: it told nothing of the cards' health in {request.timeout:g} s."
+    hung = Finding("gpu-driver-hung", cause, detection.overdue.fix, ERROR if usable else WARNING)
+    log = read_kmsg(Path(request.root))  # as the login, which may be root
+    jobs = [partial(take, Look(partial(look_at_cards, request, cards, log), hung), request, account)]
+    if usable:
+        look = Look(partial(look_at_interconnect, request, usable, account), hung)
+        jobs.append(partial(take, look, request, service_account(None)))
+    of_cards, *of_links = side_by_side(jobs)
+    findings = weigh_cards(cards, of_cards, request) + [one for seen in of_links for one in seen.findings]
+    for record, gpu in zip(listed, gpus):
+        record["offered"] = gpu.offered
+    return {"gpus": detected, "health": Seen(findings=list(dict.fromkeys(findings)))}

@@ -1,0 +1,1 @@
+"""Whether a host's GPUs, and the links between them, are in working order."""

@@ -1,0 +1,63 @@
+"""The Xid events in the kernel's log after which NVIDIA's catalog asks for a reset or a reboot.
+
+Every other Xid is a program's fault, or needs nothing done.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple, Sequence
+
+from .kernel_log import Entry
+
+MEANINGS = {
+    46: "the GPU stopped processing",
+    48: "a double-bit ECC error",
+    62: "a micro-controller halted",
+    64: "a row could not be remapped",
+    74: "an NVLink error",
+    79: "it fell off the bus",
+    95: "an uncontained memory error",
+    109: "a context switch timed out",
+    110: "a security fault",
+    119: "its firmware did not answer",
+    120: "its firmware failed",
+    136: "an NVLink could not be trained",
+    140: "an unrecovered ECC error",
+    143: "it could not be initialised",
+    **dict.fromkeys(range(144, 151), "a fatal NVLink error"),
+    151: "a key could not be rotated",
+    154: "the driver asked for a recovery",
+    155: "an NVLink error",
+    156: "a part of it was retired",
+    158: "a fatal timeout",
+}
+IN_ECC_COUNTERS = (48, 64, 95)  # the card's own counters show these until it is reset
+NEED_REBOOT = (79, 151)
+
+_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)[^)]*\): (\d{1,4}),(.*)", re.ASCII)
+
+
+class Xid(NamedTuple):
+    at: float
+    code: int
+
+
+def slot_of(address: str) -> str:
+    """A PCI address without its function, which the log omits, and without the zeros that nvidia-smi adds."""
+    return address.lower().partition(".")[0].lstrip("0")
+
+
+def fatal_xids(log: Sequence[Entry], address: str) -> list[Xid]:
+    """One card's, oldest first, since the log last said that the driver was loaded or the card recovered."""
+    found: list[Xid] = []
+    for entry in log:
+        if "NVRM: loading NVIDIA" in entry.text:
+            found = []
+        elif (event := _XID.search(entry.text)) and slot_of(event[1]) == slot_of(address):
+            code, detail = int(event[2]), event[3]
+            if code == 154 and "to 0x0 " in detail:
+                found = []
+            elif code in MEANINGS and (" Fatal " in detail or not 144 <= code <= 150):
+                found.append(Xid(entry.at, code))
+    return found
