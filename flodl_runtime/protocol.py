@@ -11,6 +11,7 @@ VERSION = 3
 MAX_MESSAGE = 64 << 10  # from any peer but a controller that has proved the token: steps have no limit
 MAX_SAMPLED = MAX_MESSAGE // 16  # tokens in a step's result
 SAMPLED = -1  # among a step's tokens: the one that the run's slot sampled last. Only for a lone stage.
+MAX_GPU_FAULTS = 32  # in one message
 HELLO_TIMEOUT = 5.0
 SILENCE_LIMIT = 5.0
 LOADING_SILENCE_LIMIT = 60.0  # importing torch from a slow disk stops every Python thread
@@ -115,6 +116,7 @@ class Vitals:
     gpu_rooms: Sequence[int] = ()  # what it holds or could take of each of its cards
     read: int = 0  # grows while it loads
     awaits: list[int] | None = None  # the epoch and step whose hidden states it is waiting for
+    gpu_faults: list[Message] | None = None  # the findings of its agent's last look at its GPU
 
 
 _ENCODER = json.JSONEncoder(default=vars, separators=(",", ":"), check_circular=False)

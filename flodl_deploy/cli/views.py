@@ -43,6 +43,7 @@ def print_cohort(state: Mapping[str, Any]) -> None:
     absent = dict.fromkeys([*state["absent"], *(seat["host"] for seat in state["cohort"])])
     rows += [[host, "-", "-", "-", "-", "absent"] for host in absent if host not in listed]
     print_table([["host", "address", "ranks", "torch", "devices", "state"], *rows])
+    _print_gpu_faults(state)
     for refusal in state["refusals"]:
         print(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
     if state["error"]:
@@ -50,6 +51,11 @@ def print_cohort(state: Mapping[str, Any]) -> None:
     for line in (state["traceback"] or "").splitlines():
         print("  " + _harmless(line))
     print_runs(state.get("runs", ()), with_lines=not state["traceback"])
+
+
+def _print_gpu_faults(state: Mapping[str, Any]) -> None:
+    for fault in state.get("gpu_faults", ()):
+        print(f"sick GPU on {fault['addr']}: {Finding.from_json(fault)}")
 
 
 def print_runs(runs: Sequence[Run], *, with_lines: bool = True) -> None:
@@ -104,8 +110,10 @@ def print_agents(state: Mapping[str, Any]) -> None:
     keys = ("host", "state", "running", "staged")
     print_table([list(keys), *([host[key] or "-" for key in keys] for host in state["hosts"])])
     for host in state["hosts"]:
-        if host["fault"]:
-            told = f"{host['host']}: {Finding.from_json(host['fault'])}"
+        for fault in dict.fromkeys(
+            map(Finding.from_json, filter(None, [host["fault"], *host.get("gpu_faults", ())]))
+        ):
+            told = f"{host['host']}: {fault}"
             print("\n".join(map(_harmless, told.splitlines())))
     explained = {host["member"] for host in state["hosts"] if host["state"] == "refused"}
     for member in state["gone"]:
@@ -127,6 +135,7 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
             f"preemptions: {cache['preemptions']}; drafted tokens accepted: {drafts}"
         )
     print_table([_HEADING, *map(_row, state["stages"])])
+    _print_gpu_faults(state)
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")
     if holding := state.get("holding"):

@@ -12,6 +12,7 @@ from flodl_modules.module_utils.base.findings import Finding, Refusal
 
 from ..process import log
 from ..protocol import SILENCE_LIMIT, encode
+from .gpu_faults import GpuFaults
 
 INCUMBENT_TIMEOUT = 2.0  # for a member to answer a ping, when a newcomer claims its name
 REFUSALS_KEPT = 8
@@ -60,6 +61,7 @@ class Membership(Generic[M]):
         """`full` is the refusal for one more than `limit`. `on_loss` gets each member that goes, and why."""
         self.connected: dict[str, M] = {}
         self.refusals = Refusals()
+        self.gpu_faults = GpuFaults()
         self._limit, self._full, self._on_loss = limit, full, on_loss
 
     async def claim(

@@ -31,6 +31,7 @@ class Candidate:
     loaded: bool
     fits: Callable[[int, int], bool]  # whether it has the memory and the weights for other layers
     covers: str | None = None  # the node that the plan made it a standby for
+    sick: bool = False  # its GPU has a fault
 
     def can_serve(self, layers: Range) -> bool:
         return layers == self.holds or self.fits(*layers)
@@ -80,6 +81,23 @@ def mend(chain: Chain, present: Present, layers: int) -> Chain | None:
     held = {part.addr: part.layers for part in parts if part.addr in present}
     order = sorted(present.values(), key=lambda node: (held.get(node.addr, node.holds or ()), node.addr))
     return _spread(order, held, layers)
+
+
+def relieve(chain: Chain, present: Present) -> Chain:
+    """The chain with a spare whose GPU is well in place of each sick node, where one can take its layers."""
+    parts = list(chain)
+    for index, part in enumerate(parts):
+        if part.addr in present and present[part.addr].sick:
+            spares = [
+                node for node in _spares(parts, present) if not node.sick and node.can_serve(part.layers)
+            ]
+            if spares:
+                best = min(
+                    spares,
+                    key=lambda one: (one.holds != part.layers, not one.loaded, one.covers != part.addr),
+                )
+                parts[index] = best.placed(part.layers)
+    return tuple(parts)
 
 
 def _spread(order: Sequence[Candidate], held: Mapping[str, Range], layers: int) -> Chain | None:

@@ -174,6 +174,11 @@ class Cluster:
         if absent := [part.addr for part in self.config.chain if part.addr not in current]:
             cause = f"The plan needs {', '.join(absent)}, which is not connected."
             raise refuse("node-lost", cause, "Bring it back first. The pipeline is left as it is.")
+        moving = [part for part in self.config.chain if part not in self.chain]
+        if sick := self.membership.gpu_faults.of([part.addr for part in moving]):
+            raise refuse(
+                sick[0]["code"], f"The plan needs {sick[0]['addr']}. {sick[0]['cause']}", sick[0]["fix"]
+            )
         if self.placement.wanted != self.config.chain:
             self.history.note("failback", "Every node takes its planned layers again.")
             self.placement.return_to_plan()
@@ -247,7 +252,8 @@ class Cluster:
         self.placement.commit(epoch.chain)
         self.on_change()
         while not epoch.fault:
-            present, wanted = self._present(settling_too=True), self.placement.chain
+            present = self._present(settling_too=True)
+            wanted = self.placement.relieved(self.placement.chain, self._present())
             self._assign(wanted, present)
             if wanted != epoch.chain and self._is_ready_to_form(wanted, present, epoch):
                 epoch.end(Finding("plan-changed", "The layers move to other nodes.", "Try again shortly."))

@@ -256,6 +256,7 @@ class StageMembership(Membership[StageMember]):
         if message["type"] == "offer":
             member.offer = Offer.from_json(message["offer"])
         before, member.vitals, member.vitals_at = member.vitals, Vitals(**message["vitals"]), clock.now()
+        self.gpu_faults.hear(member.addr, member.hello.host, member.vitals.gpu_faults or [])
         if member.vitals.read != before.read:
             self.loading_at = member.vitals_at
 
@@ -273,6 +274,7 @@ class StageMembership(Membership[StageMember]):
                 member.loaded,
                 self._capacity.fits(member, self.connected.values()),
                 planned.covers if (planned := config.planned(addr)) else None,
+                addr in self.gpu_faults,
             )
             for addr, member in self.current(config).items()
             if member.offer and (member.steady or addr in trusted)

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect
 
+from ..control.gpu_faults import gpu_figures
 from ..control.server import State
 from .wire import as_refusal
 
@@ -113,6 +114,7 @@ class _ClusterFigures(Collector):
         for kind, name, section, key, meaning in _SCHEDULER_FIGURES:
             yield kind(f"flodl_{name}", meaning, state[section][key])
         yield from _stage_figures(state["stages"])
+        yield from gpu_figures(state["gpu_faults"])
 
 
 def _stage_figures(stages: list[State]) -> Iterator[Metric]:

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.layout import read_stored
 from ..control import clock
 from ..control.window import JoinRules, Window
 from ..process import log
-from .assignment import Assignment, Chain, Present, is_whole, mend
+from .assignment import Assignment, Chain, Present, is_whole, mend, relieve
 from .config import PipelineConfig
 
 FORMAT = 1
@@ -39,6 +39,8 @@ class Placement:
         self._held_until = clock.now() + left
         self._trial: Chain = ()
         self._barred: list[str] = []  # nodes blamed for a fault; the last is being done without
+        self._failed_reliefs: set[str] = set()  # spares with which no chain formed in place of a sick node
+        self._relief: set[str] = set()  # those that are being tried so
         self._after_loss = False
         self._settled_at = clock.now() + RESTART_GRACE
         self.follow(config)
@@ -77,8 +79,19 @@ class Placement:
 
     def choose(self, present: Present) -> Chain | None:
         """The chain to form from these nodes. It stays the choice for as long as it is whole."""
-        self._trial = self.best(present) or ()
+        best = self.best(present) or ()
+        self._trial = self.relieved(best, present)
+        self._relief |= {part.addr for part in self._trial if part not in best}
         return self._trial or None
+
+    def relieved(self, chain: Chain, present: Present) -> Chain:
+        """The chain without its sick nodes, as far as spares allow. One with no spare serves on."""
+        if not any(node.sick for node in present.values()):
+            self._failed_reliefs.clear()
+        if self.held or clock.now() < self._settled_at:
+            return chain
+        placed = {part.addr for part in chain}
+        return relieve(chain, _without(present, list({*self._failed_reliefs, *self._barred} - placed)))
 
     def best(self, present: Present) -> Chain | None:
         if self.held or clock.now() < self._settled_at:
@@ -100,6 +113,10 @@ class Placement:
 
     def blame(self, suspects: Sequence[str], present: Present) -> bool:
         """Leave out one of these nodes, if the rest can serve. Never before the pipeline has once served."""
+        if relief := self._relief & {part.addr for part in self._trial}:  # the sick node is better than none
+            self._failed_reliefs |= relief
+            self._relief, self._trial = set(), ()
+            return True
         for addr in suspects if self._served and not self.held else ():
             if addr not in self._barred and mend(self.chain, _without(present, [addr]), self._layers):
                 self._barred.append(addr)
@@ -111,7 +128,7 @@ class Placement:
     def commit(self, chain: Chain) -> None:
         """The chain has formed. Only now is it stored, so a failover that came to nothing leaves no trace."""
         self.chain, self._trial, self._barred = chain, (), []
-        self._served, self._after_loss, self._settled_at = True, False, 0.0
+        self._served, self._after_loss, self._settled_at, self._relief = True, False, 0.0, set()
         self._store()
 
     def _record(self) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
         "cache": _cache(scheduler),
         "drafts": {"drafted": scheduler.totals.drafted, "accepted": scheduler.totals.accepted},
         "stages": stages,
+        "gpu_faults": cluster.membership.gpu_faults.of(addrs),
         "failovers": cluster.history.failovers,
         "events": list(cluster.history.events),
     }

@@ -22,6 +22,7 @@ from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.base.address import join_address, listen, own_address
 from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding
+from flodl_modules.module_utils.base.gpu_faults import read_faults
 from flodl_modules.module_utils.base.looks import numbers, read
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.system.hardware import memory
@@ -29,7 +30,18 @@ from flodl_modules.module_utils.system.hardware import memory
 from ..links.connect import BROKEN, connect
 from ..links.credentials import host_credentials
 from ..process import before_failing, log, spawn
-from ..protocol import LOADING_SILENCE_LIMIT, VERSION, Message, Offer, Step, Vitals, decode, encode, printable
+from ..protocol import (
+    LOADING_SILENCE_LIMIT,
+    MAX_GPU_FAULTS,
+    VERSION,
+    Message,
+    Offer,
+    Step,
+    Vitals,
+    decode,
+    encode,
+    printable,
+)
 from ..settings import Settings
 from .config import StageConfig
 from .listener import LinkListener
@@ -40,6 +52,7 @@ if TYPE_CHECKING:
     from .relay import Relay
 
 REDIAL_AFTER = 0.5
+READ_FAULTS_EVERY = 1.0
 _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
 
 
@@ -65,6 +78,7 @@ class Node:
         self._asking = threading.RLock()
         self._relay: Relay | None = None
         self._connection: ClientConnection | None = None
+        self._gpu_faults: list[Message] = []
 
     def run(self) -> None:
         config = self._config
@@ -72,6 +86,7 @@ class Node:
         log.info("Stage %s listens on %s and dials the controller at %s.", config.addr, own, place)
         before_failing(self._report_fault)
         spawn("load", self._load)
+        spawn("health", self._follow_health)
         node, trouble = self._hello(), ""
         while True:
             try:
@@ -100,6 +115,13 @@ class Node:
 
         self._rendezvous = Rendezvous(self._listener, self._credentials.client_context())
         self._loader.keep_loaded(self._announce)
+
+    def _follow_health(self) -> None:
+        """The agent's record lies beside our progress file. A slow disk must not delay a pong."""
+        while True:
+            faults = read_faults(self._config.progress_file.with_suffix(".health"))
+            self._gpu_faults = [fault.to_json() for fault in faults[:MAX_GPU_FAULTS]]
+            time.sleep(READ_FAULTS_EVERY)
 
     def _announce(self) -> None:
         with self._asking:
@@ -194,6 +216,7 @@ class Node:
             gpu_rooms=self._loader.gpu_rooms,
             read=self._loader.read,
             awaits=relay.awaits if relay else None,
+            gpu_faults=self._gpu_faults,
         )
 
 

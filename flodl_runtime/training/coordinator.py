@@ -155,7 +155,7 @@ class Coordinator:
         rules = self.config.rules
         listed = (member for member in self.members if rules.discovery or member.host in rules.roster)
         idle = (member for member in listed if member.report and member.report.stage != "running")
-        return list(filter(self._can_train, idle))
+        return [one for one in idle if self._can_train(one) and one.host not in self.members.gpu_faults]
 
     def _can_train(self, member: HostMember) -> bool:
         """Whether it has the version of the run under way or, with no such run, is pinned to none."""

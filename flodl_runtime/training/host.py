@@ -13,6 +13,7 @@ from typing import Any
 
 from websockets.sync.client import ClientConnection
 
+from flodl_modules.module_utils.agent.health import FAILURES, faults_of
 from flodl_modules.module_utils.agent.job import Job, drop_pin, prepare_job
 from flodl_modules.module_utils.agent.offer import current_token, node_identity
 from flodl_modules.module_utils.agent.ranks import Orders
@@ -22,6 +23,7 @@ from flodl_modules.module_utils.agent.tunnel import way_to_launcher
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.gpu_faults import read_faults, record_faults
 from flodl_modules.module_utils.base.isolate import as_refusal
 from flodl_modules.module_utils.base.layout import FORMAT, Layout
 from flodl_modules.module_utils.base.owned import clear
@@ -33,7 +35,7 @@ from flodl_modules.module_utils.versions.pin import Pin
 
 from ..links.connect import BROKEN, connect
 from ..process import log, run_process, spawn
-from ..protocol import SILENCE_LIMIT, VERSION, Message, decode, encode, printable
+from ..protocol import MAX_GPU_FAULTS, SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from ..settings import Settings
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
@@ -60,6 +62,7 @@ class HostService:
         self._unable: Refusal | None = None  # why it cannot offer the version of its pin
         self._progress: dict[str, Any] = {"format": FORMAT, "pid": os.getpid(), "attempt": 0, "fault": None}
         self._failures, self._failing_since = 0, 0.0
+        self._health = self._layout.service_file(JOIN, "health")
 
     def serve(self) -> None:
         self._drop_predecessor()
@@ -115,6 +118,7 @@ class HostService:
     def _exchange_messages(self, link: ControllerLink) -> None:
         self._failures, told, look_at = 0, None, 0.0
         try:
+            self._tell_health(link)
             while True:
                 self._runner.poll()
                 if self._runner.report != told:
@@ -124,14 +128,19 @@ class HostService:
                 if time.monotonic() > look_at:
                     look_at = time.monotonic() + LOOK_AGAIN
                     link.send("pending", what=pending(self._layout))
+                    self._tell_health(link)
                 if self._is_stale() or not self._handle(link, link.receive(POLL)):
                     link.send("leave", why="it takes up a new deploy or script", returns=True)
                     return
         except (Refusal, OSError) as error:
+            self._tell_health(link)
             link.send("leave", why=as_refusal(error).findings[0].cause, returns=False)
             raise
         finally:
             self._runner.cancel_ready()
+
+    def _tell_health(self, link: ControllerLink) -> None:
+        link.send("health", faults=[fault.to_json() for fault in read_faults(self._health)[:MAX_GPU_FAULTS]])
 
     def _current_route(self) -> Recipe:
         """The recipe, with the active release's controller: a deploy may move that during a job."""
@@ -146,9 +155,13 @@ class HostService:
         try:
             self._job = prepare_job(self._layout, self._release, self._recipe, kept)
         except (Refusal, OSError) as error:
+            if failures := [one for one in as_refusal(error).findings if one.code in FAILURES]:
+                record_faults(self._health, failures)
             if kept is None:
                 raise
             self._unable = as_refusal(error)
+        else:  # a card may have ended the last cohort, and the agent's next look would be too late
+            record_faults(self._health, faults_of(self._job.offer.gpus))
 
     def _listing(self) -> dict[str, str]:
         listing = self._job.listing if self._job and self._recipe.sig_probe else {}
@@ -195,6 +208,8 @@ class HostService:
                 drop_pin(self._layout)
             offered = self._terms(), self._listing()
             self._prepare()
+            if kind == "form" and (faults := read_faults(self._health)):
+                raise Refusal(faults)
             if self._job is None or offered != (self._terms(), self._listing()):
                 return False
             if kind == "form":

@@ -204,6 +204,8 @@ class HostMembership(Membership[HostMember]):
                 self._compare(member)
             except Refusal as refusal:
                 self.remove(member, refusal.findings[0].cause)
+        elif message["type"] == "health":
+            self.gpu_faults.hear(member.host, member.host, message["faults"])
         elif message["type"] == "pending":
             member.pending = [printable(what, 200) for what in message["what"][:16]]
         elif message["type"] == "leave":

@@ -5,7 +5,8 @@ connection, with a `report` of its whole state, so that neither end depends on w
 
 Before that a host sends the `files` that its hello counts, and hears `accepted` or `refused`.
 `pin` has it keep its version for a run. `unpin` ends that, and it answers `unpinned` or dials again.
-`look` has it read its files again.
+`look` has it read its files again. A host sends `health`, the faults of its GPUs, before its first report and
+then every second.
 """
 
 from __future__ import annotations

@@ -1,18 +1,22 @@
-"""A torch cluster's controller: its routes, its /state.json and its start."""
+"""A torch cluster's controller: its routes, its /state.json, its /metrics and its start."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client.core import Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..control import clock
 from ..control.admission import Admission
+from ..control.gpu_faults import gpu_figures
 from ..control.listener import Listener
 from ..control.server import (
     State,
@@ -36,12 +40,14 @@ UNHEARD = "its upgrade; it trains on with an agent that cannot dial this control
 def describe(coordinator: Coordinator) -> State:
     config, run, phase = coordinator.config, coordinator.run, coordinator.phase
     is_open = phase in ("waiting", "staging")
-    members, offered = [], 0
+    members, offered, sick = [], 0, coordinator.members.gpu_faults
     lost = {peer.host for peer in run.cohort if peer.fate == "lost"}
     for member in coordinator.members:
         hello, formed = member.hello, run.phase != "open"
         ranks = run.ranks_of(hello.host) if formed else list(range(offered, offered + hello.ranks))
-        offered += hello.ranks
+        if not formed and hello.host in sick:
+            ranks = []
+        offered += len(ranks)
         training = member.report is not None and member.report.stage == "running"
         members.append(
             {
@@ -58,12 +64,13 @@ def describe(coordinator: Coordinator) -> State:
             }
         )
     present = {member.host: member.hello.ranks for member in coordinator.members}
+    fit = {host: ranks for host, ranks in present.items() if host not in sick}
     unheard = [host for host in coordinator.held() if run.terms.upgraded and host not in present]
     theirs = [{"host": host, "what": UNHEARD} for host in unheard]
     theirs += [{"host": one.host, "what": what} for one in coordinator.members for what in one.pending]
     return {
         "phase": phase,
-        **coordinator.window.describe(present, is_open=is_open),
+        **coordinator.window.describe(fit if is_open else present, is_open=is_open),
         "members": members,
         **common_state(
             config, "torch", run.epoch, coordinator.expired or run.error, coordinator.members.refusals
@@ -75,6 +82,7 @@ def describe(coordinator: Coordinator) -> State:
         ],
         "absent": [host for host in config.rules.roster if host not in present],
         "unheard": unheard,
+        "gpu_faults": sick.of([*present, *config.rules.roster, *(peer.host for peer in run.cohort)]),
         "failures": run.failures,
         "max_tries": config.max_tries,
         "traceback": run.traceback or None,
@@ -125,7 +133,21 @@ def build_app(coordinator: Coordinator) -> FastAPI:
     admission = Admission(config, members, "host", admit, hear, config.rules.open_admission)
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused})
     app.include_router(control_routes(admission, state, commands, ("/", "/state.json")))
+
+    @app.get("/metrics")
+    async def figures(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(_Figures(coordinator)), media_type=media_type)
+
     return app
+
+
+class _Figures(Collector):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    def collect(self) -> Iterator[Metric]:
+        return gpu_figures(describe(self._coordinator)["gpu_faults"])
 
 
 async def _refused(request: Request, refusal: Refusal) -> Response:

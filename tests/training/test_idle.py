@@ -15,6 +15,7 @@ COSTLY = {
     "http",
     "logging",
     "zipfile",
+    f"{OURS}.agent.health",
     f"{OURS}.probe",
     f"{OURS}.install.weights",
     f"{OURS}.system",

@@ -11,6 +11,7 @@ from typing import Any, ContextManager, Mapping
 from ..access.relay import ask
 from ..base.files import read_json
 from ..base.findings import Finding, Refusal, refuse
+from ..base.gpu_faults import read_faults
 from ..base.layout import Layout
 from ..base.runs import FAILED, RUNNING, Run, read_runs
 from ..install.release import JOIN, TOKEN, active_name
@@ -201,13 +202,15 @@ def standing(layout: Layout) -> dict[str, Any]:
         state = "dialing"
     else:
         state = agent.phase or "starting"
+    sick = [] if state == "stopped" else read_faults(layout.service_file(JOIN, "health"))
     return {
         "state": state,
         "member": recipe and recipe.host,
         "running": agent.status.get("release"),
         "staged": active_name(layout) if is_behind(layout) else next(iter(staged_releases(layout)), None),
         "pending": pending(layout),
-        "fault": fault,
+        "fault": fault or next((one.to_json() for one in sick), None),
+        "gpu_faults": [one.to_json() for one in sick],
         "launcher": launcher,
         "runs": runs,
     }

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..base.findings import Refusal, refuse
+from ..base.findings import Finding, Refusal, refuse
 from ..base.isolate import as_refusal
 from ..base.runs import read_runs, record_runs
 from .binary import Binary, Running
@@ -46,6 +46,10 @@ class Owner:
     def is_leaving(self) -> bool:
         """Whether the host is to join no further run."""
         return False
+
+    def gpu_faults(self) -> list[Finding]:
+        """What the last look at the host's cards has found."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,9 @@ class Dialer:
         return state
 
     def _obstacle(self, state: State | None) -> Refusal | None:
-        """Why an open window would refuse this host."""
+        """Why an open window would refuse this host, or should not get it."""
+        if faults := self._owner.gpu_faults():
+            return Refusal(faults)
         if is_open(state) and lists(state, self._host):
             return already_joined(self._host)
         return self._refused.refusal if self._refused else None

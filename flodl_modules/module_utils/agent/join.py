@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..base.files import read_json, remove, write_json
-from ..base.findings import Refusal
+from ..base.findings import Finding, Refusal
+from ..base.gpu_faults import read_faults
 from ..base.isolate import as_refusal
 from ..base.layout import FORMAT, Layout
 from .binary import Binary
@@ -53,6 +54,7 @@ class _Service(Owner):
     def __init__(self, layout: Layout, service: str, release: str) -> None:
         self._layout, self._release, self._current = layout, release, str(layout.current)
         self._progress, self._wake = (layout.service_file(service, kind) for kind in ("progress", "wake"))
+        self._health = layout.service_file(service, "health")
         self._news: dict[str, Any] = {"attempt": 0}
 
     def report(self, **news: Any) -> None:
@@ -70,6 +72,9 @@ class _Service(Owner):
 
     def is_leaving(self) -> bool:
         return self._layout.retiring.exists()
+
+    def gpu_faults(self) -> list[Finding]:
+        return read_faults(self._health)
 
 
 def _serve(settings_file: Path) -> None:

@@ -12,13 +12,19 @@ from urllib.parse import unquote
 
 from ..base.files import free_bytes
 from ..base.findings import Refusal, gb, refuse
+from ..base.gpu_faults import record_faults
+from ..base.layout import Layout
+from ..base.request import Request
 from ..data.mount import ensure_data
+from ..install.release import JOIN
 from ..libtorch.ensure import ensure_libtorch
 from ..libtorch.judge import find_gpus
 from ..libtorch.origin import Origin
 from ..libtorch.store import Libtorch, libtorch_environment
 from ..source import Build, Source, ensure_build, last_build, ready_to_run
 from ..system.gpus.gpu import Gpu
+from ..system.health.cards import usable_by_job
+from .health import faults_of
 from .recipe import Place, Program, Recipe, stamps_of
 from .signature import model_signature
 from .tunnel import options_for
@@ -110,6 +116,11 @@ class Preparation:
             raise refuse(
                 "gpu-missing", cause, "See `fdl-deploy probe --local`, and check `devices`.", permanent=True
             )
+        faults = faults_of(usable_by_job(gpus, Request()))
+        if self.deployed:
+            record_faults(Layout(self.place.work).service_file(JOIN, "health"), faults)
+        if faults:
+            raise Refusal(faults)
         return gpus
 
     def _check_scratch(self) -> None:

@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import OUT_OF_MEMORY, refuse
 from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout
+from .gpu_watch import INTERVAL, GpuWatch, has_gpus
 
 if TYPE_CHECKING:
     from ..base.port import Port
@@ -49,7 +50,8 @@ class Log:
 
 def supervise(layout: Layout, service: str) -> None:
     with locked(layout.service_file(service, "lock"), wait=5):
-        remove(layout.service_file(service, "status"))  # the last agent's, which would now pass for ours
+        for kind in ("status", "health"):  # the last agent's, which would now pass for ours
+            remove(layout.service_file(service, kind))
         _Supervisor(layout, service).run()
 
 
@@ -62,6 +64,12 @@ class _Supervisor:
         self.stopping = False
         self.summons = layout.service_file(service, "restart")  # a deploy's wish that we hand over now
         self.port: Port | None = None
+        self.env = {**os.environ, **self.spec["env"]}
+        self.watch: GpuWatch | None = None
+        if has_gpus(self.spec["settings"], self.env):
+            self.watch = GpuWatch(self._command(f"{__package__}.health"), self.env, self._note)
+            if "recipe" in self.spec["settings"]:  # a training host looks for itself as it starts
+                self.watch.look_in(INTERVAL)
         self.status: dict[str, Any] = {
             "format": FORMAT,
             "pid": os.getpid(),
@@ -95,16 +103,23 @@ class _Supervisor:
             self._note(f"{self.service} {_ending(status)}; starting it again in {pause:.0f} s")
             self._publish(child=None, failures=self.status["failures"] + 1, fault=fault)
             resume = time.monotonic() + pause
+            if self.watch:
+                self.watch.look_in(0)  # a card may be why it ended
             while not self.stopping and time.monotonic() < resume:
                 if self.summons.exists():
                     self._hand_over()
                 self._close_port_if_hopeless()
+                self._watch_gpus()
                 time.sleep(0.1)
+        if self.watch:
+            self.watch.close()
         self._note("stopped")
 
     def _hand_over(self) -> None:
         """Become the active release's agent. A deploy leaves this to us to spare a job or a request."""
         self._note("handing over to the active release")
+        if self.watch:
+            self.watch.close()
         command = self.layout.agent_command(self.service)
         others = [status for name, status in self.layout.running().items() if name != self.service]
         if self.port:
@@ -141,26 +156,35 @@ class _Supervisor:
     def _stop(self, *_: object) -> None:
         self.stopping = True
 
-    def _attempt(self) -> int:
-        remove(self.layout.service_file(self.service, "fault"))
-        self._note(f"starting {self.service} from release {self.release.name}")
+    def _watch_gpus(self) -> None:
+        if self.watch:
+            self.watch.poll()
+
+    def _command(self, module: str) -> list[str]:
+        """Runs a module of this release on the service's settings."""
         python, app, settings = (
             str(self.release / name) for name in ("env/bin/python", APP, f"{self.service}.json")
         )
+        return [python, "-I", "-u", app, "run", module, settings]
+
+    def _attempt(self) -> int:
+        remove(self.layout.service_file(self.service, "fault"))
+        self._note(f"starting {self.service} from release {self.release.name}")
         if "bind" in self.spec["settings"]:
             self._open_port()
         with subprocess.Popen(
-            [python, "-I", "-u", app, "run", self.spec["module"], settings],
+            self._command(self.spec["module"]),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, **self.spec["env"], **(self.port.environment if self.port else {})},
+            env={**self.env, **(self.port.environment if self.port else {})},
             pass_fds=self.port.numbers if self.port else (),
         ) as child:
             self._publish(child=child.pid, listens=bool(self.port and self.port.listener))
             copier = threading.Thread(target=self._copy, args=(child.stdout,), daemon=True)
             copier.start()
             while copier.is_alive() and not (self.stopping or self.summons.exists()):
+                self._watch_gpus()
                 copier.join(0.2)
             if copier.is_alive():
                 child.terminate()

@@ -101,7 +101,7 @@ class Layout:
         return self.root / "run"
 
     def service_file(self, service: str, kind: str) -> Path:
-        """`kind` is lock, status, fault, progress, wake or restart."""
+        """`kind` is lock, status, fault, health, progress, wake or restart."""
         return self.run / f"{service}.{kind}"
 
     def log(self, service: str) -> Path:

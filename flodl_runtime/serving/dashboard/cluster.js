@@ -85,6 +85,7 @@ function draw(state) {
   };
   const troubles = [
     ...(state.error ? [`${state.error.cause} ${state.error.fix}`] : []),
+    ...(state.gpu_faults ?? []).map(({ addr, cause, fix }) => `${addr}: ${cause} ${fix}`),
     ...(state.serving ? [] : state.refusals.map(({ addr, cause }) => `Refused ${addr}: ${cause}`)),
   ];
   document.title = `${state.cluster} · ${state.serving ? "serving" : "not serving"}`;

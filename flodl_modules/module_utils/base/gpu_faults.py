@@ -1,0 +1,26 @@
+"""The record of what is wrong with a service's GPUs. Its file exists only while something is."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Sequence
+
+from .files import read_json, remove, write_json
+from .findings import Finding
+from .layout import FORMAT
+
+
+def read_faults(file: Path) -> list[Finding]:
+    try:
+        return [Finding.from_json(one) for one in read_json(file)["findings"]]
+    except (OSError, LookupError, TypeError):
+        return []
+
+
+def record_faults(file: Path, faults: Sequence[Finding]) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not stop a service
+        if not faults:
+            remove(file)
+        elif faults != read_faults(file):
+            write_json(file, {"format": FORMAT, "findings": [fault.to_json() for fault in faults]})
