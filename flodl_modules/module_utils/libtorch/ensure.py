@@ -20,6 +20,7 @@ from ..system.variants import VARIANTS, Variant, variant_named
 from .archive import Archive
 from .fetch import Checksums, downloaded
 from .judge import Judge, Unusable
+from .macho import relink_libomp
 from .origin import Origin, names, this_platform
 from .sharing import Sharing
 from .store import (
@@ -258,6 +259,7 @@ class _Job:
         remove(staged)
         for archive in archives:
             archive.unpack(staged, turn.meter)
+        relink_libomp(staged / "lib")
         write_atomically(staged / "build-version", build + "\n")
         self._write_arch(staged)
         write_receipt(staged, main.sha256)
