@@ -125,7 +125,7 @@ class Records:
     def keep_access(
         self,
         ssh: list[str] | None,
-        python: str,
+        python: str | None,
         token: str,
         api_key: str | None,
         https: str | None,

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.address import is_ours, resolve
+from flodl_modules.module_utils.base.commands import SERVICE_PATH
 from flodl_modules.module_utils.base.looks import quoted, read
 from flodl_modules.module_utils.base.remote import past_the_crowd
 
@@ -26,6 +27,8 @@ from .lines import CONFINE, DECIDE, FILES, RELAY, fallback, program
 
 PATIENCE = 90.0
 _HOST_KEY = r"((?:ssh|ecdsa|sk)-[\w@.-]+ [A-Za-z0-9+/=]+)"
+# The login's PATH may lack the system's folders, and its banner a line break.
+_BEGIN = f'PATH="$PATH:{SERVICE_PATH}"; echo'
 _SHOW_HOST_KEYS = """\
 for file in /etc/ssh/ssh_host_*_key.pub; do [ -r "$file" ] && echo "flodl-host-key $(cat "$file")"; done
 """
@@ -127,12 +130,13 @@ def script(user: str, lines: Mapping[str, str], folder: str | None = None, *, ch
     `lines` gives each public key's line, and an empty one removes it. Data keys are confined to `folder`.
     """
     if not (lines or folder):
-        return f"{_SHOW_HOST_KEYS}echo flodl-done\n"
+        return f"{_BEGIN}\n{_SHOW_HOST_KEYS}echo flodl-done\n"
     mode, relays = "check" if check else "apply", any(RELAY in line for line in lines.values())
     triples = [word for key, line in lines.items() for word in (key, line, fallback(line))]
     programs = {"FLODL_CONFINE": program("confine"), "FLODL_RELAY": program("relay")}
     exported = {"FLODL_FOLDER": folder or "", "FLODL_DATA": "", "FLODL_TUNNEL": "", **programs}
     steps = [
+        _BEGIN,
         f"user={shlex.quote(user)} mode={mode}",
         *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
         _SHOW_HOST_KEYS + _AS_USER + DECIDE,
@@ -157,7 +161,7 @@ def login_arguments(cluster: Cluster, end: Mapping[str, Any]) -> list[str] | Non
 def over_ssh(arguments: Sequence[str], text: str) -> Reply:
     """Run the script through the control node's own ssh. It cannot be asked to accept an unknown host."""
     options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *UNSHARED]
-    command = ["ssh", "-T", *options, *arguments, "sh -s"]
+    command = ["ssh", "-T", *options, *arguments, "/bin/sh -s"]
     return Reply.read(*past_the_crowd(lambda: _run(command, text), lambda printed: printed[1]))
 
 

@@ -19,13 +19,18 @@ from flodl_modules.module_utils.base.tls import Credentials
 
 from ..config import Cluster, declared_token, own_api_key, own_certificate
 from ..fleet.roster import PRESENT, LocalRoster
+from ..login import python_command
 from ..records import Records, control_home
 from ..ssh import UNSHARED, is_local, ssh_arguments
 from .common import load, note
 
 # Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
-RELAY = """
+# It first prints GREETING, which ends whatever the login's shell has printed.
+GREETING = b"\0flodl-relay\0"
+LOGIN_WAIT = 30.0
+RELAY = f"""
 import os, select, socket, sys
+os.write(1, {GREETING!r})
 try:
     link = socket.create_connection((sys.argv[1], int(sys.argv[2])), 10)
 except OSError as error:
@@ -101,7 +106,7 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
     if record["ssh"] is None:
         yield Client.direct(controller.inside, controller.port, credentials)
         return
-    relay = shlex.join([record["python"], "-I", "-c", RELAY, controller.inside, str(controller.port)])
+    relay = shlex.join(python_command(RELAY, record["python"], controller.inside, str(controller.port)))
     command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
     with _Tunnel(command, host.name) as tunnel:
         yield Client(tunnel.connect, credentials, place=f"port {controller.port} of {host.name}")
@@ -113,7 +118,7 @@ def access_record(cluster: Cluster) -> dict[str, Any]:
         return record
     host = cluster.host(cluster.controller.host) if cluster.controller else None
     ssh = ssh_arguments(cluster, host.ssh) if host and host.ssh and not is_local(host) else None
-    return {"ssh": ssh, "python": "python3"}
+    return {"ssh": ssh, "python": None}
 
 
 def api_key(cluster: Cluster) -> str:
@@ -176,6 +181,14 @@ class _Tunnel:
             self._process = subprocess.Popen(
                 self._command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._errors
             )
+        ours.settimeout(LOGIN_WAIT)
+        heard = b""
+        try:
+            while not heard.endswith(GREETING) and (byte := ours.recv(1)):
+                heard = heard[-len(GREETING) :] + byte
+        except OSError:
+            ours.close()
+            raise
         return ours
 
     def _end(self) -> None:

@@ -22,8 +22,9 @@ _DEFAULTS = (
     *("ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3"),
 )
 # $1 is the worker's path and $2 its PATH, if the file sets one. A marker file's name comes on stdin.
+# It is sent as one line, for a login whose shell is csh.
 _ON_WORKER = r"""
-read -r marker; echo flodl-login
+read -r marker; echo; echo flodl-login
 cd -- "$1" || exit 0
 echo flodl-path
 [ -z "$marker" ] || [ ! -e "$marker" ] || echo flodl-shared
@@ -33,7 +34,7 @@ echo flodl-fdl
 """
 # The arguments are ssh's. A new host key is accepted, as by floDl, but written to /dev/null.
 _ON_CONTROLLER = r"""
-me=$(id -un); echo "flodl-user $me"; cd
+me=$(id -un); echo; echo "flodl-user $me"; cd
 if [ "$worker" = "${FLODL_HOST_NAME:-$(uname -n)}" ]; then echo flodl-local; exit 0; fi
 marker=
 if cd -- "${checkout#\~/}" 2>/dev/null && marker=$(mktemp .flodl-shared.XXXXXXXX 2>/dev/null); then
@@ -70,12 +71,13 @@ def script(cluster: Cluster, host: Host, user: str | None) -> str:
     arguments = [word for option in (*ssh.options, *_DEFAULTS) for word in ("-o", option)]
     for flag, value in (("-p", ssh.port), ("-i", ssh.identity_file)):
         arguments += [flag, str(value)] if value else []
+    on_worker = "; ".join(_ON_WORKER.strip().splitlines())
     settings = {
         "worker": host.name,
         "checkout": controller.path,
         "login": ssh.user or "",
         "port": str(controller.port) if worker.tunnel else "",
-        "command": shlex.join(["sh", "-c", _ON_WORKER, "sh", worker.path, host.env.get("PATH", "")]),
+        "command": shlex.join(["/bin/sh", "-c", on_worker, "sh", worker.path, host.env.get("PATH", "")]),
     }
     text = " ".join(f"{name}={shlex.quote(value)}" for name, value in settings.items()) + _ON_CONTROLLER
     run = shlex.join(["sh", "-c", text, "sh", *arguments, "--", ssh.target])

@@ -57,7 +57,7 @@ def grant(via: ClusterAction, cluster: Cluster, end: dict[str, Any]) -> dict[str
 
 def _through_ansible(via: ClusterAction, text: str) -> Reply:
     try:
-        done = via._low_level_execute_command("sh -s", in_data=text.encode())
+        done = via._low_level_execute_command("/bin/sh -s", in_data=text.encode())
     except AnsibleError as error:
         return Reply.read("", str(error))
     return Reply.read(done["stdout"], done["stderr"])

@@ -16,6 +16,7 @@ from typing import Any
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
+from flodl_deploy.login import python_command, reply_in
 from flodl_deploy.planning.skipping import SKIPPED, is_dead, left_out
 from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
@@ -42,7 +43,7 @@ EARLY_SECONDS = 30.0  # a survey that takes longer is left to its own task
 RELAY = (
     "import _socket,sys;i=sys.stdin.buffer;s=_socket.socket();p=int(i.readline());"
     "s.settimeout(float(i.readline()));s.connect(('127.0.0.1',p));s.sendall(i.read());"
-    "sys.stdout.buffer.write(b''.join(iter(lambda:s.recv(65536),b'')))"
+    "sys.stdout.buffer.write(b'\\n'+b''.join(iter(lambda:s.recv(65536),b''))+b'\\n')"
 )
 PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
 ARGUMENTS = {
@@ -190,7 +191,9 @@ class ActionModule(ClusterAction):
 
         def attempt() -> tuple[str, str]:
             try:
-                done = other._low_level_execute_command("sh -s", sudoable=bool(launcher.user), in_data=text)
+                done = other._low_level_execute_command(
+                    "/bin/sh -s", sudoable=bool(launcher.user), in_data=text
+                )
             except AnsibleError as error:
                 return "", str(error)
             return done["stdout"], done["stderr"]
@@ -227,16 +230,16 @@ class ActionModule(ClusterAction):
         """Pass an order to the host's listener. A bare command costs a tenth of a module."""
         listener = kept["listener"]
         lines = [listener["control_port"], seconds, listener["control_key"], json.dumps(order), ""]
-        command = shlex.join([listener["python"], "-IS", "-c", RELAY])
+        command = shlex.join(python_command(RELAY, listener["python"]))
         try:
             with deadline(seconds + LOGIN_SECONDS, self.name):
                 done = self._low_level_execute_command(
                     command, sudoable=False, in_data="\n".join(map(str, lines)).encode()
                 )
-            return json.loads(done["stdout_lines"][-1])
+            return reply_in(done["stdout"])
         except AnsibleError as error:
             raise self.connection_refusal(error) from None
-        except (IndexError, ValueError):
+        except ValueError:
             said = done["stderr"].strip().rpartition("\n")[2] or "no reply"
             cause = f"The probe's listener on {self.name} ended before its work was done: {said}."
             fix = "Keep ssh's ControlPersist on, or set KillUserProcesses=no in the host's logind.conf."

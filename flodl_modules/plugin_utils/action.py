@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import shlex
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +20,11 @@ from flodl_deploy.lifetime import end_with_parent
 from ..module_utils.base.files import explain_os_error
 from ..module_utils.base.findings import Finding, Refusal, refuse
 from ..module_utils.base.progress import PROGRESS_MARK
-from .connection import name_socket
+from .connection import accept_sudo_rs, name_socket
 from .documentation import documented_options
 from .forecast import reported, run_folder
 from .hostvars import RESULTS, Hostvars
+from .interpreter import Interpreter, lacks_python
 from .payloads import kept_payload
 from .source_file import cluster_at, config_path, is_lenient
 
@@ -49,6 +51,7 @@ class ClusterAction(ActionBase):
         try:
             self.refuse_unknown(self._task.args)
             name_socket(self._connection, self.name)
+            accept_sudo_rs(self._connection)
             return reported(
                 self._task, self.variables["inventory_hostname"], {"changed": False, **self.act()}
             )
@@ -177,10 +180,24 @@ class ClusterAction(ActionBase):
         return {key: value for key, value in arguments.items() if value is not None}
 
     def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        result = self._execute_once(module, arguments)
+        if lacks_python(result) and self.interpreter.search(lambda command: self._shell(command)["stdout"]):
+            return self._execute_once(module, arguments)
+        return result
+
+    @cached_property
+    def interpreter(self) -> Interpreter:
+        delegated = self.task_vars.get("ansible_delegated_vars") or {}
+        return Interpreter(self.name, delegated.get(self.name, self.task_vars), self._templar.template)
+
+    def _execute_once(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        variables = {**self.interpreter.variables, "ansible_python_interpreter": self.interpreter.path}
+        if self._task.delegate_to:
+            variables = {**self.task_vars, "ansible_delegated_vars": {self._task.delegate_to: variables}}
         try:
             with kept_payload(module):
                 name = f"flodl.cluster.{module}"
-                return dict(self._execute_module(name, module_args=arguments, task_vars=self.task_vars))
+                return dict(self._execute_module(name, module_args=arguments, task_vars=variables))
         except AnsibleError as error:
             if isinstance(error.__cause__, BrokenPipeError) and (failure := self._python_failure()):
                 return failure
@@ -188,12 +205,14 @@ class ClusterAction(ActionBase):
 
     def _python_failure(self) -> dict[str, Any] | None:
         """Why a host read no module. Ansible calls it unreachable if ssh then takes over 1 ms to end."""
-        python = self.fact(self.variables["inventory_hostname"], "ansible_python_interpreter") or "python3"
+        done = self._shell(shlex.join([self.interpreter.path, "-c", ""]))
+        return {"failed": True, "rc": done["rc"], "module_stderr": done["stderr"]} if done["rc"] else None
+
+    def _shell(self, command: str) -> dict[str, Any]:
         try:
-            done = self._low_level_execute_command(f"{python} -c ''")
+            return dict(self._low_level_execute_command(command))
         except AnsibleError as error:
             raise self.connection_refusal(error) from None
-        return {"failed": True, "rc": done["rc"], "module_stderr": done["stderr"]} if done["rc"] else None
 
     def connection_refusal(self, error: AnsibleError) -> Refusal:
         said = " ".join(str(error).split())[-REPLY_LIMIT:]
@@ -212,12 +231,13 @@ def _module_refusal(host: str, result: Mapping[str, Any]) -> Refusal:
         return refuse(
             "disk-full", f"{host} has no room for a temporary file.", "Free some space in /tmp.", log=output
         )
-    if "sudoers" in said or "sudo:" in said or "may not run sudo" in said:
+    if "sudoers" in said or "sudo:" in said or "sudo-rs:" in said or "may not run sudo" in said:
         fix = "Have an admin grant this user sudo, or set deploy.become: false."
         return refuse("sudo-failed", f"sudo on {host} did not let us in: {output}", fix)
-    if result.get("rc") == 127 or "requires Python" in said or "SyntaxError" in said:
+    if lacks_python(result):
         fix = (
-            "Install python3 (3.9 or newer) there, or name one with ansible_python_interpreter. "
+            "Install Python 3.9 or newer there (on Rocky 8: `sudo dnf install python3.12`), "
+            "or name one with ansible_python_interpreter. "
             "Python 3.8 will do if the control node has ansible-core 2.19: pip install 'ansible-core<2.20'."
         )
         return refuse("no-python", f"{host} has no usable python3: {output or said}", fix)

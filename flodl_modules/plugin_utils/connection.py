@@ -70,6 +70,18 @@ def name_socket(connection: Any, host: str) -> None:
     connection.set_option("control_path", f"%(directory)s/{os.readlink(known)}")
 
 
+def accept_sudo_rs(connection: Any) -> None:
+    """Teach the connection's sudo plugin the words of sudo-rs, on which Ansible would time out.
+
+    It prints the prompt that it is given as `[sudo: PROMPT] Password:`.
+    """
+    sudo = connection.become
+    if sudo and sudo.name == "sudo":
+        sudo.check_password_prompt = lambda output: bool(sudo.prompt) and sudo.prompt.encode() in output
+        sudo.fail = (*type(sudo).fail, "Authentication failed, try again")
+        sudo.missing = (*type(sudo).missing, "interactive authentication is required")
+
+
 def route(command: Sequence[str]) -> list[str] | None:
     """The settings that this `ssh -G` command prints, and the addresses that they lead to.
 
@@ -109,7 +121,9 @@ def connection_variables(cluster: Cluster, host: Host) -> dict[str, Any]:
         "ansible_private_key_file": None
         if context.CLIARGS.get("private_key_file")
         else host.ssh.identity_file and str(host.ssh.identity_file),
-        "ansible_python_interpreter": "python3",
+        "ansible_python_interpreter": "auto_silent"
+        if constants.config.get_config_value_and_origin("INTERPRETER_PYTHON")[1] == "default"
+        else None,
         "ansible_ssh_args": SHARED_CONNECTIONS if origin == "default" else configured_args,
         "ansible_ssh_common_args": " ".join(filter(None, common)),
         "ansible_control_path": None

@@ -21,7 +21,7 @@ def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
     name = cluster.controller.host
     token, records = cluster_token(cluster, action.variables, action._loader), Records.of(cluster)
     ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
-    python = (action.fact(name, "flodl_survey") or {}).get("python", "python3")
+    python = (action.fact(name, "flodl_survey") or {}).get("python")
     api_key = given_api_key(cluster, action.variables, action._loader)
     https = given_certificate(cluster, action._loader) or https_identity(token, cluster.controller.names)
     if unproven:

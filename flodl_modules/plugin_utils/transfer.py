@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from flodl_deploy.login import python_command, reply_in
 from flodl_deploy.supply.upload import Upload
 
 from ..module_utils.base import receiver
@@ -32,7 +33,7 @@ Execute = Callable[[str, bytes], dict[str, Any]]
 class Uploader:
     def __init__(self, execute: Execute, *, python: str, user: str, stall: float) -> None:
         self._execute = execute
-        self._command = shlex.join([python, "-I", "-c", inspect.getsource(receiver)])
+        self._command = shlex.join(python_command(inspect.getsource(receiver), python))
         self._common = {"user": user, "stall": math.ceil(stall)}
         self._batch = 4 * SMALLEST_BATCH
 
@@ -87,8 +88,8 @@ class Uploader:
     def _ask(self, request: dict[str, Any], data: bytes, place: str) -> dict[str, Any]:
         ended = self._execute(self._command, json.dumps({**request, **self._common}).encode() + b"\n" + data)
         try:
-            reply: dict[str, Any] = json.loads(ended["stdout"].strip().splitlines()[-1])
-        except (ValueError, IndexError):
+            reply: dict[str, Any] = reply_in(ended["stdout"])
+        except ValueError:
             cause = f"The transfer to {place} failed, or made no progress for {self._common['stall']} s."
             fix = "Check the host's disk and network, and run again; the transfer resumes."
             raise refuse("transfer-failed", cause, fix, log=ended["stderr"][-1500:].strip()) from None

@@ -12,6 +12,7 @@ from .process import SYSTEM_PATH, capture
 PACKAGES = {
     "dbus": "dbus-daemon",
     "dbus-user-session": "/usr/lib/systemd/user/dbus.socket",
+    "fish": "fish",
     "iproute2": "ip",
     "libpam-systemd": "/usr/lib/*/security/pam_systemd.so",
     "nftables": "nft",
@@ -21,6 +22,7 @@ PACKAGES = {
     "sshfs": "sshfs",
     "sudo": "sudo",
     "systemd": "/usr/lib/systemd/systemd",
+    "tcsh": "tcsh",
     "util-linux": "setpriv",
 }
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import os
 from typing import Any, Callable
 
 from .account import Account, service_account
+from .commands import SERVICE_PATH
 from .isolate import as_refusal
 
 # Who runs the services. Paths are `str` everywhere: Ansible's `path` would expand `$NAME` in them.
@@ -20,6 +22,10 @@ def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
     """End the module with the result of `work`, or with its refusal under `refusal`."""
     gc.freeze()  # no collection walks the imports again, in a forked child or at the exit
     gc.enable()
+    folders = f"{os.environ.get('PATH', '')}:{SERVICE_PATH}".split(
+        ":"
+    )  # a login's PATH may lack the system's
+    os.environ["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
     try:
         result = work()
     except Exception as error:

@@ -21,8 +21,10 @@ from ansible.playbook.task import Task
 from ansible.plugins.loader import become_loader, connection_loader
 from ansible.template import Templar
 
+from flodl_deploy.login import python_command
+
 from ..action import ClusterAction
-from ..connection import name_socket
+from ..connection import accept_sudo_rs, name_socket
 
 
 class OtherHost(ClusterAction):
@@ -40,6 +42,7 @@ class OtherHost(ClusterAction):
         context.remote_addr = name
         connection = _connection(task, context, templar)
         name_socket(connection, name)
+        accept_sudo_rs(connection)
         reached = cls(task, connection, context, action._loader, templar)
         reached.variables = reached.task_vars = variables
         return reached
@@ -47,9 +50,6 @@ class OtherHost(ClusterAction):
     @property
     def has_file(self) -> bool:
         return False
-
-    def setting(self, name: str) -> Any:
-        return self._templar.template(self.variables.get(name))
 
     @property
     def is_local(self) -> bool:
@@ -69,8 +69,7 @@ class OtherHost(ClusterAction):
         return [os.fsdecode(word) for word in built]
 
     def python(self, source: str) -> list[str] | None:
-        named = str(self.setting("ansible_python_interpreter") or "auto")
-        return self.command([*shlex.split("python3" if named.startswith("auto") else named), "-ISc", source])
+        return self.command(python_command(source, self.interpreter.named))
 
 
 def _connection(task: Task, context: PlayContext, templar: Templar) -> Any:
