@@ -6,7 +6,8 @@ DOCUMENTATION = r"""
 module: services
 short_description: Run a release's services, or stop them for good
 description:
-  - Uses a system unit for root, a user unit with linger for anyone else, and otherwise a detached process.
+  - Uses a system unit or a launch daemon for root,
+    a user unit with linger for anyone else, and otherwise a detached process.
   - Restarts only a service that runs another release or is failing.
 extends_documentation_fragment: [flodl.cluster.site, flodl.cluster.switch]
 options:

@@ -1,4 +1,5 @@
 import json
+import platform
 
 import pytest
 from hypothesis import given
@@ -32,7 +33,7 @@ def test_a_gpu_has_flodls_fields_and_needs_no_device_node(machine):
             "vram_mb": 23034,
         }
         | {"uuid": "GPU-1", "driver": "570.86.15", "free_mb": 22000}
-        | {"unified": False, "offered": True, "runs_as": None}
+        | {"unified": False, "offered": True, "runs_as": None, "machine": platform.machine()}
     ]
     assert (report["ready"], report["issues"], report["warnings"]) == (True, [], [])
 

@@ -7,7 +7,7 @@ import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Sequence
+from typing import ClassVar, Sequence
 
 from ..access.trial import try_data
 from ..base.diffs import Diff
@@ -18,9 +18,11 @@ from ..base.layout import FORMAT, Layout, read_stored
 from ..base.remote import ssh_options
 from ..base.request import DEFAULT_DATA_PATH
 from ..base.site import Site
+from ..system.launchd import LAUNCHD
 from ..system.services import PROCESS, USER, Units, choose_kind, enable_linger, has_systemd, lingers
 from ..system.unit import install_step
 from . import sshfs
+from .apparmor import FuseProfile
 from .mount import (
     TIMEOUT,
     Mounter,
@@ -57,6 +59,7 @@ class MountUnit(Units):
     """A system or user unit that runs `command` in place of an agent."""
 
     command: Sequence[str] = ()
+    settings: ClassVar[Sequence[str]] = ()
 
     def program(self, service: str) -> tuple[str, Sequence[str]]:
         return "data mount", self.command
@@ -100,6 +103,7 @@ def ensure_kept(
         )
     )
     mounter, kind = Mounter(point, remote, chosen, timeout), choose_kind(site.account, root=os.geteuid() == 0)
+    kind = PROCESS if kind == LAUNCHD else kind
     kept = Kept(str(path), findings=[_not_at_boot(site, path)] if kind == PROCESS else [])
     wanted = {"format": FORMAT, "point": str(point), "source": data_source, "kind": kind}
     known = site.do(lambda: read_stored(_record(site)))
@@ -109,13 +113,15 @@ def ensure_kept(
         kept.steps += remove_kept(site, check=check)
     if not check:
         _note_point(site, point)
+    allowing: list[str] = []
     if os.geteuid() == 0 and not site.account.is_current:
         kept.steps += _prepare_as_root(site, mounter, check=check)
-    if check and kept.steps:  # the mount point is not yet as those steps would leave it
+        allowing = FuseProfile().allow(point, check=check) if FuseProfile().is_enforced else []
+    if check and (kept.steps or (allowing and not sshfs.mount_at(point))):  # these steps have to come first
         mounting = [f"mount {remote.spec} at {point}"]
     else:
         mounting = site.do(lambda: mounter.converge(check=True))
-    kept.steps += mounting
+    kept.steps += allowing + mounting
     if known != wanted and not check:
         site.do(lambda: write_json(_record(site), wanted))
     if mounting and not check and not sshfs.mount_at(point):
@@ -150,6 +156,8 @@ def remove_kept(site: Site, *, check: bool) -> list[str]:
         if known["kind"] != PROCESS:
             MountUnit(site, known["kind"]).uninstall(unit_suffix(point))
         site.do(unmount)
+        if os.geteuid() == 0 and not site.do(lambda: _is_shared(site, point)):
+            FuseProfile().withdraw(point)
     return [f"unmount {remote.spec} from {point}"]
 
 

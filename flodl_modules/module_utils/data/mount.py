@@ -22,6 +22,7 @@ from ..base.mounts import STALE, Mount, hung, mount_of, stale, unless_hung
 from ..base.remote import Remote
 from ..base.request import DEFAULT_DATA_PATH
 from . import sshfs
+from .apparmor import FuseProfile
 from .sshfs import mount_at, owner_of
 
 HUNG = -1
@@ -196,6 +197,8 @@ class Mounter:
             self._accept()
             return []
         require("sshfs")
+        if os.geteuid() != 0:
+            FuseProfile().require(self.point)
         steps = [f"clear the stale mount at {self.point}"] if health.mount else []
         if not health.mount:
             self._require_mountable(health)

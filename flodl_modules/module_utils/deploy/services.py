@@ -22,7 +22,7 @@ from ..joining import await_idle, try_in_release
 from ..script.prepare import given_script
 from ..script.record import ScriptStore
 from ..script.workspace import Workspace
-from ..system.services import PROCESS, USER, choose_kind, enable_linger, lingers, manager_of
+from ..system.services import PROCESS, choose_kind, enable_linger, lacks_linger, manager_of
 from ..system.unit import install_step
 from ..versions.good import forget, is_behind, known_programs, last_good, restore_program, restore_variant
 from ..versions.pin import UNNAMED_RUN, Pin, Version, deployed_version, is_outdated, is_pinning, join_service
@@ -172,7 +172,7 @@ def ensure_services(
         if service in retired or not runs_as_wanted(running.get(service), manifest, service)
     ]
     switch = site.do(lambda: active_name(layout)) != release
-    linger = kind == USER and not lingers(account)
+    linger = lacks_linger(account, kind)
     steps = [
         *(["activate the new release"] if switch else []),
         *(["enable linger"] if linger else []),

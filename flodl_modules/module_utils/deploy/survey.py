@@ -13,6 +13,7 @@ from ..base.diffs import some
 from ..base.files import free_bytes, nearest_existing, size_of
 from ..base.findings import WARNING, Finding, refuse
 from ..base.isolate import Overdue, isolated
+from ..base.looks import is_mac
 from ..base.records import Folder, NodeSurvey, Survey
 from ..base.roster import standing
 from ..base.site import Site
@@ -20,6 +21,7 @@ from ..install.environment import environment_faults
 from ..install.release import active_name, release_faults
 from ..install.weights import Store, describe
 from ..network.settings import Names
+from ..system.launchd import LAUNCHD
 from ..system.services import PROCESS, SYSTEM, choose_kind, has_systemd
 from ..versions.good import describe_good, settle
 from .services import ensure_services, installed, is_training
@@ -127,10 +129,15 @@ def _rss(pid: int | None) -> int:
 
 def _service_findings(site: Site, kind: str, root: bool) -> list[Finding]:
     findings = []
-    if not root and SYSTEM in installed(site).values():
-        cause = "This cluster runs here as system units, and this login is not root."
+    if not root and {SYSTEM, LAUNCHD} & set(installed(site).values()):
+        cause = "This cluster runs here as system services, and this login is not root."
         findings.append(Finding("needs-root", cause, "Set deploy.become: true, or run `down` with it first."))
-    if kind == PROCESS and not has_systemd():
+    if kind == PROCESS and is_mac():
+        cause = (
+            "Only root can make launchd start the cluster, so it will not come back by itself after a reboot."
+        )
+        findings.append(Finding("no-restart", cause, "Set deploy.become: true.", WARNING))
+    elif kind == PROCESS and not has_systemd():
         cause = "There is no systemd, so the cluster will not come back by itself after a reboot."
         findings.append(Finding("no-restart", cause, "Run the deploy again after one.", WARNING))
     elif kind == PROCESS:

@@ -27,6 +27,7 @@ from ..source.kept import written_beside_binary
 from ..source.order import Folder
 from ..source.trees import noted
 from ..source.work import written_in_work
+from ..system.launchd import Daemons
 from ..system.services import SYSTEM, USER, Units
 
 _HEX = "[0-9a-f]"
@@ -126,6 +127,9 @@ def saved_units(site: Site) -> list[Path]:
     stems = (Units(site, SYSTEM).file("").stem, f"flodl-{site.cluster}-network")
     folders = [Units(site, kind).folder for kind in (SYSTEM, USER)]
     patterns = [f"{stem}*.service{end}.{SAVED}-*" for stem in stems for end in ("", ".d/*")]
+    daemon = Daemons(site).file("")
+    folders.append(daemon.parent)
+    patterns.append(f"{daemon.stem}*.plist.{SAVED}-*")
     return sorted({file for folder in folders for pattern in patterns for file in folder.glob(pattern)})
 
 

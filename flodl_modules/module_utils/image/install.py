@@ -18,9 +18,10 @@ from ..base.isolate import on_behalf
 from ..base.layout import Layout
 from ..base.looks import entries
 from ..base.owned import SAVED, clear
+from ..data.apparmor import FuseProfile
 from ..deploy.written import written_in_host
 from ..install.release import SCRIPT_ENVIRONMENTS
-from ..system.unit import render
+from ..system.unit import UNLIMITED_MEMLOCK, render
 from .record import CREDENTIAL, HOST_PREFIX, NAMES, Image, Places, host_of
 
 UNITS = "etc/systemd/system"
@@ -82,13 +83,15 @@ def _ensure_files(image: Image, places: Places, python: str, check: bool) -> Ite
         f"flodl-deploy agent of cluster {image.cluster}",
         [python, "-I", str(places.app), "boot", image.cluster],
         user="root",
-        settings=[f"LoadCredential={CREDENTIAL.format(name)}" for name in NAMES],
+        settings=[UNLIMITED_MEMLOCK, *(f"LoadCredential={CREDENTIAL.format(name)}" for name in NAMES)],
     )
     files = {
         places.record: json.dumps(image.to_json(), indent=1, sort_keys=True) + "\n",
         places.root / UNITS / places.unit: unit,
         places.root / UNITS / HOST_KEYS_UNIT: _HOST_KEYS,
     }
+    if image.user != "root":  # or a logout would clear the job's files in /dev/shm
+        files[places.root / "var/lib/systemd/linger" / image.user] = ""
     for file, text in files.items():
         if not file.is_file() or file.read_bytes() != text.encode():
             if not check:
@@ -114,6 +117,8 @@ def _ensure_folders(image: Image, places: Places, account: Account, check: bool)
     # In its own home the user makes the folder, and owns those above it too.
     if point and account.home not in point.parents and ensure_folders(account, [str(point)], check=check):
         yield f"create {point}"
+    if point and account.uid != 0:
+        yield from FuseProfile(places.root).allow(point, check=check)
 
 
 def _remove_stale(image: Image, check: bool) -> Iterator[str]:

@@ -1,16 +1,17 @@
-"""The three ways to keep an agent running: a system unit, a user unit, a detached process."""
+"""The ways to keep an agent running: a system unit, a user unit, a launch daemon, a detached process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import shlex
 import signal
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Sequence
+from typing import ClassVar, Protocol, Sequence
 
 from ..base import commands
 from ..base.account import Account
@@ -20,13 +21,16 @@ from ..base.files import remove
 from ..base.findings import refuse
 from ..base.installed import LINGER, Record, note_folder
 from ..base.isolate import isolated
+from ..base.looks import is_mac
 from ..base.site import Site
 from . import unit
+from .launchd import LAUNCHD, Daemons
 from .unit import SYSTEM_UNITS, UnitFile
 
 SYSTEM, USER, PROCESS = "system", "user", "process"
 PATIENCE = 45.0
 STOP_WAIT = 20.0
+UNLIMITED = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
 
 
 class ServiceManager(Protocol):
@@ -39,6 +43,9 @@ class ServiceManager(Protocol):
         """What `install` would change."""
 
     def install(self, service: str) -> None: ...
+
+    def disable(self, service: str) -> None:
+        """It runs on, and does not start at boot."""
 
     def start(self, service: str) -> None: ...
 
@@ -54,6 +61,7 @@ class Units:
 
     site: Site
     kind: str
+    settings: ClassVar[Sequence[str]] = (unit.UNLIMITED_MEMLOCK,)
 
     @property
     def folder(self) -> Path:
@@ -70,8 +78,9 @@ class Units:
         what, command = self.program(service)
         description = f"flodl-deploy {what} of cluster {self.site.cluster}"
         if self.kind == SYSTEM:
-            return unit.render(description, command, user=self.site.account.name)
-        return unit.render(description, command, user=None, conditions=unit.this_host_only(self.folder))
+            return unit.render(description, command, user=self.site.account.name, settings=self.settings)
+        conditions = unit.this_host_only(self.folder)
+        return unit.render(description, command, user=None, conditions=conditions, settings=self.settings)
 
     def on_disk(self, service: str) -> UnitFile:
         if self.kind == SYSTEM:
@@ -91,9 +100,17 @@ class Units:
             note_folder(self.site, self.on_disk(service).link.parent)
         self.on_disk(service).write()
         systemctl(*self._scope, "enable", self.file(service).name)
+        if self.kind == SYSTEM and unit.UNLIMITED_MEMLOCK in self.settings:
+            self._lift_memlock(service)
+
+    def _lift_memlock(self, service: str) -> None:
+        """For an agent that runs. It may never be restarted, and its next child inherits its limit."""
+        pid = try_systemctl("show", "--property=MainPID", "--value", self.file(service).name).output
+        if pid.isdecimal() and int(pid):
+            with contextlib.suppress(OSError):  # a container's root may lack the right
+                resource.prlimit(int(pid), resource.RLIMIT_MEMLOCK, UNLIMITED)
 
     def disable(self, service: str) -> None:
-        """It runs on, and does not start at boot."""
         link = self.on_disk(service).link
         self.site.do(lambda: remove(link)) if self.kind == USER else remove(link)
 
@@ -142,7 +159,11 @@ class Detached:
     def install(self, service: str) -> None:
         """Nothing outside the host's own folder is needed."""
 
+    def disable(self, service: str) -> None:
+        """Nothing starts it at boot."""
+
     def start(self, service: str) -> None:
+        _raise_memlock()
         account = self.site.account
         env = {"HOME": str(account.home), "USER": account.name, "PATH": SERVICE_PATH}
         null = subprocess.DEVNULL
@@ -173,12 +194,22 @@ class Detached:
         self.stop(service)
 
 
+def _raise_memlock() -> None:
+    """For this process and its children, as far as it may."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    for limits in ((hard, hard), UNLIMITED):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
+
+
 def _send(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
 def manager_of(site: Site, kind: str) -> ServiceManager:
+    if kind == LAUNCHD:
+        return Daemons(site)
     return Detached(site) if kind == PROCESS else Units(site, kind)
 
 
@@ -209,6 +240,8 @@ def may_linger() -> bool:
 
 def choose_kind(account: Account, *, root: bool) -> str:
     """Without linger a user unit would end at logout, so a detached process serves better."""
+    if is_mac():
+        return LAUNCHD if root else PROCESS
     if not has_systemd():
         return PROCESS
     if root:
@@ -216,12 +249,26 @@ def choose_kind(account: Account, *, root: bool) -> str:
     return USER if lingers(account) or may_linger() else PROCESS
 
 
+def lacks_linger(account: Account, kind: str) -> bool:
+    """A user unit needs it to run at all.
+
+    A system unit needs it too: when a user without it logs out, logind deletes that user's files in /dev/shm.
+    """
+    if kind not in (SYSTEM, USER) or lingers(account):
+        return False
+    return kind == USER or (account.uid != 0 and loginctl("list-seats").ok)  # no logind, no deleting
+
+
+def loginctl(*arguments: str) -> commands.Ended:
+    return commands.run(["loginctl", "--no-ask-password", *arguments], stall=PATIENCE)
+
+
 def enable_linger(site: Site) -> None:
     account = site.account
-    Record.of(site.layout).note(LINGER)
-    ended = commands.run(["loginctl", "--no-ask-password", "enable-linger"], stall=PATIENCE)
+    site.do(lambda: Record.of(site.layout).note(LINGER))
+    ended = loginctl("enable-linger", *([] if account.is_current else [account.name]))
     socket = Path(f"/run/user/{account.uid}/systemd/private")  # the user's manager may only now be starting
-    if ended.ok and commands.wait_for(socket.exists, PATIENCE):
+    if ended.ok and (not account.is_current or commands.wait_for(socket.exists, PATIENCE)):
         return
     fix = f"Have an admin run: sudo loginctl enable-linger {shlex.quote(account.name)}"
     raise refuse("needs-root", f"systemd did not let {account.name} linger.", fix, log=ended.output)

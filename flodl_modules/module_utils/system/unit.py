@@ -24,6 +24,8 @@ from ..base.owned import (
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "beegfs", "afs")
 SYSTEM_UNITS = Path("/etc/systemd/system")
 SET_ASIDE = ".off"  # systemd reads only the drop-ins that end in .conf
+# NCCL pins its buffers for InfiniBand. A user unit gets its manager's hard limit, which only root can raise.
+UNLIMITED_MEMLOCK = "LimitMEMLOCK=infinity"
 
 
 def unit_name(cluster: str, host: str, service: str) -> str:

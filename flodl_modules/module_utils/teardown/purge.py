@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Collection, Mapping, Sequence
 
 from ..agent.tunnel import remove_stale_sockets
-from ..base import commands
 from ..base.account import Account
 from ..base.files import read_json, remove
 from ..base.findings import Finding, Refusal
@@ -38,7 +37,7 @@ from ..deploy.written import LEDGER, pipeline_logs, saved_units, written_in_host
 from ..install.release import JOIN
 from ..install.weights import SUFFIX, Store
 from ..libtorch.claims import Claims
-from ..system.services import PATIENCE, USER, Units, lingers
+from ..system.services import SYSTEM, USER, Units, lingers, loginctl
 
 TIMEOUT = 10.0
 IRREPLACEABLE = (SITE, TREE, LIBTORCH, FAR_LINE)  # the kinds of entry whose damage must not go unseen
@@ -57,6 +56,7 @@ class Purge:
     site: Site
     check: bool
     nodes: Sequence[Mapping[str, Any]] = ()  # the file's, each with ckpt_dir and port
+    has_root: bool = False  # whether `finish_as_root` follows
     steps: list[str] = field(default_factory=list)
     stays: list[str] = field(default_factory=list)  # what is left on purpose, each with the reason
     faults: list[Finding] = field(default_factory=list)  # what a later purge may yet remove
@@ -210,21 +210,28 @@ class Purge:
         account, machine = self.site.account, socket.gethostname()
         ours = [one for one in record.entries(LINGER) if one.site == record.site or one.machine == machine]
         if ours and lingers(account):
-            units = Units(self.site, USER)
-            others = [
-                one
-                for one in units.folder.glob("flodl-*.service")
-                if not one.name.startswith(units.file("").stem)
-            ]
-            if any(f"ConditionHost=|{machine}\n" in read(file) for file in others):
+            needing = {USER: f"\nConditionHost=|{machine}\n", SYSTEM: f"\nUser={account.name}\n"}
+            if any(line in read(file) for kind, line in needing.items() for file in self._other_units(kind)):
                 self.stays.append(f"linger stays: another cluster of {account.name} needs it")
                 return
             self.steps.append("disable linger")
-            command = ["loginctl", "--no-ask-password", "disable-linger", account.name]
-            if not self.check and not (ended := commands.run(command, stall=PATIENCE)).ok:
-                self.stays.append(f"linger stays: {quoted(ended.output)}")
+            if not self.check and self.has_root:  # the user may not be allowed to
+                self.for_root.append(ours[0])
+            elif not self.check:
+                self.stays += _disable_linger(account)
         for entry in [] if self.check else ours:
             record.drop(entry)
+
+    def _other_units(self, kind: str) -> list[Path]:
+        units = Units(self.site, kind)
+        own = units.file("").stem
+        return [one for one in units.folder.glob("flodl-*.service") if not one.name.startswith(own)]
+
+
+def _disable_linger(account: Account) -> list[str]:
+    """Returns a note if it stays."""
+    ended = loginctl("disable-linger", account.name)
+    return [] if ended.ok else [f"linger stays: {quoted(ended.output)}"]
 
 
 def _unreadable(file: Path) -> Finding:
@@ -326,10 +333,13 @@ def _rmdir(folder: Path) -> int:
     return 0
 
 
-def finish_as_root(account: Account, denied: Sequence[Entry]) -> None:
-    """The user writes the record, so root touches only that user's empty folders, and what held them."""
+def finish_as_root(account: Account, denied: Sequence[Entry]) -> list[str]:
+    """The user writes the record, so root touches only that user's linger, empty folders, and what held them.
+
+    Returns what stays.
+    """
     gone: list[Path] = []
-    for entry in denied:
+    for entry in (one for one in denied if one.kind != LINGER):
         path = entry.path
         with contextlib.suppress(OSError):
             if os.path.realpath(path) != str(path):
@@ -340,6 +350,7 @@ def finish_as_root(account: Account, denied: Sequence[Entry]) -> None:
             elif entry.kind == FOLDER and (theirs or any(path == one.parent for one in gone)):
                 path.rmdir()
                 gone.append(path)
+    return _disable_linger(account) if any(entry.kind == LINGER for entry in denied) else []
 
 
 def _only_root_writes(folders: Sequence[Path]) -> bool:

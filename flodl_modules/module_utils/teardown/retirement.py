@@ -17,7 +17,7 @@ from ..base.roster import roster_file
 from ..base.site import Site
 from ..deploy.services import installed, is_training
 from ..install.release import JOIN, TOKEN
-from ..system.services import PROCESS, Units
+from ..system.services import manager_of
 from .task import tear_down
 
 POLL = 0.5
@@ -59,8 +59,7 @@ def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str,
     if steps and not check:
         site.do(lambda: write_json(marker, {"format": FORMAT}))
         for service, kind in installed(site).items():
-            if kind != PROCESS:
-                Units(site, kind).disable(service)
+            manager_of(site, kind).disable(service)
         if not waits:
             isolated(lambda: os.fork() or _retire_after_job(site, marker, others))
     if not isinstance(lock, str):

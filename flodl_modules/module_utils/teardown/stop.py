@@ -17,7 +17,8 @@ from ..network.settings import NetworkSettings
 from ..script.record import ScriptStore
 from ..source import stop_build
 from ..source.order import Folder
-from ..system.services import SYSTEM, USER, Detached, Units, has_systemd
+from ..system.launchd import Daemons
+from ..system.services import SYSTEM, USER, Detached, ServiceManager, Units, has_systemd
 from ..system.unit import quote
 
 
@@ -46,9 +47,10 @@ def stop(site: Site, others: Sequence[str] = (), *, check: bool) -> list[str]:
 def _services(site: Site, check: bool) -> list[str]:
     """Those on record, and those that run on although someone has deleted the record."""
     known, mount = installed(site), site.do((site.layout.state / "data.json").exists)
-    managers: dict[str, Units | Detached] = dict.fromkeys(site.running(), Detached(site))
+    managers: dict[str, ServiceManager] = dict.fromkeys(site.running(), Detached(site))
     for units in [Units(site, SYSTEM), Units(site, USER)] if has_systemd() else []:
         managers.update(dict.fromkeys(site.do(lambda: _services_of(units)), units))  # noqa: B023
+    managers.update(dict.fromkeys(Daemons(site).services(), Daemons(site)))
     strays = [name for name in managers if name not in known and not (mount and name.startswith("data-"))]
     steps = remove_services(site, check=check)
     for service in [] if check else strays:

@@ -29,9 +29,10 @@ def tear_down(
     stopped = minding_window(site, lambda: {"steps": stop(site, others, check=check)})
     steps, stays = stopped.pop("steps"), []
     if purge:
-        done = site.do(lambda: _purge(site, nodes, check))
-        if os.geteuid() == 0:
-            finish_as_root(site.account, [Entry(**entry) for entry in done["for_root"]])
+        root = os.geteuid() == 0
+        done = site.do(lambda: _purge(site, nodes, root, check))
+        if root:
+            done["stays"] += finish_as_root(site.account, [Entry(**entry) for entry in done["for_root"]])
         if done["faults"]:
             raise Refusal.from_json({"findings": done["faults"]})
         steps, stays = steps + done["steps"], done["stays"]
@@ -44,8 +45,8 @@ def _far_lines(site: Site) -> list[dict[str, Any]]:
     return [dict(entry.facts) for entry in Record.of(site.layout).own(FAR_LINE)]
 
 
-def _purge(site: Site, nodes: Sequence[Mapping[str, Any]], check: bool) -> dict[str, Any]:
-    purge = Purge(site, check, nodes)
+def _purge(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool, check: bool) -> dict[str, Any]:
+    purge = Purge(site, check, nodes, root)
     purge.run()
     found = {"faults": [*map(asdict, purge.faults)], "for_root": [*map(asdict, purge.for_root)]}
     return {"steps": purge.steps, "stays": purge.stays, **found}
