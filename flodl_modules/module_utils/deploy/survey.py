@@ -148,7 +148,10 @@ def _service_findings(site: Site, kind: str, root: bool) -> list[Finding]:
                 Finding("needs-root", f"{user} may not linger, and logging out ends all it runs.", fix)
             )
         else:
-            cause = f"{user} may not linger, so the cluster will not come back by itself after a reboot."
+            cause = (
+                f"{user} may not linger, so the cluster will not come back by itself after a reboot, "
+                "and a logout may clear a job's files in /dev/shm."
+            )
             findings.append(Finding("no-restart", cause, fix, WARNING))
     return findings
 
