@@ -45,7 +45,7 @@ import json, sys, time
 from tests.runtime.rig import Rig
 folder, model, cuts, stage, tokens = json.loads(sys.argv[1])
 results, sys.stdout = sys.stdout, sys.stderr
-with Rig(folder, model, cuts, context=256) as rig:
+with Rig(folder, model, cuts, context=256, speculation=False) as rig:
     rig.start(**stage)
     for _ in sys.stdin:
         events = rig.client.generate(prompt="1, 2, 3, 4,", max_tokens=tokens + 1)

@@ -163,5 +163,5 @@ def test_losing_a_standby_disturbs_nothing_and_a_stage_without_one_is_named(rig)
     assert rig.state(lambda state: state["stages"][2]["state"] == "absent")["epoch"] == epoch
 
     with pytest.raises(Refusal, match=rig.addrs[0]) as caught:
-        answers_through(rig, rig.stages[0].kill, {"prompt": "Hello"})
+        answers_through(rig, rig.stages[0].kill, {"prompt": "Hello", "temperature": 2})  # so no draft ends it
     assert code_of(caught) == "node-lost"

@@ -21,6 +21,7 @@ from flodl_runtime.serving.scheduler import MAX_WAITING
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
 
 CREDENTIALS = command_credentials(TOKEN)
+CONTEXT = CREDENTIALS.client_context()
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +46,7 @@ def post(rig, body, headers=None, *, secure=True):
     connection = http.client.HTTPConnection("127.0.0.1", rig.port, timeout=30)
     connection.connect()
     if secure:
-        context = CREDENTIALS.client_context()
-        connection.sock = context.wrap_socket(connection.sock, server_hostname=SERVER_NAME)
+        connection.sock = CONTEXT.wrap_socket(connection.sock, server_hostname=SERVER_NAME)
     connection.request("POST", "/generate", body, headers or {})
     return connection, connection.getresponse()
 
