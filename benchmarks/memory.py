@@ -2,8 +2,9 @@
 
     .venv/bin/python -m benchmarks.memory
 
-Exits 1 unless the packed weights pass the cap, and the kernel's figure for each stage's peak (VmHWM) stays
-under it. It needs 5 GB of disk.
+Then it gets as many short requests at once as `max_requests` allows by default. Exits 1 unless the packed
+weights pass the cap, and the kernel's figure for each stage's peak (VmHWM) stays under it.
+It needs 5 GB of disk.
 """
 
 import argparse
@@ -12,12 +13,16 @@ import re
 import shutil
 import sys
 import tempfile
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from flodl_deploy.config import Pipeline
 from tests.deploy.project import Project
 from tests.runtime.large import REQUESTS, Large
 from tests.runtime.rig import free_ports
+
+SHORT = 8  # tokens in each of the many answers
 
 
 def peaks(project: Project) -> list[int]:
@@ -30,7 +35,7 @@ def measure(project: Project, ports: list[int], precision: str, context: int) ->
     large, store = Large.smallest(precision, context), project.folder / "nodes"
     model = large.write(project.folder / precision)
     node = {"ckpt_dir": str(store), "precision": precision, "max_ram_gb": large.cap_gb}
-    pipeline = {"max_requests": REQUESTS, "placement": {"objective": {"context": context}}}
+    pipeline = {"placement": {"objective": {"context": context}}}
     nodes = [{"addr": f"127.0.0.1:{port}", **node} for port in ports[1:]]
     project.write(model, nodes, pipeline=pipeline, port=ports[0])
     project.cli("up")
@@ -44,6 +49,21 @@ def measure(project: Project, ports: list[int], precision: str, context: int) ->
 
     with ThreadPoolExecutor(REQUESTS) as pool:
         filled = set(pool.map(fill, "abcdefgh"[:REQUESTS]))
+    key = project.cli("key").stdout.strip()
+
+    def ask(number: int) -> int:
+        body = {"model": name, "prompt": str(number), "max_tokens": SHORT, "temperature": 1}
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        url = f"http://127.0.0.1:{ports[0]}/v1/completions"
+        with opener.open(
+            urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=600
+        ) as reply:
+            return int(json.load(reply)["usage"]["completion_tokens"])
+
+    name = project.json("status")["model"]["name"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with ThreadPoolExecutor(Pipeline.max_requests) as pool:
+        answered = set(pool.map(ask, range(Pipeline.max_requests)))
     found, cap = peaks(project), large.cap_gb * 1e9
     disk = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
     print(
@@ -54,6 +74,7 @@ def measure(project: Project, ports: list[int], precision: str, context: int) ->
     )
     return (
         filled == {context}
+        and answered == {SHORT}
         and len(found) == 3
         and max(found) < cap < large.weights
         and disk < 1.01 * large.weights

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import Refusal
-from tests.planning.support import host, model, node, seat
+from tests.planning.support import gpu, host, model, node, seat
 
 SHAPE = model(126, 16384, 53248, 128, 128256, 8192, num_key_value_heads=8)  # 405 billion weights
 NAMES = "abcdefghijklmnop"
@@ -39,6 +39,11 @@ def cases() -> dict[str, tuple[list[Any], dict[str, Any], dict[str, Any]]]:
         "the same, interleaved": (pairs[::2] + pairs[1::2], hosts(48), {"policy": "auto"}),
         "a ring of 16 standbys": ([*NAMES, *ring], hosts(95), {"policy": "auto"}),
         "a small standby": ([*NAMES[1:], node("a", role="standby", max_ram_gb=64)], hosts(100), {}),
+        "two nodes of eight cards": (
+            [node(name, "cuda") for name in "ab"],
+            {name: host(1000, gpus=[gpu(index, 80) for index in range(8)]) for name in "ab"},
+            {},
+        ),
         "refused": ([*NAMES], hosts(40), {}),
         "refused, two nodes a host": (pairs, hosts(40), {}),
         "refused, a standby": ([*NAMES[1:], node("a", role="standby", max_ram_gb=40)], hosts(100), {}),

@@ -90,7 +90,7 @@ def machines_of(
             for gpu in report["gpus"]
             if gpu["offered"] and (kernel, gpu["uuid"]) not in taken
         ]
-        gpus = _assign_gpus(host, mine, spare, {addr: next(iter(cards)) for addr, cards in held.items()})
+        gpus = _assign_gpus(host, mine, spare, held)
         taken |= {(kernel, gpu["uuid"]) for gpu in gpus.values() if gpu["uuid"]}
         left[host] = {(kernel if gpu["uuid"] else host, gpu_name(gpu)): gpu for gpu in spare}
         trips = {pair["to"]: pair["rtt_ms"] / 1000 for pair in report["pairs"] if pair["rtt_ms"] is not None}
@@ -142,7 +142,7 @@ def _may_add(node: Node, machine: Machine, added: Sequence[Gpu], gpu: Gpu) -> bo
         and not (node.any_device or cards[0]["unified"] or gpu["unified"])
         and build is not None
         and drives(BUILDS[build], gpu)
-        and gpu["free"] >= IDLE * gpu["vram_mb"] * MIB > 0
+        and _is_idle(gpu)
         and (node.max_ram_gb is None or sum(card["free"] for card in cards) < node.max_ram_gb * 1e9)
     )
 
@@ -161,13 +161,11 @@ def _free(gpu: Gpu, ours: Sequence[tuple[str, int]]) -> int:
     return min(total, int(gpu["free_mb"]) * MIB + sum(size for name, size in ours if name == gpu_name(gpu)))
 
 
-def _assign_gpus(
-    host: str, nodes: Sequence[Node], spare: list[Gpu], before: Mapping[str, str]
-) -> dict[str, Gpu]:
+def _assign_gpus(host: str, nodes: Sequence[Node], spare: list[Gpu], held: Held) -> dict[str, Gpu]:
     """Each node keeps the GPU that it runs on, or gets the emptiest that is left. Apple's is shared."""
     assigned: dict[str, Gpu] = {}
     sharing = sum("metal" in node.devices and node.role != "draining" for node in nodes)
-    for node in sorted(nodes, key=lambda n: (n.role == "draining", n.any_device, n.addr not in before)):
+    for node in sorted(nodes, key=lambda n: (n.role == "draining", n.any_device, n.addr not in held)):
         vendors = {DEVICE_VENDORS[device] for device in node.devices if device in DEVICE_VENDORS}
         fitting = [
             gpu
@@ -175,9 +173,9 @@ def _assign_gpus(
             if gpu["vendor"] in vendors or (node.any_device and _is_worthwhile(gpu, assigned.values()))
         ]
         if fitting:
-            gpu = max(
-                fitting, key=functools.partial(_preference, before.get(node.addr), [*assigned.values()])
-            )
+            own = next(iter(held.get(node.addr, ())), None)
+            others = [name for one in nodes if one is not node for name in held.get(one.addr, ())]
+            gpu = max(fitting, key=functools.partial(_preference, own, others, [*assigned.values()]))
             if gpu["vendor"] == "apple":
                 assigned[node.addr] = {**gpu, "free": gpu["free"] // max(1, sharing + node.any_device)}
             else:
@@ -190,9 +188,24 @@ def _assign_gpus(
     return assigned
 
 
-def _preference(before: str | None, assigned: Sequence[Gpu], gpu: Gpu) -> tuple[float, ...]:
-    driven = _share_a_torch_build([*assigned, gpu])
-    return driven, gpu_name(gpu) == before, not gpu["unified"], gpu["free"] // FREE_STEP, -gpu["index"]
+def _preference(
+    own: str | None, others: Sequence[str], assigned: Sequence[Gpu], gpu: Gpu
+) -> tuple[float, ...]:
+    """An idle card comes before one that another node runs on, which would have to restart."""
+    driven, name = _share_a_torch_build([*assigned, gpu]), gpu_name(gpu)
+    idle = name not in others and _is_idle(gpu)
+    return (
+        driven,
+        name == own,
+        not gpu["unified"],
+        bool(others) and idle,
+        gpu["free"] // FREE_STEP,
+        -gpu["index"],
+    )
+
+
+def _is_idle(gpu: Gpu) -> bool:
+    return bool(gpu["free"] >= IDLE * gpu["vram_mb"] * MIB > 0)
 
 
 def _is_worthwhile(gpu: Gpu, assigned: Iterable[Gpu]) -> bool:

@@ -89,6 +89,21 @@ def test_layers_that_spill_give_the_same_tokens(tiny, expected, kv_cache, monkey
     assert seen[-1] == (start(tiny).weight_bytes,) * 2
 
 
+@pytest.mark.parametrize("kv_cache", ["device", "none"])
+def test_layers_over_several_cards_give_the_same_tokens(tiny, expected, kv_cache, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        engine.devices, "choose_device", lambda name: asked.append(name) or torch.device("cpu")
+    )
+    assert answers(start(tiny, devices=("cuda",), card_layers=(2, 0, 4), kv_cache=kv_cache)) == expected
+    assert set(asked) == {"cpu", "cuda:0", "cuda:1", "cuda:2"}
+
+
+def test_tokens_are_the_same_however_many_rows_are_sampled_at_once(tiny, expected, monkeypatch):
+    monkeypatch.setattr("flodl_runtime.stage.layers.sampled_rows", lambda arch: 1)
+    assert answers(start(tiny)) == expected
+
+
 @pytest.mark.parametrize(
     ("devices", "gpu_layers", "placed"),
     [

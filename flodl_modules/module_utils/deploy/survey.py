@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -11,8 +12,9 @@ from typing import Any, Mapping, Sequence, cast
 
 from ..base.diffs import some
 from ..base.files import free_bytes, nearest_existing, size_of
-from ..base.findings import WARNING, Finding, refuse
+from ..base.findings import WARNING, Finding, Refusal, refuse
 from ..base.isolate import Overdue, isolated
+from ..base.layout import Layout
 from ..base.looks import is_mac
 from ..base.records import Folder, NodeSurvey, Survey
 from ..base.roster import standing
@@ -21,6 +23,7 @@ from ..install.environment import environment_faults
 from ..install.release import active_name, release_faults
 from ..install.weights import Store, describe
 from ..network.settings import Names
+from ..system.gpus.memory import held_by
 from ..system.launchd import LAUNCHD
 from ..system.services import PROCESS, SYSTEM, choose_kind, has_systemd
 from ..versions.good import describe_good, settle
@@ -28,6 +31,7 @@ from .services import ensure_services, installed, is_training
 from .written import leftovers, saved_files
 
 TIME_LIMIT = 60.0
+DRIVER_LIMIT = 10.0
 
 
 def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> Survey:
@@ -83,10 +87,7 @@ def _survey(site: Site, nodes: Sequence[Mapping[str, Any]], root: bool) -> Surve
             "releases": [name for name, faults in releases.items() if not faults],
             "environments": [name for name, faults in environments.items() if not faults],
             "damage": {name: some(faults) for name, faults in {**releases, **environments}.items() if faults},
-            "agents": {
-                name: {**status, "rss": _rss(status.get("child"))}
-                for name, status in layout.running().items()
-            },
+            "agents": _agents(layout),
             "pending": ensure_services(site, active, kind, check=True).steps if active else [],
             "findings": [finding.to_json() for finding in _service_findings(site, kind, root)],
         }
@@ -115,6 +116,24 @@ def _node(site: Site, node: Mapping[str, Any]) -> NodeSurvey:
     folder = _folder(store.folder, store.incoming)
     files = describe(site.layout, store, readable=folder["readable"])
     return {**folder, "ckpt_dir": str(store.ckpt_dir), **files}
+
+
+def _agents(layout: Layout) -> dict[str, dict[str, Any]]:
+    """Each running agent's status, with its service's RAM and, for a stage, its bytes on each card."""
+    running, manifest = layout.running(), layout.manifest()
+    on_cards = [
+        running[name]["child"]
+        for name, service in (manifest["services"] if manifest else {}).items()
+        if service["settings"].get("device") in ("cuda", "rocm") and running.get(name, {}).get("child")
+    ]
+    held: dict[str, dict[str, int]] = {}
+    if on_cards:
+        with contextlib.suppress(Overdue, Refusal):  # the probe tells of a driver that hangs
+            held = isolated(lambda: held_by(on_cards, Path("/")), timeout=DRIVER_LIMIT)
+    return {
+        name: {**status, "rss": _rss(status.get("child")), "vram": held.get(str(status.get("child")), {})}
+        for name, status in running.items()
+    }
 
 
 def _rss(pid: int | None) -> int:

@@ -125,19 +125,26 @@ def divide_layers(
     """
     if len(rooms) == 1 or start == stop:
         return (stop - start,) * len(rooms)
-    table, last = _unit_bytes(arch, precision)[1], stop == arch.layers
-    work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, last)]
-    used = list(range(len(rooms)))
-    while True:
-        left = {card: rooms[card] - GPU_CONTEXT_BYTES - work[card == used[-1]] for card in used}
-        left[used[0]] -= (start == 0) * table
-        left[used[-1]] -= last * table
-        counts = dict.fromkeys(used, 0)
-        for _ in range(start, stop):
-            counts[max(used, key=lambda card: left[card] / (counts[card] + 1))] += 1
-        if all(counts.values()):
-            return tuple(counts.get(card, 0) for card in range(len(rooms)))
-        used.remove(min(used, key=lambda card: (counts[card], left[card])))  # a table may move with that
+    table, has_head = _unit_bytes(arch, precision)[1], stop == arch.layers
+    work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, has_head)]
+
+    def between(first: int, last: int) -> tuple[float, tuple[int, ...]]:
+        """The best division that starts and ends on these cards, which so get the embedding and the head."""
+        left = {card: rooms[card] - GPU_CONTEXT_BYTES - work[card == last] for card in range(first, last + 1)}
+        left[first] -= (start == 0) * table
+        left[last] -= (has_head and not (arch.tied and start == 0 and first == last)) * table
+        total = sum(max(1, size) for size in left.values())
+        counts = {  # no more than each card's due; the rest go one by one
+            card: max(int(card in (first, last)), max(0, size) * (stop - start - 2) // total)
+            for card, size in left.items()
+        }
+        for _ in range(stop - start - sum(counts.values())):
+            counts[max(left, key=lambda card: left[card] / (counts[card] + 1))] += 1
+        least = min(left[card] / count for card, count in counts.items() if count)
+        return least, tuple(counts.get(card, 0) for card in range(len(rooms)))
+
+    ends = itertools.combinations_with_replacement(range(len(rooms)), 2)
+    return max(between(first, last) for first, last in ends if first == last or stop - start > 1)[1]
 
 
 @functools.lru_cache(maxsize=64)

@@ -72,7 +72,16 @@ def _gpu(root: Path, node: Path, index: int, properties: dict[str, int]) -> Gpu:
         driver=read(root / "sys/module/amdgpu/version").strip() or None,
         free_mb=max(0, size - int(used)) // MIB if used.isdecimal() and not unified else None,
         unified=unified,
+        memory_gbps=None if unified else _bandwidth(banks, version),
     )
+
+
+def _bandwidth(banks: list[dict[str, int]], version: int) -> int | None:
+    """GB a second, from the memory's base clock. The bus and the GPU's version tell the kind of memory."""
+    bits, mhz = (max((bank.get(key, 0) for bank in banks), default=0) for key in ("width", "mem_clk_max"))
+    hbm = 4 if 90400 <= version < 100000 else 2  # transfers a cycle: HBM3 from gfx940 on, else HBM2
+    gddr = 16 if version >= 100300 else 0  # GDDR6 from RDNA 2 on
+    return round((hbm if bits >= 1024 else gddr) * mhz * bits / 8e3) or None
 
 
 def _unusable(root: Path, cards: str, gpus: list[Gpu], devices: list[Path], user: str) -> Finding | None:

@@ -20,6 +20,7 @@ from .amd import INTEGRATED, apply_override, detect_amd
 from .devices import DEVICE_VENDORS, judge_devices
 from .gpu import MIB, VENDOR_NAMES, Detected, Gpu
 from .intel import detect_intel
+from .memory import read_nvidia_bandwidth
 from .nvidia import detect_nvidia
 
 SPOOF_VARIABLE = "FLODL_TESTING_GPU_JSON"
@@ -41,6 +42,8 @@ def look_at_gpus(request: Request, user: str) -> Seen:
     else:
         amd = detect_amd(root, user, needs_runtime=request.training)
         detected = {"nvidia": detect_nvidia(root), "amd": amd}
+        if request.measure_copy:
+            read_nvidia_bandwidth(detected["nvidia"].gpus, root)
         if request.any_device or "intel" in needed_vendors(request):
             detected["intel"] = detect_intel(root)
     gpus = [gpu for found in detected.values() for gpu in found.gpus]

@@ -28,13 +28,15 @@ class Gpu:
     offered: bool = True
     runs_as: str | None = None  # the arch that HSA_OVERRIDE_GFX_VERSION makes it claim
     machine: str = field(default_factory=platform.machine)  # its host's CPU: builds for Arm cover fewer GPUs
+    memory_gbps: int | None = None  # the peak bandwidth of its own memory
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Gpu:
         return cls(**{key: value for key, value in data.items() if key != "sm"})
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "sm": self.arch if self.vendor == "nvidia" else ""}
+        known = {key: value for key, value in asdict(self).items() if value or key != "memory_gbps"}
+        return {**known, "sm": self.arch if self.vendor == "nvidia" else ""}
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name}, {self.arch})"

@@ -1,0 +1,146 @@
+"""The size that a stage gives its KV cache, and what happens when memory runs out."""
+
+import json
+import resource
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from flodl_modules.module_utils.agent.supervisor import MEMORY_PAUSE
+from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, refuse
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.model.memory import stage_footprint
+from flodl_modules.module_utils.model.precision import parse_precision
+from flodl_runtime.process import is_out_of_memory
+from flodl_runtime.stage import allocation
+from tests.planning.support import GB, model
+
+from .rig import Rig, until
+
+SHAPE, FLOOR, WHOLE = model(), 32, 1024
+LIMITS = {"precision": parse_precision("bf16"), "context": 512, "max_requests": 64}
+
+
+def config(**changes):
+    settings = {"architecture": SHAPE, "devices": ("cpu",), "gpu_layers": None, "card_layers": (), **LIMITS}
+    settings |= {"layers": (0, 6), "kv_cache": "device", "cache_blocks": None, "max_ram": None, "reserve": 0}
+    return SimpleNamespace(**settings | changes)
+
+
+def need(blocks, stop=6, **more):
+    return stage_footprint(SHAPE, 0, stop, blocks=blocks, **LIMITS, **more)
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    rooms = {"cpu": 64 * GB}
+    monkeypatch.setattr(allocation.devices, "room", rooms.__getitem__)
+    monkeypatch.setattr(allocation.devices, "GPU_BUILD", False)
+    return rooms
+
+
+def blocks(layers=(0, 6), **changes):
+    return allocation.cache_blocks(config(**changes), allocation.shares(config(**changes), layers))
+
+
+def test_a_stage_takes_its_planned_cache_or_as_much_of_it_as_is_free(rooms):
+    assert blocks(cache_blocks=500) == 500
+    rooms["cpu"] = need(300).ram + GB
+    assert blocks(cache_blocks=500, reserve=GB) == 300
+    rooms["cpu"] = 0
+    assert blocks(cache_blocks=500) == FLOOR
+
+
+def test_with_more_layers_a_stage_stays_within_the_bytes_that_it_was_planned(rooms):
+    fewer = blocks((0, 8), cache_blocks=500)
+    assert need(fewer, 8).ram <= need(500).ram < need(fewer + 1, 8).ram
+    assert blocks((0, 11), cache_blocks=100) == FLOOR
+
+
+def test_with_no_plan_a_stage_takes_half_of_what_is_free_within_its_cap(rooms):
+    assert (blocks(), blocks(max_ram=need(100).ram), blocks(max_ram=1)) == (WHOLE, 100, FLOOR)
+    rooms["cpu"] = need(FLOOR + 200).ram
+    assert blocks() == FLOOR + 100
+
+
+def test_the_tightest_card_decides_and_other_layers_are_divided_by_room(rooms):
+    cards = {"devices": ("cuda",), "card_layers": (4, 2), "cache_blocks": 500}
+    rooms |= {"cuda:0": 24 * GB, "cuda:1": need(200, gpu_layers=(4, 2)).cards[1]}
+    assert blocks(**cards) == 200
+    rooms |= {"cuda:0": 4 * GB, "cuda:1": 7 * GB}
+    assert allocation.shares(config(**cards), (0, 6)) == [("cuda:0", (0, 4)), ("cuda:1", (4, 6))]
+    assert allocation.shares(config(**cards), (1, 10)) == [("cuda:0", (1, 4)), ("cuda:1", (4, 10))]
+
+
+def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(rooms):
+    def allocate(most):
+        def build(count):
+            return torch.empty(count if count <= most else 1 << 60, dtype=torch.uint8)
+
+        count, cache = allocation.allocate_cache(config(cache_blocks=1000), [("cpu", (0, 6))], build)
+        assert len(cache) == count
+        return count
+
+    assert (allocate(1000), allocate(300), allocate(40)) == (1000, 250, FLOOR)
+    with pytest.raises(RuntimeError) as caught:
+        allocate(FLOOR - 1)
+    assert is_out_of_memory(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("error", "counts"),
+    [
+        (torch.OutOfMemoryError("HIP out of memory. Tried to allocate 2.00 GiB"), True),
+        (RuntimeError("CUDA error: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (OSError(12, "Cannot allocate memory"), True),
+        (MemoryError(), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_each_librarys_way_to_run_out_of_memory_is_known(error, counts):
+    assert is_out_of_memory(error) == counts
+
+
+@pytest.mark.slow
+def test_a_stage_without_memory_for_the_floor_gives_the_controller_its_finding(tiny, tmp_path):
+    with Rig(tmp_path, tiny, [0, 6]) as rig:
+        rig.start_controller()
+        rig.state()
+        stage = rig.start_stage(0, context=1 << 31)
+        resource.prlimit(stage.popen.pid, resource.RLIMIT_AS, (256 << 30,) * 2)  # however the kernel commits
+
+        finding = stage.fault()
+
+        error = rig.state(lambda state: state["error"])["error"]
+        assert error["code"] == finding.code == OUT_OF_MEMORY
+        assert rig.addrs[0] in error["cause"] and "allocate" in error["cause"] and error["fix"] == finding.fix
+
+
+def test_an_agent_waits_once_its_service_has_run_out_of_memory_twice(tmp_path):
+    layout = Layout(tmp_path / "clusters/lab/hosts/h1")
+    python, fault = layout.current / "env/bin/python", layout.service_file("node", "fault")
+    for folder in (python.parent, fault.parent):
+        folder.mkdir(parents=True)
+    (tmp_path / "fault").write_text(
+        json.dumps(refuse(OUT_OF_MEMORY, "None is left.", "Free some.").to_json())
+    )
+    python.write_text(f"#!/bin/sh\ncp '{tmp_path}/fault' '{fault}'; exit 1\n")
+    python.chmod(0o755)
+    services = {"node": {"module": "stage", "env": {}, "settings": {}}}
+    (layout.current / "release.json").write_text(json.dumps({"services": services}))
+    program = (
+        "import pathlib, sys; from flodl_modules.module_utils.agent.supervisor import Layout, supervise;"
+        "supervise(Layout(pathlib.Path(sys.argv[1])), 'node')"
+    )
+    agent = subprocess.Popen([sys.executable, "-c", program, layout.root])
+    try:
+        until(lambda: layout.running().get("node", {}).get("failures") == 2)
+        assert layout.running()["node"]["fault"]["findings"][0]["code"] == OUT_OF_MEMORY
+        assert layout.log("node").read_text().endswith(f"starting it again in {MEMORY_PAUSE} s\n")
+    finally:
+        agent.terminate()
+        assert agent.wait(60) == 0
