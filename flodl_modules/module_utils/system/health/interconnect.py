@@ -132,10 +132,10 @@ def _memlock(request: Request, account: Account, severity: str) -> Iterator[Find
     limit = limits[2 if request.service else 1] if limits else ""
     if limit.isdecimal() and int(limit) <= LOW_MEMLOCK:
         cause = f"{account.name} may lock only {gb(int(limit))} of memory, too little for NCCL over RDMA."
-        fix = (
-            f"Add `{account.name} - memlock unlimited` to /etc/security/limits.conf, and reboot. "
-            "Or set NCCL_IB_DISABLE: 1 in `env` to use TCP."
-        )
+        fix = f"Add `{account.name} - memlock unlimited` to /etc/security/limits.conf"
+        if process != "self":
+            fix = "Set LimitMEMLOCK=infinity in a drop-in for user@.service"
+        fix += ", and reboot. Or set NCCL_IB_DISABLE: 1 in `env` to use TCP."
         yield Finding("memlock-low", cause, fix, severity)
 
 
