@@ -27,7 +27,17 @@ from flodl_runtime.stage.kernels.build import build_key
 from .upload import Upload
 
 PACKED = {".py", ".html", ".css", ".js", ".svg"}
-MAIN = "from flodl_modules.module_utils.main import main\n\nmain()\n"
+MAIN = """\
+import os
+import sys
+
+# An agent is started through the link `current`, which a deploy may move before a late import.
+sys.path[0] = os.path.realpath(sys.path[0])
+
+from flodl_modules.module_utils.main import main
+
+main()
+"""
 STAGE = "flodl_runtime.stage"
 # Host code that a deploy or a clone's boot runs, and that no service imports.
 DEPLOY_ONLY = tuple(

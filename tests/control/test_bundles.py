@@ -2,6 +2,8 @@
 
 import io
 import re
+import subprocess
+import sys
 import tomllib
 import zipfile
 from pathlib import Path
@@ -136,3 +138,14 @@ def test_only_the_dev_extra_installs_the_compiler():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert f"ziglang=={build.ZIG_VERSION}" in project["optional-dependencies"]["dev"]
     assert "ziglang" not in str(project["dependencies"])
+
+
+def test_a_late_import_survives_the_moving_of_the_link_that_a_zipapp_was_started_through(tmp_path):
+    (tmp_path / "old.pyz").write_bytes(b"".join(app.pack((), {}).parts))
+    (tmp_path / "current").symlink_to("old.pyz")
+    script = (
+        "import os, sys, zipimport; sys.path.insert(0, 'current'); sys.argv[1:] = ['check'];"
+        "exec(zipimport.zipimporter('current').get_code('__main__')); os.remove('current');"
+        "import flodl_modules.module_utils.base.owned as late; print(late.__file__)"
+    )
+    assert "old.pyz" in subprocess.check_output([sys.executable, "-I", "-c", script], cwd=tmp_path, text=True)
