@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 from flodl_modules.module_utils.base.findings import ERROR, NOTICE, WARNING, Finding, gb
 from flodl_modules.module_utils.base.owned import with_digest
-from flodl_modules.module_utils.base.records import Report
+from flodl_modules.module_utils.base.records import Deep, Report
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -65,7 +65,19 @@ def _row(report: Report) -> dict[str, str | None]:
         "PEERS": f"{good}/{len(report['pairs'])}" if report["pairs"] else None,
         "WORST RTT": f"{max(trips):.2f} ms" if trips else None,
         "LEAST RATE": f"{min(rates):.0f} Mbit/s" if rates else None,
+        **_speeds(report.get("deep") or {"devices": [], "all_reduces": []}),
     }
+
+
+def _speeds(deep: Deep) -> dict[str, str | None]:
+    """Of the deep probe's results, the host's slowest of each sort."""
+    columns = {
+        "TFLOP/S": [device["tflops"] for device in deep["devices"]],
+        "MEMORY GB/S": [device["memory_gbps"] for device in deep["devices"]],
+        "ALL-REDUCE GB/S": [group["gbps"] for group in deep["all_reduces"]],
+    }
+    least = {title: min(filter(None, values), default=None) for title, values in columns.items()}
+    return {title: None if value is None else f"{value:.4g}" for title, value in least.items()}
 
 
 def junit_xml(reports: Sequence[Report]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flodl_modules.module_utils.base.findings import ERROR
+from flodl_modules.module_utils.base.findings import ERROR, refuse
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import TIMEOUT, Request
 
@@ -19,7 +19,7 @@ from ..workloads import workload_of
 PACKAGES = ("program-missing", "headers-missing")
 OPTIONS = {
     **{name: {"type": "bool"} for name in ("cpu", "skip_mount", "strict", "bandwidth", "show_warnings")},
-    **{name: {"type": "bool"} for name in ("skip_plan", "skip_libtorch")},
+    **{name: {"type": "bool"} for name in ("skip_plan", "skip_libtorch", "deep")},
     **{name: {"type": "str"} for name in ("data_path", "libtorch_path", "docker")},
     "timeout": {"type": "float"},
 }
@@ -63,6 +63,7 @@ class Options:
     show_warnings: bool = True
     skip_plan: bool = False
     skip_libtorch: bool = False
+    deep: bool = False
 
     def __post_init__(self) -> None:
         Request.from_json(self.for_host())  # refuses a bad value before any host is asked
@@ -79,6 +80,13 @@ class Options:
             "timeout",
         )
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def require_torch(cluster: Cluster | None) -> None:
+    """Refuse a deep probe where a deploy installs no torch for Python. floDl's hosts get only libtorch."""
+    if not (cluster and cluster.workload and workload_of(cluster).has_controller):
+        cause = "--deep runs in the torch that a deploy of a pipeline or of `workload: torch` installs."
+        raise refuse("bad-request", cause, "Leave it out, or name such a cluster file.", permanent=True)
 
 
 def request_without_file(

@@ -9,22 +9,20 @@ from __future__ import annotations
 
 import json
 import math
-import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
-from flodl_deploy.login import python_command, reply_in
 from flodl_deploy.planning.skipping import SKIPPED, is_dead, left_out
 from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_deploy.probe.launch import judge_launch, launcher_host, script
-from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file
+from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file, require_torch
 from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
-from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
+from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.remote import past_the_crowd
 from flodl_modules.module_utils.probe.dial import CONNECT_WAIT, longest_dialling
@@ -32,22 +30,18 @@ from flodl_modules.module_utils.probe.report import blank_report, conclude, erro
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.connection import missing_from
 from flodl_modules.plugin_utils.deadline import deadline
+from flodl_modules.plugin_utils.deep_probe import examine, start_workers
 from flodl_modules.plugin_utils.fleet.other_host import OtherHost
+from flodl_modules.plugin_utils.relay import LOGIN_SECONDS, tell
 
 from . import probe_survey, survey
 from .probe_gate import errors_before_deploy
 
-LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
 EARLY_SECONDS = 30.0  # a survey that takes longer is left to its own task
-# To import `socket` would double the cost of this program.
-RELAY = (
-    "import _socket,sys;i=sys.stdin.buffer;s=_socket.socket();p=int(i.readline());"
-    "s.settimeout(float(i.readline()));s.connect(('127.0.0.1',p));s.sendall(i.read());"
-    "sys.stdout.buffer.write(b'\\n'+b''.join(iter(lambda:s.recv(65536),b''))+b'\\n')"
-)
 PREVIOUS = {"pairs": "survey", "verdict": "pairs"}
+STEPS = ["survey", "pairs", "verdict", "plan", "cards", "workers", "measure", "deep"]
 ARGUMENTS = {
-    "step": {"type": "str", "required": True, "choices": ["survey", "pairs", "verdict", "plan", "cards"]},
+    "step": {"type": "str", "required": True, "choices": STEPS},
     "of": {"type": "str", "choices": ["survey", "pairs"]},
     "settings": {"type": "dict", "options": OPTIONS},
 }
@@ -62,6 +56,8 @@ class ActionModule(ClusterAction):
             return self._collect(arguments["of"])
         if arguments["step"] == "plan":
             return self._with_plan()
+        if arguments["step"] in ("workers", "measure", "deep"):
+            return self._deep(arguments["step"])
         if arguments["step"] == "survey":
             return self._survey(Options(**plain(arguments["settings"])))
         kept = json.loads(self.variables[f"flodl_probe_{PREVIOUS[arguments['step']]}"]["kept"])
@@ -86,6 +82,8 @@ class ActionModule(ClusterAction):
             len(self._batch),
             plain(self._connection.get_option("host") if self._is_ssh else None),
         )
+        if options.deep and self._stands_alone:
+            require_torch(self.cluster if self.has_file else None)
         if self.has_file:
             request = request_for(self.cluster, self.host, options, dialled=dialled)
         else:
@@ -117,11 +115,17 @@ class ActionModule(ClusterAction):
         card["optional"] = self._is_optional
         return {"kept": json.dumps(kept), "card": json.dumps(card), "early": json.dumps(early)}
 
+    @property
+    def _stands_alone(self) -> bool:
+        """Whether this probe is no part of a deploy."""
+        callers = self.variables.get("ansible_parent_role_names") or ()
+        return not any(str(role).startswith("flodl.cluster.") for role in callers)
+
     def _plans(self, options: Options) -> bool:
         """Whether this probe also plans. Within our other roles, the deploy itself does."""
-        callers = self.variables.get("ansible_parent_role_names") or ()
-        ours = any(str(role).startswith("flodl.cluster.") for role in callers)
-        return self.has_file and not (ours or options.skip_plan or "flodl_plan" in self.variables)
+        return (
+            self.has_file and self._stands_alone and not (options.skip_plan or "flodl_plan" in self.variables)
+        )
 
     def _early_survey(self, options: Options) -> tuple[dict[str, Any] | None, float]:
         """The survey that follows a green probe, for the probe's call to answer too, and its seconds."""
@@ -177,7 +181,8 @@ class ActionModule(ClusterAction):
         if options.show_warnings and not told_later:
             self._warn(map(Finding.from_json, report["findings"]))
         stop = json.dumps(stops[0].to_json() if stops else None)
-        return {"ansible_facts": {"flodl_report": report}, "plans": plans, "stop": stop}
+        further = ["plan"] * plans + ["deep"] * (options.deep and self._stands_alone)
+        return {"ansible_facts": {"flodl_report": report}, "further": further, "stop": stop}
 
     def _launch(self, options: Options) -> dict[str, list[Finding]]:
         """The check of a listed worker, made on the launcher's machine."""
@@ -221,26 +226,26 @@ class ActionModule(ClusterAction):
             self._warn(findings)
         return {"ansible_facts": {"flodl_report": report}}
 
+    def _deep(self, step: str) -> dict[str, Any]:
+        """A host that is red already, or left out, does no work."""
+        options, report = probe_survey.options_of(self), self.fact(self.name, "flodl_report")
+        if step == "workers":
+            works = report["ready"] and not report["left_out"]
+            return {"started": json.dumps(start_workers(self, options.timeout) if works else {})}
+        if step == "measure":
+            return {"measured": json.dumps(examine(self, options.timeout))}
+        if own := json.loads(self.variables["flodl_probe_measured"]["measured"]).get(self.name):
+            findings = list(map(Finding.from_json, own["findings"]))
+            report = {**conclude(report, {"deep": findings}, strict=options.strict), "deep": own["deep"]}
+            if options.show_warnings and not options.strict:
+                self._warn(findings)
+        return {"ansible_facts": {"flodl_report": report}}
+
     def _warn(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             if finding.severity == WARNING:
                 Display().warning(f"{self.name}: {finding}")
 
     def _tell(self, kept: dict[str, Any], order: dict[str, Any], seconds: float) -> Any:
-        """Pass an order to the host's listener. A bare command costs a tenth of a module."""
-        listener = kept["listener"]
-        lines = [listener["control_port"], seconds, listener["control_key"], json.dumps(order), ""]
-        command = shlex.join(python_command(RELAY, listener["python"]))
-        try:
-            with deadline(seconds + LOGIN_SECONDS, self.name):
-                done = self._low_level_execute_command(
-                    command, sudoable=False, in_data="\n".join(map(str, lines)).encode()
-                )
-            return reply_in(done["stdout"])
-        except AnsibleError as error:
-            raise self.connection_refusal(error) from None
-        except ValueError:
-            said = done["stderr"].strip().rpartition("\n")[2] or "no reply"
-            cause = f"The probe's listener on {self.name} ended before its work was done: {said}."
-            fix = "Keep ssh's ControlPersist on, or set KillUserProcesses=no in the host's logind.conf."
-            raise refuse("pairs-unchecked", cause, fix) from None
+        with deadline(seconds + LOGIN_SECONDS, self.name):
+            return tell(self, self.name, kept["listener"], order, seconds)

@@ -10,9 +10,9 @@ options:
   step:
     description: >-
       Look at the host, have it call the others, conclude, add what the plan refuses, or collect what the
-      hosts made known.
+      hosts made known. For the deep probe, start the workers, direct them, or add their results.
     type: str
-    choices: [survey, pairs, verdict, plan, cards]
+    choices: [survey, pairs, verdict, plan, cards, workers, measure, deep]
     required: true
   of:
     description: The step whose cards are collected.
@@ -43,8 +43,16 @@ cards:
   description: Every host's RV(card), as JSON.
   type: str
   returned: with O(step=cards)
-plans:
-  description: Whether the probe goes on to plan.
-  type: bool
+further:
+  description: The parts with which the probe goes on, of V(plan) and V(deep).
+  type: list
   returned: with O(step=verdict)
+started:
+  description: What the module M(flodl.cluster.deep) returned, as JSON.
+  type: str
+  returned: with O(step=workers)
+measured:
+  description: Each host's results and findings, as JSON.
+  type: str
+  returned: with O(step=measure)
 """

@@ -13,6 +13,7 @@ import yaml
 from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project
 from tests.manual.pages import example, follow
+from tests.probe.support import checked, told
 from tests.teardown.snapshot import snapshot, undocumented
 
 pytestmark = pytest.mark.hosts
@@ -86,6 +87,22 @@ def awaited(project, **fields):
 
 def test_hosts_join_and_wait_for_the_operator(project):
     assert "run 1 is staging" in follow(project, "torch.md#deploy", NAMES)
+
+
+def deep_probe(project):
+    return checked(project.json("probe", "--deep", "--skip-plan", "--timeout", "90"))["hosts"]
+
+
+def test_the_deep_probe_measures_idle_hosts_and_their_link_in_the_scripts_torch(project):
+    for report in deep_probe(project):
+        (device,), (link,) = report["deep"]["devices"], report["deep"]["all_reduces"]
+        assert (device["type"], device["units"], link["hosts"], link["backend"]) == ("cpu", 1, HOSTS, "gloo")
+        assert min(device["tflops"], device["memory_gbps"], link["gbps"]) > 0
+    find = "pgrep -f 'def [t]ry_devices'"
+    wait_until(lambda: all(one.run(find, check=False).returncode for one in project.bed.hosts), "no worker")
+
+
+def test_the_operator_starts_the_run(project):
     project.bed["h1"].run("systemctl stop flodl-default-h1-join")  # so that h2 is admitted first
     awaited(project, joined_hosts=1)
     project.bed["h1"].run("systemctl start flodl-default-h1-join")
@@ -102,6 +119,13 @@ def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
         assert set(re.findall(r"^LISTEN +\d+ +\d+ +(\S+):", listening, re.M)) == {host.address}
     members = {member["host"]: member["addr"] for member in project.json("status")["members"]}
     assert members == {host.name: host.address for host in project.bed.hosts}
+
+
+def test_the_deep_probe_leaves_training_hosts_alone(project):
+    before = ranks(project)
+    for report in deep_probe(project):
+        assert report["deep"] is None and "a training job" in told(report, "deep-skipped")
+    assert ranks(project) == before
 
 
 def test_a_redeploy_with_new_settings_and_a_new_token_leaves_the_job_running(project):

@@ -21,7 +21,8 @@ def test_a_module_documents_what_it_returns(module):
 
 
 def test_every_module_refuses_an_unknown_option_by_name(tmp_path):
-    required = {"retire": {"cluster": "lab", "host": "here"}}  # Ansible reports what is missing first
+    site = {"cluster": "lab", "host": "here"}
+    required = {"retire": site, "deep": site}  # Ansible reports what is missing first
     tasks = [
         {f"flodl.cluster.{name}": {**required.get(name, {}), "colour": "red"}, "register": f"of_{name}"}
         for name in MODULES

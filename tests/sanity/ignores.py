@@ -24,6 +24,7 @@ PROGRAMS = [
     "module_utils/base/lock_holder",
     "module_utils/base/receiver",
     "module_utils/network/daemon",
+    "module_utils/probe/deep_worker",
 ]
 
 

@@ -20,7 +20,7 @@ from flodl_modules.module_utils.probe.report import blank_report, conclude
 from flodl_modules.module_utils.probe.survey import survey
 
 from ...config import Cluster, find_cluster_file
-from ...probe.needs import Options, request_for
+from ...probe.needs import Options, request_for, require_torch
 from ...ssh import is_local
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 from ..passthrough import with_flags
@@ -55,6 +55,7 @@ def probe(
     ] = None,
     timeout: TimeoutOption = TIMEOUT,
     bandwidth: Annotated[bool, _switch("--bandwidth", "Measure the bandwidth between hosts.")] = False,
+    deep: Annotated[bool, _switch("--deep", "Run work on the hosts, and name any that is slow.")] = False,
     junit: Annotated[
         Path | None, typer.Option(help="Also write JUnit XML.", metavar="FILE", dir_okay=False)
     ] = None,
@@ -73,20 +74,22 @@ def probe(
         bandwidth,
         skip_plan=skip_plan,
         skip_libtorch=skip_libtorch,
+        deep=deep,
     )
     has_file = file or env or (not local and not flags.inventories and find_cluster_file(Path.cwd()))
     cluster = load(file, env) if has_file else None
     if local or not (flags.inventories or (cluster and cluster.hosts)):
-        if flags.inventories or flags.limit or bandwidth or flags.ask_become_pass:
-            cause = (
-                "--inventory, --limit, --bandwidth and -K concern hosts, and this probes only this machine."
-            )
+        if flags.inventories or flags.limit or bandwidth or deep or flags.ask_become_pass:
+            flags_for_hosts = "--inventory, --limit, --bandwidth, --deep and -K"
+            cause = f"{flags_for_hosts} concern hosts, and this probes only this machine."
             raise refuse("bad-request", cause, "Leave them out, or name a cluster file.", permanent=True)
         if cluster is None and not (local or json_output):
             note("There is no cluster file here, so this machine is probed by floDl's rules.")
         reports = [_probe_here(cluster, options)]
         result: Mapping[str, Any] = reports[0]
     else:
+        if deep:
+            require_torch(cluster)
         reports = probe_hosts(cluster, options, flags)
         red = sum(not report["ready"] for report in reports)
         result = {"hosts": reports, "hosts_total": len(reports), "hosts_red": red, "ready": not red}

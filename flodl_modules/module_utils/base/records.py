@@ -179,6 +179,13 @@ class Pair(TypedDict):
     faults: list[dict[str, Any]]
 
 
+class Deep(TypedDict):
+    """What the deep probe measured on a host."""
+
+    devices: list[dict[str, Any]]
+    all_reduces: list[dict[str, Any]]
+
+
 class Report(TypedDict):
     """What the probe found on a host: floDl's fields, then from `format` on ours."""
 
@@ -203,6 +210,7 @@ class Report(TypedDict):
     network: dict[str, Any] | None
     ports: list[dict[str, Any]]
     pairs: list[Pair]
+    deep: NotRequired[Deep | None]
     listener: NotRequired[dict[str, Any]]
 
 

@@ -45,6 +45,10 @@ argument_specs:
         description: Measure the bandwidth between hosts.
         type: bool
         default: false
+      flodl_probe_deep:
+        description: Also run work in the deployed environment, and name what is slower than its like. A deploy's probe does not.
+        type: bool
+        default: false
       flodl_probe_show_warnings:
         description: Print the report's warnings as Ansible warnings.
         type: bool

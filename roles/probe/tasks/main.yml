@@ -17,6 +17,7 @@
       strict: "{{ flodl_probe_strict }}"
       timeout: "{{ flodl_probe_timeout }}"
       bandwidth: "{{ flodl_probe_bandwidth }}"
+      deep: "{{ flodl_probe_deep }}"
       skip_plan: "{{ flodl_probe_skip_plan }}"
       # A training host is probed again once it is prepared, and only those warnings count.
       show_warnings: >-
@@ -50,11 +51,13 @@
 
 - name: Pass a host that is ready
   ansible.builtin.meta: end_role
-  when: ansible_facts.flodl_report.ready and not flodl_probe_verdict.plans
+  when: ansible_facts.flodl_report.ready and flodl_probe_verdict.further | length == 0
 
-- name: Find what a deploy would refuse
-  ansible.builtin.include_tasks: plan.yml
-  when: flodl_probe_verdict.plans
+- name: Find what a deploy would refuse, and run work on the hosts
+  ansible.builtin.include_tasks: "{{ flodl_probe_part }}.yml"
+  loop: "{{ flodl_probe_verdict.further }}"
+  loop_control:
+    loop_var: flodl_probe_part
 
 - name: Stop at a host that is not ready
   flodl.cluster.probe_gate:

@@ -1,0 +1,63 @@
+"""Whether a job runs on this machine: one of any cluster of ours, or any program on a GPU."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Iterator
+
+from ..base import commands
+from ..base.files import read_json
+from ..base.layout import APP, Layout
+from ..base.looks import entries, listed, read
+from ..base.processes import all_processes
+from ..install.release import CONTROLLER, JOIN
+
+SMI_WAIT = 20.0
+
+
+def _agents(own: Layout) -> Iterator[tuple[Layout, str]]:
+    """Each live agent's folder and service. /proc adds those of other clusters and users."""
+    yield from ((own, service) for service in own.running())
+    for process in all_processes():
+        words = read(process / "cmdline").split("\0")[:-1]
+        if len(words) > 3 and words[-4].endswith(APP) and words[-3] == "agent":
+            yield Layout(Path(words[-2])), words[-1]
+
+
+def _is_training(layout: Layout) -> bool:
+    """An agent whose progress we may not read counts as training."""
+    try:
+        news = read_json(layout.service_file(JOIN, "progress")) or {}
+    except OSError:
+        return True
+    return news.get("phase") in ("dialing", "training")
+
+
+def running_job(own: Layout) -> str | None:
+    """In words. A pipeline's stage counts even while idle, as it holds its memory and may get a request."""
+    for layout, service in _agents(own):
+        if service == JOIN and _is_training(layout):
+            return "a training job"
+        if service not in (JOIN, CONTROLLER):
+            return "a pipeline's stage"
+    return None
+
+
+def runs_controller(own: Layout) -> bool:
+    return any(service == CONTROLLER for _, service in _agents(own))
+
+
+def gpu_program() -> str | None:
+    """In words, the processes that compute on a GPU. A driver that does not answer is refused."""
+    pids = [entry.name for entry in entries(Path("/sys/class/kfd/kfd/proc"))]
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+        told = commands.run(query, stall=SMI_WAIT)
+        pids += filter(str.isdecimal, told.output.splitlines()) if told.ok else _cuda_users()
+    return f"a program on a GPU (pid {listed(dict.fromkeys(pids))})" if pids else None
+
+
+def _cuda_users() -> list[str]:
+    """For when nvidia-smi fails, as it does after an upgrade of the driver while older programs run on."""
+    return [process.name for process in all_processes() if "/dev/nvidia-uvm" in read(process / "maps")]

@@ -1,0 +1,39 @@
+"""Passes an order to a process that the probe left on a host. A bare command costs a tenth of a module."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ansible.errors import AnsibleError
+
+from flodl_deploy.login import python_command, reply_in
+
+from ..module_utils.base.findings import refuse
+from .action import ClusterAction
+
+LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
+# To import `socket` would double the cost of this program.
+RELAY = (
+    "import _socket,sys;i=sys.stdin.buffer;s=_socket.socket();p=int(i.readline());"
+    "s.settimeout(float(i.readline()));s.connect(('127.0.0.1',p));s.sendall(i.read());"
+    "sys.stdout.buffer.write(b'\\n'+b''.join(iter(lambda:s.recv(65536),b''))+b'\\n')"
+)
+
+
+def tell(host: ClusterAction, name: str, listener: Mapping[str, Any], order: Any, seconds: float) -> Any:
+    """The reply. The caller bounds the wait for the connection."""
+    lines = [listener["control_port"], seconds, listener["control_key"], json.dumps(order), ""]
+    command, text = shlex.join(python_command(RELAY, listener["python"])), "\n".join(map(str, lines))
+    try:
+        done = host._low_level_execute_command(command, sudoable=False, in_data=text.encode())
+        return reply_in(done["stdout"])
+    except AnsibleError as error:
+        raise host.connection_refusal(error) from None
+    except ValueError:
+        said = done["stderr"].strip().rpartition("\n")[2] or "no reply"
+        cause = f"The probe's listener on {name} ended before its work was done: {said}."
+        fix = "Keep ssh's ControlPersist on, or set KillUserProcesses=no in the host's logind.conf."
+        raise refuse("pairs-unchecked", cause, fix) from None
