@@ -1,4 +1,16 @@
 ---
+# Without deploy.drivers this play has no host, and so costs a run nothing.
+- name: Install the GPU drivers
+  hosts: "{{ query('flodl.cluster.hosts', drivers=true) }}"
+  gather_facts: false
+  strategy: linear
+  any_errors_fatal: true
+  vars:
+    flodl_takes_lock: true
+  tasks:
+    - name: Drivers
+      ansible.builtin.include_role: {name: flodl.cluster.drivers, rolespec_validate: false}
+
 # A role's `main` runs the roles that it builds on first. Here they have run, so each is entered at its steps.
 - name: Look at every host, and plan
   hosts: "{{ query('flodl.cluster.hosts') }}"

@@ -14,6 +14,7 @@ from flodl_modules.module_utils.libtorch.origin import Origin
 
 from . import flodl
 from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
+from .drivers import build_drivers
 from .farm import Farm
 from .hosts import Roster
 from .layers import Layers, chosen_overlay, farm_without_recipe
@@ -154,6 +155,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         _check_farm_key(doc, layers.farm)
     _check_deploy(doc, workload)
     _check_libtorch(doc)
+    drivers = build_drivers(doc)
     tokens = token_sources(doc)
     api_key, certificate = api_key_source(doc), certificate_sources(doc)
     faults = report.excuse(partial(is_harmless, doc, tree)) if lenient else ()
@@ -173,6 +175,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         controller=roster.controller,
         pipeline=pipeline,
         supply=_supply(doc),
+        drivers=drivers,
         network=network,
         trusted_network=network is not None or doc.get("deploy", "network") == "trusted",
         ssh_config=doc.path("deploy", "ssh_config"),

@@ -239,6 +239,14 @@ class Supply:
 
 
 @dataclass(frozen=True)
+class Drivers:
+    """`deploy.drivers`."""
+
+    reboot: bool = False
+    vendors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as typed, with each key's text
+
+
+@dataclass(frozen=True)
 class Cluster:
     path: Path  # absolute
     name: str = "default"
@@ -248,6 +256,7 @@ class Cluster:
     controller: Controller | None = None
     pipeline: Pipeline | None = None
     supply: Supply = Supply()
+    drivers: Drivers | None = None  # None: the hosts keep what they have
     network: Network | None = None  # None: the hosts' own
     trusted_network: bool = False  # PyTorch's unauthenticated ports may listen anywhere on it
     ssh_config: Path | None = None

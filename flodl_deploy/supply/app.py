@@ -41,7 +41,8 @@ main()
 STAGE = "flodl_runtime.stage"
 # Host code that a deploy or a clone's boot runs, and that no service imports.
 DEPLOY_ONLY = tuple(
-    f"flodl_modules/module_utils/{name}/" for name in ("deploy", "image", "probe", "tasks", "teardown")
+    f"flodl_modules/module_utils/{name}/"
+    for name in ("deploy", "drivers", "image", "probe", "tasks", "teardown")
 )
 
 

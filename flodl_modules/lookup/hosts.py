@@ -18,6 +18,10 @@ options:
     description: Return the hosts to bake into an image, which the file need not name.
     type: bool
     default: false
+  drivers:
+    description: Return a pattern that matches no host unless the file has C(deploy.drivers).
+    type: bool
+    default: false
 """
 
 EXAMPLES = r"""
@@ -69,7 +73,10 @@ class LookupModule(LookupBase):
             ]
             if files and GROUP not in groups:
                 raise _plugin_not_enabled(files[0])
-            names = self._names(config_path(variables, self._templar) or next(reversed(files), None), groups)
+            path = config_path(variables, self._templar) or next(reversed(files), None)
+            if self.get_option("drivers") and not (path and cluster_at(path).drivers):
+                return ["!all"]
+            names = self._names(path, groups)
             self._check_limit(names, groups)
         except Refusal as refusal:
             abort(refusal)

@@ -140,7 +140,7 @@ def _by_hand(
 
 def _install(manager: PackageManager, packages: Sequence[str], from_vendor: bool, stall: float) -> None:
     shell = Shell(stall, session=os.getsid(0))
-    status, lines = manager.install(lambda command: _run_when_unlocked(shell, command), packages)
+    status, lines = manager.install(lambda command: run_when_unlocked(shell, command), packages)
     if not status:
         return
     if any(map(_UNKNOWN.search, lines)):
@@ -153,7 +153,7 @@ def _install(manager: PackageManager, packages: Sequence[str], from_vendor: bool
     raise refuse("packages-failed", cause, "Fix what its log shows, then run this again.", log=shown(lines))
 
 
-def _run_when_unlocked(shell: Shell, command: Sequence[str]) -> tuple[int, list[str]]:
+def run_when_unlocked(shell: Shell, command: Sequence[str]) -> tuple[int, list[str]]:
     """Waits for another package manager for as long as that is installing something."""
     activity, since = None, time.monotonic()
     while True:

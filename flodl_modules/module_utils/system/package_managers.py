@@ -13,7 +13,9 @@ Run = Callable[[Sequence[str]], Tuple[int, List[str]]]  # a command's exit statu
 COMPANIONS = {"cmake": "make", "git": "ca-certificates"}
 _KEEP_SETTINGS = ("--force-confdef", "--force-confold")
 _DPKG_OPTIONS = ("-o", "Dpkg::Use-Pty=0", *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS))
-_APT = ("apt-get", "-q", "-y", *_DPKG_OPTIONS)
+APT = ("apt-get", "-q", "-y", *_DPKG_OPTIONS)
+DPKG_REPAIR = ("dpkg", *_KEEP_SETTINGS, "--configure", "-a")
+DNF = ("dnf", "-y", "--setopt=install_weak_deps=False", "--setopt=exit_on_lock=True")
 
 
 class PackageManager(Protocol):
@@ -42,14 +44,14 @@ class Apt:
         absent = [name for name in companions if run(["dpkg", "-s", name])[0]]
         # --reinstall, since a package may be on record although its program is gone.
         options = ["--no-remove", "--no-install-recommends", "--reinstall"]
-        install = [*_APT, *options, "install", *packages, *absent]
+        install = [*APT, *options, "install", *packages, *absent]
         status, lines = run(install)
         if any("dpkg was interrupted" in line for line in lines):
-            run(["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
+            run(DPKG_REPAIR)
             status, lines = run(install)
         skipped = any("it cannot be downloaded" in line for line in lines)  # which apt counts as success
         if skipped or (status and not any(line.startswith("dpkg: error") for line in lines)):
-            refresh = run([*_APT, "update"])[1]
+            refresh = run([*APT, "update"])[1]
             status, lines = run(install)
             lines = [line for line in refresh if line.startswith(("E:", "W:"))] + lines
         return status, lines
@@ -65,8 +67,7 @@ class Dnf:
         return debian_name.replace("-dev", "-devel")
 
     def install(self, run: Run, packages: Sequence[str]) -> tuple[int, list[str]]:
-        options = ["--setopt=install_weak_deps=False", "--setopt=exit_on_lock=True"]
-        return run(["dnf", "-y", *options, "install", *packages])
+        return run([*DNF, "install", *packages])
 
 
 MANAGERS: tuple[PackageManager, ...] = (Apt(), Dnf())

@@ -11,6 +11,9 @@
     headers: false
   when: flodl_file.hub is not none
 
+- name: Install the GPU drivers that the file asks for
+  flodl.cluster.drivers:
+
 - name: Bake each variant
   ansible.builtin.include_tasks: variant.yml
   loop: "{{ flodl_builder.variants }}"

@@ -1,0 +1,1 @@
+"""Installs and pins the GPU vendors' drivers."""
