@@ -82,16 +82,16 @@ def cache_blocks(config: StageConfig, parts: Sequence[Share]) -> int:
     floor = _footprint(config, parts, sizes[0])
     ram = devices.room("cpu") - config.reserve
     rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
-    most_ram = most_vram = config.max_ram or math.inf
     if config.cache_blocks and config.layers:
         planned = _footprint(config, shares(config, config.layers), config.cache_blocks)
-        most_ram, most_vram = min(most_ram, planned.ram), min(most_vram, planned.vram)
+        caps: list[float] = [planned.ram, planned.vram]  # which the planner has kept under max_ram
     else:
+        caps = [config.max_ram or math.inf] * 2
         ram = floor.ram + int(RAM_SHARE * (ram - floor.ram))
         rooms = [
             need + int(VRAM_SHARE * (room - need)) for need, room in zip(floor.cards, rooms, strict=True)
         ]
-    limits = [min(ram, most_ram), most_vram, *rooms]
+    limits = [min(ram, caps[0]), caps[1], *rooms]
 
     def too_large(blocks: int) -> bool:
         size = _footprint(config, parts, blocks)

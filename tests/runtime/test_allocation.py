@@ -54,6 +54,11 @@ def test_a_stage_takes_its_planned_cache_or_as_much_of_it_as_is_free(rooms):
     assert blocks(cache_blocks=500) == FLOOR
 
 
+def test_a_gpu_build_that_the_plan_did_not_expect_costs_no_cache(rooms, monkeypatch):
+    monkeypatch.setattr(allocation.devices, "GPU_BUILD", True)  # as where only PyPI's torch is at hand
+    assert blocks(cache_blocks=500, max_ram=need(500).ram) == 500
+
+
 def test_with_more_layers_a_stage_stays_within_the_bytes_that_it_was_planned(rooms):
     fewer = blocks((0, 8), cache_blocks=500)
     assert need(fewer, 8).ram <= need(500).ram < need(fewer + 1, 8).ram
