@@ -175,11 +175,12 @@ def test_a_host_with_no_compiler_gets_its_kernels_from_the_zipapp(tmp_path):
     assert printed.split() == ["None", NAMES[0]]
 
 
-@pytest.mark.skipif("avx512-bf16" not in NAMES, reason="needs AVX-512 with BF16")
-@pytest.mark.parametrize(
-    ("odd", "kind"), [(0, Kind.BF16_SLIM), (60, Kind.BF16_SLIM), (9000, Kind.BF16_PAIRS)]
-)
-def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(awkward, odd, kind):
+@pytest.mark.parametrize("kernels", [name for name in NAMES if name in ("avx512-bf16", "avx2")])
+@pytest.mark.parametrize(("odd", "shrunk"), [(0, True), (60, True), (9000, False)])
+def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(
+    awkward, odd, shrunk, kernels, monkeypatch
+):
+    monkeypatch.setenv(SWITCH, kernels)
     arch, generator = architecture_of(awkward), torch.Generator().manual_seed(0)
     found = index_tensors(awkward.glob("*.safetensors"), parse_precision("bf16"))
     shapes = {name: stored.shape for name, stored in found.items()}
@@ -192,7 +193,10 @@ def test_bf16_loses_no_bit_to_shrinking_however_its_weights_are_spread(awkward, 
 
     stage = NativeStage(StageWeights(arch, (0, 2), parse_precision("bf16"), tensors), choose_library())
 
-    assert stage._panels[EMBED].struct.kind == kind
+    wide = Kind.BF16 if kernels == "avx2" else Kind.BF16_PAIRS
+    assert stage._panels[EMBED].struct.kind == (Kind.BF16_SLIM if shrunk else wide)
     assert torch.equal(stage.embed(list(range(259))), table)
-    inputs = (norm * (1 / 70 + arch.norm_eps) ** -0.5).bfloat16().float()  # of a row with a single 1
-    assert torch.equal(stage.logits(torch.eye(70)), (table * inputs).T)
+    inputs = norm * (1 / (torch.tensor(1.0) / 70 + arch.norm_eps).sqrt())  # of a row with a single 1
+    expected = (table * (inputs if kernels == "avx2" else inputs.bfloat16().float())).T
+    for rows in (1, 2, 4, 70):
+        assert torch.equal(torch.cat(list(map(stage.logits, torch.eye(70).split(rows)))), expected)

@@ -63,7 +63,8 @@ class NativeStage(Stage):
         for name in names:
             memory, bias = free[: panel_bytes(tensors[name])], self._vectors.get(name[:-6] + "bias")
             self._panels[name] = Panels(tensors.pop(name), bias, pairs, memory)
-            free = free[self._panels[name].slim(self._code) :]
+            self._panels[name].slim(library)
+            free = free[self._panels[name].nbytes :]
         release(free)
         self._table = tensors.get(EMBED)
         self._layers = (Layer * self.depth)(*map(self._layer, range(*layers)))

@@ -99,8 +99,12 @@ static void attend(const Shape *shape, const Span *span, const byte *cache, int 
     const byte *values = cache + head * 2 * values_bytes(shape), *keys = values + values_bytes(shape);
 
     Matrix w = {.kind = shape->cache_kind, .columns = size, .block_bytes = BLOCK * PANEL * width};
-    for (long position = start; position < stop; position += PANEL)
-        tile(height, &w, keys + span->blocks[position / PANEL] * block_bytes(shape), input, scores + (position - start) * height);
+    w.ahead[1] = -values_bytes(shape); // the CPU cannot foresee these reads: the block's values, and the next one's keys
+    for (long position = start; position < stop; position += PANEL) {
+        const int *block = span->blocks + position / PANEL;
+        w.ahead[0] = position + PANEL < stop ? (block[1] - block[0]) * block_bytes(shape) : w.ahead[1];
+        tile(height, 1, &w, keys + *block * block_bytes(shape), input, scores + (position - start) * height);
+    }
     float totals[TALL], sums[TALL * PANEL] __attribute__((aligned(64)));
     for (int m = 0; m < height; m++)
         totals[m] = soften(scores + m * PANEL, height * PANEL, start, stop, window ? positions[m] - window + 1 : 0, positions[m]);
@@ -108,7 +112,7 @@ static void attend(const Shape *shape, const Span *span, const byte *cache, int 
     w.columns = stop - start, w.block_bytes = BLOCK * size * width;
     w.blocks = span->blocks + start / PANEL, w.stride = block_bytes(shape);
     for (int channel = 0; channel < size; channel += PANEL) {
-        tile(height, &w, values + channel * width, scores, sums);
+        tile(height, 1, &w, values + channel * width, scores, sums);
         for (int m = 0; m < rows; m++)
             for (int k = 0; k < MIN(PANEL, size - channel); k++) out[places[m] + channel + k] = sums[m * PANEL + k] / totals[m];
     }

@@ -1,8 +1,5 @@
-// A range of decoder layers, and the head, each in one call. structs.py mirrors the types.
+// A range of decoder layers, and the head, each in one call. library.py mirrors the types.
 #include "attention.h"
-#if defined(__AVX512BF16__)
-#include "slim.h"
-#endif
 
 typedef struct {
     Matrix query, key, value, output, gate, up, down;
@@ -37,7 +34,8 @@ static Scratch divide(const Job *job) {
     long queries = padded(shape->heads * shape->head_dim), keys = padded(shape->kv_heads * shape->head_dim);
     for (int span = 0; span < job->span_count; span++)
         longest = MAX(longest, job->spans[span].position + job->spans[span].count);
-    Scratch s = {.own_floats = TALL * (padded(shape->head_dim) + padded(longest))};
+    Scratch s = {.own_floats = TALL * (padded(shape->head_dim) + padded(longest))}; // for `attend`
+    if (LANES == 8) s.own_floats = MAX(s.own_floats, MAX(hidden, MAX(inner, queries)) * PANEL / 2); // for `unslim`
     // The spare block lets a vector be read across the end of a head.
 #define TAKE(name, size) s.name = (void *)(job->scratch + used), used += 4 * (padded(size) + BLOCK)
     TAKE(x, count * hidden), TAKE(normed, count * hidden), TAKE(turns, count * shape->head_dim);
@@ -105,7 +103,7 @@ static void place(const Job *job, const Scratch *s, int index, long row) {
     }
 }
 
-static void attention(Member *me, const Job *job, const Scratch *s, int index, float *own) {
+static void attention(Member *me, const Job *job, const Scratch *s, int index) {
     const Shape *shape = job->shape;
     const Layer *layer = job->layers + index;
     long count = job->count, hidden = padded(shape->hidden), width = padded(layer->query.rows), tiles = 0;
@@ -120,7 +118,7 @@ static void attention(Member *me, const Job *job, const Scratch *s, int index, f
         const Span *span = job->spans;
         long tile = task % tiles, at = 0;
         for (; tile >= TILES(span); span++) tile -= TILES(span), at += span->count * width;
-        attend(shape, span, cache_of(job, index), layer->window, task / tiles, tile * TALL, s->query + at, s->mixed + at, own);
+        attend(shape, span, cache_of(job, index), layer->window, task / tiles, tile * TALL, s->query + at, s->mixed + at, me->own);
     }
     SHARED(row, count) {
         pad(s->mixed + row * width, layer->query.rows);
@@ -148,8 +146,8 @@ EXPORT long scratch_bytes(const Job *job) { return divide(job).bytes; }
 
 // Each of the team's threads calls this, with its own number.
 EXPORT void forward(Job *job, int thread) {
-    Member *me = &(Member){&job->team};
     Scratch s = divide(job);
+    Member *me = &(Member){&job->team, .own = s.own + thread * s.own_floats};
     long hidden = job->shape->hidden;
     SHARED(row, job->count) {
         int position;
@@ -159,15 +157,15 @@ EXPORT void forward(Job *job, int thread) {
         pad(s.x + row * padded(hidden), hidden);
     }
     for (int index = 0; index < job->layer_count; index++) {
-        attention(me, job, &s, index, s.own + thread * s.own_floats);
+        attention(me, job, &s, index);
         mlp(me, job, &s, job->layers + index);
     }
     SHARED(row, job->count) __builtin_memcpy(job->out + row * hidden, s.x + row * padded(hidden), 4 * hidden);
 }
 
 EXPORT void head(Job *job, int thread) {
-    Member *me = &(Member){&job->team};
     Scratch s = divide(job);
+    Member *me = &(Member){&job->team, .own = s.own + thread * s.own_floats};
     norm_for(me, job, &s, job->x, job->shape->hidden, job->norm, job->head);
     product(me, job->head, s.input, job->count, job->out, 0);
 }

@@ -36,6 +36,7 @@ class Matrix(Structure):
         ("scale", c_float),
         ("blocks", c_void_p),
         ("stride", c_long),
+        ("ahead", c_long * 2),
     )
 
 

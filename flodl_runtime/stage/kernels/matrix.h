@@ -8,10 +8,10 @@
 
 #define PANEL 32   // rows
 #define BLOCK 32   // columns: a panel holds the codes of a block, then their scales
-#define AHEAD 2048 // bytes of weights asked for before they are needed
+#define AHEAD (STREAMS > 1 ? 1024 : 2048) // bytes of weights asked for before they are needed
 
 // As Kind in matrix.py, which also says how each is interleaved.
-enum { F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 };
+enum { F32, F16, BF16, BF16_INTERLEAVED, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 };
 
 typedef struct {
     int column;
@@ -30,6 +30,7 @@ typedef struct {
     float scale;
     const int *blocks; // of values in the cache: the block that holds each 32 columns, in steps of `stride` bytes
     long stride;
+    long ahead[2]; // of keys in the cache: how far away the bytes to fetch are, for the panel's first rows and the rest
 } Matrix;
 
 // A block of one row of input, for the kinds that multiply bytes.
@@ -40,9 +41,10 @@ typedef struct {
 } Bytes;
 
 INLINE int takes_bytes(int kind) { return kind >= INT8; }
-INLINE int takes_pairs(int kind) { return kind >= BF16_PAIRS && kind <= FP8_PAIRS; }
+INLINE int takes_pairs(int kind) { return LANES == 16 && kind >= BF16_PAIRS && kind <= FP8_PAIRS; }
 INLINE int input_bytes(int kind) { return takes_bytes(kind) ? sizeof(Bytes) : BLOCK * (takes_pairs(kind) ? 2 : 4); }
 INLINE int offset_of(int kind) { return kind == INT8 ? INT8_OFFSET : kind == INT4 ? 8 : FP4_OFFSET; }
+INLINE long panel_bytes(const Matrix *w) { return groups_of(w->columns, BLOCK) * w->block_bytes; }
 
 // Tiles come in a few heights, and rows are padded to the next.
 INLINE int tile_height(int rows) { return rows <= 2 ? rows : rows <= 4 ? 4 : rows <= 8 && TALL > 8 ? 8 : TALL; }
@@ -53,12 +55,14 @@ INLINE int tile_height(int rows) { return rows <= 2 ? rows : rows <= 4 ? 4 : row
 #define SUM AT(floats, sums + m * PANEL + ROW)
 #define WIDEST (PANEL / LANES)
 
-// A low tile only waits for memory, and the CPU's own prefetching then does better alone.
+// A low tile only waits for memory. With one stream, the CPU's own prefetching then does better alone.
 INLINE void fetch(int height, const byte *address, int count) {
-    UNROLLED for (int line = 0; height > 2 && line < count; line += 64) __builtin_prefetch(address + AHEAD + line);
+    UNROLLED for (int line = 0; (height > 2 || STREAMS > 1) && line < count; line += 64) __builtin_prefetch(address + AHEAD + line);
 }
 
 INLINE floats from_f16(const byte *address) { return CONVERT(floats, AT(halves, address)); }
+// BF16_INTERLEAVED has two vectors of rows in one: the even vector in the low half of each lane.
+INLINE floats from_interleaved(words two, int v) { return AS(floats, v % 2 ? two & 0xffff0000 : two << 16); }
 INLINE floats from_e8m0(const byte *address) { return AS(floats, CONVERT(words, AT(bytes, address)) << 23); }
 
 // Moved into an f16, a small float keeps its subnormals and is off by a power of two, which Matrix.scale undoes.
@@ -69,15 +73,15 @@ INLINE floats from_e4m3(const byte *address) {
     return CONVERT(floats, AS(halves, TO_F16(CONVERT(signed_shorts, AT(chars, address)) << 8, 3)));
 }
 
-// A block of FP8 as f16, [column][row]. By way of memory, they need no moves between the halves of a vector.
-INLINE void fp8_to_f16(int width, int first, const byte *data, int mantissa, short *out) {
+// Columns k and k + 1 of a block of FP8 as f16, [column][row]. By way of memory, they need no moves between the
+// halves of a vector.
+INLINE void fp8_to_f16(int width, int first, const byte *data, int k, int mantissa, short *out) {
     VECTOR(pairs, short, 2 * LANES);
-    _Pragma("clang loop unroll_count(4)") for (int k = 0; k < BLOCK; k += 2)
-        UNROLLED for (int v = 0; v < width; v += 2) {
-            pairs two = AT(pairs, data + k * PANEL + ROW * 2);
-            AT(pairs, out + k * PANEL + ROW) = TO_F16(two << 8, mantissa);
-            AT(pairs, out + (k + 1) * PANEL + ROW) = TO_F16(two, mantissa);
-        }
+    UNROLLED for (int v = 0; v < width; v += 2) {
+        pairs two = AT(pairs, data + k * PANEL + ROW * 2);
+        AT(pairs, out + k * PANEL + ROW) = TO_F16(two << 8, mantissa);
+        AT(pairs, out + (k + 1) * PANEL + ROW) = TO_F16(two, mantissa);
+    }
 }
 
 // The codes of columns k to k + 3 of a block, a byte each. formats/codec.py describes the planes.

@@ -28,11 +28,13 @@ _MOST_STRAYS = 1 / 256  # past this share, they take longer than a quarter of th
 
 
 class Kind(enum.IntEnum):
-    F32, F16, BF16, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 = range(12)
+    F32, F16, BF16, BF16_INTERLEAVED, BF16_PAIRS, BF16_SLIM = range(6)
+    FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 = range(6, 13)
 
 
 PLAIN = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
 _TURN_BYTES = {Kind.F16: 2, Kind.BF16: 2, Kind.FP8_PAIRS: 2, Kind.FP8: 2}  # of one row's codes; otherwise 4
+_SLIMMED = {"avx512-bf16": Kind.BF16_PAIRS, "avx2": Kind.BF16}  # what each variant can shrink
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # AVX-512 widens bytes by quarters of a vector. In this order, the rows come out of that in their own.
 _QUARTERED = [16 * half + 4 * quarter + row for quarter in range(4) for half in range(2) for row in range(4)]
@@ -107,10 +109,16 @@ class Panels:
         if self._kind == Kind.INT4:  # the kernels read each code plus 8
             self._places[0].view(torch.uint8).bitwise_xor_(0x88)
 
-    def slim(self, code: ctypes.CDLL) -> int:
-        """Shrink bf16 as slim.h describes, unless it has many strays. Returns the bytes still in use."""
+    @property
+    def nbytes(self) -> int:
+        """How much of its memory is in use, all of which a product reads."""
+        return len(self._memory) * self._blocks * int(self.struct.block_bytes)
+
+    def slim(self, kernels: library.Library) -> None:
+        """Shrink bf16 as slim.h describes, unless it has many strays."""
+        code = kernels.code
         struct, table = self.struct, torch.empty(16, dtype=torch.uint8)
-        if self._kind == Kind.BF16_PAIRS:
+        if self._kind == _SLIMMED.get(kernels.name):
             code.slim_table.restype = ctypes.c_long
             strays = code.slim_table(ctypes.byref(struct), ctypes.c_void_p(table.data_ptr()))
             if strays <= struct.rows * struct.columns * _MOST_STRAYS:
@@ -119,7 +127,6 @@ class Panels:
                 struct.table, struct.strays, struct.first_strays = (one.data_ptr() for one in self._slim)
                 code.slim(ctypes.byref(struct))
                 self._kind, self._code = Kind.BF16_SLIM, code
-        return len(self._memory) * self._blocks * int(struct.block_bytes)
 
     def rows(self, numbers: list[int]) -> Tensor:
         """Some rows in f32, for an embedding that is also the head."""

@@ -1,6 +1,6 @@
 // The tiles of CPUs that multiply bf16.
 #pragma once
-#include "matrix.h"
+#include "slim.h"
 
 // Two columns at once, at twice the rate of f32.
 INLINE floats dot2(floats sum, __m512i w, int pair) {
@@ -35,11 +35,11 @@ INLINE void pair_tile(int kind, int height, const Matrix *matrix, const byte *da
     EACH_ROW EACH_VECTOR SUM += sum[m][v];
 }
 
-INLINE void slim_tile(int height, const Matrix *matrix, const byte *data, const int *input, float *sums) {
+INLINE void slim_tile(int height, const Matrix *matrix, const byte *start, const int *input, float *sums) {
     const int width = 2, first = 0;
-    const int *bounds = matrix->first_strays + (data - matrix->data) / (groups_of(matrix->columns, BLOCK) * matrix->block_bytes);
-    const Stray *stray = matrix->strays + bounds[0], *end = matrix->strays + bounds[1];
-    __builtin_prefetch(stray), __builtin_prefetch(end);
+    const byte *data = start;
+    const int *bounds = stray_bounds(matrix, start);
+    __builtin_prefetch(matrix->strays + bounds[0]), __builtin_prefetch(matrix->strays + bounds[1]);
     floats sum[TALL][2] = {};
     __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)matrix->table));
     const int *x = input;
@@ -56,9 +56,5 @@ INLINE void slim_tile(int height, const Matrix *matrix, const byte *data, const 
         }
     }
     EACH_ROW EACH_VECTOR SUM = sum[m][v];
-    for (; stray < end; stray++) {
-        const unsigned short *column = (const unsigned short *)input + stray->column / BLOCK * height * BLOCK + stray->column % BLOCK;
-        ROLLED for (int m = 0; m < height; m++)
-            sums[m * PANEL + stray->row] += AS(float, (unsigned)stray->value << 16) * AS(float, (unsigned)column[m * BLOCK] << 16);
-    }
+    add_strays(height, matrix, start, input, sums);
 }

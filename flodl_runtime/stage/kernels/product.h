@@ -41,21 +41,32 @@ static void encode(const Matrix *w, const float *x, long row, long count, byte *
 static void product(Member *me, const Matrix *w, const byte *input, long count, float *out, int add) {
     long panels = groups_of(w->rows, PANEL), blocks = groups_of(w->columns, BLOCK);
     long share = groups_of(panels, 4 * me->team->threads);
+    if (share > STREAMS) share -= share % STREAMS;
     // A band of the input stays in the second-level cache while the weights go by.
     long row_bytes = blocks * input_bytes(w->kind), band = MAX(72, (400 << 10) / row_bytes / TALL * TALL);
     band = groups_of(groups_of(count, groups_of(count, band)), TALL) * TALL;
-    float sums[TALL * PANEL] __attribute__((aligned(64)));
+    float sums[STREAMS * TALL * PANEL] __attribute__((aligned(64)));
+    const int copied = LANES == 8 && w->kind == BF16_SLIM && tile_height(count) == TALL;
+    Matrix copy;
+    const long most = count <= 2 * TALL && !copied ? STREAMS : 1; // with more rows, memory is not what takes the time
     SHARED(task, groups_of(panels, share))
     for (long start = 0; start < count; start += band)
-        for (long panel = task * share; panel < MIN(panels, (task + 1) * share); panel++)
+        for (long panel = task * share, stop = MIN(panels, panel + share); panel < stop; panel += most) {
+            const byte *data = w->data + panel * panel_bytes(w);
+#if LANES == 8
+            if (copied) copy = unslim(w, data, (byte *)me->own);
+#endif
             for (long top = start; top < MIN(count, start + band); top += TALL) {
-                tile(tile_height(count - top), w, w->data + panel * blocks * w->block_bytes, input + top * row_bytes, sums);
+                long height = tile_height(count - top), streams = MIN(most, stop - panel);
+                tile(height, streams, copied ? &copy : w, copied ? copy.data : data, input + top * row_bytes, sums);
+                if (copied) add_strays(height, w, data, input + top * row_bytes, sums);
                 for (long m = 0; m < MIN(TALL, count - top); m++)
-                    UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {
-                        float *place = out + ((top + m) * panels + panel) * PANEL + lane;
-                        floats result = AT(floats, sums + m * PANEL + lane) * w->scale;
-                        if (w->bias) result += AT(floats, w->bias + panel * PANEL + lane);
+                    for (long at = 0; at < streams * PANEL; at += LANES) {
+                        float *place = out + ((top + m) * panels + panel) * PANEL + at;
+                        floats result = AT(floats, sums + (at / PANEL * height + m) * PANEL + at % PANEL) * w->scale;
+                        if (w->bias) result += AT(floats, w->bias + panel * PANEL + at);
                         AT(floats, place) = add ? AT(floats, place) + result : result;
                     }
             }
+        }
 }

@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     Team *team;
     long passed; // the tasks of the phases before this one
+    float *own;  // scratch memory that no other thread uses
 } Member;
 
 static long next_task(Member *me, long tasks, int finished) {

@@ -1,26 +1,31 @@
-// The product of one panel of a matrix with a few rows of input.
+// The product of a panel of a matrix with a few rows of input.
 #pragma once
-#include "matrix.h"
+#include "slim.h"
 #if defined(__AVX512BF16__)
 #include "pairs.h"
 #endif
 
-// F32, F16 and BF16. Attention uses this too, so columns may be any number, and `step` bytes apart.
+// Columns from:to of F32, F16, BF16 or BF16_INTERLEAVED. Attention uses this too, so they may be any number, and `step` bytes apart.
 INLINE void plain_tile(int kind, int height, int width, int first, const Matrix *matrix, const byte *start,
-                       const float *x, float *sums) {
-    floats sum[TALL][WIDEST] = {};
-    const byte *data = start;
+                       unsigned from, unsigned to, const float *x, float *sums) {
+    floats sum[TALL][WIDEST];
+    EACH_ROW EACH_VECTOR sum[m][v] = SUM;
     const int *blocks = matrix->blocks;
     const long step = matrix->block_bytes / BLOCK;
-    for (int columns = matrix->columns; columns > 0; columns -= BLOCK, x += height * BLOCK) {
-        if (blocks) data = start + *blocks++ * matrix->stride;
-        ROLLED for (int k = 0; k < MIN(columns, BLOCK); k++, data += step) {
+    long ahead = matrix->ahead[first > 0] ?: height > 2 ? AHEAD : 0;
+    for (unsigned block = from / BLOCK, k = from % BLOCK; block * BLOCK < to; block++, k = 0) {
+        const byte *data = start + (blocks ? blocks[block] * matrix->stride : block * BLOCK * step) + k * step;
+        const float *input = x + block * height * BLOCK;
+        if (blocks && (block + 1) * BLOCK < to) ahead = (blocks[block + 1] - blocks[block]) * matrix->stride;
+        ROLLED for (const long stop = MIN(to - block * BLOCK, BLOCK); k < stop; k++, data += step) {
             floats w[WIDEST];
-            fetch(height, data, PANEL * (kind == F32 ? 4 : 2));
+            UNROLLED for (int line = 0; line < PANEL * (kind == F32 ? 4 : 2); line += 64)
+                if (height > 2 || ahead) __builtin_prefetch(data + ahead + line);
             EACH_VECTOR w[v] = kind == F32   ? AT(floats, data + ROW * 4)
                                : kind == F16 ? from_f16(data + ROW * 2)
-                                             : AS(floats, CONVERT(words, AT(shorts, data + ROW * 2)) << 16);
-            EACH_ROW EACH_VECTOR sum[m][v] = FMA(w[v], (floats)x[m * BLOCK + k], sum[m][v]);
+                               : kind == BF16 ? AS(floats, CONVERT(words, AT(shorts, data + ROW * 2)) << 16)
+                                              : from_interleaved(AT(words, data + (first + v / 2 * 2 * LANES) * 2), v);
+            EACH_ROW EACH_VECTOR sum[m][v] = FMA(w[v], (floats)(input + k)[m * BLOCK], sum[m][v]);
         }
     }
     EACH_ROW EACH_VECTOR SUM = sum[m][v];
@@ -32,11 +37,23 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     floats sum[TALL][WIDEST] = {};
     const int bits = matrix->bits, mantissa = matrix->mantissa;
     short wide[BLOCK * PANEL] __attribute__((aligned(64)));
-    if (kind == FP8) fp8_to_f16(width, first, data, mantissa, wide);
-    ROLLED for (int start = 0; start < BLOCK; start += kind == FP8 ? BLOCK : 4) {
+    // A low tile waits on its sums, and widens later columns meanwhile.
+    const int lead = LANES == 8 && height <= 2 ? 4 : BLOCK;
+    if (kind == FP8) _Pragma("clang loop unroll_count(4)") for (int k = 0; k < lead; k += 2) fp8_to_f16(width, first, data, k, mantissa, wide);
+    const int step = kind != FP8 ? 4 : lead < BLOCK ? 2 : BLOCK;
+    ROLLED for (int start = 0; start < BLOCK; start += step) {
         words codes[WIDEST];
         if (kind == PLANES) EACH_VECTOR codes[v] = from_planes(bits, data, start, ROW);
-        ROLLED for (int k = start; k < start + (kind == FP8 ? BLOCK : 4); k++) {
+        if (kind == FP8 && lead < BLOCK) {
+            if (start + lead < BLOCK) fp8_to_f16(width, first, data, start + lead, mantissa, wide);
+            fetch(TALL, data + start * PANEL, 2 * PANEL);
+            UNROLLED for (int k = 0; k < 2; k++) EACH_VECTOR {
+                floats w = from_f16((const byte *)(wide + (start + k) * PANEL + ROW));
+                EACH_ROW sum[m][v] = FMA(w, (floats)x[m * BLOCK + start + k], sum[m][v]);
+            }
+            continue;
+        }
+        ROLLED for (int k = start; k < start + step; k++) {
             floats w[WIDEST];
             fetch(TALL, data + k * PANEL, PANEL); // a block is read in a burst, which the CPU does not foresee
             if (kind == FP8) EACH_VECTOR w[v] = from_f16((const byte *)(wide + k * PANEL + ROW));
@@ -50,17 +67,24 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     }
 }
 
+#if LANES == 8
+#define PASSES _Pragma("clang loop unroll_count(4)")
+#else
+#define PASSES ROLLED
+#endif
+
 // One block of INT8, INT4, MXFP4 or NVFP4. E2M1's values, doubled, are small whole numbers.
 INLINE void byte_block(int kind, int height, int width, int first, const byte *data, const Bytes *x, float *sums) {
     const signed char doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     const int parts = kind == NVFP4 ? 2 : 1, code_bytes = PANEL * (kind == INT8 ? 32 : 16);
     quads table;
     UNROLLED for (int i = 0; i < 4 * LANES; i++) table[i] = doubled[i % 16] + FP4_OFFSET;
-    fetch(height, data, code_bytes + 64);
+    const int share = (code_bytes + 64) * width / WIDEST; // each part of the rows fetches its part of the block
+    fetch(height, data + first / (width * LANES) * share, share);
     ROLLED for (int part = 0; part < parts; part++) {
         ints sum[TALL][WIDEST];
         EACH_ROW EACH_VECTOR sum[m][v] = x[m].start[parts == 1 ? 2 : part];
-        ROLLED for (int pass = 0; pass < (kind == INT8 ? 8 : 4); pass++) {
+        PASSES for (int pass = 0; pass < (kind == INT8 ? 8 : 4); pass++) {
             UNROLLED for (int nibble = 0; nibble < (kind == INT4 || kind == MXFP4 ? 2 : 1); nibble++) {
                 int high = nibble + part;
                 quads w[WIDEST];
@@ -85,33 +109,43 @@ INLINE void byte_block(int kind, int height, int width, int first, const byte *d
     }
 }
 
-INLINE void tile_of(int kind, int height, const Matrix *w, const byte *data, const byte *x, float *sums) {
-    const int width = height <= 2 ? WIDEST : MAX(2, WIDEST / 2);
-    ROLLED for (int first = 0; first < PANEL; first += width * LANES) {
-        if (kind <= BF16) {
-            plain_tile(kind, height, width, first, w, data, (const float *)x, sums);
-            continue;
-        }
-        EACH_ROW EACH_VECTOR SUM = 0;
+INLINE void tile_of(int kind, int height, int panels, const Matrix *w, const byte *start, const byte *x, float *out) {
+    const int width = height <= 2 ? WIDEST : LANES == 8 && kind >= INT4 && height == TALL ? 1 : MAX(2, WIDEST / 2);
+    const long size = panel_bytes(w);
+    ROLLED for (int panel = 0; panel < panels; panel++)
+        UNROLLED for (int at = 0; at < height * PANEL; at += LANES) AT(floats, out + panel * height * PANEL + at) = 0;
 #if defined(__AVX512BF16__)
-        if (kind == BF16_SLIM) return slim_tile(height, w, data, (const int *)x, sums);
-        if (takes_pairs(kind)) return pair_tile(kind, height, w, data, (const int *)x, sums);
+    if (kind == BF16_SLIM) return slim_tile(height, w, start, (const int *)x, out);
+    if (takes_pairs(kind)) return pair_tile(kind, height, w, start, (const int *)x, out);
 #endif
-        ROLLED for (long block = 0; block * BLOCK < w->columns; block++) {
-            const byte *codes = data + block * w->block_bytes, *input = x + block * height * input_bytes(kind);
-            if (takes_bytes(kind))
-                byte_block(kind, height, width, first, codes, (const Bytes *)input, sums);
-            else
-                float_block(kind, height, width, first, w, codes, (const float *)input, sums);
+    // The columns of one panel that are read before the next panel has its turn: at most about 1 KB.
+    const unsigned columns = w->columns, turn = kind > BF16_SLIM ? BLOCK : panels == 1 ? columns : kind == F32 ? 8 : 16;
+    ROLLED for (unsigned from = 0; from < columns; from += turn) {
+        const byte *input = x + from / BLOCK * height * input_bytes(kind);
+        const unsigned to = MIN(from + turn, columns);
+        ROLLED for (int panel = 0; panel < panels; panel++) {
+            const byte *data = start + panel * size, *block = data + from / BLOCK * (long)w->block_bytes;
+            float *sums = out + panel * height * PANEL;
+            ROLLED for (int first = 0; first < PANEL; first += width * LANES) {
+                if (kind <= BF16_INTERLEAVED) plain_tile(kind, height, width, first, w, data, from, to, (const float *)x, sums);
+#if LANES == 8
+                else if (kind == BF16_SLIM) slim_columns(height, width, first, w, data, from, to, (const float *)x, sums);
+#endif
+                else if (takes_bytes(kind)) byte_block(kind, height, width, first, block, (const Bytes *)input, sums);
+                else float_block(kind, height, width, first, w, block, (const float *)input, sums);
+            }
         }
     }
+    if (kind == BF16_SLIM)
+        ROLLED for (int panel = 0; panel < panels; panel++) add_strays(height, w, start + panel * size, x, out + panel * height * PANEL);
 }
 
-// x is [block][height] blocks of input, and sums is [height][PANEL]. Each kind and height has code of its own.
-static void tile(int height, const Matrix *w, const byte *data, const void *x, float *sums) {
+// Up to STREAMS panels that follow each other. x is [block][height] blocks of input, and sums is
+// [panel][height][PANEL]. Each kind and height has code of its own.
+static void tile(int height, int panels, const Matrix *w, const byte *data, const void *x, float *sums) {
 #define CASE(kind, rows)                                                                                             \
     case kind * 16 + rows:                                                                                           \
-        return tile_of(kind, rows, w, data, x, sums);
+        return tile_of(kind, rows, STREAMS > 1 ? panels : 1, w, data, x, sums);
 #if TALL > 8
 #define CASES(kind) CASE(kind, 1) CASE(kind, 2) CASE(kind, 4) CASE(kind, 8) CASE(kind, TALL)
 #else
@@ -121,6 +155,8 @@ static void tile(int height, const Matrix *w, const byte *data, const void *x, f
         CASES(F32) CASES(F16) CASES(BF16) CASES(PLANES) CASES(INT8) CASES(INT4) CASES(MXFP4) CASES(NVFP4)
 #if defined(__AVX512BF16__)
         CASES(BF16_PAIRS) CASES(BF16_SLIM) CASES(FP8_PAIRS)
+#elif LANES == 8
+        CASE(BF16_SLIM, 1) CASE(BF16_SLIM, 2) CASE(BF16_SLIM, 4) CASES(BF16_INTERLEAVED) CASES(FP8)
 #else
         CASES(FP8)
 #endif

@@ -4,15 +4,18 @@
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define LANES 16
-#define TALL 12 // the most rows of input in one tile: its sums must fit the registers
+#define TALL 12   // the most rows of input in one tile: its sums must fit the registers
+#define STREAMS 1 // panels read at once. Zen 4 reads one fastest, and Zen 3 reads four a quarter faster than one
 #elif defined(__AVX2__)
 #include <immintrin.h>
 #define LANES 8
 #define TALL 6
+#define STREAMS 4
 #else
 #include <arm_neon.h>
 #define LANES 4
 #define TALL 6
+#define STREAMS 1
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
