@@ -48,7 +48,8 @@ static void product(Member *me, const Matrix *w, const byte *input, long count, 
     float sums[STREAMS * TALL * PANEL] __attribute__((aligned(64)));
     const int copied = LANES == 8 && w->kind == BF16_SLIM && tile_height(count) == TALL;
     Matrix copy;
-    const long most = count <= 2 * TALL && !copied ? STREAMS : 1; // with more rows, memory is not what takes the time
+    const int waits = count <= 2 * TALL && !copied && w->kind != FP8 && w->kind != PLANES; // for memory, not arithmetic
+    const long most = waits ? STREAMS : 1;
     SHARED(task, groups_of(panels, share))
     for (long start = 0; start < count; start += band)
         for (long panel = task * share, stop = MIN(panels, panel + share); panel < stop; panel += most) {

@@ -37,23 +37,11 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     floats sum[TALL][WIDEST] = {};
     const int bits = matrix->bits, mantissa = matrix->mantissa;
     short wide[BLOCK * PANEL] __attribute__((aligned(64)));
-    // A low tile waits on its sums, and widens later columns meanwhile.
-    const int lead = LANES == 8 && height <= 2 ? 4 : BLOCK;
-    if (kind == FP8) _Pragma("clang loop unroll_count(4)") for (int k = 0; k < lead; k += 2) fp8_to_f16(width, first, data, k, mantissa, wide);
-    const int step = kind != FP8 ? 4 : lead < BLOCK ? 2 : BLOCK;
-    ROLLED for (int start = 0; start < BLOCK; start += step) {
+    if (kind == FP8) _Pragma("clang loop unroll_count(4)") for (int k = 0; k < BLOCK; k += 2) fp8_to_f16(width, first, data, k, mantissa, wide);
+    ROLLED for (int start = 0; start < BLOCK; start += kind == FP8 ? BLOCK : 4) {
         words codes[WIDEST];
         if (kind == PLANES) EACH_VECTOR codes[v] = from_planes(bits, data, start, ROW);
-        if (kind == FP8 && lead < BLOCK) {
-            if (start + lead < BLOCK) fp8_to_f16(width, first, data, start + lead, mantissa, wide);
-            fetch(TALL, data + start * PANEL, 2 * PANEL);
-            UNROLLED for (int k = 0; k < 2; k++) EACH_VECTOR {
-                floats w = from_f16((const byte *)(wide + (start + k) * PANEL + ROW));
-                EACH_ROW sum[m][v] = FMA(w, (floats)x[m * BLOCK + start + k], sum[m][v]);
-            }
-            continue;
-        }
-        ROLLED for (int k = start; k < start + step; k++) {
+        ROLLED for (int k = start; k < start + (kind == FP8 ? BLOCK : 4); k++) {
             floats w[WIDEST];
             fetch(TALL, data + k * PANEL, PANEL); // a block is read in a burst, which the CPU does not foresee
             if (kind == FP8) EACH_VECTOR w[v] = from_f16((const byte *)(wide + k * PANEL + ROW));
@@ -64,6 +52,30 @@ INLINE void float_block(int kind, int height, int width, int first, const Matrix
     EACH_VECTOR {
         floats scale = matrix->scaled ? from_e8m0(data + PANEL * 4 * matrix->bits + ROW) : (floats)1;
         EACH_ROW SUM = FMA(sum[m][v], scale, SUM);
+    }
+}
+
+// A whole panel of FP8, with the same sums. A low tile waits for each sum's last addition, and this one widens the
+// next block meanwhile.
+INLINE void low_fp8_tile(int height, const Matrix *matrix, const byte *data, const float *x, float *sums) {
+    const int width = WIDEST, first = 0, mantissa = matrix->mantissa, scaled = matrix->scaled;
+    const long size = matrix->block_bytes;
+    short wide[2][BLOCK * PANEL] __attribute__((aligned(64)));
+    long left = groups_of(matrix->columns, BLOCK);
+    ROLLED for (int k = 0; k < BLOCK; k += 2) fp8_to_f16(width, first, data, k, mantissa, wide[left & 1]);
+    ROLLED for (; left; left--, data += size, x += height * BLOCK) {
+        floats sum[TALL][WIDEST] = {};
+        const byte *next = left > 1 ? data + size : data;
+        ROLLED for (int pair = 0; pair < BLOCK; pair += 2) {
+            __builtin_prefetch(next + pair * PANEL + 2 * AHEAD);
+            UNROLLED for (int k = 0; k < 2; k++) EACH_VECTOR {
+                floats w = from_f16((const byte *)(wide[left & 1] + (pair + k) * PANEL + ROW));
+                EACH_ROW sum[m][v] = FMA(w, (floats)x[m * BLOCK + pair + k], sum[m][v]);
+            }
+            fp8_to_f16(width, first, next, pair, mantissa, wide[~left & 1]);
+        }
+        if (scaled) EACH_VECTOR EACH_ROW SUM = FMA(sum[m][v], from_e8m0(data + BLOCK * PANEL + ROW), SUM);
+        else EACH_VECTOR EACH_ROW SUM += sum[m][v];
     }
 }
 
@@ -118,6 +130,7 @@ INLINE void tile_of(int kind, int height, int panels, const Matrix *w, const byt
     if (kind == BF16_SLIM) return slim_tile(height, w, start, (const int *)x, out);
     if (takes_pairs(kind)) return pair_tile(kind, height, w, start, (const int *)x, out);
 #endif
+    if (LANES == 8 && kind == FP8 && height <= 2) return low_fp8_tile(height, w, start, (const float *)x, out);
     // The columns of one panel that are read before the next panel has its turn: at most about 1 KB.
     const unsigned columns = w->columns, turn = kind > BF16_SLIM ? BLOCK : panels == 1 ? columns : kind == F32 ? 8 : 16;
     ROLLED for (unsigned from = 0; from < columns; from += turn) {
@@ -140,8 +153,8 @@ INLINE void tile_of(int kind, int height, int panels, const Matrix *w, const byt
         ROLLED for (int panel = 0; panel < panels; panel++) add_strays(height, w, start + panel * size, x, out + panel * height * PANEL);
 }
 
-// Up to STREAMS panels that follow each other. x is [block][height] blocks of input, and sums is
-// [panel][height][PANEL]. Each kind and height has code of its own.
+// Up to STREAMS panels that follow each other, but of FP8 only one. x is [block][height] blocks of input, and
+// sums is [panel][height][PANEL]. Each kind and height has code of its own.
 static void tile(int height, int panels, const Matrix *w, const byte *data, const void *x, float *sums) {
 #define CASE(kind, rows)                                                                                             \
     case kind * 16 + rows:                                                                                           \
