@@ -1,12 +1,14 @@
 """llama.cpp with two RPC servers, driven through the bindings that come in its source package.
 
 It is called in this process, so it pays for no HTTP, no tokenizer and no text, all of which ours does.
+Requests go in one batch, and a prefix that they share is computed once and copied to each.
 """
 
 import contextlib
 import ctypes
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -19,6 +21,8 @@ import numpy as np
 
 from tests.runtime.rig import free_ports, until
 
+from .delay import Delay
+
 VERSION = "0.3.38"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flodl-benchmarks")
 PACKAGE = CACHE / f"llama_cpp_python-{VERSION}"
@@ -29,7 +33,7 @@ OPTIONS = {
     "LLAMA_OPENSSL": "OFF",
     "CMAKE_BUILD_TYPE": "Release",
 }
-_NO_DEVICES = ctypes.c_void_p()
+BATCH = 1024
 
 
 def run(*command: object) -> None:
@@ -51,8 +55,10 @@ def build() -> None:
 
 
 class Peer:
-    def __init__(self, model: Path) -> None:
-        self._folder = model
+    """It has three servers: two near, and a far one whose bytes take `delay` seconds each way."""
+
+    def __init__(self, model: Path, delay: float) -> None:
+        self._folder, self._delay, self._devices = model, delay, []
         os.environ["LLAMA_CPP_LIB_PATH"] = str(BIN)
         # The package's own __init__ wants libraries that the bindings do not.
         package = sys.modules["llama_cpp"] = type(sys)("llama_cpp")
@@ -66,18 +72,23 @@ class Peer:
 
     def __enter__(self) -> "Peer":
         rpc, ggml = ctypes.CDLL(BIN / "libggml-rpc.so"), ctypes.CDLL(BIN / "libggml.so")
-        rpc.ggml_backend_rpc_add_server.restype = ctypes.c_void_p
+        rpc.ggml_backend_rpc_add_server.restype = ggml.ggml_backend_reg_dev_get.restype = ctypes.c_void_p
         env = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages, as ours has
-        for port in free_ports(2):
+        ports = free_ports(3)
+        for port in ports:
             command = [BIN / "ggml-rpc-server", "--threads", "1", "--host", "127.0.0.1", "--port", str(port)]
             quiet = subprocess.DEVNULL
             self._servers.append(subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet))
             until(lambda port=port: _listens(port))
-            server = rpc.ggml_backend_rpc_add_server(f"127.0.0.1:{port}".encode())
-            ggml.ggml_backend_register(ctypes.c_void_p(server))
+        self._link = Delay(ports[2], 0, 0)
+        for port in (*ports[:2], self._link.port):
+            server = ctypes.c_void_p(rpc.ggml_backend_rpc_add_server(f"127.0.0.1:{port}".encode()))
+            ggml.ggml_backend_register(server)
+            self._devices.append(ggml.ggml_backend_reg_dev_get(server, ctypes.c_size_t(0)))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._link.close()
         for server in self._servers:
             server.kill()
             server.wait()
@@ -100,16 +111,19 @@ class Peer:
         return partial.rename(file)
 
     @contextlib.contextmanager
-    def model(self, kind: str, split: list[float]) -> Iterator[Any]:
+    def model(self, kind: str, split: list[float], far: bool = False) -> Iterator[Any]:
         """Every layer and the head on the servers; with no split, in this process."""
         how = self.api.llama_model_default_params()
         how.n_gpu_layers = 999 if split else 0
-        how.devices = None if split else ctypes.addressof(_NO_DEVICES)
+        devices = (ctypes.c_void_p * 3)(*[self._devices[0], self._devices[1 + far]][: len(split)])
+        how.devices = ctypes.addressof(devices)
         how.tensor_split = (ctypes.c_float * self.api.llama_max_devices())(*split)
         model = self.api.llama_model_load_from_file(bytes(self.gguf(kind)), how)
+        self._link.there = self._link.back = self._delay * far  # loading would only take longer
         try:
             yield model
         finally:
+            self._link.there = self._link.back = 0
             self.api.llama_model_free(model)
 
 
@@ -117,13 +131,13 @@ class Context:
     def __init__(self, peer: Peer, model: Any, requests: int, **settings: int) -> None:
         self._api = api = peer.api
         how = api.llama_context_default_params()
-        how.n_ctx, how.n_batch, how.n_seq_max = 1024 * requests, 1024, requests
+        how.n_ctx, how.n_batch, how.n_seq_max = 1024 * requests, BATCH, requests
         how.n_threads = how.n_threads_batch = 1
         for name, value in settings.items():
             assert hasattr(how, name)
             setattr(how, name, value)
         self._context = api.llama_init_from_model(model, how)
-        self._batch = api.llama_batch_init(1024, 0, 1)
+        self._batch = api.llama_batch_init(BATCH, 0, 1)
         self._vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
     def close(self) -> None:
@@ -132,13 +146,28 @@ class Context:
 
     def seconds(self, prompts: list[list[int]], count: int) -> float:
         """To continue prompts of one length by `count` greedy tokens each."""
+        return sum(self._steps(prompts, count))
+
+    def estimate(self, prompts: list[list[int]], count: int) -> float:
+        """What `seconds` would give, from its first steps."""
+        first, *others = self._steps(prompts, min(count, 4 if len(prompts) > 1 else 10))
+        return first + (count - 1) * statistics.median(others or [0])
+
+    def _steps(self, prompts: list[list[int]], count: int) -> Iterator[float]:
         self._clear()
-        began, position = time.perf_counter(), 0
+        began = time.perf_counter()
+        position = next((at for at, one in enumerate(zip(*prompts, strict=True)) if len(set(one)) > 1), 0)
+        if position:
+            self._feed([prompts[0][:position]], 0, every=False)
+            for request in range(1, len(prompts)):
+                self._api.llama_memory_seq_cp(self._api.llama_get_memory(self._context), 0, request, -1, -1)
+            prompts = [prompt[position:] for prompt in prompts]
         for _ in range(count):
             logits = self._feed(prompts, position, every=False)
             position += len(prompts[0])
             prompts = [[int(row.argmax())] for row in logits]
-        return time.perf_counter() - began
+            yield (now := time.perf_counter()) - began
+            began = now
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         self._clear()
