@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, NoReturn, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from ..base.download import peek
 from ..base.files import remove, write_atomically
@@ -191,7 +191,9 @@ class _Driver:
                 {repository.key_file: self._wish.key or self._fetch_key(), **repository.source_files()}
             )
             offers = repository.offers()
-            version, packages = choose(recipe, offers, self._installed) or self._unavailable(offers)
+            if (chosen := choose(recipe, offers, self._installed)) is None:
+                raise self._unavailable(offers)
+            version, packages = chosen
             repository.prepare(self._kernel)
             wanted = {name: packages[name] for name in recipe.pinned}
             replaces = self._is_loaded and wanted != before and not self._baking
@@ -232,7 +234,7 @@ class _Driver:
             errors="replace"
         )
 
-    def _unavailable(self, offers: Mapping[str, Sequence[str]]) -> NoReturn:
+    def _unavailable(self, offers: Mapping[str, Sequence[str]]) -> Refusal:
         recipe = self._recipe
         known = sorted(
             {upstream(one) for one in offers.get(recipe.pinned[0], ())}, key=version_key, reverse=True
@@ -241,7 +243,7 @@ class _Driver:
         fix = (
             f"Set deploy.drivers.{recipe.vendor}.version. It has {listed(known) or 'no'} {recipe.pinned[0]}."
         )
-        raise refuse("package-unavailable", cause, fix)
+        return refuse("package-unavailable", cause, fix)
 
     def _build(self) -> None:
         """Installing builds it too, but only for the kernels whose headers were there."""

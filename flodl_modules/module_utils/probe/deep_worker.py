@@ -170,7 +170,7 @@ def serve(device: str, *numbers: str) -> None:
 
 def try_devices() -> int:
     gpus, wrong = importlib.import_module("torch").cuda.device_count(), False
-    os.environ.update(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
     for device in [f"cuda:{index}" for index in range(gpus)] or ["cpu"]:
         listener = socket.create_server(("127.0.0.1", 0))
         store = list(listener.getsockname())
