@@ -48,6 +48,33 @@ class Run:
 
 
 @dataclass(frozen=True)
+class DraftOrder:
+    """Asks the last stage's draft model for guesses at what follows the tokens that a step of one run gives.
+
+    `tokens` are the request's from `position` on, and then the draft that the step verifies. `sampling` goes
+    from the position after the step's first new token. With a `count` of 0 the model only reads the tokens.
+    """
+
+    position: int
+    tokens: list[int]
+    count: int
+    sampling: list[Sampling]
+
+    @classmethod
+    def from_json(cls, data: Message) -> DraftOrder:
+        return cls(**{**data, "sampling": [Sampling(**how) for how in data["sampling"]]})
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """A draft model's answer. It has `read` so many of the request's tokens, and `tokens` follow those."""
+
+    tokens: list[int]
+    read: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Step:
     """A batch of runs, each in a slot of its own. No run writes to a block that another one reads."""
 
@@ -55,6 +82,7 @@ class Step:
     runs: list[Run]
     tokens: list[int] | None  # of all runs in order, for the first stage
     copies: list[list[int]]  # a source block and a target, each copied in order before the runs
+    order: DraftOrder | None = None  # for the last stage
 
     @property
     def count(self) -> int:
@@ -73,7 +101,8 @@ class Step:
             )
             for run in self.runs
         ]
-        return {"id": self.id, "runs": runs, "tokens": self.tokens if first else None, "copies": self.copies}
+        step = {"id": self.id, "runs": runs, "tokens": self.tokens if first else None, "copies": self.copies}
+        return {**step, "order": self.order} if last and self.order else step
 
     @classmethod
     def from_json(cls, data: Message) -> Step:
@@ -81,7 +110,8 @@ class Step:
             Run(slot, position, count, [Sampling(*how) for how in sampling], first_block, blocks)
             for slot, position, count, sampling, first_block, blocks in data["runs"]
         ]
-        return cls(data["id"], runs, data["tokens"], data["copies"])
+        order = DraftOrder.from_json(data["order"]) if "order" in data else None
+        return cls(data["id"], runs, data["tokens"], data["copies"], order)
 
 
 @dataclass(frozen=True)

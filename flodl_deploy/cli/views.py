@@ -134,6 +134,11 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
             f"KV cache: {used} of {size} tokens in use, {cached} kept as prefixes; "
             f"preemptions: {cache['preemptions']}; drafted tokens accepted: {drafts}"
         )
+    if draft := state.get("draft_model"):
+        place = "is on {addr}; its tokens accepted: {accepted} of {drafted}"
+        print(
+            ("Draft model: {name} " + (place if draft["addr"] else "is not in use: {reason}")).format(**draft)
+        )
     print_table([_HEADING, *map(_row, state["stages"])])
     _print_gpu_faults(state)
     if not state["as_planned"]:

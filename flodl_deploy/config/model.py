@@ -68,6 +68,7 @@ class Pipeline:
     max_requests: int = 64
     heartbeat_timeout: float = 5.0
     speculation: bool = True
+    draft_model: str | None = None  # named as `model` is
     serve_weights: bool = False  # the controller's host keeps the whole model, for any node to fetch
     retired: tuple[str, ...] = ()  # the nodes that `drain` has made draining, by addr
     reserve_ram_gb: float = 0.5

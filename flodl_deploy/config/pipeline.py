@@ -82,6 +82,9 @@ def check_pipeline(doc: Document) -> None:
     if doc.get("pipeline", "serve_weights") is False and doc.get(*DIALS_IN):
         cause = "With discovery, nodes that dial in get their weights from the controller."
         doc.flag(("pipeline", "serve_weights"), "conflict", cause, "Remove it, or set it to true.")
+    if doc.get("pipeline", "draft_model") and doc.get("pipeline", "speculation") is False:
+        cause = "With speculation: false, nothing is drafted, so the draft model would not be used."
+        doc.flag(("pipeline", "draft_model"), "conflict", cause, "Remove one of the two.")
     _check_roles(doc, nodes)
     check_layers(doc, nodes)
     _check_objective(doc)
@@ -158,7 +161,8 @@ def build_pipeline(doc: Document, host_of: Mapping[Keys, str]) -> Pipeline:
     nodes += [discovered_node(doc, found, host_of[found.at]) for found in candidates(doc)]
     spelt = {_identity(node.addr): node.addr for node in nodes}
     return Pipeline(
-        model=_model(doc),
+        model=_model(doc, "model"),
+        draft_model=_model(doc, "draft_model") if block.get("draft_model") else None,
         nodes=tuple(
             replace(node, standby_for=node.standby_for and spelt[_identity(node.standby_for)])
             for node in nodes
@@ -193,8 +197,8 @@ def outline_pipeline(
     return Pipeline("", tuple(nodes))
 
 
-def _model(doc: Document) -> str:
-    name, folder = doc.get("pipeline", "model"), str(doc.path("pipeline", "model"))
+def _model(doc: Document, key: str) -> str:
+    name, folder = doc.get("pipeline", key), str(doc.path("pipeline", key))
     return name if _HUB_NAME.fullmatch(name) and not os.path.isdir(folder) else folder
 
 

@@ -49,6 +49,7 @@ class Assignment:
         surveys: Surveys,
         records: Collection[PlacementRecord],
         left_out: Mapping[str, Finding],
+        draft: Architecture | None = None,
     ) -> Assignment:
         """Keep the first of the deployed `records` that still holds, or else place the layers anew."""
         assert cluster.pipeline and cluster.controller
@@ -69,11 +70,11 @@ class Assignment:
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
         machines = machines_of(nodes, reports, surveys, held)
         pipeline = replace(cluster.pipeline, nodes=nodes)
-        placement = Placement(pipeline, architecture, machines, cluster.controller.host)
+        placement = Placement(pipeline, architecture, machines, cluster.controller.host, draft)
         if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
             return cls(placement, Layout([], {}), False, left_out)
         unmoved = machines_of(nodes, reports, surveys, held, keep_cards=True)
-        deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host)
+        deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host, draft)
         for record in records:
             if layout := _kept_layout(deployed, record, running):
                 return cls(deployed, layout, True, left_out)
@@ -198,7 +199,8 @@ def _inputs_digest(placement: Placement, max_requests: int | None = None) -> str
     load = replace(placement.capacity.load, max_requests=max_requests or pipeline.max_requests)
     nodes = [[getattr(node, key) for key in PLACED_BY] for node in pipeline.nodes]
     aim = [pipeline.aim, pipeline.needs_speeds and pipeline.hop_secs, pipeline.precision_ladder]
-    return digest([repr(asdict(load)), nodes, aim, pipeline.reserve_ram_gb])
+    sizes = {key: value for key, value in asdict(load).items() if key != "draft" or value}
+    return digest([repr(sizes), nodes, aim, pipeline.reserve_ram_gb])
 
 
 def _addrs_with_role(placement: Placement, role: str) -> list[str]:

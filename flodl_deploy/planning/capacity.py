@@ -10,7 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.memory import Footprint, divide_layers, stage_footprint
+from flodl_modules.module_utils.model.memory import (
+    TUNED_GPUS,
+    Footprint,
+    divide_layers,
+    draft_bytes,
+    stage_footprint,
+)
 
 from ..config import Node
 from .machines import Gpu, Machine, gpu_name
@@ -88,6 +94,7 @@ class Load:
     context: int
     max_requests: int
     kv_bytes_per_layer_token: int | None = None
+    draft: Architecture | None = None
 
     def footprint(
         self,
@@ -111,6 +118,7 @@ class Load:
             gpu_layers=on_cards,
             gpu_build=build,
             kv_bytes_per_layer_token=self.kv_bytes_per_layer_token,
+            draft=self.draft,
         )
 
 
@@ -177,6 +185,9 @@ class Capacity:
         gpus, border = self.cards_of(node), stop if gpu_layers is None else start + gpu_layers
         rooms, names = [gpu["free"] for gpu in gpus] or [0], list(map(gpu_name, gpus)) or [""]
         load = self.load
+        if load.draft and border == self.layers:
+            tuned = node.devices[0] in TUNED_GPUS
+            rooms[-1] -= draft_bytes(load.draft, node.number_format, load.context, tuned)
         counts = divide_layers(load.architecture, start, border, rooms, node.number_format, load.context)
         cards = tuple(Card(name, count, 0) for name, count in zip(names, counts, strict=True))
         return self.sized(replace(stage, cards=cards))

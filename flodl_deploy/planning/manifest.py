@@ -40,6 +40,7 @@ class Blueprint:
     placement: PlacementRecord | None  # None for an image, which has no stages
     token: str  # its fingerprint
     api_key_check: str | None = None
+    draft: Model | None = None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -64,7 +65,7 @@ class Blueprint:
     @cached_property
     def shared(self) -> Manifest:
         """A manifest with only the part on which every host must agree, or the pipeline cannot form."""
-        return {
+        shared: Manifest = {
             "format": FORMAT,
             "cluster": self.cluster.name,
             "app": app_digest(SERVICES),
@@ -84,6 +85,14 @@ class Blueprint:
             "nodes": {},
             "services": {},
         }
+        if draft := self.draft:
+            shared["draft"] = {
+                "name": draft.name,
+                "revision": None,
+                "commit": draft.commit,
+                "signature": draft.signature,
+            }
+        return shared
 
     def manifest(self, host: Host, machine: Machine, survey: Survey) -> Manifest:
         assert self.placement
@@ -119,6 +128,10 @@ class Blueprint:
         signature = digest([self.model.signature, self.model.config])
         return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
 
+    def _draft_on(self, stage: Stage) -> Model | None:
+        """The draft model, for the last stage and its standbys."""
+        return self.draft if stage.layers[1] == self.model.architecture.layers else None
+
     def _controller(self, host: Host) -> Service:
         seeds = [stage.node.rng_seed for stage in self.stages if not stage.covers]
         rules = self.cluster.admission
@@ -131,6 +144,7 @@ class Blueprint:
             "model": {**self._identity(), "commit": self.model.commit},
             "api_key_check": self.api_key_check,
             "speculation": self.pipeline.speculation,
+            **_draft_settings(self.draft),
             "seed": seeds[-1] if seeds else self.pipeline.rng_seed,
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
@@ -152,6 +166,7 @@ class Blueprint:
             "trusted_network": self.cluster.trusted_network,
             "controller": self.shared["controller"],
             "model": {**self._identity(), "config": self.model.config},
+            **_draft_settings(self._draft_on(stage)),
             "layers": list(stage.layers),
             "precision": node.precision,
             "device": node.devices[0],
@@ -175,6 +190,7 @@ class Blueprint:
         """The controller's copy, as wide as the checkpoint, since each node packs for itself."""
         port = self.controller.port
         ckpt_dir, units = survey["nodes"][str(port)]["ckpt_dir"], list(self.model.units)
+        units += self.draft.units if self.draft else ()
         return {"ckpt_dir": ckpt_dir, "port": port, "precision": "f32", "units": units, "checkpoint": {}}
 
     def _weights(self, stage: Stage, survey: Survey) -> NodeWeights:
@@ -202,14 +218,23 @@ class Blueprint:
             )
             fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
             raise refuse("other-checkpoint", cause, fix, permanent=True)
-        stems = [file_stem(unit, self.model.units[unit], node.number_format) for unit in units]
+        stems = [file_stem(unit, self.model.units[unit], node.number_format) for unit in units if not whole]
+        if draft := self._draft_on(stage):
+            stems += [file_stem(unit, tensors, node.number_format) for unit, tensors in draft.units.items()]
         return {
             "ckpt_dir": node.ckpt_dir,
             "port": node.port,
             "precision": node.precision,
-            "units": [] if whole else stems,
+            "units": stems,
             "checkpoint": {name: files[name].sha256 for name in sorted(theirs) if whole},
         }
+
+
+def _draft_settings(draft: Model | None) -> dict[str, Any]:
+    if not draft:
+        return {}
+    tied = draft.architecture.tied
+    return {"draft": {"name": draft.name, "prefix": draft.prefix, "tied": tied, "config": draft.config}}
 
 
 def keyed(manifest: Manifest, service: str, spec: Service) -> Service:

@@ -35,6 +35,10 @@ class Layout:
     unused: Mapping[str, str]  # by addr, why a node has no layers; it is stored, so it quotes no measurement
 
 
+def context_of(pipeline: Pipeline, architecture: Architecture) -> int:
+    return pipeline.context or min(DEFAULT_CONTEXT, architecture.max_positions)
+
+
 class Placement:
     """Places a pipeline's layers on these machines. `controller` is the name of the controller's host."""
 
@@ -44,13 +48,16 @@ class Placement:
         architecture: Architecture,
         machines: Mapping[str, Machine],
         controller: str | None = None,
+        draft: Architecture | None = None,
     ) -> None:
         self.pipeline, self.architecture = pipeline, architecture
-        self.context = pipeline.context or min(DEFAULT_CONTEXT, architecture.max_positions)
+        self.context = context_of(pipeline, architecture)
         if self.context > architecture.max_positions:
             cause = f"The context is {self.context} tokens, and the model takes {architecture.max_positions}."
             raise refuse("context-too-long", cause, "Lower placement.objective.context.", permanent=True)
-        load = Load(architecture, self.context, pipeline.max_requests, pipeline.kv_bytes_per_layer_token)
+        load = Load(
+            architecture, self.context, pipeline.max_requests, pipeline.kv_bytes_per_layer_token, draft
+        )
         self.capacity = Capacity(load, machines, pipeline.reserve_ram_gb * 1e9, controller)
         self.nodes = [self._with_device(node) for node in pipeline.nodes]
 

@@ -18,8 +18,10 @@ from ..supply.models.source import Source
 from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
 from .assignment import Assignment, deployed_manifests, record_of, skipped_outside_limit
+from .draft import check_draft
 from .machines import Machine, machines_of
 from .manifest import Blueprint
+from .placement import context_of
 from .records import HostPlan, Plan
 from .skipping import skipping
 from .work import Work, schedule
@@ -41,11 +43,15 @@ class Planner:
         commit, small_files = self._deployed_model()
         source = Source.open(self.cluster, self.say, commit, scratch=self.scratch, deployed=small_files)
         model = source.model
-        assignment = self._assignment(model.architecture)
+        drafts = Source.open_draft(self.cluster, self.say, self._deployed_draft(), scratch=self.scratch)
+        draft = drafts.model if drafts else None
+        if draft:
+            check_draft(model, draft, context_of(self.cluster.pipeline, model.architecture))
+        assignment = self._assignment(model.architecture, draft.architecture if draft else None)
         placement, layout = assignment.placement, assignment.layout
         machines, record = placement.capacity.machines, record_of(placement, layout)
         blueprint = Blueprint(
-            self.cluster, model, layout.stages, placement.context, record, token, api_key_check
+            self.cluster, model, layout.stages, placement.context, record, token, api_key_check, draft
         )
         works = {}
         for host in self.cluster.hosts:
@@ -61,8 +67,12 @@ class Planner:
                     return replace(self, left_out=left_out).plan(token, api_key_check)
         self._check(blueprint, works)
         units = {unit for work in works.values() for names in work.missing_units().values() for unit in names}
+        reserved = self._control_bytes(works)
+        if drafts:  # it is small, so it is never streamed
+            reserved += drafts.require_room(drafts.model.own(units), reserved=reserved)
         return {
             "model": {"name": model.name, "commit": model.commit, "layers": model.architecture.layers},
+            "draft_model": {"name": draft.name, "commit": draft.commit} if draft else None,
             **assignment.to_json(),
             "units": sorted(units),
             "checking": {
@@ -70,7 +80,7 @@ class Planner:
                 for name, work in works.items()
                 if (checks := work.checks(starts=self.cluster.until != "ready"))
             },
-            "slots": source.slots_for(units, reserved=self._control_bytes(works)),
+            "slots": source.slots_for(model.own(units), reserved=reserved),
             **schedule(works, {name: self.surveys[name] for name in self.playing}),
             "retired": list(self.cluster.pipeline.retired),
             "keeps_controller": not any(work.restarts(CONTROLLER) for work in works.values()),
@@ -102,7 +112,15 @@ class Planner:
                 return manifest["model"]["commit"], manifest["model_files"]
         return None, {}
 
-    def _assignment(self, architecture: Architecture) -> Assignment:
+    def _deployed_draft(self) -> str | None:
+        """The same for the draft model's commit."""
+        assert self.cluster.pipeline
+        drafts = (one["draft"] for one in deployed_manifests(self.cluster, self.surveys) if "draft" in one)
+        return next(
+            (one["commit"] for one in drafts if one["name"] == self.cluster.pipeline.draft_model), None
+        )
+
+    def _assignment(self, architecture: Architecture, draft: Architecture | None) -> Assignment:
         records = [
             manifest["placement"]
             for manifest in deployed_manifests(self.cluster, self.surveys)
@@ -113,11 +131,12 @@ class Planner:
             **self.left_out,
             **skipped_outside_limit(self.cluster, self.reports, outside, next(iter(records), None)),
         }
-        return Assignment.of(self.cluster, architecture, self.reports, self.surveys, records, left_out)
+        return Assignment.of(self.cluster, architecture, self.reports, self.surveys, records, left_out, draft)
 
     def _work(self, blueprint: Blueprint, host: Host, machine: Machine) -> Work:
         survey, needs = self.surveys[host.name], blueprint.needs(host.name, machine)
-        work = Work(host.name, blueprint.manifest(host, machine, survey), survey, needs, blueprint.model)
+        manifest = blueprint.manifest(host, machine, survey)
+        work = Work(host.name, manifest, survey, needs, blueprint.model, blueprint.draft)
         if work.builds:
             Target.of_host(host.name, self.reports[host.name]["system"] or {})
         if host.optional and (obstacles := list(work.obstacles())):
@@ -150,7 +169,9 @@ def _limit_conflicts(host: str, deployed: Manifest, shared: Manifest) -> list[Fi
             Finding("wrong-token", cause, "Use the cluster's token, or change it everywhere: drop --limit.")
         ]
     differing = [
-        key for key in ("app", "controller", "model", "layers") if deployed.get(key) != shared.get(key)
+        key
+        for key in ("app", "controller", "model", "draft", "layers")
+        if deployed.get(key) != shared.get(key)
     ]
     cause = f"{host} is outside --limit, and this run changes what it must agree on: {', '.join(differing)}."
     return [Finding("limit-splits-cluster", cause, "Run without --limit.")] if differing else []

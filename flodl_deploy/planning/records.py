@@ -45,6 +45,7 @@ class Plan(TypedDict, total=False):
     advice: list[dict[str, Any]]  # the warnings, under a key that Ansible leaves alone
     # A pipeline's:
     model: dict[str, Any]
+    draft_model: dict[str, Any] | None
     policy: str
     optimize: str
     aim: str

@@ -104,7 +104,7 @@ def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Ite
     """Each change of one setting that is found to make the model fit."""
     load = capacity.load
 
-    def fits_with(**changes: int) -> bool:
+    def fits_with(**changes: int | None) -> bool:
         changed = replace(load, **changes)  # type: ignore[arg-type]
         return fits(Capacity(changed, capacity.machines, capacity.reserve, capacity.controller), lineup)
 
@@ -119,6 +119,8 @@ def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Ite
     if counts and fits_with(max_requests=1):
         over = bisect.bisect_left(counts, True, lo=1, key=lambda count: not fits_with(max_requests=count))
         yield f"lower max_requests from {load.max_requests} to {counts[over - 1]}"
+    if load.draft and fits_with(draft=None):
+        yield "remove draft_model"
     reserve = (capacity.reserve - limits[0].excess) // GRAIN * GRAIN
     if reserve >= 0 and fits(Capacity(load, capacity.machines, reserve, capacity.controller), lineup):
         yield f"lower reserve_ram_gb from {capacity.reserve / 1e9:g} to {reserve / 1e9:g}"

@@ -39,6 +39,7 @@ class Work:
     survey: Survey
     needs: Needs | None = None  # a training host has neither environment nor model
     model: Model | None = None
+    draft: Model | None = None
 
     @property
     def release(self) -> str:
@@ -78,10 +79,10 @@ class Work:
 
     def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
         """The disk space for these weight files, and for the batch that waits to be packed."""
-        assert self.model
+        models = {unit: one for one in (self.model, self.draft) if one for unit in one.units}
         precision = parse_precision(self.manifest["nodes"][service]["precision"])
-        size = sum(file_bytes(self.model.units[unit_of(stem)], precision) for stem in stems)
-        sent = list(map(self.model.unit_size, self.missing_units().get(service, ())))
+        size = sum(file_bytes(models[unit].units[unit], precision) for unit in map(unit_of, stems))
+        sent = [models[unit].unit_size(unit) for unit in self.missing_units().get(service, ())]
         packs = any(stem != unit_of(stem) for stem in stems)
         return size + packs * min(sum(sent), max([RAW_BATCH, *sent]))
 

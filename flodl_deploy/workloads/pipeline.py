@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.base.findings import Finding, Refusal, gb, refuse
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.base.proof import api_key_check, client_key, fingerprint
 from flodl_modules.module_utils.base.records import Manifest
@@ -27,7 +27,7 @@ from ..planning.records import Plan
 from ..supply.kernels import kernel_libraries
 from ..supply.models.folder import weights_in
 from ..supply.models.model import Model
-from ..supply.models.source import Source
+from ..supply.models.source import Source, as_draft
 from ..supply.requirements import Needs
 from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
@@ -45,19 +45,19 @@ class Pipeline:
         assert cluster.pipeline
         if Path(cluster.pipeline.model).is_absolute():
             yield [partial(weights_in, Path(cluster.pipeline.model))]
+        if (draft := cluster.pipeline.draft_model) and Path(draft).is_absolute():
+            yield [partial(as_draft()(weights_in), Path(draft))]
         needs = Needs("cpu" if cluster.pipeline.nodes else None)
         yield [partial(Wheelhouses(cluster, lambda _: None).require_wheels, USUAL, needs)]
 
     def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
         source = Source.open(cluster, say)
-        units = list(source.model.units)
-        if source.slots_for(units):
-            size = sum(file.size for file in source.model.files.values())
-            cause = f"{source.model.name} ({gb(size)}) does not fit in {source.cache}."
-            fix = "Free some space or raise deploy.cache_gb. Or just run `up`, which streams it to the hosts."
-            raise refuse("disk-full", cause, fix)
-        source.download(units, say)
-        source.verify(units, say)
+        sources = list(filter(None, (source, Source.open_draft(cluster, say))))
+        for one in sources:
+            units = list(one.model.units)
+            one.require_room(units, " Or just run `up`, which streams it to the hosts." * (one is source))
+            one.download(units, say)
+            one.verify(units, say)
         kernel_libraries(cluster, say)
         wheelhouses = Wheelhouses(cluster, say)
         for target, build in wanted:
@@ -65,7 +65,7 @@ class Pipeline:
                 wheelhouses.for_host(target, needs)
             wheelhouses.python(target)  # with it these wheels serve any host, whatever Python it has
         model = {"name": source.model.name, "commit": source.model.commit}
-        return {"model": model}, [source.model.name, "the runtime"]
+        return {"model": model}, [*(one.model.name for one in sources), "the runtime"]
 
     def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
         nodes = [node for node in cluster.nodes_on(host.name) if node.role != "draining"]

@@ -24,13 +24,14 @@ class ActionModule(SiteAction):
                 wheelhouses.for_host(target_of(self, name), Needs(**work["environment"]))
         if not self.plan["units"]:
             return {}
-        source = Source.open(self.cluster, self._progress, self.plan["model"]["commit"])
-        Stream.of(source.model, self.plan["slots"]).clear()
-        if self.plan["slots"]:
-            self._progress("the model does not fit the cache, so it streams through to the hosts")
-        else:
-            source.download(self.plan["units"], self._progress)
-        source.learn_hashes(self.plan["units"], self._progress)
+        for source in Source.of_plan(self.cluster, self._progress, self.plan):
+            units = source.model.own(self.plan["units"])
+            Stream.of(source.model, self.plan["slots"]).clear()
+            if self.plan["slots"] and not source.model.is_draft:
+                self._progress("the model does not fit the cache, so it streams through to the hosts")
+            else:
+                source.download(units, self._progress)
+            source.learn_hashes(units, self._progress)
         return {}
 
     def _progress(self, text: str) -> None:

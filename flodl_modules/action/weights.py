@@ -31,9 +31,9 @@ class ActionModule(SiteAction):
         result = {"changed": True, "steps": self.work["steps"]["weights"], "diff": self._diff()}
         if self._task.check_mode:
             return result
-        source = Source.open(self.cluster, self.say, self.plan["model"]["commit"])
-        for service in dict.fromkeys(services):
-            self._supply(source, service, self.work["manifest"]["nodes"][service])
+        for source in Source.of_plan(self.cluster, self.say, self.plan):
+            for service in dict.fromkeys(services):
+                self._supply(source, service, self.work["manifest"]["nodes"][service])
         return result
 
     def _app(self) -> str:
@@ -52,12 +52,14 @@ class ActionModule(SiteAction):
         return diffs
 
     def _supply(self, source: Source, service: str, node: NodeWeights) -> None:
-        stems = {unit_of(stem): stem for stem in self.work["files"].get(service, ())}
-        sent = self.work["units"].get(service, [])
+        lacking = {unit_of(stem): stem for stem in self.work["files"].get(service, ())}
+        stems = {unit: lacking[unit] for unit in source.model.own(lacking)}
+        sent = source.model.own(self.work["units"].get(service, []))
+        checkpoint = {} if source.model.is_draft else node["checkpoint"]
         place: dict[str, Any] = {
             "ckpt_dir": node["ckpt_dir"],
             "port": node["port"],
-            "signature": source.model.signature,
+            "signature": self.work["manifest"]["model"]["signature"],
         }
         packs = any(unit != stem for unit, stem in stems.items())
         if packs:
@@ -74,10 +76,10 @@ class ActionModule(SiteAction):
             if packs:  # now, so that the wide copies do not pile up
                 self.on_site(**place, units=due)
                 due = {}
-        if node["checkpoint"]:
+        if checkpoint:
             self.say(f"checking the checkpoint in {node['ckpt_dir']}")
-        if due or node["checkpoint"]:
-            self.on_site(**place, units=due, checkpoint=node["checkpoint"])
+        if due or checkpoint:
+            self.on_site(**place, units=due, checkpoint=checkpoint)
 
     def _send(
         self, source: Source, service: str, node: NodeWeights, units: list[str]
@@ -91,8 +93,10 @@ class ActionModule(SiteAction):
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = uploader.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}
-        slots, works = self.plan["slots"], self.plan["hosts"].values()
-        deliveries = [unit for work in works for sent in work["units"].values() for unit in sent if slots]
+        slots, works = 0 if source.model.is_draft else self.plan["slots"], self.plan["hosts"].values()
+        deliveries = source.model.own(
+            unit for work in works for sent in work["units"].values() for unit in sent if slots
+        )
         if arrived:
             for unit in arrived:
                 Stream.of(source.model, slots, deliveries).pass_over(unit)

@@ -17,8 +17,9 @@ from typing import NamedTuple
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
-from ..protocol import MAX_SAMPLED, SAMPLED, Run, Step
+from ..protocol import MAX_SAMPLED, SAMPLED, DraftOrder, Guesses, Run, Step
 from .blocks import BlockPool, BlockTable, Prefix
+from .draft_model import ModelDrafter
 from .drafts import Drafter
 from .jobs import ScheduledRequest
 from .speculation import MAX_ROWS, Speculation
@@ -34,6 +35,7 @@ class Limits(NamedTuple):
     slots: int  # requests at once
     blocks: int
     chunk: int  # positions in a step
+    draft_model: bool = False  # whether the last has one
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Totals:
     preemptions: int = 0
     drafted: int = 0
     accepted: int = 0
+    model_drafted: int = 0  # the draft model's part of these two
+    model_accepted: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +74,8 @@ class _Batch:
     asked: list[tuple[_Running, Sequence[int]]] = field(default_factory=list)  # for a token, with a draft
     decodes: bool = False
     drafts: bool = False
+    from_model: bool = False  # its draft is the draft model's
+    order: DraftOrder | None = None
     timed: bool = False  # no prompt is in it, or holds it up
 
     def add(self, one: _Running, tokens: Sequence[int], draft: Sequence[int] = (), *, asks: bool) -> None:
@@ -104,6 +110,7 @@ class Batcher:
         self._blocked: ScheduledRequest | None = None  # it has too few blocks, until some are given back
         self._flights: collections.deque[_Batch] = collections.deque()
         self._speculation = Speculation()
+        self._model = ModelDrafter(self._speculation, limits.chunk) if limits.draft_model else None
         self._ids = itertools.count(1)
 
     def next_step(self, now: float) -> Step | None:
@@ -112,34 +119,43 @@ class Batcher:
             return None
         batch, decoders = _Batch(now, len(self._flights)), self._decoders()
         self._add_prompts(batch, self._limits.chunk - len(decoders))
-        counts = collections.Counter[int]() if batch.prompts else self._draft_counts(decoders)
-        if counts and any(one.awaited for one in decoders):
+        drafters = [] if batch.prompts or not self._new_drafter else list(map(self._drafter, decoders))
+        counts, guesses = self._draft_counts(decoders, drafters), self._guess_count(decoders, now)
+        if (counts or guesses) and any(one.awaited for one in decoders):
             return None  # drafts would pay, and they need the token that is under way
         for at, one in enumerate(decoders):
-            draft = self._draft(one, counts[at]) if at in counts else ()
+            draft = self._draft(one, drafters[at], counts[at]) if at in counts else ()
+            batch.from_model = bool(draft) and drafters[at] is self._model
+            if self._model and guesses:
+                batch.order = self._model.order(draft, guesses)
             batch.add(one, (SAMPLED if one.awaited else one.request.tokens[-1],), draft, asks=True)
         if not batch.runs:
             return None
         for one in batch.prompts:
             self._publish(one)
-        batch.decodes, batch.drafts = bool(decoders), bool(counts)
+        batch.decodes, batch.drafts = bool(decoders), bool(counts or guesses)
         self._flights.append(batch)
         batch.timed = not any(flight.prompts for flight in self._flights)
-        return Step(next(self._ids), batch.runs, batch.tokens, batch.copies)
+        return Step(next(self._ids), batch.runs, batch.tokens, batch.copies, batch.order)
 
-    def take(self, tokens: Sequence[int | None], seconds: float, now: float) -> list[ScheduledRequest]:
+    def take(
+        self, tokens: Sequence[int | None], seconds: float, now: float, guesses: Guesses | None = None
+    ) -> list[ScheduledRequest]:
         """The oldest step's result, with the last stage's time for it. Returns the requests that changed."""
         batch = self._flights[0]
         if len(tokens) != sum(len(run.sampling) for run in batch.runs):
             raise ValueError("not one token for each sampling")
         self._flights.popleft()
-        self._note_time(batch, seconds, now - batch.sent_at)
+        latency, guessing = now - batch.sent_at, guesses.seconds if guesses else 0.0
+        self._note_time(batch, seconds - guessing, latency - guessing)
         changed, at = [], 0
         for one, draft in batch.asked:
             if self.running.get(one.request) is one:
-                self._accept(one, draft, tokens[at : at + len(draft) + 1])
+                self._accept(one, draft, tokens[at : at + len(draft) + 1], from_model=batch.from_model)
                 changed.append(one.request)
             at += len(draft) + 1
+        if self._model and batch.order and guesses:
+            self._model.take(batch.order, guesses, latency)
         return changed
 
     def release(self, request: ScheduledRequest) -> None:
@@ -236,15 +252,33 @@ class Batcher:
         shortest = math.ceil(_SHORTEST_CHUNK * longest)
         return max(1, length // (_CHUNKS_PER_HOP * hops * shortest)) * shortest if hops else longest
 
-    def _draft_counts(self, decoders: list[_Running]) -> collections.Counter[int]:
-        if not self._new_drafter or not 0 < len(decoders) < MAX_ROWS:
-            return collections.Counter()
-        return self._speculation.choose(list(map(_odds, decoders)), self._decoding, self._limits.chunk)
+    def _drafter(self, one: _Running) -> Drafter | None:
+        """The request's own drafter, unless the draft model has left it better guesses."""
+        own, model = one.request.drafter, self._model
+        if not (own and model and model.request is one.request and len(self.running) == 1):
+            return own
+        return min(own, model, key=lambda it: self._speculation.best(_odds(one, it), self._limits.chunk)[0])
 
-    def _draft(self, one: _Running, count: int) -> Sequence[int]:
+    def _draft_counts(
+        self, decoders: list[_Running], drafters: list[Drafter | None]
+    ) -> collections.Counter[int]:
+        if not 0 < len(drafters) < MAX_ROWS:
+            return collections.Counter()
+        odds = list(map(_odds, decoders, drafters))
+        return self._speculation.choose(odds, self._decoding, self._limits.chunk)
+
+    def _guess_count(self, decoders: list[_Running], now: float) -> int:
+        """Only for a request that runs alone: others would wait while the draft model guesses."""
+        if not (self._model and decoders and len(self.running) == 1 and decoders[0].request.drafter):
+            return 0
+        if any(flight.order for flight in self._flights):  # that of a request which has gone
+            return 0
+        return self._model.worth_guessing(decoders[0].request, now)
+
+    def _draft(self, one: _Running, drafter: Drafter | None, count: int) -> Sequence[int]:
         """No request is preempted for a draft."""
         count = self.pool.grow(one.table, one.fed + 1 + count) - one.fed - 1
-        return one.request.drafter.draft(count) if one.request.drafter and count else ()
+        return drafter.draft(count) if drafter and count else ()
 
     def _note_time(self, batch: _Batch, computing: float, latency: float) -> None:
         alone = self._limits.stages == 1
@@ -253,19 +287,25 @@ class Batcher:
         if alone and not batch.ahead:
             self._speculation.note_round_trip(latency - computing)
 
-    def _accept(self, one: _Running, draft: Sequence[int], sampled: Sequence[int | None]) -> None:
+    def _accept(
+        self, one: _Running, draft: Sequence[int], sampled: Sequence[int | None], *, from_model: bool
+    ) -> None:
         """Add the sampled tokens, up to the first that is not the one drafted."""
         request = one.request
         one.awaited -= 1
         self._totals.drafted += len(draft)
+        self._totals.model_drafted += from_model * len(draft)
         for at, token in enumerate(sampled):
             if token is None:
                 self._isolate_or_refuse(one)
                 return
             request.add(token)
+            if self._model and self._model.request is request:
+                self._model.follow()
             right = at < len(draft) and token == draft[at]
             one.fed += right
             self._totals.accepted += right
+            self._totals.model_accepted += from_model and right
             if request.ended or not right:
                 break
         if request.ended:
@@ -296,9 +336,9 @@ def _computes_more_of(one: _Running, tokens: array[int], cached: int) -> bool:
     return theirs[cached] == tokens[cached] and theirs[:stop] == tokens[:stop]
 
 
-def _odds(one: _Running) -> Iterator[float]:
+def _odds(one: _Running, drafter: Drafter | None) -> Iterator[float]:
     """Those of a request's drafts, past a token that is under way and short of its last."""
     request = one.request
-    if not request.drafter:
+    if not drafter:
         return iter(())
-    return itertools.islice(request.drafter.odds(), one.awaited, request.limit - len(request.tokens) - 1)
+    return itertools.islice(drafter.odds(), one.awaited, request.limit - len(request.tokens) - 1)

@@ -225,7 +225,8 @@ class Cluster:
         for addr, node in present.items():
             layers = wanted.get(addr)
             if self.members[addr] not in busy:
-                self.members[addr].assign(layers if layers and node.can_serve(layers) else node.holds)
+                layers = layers if layers and node.can_serve(layers) else node.holds
+                self.members[addr].assign(layers, self.config.draft)
 
     def _give_up(self) -> None:
         self.recovering = False

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.model.precision import Precision
 from ..control.config import CommonConfig
 from ..control.window import JoinRules
 from ..integrity import Integrity
-from ..protocol import Range
+from ..protocol import Message, Range
 from ..settings import Settings
 from .assignment import Assignment, Chain
 
@@ -49,6 +49,7 @@ class PipelineConfig(CommonConfig):
     context: int
     max_requests: int
     speculation: bool
+    draft: Message | None  # the settings of the draft model, as a stage reads them
     seed: int | None
     heartbeat_timeout: float
     stages: tuple[PlannedStage, ...]
@@ -70,6 +71,7 @@ class PipelineConfig(CommonConfig):
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
             speculation=not settings.has("speculation") or settings.flag("speculation"),
+            draft=settings.section("draft").values if settings.has("draft") else None,
             seed=settings.seed(),
             api_key_check=settings.optional_text("api_key_check"),
             heartbeat_timeout=settings.heartbeat_timeout(),

@@ -10,14 +10,14 @@ from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.proof import new_nonce
 
 from ..control import clock
-from ..protocol import LINK_TIMEOUT, Message, Step
+from ..protocol import LINK_TIMEOUT, Guesses, Message, Step
 from .assignment import Chain
 from .membership import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
 
-Done = Callable[[Sequence[int | None], float], None]  # the tokens, and the last stage's seconds
+Done = Callable[[Sequence[int | None], float, Guesses | None], None]  # with the last stage's seconds
 
 
 @dataclass
@@ -134,7 +134,8 @@ class Epoch:
         self._finished[index], self.moved_at = (message["id"], now), now
         self.members[index].times.note(seconds, hop)
         if index == len(self.members) - 1:
-            self._flights.pop(message["id"]).done(message["tokens"], seconds)
+            guesses = Guesses(**message["guesses"]) if "guesses" in message else None
+            self._flights.pop(message["id"]).done(message["tokens"], seconds, guesses)
 
     def _link_down(self, link: int, why: str) -> None:
         sender, receiver = self.members[link].hello, self.members[link + 1].hello

@@ -119,6 +119,8 @@ class StageMember(Member):
         self.joined_at: float | None = None  # when it had first loaded
         self.gpus: list[str] = []
         self.kernel: str | None = None
+        self.draft: str | None = None  # the name of the draft model that it has loaded
+        self.no_draft: str | None = None  # or why it could not
         self.blocks = 0  # in its KV cache
         self.chunk = 0  # the most positions in a step
         self.offer: Offer | None = None
@@ -141,11 +143,11 @@ class StageMember(Member):
     def silence_limit(self) -> float:
         return self.heartbeat if self.joined_at else max(self.heartbeat, LOADING_SILENCE_LIMIT)
 
-    def assign(self, layers: Range | None) -> None:
+    def assign(self, layers: Range | None, draft: Message | None = None) -> None:
         if layers and layers != self.assigned:
             self.assigned, self._loaded = layers, None
             self._orders += 1
-            self.send("assign", layers=layers, order=self._orders)
+            self.send("assign", layers=layers, order=self._orders, draft=draft)
 
     def mark_loaded(self, message: Message) -> None:
         """A node answers every order, and only its answer to the last one counts."""
@@ -154,6 +156,9 @@ class StageMember(Member):
             self._loaded, self.joined_at = self.assigned, self.joined_at or time.monotonic()
             self.gpus = [printable(name) for name in message["gpus"]]
             self.kernel = printable(message["kernel"], 200)
+            self.draft, self.no_draft = (
+                printable(message[key], 400) if message.get(key) else None for key in ("draft", "no_draft")
+            )
 
 
 class Capacity:

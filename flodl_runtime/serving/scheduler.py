@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control import clock
+from ..protocol import Guesses
 from .batcher import Batcher, Limits, Totals
 from .blocks import BlockPool
 from .cluster import Cluster
@@ -110,9 +111,9 @@ class Scheduler:
         while step := self._batcher.next_step(clock.now()):
             epoch.submit(step, self._take)
 
-    def _take(self, tokens: Sequence[int | None], seconds: float) -> None:
+    def _take(self, tokens: Sequence[int | None], seconds: float, guesses: Guesses | None = None) -> None:
         assert self._batcher
-        changed = self._batcher.take(tokens, seconds, clock.now())
+        changed = self._batcher.take(tokens, seconds, clock.now(), guesses)
         self._advance()  # first: tasks run in the order they are woken, so steps leave before any text does
         for request in changed:
             request.changed.set()
@@ -139,7 +140,8 @@ class Scheduler:
                 self._queue.appendleft(request)
         self._epoch, config, members = epoch, self._cluster.config, epoch.members
         blocks, chunk = min(one.blocks for one in members), min(one.chunk for one in members)
-        limits = Limits(len(members), config.max_requests, blocks, chunk)
+        draft_model = bool(config.draft and members[-1].draft)
+        limits = Limits(len(members), config.max_requests, blocks, chunk, draft_model)
         new_drafter = NgramDrafter if config.speculation else None
         return Batcher(limits, self._queue, self.totals, new_drafter, lambda: _not_finite(epoch))
 

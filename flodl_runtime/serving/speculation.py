@@ -5,16 +5,17 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 MAX_ROWS = 64  # of a step with drafts: a GPU's graphs end there, and a stage has room for so many logits
 _FEW_ROWS = 8  # the first rows after one may cost more than later ones, and trying them costs little
 _LEAST_ODDS = 0.1
-_LEAST_GAIN = 1.05
+LEAST_GAIN = 1.05
 _SHORTEST_LIFE, _LONGEST_LIFE = 8, 512  # in steps
 
 
-class _Measure:
+class Measure:
     """The median of the last three readings, which one slow step does not move."""
 
     def __init__(self) -> None:
@@ -40,8 +41,8 @@ class Speculation:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._costs: dict[int, _Measure] = collections.defaultdict(_Measure)  # by rows
-        self._round_trip = _Measure()
+        self._costs: dict[int, Measure] = collections.defaultdict(Measure)  # by rows
+        self._round_trip = Measure()
 
     def note_step(self, rows: int, seconds: float) -> None:
         self._steps += 1
@@ -68,7 +69,7 @@ class Speculation:
             return collections.Counter()
         heapq.heapify(likeliest)
         trip, tokens, order, count = self._round_trip.seconds, float(decoding), [], 0
-        best = _LEAST_GAIN * tokens / max(costs[rows], (costs[rows] + trip) / 2)
+        best = LEAST_GAIN * tokens / self._plain(costs[rows])
         for cost in costs[rows + 1 :]:
             if not likeliest:
                 break
@@ -80,6 +81,27 @@ class Speculation:
             if (chance := next(odds[at], 0)) >= _LEAST_ODDS:
                 heapq.heappush(likeliest, (-chance, at))
         return collections.Counter(order[:count])
+
+    def best(self, odds: Iterator[float], room: int, guessing: float = 0.0) -> tuple[float, int]:
+        """A lone request's seconds for each token with the best draft at these odds, and that draft's length.
+
+        `guessing` is the time that it takes to draft one token.
+        """
+        costs = self._curve(min(room, MAX_ROWS))
+        if len(costs) < 2:
+            return math.inf, 0
+        plain, tokens = self._plain(costs[1]), 1.0
+        best = plain / LEAST_GAIN, 0
+        for count, (cost, chance) in enumerate(zip(costs[2:], odds, strict=False), 1):
+            if chance < _LEAST_ODDS:
+                break
+            tokens += chance
+            best = min(best, ((cost + self._round_trip.seconds + count * guessing) / tokens, count))
+        return best if best[1] else (plain, 0)
+
+    def _plain(self, cost: float) -> float:
+        """The time between steps without drafts, two of which can be under way."""
+        return max(cost, (cost + self._round_trip.seconds) / 2)
 
     def _curve(self, most: int) -> list[float]:
         """Seconds by rows, from 0 to just over twice the largest that is measured."""

@@ -46,10 +46,28 @@ def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
         "requests": {"running": scheduler.running, "waiting": scheduler.waiting, "steps": cluster.steps},
         "cache": _cache(scheduler),
         "drafts": {"drafted": scheduler.totals.drafted, "accepted": scheduler.totals.accepted},
+        "draft_model": _draft_model(cluster, scheduler),
         "stages": stages,
         "gpu_faults": cluster.membership.gpu_faults.of(addrs),
         "failovers": cluster.history.failovers,
         "events": list(cluster.history.events),
+    }
+
+
+def _draft_model(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any] | None:
+    if not cluster.config.draft:
+        return None
+    last, reason = cluster.live.members[-1] if cluster.live else None, None
+    if not last:
+        reason = "the pipeline is not serving"
+    elif not last.draft:
+        reason = f"the last stage, {last.addr}, {last.no_draft or 'was started without it'}"
+    return {
+        "name": (last and last.draft) or cluster.config.draft["name"],
+        "addr": last.addr if last and last.draft else None,
+        "reason": reason,
+        "drafted": scheduler.totals.model_drafted,
+        "accepted": scheduler.totals.model_accepted,
     }
 
 

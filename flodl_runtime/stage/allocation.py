@@ -6,9 +6,11 @@ import bisect
 import gc
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import (
     CACHE_BLOCK,
     RAM_SHARE,
@@ -52,9 +54,20 @@ def shares(config: StageConfig, layers: Range) -> list[Share]:
     return [(device, part) for device, part in parts if part[0] < part[1]]
 
 
-def allocate_cache(config: StageConfig, parts: Sequence[Share], build: Callable[[int], T]) -> tuple[int, T]:
+def has_room(config: StageConfig, layers: Range, draft: Architecture) -> bool:
+    """Whether a draft model fits beside these layers and the floor of their cache."""
+    parts, cap = shares(config, layers), config.max_ram or math.inf
+    need = _footprint(config, parts, pool_sizes(config.context, config.max_requests)[0], draft)
+    rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
+    on_cards = need.vram <= cap and all(map(operator.le, need.cards, rooms))
+    return on_cards and need.ram <= min(cap, devices.room("cpu") - config.reserve)
+
+
+def allocate_cache(
+    config: StageConfig, parts: Sequence[Share], build: Callable[[int], T], draft: Architecture | None = None
+) -> tuple[int, T]:
     """The blocks in the KV cache, and what `build` makes of so many. Where memory runs out it tries fewer."""
-    floor, blocks = pool_sizes(config.context, config.max_requests)[0], cache_blocks(config, parts)
+    floor, blocks = pool_sizes(config.context, config.max_requests)[0], cache_blocks(config, parts, draft)
     while True:
         try:
             built = build(blocks)
@@ -71,7 +84,7 @@ def allocate_cache(config: StageConfig, parts: Sequence[Share], build: Callable[
             devices.empty_cache(devices.choose_device(device))
 
 
-def cache_blocks(config: StageConfig, parts: Sequence[Share]) -> int:
+def cache_blocks(config: StageConfig, parts: Sequence[Share], draft: Architecture | None = None) -> int:
     """The size of the KV cache, once the weights are loaded: as planned, if that much memory is still free.
 
     Only the plan knows what the machine's other stages will take, so with other layers a stage stays within
@@ -79,11 +92,12 @@ def cache_blocks(config: StageConfig, parts: Sequence[Share]) -> int:
     the floor.
     """
     sizes = pool_sizes(config.context, config.max_requests)
-    floor = _footprint(config, parts, sizes[0])
+    floor = _footprint(config, parts, sizes[0], draft)
     ram = devices.room("cpu") - config.reserve
     rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
     if config.cache_blocks and config.layers:
-        planned = _footprint(config, shares(config, config.layers), config.cache_blocks)
+        its_draft = config.draft.architecture if config.draft else None
+        planned = _footprint(config, shares(config, config.layers), config.cache_blocks, its_draft)
         caps: list[float] = [planned.ram, planned.vram]  # which the planner has kept under max_ram
     else:
         caps = [config.max_ram or math.inf] * 2
@@ -94,14 +108,16 @@ def cache_blocks(config: StageConfig, parts: Sequence[Share]) -> int:
     limits = [min(ram, caps[0]), caps[1], *rooms]
 
     def too_large(blocks: int) -> bool:
-        size = _footprint(config, parts, blocks)
+        size = _footprint(config, parts, blocks, draft)
         needs = zip((size.ram, size.vram, *size.cards), (floor.ram, floor.vram, *floor.cards), strict=True)
         return any(need > max(limit, least) for (need, least), limit in zip(needs, limits, strict=True))
 
     return sizes[bisect.bisect_left(sizes, True, key=too_large) - 1]
 
 
-def _footprint(config: StageConfig, parts: Sequence[Share], blocks: int) -> Footprint:
+def _footprint(
+    config: StageConfig, parts: Sequence[Share], blocks: int, draft: Architecture | None
+) -> Footprint:
     return stage_footprint(
         config.architecture,
         parts[0][1][0],
@@ -114,4 +130,5 @@ def _footprint(config: StageConfig, parts: Sequence[Share], blocks: int) -> Foot
         device=config.devices[0],
         gpu_layers=[stop - start for device, (start, stop) in parts if device != "cpu"],
         gpu_build=devices.GPU_BUILD,
+        draft=draft,
     )

@@ -7,12 +7,27 @@ from pathlib import Path
 
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.tensors import is_draft
 
 from ..integrity import Integrity
 from ..settings import Settings
 
 DEVICES = ("cpu", "cuda", "rocm", "metal", "oneapi")
 KV_CACHES = ("device", "host", "none")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A draft model. The names of its weight files start with `prefix`."""
+
+    name: str
+    prefix: str
+    architecture: Architecture
+
+    @classmethod
+    def parse(cls, settings: Settings) -> Draft:
+        architecture = settings.architecture(settings.section("config").values)
+        return cls(settings.text("name"), settings.text("prefix"), architecture)
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,8 @@ class StageConfig:
     reserve: int
     stall_timeout: float
     heartbeat_timeout: float
+    draft: Draft | None = None  # planned with `layers`; for others, the controller names it
+    draft_weights: tuple[Path, ...] = ()
 
     @classmethod
     def parse(cls, settings: Settings) -> StageConfig:
@@ -67,6 +84,7 @@ class StageConfig:
         card_layers = settings.counts("card_layers") if settings.has("card_layers") else []
         if card_layers and not (layers and device != "cpu" and sum(card_layers) <= layers[1] - layers[0]):
             raise settings.wrong("card_layers", "a share of the stage's layers for each of its GPUs")
+        own, spare = settings.paths("weights"), settings.paths("spare_weights")
         return cls(
             cluster=settings.text("cluster"),
             release=settings.text("release"),
@@ -82,8 +100,10 @@ class StageConfig:
             model_name=model.text("name"),
             signature=model.text("signature"),
             architecture=architecture,
-            weights=settings.paths("weights"),
-            spare_weights=settings.paths("spare_weights"),
+            weights=tuple(file for file in own if not is_draft(file.name)),
+            spare_weights=tuple(file for file in spare if not is_draft(file.name)),
+            draft=Draft.parse(settings.section("draft")) if settings.has("draft") else None,
+            draft_weights=tuple(file for file in (*spare, *own) if is_draft(file.name)),
             integrity=Integrity.parse(settings),
             fetch_dir=settings.optional_path("fetch_dir"),
             layers=layers,

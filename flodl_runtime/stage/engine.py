@@ -17,13 +17,14 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
 
-from ..protocol import SAMPLED, Run, Sampling, Step
+from ..protocol import SAMPLED, DraftOrder, Guesses, Run, Sampling, Step
 from . import devices, selfcheck
 from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
 from .backends.plain_torch import PlainTorch
 from .caches import BlockTables, Pass, passes
-from .config import StageConfig
+from .config import Draft, StageConfig
+from .draft import DraftModel
 from .families import FAMILIES
 from .layers import Stage, StageWeights
 from .stored import Check, index_tensors
@@ -44,8 +45,11 @@ class Engine:
         files: Sequence[Path],
         progress: Progress,
         check: Check | None = None,
+        draft: Draft | None = None,
+        draft_files: Sequence[Path] = (),
     ) -> None:
-        self.config, self.layers = config, layers
+        self.config, self.layers, self.draft = config, layers, draft
+        self._draft_model: DraftModel | None = None
         self.kernel = ""
         self.gpus: list[str] = []
         self.weight_bytes = 0
@@ -55,7 +59,7 @@ class Engine:
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
         self._worker = ComputeThread()
-        self._call(lambda: self._load(files, progress, check), None)
+        self._call(lambda: self._load(files, draft_files, progress, check), None)
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
         self.state_type = self._stages[-1].state_type  # of those that leave
         self.chunk = min(stage.chunk for stage in self._stages)  # the most positions in a step
@@ -68,10 +72,16 @@ class Engine:
         patience = max(self.config.stall_timeout, _SHORTEST_STALL)
         return self._call(lambda: [] if abandoned.is_set() else self._step(step, x), patience)
 
+    def guess(self, order: DraftOrder, sampled: Sequence[int | None]) -> Guesses:
+        """The draft model's guesses after the tokens that the order's step has given."""
+        model, patience = self._draft_model, max(self.config.stall_timeout, _SHORTEST_STALL)
+        assert model
+        return self._call(lambda: model.guess(order, sampled), patience)
+
     def close(self) -> None:
         """Give the weights and caches back, once the step under way has ended."""
         self._worker.close()
-        self._stages, self._passes = [], []
+        self._stages, self._passes, self._draft_model = [], [], None
         gc.collect()
         for gpu in self._gpus:
             devices.empty_cache(gpu)
@@ -88,7 +98,9 @@ class Engine:
                 "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
             ) from None
 
-    def _load(self, files: Sequence[Path], progress: Progress, check: Check | None) -> None:
+    def _load(
+        self, files: Sequence[Path], draft_files: Sequence[Path], progress: Progress, check: Check | None
+    ) -> None:
         config = self.config
         torch.set_num_threads(config.threads)
         # A device that is named must be there, even if it gets no layer.
@@ -96,6 +108,9 @@ class Engine:
         self.gpus = list(map(devices.gpu_name, self._gpus))
         parts, family = shares(config, self.layers), FAMILIES[config.architecture.family]
         totals = [family.weight_bytes(config.architecture, layers, config.precision) for _, layers in parts]
+        draft = self.draft.architecture if self.draft else None
+        if draft:
+            totals.append(FAMILIES[draft.family].weight_bytes(draft, (0, draft.layers), config.precision))
 
         def count(done: int, total: int) -> None:
             totals[len(self._stages)] = total
@@ -106,9 +121,14 @@ class Engine:
             self._stages.append(
                 load_stage(config.architecture, layers, files, config.precision, device, count, check)
             )
+        if draft:
+            whole = load_stage(
+                draft, (0, draft.layers), draft_files, config.precision, parts[-1][0], count, check
+            )
+            self._draft_model = DraftModel(whole, config.context, config.architecture.vocab)
         self.kernel = " + ".join(dict.fromkeys(stage.kernel for stage in self._stages))
         self.blocks, self._passes = allocate_cache(
-            config, parts, lambda blocks: passes(self._stages, config.kv_cache, config.context, blocks)
+            config, parts, lambda blocks: passes(self._stages, config.kv_cache, config.context, blocks), draft
         )
         # A kernel that this device lacks must fail now, not on the first request.
         trial = Step(0, [Run(0, 0, 1, [Sampling(0, 1, 0, 0)], 0, [0])], None, [])

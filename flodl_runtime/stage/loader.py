@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,13 +19,14 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.ledger import Ledger
 from flodl_modules.module_utils.base.tls import SERVER_NAME
 from flodl_modules.module_utils.install.weights import SUFFIX
-from flodl_modules.module_utils.model.tensors import stage_units
+from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.tensors import stage_units, units
 
 from ..integrity import DIGEST_HEADER, FETCHED_LEDGER, Damaged
 from ..links.credentials import host_credentials
 from ..process import log
 from ..protocol import Range
-from .config import StageConfig
+from .config import Draft, StageConfig
 from .stored import is_readable, readable_layers
 
 if TYPE_CHECKING:
@@ -47,13 +49,19 @@ class LayerLoader:
         self.computing = threading.Lock()  # an engine is never closed in the middle of a step
         self.read = 0  # grows while it loads
         self.gpu_rooms: list[int] = []  # the memory of each card that this stage holds or could take
-        self._config = config
+        self.no_draft: str | None = None  # why the engine lacks the wanted draft model
+        self._config, self._draft = config, config.draft
         self._turn = threading.Condition()
 
-    def want(self, layers: Range) -> None:
+    def want(self, layers: Range, draft: Draft | None = None) -> None:
+        """`draft` is the controller's. It goes with the model's last layers, unless a plan has decided."""
+        if layers == self._config.layers:
+            draft = self._config.draft
+        elif layers[1] < self._config.architecture.layers:
+            draft = None
         with self._turn:
-            if layers != self.wanted:
-                self.wanted, self.engine = layers, None
+            if (layers, draft) != (self.wanted, self._draft):
+                self.wanted, self._draft, self.engine = layers, draft, None
                 self._turn.notify()
 
     def readable_units(self) -> set[str]:
@@ -81,17 +89,18 @@ class LayerLoader:
 
     def keep_loaded(self, on_loaded: Callable[[], None]) -> None:
         loaded: Engine | None = None
+        draft = None
         while True:
             with self._turn:
                 self._turn.wait_for(lambda: self.wanted and not self.engine)
-                layers = self.wanted
+                layers, former, draft = self.wanted, draft, self._draft
             assert layers
-            if loaded and loaded.layers != layers:
+            if loaded and (loaded.layers, former) != (layers, draft):
                 with self.computing:
                     loaded.close()
                 loaded = None
             try:
-                loaded = loaded or self._load(layers)
+                loaded = loaded or self._load(layers, draft)
             except _Superseded:
                 continue
             except Damaged as error:
@@ -105,37 +114,62 @@ class LayerLoader:
                 time.sleep(FETCH_AGAIN_AFTER)
                 continue
             with self._turn:
-                self.engine = loaded if self.wanted == layers else None
+                self.engine = loaded if (self.wanted, self._draft) == (layers, draft) else None
             on_loaded()
 
-    def _load(self, layers: Range) -> Engine:
+    def _load(self, layers: Range, draft: Draft | None) -> Engine:
         from .engine import Engine
 
         def progress(phase: str, done: int, total: int) -> None:
-            if self.wanted != layers:
+            if (self.wanted, self._draft) != (layers, draft):
                 raise _Superseded
             self._note_progress(phase, done, total)
 
         gc.collect()  # a load that was given up may still hold its tensors
         config, began = self._config, time.monotonic()
         log.info("Loading layers %d:%d of %s.", *layers, config.model_name)
-        files = list(config.weights)
+        files, fetching = list(config.weights), partial(progress, "fetching")
         needed = set(stage_units(config.architecture, *layers))
         if layers != config.layers or (config.fetch_dir and not needed <= self._units_in(files)):
             check, near = config.integrity.checker(), config.weights + config.spare_weights
             files = [file for file in near if is_readable(file, check)]
-            files += fetch_missing(
-                config, layers, self.readable_units(), lambda *at: progress("fetching", *at)
-            )
-        engine = Engine(
-            config, layers, files, lambda *at: progress("weights", *at), config.integrity.checker()
-        )
+            files += fetch_missing(config, layers, self.readable_units(), fetching, draft)
+        self.no_draft = None
+        draft_files = self._draft_files(layers, draft, fetching) if draft else []
+        if self.no_draft:
+            log.warning("This stage goes without the draft model: it %s.", self.no_draft)
+        check, kept = config.integrity.checker(), None if self.no_draft else draft
+        engine = Engine(config, layers, files, partial(progress, "weights"), check, kept, draft_files)
         self._measure_cards()
         self._note_progress("loaded", engine.weight_bytes, engine.weight_bytes)
         log.info(
             "Loaded at %s on %s in %.1f s.", config.precision.name, config.device, time.monotonic() - began
         )
         return engine
+
+    def _draft_files(self, layers: Range, draft: Draft, progress: Callable[[int, int], None]) -> list[Path]:
+        """The draft model's weights. With no plan for it, a stage that lacks them or room goes without."""
+        from .allocation import has_room
+
+        config, planned = self._config, layers == self._config.layers
+        files = [file for file in config.draft_weights if file.name.startswith(draft.prefix)]
+        if planned and not config.fetch_dir:
+            return files
+        if not (planned or has_room(config, layers, draft.architecture)):
+            self.no_draft = "has too little memory for it"
+            return []
+        check = config.integrity.checker()
+        files = [file for file in files if is_readable(file, check)]
+        held = readable_layers(draft.architecture, files, config.precision, check)
+        missing = [unit for unit in units(draft.architecture) if unit not in held]
+        if missing and not config.fetch_dir:
+            self.no_draft = "lacks its weights"
+        elif missing:
+            try:
+                files += _fetch(config, draft.architecture, draft.prefix, missing, progress)
+            except NotServed as error:
+                self.no_draft = f"could not fetch its weights: {error}"
+        return files
 
     def _note_progress(self, phase: str, done: int, total: int) -> None:
         """Replaced whole but not synced: it is worth nothing after a crash."""
@@ -151,27 +185,54 @@ class ControllerLost(Exception):
     """The transfer broke off, or was refused. What had arrived whole is kept."""
 
 
+class NotServed(ControllerLost):
+    """The controller is there, and does not hand out this unit."""
+
+
 def fetch_missing(
-    config: StageConfig, layers: Range, held: Collection[str], progress: Callable[[int, int], None]
+    config: StageConfig,
+    layers: Range,
+    held: Collection[str],
+    progress: Callable[[int, int], None],
+    draft: Draft | None = None,
 ) -> list[Path]:
-    """The files of the units that are not `held`. All else that was ever fetched is removed."""
+    """The files of the units that are not `held`. All else that was fetched is removed, but `draft`'s."""
     if config.fetch_dir is None:
         return []
+    folder = _fetched_folder(config)
+    missing = [unit for unit in stage_units(config.architecture, *layers) if unit not in held]
+    kept = {folder, config.fetch_dir / FETCHED_LEDGER, *(folder / (unit + SUFFIX) for unit in missing)}
+    kept.update(folder.glob(f"{draft.prefix}*{SUFFIX}") if draft else ())
+    for spare in {*config.fetch_dir.iterdir(), *folder.iterdir()} - kept:
+        remove(spare)
+    return _fetch(config, config.architecture, "", missing, progress)
+
+
+def _fetched_folder(config: StageConfig) -> Path:
+    assert config.fetch_dir
+    folder = config.fetch_dir / f"{config.signature}-{config.precision.name}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _fetch(
+    config: StageConfig,
+    arch: Architecture,
+    prefix: str,
+    names: list[str],
+    progress: Callable[[int, int], None],
+) -> list[Path]:
+    """The files of these units of a model, each downloaded and packed unless it is here from before."""
     from .formats.pack import pack_file  # numpy must not be imported before its threads are set
 
-    folder = config.fetch_dir / f"{config.signature}-{config.precision.name}"
-    units = [unit for unit in stage_units(config.architecture, *layers) if unit not in held]
-    files = {unit: folder / (unit + SUFFIX) for unit in units}
-    folder.mkdir(parents=True, exist_ok=True)
-    ledger_file = config.fetch_dir / FETCHED_LEDGER
-    for spare in {*config.fetch_dir.iterdir(), *folder.iterdir()} - {folder, ledger_file, *files.values()}:
-        remove(spare)
-    ledger, check = Ledger(ledger_file), config.integrity.checker()
+    folder = _fetched_folder(config)
+    files = {unit: folder / (prefix + unit + SUFFIX) for unit in names}
+    ledger, check = Ledger(folder.with_name(FETCHED_LEDGER)), config.integrity.checker()
     for unit, file in files.items():
-        if unit not in readable_layers(config.architecture, [file], config.precision, check):
+        if unit not in readable_layers(arch, [file], config.precision, check):
             raw = folder / "arriving"
             try:
-                if _download(config, unit, raw, progress) != sha256_file(raw):
+                if _download(config, prefix + unit, raw, progress) != sha256_file(raw):
                     raise ControllerLost(f"{unit} arrived with the wrong SHA-256")
                 pack_file(raw, file, config.precision)
                 ledger.record(file)
@@ -191,7 +252,7 @@ def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[in
             link.request("GET", path)
             response = link.getresponse()
             if response.status != 200:
-                raise ControllerLost(f"the controller answered {response.status} for {unit}")
+                raise NotServed(f"the controller answered {response.status} for {unit}")
             total, sha256 = int(response.headers["content-length"]), response.headers[DIGEST_HEADER]
         while stream.tell() < total:
             with _as_controller_lost():

@@ -43,7 +43,7 @@ from ..protocol import (
     printable,
 )
 from ..settings import Settings
-from .config import StageConfig
+from .config import Draft, StageConfig
 from .listener import LinkListener
 from .loader import LayerLoader
 
@@ -128,6 +128,7 @@ class Node:
             if self._asked and (engine := self._loader.engine):
                 connection, order = self._asked
                 facts = {name: getattr(engine, name) for name in ("gpus", "kernel", "blocks", "chunk")}
+                facts |= {"draft": engine.draft and engine.draft.name, "no_draft": self._loader.no_draft}
                 _tell(connection, encode("loaded", order=order, **facts))
                 self._asked = None
 
@@ -152,8 +153,10 @@ class Node:
             self._halt()
         elif kind == "assign":
             self._halt()
+            named = message.get("draft")
+            draft = Draft.parse(Settings(named, Path("the controller's order"))) if named else None
             with self._asking:
-                self._loader.want((message["layers"][0], message["layers"][1]))
+                self._loader.want((message["layers"][0], message["layers"][1]), draft)
                 self._asked = connection, message["order"]
                 self._announce()
         elif kind == "form" and engine and self._rendezvous:

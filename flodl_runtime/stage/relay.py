@@ -102,9 +102,12 @@ class Relay:
                 return
             began = time.perf_counter()
             result = self._engine.run(step, x, self._abandoned)
+            more = {}
+            if step.order and isinstance(result, list) and result:
+                more["guesses"] = self._engine.guess(step.order, result)
         seconds = round(time.perf_counter() - began, 6)
         if isinstance(result, torch.Tensor):
             self._report("done", id=step.id, seconds=seconds)
             self._links["downstream"].send(result)
         else:
-            self._report("done", id=step.id, seconds=seconds, tokens=result)
+            self._report("done", id=step.id, seconds=seconds, tokens=result, **more)

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import yaml
 
 from tests.bed.process import wait_until
 from tests.manual.pages import example, follow
+from tests.runtime.tiny import make_tiny_model
 from tests.teardown.snapshot import snapshot, undocumented
 
 from .project import BIN, SMOL, Project, changes, node, processes, states
@@ -215,13 +217,16 @@ def test_a_key_of_ones_own_is_wanted_on_loopback_too_and_is_kept_on_no_host(proj
     assert host.run(f"grep -rlF {OWN_KEY} ~/.flodl/clusters/*/hosts/*/releases", check=False).stdout == ""
 
 
-def test_a_certificate_of_ones_own_is_served(project):
+def test_a_certificate_of_ones_own_is_served_and_a_draft_model_joins_the_last_stage(project, cache):
+    draft = make_tiny_model(project.folder / "draft", vocab_size=49152, max_position_embeddings=8192)
+    shutil.copy(next(cache.glob("models/*SmolLM2-135M*/*/tokenizer.json")), draft)
     names = "-subj /CN=ours -addext subjectAltName=DNS:h1"
     project.run(
         "/usr/bin/openssl", *f"req -x509 -newkey rsa:2048 -nodes -out tls.crt -keyout tls.key {names}".split()
     )
     content = yaml.safe_load(project.file.read_text())
     content["deploy"] |= {"tls_cert_file": "tls.crt", "tls_key_file": "tls.key"}
+    content["pipeline"]["draft_model"] = "./draft"
     project.file.write_text(yaml.safe_dump(content))
 
     project.cli("up")
@@ -229,6 +234,9 @@ def test_a_certificate_of_ones_own_is_served(project):
     assert ask_with_openai(project) == ["https://h1:1337/v1/", SMOL]
     fetch_it = "import ssl; print(ssl.get_server_certificate(('h1', 1337)), end='')"
     assert project.run("python", "-c", fetch_it).stdout == (project.folder / "tls.crt").read_text()
+    assert project.json("status")["draft_model"]["addr"] == "h3:9100"
+    held = [sum(name.startswith("draft-") for name in shards(host)) for host in project.bed.hosts]
+    assert held == [0, 0, 9]
 
 
 def test_down_stops_the_others_when_one_is_dead_and_holds_across_a_reboot(project):

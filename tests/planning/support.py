@@ -47,7 +47,7 @@ def host(ram=8, free=None, speed=10.0, gpus=(), rtt_ms=None, pools=()):
     }
 
 
-def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), **settings):
+def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), draft=None, **settings):
     """A host is a report or its GB of RAM. `after` is the assignment that runs now, but for `down`."""
     nodes = tuple(node(one) if isinstance(one, str) else one for one in nodes)
     reports = {name: one if isinstance(one, dict) else host(one) for name, one in hosts.items()}
@@ -60,7 +60,7 @@ def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), **set
     cluster = Cluster(
         Path("fdl.cluster.yml"), pipeline=pipeline, controller=Controller(controller, controller)
     )
-    return Assignment.of(cluster, shape or model(), reports, surveys, [record] if record else [], {})
+    return Assignment.of(cluster, shape or model(), reports, surveys, [record] if record else [], {}, draft)
 
 
 def short(addr):

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +12,7 @@ from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.precision import F32
 from flodl_runtime.control import clock
-from flodl_runtime.protocol import MAX_MESSAGE, SAMPLED, Step, decode, encode
+from flodl_runtime.protocol import MAX_MESSAGE, SAMPLED, Guesses, Step, decode, encode
 from flodl_runtime.serving.jobs import GenerationJob, draw
 from flodl_runtime.serving.scheduler import Scheduler
 
@@ -43,16 +44,30 @@ def plain_answer(job, model=chatty):
     return answer
 
 
+@dataclasses.dataclass
+class SmallModel:
+    """A draft model that guesses a token in `cost` seconds, and reads ten in that time."""
+
+    accuracy: float
+    cost: float
+
+    def seconds(self, order):
+        return self.cost * (order.count + len(order.tokens) / 10)
+
+
 class Stages:
     """An epoch. A step takes `cost(rows)` seconds on all stages together, and `trip` more on the links."""
 
-    def __init__(self, cluster, stages, blocks, chunk, cost=lambda rows: 1.0, trip=0.0):
-        """The first stage has the fewest blocks, and the last the shortest chunk."""
+    def __init__(self, cluster, stages, blocks, chunk, cost=lambda rows: 1.0, trip=0.0, draft=None):
+        """The first stage has the fewest blocks, and the last the shortest chunk and the `draft` model."""
         hello = SimpleNamespace(precision=F32)
         self.members = [
-            SimpleNamespace(blocks=blocks + at, chunk=chunk + stages - 1 - at, addr="a", hello=hello)
+            SimpleNamespace(
+                blocks=blocks + at, chunk=chunk + stages - 1 - at, addr="a", hello=hello, draft=draft
+            )
             for at in range(stages)
         ]
+        self.draft, self._read = draft, []
         self.fault, self.cost, self.trip = None, cost, trip
         self.flights, self.steps = collections.deque(), []
         self.cells = [[None] * CACHE_BLOCK for _ in range(blocks)]
@@ -66,8 +81,10 @@ class Stages:
         assert len({run.slot for run in step.runs}) == len(step.runs)
         assert all(0 <= run.slot < self._cluster.config.max_requests for run in step.runs)
         seconds, start = self.cost(step.count), max(self._busy_until, self._cluster.now + self.trip / 2)
-        self._busy_until = start + seconds / len(self.members)
-        self.flights.append((step, done, seconds / len(self.members), start + seconds + self.trip / 2))
+        guessing = self.draft.seconds(step.order) if step.order else 0
+        last = seconds / len(self.members) + guessing
+        self._busy_until = start + last
+        self.flights.append((step, done, last, start + seconds + guessing + self.trip / 2))
 
     def finish_one(self):
         step, done, seconds, at = self.flights.popleft()
@@ -86,7 +103,28 @@ class Stages:
             results += self._run(run, table, [next(tokens) for _ in range(run.count)])
         assert all(read[block] == 1 for block in written)
         assert len(encode("done", tokens=results)) < MAX_MESSAGE
-        done(results, seconds)
+        done(results, seconds, self._guess(step, results) if step.order else None)
+
+    def _guess(self, step, sampled):
+        """The draft model must have been told all that the main one has."""
+        order, (run,) = step.order, step.runs
+        assert order.position <= len(self._read)
+        assert len(order.tokens) - (run.count - 1) <= self._chunk
+        self._read[order.position :] = order.tokens
+        cells = [cell for block in self._tables[run.slot] for cell in self.cells[block]]
+        assert self._read == [cell.token for cell in cells[: len(self._read)]]
+        guesses = []
+        if order.count:
+            assert len(self._read) == run.position + run.count
+            pairs = zip([*step.tokens[1:], -1], sampled, strict=True)
+            right = next(at for at, (drafted, token) in enumerate(pairs) if drafted != token)
+            self._read[run.position + 1 + right :] = [sampled[right] or 0]
+            digest = functools.reduce(lambda digest, token: hash((digest, token)), self._read, 0)
+            for how in order.sampling[right:][: order.count]:
+                token = self._cluster.model(self._read + guesses, digest, how.draw)
+                guesses.append(token if digest // 1000 % 100 < 100 * self.draft.accuracy else token + 1)
+                digest = hash((digest, guesses[-1]))
+        return Guesses(guesses, len(self._read), self.draft.seconds(order))
 
     def _run(self, run, table, fed):
         cells = [cell for block in table for cell in self.cells[block]][: run.position]
@@ -113,6 +151,7 @@ class Simulation:
         self.config = SimpleNamespace(
             context=context, max_requests=max_requests, speculation=speculation, seed=None, stall_timeout=1e9
         )
+        self.config.draft = speculation  # in use where `form` is given one
         self.model, self.now, self.live = model, 0.0, None
         self.recovering, self.progress_at, self.error = True, 0.0, None
         self.scheduler = Scheduler(self)

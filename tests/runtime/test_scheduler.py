@@ -9,7 +9,7 @@ from flodl_modules.module_utils.model.memory import blocks_for
 from flodl_runtime.protocol import SAMPLED
 from flodl_runtime.serving.scheduler import MAX_BODIES, MAX_REPLAYS
 
-from .simulation import OVERFLOW, job, plain_answer, simulate
+from .simulation import OVERFLOW, SmallModel, job, plain_answer, simulate
 
 TEXT = random.Random(0).choices(range(1000, 50_000), k=3000)
 
@@ -240,6 +240,50 @@ def test_drafts_save_simulated_time_where_they_can_and_cost_little_elsewhere(mac
     assert speedup(editor, **MACHINES[machine]) > least
     assert speedup(editor, requests=4, **MACHINES[machine]) > min(least, 1.2)
     assert speedup(writer, **MACHINES[machine]) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("machine", "least"), list(zip(MACHINES, [1.8, 2, 1.4, 1.8, 0.95, 0.9], strict=True))
+)
+def test_a_draft_model_saves_simulated_time_where_it_can_and_costs_little_elsewhere(machine, least):
+    times = MACHINES[machine]
+    step = times["cost"](1)
+    good, wrong, slow = SmallModel(0.85, step / 10), SmallModel(0, step / 10), SmallModel(0.85, step * 3)
+    assert speedup(writer, draft=good, **times) > least
+    assert speedup(writer, draft=wrong, **times) > 0.9
+    assert speedup(writer, draft=slow, **times) > 0.8
+    assert speedup(writer, requests=4, draft=slow, **times) > 0.95
+    assert speedup(editor, draft=good, **times) > 0.9 * speedup(editor, **times)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_draft_model_changes_no_answer_as_requests_come_and_go_and_stages_are_lost(seed):
+    rng = random.Random(seed)
+
+    async def scenario(cluster):
+        def form(has_draft=True):
+            draft = SmallModel(rng.choice([0.5, 0.9, 1]), 0.01) if has_draft else None
+            cluster.form(rng.choice([1, 2, 3]), 20, rng.choice([8, 64]), draft=draft)
+
+        form()
+        jobs, cancelled = [], set()
+        for _ in range(25):
+            jobs.append(cluster.ask(random_job(rng, 256, jobs)))
+            for _ in range(rng.choice([1, 10, 100, 300])):
+                await cluster.step()
+            if rng.random() < 0.2:
+                cancelled.add(len(jobs) - 1)
+                cluster.tasks[-1].cancel()
+            elif rng.random() < 0.1:
+                cluster.lose()
+                form(rng.random() < 0.8)
+        await cluster.step()
+        await cluster.finish()
+        for at, one in enumerate(jobs):
+            assert at in cancelled or cluster.answers[at] == plain_answer(one)
+        return cluster.scheduler.totals.model_accepted
+
+    assert simulate(scenario, context=256) > 0
 
 
 def test_drafts_stop_while_they_are_wrong_or_dear_and_come_back():

@@ -24,7 +24,7 @@ REASONS = {
 }
 SHOWN = (
     *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
-    *("cache_tokens", "stages", "unused"),
+    *("draft_model", "cache_tokens", "stages", "unused"),
 )
 
 
@@ -67,6 +67,9 @@ def _print_plan(made: dict[str, Any]) -> None:
     print()
     for node in made["unused"]:
         print(f"{node['addr']} is unused: {node['reason']}.")
+    if draft := made["draft_model"]:
+        holders = [one["addr"] for one in made["stages"] if one["layers"].endswith(f":{model['layers']}")]
+        print(f"The draft model {draft['name']} is counted in the memory of {' and '.join(holders)}.")
     if made["ladder"]:
         print(f"The model fits only lower down the precision ladder, at {made['ladder']}.")
     if token := made["token_secs"]:

@@ -6,7 +6,7 @@ import fnmatch
 import json
 import math
 import struct
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
-from flodl_modules.module_utils.model.tensors import check_tensors, units
+from flodl_modules.module_utils.model.tensors import check_tensors, draft_prefix, units
 
 HEADER_LIMIT = 100_000_000  # the format's own
 WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
@@ -59,6 +59,7 @@ class Model:
     folder: Path  # holds the small files, and the weight files that are on this machine
     files: Mapping[str, WeightFile]
     tensors: Mapping[str, Tensor]
+    is_draft: bool = False
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -74,6 +75,11 @@ class Model:
         """A digest of the weights alone, so that an edited config or tokenizer moves no layer."""
         return digest({name: file.sha256 for name, file in self.files.items()})
 
+    @property
+    def prefix(self) -> str:
+        """How the names of its units start."""
+        return draft_prefix(self.signature) if self.is_draft else ""
+
     @cached_property
     def units(self) -> dict[str, dict[str, Tensor]]:
         """Each unit's tensors, the widest type first so that all stay aligned."""
@@ -84,9 +90,13 @@ class Model:
             return order.get(tensor.dtype, 2), tensor.file, tensor.start
 
         return {
-            unit: {name: self.tensors[name] for name in sorted(names, key=place)}
+            self.prefix + unit: {name: self.tensors[name] for name in sorted(names, key=place)}
             for unit, names in units(self.architecture).items()
         }
+
+    def own(self, names: Iterable[str]) -> list[str]:
+        """The units among these that are this model's."""
+        return [unit for unit in names if unit in self.units]
 
     def unit_size(self, unit: str) -> int:
         tensors = self.units[unit]

@@ -11,13 +11,13 @@ import functools
 import hashlib
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from flodl_modules.module_utils.base.digests import Splitter, read_blocks
 from flodl_modules.module_utils.base.files import BLOCK, free_bytes, locked, sha256_file, size_of, write_json
-from flodl_modules.module_utils.base.findings import gb, refuse
+from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
 from flodl_modules.module_utils.model.tensors import unit_of
@@ -33,6 +33,23 @@ from .stream import Stream
 IN_MEMORY = 16 * BLOCK
 HEADROOM = 200_000_000  # left free on the control node's disk
 MAX_SLOTS = 8
+
+
+@contextlib.contextmanager
+def as_draft() -> Iterator[None]:
+    """Have the findings on a model say that it is the draft model."""
+    try:
+        yield
+    except Refusal as refusal:
+        findings = [
+            replace(
+                one,
+                cause=f"pipeline.draft_model: {one.cause}",
+                fix=one.fix.replace("pipeline.model", "pipeline.draft_model"),
+            )
+            for one in refusal.findings
+        ]
+        raise Refusal(findings, permanent=refusal.permanent) from None
 
 
 @dataclass(frozen=True)
@@ -56,11 +73,46 @@ class Source:
     ) -> Source:
         """Open the cluster's model. With `scratch` the cache is only read, and what it lacks goes there."""
         assert cluster.pipeline
-        name, cache, limit = cluster.pipeline.model, cache_folder(cluster), cluster.supply.cache_gb
+        name, revision = cluster.pipeline.model, cluster.pipeline.revision
+        return cls._named(cluster, name, revision, say, commit, scratch, deployed)
+
+    @classmethod
+    def open_draft(
+        cls, cluster: Cluster, say: Say, commit: str | None = None, *, scratch: Path | None = None
+    ) -> Source | None:
+        """The same for the draft model, if the file names one."""
+        assert cluster.pipeline
+        if not cluster.pipeline.draft_model:
+            return None
+        with as_draft():
+            source = cls._named(cluster, cluster.pipeline.draft_model, None, say, commit, scratch, None)
+            draft = replace(source.model, is_draft=True)
+            assert draft.architecture
+        return replace(source, model=draft)
+
+    @classmethod
+    def of_plan(cls, cluster: Cluster, say: Say, plan: Mapping[str, Any]) -> list[Source]:
+        """The main model and any draft model, at the commits that a plan names."""
+        main = cls.open(cluster, say, plan["model"]["commit"])
+        draft = cls.open_draft(cluster, say, (plan.get("draft_model") or {}).get("commit"))
+        return [main, draft] if draft else [main]
+
+    @classmethod
+    def _named(
+        cls,
+        cluster: Cluster,
+        name: str,
+        revision: str | None,
+        say: Say,
+        commit: str | None,
+        scratch: Path | None,
+        deployed: Mapping[str, str] | None,
+    ) -> Source:
+        cache, limit = cache_folder(cluster), cluster.supply.cache_gb
         if Path(name).is_absolute():
             return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout, say)
-        model = hub.open(cluster.pipeline.revision, commit, scratch, deployed)
+        model = hub.open(revision, commit, scratch, deployed)
         return cls(model, hub, cache, None if limit is None else limit * 1e9)
 
     def absent_files(self, units: Collection[str]) -> list[str]:
@@ -87,6 +139,14 @@ class Source:
             fix = "Free some space there, raise deploy.cache_gb, or move FLODL_HOME."
             raise refuse("disk-full", cause, fix)
         return min(MAX_SLOTS, int(room // largest))
+
+    def require_room(self, units: Collection[str], fix: str = "", *, reserved: int = 0) -> int:
+        """The bytes to download for these units. Refuses where the whole files do not fit this machine."""
+        size = sum(self.model.files[file].size for file in self.absent_files(units))
+        if self.slots_for(units, reserved=reserved):
+            cause = f"{self.model.name} ({gb(size)}) does not fit in {self.cache}."
+            raise refuse("disk-full", cause, f"Free some space or raise deploy.cache_gb.{fix}")
+        return size
 
     def download(self, units: Collection[str], say: Say) -> None:
         if self.hub:

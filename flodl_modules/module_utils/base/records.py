@@ -82,6 +82,7 @@ class Manifest(TypedDict):
     python: NotRequired[str]  # where it has no environment
     controller: NotRequired[Endpoint]  # where it is ours
     model: NotRequired[ModelVersion]  # this and the rest in a pipeline only
+    draft: NotRequired[ModelVersion]
     layers: NotRequired[list[list[Any]]]
     retired: NotRequired[list[str]]
     placement: NotRequired[PlacementRecord]

@@ -83,12 +83,14 @@ def stage_footprint(
     gpu_layers: int | Sequence[int] = 0,
     gpu_build: bool = False,
     kv_bytes_per_layer_token: int | None = None,
+    draft: Architecture | None = None,
 ) -> Footprint:
     """The bytes that a stage with layers start:stop stays under, with `blocks` of KV cache or the floor.
 
     Its first `gpu_layers` are on a GPU of the kind `device`. For several cards, it has each one's count.
     `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
     `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
+    A `draft` model goes where the head does.
     """
     per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * precision.cache_width)
     positions = CACHE_BLOCK * (blocks or pool_sizes(context, max_requests)[0])
@@ -103,6 +105,8 @@ def stage_footprint(
         keeps = kv_cache == "device" if on_gpu else kv_cache != "none"  # else one layer's cache is lent
         cache = per_token * ((end - begin) * positions if keeps else _padded(context))
         work = _work_bytes(arch, precision, context, whole, end == arch.layers, on_gpu and tuned)
+        if draft and end == arch.layers:
+            work += draft_bytes(draft, precision, context, on_gpu and tuned)
         return on_gpu * GPU_CONTEXT_BYTES + weight_bytes(arch, begin, end, precision) + cache + work
 
     ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, False)
@@ -114,6 +118,13 @@ def stage_footprint(
     ram += (kv_cache == "host") * (border - start) * positions * per_token
     ram += (border == arch.layers) * arch.vocab * (4 * sampled_rows(arch) + _SAMPLING_BYTES)
     return Footprint(ram, tuple(part(begin, end, True) for begin, end in zip(cuts, cuts[1:])))
+
+
+def draft_bytes(arch: Architecture, precision: Precision, context: int, tuned: bool) -> int:
+    """A whole draft model, with a cache of one context and the room for its steps."""
+    cache = arch.layers * _padded(context) * 2 * arch.kv_heads * arch.head_dim * precision.cache_width
+    work = _work_bytes(arch, precision, context, 1, True, tuned)
+    return weight_bytes(arch, 0, arch.layers, precision) + cache + work
 
 
 def divide_layers(

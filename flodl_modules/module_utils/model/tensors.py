@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from typing import Container, Mapping, Protocol, Sequence
 
 from ..base.findings import Finding, Refusal
@@ -152,6 +153,16 @@ def file_stem(unit: str, tensors: Mapping[str, TensorInfo], precision: Precision
     """`layer-3` for the checkpoint's own tensors, else such as `layer-3.e2m1-e8m0.v1`."""
     held = next(iter(narrowings(tensors, precision).values()), None)
     return f"{unit}.{held.storage}.v{VERSION}" if held else unit
+
+
+def draft_prefix(signature: str) -> str:
+    """How the names of a draft model's units start. A node keeps them among those of the main model."""
+    return f"draft-{signature[:12]}-"
+
+
+def is_draft(name: str) -> bool:
+    """Whether a unit, or its file, is a draft model's."""
+    return bool(re.match(r"draft-[0-9a-f]{12}-", name))
 
 
 def unit_of(stem: str) -> str:
