@@ -1,6 +1,6 @@
 """Decoding of a lone request over two stages, with a draft model and with drafts from the text alone.
 
-    .venv/bin/python -m benchmarks.draft [--model NAME] [--draft NAME] [--precision int8]
+    .venv/bin/python -m benchmarks.draft [--model NAME] [--draft NAME] [--precision NAME] [--delay SECONDS]
 
 The same stages serve both, in turns, under a controller that is started anew.
 """
@@ -15,6 +15,8 @@ import huggingface_hub
 
 from flodl_modules.module_utils.model.tensors import draft_prefix
 from tests.runtime.rig import Rig
+
+from .delay import Delay
 
 QUESTIONS = ("Explain how a rainbow forms.", "Write a Python function that merges two sorted lists.")
 TOKENS, TURNS = 96, 2
@@ -37,7 +39,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--delay", type=float, default=0, help="seconds that links add to each pass")
     options = parser.parse_args()
     (model, config), (small, small_config) = download(options.model), download(options.draft)
     layers, prefix = int(str(config["num_hidden_layers"])), draft_prefix("0" * 12)
@@ -46,8 +49,9 @@ def main() -> None:
         for file in small.glob("*.safetensors"):
             Path(scratch, prefix + file.name).symlink_to(file)
         weights = [str(file) for folder in (model, Path(scratch)) for file in folder.glob("*.safetensors")]
+        link = {"address": "127.0.0.1", "port": Delay(rig.port, options.delay, 0).port}
         rig.start_stage(0, precision=options.precision)
-        rig.start_stage(1, precision=options.precision, draft=draft, weights=weights)
+        rig.start_stage(1, precision=options.precision, controller=link, draft=draft, weights=weights)
         answers: dict[str, list[int]] = {}
         for chosen in (None, draft) * TURNS:
             controller = rig.start_controller(draft=chosen)

@@ -27,7 +27,7 @@ LIMITS = {"precision": parse_precision("bf16"), "context": 512, "max_requests": 
 def config(**changes):
     settings = {"architecture": SHAPE, "devices": ("cpu",), "gpu_layers": None, "card_layers": (), **LIMITS}
     settings |= {"layers": (0, 6), "kv_cache": "device", "cache_blocks": None, "max_ram": None, "reserve": 0}
-    return SimpleNamespace(**settings | changes)
+    return SimpleNamespace(**settings | {"draft": None} | changes)
 
 
 def need(blocks, stop=6, **more):
@@ -52,6 +52,18 @@ def test_a_stage_takes_its_planned_cache_or_as_much_of_it_as_is_free(rooms):
     assert blocks(cache_blocks=500, reserve=GB) == 300
     rooms["cpu"] = 0
     assert blocks(cache_blocks=500) == FLOOR
+
+
+def test_a_draft_model_needs_room_under_the_cap_and_leaves_the_planned_cache_whole(rooms):
+    small = model(2)
+    both = need(FLOOR, 12, draft=small).ram
+    assert allocation.has_room(config(max_ram=both), (0, 12), small)
+    assert not allocation.has_room(config(max_ram=both - 1), (0, 12), small)
+
+    planned = config(layers=(0, 12), cache_blocks=500, draft=SimpleNamespace(architecture=small))
+    assert allocation.cache_blocks(planned, [("cpu", (0, 12))], small) == 500
+    rooms["cpu"] = both - 1
+    assert not allocation.has_room(config(), (0, 12), small)
 
 
 def test_a_gpu_build_that_the_plan_did_not_expect_costs_no_cache(rooms, monkeypatch):
