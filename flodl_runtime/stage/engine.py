@@ -1,19 +1,15 @@
-"""Computes a node's steps: loading its layers, and the thread that runs them."""
+"""Loads a node's layers, and computes its steps."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
 import itertools
-import queue
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
 
-from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
 
@@ -23,6 +19,7 @@ from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
 from .backends.plain_torch import PlainTorch
 from .caches import BlockTables, Pass, passes
+from .compute import ComputeThread
 from .config import Draft, StageConfig
 from .draft import DraftModel
 from .families import FAMILIES
@@ -30,13 +27,9 @@ from .layers import Stage, StageWeights
 from .stored import Check, index_tensors
 from .weights import Progress, load_tensors
 
-Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
-_SHORTEST_STALL = 10.0
-T = TypeVar("T")
-
 
 class Engine:
-    """A node's layers on its devices. It runs one step at a time, whichever epoch's thread submits it."""
+    """A node's layers on its devices. Only its `thread` may call `run` and `guess`."""
 
     def __init__(
         self,
@@ -58,45 +51,26 @@ class Engine:
         self._sampled: dict[int, int] = {}  # each slot's last token
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
-        self._worker = ComputeThread()
-        self._call(lambda: self._load(files, draft_files, progress, check), None)
+        self.thread = ComputeThread()
+        self.thread.call(lambda: self._load(files, draft_files, progress, check))
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
         self.state_type = self._stages[-1].state_type  # of those that leave
         self.chunk = min(stage.chunk for stage in self._stages)  # the most positions in a step
 
-    def run(
-        self, step: Step, x: torch.Tensor | None, abandoned: threading.Event
-    ) -> torch.Tensor | list[int | None]:
-        """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None."""
-        # An abandoned epoch's step must not write to a slot that the next epoch has dealt out again.
-        patience = max(self.config.stall_timeout, _SHORTEST_STALL)
-        return self._call(lambda: [] if abandoned.is_set() else self._step(step, x), patience)
-
     def guess(self, order: DraftOrder, sampled: Sequence[int | None]) -> Guesses:
         """The draft model's guesses after the tokens that the order's step has given."""
-        model, patience = self._draft_model, max(self.config.stall_timeout, _SHORTEST_STALL)
-        assert model
-        return self._call(lambda: model.guess(order, sampled), patience)
+        assert self._draft_model
+        return self._draft_model.guess(order, sampled)
 
     def close(self) -> None:
-        """Give the weights and caches back, once the step under way has ended."""
-        self._worker.close()
+        """Give the weights and caches back, once the epoch that uses them has ended."""
+        self.thread.close()
         self._stages, self._passes, self._draft_model = [], [], None
         gc.collect()
         for gpu in self._gpus:
             devices.empty_cache(gpu)
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
-
-    def _call(self, work: Callable[[], T], timeout: float | None) -> T:
-        try:
-            return self._worker.call(work, timeout)
-        except queue.Empty:
-            raise refuse(
-                "stage-stalled",
-                f"Stage {self.config.addr} has computed one step for over {timeout:g} s.",
-                "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
-            ) from None
 
     def _load(
         self, files: Sequence[Path], draft_files: Sequence[Path], progress: Progress, check: Check | None
@@ -132,9 +106,10 @@ class Engine:
         )
         # A kernel that this device lacks must fail now, not on the first request.
         trial = Step(0, [Run(0, 0, 1, [Sampling(0, 1, 0, 0)], 0, [0])], None, [])
-        self._step(trial, torch.zeros(1, config.architecture.hidden))
+        self.run(trial, torch.zeros(1, config.architecture.hidden))
 
-    def _step(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
+    def run(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
+        """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None."""
         x = self._stages[0].embed(self._tokens(step)) if x is None else x
         spans = list(map(self._tables.span, step.runs))
         for one in self._passes:
@@ -143,7 +118,8 @@ class Engine:
             x = one(x, spans)
         if self.layers[1] < self.config.architecture.layers:
             devices.finish(x.device)
-            return x.to(self._stages[-1].state_type)
+            kind = self._stages[-1].state_type
+            return x if x.dtype == kind else x.to(kind)
         ends = itertools.accumulate(run.count for run in step.runs)
         wanted = [
             row
@@ -200,37 +176,3 @@ def load_stage(
     del weights  # the fused layers have consumed some
     gc.collect()
     return family.build(read(), PlainTorch(f"torch ({why})", backend.device))
-
-
-class ComputeThread:
-    """The one thread that computes with a stage.
-
-    It is no ThreadPoolExecutor: a step leaves the CPU's caches cold, so that one's Python slows every token.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Reply] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="compute", daemon=True)
-        self._thread.start()
-
-    def call(self, work: Callable[[], T], timeout: float | None) -> T:
-        """Raises queue.Empty after `timeout` seconds, while the work goes on."""
-        reply: Reply = queue.SimpleQueue()
-        self._jobs.put((work, reply))
-        result: T
-        result, error = reply.get(timeout=timeout)
-        if error:
-            raise error
-        return result
-
-    def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        with torch.inference_mode():
-            for work, reply in iter(self._jobs.get, None):
-                try:
-                    reply.put((work(), None))
-                except BaseException as error:
-                    reply.put((None, error))

@@ -88,7 +88,7 @@ class Stage(abc.ABC):
     def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
         """The token that follows each of the last layer's hidden states. None where a logit is not finite."""
         tokens: list[int | None] = []
-        for rows in x.split(sampled_rows(self.arch)):
+        for rows in x.split(sampled_rows(self.arch)) if sampling[1:] else [x]:
             tokens += map(sample, self.logits(rows).numpy(force=True), sampling[len(tokens) :])
         return tokens
 

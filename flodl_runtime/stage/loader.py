@@ -46,7 +46,6 @@ class LayerLoader:
     def __init__(self, config: StageConfig) -> None:
         self.wanted = config.layers
         self.engine: Engine | None = None  # only while it has the wanted layers
-        self.computing = threading.Lock()  # an engine is never closed in the middle of a step
         self.read = 0  # grows while it loads
         self.gpu_rooms: list[int] = []  # the memory of each card that this stage holds or could take
         self.no_draft: str | None = None  # why the engine lacks the wanted draft model
@@ -96,8 +95,7 @@ class LayerLoader:
                 layers, former, draft = self.wanted, draft, self._draft
             assert layers
             if loaded and (loaded.layers, former) != (layers, draft):
-                with self.computing:
-                    loaded.close()
+                loaded.close()
                 loaded = None
             try:
                 loaded = loaded or self._load(layers, draft)

@@ -163,13 +163,7 @@ class Node:
             from .relay import Relay
 
             self._halt()
-            self._relay = Relay(
-                engine,
-                self._loader.computing,
-                self._rendezvous,
-                message,
-                lambda text: _tell(connection, text),
-            )
+            self._relay = Relay(engine, self._rendezvous, message, lambda text: _tell(connection, text))
 
     def _halt(self) -> None:
         if self._relay:

@@ -9,10 +9,18 @@ from collections.abc import Callable
 
 import torch
 
+from flodl_modules.module_utils.base.findings import refuse
+
 from ..process import log, spawn
 from ..protocol import LINK_TIMEOUT, Message, Step, encode
 from .engine import Engine
 from .links import Link, LinkDown, LinkSettings, Rendezvous
+
+_SHORTEST_STALL = 10.0
+
+
+class _Unstarted(Exception):
+    """The epoch ended before the compute thread came to it."""
 
 
 class Relay:
@@ -21,14 +29,14 @@ class Relay:
     def __init__(
         self,
         engine: Engine,
-        computing: threading.Lock,
         rendezvous: Rendezvous,
         form: Message,
         tell: Callable[[str], None],
     ) -> None:
         self.awaits: list[int] | None = None
         self._engine = engine
-        self._computing = computing
+        self._started = False
+        self._began: float | None = None  # the step that is being computed
         self._rendezvous = rendezvous
         self._form = form
         self._tell = tell
@@ -57,10 +65,11 @@ class Relay:
             if len(self._links) == len(sides) and not self._abandoned.is_set():
                 log.info("Linked in epoch %d.", self._form["epoch"])
                 self._report("formed")
-                while (step := self._steps.get()) and not self._abandoned.is_set():
-                    self._relay(step)
+                self._engine.thread.call(self._relay_all, self._watch)
         except LinkDown as error:
             self._report_down(error)
+        except _Unstarted:
+            pass
         finally:
             while self._links:
                 self._links.popitem()[1].close()
@@ -92,20 +101,39 @@ class Relay:
             log.info("The link with %s is down: %s.", self._form[error.side]["addr"], error)
         self._report("unlinked", side=error.side, why=str(error))
 
+    def _relay_all(self) -> None:
+        """On the compute thread, as handing it each step would slow every token.
+
+        So an abandoned epoch's step cannot write to a block that the next epoch has dealt out again.
+        """
+        self._started = True
+        while (step := self._steps.get()) and not self._abandoned.is_set():
+            self._relay(step)
+
+    def _watch(self) -> None:
+        config, began = self._engine.config, self._began
+        patience = max(config.stall_timeout, _SHORTEST_STALL)
+        if began and time.perf_counter() - began > patience:
+            raise refuse(
+                "stage-stalled",
+                f"Stage {config.addr} has computed one step for over {patience:g} s.",
+                "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
+            )
+        if self._abandoned.is_set() and not self._started:  # that thread may have been closed
+            raise _Unstarted
+
     def _relay(self, step: Step) -> None:
         upstream = self._links.get("upstream")
         self.awaits = [self._form["epoch"], step.id]
         x = upstream.receive(step.count, self._engine.config.architecture.hidden) if upstream else None
         self.awaits = None
-        with self._computing:
-            if self._abandoned.is_set():
-                return
-            began = time.perf_counter()
-            result = self._engine.run(step, x, self._abandoned)
-            more = {}
-            if step.order and isinstance(result, list) and result:
-                more["guesses"] = self._engine.guess(step.order, result)
-        seconds = round(time.perf_counter() - began, 6)
+        if self._abandoned.is_set():
+            return
+        began = self._began = time.perf_counter()
+        result, more = self._engine.run(step, x), {}
+        if step.order and isinstance(result, list) and result:
+            more["guesses"] = self._engine.guess(step.order, result)
+        seconds, self._began = round(time.perf_counter() - began, 6), None
         if isinstance(result, torch.Tensor):
             self._report("done", id=step.id, seconds=seconds)
             self._links["downstream"].send(result)

@@ -1,6 +1,6 @@
 """A loaded stage under each setting of its devices and cache."""
 
-import threading
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +12,7 @@ from flodl_modules.module_utils.model.precision import F32
 from flodl_runtime.protocol import Run, Sampling, Step
 from flodl_runtime.stage import caches, engine
 from flodl_runtime.stage.allocation import shares
+from flodl_runtime.stage.backends.plain_torch import PlainTorch
 from flodl_runtime.stage.engine import Engine
 from flodl_runtime.stage.kernels.library import SWITCH
 
@@ -42,7 +43,7 @@ def answers(*engines):
         fed = [Run(slot, at, len(tokens), how, 0, tables[slot]) for slot, at, tokens, how in runs]
         whole, result = Step(0, fed, [token for run in runs for token in run[2]], copies), None
         for one in engines:
-            result = one.run(whole, result, threading.Event())
+            result = one.thread.call(functools.partial(one.run, whole, result))
         return result
 
     assert step((0, 0, list(range(250)), [])) == []
@@ -79,11 +80,14 @@ def test_a_cache_that_is_lent_layer_by_layer_gives_the_same_tokens(tiny, expecte
 @pytest.mark.parametrize("kv_cache", ["device", "none"])
 def test_layers_that_spill_give_the_same_tokens(tiny, expected, kv_cache, monkeypatch):
     monkeypatch.setattr(engine.devices, "choose_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(
+        engine, "choose_backend", lambda name: PlainTorch(f"torch ({name})", torch.device("cpu"))
+    )
     seen = []
     spilled = start(
         tiny, progress=lambda *at: seen.append(at), devices=("cuda", "cpu"), gpu_layers=2, kv_cache=kv_cache
     )
-    assert spilled.kernel.count(" + ") == 1
+    assert spilled.kernel == "torch (cuda) + torch (cpu)"
     assert answers(spilled) == expected
     assert seen == sorted(seen)
     assert seen[-1] == (start(tiny).weight_bytes,) * 2

@@ -183,7 +183,8 @@ def _work_bytes(
         return plain
     queries = arch.heads * arch.head_dim
     activations = GPU_CHUNK * (6 * arch.hidden + 4 * queries + 4 * arch.intermediate) * held.cache_width
-    widened = bool(held.element) * 2 * arch.hidden * max(2 * arch.intermediate, 3 * queries)
+    width = 2 if held.element else (held.dtype != held.cache) * 4  # of a matrix that a long step widens
+    widened = width * arch.hidden * max(2 * arch.intermediate, 3 * queries)
     logits = head * arch.vocab * GPU_SAMPLED_ROWS * _GPU_SAMPLING_BYTES
     merging = _unit_bytes(arch, held)[0]  # a layer is held twice while its projections are merged
     return max(plain, merging, GRAPH_BYTES + activations + widened + logits)
