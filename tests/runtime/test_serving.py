@@ -81,6 +81,7 @@ def test_the_seed_decides_the_tokens_and_the_clusters_is_the_default(rig):
 
 
 def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
+    assert rig.controller.peak_bytes() < CONTROLLER_BYTES
     with rig.stages[1].frozen(), contextlib.ExitStack() as connections:  # so that no answer ends meanwhile
         held = [post(rig, b'{"prompt": "Hello"}') for _ in range(2 + MAX_WAITING)]
         for connection, _ in held:
@@ -93,6 +94,7 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
         steps = rig.state()["requests"]["steps"]
     after = rig.state(lambda state: state["requests"]["running"] == state["requests"]["waiting"] == 0)
     assert after["requests"]["steps"] - steps < 8000
+    assert rig.controller.peak_bytes() < CONTROLLER_BYTES + 55_000_000  # what a plan's margin covers
     assert rig.ask()["done"]
 
 
@@ -159,7 +161,6 @@ def test_everything_listens_on_loopback_alone(rig):
 def test_the_controller_loads_no_torch_and_no_stage_keeps_its_files_mapped(rig):
     maps = rig.controller.proc("maps")
     assert "libtorch" not in maps
-    assert rig.controller.peak_bytes() < CONTROLLER_BYTES
     assert not any(str(rig.model) in stage.proc("maps") for stage in rig.stages.values())
 
 
