@@ -225,7 +225,7 @@ def _fail(*arguments, **keywords):
     [
         ("f16", "frequencies", lambda rope, size: torch.ones(size // 2), "triton differs from torch by"),
         ("f16", "Graphs", _fail, "triton cannot start: no ptxas)"),
-        ("f6e3m2", "TUNE", llama.TUNE, "the kernels read weights of 4 or 8 bits, not 6)"),
+        ("f6e3m2", "Graphs", llama.Graphs, "the kernels read weights of 4 or 8 bits, not 6)"),
     ],
 )
 def test_other_kernels_give_way_to_plain_torch_which_says_why(

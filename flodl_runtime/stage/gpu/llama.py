@@ -25,12 +25,8 @@ from .pointwise import add_and_norm, gate, rotate_and_cache
 from .sampling import sample_rows
 
 _NO_WINDOW = 1 << 30
-TUNE: dict[str, Any] = {
-    "splits": 16,
-    "decode": {"deep": 64, "stages": 2, "warps": 4},
-    "prefill": {"deep": 64, "stages": 3, "warps": 8},
-    "tall": 128,
-}
+_SPLITS = 16  # of one row's cached positions. It is fixed, so that no row's result depends on another.
+_FEW, _MANY = {"deep": 64, "stages": 2, "warps": 4}, {"deep": 64, "stages": 3, "warps": 8}  # for attention
 
 
 class Projection(NamedTuple):
@@ -69,7 +65,7 @@ class GpuStage(Stage):
         }
         self._channels = max(16, next_power_of_2(arch.head_dim))
         self._tile = max(
-            TUNE["tall"] if self.cache_type.itemsize * self._channels <= 256 else 32,
+            128 if self.cache_type.itemsize * self._channels <= 256 else 32,
             next_power_of_2(self._heads["group"]),
         )
         self._graphs = Graphs(torch.zeros(FEW_ROWS, arch.hidden, dtype=kind, device=self.device))
@@ -205,13 +201,13 @@ class GpuStage(Stage):
         )
         if tiles is not None:
             arguments = queries, blocks, batch, tiles, out, out, layer.window
-            launch((arch.kv_heads, len(tiles), 1), *arguments, splits=0, tall=self._tile, **TUNE["prefill"])
+            launch((arch.kv_heads, len(tiles), 1), *arguments, splits=0, tall=self._tile, **_MANY)
             return out
-        splits, tall = TUNE["splits"], max(16, next_power_of_2(self._heads["group"]))
+        splits, tall = _SPLITS, max(16, next_power_of_2(self._heads["group"]))
         masses = queries.new_empty(rows, arch.heads, splits, dtype=torch.float32)
         parts = masses.new_empty(*masses.shape, arch.head_dim)
         arguments = queries, blocks, batch, batch, parts, masses, layer.window
-        launch((arch.kv_heads, rows, splits), *arguments, splits=splits, tall=tall, **TUNE["decode"])
+        launch((arch.kv_heads, rows, splits), *arguments, splits=splits, tall=tall, **_FEW)
         sizes = {"splits": splits, "size": arch.head_dim, "wide": self._channels}
         self._launch(combine, (rows * arch.heads, 1, 1), parts, masses, out, warps=1, **sizes)
         return out

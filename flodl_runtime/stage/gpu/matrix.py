@@ -9,7 +9,7 @@ are held with half their range added. Scales are [block, row], each multiplied b
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +24,29 @@ from .products import multiply, widen
 
 FEW_ROWS = 64  # up to here a product is bound by memory, and each row's result does not depend on the others
 _WORTH_WIDENING = 256  # rows
-_WIDE, _DEEP = 64, 128  # a program's rows of the matrix, and its columns in one turn
+_UNIT = 128  # columns, to whose multiple a packed row is padded
 _REORDERED = 1 << 24  # weights at once
-TUNE: dict[str, Any] = {}
+_MOST_SPLITS = 16
+
+
+class Tuning(NamedTuple):
+    """How a product is dealt out to programs."""
+
+    wide: int  # a program's rows of the matrix
+    deep: int  # its columns in one turn
+    warps: int
+    stages: int  # turns whose loads are under way at once
+    ahead: int  # cache lines of each row that are asked for while the kernel before still runs
+    load: int  # programs for each of the card's processors
+
+
+# By a weight's bits. Unpacking is arithmetic, which more programs keep busy.
+_TUNINGS = {
+    32: Tuning(64, 32, 4, 3, 4, 4),
+    16: Tuning(64, 128, 4, 3, 4, 3),
+    8: Tuning(64, 128, 4, 3, 4, 5),
+    4: Tuning(64, 128, 4, 3, 4, 7),
+}
 
 
 class Matrix:
@@ -57,26 +77,14 @@ class Matrix:
             return functional.linear(x, weights.to(x.dtype))[None]
         if rows > _WORTH_WIDENING:
             return functional.linear(x, self.rows(self._all, x.dtype))[None]
-        tune = {
-            "wide": _WIDE,
-            "deep": _DEEP if x.itemsize == 2 or bits else 32,
-            "ahead": 4,
-            "stages": 3,
-            "warps": 4,
-            "load": 6 if bits else 2,
-            "least": 16,
-            **TUNE,
-        }
-        tall, tiles = (
-            min(max(tune.pop("least"), next_power_of_2(rows)), FEW_ROWS),
-            cdiv(self.width, tune["wide"]),
-        )
-        splits = tune.pop("load") * self._launch.processors // (tiles * cdiv(rows, tall))
-        splits = max(1, min(tune.pop("splits", splits), 16, self.columns // 256))
+        tuning = _TUNINGS[bits or 8 * x.itemsize]._asdict()
+        tall, tiles = min(max(16, next_power_of_2(rows)), FEW_ROWS), cdiv(self.width, tuning["wide"])
+        splits = tuning.pop("load") * self._launch.processors // (tiles * cdiv(rows, tall))
+        splits = max(1, min(splits, _MOST_SPLITS, self.columns // (2 * _UNIT)))
         out = torch.empty(splits, rows, self.width, dtype=torch.float32, device=x.device)
-        grid = tiles, splits, cdiv(rows, tall)
+        arguments = x, *self._held, out, rows, *self._sizes
         self._launch(
-            multiply, grid, x, *self._held, out, rows, *self._sizes, tall=tall, **tune, **self._format
+            multiply, (tiles, splits, cdiv(rows, tall)), *arguments, tall=tall, **tuning, **self._format
         )
         return out
 
@@ -85,10 +93,9 @@ class Matrix:
         if not self._format["bits"]:
             return self._held[0].index_select(0, wanted).to(kind)
         out = torch.empty(len(wanted), self.columns, dtype=kind, device=wanted.device)
-        grid = self._sizes[2] // 16, cdiv(len(wanted), _WIDE), 1
-        self._launch(
-            widen, grid, wanted, *self._held, out, len(wanted), *self._sizes, wide=_WIDE, **self._format
-        )
+        arguments, wide = (wanted, *self._held, out, len(wanted), *self._sizes), 64
+        grid = self._sizes[2] // 16, cdiv(len(wanted), wide), 1
+        self._launch(widen, grid, *arguments, wide=wide, **self._format)
         return out
 
 
@@ -102,7 +109,7 @@ def _reordered(weight: Packed, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
     held, element = weight.format, weight.format.element
     assert element
     codes = split_codes(weight.codes[rows], element.bits)
-    padding = -codes.shape[1] % _DEEP
+    padding = -codes.shape[1] % _UNIT
     codes = functional.pad(codes, (0, padding)) ^ (0 if element.exponent else 1 << element.bits - 1)
     if element.bits == 4:
         pairs = codes.unflatten(1, (-1, 2, GROUP))
