@@ -52,7 +52,11 @@ class Engine:
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
         self.thread = ComputeThread()
-        self.thread.call(lambda: self._load(files, draft_files, progress, check))
+        try:
+            self.thread.call(lambda: self._load(files, draft_files, progress, check))
+        except BaseException:
+            self.thread.close()  # or it would hold the tensors read so far, through the error's traceback
+            raise
         self.ends = self._stages[0].device, self._stages[-1].device  # where hidden states come in and leave
         self.state_type = self._stages[-1].state_type  # of those that leave
         self.chunk = min(stage.chunk for stage in self._stages)  # the most positions in a step

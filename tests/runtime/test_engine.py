@@ -1,6 +1,8 @@
 """A loaded stage under each setting of its devices and cache."""
 
 import functools
+import gc
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,3 +149,19 @@ def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
     loaded = start(tiny, devices=(GPU, "cpu"), gpu_layers=gpu_layers, kv_cache=kv_cache)
     assert answers(loaded) == expected
     assert engine.devices.room(GPU) > loaded.weight_bytes
+
+
+def test_a_load_that_is_given_up_keeps_no_tensor(tiny, monkeypatch):
+    read, load_tensors = [], engine.load_tensors
+
+    def give_up(*arguments):
+        tensors = load_tensors(*arguments)
+        read.extend(map(weakref.ref, tensors.values()))
+        raise InterruptedError
+
+    monkeypatch.setattr(engine, "load_tensors", give_up)
+    with pytest.raises(InterruptedError):
+        start(tiny)
+    gc.collect()
+
+    assert read and all(tensor() is None for tensor in read)
