@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from flodl_modules.module_utils.install.release import TAKEN_UP
+from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..control.config import CommonConfig
@@ -50,6 +51,7 @@ class PipelineConfig(CommonConfig):
     max_requests: int
     speculation: bool
     draft: Message | None  # the settings of the draft model, as a stage reads them
+    draft_architecture: Architecture | None
     seed: int | None
     heartbeat_timeout: float
     stages: tuple[PlannedStage, ...]
@@ -59,6 +61,7 @@ class PipelineConfig(CommonConfig):
     @classmethod
     def parse(cls, settings: Settings) -> PipelineConfig:
         model = settings.section("model")
+        draft = settings.section("draft") if settings.has("draft") else None
         config = cls(
             **vars(CommonConfig.parse(settings)),
             plan_file=settings.optional_path("plan_file"),
@@ -71,7 +74,8 @@ class PipelineConfig(CommonConfig):
             context=settings.count("context"),
             max_requests=settings.count("max_requests"),
             speculation=not settings.has("speculation") or settings.flag("speculation"),
-            draft=settings.section("draft").values if settings.has("draft") else None,
+            draft=draft.values if draft else None,
+            draft_architecture=draft.architecture(draft.section("config").values) if draft else None,
             seed=settings.seed(),
             api_key_check=settings.optional_text("api_key_check"),
             heartbeat_timeout=settings.heartbeat_timeout(),

@@ -164,11 +164,12 @@ class StageMember(Member):
 class Capacity:
     """Whether a node could hold other layers than it has, by its memory now and the weights it can get.
 
-    Only the floor of the KV cache counts: a node makes its pool smaller to take more layers.
+    Other layers need only the floor of the KV cache: to take them, a node makes its pool smaller and may go
+    without the draft model. Its neighbours on the host keep both.
     """
 
     def __init__(self, config: PipelineConfig, arch: Architecture) -> None:
-        self._arch, self._context = arch, config.context
+        self._arch, self._context, self._draft = arch, config.context, config.draft_architecture
         self._serves_weights = bool(config.weights)
         footprint = functools.partial(
             stage_footprint, arch, context=config.context, max_requests=config.max_requests
@@ -204,10 +205,11 @@ class Capacity:
 
     def _claim(self, member: StageMember) -> int:
         """The RAM that it has, or will have once its caches fill."""
-        need = self._need(member, *member.assigned).ram if member.assigned and member.offer else 0
+        assigned = member.assigned if member.offer else None
+        need = self._need(member, *assigned, as_loaded=member.loaded).ram if assigned else 0
         return max(need, member.vitals.used or 0)
 
-    def _need(self, member: StageMember, start: int, stop: int) -> Footprint:
+    def _need(self, member: StageMember, start: int, stop: int, *, as_loaded: bool = False) -> Footprint:
         assert member.offer
         count, most = stop - start, member.offer.gpu_layers
         first = 0 if start == 0 else self._arch.layers - count if stop == self._arch.layers else 1
@@ -217,6 +219,8 @@ class Capacity:
             first,
             first + count,
             precision=member.hello.precision,
+            blocks=member.blocks if as_loaded else None,
+            draft=self._draft if as_loaded and member.draft else None,
             kv_cache=member.offer.kv_cache,
             gpu_build=member.offer.gpu_build,
             device=member.hello.device,
