@@ -7,9 +7,11 @@ import gc
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from flodl_modules.module_utils.base.findings import MEMORY_FAULTS
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import (
     CACHE_BLOCK,
@@ -66,8 +68,12 @@ def has_room(config: StageConfig, layers: Range, draft: Architecture) -> bool:
 def allocate_cache(
     config: StageConfig, parts: Sequence[Share], build: Callable[[int], T], draft: Architecture | None = None
 ) -> tuple[int, T]:
-    """The blocks in the KV cache, and what `build` makes of so many. Where memory runs out it tries fewer."""
-    floor, blocks = pool_sizes(config.context, config.max_requests)[0], cache_blocks(config, parts, draft)
+    """The blocks in the KV cache, and what `build` makes of so many. Where memory runs out it tries fewer.
+
+    It starts from half as many for each earlier process of this stage that has run out, as in a step.
+    """
+    floor = pool_sizes(config.context, config.max_requests)[0]
+    blocks = max(floor, cache_blocks(config, parts, draft) >> int(os.environ.get(MEMORY_FAULTS, 0)))
     while True:
         try:
             built = build(blocks)

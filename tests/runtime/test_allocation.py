@@ -9,12 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flodl_modules.module_utils.agent.supervisor import MEMORY_PAUSE
-from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, refuse
+from flodl_modules.module_utils.agent.supervisor import MEMORY_PAUSE, _oom_kills
+from flodl_modules.module_utils.base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.model.memory import stage_footprint
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.process import is_out_of_memory
+from flodl_runtime.protocol import Offer, Vitals
+from flodl_runtime.serving.membership import Capacity
 from flodl_runtime.stage import allocation
 from tests.planning.support import GB, model
 
@@ -107,6 +109,33 @@ def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(rooms):
     assert is_out_of_memory(caught.value)
 
 
+@pytest.mark.parametrize(("faults", "count"), [(1, 500), (2, 250), (99, FLOOR)])
+def test_a_stage_that_has_run_out_of_memory_starts_again_with_half_the_cache(
+    rooms, monkeypatch, faults, count
+):
+    monkeypatch.setenv(MEMORY_FAULTS, str(faults))
+    assert allocation.allocate_cache(config(cache_blocks=1000), [("cpu", (0, 6))], int) == (count, count)
+
+
+@pytest.mark.parametrize("kept", [{"blocks": WHOLE}, {"draft": "small"}])
+def test_a_failover_leaves_a_neighbour_the_memory_for_its_cache_and_its_draft_model(kept):
+    def member(layers, **changes):
+        hello = SimpleNamespace(host="h1", layers=layers, precision=LIMITS["precision"], device="cpu")
+        offer = Offer(layers, frozenset(), True, None, 0, "device", 0)
+        facts = {"assigned": layers, "loaded": True, "blocks": FLOOR, "draft": None} | changes
+        return SimpleNamespace(hello=hello, offer=offer, vitals=Vitals(used=0, available=free), **facts)
+
+    def fits_beside(neighbour):
+        settings = SimpleNamespace(**LIMITS, weights=["served"], draft_architecture=model(2))
+        taker = member((0, 6))
+        return Capacity(settings, SHAPE).fits(taker, [taker, neighbour])(0, 7)
+
+    # Half of what is left is just enough for one more layer.
+    free = 2 * need(FLOOR, 7).ram - need(FLOOR).ram + stage_footprint(SHAPE, 6, 12, **LIMITS).ram
+    assert fits_beside(member((6, 12)))
+    assert not fits_beside(member((6, 12), **kept))
+
+
 @pytest.mark.parametrize(
     ("error", "counts"),
     [
@@ -137,7 +166,21 @@ def test_a_stage_without_memory_for_the_floor_gives_the_controller_its_finding(t
         assert rig.addrs[0] in error["cause"] and "allocate" in error["cause"] and error["fix"] == finding.fix
 
 
-def test_an_agent_waits_once_its_service_has_run_out_of_memory_twice(tmp_path):
+def test_kills_for_memory_are_counted_in_the_own_cgroup_or_else_on_the_host(tmp_path):
+    counts = [_oom_kills(tmp_path)]
+    for name, text in {
+        "proc/vmstat": "pgfault 9\noom_kill 7\n",
+        "proc/self/cgroup": "1:name=systemd:/\n0::/system.slice/node.service\n",
+        "sys/fs/cgroup/system.slice/node.service/memory.events": "oom 3\noom_kill 2\noom_group_kill 0\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+        counts.append(_oom_kills(tmp_path))
+    assert counts == [0, 7, 7, 2]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_agent_waits_once_its_service_has_run_out_of_memory_twice(tmp_path, killed):
     layout = Layout(tmp_path / "clusters/lab/hosts/h1")
     python, fault = layout.current / "env/bin/python", layout.service_file("node", "fault")
     for folder in (python.parent, fault.parent):
@@ -145,19 +188,22 @@ def test_an_agent_waits_once_its_service_has_run_out_of_memory_twice(tmp_path):
     (tmp_path / "fault").write_text(
         json.dumps(refuse(OUT_OF_MEMORY, "None is left.", "Free some.").to_json())
     )
-    python.write_text(f"#!/bin/sh\ncp '{tmp_path}/fault' '{fault}'; exit 1\n")
+    ending = "kill -9 $$" if killed else f"cp '{tmp_path}/fault' '{fault}'; exit 1"
+    python.write_text(f"#!/bin/sh\necho \"[${MEMORY_FAULTS}]\" >> '{tmp_path}/starts'; {ending}\n")
     python.chmod(0o755)
     services = {"node": {"module": "stage", "env": {}, "settings": {}}}
     (layout.current / "release.json").write_text(json.dumps({"services": services}))
     program = (
-        "import pathlib, sys; from flodl_modules.module_utils.agent.supervisor import Layout, supervise;"
-        "supervise(Layout(pathlib.Path(sys.argv[1])), 'node')"
+        "import itertools, pathlib, sys; from flodl_modules.module_utils.agent import supervisor;"
+        + "supervisor._oom_kills = itertools.count().__next__;" * killed
+        + "supervisor.supervise(supervisor.Layout(pathlib.Path(sys.argv[1])), 'node')"
     )
     agent = subprocess.Popen([sys.executable, "-c", program, layout.root])
     try:
         until(lambda: layout.running().get("node", {}).get("failures") == 2)
         assert layout.running()["node"]["fault"]["findings"][0]["code"] == OUT_OF_MEMORY
         assert layout.log("node").read_text().endswith(f"starting it again in {MEMORY_PAUSE} s\n")
+        assert (tmp_path / "starts").read_text().split() == ["[]", "[1]"]
     finally:
         agent.terminate()
         assert agent.wait(60) == 0

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ..base.files import locked, read_json, remove, size_of, write_json
-from ..base.findings import OUT_OF_MEMORY, refuse
+from ..base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
 from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout
 from .gpu_watch import INTERVAL, GpuWatch, has_gpus
 
@@ -86,9 +86,9 @@ class _Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
         remove(self.summons)
-        streak = 0
+        streak = memory_faults = 0
         while not self.stopping:
-            started = time.monotonic()
+            started, kills = time.monotonic(), _oom_kills()
             status = self._attempt()
             if self.stopping:
                 break
@@ -96,9 +96,12 @@ class _Supervisor:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
             pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
-            fault = self._fault(status)
-            if streak and _lacks_memory(fault) and _lacks_memory(self.status["fault"]):
-                pause = MEMORY_PAUSE
+            fault = self._fault(status, kills)
+            if _lacks_memory(fault):
+                memory_faults += 1
+                self.env[MEMORY_FAULTS] = str(memory_faults)
+                if streak and _lacks_memory(self.status["fault"]):
+                    pause = MEMORY_PAUSE
             streak += 1
             self._note(f"{self.service} {_ending(status)}; starting it again in {pause:.0f} s")
             self._publish(child=None, failures=self.status["failures"] + 1, fault=fault)
@@ -199,11 +202,14 @@ class _Supervisor:
         for line in iter(lambda: output.readline(LINE_BYTES), b""):
             self.log.info("%s", line.decode(errors="replace").rstrip())
 
-    def _fault(self, status: int) -> Any:
-        fix = "See its log."
-        if status == -signal.SIGKILL:
-            fix = "The kernel may have run out of memory (see `dmesg`): free some, or lower max_ram_gb."
-        died = refuse("service-died", f"{self.service} {_ending(status)}.", fix)
+    def _fault(self, status: int, oom_kills_before: int) -> Any:
+        code, cause, fix = "service-died", f"{self.service} {_ending(status)}.", "See its log."
+        if status == -signal.SIGKILL and _oom_kills() > oom_kills_before:
+            code, cause = OUT_OF_MEMORY, f"The kernel ran out of memory, and killed {self.service}."
+            fix = "Free memory on its host, or lower a node's max_ram_gb. Then run `fdl-deploy up`."
+        elif status == -signal.SIGKILL:
+            fix = "The host may have run out of memory (see its system log): free some, or lower max_ram_gb."
+        died = refuse(code, cause, fix)
         return read_json(self.layout.service_file(self.service, "fault")) or died.to_json()
 
     def _note(self, text: str) -> None:
@@ -213,6 +219,20 @@ class _Supervisor:
         self.status.update(changes)
         with contextlib.suppress(OSError):  # a full disk must not stop a running service
             write_json(self.layout.service_file(self.service, "status"), self.status)
+
+
+def _oom_kills(root: Path = Path("/")) -> int:
+    """The processes that Linux has killed for memory: in our cgroup if that keeps count, or else anywhere."""
+
+    def lines(name: str, start: str) -> list[str]:
+        try:
+            text = (root / name).read_text(errors="replace")
+        except OSError:
+            return []
+        return [line[len(start) :] for line in text.splitlines() if line.startswith(start)]
+
+    files = [f"sys/fs/cgroup{group}/memory.events" for group in lines("proc/self/cgroup", "0::")]
+    return next((int(count) for name in (*files, "proc/vmstat") for count in lines(name, "oom_kill ")), 0)
 
 
 def _lacks_memory(fault: Any) -> bool:

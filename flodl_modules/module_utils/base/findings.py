@@ -9,6 +9,7 @@ ERROR = "error"
 WARNING = "warning"
 NOTICE = "notice"
 OUT_OF_MEMORY = "out-of-memory"  # a code on which the agent and the controller act
+MEMORY_FAULTS = "FLODL_MEMORY_FAULTS"  # a service's variable: how often its agent has seen it end so
 
 
 @dataclass(frozen=True)
