@@ -22,8 +22,8 @@ from ..config import Node
 from .machines import Gpu, Machine, gpu_name
 
 Range = tuple[int, int]
-# Python, the web server and transformers. It counts only beside a stage, whose estimate has a margin of over
-# 100 MB. That covers the 55 MB of a full queue of requests.
+# Python, the web server and transformers. It counts only beside a stage. A full queue of requests comes on
+# top, out of the host's reserve.
 CONTROLLER_BYTES = 135_000_000
 TOKENIZER_BYTES = 1500  # per entry of the vocabulary, at its peak while the controller reads it
 

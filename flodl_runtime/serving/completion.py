@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from array import array
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -57,8 +58,9 @@ class Completion:
         room = min(sampling.max_tokens or codec.context, codec.context - len(prompt))
         ends = frozenset() if sampling.ignore_eos else codec.stop_tokens(chat=chat)
         ends |= codec.special_tokens(sampling.stop)
+        tokens = array("i", prompt)  # a list takes ten times the memory, and hundreds of prompts may wait
         self.job = GenerationJob(
-            prompt, room, ends, sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed
+            tokens, room, ends, sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed
         )
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None

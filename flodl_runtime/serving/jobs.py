@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from flodl_modules.module_utils.base.findings import Refusal
@@ -20,7 +20,7 @@ _GREEDY = Sampling(0, 1, 0, 0)
 class GenerationJob:
     """A prompt and how to continue it."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     max_tokens: int
     stop_tokens: Collection[int]
     temperature: float

@@ -94,7 +94,7 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(rig):
         steps = rig.state()["requests"]["steps"]
     after = rig.state(lambda state: state["requests"]["running"] == state["requests"]["waiting"] == 0)
     assert after["requests"]["steps"] - steps < 8000
-    assert rig.controller.peak_bytes() < CONTROLLER_BYTES + 55_000_000  # what a plan's margin covers
+    assert rig.controller.peak_bytes() < CONTROLLER_BYTES + 55_000_000  # well within a host's reserve
     assert rig.ask()["done"]
 
 

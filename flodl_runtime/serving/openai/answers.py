@@ -38,11 +38,10 @@ class Reply:
         self.framing = SSE if params.stream else None
         self._chat = isinstance(params, ChatRequest)
         self._ends_with_usage = params.stream_options.include_usage
-        self._prompts = _prompts(params, codec)
         self._n = params.n
         self._choices = [
             Completion(codec, prompt, _sampling(params, copy), chat=self._chat)
-            for prompt in self._prompts
+            for prompt in _prompts(params, codec)
             for copy in range(params.n)
         ]
         kind = ("chat.completion" + ".chunk" * params.stream) if self._chat else "text_completion"
@@ -84,15 +83,14 @@ class Reply:
 
     def _usage(self) -> Event:
         """A prompt counts once, however many choices it has."""
-        prompt = sum(map(len, self._prompts))
+        firsts = [completion.job for completion in self._choices[:: self._n]]
+        prompt = sum(len(job.prompt) for job in firsts)
         new = sum(len(completion.token_ids) for completion in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(one.job.cached for one in self._choices[:: self._n])
-            },
+            "prompt_tokens_details": {"cached_tokens": sum(job.cached for job in firsts)},
         }
 
 
