@@ -28,7 +28,8 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 8000}
 
 @pytest.fixture(scope="module")
 def rig(tiny, tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("openai"), tiny, [0, 6], context=8192) as rig:
+    settings = {"context": 8192, "speculation": False}  # drafts could end an endless answer before its fault
+    with Rig(tmp_path_factory.mktemp("openai"), tiny, [0, 6], **settings) as rig:
         yield rig.start()
         assert "Traceback" not in rig.controller.log
 
