@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_modules.module_utils.system.gpus.nvidia import parse_rows
-from flodl_modules.module_utils.system.health.kernel_log import Entry
+from flodl_modules.module_utils.system.health.kernel_log import Entry, read_journal
 from flodl_modules.module_utils.system.health.xid import MEANINGS, fatal_xids
 
 from .smi import A100, GEFORCE, H100, ROW, bus_id, smi_script
@@ -70,6 +70,8 @@ def machine(machine):
         H100 | {SLOWDOWNS: "0x0000000000000004"},  # at its power cap
         GEFORCE | {SLOWDOWNS: "0x0000000000000021"},
         H100 | {"compute_mode": "Exclusive_Process"},
+        H100 | {"fabric.status": "NVML_SUCCESS"},
+        H100 | {"fabric.state": "Not supported", "links": []},
         H100 | {"fabric.state": "[N/A]", "fabric.status": "[N/A]", "links": []},  # passed to a guest
         H100 | {"links": ["26.562 GB/s"] * 12 + ["<inactive>"] * 6},  # bridged
     ],
@@ -219,7 +221,7 @@ RECOVERED = xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) 
         (OLDEST, [GSP, LOADED], None),
         (OLDEST, [GSP, RECOVERED], None),
         (OLDEST, [xid(119, card=5)], None),
-        (OLDEST, [xid(code) for code in (8, 13, 31, 43, 45, 63, 68, 92, 94)], None),
+        (OLDEST, [xid(code) for code in (8, 13, 31, 43, 45, 63, 68, 92, 94, 109)], None),
         (OLDEST, [xid(145, "RLW_RXPIPE Nonfatal XC0 i0 Link 00")], None),
         (OLDEST, [xid(149, "NETIR_LINK_EVT Fatal XC0 i0 Link 00")], "error"),
     ],
@@ -247,6 +249,35 @@ def test_the_journal_stands_in_for_a_closed_log_and_its_lack_is_a_notice(machine
 
     machine.tool("journalctl", f"echo '[ 8000.250000] h kernel: {xid(79, 'GPU has fallen off the bus.')}'")
     assert "Xid 79 (it fell off the bus). Reboot" in told(train(machine), "gpu-xid")
+
+
+def test_a_journal_that_takes_too_long_is_not_a_driver_that_hangs(machine, monkeypatch):
+    machine.tool("journalctl", f"echo '[ 1.0] h kernel: {GSP}'; exec /bin/sleep 3600")
+    monkeypatch.setenv("PATH", machine.env["PATH"])
+
+    assert read_journal(0.1) is None
+
+
+def test_a_card_that_the_driver_could_not_start_warns_unless_it_has_started_since(machine):
+    machine.cards(H100)
+    failed = [f"NVRM: GPU 0000:{bus}:00.0: RmInitAdapter failed! (0x62:0x65:2028)" for bus in (18, 19)]
+    kernel_log(machine, failed[1], LOADED, failed[0])
+    assert verdict(train(machine)) == {}
+
+    kernel_log(machine, LOADED, *failed)
+    report = train(machine)
+    assert verdict(report) == {"gpu-needs-recovery": "warning"}
+    assert "0000:19:00.0" in told(report, "gpu-needs-recovery")
+
+
+@pytest.mark.parametrize("status", [0, 15, 255])
+def test_a_card_that_has_left_the_bus_asks_for_a_power_cycle(machine, status):
+    lost = "Unable to determine the device handle for GPU1: 0000:19:00.0: Unknown Error"
+    machine.nvidia(lost, smi_row(), status=status)
+
+    report = train(machine)
+
+    assert codes(report) == ["nvidia-smi-failed"] and "power-cycle" in told(report, "nvidia-smi-failed")
 
 
 @settings(derandomize=True, deadline=None)
@@ -360,6 +391,7 @@ def test_a_low_memlock_limit_fails_training_over_infiniband(networked):
     limits(networked, 8 << 20, 8 << 20)
     assert verdict(train(networked, peers=["b"])) == {"memlock-low": "error"}
     assert verdict(train(networked, peers=["b"], env={"NCCL_IB_DISABLE": "1"})) == {}
+    assert verdict(train(networked, peers=["b"], env={"NCCL_NET": "Socket"})) == {}
     assert verdict(networked.probe_nodes("cuda", peers=["b"])) == {"memlock-low": "warning"}
 
 

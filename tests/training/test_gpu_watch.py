@@ -16,7 +16,7 @@ from flodl_modules.module_utils.agent.gpu_watch import GpuWatch, has_gpus
 from flodl_modules.module_utils.agent.join import _Service
 from flodl_modules.module_utils.agent.preparation import Preparation
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
-from flodl_modules.module_utils.base.files import locked, write_json
+from flodl_modules.module_utils.base.files import locked, write_atomically, write_json
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.gpu_faults import read_faults, record_faults
 from flodl_modules.module_utils.base.layout import Layout
@@ -25,6 +25,7 @@ from tests.runtime.rig import until
 
 SICK = H100 | {"ecc.errors.uncorrected.volatile.total": "3"}
 FAULT = Finding("gpu-ecc-errors", "GPU 0 has had errors.", "Reset it.")
+HUNG = Finding("gpu-driver-hung", "The GPU driver gave no answer.", "Reboot.")
 STAGE = {"addr": "a:9100", "device": "cuda"}
 
 
@@ -103,6 +104,32 @@ def test_a_driver_that_hangs_is_a_fault(smi, monkeypatch):
     monkeypatch.setattr(health, "PATIENCE", 0.5)
 
     assert codes(health.faults_of_service(STAGE)) == ["gpu-driver-hung"]
+
+
+@pytest.mark.parametrize(("failures", "found"), [(1, []), (2, ["nvidia-smi-failed"])])
+def test_one_failure_of_nvidia_smi_is_no_fault(layout, smi, tmp_path, monkeypatch, failures, found):
+    calls, settings = tmp_path / "calls", layout.releases / "r/stage.json"
+    smi(f"echo >>{calls}; [ $(wc -l <{calls}) -gt {failures} ] || exit 255\n{smi_script(H100)}")
+    write_json(settings, STAGE)
+    monkeypatch.setattr(health, "SECOND_LOOK_AFTER", 0)
+
+    health._look(settings)
+
+    assert codes(read_faults(layout.service_file("stage", "health"))) == found
+
+
+@pytest.mark.parametrize(("state", "found"), [("D", [HUNG]), ("R", [HUNG]), ("S", []), ("Z", [])])
+def test_no_nvidia_smi_is_started_beside_one_that_is_stuck(layout, smi, tmp_path, monkeypatch, state, found):
+    record, settings = layout.service_file("stage", "health"), layout.releases / "r/stage.json"
+    smi(smi_script(H100))
+    write_json(settings, STAGE)
+    record_faults(record, [HUNG])
+    write_atomically(tmp_path / "proc/70/stat", f"70 (nvidia-smi) {state} 1")
+    monkeypatch.setattr(health, "PROCESSES", tmp_path / "proc")
+
+    health._look(settings)
+
+    assert read_faults(record) == found
 
 
 def test_a_look_that_does_not_end_holds_up_nothing_and_gets_no_second_beside_it(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -20,6 +22,8 @@ from ..system.health.cards import examinable, look_at_cards, usable_by_job
 from ..system.health.kernel_log import read_kmsg
 
 PATIENCE = 60.0
+SECOND_LOOK_AFTER = 5.0
+PROCESSES = Path("/proc")
 # Those of detection's errors that mean that a card or its driver has failed, and not that a setting is wrong.
 FAILURES = ("gpu-driver-hung", "nvidia-smi-failed", "gpu-unparsable", "gpu-missing", "gpu-index-missing")
 
@@ -58,11 +62,11 @@ def _take(work: partial[Seen], request: Request) -> Seen:
 
 
 def _still_hangs(record: Path) -> bool:
-    """An nvidia-smi that is stuck in the driver cannot be killed, and each look would add another."""
+    """An nvidia-smi that sleeps or spins in the driver cannot be killed, and each look would add another."""
     if not any(fault.code == "gpu-driver-hung" for fault in read_faults(record)):
         return False
-    processes = (one for one in entries(Path("/proc")) if one.name.isdecimal())
-    return any("(nvidia-smi) D" in read(one / "stat") for one in processes)
+    processes = (one for one in entries(PROCESSES) if one.name.isdecimal())
+    return any(re.search(r"\(nvidia-smi\) [DR]", read(one / "stat")) for one in processes)
 
 
 def _look(settings_file: Path) -> None:
@@ -70,6 +74,9 @@ def _look(settings_file: Path) -> None:
     if _still_hangs(record):
         return
     before, faults = read_faults(record), faults_of_service(read_json(settings_file))
+    if not before and any(fault.code in FAILURES and fault.code != "gpu-driver-hung" for fault in faults):
+        time.sleep(SECOND_LOOK_AFTER)  # nvidia-smi may fail once, and a handover is not undone by itself
+        faults = faults_of_service(read_json(settings_file))
     record_faults(record, faults)
     if faults != before:
         print("\n".join(map(str, faults)) or "Its GPUs are well again.")

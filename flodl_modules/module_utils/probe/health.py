@@ -29,7 +29,9 @@ def gpus_and_health(detection: Look, request: Request, account: Account) -> dict
     log = read_kmsg(Path(request.root))  # as the login, which may be root
     jobs = [partial(take, Look(partial(look_at_cards, request, cards, log), hung), request, account)]
     if usable:
-        look = Look(partial(look_at_interconnect, request, usable, account), hung)
+        cause = f"sysfs gave no answer in {request.timeout:g} s, so InfiniBand and PCIe are not checked."
+        slow = Finding("health-unchecked", cause, "Read `dmesg` there.", WARNING)
+        look = Look(partial(look_at_interconnect, request, usable, account), slow)
         jobs.append(partial(take, look, request, service_account(None)))
     of_cards, *of_links = side_by_side(jobs)
     findings = weigh_cards(cards, of_cards, request) + [one for seen in of_links for one in seen.findings]

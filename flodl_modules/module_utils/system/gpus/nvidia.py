@@ -27,6 +27,7 @@ _ROW = re.compile(
     rf"(?:, (?:(?P<uuid>[\w-]+)|{_HIDDEN}), (?:(?P<free>\d{{1,9}})|{_HIDDEN}))?",
     re.ASCII,
 )
+_LOST = re.compile(r"Unable to determine the device handle.*: (?:Unknown Error|GPU is lost)")
 
 NO_DRIVER_EXITS = (6, 9, 12)  # what nvidia-smi in an image says on a machine without a card
 REINSTALL = "Install the NVIDIA driver for the running kernel, then reboot."
@@ -64,6 +65,10 @@ def detect_nvidia(root: Path) -> Detected:
         cause = f"This host has an NVIDIA GPU ({listed(_signs_of_a_card(root))}), but no nvidia-smi on PATH."
         return Detected(faults=[Finding("nvidia-smi-missing", cause, REINSTALL)])
     status, output, errors = run([tool, f"--query-gpu={QUERY}", FORMAT])
+    if lost := _LOST.search(f"{output}\n{errors}"):
+        # Newer drivers go on to list the other cards, on which CUDA then often fails too.
+        cause = f"The NVIDIA driver has lost a card. nvidia-smi says {quoted(lost[0])}"
+        return Detected(faults=[Finding("nvidia-smi-failed", cause, FIXES[15])])
     if status == 0:
         found = parse_rows(output)
         found.faults += _size_hidden_memory(tool, found.gpus)

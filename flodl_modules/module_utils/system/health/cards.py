@@ -32,12 +32,12 @@ def key_of(gpu: Gpu) -> str:
 def look_at_cards(
     request: Request, gpus: Sequence[Gpu], log: Sequence[Entry] | None, *, faults_only: bool = False
 ) -> Seen:
-    """Its facts are each card's findings, by `key_of`. Its findings say what could not be checked.
+    """Its facts are each card's findings, by `key_of`. Its findings are those of no listed card.
 
     `log` is None where the caller could not read the kernel's own.
     """
     root, seen = Path(request.root), Seen()
-    log = read_journal() if log is None else log
+    log = read_journal(request.timeout / 4) if log is None else log
     if log is None:
         cause = "The kernel's log cannot be read, so the drivers' reports of failures are not checked."
         fix = (
@@ -49,6 +49,7 @@ def look_at_cards(
     if theirs := [gpu for gpu in gpus if gpu.vendor == "nvidia"]:
         vendors["nvidia"] = nvidia = NvidiaHealth(root, theirs, log or (), links=not faults_only)
         unchecked = nvidia.unchecked
+        seen.findings += nvidia.unstarted()
     for gpu in gpus:
         health = vendors[gpu.vendor]
         found = health.faults(gpu) + ([] if faults_only else health.hindrances(gpu, request.cluster))

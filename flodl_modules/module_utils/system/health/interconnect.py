@@ -36,7 +36,8 @@ def look_at_interconnect(request: Request, gpus: Sequence[Gpu], account: Account
     """`gpus` are those that the job may use, and `account` is the service's."""
     root, trains = Path(request.root), request.training or request.script
     env = {**os.environ, **request.env}
-    ports = list(_ports(root)) if request.peers and str(env.get("NCCL_IB_DISABLE")) != "1" else []
+    over_tcp = str(env.get("NCCL_IB_DISABLE")) == "1" or str(env.get("NCCL_NET")).lower() == "socket"
+    ports = list(_ports(root)) if request.peers and not over_tcp else []
     active = [port for port in ports if port.active]
     has_infiniband = any(port.infiniband for port in active)
     several = len(gpus) > 1 and (trains or len(request.node_devices) > 1)
@@ -123,7 +124,7 @@ def _peer_memory(root: Path, gpu: Gpu) -> Iterator[Finding]:
 def _memlock(request: Request, account: Account, severity: str) -> Iterator[Finding]:
     """A system unit has no limit. A user's has its manager's hard limit, and any other job the login's."""
     root, process = Path(request.root), "self"
-    if request.service and os.geteuid() == 0:
+    if os.geteuid() == 0 and (request.service or account.uid != 0):  # root's limit is not that of a login
         return
     if request.service:
         group = f"sys/fs/cgroup/user.slice/user-{account.uid}.slice/user@{account.uid}.service/init.scope"

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
-
-from ...base.looks import run
 
 DRIVERS = "NVRM|amdgpu"
 MOST_RECORDS = 500_000  # a driver may write faster than we read
@@ -44,8 +43,15 @@ def read_kmsg(root: Path) -> list[Entry] | None:
     return [Entry(int(micros) / 1e6, line) for micros, line in found]
 
 
-def read_journal() -> list[Entry] | None:
+def read_journal(patience: float) -> list[Entry] | None:
     """The same from the journal, which the groups adm and systemd-journal may read. Others get no line."""
-    output = run(["journalctl", "--dmesg", "--quiet", "--output=short-monotonic", f"--grep={DRIVERS}"])[1]
+    command = ["journalctl", "--dmesg", "--quiet", "--output=short-monotonic", f"--grep={DRIVERS}"]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):  # a long journal must not pass for a driver that hangs
+        return None
+    output = done.stdout.decode(errors="replace")
     found = re.findall(r"^\[ *(\d+\.\d+)\] \S+ kernel: (.*)$", output, re.M | re.ASCII)
     return [Entry(float(seconds), line) for seconds, line in found] or None

@@ -15,7 +15,7 @@ from ..gpus.nvidia import FORMAT, find_smi, is_hidden, sections
 from .holders import is_much, judge_holders, started_at
 from .kernel_log import Entry
 from .slow import narrow_link, throttled
-from .xid import IN_ECC_COUNTERS, MEANINGS, NEED_REBOOT, fatal_xids, slot_of
+from .xid import IN_ECC_COUNTERS, MEANINGS, NEED_REBOOT, failed_starts, fatal_xids, slot_of
 
 ECC = "ecc.errors.uncorrected.volatile.total"
 SLOWDOWNS = "clocks_throttle_reasons.active"  # newer drivers still know it by this name
@@ -98,6 +98,15 @@ class NvidiaHealth:
         if exclusive or (is_much(gpu.vram_mb - (gpu.free_mb or 0), gpu) and not gpu.unified):
             found += judge_holders(self._root, cluster, gpu, self._holders(row), exclusive=exclusive)
         return found
+
+    def unstarted(self) -> Iterator[Finding]:
+        """nvidia-smi silently leaves out a card that the driver cannot start, so a job would get fewer."""
+        addresses = [_value(row, "pci.bus_id") for row in self._rows.values()]
+        slots = {slot_of(address) for address in addresses if address}
+        for address in failed_starts(self._log) if len(slots) == len(self._gpus) else ():
+            if slot_of(address) not in slots:
+                cause = f"The driver could not start the card at PCI {address}, so no job gets it."
+                yield Finding("gpu-needs-recovery", cause, REBOOT, WARNING)
 
     def _query(self, what: str, fields: Sequence[str]) -> list[Row]:
         """A driver rejects the whole query for one field that it does not know, so we ask again without."""
@@ -192,9 +201,9 @@ class NvidiaHealth:
     def _fabric(self, gpu: Gpu, row: Row) -> Iterator[Finding]:
         """Cards before Hopper do not tell of their fabric, so there the manager itself is looked at."""
         state, status = _value(row, "fabric.state"), _value(row, "fabric.status")
-        if state in (None, "Not Supported"):
+        if state is None or state.lower() == "not supported":
             yield from self._manager if self._has_switches else ()
-        elif state != "Completed" or status not in (None, "Success"):
+        elif state != "Completed" or status not in (None, "Success", "NVML_SUCCESS"):
             told = quoted(f"{state}, {status}" if status else state)
             cause = f"{gpu} has not joined the NVLink fabric ({told}), so CUDA will not start."
             fix = f"Run `sudo systemctl restart {MANAGER}`. If that does not help, reboot."

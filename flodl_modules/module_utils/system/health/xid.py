@@ -1,6 +1,6 @@
 """The Xid events in the kernel's log after which NVIDIA's catalog asks for a reset or a reboot.
 
-Every other Xid is a program's fault, or needs nothing done.
+Every other Xid is a program's fault, or needs nothing done. So is 109 as a rule, whatever the catalog asks.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ MEANINGS = {
     74: "an NVLink error",
     79: "it fell off the bus",
     95: "an uncontained memory error",
-    109: "a context switch timed out",
     110: "a security fault",
     119: "its firmware did not answer",
     120: "its firmware failed",
@@ -35,6 +34,7 @@ MEANINGS = {
 IN_ECC_COUNTERS = (48, 64, 95)  # the card's own counters show these until it is reset
 NEED_REBOOT = (79, 151)
 
+_LOADED = "NVRM: loading NVIDIA"
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)[^)]*\): (\d{1,4}),(.*)", re.ASCII)
 
 
@@ -48,11 +48,17 @@ def slot_of(address: str) -> str:
     return address.lower().partition(".")[0].lstrip("0")
 
 
+def failed_starts(log: Sequence[Entry]) -> list[str]:
+    """The PCI addresses of the cards that the driver could not start since it was last loaded."""
+    since = "\n".join(entry.text for entry in log).rpartition(_LOADED)[2]
+    return list(dict.fromkeys(re.findall(r"NVRM: GPU ([0-9a-fA-F:.]+): RmInitAdapter failed", since)))
+
+
 def fatal_xids(log: Sequence[Entry], address: str) -> list[Xid]:
     """One card's, oldest first, since the log last said that the driver was loaded or the card recovered."""
     found: list[Xid] = []
     for entry in log:
-        if "NVRM: loading NVIDIA" in entry.text:
+        if _LOADED in entry.text:
             found = []
         elif (event := _XID.search(entry.text)) and slot_of(event[1]) == slot_of(address):
             code, detail = int(event[2]), event[3]
