@@ -46,7 +46,7 @@ store:
 findings:
   description: Why work is left out.
   type: list
-  returned: success
+  returned: unless the host has only a controller
 """
 
 from typing import Any

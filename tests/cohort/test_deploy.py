@@ -89,8 +89,8 @@ def test_hosts_join_and_wait_for_the_operator(project):
     assert "run 1 is staging" in follow(project, "torch.md#deploy", NAMES)
 
 
-def deep_probe(project):
-    return checked(project.json("probe", "--deep", "--skip-plan", "--timeout", "90"))["hosts"]
+def deep_probe(project, expect=0):
+    return checked(project.json("probe", "--deep", "--skip-plan", "--timeout", "90", expect=expect))["hosts"]
 
 
 def test_the_deep_probe_measures_idle_hosts_and_their_link_in_the_scripts_torch(project):
@@ -123,7 +123,7 @@ def test_f14_f15_ranks_use_the_interface_that_routes_to_their_peers(project):
 
 def test_the_deep_probe_leaves_training_hosts_alone(project):
     before = ranks(project)
-    for report in deep_probe(project):
+    for report in deep_probe(project, expect=1):
         assert report["deep"] is None and "a training job" in told(report, "deep-skipped")
     assert ranks(project) == before
 

@@ -1,6 +1,7 @@
 """What the deep probe makes of speeds, on simulated hosts with seeded noise."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -10,11 +11,14 @@ from hypothesis import strategies as st
 from flodl_deploy.config import Cluster
 from flodl_deploy.probe.deep import DeepProbe, rounds_of
 from flodl_deploy.probe.needs import require_torch
+from flodl_modules.module_utils.base.files import locked, write_json
 from flodl_modules.module_utils.base.findings import Finding, Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.probe.deep import begin
 from flodl_modules.module_utils.probe.deep_worker import Worker
-from flodl_modules.module_utils.probe.report import blank_report
+from flodl_modules.module_utils.probe.report import blank_report, conclude
 
-from .support import checked
+from .support import checked, told
 
 CPU = {"type": "cpu", "name": "EPYC", "units": 8, "torch": "2.13.0+cpu"}
 H100 = {"type": "cuda", "name": "H100", "units": 132, "torch": "2.13.0+cu130"}
@@ -117,6 +121,16 @@ def test_a_host_that_gets_a_job_is_given_no_more_work_and_its_peer_is_not_blamed
     probe = simulate(cluster(3, CPU), odd=odd)
     assert codes(probe) == {"h1": ["deep-skipped"]}
     assert [order["do"] for host, order in probe.sent if host == "h1"] == ["describe", "measure", "reduce"]
+
+
+def test_a_host_that_is_skipped_for_its_job_is_not_ready(tmp_path):
+    layout = Layout(tmp_path)
+    with locked(layout.service_file("node-9100", "lock"), 0):
+        write_json(layout.service_file("node-9100", "status"), {"pid": os.getpid()})
+        found = map(Finding.from_json, begin(layout, [], patience=1, lifetime=1)["findings"])
+
+    report = conclude(blank_report("h"), {"deep": found}, strict=False)
+    assert not report["ready"] and "a pipeline's stage" in told(report, "deep-skipped")
 
 
 def test_one_wrong_element_of_a_product_is_found_and_is_an_error(monkeypatch):

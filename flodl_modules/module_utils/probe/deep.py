@@ -66,7 +66,7 @@ def begin(layout: Layout, peers: Sequence[str], *, patience: float, lifetime: fl
         raise _not_deployed()
     devices, recipe = (_of_script if JOIN in manifest["services"] else _of_stages)(layout, manifest)
     if not devices:
-        return {"findings": []}
+        return {}  # so its report has no such check, rather than one that passed
     route, findings = None, []
     try:
         route = advertised(recipe(), [ip for peer in peers for ip in resolve(peer)], devices[0].env)
@@ -78,8 +78,9 @@ def begin(layout: Layout, peers: Sequence[str], *, patience: float, lifetime: fl
 
 
 def _skipped(job: str) -> Finding:
+    """An error, since a probe that exits 0 would pass for proof of health."""
     fix = "Probe again when it has ended. `fdl-deploy down` stops this cluster's, and keeps its environment."
-    return Finding("deep-skipped", f"The deep probe leaves this host alone, as it runs {job}.", fix, WARNING)
+    return Finding("deep-skipped", f"The deep probe has not proved this host, as it runs {job}.", fix)
 
 
 def _not_deployed() -> Refusal:
