@@ -205,7 +205,7 @@ class ClusterAction(ActionBase):
 
     def _python_failure(self) -> dict[str, Any] | None:
         """Why a host read no module. Ansible calls it unreachable if ssh then takes over 1 ms to end."""
-        done = self._shell(shlex.join([self.interpreter.path, "-c", ""]))
+        done = self._shell(shlex.join([*shlex.split(self.interpreter.path), "-c", ""]))
         return {"failed": True, "rc": done["rc"], "module_stderr": done["stderr"]} if done["rc"] else None
 
     def _shell(self, command: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from flodl_deploy.login import first_python, python_command, reply_in
 from flodl_modules.module_utils.base import lock_holder, receiver
+from flodl_modules.plugin_utils.fleet.other_host import OtherHost
 
 
 @pytest.fixture(scope="module", params=["sh", "bash", "tcsh", "fish"])
@@ -45,6 +47,13 @@ def test_the_receiver_and_the_lock_holder_run(login, tmp_path):
 
     assert reply_in(read.stdout) == {"text": "content"}
     assert "flodl-lock ready" in held.stdout.splitlines()
+
+
+@pytest.mark.parametrize("named", [None, sys.executable, f"/usr/bin/env {sys.executable} -u"])
+def test_an_interpreter_may_be_named_with_more_words(named):
+    host = SimpleNamespace(interpreter=SimpleNamespace(named=named), command=list)
+
+    assert subprocess.check_output(OtherHost.python(host, "print('ran')"), text=True) == "ran\n"
 
 
 def test_a_host_without_a_python_that_is_new_enough_says_so(login):

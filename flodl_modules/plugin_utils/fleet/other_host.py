@@ -69,7 +69,9 @@ class OtherHost(ClusterAction):
         return [os.fsdecode(word) for word in built]
 
     def python(self, source: str) -> list[str] | None:
-        return self.command(python_command(source, self.interpreter.named))
+        """A named interpreter may have several words, as `/usr/bin/env python3` has."""
+        *launcher, python = shlex.split(self.interpreter.named or "") or [""]
+        return self.command([*launcher, *python_command(source, python)])
 
 
 def _connection(task: Task, context: PlayContext, templar: Templar) -> Any:
