@@ -70,7 +70,7 @@ def compile_nccl(path, code):
 
 def command_env(**more):
     """For the command line and Ansible, with none of the developer's own GPU or floDl settings."""
-    kept = {name: os.environ[name] for name in ("HOME", "LANG", "TMPDIR") if name in os.environ}
+    kept = {name: os.environ[name] for name in ("HOME", "LANG", "TMPDIR", "PYTHONPATH") if name in os.environ}
     return {**kept, "PATH": f"{BIN}:/usr/bin:/bin", **more}
 
 
