@@ -13,7 +13,7 @@
 
 # A role's `main` runs the roles that it builds on first. Here they have run, so each is entered at its steps.
 - name: Look at every host, and plan
-  hosts: "{{ query('flodl.cluster.hosts') }}"
+  hosts: "{{ query('flodl.cluster.hosts', after_drivers=true) }}"
   gather_facts: false
   strategy: linear
   any_errors_fatal: true # so no host changes unless all that answer can
@@ -41,7 +41,7 @@
       ansible.builtin.import_role: {name: flodl.cluster.supply, tasks_from: steps}
 
 - name: Prepare each host at its own pace
-  hosts: "{{ query('flodl.cluster.hosts') }}"
+  hosts: "{{ query('flodl.cluster.hosts', after_drivers=true) }}"
   gather_facts: false
   strategy: free
   tasks:
@@ -70,7 +70,7 @@
       ansible.builtin.import_role: {name: flodl.cluster.agent, tasks_from: stage}
 
 - name: Switch, and give the verdict
-  hosts: "{{ query('flodl.cluster.hosts') }}"
+  hosts: "{{ query('flodl.cluster.hosts', after_drivers=true) }}"
   gather_facts: false
   strategy: linear
   any_errors_fatal: true

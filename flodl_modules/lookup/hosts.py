@@ -22,6 +22,10 @@ options:
     description: Return a pattern that matches no host unless the file has C(deploy.drivers).
     type: bool
     default: false
+  after_drivers:
+    description: Return such a pattern in check mode, if an earlier play would have changed a GPU driver.
+    type: bool
+    default: false
 """
 
 EXAMPLES = r"""
@@ -50,9 +54,11 @@ from flodl_deploy.config.farm import HOSTS_FIX
 from flodl_deploy.image.design import builders
 from flodl_deploy.lifetime import end_with_starter
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.plugin_utils.forecast import is_due
 from flodl_modules.plugin_utils.source_file import GROUP, abort, cluster_at, config_path
 
 POLL = 0.01
+DRIVER_ACTIONS = ("drivers", "drivers_reboot")
 
 
 class LookupModule(LookupBase):
@@ -80,6 +86,8 @@ class LookupModule(LookupBase):
             self._check_limit(names, groups)
         except Refusal as refusal:
             abort(refusal)
+        if self.get_option("after_drivers") and any(is_due(name, DRIVER_ACTIONS) for name in names):
+            return ["!all"]
         return names
 
     def _names(self, path: str | None, groups: dict[str, list[str]]) -> list[str]:

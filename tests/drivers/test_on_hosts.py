@@ -90,8 +90,9 @@ def test_packages_that_another_key_has_signed_are_refused_and_no_repository_stay
 
 def test_check_mode_names_the_work_and_does_none(project):
     write(project, reboot=True)
-    done = play(project, "--check")
-    assert changes(done) == {"h1": 1, "h2": 2} and "install NVIDIA's driver 580" in done.stdout
+    rows = project.json("up", "--check", expect=1)["hosts"]
+    assert [(row["state"], row["steps"].count("reboot")) for row in rows] == [("differs", 0), ("differs", 1)]
+    assert all("install NVIDIA's driver 580" in row["steps"][0] for row in rows)
     assert on_each(project, OURS) == ["", ""] and boots(project) == [1, 1]
 
 

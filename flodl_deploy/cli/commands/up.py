@@ -62,6 +62,10 @@ def report_deploy(outcome: Outcome, json_output: bool) -> None:
             {"host": host, "state": "joined" if host in joined else "stopped short"} for host in outcome.hosts
         ]
         verdict = {"hosts": rows, "serving": False, "notes": []}
+        if not outcome.rc and outcome.results["flodl.cluster.drivers"]:  # only a check ends so
+            verdict["notes"] = ["The rest of the deploy depends on the new GPU drivers, and was not checked."]
+            for row in (row for row in verdict["hosts"] if row["host"] in outcome.changed):
+                row.update(state="differs", notes=outcome.steps[row["host"]])
     ends = (result.get("rollback") for result in outcome.results["flodl.cluster.rollback"].values())
     rollback: dict[str, Any] = next(filter(None, ends), {"restored": [], "findings": []})
     if rollback["findings"]:

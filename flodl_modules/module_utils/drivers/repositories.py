@@ -62,6 +62,8 @@ def checked(done: tuple[int, list[str]], what: str) -> list[str]:
 
 
 class AptRepository:
+    SOURCES = Path("/etc/apt/sources.list")
+
     def __init__(self, recipe: Recipe, run: Run) -> None:
         self._recipe, self._run, self._name = recipe, run, f"flodl-{recipe.vendor}"
         self._place = recipe.url.partition("://")[2]
@@ -77,9 +79,9 @@ class AptRepository:
 
     def source_files(self) -> dict[Path, str | None]:
         """apt stops working if two entries give one repository different keys, so an existing one serves."""
-        own = Path(f"/etc/apt/sources.list.d/{self._name}.list")
+        own = Path(f"{self.SOURCES}.d/{self._name}.list")
         others = [one for one in entries(own.parent) if one.suffix in (".list", ".sources") and one != own]
-        for file in (Path("/etc/apt/sources.list"), *others):
+        for file in (self.SOURCES, *others):
             text = re.sub(r"#.*", "", read(file))
             for entry in text.split("\n" if file.suffix == ".list" else "\n\n"):
                 if re.search(rf"{re.escape(self._place)}/?(\s|$)", entry) and "Enabled: no" not in entry:
