@@ -3,6 +3,9 @@
 import itertools
 import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,9 +14,10 @@ from hypothesis import strategies as st
 from flodl_deploy.config import Cluster
 from flodl_deploy.probe.deep import DeepProbe, rounds_of
 from flodl_deploy.probe.needs import require_torch
+from flodl_modules.module_utils.agent import activity
 from flodl_modules.module_utils.base.files import locked, write_json
 from flodl_modules.module_utils.base.findings import Finding, Refusal
-from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.layout import APP, Layout
 from flodl_modules.module_utils.probe.deep import begin
 from flodl_modules.module_utils.probe.deep_worker import Worker
 from flodl_modules.module_utils.probe.report import blank_report, conclude
@@ -131,6 +135,18 @@ def test_a_host_that_is_skipped_for_its_job_is_not_ready(tmp_path):
 
     report = conclude(blank_report("h"), {"deep": found}, strict=False)
     assert not report["ready"] and "a pipeline's stage" in told(report, "deep-skipped")
+
+
+def test_another_clusters_job_is_named_by_its_folder(tmp_path, monkeypatch):
+    other = tmp_path / "other"
+    command = [sys.executable, "-c", "print(flush=True); input()", APP, "agent", str(other), "node-9100"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+        agent.stdout.readline()
+        monkeypatch.setattr(activity, "all_processes", lambda: [Path(f"/proc/{agent.pid}")])
+        (finding,) = begin(Layout(tmp_path), [], patience=1, lifetime=1)["findings"]
+        agent.communicate(b"\n")
+
+    assert f"a pipeline's stage (from {other})" in Finding.from_json(finding).cause
 
 
 def test_one_wrong_element_of_a_product_is_found_and_is_an_error(monkeypatch):

@@ -37,10 +37,11 @@ def _is_training(layout: Layout) -> bool:
 def running_job(own: Layout) -> str | None:
     """In words. A pipeline's stage counts even while idle, as it holds its memory and may get a request."""
     for layout, service in _agents(own):
+        whose = "" if layout == own else f" (from {layout.root})"
         if service == JOIN and _is_training(layout):
-            return "a training job"
+            return f"a training job{whose}"
         if service not in (JOIN, CONTROLLER):
-            return "a pipeline's stage"
+            return f"a pipeline's stage{whose}"
     return None
 
 

@@ -81,7 +81,7 @@ def ensure_drivers(
         cause = (
             f"This host runs {running}, so it does not yet {listed(steps or ['reboot to load its driver'])}."
         )
-        fix = "Deploy again when that has ended. `fdl-deploy down` stops this cluster's."
+        fix = "Deploy again when that has ended. If it is this cluster's, `fdl-deploy down` stops it."
         return Result(findings=[*result.findings, Finding("driver-pending", cause, fix, WARNING).to_json()])
     if steps and os.geteuid() != 0:
         cause = f"Only root can {listed(steps)}."

@@ -79,7 +79,7 @@ def begin(layout: Layout, peers: Sequence[str], *, patience: float, lifetime: fl
 
 def _skipped(job: str) -> Finding:
     """An error, since a probe that exits 0 would pass for proof of health."""
-    fix = "Probe again when it has ended. `fdl-deploy down` stops this cluster's, and keeps its environment."
+    fix = "Probe again when it has ended. If it is this cluster's, `fdl-deploy down` stops it."
     return Finding("deep-skipped", f"The deep probe has not proved this host, as it runs {job}.", fix)
 
 
