@@ -63,7 +63,8 @@ class ActionModule(SiteAction):
         }
         packs = any(unit != stem for unit, stem in stems.items())
         if packs:
-            self.say(f"packing the weights of {service} at {node['precision']}")
+            what = "draft model" if source.model.is_draft else "weights"
+            self.say(f"packing the {what} of {service} at {node['precision']}")
             place["packer"] = {
                 "app": self._app(),
                 "environment": self.work["manifest"]["environment"],
@@ -87,9 +88,8 @@ class ActionModule(SiteAction):
         """Yields the SHA-256 of each unit of a batch, once the batch has arrived."""
         folder, uploader = self.survey["nodes"][str(node["port"])]["incoming"], self.uploader(self.survey)
         sizes = {unit: source.model.unit_size(unit) for unit in units}
-        meter = Meter(
-            self.say, f"sending {counted(len(sizes), 'weight file')} to {service}", sum(sizes.values())
-        )
+        files = counted(len(sizes), "weight file") + (" of the draft model" if source.model.is_draft else "")
+        meter = Meter(self.say, f"sending {files} to {service}", sum(sizes.values()))
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = uploader.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}

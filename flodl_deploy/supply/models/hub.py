@@ -119,7 +119,7 @@ class Hub:
             for name in files:
                 if not model.is_here(name):
                     file = model.files[name]
-                    meter = Meter(say, f"downloading {name}", file.size)
+                    meter = Meter(say, f"downloading {name} of {model.name}", file.size)
                     self._download(str(model.commit), name, file.size, file.sha256, meter)
 
     def mend(self, model: Model, name: str, say: Say) -> None:

@@ -236,7 +236,7 @@ class Source:
 
     def _read(self, say: Say, file: str) -> Iterable[bytes]:
         size = self.model.files[file].size
-        meter = Meter(say, f"checking {file}", size)
+        meter = Meter(say, f"checking {file} of {self.model.name}", size)
         here = self.hub is None or self.model.is_here(file)
         for block in read_blocks(self.model.folder / file) if here else self._from_hub(file, 0, size):
             meter.advance(len(block))
