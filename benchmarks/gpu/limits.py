@@ -1,5 +1,7 @@
 """What a device can do at best, and the least that a model asks of it."""
 
+import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -31,13 +33,14 @@ def bandwidth(device: torch.device) -> float:
     )
     half, row = len(numbers) // 2, numbers[:1].clone()
     readers = [numbers.sum, lambda: row @ numbers.T, lambda: numbers[:half].copy_(numbers[half:])]
+    times = [best_seconds(reader, device) for reader in readers]
     if device.type == "cuda":
-        from flodl_runtime.stage.gpu.launch import Launcher
-        from flodl_runtime.stage.gpu.matrix import Matrix
+        with contextlib.suppress(Exception):  # a stage will say why the kernels do not run
+            from flodl_runtime.stage.gpu.launch import Launcher
+            from flodl_runtime.stage.gpu.matrix import Matrix
 
-        matrix = Matrix([numbers], Launcher(device))
-        readers.append(lambda: matrix(row))
-    return numbers.nbytes / min(best_seconds(reader, device) for reader in readers)
+            times.append(best_seconds(functools.partial(Matrix([numbers], Launcher(device)), row), device))
+    return numbers.nbytes / min(times)
 
 
 def arithmetic(device: torch.device) -> float:

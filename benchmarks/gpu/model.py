@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import multiprocessing
+import os
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ def packed(folder: Path, precision: str) -> list[str]:
         return list(map(str, sources))
     (folder / precision).mkdir()
     targets = [folder / precision / source.name for source in sources]
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+    workers = len(os.sched_getaffinity(0))
+    with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         list(pool.map(pack_file, sources, targets, [parse_precision(precision)] * len(sources)))
     return list(map(str, targets))

@@ -79,6 +79,8 @@ class Link:
     def close(self) -> None:
         """This also wakes the neighbour that waits on the link."""
         self._stream.close()
+        if self._channel:
+            self._channel.close()
 
     def _exchange(self, value: Any) -> Any:
         """Send a JSON value, and return the one that the other end has sent meanwhile."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -41,7 +42,7 @@ class Channel:
         options.config.blocking = 0  # or connecting could not be given up
         self.device, self._rank = device, rank
         self._group = nccl(store, rank, 2, options)
-        weakref.finalize(self, self._group.abort)
+        self.close = weakref.finalize(self, self._group.abort)  # or a receive would spin on the card for ever
 
     def move(self, tensor: torch.Tensor, seconds: float, abandoned: threading.Event) -> None:
         """Rank 0 sends, and rank 1 receives. It polls, as a wait on the GPU cannot be ended."""
@@ -89,8 +90,11 @@ def agree(
 
     def attempt() -> None:
         try:
-            channel = Channel(store, rank, device, ip)
-            channel.move(torch.zeros(1, device=device), LINK_TIMEOUT / 5, abandoned)
+            with contextlib.ExitStack() as on_failure:
+                channel = Channel(store, rank, device, ip)
+                on_failure.callback(channel.close)
+                channel.move(torch.zeros(1, device=device), LINK_TIMEOUT / 5, abandoned)
+                on_failure.pop_all()
             made.append(channel)
         except RuntimeError as error:
             log.info("NCCL does not reach the neighbour (%s), so TLS is used.", printable(error, 200))

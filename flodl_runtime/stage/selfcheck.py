@@ -19,7 +19,8 @@ from .layers import Span, Stage
 
 FAULT = "FLODL_KERNEL_FAULT"  # why this process, started again, must keep to plain torch
 _TABLES = np.arange(24, dtype=np.int32)[::-1].reshape(12, 2).T.copy()
-_STEPS = ((230, 40), (70, 1), (1, 1), (1, 19), (3, 37))  # two requests' positions: each kind of step
+# The positions of two requests, in a step of each size that has kernels of its own.
+_STEPS = ((230, 40), (70, 1), (1, 1), (1, 19), (3, 37), (1, 149), (70, 130))
 _SIZE = 0.02  # of a hidden state's numbers: so small that a layer's output is mostly its own work
 _ALLOWED = {4: 0.002, 2: 0.05}  # the error of one layer, by the narrowest type's bytes
 

@@ -26,6 +26,7 @@ class Compiler:
 
     def __init__(self, backend, arch, warp):
         self.target, self.shared = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp)), {}
+        self.is_amd = backend == "hip"
         self.compile = functools.cache(launch.compile_for)
 
     def __call__(self, kernel, grid, *arguments, warps=4, stages=3, **constants):

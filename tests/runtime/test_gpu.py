@@ -42,7 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 
 
 class Interpreter:
-    device, processors = DEVICE, 4
+    device, processors, is_amd = DEVICE, 4, False
 
     def __call__(self, kernel, grid, *arguments, warps=4, stages=3, **constants):
         kernel[grid](*arguments, early=False, **constants)
@@ -95,7 +95,8 @@ def biased(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_packed_matrices_keep_their_values_when_merged_and_multiplied(name):
+def test_packed_matrices_keep_their_values_when_merged_and_multiplied(name, monkeypatch):
+    monkeypatch.setattr(matrix, "_REORDERED", 20 * 600)
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(75, 600, generator=generator) * torch.logspace(-3, 1, 600)
     numbers[3], numbers[4, :40] = 0, 0

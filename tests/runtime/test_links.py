@@ -134,6 +134,14 @@ def test_strangers_neither_keep_a_link_from_forming_nor_use_up_open_files(end, p
         assert passes(sender, accepted.result(), pool, torch.ones(1, 4))
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16])
+def test_hidden_states_travel_in_the_senders_type(end, pool, kind):
+    sender, receiver = linked(end, pool, sender=terms(state_type=kind))
+    states = torch.randn(3, 7).to(kind)
+    sender.send(states)
+    torch.testing.assert_close(receiver.receive(3, 7), states, rtol=0, atol=0)
+
+
 def test_a_wait_ends_with_the_neighbour_the_epoch_or_its_patience(end, pool):
     sender, receiver = linked(end, pool)
     sender.close()
@@ -158,6 +166,9 @@ class GlooChannel:
         options._timeout = timedelta(seconds=3)
         options._devices = [ProcessGroupGloo.create_device(hostname=ip, lazy_init=False)]
         self._group, self._rank = ProcessGroupGloo(store, rank, 2, options), rank
+
+    def close(self):
+        self._group = None
 
     def move(self, tensor, seconds, abandoned):
         (self._group.recv if self._rank else self._group.send)([tensor], 1 - self._rank, 0).wait()
@@ -195,6 +206,8 @@ def test_both_ends_use_nccl_or_neither_and_across_hosts_only_on_a_trusted_networ
         sender, receiver = linked(end, pool, None, *both)
         assert [link._channel is not None for link in (sender, receiver)] == [tries == 4] * 2
         assert passes(sender, receiver, pool, torch.randn(2, 8))
+        receiver.close()
+        assert not (receiver._channel and receiver._channel._group)
     assert len(tried) == tries
 
 

@@ -87,14 +87,18 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         card: Any = torch.cuda.get_device_properties(device)
         self.device, self.processors = device, int(card.multi_processor_count)
-        if torch.version.hip:
+        self.is_amd = bool(torch.version.hip)
+        if self.is_amd:
             self._target = GPUTarget("hip", card.gcnArchName.partition(":")[0], card.warp_size)
             self._prefix, self._shared = "hip", card.shared_memory_per_block
         else:
             self._target = GPUTarget("cuda", 10 * card.major + card.minor, 32)
             self._prefix, self._shared = "cu", card.shared_memory_per_block_optin
+            if card.major in (10, 12) and str(torch.version.cuda).startswith("12."):
+                # Triton's assembler for Blackwell is CUDA 13's, whose code such a host's driver cannot load.
+                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
         # HIP's library must be the copy that torch has loaded, which its own library leads to.
-        self._driver = ctypes.PyDLL(torch._C.__file__ if torch.version.hip else "libcuda.so.1")
+        self._driver = ctypes.PyDLL(torch._C.__file__ if self.is_amd else "libcuda.so.1")
         self._early = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
         self._loaded = functools.cache(self._load)
 
@@ -117,7 +121,7 @@ class Launcher:
                 "LaunchKernelEx", byref(_Configuration(shape, stream, self._early, 1)), function, places, None
             )
         else:
-            name = "ModuleLaunchKernel" if torch.version.hip else "LaunchKernel"
+            name = "ModuleLaunchKernel" if self.is_amd else "LaunchKernel"
             self._call(name, function, *shape, c_void_p(stream), places, None)
 
     def _load(
@@ -134,7 +138,7 @@ class Launcher:
         module, function = c_void_p(), c_void_p()
         self._call("ModuleLoadData", byref(module), built.kernel)
         self._call("ModuleGetFunction", byref(function), module, built.name.encode())
-        if shared > _DEFAULT_SHARED_BYTES and not torch.version.hip:
+        if shared > _DEFAULT_SHARED_BYTES and not self.is_amd:
             self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared)
         return function, warps * self._target.warp_size, shared
 

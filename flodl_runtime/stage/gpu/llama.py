@@ -26,7 +26,7 @@ from .sampling import sample_rows
 
 _NO_WINDOW = 1 << 30
 _SPLITS = 16  # of one row's cached positions. It is fixed, so that no row's result depends on another.
-_FEW, _MANY = {"deep": 64, "stages": 2, "warps": 4}, {"deep": 64, "stages": 3, "warps": 8}  # for attention
+_FEW, _MANY = {"stages": 2, "warps": 4}, {"stages": 3, "warps": 8}  # for attention
 
 
 class Projection(NamedTuple):
@@ -64,8 +64,9 @@ class GpuStage(Stage):
             "size": arch.head_dim,
         }
         self._channels = max(16, next_power_of_2(arch.head_dim))
+        self._is_narrow = self.cache_type.itemsize * self._channels <= 256  # else tiles must be smaller
         self._tile = max(
-            128 if self.cache_type.itemsize * self._channels <= 256 else 32,
+            128 if self._is_narrow else 32,
             next_power_of_2(self._heads["group"]),
         )
         self._graphs = Graphs(torch.zeros(FEW_ROWS, arch.hidden, dtype=kind, device=self.device))
@@ -197,7 +198,7 @@ class GpuStage(Stage):
         arch, rows = self.arch, len(queries)
         out = torch.empty_like(queries, dtype=self.state_type)
         launch: Callable[..., None] = functools.partial(
-            self._launch, attend, wide=self._channels, **self._heads
+            self._launch, attend, wide=self._channels, deep=64 if self._is_narrow else 32, **self._heads
         )
         if tiles is not None:
             arguments = queries, blocks, batch, tiles, out, out, layer.window

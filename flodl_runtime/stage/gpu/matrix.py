@@ -60,9 +60,7 @@ class Matrix:
             held = packed[0].format
             assert held.element
             self._format = {"bits": held.element.bits, "exponent": held.element.exponent, "scale": held.scale}
-            pieces = [_reordered(part, rows) for part in packed for rows in _slices(part)]
-            words, scales, factors = zip(*pieces, strict=True)
-            self._held = torch.cat(words).view(torch.uint32), torch.cat(scales, 1), torch.cat(factors)
+            self._held = _merged(packed)
             self._all = torch.arange(self.width, dtype=torch.int32, device=launch.device)
         else:
             plain = [part for part in parts if isinstance(part, Tensor)]
@@ -77,7 +75,7 @@ class Matrix:
             return functional.linear(x, weights.to(x.dtype))[None]
         if rows > _WORTH_WIDENING:
             return functional.linear(x, self.rows(self._all, x.dtype))[None]
-        tuning = _TUNINGS[bits or 8 * x.itemsize]._asdict()
+        tuning = _TUNINGS[bits or 8 * x.itemsize]._asdict() | {"in_f32": self._launch.is_amd}
         tall, tiles = min(max(16, next_power_of_2(rows)), FEW_ROWS), cdiv(self.width, tuning["wide"])
         splits = tuning.pop("load") * self._launch.processors // (tiles * cdiv(rows, tall))
         splits = max(1, min(splits, _MOST_SPLITS, self.columns // (2 * _UNIT)))
@@ -99,9 +97,24 @@ class Matrix:
         return out
 
 
-def _slices(weight: Packed) -> list[slice]:
-    step = max(1, _REORDERED // weight.shape[1])
-    return [slice(at, at + step) for at in range(0, weight.shape[0], step)]
+def _merged(parts: Sequence[Packed]) -> tuple[Tensor, Tensor, Tensor]:
+    """The words, scales and factors of all rows. Only a few rows are held a third time."""
+    width, step, top = sum(part.shape[0] for part in parts), max(1, _REORDERED // parts[0].shape[1]), 0
+    like = _reordered(parts[0], slice(1))
+    words, factors = like[0].new_empty(width, like[0].shape[1]), like[2].new_empty(width)
+    scales = like[1].new_empty(like[1].shape[1], width)
+    for part in parts:
+        for at in range(0, part.shape[0], step):
+            pieces = _reordered(part, slice(at, at + step))
+            for whole, piece in zip((words, scales.T, factors), pieces, strict=True):
+                whole[top : top + len(piece)] = piece
+            top += len(pieces[0])
+    return words.view(torch.uint32), scales, factors
+
+
+def _two_to(exponents: Tensor) -> Tensor:
+    """torch's own exp2 is compiled at run time, which can fail."""
+    return (exponents + 127 << 23).view(torch.float32)
 
 
 def _reordered(weight: Packed, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,18 +130,18 @@ def _reordered(weight: Packed, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
     words = codes.unflatten(1, (-1, 2, GROUP)).transpose(2, 3).flatten(1).view(torch.int32)
     factors = torch.full((len(codes),), weight.tensor_scale, dtype=torch.float32, device=codes.device)
     if weight.scales is None:
-        return words, codes.new_zeros(1, len(codes)), factors
+        return words, codes.new_zeros(len(codes), 1), factors
     scales = functional.pad(weight.scales[rows], (0, padding // held.block))
     if held.scale == "e8m0":
         largest = scales.amax(1, keepdim=True).int()
         scales = (scales - largest + 255 - (1 << element.exponent - 1)).clamp_(min=0).to(torch.uint8)
-        factors *= torch.exp2(largest[:, 0] - 127.0)
+        factors *= _two_to(largest[:, 0] - 127)
     elif held.scale == "e4m3":
         factors *= 2.0**9
     else:
-        power = scales.float().abs().amax(1, keepdim=True).frexp().exponent
-        scales = (scales.float() * torch.exp2(-power.float()) * 2.0**126).bfloat16()
-        factors *= torch.exp2(power[:, 0] + 7.0)
+        power = (scales.float().abs().amax(1, keepdim=True).view(torch.int32) >> 23) - 126
+        scales = (scales.float() * _two_to(-power) * 2.0**126).bfloat16()
+        factors *= _two_to(power[:, 0] + 7)
         if element.bits == 4:
             scales[:, 1::2] /= 16  # these groups' codes are left where they lie, in a byte's high half
-    return words, scales.T, factors
+    return words, scales, factors

@@ -74,6 +74,11 @@ def _group(
 
 
 @triton.jit
+def _prefetch(places: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [places], tl.int32, False, 1)
+
+
+@triton.jit
 def multiply(
     x: tl.tensor,
     weights: tl.tensor,
@@ -88,12 +93,16 @@ def multiply(
     wide: tl.constexpr,
     deep: tl.constexpr,
     ahead: tl.constexpr,
+    in_f32: tl.constexpr,
     bits: tl.constexpr,
     exponent: tl.constexpr,
     scale: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
-    """`tall` rows of x by `wide` rows of the matrix, `deep` columns at a time. Unpacked, `bits` is 0."""
+    """`tall` rows of x by `wide` rows of the matrix, `deep` columns at a time. Unpacked, `bits` is 0.
+
+    AMD's cards unpack `in_f32`, as the bf16 arithmetic of some drops subnormals.
+    """
     m = tl.program_id(2) * tall + tl.arange(0, tall)[None, :]
     n = tl.program_id(0) * wide + tl.arange(0, wide)
     held = tl.minimum(n, width - 1)
@@ -103,10 +112,14 @@ def multiply(
     row = weights + held[:, None].to(tl.int64) * padded
     if early and ahead:  # memory would be idle while the small kernel before this one runs
         lines = tl.arange(0, ahead)[None, :] * (1024 // weights.dtype.element_ty.primitive_bitwidth)
-        places = row + tl.minimum(first * (deep // per_item) + lines, padded - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [places], tl.int32, False, 1)
+        _prefetch(row + tl.minimum(first * (deep // per_item) + lines, padded - 1))
+        if scale is not None:  # the loop below waits for each scale that it loads
+            each: tl.constexpr = deep // (16 if scale == "e4m3" else 32)
+            blocks = tl.minimum(first * each + tl.arange(0, 128), last * each - 1)
+            _prefetch(scales + blocks * width + tl.program_id(0) * wide)
     await_previous(early)
     kind: tl.constexpr = x.dtype.element_ty
+    via: tl.constexpr = tl.float32 if in_f32 else kind
     inputs, sums = x + m * columns, tl.zeros((wide, tall), tl.float32)
     for step in range(first, last):
         if bits:
@@ -115,7 +128,9 @@ def multiply(
                 words = tl.load(row + step * (deep // per_item) + unit * 16 + tl.arange(0, 16))
                 for index in tl.static_range(groups):
                     group = step * (deep // 32) + unit * groups + index
-                    w = _group(words, scales + held, width, group, index * bits, kind, bits, exponent, scale)
+                    w = _group(
+                        words, scales + held, width, group, index * bits, via, bits, exponent, scale
+                    ).to(kind)
                     k = group * 32 + tl.arange(0, 32)[:, None]
                     sums = tl.dot(w, tl.load(inputs + k, (m < rows) & (k < columns), 0.0), sums, "ieee")
         else:
