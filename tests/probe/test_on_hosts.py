@@ -185,7 +185,7 @@ def test_mounts_and_devices_are_tried_as_the_services_user(bed, tmp_path):
     bed["h4"].run(  # F12
         f"mount -t tmpfs none /sys/class && mkdir -p {node} && groupadd -f render && usermod -aG video op && "
         f"printf 'simd_count 96\\nvendor_id 4098\\ngfx_target_version 110000\\n' >{node}/properties && "
-        "install -m 0660 -g render /dev/null /dev/kfd"
+        "install -m 0660 -g render /dev/null /dev/kfd && rm /usr/local/bin/nvidia-smi"
     )
     workers = {name: {"data_path": "/data", "docker": "dev"} for name in NAMES}
 
