@@ -22,3 +22,22 @@ def tiny(tmp_path_factory):
         eos_token_id=None,
         max_position_embeddings=8192,
     )
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """No size is a power of two or a multiple of a vector, and it has every optional part."""
+    return make_tiny_model(
+        tmp_path_factory.mktemp("awkward"),
+        "qwen3",
+        num_hidden_layers=2,
+        hidden_size=70,
+        intermediate_size=150,
+        num_attention_heads=6,
+        head_dim=38,
+        attention_bias=True,
+        tie_word_embeddings=True,
+        use_sliding_window=True,
+        sliding_window=37,
+        layer_types=["sliding_attention", "full_attention"],
+    )

@@ -69,25 +69,6 @@ def error(got, expected):
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
-    """No size is a power of two, and it has every optional part."""
-    return make_tiny_model(
-        tmp_path_factory.mktemp("awkward"),
-        "qwen3",
-        num_hidden_layers=2,
-        hidden_size=70,
-        intermediate_size=150,
-        num_attention_heads=6,
-        head_dim=38,
-        attention_bias=True,
-        tie_word_embeddings=True,
-        use_sliding_window=True,
-        sliding_window=37,
-        layer_types=["sliding_attention", "full_attention"],
-    )
-
-
-@pytest.fixture(scope="module")
 def biased(tmp_path_factory):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1}

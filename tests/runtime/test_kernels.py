@@ -29,7 +29,6 @@ from flodl_runtime.stage.weights import load_tensors
 from .arm import Emulated
 from .rig import code_of
 from .test_logits import architecture_of
-from .tiny import make_tiny_model
 
 NAMES = [variant.name for variant in runnable()]
 TOKENS = torch.randint(3, 259, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -44,25 +43,6 @@ ERRORS = {
     **dict.fromkeys(["f8e6m1", "f7e3m3"], 0.002),
     **dict.fromkeys(["f6e2m3", "f5e2m2", "f4e3m0", "f3e1m1", "f2e1m0"], 0.01),
 }
-
-
-@pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
-    """No size is a multiple of a vector, and it has every optional part."""
-    return make_tiny_model(
-        tmp_path_factory.mktemp("awkward"),
-        "qwen3",
-        num_hidden_layers=2,
-        hidden_size=70,
-        intermediate_size=150,
-        num_attention_heads=6,
-        head_dim=38,
-        attention_bias=True,
-        tie_word_embeddings=True,
-        use_sliding_window=True,
-        sliding_window=37,
-        layer_types=["sliding_attention", "full_attention"],
-    )
 
 
 def load(folder, precision, kernels):

@@ -8,13 +8,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any, Sequence
 
 from ...base.looks import entries, numbers, read, run
 from .gpu import MIB, Gpu
-from .nvidia import FORMAT, WSL_TOOLS
+from .nvidia import FORMAT, WSL_TOOLS, find_smi
 
 NVML = "libnvidia-ml.so.1"
 NVML_CLOCK_MEM = 2
@@ -48,7 +47,7 @@ def held_by(pids: Sequence[int], root: Path) -> dict[str, dict[str, int]]:
     A process is missing where the driver does not tell, as in a container with process ids of its own.
     """
     held: dict[str, dict[str, int]] = {}
-    tool = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=str(root / WSL_TOOLS))
+    tool = find_smi(root)
     rows = run([tool, "--query-compute-apps=pid,gpu_uuid,used_memory", FORMAT])[1] if tool else ""
     for pid, uuid, size in _PROCESS.findall(rows):
         if int(pid) in pids:
