@@ -127,6 +127,7 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
     requests = "{running} running, {waiting} waiting".format(**state["requests"])
     figures = f"epoch {state['epoch']}; failovers: {state['failovers']}; requests: {requests}"
     print(f"{state['cluster']} {serving} {state['model']['name']} ({figures})")
+    print_table([_HEADING, *map(_row, state["stages"])])
     if (cache := state.get("cache")) and cache["blocks"]:
         used, size, cached = (cache[key] * cache["block_tokens"] for key in ("used", "blocks", "cached"))
         drafts = "{accepted} of {drafted}".format(**state["drafts"])
@@ -139,7 +140,6 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
         print(
             ("Draft model: {name} " + (place if draft["addr"] else "is not in use: {reason}")).format(**draft)
         )
-    print_table([_HEADING, *map(_row, state["stages"])])
     _print_gpu_faults(state)
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")
