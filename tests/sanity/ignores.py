@@ -19,6 +19,7 @@ ON_CONTROL_NODE = ["action/*", "inventory/*", "lookup/*", "plugin_utils/**/*"]
 PROGRAMS = [
     "module_utils/access/confine",
     "module_utils/access/relay",
+    "module_utils/agent/health",
     "module_utils/agent/join",
     "module_utils/agent/torchrun",
     "module_utils/base/lock_holder",
