@@ -23,6 +23,7 @@ from .config import CommonConfig
 from .https import HttpsProxy, shrink_tls_buffers
 
 MAX_CLIENTS = 1024
+_FORGET_EVERY = 32  # connections
 _WANTED_FILES, _OWN_FILES = 8192, 64
 _TLS_HANDSHAKE, _HELLO_START = 0x16, 1024  # our own ClientHello names the server well within this many bytes
 
@@ -107,20 +108,23 @@ class Listener:
             caller = Caller("", https=True)
         else:
             caller = Caller(stream.getpeername()[0].removeprefix("::ffff:"))
+        if len(self._clients) >= self._capacity or len(self._clients) % _FORGET_EVERY == 0:
+            self._forget_closed()
         if len(self._clients) >= self._capacity:
             self._evict_one()
         self._clients[stream] = caller
         return caller
 
-    def _evict_one(self) -> None:
-        """Close the oldest connection of the unknown address that has most, or else of an idle known one."""
+    def _forget_closed(self) -> None:
+        """Each caller keeps its connection's buffers. Hosts are forgotten too, as they do not count."""
         self._clients = {
             stream: caller
             for stream, caller in self._clients.items()
             if stream.fileno() >= 0 and not (caller.role == HOST or caller.is_member)
         }
-        if len(self._clients) < self._capacity:
-            return
+
+    def _evict_one(self) -> None:
+        """Close the oldest connection of the unknown address that has most, or else of an idle known one."""
         spare = {stream: caller for stream, caller in self._clients.items() if not caller.is_known} or {
             stream: caller for stream, caller in self._clients.items() if not caller.is_answered()
         }

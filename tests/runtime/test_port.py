@@ -235,3 +235,16 @@ def test_plain_http_is_refused_from_a_public_address_and_https_is_not(tiny, tmp_
     ]
     found = json.loads(subprocess.check_output(command, timeout=200))
     assert found == [[403, "plain_http"], [200, None], [200, None], [200, None]]
+
+
+def test_connections_that_have_closed_leave_no_memory_behind(tiny, tmp_path):
+    def resident_after(connections):
+        for _ in range(connections):
+            fresh.client.state()
+        return int(fresh.controller.proc("status").partition("VmRSS:")[2].split()[0]) * 1024
+
+    with Rig(tmp_path, tiny, [0, 6]) as fresh:
+        fresh.start_controller()
+        fresh.state()
+        before = resident_after(150)
+        assert resident_after(800) - before < 5_000_000  # kept, they would take 9 MB
