@@ -53,7 +53,7 @@ def test_plan_draws_layers_and_memory_as_bars(capsys, monkeypatch, encoding, ful
     hosts = {"a": 8, "b": support.host(gpus=[support.gpu(gb=1.5)]), "c": 8}
     model = {"name": "lab/model", "commit": None, "layers": 12}
 
-    _print_plan({**support.seat(nodes, hosts).to_json(), "model": model, "steps": {}})
+    _print_plan({**support.seat(nodes, hosts).to_json(), "model": model, "draft_model": None, "steps": {}})
 
     first, second, third, _, unused = capsys.readouterr().out.splitlines()[4:]
     assert f"0:3     {full * 5}{empty * 15}" in first and f"{full * 10}{empty * 10}  1.70 GB" in first
