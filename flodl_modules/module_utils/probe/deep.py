@@ -139,7 +139,7 @@ def start(
     Returns where it takes orders, and the address of its store, at which the ranks of a group meet.
     """
     key, store = os.urandom(16).hex(), listen(route.ip, 0) if route else None
-    with listen("127.0.0.1", 0) as control, store or contextlib.nullcontext():
+    with store or contextlib.nullcontext(), listen("127.0.0.1", 0) as control:
         pool = _Pool(devices, route, store, patience, inspect.getsource(deep_worker))
         if os.fork() == 0:
             _live(pool, control, key, job, lifetime)
