@@ -7,31 +7,19 @@ import threading
 import time
 from collections.abc import Callable
 
+from tests.runtime.rig import Proxy
 
-class Delay:
+
+class Delay(Proxy):
     """`port` leads to `target`. Bytes take `there` seconds on the way to it, and `back` from it."""
 
     def __init__(self, target: int, there: float, back: float) -> None:
-        self.there, self.back, self._target = there, back, ("127.0.0.1", target)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        _spawn(self._accept)
+        self.there, self.back = there, back
+        super().__init__(target)
 
-    def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                near = self._listener.accept()[0]
-                try:
-                    far = socket.create_connection(self._target)
-                except OSError:
-                    near.close()
-                    continue
-                _spawn(_carry, near, far, lambda: self.there)
-                _spawn(_carry, far, near, lambda: self.back)
+    def carry(self, near: socket.socket, far: socket.socket) -> None:
+        _spawn(_carry, near, far, lambda: self.there)
+        _spawn(_carry, far, near, lambda: self.back)
 
 
 def _spawn(work: Callable[..., None], *arguments: object) -> None:

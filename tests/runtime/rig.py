@@ -244,14 +244,13 @@ class Rig:
         return list(self.client.generate(prompt=prompt, **{"max_tokens": 12, **options}))[-1]
 
 
-class Recorder:
-    """A loopback proxy that keeps every byte that passes, either way."""
+class Proxy:
+    """Leads its own `port` on loopback to another. A subclass's `carry` moves each connection's bytes."""
 
     def __init__(self, port):
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.sent, self.received = [], []  # for each connection
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -267,10 +266,21 @@ class Recorder:
                 except OSError:
                     near.close()
                     continue
-                for source, sink, records in ((near, far, self.sent), (far, near, self.received)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    records.append(bytearray())
-                    threading.Thread(target=relay, args=(source, sink, records[-1]), daemon=True).start()
+                self.carry(near, far)
+
+
+class Recorder(Proxy):
+    """A loopback proxy that keeps every byte that passes, either way."""
+
+    def __init__(self, port):
+        self.sent, self.received = [], []  # for each connection
+        super().__init__(port)
+
+    def carry(self, near, far):
+        for source, sink, records in ((near, far, self.sent), (far, near, self.received)):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            records.append(bytearray())
+            threading.Thread(target=relay, args=(source, sink, records[-1]), daemon=True).start()
 
 
 def relay(source, sink, record):
