@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -171,3 +173,10 @@ def printable(value: object, limit: int = 100) -> str:
     """A peer's text, made fit for one line of a log."""
     text = str(value)
     return "".join(char if char.isprintable() else "?" for char in text[:limit]) + "..." * (len(text) > limit)
+
+
+def common_start(ours: Sequence[int], theirs: Sequence[int | None]) -> int:
+    """How many tokens two texts begin with alike."""
+    if ours == theirs:
+        return len(ours)
+    return sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))

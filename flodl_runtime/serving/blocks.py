@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 
+from ..protocol import common_start
+
 _TOKENS = operator.attrgetter("tokens")
 
 
@@ -188,13 +190,6 @@ def _closest(parent: Block, tokens: array[int]) -> tuple[Block | None, int]:
     at = bisect.bisect_right(parent.children, tokens, key=_TOKENS)
     best, longest = None, 0
     for child in parent.children[max(0, at - 1) : at + 1]:
-        if (count := _common(child.tokens, tokens)) > longest:
+        if (count := common_start(child.tokens, tokens)) > longest:
             best, longest = child, count
     return best, longest
-
-
-def _common(ours: array[int], theirs: array[int]) -> int:
-    if ours == theirs:
-        return len(ours)
-    differing = (index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(differing, min(len(ours), len(theirs)))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..protocol import DraftOrder, Guesses, Sampling
+from ..protocol import DraftOrder, Guesses, Sampling, common_start
 from . import devices
 from .layers import Stage
 
@@ -28,10 +26,11 @@ class DraftModel:
         began, text, accepted = time.perf_counter(), order.tokens, 0
         if order.count:
             known = len(text) - (len(sampled) - 1)
-            accepted = _common(text[known:], sampled)
+            accepted = common_start(text[known:], sampled)
             text = [*text[: known + accepted], sampled[accepted] or 0]
         read = order.position + len(text)
-        held = _common(text[:-1], self._cached[order.position :])  # its own guesses, where they were right
+        # Its own guesses stay, where they were right.
+        held = common_start(text[:-1], self._cached[order.position :])
         del self._cached[order.position + held :]
         tokens: list[int] = []
         unread = text[held:]
@@ -54,8 +53,3 @@ class DraftModel:
             x = stage.forward(x, self._cache, len(self._cached))
             self._cached += part
         return x[-1:]
-
-
-def _common(one: Iterable[int], other: Iterable[int | None]) -> int:
-    """The length of their common start."""
-    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
