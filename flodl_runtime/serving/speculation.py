@@ -8,7 +8,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-MAX_ROWS = 64  # of a step with drafts: a GPU's graphs end there, and a stage has room for so many logits
+from flodl_modules.module_utils.model.memory import GPU_ROWS
+
+MAX_ROWS = GPU_ROWS  # of a step with drafts, on any device
 _FEW_ROWS = 8  # the first rows after one may cost more than later ones, and trying them costs little
 _LEAST_ODDS = 0.1
 LEAST_GAIN = 1.05

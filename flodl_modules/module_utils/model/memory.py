@@ -16,7 +16,7 @@ RAM_SHARE = 0.5  # of the RAM that is free beyond that floor, what caches take; 
 VRAM_SHARE = 0.9  # the same for a card's memory
 PREFILL_CHUNK = 256  # positions in one step
 GPU_CHUNK = 2048  # the same in the backend for CUDA and ROCm
-GPU_SAMPLED_ROWS = 64  # rows of logits that this backend holds at once
+GPU_ROWS = 64  # that backend's longest step in a CUDA graph, and the rows of logits that it holds at once
 TUNED_GPUS = ("cuda", "rocm")  # the devices that it serves
 LOAD_BLOCK = 8 << 20  # bytes that reading and packing a checkpoint take at once
 WIDENED_ROWS = 256  # rows of a narrow matrix that a product holds in f32 at once
@@ -185,7 +185,7 @@ def _work_bytes(
     activations = GPU_CHUNK * (6 * arch.hidden + 4 * queries + 4 * arch.intermediate) * held.cache_width
     width = 2 if held.element else (held.dtype != held.cache) * 4  # of a matrix that a long step widens
     widened = width * arch.hidden * max(2 * arch.intermediate, 3 * queries)
-    logits = head * arch.vocab * GPU_SAMPLED_ROWS * _GPU_SAMPLING_BYTES
+    logits = head * arch.vocab * GPU_ROWS * _GPU_SAMPLING_BYTES
     merging = _unit_bytes(arch, held)[0]  # a layer is held twice while its projections are merged
     return max(plain, merging, GRAPH_BYTES + activations + widened + logits)
 

@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from flodl_modules.module_utils.model.memory import GPU_ROWS
 from flodl_modules.module_utils.model.precision import GROUP
 
 from ..formats.packed import Packed, split_codes
 from .launch import Launcher
 from .products import multiply, widen
 
-FEW_ROWS = 64  # up to here a product is bound by memory, and each row's result does not depend on the others
+FEW_ROWS = GPU_ROWS  # up to here a product is bound by memory, and no row's result depends on another
 _WORTH_WIDENING = 256  # rows
 _UNIT = 128  # columns, to whose multiple a packed row is padded
 _REORDERED = 1 << 24  # weights at once
