@@ -1,6 +1,6 @@
 """Two stages of one thread each, against llama.cpp with two RPC servers of one thread each.
 
-    .venv/bin/python -m benchmarks.llama_rpc [ROW ...]
+    .venv/bin/python -m benchmarks.llama_rpc [--model NAME] [ROW ...]
 
 Needs cmake and a C++ compiler, to build llama.cpp once. The engines take turns, on the same prompts. Ours is
 asked over HTTP, and streams. Exits 1 when a target is missed. docs/performance.md explains the rows.
@@ -35,7 +35,8 @@ from . import llama_peer
 from .delay import Delay
 from .llama_peer import Context, Peer
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the rows' targets are for this model
+OTHER_TARGET = 1.0  # for any other, in every row
 PEER_TYPES = {"bf16": "bf16", "mxfp8": "Q8_0", "int4": "Q4_0", "mxfp4": "MXFP4"}
 TEXTS = ["CONTRIBUTING.md", "SECURITY.md", "tools/perplexity/README.md"]  # of llama.cpp's source
 WINDOW, WINDOWS = 512, 4
@@ -141,12 +142,17 @@ def perplexity(logits_of: Callable[[list[int]], object], text: list[int]) -> flo
     return math.exp(statistics.mean(losses))
 
 
+def folder_of(model: str) -> Path:
+    """A checkpoint's folder, from its path or its name on the hub."""
+    if Path(model).is_dir():
+        return Path(model).resolve()
+    return Path(huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+
+
 class Contest:
-    def __init__(self, scratch: Path, rounds: int) -> None:
+    def __init__(self, model: str, scratch: Path, rounds: int) -> None:
         self.scratch, self.rounds, self.missed = scratch, rounds, []
-        self.folder = Path(
-            huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
-        )
+        self.folder, self.is_default = folder_of(model), model == MODEL
         self.arch = parse_architecture(json.loads((self.folder / "config.json").read_text()))
         words = "".join((llama_peer.SOURCE / name).read_text() for name in TEXTS)
         tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
@@ -180,11 +186,11 @@ class Contest:
                 model = stack.enter_context(peer.model(one, self.split, far=row.edits))
                 settings = best_settings(peer, model, row, row.prompts(text, 0))
                 timers[f"llama.cpp RPC {one} {settings}"] = theirs(model, **settings)
-            if row.decodes:
+            if row.decodes and self.is_default:
                 timers[f"llama.cpp in one process, {kind}"] = theirs(
                     stack.enter_context(peer.model(kind, []))
                 )
-            if name == "bf16":
+            if name == "bf16" and self.is_default:
                 timers["ours, one stage"] = stack.enter_context(self._ours(name, (0, self.arch.layers)))
             self._measure(row, text, timers)
 
@@ -209,13 +215,14 @@ class Contest:
         for turn in range(math.ceil(self.rounds / 3) if row.shared or row.edits else self.rounds):
             for name, timer in timers.items():
                 rates[name].append(row.rate(timer(row.prompts(text, turn), row.new)))
-            if row.decodes:
+            if row.decodes and self.is_default:
                 reads.append(float(subprocess.check_output(self.scratch / "read")))
         medians = {name: statistics.median(values) for name, values in rates.items()}
         for name, values in rates.items():
             print(f"  {medians[name]:7.1f} ({min(values):.1f} to {max(values):.1f})  {name}")
         ours, theirs = medians["ours"], max(rate for name, rate in medians.items() if "RPC" in name)
-        self.judge(f"{row.title}, against the peer", ours / theirs, row.target)
+        target = row.target if self.is_default else OTHER_TARGET
+        self.judge(f"{row.title}, against the peer", ours / theirs, target)
         if "ours, one stage" in medians:
             self.judge("two stages against one", ours / medians["ours, one stage"], TWO_STAGES)
         if reads:
@@ -249,13 +256,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     names, usual = [*ROWS, *PERPLEXITIES], [*ROWS, "perplexity-int4"]
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(names)}\n(default: {' '.join(usual)})")
+    parser.add_argument(
+        "--model",
+        default=MODEL,
+        help=f"a name on the hub, or a folder (default: {MODEL})\n"
+        f"Any other has a target of {OTHER_TARGET}, and by default the rows bf16 and prefill.",
+    )
     parser.add_argument("--rounds", type=int, default=3, help="the rows prefix and edit take a third as many")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(names):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     llama_peer.build()
     with tempfile.TemporaryDirectory() as scratch:
-        contest = Contest(Path(scratch), options.rounds)
+        contest = Contest(options.model, Path(scratch), options.rounds)
+        usual = usual if contest.is_default else ["bf16", "prefill"]
         with Peer(contest.folder, DELAY) as peer:
             for name in dict.fromkeys(options.rows or usual):
                 if name in ROWS:
