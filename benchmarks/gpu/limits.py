@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import LlamaArchitecture
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import layer_shapes
 from flodl_runtime.stage import devices
@@ -50,14 +50,14 @@ def arithmetic(device: torch.device) -> float:
     return 2 * size**3 / best_seconds(lambda: a @ b.T, device)
 
 
-def decode_bytes(arch: Architecture, precision: Precision, position: int) -> int:
+def decode_bytes(arch: LlamaArchitecture, precision: Precision, position: int) -> int:
     """What one token must read: the layers, the head and the cache. Of the embedding it reads one row."""
     layer = sum(map(precision.tensor_bytes, layer_shapes(arch).values()))
     cache = position * 2 * arch.kv_heads * arch.head_dim * precision.cache_width
     return arch.layers * (layer + cache) + precision.tables.tensor_bytes((arch.vocab, arch.hidden))
 
 
-def prefill_operations(arch: Architecture, positions: int) -> int:
+def prefill_operations(arch: LlamaArchitecture, positions: int) -> int:
     """The layers' products and causal attention, and the head for the last position."""
     products = 2 * positions * sum(math.prod(shape) for shape in layer_shapes(arch).values() if shape[1:])
     attention = 2 * positions * (positions + 1) * arch.heads * arch.head_dim

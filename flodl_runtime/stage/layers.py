@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flodl_modules.module_utils.model.architecture import Architecture, Rope
+from flodl_modules.module_utils.model.architecture import LlamaArchitecture, Rope
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, blocks_for, sampled_rows
 from flodl_modules.module_utils.model.precision import Precision
 
@@ -53,7 +53,7 @@ def check_spans(x: Tensor, spans: Sequence[Span], cache: Tensor, depth: int) -> 
 class StageWeights(NamedTuple):
     """The loaded tensors of a range of layers, and what they are of."""
 
-    arch: Architecture
+    arch: LlamaArchitecture
     layers: tuple[int, int]
     precision: Precision
     tensors: dict[str, Tensor | Packed]

@@ -178,7 +178,9 @@ def _yarn(keys: ConfigKeys, theta: float, trained: int, max_positions: int) -> R
 
 
 @dataclass(frozen=True)
-class Architecture:
+class LlamaArchitecture:
+    """A model that the tuned family computes. A stored layout has a digest of these fields, in order."""
+
     family: str
     layers: int
     hidden: int
@@ -198,7 +200,12 @@ class Architecture:
     windows: tuple[int | None, ...]  # per layer: how many positions a token sees, itself included
 
 
-def parse_architecture(config: Mapping[str, Any]) -> Architecture:
+# Any model that a pipeline runs. Each has family, layers, hidden, vocab, max_positions and tied.
+# Code that reads any other field takes a LlamaArchitecture.
+Architecture = LlamaArchitecture
+
+
+def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:
     if not isinstance(config, Mapping):
         raise invalid("is not a JSON object")
     keys = ConfigKeys(config)
@@ -219,7 +226,7 @@ def parse_architecture(config: Mapping[str, Any]) -> Architecture:
     attention_bias = family in ("llama", "qwen3") and keys.flag("attention_bias")
     positions = keys.count("max_position_embeddings", _DEFAULT_POSITIONS[family])
     rope = parse_rope(keys, positions)
-    architecture = Architecture(
+    architecture = LlamaArchitecture(
         family=family,
         layers=layers,
         hidden=hidden,

@@ -6,7 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple, Sequence
 
-from .architecture import Architecture
+from .architecture import Architecture, LlamaArchitecture
 from .precision import GROUP, Precision
 from .tensors import layer_shapes
 
@@ -159,7 +159,7 @@ def divide_layers(
 
 
 @functools.lru_cache(maxsize=64)
-def _unit_bytes(arch: Architecture, precision: Precision) -> tuple[int, int]:
+def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, int]:
     """One layer, and the embedding or the head. Norms and biases may be widened to f32."""
 
     def size(held: Precision, shape: tuple[int, ...]) -> int:
@@ -175,7 +175,7 @@ def _padded(count: int) -> int:
 
 
 def _work_bytes(
-    arch: Architecture, held: Precision, context: int, requests: int, head: bool, tuned: bool
+    arch: LlamaArchitecture, held: Precision, context: int, requests: int, head: bool, tuned: bool
 ) -> int:
     """What a device needs besides weights and cache. Where the `tuned` backend fails, plain torch runs."""
     plain = _step_bytes(arch, context, held) + head * arch.vocab * (8 * requests + _SAMPLING_BYTES)
@@ -190,13 +190,13 @@ def _work_bytes(
     return max(plain, merging, GRAPH_BYTES + activations + widened + logits)
 
 
-def _activation_bytes(arch: Architecture) -> tuple[int, int]:
+def _activation_bytes(arch: LlamaArchitecture) -> tuple[int, int]:
     """Of a step in f32: what lasts through a layer, and what only its MLP needs."""
     lasting = 8 * arch.hidden + 8 * arch.heads * arch.head_dim
     return PREFILL_CHUNK * lasting * 4, PREFILL_CHUNK * 6 * arch.intermediate * 4
 
 
-def _step_bytes(arch: Architecture, context: int, held: Precision) -> int:
+def _step_bytes(arch: LlamaArchitecture, context: int, held: Precision) -> int:
     """What one step needs while it passes through a layer."""
     lasting, mlp = _activation_bytes(arch)
     masks = PREFILL_CHUNK * context * (2 * (arch.heads // arch.kv_heads) * 4 + 8)

@@ -8,7 +8,7 @@ import re
 from typing import Container, Mapping, Protocol, Sequence
 
 from ..base.findings import Finding, Refusal
-from .architecture import Architecture
+from .architecture import Architecture, LlamaArchitecture
 from .precision import Precision
 
 EMBED = "model.embed_tokens.weight"
@@ -25,7 +25,7 @@ def layer_prefix(index: int) -> str:
     return f"model.layers.{index}."
 
 
-def layer_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+def layer_shapes(arch: LlamaArchitecture) -> dict[str, tuple[int, ...]]:
     """One layer's tensors, without the layer's prefix."""
     queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
     shapes: dict[str, tuple[int, ...]] = {

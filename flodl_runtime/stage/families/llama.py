@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import LlamaArchitecture
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for, weight_bytes
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import (
@@ -31,13 +31,13 @@ class Llama:
     """Its tensors and sizes come from `module_utils.model`, which the planner reads too."""
 
     def tensor_shapes(
-        self, arch: Architecture, layers: tuple[int, int], stored: Container[str]
+        self, arch: LlamaArchitecture, layers: tuple[int, int], stored: Container[str]
     ) -> dict[str, tuple[int, ...]]:
         arch = as_stored(arch, stored)
         shapes = units(arch)
         return {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
 
-    def weight_bytes(self, arch: Architecture, layers: tuple[int, int], precision: Precision) -> int:
+    def weight_bytes(self, arch: LlamaArchitecture, layers: tuple[int, int], precision: Precision) -> int:
         return weight_bytes(arch, *layers, precision)
 
     def build(self, weights: StageWeights, backend: Backend) -> Stage:
@@ -83,7 +83,7 @@ class AttentionMask:
 
 class Layer:
     def __init__(
-        self, arch: Architecture, index: int, tensors: Mapping[str, Tensor | Packed], backend: Backend
+        self, arch: LlamaArchitecture, index: int, tensors: Mapping[str, Tensor | Packed], backend: Backend
     ) -> None:
         self.window = arch.windows[index]
         self._arch, self._linear = arch, backend.linear
