@@ -130,14 +130,19 @@ class Cluster:
             timer.cancel()
         node = f"Node {member.addr} on {member.hello.host}"
         cause = f"{member.fault.cause} {member.fault.fix}" if member.fault else f"{node} was lost: {why}."
-        if self.placement.held:
-            self.history.note("stopped", f"{node} stopped during a deploy.")
+        if self.placement.held and not member.fault:
+            cause = f"{node} stopped during a deploy."
+            self.history.note("stopped", cause)
         else:
             self.history.note_loss(member.hello.instance, cause)
         if any(part.addr == member.addr for part in self.chain):
             fix = f"Read `fdl-deploy logs {member.hello.host}`. The pipeline forms again when it returns."
-            lost = Finding("node-lost", cause, f"{fix} To ride out such a loss, add a standby.")
-            self.error = member.fault or lost
+            has_standby = self.members.keys() - {part.addr for part in self.chain}
+            if not (self.placement.held or has_standby or any(one.covers for one in self.config.stages)):
+                fix += " To ride out such a loss, add a standby."
+            lost = Finding("node-lost", cause, fix)
+            if member.fault or not self.placement.held:
+                self.error = member.fault or lost
             if self.live:
                 self.placement.note_loss()
             if self._epoch and member in self._epoch.members:

@@ -77,7 +77,7 @@ def test_the_chat_asks_for_the_key_keeps_the_conversation_and_shows_markup_as_te
         expect(page.locator("#chat-trouble")).to_have_text("" if key == KEY else "That key is wrong.")
     expect(page.locator("#turns .model p")).not_to_be_empty()
     page.evaluate("document.getElementById('stop').click()")  # unless it has just ended
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     answer = page.locator("#turns .model p").text_content()
 
     page.get_by_label("Message").fill("a" * 1024)
@@ -89,13 +89,84 @@ def test_the_chat_asks_for_the_key_keeps_the_conversation_and_shows_markup_as_te
         answer,
         "a" * 1024,
     ]
-    expect(page.locator("#chat-trouble")).to_contain_text("leaves no room in a context of 1024")
+    expect(page.locator("#chat-trouble")).to_contain_text("Start a new chat")
     expect(page.get_by_label("Message")).to_have_value("a" * 1024)
     expect(page.locator("#turns .user")).to_have_text([MARKUP])
     expect(page.locator("h1")).to_have_text(MARKUP)
     assert page.locator("img").count() == 1
     page.get_by_role("button", name="New chat").click()
     expect(page.locator("#turns li")).to_have_count(0)
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat-trouble")).to_contain_text("leaves no room in a context of 1024")
+
+
+def test_a_double_click_sends_once_and_an_early_stop_loses_no_text(page, rig):
+    box, stop = page.get_by_label("Message"), page.get_by_role("button", name="Stop")
+    box.fill("Why")
+    with rig.stages[0].frozen():
+        page.get_by_role("button", name="Send").dblclick()
+        expect(box).to_be_focused()
+        page.keyboard.type("and how")
+        expect(page.locator("#turns .user")).to_have_text(["Why"])
+        stop.click()
+        expect(box).to_have_value("Why\nand how")
+    expect(box).to_be_focused()
+    expect(stop).to_be_disabled()
+
+
+def answer_with(page, text, *, then):
+    """The next request gets this text, and `then` is done to its stream. The model's own would not wait."""
+    page.evaluate(
+        """([content, then]) => {
+          const real = window.fetch;
+          window.fetch = async (url, options) => {
+            if (!url.includes("completions")) return real(url, options);
+            window.fetch = real;
+            return new Response(new ReadableStream({ start(stream) {
+              stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify({ choices: [{ delta: { content } }] })}\\n\\n`));
+              options.signal.onabort = () => stream.error(options.signal.reason);
+              if (then === "close") stream.close();
+            } }));
+          };
+        }""",  # noqa: E501
+        [text, then],
+    )
+    page.get_by_label("Message").fill("Go on")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#turns .model p").last).to_have_text(text)
+
+
+def test_an_answer_that_is_stopped_or_breaks_off_says_so(page):
+    answer_with(page, "half", then="wait")
+    page.get_by_role("button", name="Stop").click()
+    answer_with(page, "line\n" * 80, then="close")
+    expect(page.locator("#turns .model small")).to_have_text(["Stopped", "Broke off"])
+
+
+def test_a_banner_moves_neither_the_box_nor_the_end_of_the_log_off_the_screen(page, rig):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    state = {**rig.state(), "serving": False, "phase": "waiting"}
+    state["error"] = {"cause": "A long cause. " * 60, "fix": ""}
+    page.route("**/state.json", lambda route: route.fulfill(json=state))
+    expect(page).to_have_title("lab · waiting")
+    expect(page.get_by_label("Message")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#turns small").last).to_be_in_viewport(ratio=1)
+    expect(page.locator("#chat-trouble")).to_be_visible()
+
+    page.unroute("**/state.json")
+
+    expect(page).to_have_title("lab · serving")
+    expect(page.locator("#chat-trouble")).to_be_hidden()
+
+
+def test_a_node_that_a_deploy_restarts_is_not_reported_as_lost(page, rig):
+    rig.client.order("/hold")
+    rig.stages[0].kill()
+    state = rig.state(lambda state: not state["serving"])
+    assert state["error"] is None and "lost" not in [event["kind"] for event in state["events"]]
+    rig.start_stage(0, max_ram=2_000_000_000)
+    rig.settled()
+    rig.client.order("/release")
 
 
 def test_a_failover_shows_as_it_happens(page, rig):
@@ -142,4 +213,5 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
 def test_it_says_when_the_controller_is_gone(page, rig):
     rig.controller.kill()
     expect(page.locator("#phase")).to_have_text("unreachable")
+    expect(page).to_have_title("lab · unreachable")
     expect(page.locator("#trouble")).to_contain_text("does not answer")

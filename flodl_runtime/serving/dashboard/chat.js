@@ -13,15 +13,8 @@ function complain(text) {
 
 function setUnderWay(controller) {
   underWay = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-// Follows the answer, unless the reader has scrolled up.
-function grow(parent, child) {
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  parent.append(child);
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+  byId("send").ariaDisabled = Boolean(controller);
+  byId("stop").ariaDisabled = !controller;
 }
 
 async function* chunks(messages, signal) {
@@ -39,6 +32,9 @@ async function* chunks(messages, signal) {
   }
   if (!response.ok) {
     const body = await response.json().catch(() => null);
+    if (body?.error?.code === "context_length_exceeded" && messages.length > 1) {
+      throw new Error("This conversation has no room for that message. Start a new chat.");
+    }
     throw new Error(body?.error?.message ?? `The controller answered with status ${response.status}.`);
   }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -63,11 +59,12 @@ function summary(usage, reason, asked, first) {
     `${count} tokens`,
     count > 1 && `${rate.toFixed(1)} a second`,
     `first after ${((first - asked) / 1000).toFixed(2)} s`,
-    reason === "length" && "the context is full",
+    reason === "length" && "the context is full: start a new chat",
   ].filter(Boolean).join(" · ");
 }
 
 async function ask() {
+  byId("message").focus();
   const content = byId("message").value.trim();
   if (!content || underWay) return;
   const conversation = history;
@@ -78,17 +75,19 @@ async function ask() {
   byId("message").value = "";
   complain("");
   turns.append(question, answer);
-  turns.scrollTop = turns.scrollHeight;
+  byId("log").scrollTop = 0;
   setUnderWay(new AbortController());
   try {
     for await (const { choices, usage } of chunks([...conversation, { role: "user", content }], underWay.signal)) {
       first ??= performance.now();
       reason ??= choices[0]?.finish_reason;
-      if (choices[0]?.delta.content) grow(text, choices[0].delta.content);
-      if (usage) grow(answer, element("small", "quiet", summary(usage, reason, asked, first)));
+      if (choices[0]?.delta.content) text.append(choices[0].delta.content);
+      if (usage) answer.append(element("small", "quiet", summary(usage, reason, asked, first)));
     }
   } catch (error) {
-    if (error.name !== "AbortError") complain(error instanceof TypeError ? "The controller does not answer." : error.message);
+    const stopped = error.name === "AbortError";
+    if (!reason) answer.append(element("small", "quiet", stopped ? "Stopped" : "Broke off"));
+    if (!stopped) complain(error instanceof TypeError ? "The controller does not answer." : error.message);
   }
   setUnderWay(null);
   if (reason || text.textContent) {
@@ -96,7 +95,7 @@ async function ask() {
   } else {
     question.remove();
     answer.remove();
-    byId("message").value ||= content;
+    byId("message").value = [content, byId("message").value].filter(Boolean).join("\n");
   }
 }
 
@@ -114,13 +113,17 @@ byId("unlock").addEventListener("submit", (event) => {
   sessionStorage.setItem("key", byId("key").value.trim());
   byId("unlock").reset();
   byId("unlock").hidden = true;
-  byId("message").focus();
   ask();
 });
-byId("stop").addEventListener("click", () => underWay?.abort());
+byId("stop").addEventListener("click", () => {
+  underWay?.abort();
+  byId("message").focus();
+});
+document.addEventListener("serving-again", () => complain(""));
 byId("forget").addEventListener("click", () => {
   underWay?.abort();
   history = [];
   turns.replaceChildren();
   complain("");
+  byId("message").focus();
 });

@@ -9,6 +9,7 @@ const TONES = {
   loading: "warn", stopped: "warn", stalled: "warn", failover: "warn", takeover: "warn",
   absent: "bad", lost: "bad",
 };
+let cluster = document.title;
 
 const bytes = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(2)} GB` : `${Math.round(count / 1e6)} MB`);
 const time = (ms) => (ms === null ? "–" : `${ms.toFixed(ms < 1 ? 2 : ms < 100 ? 1 : 0)} ms`);
@@ -68,7 +69,11 @@ function event({ at, kind, text }) {
 }
 
 function announce(phase, tone, troubles) {
-  if (byId("phase").textContent !== phase) byId("phase").textContent = phase;
+  if (byId("phase").textContent !== phase) {
+    byId("phase").textContent = phase;
+    if (phase === "serving") document.dispatchEvent(new Event("serving-again"));
+  }
+  document.title = `${cluster} · ${phase}`;
   byId("phase").className = `badge ${tone}`;
   byId("trouble").hidden = !troubles.length;
   fill(byId("trouble"), troubles.map((text) => element("p", "", text)));
@@ -88,7 +93,7 @@ function draw(state) {
     ...(state.gpu_faults ?? []).map(({ addr, cause, fix }) => `${addr}: ${cause} ${fix}`),
     ...(state.serving ? [] : state.refusals.map(({ addr, cause }) => `Refused ${addr}: ${cause}`)),
   ];
-  document.title = `${state.cluster} · ${state.serving ? "serving" : "not serving"}`;
+  cluster = state.cluster;
   byId("model").textContent = model.name;
   byId("about").textContent =
     `Cluster ${state.cluster} · ${model.layers} layers · context ${state.context} · epoch ${state.epoch}`;
