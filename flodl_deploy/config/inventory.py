@@ -158,6 +158,8 @@ def _node(node: Node, doc: Document) -> Node:
     changes = {key: doc.get(name) for name, key in _OF_NODES.items() if doc.get(name) is not None}
     if "device" in changes:
         changes.update(devices=parse_devices(changes.pop("device")), any_device=False)
+    if "precision" in changes:
+        changes["has_precision"] = True
     if "max_ram_gb" in changes:
         changes["max_ram_gb"] = float(changes["max_ram_gb"])
     return replace(node, **changes)

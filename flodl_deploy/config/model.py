@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from typing import Any, Literal
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.remote import parse_ip
-from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.precision import STORED, Precision, parse_precision
 
 from .farm import Farm
 from .values import names_loopback
@@ -47,6 +47,7 @@ class Node:
     standby_for: str | None = None  # spelt as that node's addr
     discovered: bool = False
     any_device: bool = False  # discovered with no device: it takes its host's largest GPU, if there is one
+    has_precision: bool = False  # whether the user has set `precision`
 
     @property
     def addr(self) -> str:
@@ -56,6 +57,11 @@ class Node:
     def number_format(self) -> Precision:
         """`precision`, parsed. A file may name one that loads and that `unsupported` then refuses."""
         return parse_precision(self.precision)
+
+    def for_checkpoint(self, is_quantized: bool) -> Node:
+        """With no `precision`, a node keeps a quantised checkpoint as it is stored."""
+        is_unset = not self.has_precision and self.precision == Node.precision
+        return replace(self, precision=STORED.name) if is_quantized and is_unset else self
 
 
 @dataclass(frozen=True)

@@ -212,6 +212,7 @@ def _node(entry: dict[str, Any], host: str, seed: int | None) -> Node:
         rng_seed=entry.get("rng_seed", seed),
         max_ram_gb=float(entry["max_ram_gb"]) if "max_ram_gb" in entry else None,
         layers=parse_layers(entry["layers"]) if "layers" in entry else None,
+        has_precision="precision" in entry,
     )
 
 
@@ -253,6 +254,7 @@ def discovered_node(doc: Document, candidate: Candidate, host: str) -> Node:
         rng_seed=doc.get("pipeline", "rng_seed"),
         discovered=True,
         any_device="device" not in block,
+        has_precision="precision" in block,
     )
 
 

@@ -14,6 +14,7 @@ from flodl_modules.module_utils.install.release import CONTROLLER
 from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..config import Cluster, Host
+from ..supply.models.model import Model
 from ..supply.models.source import Source
 from ..supply.requirements import Needs, build_for
 from ..supply.target import Target
@@ -47,7 +48,7 @@ class Planner:
         draft = drafts.model if drafts else None
         if draft:
             check_draft(model, draft, context_of(self.cluster.pipeline, model.architecture))
-        assignment = self._assignment(model.architecture, draft.architecture if draft else None)
+        assignment = self._assignment(model, draft.architecture if draft else None)
         placement, layout = assignment.placement, assignment.layout
         machines, record = placement.capacity.machines, record_of(placement, layout)
         blueprint = Blueprint(
@@ -120,7 +121,7 @@ class Planner:
             (one["commit"] for one in drafts if one["name"] == self.cluster.pipeline.draft_model), None
         )
 
-    def _assignment(self, architecture: Architecture, draft: Architecture | None) -> Assignment:
+    def _assignment(self, model: Model, draft: Architecture | None) -> Assignment:
         records = [
             manifest["placement"]
             for manifest in deployed_manifests(self.cluster, self.surveys)
@@ -131,7 +132,12 @@ class Planner:
             **self.left_out,
             **skipped_outside_limit(self.cluster, self.reports, outside, next(iter(records), None)),
         }
-        return Assignment.of(self.cluster, architecture, self.reports, self.surveys, records, left_out, draft)
+        assert self.cluster.pipeline
+        nodes = tuple(node.for_checkpoint(model.is_quantized) for node in self.cluster.pipeline.nodes)
+        cluster = replace(self.cluster, pipeline=replace(self.cluster.pipeline, nodes=nodes))
+        return Assignment.of(
+            cluster, model.architecture, self.reports, self.surveys, records, left_out, draft
+        )
 
     def _work(self, blueprint: Blueprint, host: Host, machine: Machine) -> Work:
         survey, needs = self.surveys[host.name], blueprint.needs(host.name, machine)

@@ -153,7 +153,7 @@ def newcomer(cluster: Cluster) -> Node:
 def stage_manifest(cluster: Cluster, builder: Host, model: Model, build: str) -> Manifest:
     """A clone's manifest: a stage with no layers, weights or address of its own."""
     assert cluster.pipeline
-    node = replace(newcomer(cluster), address=ADDRESS, host=NAME)
+    node = replace(newcomer(cluster).for_checkpoint(model.is_quantized), address=ADDRESS, host=NAME)
     if node.any_device:
         node = replace(node, devices=(DEVICE,))
     context = Placement(replace(cluster.pipeline, nodes=()), model.architecture, {}).context

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, 
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..protocol import Sampling
-from .formats.packed import Packed
+from .formats.quantized import Weight
 from .sampling import sample
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -56,7 +56,7 @@ class StageWeights(NamedTuple):
     arch: LlamaArchitecture
     layers: tuple[int, int]
     precision: Precision
-    tensors: dict[str, Tensor | Packed]
+    tensors: dict[str, Weight]
 
 
 class Stage(abc.ABC):

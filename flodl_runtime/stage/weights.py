@@ -18,6 +18,7 @@ from flodl_modules.module_utils.model.tensors import precision_of, require_tenso
 
 from .formats.pack import measure_scale, narrowed
 from .formats.packed import Packed
+from .formats.quantized import Weight
 from .stored import StoredTensor, packed_parts
 
 _TYPES = {
@@ -37,13 +38,15 @@ def load_tensors(
     precision: Precision,
     device: torch.device,
     progress: Progress,
-) -> dict[str, Tensor | Packed]:
+) -> dict[str, Weight]:
     """`found` is the index for the same precision."""
     require_tensors(wanted, {name: (stored.dtype, stored.shape) for name, stored in found.items()})
-    formats = {name: precision_of(name, precision) for name in wanted}
+    formats = {
+        name: precision_of(name, precision).for_type(found[name].dtype, wanted[name]) for name in wanted
+    }
     done, total = 0, sum(formats[name].tensor_bytes(shape) for name, shape in wanted.items())
     told = 0
-    tensors: dict[str, Tensor | Packed] = {}
+    tensors: dict[str, Weight] = {}
     for name, shape in wanted.items():
         stored, held = found[name], formats[name]
         if held.packs(shape):

@@ -50,7 +50,7 @@ class Interpreter:
 
 class Interpreted(gpu_kernels.GpuKernels):
     def fused_llama(self, weights):
-        kind = gpu_kernels.state_type(weights.precision)
+        kind = gpu_kernels.state_type(weights)
         return llama.GpuStage(weights, Interpreter(), torch.float32 if weights.precision.element else kind)
 
 

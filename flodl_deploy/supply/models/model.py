@@ -70,6 +70,10 @@ class Model:
         found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()}
         return check_tensors(parse_architecture(self.config), found)
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
     @cached_property
     def signature(self) -> str:
         """A digest of the weights alone, so that an edited config or tokenizer moves no layer."""

@@ -41,6 +41,7 @@ class Precision:
     block: int = 0  # the elements of a row that share a scale; 0 without such scales
     scale: str | None = None  # the type of a block's scale, one of SCALE_WIDTHS
     tensor_scale: bool = False  # whether one f32 scales the whole matrix
+    keeps: bool = False  # whether each matrix stays in the type or the format that the checkpoint has
 
     @property
     def bits(self) -> float:
@@ -60,6 +61,10 @@ class Precision:
     def tables(self) -> Precision:
         """The precision of the embedding and the head, which suffer most from a short mantissa."""
         return _NAMED["int8"] if self.block else self
+
+    def for_type(self, dtype: str, shape: Sequence[int]) -> Precision:
+        """How it holds a tensor of this shape that the checkpoint has in a plain type, such as BF16."""
+        return _NAMED.get(dtype.lower(), self) if self.keeps and len(shape) > 1 else self
 
     def packs(self, shape: Sequence[int]) -> bool:
         """Norms and biases are never packed."""
@@ -90,6 +95,7 @@ _NAMED = {
     for precision in (
         *(Precision(name, name, name) for name in WIDTHS),
         Precision("mixed", "bf16", "f32"),
+        Precision("stored", "f32", "f16", keeps=True),
         _packed("fp8", E4M3),
         _packed("fp8e5m2", E5M2),
         _packed("mxfp8", E4M3, 32, "e8m0"),
@@ -101,7 +107,7 @@ _NAMED = {
 }
 _ALIASES = {"q8_0": "int8", "f8": "fp8"}
 NAMES = (*_NAMED, *_ALIASES)
-F32 = _NAMED["f32"]
+F32, STORED = _NAMED["f32"], _NAMED["stored"]
 
 
 @functools.lru_cache(maxsize=256)

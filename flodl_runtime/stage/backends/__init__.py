@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..formats.packed import Packed
+from ..formats.quantized import Weight
 from ..layers import Stage, StageWeights
 from . import cpu_kernels, gpu_kernels
 from .plain_torch import PlainTorch
@@ -20,14 +20,17 @@ class Backend(Protocol):
     device: torch.device  # where it wants weights loaded, and where hidden states are
     is_checked: bool  # whether its fused layers must first agree with plain torch, at each start
 
-    def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x times the transposed weight, in x's type."""
 
-    def rows(self, table: Tensor | Packed, tokens: list[int]) -> Tensor:
+    def rows(self, table: Weight, tokens: list[int]) -> Tensor:
         """These rows of an embedding, in f32."""
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
-        """Whole Llama-like layers in the backend's own code, if it has such. They take the tensors over."""
+        """Whole Llama-like layers in the backend's own code, which take the tensors over.
+
+        None where it has no such code, or cannot read one of the matrices. Its `name` then says why.
+        """
 
 
 # By torch's type of device. Each returns its backend, or the reason why plain torch must do the work.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
+from ..formats.packed import Packed
 from ..kernels.library import Job, Layer, Library, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
@@ -36,8 +38,8 @@ class CpuKernels(PlainTorch):
         super().__init__(library.name, torch.device("cpu"))
         self._library = library
 
-    def fused_llama(self, weights: StageWeights) -> Stage:
-        return NativeStage(weights, self._library)
+    def fused_llama(self, weights: StageWeights) -> Stage | None:
+        return None if self.declines(weights, Tensor, Packed) else NativeStage(weights, self._library)
 
 
 class NativeStage(Stage):
@@ -45,7 +47,8 @@ class NativeStage(Stage):
 
     def __init__(self, weights: StageWeights, library: Library) -> None:
         super().__init__(weights, torch.device("cpu"))
-        arch, layers, precision, tensors = weights
+        arch, layers, precision, _ = weights
+        tensors = cast("dict[str, Tensor | Packed]", weights.tensors)
         self.kernel, self._code = library.name, library.code
         self._threads = torch.get_num_threads()
         self._helpers = concurrent.futures.ThreadPoolExecutor(self._threads, "kernels")

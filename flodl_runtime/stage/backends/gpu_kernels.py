@@ -6,8 +6,7 @@ import os
 
 import torch
 
-from flodl_modules.module_utils.model.precision import Precision
-
+from ..formats.packed import Packed
 from ..kernels.library import SWITCH
 from ..layers import DTYPES, Stage, StageWeights
 from ..selfcheck import FAULT, Unfit
@@ -28,8 +27,10 @@ class GpuKernels(PlainTorch):
 
     is_checked = True
 
-    def fused_llama(self, weights: StageWeights) -> Stage:
-        kind = state_type(weights.precision)
+    def fused_llama(self, weights: StageWeights) -> Stage | None:
+        if self.declines(weights, torch.Tensor, Packed):
+            return None
+        kind = state_type(weights)
         from ..gpu.launch import Launcher
         from ..gpu.llama import GpuStage
 
@@ -37,10 +38,15 @@ class GpuKernels(PlainTorch):
             return GpuStage(weights, Launcher(self.device), kind)
 
 
-def state_type(precision: Precision) -> torch.dtype:
+def state_type(weights: StageWeights) -> torch.dtype:
     """Packed weights multiply in bf16, which has the range that models are trained with."""
-    if not precision.element:
+    precision = weights.precision
+    elements = [one.format.element for one in weights.tensors.values() if isinstance(one, Packed)]
+    if not elements and not precision.keeps:
         return DTYPES[precision.cache]
-    if precision.element.bits not in (4, 8):
-        raise Unfit(f"the kernels read weights of 4 or 8 bits, not {precision.element.bits}")
+    for element in filter(None, elements):
+        if element.bits not in (4, 8):
+            raise Unfit(f"the kernels read weights of 4 or 8 bits, not {element.bits}")
+    if precision.cache == "f32":
+        raise Unfit("the kernels multiply quantised weights in bf16, not f32")
     return torch.bfloat16

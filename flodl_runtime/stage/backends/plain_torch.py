@@ -8,25 +8,25 @@ from torch.nn import functional
 
 from flodl_modules.module_utils.model.memory import WIDENED_ROWS
 
-from ..formats.packed import Packed
+from ..formats.quantized import Weight, widened
 from ..layers import Stage, StageWeights
 
 _WORTH_WIDENING = 8  # positions
 
 
-def rows_of(table: Tensor | Packed, tokens: list[int]) -> Tensor:
+def rows_of(table: Weight, tokens: list[int]) -> Tensor:
     if len(tokens) == 1:  # a slice takes a tenth of the time
-        return _widened(table, slice(tokens[0], tokens[0] + 1))
-    return _widened(table, torch.tensor(tokens, device=table.device))
+        return widened(table, slice(tokens[0], tokens[0] + 1))
+    return widened(table, torch.tensor(tokens, device=table.device))
 
 
-def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     # On a CPU without 16-bit arithmetic, torch's 16-bit product of many rows is slower than widening.
     direct = x.dtype == torch.float32 or not x.is_cpu or len(x) < _WORTH_WIDENING
     if direct and isinstance(weight, Tensor) and weight.dtype == x.dtype:
         return functional.linear(x, weight, bias)
     wide, starts = x.float(), range(0, weight.shape[0], WIDENED_ROWS)
-    parts = [functional.linear(wide, _widened(weight, slice(at, at + WIDENED_ROWS))) for at in starts]
+    parts = [functional.linear(wide, widened(weight, slice(at, at + WIDENED_ROWS))) for at in starts]
     result = torch.cat(parts, -1)
     return (result if bias is None else result.add_(bias)).to(x.dtype)
 
@@ -44,6 +44,10 @@ class PlainTorch:
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         return None
 
-
-def _widened(weight: Tensor | Packed, rows: slice | Tensor) -> Tensor:
-    return weight.widen(rows) if isinstance(weight, Packed) else weight[rows].float()
+    def declines(self, weights: StageWeights, *readable: type) -> bool:
+        """Whether a matrix is of another type than those that the kernels read. Torch then does the work."""
+        for name, weight in weights.tensors.items():
+            if not isinstance(weight, readable):
+                self.name = f"torch ({self.name} does not read the format of {name})"
+                return True
+        return False

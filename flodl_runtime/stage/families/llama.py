@@ -23,7 +23,7 @@ from flodl_modules.module_utils.model.tensors import (
 )
 
 from ..backends import Backend
-from ..formats.packed import Packed
+from ..formats.quantized import Weight
 from ..layers import Span, Stage, StageWeights, frequencies
 
 
@@ -83,7 +83,7 @@ class AttentionMask:
 
 class Layer:
     def __init__(
-        self, arch: LlamaArchitecture, index: int, tensors: Mapping[str, Tensor | Packed], backend: Backend
+        self, arch: LlamaArchitecture, index: int, tensors: Mapping[str, Weight], backend: Backend
     ) -> None:
         self.window = arch.windows[index]
         self._arch, self._linear = arch, backend.linear
@@ -135,7 +135,7 @@ class LlamaStage(Stage):
         self._tensors = tensors
         self._layers = [Layer(arch, index, tensors, backend) for index in range(*layers)]
         self._rates = frequencies(arch.rope, arch.head_dim).to(self.device)
-        self.state_type = torch.float32 if precision.element else self.cache_type
+        self.state_type = torch.float32 if precision.element or precision.keeps else self.cache_type
         # A GPU's fused attention reads a 16-bit cache where it lies.
         attention = self.state_type if self.device.type == "cpu" else self.cache_type
         self._attention = torch.empty(0, dtype=attention, device=self.device)

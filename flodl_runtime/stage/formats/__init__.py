@@ -1,1 +1,1 @@
-"""Number formats. Only `packed` imports torch, so that packing a file takes little time and memory."""
+"""Number formats. `codec` and `pack` import no torch, so that packing a file takes little time and memory."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch import Tensor
 from flodl_modules.module_utils.model.precision import E4M3, INT8, Element, Precision
 
 from .codec import E8M0_VALUES, planes, values
+from .quantized import Quantized, Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class Packed(Quantized):
     format: Precision
     shape: tuple[int, int]
     codes: Tensor
@@ -29,15 +30,14 @@ class Packed:
     def nbytes(self) -> int:
         return self.codes.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
-    def widen(self, rows: slice | Tensor | list[int] = slice(None)) -> Tensor:
-        """Some rows in f32, [rows, columns]. On the way this takes up to three times the result's bytes."""
-        element = self.format.element
-        assert element
-        codes = self.codes[rows]
-        if element == INT8:
-            wide = codes.view(torch.int8).float()
-        else:
-            wide = _look_up(value_table(element, self.device), split_codes(codes, element.bits))
+    def part(self, rows: range) -> Packed:
+        cut = slice(rows.start, rows.stop, rows.step)
+        scales = None if self.scales is None else self.scales[cut]
+        return replace(self, shape=(len(rows), self.shape[1]), codes=self.codes[cut], scales=scales)
+
+    def widen(self, rows: Rows = slice(None)) -> Tensor:
+        assert self.format.element
+        wide = code_values(self.codes[rows], self.format.element)
         if self.scales is None:
             wide *= self.tensor_scale
         else:
@@ -50,6 +50,13 @@ class Packed:
             return scales.float()
         table = value_table(E4M3 if self.format.scale == "e4m3" else None, self.device)
         return _look_up(table, scales) * self.tensor_scale
+
+
+def code_values(codes: Tensor, element: Element) -> Tensor:
+    """The unscaled f32 values of some packed rows, with their padding."""
+    if element == INT8:
+        return codes.view(torch.int8).float()
+    return _look_up(value_table(element, codes.device), split_codes(codes, element.bits))
 
 
 @functools.cache

@@ -20,6 +20,8 @@ from flodl_modules.module_utils.model.memory import GPU_ROWS
 from flodl_modules.module_utils.model.precision import GROUP
 
 from ..formats.packed import Packed, split_codes
+from ..formats.quantized import Weight
+from ..selfcheck import Unfit
 from .launch import Launcher
 from .products import multiply, widen
 
@@ -53,10 +55,12 @@ _TUNINGS = {
 class Matrix:
     """The parts' rows, one after another."""
 
-    def __init__(self, parts: Sequence[Tensor | Packed], launch: Launcher) -> None:
+    def __init__(self, parts: Sequence[Weight], launch: Launcher) -> None:
         self.width, self.columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
         self._launch = launch
         self._format: dict[str, Any]
+        if len({part.format.storage if isinstance(part, Packed) else None for part in parts}) > 1:
+            raise Unfit("the kernels merge projections, and this checkpoint stores them in different formats")
         if packed := [part for part in parts if isinstance(part, Packed)]:
             held = packed[0].format
             assert held.element
