@@ -7,22 +7,22 @@ import shlex
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.base.proof import client_key, default_api_key
 from flodl_modules.module_utils.base.tls import Credentials
 
-from ..config import Cluster, declared_token, own_api_key, own_certificate
+from ..config import Cluster, declared_token
 from ..fleet.roster import PRESENT, LocalRoster
 from ..login import python_command
-from ..records import Records, control_home
+from ..records import Records
 from ..ssh import UNSHARED, is_local, ssh_arguments
 from .common import load, note
+from .token import read_deployed
 
 # Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
 # It first prints GREETING, which ends whatever the login's shell has printed.
@@ -84,8 +84,11 @@ def _answers(cluster: Cluster) -> bool:
 
 
 @contextlib.contextmanager
-def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
-    """`asks` is whether the client is to ask or steer, which needs credentials. The state needs none."""
+def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None) -> Iterator[Client]:
+    """`asks` is whether the client is to ask or steer, which needs credentials. The state needs none.
+
+    `token` is for a caller that has already read it on the host.
+    """
     controller = cluster.controller
     host = cluster.host(controller.host) if controller else None
     if controller is None or host is None or cluster.workload == "flodl":
@@ -97,12 +100,13 @@ def controller_client(cluster: Cluster, *, asks: bool) -> Iterator[Client]:
             permanent=True,
         )
     record = access_record(cluster)
-    try:
-        credentials = _credentials(cluster, record)
-    except Refusal:
-        if asks:
-            raise
-        credentials = None
+    credentials = Credentials.from_json(record["credentials"]) if "credentials" in record else None
+    if not credentials:
+        token = token or own_token(cluster) or (read_deployed(cluster).token if asks else None)
+    if not credentials and token:
+        from flodl_runtime.links.certificates import command_credentials
+
+        credentials = command_credentials(token)
     if record["ssh"] is None:
         yield Client.direct(controller.inside, controller.port, credentials)
         return
@@ -121,24 +125,6 @@ def access_record(cluster: Cluster) -> dict[str, Any]:
     return {"ssh": ssh, "python": None}
 
 
-def api_key(cluster: Cluster) -> str:
-    """The one last deployed from here, else the one that the file leads to."""
-    record = access_record(cluster)
-    if "key" in record:
-        return record.get("api_key") or default_api_key(record["key"])
-    return own_api_key(cluster) or default_api_key(client_key(_token(cluster)))
-
-
-def https_certificate(cluster: Cluster) -> str:
-    """The one last deployed from here, else the one that the file leads to."""
-    from flodl_runtime.links.certificates import https_identity
-
-    assert cluster.controller
-    if deployed := access_record(cluster).get("https"):
-        return str(deployed)
-    return (own_certificate(cluster) or https_identity(_token(cluster), cluster.controller.names)).certificate
-
-
 def state_of(client: Client) -> dict[str, Any]:
     """All of it where our credentials are accepted, else the open page. SSH has vouched for the host."""
     try:
@@ -149,21 +135,12 @@ def state_of(client: Client) -> dict[str, Any]:
     return client.anonymous().state()
 
 
-def _credentials(cluster: Cluster, record: Mapping[str, Any]) -> Credentials:
-    if "credentials" in record:
-        return Credentials.from_json(record["credentials"])
-    from flodl_runtime.links.certificates import command_credentials
-
-    return command_credentials(_token(cluster))
-
-
-def _token(cluster: Cluster) -> str:
-    token = declared_token(cluster) or Records.of(cluster).token()
-    if token is None:
-        cause = f"This machine has no token for the cluster {cluster.name} under {control_home(cluster)}."
-        fix = "Set FLODL_HOME as it was for the deploy, or run `fdl-deploy up`, which takes the token over."
-        raise refuse("no-key", cause, fix)
-    return token
+def own_token(cluster: Cluster) -> str | None:
+    """The token that the file names or this machine has kept."""
+    try:
+        return declared_token(cluster) or Records.of(cluster).token()
+    except Refusal:  # such as a variable that only the first admin has
+        return None
 
 
 class _Tunnel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
 
@@ -17,10 +18,12 @@ from flodl_modules.module_utils.base.findings import refuse
 
 from ..protocol import MAX_MESSAGE
 from .callers import Caller
+from .request_log import RequestLog
 
 HEAD_TIMEOUT = 10.0  # for a request's line and headers
 KEEP_ALIVE = 30
 SEND_TIMEOUT = 60.0  # for a client that has stopped reading
+_LOG = RequestLog()
 
 
 class Connection(H11Protocol):
@@ -28,8 +31,7 @@ class Connection(H11Protocol):
         super().__init__(server.config, server.server_state, {"caller": caller})
         self.caller, caller.is_answered = caller, self._is_answered
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        if caller.is_exposed:
-            self.app = _refuse_plain_http
+        self.app = functools.partial(_LOG.run, _refuse_plain_http if caller.is_exposed else self.app)
         if not caller.cluster_tls:
             self.ws_protocol_class = None
 
@@ -94,6 +96,7 @@ async def _refuse_plain_http(scope: Scope, receive: Receive, send: Send) -> None
     refusal = refuse("plain-http", cause, "Use https:// on the same port: see `fdl-deploy key`.")
     error = {"message": f"{cause} {refusal.findings[0].fix}", "type": "invalid_request_error"}
     body = {"error": {**error, "param": None, "code": "plain_http"}, "refusal": refusal.to_json()}
+    scope["state"]["notes"]["outcome"] = "plain-http"
     await JSONResponse(body, 403)(scope, receive, send)
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from ..links.request_log import notes_of
 from .handoff import TURNED_AWAY, RequestHold
 from .metrics import Metrics, RequestMeter
 from .parsing import BodyParser
@@ -39,7 +40,7 @@ class RequestHandler:
     ) -> Response:
         """`admit` checks the client and returns the body. `parse` may take a while, so it gets a thread."""
         with contextlib.ExitStack() as held:
-            meter = held.enter_context(self._metrics.request(request.scope["path"]))
+            meter = held.enter_context(self._metrics.request(request.scope["path"], notes_of(request)))
             body = await admit(request)
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()

@@ -30,10 +30,10 @@ from ..control.listener import Listener
 from ..links.callers import Caller
 from ..links.web import Connection
 from ..process import before_stop, log
+from .api_keys import ApiKeyGuard
 from .cluster import Cluster
 from .jobs import GenerationJob
 from .scheduler import Scheduler
-from .wire import ApiKeyGuard
 
 CAPACITY = 256  # connections that can be held
 DRAIN_SECONDS = 20.0
@@ -139,7 +139,7 @@ class _Connection(Connection):
     def _may_wait(self, data: bytes) -> bool:
         """Whether to hold it. A wrong key may be the next release's, so such requests get a few places."""
         header = _AUTHORIZATION.search(data.partition(b"\r\n\r\n")[0])
-        has_key = header and self._guard.accepts(header[1].decode("latin-1"))
+        has_key = header and self._guard.holder(header[1].decode("latin-1"))
         return bool(has_key) or len(self._holding.pending) < CAPACITY // 4
 
     @property

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -45,6 +47,8 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached ones included")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from the cache")
         self.generated_tokens = self._counter("generated_tokens", "New tokens")
+        self._key_requests = self._counter("key_requests", "Requests, by their API key's name", "key")
+        self._key_tokens = self._counter("key_tokens", "Tokens of requests that have ended", "key", "kind")
         self.first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token")
         self.inter_token = self._seconds("inter_token", "From one token of an answer to the next")
         self._duration = self._seconds("request_duration", "From arrival to the end, for answered requests")
@@ -56,9 +60,12 @@ class Metrics:
         return Histogram(f"flodl_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
 
     @contextlib.contextmanager
-    def request(self, route: str) -> Iterator[RequestMeter]:
-        """Counts it as `answered`, as `left` by its client, or under the code of its refusal."""
-        meter, outcome = RequestMeter(self), "left"
+    def request(self, route: str, notes: dict[str, Any]) -> Iterator[RequestMeter]:
+        """Counts it as `answered`, as `left` by its client, or under the code of its refusal.
+
+        `notes` are for its line in the log, and name its key once that has been checked.
+        """
+        meter, outcome = RequestMeter(self, notes), "left"
         try:
             yield meter
             outcome = "answered"
@@ -69,18 +76,30 @@ class Metrics:
             raise
         finally:
             self._requests.labels(route, outcome).inc()
+            notes.update({f"{kind}_tokens": count for kind, count in meter.tokens.items()}, outcome=outcome)
+            if meter.key:
+                self._key_requests.labels(meter.key).inc()
+                for kind, count in meter.tokens.items():
+                    self._key_tokens.labels(meter.key, kind).inc(count)
 
 
 class RequestMeter:
     """The tokens of one request."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, notes: dict[str, Any]) -> None:
+        self._metrics, self._notes = metrics, notes
+        self.tokens: collections.Counter[str] = collections.Counter()  # prompt, cached and generated
         self.arrived = self._latest = time.monotonic()
         self._begun = False
 
+    @property
+    def key(self) -> str:
+        """The name of its API key."""
+        return str(self._notes.get("key", ""))
+
     def first_token(self, prompt: int, cached: int) -> None:
         """Count the first token of a choice, and its prompt."""
+        self.tokens.update(prompt=prompt, cached=cached)
         waited = self._count()
         if not self._begun:
             self._metrics.first_token.observe(waited)
@@ -93,6 +112,7 @@ class RequestMeter:
 
     def _count(self) -> float:
         self._metrics.generated_tokens.inc()
+        self.tokens["generated"] += 1
         before, self._latest = self._latest, time.monotonic()
         return self._latest - before
 

@@ -22,9 +22,12 @@ from ..control import clock
 from ..control.admission import Admission
 from ..control.server import State, control_routes, log_start, open_port, pending_here, refusal_body
 from ..links.callers import COMMAND, require
+from ..links.request_log import notes_of
+from ..named_keys import COMMAND_LINE, NamedKeys
 from ..protocol import printable
 from ..settings import Settings
 from . import native
+from .api_keys import ApiKeyGuard, key_routes
 from .cluster import Cluster
 from .config import PipelineConfig
 from .dashboard import dashboard_routes
@@ -37,7 +40,7 @@ from .scheduler import MAX_WAITING, Scheduler
 from .state import describe
 from .text import TextCodec
 from .weights import add_weights_route
-from .wire import ApiKeyGuard, as_refusal, headers_of, read_body, status_of
+from .wire import as_refusal, headers_of, read_body, status_of
 
 
 def main(settings: Settings) -> None:
@@ -57,7 +60,8 @@ async def _serve(
     log_start(config, f" and waits for {', '.join(cluster.missing()) or 'nodes'}.")
     scheduler = Scheduler(cluster)
     holding = RequestHold(cluster, scheduler, PendingConnections(*port.pending))
-    guard = ApiKeyGuard(config.token, lambda: cluster.config.api_key_check)
+    keys = NamedKeys(config.state_dir / "keys.json")
+    guard = ApiKeyGuard(config.token, lambda: cluster.config.api_key_check, keys)
     handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
     app = build_app(cluster, scheduler, holding, handoff, guard, codec)
     gc.freeze()  # or each full collection walks transformers' objects, and holds up a step
@@ -85,6 +89,7 @@ def build_app(
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
     app.include_router(openai_routes(handler, guard, codec, cluster.config.model_name))
+    app.include_router(key_routes(guard))
     app.include_router(dashboard_routes())
 
     def state(request: Request) -> State:
@@ -121,6 +126,7 @@ def build_app(
 
     async def authorized(request: Request) -> bytes:
         require(request, COMMAND)
+        notes_of(request)["key"] = COMMAND_LINE
         return await read_body(request)
 
     @app.post("/generate")
@@ -137,6 +143,7 @@ async def _refused(request: Request, error: Exception) -> Response:
         return Response(status_code=499)
     path, unrouted = request.scope["path"], error if isinstance(error, HTTPException) else None
     refusal = _no_route(request.method, path, unrouted) if unrouted else as_refusal(error)
+    notes_of(request)["outcome"] = refusal.findings[0].code
     # A client whose base URL lacks /v1 should be able to read why, so a path that is not ours counts too.
     shape = requests.failure if unrouted or path.startswith("/v1/") else refusal_body
     headers = {**headers_of(refusal), **((unrouted and unrouted.headers) or {})}

@@ -1,10 +1,9 @@
-"""HTTP for every route: the API key, the body, refusals, and streamed responses."""
+"""HTTP for every route: the body, refusals, and streamed responses."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import json
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
@@ -16,9 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from flodl_modules.module_utils.base.client import MAX_BODY, body_too_large
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.base.proof import api_key_check, client_key, default_api_key
 
-from ..links.callers import caller_of
 from ..process import log
 
 BODY_TIMEOUT = 30.0
@@ -101,30 +98,6 @@ async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     if task.cancelled():
         raise ClientDisconnect
     return task.result()
-
-
-class ApiKeyGuard:
-    """Checks the API key, which every caller of the OpenAI routes must have."""
-
-    def __init__(self, token: str, own_check: Callable[[], str | None]) -> None:
-        """`own_check` returns the digest of the user's own key, if one replaces the default."""
-        self._secret = client_key(token)
-        self._own_check = own_check
-        self._default_check = api_key_check(self._secret, default_api_key(self._secret))
-
-    def accepts(self, authorization: str) -> bool:
-        scheme, _, key = authorization.partition(" ")
-        offered, wanted = api_key_check(self._secret, key.strip()), self._own_check() or self._default_check
-        return scheme.lower() == "bearer" and hmac.compare_digest(offered, wanted)
-
-    def check(self, request: Request) -> None:
-        authorization = request.headers.get("authorization", "")
-        if not self.accepts(authorization):
-            has_one = authorization.partition(" ")[2].strip()
-            cause = "The API key is wrong." if has_one else "The request has no API key."
-            fix = "Send the one that `fdl-deploy key` prints, as `Authorization: Bearer KEY`."
-            raise refuse("wrong-api-key", cause, fix, permanent=True)
-        caller_of(request).has_key = True
 
 
 @dataclass(frozen=True)

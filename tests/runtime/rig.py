@@ -125,7 +125,7 @@ class Rig:
     `standbys` lists the stage that each further node copies.
     """
 
-    def __init__(self, folder, model, cuts, *, env=None, standbys=(), **common):
+    def __init__(self, folder, model, cuts, *, env=None, standbys=(), token=TOKEN, **common):
         self.folder, self.model, self.env = Path(folder), Path(model), env or {}
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port, *self.ports = free_ports(len(cuts) + len(standbys))
@@ -135,7 +135,7 @@ class Rig:
         self.layers += [self.layers[index] for index in standbys]
         self.processes, self.stages, self.controller = [], {}, None
         self.kept_port = None  # what an agent would pass to each controller
-        (self.folder / "token").write_text(TOKEN + "\n")
+        (self.folder / "token").write_text(token + "\n")
         self.common = {
             "format": 1,
             "cluster": "lab",
@@ -148,7 +148,7 @@ class Rig:
             "heartbeat_timeout": 60,  # a test of silence sets its own
             **common,
         }
-        self.client = Client.direct("127.0.0.1", self.port, command_credentials(TOKEN))
+        self.client = Client.direct("127.0.0.1", self.port, command_credentials(token))
 
     def __enter__(self):
         return self

@@ -1,12 +1,13 @@
-"""`key`: what an OpenAI client needs to ask the model."""
+"""`key`: what an OpenAI client needs to ask the model, and the named keys."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import ssl
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import certifi
 import typer
@@ -15,11 +16,14 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.files import write_atomically
-from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.proof import client_key, default_api_key
 
+from ...config import Cluster, own_api_key, own_certificate
 from ...records import Records
-from ..common import EnvOption, FileOption, JsonOption, note, print_json
-from ..controller import access_record, api_key, https_certificate, load_deployed
+from ..common import EnvOption, FileOption, JsonOption, note, print_json, print_table
+from ..controller import access_record, controller_client, load_deployed, own_token
+from ..token import read_deployed
 
 _MARK = "\n# Added by fdl-deploy key\n"
 _ADDRESSES = (x509.DNSName, x509.IPAddress)
@@ -44,15 +48,65 @@ def name_in(chain: str, preferred: str) -> str:
     return next((name for name in names if not name.startswith("*")), preferred)
 
 
+def deployed_secrets(cluster: Cluster) -> tuple[str | None, str, str]:
+    """The token if this machine has not deployed the cluster, its client key, and its HTTPS certificate."""
+    from flodl_runtime.links.certificates import https_identity
+
+    assert cluster.controller
+    record = access_record(cluster)
+    if record.get("key") and record.get("https"):
+        return None, record["key"], record["https"]
+    if token := own_token(cluster):
+        own = own_certificate(cluster)
+        chain = own.certificate if own else None
+    else:
+        token, chain = read_deployed(cluster)
+    return token, client_key(token), chain or https_identity(token, cluster.controller.names).certificate
+
+
+def default_key(cluster: Cluster, root: str) -> str:
+    """The one last deployed from here, else the one that the file leads to."""
+    record = access_record(cluster)
+    try:
+        return (record.get("api_key") if "key" in record else own_api_key(cluster)) or default_api_key(root)
+    except Refusal as refusal:
+        found = refusal.findings[0]
+        fix = (
+            "Get a key of your own with `fdl-deploy key NAME`."
+            if found.code != "api-key-invalid"
+            else found.fix
+        )
+        raise refuse(found.code, found.cause, fix, permanent=True) from None
+
+
+def print_names(keys: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            one["name"],
+            f"{datetime.fromtimestamp(one['issued']):%Y-%m-%d %H:%M}",
+            "revoked" if one["revoked"] else "valid",
+        )
+        for one in keys
+    ]
+    print_table([("NAME", "ISSUED", "STATE"), *rows])
+
+
 def key(
+    name: Annotated[
+        str | None, typer.Argument(help="A person or a program. Its key is issued if it has none.")
+    ] = None,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
     export: Annotated[
         bool, typer.Option("--export", help="Set up the openai client for HTTPS, through a shell's eval.")
     ] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Refuse NAME's key from now on.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="List the named keys.")] = False,
 ) -> None:
-    """Print the API key, and say where the API and the dashboard are."""
+    """Print an API key, and say where the API and the dashboard are."""
+    if (revoke and (name is None or export)) or (listing and (name is not None or export or revoke)):
+        raise typer.BadParameter("Use `key [NAME] [--export]`, `key NAME --revoke` or `key --list`.")
     if export and json_output:
         raise typer.BadParameter("--export and --json exclude each other.")
     cluster = load_deployed(file, env)
@@ -60,17 +114,35 @@ def key(
     if cluster.workload != "pipeline" or controller is None:
         cause = f"{cluster.path} serves no model, so it has no API."
         raise refuse("no-controller", cause, "Pass a file with a pipeline.", permanent=True)
-    secret, ssh = api_key(cluster), access_record(cluster)["ssh"]
+    if revoke or listing:
+        with controller_client(cluster, asks=True) as client:
+            reply = client.keys("DELETE" if revoke else "GET", name)
+        if json_output:
+            print_json(reply)
+        elif revoke:
+            note(f"The key {name} is revoked. Answers that are under way will finish.")
+        else:
+            print_names(reply["keys"])
+        return
+    (token, root, chain), ssh = deployed_secrets(cluster), access_record(cluster)["ssh"]
+    if name is None:
+        secret = default_key(cluster, root)
+    else:
+        with controller_client(cluster, asks=True, token=token) as client:
+            reply = client.keys("PUT", name)
+        secret = reply["key"]
+        if reply["changed"]:
+            note(f"Issued the key {name}.")
     near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(controller.bind)
     forward = f"{controller.port}:{join_address(near or controller.bind, controller.port)}"
     tunnel = None if ssh is None else shlex.join(["ssh", "-N", "-L", forward, *ssh])
     hidden = tunnel is not None and near is None  # it listens on another host's loopback or private network
     forwarded = f"http://localhost:{controller.port}"
     url = forwarded if hidden else controller.url
-    chain, bundle = https_certificate(cluster), Records.of(cluster).folder / "trusted.pem"
+    bundle = Records.of(cluster).folder / "trusted.pem"
     write_bundle(bundle, chain)
-    name = "localhost" if hidden else name_in(chain, controller.inside)
-    secure = f"https://{join_address(name, controller.port)}"
+    host = "localhost" if hidden else name_in(chain, controller.inside)
+    secure = f"https://{join_address(host, controller.port)}"
     if json_output:
         places = {"base_url": f"{url}/v1", "https_url": f"{secure}/v1", "dashboard": f"{url}/"}
         print_json({"key": secret, **places, "ca_file": str(bundle), "tunnel": tunnel})

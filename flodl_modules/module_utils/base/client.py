@@ -10,6 +10,7 @@ import ssl
 import threading
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
+from urllib.parse import quote
 
 from .address import join_address
 from .findings import Refusal, refuse
@@ -70,6 +71,12 @@ class Client:
         """Steer the controller by one of its routes. Returns its state."""
         with self._exchange() as exchange:
             return exchange.ask("POST", path)
+
+    def keys(self, method: str, name: str | None = None) -> dict[str, Any]:
+        """GET lists the named API keys, PUT issues one unless it exists, and DELETE revokes it."""
+        query = "" if name is None else "?name=" + quote(name, safe="", errors="replace")
+        with self._exchange() as exchange:
+            return exchange.ask(method, f"/keys{query}", ("keys",) if name is None else ("key", "changed"))
 
     def generate(
         self,
@@ -161,13 +168,13 @@ class _Exchange:
         with self._bounded():
             self._http.sock = context.wrap_socket(self._http.sock, server_hostname=SERVER_NAME)
 
-    def ask(self, method: str, path: str) -> dict[str, Any]:
-        """The state, with which every route but /generate answers."""
+    def ask(self, method: str, path: str, fields: Sequence[str] = ("phase", "members")) -> dict[str, Any]:
+        """The reply, which must have these fields. Most routes answer with the state."""
         with self._bounded():
             self._http.request(method, path)
             reply = self._object(self._response().read(MAX_REPLY))
-            if not reply.keys() >= {"phase", "members"}:
-                raise ValueError(f"{path} lacks phase or members")
+            if not reply.keys() >= set(fields):
+                raise ValueError(f"{path} lacks {' or '.join(fields)}")
         return reply
 
     def stream(self, path: str, body: bytes) -> Iterator[dict[str, Any]]:

@@ -36,6 +36,11 @@ def default_api_key(key: str) -> str:
     return "fdl-" + prove(key, "api-key")[:40]
 
 
+def named_api_key(key: str, name: str, issued: int) -> str:
+    """Like the default key. A name that is issued again gets another."""
+    return f"fdl-{name}-" + prove(key, "named-api-key", name, issued)[:40]
+
+
 def api_key_check(key: str, api_key: str) -> str:
     """What a controller is told of an API key. Without the client key, no guess can be tried against it."""
     return prove(key, "api-key-check", api_key)

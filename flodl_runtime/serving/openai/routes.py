@@ -9,9 +9,10 @@ from fastapi.responses import JSONResponse
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..api_keys import ApiKeyGuard
 from ..handler import RequestHandler
 from ..text import TextCodec
-from ..wire import ApiKeyGuard, read_body
+from ..wire import read_body
 from .answers import Reply, check_model
 from .requests import ChatRequest, TextRequest, parse
 

@@ -1,0 +1,87 @@
+"""Checks API keys, and lets `fdl-deploy key` issue, list and revoke the named ones."""
+
+from __future__ import annotations
+
+import hmac
+from collections.abc import Callable
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from flodl_modules.module_utils.base.files import explain_os_error
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.proof import api_key_check, client_key, default_api_key, named_api_key
+
+from ..links.callers import COMMAND, caller_of, require
+from ..links.request_log import notes_of
+from ..named_keys import DEFAULT, NamedKeys
+from ..process import log
+
+
+class ApiKeyGuard:
+    """Checks the API key, which every caller of the OpenAI routes must have."""
+
+    def __init__(self, token: str, own_check: Callable[[], str | None], named: NamedKeys) -> None:
+        """`own_check` returns the digest of the user's own key, if one replaces the default."""
+        self.named = named
+        self._secret = client_key(token)
+        self._own_check = own_check
+        self._default_check = api_key_check(self._secret, default_api_key(self._secret))
+
+    def holder(self, authorization: str) -> str | None:
+        """The name of the key in this header, if that is valid."""
+        scheme, _, key = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        offered = api_key_check(self._secret, key.strip())
+        if hmac.compare_digest(offered, self._own_check() or self._default_check):
+            return DEFAULT
+        name = key.strip().removeprefix("fdl-").rpartition("-")[0]
+        issued = self.key_of(name)
+        return name if issued and hmac.compare_digest(offered, api_key_check(self._secret, issued)) else None
+
+    def key_of(self, name: str) -> str | None:
+        issue = self.named.issues.get(name)
+        return named_api_key(self._secret, name, issue.at) if issue and not issue.revoked else None
+
+    def check(self, request: Request) -> None:
+        authorization = request.headers.get("authorization", "")
+        if not (name := self.holder(authorization)):
+            has_one = authorization.partition(" ")[2].strip()
+            cause = "The API key is wrong or revoked." if has_one else "The request has no API key."
+            fix = "Send one that `fdl-deploy key` prints, as `Authorization: Bearer KEY`."
+            raise refuse("wrong-api-key", cause, fix, permanent=True)
+        caller_of(request).has_key = True
+        notes_of(request)["key"] = name
+
+
+def key_routes(guard: ApiKeyGuard) -> APIRouter:
+    router = APIRouter(prefix="/keys")
+
+    def change(request: Request, action: Callable[[str], bool], name: str, done: str) -> Response:
+        require(request, COMMAND)
+        try:
+            changed = action(name)
+        except OSError as error:
+            raise explain_os_error(error) from None
+        if changed:
+            log.info("The key %s was %s.", name, done)
+        return JSONResponse({"changed": changed, "key": guard.key_of(name)})
+
+    @router.get("")
+    async def names(request: Request) -> Response:
+        require(request, COMMAND)
+        issues = sorted(guard.named.issues.items())
+        return JSONResponse(
+            {"keys": [{"name": name, "issued": at, "revoked": gone} for name, (at, gone) in issues]}
+        )
+
+    @router.put("")
+    async def issue(request: Request, name: str) -> Response:
+        return change(request, guard.named.issue, name, "issued")
+
+    @router.delete("")
+    async def revoke(request: Request, name: str) -> Response:
+        return change(request, guard.named.revoke, name, "revoked")
+
+    return router
