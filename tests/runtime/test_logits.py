@@ -65,6 +65,7 @@ CASES = {
     "yarn-tuned": ("qwen3", {"rope_scaling": {**YARN, "beta_fast": 8, "beta_slow": 2, "truncate": False}}),
     "yarn-mscale": ("mistral", {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}}),
     "yarn-amplitude": ("llama", {"rope_scaling": {**YARN, "attention_factor": 0.8}}),
+    "yarn-of-deepseek-r1": ("qwen3", {"rope_scaling": {**YARN, "attn_factor": 0.8782488562869419}}),
 }
 
 

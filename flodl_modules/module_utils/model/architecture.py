@@ -174,6 +174,7 @@ def _yarn(keys: ConfigKeys, theta: float, trained: int, max_positions: int) -> R
     amplitude = keys.number("attention_factor", gain(above) / gain(below) if above and below else gain(1.0))
     slow, fast = keys.number_or_unset("beta_slow") or 1.0, keys.number_or_unset("beta_fast") or 32.0
     keys.get("finetuned")  # a note on training, which early yarn checkpoints carry
+    keys.get("attn_factor")  # DeepSeek-R1-0528-Qwen3-8B has it, and transformers does not read it
     return Rope("yarn", theta, factor, trained, slow, fast, keys.flag("truncate", True), amplitude)
 
 
