@@ -11,8 +11,8 @@ _INTRODUCTION = """\
 # Cluster file reference
 
 Every key of the cluster file. [The cluster file](cluster-file.md) explains merging, hosts, tokens and
-errors. A note in bold marks what a deploy does not act on: `validate` warns of a setting that is not
-deployed yet, and a deploy refuses it.
+errors. A note in bold marks what a deploy does not act on: `validate` and a deploy refuse a setting
+that is not deployed yet.
 
 This page is generated from [the schema](../schemas/cluster.schema.json):
 

@@ -17,7 +17,7 @@ _Gap = tuple[str, str, str]  # the key, its value where only that is at fault, a
 
 
 def unsupported(cluster: Cluster) -> list[Finding]:
-    """One error for each such setting. A deploy raises them; `validate` shows them as warnings."""
+    """One error for each such setting. A deploy and `validate` raise them."""
     return [
         Finding(
             "not-supported",

@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 from flodl_deploy.cli.commands.validate import validate as command
+from flodl_deploy.config.credentials import EXAMPLE_TOKEN
 from flodl_modules.module_utils.base.findings import Refusal
 
 from .samples import TOKEN, pipeline
+
+WARNED = f"join: {{bin: train, token: {EXAMPLE_TOKEN}}}\ndeploy: {{hosts: {{h1: {{}}}}}}"
 
 
 def validate(folder, *arguments):
@@ -17,17 +20,24 @@ def validate(folder, *arguments):
 
 
 def test_a_valid_file_is_summed_up_with_its_warnings_aside(write):
-    result = validate(write(pipeline("precision: f64")).parent)
-    assert result.returncode == 0
-    assert "org/model over 1 node on 1 host" in result.stdout and "`up` will refuse it" in result.stdout
-    assert result.stderr.startswith("warning: ") and "precision: f64" in result.stderr
+    result = validate(write(WARNED).parent)
+    assert result.returncode == 0 and "is valid: the flodl workload" in result.stdout
+    assert result.stderr.startswith("warning: ") and "[token-public]" in result.stderr
+
+
+@pytest.mark.parametrize("setting", ["device: ane", "precision: f64"])
+def test_a_setting_that_cannot_be_deployed_exits_2_by_name(write, setting):
+    refused = validate(write(pipeline(setting)).parent)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "[not-supported]" in refused.stderr and setting in refused.stderr
 
 
 def test_strict_fails_on_a_warning_and_not_on_a_notice(write):
-    refused = validate(write(pipeline("device: vulkan")).parent, "--strict")
-    assert (refused.returncode, refused.stdout) == (2, "") and "[not-supported]" in refused.stderr
+    refused = validate(write(WARNED).parent, "--strict")
+    assert (refused.returncode, refused.stdout) == (2, "") and "[token-public]" in refused.stderr
     noticed = validate(write(pipeline() + "  seq: 8\n").parent, "--strict")
     assert noticed.returncode == 0 and noticed.stderr.startswith("notice: ")
+    assert "org/model over 1 node on 1 host" in noticed.stdout
 
 
 def test_json_is_the_merged_file_without_its_token(write):
@@ -81,14 +91,11 @@ SOURCE = "source: {from: 'file:///srv/train', bin: train.py}"
         ),
     ],
 )
-def test_strict_refuses_what_a_deploy_would(write, capsys, text, code, words):
-    file = write(text)
+def test_it_refuses_what_a_deploy_would(write, text, code, words):
     with pytest.raises(Refusal) as caught:
-        command(file, strict=True)
+        command(write(text))
     assert [(one.code, words in str(one)) for one in caught.value.findings] == [(code, True)]
-
-    command(file)
-    assert "`up` will refuse it" in capsys.readouterr().out
+    assert caught.value.permanent
 
 
 @pytest.mark.parametrize(

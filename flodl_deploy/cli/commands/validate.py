@@ -19,13 +19,11 @@ def validate(
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Fail on warnings, such as all that `up` would refuse.")
-    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
 ) -> None:
     """Check the cluster file and its token, touching no host."""
     cluster = load(file, env)
-    gaps = [replace(finding, severity=WARNING) for finding in refusals_of(cluster)]
+    gaps = refusals_of(cluster)
     notices = [notice for notice in cluster.notices if notice.code not in {gap.code for gap in gaps}]
     findings = [*notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
     findings += certificate_findings(cluster)
@@ -40,11 +38,7 @@ def validate(
         return
     if len(cluster.files) > 1:
         print("Merged, lowest first: " + ", ".join(map(str, cluster.files)))
-    if gaps:
-        print(f"{cluster.path} is well formed: {_contents(cluster)}.")
-        print(f"But `up` will refuse it: see the {_count(len(gaps), 'warning')} above.")
-    else:
-        print(f"{cluster.path} is valid: {_contents(cluster)}.")
+    print(f"{cluster.path} is valid: {_contents(cluster)}.")
     if cluster.farm and not cluster.hosts:
         print(HOSTS_FIX)
 
