@@ -12,6 +12,7 @@ from typing import Any
 VERSION = 3
 MAX_MESSAGE = 64 << 10  # from any peer but a controller that has proved the token: steps have no limit
 MAX_SAMPLED = MAX_MESSAGE // 16  # tokens in a step's result
+MAX_TOP = 20  # likeliest tokens that come with a logprob
 SAMPLED = -1  # among a step's tokens: the one that the run's slot sampled last. Only for a lone stage.
 MAX_GPU_FAULTS = 32  # in one message
 HELLO_TIMEOUT = 5.0

@@ -31,7 +31,8 @@ CONTROLLER = (
     "websockets>=15",
 )
 TRANSFORMERS = "transformers==5.27.1"  # one version, as token ids may differ between two
-TEXT = ("jinja2>=3.1.6,<4", TRANSFORMERS)
+LLGUIDANCE = "llguidance==1.6.1"  # later wheels need a newer glibc than torch does
+TEXT = ("jinja2>=3.1.6,<4", LLGUIDANCE, TRANSFORMERS)
 STAGE = ("numpy>=1.26,<3",)
 WITHOUT_TORCH = Build(None, 0.1e9, 0.35e9)
 
@@ -62,7 +63,7 @@ class Needs:
             "prometheus_client",
             "uvicorn",
             "websockets",
-            *(["jinja2", "tokenizers", "transformers"] if self.text else []),
+            *(["jinja2", "llguidance", "tokenizers", "transformers"] if self.text else []),
             *(["numpy", "torch"] if self.build else []),
         ]
 

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import secrets
 from array import array
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from .jobs import GenerationJob
+from flodl_modules.module_utils.base.findings import refuse
+
+from ..protocol import MAX_TOP
+from .grammar import Grammar
+from .jobs import GenerationJob, Logprob
 from .metrics import RequestMeter
 from .scheduler import Scheduler
 from .text import TextCodec
+
+MAX_BIASES = 16_384
+MAX_REPETITION_PENALTY = 1e6  # and its inverse is the least
 
 
 class StopStrings:
@@ -42,33 +51,82 @@ class StopStrings:
 class SamplingParams:
     """How a client wants tokens chosen, and when the answer should stop."""
 
-    max_tokens: int | None
+    max_tokens: int | None  # None is all that the context has room for; with 0 the prompt is only read
     temperature: float
     top_p: float
     top_k: int
     seed: int | None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None  # how many of the likeliest tokens come with each; None for no logprobs
+    prompt_logprobs: bool = False  # for the prompt's tokens too, with as many of the likeliest
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    frequency_penalty: float = 0.0  # this and the next count the answer's tokens
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one the prompt's too
+    min_p: float = 0.0
+    grammar: Grammar | None = None
+    cache_scope: str = ""  # requests share cached prefixes only within one scope
+
+
+def _check(sampling: SamplingParams, vocab: int) -> None:
+    """Refuse what no stage could compute, whichever route it came by."""
+    if (sampling.logprobs or 0) > MAX_TOP:
+        cause = f"Logprobs come with at most {MAX_TOP} of the likeliest tokens."
+    elif len(sampling.logit_bias) > MAX_BIASES:
+        cause = f"logit_bias has over {MAX_BIASES:,} tokens."
+    elif not all(0 <= token < vocab for token in sampling.logit_bias):
+        cause = f"logit_bias names a token that the model lacks: it has 0 to {vocab - 1}."
+    elif not 1 / MAX_REPETITION_PENALTY <= sampling.repetition_penalty <= MAX_REPETITION_PENALTY:
+        cause = f"repetition_penalty is not within a factor of {MAX_REPETITION_PENALTY:,.0f} of 1."
+    else:
+        return
+    raise refuse("bad-request", cause, "Correct it and ask again.", permanent=True)
 
 
 class Completion:
-    """One continuation of one prompt, as text."""
+    """One continuation of one prompt, as text.
+
+    Where they are asked for, `logprobs` has an entry for each of `token_ids`, and `prompt_logprobs` one for
+    each of the prompt's tokens by the time of the first piece.
+    """
 
     def __init__(self, codec: TextCodec, prompt: list[int], sampling: SamplingParams, *, chat: bool) -> None:
-        room = min(sampling.max_tokens or codec.context, codec.context - len(prompt))
+        _check(sampling, codec.config["vocab_size"])
+        self._only_reads = sampling.max_tokens == 0
+        most = 1 if self._only_reads else sampling.max_tokens or codec.context
         ends = frozenset() if sampling.ignore_eos else codec.stop_tokens(chat=chat)
         ends |= codec.special_tokens(sampling.stop)
-        tokens = array("i", prompt)  # a list takes ten times the memory, and hundreds of prompts may wait
         self.job = GenerationJob(
-            tokens, room, ends, sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed
+            prompt=array("i", prompt),  # a list takes ten times the memory, and hundreds of prompts may wait
+            max_tokens=min(most, codec.context - len(prompt)),
+            stop_tokens=ends | sampling.grammar.ends if sampling.grammar else ends,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=sampling.seed,
+            min_p=sampling.min_p,
+            logit_bias=sampling.logit_bias,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            grammar=sampling.grammar,
+            top_logprobs=sampling.logprobs,
+            scores_prompt=sampling.prompt_logprobs,
+            cache_scope=sampling.cache_scope,
         )
         self.token_ids: list[int] = []
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs = self.job.prompt_logprobs
         self.finish_reason: str | None = None
         self._decoder = codec.decoder(after=() if chat else prompt)
         self._stops = StopStrings(sampling.stop)
 
     async def pieces(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[str, None]:
-        """The text that each token adds, which may be none. `finish_reason` is set before the last."""
+        """The text that each token adds, which may be none. `finish_reason` is set before the last.
+
+        With `max_tokens` 0 there is one empty piece, and no token.
+        """
         job = self.job
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:
             async for token in tokens:
@@ -76,12 +134,67 @@ class Completion:
                     meter.next_token()
                 else:
                     meter.first_token(len(job.prompt), job.cached)
-                self.token_ids.append(token)
-                ended = token in job.stop_tokens
-                last = ended or len(self.token_ids) == job.max_tokens
-                piece = self._stops.push(self._decoder.push(token, last=last), last=last)
-                if last or self._stops.found:
-                    self.finish_reason = "stop" if ended or self._stops.found else "length"
-                yield piece
+                yield self._add(token)
                 if self.finish_reason:
                     return
+
+    def _add(self, token: int) -> str:
+        job = self.job
+        if self._only_reads:
+            self.finish_reason = "length"
+            return ""
+        if job.top_logprobs is not None:
+            self.logprobs.append(job.logprobs[len(self.token_ids)])
+        self.token_ids.append(token)
+        ended = token in job.stop_tokens
+        last = ended or len(self.token_ids) == job.max_tokens
+        piece = self._stops.push(self._decoder.push(token, last=last), last=last)
+        if last or self._stops.found:
+            self.finish_reason = "stop" if ended or self._stops.found else "length"
+        return piece
+
+
+def choices(
+    codec: TextCodec, prompt: list[int], sampling: SamplingParams, n: int, *, chat: bool
+) -> list[Completion]:
+    """`n` completions of one prompt, each with its own draws, to be run `together` in this order."""
+    found = [Completion(codec, prompt, sampling, chat=chat)]
+    for copy in range(1, n):
+        # Left without a seed, a further choice would take the cluster's too, and repeat the first.
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed + copy
+        found.append(
+            Completion(codec, prompt, replace(sampling, seed=seed, prompt_logprobs=False), chat=chat)
+        )
+        found[-1].prompt_logprobs = found[0].prompt_logprobs
+    return found
+
+
+async def together(
+    completions: Sequence[Completion], scheduler: Scheduler, meter: RequestMeter
+) -> AsyncGenerator[tuple[int, str], None]:
+    """Run completions at once, and give each piece with its completion's index. The caller closes this.
+
+    A prompt, or the start of one, that several have is computed once. A completion does not move on while the
+    caller has its piece, so its `token_ids`, `logprobs` and `finish_reason` are then those up to that piece.
+    """
+    async with contextlib.AsyncExitStack() as held:
+        streams = [one.pieces(scheduler, meter) for one in completions]
+        for stream in streams:
+            held.push_async_callback(stream.aclose)
+        if len(streams) == 1:  # a task for each token would only cost time
+            async for piece in streams[0]:
+                yield 0, piece
+            return
+        asked = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+        try:
+            while asked:
+                done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+                for task in sorted(done, key=asked.__getitem__):
+                    index = asked.pop(task)
+                    yield index, task.result()
+                    if not completions[index].finish_reason:
+                        asked[asyncio.ensure_future(anext(streams[index]))] = index
+        finally:
+            for task in asked:
+                task.cancel()
+            await asyncio.gather(*asked, return_exceptions=True)

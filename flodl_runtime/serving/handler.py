@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from ..links.request_log import notes_of
+from .grammar import Grammar
 from .handoff import TURNED_AWAY, RequestHold
 from .metrics import Metrics, RequestMeter
 from .parsing import BodyParser
@@ -21,6 +22,10 @@ class Answer(Protocol):
     @property
     def framing(self) -> Framing | None:
         """None where the answer is one event, sent as a plain JSON body."""
+
+    @property
+    def grammar(self) -> Grammar | None:
+        """That of its completions. It is compiled before the response starts, so that a refusal is a 400."""
 
     def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]: ...
 
@@ -46,6 +51,8 @@ class RequestHandler:
                 raise self._holding.refusal()
             held.enter_context(self._scheduler.place(len(body)))
             answer = await self._parser.parse(parse, body)
+            if answer.grammar:
+                await answer.grammar.compile()
             self._scheduler.check_open()
             events = answer.events(self._scheduler, meter)
             if answer.framing:

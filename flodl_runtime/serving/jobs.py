@@ -5,15 +5,25 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from array import array
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..protocol import Sampling
 from .drafts import Drafter
+from .grammar import Grammar
 
 _GREEDY = Sampling(0, 1, 0, 0)
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability by the model itself: before any bias, penalty, grammar or temperature."""
+
+    token: int
+    logprob: float | None  # None only for a prompt's first token, which follows nothing
+    top: Sequence[tuple[int, float]]  # the likeliest tokens in its place with theirs, the best first
 
 
 @dataclass
@@ -27,7 +37,19 @@ class GenerationJob:
     top_p: float
     top_k: int
     seed: int | None
-    cached: int = 0  # prompt tokens that were not computed for it; known with the first new token
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    grammar: Grammar | None = None
+    top_logprobs: int | None = None  # with None, its new tokens get no logprobs
+    scores_prompt: bool = False
+    cache_scope: str = ""
+    # The scheduler fills these in, by the time that it gives the token which they come with.
+    cached: int = 0  # prompt tokens that were not computed for it
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
 class ScheduledRequest:

@@ -46,6 +46,7 @@ def _bad_request(why: str) -> Refusal:
 
 class Generation:
     framing = LINES
+    grammar = None
 
     def __init__(self, body: bytes, codec: TextCodec) -> None:
         try:

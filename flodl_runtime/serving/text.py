@@ -68,6 +68,10 @@ class TextCodec:
         ends = self.config.get("eos_token_id") if ends is None else ends
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
     def stop_tokens(self, *, chat: bool) -> frozenset[int]:
         """Many chat models name the token that ends a turn only in their tokenizer's settings."""
         ends = self._ends | {self._tokenizer.eos_token_id} if chat else self._ends

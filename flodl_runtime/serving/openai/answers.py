@@ -36,6 +36,7 @@ class Reply:
     def __init__(self, params: ChatRequest | TextRequest, codec: TextCodec, model: str) -> None:
         check_model(params.model, model)
         self.framing = SSE if params.stream else None
+        self.grammar = None
         self._chat = isinstance(params, ChatRequest)
         self._ends_with_usage = params.stream_options.include_usage
         self._n = params.n

@@ -1,0 +1,175 @@
+"""JSON schemas and Lark grammars that an answer must follow, compiled by llguidance.
+
+Making a `Grammar` is quick, and belongs to parsing a request. Compiling it may not be, so the request handler
+awaits that afterwards, while other requests are parsed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import re
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+
+from ..protocol import printable
+from .grammar_trial import LIMITS, Trial
+from .text import TextCodec
+
+MAX_GRAMMAR = 2 << 20  # characters
+MAX_DEPTH = 40  # schemas within schemas
+_EXACT = 2**53  # llguidance reads a schema's numbers as doubles
+# At most one space after a comma or a colon, and none elsewhere, so that no answer is endless white space.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NOTES = frozenset({"title", "description", "examples", "default", "$comment", "x-guidance"})
+_HOLD_ONE = frozenset({"items", "additionalItems", "additionalProperties"})
+_HOLD_LIST = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf"})
+_HOLD_MAP = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+# The keyword that a message of llguidance is about, where that does not spell it.
+_KEYWORDS = (
+    ("patternProperty", "patternProperties"),
+    ("min/maxProperties", "minProperties or maxProperties"),
+    ("range", "minimum or maximum"),
+    ("regex", "pattern"),
+    ("Pointer |Resource |Anchor |circular", "$ref"),
+)
+
+_compilers = ThreadPoolExecutor(4, "grammar")  # several, so that one slow grammar keeps no other waiting
+_trial = Trial()
+_reading_vocabulary = threading.Lock()
+
+
+def unsupported(why: str) -> Refusal:
+    fix = "Leave that part out, or make the schema simpler."
+    return refuse("unsupported-schema", f"The schema cannot be enforced: {why}.", fix, permanent=True)
+
+
+def json_rule(schema: Any) -> str:
+    """The body of a Lark rule for JSON that fits a schema, as in f"arguments: {json_rule(schema)}"."""
+    plain = _stripped(schema, 0)
+    if plain is not True and not isinstance(plain, dict):
+        raise unsupported("it is not a JSON object")
+    whole = {**({} if plain is True else plain), "x-guidance": _OPTIONS}
+    return f"%json {json.dumps(whole, separators=(',', ':'))}"
+
+
+def _stripped(schema: Any, depth: int) -> Any:
+    """A schema without the keywords that ask for nothing. Refuses what llguidance would get wrong."""
+    if not isinstance(schema, dict):
+        return schema
+    if depth > MAX_DEPTH:
+        raise unsupported(f"it nests over {MAX_DEPTH} schemas deep")
+    kept = {}
+    for key, value in schema.items():
+        if key in _NOTES or (key == "uniqueItems" and value is False):
+            continue
+        if key in _HOLD_LIST and isinstance(value, list):
+            value = [_stripped(one, depth + 1) for one in value]
+        elif key in _HOLD_MAP and isinstance(value, dict):
+            value = {name: _stripped(one, depth + 1) for name, one in value.items()}
+        elif key in _HOLD_ONE:
+            value = _stripped(value, depth + 1)
+        elif key in ("const", "enum") and _has_inexact(value):
+            raise unsupported(f"{key} has an integer beyond 2^53")
+        elif type(value) in (int, float):
+            _check_bound(key, value, schema.get("required"))
+        kept[key] = value
+    return kept
+
+
+def _has_inexact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact, value.values() if isinstance(value, dict) else value))
+    return type(value) is int and abs(value) > _EXACT
+
+
+def _check_bound(key: str, value: float, required: Any) -> None:
+    if key in ("minimum", "exclusiveMinimum") and value >= _EXACT:
+        raise unsupported(f"{key} is beyond 2^53")
+    if key in ("maximum", "exclusiveMaximum") and value <= -_EXACT:
+        raise unsupported(f"{key} is beyond -2^53")
+    if key == "minProperties" and value > max(1, len(required) if isinstance(required, list) else 0):
+        raise unsupported("minProperties is above 1 and the required properties, and a name could repeat")
+
+
+class Grammar:
+    """What an answer may say, for one model. It ends with one of `ends`, once it is complete."""
+
+    def __init__(self, codec: TextCodec, lark: str) -> None:
+        """`lark` is in llguidance's dialect, with special tokens as <[ID]> and JSON from `json_rule`."""
+        if len(lark) > MAX_GRAMMAR:
+            raise unsupported(f"it has over {MAX_GRAMMAR >> 20} MiB, descriptions aside")
+        self.ends = codec.stop_tokens(chat=True)
+        self._codec, self._lark = codec, lark
+        self._start: LLMatcher | None = None
+
+    @classmethod
+    def of_schema(cls, codec: TextCodec, schema: Any) -> Grammar:
+        """For an answer that is one JSON value. `json_object` is the schema {"type": "object"}."""
+        return cls(codec, f"start: {json_rule(schema)}")
+
+    async def compile(self) -> None:
+        """Refuses a grammar that cannot be enforced, naming the keyword. A second call costs nothing."""
+        if self._start is not None:
+            return
+        try:
+            result = await asyncio.shield(asyncio.wrap_future(_compiled(self._codec, self._lark)))
+        except OSError:
+            _compiled.cache_clear()  # no process could be started, which says nothing of the grammar
+            raise
+        if isinstance(result, str):
+            raise unsupported(result)
+        self._start = result
+
+    def matcher(self) -> LLMatcher:
+        """A new one at the start of the compiled grammar."""
+        assert self._start is not None
+        return self._start.deep_copy()
+
+    @property
+    def vocabulary(self) -> LLTokenizer:
+        return _vocabulary(self._codec)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(codec: TextCodec, lark: str) -> Future[LLMatcher | str]:
+    return _compilers.submit(_compile, codec, lark)
+
+
+def _compile(codec: TextCodec, lark: str) -> LLMatcher | str:
+    """A matcher at the grammar's start, or why there is none."""
+    if error := _trial.run(lark):
+        return explained(error)
+    try:
+        with _reading_vocabulary:
+            vocabulary = _vocabulary(codec)
+    except ValueError as why:
+        return f"this model's tokenizer does not allow it: {printable(why)}"
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return explained(matcher.get_error()) if matcher.is_error() else matcher
+
+
+@functools.cache
+def _vocabulary(codec: TextCodec) -> LLTokenizer:
+    """Made for the first grammar, as it takes about as much memory as the tokenizer does."""
+    backend, ends = getattr(codec.tokenizer, "backend_tokenizer", None), codec.stop_tokens(chat=True)
+    if backend is None or not ends:
+        raise ValueError("it has no tokenizer.json" if ends else "no token ends an answer")
+    return LLTokenizer(backend.to_str(), eos_token=min(ends))
+
+
+def explained(error: str) -> str:
+    """One line from a message of llguidance, without the grammar that it quotes."""
+    message = re.split(r"\n\s*\d+ \| |\n<", error)[0].rpartition("failed to compile JSON schema: ")[2]
+    message = " ".join(message.partition(" Enable ")[0].split()).rstrip(".")
+    if message.startswith("Unimplemented keys: "):
+        return printable(", ".join(re.findall(r'"(.+?)"', message)), 200) + " is not supported"
+    keyword = next((f"{keyword}: " for sign, keyword in _KEYWORDS if re.search(sign, message)), "")
+    return keyword + printable(message, 300)
