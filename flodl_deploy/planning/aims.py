@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from flodl_modules.module_utils.model.memory import GPU_CONTEXT_BYTES, TORCH_BYTES, weight_bytes
+from flodl_modules.module_utils.model.memory import GPU_CONTEXT_BYTES, TORCH_BYTES, as_read, weight_bytes
 
 from ..config import Node
 from .capacity import Capacity, Stage, cap_of
@@ -47,9 +47,9 @@ class Clock:
         self._unit_times = functools.cache(self._units)
 
     def _units(self, node: Node, device: str) -> tuple[int, int]:
-        """The time of a layer and of the head: a token costs one read of their weights."""
+        """The time of a layer and of the head: a token costs one read of the weights that it uses."""
         load, speed = self.capacity.load, self._speeds[node.addr, device != "cpu"]
-        three = replace(load.architecture, layers=3)
+        three = replace(as_read(load.architecture), layers=3)
         layer, last = (weight_bytes(three, start, start + 1, node.number_format) for start in (1, 2))
         reads = max(1, load.context / 2 / ROWS_PER_READ) if node.kv_cache == "none" else 1
         return math.ceil(1e9 * layer * reads / speed), math.ceil(1e9 * (last - layer) / speed)

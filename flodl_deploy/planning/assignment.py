@@ -13,7 +13,7 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import Architecture, without_defaults
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS
 
 from ..config import Cluster, Node
@@ -199,7 +199,8 @@ def _inputs_digest(placement: Placement, max_requests: int | None = None) -> str
     load = replace(placement.capacity.load, max_requests=max_requests or pipeline.max_requests)
     nodes = [[getattr(node, key) for key in PLACED_BY] for node in pipeline.nodes]
     aim = [pipeline.aim, pipeline.needs_speeds and pipeline.hop_secs, pipeline.precision_ladder]
-    sizes = {key: value for key, value in asdict(load).items() if key != "draft" or value}
+    sizes = asdict(load, dict_factory=without_defaults)
+    sizes = {key: value for key, value in sizes.items() if key != "draft" or value}
     return digest([repr(sizes), nodes, aim, pipeline.reserve_ram_gb])
 
 

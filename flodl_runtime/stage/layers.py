@@ -22,6 +22,20 @@ from .sampling import sample
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
+# Groups of options, from which a backend states what its fused layers compute. A new option joins none of
+# these: each backend that learns it names it, and the others then decline a model that uses it.
+LLAMA_OPTIONS = frozenset(
+    {
+        *("family", "layers", "hidden", "intermediate", "heads", "kv_heads", "head_dim", "vocab"),
+        *("max_positions", "tied", "norm_eps", "qkv_bias", "output_bias", "mlp_bias", "qk_norm", "windows"),
+        *("rope.kind", "rope.theta", "rope.factor", "rope.trained", "rope.slow", "rope.fast"),
+        *("rope.truncate", "rope.amplitude"),
+    }
+)
+MULTIPLIERS = frozenset(
+    {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"}
+)
+
 BlockTable = NDArray[np.int32]
 
 
@@ -96,6 +110,11 @@ class Stage(abc.ABC):
         """`run` for one request that has the cache to itself."""
         blocks = np.arange(blocks_for(position + len(x)), dtype=np.int32)
         return self.run(x, cache, [Span(blocks, position, len(x))], only)
+
+
+def times(x: Tensor, multiplier: float) -> Tensor:
+    """Most models have no multipliers, and then pay for none."""
+    return x if multiplier == 1 else x * multiplier
 
 
 def frequencies(rope: Rope, head_dim: int) -> torch.Tensor:

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -102,10 +103,10 @@ def damaged(path: Path, why: str) -> Refusal:
 
 def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, int]]]:
     """The type and shape of each tensor that a packed matrix is stored as, by the ending of its name."""
-    codes, scales = precision.row_layout(shape[1])
-    parts = {".codes": ("U8", (shape[0], codes))}
+    rows, (codes, scales) = math.prod(shape[:-1]), precision.row_layout(shape[-1])
+    parts = {".codes": ("U8", (rows, codes))}
     if scales:
-        parts[".scales"] = ("F16" if precision.scale == "f16" else "U8", (shape[0], scales))
+        parts[".scales"] = ("F16" if precision.scale == "f16" else "U8", (rows, scales))
     return parts
 
 

@@ -81,7 +81,7 @@ def _packed(
                 yield piece.nbytes
             row += len(pieces[0])
 
-    rows, columns = stored.shape
+    rows, columns = len(parts[0]), stored.shape[-1]
     return Packed(held, (rows, columns), parts[0], parts[1] if held.block else None, scale), fill()
 
 

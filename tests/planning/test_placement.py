@@ -69,6 +69,15 @@ def test_latency_weighs_a_faster_node_against_the_hop_to_it():
     assert told(seat(nodes, hosts, optimize="latency", hop_secs=0.1)) == "a 0:12"
 
 
+def test_a_layer_takes_the_time_of_the_experts_that_a_token_reads_and_the_memory_of_all():
+    def placed(per_token):
+        shape = model(model_type="mixtral", num_local_experts=16, num_experts_per_tok=per_token)
+        return seat("a", {"a": 64}, shape, optimize="latency", hop_secs=0)
+
+    assert all(placed(count).layout.stages[0].bytes > 13 * GB for count in (1, 16))
+    assert 6 < placed(16).to_json()["token_secs"] / placed(1).to_json()["token_secs"] < 16
+
+
 def test_measured_hops_keep_a_pipeline_within_one_site_unless_hop_secs_is_given():
     sites = {"a": 0, "b": 1, "c": 0, "d": 1}
     trips = {

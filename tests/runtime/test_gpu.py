@@ -26,6 +26,7 @@ from flodl_runtime.stage.sampling import sample
 
 from .rig import ROOT, Rig
 from .test_engine import GPU, needs_gpu
+from .test_experts import MULTIPLIERS
 from .test_formats import packed_at_once
 from .test_logits import architecture_of
 from .tiny import make_tiny_model
@@ -75,6 +76,12 @@ def biased(tmp_path_factory):
     return make_tiny_model(tmp_path_factory.mktemp("biased"), mlp_bias=True, rope_scaling=yarn, **sizes)
 
 
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    options = {"num_hidden_layers": 2, "num_key_value_heads": 1, "mlp_bias": True, **MULTIPLIERS}
+    return make_tiny_model(tmp_path_factory.mktemp("granite"), "granite", **options)
+
+
 @pytest.mark.parametrize("name", PACKED)
 def test_packed_matrices_keep_their_values_when_merged_and_multiplied(name, monkeypatch):
     monkeypatch.setattr(matrix, "_REORDERED", 20 * 600)
@@ -113,6 +120,7 @@ CASES = [
     ("biased", "int4", 0.03),
     ("biased", "f16", 0.01),
     ("biased", "f32", 1e-5),
+    ("granite", "f32", 1e-5),
 ]
 ON_CARD_ONLY = [("awkward", "bf16", 0.05), ("biased", "mixed", 1e-5), ("biased", "fp8", 0.03)]
 

@@ -37,8 +37,8 @@ def make_tiny_model(folder, family="llama", *, max_shard_size=None, seed=0, **co
         # transformers starts biases at 0, norms at 1 and attention flat, which would hide mistakes.
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.dim() == 2:
-                weight.copy_(noise * 1.5 / weight.shape[1] ** 0.5)
+            if weight.dim() >= 2:
+                weight.copy_(noise * 1.5 / weight.shape[-1] ** 0.5)
             else:
                 weight.copy_(noise * 0.2 + ("norm" in name))
     transformers.utils.logging.disable_progress_bar()

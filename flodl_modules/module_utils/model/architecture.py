@@ -4,22 +4,42 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
-from typing import Any, Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, Iterable, Iterator, Mapping
 
 from ..base.findings import Refusal, refuse
+from .experts import GRANITE, MIXTRAL, QWEN, Experts
 
 MAX_SIZE = 1 << 31
 ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 MAX_LAYERS = 4096
-CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
+MAX_EXPERTS = 4096
+
+
+@dataclass(frozen=True)
+class _ModelType:
+    """Its class in transformers, and what that assumes for the keys that config.json lacks."""
+
+    name: str
+    kv_heads: int | None
+    positions: int
+    norm_eps: float = 1e-6
+    theta: float = 10000.0
+    experts: Experts | None = None
+
+
+_TYPES = {
+    "llama": _ModelType("LlamaForCausalLM", None, 2048),
+    "mistral": _ModelType("MistralForCausalLM", 8, 131072),
+    "qwen2": _ModelType("Qwen2ForCausalLM", 32, 32768),
+    "qwen3": _ModelType("Qwen3ForCausalLM", 32, 32768),
+    "granite": _ModelType("GraniteForCausalLM", None, 2048),
+    "granitemoe": _ModelType("GraniteMoeForCausalLM", None, 2048, experts=Experts(8, 2, True, GRANITE)),
+    "mixtral": _ModelType("MixtralForCausalLM", 8, 131072, 1e-5, 1e6, Experts(8, 2, True, MIXTRAL)),
+    "qwen3_moe": _ModelType("Qwen3MoeForCausalLM", 4, 32768, experts=Experts(128, 8, False, QWEN)),
 }
-_DEFAULT_KV_HEADS = {"llama": None, "mistral": 8, "qwen2": 32, "qwen3": 32}
-_DEFAULT_POSITIONS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
+CLASSES = {family: kind.name for family, kind in _TYPES.items()}
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 # Keys that leave the logits alone: notes on origin, training settings, and defaults for generation.
 _HARMLESS = frozenset(
@@ -33,6 +53,7 @@ _HARMLESS = frozenset(
     max_length min_length max_new_tokens do_sample temperature top_k top_p typical_p early_stopping
     num_beams num_beam_groups num_return_sequences diversity_penalty repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size remove_invalid_values
+    output_router_logits router_aux_loss_coef router_jitter_noise
     """.split()  # noqa: SIM905 - a list would take a line a word
 )
 # Keys that change the logits, with the values at which they do not.
@@ -132,7 +153,7 @@ class Rope:
     amplitude: float = 1.0
 
 
-def parse_rope(config: ConfigKeys, max_positions: int) -> Rope:
+def parse_rope(config: ConfigKeys, max_positions: int, default_theta: float) -> Rope:
     config.get("rope_parameters")
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     values = config.get(name) or {}
@@ -144,7 +165,7 @@ def parse_rope(config: ConfigKeys, max_positions: int) -> Rope:
     kind = keys.get("rope_type", keys.get("type", "default"))
     if kind not in ROPE_KINDS:
         raise unsupported(f"asks for rope type {show(kind)} in {name}; supported are {', '.join(ROPE_KINDS)}")
-    theta = keys.number("rope_theta", config.number("rope_theta", 10000.0, above=1), above=1)
+    theta = keys.number("rope_theta", config.number("rope_theta", default_theta, above=1), above=1)
     trained = config.count(
         "original_max_position_embeddings", keys.count("original_max_position_embeddings", max_positions)
     )
@@ -180,7 +201,10 @@ def _yarn(keys: ConfigKeys, theta: float, trained: int, max_positions: int) -> R
 
 @dataclass(frozen=True)
 class LlamaArchitecture:
-    """A model that the tuned family computes. A stored layout has a digest of these fields, in order."""
+    """A model that the tuned family computes. A stored layout has a digest of these fields, in order.
+
+    A new option is a field whose default leaves the layers as they were: see `options`.
+    """
 
     family: str
     layers: int
@@ -199,6 +223,34 @@ class LlamaArchitecture:
     mlp_bias: bool
     qk_norm: bool
     windows: tuple[int | None, ...]  # per layer: how many positions a token sees, itself included
+    experts: Experts | None = None  # then `intermediate` is the width of each
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
+    residual_multiplier: float = 1.0  # of what attention and the MLP add to the hidden states
+    logits_scaling: float = 1.0  # which divides the logits
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or 1 / math.sqrt(self.head_dim)
+
+    def options(self) -> set[str]:
+        """The fields that are not at a default, such as "rope.theta". Fused layers must know each."""
+        return set(_options(self))
+
+
+def _options(record: Any, prefix: str = "") -> Iterator[str]:
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if is_dataclass(value):
+            yield from _options(value, f"{prefix}{field.name}.")
+        elif value != field.default:
+            yield prefix + field.name
+
+
+def without_defaults(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A `dict_factory` for `asdict`, by which an option that a model does not use changes no digest."""
+    unused = [(one.name, one.default) for one in fields(LlamaArchitecture) if one.default is not MISSING]
+    return dict(item for item in items if item not in unused)
 
 
 # Any model that a pipeline runs. Each has family, layers, hidden, vocab, max_positions and tied.
@@ -211,27 +263,28 @@ def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:
         raise invalid("is not a JSON object")
     keys = ConfigKeys(config)
     family = _family(keys)
+    kind = _TYPES[family]
     _refuse_other_code(keys)
     layers = keys.count("num_hidden_layers", most=MAX_LAYERS)
     hidden, heads = keys.count("hidden_size"), keys.count("num_attention_heads")
-    kv_heads = keys.count_or_null("num_key_value_heads", _DEFAULT_KV_HEADS[family]) or heads
+    kv_heads = keys.count_or_null("num_key_value_heads", kind.kv_heads) or heads
     head_dim = keys.count("head_dim", 128 if family == "qwen3" else hidden // heads)
     if heads % kv_heads:
         raise invalid(f"has {heads} attention heads, not a multiple of num_key_value_heads ({kv_heads})")
     if head_dim % 2:
         raise invalid(f"gives an odd head_dim ({head_dim})")
-    if family in ("mistral", "qwen2"):
+    if family in ("mistral", "mixtral", "qwen2"):
         keys.require("attention_bias", family == "qwen2")
-    if family != "llama":
+    if family not in ("llama", "granite"):
         keys.require("mlp_bias", False)
-    attention_bias = family in ("llama", "qwen3") and keys.flag("attention_bias")
-    positions = keys.count("max_position_embeddings", _DEFAULT_POSITIONS[family])
-    rope = parse_rope(keys, positions)
+    attention_bias = family != "qwen2" and keys.flag("attention_bias")
+    positions = keys.count("max_position_embeddings", kind.positions)
+    rope = parse_rope(keys, positions, kind.theta)
     architecture = LlamaArchitecture(
         family=family,
         layers=layers,
         hidden=hidden,
-        intermediate=keys.count("intermediate_size"),
+        intermediate=_qwen_expert_width(keys) if family == "qwen3_moe" else keys.count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -239,16 +292,37 @@ def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:
         # Qwen's recipe for long contexts adds yarn and leaves max_position_embeddings as it was.
         max_positions=max(positions, int(rope.trained * rope.factor)) if rope.kind == "yarn" else positions,
         tied=keys.flag("tie_word_embeddings"),
-        norm_eps=keys.number("rms_norm_eps", 1e-6),
+        norm_eps=keys.number("rms_norm_eps", kind.norm_eps),
         rope=rope,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=keys.flag("mlp_bias"),
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         windows=_windows(keys, family, layers),
+        experts=kind.experts and _experts(keys, kind.experts),
+        **{name: keys.number(name, 1.0) for name in _MULTIPLIERS if family in ("granite", "granitemoe")},
     )
     _refuse_unknown(keys)
     return architecture
+
+
+def _experts(keys: ConfigKeys, usual: Experts) -> Experts:
+    key = "num_local_experts"
+    if usual.layout != GRANITE and keys.get("num_experts") is not None:  # the others take both names
+        keys.require(key, keys.get("num_experts"))
+        key = "num_experts"
+    count = keys.count(key, usual.count, most=MAX_EXPERTS)
+    per_token = keys.count("num_experts_per_tok", usual.per_token, most=count)
+    return Experts(count, per_token, usual.normalized or keys.flag("norm_topk_prob"), usual.layout)
+
+
+def _qwen_expert_width(keys: ConfigKeys) -> int:
+    """Every layer must have experts, and no expert may be shared."""
+    neutral = {"decoder_sparse_step": 1, "mlp_only_layers": [], "shared_expert_intermediate_size": 0}
+    for key, value in {**neutral, "qkv_bias": False, "use_qk_norm": True}.items():
+        keys.require(key, value)
+    keys.get("intermediate_size")  # of the layers without experts
+    return keys.count("moe_intermediate_size", 768)
 
 
 def _family(keys: ConfigKeys) -> str:
@@ -291,14 +365,17 @@ def _refuse_unknown(keys: ConfigKeys) -> None:
 
 
 def _windows(keys: ConfigKeys, family: str, layers: int) -> tuple[int | None, ...]:
-    if family == "llama":
+    if family in ("llama", "granite", "granitemoe"):
         window, first = None, layers
-    elif family == "mistral":
-        window, first = keys.count_or_null("sliding_window", 4096), 0
+    elif family in ("mistral", "mixtral"):
+        window, first = keys.count_or_null("sliding_window", 4096 if family == "mistral" else None), 0
     else:
         keys.get("sliding_window")
         window = keys.count_or_null("sliding_window", 4096) if keys.flag("use_sliding_window") else None
         first = keys.count("max_window_layers", 28, least=0)
+    if _TYPES[family].experts:  # transformers gives all their layers one mask
+        keys.require("layer_types", ["sliding_attention" if window else "full_attention"] * layers)
+        first = 0
     kinds = keys.get("layer_types")
     if kinds is None:
         return tuple(window if index >= first else None for index in range(layers))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 from .architecture import Architecture, LlamaArchitecture
+from .experts import QWEN
 from .precision import GROUP, Precision
-from .tensors import layer_shapes
+from .tensors import layer_prefix, layer_shapes, precision_of
 
 CACHE_BLOCK = 32  # positions in one block of the KV cache
 FLOOR_CONTEXTS = 2  # whole contexts that the KV cache holds at least
@@ -27,6 +29,7 @@ CARD_HOST_BYTES = 400_000_000  # and for each card after the first
 TRITON_BYTES = 500_000_000  # and for the compiler of that backend's kernels
 GPU_CONTEXT_BYTES = 800_000_000  # on each card: the context, kernels and the libraries' workspaces
 GRAPH_BYTES = 400_000_000  # and that backend's CUDA graphs and partial sums
+_EXPERT_BYTES = 12_000  # the objects that describe an expert's matrices
 _SAMPLING_BYTES = 64  # per entry of the vocabulary: one row's order and running sums
 _GPU_SAMPLING_BYTES = 48  # the same on a card, for each row
 
@@ -67,6 +70,12 @@ def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision
     first, last = start == 0, stop == arch.layers
     tables = int(first or last) if arch.tied else first + last
     return (stop - start) * layer + tables * table + last * arch.hidden * 4
+
+
+def as_read(arch: LlamaArchitecture) -> LlamaArchitecture:
+    """The model with only as many experts as a token uses. Its weights are what a token reads."""
+    experts = arch.experts
+    return replace(arch, experts=replace(experts, count=experts.per_token)) if experts else arch
 
 
 def stage_footprint(
@@ -165,7 +174,10 @@ def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, int
     def size(held: Precision, shape: tuple[int, ...]) -> int:
         return held.tensor_bytes(list(map(_padded, shape))) if len(shape) == 2 else 4 * shape[0]
 
-    layer = sum(size(precision, shape) for shape in layer_shapes(arch).values())
+    experts = arch.experts and replace(arch.experts, layout=QWEN)  # as a stage holds them
+    shapes = layer_shapes(replace(arch, experts=experts))
+    layer = sum(size(precision_of(layer_prefix(0) + name, precision), shapes[name]) for name in shapes)
+    layer += experts.count * _EXPERT_BYTES if experts else 0
     return layer, size(precision.tables, (arch.vocab, arch.hidden))
 
 
@@ -179,7 +191,7 @@ def _work_bytes(
 ) -> int:
     """What a device needs besides weights and cache. Where the `tuned` backend fails, plain torch runs."""
     plain = _step_bytes(arch, context, held) + head * arch.vocab * (8 * requests + _SAMPLING_BYTES)
-    if not tuned:
+    if not tuned or arch.experts:
         return plain
     queries = arch.heads * arch.head_dim
     activations = GPU_CHUNK * (6 * arch.hidden + 4 * queries + 4 * arch.intermediate) * held.cache_width
@@ -193,7 +205,13 @@ def _work_bytes(
 def _activation_bytes(arch: LlamaArchitecture) -> tuple[int, int]:
     """Of a step in f32: what lasts through a layer, and what only its MLP needs."""
     lasting = 8 * arch.hidden + 8 * arch.heads * arch.head_dim
-    return PREFILL_CHUNK * lasting * 4, PREFILL_CHUNK * 6 * arch.intermediate * 4
+    mlp = 6 * arch.intermediate
+    if arch.experts:  # the kernels hold each chosen expert's input and three outputs, with rows to spare
+        widest = _padded(max(arch.hidden, arch.intermediate))
+        chosen = arch.experts.per_token * (widest + 2 * _padded(arch.intermediate) + _padded(arch.hidden))
+        spare = arch.experts.count * (4 + 12 * widest // PREFILL_CHUNK)
+        mlp = max(mlp + 4 * arch.hidden, widest + 3 * chosen // 2) + spare
+    return PREFILL_CHUNK * lasting * 4, PREFILL_CHUNK * mlp * 4
 
 
 def _step_bytes(arch: LlamaArchitecture, context: int, held: Precision) -> int:

@@ -16,6 +16,15 @@ SCALE_WIDTHS = {"e8m0": 1, "e4m3": 1, "f16": 2}
 MX_BITS = 6  # up to this width, fNeXmY has MX scales
 
 
+def as_matrix(shape: Sequence[int]) -> tuple[int, int] | None:
+    """The rows and columns of a matrix, or of a stack of experts' matrices, whose rows count through.
+
+    None for any other tensor, such as a norm or a depthwise convolution's [channels, 1, width].
+    """
+    is_matrix = len(shape) == 2 or (len(shape) == 3 and shape[1] > 1)
+    return (math.prod(shape[:-1]), shape[-1]) if is_matrix else None
+
+
 @dataclass(frozen=True)
 class Element:
     """One packed number: a sign, then exponent and mantissa bits. Without an exponent, two's complement."""
@@ -68,7 +77,7 @@ class Precision:
 
     def packs(self, shape: Sequence[int]) -> bool:
         """Norms and biases are never packed."""
-        return self.element is not None and len(shape) == 2
+        return self.element is not None and as_matrix(shape) is not None
 
     def row_layout(self, columns: int) -> tuple[int, int]:
         """The bytes of a packed row's codes, and the number of its scales."""
@@ -79,8 +88,8 @@ class Precision:
     def tensor_bytes(self, shape: Sequence[int]) -> int:
         if not self.packs(shape):
             return math.prod(shape) * WIDTHS[self.dtype]
-        codes, scales = self.row_layout(shape[1])
-        return shape[0] * (codes + scales * SCALE_WIDTHS.get(self.scale or "", 0))
+        codes, scales = self.row_layout(shape[-1])
+        return math.prod(shape[:-1]) * (codes + scales * SCALE_WIDTHS.get(self.scale or "", 0))
 
 
 E4M3, E5M2, E2M1, INT8, INT4 = Element(4, 3), Element(5, 2), Element(2, 1), Element(0, 7), Element(0, 3)

@@ -9,7 +9,8 @@ from typing import Container, Mapping, Protocol, Sequence
 
 from ..base.findings import Finding, Refusal
 from .architecture import Architecture, LlamaArchitecture
-from .precision import Precision
+from .experts import LAYOUTS, ROUTERS
+from .precision import F32, Precision, as_matrix
 
 EMBED = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
@@ -18,7 +19,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 VERSION = 1  # of the files that hold narrowed tensors
 ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8}
-_HEADER_BYTES = 8192
+_HEADER_BYTES, _ENTRY_BYTES = 8192, 512  # of a unit's header: at least, and for each tensor
 
 
 def layer_prefix(index: int) -> str:
@@ -32,20 +33,25 @@ def layer_shapes(arch: LlamaArchitecture) -> dict[str, tuple[int, ...]]:
         "input_layernorm.weight": (arch.hidden,),
         "post_attention_layernorm.weight": (arch.hidden,),
     }
+    mlp = (
+        ("mlp.gate_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
+        ("mlp.up_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
+        ("mlp.down_proj", arch.hidden, arch.intermediate, arch.mlp_bias),
+    )
     for name, rows, columns, bias in (
         ("self_attn.q_proj", queries, arch.hidden, arch.qkv_bias),
         ("self_attn.k_proj", keys, arch.hidden, arch.qkv_bias),
         ("self_attn.v_proj", keys, arch.hidden, arch.qkv_bias),
         ("self_attn.o_proj", arch.hidden, queries, arch.output_bias),
-        ("mlp.gate_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
-        ("mlp.up_proj", arch.intermediate, arch.hidden, arch.mlp_bias),
-        ("mlp.down_proj", arch.hidden, arch.intermediate, arch.mlp_bias),
+        *(() if arch.experts else mlp),
     ):
         shapes[f"{name}.weight"] = (rows, columns)
         if bias:
             shapes[f"{name}.bias"] = (rows,)
     if arch.qk_norm:
         shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (arch.head_dim,)
+    if arch.experts:
+        shapes.update(arch.experts.shapes(arch.hidden, arch.intermediate))
     return shapes
 
 
@@ -71,11 +77,17 @@ def stage_units(arch: Architecture, start: int, stop: int) -> list[str]:
 
 
 def as_stored(arch: Architecture, names: Container[str]) -> Architecture:
-    """The architecture, untied if the checkpoint has a head of its own.
+    """The architecture, with the checkpoint's layout of experts, and untied if that has a head of its own.
 
     transformers uses a stored head that differs from the embedding whatever the config says. A header
     cannot tell whether it differs, and using it is right in both cases.
     """
+    if arch.experts:
+        prefixes = list(map(layer_prefix, range(arch.layers)))
+        for layout in LAYOUTS:
+            if any(prefix + layout.down.format(0) in names for prefix in prefixes):
+                arch = dataclasses.replace(arch, experts=dataclasses.replace(arch.experts, layout=layout))
+                break
     return dataclasses.replace(arch, tied=False) if HEAD in names else arch
 
 
@@ -132,6 +144,8 @@ class TensorInfo(Protocol):
 
 
 def precision_of(name: str, precision: Precision) -> Precision:
+    if precision.element and name.endswith(ROUTERS):  # it is small, and an error in it picks other experts
+        return F32
     return precision.tables if name in (EMBED, HEAD) else precision
 
 
@@ -145,13 +159,13 @@ def narrowings(tensors: Mapping[str, TensorInfo], precision: Precision) -> dict[
     return {
         name: formats[name]
         for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and formats[name].tensor_bytes(tensor.shape) < raw_bytes(tensor)
+        if as_matrix(tensor.shape) and formats[name].tensor_bytes(tensor.shape) < raw_bytes(tensor)
     }
 
 
 def file_stem(unit: str, tensors: Mapping[str, TensorInfo], precision: Precision) -> str:
     """`layer-3` for the checkpoint's own tensors, else such as `layer-3.e2m1-e8m0.v1`."""
-    held = next(iter(narrowings(tensors, precision).values()), None)
+    held = min(narrowings(tensors, precision).values(), key=lambda one: one.bits, default=None)
     return f"{unit}.{held.storage}.v{VERSION}" if held else unit
 
 
@@ -172,7 +186,7 @@ def unit_of(stem: str) -> str:
 def file_bytes(tensors: Mapping[str, TensorInfo], precision: Precision) -> int:
     """At least the size of the unit's file."""
     held = narrowings(tensors, precision)
-    return _HEADER_BYTES + sum(
+    return max(_HEADER_BYTES, _ENTRY_BYTES * len(tensors)) + sum(
         held[name].tensor_bytes(tensor.shape) if name in held else raw_bytes(tensor)
         for name, tensor in tensors.items()
     )

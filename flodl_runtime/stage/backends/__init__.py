@@ -19,6 +19,7 @@ class Backend(Protocol):
     name: str  # what `status` shows as the stage's kernel
     device: torch.device  # where it wants weights loaded, and where hidden states are
     is_checked: bool  # whether its fused layers must first agree with plain torch, at each start
+    computes: frozenset[str]  # the options, as `LlamaArchitecture.options` names them, of its fused layers
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x times the transposed weight, in x's type."""
@@ -30,6 +31,7 @@ class Backend(Protocol):
         """Whole Llama-like layers in the backend's own code, which take the tensors over.
 
         None where it has no such code, or cannot read one of the matrices. Its `name` then says why.
+        It is asked only for a model whose options are all among `computes`.
         """
 
 

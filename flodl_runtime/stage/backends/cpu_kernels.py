@@ -13,15 +13,14 @@ from torch import Tensor
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
+from ..experts import ROUTER, mlp_names
 from ..formats.packed import Packed
-from ..kernels.library import Job, Layer, Library, Shape, choose_library
+from ..kernels.library import Job, Layer, Library, Matrix, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
-from ..layers import Span, Stage, StageWeights, check_spans, frequencies
+from ..layers import LLAMA_OPTIONS, MULTIPLIERS, Span, Stage, StageWeights, check_spans, frequencies, times
 from .plain_torch import PlainTorch, rows_of
 
-# In the order of Layer, which is the order of use: memory is then read from front to back.
-_MATRICES = (*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down")
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
@@ -33,6 +32,12 @@ def load(device: torch.device) -> CpuKernels | str:
 
 class CpuKernels(PlainTorch):
     """The C code has only whole layers, so a lone product is torch's."""
+
+    computes = (
+        LLAMA_OPTIONS
+        | MULTIPLIERS
+        | {"experts.count", "experts.per_token", "experts.normalized", "experts.layout"}
+    )
 
     def __init__(self, library: Library) -> None:
         super().__init__(library.name, torch.device("cpu"))
@@ -56,8 +61,7 @@ class NativeStage(Stage):
         self._vectors = {
             name: one.float() for name, one in tensors.items() if isinstance(one, Tensor) and one.dim() == 1
         }
-        prefixes = [layer_prefix(index) for index in range(*layers)]
-        names = [f"{prefix}{name}_proj.weight" for prefix in prefixes for name in _MATRICES]
+        names = [name for index in range(*layers) for part in self._matrices(index) for name in part]
         self._head = EMBED if arch.tied else HEAD
         names += [self._head] * (layers[1] == arch.layers)
         pairs = library.name == "avx512-bf16" and precision.cache != "f32"
@@ -72,19 +76,31 @@ class NativeStage(Stage):
         self._table = tensors.get(EMBED)
         self._layers = (Layer * self.depth)(*map(self._layer, range(*layers)))
         self._rates = frequencies(arch.rope, arch.head_dim)
-        self._shape = ctypes.pointer(
-            Shape(
-                *(arch.hidden, arch.intermediate, arch.heads, arch.kv_heads, arch.head_dim),
-                *(PLAIN[self.cache_type], arch.norm_eps, arch.rope.amplitude, self._rates.data_ptr()),
-            )
-        )
+        shape = Shape(arch.hidden, arch.intermediate, arch.heads, arch.kv_heads, arch.head_dim)
+        shape.cache_kind, shape.eps = PLAIN[self.cache_type], arch.norm_eps
+        shape.amplitude, shape.rates = arch.rope.amplitude, self._rates.data_ptr()
+        shape.attention, shape.residual = arch.attention_scale, arch.residual_multiplier
+        if experts := arch.experts:
+            shape.experts, shape.per_token = experts.count, experts.per_token
+            shape.normalized = experts.normalized
+        self._shape = ctypes.pointer(shape)
+
+    def _matrices(self, index: int) -> tuple[list[str], list[str]]:
+        """The names of those in a Layer, and in its MLPs. Memory has them in this order, as they are used."""
+        prefix, arch = layer_prefix(index), self.arch
+        own = [f"{prefix}self_attn.{name}_proj.weight" for name in "qkvo"]
+        parts = ("gate", "up", "down")
+        mlps = [f"{prefix}{mlp}.{part}_proj.weight" for mlp in mlp_names(arch) for part in parts]
+        return own + [prefix + ROUTER] * bool(arch.experts), mlps
 
     def _layer(self, index: int) -> Layer:
         prefix = layer_prefix(index)
-        matrices = [self._panels[f"{prefix}{name}_proj.weight"].struct for name in _MATRICES]
+        own, mlps = ([self._panels[name].struct for name in names] for names in self._matrices(index))
+        own += [] if self.arch.experts else [Matrix()]  # no router
         norms = [self._vectors.get(f"{prefix}{name}.weight") for name in _NORMS]
         addresses = [None if norm is None else norm.data_ptr() for norm in norms]
-        return Layer(*matrices, *addresses, min(self.arch.windows[index] or 0, 1 << 30))
+        window = min(self.arch.windows[index] or 0, 1 << 30)
+        return Layer(*own, (Matrix * len(mlps))(*mlps), *addresses, window)
 
     def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
         arch = self.arch
@@ -94,7 +110,8 @@ class NativeStage(Stage):
     def embed(self, tokens: list[int]) -> Tensor:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.arch.vocab:
             raise IndexError("a token is outside the vocabulary")
-        return self._panels[EMBED].rows(tokens) if self._table is None else rows_of(self._table, tokens)
+        rows = self._panels[EMBED].rows(tokens) if self._table is None else rows_of(self._table, tokens)
+        return times(rows, self.arch.embedding_multiplier)
 
     def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         depth = self.depth if only is None else 1
@@ -110,7 +127,8 @@ class NativeStage(Stage):
     def logits(self, x: Tensor) -> Tensor:
         job = Job(head=ctypes.pointer(self._panels[self._head].struct))
         job.norm = self._vectors[NORM].data_ptr()
-        return self._do(self._code.head, job, x, len(x), padded(self.arch.vocab))[:, : self.arch.vocab]
+        logits = self._do(self._code.head, job, x, len(x), padded(self.arch.vocab))[:, : self.arch.vocab]
+        return times(logits, 1 / self.arch.logits_scaling)
 
     def _do(self, entry: Callable[[Job, int], None], job: Job, x: Tensor, count: int, width: int) -> Tensor:
         if x.shape != (count, self.arch.hidden) or not count:

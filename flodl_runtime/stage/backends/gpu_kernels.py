@@ -8,7 +8,7 @@ import torch
 
 from ..formats.packed import Packed
 from ..kernels.library import SWITCH
-from ..layers import DTYPES, Stage, StageWeights
+from ..layers import DTYPES, LLAMA_OPTIONS, MULTIPLIERS, Stage, StageWeights
 from ..selfcheck import FAULT, Unfit
 from .plain_torch import PlainTorch
 
@@ -26,6 +26,7 @@ class GpuKernels(PlainTorch):
     """The kernels have only whole layers, so a lone product is torch's."""
 
     is_checked = True
+    computes = LLAMA_OPTIONS | MULTIPLIERS
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         if self.declines(weights, torch.Tensor, Packed):

@@ -35,6 +35,7 @@ class PlainTorch:
     """Runs each product as torch's own, and has no fused layers."""
 
     is_checked = False
+    computes: frozenset[str] = frozenset()
     linear = staticmethod(linear)
     rows = staticmethod(rows_of)
 

@@ -1,7 +1,8 @@
-"""The tuned family: Llama, Mistral, Qwen2 and Qwen3, whose layers differ only in options."""
+"""The tuned family: Llama, Mistral, Qwen and Granite, whose layers differ only in options such as experts."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Mapping, Sequence
 
 import torch
@@ -23,8 +24,9 @@ from flodl_modules.module_utils.model.tensors import (
 )
 
 from ..backends import Backend
+from ..experts import ROUTER, mix, mlp_names, separated
 from ..formats.quantized import Weight
-from ..layers import Span, Stage, StageWeights, frequencies
+from ..layers import Span, Stage, StageWeights, frequencies, times
 
 
 class Llama:
@@ -41,8 +43,14 @@ class Llama:
         return weight_bytes(arch, *layers, precision)
 
     def build(self, weights: StageWeights, backend: Backend) -> Stage:
-        weights = weights._replace(arch=as_stored(weights.arch, weights.tensors))
-        return backend.fused_llama(weights) or LlamaStage(weights, backend)
+        weights = separated(weights._replace(arch=as_stored(weights.arch, weights.tensors)))
+        declined = sorted({name.partition(".")[0] for name in weights.arch.options() - backend.computes})
+        if not declined:
+            return backend.fused_llama(weights) or LlamaStage(weights, backend)
+        stage = LlamaStage(weights, backend)
+        if backend.computes:
+            stage.kernel = f"torch ({backend.name} does not compute {', '.join(declined)})"
+        return stage
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -89,6 +97,7 @@ class Layer:
         self._arch, self._linear = arch, backend.linear
         self._tensors = {name: tensors[layer_prefix(index) + name] for name in layer_shapes(arch)}
         self._vectors = {name: one for name, one in self._tensors.items() if isinstance(one, Tensor)}
+        self._mlps = mlp_names(arch)
 
     def __call__(self, x: Tensor, cache: Tensor, turn: Rotation, views: Sequence[AttentionMask]) -> Tensor:
         """x: [positions, hidden]. cache: [2, kv_heads, places, head_dim]. Each span has a view."""
@@ -102,10 +111,18 @@ class Layer:
         counts = [view.length for view in views]
         parts = (heads.split(counts, 1) for heads in (turn(query), turn(key), value))
         mixed = torch.cat([self._attend(cache, *one) for one in zip(*parts, views, strict=True)])
-        x = x + self._project("self_attn.o_proj", mixed.to(x.dtype))
+        x = x + times(self._project("self_attn.o_proj", mixed.to(x.dtype)), arch.residual_multiplier)
         normed = self._norm("post_attention_layernorm", x)
-        gated = functional.silu(self._project("mlp.gate_proj", normed)) * self._project("mlp.up_proj", normed)
-        return x + self._project("mlp.down_proj", gated)
+        mlps = [functools.partial(self._mlp, name) for name in self._mlps]
+        if arch.experts:
+            added = mix(normed, self._linear(normed, self._tensors[ROUTER]), arch.experts, mlps)
+        else:
+            added = mlps[0](normed)
+        return x + times(added, arch.residual_multiplier)
+
+    def _mlp(self, name: str, x: Tensor) -> Tensor:
+        gated = functional.silu(self._project(f"{name}.gate_proj", x)) * self._project(f"{name}.up_proj", x)
+        return self._project(f"{name}.down_proj", gated)
 
     def _project(self, name: str, x: Tensor) -> Tensor:
         return self._linear(x, self._tensors[name + ".weight"], self._vectors.get(name + ".bias"))
@@ -121,7 +138,9 @@ class Layer:
         # Heads that share keys go in as further queries, so that no kernel copies the cache per head.
         query = query.reshape(1, arch.kv_heads, -1, arch.head_dim).to(view.dtype)
         seen = cache.index_select(2, view.places).to(view.dtype)
-        mixed = functional.scaled_dot_product_attention(query, seen[:1], seen[1:], view.mask)
+        mixed = functional.scaled_dot_product_attention(
+            query, seen[:1], seen[1:], view.mask, scale=arch.attention_multiplier
+        )
         return mixed.reshape(arch.heads, view.length, arch.head_dim).transpose(0, 1).flatten(1)
 
 
@@ -146,7 +165,7 @@ class LlamaStage(Stage):
         return torch.empty(shape, dtype=self.cache_type, device=self.device).movedim(3, 1)
 
     def embed(self, tokens: list[int]) -> Tensor:
-        return self._backend.rows(self._tensors[EMBED], tokens)
+        return times(self._backend.rows(self._tensors[EMBED], tokens), self.arch.embedding_multiplier)
 
     def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         arch, x = self.arch, x.to(self.device, self.state_type)
@@ -167,4 +186,4 @@ class LlamaStage(Stage):
         norm, head = self._tensors[NORM], self._tensors[EMBED if self.arch.tied else HEAD]
         assert isinstance(norm, Tensor)
         normed = rms_norm(x.to(self.device, self.state_type), norm, self.arch.norm_eps)
-        return self._backend.linear(normed, head).float()
+        return times(self._backend.linear(normed, head).float(), 1 / self.arch.logits_scaling)

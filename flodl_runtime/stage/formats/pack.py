@@ -6,7 +6,6 @@ A stage does that as it loads them. A deploy runs `main` on the host, to write e
 from __future__ import annotations
 
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -58,7 +57,7 @@ def _bf16(rows: Floats) -> NDArray[np.uint16]:
 
 
 def _rows(stored: StoredTensor) -> Iterator[Floats]:
-    columns, width = math.prod(stored.shape[1:]), ITEM_BYTES[stored.dtype]
+    columns, width = stored.shape[-1], ITEM_BYTES[stored.dtype]
     for block in stored.blocks(_ELEMENTS * width, columns * width):
         if stored.dtype == "BF16":
             numbers = np.left_shift(np.frombuffer(block, "<u2"), 16, dtype=np.uint32).view(np.float32)

@@ -27,6 +27,7 @@ def attend(
     tall: tl.constexpr,
     wide: tl.constexpr,
     deep: tl.constexpr,
+    scale: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
     """The queries that share one key head, `deep` cached positions at a time.
@@ -57,7 +58,7 @@ def attend(
         written = (at < stop)[:, None] & (channel < size)
         scores = tl.dot(q, tl.load(keys, written, 0.0).T, input_precision="ieee")
         seen = (at[None, :] <= newest) & (at[None, :] > newest - window)
-        scores = tl.where(seen, scores * (1.4426950408889634 / size**0.5), float("-inf"))
+        scores = tl.where(seen, scores * (1.4426950408889634 * scale), float("-inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
         values = tl.load(keys + kv_heads * 32 * size, written, 0.0)

@@ -15,7 +15,7 @@ from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_pr
 
 from ...protocol import Sampling
 from .. import devices
-from ..layers import Span, Stage, StageWeights, check_spans, frequencies
+from ..layers import Span, Stage, StageWeights, check_spans, frequencies, times
 from .attention import attend, combine
 from .batch import describe, tiles_of
 from .graphs import Graphs
@@ -106,9 +106,8 @@ class GpuStage(Stage):
         if not 0 <= min(tokens) <= max(tokens) < self.arch.vocab:
             raise IndexError("a token is outside the vocabulary")
         with torch.accelerator.device_index(self.device.index):
-            return self._tables[EMBED].rows(
-                self._on_card(torch.tensor(tokens, dtype=torch.int32)), self.state_type
-            )
+            numbers = self._on_card(torch.tensor(tokens, dtype=torch.int32))
+            return times(self._tables[EMBED].rows(numbers, self.state_type), self.arch.embedding_multiplier)
 
     def run(self, x: Tensor, cache: Tensor, spans: Sequence[Span], only: int | None = None) -> Tensor:
         layers = self._layers if only is None else [self._layers[only]]
@@ -127,7 +126,7 @@ class GpuStage(Stage):
             normed = self._norm(x.to(self.device, self.state_type).contiguous(), self._vectors[NORM])
             head = self._tables[EMBED if self.arch.tied else HEAD]
             parts = [part[0] if len(part) == 1 else part.sum(0) for part in map(head, normed.split(FEW_ROWS))]
-            return torch.cat(parts) if parts[1:] else parts[0]
+            return times(torch.cat(parts) if parts[1:] else parts[0], 1 / self.arch.logits_scaling)
 
     def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
         parts = [slice(at, at + FEW_ROWS) for at in range(0, len(x), FEW_ROWS)]
@@ -161,6 +160,7 @@ class GpuStage(Stage):
             splits=0 if product is None else len(product),
             biased=bias is not None,
             wide=wide,
+            residual=self.arch.residual_multiplier,
             warps=min(16, max(1, wide // 256)),
         )
         return out
@@ -198,7 +198,12 @@ class GpuStage(Stage):
         arch, rows = self.arch, len(queries)
         out = torch.empty_like(queries, dtype=self.state_type)
         launch: Callable[..., None] = functools.partial(
-            self._launch, attend, wide=self._channels, deep=64 if self._is_narrow else 32, **self._heads
+            self._launch,
+            attend,
+            wide=self._channels,
+            deep=64 if self._is_narrow else 32,
+            scale=arch.attention_scale,
+            **self._heads,
         )
         if tiles is not None:
             arguments = queries, blocks, batch, tiles, out, out, layer.window

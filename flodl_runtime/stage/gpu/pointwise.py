@@ -28,6 +28,7 @@ def add_and_norm(
     splits: tl.constexpr,
     biased: tl.constexpr,
     wide: tl.constexpr,
+    residual: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
     """Add a product, if it has any splits, to one row of hidden states, and write the row's RMS norm."""
@@ -37,9 +38,9 @@ def add_and_norm(
     await_previous(early)
     x = tl.load(states + at, inside, 0.0).to(tl.float32)
     if splits:
-        x += _total(product + at, inside, tl.num_programs(0) * width, splits)
+        x += _total(product + at, inside, tl.num_programs(0) * width, splits) * residual
         if biased:
-            x += tl.load(bias + column, inside, 0.0)
+            x += tl.load(bias + column, inside, 0.0).to(tl.float32) * residual
         rounded = x.to(states.dtype.element_ty)  # or a cut between stages would change the result
         tl.store(states + at, rounded, inside)
         x = rounded.to(tl.float32)

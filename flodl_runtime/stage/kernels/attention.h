@@ -8,7 +8,9 @@
 typedef struct {
     int hidden, intermediate, heads, kv_heads, head_dim;
     int cache_kind; // F32, F16 or BF16
+    int experts, per_token, normalized; // as Experts in module_utils/model/experts.py. 0 experts: one MLP
     float eps, amplitude;
+    float attention, residual; // the multipliers of attention's scores, and of what a block adds to its input
     const float *rates; // radians per position, for each pair of channels
 } Shape;
 
@@ -87,7 +89,7 @@ static void attend(const Shape *shape, const Span *span, const byte *cache, int 
     int rows = MIN(TALL, span->count * group - top), height = tile_height(rows);
     long places[TALL], width = cache_width(shape);
     int positions[TALL];
-    float *input = scratch, *scores = scratch + TALL * padded(size), scale = 1 / __builtin_sqrtf(size);
+    float *input = scratch, *scores = scratch + TALL * padded(size), scale = shape->attention;
     for (int m = 0; m < height; m++) {
         int query = top + MIN(m, rows - 1);
         positions[m] = span->position + query / group;

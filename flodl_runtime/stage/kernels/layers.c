@@ -1,8 +1,9 @@
 // A range of decoder layers, and the head, each in one call. library.py mirrors the types.
-#include "attention.h"
+#include "experts.h"
 
 typedef struct {
-    Matrix query, key, value, output, gate, up, down;
+    Matrix query, key, value, output, router;
+    const Mlp *mlps; // one, or each expert's
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     int window; // 0 for none
 } Layer;
@@ -25,6 +26,7 @@ typedef struct {
 typedef struct {
     float *x, *normed, *query, *key, *value, *mixed, *gate, *up, *turns, *own;
     byte *input;
+    Routing routing;
     long own_floats, bytes;
 } Scratch;
 
@@ -40,8 +42,16 @@ static Scratch divide(const Job *job) {
 #define TAKE(name, size) s.name = (void *)(job->scratch + used), used += 4 * (padded(size) + BLOCK)
     TAKE(x, count * hidden), TAKE(normed, count * hidden), TAKE(turns, count * shape->head_dim);
     TAKE(query, count * queries), TAKE(key, count * keys), TAKE(value, count * keys), TAKE(mixed, count * queries);
-    TAKE(gate, count * inner), TAKE(up, count * inner), TAKE(own, job->team.threads * s.own_floats);
-    TAKE(input, (count + TALL) * MAX(hidden, MAX(inner, queries)));
+    TAKE(own, job->team.threads * s.own_floats), TAKE(input, (count + TALL) * MAX(hidden, MAX(inner, queries)));
+    if (shape->experts) {
+        long choices = count * shape->per_token, groups = most_groups(shape, count);
+        TAKE(routing.scores, count * padded(shape->experts)), TAKE(routing.choices, choices * sizeof(Choice) / 4);
+        TAKE(routing.groups, shape->experts * sizeof(Group) / 4), TAKE(routing.chosen, groups);
+        TAKE(routing.input, (choices + groups * TALL) * routed_floats(shape));
+        for (int which = GATE; which <= DOWN; which++) TAKE(routing.outputs[which], choices * (which == DOWN ? hidden : inner));
+    } else {
+        TAKE(gate, count * inner), TAKE(up, count * inner);
+    }
     s.bytes = used;
     return s;
 }
@@ -124,22 +134,26 @@ static void attention(Member *me, const Job *job, const Scratch *s, int index) {
         pad(s->mixed + row * width, layer->query.rows);
         encode(&layer->output, s->mixed + row * width, row, count, s->input);
     }
-    product(me, &layer->output, s->input, count, s->x, 1);
+    product(me, &layer->output, s->input, count, s->x, shape->residual);
 }
 
 static void mlp(Member *me, const Job *job, const Scratch *s, const Layer *layer) {
-    long count = job->count, width = padded(layer->gate.rows);
-    norm_for(me, job, s, s->x, padded(job->shape->hidden), layer->mlp_norm, &layer->gate);
-    product(me, &layer->gate, s->input, count, s->gate, 0);
-    product(me, &layer->up, s->input, count, s->up, 0);
+    const Matrix *w = layer->mlps[0];
+    long count = job->count, width = padded(w[GATE].rows);
+    norm_for(me, job, s, s->x, padded(job->shape->hidden), layer->mlp_norm, w + GATE);
+    product(me, w + GATE, s->input, count, s->gate, 0);
+    product(me, w + UP, s->input, count, s->up, 0);
     SHARED(row, count) {
-        for (long at = row * width; at < (row + 1) * width; at += LANES) {
-            floats gate = AT(floats, s->gate + at);
-            AT(floats, s->gate + at) = gate / (1 + exp_of(-gate)) * AT(floats, s->up + at);
-        }
-        encode(&layer->down, s->gate + row * width, row, count, s->input);
+        activate(s->gate + row * width, s->up + row * width, width);
+        encode(w + DOWN, s->gate + row * width, row, count, s->input);
     }
-    product(me, &layer->down, s->input, count, s->x, 1);
+    product(me, w + DOWN, s->input, count, s->x, job->shape->residual);
+}
+
+static void experts(Member *me, const Job *job, const Scratch *s, const Layer *layer) {
+    norm_for(me, job, s, s->x, padded(job->shape->hidden), layer->mlp_norm, &layer->router);
+    product(me, &layer->router, s->input, job->count, s->routing.scores, 0);
+    mix(me, job->shape, &s->routing, layer->mlps, s->normed, job->count, s->x);
 }
 
 EXPORT long scratch_bytes(const Job *job) { return divide(job).bytes; }
@@ -158,7 +172,8 @@ EXPORT void forward(Job *job, int thread) {
     }
     for (int index = 0; index < job->layer_count; index++) {
         attention(me, job, &s, index);
-        mlp(me, job, &s, job->layers + index);
+        if (job->shape->experts) experts(me, job, &s, job->layers + index);
+        else mlp(me, job, &s, job->layers + index);
     }
     SHARED(row, job->count) __builtin_memcpy(job->out + row * hidden, s.x + row * padded(hidden), 4 * hidden);
 }

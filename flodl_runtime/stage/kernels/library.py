@@ -43,7 +43,8 @@ class Matrix(Structure):
 class Shape(Structure):
     _fields_ = (
         *_fields(c_int, "hidden intermediate heads kv_heads head_dim cache_kind"),
-        *_fields(c_float, "eps amplitude"),
+        *_fields(c_int, "experts per_token normalized"),
+        *_fields(c_float, "eps amplitude attention residual"),
         ("rates", c_void_p),
     )
 
@@ -54,7 +55,8 @@ class Span(Structure):
 
 class Layer(Structure):
     _fields_ = (
-        *_fields(Matrix, "query key value output gate up down"),
+        *_fields(Matrix, "query key value output router"),
+        ("mlps", POINTER(Matrix)),
         *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
         ("window", c_int),
     )

@@ -37,11 +37,9 @@ static void encode(const Matrix *w, const float *x, long row, long count, byte *
     }
 }
 
-// out = input times w, plus its bias. With `add`, the result is added to what `out` holds.
-static void product(Member *me, const Matrix *w, const byte *input, long count, float *out, int add) {
+// One thread's part of a `product`: that of the panels from:stop.
+static void multiply(Member *me, const Matrix *w, long from, long stop, const byte *input, long count, float *out, float add) {
     long panels = groups_of(w->rows, PANEL), blocks = groups_of(w->columns, BLOCK);
-    long share = groups_of(panels, 4 * me->team->threads);
-    if (share > STREAMS) share -= share % STREAMS;
     // A band of the input stays in the second-level cache while the weights go by.
     long row_bytes = blocks * input_bytes(w->kind), band = MAX(72, (400 << 10) / row_bytes / TALL * TALL);
     band = groups_of(groups_of(count, groups_of(count, band)), TALL) * TALL;
@@ -50,9 +48,8 @@ static void product(Member *me, const Matrix *w, const byte *input, long count, 
     Matrix copy;
     const int waits = count <= 2 * TALL && !copied && w->kind != FP8 && w->kind != PLANES; // for memory, not arithmetic
     const long most = waits ? STREAMS : 1;
-    SHARED(task, groups_of(panels, share))
     for (long start = 0; start < count; start += band)
-        for (long panel = task * share, stop = MIN(panels, panel + share); panel < stop; panel += most) {
+        for (long panel = from; panel < stop; panel += most) {
             const byte *data = w->data + panel * panel_bytes(w);
 #if LANES == 8
             if (copied) copy = unslim(w, data, (byte *)me->own);
@@ -66,8 +63,20 @@ static void product(Member *me, const Matrix *w, const byte *input, long count, 
                         float *place = out + ((top + m) * panels + panel) * PANEL + at;
                         floats result = AT(floats, sums + (at / PANEL * height + m) * PANEL + at % PANEL) * w->scale;
                         if (w->bias) result += AT(floats, w->bias + panel * PANEL + at);
-                        AT(floats, place) = add ? AT(floats, place) + result : result;
+                        AT(floats, place) = add ? AT(floats, place) + result * add : result;
                     }
             }
         }
+}
+
+// The panels of one task, for about this many tasks.
+INLINE long share_of(long panels, long tasks) {
+    long share = groups_of(panels, tasks);
+    return share > STREAMS ? share - share % STREAMS : share;
+}
+
+// out = input times w, plus its bias. Unless `add` is zero, that result times `add` is added to what `out` holds.
+static void product(Member *me, const Matrix *w, const byte *input, long count, float *out, float add) {
+    long panels = groups_of(w->rows, PANEL), share = share_of(panels, 4 * me->team->threads);
+    SHARED(task, groups_of(panels, share)) multiply(me, w, task * share, MIN(panels, (task + 1) * share), input, count, out, add);
 }
