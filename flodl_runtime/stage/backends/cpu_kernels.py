@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_pr
 
 from ..experts import ROUTER, mlp_names
 from ..formats.packed import Packed
+from ..kernels.blocks import BlockPanels, has_kernel, panels_of
 from ..kernels.library import Job, Layer, Library, Matrix, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
@@ -44,7 +44,8 @@ class CpuKernels(PlainTorch):
         self._library = library
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
-        return None if self.declines(weights, Tensor, Packed) else NativeStage(weights, self._library)
+        declined = self.declines(weights, Tensor, Packed, also=has_kernel)
+        return None if declined else NativeStage(weights, self._library)
 
 
 class NativeStage(Stage):
@@ -52,8 +53,7 @@ class NativeStage(Stage):
 
     def __init__(self, weights: StageWeights, library: Library) -> None:
         super().__init__(weights, torch.device("cpu"))
-        arch, layers, precision, _ = weights
-        tensors = cast("dict[str, Tensor | Packed]", weights.tensors)
+        arch, layers, precision, tensors = weights
         self.kernel, self._code = library.name, library.code
         self._threads = torch.get_num_threads()
         self._helpers = concurrent.futures.ThreadPoolExecutor(self._threads, "kernels")
@@ -65,11 +65,11 @@ class NativeStage(Stage):
         self._head = EMBED if arch.tied else HEAD
         names += [self._head] * (layers[1] == arch.layers)
         pairs = library.name == "avx512-bf16" and precision.cache != "f32"
-        self._panels: dict[str, Panels] = {}
+        self._panels: dict[str, Panels | BlockPanels] = {}
         free = arena(sum(panel_bytes(tensors[name]) for name in names))
         for name in names:
             memory, bias = free[: panel_bytes(tensors[name])], self._vectors.get(name[:-6] + "bias")
-            self._panels[name] = Panels(tensors.pop(name), bias, pairs, memory)
+            self._panels[name] = panels_of(tensors.pop(name), bias, pairs, memory)
             self._panels[name].slim(library)
             free = free[self._panels[name].nbytes :]
         release(free)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -45,10 +47,12 @@ class PlainTorch:
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         return None
 
-    def declines(self, weights: StageWeights, *readable: type) -> bool:
+    def declines(
+        self, weights: StageWeights, *readable: type, also: Callable[[Weight], bool] = lambda weight: False
+    ) -> bool:
         """Whether a matrix is of another type than those that the kernels read. Torch then does the work."""
         for name, weight in weights.tensors.items():
-            if not isinstance(weight, readable):
+            if not isinstance(weight, readable) and not also(weight):
                 self.name = f"torch ({self.name} does not read the format of {name})"
                 return True
         return False

@@ -82,6 +82,12 @@ static void norm_for(Member *me, const Job *job, const Scratch *s, const float *
     }
 }
 
+// Multiply the normed rows by w. They are the input of `last`, which may be of another kind.
+static void project(Member *me, const Job *job, const Scratch *s, const Matrix *last, const Matrix *w, float *out) {
+    if (!same_input(last, w)) SHARED(row, job->count) encode(w, s->normed + row * padded(w->columns), row, job->count, s->input);
+    product(me, w, s->input, job->count, out, 0);
+}
+
 static const Span *span_of(const Job *job, long row, int *position) {
     const Span *span = job->spans;
     for (; row >= span->count; span++) row -= span->count;
@@ -119,8 +125,8 @@ static void attention(Member *me, const Job *job, const Scratch *s, int index) {
     long count = job->count, hidden = padded(shape->hidden), width = padded(layer->query.rows), tiles = 0;
     norm_for(me, job, s, s->x, hidden, layer->attention_norm, &layer->query);
     product(me, &layer->query, s->input, count, s->query, 0);
-    product(me, &layer->key, s->input, count, s->key, 0);
-    product(me, &layer->value, s->input, count, s->value, 0);
+    project(me, job, s, &layer->query, &layer->key, s->key);
+    project(me, job, s, &layer->key, &layer->value, s->value);
     SHARED(row, count) place(job, s, index, row);
 #define TILES(span) groups_of((span)->count * (shape->heads / shape->kv_heads), TALL)
     for (int span = 0; span < job->span_count; span++) tiles += TILES(job->spans + span);
@@ -142,7 +148,7 @@ static void mlp(Member *me, const Job *job, const Scratch *s, const Layer *layer
     long count = job->count, width = padded(w[GATE].rows);
     norm_for(me, job, s, s->x, padded(job->shape->hidden), layer->mlp_norm, w + GATE);
     product(me, w + GATE, s->input, count, s->gate, 0);
-    product(me, w + UP, s->input, count, s->up, 0);
+    project(me, job, s, w + GATE, w + UP, s->up);
     SHARED(row, count) {
         activate(s->gate + row * width, s->up + row * width, width);
         encode(w + DOWN, s->gate + row * width, row, count, s->input);

@@ -37,6 +37,7 @@ class Matrix(Structure):
         ("blocks", c_void_p),
         ("stride", c_long),
         ("ahead", c_long * 2),
+        ("span", c_int),
     )
 
 

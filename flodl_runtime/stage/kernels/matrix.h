@@ -12,6 +12,8 @@
 
 // As Kind in matrix.py, which also says how each is interleaved.
 enum { F32, F16, BF16, BF16_INTERLEAVED, BF16_PAIRS, BF16_SLIM, FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 };
+// Those of blocks.h, first the ones with offsets. The last three are no matrix's: they name tiles.
+enum { GROUPS = NVFP4 + 1, Q4_1, Q5_1, Q2_K, Q4_K, Q5_K, Q5_0, Q3_K, Q6_K, IQ4_NL, IQ4_XS, UNPACKED, UNPACKED_HALVES, UNPACKED_LEVELS };
 
 typedef struct {
     int column;
@@ -31,6 +33,7 @@ typedef struct {
     const int *blocks; // of values in the cache: the block that holds each 32 columns, in steps of `stride` bytes
     long stride;
     long ahead[2]; // of keys in the cache: how far away the bytes to fetch are, for the panel's first rows and the rest
+    int span;      // the columns of a stored block in blocks.h: 32 times a power of two
 } Matrix;
 
 // A block of one row of input, for the kinds that multiply bytes.
@@ -40,10 +43,27 @@ typedef struct {
     int start[3]; // what a sum starts at: for the block's two halves, and for the whole
 } Bytes;
 
+// The same for the kinds of blocks.h, whose offsets multiply the sum of the inputs.
+typedef struct {
+    Bytes bytes;
+    float sums[4]; // as `start`, and one to fill the cache line
+} Summed;
+
 INLINE int takes_bytes(int kind) { return kind >= INT8; }
 INLINE int takes_pairs(int kind) { return LANES == 16 && kind >= BF16_PAIRS && kind <= FP8_PAIRS; }
-INLINE int input_bytes(int kind) { return takes_bytes(kind) ? sizeof(Bytes) : BLOCK * (takes_pairs(kind) ? 2 : 4); }
-INLINE int offset_of(int kind) { return kind == INT8 ? INT8_OFFSET : kind == INT4 ? 8 : FP4_OFFSET; }
+INLINE int input_bytes(int kind) {
+    return kind >= GROUPS ? sizeof(Summed) : takes_bytes(kind) ? sizeof(Bytes) : BLOCK * (takes_pairs(kind) ? 2 : 4);
+}
+INLINE int offset_of(int kind) {
+    if (kind == INT8 || kind == IQ4_NL || kind == IQ4_XS) return INT8_OFFSET;
+    if (kind == MXFP4 || kind == NVFP4) return FP4_OFFSET;
+    return kind == Q3_K ? 4 : kind == INT4 ? 8 : kind == Q5_0 || kind == Q5_1 || kind == Q5_K ? 16 : kind == Q6_K ? 32 : 0;
+}
+// Whether what `encode` makes for one matrix also serves the other.
+INLINE int same_input(const Matrix *a, const Matrix *b) {
+    return input_bytes(a->kind) == input_bytes(b->kind) && takes_bytes(a->kind) == takes_bytes(b->kind) &&
+           offset_of(a->kind) == offset_of(b->kind);
+}
 INLINE long panel_bytes(const Matrix *w) { return groups_of(w->columns, BLOCK) * w->block_bytes; }
 
 // Tiles come in a few heights, and rows are padded to the next.
@@ -54,6 +74,12 @@ INLINE int tile_height(int rows) { return rows <= 2 ? rows : rows <= 4 ? 4 : row
 #define ROW (first + v * LANES) // the first of the panel's rows in vector v
 #define SUM AT(floats, sums + m * PANEL + ROW)
 #define WIDEST (PANEL / LANES)
+
+#if LANES == 8
+#define PASSES _Pragma("clang loop unroll_count(4)")
+#else
+#define PASSES ROLLED
+#endif
 
 // A low tile only waits for memory. With one stream, the CPU's own prefetching then does better alone.
 INLINE void fetch(int height, const byte *address, int count) {

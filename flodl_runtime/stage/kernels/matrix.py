@@ -10,6 +10,7 @@ import ctypes
 import enum
 import functools
 import mmap
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +22,7 @@ from flodl_modules.module_utils.model.precision import E2M1, Element
 
 from ..formats.codec import values
 from ..formats.packed import Packed
+from ..formats.quantized import Weight
 from . import library
 
 PANEL = BLOCK = 32
@@ -30,12 +32,13 @@ _MOST_STRAYS = 1 / 256  # past this share, they take longer than a quarter of th
 class Kind(enum.IntEnum):
     F32, F16, BF16, BF16_INTERLEAVED, BF16_PAIRS, BF16_SLIM = range(6)
     FP8_PAIRS, FP8, PLANES, INT8, INT4, MXFP4, NVFP4 = range(6, 13)
+    GROUPS, Q4_1, Q5_1, Q2_K, Q4_K, Q5_K, Q5_0, Q3_K, Q6_K, IQ4_NL, IQ4_XS = range(13, 24)
 
 
 PLAIN = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
 _TURN_BYTES = {Kind.F16: 2, Kind.BF16: 2, Kind.FP8_PAIRS: 2, Kind.FP8: 2}  # of one row's codes; otherwise 4
 _SLIMMED = {"avx512-bf16": Kind.BF16_PAIRS, "avx2": Kind.BF16}  # what each variant can shrink
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # AVX-512 widens bytes by quarters of a vector. In this order, the rows come out of that in their own.
 _QUARTERED = [16 * half + 4 * quarter + row for quarter in range(4) for half in range(2) for row in range(4)]
 
@@ -59,10 +62,10 @@ def kind_of(weight: Tensor | Packed, pairs: bool) -> Kind:
     return Kind.PLANES
 
 
-def panel_bytes(weight: Tensor | Packed) -> int:
+def panel_bytes(weight: Weight) -> int:
     """What the matrix takes as panels."""
     rows, columns = weight.shape
-    row = weight.nbytes // rows if isinstance(weight, Packed) else padded(columns) * weight.itemsize
+    row = padded(columns) * weight.itemsize if isinstance(weight, Tensor) else weight.nbytes // rows
     return padded(rows) * row
 
 
@@ -105,7 +108,7 @@ class Panels:
                 self._places.append(self._place(size, self.struct.block_bytes // PANEL, scales.itemsize))
             self._describe(weight)
         for index, (source, place) in enumerate(zip(sources, self._places, strict=True)):
-            _move(source, place, quartered=self._kind == Kind.FP8_PAIRS and index == 0)
+            move(source, [place], quartered=self._kind == Kind.FP8_PAIRS and index == 0)
         if self._kind == Kind.INT4:  # the kernels read each code plus 8
             self._places[0].view(torch.uint8).bitwise_xor_(0x88)
 
@@ -141,6 +144,8 @@ class Panels:
         like = self._like
         if isinstance(like, Tensor):
             return codes.view(like.dtype)[:, : like.shape[1]].float()
+        if self._kind == Kind.INT4:
+            codes.view(torch.uint8).bitwise_xor_(0x88)
         scales = None
         if like.scales is not None:
             scales = self._places[1][panels, :, :, lanes].flatten(1).view(like.scales.dtype)
@@ -148,7 +153,7 @@ class Panels:
 
     def _place(self, start: int, stop: int, turn: int) -> Tensor:
         """Bytes start:stop of each row's share of a block, as [panel, block, turn, row]."""
-        words = self._memory[..., start * PANEL : stop * PANEL].view(_WORDS[turn])
+        words = self._memory[..., start * PANEL : stop * PANEL].view(WORDS[turn])
         return torch.unflatten(words, 2, (-1, PANEL))
 
     def _describe(self, weight: Packed) -> None:
@@ -171,19 +176,26 @@ def _bf16_table(element: Element) -> Tensor:
     return torch.tensor(values(element)[:128]).bfloat16().view(torch.uint8).view(128, 2).T.contiguous()
 
 
-def _move(source: Tensor, place: Tensor, quartered: bool) -> None:
-    _, blocks, turns, _ = place.shape
-    row_bytes = blocks * turns * place.itemsize
+def move(source: Tensor, places: Sequence[Tensor], quartered: bool = False) -> None:
+    """Copy rows whose blocks each hold a field for every place, which is [panel, block, turn, row]."""
+    panels, blocks, _, _ = places[0].shape
+    sizes = [place.shape[2] * place.itemsize for place in places]
+    row_bytes = blocks * sum(sizes)
     step = max(1, LOAD_BLOCK // 8 // (PANEL * row_bytes))
-    for panel in range(0, len(place), step):
+    for panel in range(0, panels, step):
         rows = source[panel * PANEL : (panel + step) * PANEL].view(torch.uint8)
         padding = (0, row_bytes - rows.shape[1], 0, -len(rows) % PANEL)
-        words = (functional.pad(rows, padding) if any(padding) else rows).view(place.dtype)
-        words, target = words.view(-1, PANEL, blocks, turns).permute(0, 2, 3, 1), place[panel : panel + step]
-        if quartered:  # by views: copies would litter the heap with tens of megabytes
-            words, target = words.unflatten(3, (2, 4, 4)).transpose(3, 4), target.unflatten(3, (4, 2, 4))
-        target.copy_(words)
-        release(rows)
+        whole = (functional.pad(rows, padding) if any(padding) else rows).reshape(-1, sum(sizes))
+        for field, place in zip(whole.split(sizes, 1), places, strict=True):
+            words = (
+                field.flatten().view(place.dtype).view(-1, PANEL, blocks, place.shape[2]).permute(0, 2, 3, 1)
+            )
+            target = place[panel : panel + step]
+            if quartered:  # by views: copies would litter the heap with tens of megabytes
+                words, target = words.unflatten(3, (2, 4, 4)).transpose(3, 4), target.unflatten(3, (4, 2, 4))
+            target.copy_(words)
+        if rows.is_contiguous():  # or its pages hold other rows too
+            release(rows)
 
 
 def release(memory: Tensor) -> None:

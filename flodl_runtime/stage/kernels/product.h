@@ -13,9 +13,15 @@ static void to_bytes(int kind, const float *x, Bytes *out) {
     UNROLLED for (int k = 0; k < BLOCK; k += LANES) {
         ints codes = AS(ints, FMA(AT(floats, x + k), (floats)inverse, (floats)0x1.8p23f)) - 0x4b400000;
         AT(chars, out->codes + k) = CONVERT(chars, codes);
-        sums[k / 16] -= codes * offset_of(kind);
+        sums[k / 16] += codes;
     }
     out->scale = largest / 127;
+    if (kind >= GROUPS) {
+        int low = __builtin_reduce_add(sums[0]), high = __builtin_reduce_add(sums[1]);
+        float *totals = ((Summed *)out)->sums;
+        totals[0] = low * out->scale, totals[1] = high * out->scale, totals[2] = (low + high) * out->scale;
+    }
+    sums[0] *= -offset_of(kind), sums[1] *= -offset_of(kind);
     out->start[0] = first_sum(sums[0]), out->start[1] = first_sum(sums[1]), out->start[2] = first_sum(sums[0] + sums[1]);
 }
 

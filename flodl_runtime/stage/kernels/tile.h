@@ -1,5 +1,6 @@
 // The product of a panel of a matrix with a few rows of input.
 #pragma once
+#include "blocks.h"
 #include "slim.h"
 #if defined(__AVX512BF16__)
 #include "pairs.h"
@@ -79,12 +80,6 @@ INLINE void low_fp8_tile(int height, const Matrix *matrix, const byte *data, con
     }
 }
 
-#if LANES == 8
-#define PASSES _Pragma("clang loop unroll_count(4)")
-#else
-#define PASSES ROLLED
-#endif
-
 // One block of INT8, INT4, MXFP4 or NVFP4. E2M1's values, doubled, are small whole numbers.
 INLINE void byte_block(int kind, int height, int width, int first, const byte *data, const Bytes *x, float *sums) {
     const signed char doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -139,7 +134,8 @@ INLINE void tile_of(int kind, int height, int panels, const Matrix *w, const byt
         ROLLED for (int panel = 0; panel < panels; panel++) {
             const byte *data = start + panel * size, *block = data + from / BLOCK * (long)w->block_bytes;
             float *sums = out + panel * height * PANEL;
-            ROLLED for (int first = 0; first < PANEL; first += width * LANES) {
+            if (kind >= GROUPS) scaled_block(kind, height, w, block, from / BLOCK, (const Summed *)input, sums);
+            else ROLLED for (int first = 0; first < PANEL; first += width * LANES) {
                 if (kind <= BF16_INTERLEAVED) plain_tile(kind, height, width, first, w, data, from, to, (const float *)x, sums);
 #if LANES == 8
                 else if (kind == BF16_SLIM) slim_columns(height, width, first, w, data, from, to, (const float *)x, sums);
@@ -164,8 +160,10 @@ static void tile(int height, int panels, const Matrix *w, const byte *data, cons
 #else
 #define CASES(kind) CASE(kind, 1) CASE(kind, 2) CASE(kind, 4) CASE(kind, TALL)
 #endif
-    switch (w->kind * 16 + height) {
+    switch (tile_kind(w->kind, height) * 16 + height) {
         CASES(F32) CASES(F16) CASES(BF16) CASES(PLANES) CASES(INT8) CASES(INT4) CASES(MXFP4) CASES(NVFP4)
+        CASES(UNPACKED) CASES(UNPACKED_HALVES) CASES(UNPACKED_LEVELS)
+        CASE(GROUPS, 1) CASE(Q5_0, 1) CASE(Q4_K, 1) CASE(Q5_K, 1) CASE(Q6_K, 1)
 #if defined(__AVX512BF16__)
         CASES(BF16_PAIRS) CASES(BF16_SLIM) CASES(FP8_PAIRS)
 #elif LANES == 8

@@ -67,8 +67,8 @@ INLINE floats exp_of(floats x) {
 
 // dot4 adds four products of bytes to each lane. x86 wants one side unsigned, so weights are raised by an
 // offset, and the sum starts at minus the offset times the sum of the inputs.
-// A sum is `narrow` if it takes at most 32 products with 4-bit weights. AVX2 keeps such a sum in the two 16-bit
-// halves of its lane, until `whole` adds them.
+// A sum is `narrow` if it takes at most 32 products with weights of 5 bits, or 16 with weights of 6. AVX2 keeps
+// such a sum in the two 16-bit halves of its lane, until `whole` adds them.
 // look_up reads a table of 16 bytes, which is repeated to fill a vector.
 #if defined(__AVX512F__)
 #define INT8_OFFSET 128
