@@ -146,6 +146,10 @@ class Settings:
         items = self._list(key, "a list of objects", dict)
         return [Settings(item, self._source, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
 
+    def over(self, lower: Settings) -> Settings:
+        """These settings, with those of `lower` for the keys that they lack."""
+        return Settings({**lower.values, **self.values}, self._source, self._prefix)
+
     def token(self) -> str:
         path = self.path("token_file")
         try:

@@ -19,7 +19,7 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from ..links.callers import HOST, Caller, caller_of
 from ..protocol import HELLO_TIMEOUT, SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from .config import CommonConfig
-from .membership import M, Member, Membership
+from .membership import M, Member, Refusals
 
 MAX_HELLO = 8 << 10
 REDEPLOY = "Run `fdl-deploy up` without --limit, so that every host has the same plan."
@@ -36,10 +36,11 @@ class Admission(Generic[M]):
     """Serves /join for one workload."""
 
     config: CommonConfig
-    membership: Membership[M]
+    refusals: Refusals
     name_key: str  # the field of a hello that names its sender
     admit: Callable[[Message, str], Awaitable[M]]  # gets a hello's `node` and its IP; may raise a Refusal
     hear: Callable[[M, Message], None]
+    remove: Callable[[M, str], None]  # gets a member whose connection has ended, and why
     open_admission: bool = False  # a host may come with no token, though not with a wrong one
 
     async def serve(self, socket: WebSocket) -> None:
@@ -54,7 +55,7 @@ class Admission(Generic[M]):
                 self._check(name, message, caller)
                 member = await self.admit(message["node"], caller.ip)
             except Refusal as refusal:
-                self.membership.refusals.note(name, refusal, stranger=caller.role is None)
+                self.refusals.note(name, refusal, stranger=caller.role is None)
                 await socket.send_text(encode("refused", refusal=refusal.to_json()))
             else:
                 caller.is_member = True
@@ -101,7 +102,7 @@ class Admission(Generic[M]):
         try:
             why = await member.gone
         finally:
-            self.membership.remove(member, why)
+            self.remove(member, why)
             for task in tasks:
                 task.cancel()
 

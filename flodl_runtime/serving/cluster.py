@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 
@@ -14,7 +13,6 @@ from flodl_modules.module_utils.model.memory import blocks_for
 from ..control import clock
 from ..process import log
 from ..protocol import SILENCE_LIMIT, Message
-from ..settings import Settings
 from .assignment import Chain, Present, is_whole, standby_layers
 from .config import PipelineConfig
 from .epoch import Epoch
@@ -32,18 +30,20 @@ _STALLED = Finding(
 
 
 class Cluster:
-    """The pipeline's state: its members, its placement and its current epoch."""
+    """One pipeline's state: its members, its placement and its current epoch."""
 
-    def __init__(self, config: PipelineConfig, arch: Architecture) -> None:
+    def __init__(self, config: PipelineConfig, arch: Architecture, position: int) -> None:
         self.config, self.arch = config, arch
         self.started_at = time.monotonic()
         self.history = History()
-        self.membership = StageMembership(Capacity(config, arch), self.history, self._note_loss)
+        self.capacity = Capacity(config, arch)
+        self.membership = StageMembership(self.capacity, self.history, self._note_loss)
         self.members = self.membership.connected
-        self.placement = Placement(config, arch.layers)
+        self.placement = Placement(config, arch.layers, position)
         self.quorum = Quorum(None if self.placement.chain else config.admission)
         self.error: Finding | None = None
         self.recovering = self.placement.held  # it served a moment ago, and has a way to serve again
+        self.has_served = False
         self.steps = 0
         self.on_change: Callable[[], None] = lambda: None
         self._epoch: Epoch | None = None
@@ -84,8 +84,7 @@ class Cluster:
         why = f"waiting for {waits}" if waits else "its stages are linking up"
         return refuse("not-serving", f"The model is not being served: {why}.", "See `fdl-deploy status`.")
 
-    async def admit(self, node: Message, origin: str) -> StageMember:
-        self.take_up_plan()  # a node of a new release may dial before the next look
+    async def admit(self, node: Message) -> StageMember:
         hello = check_hello(self.config, node)
         member = await self.membership.admit(hello, self.config.heartbeat_timeout)
         complete = all(part.addr in self.members for part in self.placement.wanted)
@@ -149,27 +148,21 @@ class Cluster:
                 self._epoch.end(lost)
         self._changed.set()
 
-    def take_up_plan(self) -> None:
-        """Adopt the plan of the host's active release, if it differs only in what needs no restart.
+    def follow(self, config: PipelineConfig, position: int) -> None:
+        """Take up a new plan. What serves goes on until that plan's nodes are here."""
+        self.config = config
+        self.placement.follow(config)
+        self.placement.move_to(position)
+        self._changed.set()
 
-        What serves goes on until that plan's nodes are here.
-        """
-        if self.config.plan_file is None:
-            return
-        with contextlib.suppress(Refusal):  # a release without this controller is about to stop it
-            settings = Settings.read(self.config.plan_file)
-            if settings.text("release") != self.config.release:
-                config = PipelineConfig.parse(settings)
-                if config.same_process(self.config):
-                    log.info("Taking up the plan of release %s.", config.release)
-                    self.config = config
-                    self.placement.follow(config)
-                    self._changed.set()
-
-    async def keep_to_plan(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_AGAIN)
-            self.take_up_plan()
+    def close(self) -> None:
+        """The plan no longer has this pipeline. Its nodes dial again, for whichever has them now."""
+        self.error = Finding("plan-changed", "A deploy has replaced or removed the model.", "Ask again.")
+        if self._epoch:
+            self._epoch.end(self.error)
+        self._give_up()
+        for member in self.members.values():
+            member.drop("its pipeline was replaced")
 
     def fail_back(self) -> None:
         """Give every node its planned layers again."""
@@ -252,7 +245,7 @@ class Cluster:
             await self._handle_fault(epoch.fault, epoch.suspects, served)
 
     async def _serve(self, epoch: Epoch) -> None:
-        self.error, self.recovering = None, True
+        self.error, self.recovering, self.has_served = None, True, True
         self.history.note_change(self.placement.chain, epoch.chain)
         self.history.note("serving", f"Serving in epoch {epoch.number}.")
         self.placement.commit(epoch.chain)

@@ -38,10 +38,21 @@ class PlannedStage:
         )
 
 
+def pipeline_settings(settings: Settings) -> list[Settings]:
+    """Each entry of `pipelines`, laid over the controller's own settings. With none, those describe one."""
+    entries = settings.sections("pipelines") if settings.has("pipelines") else []
+    return [one.over(settings) for one in entries] or [settings]
+
+
 @dataclass(frozen=True)
 class PipelineConfig(CommonConfig):
+    """One pipeline's settings, with those of the controller."""
+
     plan_file: Path | None  # these settings, in whichever release is active
+    generation: str | None  # a release with another one restarts the controller
     model_name: str
+    aliases: tuple[str, ...]  # the user's `names` for it
+    model_files: str | None  # a digest of the files in `model_dir`
     commit: str | None
     signature: str
     model_dir: Path
@@ -65,7 +76,10 @@ class PipelineConfig(CommonConfig):
         config = cls(
             **vars(CommonConfig.parse(settings)),
             plan_file=settings.optional_path("plan_file"),
+            generation=settings.optional_text("generation"),
             model_name=model.text("name"),
+            aliases=tuple(settings.texts("aliases")) if settings.has("aliases") else (),
+            model_files=model.optional_text("files"),
             commit=model.optional_text("commit"),
             signature=model.text("signature"),
             model_dir=model.path("dir"),
@@ -93,6 +107,16 @@ class PipelineConfig(CommonConfig):
         return tuple(Assignment(one.addr, one.host, one.layers) for one in self.stages if not one.covers)
 
     @property
+    def served_as(self) -> tuple[str, ...]:
+        """The names by which clients ask for it."""
+        return self.aliases or (self.model_name,)
+
+    @property
+    def text_identity(self) -> tuple[object, int]:
+        """Equal for pipelines that turn the same text into the same prompt."""
+        return self.model_files or self.model_dir, self.context
+
+    @property
     def discovers(self) -> bool:
         return self.admission is not None
 
@@ -103,7 +127,13 @@ class PipelineConfig(CommonConfig):
         planned = self.planned(addr)
         return planned.layers == layers if planned else self.discovers and layers is None
 
-    def same_process(self, other: PipelineConfig) -> bool:
-        """Whether the two differ only in what a running controller can take up."""
-        names = ("release", "model_dir", *TAKEN_UP)
-        return dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other
+    def same_controller(self, other: PipelineConfig) -> bool:
+        """Whether one process can serve both."""
+        names = {"generation", *(field.name for field in dataclasses.fields(CommonConfig))} - {"release"}
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
+    def same_pipeline(self, other: PipelineConfig) -> bool:
+        """Whether the two differ only in what a running pipeline can take up."""
+        names = ("release", "model_dir", "weights", "integrity", *TAKEN_UP)
+        same = dataclasses.replace(self, **{name: getattr(other, name) for name in names}) == other
+        return same and bool(self.weights) == bool(other.weights)

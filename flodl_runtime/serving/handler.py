@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from ..links.callers import caller_of
 from ..links.request_log import notes_of
 from .grammar import Grammar
 from .handoff import TURNED_AWAY, RequestHold
 from .metrics import Metrics, RequestMeter
 from .parsing import BodyParser
+from .pipelines import Pipeline
+from .router import FindModel, Router, ServedModel
 from .scheduler import Scheduler
 from .wire import Event, EventStream, Framing, unless_left
 
@@ -27,21 +30,28 @@ class Answer(Protocol):
     def grammar(self) -> Grammar | None:
         """That of its completions. It is compiled before the response starts, so that a refusal is a 400."""
 
+    @property
+    def prompt(self) -> Sequence[int]:
+        """Its first prompt, by which a copy of the model is chosen."""
+
     def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]: ...
 
 
+Parse = Callable[[bytes, FindModel], Answer]  # it looks up the model that the body names, once
+
+
 class RequestHandler:
-    def __init__(self, scheduler: Scheduler, holding: RequestHold, metrics: Metrics) -> None:
-        self._scheduler = scheduler
+    def __init__(self, router: Router, holding: RequestHold, metrics: Metrics) -> None:
+        self._router = router
         self._holding = holding
         self._metrics = metrics
-        self._parser = BodyParser(scheduler.context)
+        self._parser = BodyParser(lambda: max(one.codec.context for one in router.models()))
 
     async def serve(
         self,
         request: Request,
         admit: Callable[[Request], Awaitable[bytes]],
-        parse: Callable[[bytes], Answer],
+        parse: Parse,
     ) -> Response:
         """`admit` checks the client and returns the body. `parse` may take a while, so it gets a thread."""
         with contextlib.ExitStack() as held:
@@ -49,15 +59,38 @@ class RequestHandler:
             body = await admit(request)
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()
-            held.enter_context(self._scheduler.place(len(body)))
-            answer = await self._parser.parse(parse, body)
-            if answer.grammar:
-                await answer.grammar.compile()
-            self._scheduler.check_open()
-            events = answer.events(self._scheduler, meter)
+            answer, pipeline = await self._route(request, parse, body)
+            held.enter_context(pipeline.answering(len(body)))
+            pipeline.scheduler.check_open()
+            events = answer.events(pipeline.scheduler, meter)
             if answer.framing:
                 return EventStream(events, held.pop_all(), answer.framing)
             return JSONResponse(await unless_left(request.receive, _only(events)))
+
+    async def _route(self, request: Request, parse: Parse, body: bytes) -> tuple[Answer, Pipeline]:
+        """Parse the body and choose a copy. If a deploy replaces the model meanwhile, parse it again."""
+        while True:
+            with self._router.emptiest().place(len(body)):
+                answer, model = await self._parse(parse, body)
+                if answer.grammar:
+                    await answer.grammar.compile()
+            notes_of(request)["model"] = model.name
+            if self._router.is_changing(model):
+                if caller_of(request).cluster_tls:  # our own client has a short timeout, and asks again
+                    raise self._holding.refusal()
+                await unless_left(request.receive, self._router.await_change(model, len(body)))
+            if pipeline := self._router.choose(model, answer.prompt):
+                return answer, pipeline
+
+    async def _parse(self, parse: Parse, body: bytes) -> tuple[Answer, ServedModel]:
+        found = []
+
+        def find(name: str | None, node: str | None = None) -> ServedModel:
+            found.append(self._router.find(name, node))
+            return found[0]
+
+        answer = await self._parser.parse(lambda body: parse(body, find), body)
+        return answer, found[0]
 
 
 async def _only(events: AsyncGenerator[Event, None]) -> Event:

@@ -31,12 +31,10 @@ from ..links.callers import Caller
 from ..links.web import Connection
 from ..process import before_stop, log
 from .api_keys import ApiKeyGuard
-from .cluster import Cluster
 from .jobs import GenerationJob
-from .scheduler import Scheduler
+from .pipelines import DRAIN_SECONDS, Pipeline, Pipelines
 
 CAPACITY = 256  # connections that can be held
-DRAIN_SECONDS = 20.0
 POLL = 0.1
 TURNED_AWAY = "turned_away"  # in a request's state: it should have been held, and could not be
 _ARRIVAL = struct.Struct("d")  # when a held request came
@@ -48,10 +46,10 @@ _LINGER = 0.05  # seconds for connections that were only just accepted, and repl
 class RequestHold:
     """Whether new requests are held: while a deploy drains, and after a restart until a token has passed."""
 
-    def __init__(self, cluster: Cluster, scheduler: Scheduler, pending: PendingConnections) -> None:
+    def __init__(self, pipelines: Pipelines, pending: PendingConnections) -> None:
         self.pending = pending
-        self._cluster, self._scheduler = cluster, scheduler
-        self._promise = Promise(cluster.config.state_dir)
+        self._pipelines = pipelines
+        self._promise = Promise(pipelines.config.state_dir)
         self._unverified = self._promise.stands
         self._fault: Finding | None = None
         self._drain_until = 0.0
@@ -70,7 +68,7 @@ class RequestHold:
     def leave(self) -> None:
         """This process is about to end."""
         self.drain()
-        if self._unverified or self._cluster.recovering:
+        if self._unverified or any(one.cluster.recovering for one in self._pipelines.all):
             self._promise.give()
 
     def refusal(self) -> Refusal:
@@ -84,17 +82,20 @@ class RequestHold:
     async def hold_until_verified(self) -> None:
         """End the hold once a token has passed. Not during a deploy, which may yet restart the nodes."""
         while self._unverified and self._promise.stands:
-            if self._cluster.serving and not self._cluster.placement.held and await self._passes_a_token():
+            serving = [one for one in self._pipelines.all if one.cluster.serving and not self._pipelines.held]
+            if serving and all([await self._passes_a_token(one) for one in serving]):
+                for one in self._pipelines.all:  # the nodes of the others may be a moment behind
+                    one.is_awaited = True
                 log.info("A token has passed. Answering the %d request(s) that were held.", len(self.pending))
                 break
             await asyncio.sleep(1.0 if self._fault else POLL)
         self._unverified = False
         self._promise.withdraw()
 
-    async def _passes_a_token(self) -> bool:
+    async def _passes_a_token(self, pipeline: Pipeline) -> bool:
         job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)
         try:
-            async with contextlib.aclosing(self._scheduler.generate(job)) as tokens:
+            async with contextlib.aclosing(pipeline.scheduler.generate(job)) as tokens:
                 await anext(tokens)
         except Refusal as refusal:
             self._fault = refusal.findings[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class ScheduledRequest:
         self.ended = False
         self.refusal: Refusal | None = None
         self.changed = asyncio.Event()
+        self.cancel: Callable[[ScheduledRequest], None]  # set by the scheduler that has it now
 
     def sampling(self, position: int) -> Sampling:
         """How to choose the token at a position."""

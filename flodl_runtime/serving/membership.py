@@ -175,6 +175,7 @@ class Capacity:
             stage_footprint, arch, context=config.context, max_requests=config.max_requests
         )
         self._footprint = functools.lru_cache(4096)(footprint)
+        self.others: Callable[[str], int] = lambda host: 0  # the same as `promised`, for other pipelines
         self._divide = functools.lru_cache(4096)(functools.partial(divide_layers, arch))
 
     def fits(self, member: StageMember, members: Collection[StageMember]) -> Callable[[int, int], bool]:
@@ -183,7 +184,7 @@ class Capacity:
         if offer is None:
             return lambda start, stop: (start, stop) == member.hello.layers
         neighbours = [other for other in members if other.hello.host == member.hello.host]
-        promised = sum(self._claim(other) - (other.vitals.used or 0) for other in neighbours)
+        promised = self.promised(member.hello.host, members) + self.others(member.hello.host)
         slack = max(0, (vitals.available or 0) - offer.reserve - promised) / len(neighbours)
         ram = min(offer.max_ram or math.inf, self._claim(member) + slack)
         fetches = offer.fetches and self._serves_weights
@@ -202,6 +203,10 @@ class Capacity:
             return need.ram <= ram and need.vram <= (offer.max_ram or math.inf) and on_cards
 
         return fits
+
+    def promised(self, host: str, members: Collection[StageMember]) -> int:
+        """The RAM that this host's nodes have yet to take."""
+        return sum(self._claim(one) - (one.vitals.used or 0) for one in members if one.hello.host == host)
 
     def _claim(self, member: StageMember) -> int:
         """The RAM that it has, or will have once its caches fill."""

@@ -19,7 +19,12 @@ from .wire import as_refusal
 
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
 _STATES = ("absent", "loading", "joined")
-_SCHEDULER_FIGURES = (
+_PIPELINE_FIGURES = (
+    (GaugeMetricFamily, "serving", "", "serving", "1 while the pipeline is formed"),
+    (GaugeMetricFamily, "epoch", "", "epoch", "Rises each time the pipeline forms"),
+    (GaugeMetricFamily, "requests_running", "requests", "running", "Requests being answered"),
+    (GaugeMetricFamily, "requests_waiting", "requests", "waiting", "Requests in the queue"),
+    (CounterMetricFamily, "failovers", "", "failovers", "Times a standby took a lost node's place"),
     (GaugeMetricFamily, "cache_blocks", "cache", "blocks", "Blocks in the KV cache"),
     (GaugeMetricFamily, "cache_used_blocks", "cache", "used", "Blocks that running requests use"),
     (GaugeMetricFamily, "cache_cached_blocks", "cache", "cached", "Blocks that only keep a prefix"),
@@ -123,16 +128,14 @@ class _ClusterFigures(Collector):
 
     def collect(self) -> Iterator[Metric]:
         state = self._state()
-        requests = state["requests"]
-        yield GaugeMetricFamily("flodl_serving", "1 while the pipeline is formed", state["serving"])
-        yield GaugeMetricFamily("flodl_epoch", "Rises each time the pipeline forms", state["epoch"])
-        yield GaugeMetricFamily("flodl_requests_running", "Requests being answered", requests["running"])
-        yield GaugeMetricFamily("flodl_requests_waiting", "Requests in the queue", requests["waiting"])
-        yield CounterMetricFamily(
-            "flodl_failovers", "Times a standby took a lost node's place", state["failovers"]
-        )
-        for kind, name, section, key, meaning in _SCHEDULER_FIGURES:
-            yield kind(f"flodl_{name}", meaning, state[section][key])
+        pipelines = state["pipelines"]
+        labels = ["model", "copy"] if pipelines[1:] else []
+        for kind, name, section, key, meaning in _PIPELINE_FIGURES:
+            family = kind(f"flodl_{name}", meaning, labels=labels)
+            for one in pipelines:
+                values = [one["names"][0], str(one["copy"])][: len(labels)]
+                family.add_metric(values, (one[section] if section else one)[key])
+            yield family
         yield from _stage_figures(state["stages"])
         yield from gpu_figures(state["gpu_faults"])
 

@@ -14,8 +14,8 @@ from ..protocol import printable
 from .completion import Completion, SamplingParams
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
+from .router import FindModel
 from .scheduler import Scheduler
-from .text import TextCodec
 from .wire import Event, Framing
 
 LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", refusal_body)
@@ -31,6 +31,8 @@ class ChatMessage(_Strict):
 
 
 class GenerateRequest(_Strict):
+    model: str | None = None
+    node: str | None = None  # instead of `model`: the copy that has the node with this addr
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
@@ -48,7 +50,7 @@ class Generation:
     framing = LINES
     grammar = None
 
-    def __init__(self, body: bytes, codec: TextCodec) -> None:
+    def __init__(self, body: bytes, find: FindModel) -> None:
         try:
             params = GenerateRequest.model_validate_json(body)
         except ValidationError as error:
@@ -56,6 +58,7 @@ class Generation:
             raise _bad_request(
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None
+        codec = find(params.model, params.node).codec
         if params.messages is not None and params.prompt is None:
             prompt = codec.encode_chat([turn.model_dump() for turn in params.messages])
         elif params.messages is None and params.prompt is not None:
@@ -66,6 +69,7 @@ class Generation:
             params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed
         )
         self._completion = Completion(codec, prompt, sampling, chat=params.prompt is None)
+        self.prompt = self._completion.job.prompt
 
     async def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         completion, text = self._completion, ""

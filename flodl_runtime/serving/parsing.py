@@ -43,8 +43,8 @@ class BodyParser:
     which is what slows a client that keeps sending what cannot be answered.
     """
 
-    def __init__(self, context: int) -> None:
-        self._context = context
+    def __init__(self, longest_context: Callable[[], int]) -> None:
+        self._longest_context = longest_context
         self._turns: dict[int, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     async def parse(self, parse: Callable[[bytes], T], body: bytes) -> T:
@@ -54,7 +54,7 @@ class BodyParser:
             nonlocal rest
             began = time.thread_time()
             try:
-                check_items(body, self._context)
+                check_items(body, self._longest_context())
                 return parse(body)
             except Refusal:
                 rest = min(REST * (time.thread_time() - began + len(body) / _RECEIVING), LONGEST_REST)

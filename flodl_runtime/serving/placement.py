@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.files import digest, write_json
@@ -23,9 +24,10 @@ RESTART_GRACE = 30.0  # for nodes to find a controller that has just started
 class Placement:
     """The chain that last served, and the one being tried. It is stored, to outlast a restart."""
 
-    def __init__(self, config: PipelineConfig, layers: int) -> None:
+    def __init__(self, config: PipelineConfig, layers: int, position: int = 0) -> None:
+        """`position` is the pipeline's among the controller's."""
         self._layers = layers
-        self._file = config.state_dir / "assignment.json"
+        self._file = _file_of(config, position)
         stored = read_stored(self._file) or {}
         try:
             self.epoch, held_until = int(stored["epoch"]), float(stored["held_until"])
@@ -56,6 +58,10 @@ class Placement:
             self.return_to_plan()
         if not self._served:  # a first start may be slow, and the plan should get its turn
             self._settled_at = clock.now() + config.stall_timeout * bool(config.chain)
+
+    def move_to(self, position: int) -> None:
+        self._file = _file_of(self._config, position)
+        self._store()
 
     def return_to_plan(self) -> None:
         self.chain, self._trial, self._barred, self._after_loss = self._config.chain, (), [], False
@@ -146,6 +152,10 @@ class Placement:
             write_json(self._file, self._record())
         except OSError as error:  # a full disk must not stop a failover
             log.warning("Cannot store %s: %s. A restart will forget it.", self._file, error.strerror)
+
+
+def _file_of(config: PipelineConfig, position: int) -> Path:
+    return config.state_dir / (f"assignment-{position + 1}.json" if position else "assignment.json")
 
 
 def _without(present: Present, addrs: Sequence[str]) -> Present:

@@ -6,7 +6,7 @@ import asyncio
 import collections
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
@@ -31,6 +31,7 @@ class Scheduler:
         self._cluster = cluster
         self.context = cluster.config.context
         self.totals = Totals()
+        self.other_copy: Callable[[ScheduledRequest], Scheduler | None] = lambda request: None
         self._queue: collections.deque[ScheduledRequest] = collections.deque()
         self._places = self._bodies = 0
         self._epoch: Epoch | None = None
@@ -78,9 +79,8 @@ class Scheduler:
         self.check_open()
         seeds = (job.seed, self._cluster.config.seed, secrets.randbits(64))
         request = ScheduledRequest(job, next(seed for seed in seeds if seed is not None), self.context)
-        self._queue.append(request)
         try:
-            self._advance()
+            self._add(request)
             given = len(job.prompt)
             while given < len(request.tokens) or not request.ended:
                 if given < len(request.tokens):
@@ -93,8 +93,16 @@ class Scheduler:
                 raise request.refusal
         finally:
             if not request.ended:
-                self._end(request, None)
-                self._advance()
+                request.cancel(request)
+
+    def _add(self, request: ScheduledRequest) -> None:
+        request.cancel = self._cancel
+        self._queue.append(request)
+        self._advance()
+
+    def _cancel(self, request: ScheduledRequest) -> None:
+        self._end(request, None)
+        self._advance()
 
     def _may_recover(self) -> bool:
         cluster = self._cluster
@@ -120,6 +128,7 @@ class Scheduler:
 
     def _wait_or_refuse(self) -> None:
         requests = [*(self._batcher.running if self._batcher else ()), *self._queue]
+        requests = [request for request in requests if not self._hand_over(request)]
         if not self._may_recover():
             error = self._cluster.error
             for request in requests:
@@ -128,6 +137,14 @@ class Scheduler:
             if self._timer:
                 self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_later(1.0, self._advance)
+
+    def _hand_over(self, request: ScheduledRequest) -> bool:
+        """Let another copy of the model go on with it, if one serves."""
+        if request.replays >= MAX_REPLAYS or not (other := self.other_copy(request)):
+            return False
+        request.replays += self._take_out(request)
+        other._add(request)
+        return True
 
     def _start_over(self, epoch: Epoch) -> Batcher:
         """Feed every token again: a new stage needs the hidden states of all before it to fill its cache."""
@@ -145,11 +162,16 @@ class Scheduler:
         new_drafter = NgramDrafter if config.speculation else None
         return Batcher(limits, self._queue, self.totals, new_drafter, lambda: _not_finite(epoch))
 
-    def _end(self, request: ScheduledRequest, refusal: Refusal | None) -> None:
+    def _take_out(self, request: ScheduledRequest) -> bool:
+        """Returns whether it was running."""
         if self._batcher and request in self._batcher.running:
             self._batcher.release(request)
-        else:
-            self._queue.remove(request)
+            return True
+        self._queue.remove(request)
+        return False
+
+    def _end(self, request: ScheduledRequest, refusal: Refusal | None) -> None:
+        self._take_out(request)
         request.ended, request.refusal = True, refusal
         request.changed.set()
 

@@ -1,4 +1,4 @@
-"""A pipeline's controller: its start and its routes."""
+"""The controller of a cluster's pipelines: its start and its routes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from starlette.requests import ClientDisconnect
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.port import Port
-from flodl_modules.module_utils.model.architecture import Architecture
 
 from ..control import clock
 from ..control.admission import Admission
@@ -28,93 +27,88 @@ from ..protocol import printable
 from ..settings import Settings
 from . import native
 from .api_keys import ApiKeyGuard, key_routes
-from .cluster import Cluster
-from .config import PipelineConfig
+from .config import PipelineConfig, pipeline_settings
 from .dashboard import dashboard_routes
 from .handler import RequestHandler
 from .handoff import Handoff, PendingConnections, RequestHold
 from .metrics import Metrics
 from .openai import requests
 from .openai.routes import OpenToPages, openai_routes
-from .scheduler import MAX_WAITING, Scheduler
+from .pipelines import Loaded, Pipelines, load
+from .router import Router
+from .scheduler import MAX_WAITING
 from .state import describe
-from .text import TextCodec
 from .weights import add_weights_route
 from .wire import as_refusal, headers_of, read_body, status_of
 
 
 def main(settings: Settings) -> None:
-    config = PipelineConfig.parse(settings)
-    port, listening = open_port(config)  # clients queue while the tokenizer loads
-    codec = TextCodec(config.model_dir, config.context)
-    arch = settings.section("model").architecture(codec.config)
-    if config.chain and config.chain[-1].layers[1] != arch.layers:
-        raise settings.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
-    clock.run(_serve(config, arch, codec, port, listening))
+    config = PipelineConfig.parse(pipeline_settings(settings)[0])
+    port, listening = open_port(config)  # clients queue while the tokenizers load
+    clock.run(_serve(load(settings), port, listening))
 
 
-async def _serve(
-    config: PipelineConfig, arch: Architecture, codec: TextCodec, port: Port, listening: socket.socket
-) -> None:
-    cluster = Cluster(config, arch)
-    log_start(config, f" and waits for {', '.join(cluster.missing()) or 'nodes'}.")
-    scheduler = Scheduler(cluster)
-    holding = RequestHold(cluster, scheduler, PendingConnections(*port.pending))
+async def _serve(loaded: list[Loaded], port: Port, listening: socket.socket) -> None:
+    pipelines = Pipelines(loaded)
+    loaded.clear()  # or a tokenizer would outlast its model
+    config = pipelines.config
+    missing = [addr for one in pipelines.all for addr in one.cluster.missing()]
+    log_start(config, f" and waits for {', '.join(missing) or 'nodes'}.")
+    holding = RequestHold(pipelines, PendingConnections(*port.pending))
     keys = NamedKeys(config.state_dir / "keys.json")
-    guard = ApiKeyGuard(config.token, lambda: cluster.config.api_key_check, keys)
+    guard = ApiKeyGuard(config.token, lambda: pipelines.config.api_key_check, keys)
     handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
-    app = build_app(cluster, scheduler, holding, handoff, guard, codec)
+    app = build_app(pipelines, holding, handoff, guard)
     gc.freeze()  # or each full collection walks transformers' objects, and holds up a step
     await asyncio.gather(
-        handoff.serve(config, app, listening),
-        holding.hold_until_verified(),
-        cluster.keep_formed(),
-        cluster.keep_to_plan(),
+        handoff.serve(config, app, listening), holding.hold_until_verified(), pipelines.run()
     )
 
 
-def build_app(
-    cluster: Cluster,
-    scheduler: Scheduler,
-    holding: RequestHold,
-    handoff: Handoff,
-    guard: ApiKeyGuard,
-    codec: TextCodec,
-) -> FastAPI:
+def build_app(pipelines: Pipelines, holding: RequestHold, handoff: Handoff, guard: ApiKeyGuard) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     disable_created_metrics()
-    metrics = Metrics(lambda: describe(cluster, scheduler))
-    handler = RequestHandler(scheduler, holding, metrics)
+    metrics, router = Metrics(lambda: describe(pipelines)), Router(pipelines)
+    handler = RequestHandler(router, holding, metrics)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
-    app.include_router(openai_routes(handler, guard, codec, cluster.config.model_name))
+    app.include_router(openai_routes(handler, guard, router))
     app.include_router(key_routes(guard))
     app.include_router(dashboard_routes())
 
     def state(request: Request) -> State:
-        found = describe(cluster, scheduler)
+        found = describe(pipelines)
         found["requests"]["owed"] = handoff.owed
-        return {**found, "holding": holding.describe(), "pending": pending_here(cluster.config)}
+        return {**found, "holding": holding.describe(), "pending": pending_here(pipelines.config)}
 
     def release() -> None:
-        cluster.placement.release()
+        pipelines.release()
         holding.resume()
 
     commands: dict[str, Callable[[], None]] = {
         "/drain": holding.drain,
-        "/hold": lambda: cluster.placement.hold(cluster.config.stall_timeout),
+        "/hold": pipelines.hold,
         "/release": release,
-        "/start": cluster.quorum.start,
-        "/failback": cluster.fail_back,
+        "/start": lambda: pipelines.all[0].cluster.quorum.start(),
+        "/failback": pipelines.fail_back,
     }
-    admission = Admission(cluster.config, cluster.membership, "addr", cluster.admit, cluster.hear)
+    admission = Admission(
+        pipelines.config, pipelines.refusals, "addr", pipelines.admit, pipelines.hear, pipelines.remove
+    )
     app.include_router(control_routes(admission, state, commands))
 
+    @app.post("/drain/{addr}")
+    async def drain_one(request: Request, addr: str) -> Response:
+        require(request, COMMAND)
+        pipelines.drain(addr)
+        return JSONResponse(state(request))
+
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if not cluster.serving:
-            raise cluster.outage()
+    async def health(model: str | None = None) -> Response:
+        for copies in map(router.copies, router.models() if model is None else [router.find(model)]):
+            if not any(one.cluster.serving for one in copies):
+                raise copies[0].cluster.outage()
         if holding.holds:
             raise holding.refusal()
         return JSONResponse({"status": "ok"}, headers={"cache-control": "no-store"})
@@ -131,9 +125,9 @@ def build_app(
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        return await handler.serve(request, authorized, lambda body: native.Generation(body, codec))
+        return await handler.serve(request, authorized, native.Generation)
 
-    add_weights_route(app, cluster.config)
+    add_weights_route(app, pipelines)
     return app
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK
@@ -10,13 +11,62 @@ from ..control.server import common_state
 from ..protocol import Range
 from .assignment import Chain, span
 from .cluster import Cluster
-from .membership import StageMember, StepTimes
+from .membership import EVENTS_KEPT, StageMember, StepTimes
+from .pipelines import Pipelines
 from .scheduler import Scheduler
 
+_OF_EACH = (
+    *("model", "context", "serving", "epoch", "error", "as_planned", "failovers"),
+    *("requests", "cache", "drafts", "draft_model", "stages"),
+)
 
-def describe(cluster: Cluster, scheduler: Scheduler) -> dict[str, Any]:
+
+def describe(pipelines: Pipelines) -> dict[str, Any]:
+    """`pipelines` has each one's own fields. The others are of all together, or else of the first."""
+    states: list[dict[str, Any]] = []
+    each: list[dict[str, Any]] = []
+    for one in pipelines.all:
+        states.append(_describe(one.cluster, one.scheduler, sum(state["min_rank_start"] for state in states)))
+        names = list(one.config.served_as)
+        copy = 1 + sum(names[0] in other["names"] for other in each)
+        own = {key: states[-1][key] for key in _OF_EACH}
+        each.append({"names": names, "copy": copy, **own, "unfinished": one.load})
+    served = {name for one in each if one["serving"] for name in one["names"]}
+    return {
+        **states[0],
+        **(_together(states) if states[1:] else {}),
+        "serving": all(served.issuperset(one["names"]) for one in each),
+        "pipelines": each,
+        "refused_plan": pipelines.refused_plan,
+    }
+
+
+def _together(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    counts = ("joined_ranks", "min_rank_start", "target_ranks", "epoch", "failovers")
+    lists = {
+        key: [entry for state in states for entry in state[key]]
+        for key in ("members", "stages", "gpu_faults", "events")
+    }
+    sums = {
+        key: {name: sum(state[key][name] for state in states) for name in states[0][key]}
+        for key in ("requests", "cache", "drafts")
+    }
+    sums["cache"]["block_tokens"] = CACHE_BLOCK
+    return {
+        **{key: sum(state[key] for state in states) for key in counts},
+        **lists,
+        **sums,
+        "phase": next((state["phase"] for state in states if not state["serving"]), "training"),
+        "error": next((state["error"] for state in states if state["error"]), None),
+        "joined_hosts": len({member["host"] for member in lists["members"]}),
+        "as_planned": all(state["as_planned"] for state in states),
+        "events": sorted(lists["events"], key=lambda event: event["at"])[-EVENTS_KEPT:],
+    }
+
+
+def _describe(cluster: Cluster, scheduler: Scheduler, first_rank: int) -> dict[str, Any]:
     config, chain = cluster.config, cluster.chain
-    ranks = {part.addr: rank for rank, part in enumerate(chain)}
+    ranks = {part.addr: rank for rank, part in enumerate(chain, first_rank)}
     addrs = [*ranks, *(stage.addr for stage in config.stages), *(cluster.members if config.discovers else ())]
     stages = [_stage(cluster, chain, addr) for addr in dict.fromkeys(addrs)]
     members = [

@@ -15,25 +15,25 @@ from flodl_modules.module_utils.base.findings import refuse
 from ..integrity import DIGEST_HEADER, Integrity
 from ..links.callers import HOST, require
 from ..process import log
-from .config import PipelineConfig
+from .pipelines import Pipelines
 
 
-def add_weights_route(app: FastAPI, config: PipelineConfig) -> None:
-    files = {(config.signature, file.stem): file for file in config.weights}
-
+def add_weights_route(app: FastAPI, pipelines: Pipelines) -> None:
     @app.get("/weights/{signature}/{unit}")
     async def weights(request: Request, signature: str, unit: str) -> Response:
         require(request, HOST)
-        file = files.get((signature, unit))
+        configs = [one.config for one in pipelines.all if one.config.signature == signature]
+        file = next((file for one in configs for file in one.weights if file.stem == unit), None)
         if file is None or not file.is_file():
             cause = "The controller does not hold that part of the model."
             raise refuse("no-such-weights", cause, "Set pipeline.serve_weights, and run `fdl-deploy up`.")
-        sha256, size = config.integrity.sha256_of(file), file.stat().st_size
+        integrity = configs[0].integrity
+        sha256, size = integrity.sha256_of(file), file.stat().st_size
         if sha256 is None:
             cause = f"The controller's copy of {unit} is damaged."
             raise refuse("no-such-weights", cause, "Run `fdl-deploy up`, which sends it again.")
         return StreamingResponse(
-            _checked(file, size, sha256, config.integrity),
+            _checked(file, size, sha256, integrity),
             headers={"content-length": str(size), DIGEST_HEADER: sha256},
             media_type="application/octet-stream",
         )

@@ -130,7 +130,9 @@ def build_app(coordinator: Coordinator) -> FastAPI:
         "/start/again": lambda: coordinator.start(again=True),
         "/reopen": lambda: coordinator.start(reopen=True),
     }
-    admission = Admission(config, members, "host", admit, hear, config.rules.open_admission)
+    admission = Admission(
+        config, members.refusals, "host", admit, hear, members.remove, config.rules.open_admission
+    )
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused})
     app.include_router(control_routes(admission, state, commands, ("/", "/state.json")))
 

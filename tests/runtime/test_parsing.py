@@ -17,6 +17,7 @@ from flodl_runtime.serving.native import Generation
 from flodl_runtime.serving.openai.answers import Reply
 from flodl_runtime.serving.openai.requests import ChatRequest, TextRequest, parse
 from flodl_runtime.serving.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, BodyParser, check_items
+from flodl_runtime.serving.router import ServedModel
 from flodl_runtime.serving.text import TextCodec
 
 from .rig import code_of
@@ -40,7 +41,9 @@ def codec():
 
 def answer(codec, kind, body):
     check_items(body, CONTEXT)
-    return Generation(body, codec) if kind is Generation else Reply(parse(kind, body), codec, "test")
+    if kind is Generation:
+        return Generation(body, lambda *_: ServedModel("test", codec))
+    return Reply(parse(kind, body), codec, "test")
 
 
 class Work:
@@ -113,7 +116,7 @@ def test_large_bodies_take_turns_and_a_small_one_passes_them_all():
         raise refuse("bad-request", "No.", "None.")
 
     async def scenario():
-        parser = BodyParser(CONTEXT)
+        parser = BodyParser(lambda: CONTEXT)
         bodies = [bytes([number]) * 320_000 for number in range(24)]
         large = asyncio.gather(*(parser.parse(refuse_slowly, one) for one in bodies), return_exceptions=True)
         while not begun:

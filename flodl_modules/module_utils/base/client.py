@@ -88,9 +88,12 @@ class Client:
         top_p: float = 1.0,
         top_k: int = 0,
         seed: int | None = None,
+        model: str | None = None,
+        node: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """One {text, token_id} per token, then {done, text, token_ids, finish_reason, prompt_tokens}.
 
+        `model` is one of the served names. `node` is an addr, and picks the copy that has that node.
         Closing the iterator ends the request. It waits while a deploy restarts the controller.
         """
         if self._context is None:
@@ -103,6 +106,7 @@ class Client:
             "top_p": top_p,
             "top_k": top_k,
             "seed": seed,
+            **{key: value for key, value in (("model", model), ("node", node)) if value is not None},
         }
         body = json.dumps(request).encode()
         if len(body) > MAX_BODY:

@@ -25,7 +25,7 @@ CERTIFICATE = "certificate.json"  # the user's own for HTTPS, and its key
 SECRETS = (TOKEN, CREDENTIALS, CERTIFICATE)
 SEAL = "seal.json"
 SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; ScriptStore prunes them
-TAKEN_UP = ("stages", "seed", "api_key_check")  # the settings that a running controller follows
+TAKEN_UP = ("stages", "seed", "aliases", "api_key_check")  # the settings that a running controller follows
 
 
 def release_name(manifest: Manifest) -> str:

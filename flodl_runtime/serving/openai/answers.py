@@ -7,34 +7,23 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 
-from flodl_modules.module_utils.base.findings import Finding
-
-from ...protocol import printable
 from ..completion import Completion, SamplingParams
 from ..metrics import RequestMeter
 from ..parsing import MAX_CHOICES
 from ..scheduler import Scheduler
 from ..text import TextCodec
 from ..wire import Event, Framing
-from .requests import ChatRequest, TextRequest, WrongParameter, failure, wrong_value
+from .requests import ChatRequest, TextRequest, failure, wrong_value
 
 SSE = Framing(
     "text/event-stream; charset=utf-8", b"data: %s\n\n", b": waiting\n\n", b"data: [DONE]\n\n", failure
 )
 
 
-def check_model(asked: str | None, served: str) -> None:
-    """Refuse another model than the one served, whose name may be given without its owner or folder."""
-    if asked not in (None, served, served.rpartition("/")[2]):
-        cause = f"The model {printable(asked)!r} is not served here."
-        raise WrongParameter("model", Finding("model-not-served", cause, f"Ask for {served!r}."))
-
-
 class Reply:
     """The answer to one request. Its choices are generated in turn, and take one place in the queue."""
 
     def __init__(self, params: ChatRequest | TextRequest, codec: TextCodec, model: str) -> None:
-        check_model(params.model, model)
         self.framing = SSE if params.stream else None
         self.grammar = None
         self._chat = isinstance(params, ChatRequest)
@@ -45,6 +34,7 @@ class Reply:
             for prompt in _prompts(params, codec)
             for copy in range(params.n)
         ]
+        self.prompt = self._choices[0].job.prompt
         kind = ("chat.completion" + ".chunk" * params.stream) if self._chat else "text_completion"
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 from fastapi import APIRouter, Request, Response
@@ -9,25 +10,42 @@ from fastapi.responses import JSONResponse
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from flodl_modules.module_utils.base.findings import Refusal
+
 from ..api_keys import ApiKeyGuard
 from ..handler import RequestHandler
-from ..text import TextCodec
+from ..router import FindModel, Router, ServedModel
 from ..wire import read_body
-from .answers import Reply, check_model
-from .requests import ChatRequest, TextRequest, parse
+from .answers import Reply
+from .requests import ChatRequest, TextRequest, WrongParameter, parse
 
 PREFIX = "/v1"
 
 
-def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, codec: TextCodec, model: str) -> APIRouter:
-    router = APIRouter(prefix=PREFIX)
-    card = {
-        "id": model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "flodl-deploy",
-        "max_model_len": codec.context,
-    }
+def _named(find: FindModel, name: str | None) -> ServedModel:
+    try:
+        return find(name)
+    except Refusal as refusal:
+        raise WrongParameter("model", refusal.findings[0]) from None
+
+
+def _reply(kind: type[ChatRequest | TextRequest], body: bytes, find: FindModel) -> Reply:
+    params = parse(kind, body)
+    model = _named(find, params.model)
+    return Reply(params, model.codec, model.name)
+
+
+def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -> APIRouter:
+    router, created = APIRouter(prefix=PREFIX), int(time.time())
+
+    def card(model: ServedModel) -> dict[str, object]:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "flodl-deploy",
+            "max_model_len": model.codec.context,
+        }
 
     async def admit(request: Request) -> bytes:
         guard.check(request)
@@ -35,22 +53,21 @@ def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, codec: TextCodec,
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await handler.serve(request, admit, lambda body: Reply(parse(ChatRequest, body), codec, model))
+        return await handler.serve(request, admit, functools.partial(_reply, ChatRequest))
 
     @router.post("/completions")
     async def text(request: Request) -> Response:
-        return await handler.serve(request, admit, lambda body: Reply(parse(TextRequest, body), codec, model))
+        return await handler.serve(request, admit, functools.partial(_reply, TextRequest))
 
     @router.get("/models")
     async def models(request: Request) -> Response:
         guard.check(request)
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": list(map(card, served.models()))})
 
     @router.get("/models/{name:path}")
     async def one_model(request: Request, name: str) -> Response:
         guard.check(request)
-        check_model(name, model)
-        return JSONResponse(card)
+        return JSONResponse(card(_named(served.find, name)))
 
     return router
 

@@ -1,0 +1,130 @@
+"""Finds the model that a request names, and the copy of it that should answer."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK
+
+from ..protocol import printable
+from .jobs import ScheduledRequest
+from .pipelines import Pipeline, Pipelines
+from .scheduler import Scheduler
+from .text import TextCodec
+
+TOKENS_PER_REQUEST = 128  # a copy with one more request must save so many prompt tokens to be chosen
+POLL = 0.1
+
+
+class ServedModel(NamedTuple):
+    name: str  # as /v1/models lists it
+    codec: TextCodec
+    node: str | None = None  # only the copy with this node may answer
+
+
+FindModel = Callable[..., ServedModel]  # `Router.find`
+
+
+class Router:
+    def __init__(self, pipelines: Pipelines) -> None:
+        self._pipelines = pipelines
+
+    def models(self) -> list[ServedModel]:
+        codecs = {name: one.codec for one in self._pipelines.all for name in one.config.served_as}
+        return [ServedModel(name, codec) for name, codec in codecs.items()]
+
+    def find(self, name: str | None, node: str | None = None) -> ServedModel:
+        """The model of that name, by default the first, or else the one that this node serves.
+
+        A model that has no `names` also answers to its own without the owner or folder.
+        """
+        if node is not None:
+            if pipeline := self._pipelines.of_node(node):
+                return ServedModel(pipeline.config.served_as[0], pipeline.codec, node)
+            cause = f"No pipeline has the node {printable(node)}."
+            raise refuse("model-not-served", cause, "See `fdl-deploy status`.", permanent=True)
+        models = self.models()
+        unnamed = {one.config.model_name for one in self._pipelines.all if not one.config.aliases}
+        short = [one for one in models if one.name in unnamed and one.name.rpartition("/")[2] == name]
+        if exact := [one for one in models if name in (None, one.name)]:
+            return exact[0]
+        if len(short) == 1:
+            return short[0]
+        fix = f"Ask for {' or '.join(repr(one.name) for one in models)}."
+        cause = f"The model {printable(name)!r} is not served here."
+        raise refuse("model-not-served", cause, fix, permanent=True)
+
+    def copies(self, model: ServedModel) -> list[Pipeline]:
+        """Empty once a deploy has replaced or removed the model."""
+        return [
+            one
+            for one in self._pipelines.all
+            if one.codec is model.codec
+            and model.name in one.config.served_as
+            and (model.node is None or one.config.planned(model.node))
+        ]
+
+    def emptiest(self) -> Scheduler:
+        """The queue that a request counts against while it is parsed, and its model is not known."""
+        return min((one.scheduler for one in self._pipelines.all), key=lambda one: one.waiting)
+
+    def is_changing(self, model: ServedModel) -> bool:
+        """Whether a request should wait, as no copy takes requests now and a deploy is seeing to one."""
+        copies = self.copies(model)
+        return any(one.is_changing for one in copies) and not any(one.takes_requests for one in copies)
+
+    async def await_change(self, model: ServedModel, size: int) -> None:
+        """Hold a request of so many bytes for as long as that lasts."""
+        if not (copies := self.copies(model)):
+            return
+        with copies[0].scheduler.place(size):
+            while self.is_changing(model):
+                await asyncio.sleep(POLL)
+
+    def choose(self, model: ServedModel, prompt: Sequence[int]) -> Pipeline | None:
+        """The best copy. Where none serves, one that may recover, so that the request waits for it."""
+        if not (copies := self.copies(model)):
+            return None
+        return self._watched(_best(copies, prompt) or max(copies, key=lambda one: one.cluster.recovering))
+
+    def _watched(self, pipeline: Pipeline) -> Pipeline:
+        pipeline.scheduler.other_copy = functools.partial(self._other_copy, pipeline)
+        return pipeline
+
+    def _other_copy(self, lost: Pipeline, request: ScheduledRequest) -> Scheduler | None:
+        """Where a request goes on when its pipeline has stopped serving."""
+        names = set(lost.config.served_as)
+        copies = [
+            one
+            for one in self._pipelines.all
+            if (one.codec, one.config.signature) == (lost.codec, lost.config.signature)
+            and names.intersection(one.config.served_as)
+        ]
+        chosen = _best(copies, request.tokens)
+        return self._watched(chosen).scheduler if chosen else None
+
+
+def _best(copies: Sequence[Pipeline], prompt: Sequence[int]) -> Pipeline | None:
+    ready = [one for one in copies if one.takes_requests]
+    if len(ready) < 2:
+        return next(iter(ready), None)
+    return min(ready, key=functools.partial(_cost, array("i", prompt)))
+
+
+def _cost(prompt: array[int], copy: Pipeline) -> tuple[bool, int, int]:
+    """First whether the request would have to wait, then the copy's load against the prefix that it holds.
+
+    The part of a prefix that running requests use, such as a system prompt, only breaks ties. It is worth
+    computing on every copy, and would otherwise draw all requests to the first that had it.
+    """
+    if (pool := copy.scheduler.pool) is None:
+        return True, TOKENS_PER_REQUEST * copy.load, 0
+    prefix = pool.find(prompt[:-1])
+    is_full = copy.load >= copy.config.max_requests or pool.need(prefix, len(prompt)) > pool.available
+    idle = 0 if is_full else CACHE_BLOCK * sum(not block.users for block in prefix.whole)
+    return is_full, TOKENS_PER_REQUEST * copy.load - idle, -prefix.length
