@@ -58,17 +58,24 @@ def deployed(bed, folder, cache, model, **pipeline):
     project.write(
         model, [*map(node, HOSTS), *standbys], pipeline=pipeline, controller={"host": "h4", "ssh": "h4"}
     )
+    with brought_up(project, "h4") as lab:
+        yield lab
+
+
+@contextlib.contextmanager
+def brought_up(project, controller):
     assert project.json("up")["serving"]
     with project.start(sys.executable, "-c", ASKER) as asker:
         try:
-            yield Lab(project, asker)
+            yield Lab(project, asker, controller)
         finally:
             asker.kill()
 
 
 class Lab:
-    def __init__(self, project, asker):
+    def __init__(self, project, asker, controller):
         self.project, self.bed, self._asker = project, project.bed, asker
+        self._controller = self.bed[controller]
 
     def _say(self, ask):
         print(json.dumps(ask), file=self._asker.stdin, flush=True)
@@ -89,7 +96,7 @@ class Lab:
         return events
 
     def state(self):
-        return json.loads(self.bed["h4"].run("curl -s http://127.0.0.1:1337/state.json").stdout)
+        return json.loads(self._controller.run("curl -s http://127.0.0.1:1337/state.json").stdout)
 
     def settle(self, wanted=lambda state: True):
         def ready():

@@ -93,9 +93,9 @@ static void mix(Member *me, const Shape *shape, const Routing *r, const Mlp *mlp
 #define OUTPUT(which, width) (r->outputs[which] + (GROUP->first + choice->rank) * (width))
     SHARED(row, count) choose(shape, r->scores + row * padded(shape->experts), r->choices + row * each);
     SHARED(task, 1) group_by_expert(shape, r, count);
-    int together = 2; // gate and up, unless some expert's are of different kinds
+    int together = 2; // gate and up, unless some expert's take different inputs
     ROLLED for (int expert = 0; expert < shape->experts; expert++)
-        if (mlps[expert][GATE].kind != mlps[expert][UP].kind) together = 1;
+        if (!same_input(mlps[expert] + GATE, mlps[expert] + UP)) together = 1;
     ROLLED for (int from = GATE; from < DOWN; from += together) {
         SHARED(row, count) EACH_CHOICE
             encode(mlps[choice->expert] + from, normed + row * hidden, choice->rank, GROUP->count, GROUP->input);
