@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import itertools
 import json
 import operator
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,8 @@ VERSION = 3
 MAX_MESSAGE = 64 << 10  # from any peer but a controller that has proved the token: steps have no limit
 MAX_SAMPLED = MAX_MESSAGE // 16  # tokens in a step's result
 MAX_TOP = 20  # likeliest tokens that come with a logprob
+MAX_SCORES = 64  # in one message, which has room for so many with MAX_TOP tokens each
+KEPT_MASKS = 64  # that a last stage remembers
 SAMPLED = -1  # among a step's tokens: the one that the run's slot sampled last. Only for a lone stage.
 MAX_GPU_FAULTS = 32  # in one message
 HELLO_TIMEOUT = 5.0
@@ -22,6 +26,7 @@ LINK_TIMEOUT = 10.0
 
 Message = dict[str, Any]
 Range = tuple[int, int]  # of layers: the first, and the one after the last
+Score = tuple[float, list[int], list[float]]  # a token's logprob, the likeliest tokens, and theirs
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,64 @@ class Sampling:
     top_p: float
     top_k: int
     draw: float
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What changes a request's logits. The last stage keeps it for the slot, and follows the answer."""
+
+    biased: list[int]
+    biases: list[float]
+    repetition: float
+    frequency: float
+    presence: float
+    start: int  # the position of the answer's first token
+    prompt: list[int]  # its distinct tokens, if `repetition` counts them
+    answer: list[int]  # so far
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the last stage does for a run besides sampling.
+
+    It sends `scores` messages before its `done`: first for all runs' `targets`, then for the sampled tokens.
+    """
+
+    targets: list[int]  # the tokens that follow the run's first positions, to be scored
+    top: int | None  # how many of the likeliest tokens a score has; with None, sampled tokens get no score
+    masked: bool  # a `masks` message follows the step, with an entry for each sampling of such runs
+    penalized: bool
+    penalties: Penalties | None  # with the first run of a slot that samples
+
+    @classmethod
+    def from_json(cls, data: Message) -> Extras:
+        return cls(**{**data, "penalties": data["penalties"] and Penalties(**data["penalties"])})
+
+
+class MaskTable:
+    """The latest masks that a last stage was sent. Most recur, and then travel as their place here."""
+
+    def __init__(self) -> None:
+        self._places: dict[bytes, int] = {}  # the sender's half, oldest first
+        self._masks: dict[int, bytes] = {}  # the receiver's
+
+    def pack(self, mask: bytes | None) -> list[Any] | None:
+        if mask is None:
+            return None
+        places = self._places
+        if (place := places.pop(mask, None)) is not None:
+            places[mask] = place
+            return [place]
+        place = places[mask] = len(places) if len(places) < KEPT_MASKS else places.pop(next(iter(places)))
+        return [place, base64.b64encode(zlib.compress(mask, 1)).decode()]
+
+    def unpack(self, entry: list[Any] | None) -> bytes | None:
+        if entry is None:
+            return None
+        if entry[1:]:
+            self._masks[entry[0]] = zlib.decompress(base64.b64decode(entry[1]))
+        return self._masks[entry[0]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +111,7 @@ class Run:
     sampling: list[Sampling]  # for the last stage: one for each of the last positions that needs a token
     first_block: int
     blocks: list[int]
+    extras: Extras | None = None  # for the last stage
 
 
 @dataclass(frozen=True)
@@ -83,7 +147,7 @@ class Step:
 
     id: int
     runs: list[Run]
-    tokens: list[int] | None  # of all runs in order, for the first stage
+    tokens: list[int] | None  # of all runs in order, for the first stage, and the last if it has penalties
     copies: list[list[int]]  # a source block and a target, each copied in order before the runs
     order: DraftOrder | None = None  # for the last stage
 
@@ -98,20 +162,32 @@ class Step:
                 run.slot,
                 run.position,
                 run.count,
-                [(how.temperature, how.top_p, how.top_k, how.draw) for how in run.sampling] if last else (),
+                [(it.temperature, it.top_p, it.top_k, it.draw, it.min_p) for it in run.sampling]
+                if last
+                else (),
                 run.first_block,
                 run.blocks,
+                run.extras if last else None,
             )
             for run in self.runs
         ]
-        step = {"id": self.id, "runs": runs, "tokens": self.tokens if first else None, "copies": self.copies}
+        reads = first or (last and any(run.extras and run.extras.penalized for run in self.runs))
+        step = {"id": self.id, "runs": runs, "tokens": self.tokens if reads else None, "copies": self.copies}
         return {**step, "order": self.order} if last and self.order else step
 
     @classmethod
     def from_json(cls, data: Message) -> Step:
         runs = [
-            Run(slot, position, count, [Sampling(*how) for how in sampling], first_block, blocks)
-            for slot, position, count, sampling, first_block, blocks in data["runs"]
+            Run(
+                slot,
+                position,
+                count,
+                [Sampling(*how) for how in sampling],
+                first_block,
+                blocks,
+                extras and Extras.from_json(extras),
+            )
+            for slot, position, count, sampling, first_block, blocks, extras in data["runs"]
         ]
         order = DraftOrder.from_json(data["order"]) if "order" in data else None
         return cls(data["id"], runs, data["tokens"], data["copies"], order)

@@ -11,17 +11,20 @@ import itertools
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
-from ..protocol import MAX_SAMPLED, SAMPLED, DraftOrder, Guesses, Run, Step
-from .blocks import BlockPool, BlockTable, Prefix
+from ..protocol import MAX_SAMPLED, SAMPLED, Guesses, Score, Step
+from .batch import Batch, Running
+from .blocks import BlockPool
 from .draft_model import ModelDrafter
 from .drafts import Drafter
+from .grammar import unsupported
 from .jobs import ScheduledRequest
+from .masks import MaskOrder
 from .speculation import MAX_ROWS, Speculation
 
 _SHORTEST_CHUNK = 60 / 256  # of the longest. Below it, reading the weights costs more than computing.
@@ -49,47 +52,6 @@ class Totals:
     model_accepted: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class _Running:
-    """A request from its admission until it gives up its slot and blocks."""
-
-    request: ScheduledRequest
-    slot: int
-    table: BlockTable
-    fed: int  # positions that are sent or were cached, without drafts that are not yet accepted
-    chunk: int  # prompt positions in a step that starts with it
-    awaited: int = 0  # steps under way that will give it a token
-
-
-@dataclass
-class _Batch:
-    """A step as it is put together, and then while it is under way."""
-
-    sent_at: float
-    ahead: int  # steps that were under way then
-    runs: list[Run] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    copies: list[list[int]] = field(default_factory=list)
-    prompts: list[_Running] = field(default_factory=list)
-    asked: list[tuple[_Running, Sequence[int]]] = field(default_factory=list)  # for a token, with a draft
-    decodes: bool = False
-    drafts: bool = False
-    from_model: bool = False  # its draft is the draft model's
-    order: DraftOrder | None = None
-    timed: bool = False  # no prompt is in it, or holds it up
-
-    def add(self, one: _Running, tokens: Sequence[int], draft: Sequence[int] = (), *, asks: bool) -> None:
-        start, one.fed = one.fed, one.fed + len(tokens)
-        stop = one.fed + len(draft)
-        sampling = list(map(one.request.sampling, range(one.fed, stop + 1))) if asks else []
-        self.runs.append(Run(one.slot, start, stop - start, sampling, *one.table.unsent(stop)))
-        self.tokens += tokens
-        self.tokens += draft
-        if asks:
-            one.awaited += 1
-            self.asked.append((one, draft))
-
-
 class Batcher:
     """The slots, blocks and steps of one epoch. It admits requests from the head of `queue`."""
 
@@ -102,13 +64,13 @@ class Batcher:
         not_finite: Callable[[], Refusal],
     ) -> None:
         self.pool = BlockPool(limits.blocks)
-        self.running: dict[ScheduledRequest, _Running] = {}  # oldest first
+        self.running: dict[ScheduledRequest, Running] = {}  # oldest first
         self._limits, self._queue, self._totals = limits, queue, totals
         self._new_drafter, self._not_finite = new_drafter, not_finite
         self._slots = list(reversed(range(min(limits.slots, MAX_SAMPLED))))
-        self._prefilling: _Running | None = None  # the youngest, until all of its prompt is sent
+        self._prefilling: Running | None = None  # the youngest, until all of its prompt is sent
         self._blocked: ScheduledRequest | None = None  # it has too few blocks, until some are given back
-        self._flights: collections.deque[_Batch] = collections.deque()
+        self._flights: collections.deque[Batch] = collections.deque()
         self._speculation = Speculation()
         self._model = ModelDrafter(self._speculation, limits.chunk) if limits.draft_model else None
         self._ids = itertools.count(1)
@@ -117,7 +79,7 @@ class Batcher:
         """A step that can start now, which the caller must send."""
         if len(self._flights) > self._limits.stages:  # one more than the stages, so the first has its next
             return None
-        batch, decoders = _Batch(now, len(self._flights)), self._decoders()
+        batch, decoders = Batch(now, len(self._flights)), self._decoders()
         self._add_prompts(batch, self._limits.chunk - len(decoders))
         drafters = [] if batch.prompts or not self._new_drafter else list(map(self._drafter, decoders))
         counts, guesses = self._draft_counts(decoders, drafters), self._guess_count(decoders, now)
@@ -138,20 +100,44 @@ class Batcher:
         batch.timed = not any(flight.prompts for flight in self._flights)
         return Step(next(self._ids), batch.runs, batch.tokens, batch.copies, batch.order)
 
+    def mask_orders(self) -> Iterator[list[MaskOrder]]:
+        """Those of each step under way in turn, once the tokens that they follow have come."""
+        for batch in filter(lambda it: it.masked, self._flights):
+            if any(self._runs(one) and len(one.request.tokens) < at for one, at, _ in batch.masked):
+                return
+            masked, batch.masked = batch.masked, []
+            yield [
+                MaskOrder(one.request.constraint if self._runs(one) else None, at, draft)
+                for one, at, draft in masked
+            ]
+
     def take(
-        self, tokens: Sequence[int | None], seconds: float, now: float, guesses: Guesses | None = None
+        self,
+        tokens: Sequence[int | None],
+        seconds: float,
+        now: float,
+        guesses: Guesses | None,
+        scores: Sequence[Score],
     ) -> list[ScheduledRequest]:
         """The oldest step's result, with the last stage's time for it. Returns the requests that changed."""
         batch = self._flights[0]
-        if len(tokens) != sum(len(run.sampling) for run in batch.runs):
-            raise ValueError("not one token for each sampling")
+        if len(tokens) != sum(len(run.sampling) for run in batch.runs) or len(scores) != batch.scores:
+            raise ValueError("not the tokens and scores that the step asked for")
         self._flights.popleft()
         latency, guessing = now - batch.sent_at, guesses.seconds if guesses else 0.0
         self._note_time(batch, seconds - guessing, latency - guessing)
-        changed, at = [], 0
+        changed, at, unread = [], 0, iter(scores)
+        for one, positions in batch.scored:
+            own = list(itertools.islice(unread, len(positions)))
+            if self._runs(one) and not one.request.add_prompt_scores(positions.start, own):
+                self._isolate_or_refuse(one)
+                changed.append(one.request)
         for one, draft in batch.asked:
-            if self.running.get(one.request) is one:
-                self._accept(one, draft, tokens[at : at + len(draft) + 1], from_model=batch.from_model)
+            own = (
+                [] if one.request.job.top_logprobs is None else list(itertools.islice(unread, len(draft) + 1))
+            )
+            if self._runs(one):
+                self._accept(one, draft, tokens[at : at + len(draft) + 1], own, from_model=batch.from_model)
                 changed.append(one.request)
             at += len(draft) + 1
         if self._model and batch.order and guesses:
@@ -168,11 +154,18 @@ class Batcher:
         if one is self._prefilling:
             self._prefilling = None
 
+    def _runs(self, one: Running) -> bool:
+        return self.running.get(one.request) is one
+
+    def _refuse(self, request: ScheduledRequest, refusal: Refusal) -> None:
+        request.ended, request.refusal = True, refusal
+        self.release(request)
+
     def _requeue(self, request: ScheduledRequest) -> None:
         self.release(request)
         self._queue.appendleft(request)
 
-    def _publish(self, one: _Running) -> None:
+    def _publish(self, one: Running) -> None:
         tokens = one.request.tokens
         self.pool.publish(one.table, tokens, min(one.fed, len(tokens)))
 
@@ -180,7 +173,7 @@ class Batcher:
     def _decoding(self) -> int:
         return len(self.running) - (self._prefilling is not None)
 
-    def _decoders(self) -> list[_Running]:
+    def _decoders(self) -> list[Running]:
         """The requests that get a token from the next step, each with a block for it.
 
         They go in as many steps as there are stages: fewer would leave a stage idle, and more would read the
@@ -197,11 +190,12 @@ class Batcher:
             for one in self.running.values()
             if one is not self._prefilling
             and (not one.awaited or (stages == 1 and one.fed + 1 < one.request.limit))
+            and not one.lacks_mask
         ]
         share = min(math.ceil(self._decoding / stages), self._limits.chunk)
         return list(itertools.islice(filter(self._make_room, ready), share))
 
-    def _make_room(self, one: _Running) -> bool:
+    def _make_room(self, one: Running) -> bool:
         """Whether it has a block for its next position, if need be from younger requests."""
         if one.request not in self.running:
             return False
@@ -213,7 +207,7 @@ class Batcher:
             self._totals.preemptions += 1
         return True
 
-    def _add_prompts(self, batch: _Batch, room: int) -> None:
+    def _add_prompts(self, batch: Batch, room: int) -> None:
         while room > 0 and (one := self._prefilling or self._admit(batch)):
             if not batch.prompts:
                 room = min(room, one.chunk)
@@ -223,13 +217,13 @@ class Batcher:
             batch.prompts.append(one)
             self._prefilling, room = None if ends else one, room - len(part)
 
-    def _admit(self, batch: _Batch) -> _Running | None:
+    def _admit(self, batch: Batch) -> Running | None:
         """Give the head of the queue a slot and blocks for all its tokens, unless it has to wait."""
         if not self._queue or not self._slots or (request := self._queue[0]) is self._blocked:
             return None
         tokens, job = request.tokens, request.job
-        prefix = Prefix([], None, 0) if request.isolated else self.pool.find(tokens[:-1])
-        if any(_computes_more_of(one, tokens, prefix.length) for one in batch.prompts):
+        prefix = self.pool.find(tokens[: request.reusable], job.cache_scope)
+        if any(_computes_more_of(one, request, prefix.length) for one in batch.prompts):
             return None
         # A block is left for each that runs, or this one would soon be preempted.
         if self.pool.need(prefix, len(tokens)) + len(self.running) > self.pool.available:
@@ -243,7 +237,7 @@ class Batcher:
         request.admitted = True
         table = self.pool.open(prefix, len(tokens), batch.copies, private=request.isolated)
         chunk = self._chunk(len(tokens) - prefix.length)
-        self.running[request] = _Running(request, self._slots.pop(), table, prefix.length, chunk)
+        self.running[request] = Running(request, self._slots.pop(), table, prefix.length, chunk)
         return self.running[request]
 
     def _chunk(self, length: int) -> int:
@@ -252,7 +246,7 @@ class Batcher:
         shortest = math.ceil(_SHORTEST_CHUNK * longest)
         return max(1, length // (_CHUNKS_PER_HOP * hops * shortest)) * shortest if hops else longest
 
-    def _drafter(self, one: _Running) -> Drafter | None:
+    def _drafter(self, one: Running) -> Drafter | None:
         """The request's own drafter, unless the draft model has left it better guesses."""
         own, model = one.request.drafter, self._model
         if not (own and model and model.request is one.request and len(self.running) == 1):
@@ -260,14 +254,14 @@ class Batcher:
         return min(own, model, key=lambda it: self._speculation.best(_odds(one, it), self._limits.chunk)[0])
 
     def _draft_counts(
-        self, decoders: list[_Running], drafters: list[Drafter | None]
+        self, decoders: list[Running], drafters: list[Drafter | None]
     ) -> collections.Counter[int]:
         if not 0 < len(drafters) < MAX_ROWS:
             return collections.Counter()
         odds = list(map(_odds, decoders, drafters))
         return self._speculation.choose(odds, self._decoding, self._limits.chunk)
 
-    def _guess_count(self, decoders: list[_Running], now: float) -> int:
+    def _guess_count(self, decoders: list[Running], now: float) -> int:
         """Only for a request that runs alone: others would wait while the draft model guesses."""
         if not (self._model and decoders and len(self.running) == 1 and decoders[0].request.drafter):
             return 0
@@ -275,12 +269,12 @@ class Batcher:
             return 0
         return self._model.worth_guessing(decoders[0].request, now)
 
-    def _draft(self, one: _Running, drafter: Drafter | None, count: int) -> Sequence[int]:
+    def _draft(self, one: Running, drafter: Drafter | None, count: int) -> Sequence[int]:
         """No request is preempted for a draft."""
         count = self.pool.grow(one.table, one.fed + 1 + count) - one.fed - 1
         return drafter.draft(count) if drafter and count else ()
 
-    def _note_time(self, batch: _Batch, computing: float, latency: float) -> None:
+    def _note_time(self, batch: Batch, computing: float, latency: float) -> None:
         alone = self._limits.stages == 1
         if batch.timed:
             self._speculation.note_step(len(batch.tokens), computing if alone else latency)
@@ -288,18 +282,27 @@ class Batcher:
             self._speculation.note_round_trip(latency - computing)
 
     def _accept(
-        self, one: _Running, draft: Sequence[int], sampled: Sequence[int | None], *, from_model: bool
+        self,
+        one: Running,
+        draft: Sequence[int],
+        sampled: Sequence[int | None],
+        scores: Sequence[Score],
+        *,
+        from_model: bool,
     ) -> None:
         """Add the sampled tokens, up to the first that is not the one drafted."""
         request = one.request
         one.awaited -= 1
         self._totals.drafted += len(draft)
         self._totals.model_drafted += from_model * len(draft)
+        if request.constraint and request.constraint.error:
+            self._refuse(request, unsupported(request.constraint.error))
+            return
         for at, token in enumerate(sampled):
             if token is None:
                 self._isolate_or_refuse(one)
                 return
-            request.add(token)
+            request.add(token, scores[at] if scores else None)
             if self._model and self._model.request is request:
                 self._model.follow()
             right = at < len(draft) and token == draft[at]
@@ -313,7 +316,7 @@ class Batcher:
         elif one.fed // CACHE_BLOCK > one.table.published // CACHE_BLOCK:
             self._publish(one)
 
-    def _isolate_or_refuse(self, one: _Running) -> None:
+    def _isolate_or_refuse(self, one: Running) -> None:
         """A value that is not finite spreads to earlier positions of its step, so to a prefix others share.
 
         It may thus have come from another request or a wrong draft, and only a run without either can tell.
@@ -321,22 +324,23 @@ class Batcher:
         request = one.request
         self.pool.forget(one.table)
         if request.isolated:
-            request.ended, request.refusal = True, self._not_finite()
-            self.release(request)
+            self._refuse(request, self._not_finite())
         else:
             request.isolated, request.drafter = True, None
             self._requeue(request)
 
 
-def _computes_more_of(one: _Running, tokens: array[int], cached: int) -> bool:
+def _computes_more_of(one: Running, request: ScheduledRequest, cached: int) -> bool:
     """Whether a prompt in this step goes on with these tokens past those cached. The next can share them."""
-    theirs, stop = one.request.tokens, cached + 1
-    if one.table.private or stop > one.fed or stop >= len(tokens):
+    tokens, theirs, stop = request.tokens, one.request.tokens, cached + 1
+    if one.table.private or stop > min(one.fed, request.reusable):
+        return False
+    if one.request.job.cache_scope != request.job.cache_scope:
         return False
     return theirs[cached] == tokens[cached] and theirs[:stop] == tokens[:stop]
 
 
-def _odds(one: _Running, drafter: Drafter | None) -> Iterator[float]:
+def _odds(one: Running, drafter: Drafter | None) -> Iterator[float]:
     """Those of a request's drafts, past a token that is under way and short of its last."""
     request = one.request
     if not drafter:

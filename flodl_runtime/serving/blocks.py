@@ -36,6 +36,7 @@ class BlockTable:
     """A request's blocks, in order."""
 
     blocks: list[Block]
+    root: Block  # of its scope's part of the prefix cache
     private: bool  # it adds nothing to the prefix cache
     published: int  # positions that the prefix cache knows of
     sent: int = 0  # leading entries that the stages have
@@ -52,6 +53,7 @@ class BlockTable:
 class Prefix(NamedTuple):
     """The start of some tokens in the cache: whole blocks, and then the start of one more."""
 
+    root: Block
     whole: list[Block]
     partial: Block | None
     length: int
@@ -66,7 +68,7 @@ class BlockPool:
         self._empty: list[Block] = []
         # Longest unused first. A child always comes before its parent, so the first has no children.
         self._idle: collections.OrderedDict[Block, None] = collections.OrderedDict()
-        self._root = Block(-1)
+        self._roots: dict[str, Block] = collections.defaultdict(lambda: Block(-1))  # by scope
 
     @property
     def cached(self) -> int:
@@ -77,14 +79,15 @@ class BlockPool:
     def available(self) -> int:
         return self.size - self._touched + len(self._empty) + len(self._idle)
 
-    def find(self, tokens: array[int]) -> Prefix:
-        """The longest start of these tokens that the cache holds."""
+    def find(self, tokens: array[int], scope: str) -> Prefix:
+        """The longest start of these tokens that the cache holds for a scope, which shares with no other."""
+        root = self._roots[scope]
         whole: list[Block] = []
         while True:
             at = len(whole) * CACHE_BLOCK
-            block, count = _closest(whole[-1] if whole else self._root, tokens[at : at + CACHE_BLOCK])
+            block, count = _closest(whole[-1] if whole else root, tokens[at : at + CACHE_BLOCK])
             if block is None or count < CACHE_BLOCK:
-                return Prefix(whole, block, at + count)
+                return Prefix(root, whole, block, at + count)
             whole.append(block)
 
     def need(self, prefix: Prefix, positions: int) -> int:
@@ -93,7 +96,8 @@ class BlockPool:
 
     def open(self, prefix: Prefix, positions: int, copies: list[list[int]], *, private: bool) -> BlockTable:
         """A table for so many positions, which starts with the prefix once stages have made the `copies`."""
-        table = BlockTable(list(map(self._use, prefix.whole)), private, len(prefix.whole) * CACHE_BLOCK)
+        blocks = list(map(self._use, prefix.whole))
+        table = BlockTable(blocks, prefix.root, private, len(blocks) * CACHE_BLOCK)
         if source := prefix.partial:
             continues = not source.users and len(source.tokens) == prefix.length % CACHE_BLOCK
             target = self._use(source if continues else self._vacant())
@@ -115,7 +119,7 @@ class BlockPool:
         """Let others find the first `count` tokens, which steps that are already sent write to the table."""
         while table.published < count and not table.private:
             index = table.published // CACHE_BLOCK
-            block, parent = table.blocks[index], table.blocks[index - 1] if index else self._root
+            block, parent = table.blocks[index], table.blocks[index - 1] if index else table.root
             if index and not parent.parent:  # it was forgotten
                 table.private = True
                 return

@@ -66,7 +66,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0  # this one the prompt's too
     min_p: float = 0.0
     grammar: Grammar | None = None
-    cache_scope: str = ""  # requests share cached prefixes only within one scope
+    cache_scope: str = ""  # requests share cached prefixes only within one; by default their API key's name
 
 
 def _check(sampling: SamplingParams, vocab: int) -> None:
@@ -128,12 +128,13 @@ class Completion:
         With `max_tokens` 0 there is one empty piece, and no token.
         """
         job = self.job
+        job.cache_scope = job.cache_scope or meter.key
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:
             async for token in tokens:
                 if self.token_ids:
                     meter.next_token()
                 else:
-                    meter.first_token(len(job.prompt), job.cached)
+                    meter.first_token(len(job.prompt), job.cached, kept=not self._only_reads)
                 yield self._add(token)
                 if self.finish_reason:
                     return

@@ -65,7 +65,8 @@ class ModelDrafter:
         assert request.drafter
         if request is not self.request:
             same = itertools.takewhile(bool, map(operator.eq, self._tokens, request.tokens))
-            self._known = min(self._known, sum(same))
+            shares = self.request and self.request.job.cache_scope == request.job.cache_scope
+            self._known = min(self._known, sum(same)) if shares else 0
             self.request, self._tokens, self._guesses = request, request.tokens, []
             self._rival = 0.0
         if now >= self._retry_at:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.proof import new_nonce
 
 from ..control import clock
-from ..protocol import LINK_TIMEOUT, Guesses, Message, Step
+from ..protocol import LINK_TIMEOUT, Guesses, Message, Score, Step
 from .assignment import Chain
 from .membership import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
 
-Done = Callable[[Sequence[int | None], float, Guesses | None], None]  # with the last stage's seconds
+# A step's tokens, the last stage's seconds, the draft model's guesses and the logprobs.
+Done = Callable[[Sequence[int | None], float, Guesses | None, Sequence[Score]], None]
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Epoch:
         self._formed: set[StageMember] = set()
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._flights: dict[int, _StepInFlight] = {}
+        self._scores: list[Score] = []  # of the step that the last stage is at
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self.moved_at = clock.now()
 
@@ -107,6 +110,11 @@ class Epoch:
             member.send("step", step=step.to_json(first=member is first, last=member is last))
         self._flights[step.id] = _StepInFlight(done, len(step.tokens or ()), [])
 
+    def send_masks(self, masks: list[Any]) -> None:
+        """Those of the next step that has masked runs, as `MaskTable` packs them."""
+        if not self.fault:
+            self.members[-1].send("masks", masks=masks)
+
     def expects(self, member: StageMember, message: Message) -> bool:
         return not self.fault and message.get("epoch") == self.number and member in self.members
 
@@ -114,6 +122,8 @@ class Epoch:
         kind, index = message["type"], self.members.index(member)
         if kind == "done":
             self._finish(index, message)
+        elif kind == "scores":
+            self._scores += message["scores"]
         elif kind == "formed":
             self._formed.add(member)
             self._on_change()
@@ -135,7 +145,8 @@ class Epoch:
         self.members[index].times.note(seconds, hop)
         if index == len(self.members) - 1:
             guesses = Guesses(**message["guesses"]) if "guesses" in message else None
-            self._flights.pop(message["id"]).done(message["tokens"], seconds, guesses)
+            scores, self._scores = self._scores, []
+            self._flights.pop(message["id"]).done(message["tokens"], seconds, guesses, scores)
 
     def _link_down(self, link: int, why: str) -> None:
         sender, receiver = self.members[link].hello, self.members[link + 1].hello

@@ -11,6 +11,7 @@ import functools
 import json
 import re
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -40,9 +41,9 @@ _KEYWORDS = (
     ("Pointer |Resource |Anchor |circular", "$ref"),
 )
 
-_compilers = ThreadPoolExecutor(4, "grammar")  # several, so that one slow grammar keeps no other waiting
+_threads = ThreadPoolExecutor(4, "grammar")  # several, so that one slow grammar keeps no other waiting
 _trial = Trial()
-_reading_vocabulary = threading.Lock()
+_compilers: weakref.WeakKeyDictionary[TextCodec, Compiler] = weakref.WeakKeyDictionary()
 
 
 def unsupported(why: str) -> Refusal:
@@ -106,7 +107,8 @@ class Grammar:
         if len(lark) > MAX_GRAMMAR:
             raise unsupported(f"it has over {MAX_GRAMMAR >> 20} MiB, descriptions aside")
         self.ends = codec.stop_tokens(chat=True)
-        self._codec, self._lark = codec, lark
+        self.compiler = _compilers.setdefault(codec, Compiler(codec.tokenizer, self.ends))
+        self._lark = lark
         self._start: LLMatcher | None = None
 
     @classmethod
@@ -119,9 +121,9 @@ class Grammar:
         if self._start is not None:
             return
         try:
-            result = await asyncio.shield(asyncio.wrap_future(_compiled(self._codec, self._lark)))
+            result = await asyncio.shield(asyncio.wrap_future(self.compiler.submit(self._lark)))
         except OSError:
-            _compiled.cache_clear()  # no process could be started, which says nothing of the grammar
+            self.compiler.submit.cache_clear()  # no process could be started, whatever the grammar
             raise
         if isinstance(result, str):
             raise unsupported(result)
@@ -132,37 +134,43 @@ class Grammar:
         assert self._start is not None
         return self._start.deep_copy()
 
-    @property
+
+class Compiler:
+    """Compiles grammars for one tokenizer, and keeps the latest."""
+
+    def __init__(self, tokenizer: Any, ends: frozenset[int]) -> None:
+        self._tokenizer, self._ends = tokenizer, ends
+        self._reading = threading.Lock()
+        self.submit = functools.lru_cache(maxsize=32)(self._submit)
+
+    @functools.cached_property
     def vocabulary(self) -> LLTokenizer:
-        return _vocabulary(self._codec)
+        """Made for the first grammar, as it takes about as much memory as the tokenizer does."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None or not self._ends:
+            raise ValueError("it has no tokenizer.json" if self._ends else "no token ends an answer")
+        return LLTokenizer(backend.to_str(), eos_token=min(self._ends))
 
+    @functools.cached_property
+    def digits(self) -> bytes:
+        """The mask of the tokens that start with a digit."""
+        return LLMatcher(self.vocabulary, "start: /[0-9](?s:.*)/").compute_bitmask()
 
-@functools.lru_cache(maxsize=32)
-def _compiled(codec: TextCodec, lark: str) -> Future[LLMatcher | str]:
-    return _compilers.submit(_compile, codec, lark)
+    def _submit(self, lark: str) -> Future[LLMatcher | str]:
+        return _threads.submit(self._compile, lark)
 
-
-def _compile(codec: TextCodec, lark: str) -> LLMatcher | str:
-    """A matcher at the grammar's start, or why there is none."""
-    if error := _trial.run(lark):
-        return explained(error)
-    try:
-        with _reading_vocabulary:
-            vocabulary = _vocabulary(codec)
-    except ValueError as why:
-        return f"this model's tokenizer does not allow it: {printable(why)}"
-    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    return explained(matcher.get_error()) if matcher.is_error() else matcher
-
-
-@functools.cache
-def _vocabulary(codec: TextCodec) -> LLTokenizer:
-    """Made for the first grammar, as it takes about as much memory as the tokenizer does."""
-    backend, ends = getattr(codec.tokenizer, "backend_tokenizer", None), codec.stop_tokens(chat=True)
-    if backend is None or not ends:
-        raise ValueError("it has no tokenizer.json" if ends else "no token ends an answer")
-    return LLTokenizer(backend.to_str(), eos_token=min(ends))
+    def _compile(self, lark: str) -> LLMatcher | str:
+        """A matcher at the grammar's start, or why there is none."""
+        if error := _trial.run(lark):
+            return explained(error)
+        try:
+            with self._reading:
+                vocabulary = self.vocabulary
+        except ValueError as why:
+            return f"this model's tokenizer does not allow it: {printable(why)}"
+        matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()
+        return explained(matcher.get_error()) if matcher.is_error() else matcher
 
 
 def explained(error: str) -> str:

@@ -59,7 +59,7 @@ class RequestHandler:
             body = await admit(request)
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()
-            answer, pipeline = await self._route(request, parse, body)
+            answer, pipeline = await self._route(request, parse, body, meter.key)
             held.enter_context(pipeline.answering(len(body)))
             pipeline.scheduler.check_open()
             events = answer.events(pipeline.scheduler, meter)
@@ -67,7 +67,9 @@ class RequestHandler:
                 return EventStream(events, held.pop_all(), answer.framing)
             return JSONResponse(await unless_left(request.receive, _only(events)))
 
-    async def _route(self, request: Request, parse: Parse, body: bytes) -> tuple[Answer, Pipeline]:
+    async def _route(
+        self, request: Request, parse: Parse, body: bytes, scope: str
+    ) -> tuple[Answer, Pipeline]:
         """Parse the body and choose a copy. If a deploy replaces the model meanwhile, parse it again."""
         while True:
             with self._router.emptiest().place(len(body)):
@@ -79,7 +81,7 @@ class RequestHandler:
                 if caller_of(request).cluster_tls:  # our own client has a short timeout, and asks again
                     raise self._holding.refusal()
                 await unless_left(request.receive, self._router.await_change(model, len(body)))
-            if pipeline := self._router.choose(model, answer.prompt):
+            if pipeline := self._router.choose(model, answer.prompt, scope):
                 return answer, pipeline
 
     async def _parse(self, parse: Parse, body: bytes) -> tuple[Answer, ServedModel]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,10 @@ from typing import NamedTuple
 
 from flodl_modules.module_utils.base.findings import Refusal
 
-from ..protocol import Sampling
+from ..protocol import Extras, Penalties, Sampling, Score
 from .drafts import Drafter
 from .grammar import Grammar
+from .masks import Constraint
 
 _GREEDY = Sampling(0, 1, 0, 0)
 
@@ -67,20 +69,76 @@ class ScheduledRequest:
         self.refusal: Refusal | None = None
         self.changed = asyncio.Event()
         self.cancel: Callable[[ScheduledRequest], None]  # set by the scheduler that has it now
+        self.constraint = Constraint(job.grammar, self.tokens) if job.grammar else None
+        penalties = job.logit_bias, job.repetition_penalty != 1, job.frequency_penalty, job.presence_penalty
+        self._penalized = any(penalties)
+        self._plain = not (self._penalized or job.grammar or job.scores_prompt) and job.top_logprobs is None
+        if job.scores_prompt:
+            job.prompt_logprobs[:] = [Logprob(job.prompt[0], None, ())]
+
+    @property
+    def _scoring(self) -> bool:
+        return self.job.scores_prompt and len(self.job.prompt_logprobs) < len(self.job.prompt)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the cache, which holds no logits."""
+        if self.isolated:
+            return 0
+        return (len(self.job.prompt_logprobs) if self._scoring else len(self.tokens)) - 1
 
     def sampling(self, position: int) -> Sampling:
         """How to choose the token at a position."""
         job = self.job
         if not job.temperature:
             return _GREEDY
-        return Sampling(job.temperature, job.top_p, job.top_k, draw(self._seed, position))
+        return Sampling(job.temperature, job.top_p, job.top_k, draw(self._seed, position), job.min_p)
 
-    def add(self, token: int) -> None:
+    def extras(self, start: int, stop: int, *, asks: bool, first: bool) -> Extras | None:
+        """For a run of these positions. It `asks` for a token, perhaps as the `first` since its admission."""
+        if self._plain:
+            return None
+        job, penalized = self.job, asks and self._penalized
+        targets = list(job.prompt[start + 1 : stop + 1]) if self._scoring else []
+        if not (asks or targets):
+            return None
+        penalties = self._penalties() if penalized and first else None
+        return Extras(targets, job.top_logprobs, asks and bool(self.constraint), penalized, penalties)
+
+    def _penalties(self) -> Penalties:
+        job = self.job
+        return Penalties(
+            biased=list(job.logit_bias),
+            biases=list(job.logit_bias.values()),
+            repetition=job.repetition_penalty,
+            frequency=job.frequency_penalty,
+            presence=job.presence_penalty,
+            start=len(job.prompt),
+            prompt=list(set(job.prompt)) if job.repetition_penalty != 1 else [],
+            answer=self.tokens[len(job.prompt) :].tolist(),
+        )
+
+    def add_prompt_scores(self, position: int, scores: Sequence[Score]) -> bool:
+        """Take those of the prompt's tokens from a position on, and say whether they are finite."""
+        known, prompt = self.job.prompt_logprobs, self.job.prompt
+        if not all(math.isfinite(own + sum(others)) for own, _, others in scores):
+            return False
+        for score in scores[len(known) - position :]:  # after a failover, some come a second time
+            known.append(_logprob(prompt[len(known)], score))
+        return True
+
+    def add(self, token: int, score: Score | None) -> None:
+        if score:
+            self.job.logprobs.append(_logprob(token, score))
         self.tokens.append(token)
         self.replays = 0
         self.ended = token in self.job.stop_tokens or len(self.tokens) >= self.limit
         if self.drafter:
             self.drafter.follow()
+
+
+def _logprob(token: int, score: Score) -> Logprob:
+    return Logprob(token, score[0], tuple(zip(score[1], score[2], strict=True)))
 
 
 def draw(seed: int, position: int) -> float:

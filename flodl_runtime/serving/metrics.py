@@ -102,10 +102,10 @@ class RequestMeter:
         """The name of its API key."""
         return str(self._notes.get("key", ""))
 
-    def first_token(self, prompt: int, cached: int) -> None:
-        """Count the first token of a choice, and its prompt."""
+    def first_token(self, prompt: int, cached: int, *, kept: bool = True) -> None:
+        """Count the first token of a choice, if it is `kept`, and its prompt."""
         self.tokens.update(prompt=prompt, cached=cached)
-        waited = self._count()
+        waited = self._count(kept)
         if not self._begun:
             self._metrics.first_token.observe(waited)
         self._begun = True
@@ -115,9 +115,9 @@ class RequestMeter:
     def next_token(self) -> None:
         self._metrics.inter_token.observe(self._count())
 
-    def _count(self) -> float:
-        self._metrics.generated_tokens.inc()
-        self.tokens["generated"] += 1
+    def _count(self, tokens: int = 1) -> float:
+        self._metrics.generated_tokens.inc(tokens)
+        self.tokens["generated"] += tokens
         before, self._latest = self._latest, time.monotonic()
         return self._latest - before
 

@@ -86,11 +86,12 @@ class Router:
             while self.is_changing(model):
                 await asyncio.sleep(POLL)
 
-    def choose(self, model: ServedModel, prompt: Sequence[int]) -> Pipeline | None:
+    def choose(self, model: ServedModel, prompt: Sequence[int], scope: str) -> Pipeline | None:
         """The best copy. Where none serves, one that may recover, so that the request waits for it."""
         if not (copies := self.copies(model)):
             return None
-        return self._watched(_best(copies, prompt) or max(copies, key=lambda one: one.cluster.recovering))
+        best = _best(copies, prompt, scope)
+        return self._watched(best or max(copies, key=lambda one: one.cluster.recovering))
 
     def _watched(self, pipeline: Pipeline) -> Pipeline:
         pipeline.scheduler.other_copy = functools.partial(self._other_copy, pipeline)
@@ -105,18 +106,18 @@ class Router:
             if (one.codec, one.config.signature) == (lost.codec, lost.config.signature)
             and names.intersection(one.config.served_as)
         ]
-        chosen = _best(copies, request.tokens)
+        chosen = _best(copies, request.tokens, request.job.cache_scope)
         return self._watched(chosen).scheduler if chosen else None
 
 
-def _best(copies: Sequence[Pipeline], prompt: Sequence[int]) -> Pipeline | None:
+def _best(copies: Sequence[Pipeline], prompt: Sequence[int], scope: str) -> Pipeline | None:
     ready = [one for one in copies if one.takes_requests]
     if len(ready) < 2:
         return next(iter(ready), None)
-    return min(ready, key=functools.partial(_cost, array("i", prompt)))
+    return min(ready, key=functools.partial(_cost, array("i", prompt), scope))
 
 
-def _cost(prompt: array[int], copy: Pipeline) -> tuple[bool, int, int]:
+def _cost(prompt: array[int], scope: str, copy: Pipeline) -> tuple[bool, int, int]:
     """First whether the request would have to wait, then the copy's load against the prefix that it holds.
 
     The part of a prefix that running requests use, such as a system prompt, only breaks ties. It is worth
@@ -124,7 +125,7 @@ def _cost(prompt: array[int], copy: Pipeline) -> tuple[bool, int, int]:
     """
     if (pool := copy.scheduler.pool) is None:
         return True, TOKENS_PER_REQUEST * copy.load, 0
-    prefix = pool.find(prompt[:-1])
+    prefix = pool.find(prompt[:-1], scope)
     is_full = copy.load >= copy.config.max_requests or pool.need(prefix, len(prompt)) > pool.available
     idle = 0 if is_full else CACHE_BLOCK * sum(not block.users for block in prefix.whole)
     return is_full, TOKENS_PER_REQUEST * copy.load - idle, -prefix.length

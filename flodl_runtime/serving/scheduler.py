@@ -11,13 +11,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control import clock
-from ..protocol import Guesses
+from ..protocol import Guesses, Score
 from .batcher import Batcher, Limits, Totals
 from .blocks import BlockPool
 from .cluster import Cluster
 from .drafts import NgramDrafter
 from .epoch import Epoch
 from .jobs import GenerationJob, ScheduledRequest
+from .masks import Masker, prepare
 
 MAX_WAITING = 512
 MAX_BODIES = 64 << 20  # bytes of all requests together, past which no more may wait
@@ -36,6 +37,7 @@ class Scheduler:
         self._places = self._bodies = 0
         self._epoch: Epoch | None = None
         self._batcher: Batcher | None = None  # of that epoch
+        self._masker: Masker | None = None  # and so is this
         self._timer: asyncio.TimerHandle | None = None
         cluster.on_change = self._advance
 
@@ -76,6 +78,8 @@ class Scheduler:
 
     async def generate(self, job: GenerationJob) -> AsyncGenerator[int, None]:
         """The new tokens, a stop token included. The caller holds a place, and closes the generator."""
+        if job.grammar:
+            await job.grammar.compile()
         self.check_open()
         seeds = (job.seed, self._cluster.config.seed, secrets.randbits(64))
         request = ScheduledRequest(job, next(seed for seed in seeds if seed is not None), self.context)
@@ -118,13 +122,25 @@ class Scheduler:
             self._batcher = self._start_over(epoch)
         while step := self._batcher.next_step(clock.now()):
             epoch.submit(step, self._take)
+        for orders in self._batcher.mask_orders():
+            self._masker = self._masker or Masker(epoch.send_masks)
+            self._masker.submit(orders)
 
-    def _take(self, tokens: Sequence[int | None], seconds: float, guesses: Guesses | None = None) -> None:
+    def _take(
+        self,
+        tokens: Sequence[int | None],
+        seconds: float,
+        guesses: Guesses | None,
+        scores: Sequence[Score] = (),
+    ) -> None:
         assert self._batcher
-        changed = self._batcher.take(tokens, seconds, clock.now(), guesses)
+        changed = self._batcher.take(tokens, seconds, clock.now(), guesses, scores)
         self._advance()  # first: tasks run in the order they are woken, so steps leave before any text does
         for request in changed:
             request.changed.set()
+            if request.constraint and request.constraint.is_slow and not request.ended:
+                request.drafter = None  # a step would wait for the masks of its drafts
+                prepare(request.constraint, len(request.tokens), self._advance)
 
     def _wait_or_refuse(self) -> None:
         requests = [*(self._batcher.running if self._batcher else ()), *self._queue]
@@ -155,6 +171,7 @@ class Scheduler:
                 self._end(request, Refusal([fault]))
             else:
                 self._queue.appendleft(request)
+        self._masker = None
         self._epoch, config, members = epoch, self._cluster.config, epoch.members
         blocks, chunk = min(one.blocks for one in members), min(one.chunk for one in members)
         draft_model = bool(config.draft and members[-1].draft)

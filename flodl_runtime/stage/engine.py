@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
 
-from ..protocol import SAMPLED, DraftOrder, Guesses, Run, Sampling, Step
+from ..protocol import DraftOrder, Guesses, Run, Sampling, Step
 from . import devices, selfcheck
 from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
@@ -24,6 +23,7 @@ from .config import Draft, StageConfig
 from .draft import DraftModel
 from .families import FAMILIES
 from .layers import Stage, StageWeights
+from .sampler import Controller, Sampler
 from .stored import Check, index_tensors
 from .weights import Progress, load_tensors
 
@@ -48,7 +48,7 @@ class Engine:
         self.weight_bytes = 0
         self.blocks = 0  # in its KV cache
         self._tables = BlockTables(config.context)
-        self._sampled: dict[int, int] = {}  # each slot's last token
+        self._sampler = Sampler()
         self._stages: list[Stage] = []
         self._passes: list[Pass] = []
         self.thread = ComputeThread()
@@ -112,9 +112,11 @@ class Engine:
         trial = Step(0, [Run(0, 0, 1, [Sampling(0, 1, 0, 0)], 0, [0])], None, [])
         self.run(trial, torch.zeros(1, config.architecture.hidden))
 
-    def run(self, step: Step, x: torch.Tensor | None) -> torch.Tensor | list[int | None]:
+    def run(
+        self, step: Step, x: torch.Tensor | None, controller: Controller | None = None
+    ) -> torch.Tensor | list[int | None]:
         """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None."""
-        x = self._stages[0].embed(self._tokens(step)) if x is None else x
+        x = self._stages[0].embed(self._sampler.tokens(step)) if x is None else x
         spans = list(map(self._tables.span, step.runs))
         for one in self._passes:
             for source, target in step.copies:
@@ -124,28 +126,9 @@ class Engine:
             devices.finish(x.device)
             kind = self._stages[-1].state_type
             return x if x.dtype == kind else x.to(kind)
-        ends = itertools.accumulate(run.count for run in step.runs)
-        wanted = [
-            row
-            for run, end in zip(step.runs, ends, strict=True)
-            for row in range(end - len(run.sampling), end)
-        ]
-        if not wanted:
+        if not (tokens := self._sampler.sample(self._stages[-1], step, x, controller)):
             devices.finish(x.device)
-            return []
-        sampling = [how for run in step.runs for how in run.sampling]
-        tokens = self._stages[-1].sample(x if len(wanted) == len(x) else x[wanted], sampling)
-        slots = (run.slot for run in step.runs for _ in run.sampling)
-        self._sampled.update(zip(slots, (token or 0 for token in tokens), strict=True))
         return tokens
-
-    def _tokens(self, step: Step) -> list[int]:
-        tokens = step.tokens or []
-        if SAMPLED not in tokens:
-            return tokens
-        slots = (run.slot for run in step.runs for _ in range(run.count))
-        pairs = zip(slots, tokens, strict=True)
-        return [self._sampled[slot] if token == SAMPLED else token for slot, token in pairs]
 
 
 def load_stage(

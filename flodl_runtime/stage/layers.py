@@ -99,11 +99,20 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def logits(self, x: Tensor) -> Tensor: ...
 
+    @property
+    def logit_rows(self) -> int:
+        """How many rows of logits it has room for at once."""
+        return sampled_rows(self.arch)
+
+    def pick(self, logits: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
+        """A token for each row. None where a logit is not finite."""
+        return list(map(sample, logits.numpy(force=True), sampling))
+
     def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
         """The token that follows each of the last layer's hidden states. None where a logit is not finite."""
         tokens: list[int | None] = []
-        for rows in x.split(sampled_rows(self.arch)) if sampling[1:] else [x]:
-            tokens += map(sample, self.logits(rows).numpy(force=True), sampling[len(tokens) :])
+        for rows in x.split(self.logit_rows) if sampling[1:] else [x]:
+            tokens += self.pick(self.logits(rows), sampling[len(tokens) : len(tokens) + len(rows)])
         return tokens
 
     def forward(self, x: Tensor, cache: Tensor, position: int, only: int | None = None) -> Tensor:

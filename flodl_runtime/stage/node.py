@@ -147,6 +147,8 @@ class Node:
         kind, engine = message["type"], self._loader.engine
         if kind == "step" and self._relay:
             self._relay.submit(Step.from_json(message["step"]))
+        elif kind == "masks" and self._relay:
+            self._relay.submit_masks(message["masks"])
         elif kind == "ping":
             connection.send(encode("pong", vitals=self._vitals()))
         elif kind == "halt":

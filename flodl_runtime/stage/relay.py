@@ -5,22 +5,23 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from flodl_modules.module_utils.base.findings import refuse
 
 from ..process import log, spawn
-from ..protocol import LINK_TIMEOUT, Message, Step, encode
+from ..protocol import LINK_TIMEOUT, MaskTable, Message, Score, Step, encode
 from .engine import Engine
 from .links import Link, LinkDown, LinkSettings, Rendezvous
 
 _SHORTEST_STALL = 10.0
 
 
-class _Unstarted(Exception):
-    """The epoch ended before the compute thread came to it."""
+class _Abandoned(Exception):
+    """The epoch ended before the compute thread came to it, or while that waited for masks."""
 
 
 class Relay:
@@ -42,6 +43,8 @@ class Relay:
         self._tell = tell
         self._links: dict[str, Link] = {}
         self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._masks: queue.SimpleQueue[list[bytes | None] | None] = queue.SimpleQueue()
+        self._mask_table = MaskTable()
         self._abandoned = threading.Event()
         spawn(f"epoch-{form['epoch']}", self._run)
 
@@ -51,6 +54,19 @@ class Relay:
     def abandon(self) -> None:
         self._abandoned.set()
         self._steps.put(None)
+        self._masks.put(None)
+
+    def submit_masks(self, entries: list[Any]) -> None:
+        """Those of the next step that has masked runs."""
+        self._masks.put(list(map(self._mask_table.unpack, entries)))
+
+    def masks(self) -> Sequence[bytes | None]:
+        if (masks := self._masks.get()) is None:
+            raise _Abandoned
+        return masks
+
+    def report(self, scores: Sequence[Score]) -> None:
+        self._report("scores", scores=scores)
 
     def _report(self, kind: str, **fields: object) -> None:
         if not self._abandoned.is_set():
@@ -68,7 +84,7 @@ class Relay:
                 self._engine.thread.call(self._relay_all, self._watch)
         except LinkDown as error:
             self._report_down(error)
-        except _Unstarted:
+        except _Abandoned:
             pass
         finally:
             while self._links:
@@ -120,7 +136,7 @@ class Relay:
                 "Check the host for swapping or a hung GPU. If it is only slow, raise deploy.stall_timeout.",
             )
         if self._abandoned.is_set() and not self._started:  # that thread may have been closed
-            raise _Unstarted
+            raise _Abandoned
 
     def _relay(self, step: Step) -> None:
         upstream = self._links.get("upstream")
@@ -130,7 +146,7 @@ class Relay:
         if self._abandoned.is_set():
             return
         began = self._began = time.perf_counter()
-        result, more = self._engine.run(step, x), {}
+        result, more = self._engine.run(step, x, self), {}
         if step.order and isinstance(result, list) and result:
             more["guesses"] = self._engine.guess(step.order, result)
         seconds, self._began = round(time.perf_counter() - began, 6), None

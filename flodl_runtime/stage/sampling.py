@@ -31,5 +31,7 @@ def sample(logits: ArrayLike, how: Sampling) -> int | None:
         weights = weights[tokens]
     mass = weights.cumsum()
     last = int(mass.searchsorted(min(how.top_p * total, mass[-1])))  # the token that reaches top_p stays
+    if how.min_p:  # the best token weighs 1
+        mass = np.where(weights < how.min_p, 0, weights).cumsum()
     place = min(int(mass.searchsorted(how.draw * mass[last], "right")), last)
     return place if tokens is None else int(tokens[place])

@@ -179,6 +179,7 @@ SAMPLINGS = st.builds(
     st.sampled_from([1e-300, 0.45, 0.9, 1]),
     st.sampled_from([0, 1, 3, 40, 2**40]),
     st.sampled_from([0, 0.137, 0.51, 0.93]),
+    st.sampled_from([0, 0, 0.05, 1]),
 )
 
 

@@ -9,15 +9,19 @@ from flodl_runtime.stage.sampling import sample
 LOGITS = torch.randn(20, generator=torch.Generator().manual_seed(0)) * 2
 
 
+@pytest.mark.parametrize("min_p", [0, 0.1, 0.4, 1])
 @pytest.mark.parametrize(
     ("temperature", "top_p", "top_k"),
     [(1, 1, 0), (0.5, 1, 0), (2, 1, 5), (1, 0.8, 0), (1.5, 0.7, 8), (1, 1, 99)],
 )
-def test_tokens_are_as_likely_as_in_transformers(temperature, top_p, top_k):
+def test_tokens_are_as_likely_as_in_transformers(temperature, top_p, top_k, min_p):
     scores = transformers.TopKLogitsWarper(top_k or 20)(None, LOGITS[None] / temperature)
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores)[0].softmax(0)
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    expected = transformers.MinPLogitsWarper(min_p)(None, scores)[0].softmax(0)
 
-    tokens = [sample(LOGITS, Sampling(temperature, top_p, top_k, (n + 0.5) / 1000)) for n in range(1000)]
+    tokens = [
+        sample(LOGITS, Sampling(temperature, top_p, top_k, (n + 0.5) / 1000, min_p)) for n in range(1000)
+    ]
 
     shares = torch.bincount(torch.tensor(tokens), minlength=20) / 1000
     torch.testing.assert_close(shares, expected, atol=0.0011, rtol=0)

@@ -47,6 +47,7 @@ class GpuStage(Stage):
     """It consumes the tensors. Hidden states are in `kind`, and all sums in f32."""
 
     chunk = GPU_CHUNK
+    logit_rows = FEW_ROWS
 
     def __init__(self, weights: StageWeights, launch: Launcher, kind: torch.dtype) -> None:
         super().__init__(weights, launch.device)
@@ -128,9 +129,8 @@ class GpuStage(Stage):
             parts = [part[0] if len(part) == 1 else part.sum(0) for part in map(head, normed.split(FEW_ROWS))]
             return times(torch.cat(parts) if parts[1:] else parts[0], 1 / self.arch.logits_scaling)
 
-    def sample(self, x: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
-        parts = [slice(at, at + FEW_ROWS) for at in range(0, len(x), FEW_ROWS)]
-        return [token for rows in parts for token in sample_rows(self.logits(x[rows]), sampling[rows])]
+    def pick(self, logits: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
+        return sample_rows(logits, sampling)
 
     def _on_card(self, numbers: Tensor) -> Tensor:
         return numbers.to(self.device, non_blocking=True)

@@ -31,13 +31,17 @@ def sample_rows(logits: Tensor, sampling: Sequence[Sampling]) -> list[int | None
 def _draw(logits: Tensor, top: Tensor, sampling: Sequence[Sampling], ordered: bool) -> Tensor:
     vocab = logits.shape[1]
     settings = [
-        (how.temperature, how.top_p, min(how.top_k or vocab, vocab) - 1, how.draw) for how in sampling
+        (how.temperature, how.top_p, min(how.top_k or vocab, vocab) - 1, how.draw, how.min_p)
+        for how in sampling
     ]
     given = torch.tensor(settings, dtype=torch.float64).to(logits.device, non_blocking=True)
-    temperature, top_p, least, draw = given.split(1, 1)
+    temperature, top_p, least, draw, min_p = given.split(1, 1)
     if ordered:
         logits, order = logits.sort(dim=1, descending=True, stable=True)
-    mass = logits.double().sub_(top[:, None]).div_(temperature).exp_().cumsum_(1)
+    mass = logits.double().sub_(top[:, None]).div_(temperature).exp_()
+    kept = mass.masked_fill(mass < min_p, 0) if any(how.min_p for how in sampling) else None
+    mass.cumsum_(1)
     last = torch.searchsorted(mass, top_p * mass.gather(1, least.long())).minimum(least.long())
+    mass = mass if kept is None else kept.cumsum_(1)
     place = torch.searchsorted(mass, draw * mass.gather(1, last), right=True).minimum(last)
     return (order.gather(1, place) if ordered else place)[:, 0]
