@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flodl_modules.module_utils.base.findings import WARNING
+from flodl_modules.module_utils.base.findings import NOTICE, WARNING
 
+from .blocks import blocks_of
+from .discover import candidates
 from .flodl import WINDOW, WORKERS, as_recipe, build_join, build_ssh, build_worker, patch_recipe
 from .model import Controller, Host, Ssh
-from .pipeline import candidates
 from .schema import Document
 from .syntax import Keys
 from .values import (
@@ -24,7 +25,6 @@ from .values import (
 )
 
 LOCAL = "localhost"
-_NODES = ("pipeline", "nodes")
 _HOSTS = ("deploy", "hosts")
 _OURS = ("deploy", "controller")
 
@@ -51,10 +51,15 @@ class Roster:
         self.doc = doc
         self.torch = own_controller and not pipeline
         self.drafts: dict[str, _Draft] = {}  # by name in lower case
-        nodes = doc.get(*_NODES, default=[]) if pipeline else []
-        self.found = {found.at: found for found in candidates(doc)} if pipeline else {}
+        blocks = blocks_of(doc) if pipeline else []
+        nodes = {
+            (*block.at, "nodes", index): node
+            for block in blocks
+            for index, node in enumerate(block.get("nodes", default=[]))
+        }
+        self.found = {found.at: found for block in blocks for found in candidates(block)}
         self.nodes: dict[Keys, tuple[str, int]] = {
-            (*_NODES, index): parse_addr(node["addr"]) for index, node in enumerate(nodes) if "addr" in node
+            at: parse_addr(node["addr"]) for at, node in nodes.items() if "addr" in node
         }
         self.nodes |= {at: (found.address, found.port) for at, found in self.found.items()}
         self.logins = self._logins(own_controller)
@@ -71,6 +76,13 @@ class Roster:
             self._check_reach(self.controller)
         if self.controller and self.nodes and len(self.nodes) == len(nodes) + len(self.found):
             self._check_idle(self.controller)
+        if self.controller and blocks[1:] and not self._controller_key() and len(self.drafts) > 1:
+            cause = (
+                f"The controller runs on {self.controller.host} because that has the first node. "
+                "If another host comes first, it moves, and every model restarts."
+            )
+            fix = f"Set deploy.controller: {{host: {self.controller.address}}}."
+            doc.flag(("pipelines",), "controller-implied", cause, fix, NOTICE)
 
     @property
     def host_of(self) -> dict[Keys, str]:

@@ -57,14 +57,15 @@ def with_inventory(
         report.excuse(lambda _, keys: keys[0] not in _DECIDING)
     report.raise_errors()
 
-    pipeline, places = cluster.pipeline, dict(cluster.places)
-    if pipeline:
+    pipelines, places = [], dict(cluster.places)
+    for pipeline in cluster.pipelines:
         for index, node in enumerate(pipeline.nodes):
             for name in (name for name in _OF_NODES if docs[node.host].given(name)):
-                places[f"pipeline.nodes[{index}].{_OF_NODES[name]}"] = f"{name} of {node.host}"
-        pipeline = replace(pipeline, nodes=tuple(_node(node, docs[node.host]) for node in pipeline.nodes))
+                places[f"{pipeline.key}.nodes[{index}].{_OF_NODES[name]}"] = f"{name} of {node.host}"
+        pipelines.append(replace(pipeline, nodes=tuple(_node(one, docs[one.host]) for one in pipeline.nodes)))
     notices = tuple(dict.fromkeys(cluster.notices + report.findings()))
-    return replace(cluster, hosts=hosts, pipeline=pipeline, until=until, places=places, notices=notices)
+    cluster = cluster.with_pipelines(*pipelines)
+    return replace(cluster, hosts=hosts, until=until, places=places, notices=notices)
 
 
 def with_flags(cluster: Cluster, host: Host, flags: Mapping[str, Any]) -> Host:

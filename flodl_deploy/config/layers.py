@@ -31,10 +31,20 @@ SUBCOMMAND_KEYS = frozenset({"entry", "compile", "docker", "run", "append"})
 _OVERLAY = re.compile(r"fdl\.(.+)\.(?:ya?ml|json)")
 NAMES = ("fdl.cluster.yaml", "fdl.cluster.yml", "fdl.cluster.json", "cluster.toml")
 _OUR_NAME = re.compile(r"fdl(\..+)?\.(ya?ml|json)|cluster\.toml")
-_BLOCKS = ("cluster", "join", "pipeline", "deploy", "inherit-from", "publish", "commands", "description")
+_BLOCKS = (
+    "cluster",
+    "join",
+    "pipeline",
+    "pipelines",
+    "deploy",
+    "inherit-from",
+    "publish",
+    "commands",
+    "description",
+)
 _TOML_SIGN = re.compile(r"^[ \t]*+(\[\[ *nodes? *\]\]|\[(placement|discover)[\].]|model\s*=)", re.MULTILINE)
 _BLOCK_SIGN = re.compile(
-    r"""(^|^[ \t{]*+")(inherit-from|cluster|join|pipeline|deploy)"?\s*:[\s{]*+(#.*+\s*+)*+"""
+    r"""(^|^[ \t{]*+")(inherit-from|cluster|join|pipelines?|deploy)"?\s*:[\s{]*+(#.*+\s*+)*+"""
     r"""(?!"?(hosts|children|vars)\b)""",
     re.MULTILINE,
 )

@@ -13,6 +13,7 @@ from flodl_modules.module_utils.base.findings import WARNING, Refusal
 from flodl_modules.module_utils.libtorch.origin import Origin
 
 from . import flodl
+from .blocks import blocks_of, pipeline_key
 from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
 from .drivers import build_drivers
 from .farm import Farm
@@ -20,7 +21,7 @@ from .hosts import Roster
 from .layers import Layers, chosen_overlay, farm_without_recipe
 from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
-from .pipeline import build_pipeline, check_pipeline, outline_pipeline
+from .pipeline import build_pipeline, check_pipelines, outline_pipeline
 from .schema import Document, Schema, child, cluster_schema
 from .syntax import Item, Keys, Report, dotted
 from .values import closest
@@ -38,7 +39,8 @@ _DECIDING = [
             for key in ("controller.host", "controller.port", "workers.*.host", "workers.*.ssh")
         ),
         *(
-            f"pipeline.{key}"
+            f"{block}.{key}"
+            for block in ("pipeline", "pipelines.*")
             for key in ("nodes.*.addr", "nodes.*.ssh", "discover.ssh_hosts", "discover.port")
         ),
     )
@@ -53,7 +55,7 @@ _CHECKPOINTS = ("deploy", "checkpoint_path")
 def is_harmless(doc: Document, tree: Item, code: str, keys: Keys) -> bool:
     if code == "duplicate-key":
         return keys[-1] not in _NAMES
-    if _decides(keys) or code == "outdated-key" or keys == ("pipeline",):
+    if _decides(keys) or code == "outdated-key" or keys in (("pipeline",), ("pipelines",)):
         return False
     if keys[:2] == ("deploy", "hosts") and keys[2:3] and keys[2] in _keys_of(keys[:3]):
         return False  # a host's key, indented as if it were a host
@@ -137,8 +139,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     flodl.check_window(doc, admission)
     flodl.check_workers(doc, launcher=not ours)
     flodl.check_recipe(doc)
-    if doc.get("pipeline") is not None:
-        check_pipeline(doc)
+    check_pipelines(doc)
     roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
     network = build_network(doc, workload, roster.controller, _recipes(doc))
     roster.controller = on_network(roster.controller, network)
@@ -161,11 +162,11 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     faults = report.excuse(partial(is_harmless, doc, tree)) if lenient else ()
     report.raise_errors()
 
-    pipeline = None
+    pipelines = []
     if workload == "pipeline" and faults:
-        pipeline = outline_pipeline(doc, roster.nodes, roster.host_of)
+        pipelines = [outline_pipeline(doc, roster.nodes, roster.host_of)]
     elif workload == "pipeline":
-        pipeline = build_pipeline(doc, roster.host_of)
+        pipelines = [build_pipeline(block, roster.host_of) for block in blocks_of(doc)]
     return Cluster(
         path=Path(os.path.abspath(path)),
         name=doc.get("deploy", "name", default=Cluster.name),
@@ -173,7 +174,8 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         until=doc.get("deploy", "until"),
         hosts=hosts,
         controller=roster.controller,
-        pipeline=pipeline,
+        pipeline=next(iter(pipelines), None),
+        other_pipelines=tuple(pipelines[1:]),
         supply=_supply(doc),
         drivers=drivers,
         network=network,
@@ -207,18 +209,18 @@ def _recipes(doc: Document) -> list[Keys]:
 
 
 def _workload(doc: Document) -> Workload | None:
-    at = ("deploy", "workload")
+    at, key = ("deploy", "workload"), pipeline_key(doc)
     chosen: Workload | None = doc.get(*at)
-    if not doc.given(*at) and doc.given("pipeline") and _recipes(doc):
+    if not doc.given(*at) and doc.given(key) and _recipes(doc):
         cause = f"The file has both a pipeline and a join recipe (at {doc.place(*_recipes(doc)[0])})."
-        doc.flag(("pipeline",), "conflict", cause, "Choose one with deploy.workload: pipeline or flodl.")
-    if chosen == "pipeline" and not doc.given("pipeline"):
+        doc.flag((key,), "conflict", cause, "Choose one with deploy.workload: pipeline or flodl.")
+    if chosen == "pipeline" and not doc.given(key):
         doc.flag(
             at, "missing-key", "The workload is pipeline, and there is no such block.", "Add `pipeline:`."
         )
     if chosen == "flodl" and not (_recipes(doc) or doc.given("cluster")):
         doc.flag(at, "missing-key", "The workload is flodl, and there is no recipe.", "Add `join:`.")
-    return chosen or ("pipeline" if doc.given("pipeline") else "flodl" if _recipes(doc) else None)
+    return chosen or ("pipeline" if doc.given(key) else "flodl" if _recipes(doc) else None)
 
 
 def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
@@ -256,7 +258,7 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         doc.flag((*flodl.WINDOW, "min_rank_start"), "no-checkpoint-path", cause, fix, WARNING)
     if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
         doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
-    unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [("pipeline",)]
+    unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [(pipeline_key(doc),)]
     if workload in (None, "flodl"):
         unused += [("deploy", "controller"), ("deploy", "port")]
     if workload != "pipeline":

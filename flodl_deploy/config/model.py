@@ -84,6 +84,12 @@ class Pipeline:
     kv_bytes_per_layer_token: int | None = None
     precision_ladder: tuple[str, ...] = ()
     newcomer: Node | None = None  # with discovery, the settings of a node that dials in; it has no place yet
+    names: tuple[str, ...] = ()  # by which clients ask for it; none: its model's own
+    key: str = field(default="pipeline", compare=False)  # its block in the file, such as "pipelines[1]"
+
+    @property
+    def served_as(self) -> tuple[str, ...]:
+        return self.names or (self.model,)
 
     @cached_property
     def ladder(self) -> tuple[Precision, ...]:
@@ -261,7 +267,8 @@ class Cluster:
     until: State | None = None  # None: the workload's default
     hosts: tuple[Host, ...] = ()
     controller: Controller | None = None
-    pipeline: Pipeline | None = None
+    pipeline: Pipeline | None = None  # the first, where the file has several
+    other_pipelines: tuple[Pipeline, ...] = ()
     supply: Supply = Supply()
     drivers: Drivers | None = None  # None: the hosts keep what they have
     network: Network | None = None  # None: the hosts' own
@@ -296,6 +303,18 @@ class Cluster:
             return not any(host.join for host in self.hosts)
         return not self.hosts and not self.pipeline
 
+    @property
+    def pipelines(self) -> tuple[Pipeline, ...]:
+        return (self.pipeline, *self.other_pipelines) if self.pipeline else ()
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Those of every pipeline."""
+        return tuple(node for pipeline in self.pipelines for node in pipeline.nodes)
+
+    def with_pipelines(self, *pipelines: Pipeline) -> Cluster:
+        return replace(self, pipeline=next(iter(pipelines), None), other_pipelines=pipelines[1:])
+
     def host(self, name: str) -> Host | None:
         return next((host for host in self.hosts if host.name == name), None)
 
@@ -308,4 +327,4 @@ class Cluster:
         return {**host.env, **(self.network.env if self.network else {})}
 
     def nodes_on(self, name: str) -> tuple[Node, ...]:
-        return tuple(node for node in self.pipeline.nodes if node.host == name) if self.pipeline else ()
+        return tuple(node for node in self.nodes if node.host == name)

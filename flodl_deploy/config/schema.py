@@ -49,13 +49,16 @@ class Fault:
 def cluster_schema() -> Schema:
     """The schema with each $ref written out in place, so that one walk finds all that holds for a key."""
     root: Schema = json.loads(_FILE.read_text(encoding="utf-8"))
-    definitions = root.pop("$defs")
+    definitions = {"$defs": root.pop("$defs"), "properties": root["properties"]}
 
     def expand(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         own = {key: expand(value) for key, value in node.items() if key != "$ref"}
-        return combine(expand(definitions[node["$ref"].rpartition("/")[2]]), own) if "$ref" in node else own
+        if "$ref" not in node:
+            return own
+        _, section, name = node["$ref"].split("/")
+        return combine(expand(definitions[section][name]), own)
 
     return dict(expand(root))
 
@@ -165,6 +168,8 @@ def _unknown(keys: Keys, key: str, schema: Schema) -> Fault:
         return Fault((*keys, key), "outdated-key", f"The key {key} {place} is outdated.", f"Use {new}.")
     known = schema["properties"]
     homes = _homes().get(key, [])
+    if keys[:1] == ("pipelines",):
+        homes = [re.sub(r"^pipeline\.", "pipelines[].", home) for home in homes]
     near = [home for home in homes if keys and home.startswith(str(keys[0]))] or homes
     if not keys and key in SUBCOMMAND_KEYS:
         fix = "This is a key of a floDl sub-command file. Name the project's own file instead."
@@ -190,7 +195,8 @@ def walk(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema, bool]]
 def _homes() -> dict[str, list[str]]:
     homes: dict[str, list[str]] = {}
     for name, _, _ in walk(cluster_schema()):
-        homes.setdefault(name.rpartition(".")[2], []).append(name)
+        if not name.startswith("pipelines[]"):  # the same keys as those of `pipeline`
+            homes.setdefault(name.rpartition(".")[2], []).append(name)
     return homes
 
 
@@ -288,7 +294,7 @@ class Document:
         parent, key = self.get(*keys[:-1]), keys[-1]
         if isinstance(parent, dict):
             parent.pop(key, None)
-        elif isinstance(parent, list) and keys[-2] in ("nodes", "workers"):
+        elif isinstance(parent, list) and keys[-2] in ("nodes", "workers", "pipelines"):
             parent[int(key)] = {}  # the entries after it keep their numbers
         elif isinstance(parent, list):
             self._drop(keys[:-1])

@@ -58,9 +58,9 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
             "false",
             "Remove it: a service always dials again. `fdl-deploy join` tries once.",
         )
-    if cluster.pipeline:
-        yield from _window_gaps(cluster, cluster.pipeline)
-        yield from _pipeline_gaps(cluster.pipeline)
+    for pipeline in cluster.pipelines:
+        yield from _window_gaps(cluster, pipeline)
+        yield from _pipeline_gaps(pipeline)
 
 
 def _script_gaps(cluster: Cluster) -> Iterator[_Gap]:
@@ -95,12 +95,12 @@ def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
 def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
     planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
     for index, name in enumerate(pipeline.precision_ladder):
-        yield from _precision_gaps(f"pipeline.placement.objective.precision_ladder[{index}]", name)
+        yield from _precision_gaps(f"{pipeline.key}.placement.objective.precision_ladder[{index}]", name)
     for key, value, fix in _node_gaps(pipeline.newcomer) if pipeline.newcomer else ():
-        yield f"pipeline.discover.{key}", value, fix
+        yield f"{pipeline.key}.discover.{key}", value, fix
     for index, node in planned.items():
         for key, value, fix in _node_gaps(node):
-            yield f"pipeline.{'discover' if node.discovered else f'nodes[{index}]'}.{key}", value, fix
+            yield f"{pipeline.key}.{'discover' if node.discovered else f'nodes[{index}]'}.{key}", value, fix
 
 
 def _node_gaps(node: Node) -> Iterator[_Gap]:
