@@ -122,11 +122,18 @@ def print_agents(state: Mapping[str, Any]) -> None:
     print_runs(state["runs"])
 
 
-def print_pipeline(state: Mapping[str, Any]) -> None:
+def _print_copy(cluster: str, state: Mapping[str, Any], copies: int) -> None:
     serving = "is serving" if state["serving"] else "is not serving"
-    requests = "{running} running, {waiting} waiting".format(**state["requests"])
+    name, requests = (
+        state["model"]["name"],
+        "{running} running, {waiting} waiting".format(**state["requests"]),
+    )
+    if state.get("names", [name]) != [name]:
+        name += f" as {', '.join(state['names'])}"
+    if copies > 1:
+        name += f", copy {state['copy']} of {copies}"
     figures = f"epoch {state['epoch']}; failovers: {state['failovers']}; requests: {requests}"
-    print(f"{state['cluster']} {serving} {state['model']['name']} ({figures})")
+    print(f"{cluster} {serving} {name} ({figures})")
     print_table([_HEADING, *map(_row, state["stages"])])
     if (cache := state.get("cache")) and cache["blocks"]:
         used, size, cached = (cache[key] * cache["block_tokens"] for key in ("used", "blocks", "cached"))
@@ -140,6 +147,14 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
         print(
             ("Draft model: {name} " + (place if draft["addr"] else "is not in use: {reason}")).format(**draft)
         )
+
+
+def print_pipeline(state: Mapping[str, Any]) -> None:
+    pipelines = state.get("pipelines", [state])  # an older controller has one, and no such list
+    for index, one in enumerate(pipelines):
+        print(end="\n" * bool(index))
+        copies = sum(one["names"][0] in other["names"] for other in pipelines) if pipelines[1:] else 1
+        _print_copy(state["cluster"], one, copies)
     _print_gpu_faults(state)
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")
@@ -150,9 +165,11 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
         print_table(
             [[_clock(one["at"]), one["kind"], one["text"]] for one in state["events"][-EVENTS_SHOWN:]]
         )
-    if state["error"]:
-        print(f"\n{Finding.from_json(state['error'])}")
-    for refusal in [] if state["serving"] else state["refusals"]:
+    for fault in filter(
+        None, [*(one["error"] for one in pipelines), (state.get("refused_plan") or {}).get("fault")]
+    ):
+        print(f"\n{Finding.from_json(fault)}")
+    for refusal in [] if all(one["serving"] for one in pipelines) else state["refusals"]:
         print(f"refused {refusal['addr']}: {refusal['cause']}")
 
 

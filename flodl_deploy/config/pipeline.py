@@ -249,7 +249,7 @@ def _names(block: Block) -> tuple[str, ...]:
 
 
 def _model(block: Block, key: str) -> str:
-    name, folder = block.get(key), str(block.path(key))
+    name, folder = block.get(key), str(block.doc.path(*block.at, key))
     return name if _HUB_NAME.fullmatch(name) and not os.path.isdir(folder) else folder
 
 

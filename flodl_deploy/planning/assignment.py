@@ -13,13 +13,14 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
+from flodl_modules.module_utils.install.release import pipelines_in
 from flodl_modules.module_utils.model.architecture import Architecture, without_defaults
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS
 
 from ..config import Cluster, Node
 from .cache import limits_with_caches, with_caches
 from .capacity import Capacity, Card, Limit, Stage, service_on
-from .machines import machines_of
+from .machines import Held, Machine, machines_of
 from .placement import DRAINING, Layout, Placement
 from .records import Plan
 from .skipping import skipping
@@ -50,30 +51,25 @@ class Assignment:
         records: Collection[PlacementRecord],
         left_out: Mapping[str, Finding],
         draft: Architecture | None = None,
+        shared: Mapping[str, Machine] | None = None,
     ) -> Assignment:
-        """Keep the first of the deployed `records` that still holds, or else place the layers anew."""
+        """Keep the first of the deployed `records` that still holds, or else place the layers anew.
+
+        `shared` is what other pipelines leave of the machines.
+        """
         assert cluster.pipeline and cluster.controller
         nodes = tuple(node for node in cluster.pipeline.nodes if node.host not in left_out)
         surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
-        running = {
-            node.addr: _deployed_stage(survey["manifest"], node.addr)
-            for node in nodes
-            if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
-        }
-        held = {
-            node.addr: _held(entry, surveys[node.host]["agents"][service_on(node)].get("vram", {}))
-            for node in nodes
-            if (entry := running.get(node.addr)) and entry["gpu"]
-        }
+        running, held = _running(nodes, surveys), held_cards(nodes, surveys)
         known = {node.addr for node in nodes}
         # A standby whose node is skipped copies whichever stage is the largest.
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
-        machines = machines_of(nodes, reports, surveys, held)
+        machines = shared or machines_of(nodes, reports, surveys, held)
         pipeline = replace(cluster.pipeline, nodes=nodes)
         placement = Placement(pipeline, architecture, machines, cluster.controller.host, draft)
         if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
             return cls(placement, Layout([], {}), False, left_out)
-        unmoved = machines_of(nodes, reports, surveys, held, keep_cards=True)
+        unmoved = shared or machines_of(nodes, reports, surveys, held, keeping=held)
         deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host, draft)
         for record in records:
             if layout := _kept_layout(deployed, record, running):
@@ -105,9 +101,32 @@ class Assignment:
         }
 
 
-def _deployed_stage(manifest: Manifest | None, addr: str) -> PlacedStage | None:
-    placement = manifest.get("placement") if manifest else None
-    return placement["stages"].get(addr) if placement else None
+def _running(nodes: Sequence[Node], surveys: Surveys) -> dict[str, PlacedStage | None]:
+    """The nodes whose stage runs now, by addr, each with its place in the deployed layout."""
+    return {
+        node.addr: next((one["stages"][node.addr] for one in records if node.addr in one["stages"]), None)
+        for node in nodes
+        if (survey := surveys.get(node.host)) and survey["agents"].get(service_on(node), {}).get("child")
+        for records in [records_in(survey["manifest"])]
+    }
+
+
+def held_cards(nodes: Sequence[Node], surveys: Surveys) -> Held:
+    running = _running(nodes, surveys)
+    return {
+        node.addr: _held(entry, surveys[node.host]["agents"][service_on(node)].get("vram", {}))
+        for node in nodes
+        if (entry := running.get(node.addr)) and entry["gpu"]
+    }
+
+
+def records_in(manifest: Manifest | None) -> list[PlacementRecord]:
+    return [one["placement"] for one in pipelines_in(manifest) if "placement" in one] if manifest else []
+
+
+def placed_in(record: PlacementRecord) -> set[str]:
+    """The addrs of the nodes that a layout was made for."""
+    return {*record["stages"], *record["unused"]}
 
 
 def _held(entry: PlacedStage, measured: Mapping[str, int]) -> dict[str, int]:
@@ -130,24 +149,33 @@ def retired_before(cluster: Cluster, surveys: Surveys) -> list[str]:
 
 
 def with_retired(cluster: Cluster, surveys: Surveys, orders: Mapping[str, bool]) -> Cluster:
-    """The cluster with its retired nodes draining. `orders` retires an addr (True) or takes it back."""
-    assert cluster.pipeline
-    before = retired_before(cluster, surveys)
-    nodes = cluster.pipeline.nodes
+    """The cluster with its retired nodes draining. `orders` retires an addr (True) or takes it back.
+
+    A copy that is left with no node goes, as long as others answer to its names.
+    """
+    before, nodes = retired_before(cluster, surveys), cluster.nodes
     if unknown := sorted(set(orders) - {node.addr for node in nodes}):
         fix = f"Name one of {', '.join(node.addr for node in nodes)}."
         raise refuse("not-in-cluster", f"{unknown[0]} is not a node of {cluster.path}.", fix, permanent=True)
     # Once the file itself says draining, it alone decides.
     retired = tuple(n.addr for n in nodes if n.role != "draining" and orders.get(n.addr, n.addr in before))
-    nodes = tuple(replace(node, role="draining") if node.addr in retired else node for node in nodes)
-    if retired and all(node.role == "draining" for node in nodes):
-        cause = f"With {', '.join(retired)} retired, no node would be left to hold the model."
+    staying, emptied = [], []
+    for pipeline in cluster.pipelines:
+        own = tuple(replace(n, role="draining") if n.addr in retired else n for n in pipeline.nodes)
+        if any(node.addr in retired for node in own) and all(node.role == "draining" for node in own):
+            emptied.append(pipeline)
+        else:
+            staying.append(replace(pipeline, nodes=own, retired=retired))
+    served = {name for pipeline in staying for name in pipeline.served_as}
+    if lost := [name for pipeline in emptied for name in pipeline.served_as if name not in served]:
+        model = lost[0] if cluster.other_pipelines else "the model"
+        cause = f"With {', '.join(retired)} retired, no node would be left to hold {model}."
         raise refuse("no-nodes", cause, "Add a node first, or stop with `fdl-deploy down`.", permanent=True)
-    return replace(cluster, pipeline=replace(cluster.pipeline, nodes=nodes, retired=retired))
+    return cluster.with_pipelines(*staying)
 
 
 def skipped_outside_limit(
-    cluster: Cluster, reports: Reports, outside: Collection[str], record: PlacementRecord | None
+    cluster: Cluster, reports: Reports, outside: Collection[str], records: Sequence[PlacementRecord]
 ) -> dict[str, Finding]:
     """The discovered hosts outside --limit that stay out of the pipeline, each with its warning.
 
@@ -157,7 +185,7 @@ def skipped_outside_limit(
     for name in (host.name for host in cluster.hosts if host.optional and host.name in outside):
         addrs = {node.addr for node in cluster.nodes_on(name)}
         ready = name in reports and reports[name].get("ready")
-        if not (addrs & {*record["stages"], *record["unused"]} if record else ready):
+        if not (any(addrs & placed_in(record) for record in records) if records else ready):
             fault = Finding(
                 "unreachable", "It is outside --limit, and has not joined.", "Run without --limit."
             )

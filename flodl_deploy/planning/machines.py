@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -62,9 +62,9 @@ def gpu_name(gpu: Gpu) -> str:
 
 
 def machines_of(
-    nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Held, *, keep_cards: bool = False
+    nodes: Sequence[Node], reports: Reports, surveys: Surveys, held: Held, *, keeping: Collection[str] = ()
 ) -> dict[str, Machine]:
-    """Each surveyed host as a `Machine`. With `keep_cards`, a running stage gets no card that it lacks."""
+    """Each surveyed host as a `Machine`. A running stage in `keeping` gets no card that it lacks."""
     named = {host: _pools_of(host, reports[host]) for host in surveys}
     pools = {}
     for name in {name for theirs in named.values() for name in theirs}:
@@ -98,7 +98,7 @@ def machines_of(
         assert cpu
         own = {name: pools[name] for name in named[host]}
         machines[host] = Machine(own, cpu["cores"], cpu["copy_gbps"], gpus, trips)
-    more = _deal_cards(nodes, machines, left, taken, held if keep_cards else {})
+    more = _deal_cards(nodes, machines, left, taken, {addr: held[addr] for addr in keeping if addr in held})
     return {host: replace(machine, more_gpus=more) for host, machine in machines.items()}
 
 

@@ -26,12 +26,14 @@ from .machines import Machine
 
 SERVING = "flodl_runtime.serving"
 SERVICES: tuple[str, ...] = (SERVING, STAGE)
-_NO_RESTART = (*TAKEN_UP, "peers")  # a node needs its peers only at its start
+# A node needs its peers only at its start, and follows `threads`. The controller's `generation` stands for
+# its `pipelines`.
+_NO_RESTART = (*TAKEN_UP, "peers", "threads", "pipelines")
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What the manifests of all of a pipeline's hosts are made from."""
+    """What the manifests of one pipeline's hosts are made from. `cluster` has that pipeline alone."""
 
     cluster: Cluster
     model: Model
@@ -41,6 +43,7 @@ class Blueprint:
     token: str  # its fingerprint
     api_key_check: str | None = None
     draft: Model | None = None
+    other_stages: Sequence[Stage] = ()  # those of the other pipelines
 
     @property
     def pipeline(self) -> Pipeline:
@@ -95,13 +98,15 @@ class Blueprint:
         return shared
 
     def manifest(self, host: Host, machine: Machine, survey: Survey) -> Manifest:
+        """The host's part in this pipeline. `merge` makes its manifest of such parts."""
         assert self.placement
         stages = self.stages_on(host.name)
         services = {stage.service: self.stage_service(host, machine, stage) for stage in stages}
         nodes = {stage.service: self._weights(stage, survey) for stage in stages}
         files = {}
         if self.controls(host.name):
-            services[CONTROLLER], files = self._controller(host), self.model.controller_files()
+            files = {name: sha256_file(path) for name, path in self.model.controller_files().items()}
+            services[CONTROLLER] = self._controller(host, digest(files))
             if self.pipeline.serve_weights:
                 nodes[CONTROLLER] = self._whole_model(survey)
         manifest: Manifest = {
@@ -109,7 +114,7 @@ class Blueprint:
             "host": host.name,
             "placement": self.placement,
             "environment": self.needs(host.name, machine).name,
-            "model_files": {name: sha256_file(path) for name, path in files.items()},
+            "model_files": files,
             "nodes": nodes,
             "services": services,
         }
@@ -132,29 +137,37 @@ class Blueprint:
         """The draft model, for the last stage and its standbys."""
         return self.draft if stage.layers[1] == self.model.architecture.layers else None
 
-    def _controller(self, host: Host) -> Service:
+    def _controller(self, host: Host, files: str) -> Service:
         seeds = [stage.node.rng_seed for stage in self.stages if not stage.covers]
         rules = self.cluster.admission
-        settings: dict[str, Any] = {
+        pipeline: dict[str, Any] = {
             **self._common_settings(),
-            "bind": self.controller.bind,
-            "port": self.controller.port,
-            "names": self.controller.names,
-            "certificate": certificate_digest(self.cluster),
-            "model": {**self._identity(), "commit": self.model.commit},
-            "api_key_check": self.api_key_check,
+            "model": {**self._identity(), "commit": self.model.commit, "files": files},
+            "aliases": list(self.pipeline.names),
+            "serve_weights": self.pipeline.serve_weights,
             "speculation": self.pipeline.speculation,
             **_draft_settings(self.draft),
             "seed": seeds[-1] if seeds else self.pipeline.rng_seed,
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }
+        settings = {
+            "stall_timeout": self.cluster.stall_timeout,
+            "bind": self.controller.bind,
+            "port": self.controller.port,
+            "names": self.controller.names,
+            "certificate": certificate_digest(self.cluster),
+            "api_key_check": self.api_key_check,
+            "pipelines": [pipeline],
+        }
         return {"module": SERVING, "env": dict(host.env), "settings": settings}
 
     def stage_service(self, host: Host, machine: Machine, stage: Stage) -> Service:
         """The service of one stage, with the settings that `flodl_runtime.stage` reads."""
         node = stage.node
-        active = sum(not one.covers for one in self.stages_on(host.name))
+        active = sum(
+            not one.covers for one in (*self.stages, *self.other_stages) if one.node.host == host.name
+        )
         peers = [other.address for other in self.cluster.hosts if other.name != host.name]
         settings: dict[str, Any] = {
             **self._common_settings(),
@@ -240,9 +253,8 @@ def _draft_settings(draft: Model | None) -> dict[str, Any]:
 def keyed(manifest: Manifest, service: str, spec: Service) -> Service:
     """The service with its restart key: a digest of all that its process depends on."""
     settings = {key: value for key, value in spec["settings"].items() if key not in _NO_RESTART}
-    if service == CONTROLLER:  # it needs no torch, so either kind of environment will do
-        files: list[object] = [manifest["model_files"], manifest["nodes"].get(CONTROLLER)]
-    else:
+    files: list[object] = []
+    if service != CONTROLLER:  # that needs no torch, so either kind of environment will do
         files = [manifest["environment"], manifest["nodes"], manifest["model"]["signature"]]
     process = [service_digest(spec["module"]), manifest["token"], spec["module"], spec["env"], settings]
     return {**spec, "key": digest([*process, files])}

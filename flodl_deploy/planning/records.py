@@ -16,6 +16,7 @@ class HostPlan(TypedDict, total=False):
     environment: dict[str, Any] | None  # the fields of `Needs`, where one must be built
     units: dict[str, list[str]]  # the weights to send, by service
     files: dict[str, list[str]]  # the weight files to write
+    pipelines: list[int]  # where the manifest's pipelines are among the plan's
     unchecked: list[str]  # the services whose checkpoint must be hashed
     stage: bool  # whether the release must be written
     steps: dict[str, list[str]]  # this and the next two in words
@@ -43,7 +44,9 @@ class Plan(TypedDict, total=False):
     fallback: Fallback
     left_out: list[str]
     advice: list[dict[str, Any]]  # the warnings, under a key that Ansible leaves alone
-    # A pipeline's:
+    # One pipeline's. The whole plan has those of the first, with the `stages` and `unused` of all.
+    key: str  # its block in the file
+    names: list[str]
     model: dict[str, Any]
     draft_model: dict[str, Any] | None
     policy: str
@@ -57,9 +60,12 @@ class Plan(TypedDict, total=False):
     stages: list[dict[str, Any]]
     unused: list[dict[str, str]]
     kept: bool
-    units: list[str]
-    checking: dict[str, list[dict[str, Any]]]
+    units: list[str]  # of its model, once for each node of any copy that lacks one
     slots: int
+    # Those of all pipelines:
+    pipelines: list[Plan]
+    checking: dict[str, list[dict[str, Any]]]
+    replaced: list[str]  # a node of each that a controller which stays will replace or remove
     retired: list[str]
     retired_before: list[str]
     keeps_controller: bool

@@ -14,7 +14,7 @@ import yaml
 from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME, Diff, counted, diff_of, some
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
-from flodl_modules.module_utils.install.release import release_name, runs_as_wanted
+from flodl_modules.module_utils.install.release import model_of, release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import file_bytes, unit_of
@@ -40,6 +40,7 @@ class Work:
     needs: Needs | None = None  # a training host has neither environment nor model
     model: Model | None = None
     draft: Model | None = None
+    other_models: Sequence[tuple[Model, Model | None]] = ()  # the same, for the manifest's other pipelines
 
     @property
     def release(self) -> str:
@@ -58,8 +59,11 @@ class Work:
         """What the survey found of this service's weights."""
         return self.survey["nodes"][str(self.manifest["nodes"][service]["port"])]
 
+    def _signature(self, service: str) -> str:
+        return model_of(self.manifest, self.manifest["nodes"][service])["signature"]
+
     def _held(self, service: str) -> Collection[str]:
-        return self.found(service)["held"].get(self.manifest["model"]["signature"], ())
+        return self.found(service)["held"].get(self._signature(service), ())
 
     def missing_files(self) -> dict[str, list[str]]:
         """The stems of the weight files that each node lacks."""
@@ -79,8 +83,10 @@ class Work:
 
     def _weight_bytes(self, service: str, stems: Collection[str]) -> int:
         """The disk space for these weight files, and for the batch that waits to be packed."""
-        models = {unit: one for one in (self.model, self.draft) if one for unit in one.units}
-        precision = parse_precision(self.manifest["nodes"][service]["precision"])
+        node = self.manifest["nodes"][service]
+        own = [(self.model, self.draft), *self.other_models][node.get("pipeline", 0)]
+        models = {unit: one for one in own if one for unit in one.units}
+        precision = parse_precision(node["precision"])
         size = sum(file_bytes(models[unit].units[unit], precision) for unit in map(unit_of, stems))
         sent = [models[unit].unit_size(unit) for unit in self.missing_units().get(service, ())]
         packs = any(stem != unit_of(stem) for stem in stems)
@@ -114,8 +120,12 @@ class Work:
                 if found["checked"].get(name) == sha256 and (every or name in found["doubted"])
             ]
             if units or checkpoint or (found["received"] and service in self.missing_files()):
-                unproven = found["unproven"].get(self.manifest["model"]["signature"], {})
-                place = {"ckpt_dir": node["ckpt_dir"], "port": node["port"]}
+                unproven = found["unproven"].get(self._signature(service), {})
+                place = {
+                    "ckpt_dir": node["ckpt_dir"],
+                    "port": node["port"],
+                    "pipeline": node.get("pipeline", 0),
+                }
                 hashes = {stem: unproven[stem] for stem in units if stem in unproven}
                 checks.append({**place, "units": units, "checkpoint": checkpoint, "unproven": hashes})
         return checks
@@ -180,10 +190,10 @@ class Work:
         """A note that names the files which the node had and has lost. Empty for files that are new."""
         active, found = self.survey["manifest"], self.found(service)
         old = active["nodes"].get(service) if active else None
-        if not (active and old) or (active["model"], old["ckpt_dir"]) != (
-            self.manifest["model"],
-            self.manifest["nodes"][service]["ckpt_dir"],
-        ):
+        new = self.manifest["nodes"][service]
+        if not (active and old) or old["ckpt_dir"] != new["ckpt_dir"]:
+            return ""
+        if model_of(active, old) != model_of(self.manifest, new):
             return ""
         lost = [stem + SUFFIX for stem in stems if stem in old["units"]]
         lost += [

@@ -1,4 +1,4 @@
-"""The workload `pipeline`: one language model, split by layers over the nodes."""
+"""The workload `pipeline`: language models, each split by layers over its nodes."""
 
 from __future__ import annotations
 
@@ -42,20 +42,25 @@ class Pipeline:
         return ()
 
     def supply_checks(self, cluster: Cluster) -> Iterator[list[Check]]:
-        assert cluster.pipeline
-        if Path(cluster.pipeline.model).is_absolute():
-            yield [partial(weights_in, Path(cluster.pipeline.model))]
-        if (draft := cluster.pipeline.draft_model) and Path(draft).is_absolute():
-            yield [partial(as_draft()(weights_in), Path(draft))]
-        needs = Needs("cpu" if cluster.pipeline.nodes else None)
+        for model in dict.fromkeys(one.model for one in cluster.pipelines):
+            if Path(model).is_absolute():
+                yield [partial(weights_in, Path(model))]
+        for draft in dict.fromkeys(one.draft_model for one in cluster.pipelines):
+            if draft and Path(draft).is_absolute():
+                yield [partial(as_draft()(weights_in), Path(draft))]
+        needs = Needs("cpu" if cluster.nodes else None)
         yield [partial(Wheelhouses(cluster, lambda _: None).require_wheels, USUAL, needs)]
 
     def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
-        source = Source.open(cluster, say)
-        sources = list(filter(None, (source, Source.open_draft(cluster, say))))
+        models = {(one.model, one.revision): cluster.with_pipelines(one) for one in cluster.pipelines}
+        drafts = {one.draft_model: cluster.with_pipelines(one) for one in cluster.pipelines}
+        mains = [Source.open(one, say) for one in models.values()]
+        sources = [*mains, *filter(None, (Source.open_draft(one, say) for one in drafts.values()))]
         for one in sources:
             units = list(one.model.units)
-            one.require_room(units, " Or just run `up`, which streams it to the hosts." * (one is source))
+            one.require_room(
+                units, " Or just run `up`, which streams it to the hosts." * (not one.model.is_draft)
+            )
             one.download(units, say)
             one.verify(units, say)
         kernel_libraries(cluster, say)
@@ -64,8 +69,8 @@ class Pipeline:
             for needs in _needs(cluster, build):
                 wheelhouses.for_host(target, needs)
             wheelhouses.python(target)  # with it these wheels serve any host, whatever Python it has
-        model = {"name": source.model.name, "commit": source.model.commit}
-        return {"model": model}, [*(one.model.name for one in sources), "the runtime"]
+        found = [{"name": one.model.name, "commit": one.model.commit} for one in mains]
+        return {"model": found[0], "models": found}, [*(one.model.name for one in sources), "the runtime"]
 
     def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
         nodes = [node for node in cluster.nodes_on(host.name) if node.role != "draining"]
@@ -76,7 +81,7 @@ class Pipeline:
             "node_devices": {node.addr: list(node.devices) for node in nodes},
             "disks": [node.ckpt_dir for node in nodes],
             "ports": [{"address": node.address, "port": node.port, "use": "node"} for node in nodes],
-            "measure_copy": cluster.pipeline is not None and cluster.pipeline.needs_speeds,
+            "measure_copy": any(one.needs_speeds for one in cluster.pipelines),
             "any_device": any(node.any_device for node in nodes),
         }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_deploy.planning.records import Plan
 from flodl_deploy.supply.kernels import kernel_libraries
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
@@ -22,17 +23,20 @@ class ActionModule(SiteAction):
         for name, work in self.plan["hosts"].items():
             if work["environment"]:
                 wheelhouses.for_host(target_of(self, name), Needs(**work["environment"]))
-        if not self.plan["units"]:
-            return {}
-        for source in Source.of_plan(self.cluster, self._progress, self.plan):
-            units = source.model.own(self.plan["units"])
-            Stream.of(source.model, self.plan["slots"]).clear()
-            if self.plan["slots"] and not source.model.is_draft:
+        for pipeline in self.plan.get("pipelines", ()):
+            if pipeline["units"]:
+                self._download(pipeline)
+        return {}
+
+    def _download(self, pipeline: Plan) -> None:
+        for source in Source.of_plan(self.cluster, self._progress, pipeline):
+            units = source.model.own(pipeline["units"])
+            Stream.of(source.model, pipeline["slots"]).clear()
+            if pipeline["slots"] and not source.model.is_draft:
                 self._progress("the model does not fit the cache, so it streams through to the hosts")
             else:
                 source.download(units, self._progress)
             source.learn_hashes(units, self._progress)
-        return {}
 
     def _progress(self, text: str) -> None:
         self.say(text, host="control node")

@@ -41,8 +41,8 @@ class ActionModule(plan.ActionModule, roster.ActionModule):
     @property
     def scratch(self) -> Path | None:
         """A folder's hashes are kept, as by a deploy. A model on the hub must not be pinned to a commit."""
-        pipeline = self.cluster.pipeline
-        return None if pipeline and Path(pipeline.model).is_absolute() else super().scratch
+        folders = [Path(one.model).is_absolute() for one in self.cluster.pipelines]
+        return None if folders and all(folders) else super().scratch
 
     def _skipped_or_refused(self) -> Iterator[Finding]:
         """A deploy's steps before its first change. Yields the warning on each host that it would skip."""

@@ -10,7 +10,14 @@ from flodl_deploy.supply.upload import Span, Upload
 from flodl_deploy.workloads import app_upload, workload_of
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.records import Manifest
-from flodl_modules.module_utils.install.release import CERTIFICATE, CONTROLLER, CREDENTIALS, TOKEN
+from flodl_modules.module_utils.install.release import (
+    CERTIFICATE,
+    CONTROLLER,
+    CREDENTIALS,
+    TOKEN,
+    model_folder,
+    pipelines_in,
+)
 from flodl_modules.plugin_utils.cluster_token import cluster_token, given_certificate
 from flodl_modules.plugin_utils.site_action import SiteAction
 from flodl_runtime.links.certificates import command_credentials
@@ -31,10 +38,11 @@ class ActionModule(SiteAction):
             return due
         uploads = [app_upload(self.cluster, self.say)]
         uploads += [Upload.of(name, [text.encode()]) for name, text in self._secrets(manifest).items()]
-        if manifest["model_files"]:
-            folder = Source.open(self.cluster, self.say, self.plan["model"]["commit"]).model.folder
-            for name, sha256 in manifest["model_files"].items():
-                uploads.append(Upload.of(f"model/{name}", [Span.whole(folder / name)], sha256))
+        for position, deployed in enumerate(pipelines_in(manifest) if manifest["model_files"] else ()):
+            folder = Source.of_plan(self.cluster, self.say, self.pipeline_at(position))[0].model.folder
+            for name, sha256 in deployed["model_files"].items():
+                spans = [Span.whole(folder / name)]
+                uploads.append(Upload.of(f"{model_folder(position)}/{name}", spans, sha256))
         self.uploader(self.survey).send(self.survey["home"]["incoming"], uploads)
         return due | self.on_site(
             manifest=canonical(manifest), files={upload.name: upload.sha256 for upload in uploads}

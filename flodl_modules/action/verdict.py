@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ansible.utils.display import Display
@@ -114,13 +115,8 @@ class ActionModule(SiteAction):
         absent = self.fact(witness, "flodl_joined")["absent"]
         outside = [name for name in absent if name not in self.plan["hosts"]]
         if result["serving"]:
-            stages = answer["stages"]
-            result["notes"].append(
-                f"{self.plan['model']['name']} answers through {len(stages)} stage{'s' * (len(stages) > 1)}"
-            )
-            if not answer["as_planned"]:
-                now = ", ".join(f"{stage['addr']} has {stage['layers']}" for stage in stages)
-                result["notes"].append(f"a failover is in force ({now}); `fdl-deploy failback` ends it")
+            for one in answer["pipelines"]:
+                result["notes"] += _serving_notes(one, answer["pipelines"])
             assert self.cluster.controller
             url = self.cluster.controller.url
             if any(map(is_public, resolve(self.cluster.controller.address))):
@@ -135,3 +131,13 @@ class ActionModule(SiteAction):
             result["notes"].append(f"not serving yet: it waits for {', '.join(outside)}, outside --limit")
         else:
             raise refuse("not-serving", "No token has passed through the pipeline.", "Run the whole play.")
+
+
+def _serving_notes(pipeline: Mapping[str, Any], pipelines: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    stages, name, names = pipeline["stages"], pipeline["model"]["name"], pipeline["names"]
+    copies = sum(names[0] in one["names"] for one in pipelines)
+    which = f" as {', '.join(names)}" * (names != [name]) + f" (copy {pipeline['copy']})" * (copies > 1)
+    yield f"{name} answers{which} through {len(stages)} stage{'s' * (len(stages) > 1)}"
+    if not pipeline["as_planned"]:
+        now = ", ".join(f"{stage['addr']} has {stage['layers']}" for stage in stages)
+        yield f"a failover is in force ({now}); `fdl-deploy failback` ends it"

@@ -23,7 +23,14 @@ class ActionModule(SiteAction):
             self.say("letting requests in flight finish")
         elif until in ("dialing", "joined") and planned and self.work.get("activate"):
             self.say("waiting for the controller to list it")
-        found = self.on_site(stall=self.cluster.stall_timeout if self.has_file else None)["found"]
+        drain = None
+        if until == "held" and planned and self.name == self.plan["witness"] and not self.plan["force"]:
+            drain = self.plan.get("replaced") or None
+        if drain:
+            self.say("letting the requests of the models that change finish")
+        found = self.on_site(stall=self.cluster.stall_timeout if self.has_file else None, drain=drain)[
+            "found"
+        ]
         if until not in ("dialing", "joined"):
             return found or {}
         absent = {stage["host"] for stage in awaited(found)}

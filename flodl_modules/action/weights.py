@@ -14,6 +14,7 @@ from flodl_modules.module_utils.base.diffs import Diff, counted
 from flodl_modules.module_utils.base.layout import APP
 from flodl_modules.module_utils.base.progress import Meter
 from flodl_modules.module_utils.base.records import NodeWeights
+from flodl_modules.module_utils.install.release import model_of
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.tensors import unit_of
 from flodl_modules.plugin_utils.site_action import SiteAction
@@ -31,9 +32,12 @@ class ActionModule(SiteAction):
         result = {"changed": True, "steps": self.work["steps"]["weights"], "diff": self._diff()}
         if self._task.check_mode:
             return result
-        for source in Source.of_plan(self.cluster, self.say, self.plan):
-            for service in dict.fromkeys(services):
-                self._supply(source, service, self.work["manifest"]["nodes"][service])
+        nodes = {service: self.work["manifest"]["nodes"][service] for service in services}
+        for position in sorted({node.get("pipeline", 0) for node in nodes.values()}):
+            for source in Source.of_plan(self.cluster, self.say, self.pipeline_at(position)):
+                for service, node in nodes.items():
+                    if node.get("pipeline", 0) == position:
+                        self._supply(source, service, node)
         return result
 
     def _app(self) -> str:
@@ -59,7 +63,7 @@ class ActionModule(SiteAction):
         place: dict[str, Any] = {
             "ckpt_dir": node["ckpt_dir"],
             "port": node["port"],
-            "signature": self.work["manifest"]["model"]["signature"],
+            "signature": model_of(self.work["manifest"], node)["signature"],
         }
         packs = any(unit != stem for unit, stem in stems.items())
         if packs:
@@ -93,10 +97,9 @@ class ActionModule(SiteAction):
         hashes = {unit: known for unit in sizes if (known := source.known_hash(unit))}
         held = uploader.held(folder, {sha256: sizes[unit] for unit, sha256 in hashes.items()})
         arrived = {unit: sha256 for unit, sha256 in hashes.items() if held[sha256] == sizes[unit]}
-        slots, works = 0 if source.model.is_draft else self.plan["slots"], self.plan["hosts"].values()
-        deliveries = source.model.own(
-            unit for work in works for sent in work["units"].values() for unit in sent if slots
-        )
+        pipeline = self.pipeline_at(node.get("pipeline", 0))
+        slots = 0 if source.model.is_draft else pipeline["slots"]
+        deliveries = source.model.own(pipeline["units"] if slots else ())
         if arrived:
             for unit in arrived:
                 Stream.of(source.model, slots, deliveries).pass_over(unit)

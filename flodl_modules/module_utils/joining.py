@@ -8,7 +8,8 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
+from urllib.parse import quote
 
 from .base.client import TIMEOUT, Client
 from .base.delegate import in_release
@@ -79,8 +80,22 @@ def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bo
         client.order("/hold")
 
 
+def await_drained(layout: Layout, stall: float, addrs: Sequence[str]) -> None:
+    """Give the pipelines with these nodes no new requests, and let theirs finish, unless they are stuck."""
+    client, patience = _active(layout)[1], Patience(stall)
+    while True:
+        *_, state = [client.order("/drain/" + quote(addr, safe="")) for addr in addrs]
+        steps = [
+            one["requests"]["steps"]
+            for one in state["pipelines"]
+            if one["unfinished"] and any(stage["addr"] in addrs for stage in one["stages"])
+        ]
+        if not (steps and patience.lasts(steps)):
+            return
+
+
 def try_in_release(layout: Layout, wait: Callable[..., None], stall: float, **options: Any) -> None:
-    """For `await_idle` and `release_hold`. Where no release can run, no controller has a request to lose."""
+    """For the waits that spare requests. Where no release can run, no controller has one to lose."""
     with contextlib.suppress(Refusal, OSError):
         in_release(layout, wait, stall, **options)
 
@@ -118,6 +133,9 @@ def await_listed(
             findings = [Finding(finding.code, finding.cause, fix) for finding in refusal.findings]
             raise Refusal(findings, log=logs_of(layout, manifest["services"])) from None
         silence.lasts(time.monotonic())
+        refused = state.get("refused_plan")
+        if refused and CONTROLLER in manifest["services"] and refused["release"] == active_name(layout):
+            raise with_log(layout, CONTROLLER, {"findings": [refused["fault"]]})
         absent = list(_unlisted(layout, manifest, state))
         if not absent:
             return state
@@ -166,6 +184,16 @@ def awaited(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [one for one in state.get("stages", ()) if one["role"] == "active" and one["state"] != "joined"]
 
 
+def _answer(client: Client, pipeline: Mapping[str, Any], planned: bool) -> dict[str, Any]:
+    serving = [stage for stage in pipeline["stages"] if stage["role"] == "active"]
+    *_, answer = client.generate(prompt="Hello", max_tokens=1, node=serving[0]["addr"] if planned else None)
+    return {
+        "token_ids": answer["token_ids"],
+        "stages": serving,
+        **{key: pipeline[key] for key in ("names", "copy", "model", "as_planned")},
+    }
+
+
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage. With no nodes planned, there may be none to ask."""
     manifest, client = _active(layout)
@@ -176,15 +204,10 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
         state = client.state()
         if fault := (state["holding"] or {}).get("fault"):
             raise Refusal([Finding.from_json(fault)], log=logs_of(layout, manifest["services"]))
-        if state["serving"] and not state["holding"]:
+        if all(one["serving"] for one in state["pipelines"]) and not state["holding"]:
             try:
-                *_, answer = client.generate(prompt="Hello", max_tokens=1)
-                serving = [stage for stage in state["stages"] if stage["role"] == "active"]
-                return {
-                    "token_ids": answer["token_ids"],
-                    "stages": serving,
-                    "as_planned": state["as_planned"],
-                }
+                answers = [_answer(client, one, planned) for one in state["pipelines"]]
+                return {**answers[0], "pipelines": answers}
             except Refusal as refusal:
                 if refusal.findings[0].code != "queue-full":
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None

@@ -17,10 +17,15 @@ options:
       - C(dialing) is as C(joined), but passes if the nodes stay up and no controller answers.
       - C(joined) waits for the controller to list this host's nodes.
       - C(released) ends a hold, and waits for nothing.
-      - C(serving) waits for one token to pass through the whole pipeline.
+      - C(serving) waits for one token to pass through each pipeline.
     type: str
     choices: [held, idle, started, dialing, joined, released, serving]
     required: true
+  drain:
+    description: With O(until=held), nodes by addr. The requests of their pipelines finish first.
+    type: list
+    elements: str
+    default: []
   stall:
     description: Seconds without progress after which the module gives up.
     type: float
@@ -57,7 +62,14 @@ from ..module_utils.base.delegate import in_release
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.install.release import CONTROLLER
-from ..module_utils.joining import await_answer, await_idle, await_listed, release_hold, try_in_release
+from ..module_utils.joining import (
+    await_answer,
+    await_drained,
+    await_idle,
+    await_listed,
+    release_hold,
+    try_in_release,
+)
 
 WAITS: dict[str, tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = {
     "held": (try_in_release, await_idle, {"drain": False}),
@@ -71,6 +83,7 @@ WAITS: dict[str, tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     "until": {"type": "str", "choices": list(WAITS), "required": True},
+    "drain": {"type": "list", "elements": "str", "default": []},
     "stall": {"type": "float", "default": 120},
 }
 
@@ -78,6 +91,8 @@ ARGUMENTS = {
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
     call, wait, options = WAITS[module.params["until"]]
+    if addrs := module.params["drain"]:
+        site.do(lambda: try_in_release(site.layout, await_drained, module.params["stall"], addrs=addrs))
     found = site.do(lambda: call(site.layout, wait, module.params["stall"], **options))
     return {"changed": False, "found": found}
 

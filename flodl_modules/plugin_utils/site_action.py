@@ -47,6 +47,10 @@ class SiteAction(ClusterAction):
         """What the plan has for this host to do; nothing, if it runs no service."""
         return self.plan["hosts"].get(self.name, {})
 
+    def pipeline_at(self, position: int) -> Plan:
+        """The plan of the pipeline that has this position in the host's manifest."""
+        return self.plan["pipelines"][self.work["pipelines"][position]]
+
     @cached_property
     def survey(self) -> Survey:
         return cast(Survey, self.fact(self.name, "flodl_survey"))

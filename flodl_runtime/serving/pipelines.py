@@ -126,6 +126,8 @@ class Pipelines:
     def hold(self) -> None:
         for one in self.all:
             one.cluster.placement.hold(one.config.stall_timeout)
+            if one.is_draining:
+                one.drain_until = clock.now() + max(one.config.stall_timeout, DRAIN_SECONDS)
 
     def drain(self, addr: str) -> None:
         """Give the pipeline with this node no new requests for a short while."""

@@ -31,6 +31,9 @@ def describe(pipelines: Pipelines) -> dict[str, Any]:
         copy = 1 + sum(names[0] in other["names"] for other in each)
         own = {key: states[-1][key] for key in _OF_EACH}
         each.append({"names": names, "copy": copy, **own, "unfinished": one.load})
+        if pipelines.all[1:]:
+            label = names[0] + f" (copy {copy})" * (copy > 1)
+            states[-1]["events"] = [{**it, "text": f"{label}: {it['text']}"} for it in states[-1]["events"]]
     served = {name for one in each if one["serving"] for name in one["names"]}
     return {
         **states[0],

@@ -13,6 +13,21 @@ import torch
 T = TypeVar("T")
 
 
+class Cores:
+    """How many threads this process computes with, once that differs from when its layers were loaded.
+
+    A deploy changes it when another pipeline's stage comes to the host, or leaves.
+    """
+
+    wanted: int | None = None
+
+    @classmethod
+    def apply(cls) -> None:
+        """Between two steps, on the compute thread."""
+        if cls.wanted and cls.wanted != torch.get_num_threads():
+            torch.set_num_threads(cls.wanted)
+
+
 class ComputeThread:
     """It is no ThreadPoolExecutor, whose hung thread would keep the process from ending."""
 

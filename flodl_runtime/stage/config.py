@@ -43,6 +43,7 @@ class StageConfig:
     controller: tuple[str, int]
     token: str = field(repr=False)
     progress_file: Path
+    plan_file: Path | None  # these settings, in whichever release is active
     model_name: str
     signature: str
     architecture: Architecture
@@ -97,6 +98,7 @@ class StageConfig:
             controller=(controller.text("address"), controller.count("port", 65535)),
             token=settings.token(),
             progress_file=settings.path("progress_file"),
+            plan_file=settings.optional_path("plan_file"),
             model_name=model.text("name"),
             signature=model.text("signature"),
             architecture=architecture,

@@ -21,7 +21,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection
 
 from flodl_modules.module_utils.base.address import join_address, listen, own_address
-from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding
+from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding, Refusal
 from flodl_modules.module_utils.base.gpu_faults import read_faults
 from flodl_modules.module_utils.base.looks import numbers, read
 from flodl_modules.module_utils.base.proof import new_nonce
@@ -114,7 +114,23 @@ class Node:
         from .links import Rendezvous
 
         self._rendezvous = Rendezvous(self._listener, self._credentials.client_context())
+        if self._config.plan_file:
+            spawn("plan", self._follow_plan, self._config.plan_file)
         self._loader.keep_loaded(self._announce)
+
+    def _follow_plan(self, file: Path) -> None:
+        """Take the share of the host's cores that the active release gives this stage."""
+        from .compute import Cores
+
+        known = None
+        while True:
+            with contextlib.suppress(Refusal, OSError):  # a release without this stage is about to stop it
+                if (active := file.resolve()) != known:
+                    threads, known = Settings.read(active).count("threads", 4096), active
+                    if threads != (Cores.wanted or self._config.threads):
+                        log.info("Computing with %d thread(s) from now on.", threads)
+                        Cores.wanted = threads
+            time.sleep(READ_FAULTS_EVERY)
 
     def _follow_health(self) -> None:
         """The agent's record lies beside our progress file. A slow disk must not delay a pong."""

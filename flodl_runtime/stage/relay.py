@@ -14,6 +14,7 @@ from flodl_modules.module_utils.base.findings import refuse
 
 from ..process import log, spawn
 from ..protocol import LINK_TIMEOUT, MaskTable, Message, Score, Step, encode
+from .compute import Cores
 from .engine import Engine
 from .links import Link, LinkDown, LinkSettings, Rendezvous
 
@@ -145,6 +146,7 @@ class Relay:
         self.awaits = None
         if self._abandoned.is_set():
             return
+        Cores.apply()
         began = self._began = time.perf_counter()
         result, more = self._engine.run(step, x, self), {}
         if step.order and isinstance(result, list) and result:

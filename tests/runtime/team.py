@@ -39,9 +39,8 @@ class Team(Rig):
     def start_node(self, index, model, **changes):
         config = json.loads((model / "config.json").read_text())
         weights = sorted(map(str, model.glob("*.safetensors")))
-        return self.start_stage(
-            index, model={**self._identity(model), "config": config}, weights=weights, **changes
-        )
+        changes |= {"weights": weights, "plan_file": str(self.folder / f"plan-{index}")}
+        return self.start_stage(index, model={**self._identity(model), "config": config}, **changes)
 
     def all_serving(self, release):
         return self.state(

@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from playwright.sync_api import expect
 
+from flodl_deploy.cli.views import print_pipeline
 from flodl_modules.module_utils.base.findings import Refusal
 
-from .rig import API_KEY
+from .rig import API_KEY, until
 from .team import Team
+from .test_dashboard import browser  # noqa: F401
 from .tiny import make_tiny_model
 
 ENDLESS = 8000
@@ -93,6 +96,42 @@ def test_the_state_and_the_metrics_tell_the_copies_apart(team):
     assert [member["ranks"] for member in state["members"]] == [[0], [1], [2]]
     assert 'flodl_serving{copy="2",model="chat"} 1.0' in metrics
     assert [get(team, f"/health{query}")[0] for query in ("", "?model=chat", "?model=x")] == [200, 200, 404]
+
+
+def test_status_shows_each_copy(team, capsys):
+    print_pipeline(idle(team))
+    headings = [line.partition(" (")[0] for line in capsys.readouterr().out.splitlines() if "lab is" in line]
+
+    assert headings == [
+        "lab is serving org/first as chat, gpt-4o, copy 1 of 2",
+        "lab is serving org/first as chat, copy 2 of 2",
+        "lab is serving org/second",
+    ]
+
+
+def test_the_dashboard_shows_each_copy_and_chats_with_the_chosen_model(team, browser):  # noqa: F811
+    page = browser.new_page()
+    page.set_default_timeout(120_000)
+    page.goto(f"http://127.0.0.1:{team.port}/")
+
+    expect(page.locator("tr.pipeline")).to_contain_text(["copy 1 of 2", "copy 2 of 2", "org/second serving"])
+    expect(page.locator("#nodes tr")).to_have_count(6)
+    page.get_by_label("Model").select_option("org/second")
+    page.get_by_label("Message").fill("Hello")
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.post_data_json["model"] == "org/second"
+    page.close()
+
+
+def test_a_stage_takes_up_its_new_share_of_the_cores_and_answers_the_same(team):
+    before = team.ask(model="second")["token_ids"]
+    for threads in (2, 1):
+        (team.folder / f"threads-{threads}").write_text(json.dumps({"threads": threads}))
+        (team.folder / "link").symlink_to(f"threads-{threads}")
+        (team.folder / "link").replace(team.folder / "plan-2")
+        until(lambda: f"Computing with {threads} thread" in team.stages[2].log)  # noqa: B023
+        assert team.ask(model="second")["token_ids"] == before
 
 
 @pytest.mark.parametrize("holder", [0, 1])

@@ -24,6 +24,7 @@ TopP = Annotated[
 ]
 TopK = Annotated[int, typer.Option("--top-k", min=0, help="Sample from this many tokens; 0 is all.")]
 Seed = Annotated[int | None, typer.Option("--seed", min=0, help="Makes sampling repeatable.")]
+Model = Annotated[str | None, typer.Option("--model", help="One of the served names. Default: the first.")]
 System = Annotated[str | None, typer.Option("--system", help="A system message to start with.")]
 
 
@@ -33,6 +34,7 @@ def generate(
     env: EnvOption = None,
     json_output: JsonOption = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    model: Model = None,
     system: System = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 0.0,
@@ -49,13 +51,14 @@ def generate(
     )
     sampling = _sampling(max_tokens, temperature, top_p, top_k, seed)
     with controller_client(load_deployed(file, env), asks=True) as client:
-        _answer(client, json_output, **question, **sampling)
+        _answer(client, json_output, model=model, **question, **sampling)
 
 
 def chat(
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
+    model: Model = None,
     system: System = None,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = 0.7,
@@ -67,7 +70,10 @@ def chat(
     sampling = _sampling(max_tokens, temperature, top_p, top_k, seed)
     history = _opening(system)
     with controller_client(load_deployed(file, env), asks=True) as client:
-        name = client.state()["model"]["name"]
+        state = client.state()
+        name = model or (
+            state["pipelines"][0]["names"][0] if "pipelines" in state else state["model"]["name"]
+        )
         note(f"Chatting with {name}. Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D leaves.")
         while (line := _read_line()) not in (None, "/exit", "/quit"):
             if line == "/reset":
@@ -75,7 +81,7 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = _answer(client, json_output, messages=asked, **sampling)
+                    answer = _answer(client, json_output, model=model, messages=asked, **sampling)
                     history = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     note("(stopped)")

@@ -52,7 +52,7 @@ def drain(
 
 
 def _named(cluster: Cluster, name: str) -> list[Node]:
-    known = cluster.pipeline.nodes if cluster.pipeline else ()
+    known = cluster.nodes
     if nodes := [node for node in known if name in (node.addr, node.host)]:
         return nodes
     fix = f"Name one of {', '.join(node.addr for node in known)}." if known else "Pass a file with nodes."
@@ -73,7 +73,7 @@ def failback(file: FileOption = None, env: EnvOption = None, json_output: JsonOp
     cluster = load_deployed(file, env)
     with controller_client(cluster, asks=True) as client:
         state, deadline = client.order("/failback"), time.monotonic() + cluster.stall_timeout
-        while not (state["serving"] and state["as_planned"]):
+        while not all(one["serving"] and one["as_planned"] for one in state.get("pipelines", [state])):
             if time.monotonic() > deadline:
                 cause = f"After {cluster.stall_timeout:.0f} s the planned nodes do not serve yet."
                 raise refuse("not-serving", cause, "They may still be loading: see `fdl-deploy status`.")

@@ -24,7 +24,7 @@ REASONS = {
 }
 SHOWN = (
     *("model", "policy", "optimize", "aim", "context", "max_requests", "kept", "ladder", "token_secs"),
-    *("draft_model", "cache_tokens", "stages", "unused"),
+    *("draft_model", "cache_tokens", "stages", "unused", "names"),
 )
 
 
@@ -42,12 +42,17 @@ def plan(
         raise typer.Exit(outcome.exit_code)
     made = cast(Plan, outcome.result("plan"))
     shown: dict[str, Any] = {key: made.get(key) for key in SHOWN}
+    shown["pipelines"] = [{key: one.get(key) for key in SHOWN} for one in made["pipelines"]]
     shown["warnings"] = made["advice"]
     shown["steps"] = {host: work["prepare"] + work["activate"] for host, work in made["hosts"].items()}
     if json_output:
         print_json(shown)
     elif shown["stages"]:
-        _print_plan(shown)
+        for index, pipeline in enumerate(shown["pipelines"]):
+            print(end="\n" * bool(index))
+            _print_plan(pipeline)
+        for host, steps in shown["steps"].items():
+            print(f"{host}: {', '.join(steps) or 'nothing to do'}")
     elif shown["model"]:
         print("The file lists no nodes. The controller places the layers as nodes dial in.")
     else:
@@ -59,7 +64,10 @@ def _print_plan(made: dict[str, Any]) -> None:
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
     room = f"up to {made['max_requests']} requests of {made['context']} tokens"
     cache = f"{made['cache_tokens']} tokens of KV cache"
-    print(f"{model['name']}{commit}: {model['layers']} layers, {room}, {cache}")
+    names = (
+        f", as {', '.join(made['names'])}" if made.get("names", [model["name"]]) != [model["name"]] else ""
+    )
+    print(f"{model['name']}{commit}{names}: {model['layers']} layers, {room}, {cache}")
     how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
     print(f"Placed {how} ({made['aim']}).\n")
     rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]
@@ -75,8 +83,6 @@ def _print_plan(made: dict[str, Any]) -> None:
     if token := made["token_secs"]:
         slowest = max(stage["secs"] or 0 for stage in made["stages"])
         print(f"Estimated: {token * 1e3:.1f} ms a token, {slowest * 1e3:.1f} ms in the slowest stage.")
-    for host, steps in made["steps"].items():
-        print(f"{host}: {', '.join(steps) or 'nothing to do'}")
 
 
 def _rows(stage: dict[str, Any], layers: int) -> Iterator[list[str]]:

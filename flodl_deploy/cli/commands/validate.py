@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Annotated
 
@@ -46,7 +47,9 @@ def validate(
 def _contents(cluster: Cluster) -> str:
     hosts = _count(len(cluster.hosts), "host")
     if cluster.pipeline:
-        return f"{cluster.pipeline.model} over {_count(len(cluster.pipeline.nodes), 'node')} on {hosts}"
+        copies = Counter(one.model for one in cluster.pipelines)
+        models = " and ".join(model + f" ({count} times)" * (count > 1) for model, count in copies.items())
+        return f"{models} over {_count(len(cluster.nodes), 'node')} on {hosts}"
     workload = f"the {cluster.workload} workload" if cluster.workload else "no workload"
     return f"{workload}, " + (hosts if cluster.hosts else "for the hosts of your inventory")
 

@@ -92,7 +92,8 @@ class Source:
 
     @classmethod
     def of_plan(cls, cluster: Cluster, say: Say, plan: Mapping[str, Any]) -> list[Source]:
-        """The main model and any draft model, at the commits that a plan names."""
+        """The main model and any draft model, at the commits that one pipeline's plan names."""
+        cluster = cluster.with_pipelines(*(one for one in cluster.pipelines if one.key == plan["key"]))
         main = cls.open(cluster, say, plan["model"]["commit"])
         draft = cls.open_draft(cluster, say, (plan.get("draft_model") or {}).get("commit"))
         return [main, draft] if draft else [main]

@@ -24,6 +24,7 @@ class NodeWeights(TypedDict):
     precision: str
     units: list[str]  # the stems of the files that we send
     checkpoint: dict[str, str]  # the SHA-256 of the user's own files, by name
+    pipeline: NotRequired[int]  # the position of its pipeline in the manifest, if that is not the first
 
 
 class Endpoint(TypedDict):
@@ -66,6 +67,16 @@ class PlacementRecord(TypedDict):
     standbys: list[str]
 
 
+class DeployedPipeline(TypedDict):
+    """The fields of a manifest that describe one pipeline."""
+
+    model: ModelVersion
+    model_files: dict[str, str]
+    layers: list[list[Any]]
+    draft: NotRequired[ModelVersion]
+    placement: NotRequired[PlacementRecord]
+
+
 class Manifest(TypedDict):
     """What a host should have. Its digest names the release, so any new key makes a new one."""
 
@@ -86,6 +97,7 @@ class Manifest(TypedDict):
     layers: NotRequired[list[list[Any]]]
     retired: NotRequired[list[str]]
     placement: NotRequired[PlacementRecord]
+    other_pipelines: NotRequired[list[DeployedPipeline]]  # where the host has a part in several
 
 
 class Folder(TypedDict):

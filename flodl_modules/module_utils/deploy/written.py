@@ -18,7 +18,15 @@ from ..base.owned import BY_NAME, SAVED, Listing, clear, is_folder, named_in, un
 from ..base.processes import in_use
 from ..base.records import Manifest
 from ..base.site import Site
-from ..install.release import JOIN, SCRIPT_ENVIRONMENTS, active_name, store_of
+from ..install.release import (
+    CONTROLLER,
+    JOIN,
+    SCRIPT_ENVIRONMENTS,
+    active_name,
+    model_of,
+    runs_as_wanted,
+    store_of,
+)
 from ..install.weights import SUFFIX, Store, spare_files
 from ..libtorch.claims import Claims
 from ..script.record import ScriptStore
@@ -208,13 +216,16 @@ def _weights(
 ) -> Iterator[Path]:
     nodes = [(manifest, node) for node in manifest["nodes"].values()]
     for service, status in running.items():
+        controls = service == CONTROLLER and service in manifest["services"]
+        if controls and runs_as_wanted(status, manifest, service):
+            continue  # it has taken up the active release's weights
         theirs = layout.manifest(status["release"]) if status.get("release") else None
         nodes += [(theirs, theirs["nodes"][service])] if theirs and service in theirs["nodes"] else []
     spare: dict[Path, set[Path]] = {}
     for known, node in nodes:
         store = store_of(account, known, node)
         real = Store(store.ckpt_dir, store.folder.parent.resolve() / store.folder.name)
-        files = set(spare_files(real, known["model"]["signature"], node["units"]))
+        files = set(spare_files(real, model_of(known, node)["signature"], node["units"]))
         spare[real.folder] = spare.get(real.folder, files) & files
     for folder, files in spare.items():
         yield from _reachable(folder, sorted(files))

@@ -8,13 +8,13 @@ from __future__ import annotations
 import os
 import shutil
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, cast
 
 from ..base.account import Account
 from ..base.files import digest, remove, sha256_file, staged, write_json
 from ..base.findings import refuse
 from ..base.layout import FORMAT, Layout, read_stored
-from ..base.records import Manifest, NodeWeights
+from ..base.records import DeployedPipeline, Manifest, ModelVersion, NodeWeights
 from .weights import Store, checkpoint_ledger_file, damage_reports
 
 CONTROLLER = "controller"
@@ -38,6 +38,20 @@ def runs_as_wanted(status: Mapping[str, Any] | None, manifest: Manifest, service
         return False
     key = manifest["services"][service].get("key")
     return bool(status.get("release") == release_name(manifest) or (key and status.get("key") == key))
+
+
+def pipelines_in(manifest: Manifest) -> list[DeployedPipeline]:
+    """The pipelines that a host has a part in. The manifest's own fields describe the first."""
+    return [cast(DeployedPipeline, manifest), *manifest.get("other_pipelines", ())]
+
+
+def model_of(manifest: Manifest, node: NodeWeights) -> ModelVersion:
+    return pipelines_in(manifest)[node.get("pipeline", 0)]["model"]
+
+
+def model_folder(position: int) -> str:
+    """Where a release keeps the small files of that pipeline's model."""
+    return f"model-{position + 1}" if position else "model"
 
 
 def store_of(account: Account, manifest: Manifest, node: NodeWeights) -> Store:
@@ -77,7 +91,7 @@ def require_intact_settings(settings: Path) -> None:
     read = [
         name
         for name in sealed
-        if name == settings.name or (name.startswith("model/") and settings.stem == CONTROLLER)
+        if name == settings.name or (name.startswith("model") and settings.stem == CONTROLLER)
     ]
     if faults := _changed(folder, {name: sealed[name] for name in read}):
         cause = f"The release in {folder} is damaged: {faults[0]}."
@@ -142,31 +156,44 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
     }
     if service == JOIN:
         return {**settings, "root": str(layout.root)}
-    if service == CONTROLLER and "model" not in settings:
+    if service == CONTROLLER and "pipelines" not in settings:
         return {**settings, "state_dir": str(layout.state)}
-    files = {name: _weight_files(account, manifest, node) for name, node in manifest["nodes"].items()}
-    settings["weights"] = files.pop(service, [])
-    settings["integrity"] = _integrity(layout, account, manifest, service)
-    if service == CONTROLLER:
+    nodes = _readable(manifest, service)
+    files = {name: _weight_files(account, manifest, node) for name, node in nodes.items()}
+    settings["integrity"] = _integrity(layout, account, manifest, nodes)
+    settings["plan_file"] = str(layout.current / f"{service}.json")
+    if service != CONTROLLER:
         return {
             **settings,
-            "state_dir": str(layout.state),
-            "certificate_file": str(folder / CERTIFICATE),
-            "plan_file": str(layout.current / f"{service}.json"),
-            "model": {**settings["model"], "dir": str(folder / "model")},
+            "weights": files.pop(service, []),
+            "spare_weights": sorted({file for theirs in files.values() for file in theirs}),
+            "fetch_dir": str(layout.fetched / service) if settings.get("fetches") else None,
+            "progress_file": str(layout.service_file(service, "progress")),
         }
-    return {
-        **settings,
-        "spare_weights": sorted({file for theirs in files.values() for file in theirs}),
-        "fetch_dir": str(layout.fetched / service) if settings.get("fetches") else None,
-        "progress_file": str(layout.service_file(service, "progress")),
-    }
+    pipelines = []
+    for position, (one, deployed) in enumerate(zip(settings["pipelines"], pipelines_in(manifest))):
+        wanted = one["serve_weights"] and deployed["model"]["signature"]
+        held = [name for name, node in nodes.items() if model_of(manifest, node)["signature"] == wanted]
+        model = {**one["model"], "dir": str(folder / model_folder(position))}
+        pipelines.append({**one, "model": model, "weights": [file for name in held for file in files[name]]})
+    paths = {"state_dir": str(layout.state), "certificate_file": str(folder / CERTIFICATE)}
+    return {**settings, **paths, "pipelines": pipelines}
 
 
-def _integrity(layout: Layout, account: Account, manifest: Manifest, service: str) -> dict[str, Any]:
-    """Where the digests of a service's weight files are recorded. A stage may read any node's files."""
-    nodes = [node for name, node in manifest["nodes"].items() if service != CONTROLLER or name == service]
-    stores = [(store_of(account, manifest, node), node["checkpoint"]) for node in nodes]
+def _readable(manifest: Manifest, service: str) -> dict[str, NodeWeights]:
+    """The weights that a service may read: the controller its own copies, a stage any of its pipeline's."""
+    nodes = manifest["nodes"]
+    if service == CONTROLLER:
+        return {name: node for name, node in nodes.items() if name.startswith(CONTROLLER)}
+    own = nodes[service].get("pipeline") if service in nodes else None
+    return {name: node for name, node in nodes.items() if node.get("pipeline") == own}
+
+
+def _integrity(
+    layout: Layout, account: Account, manifest: Manifest, nodes: Mapping[str, NodeWeights]
+) -> dict[str, Any]:
+    """Where the digests of these nodes' weight files are recorded."""
+    stores = [(store_of(account, manifest, node), node["checkpoint"]) for node in nodes.values()]
     return {
         "ledgers": [*(str(store.ledger_file) for store, _ in stores), str(checkpoint_ledger_file(layout))],
         "checkpoint": {str(store.ckpt_dir / name): own[name] for store, own in stores for name in own},
@@ -176,7 +203,7 @@ def _integrity(layout: Layout, account: Account, manifest: Manifest, service: st
 
 def _weight_files(account: Account, manifest: Manifest, node: NodeWeights) -> list[str]:
     store = store_of(account, manifest, node)
-    own = [store.unit_file(manifest["model"]["signature"], unit) for unit in node["units"]]
+    own = [store.unit_file(model_of(manifest, node)["signature"], unit) for unit in node["units"]]
     return [str(file) for file in [*(store.ckpt_dir / name for name in node["checkpoint"]), *own]]
 
 

@@ -22,7 +22,7 @@ async function* chunks(messages, signal) {
   const response = await fetch("v1/chat/completions", {
     method: "POST",
     headers: { "content-type": "application/json", ...(key ? { authorization: `Bearer ${key}` } : {}) },
-    body: JSON.stringify({ messages, ...SETTINGS }),
+    body: JSON.stringify({ model: byId("choice").value || undefined, messages, ...SETTINGS }),
     signal,
   });
   if (response.status === 401) {

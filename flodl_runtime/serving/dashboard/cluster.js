@@ -6,7 +6,7 @@ const TIMEOUT_MS = 4000;
 const COLOURS = 5;
 const TONES = {
   joined: "good", serving: "good", failback: "good",
-  loading: "warn", stopped: "warn", stalled: "warn", failover: "warn", takeover: "warn",
+  waiting: "warn", loading: "warn", stopped: "warn", stalled: "warn", failover: "warn", takeover: "warn",
   absent: "bad", lost: "bad",
 };
 let cluster = document.title;
@@ -53,6 +53,22 @@ function row(stage, index, stages) {
   );
 }
 
+// The row above a pipeline's nodes, where there are several.
+function heading(pipeline, pipelines) {
+  const { names, model, requests } = pipeline;
+  const copies = pipelines.filter((one) => one.names.includes(names[0])).length;
+  const about = [
+    copies > 1 && `copy ${pipeline.copy} of ${copies}`,
+    !names.includes(model.name) && model.name,
+    `context ${pipeline.context}`,
+    `${requests.running} running, ${requests.waiting} waiting`,
+  ];
+  const phase = badge(pipeline.serving ? "serving" : "waiting");
+  const made = cell("", element("b", "", names.join(", "), " ", phase), quiet(about.filter(Boolean).join(" · ")));
+  made.colSpan = 6;
+  return element("tr", "pipeline", made);
+}
+
 function segment(stage, index) {
   const [start, stop] = stage.layers.split(":").map(Number);
   const made = element("span", colour(stage, index), element("b", "", stage.host), ` ${stage.layers}`);
@@ -79,8 +95,17 @@ function announce(phase, tone, troubles) {
   fill(byId("trouble"), troubles.map((text) => element("p", "", text)));
 }
 
+// Keeps the choice for as long as it is served.
+function offer(select, names) {
+  const chosen = select.value;
+  fill(select, names.map((name) => new Option(name, name)));
+  if (names.includes(chosen) && select.value !== chosen) select.value = chosen;
+}
+
 function draw(state) {
-  const { stages, model } = state;
+  const { stages, model, pipelines } = state;
+  const several = pipelines.length > 1;
+  const names = [...new Set(pipelines.map((one) => one.names[0]))];
   const joined = stages.filter((stage) => stage.state === "joined");
   const figures = {
     "Nodes joined": `${joined.length} of ${stages.length}`,
@@ -89,20 +114,26 @@ function draw(state) {
     Failovers: state.failovers,
   };
   const troubles = [
-    ...(state.error ? [`${state.error.cause} ${state.error.fix}`] : []),
+    ...[...pipelines.map((one) => one.error), state.refused_plan?.fault]
+      .filter(Boolean).map(({ cause, fix }) => `${cause} ${fix}`),
     ...(state.gpu_faults ?? []).map(({ addr, cause, fix }) => `${addr}: ${cause} ${fix}`),
-    ...(state.serving ? [] : state.refusals.map(({ addr, cause }) => `Refused ${addr}: ${cause}`)),
+    ...(pipelines.every((one) => one.serving) ? [] : state.refusals.map(({ addr, cause }) => `Refused ${addr}: ${cause}`)),
   ];
   cluster = state.cluster;
-  byId("model").textContent = model.name;
-  byId("about").textContent =
-    `Cluster ${state.cluster} · ${model.layers} layers · context ${state.context} · epoch ${state.epoch}`;
+  byId("model").textContent = names.join(", ");
+  byId("about").textContent = `Cluster ${state.cluster} · ` + (several
+    ? `${pipelines.length} pipelines`
+    : `${names[0] === model.name ? "" : `${model.name} · `}${model.layers} layers · context ${state.context} · epoch ${state.epoch}`);
+  byId("title").textContent = several ? "Pipelines" : "Pipeline";
+  byId("choice").hidden = names.length < 2;
+  offer(byId("choice"), names);
   announce(state.serving ? "serving" : state.phase, state.serving ? "good" : "warn", troubles);
   fill(byId("figures"), Object.entries(figures).map(([name, value]) =>
     element("div", "card", element("dt", "quiet", name), element("dd", "", String(value)))));
-  fill(byId("layers"), stages.filter((stage) => stage.role === "active" && stage.layers).map(segment));
+  byId("layers").hidden = several;
+  fill(byId("layers"), several ? [] : stages.filter((stage) => stage.role === "active" && stage.layers).map(segment));
   byId("detour").hidden = state.as_planned;
-  fill(byId("nodes"), stages.map(row));
+  fill(byId("nodes"), pipelines.flatMap((one) => [...(several ? [heading(one, pipelines)] : []), ...one.stages.map(row)]));
   fill(byId("events"), state.events.map(event).reverse());
 }
 

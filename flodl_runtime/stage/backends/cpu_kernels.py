@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
+from ..compute import Cores
 from ..experts import ROUTER, mlp_names
 from ..formats.packed import Packed
 from ..kernels.blocks import BlockPanels, has_kernel, panels_of
@@ -56,7 +58,9 @@ class NativeStage(Stage):
         arch, layers, precision, tensors = weights
         self.kernel, self._code = library.name, library.code
         self._threads = torch.get_num_threads()
-        self._helpers = concurrent.futures.ThreadPoolExecutor(self._threads, "kernels")
+        self._helpers = concurrent.futures.ThreadPoolExecutor(
+            max(self._threads, os.cpu_count() or 1), "kernels"
+        )
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._vectors = {
             name: one.float() for name, one in tensors.items() if isinstance(one, Tensor) and one.dim() == 1
@@ -137,11 +141,11 @@ class NativeStage(Stage):
             x = x.to("cpu", torch.float32).contiguous()
         out = torch.empty(count, width, dtype=torch.float32)
         job.shape, job.x, job.out, job.count = self._shape, x.data_ptr(), out.data_ptr(), count
-        job.team.threads = self._threads
+        threads = job.team.threads = Cores.wanted or self._threads
         if (size := self._code.scratch_bytes(job)) > self._scratch.nbytes:
             self._scratch = torch.empty(size + size // 8, dtype=torch.uint8)
         job.scratch = self._scratch.data_ptr()
-        helpers = [self._helpers.submit(entry, job, thread) for thread in range(1, self._threads)]
+        helpers = [self._helpers.submit(entry, job, thread) for thread in range(1, threads)]
         entry(job, 0)
         for helper in helpers:
             if not helper.cancel():
