@@ -11,6 +11,7 @@ from typing import Any
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
+from flodl_modules.module_utils.model.sizes import sizes_from_json
 
 from .protocol import SILENCE_LIMIT
 
@@ -87,8 +88,10 @@ class Settings:
         return self.seconds("heartbeat_timeout") if self.has("heartbeat_timeout") else SILENCE_LIMIT
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
-        """Only the whole checkpoint tells whether the head is the embedding, so a deploy passes that on."""
+        """Only the whole checkpoint tells its sizes and whether it is tied, so a deploy passes those on."""
         found = parse_architecture(config)
+        if self.has("sizes"):
+            found = dataclasses.replace(found, sizes=sizes_from_json(self.section("sizes").values))
         return dataclasses.replace(found, tied=self.flag("tied")) if self.has("tied") else found
 
     def precision(self) -> Precision:

@@ -15,6 +15,7 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT
 from flodl_modules.module_utils.base.records import Manifest, NodeWeights, PlacementRecord, Service, Survey
 from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
+from flodl_modules.module_utils.model.sizes import sizes_to_json
 from flodl_modules.module_utils.model.tensors import file_stem, stage_units
 
 from ..config import Cluster, Controller, Host, Pipeline, certificate_digest
@@ -131,7 +132,7 @@ class Blueprint:
 
     def _identity(self) -> dict[str, Any]:
         signature = digest([self.model.signature, self.model.config])
-        return {"name": self.model.name, "signature": signature, "tied": self.model.architecture.tied}
+        return {"name": self.model.name, "signature": signature, **_from_headers(self.model)}
 
     def _draft_on(self, stage: Stage) -> Model | None:
         """The draft model, for the last stage and its standbys."""
@@ -246,8 +247,15 @@ class Blueprint:
 def _draft_settings(draft: Model | None) -> dict[str, Any]:
     if not draft:
         return {}
-    tied = draft.architecture.tied
-    return {"draft": {"name": draft.name, "prefix": draft.prefix, "tied": tied, "config": draft.config}}
+    return {
+        "draft": {"name": draft.name, "prefix": draft.prefix, "config": draft.config, **_from_headers(draft)}
+    }
+
+
+def _from_headers(model: Model) -> dict[str, Any]:
+    """What a host cannot tell from the config."""
+    arch = model.architecture
+    return {"tied": arch.tied, **({"sizes": sizes_to_json(arch.sizes)} if arch.sizes else {})}
 
 
 def keyed(manifest: Manifest, service: str, spec: Service) -> Service:

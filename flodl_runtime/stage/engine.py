@@ -142,7 +142,7 @@ def load_stage(
 ) -> Stage:
     """Read some layers from weight files, and build them by the model's family on the device's backend."""
     family, backend = FAMILIES[arch.family], choose_backend(device)
-    found = index_tensors(files, precision, check)
+    found = index_tensors(files, precision, check, arch.storage)
     wanted = family.tensor_shapes(arch, layers, found)
 
     def read() -> StageWeights:

@@ -21,9 +21,9 @@ from typing import Any
 from flodl_modules.module_utils.base.digests import HEADER, MAX_HEADER
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.logical import FLOAT_TYPES, PLAIN, Logical, Storage, logical_tensors
 from flodl_modules.module_utils.model.precision import F32, Precision
 from flodl_modules.module_utils.model.tensors import (
-    FLOAT_TYPES,
     ITEM_BYTES,
     VERSION,
     as_stored,
@@ -51,6 +51,8 @@ class StoredTensor:
     parts: tuple[StoredTensor, ...] = ()  # of a packed matrix: its codes, and its scales if it has any
     tensor_scale: float = 1.0
     check: Callable[[str], None] | None = field(default=None, compare=False)  # of its bytes' SHA-256
+    logical: Logical | None = None  # of a quantised or adapted matrix, which lies in `sources`
+    sources: Mapping[str, StoredTensor] = field(default_factory=dict, compare=False)
 
     def blocks(self, most: int, unit: int = 1) -> Iterator[memoryview]:
         """The bytes, at most `most` at a time in multiples of `unit`. A block is good until the next.
@@ -111,9 +113,12 @@ def packed_parts(precision: Precision, shape: tuple[int, ...]) -> dict[str, tupl
 
 
 def index_tensors(
-    paths: Iterable[Path], precision: Precision = F32, check: Check | None = None
+    paths: Iterable[Path], precision: Precision = F32, check: Check | None = None, storage: Storage = PLAIN
 ) -> dict[str, StoredTensor]:
-    """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one."""
+    """The tensors that can be loaded at a precision: the checkpoint's, and those narrowed to that one.
+
+    With the model's `storage` they have the model's own names and shapes.
+    """
     found: dict[str, StoredTensor] = {}
     for path in paths:
         try:
@@ -122,8 +127,21 @@ def index_tensors(
             raise damaged(path, error.strerror or str(error)) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
             raise damaged(path, "it is not a safetensors file") from None
-        found.update({name: new for name, new in tensors.items() if new.storage or name not in found})
-    return found
+        for name, new in tensors.items():  # an adapter is added to the checkpoint's own numbers
+            if name not in found or bool(new.storage) != bool(storage.loras):
+                found[name] = new
+    return _presented(found, storage)
+
+
+def _presented(found: dict[str, StoredTensor], storage: Storage) -> dict[str, StoredTensor]:
+    if storage == PLAIN:
+        return found
+    presented = {}
+    for name, one in logical_tensors(found, storage, is_whole=False).items():
+        first, sources = found[one.parts[0]], {part: found[part] for part in one.parts}
+        joined = StoredTensor(first.path, one.dtype, one.shape, 0, logical=one, sources=sources)
+        presented[name] = joined if one.encoding or one.lora else first
+    return presented
 
 
 def readable_layers(
@@ -136,6 +154,7 @@ def readable_layers(
             found.update(index_tensors([file], precision, check))
         except Refusal:
             continue
+    found = _presented(found, arch.storage)
     shapes = {name: stored.shape for name, stored in found.items() if stored.dtype in FLOAT_TYPES}
     return {
         unit for unit, wanted in units(as_stored(arch, found)).items() if wanted.items() <= shapes.items()

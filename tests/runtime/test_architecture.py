@@ -81,7 +81,7 @@ def test_known_models_parse_to_their_count_of_parameters(name):
     [
         ({"model_type": "gemma2"}, "gemma2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -21,7 +21,17 @@ from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_store
 from flodl_modules.module_utils.base.progress import Meter, Say
 
 from ...records import CACHE_LOCK_WAIT
-from .model import Model, Tensor, WeightFile, for_controller, read_object, read_tensors, weight_files
+from .model import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    Model,
+    Tensor,
+    WeightFile,
+    for_controller,
+    read_object,
+    read_tensors,
+    weight_files,
+)
 
 ANSWER_WAIT = 20.0
 LONGEST_WAIT = 330.0  # for a rate limit, unless the stall limit is longer; the hub counts in 5-minute windows
@@ -182,10 +192,11 @@ class Hub:
                 size, etag = self._size_and_hash(commit, name)
                 files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
                 tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
+            small = for_controller(present) + [ADAPTER_CONFIG] * (ADAPTER in files)
             record = {
                 "format": FORMAT,
-                "small": for_controller(present),
-                "hashes": {name: sha256_file(small_file(name)) for name in for_controller(present)},
+                "small": small,
+                "hashes": {name: sha256_file(small_file(name)) for name in small},
                 "whole_tokenizer": True,
                 "files": {name: asdict(file) for name, file in files.items()},
                 "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},

@@ -15,14 +15,21 @@ from typing import Any
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
-from flodl_modules.module_utils.model.tensors import check_tensors, draft_prefix, units
+from flodl_modules.module_utils.model.logical import PLAIN, Logical, logical_tensors, parse_storage
+from flodl_modules.module_utils.model.tensors import (
+    ITEM_BYTES,
+    check_tensors,
+    draft_prefix,
+    units,
+    with_sizes,
+)
 
 HEADER_LIMIT = 100_000_000  # the format's own
-WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 # The generation settings, and what AutoTokenizer reads of a model that has a tokenizer.json.
 CONTROLLER_FILES = (
     CONFIG,
@@ -66,13 +73,19 @@ class Model:
         return read_object(self.folder / CONFIG)
 
     @cached_property
+    def logical(self) -> dict[str, Logical]:
+        """The tensors that the model asks for, each made of one or more of the stored `tensors`."""
+        return logical_tensors(self.tensors, parse_storage(self.config), is_whole=True)
+
+    @cached_property
     def architecture(self) -> Architecture:
-        found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()}
-        return check_tensors(parse_architecture(self.config), found)
+        found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.logical.items()}
+        arch = check_tensors(parse_architecture(self.config), found)
+        return arch if arch.storage == PLAIN else with_sizes(arch, self.logical)
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.config.get("quantization_config"))
+        return bool(self.architecture.storage.quantization)
 
     @cached_property
     def signature(self) -> str:
@@ -87,16 +100,16 @@ class Model:
     @cached_property
     def units(self) -> dict[str, dict[str, Tensor]]:
         """Each unit's tensors, the widest type first so that all stay aligned."""
-        order = {"F64": 0, "F32": 1}
 
         def place(name: str) -> tuple[int, str, int]:
             tensor = self.tensors[name]
-            return order.get(tensor.dtype, 2), tensor.file, tensor.start
+            return -ITEM_BYTES[tensor.dtype], tensor.file, tensor.start
 
-        return {
-            self.prefix + unit: {name: self.tensors[name] for name in sorted(names, key=place)}
-            for unit, names in units(self.architecture).items()
-        }
+        def stored(names: Iterable[str]) -> dict[str, Tensor]:
+            parts = [part for name in names for part in self.logical[name].parts]
+            return {part: self.tensors[part] for part in sorted(parts, key=place)}
+
+        return {self.prefix + unit: stored(names) for unit, names in units(self.architecture).items()}
 
     def own(self, names: Iterable[str]) -> list[str]:
         """The units among these that are this model's."""
@@ -127,6 +140,9 @@ def weight_files(model: str, present: Collection[str], small_file: Callable[[str
         if name not in present:
             raise refuse("incomplete-model", f"{model} has no {name}.", fix, permanent=True)
 
+    if ADAPTER_CONFIG in present and SINGLE not in present and INDEX not in present:
+        require(ADAPTER, "Save the adapter again with peft. Pickled weights (.bin) are never loaded.")
+        return [ADAPTER]
     require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
     parse_architecture(read_object(small_file(CONFIG)))
     require("tokenizer.json", "Save the tokenizer again with transformers, which writes that file.")
@@ -177,7 +193,9 @@ def read_tensors(file: str, size: int, read: Callable[[int, int], bytes]) -> dic
                 tensor = Tensor(file, start, stop, str(entry["dtype"]), tuple(map(int, entry["shape"])))
                 if not 8 + length <= start <= stop <= size:
                     raise ValueError(f"it ends before {name} does")
-                if tensor.dtype in WIDTHS and stop - start != WIDTHS[tensor.dtype] * math.prod(tensor.shape):
+                if tensor.dtype in ITEM_BYTES and stop - start != ITEM_BYTES[tensor.dtype] * math.prod(
+                    tensor.shape
+                ):
                     raise ValueError(f"the size of {name} does not match its shape")
                 tensors[name] = tensor
     except _MALFORMED as error:

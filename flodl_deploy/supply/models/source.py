@@ -25,9 +25,10 @@ from flodl_modules.module_utils.model.tensors import unit_of
 from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder
 from ..upload import Span, Upload
+from .adapter import Adapter
 from .folder import damaged_in_folder, open_folder, read_part
 from .hub import Hub, corrupt_download
-from .model import Model, Tensor, header_for, read_tensors
+from .model import ADAPTER, Model, Tensor, header_for, read_tensors
 from .stream import Stream
 
 IN_MEMORY = 16 * BLOCK
@@ -60,6 +61,8 @@ class Source:
     hub: Hub | None
     cache: Path
     cache_limit: float | None
+    base: Source | None = None  # these two supply the files of an adapter on its base model
+    adapter: Source | None = None
 
     @classmethod
     def open(
@@ -109,12 +112,41 @@ class Source:
         scratch: Path | None,
         deployed: Mapping[str, str] | None,
     ) -> Source:
+        """An adapter's `commit` is its own and its base model's, joined by a plus."""
+        own_commit, _, base_commit = (commit or "").partition("+")
+        own = cls._single(cluster, name, revision, say, own_commit or None, scratch, deployed)
+        if ADAPTER not in own.model.files:
+            return own
+        adapter = Adapter(own.model)
+        base_name, base_revision = adapter.base(cluster.path.parent)
+        try:
+            base = cls._single(cluster, base_name, base_revision, say, base_commit or None, scratch, None)
+        except Refusal as refusal:
+            raise adapter.about_base(refusal) from None
+        model = adapter.on(base.model, (scratch or own.cache) / "adapted")
+        return cls(model, None, own.cache, base.cache_limit, base, own)
+
+    @classmethod
+    def _single(
+        cls,
+        cluster: Cluster,
+        name: str,
+        revision: str | None,
+        say: Say,
+        commit: str | None,
+        scratch: Path | None,
+        deployed: Mapping[str, str] | None,
+    ) -> Source:
         cache, limit = cache_folder(cluster), cluster.supply.cache_gb
         if Path(name).is_absolute():
             return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout, say)
         model = hub.open(revision, commit, scratch, deployed)
         return cls(model, hub, cache, None if limit is None else limit * 1e9)
+
+    def origin(self, file: str) -> Source:
+        """The folder's or the hub's model that a weight file belongs to."""
+        return (self.adapter if file == ADAPTER else self.base) or self
 
     def absent_files(self, units: Collection[str]) -> list[str]:
         return [file for file in self.model.files_of(units) if not self.model.is_here(file)]
@@ -124,9 +156,10 @@ class Source:
         absent = self.absent_files(units)
         if not absent:
             return 0
-        assert self.hub
-        self.hub.check_access(self.model, absent[0])
-        folder = self.model.folder
+        origin = self.origin(absent[-1])
+        assert origin.hub
+        origin.hub.check_access(origin.model, absent[-1])
+        folder = origin.model.folder
         room: float = free_bytes(folder) - HEADROOM - reserved
         if self.cache_limit is not None:
             room = min(room, self.cache_limit - sum(map(size_of, folder.glob("*.safetensors*"))))
@@ -150,8 +183,9 @@ class Source:
         return size
 
     def download(self, units: Collection[str], say: Say) -> None:
-        if self.hub:
-            self.hub.download(self.model, self.absent_files(units), say)
+        for file in self.absent_files(units):
+            if (origin := self.origin(file)).hub:
+                origin.hub.download(origin.model, [file], say)
 
     def known_hash(self, unit: str) -> str | None:
         return self._hashes().get(unit)
@@ -224,28 +258,30 @@ class Source:
         model, files = self.model, self.model.files_of(units)
         hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
         if wrong:
-            if self.hub is None:
-                raise damaged_in_folder(model.folder / wrong[0])
-            for file in filter(model.is_here, wrong):
-                self.hub.mend(model, file, say)
+            for file, origin in zip(wrong, map(self.origin, wrong), strict=True):
+                if origin.hub is None:
+                    raise damaged_in_folder(origin.model.folder / file)
+                if model.is_here(file):
+                    origin.hub.mend(origin.model, file, say)
             hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
             if wrong:
                 raise corrupt_download(model.name, wrong[0])
         for file in files:
-            self._check_header(file)
+            self.origin(file)._check_header(file)
         write_json(self._hash_file, {"format": FORMAT, "units": {**self._hashes(), **hashes}})
 
     def _read(self, say: Say, file: str) -> Iterable[bytes]:
         size = self.model.files[file].size
         meter = Meter(say, f"checking {file} of {self.model.name}", size)
-        here = self.hub is None or self.model.is_here(file)
+        here = self.origin(file).hub is None or self.model.is_here(file)
         for block in read_blocks(self.model.folder / file) if here else self._from_hub(file, 0, size):
             meter.advance(len(block))
             yield block
 
     def _from_hub(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        assert self.hub
-        return self.hub.read(str(self.model.commit), file, start, stop)
+        origin = self.origin(file)
+        assert origin.hub
+        return origin.hub.read(str(origin.model.commit), file, start, stop)
 
     def _check_header(self, file: str) -> None:
         """Check a hub model's list of tensors, which came from a read of the header that no hash covered."""
@@ -293,13 +329,17 @@ def _hash_units(
         for unit, tensors in model.units.items()
         if set(model.files_of([unit])) <= set(files)
     }
-    owners = {name: hasher for unit, hasher in units.items() for name in model.units[unit]}
+    owners: dict[str, list[_UnitHasher]] = {}  # an adapter can give the embedding's numbers to the head too
+    for unit, hasher in units.items():
+        for name in model.units[unit]:
+            owners.setdefault(name, []).append(hasher)
     wrong = []
     for file in files:
         here = {name: at for name in owners if (at := model.tensors[name]).file == file}
         splitter = Splitter({name: (at.start, at.stop) for name, at in here.items()})
         for name, piece in splitter.pieces(read(file)):
-            owners[name].feed(name, piece)
+            for hasher in owners[name]:
+                hasher.feed(name, piece)
         if splitter.sha256 != model.files[file].sha256:
             wrong.append(file)
     return {unit: hasher.finish() for unit, hasher in units.items()}, wrong

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Iterable, Iterator, Mapping
 
 from ..base.findings import Refusal, refuse
 from .experts import GRANITE, MIXTRAL, QWEN, Experts
+from .logical import ADAPTER_KEY, PLAIN, Storage, parse_storage
+from .sizes import UnitSizes
 
 MAX_SIZE = 1 << 31
 ROPE_KINDS = ("default", "linear", "llama3", "yarn")
@@ -228,6 +230,8 @@ class LlamaArchitecture:
     attention_multiplier: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
     residual_multiplier: float = 1.0  # of what attention and the MLP add to the hidden states
     logits_scaling: float = 1.0  # which divides the logits
+    storage: Storage = field(default=PLAIN, hash=False)  # its quantisation and its adapter
+    sizes: tuple[UnitSizes, ...] = ()  # with either, from headers: each layer, the embedding and the head
 
     @property
     def attention_scale(self) -> float:
@@ -235,16 +239,16 @@ class LlamaArchitecture:
 
     def options(self) -> set[str]:
         """The fields that are not at a default, such as "rope.theta". Fused layers must know each."""
-        return set(_options(self))
+        return set(_options(self)) - {"storage", "sizes"}
 
 
 def _options(record: Any, prefix: str = "") -> Iterator[str]:
-    for field in fields(record):
-        value = getattr(record, field.name)
+    for one in fields(record):
+        value = getattr(record, one.name)
         if is_dataclass(value):
-            yield from _options(value, f"{prefix}{field.name}.")
-        elif value != field.default:
-            yield prefix + field.name
+            yield from _options(value, f"{prefix}{one.name}.")
+        elif value != one.default:
+            yield prefix + one.name
 
 
 def without_defaults(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -299,6 +303,7 @@ def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:
         mlp_bias=keys.flag("mlp_bias"),
         qk_norm=family in ("qwen3", "qwen3_moe"),
         windows=_windows(keys, family, layers),
+        storage=parse_storage(config),
         experts=kind.experts and _experts(keys, kind.experts),
         **{name: keys.number(name, 1.0) for name in _MULTIPLIERS if family in ("granite", "granitemoe")},
     )
@@ -342,7 +347,9 @@ def _family(keys: ConfigKeys) -> str:
 
 
 def _refuse_other_code(keys: ConfigKeys) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in ("quantization_config", ADAPTER_KEY):  # parse_storage reads them
+        keys.get(key)
+    for key in ("quantization", "compression_config"):
         if keys.get(key) is not None:
             raise unsupported(f"has {key}", "Choose the unquantized checkpoint, and set precision per node.")
     if keys.get("auto_map"):

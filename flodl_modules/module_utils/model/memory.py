@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 from .architecture import Architecture, LlamaArchitecture
 from .experts import QWEN
 from .precision import GROUP, Precision
+from .sizes import Size
 from .tensors import layer_prefix, layer_shapes, precision_of
 
 CACHE_BLOCK = 32  # positions in one block of the KV cache
@@ -66,16 +67,24 @@ def sampled_rows(arch: Architecture) -> int:
 
 def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision) -> int:
     """The weights of layers start:stop, with the embedding and the head if they go with these layers."""
-    layer, table = _unit_bytes(arch, precision)
+    *layers, embedding, head = _unit_bytes(arch, precision)
     first, last = start == 0, stop == arch.layers
-    tables = int(first or last) if arch.tied else first + last
-    return (stop - start) * layer + tables * table + last * arch.hidden * 4
+    tables = (first or last) * embedding if arch.tied else first * embedding + last * head
+    return sum(layers[start:stop]) + tables + last * arch.hidden * 4
 
 
 def as_read(arch: LlamaArchitecture) -> LlamaArchitecture:
     """The model with only as many experts as a token uses. Its weights are what a token reads."""
     experts = arch.experts
-    return replace(arch, experts=replace(experts, count=experts.per_token)) if experts else arch
+    if not experts:
+        return arch
+
+    def read(size: Size) -> Size:
+        is_expert = ".experts." in size.name or len(size.shape) == 3
+        return size._replace(copies=size.copies * experts.per_token / experts.count) if is_expert else size
+
+    sizes = tuple(tuple(map(read, unit)) for unit in arch.sizes)
+    return replace(arch, experts=replace(experts, count=experts.per_token), sizes=sizes)
 
 
 def stage_footprint(
@@ -145,7 +154,7 @@ def divide_layers(
     """
     if len(rooms) == 1 or start == stop:
         return (stop - start,) * len(rooms)
-    table, has_head = _unit_bytes(arch, precision)[1], stop == arch.layers
+    table, has_head = max(_unit_bytes(arch, precision)[-2:]), stop == arch.layers
     work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, has_head)]
 
     def between(first: int, last: int) -> tuple[float, tuple[int, ...]]:
@@ -168,8 +177,13 @@ def divide_layers(
 
 
 @functools.lru_cache(maxsize=64)
-def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, int]:
-    """One layer, and the embedding or the head. Norms and biases may be widened to f32."""
+def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, ...]:
+    """Each layer, the embedding and the head. Norms and biases may be widened to f32."""
+    objects = arch.experts.count * _EXPERT_BYTES if arch.experts else 0
+    if arch.sizes:
+        each = [sum(one.nbytes(precision_of(one.name, precision)) for one in unit) for unit in arch.sizes]
+        layers = itertools.cycle(each[:-2])  # the planner times a layer on a model of three
+        return (*(next(layers) + objects for _ in range(arch.layers)), *each[-2:])
 
     def size(held: Precision, shape: tuple[int, ...]) -> int:
         return held.tensor_bytes(list(map(_padded, shape))) if len(shape) == 2 else 4 * shape[0]
@@ -177,8 +191,7 @@ def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, int
     experts = arch.experts and replace(arch.experts, layout=QWEN)  # as a stage holds them
     shapes = layer_shapes(replace(arch, experts=experts))
     layer = sum(size(precision_of(layer_prefix(0) + name, precision), shapes[name]) for name in shapes)
-    layer += experts.count * _EXPERT_BYTES if experts else 0
-    return layer, size(precision.tables, (arch.vocab, arch.hidden))
+    return (layer + objects,) * arch.layers + (size(precision.tables, (arch.vocab, arch.hidden)),) * 2
 
 
 def _padded(count: int) -> int:
@@ -195,10 +208,11 @@ def _work_bytes(
         return plain
     queries = arch.heads * arch.head_dim
     activations = GPU_CHUNK * (6 * arch.hidden + 4 * queries + 4 * arch.intermediate) * held.cache_width
-    width = 2 if held.element else (held.dtype != held.cache) * 4  # of a matrix that a long step widens
+    is_packed = held.element or held.keeps or arch.storage.quantization
+    width = 2 if is_packed else (held.dtype != held.cache) * 4  # of a matrix that a long step widens
     widened = width * arch.hidden * max(2 * arch.intermediate, 3 * queries)
     logits = head * arch.vocab * GPU_ROWS * _GPU_SAMPLING_BYTES
-    merging = _unit_bytes(arch, held)[0]  # a layer is held twice while its projections are merged
+    merging = max(_unit_bytes(arch, held)[:-2])  # a layer is held twice while its projections are merged
     return max(plain, merging, GRAPH_BYTES + activations + widened + logits)
 
 
@@ -219,7 +233,7 @@ def _step_bytes(arch: LlamaArchitecture, context: int, held: Precision) -> int:
     lasting, mlp = _activation_bytes(arch)
     masks = PREFILL_CHUNK * context * (2 * (arch.heads // arch.kv_heads) * 4 + 8)
     widened = WIDENED_ROWS * max(arch.hidden, arch.intermediate, arch.heads * arch.head_dim) * 4
-    widened *= 4 if held.element else held.bits < 32  # unpacking has temporaries
+    widened *= 4 if held.element or held.keeps or arch.sizes else held.bits < 32  # unpacking has temporaries
     seen = 2 * arch.kv_heads * context * arch.head_dim  # one request's keys and values in a layer
     gathered = seen * held.cache_width  # from its blocks, and dropped before the next product
     return lasting + masks + max(mlp + widened, gathered) + (held.cache_width < 4) * seen * 4

@@ -5,20 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from typing import Container, Mapping, Protocol, Sequence
+from typing import Container, Mapping, Sequence
 
 from ..base.findings import Finding, Refusal
 from .architecture import Architecture, LlamaArchitecture
+from .encodings import TensorInfo
 from .experts import LAYOUTS, ROUTERS
+from .logical import FLOAT_TYPES, Logical, has_parts
 from .precision import F32, Precision, as_matrix
+from .sizes import sizes_of
 
 EMBED = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
-FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 VERSION = 1  # of the files that hold narrowed tensors
-ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8}
+ITEM_BYTES = {
+    **dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **{"F16": 2, "BF16": 2, "F32": 4, "I32": 4, "F64": 8},
+}
 _HEADER_BYTES, _ENTRY_BYTES = 8192, 512  # of a unit's header: at least, and for each tensor
 
 
@@ -95,9 +100,19 @@ def check_tensors(arch: Architecture, found: Mapping[str, tuple[str, Sequence[in
     """Refuse a checkpoint that is not this model. Plan with the RESULT, which is `as_stored`."""
     arch = as_stored(arch, found)
     wanted = {name: shape for unit in units(arch).values() for name, shape in unit.items()}
-    extra = [name for name in found if name not in wanted and not name.endswith(_DERIVED)]
+    is_gptq = arch.storage.quantization and arch.storage.quantization.method == "gptq"
+    unused = (*_DERIVED, ".bias") if is_gptq else _DERIVED  # AutoGPTQ gave every matrix a bias of zeros
+    extra = [name for name in found if name not in wanted and not name.endswith(unused)]
     _raise_any([*_mismatches(wanted, found), *_finding("tensor-unexpected", "has unknown tensors", extra)])
     return arch
+
+
+def with_sizes(arch: Architecture, tensors: Mapping[str, Logical]) -> Architecture:
+    """The checked architecture of a quantised or adapted checkpoint, with what each unit takes."""
+    shapes = units(arch)
+    order = [*(f"layer-{index}" for index in range(arch.layers)), "embed", "embed" if arch.tied else "head"]
+    sizes = tuple(sizes_of({name: tensors[name] for name in shapes[unit]}) for unit in order)
+    return dataclasses.replace(arch, sizes=sizes)
 
 
 def require_tensors(
@@ -126,21 +141,13 @@ def _mismatches(
 
 def _finding(code: str, problem: str, items: list[str]) -> list[Finding]:
     more = f"; and {len(items) - 3} more" if len(items) > 3 else ""
-    fix = "Use a whole, unquantized checkpoint with the config.json that it was saved with."
+    fix = "Use a whole checkpoint with the config.json that it was saved with."
     return [Finding(code, f"The checkpoint {problem}: {'; '.join(items[:3])}{more}.", fix)] if items else []
 
 
 def _raise_any(findings: list[Finding]) -> None:
     if findings:
         raise Refusal(findings, permanent=True)
-
-
-class TensorInfo(Protocol):
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
 
 
 def precision_of(name: str, precision: Precision) -> Precision:
@@ -154,7 +161,12 @@ def raw_bytes(tensor: TensorInfo) -> int:
 
 
 def narrowings(tensors: Mapping[str, TensorInfo], precision: Precision) -> dict[str, Precision]:
-    """The matrices that this precision makes smaller, and how each is then held."""
+    """The matrices that this precision makes smaller, and how each is then held.
+
+    A unit with quantised matrices or an adapter's stays as it is. A stage converts it as it loads it.
+    """
+    if has_parts(tensors):
+        return {}
     formats = {name: precision_of(name, precision) for name in tensors}
     return {
         name: formats[name]

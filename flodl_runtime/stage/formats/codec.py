@@ -114,13 +114,13 @@ def pack_rows(precision: Precision, rows: Floats, tensor_scale: float) -> tuple[
     if padding := -rows.shape[1] % GROUP:
         rows = np.pad(rows, ((0, 0), (0, padding)))
     if not precision.block:
-        return _join(encode(element, rows / np.float32(tensor_scale)), element.bits), None
+        return join_codes(encode(element, rows / np.float32(tensor_scale)), element.bits), None
     blocks = rows.reshape(-1, precision.block)
     scales, divisors = _block_scales(precision, blocks, np.float32(tensor_scale))
     divisors[divisors == 0] = np.inf  # a block too small for its scale's type is all zeros
     steps = blocks / divisors[:, None]
     codes = _round_int4(steps).astype(np.int8).view(np.uint8) if element == INT4 else encode(element, steps)
-    return _join(codes.reshape(count, -1), element.bits), scales.reshape(count, -1)
+    return join_codes(codes.reshape(count, -1), element.bits), scales.reshape(count, -1)
 
 
 def _amax(blocks: Floats) -> Floats:
@@ -168,7 +168,7 @@ def _block_scales(precision: Precision, blocks: Floats, tensor: np.float32) -> t
     return halves, halves.astype(np.float32)
 
 
-def _join(codes: Codes, bits: int) -> Codes:
+def join_codes(codes: Codes, bits: int) -> Codes:
     """From a byte for each code to planes."""
     if bits == 8:
         return codes

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.isolate import as_refusal
 from flodl_modules.module_utils.model.memory import LOAD_BLOCK
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
@@ -72,9 +72,13 @@ def _finite(name: str, stored: StoredTensor) -> Iterator[Floats]:
         if not np.isfinite(rows).all():
             for _ in stored.blocks(_ELEMENTS):  # raises if the cause is damage to this copy
                 pass
-            cause = f"The checkpoint's tensor {name} holds infinity or NaN, which cannot be packed."
-            raise refuse("weights-not-finite", cause, "Use an undamaged checkpoint.", permanent=True)
+            raise not_finite(name)
         yield rows
+
+
+def not_finite(name: str) -> Refusal:
+    cause = f"The checkpoint's tensor {name} holds infinity or NaN, which cannot be packed."
+    return refuse("weights-not-finite", cause, "Use an undamaged checkpoint.", permanent=True)
 
 
 def pack_file(

@@ -49,14 +49,14 @@ class Packed(Quantized):
         if self.format.scale == "f16":
             return scales.float()
         table = value_table(E4M3 if self.format.scale == "e4m3" else None, self.device)
-        return _look_up(table, scales) * self.tensor_scale
+        return look_up(table, scales) * self.tensor_scale
 
 
 def code_values(codes: Tensor, element: Element) -> Tensor:
     """The unscaled f32 values of some packed rows, with their padding."""
     if element == INT8:
         return codes.view(torch.int8).float()
-    return _look_up(value_table(element, codes.device), split_codes(codes, element.bits))
+    return look_up(value_table(element, codes.device), split_codes(codes, element.bits))
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def value_table(element: Element | None, device: torch.device) -> Tensor:
     return torch.tensor(values(element) if element else E8M0_VALUES, device=device)
 
 
-def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
