@@ -193,7 +193,9 @@ async def together(
                 for task in sorted(done, key=asked.__getitem__):
                     index = asked.pop(task)
                     yield index, task.result()
-                    if not completions[index].finish_reason:
+                    if completions[index].finish_reason:
+                        await streams[index].aclose()  # or after a stop string its tokens would go on
+                    else:
                         asked[asyncio.ensure_future(anext(streams[index]))] = index
         finally:
             for task in asked:

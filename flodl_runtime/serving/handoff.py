@@ -38,7 +38,7 @@ CAPACITY = 256  # connections that can be held
 POLL = 0.1
 TURNED_AWAY = "turned_away"  # in a request's state: it should have been held, and could not be
 _ARRIVAL = struct.Struct("d")  # when a held request came
-_MODEL_ROUTES = (b"POST /v1/", b"POST /generate")
+_MODEL_ROUTES = (b"POST /v1/", b"POST /generate", b"POST /tokenize", b"POST /detokenize")
 _AUTHORIZATION = re.compile(rb"\nauthorization:[ \t]*([^\r\n]*)", re.IGNORECASE)
 _LINGER = 0.05  # seconds for connections that were only just accepted, and replies on their way
 

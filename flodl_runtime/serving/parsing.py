@@ -12,7 +12,8 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 10_000
-MAX_PARTS = 10_000  # of all messages together
+MAX_PARTS = 10_000  # and tool calls, of all messages together
+MAX_TOOLS = 1024
 MAX_ITEMS = 150_000  # strings, lists and objects. The most messages, each with a name and a part, have less.
 REST = 7  # times as long as a refused request's work
 LONGEST_REST = 2.0

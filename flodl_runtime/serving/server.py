@@ -33,7 +33,7 @@ from .handler import RequestHandler
 from .handoff import Handoff, PendingConnections, RequestHold
 from .metrics import Metrics
 from .openai import requests
-from .openai.routes import OpenToPages, openai_routes
+from .openai.routes import ANSWERS, PATHS, OpenToPages, openai_routes
 from .pipelines import Loaded, Pipelines, load
 from .router import Router
 from .scheduler import MAX_WAITING
@@ -139,7 +139,7 @@ async def _refused(request: Request, error: Exception) -> Response:
     refusal = _no_route(request.method, path, unrouted) if unrouted else as_refusal(error)
     notes_of(request)["outcome"] = refusal.findings[0].code
     # A client whose base URL lacks /v1 should be able to read why, so a path that is not ours counts too.
-    shape = requests.failure if unrouted or path.startswith("/v1/") else refusal_body
+    shape = requests.failure if unrouted or path.startswith(PATHS) else refusal_body
     headers = {**headers_of(refusal), **((unrouted and unrouted.headers) or {})}
     return JSONResponse(shape(refusal), status_of(refusal), headers)
 
@@ -148,5 +148,5 @@ def _no_route(method: str, path: str, error: HTTPException) -> Refusal:
     if error.status_code == 405:
         cause = f"{printable(path)} does not take {printable(method)}."
         return refuse("wrong-method", cause, f"Use {(error.headers or {}).get('Allow')}.", permanent=True)
-    fix = "This server has /v1/chat/completions, /v1/completions and /v1/models."
+    fix = f"This server has {', '.join(ANSWERS)} and /v1/models."
     return refuse("unknown-route", f"There is no {printable(path)} here.", fix, permanent=True)

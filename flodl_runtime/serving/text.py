@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,13 @@ from jinja2 import TemplateSyntaxError
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
+from ..process import log
 from ..protocol import printable
+from .chat.template import ChatFormat
 
 _DISCARDED = 100_000  # characters of a prompt that may give no token, such as spaces that a tokenizer strips
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def _no_template(cause: str) -> Refusal:
@@ -62,11 +67,36 @@ class TextCodec:
         self._tokenizer = _load_tokenizer(folder)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         added = self._tokenizer.added_tokens_decoder
-        self._special: dict[str, int] = {one.content: token for token, one in added.items() if one.special}
+        self.added_tokens: dict[str, int] = {one.content: token for token, one in added.items()}
+        self.special: dict[str, int] = {one.content: token for token, one in added.items() if one.special}
         generation = folder / "generation_config.json"
-        ends = _read_object(generation).get("eos_token_id") if generation.exists() else None
+        self.generation_config = _read_object(generation) if generation.exists() else {}
+        ends = self.generation_config.get("eos_token_id")
         ends = self.config.get("eos_token_id") if ends is None else ends
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
+        self._spellings: dict[int, bytes] = {}
+        self.chat_format = self._probe_template()
+
+    def _probe_template(self) -> ChatFormat:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+        from transformers.utils.chat_template_utils import _get_template_variables
+
+        named = self._tokenizer.chat_template
+        sources = list(named.values()) if isinstance(named, dict) else [named or ""]
+        variables: frozenset[str] = frozenset()
+        with contextlib.suppress(TemplateSyntaxError):  # a chat is refused for that, and plain text is served
+            variables = variables.union(*map(_get_template_variables, sources))
+        if response_template := getattr(self._tokenizer, "response_template", None):
+            try:
+                load_response_template(response_template)
+            except ValueError as error:
+                log.warning("Ignoring the model's response template: %s", printable(error, 300))
+                response_template = None
+
+        def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
+            return str(self._apply_template(messages, tokenize=False, tools=tools))
+
+        return ChatFormat.probe(render, "".join(sources), variables, self.added_tokens, response_template)
 
     @property
     def tokenizer(self) -> Any:
@@ -79,21 +109,22 @@ class TextCodec:
 
     def special_tokens(self, texts: Iterable[str]) -> frozenset[int]:
         """The tokens spelled so that never show in an answer's text, where no stop string could find them."""
-        return frozenset(self._special[text] for text in texts if text in self._special)
+        return frozenset(self.special[text] for text in texts if text in self.special)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        self._check_length(self._apply_template(messages, tokenize=False))
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """`options` are those of transformers' apply_chat_template, and variables for the template."""
+        self._check_length(self._apply_template(messages, tokenize=False, **options))
         # Not the ids of that text: a model may ask that special tokens in a message count as plain text.
-        return self.checked(self._apply_template(messages, tokenize=True))
+        return self.checked(self._apply_template(messages, tokenize=True, **options))
 
-    def _apply_template(self, messages: Sequence[Mapping[str, str]], *, tokenize: bool) -> Any:
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Any:
         try:
-            self._tokenizer.get_chat_template()
+            self._tokenizer.get_chat_template(tools=options.get("tools"))
         except ValueError:
             raise _no_template("The model has no chat template.") from None
         try:
             return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=tokenize, return_dict=False
+                messages, **{"add_generation_prompt": True, **options}, return_dict=False
             )
         except TemplateSyntaxError as error:
             raise _no_template(f"The model's chat template does not compile: {printable(error)}") from None
@@ -105,9 +136,23 @@ class TextCodec:
                 permanent=True,
             ) from None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        """`special_tokens` are those that the tokenizer adds, such as one that begins every text."""
         self._check_length(text)
-        return self.checked(self._tokenizer.encode(text))
+        return self.checked(self._tokenizer.encode(text, add_special_tokens=special_tokens))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of some tokens, special ones included."""
+        return str(self._tokenizer.decode(list(ids)))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be a part of a character."""
+        if token not in self._spellings:
+            before = self._tokenizer.encode("a", add_special_tokens=False)
+            text = self.spell([*before, token]).removeprefix(self.spell(before))
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            self._spellings[token] = (_PARTIAL in text and _raw_bytes(name)) or text.encode()
+        return self._spellings[token]
 
     def _check_length(self, text: str) -> None:
         """Refuse a text that is far too long, having tokenized only as much of its start as shows that."""
@@ -144,6 +189,16 @@ class TextCodec:
             "Shorten it, or raise the context in the cluster file.",
             permanent=True,
         )
+
+
+def _raw_bytes(name: str) -> bytes | None:
+    """The bytes that a token's name stands for: as SentencePiece names one, or in GPT-2's alphabet."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if byte := _BYTE_TOKEN.fullmatch(name):
+        return bytes.fromhex(byte[1])
+    alphabet = {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+    return bytes(alphabet[char] for char in name) if alphabet.keys() >= set(name) else None
 
 
 @functools.lru_cache(maxsize=8192)

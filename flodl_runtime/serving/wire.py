@@ -109,6 +109,7 @@ class Framing:
     keep_alive: bytes
     ending: bytes  # after the last event, unless that is a failure
     failure: Callable[[Refusal], Event]
+    names_events: bool = False  # a line before each frame has the event's `type`
 
 
 class EventStream(Response):
@@ -163,7 +164,8 @@ class EventStream(Response):
                 self._put(event)
 
     def _put(self, event: Event) -> None:
-        self._add(self._framing.frame % _ENCODER.encode(event).encode())
+        name = f"event: {event['type']}\n".encode() if self._framing.names_events else b""
+        self._add(name + self._framing.frame % _ENCODER.encode(event).encode())
 
     def _add(self, frame: bytes) -> None:
         self._frames.append(frame)

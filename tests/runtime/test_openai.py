@@ -21,8 +21,9 @@ from .rig import TOKEN, Rig
 
 HI = [{"role": "user", "content": "Hi"}]
 RENDERED = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
+NO_SPECIAL = dict.fromkeys("012", -100)
 ENDLESS = {"prompt": "Hello", "max_tokens": 8000}
 
 
@@ -196,6 +197,87 @@ def test_neutral_and_harmless_parameters_change_nothing(client):
     )
 
 
+def test_an_unknown_field_is_ignored_and_logged_once(rig, client):
+    odd = {"temprature": 0, "ignore_eos": True}
+    assert (
+        said(client, seed=9, extra_body=odd) == said(client, seed=9, extra_body=odd) == said(client, seed=9)
+    )
+    assert rig.controller.log.count("temprature") == 1
+
+
+def test_a_chats_logprobs_spell_its_content_and_a_stream_has_the_same(client):
+    options = {"seed": 3, "max_tokens": 40, "logprobs": True, "top_logprobs": 3, "logit_bias": NO_SPECIAL}
+    choice = chat(client, **options).choices[0]
+    entries = choice.logprobs.content
+    assert (
+        bytes(byte for one in entries for byte in one.bytes).decode(errors="replace")
+        == choice.message.content
+    )
+    assert any(one.token.startswith("bytes:\\x") for one in entries)
+    for one in entries:
+        best, second, third = (top.logprob for top in one.top_logprobs)
+        assert 0 > best >= second >= third and best >= one.logprob
+    chunks = [chunk.choices[0].logprobs for chunk in chat(client, **options, stream=True)]
+    streamed = [one for chunk in chunks if chunk for one in chunk.content]
+    assert [one.bytes for one in streamed] == [one.bytes for one in entries]
+    assert [one.logprob for one in streamed] == pytest.approx([one.logprob for one in entries], abs=1e-4)
+
+
+def test_echo_scores_a_prompt_as_its_tokens_were_scored_when_they_were_written(client):
+    letters = {str(3 + ord(char) - ord("!")): 100 for char in "abcdef"}
+    written = complete(client, max_tokens=4, logprobs=2, logit_bias=letters, seed=1).choices[0]
+    assert (written.logprobs.tokens, written.logprobs.text_offset) == (list(written.text), [0, 1, 2, 3])
+
+    answer = complete(client, prompt="Hello" + written.text, max_tokens=0, logprobs=0, echo=True)
+
+    echoed, scores = answer.choices[0], answer.choices[0].logprobs
+    assert (echoed.text, echoed.finish_reason) == ("Hello" + written.text, "length")
+    assert (scores.tokens, scores.text_offset) == (list(echoed.text), list(range(9)))
+    assert (scores.token_logprobs[0], scores.top_logprobs[0], answer.usage.completion_tokens) == (
+        None,
+        None,
+        0,
+    )
+    assert scores.token_logprobs[5:] == pytest.approx(written.logprobs.token_logprobs, abs=1e-4)
+    assert scores.top_logprobs[1] == {"e": scores.token_logprobs[1]}
+    both = complete(client, prompt=[[1, 67]], max_tokens=1, logprobs=1, echo=True, logit_bias=letters, n=2)
+    for choice in both.choices:
+        assert (choice.text[:-1], choice.logprobs.text_offset) == ("<|start|>a", [0, 9, 10])
+
+
+@pytest.mark.parametrize(
+    "setting", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 3}, {"min_p": 1}]
+)
+def test_each_sampling_setting_reaches_the_model(client, setting):
+    options = {"seed": 1, "max_tokens": 100}
+    assert said(client, **options, extra_body={"ignore_eos": True, **setting}) != said(client, **options)
+
+
+def test_tokenize_gives_the_ids_of_a_prompt_also_of_one_that_is_too_long(rig):
+    def post(path, **body):
+        return json.loads(fetch(rig, "POST", path, body)[2])
+
+    found = post("/tokenize", messages=HI, return_token_strs=True)
+    assert (found["count"], found["max_model_len"], found["token_strs"][:2]) == (21, 8192, ["<|start|>", "u"])
+    assert post("/tokenize", prompt=RENDERED)["tokens"] == found["tokens"]
+    assert post("/detokenize", tokens=found["tokens"]) == {"prompt": RENDERED}
+    assert [post("/tokenize", prompt="a" * size)["count"] for size in (0, 9000)] == [0, 9000]
+    assert fetch(rig, "POST", "/tokenize", {"prompt": "a"}, {})[0] == 401
+
+
+def test_a_client_that_stops_reading_holds_no_place_and_keeps_nobody_waiting(rig, client):
+    body = {"messages": HI, "stream": True, "max_tokens": 300, "logprobs": True, "top_logprobs": 20}
+    with contextlib.closing(send(rig, "POST", CHAT, {**body, "ignore_eos": True})) as connection:
+        response = connection.getresponse()
+        assert chat(client).usage.completion_tokens == 12
+        idle(rig)
+        assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def tool(name, **schema):
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
 def user(content, **more):
     return {"messages": [{"role": "user", "content": content, **more}]}
 
@@ -203,19 +285,50 @@ def user(content, **more):
 @pytest.mark.parametrize(
     ("path", "ask", "code", "param"),
     [
-        (CHAT, {"frequency_penalty": 0.5}, "unsupported_parameter", "frequency_penalty"),
-        (CHAT, {"logit_bias": {"5": 1}}, "unsupported_parameter", "logit_bias"),
-        (CHAT, {"tools": [{"type": "function"}]}, "unsupported_parameter", "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
-        (CHAT, {"temprature": 0}, "unsupported_parameter", "temprature"),
-        (CHAT, user("a", tool_calls=[{}]), "unsupported_parameter", "messages[0].tool_calls"),
+        (CHAT, {"frequency_penalty": 2.5}, "bad_request", "frequency_penalty"),
+        (CHAT, {"logit_bias": {"five": 1}}, "bad_request", "logit_bias"),
+        (CHAT, {"logit_bias": {"259": 1}}, "bad_request", None),
+        (CHAT, {"top_logprobs": 2}, "bad_request", "top_logprobs"),
+        (CHAT, {"tools": [{"type": "function"}]}, "bad_request", "tools[0].function"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "bad_request", "tools[0].type"),
+        (CHAT, {"tools": [tool("a b")]}, "bad_request", "tools[0].function.name"),
+        (CHAT, {"tools": [tool("a", type="array")]}, "bad_request", "tools[0].function.parameters"),
+        (CHAT, {"tools": [tool("a")] * 2}, "bad_request", "tools"),
+        (CHAT, {"tools": [tool(f"a{n}") for n in range(1025)]}, "bad_request", "tools"),
+        (CHAT, {"tools": [tool(f"a{n}") for n in range(1000)]}, "context_length_exceeded", None),
+        (CHAT, {"tool_choice": "required"}, "bad_request", "tool_choice"),
+        (CHAT, {"tools": [tool("a")], "tool_choice": tool("b")}, "bad_request", "tool_choice"),
+        (
+            CHAT,
+            {"tools": [tool("a", propertyNames={"minLength": 2})], "tool_choice": tool("a")},
+            "unsupported_schema",
+            None,
+        ),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "bad_request", "response_format.json_schema"),
+        (CHAT, {"functions": [{"name": "a"}]}, "unsupported_parameter", "functions"),
+        (CHAT, {"guided_regex": "a"}, "unsupported_parameter", "guided_regex"),
+        (CHAT, {"reasoning_effort": "low"}, "unsupported_parameter", "reasoning_effort"),
+        (
+            CHAT,
+            {"chat_template_kwargs": {"chat_template": "a"}},
+            "unsupported_parameter",
+            "chat_template_kwargs.chat_template",
+        ),
+        (
+            CHAT,
+            {"continue_final_message": True, "add_generation_prompt": True},
+            "bad_request",
+            "continue_final_message",
+        ),
+        (CHAT, user("a", tool_calls=[{}]), "bad_request", "messages[0].tool_calls[0].id"),
         (
             CHAT,
             user([{"type": "image_url", "image_url": {}}]),
             "unsupported_parameter",
             "messages[0].content[0].image_url",
         ),
-        (CHAT, user("a", role="tool"), "bad_request", "messages[0].role"),
+        (CHAT, user("a", role="tool"), "bad_request", "messages[0].tool_call_id"),
+        (CHAT, user("a", role="function"), "bad_request", "messages[0].role"),
         (CHAT, user(None), "bad_request", "messages[0].content"),
         (CHAT, {"messages": []}, "bad_request", "messages"),
         (CHAT, {"messages": HI * 10_001}, "bad_request", "messages"),
@@ -224,8 +337,20 @@ def user(content, **more):
         (CHAT, {"stop": ["a"] * 17}, "bad_request", "stop"),
         (CHAT, user("a" * 8192), "context_length_exceeded", None),
         (CHAT, user("\ud800"), "bad_request", None),
-        (TEXT, {"logprobs": 0}, "unsupported_parameter", "logprobs"),
-        (TEXT, {"echo": True}, "unsupported_parameter", "echo"),
+        (TEXT, {"logprobs": 21}, "bad_request", "logprobs"),
+        (TEXT, {"suffix": "a"}, "unsupported_parameter", "suffix"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "unsupported_parameter", "previous_response_id"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "bad_request", "tools[0].type"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "bad_request", "input[0].type"),
+        (
+            RESPONSES,
+            {"input": [{"type": "function_call_output", "output": ""}]},
+            "bad_request",
+            "input[0].call_id",
+        ),
+        ("/tokenize", {"messages": HI}, "bad_request", "body"),
+        ("/tokenize", {"prompt": "a" * 70_000}, "bad_request", "body"),
+        ("/detokenize", {"tokens": [-1]}, "bad_request", None),
         (TEXT, {"prompt": ["a", 1]}, "bad_request", "prompt"),
         (TEXT, {"prompt": ["a"] * 9, "n": 2}, "bad_request", "prompt"),
         (TEXT, {"prompt": [5] * 8192}, "context_length_exceeded", None),
@@ -233,7 +358,7 @@ def user(content, **more):
     ],
 )
 def test_a_wrong_request_gets_400_with_the_parameters_name(rig, path, ask, code, param):
-    base = {"messages": HI} if path == CHAT else {"prompt": "a"}
+    base = {CHAT: {"messages": HI}, RESPONSES: {"input": "a"}}.get(path, {"prompt": "a"})
     status, _, text = fetch(rig, "POST", path, {**base, "stream": True, **ask})
     error = json.loads(text)["error"]
     assert (status, error["type"], error["code"], error["param"]) == (
@@ -312,7 +437,7 @@ def test_the_metrics_count_requests_tokens_and_times(rig, client):
     complete(client, max_tokens=5)
     list(chat(client, max_tokens=3, temperature=0, stream=True))
     with pytest.raises(openai.BadRequestError):
-        complete(client, echo=True)
+        complete(client, suffix="a")
 
     grown = {name: value - before.get(name, 0) for name, value in figures(rig).items()}
     assert {

@@ -1,25 +1,32 @@
-"""The bodies of OpenAI requests, and refusals in the shape of OpenAI's errors.
-
-A parameter is honoured, changes no answer, or is refused by name.
-"""
+"""The bodies of OpenAI requests, and refusals in the shape of OpenAI's errors."""
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_core import PydanticCustomError, from_json
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 
-from ...protocol import printable
-from ..parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS
+from ...protocol import MAX_TOP, printable
+from ..completion import MAX_BIASES
+from ..parsing import MAX_CHOICES
 from ..wire import Event, status_of
+from .messages import (
+    Function,
+    Message,
+    ResponseFormat,
+    Tool,
+    ToolChoice,
+    as_tool_choice,
+    counted,
+    counted_tools,
+)
+from .objects import Object, refused
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-_NO_TOOLS = ("none", "auto")
 # Our codes as OpenAI names them, since clients act on those names.
 _CODES = {
     "prompt-too-long": "context_length_exceeded",
@@ -30,43 +37,8 @@ _CODES = {
 }
 
 
-class _Object(BaseModel):
-    """An object in a request, which refuses unknown keys by name. A null is the same as no key."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    harmless: ClassVar[frozenset[str]] = frozenset()  # whatever their value, the answer is the same
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # not supported, but for the values that ask nothing
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sift(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise PydanticCustomError("not_object", "Input should be an object")
-        given = {key: value for key, value in given.items() if value is not None and key not in cls.harmless}
-        fields = cls.model_fields
-        for key, value in given.items():
-            allowed = cls.neutral.get(key, ())
-            if key not in fields and not any(_equal(value, one) for one in allowed):
-                fix = f"Leave it out, or set it to {json.dumps(allowed[0])}." if allowed else "Leave it out."
-                raise _unsupported(key, fix)
-        return {key: value for key, value in given.items() if key in fields}
-
-
-def _equal(value: Any, other: Any) -> bool:
-    """`logprobs: 0` asks for something, and `logprobs: false` does not."""
-    return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
-
-
-def _unsupported(key: str, fix: str) -> PydanticCustomError:
-    return PydanticCustomError("unsupported", "{fix}", {"key": key, "fix": fix})
-
-
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
@@ -83,96 +55,137 @@ def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     raise PydanticCustomError("not_prompt", "Input should be text, a list of token ids, or a list of either")
 
 
-def _counted(messages: Any) -> Any:
-    """Too many messages or parts are refused before any is validated."""
-    if isinstance(messages, list):
-        if len(messages) > MAX_MESSAGES:
-            raise PydanticCustomError("too_many", f"Input should be at most {MAX_MESSAGES:,} messages")
-        contents = (one.get("content") for one in messages if isinstance(one, dict))
-        if sum(len(content) for content in contents if isinstance(content, list)) > MAX_PARTS:
-            raise PydanticCustomError("too_many", f"Input should have at most {MAX_PARTS:,} parts in all")
-    return messages
+def _as_biases(biases: Any) -> Any:
+    if not isinstance(biases, dict):
+        return biases
+    if len(biases) > MAX_BIASES:
+        raise PydanticCustomError("too_many", f"Input should have at most {MAX_BIASES:,} tokens")
+    if not all(key.isdecimal() and len(key) < 10 for key in biases):
+        raise PydanticCustomError("not_token", "Keys should be token ids")
+    return {int(key): bias for key, bias in biases.items()}
 
 
-class Part(_Object):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
-    type: Literal["text"]
-    text: str
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Message(_Object):
-    harmless = frozenset({"annotations", "cache_control", "parsed"})
-    neutral: ClassVar = {"tool_calls": ([],), "refusal": ("",)}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
-    name: str | None = None
-
-    def for_template(self) -> dict[str, str]:
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-            **({"name": self.name} if self.name else {}),
-        }
-
-
-class StreamOptions(_Object):
+class StreamOptions(Object):
     neutral: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
     include_usage: bool = False
 
 
-class CompletionRequest(_Object):
+class Sampled(Object):
+    """The settings whose default may come from the model's generation_config.json."""
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    # Not OpenAI's, but those of other servers that speak its API.
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0)
+
+
+class GenerationRequest(Sampled):
     harmless = frozenset(
-        {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
-        | {"parallel_tool_calls", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "priority"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id"}
     )
     neutral: ClassVar = {
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "min_p": (0,),
-        "logit_bias": ({},),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": _NO_TOOLS,
-        "functions": ([],),
-        "function_call": _NO_TOOLS,
-        "response_format": ({"type": "text"},),
+        "best_of": (1,),
+        "suffix": ("",),
         "modalities": (["text"],),
         "verbosity": ("medium",),
-        "best_of": (1,),
-        "echo": (False,),
-        "suffix": ("",),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **refused("audio moderation web_search_options"),
+        # vLLM's
+        "min_tokens": (0,),
+        "length_penalty": (1,),
+        "skip_special_tokens": (True,),
+        "include_reasoning": (True,),
+        **dict.fromkeys(("stop_token_ids", "bad_words", "documents"), ([],)),
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)),
+        **dict.fromkeys(("return_tokens_as_token_ids", "prompt_logprobs"), (False,)),
+        **refused("guided_json guided_regex guided_choice guided_grammar structured_outputs cache_salt"),
+        **refused("allowed_token_ids truncate_prompt_tokens chat_template prompt_embeds logits_processors"),
+    }
+    instead: ClassVar = {
+        **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
+        **dict.fromkeys(("guided_json", "guided_choice", "structured_outputs"), "Use response_format."),
+        "prompt_logprobs": "Use echo and logprobs of /v1/completions.",
     }
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
         Field(max_length=MAX_STOPS, fail_fast=True),
         BeforeValidator(_listed),
-    ] = []
-    # Not OpenAI's, but those of other servers that speak its API.
-    top_k: int = Field(0, ge=-1, lt=2**31)
+    ] = Field(default_factory=list)
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_as_biases)
+    ] = Field(default_factory=dict)
     ignore_eos: bool = False
 
 
-class ChatRequest(CompletionRequest):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_counted)]
+class ChatOptions(Object):
+    """What chat completions and responses spell alike."""
+
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_tool_choice)] = ToolChoice(
+        type="allowed_tools", mode="auto"
+    )
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+
+class CompletionRequest(GenerationRequest):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    response_format: ResponseFormat = ResponseFormat(type="text", json_schema=None)
+
+
+class ChatRequest(CompletionRequest, ChatOptions):
+    neutral: ClassVar = {**GenerationRequest.neutral, "echo": (False,), "add_special_tokens": (False,)}
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(counted)]
+    tools: Annotated[list[Tool], Field(fail_fast=True), BeforeValidator(counted_tools)] = Field(
+        default_factory=list
+    )
+    max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
+    reasoning_effort: Effort | None = None
+
+    @property
+    def functions(self) -> list[Function]:
+        return [tool.function for tool in self.tools]
 
 
 class TextRequest(CompletionRequest):
+    harmless = GenerationRequest.harmless | {"parallel_tool_calls"}
+    neutral: ClassVar = {
+        **GenerationRequest.neutral,
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "top_logprobs": (0,),
+        **refused("max_completion_tokens reasoning_effort"),
+    }
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
-    max_tokens: int = Field(16, ge=1)
+    max_tokens: int = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @classmethod
+    def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Clients that share their code with chats send `logprobs: false`."""
+        return {key: value for key, value in given.items() if key != "logprobs" or value is not False}
 
 
-A = TypeVar("A", bound=CompletionRequest)
+A = TypeVar("A", bound=Object)
 
 
 def parse(kind: type[A], body: bytes) -> A:
@@ -186,10 +199,7 @@ def parse(kind: type[A], body: bytes) -> A:
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
     if first["type"] == "unsupported":
-        param = _spelled([*first["loc"], first["ctx"]["key"]])
-        raise WrongParameter(
-            param, Finding("unsupported-parameter", f"{param} is not supported.", first["msg"])
-        )
+        raise unsupported(_spelled([*first["loc"], first["ctx"]["key"]]), first["msg"])
     raise wrong_value(_spelled(list(first["loc"])) or "body", first["msg"])
 
 
@@ -210,6 +220,10 @@ def failure(refusal: Refusal) -> Event:
             "code": _CODES.get(finding.code, finding.code.replace("-", "_")),
         }
     }
+
+
+def unsupported(param: str, fix: str, where: str = "") -> WrongParameter:
+    return WrongParameter(param, Finding("unsupported-parameter", f"{param} is not supported{where}.", fix))
 
 
 def wrong_value(param: str, why: str) -> WrongParameter:

@@ -1,9 +1,11 @@
-"""The routes under /v1."""
+"""The routes under /v1, and those of the tokenizer."""
 
 from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -13,13 +15,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..api_keys import ApiKeyGuard
-from ..handler import RequestHandler
+from ..handler import Answer, RequestHandler
 from ..router import FindModel, Router, ServedModel
 from ..wire import read_body
 from .answers import Reply
 from .requests import ChatRequest, TextRequest, WrongParameter, parse
+from .responses import ResponseReply
+from .responses_request import ResponsesRequest
+from .tokenize import DetokenizeRequest, TokenizeRequest, TokensReply
 
-PREFIX = "/v1"
+PATHS = ("/v1/", "/tokenize", "/detokenize")  # how those of this API begin
+# For each route that takes a body: what that must be, and what answers it.
+ANSWERS: dict[str, tuple[type[Any], Callable[..., Answer]]] = {
+    "/v1/chat/completions": (ChatRequest, Reply),
+    "/v1/completions": (TextRequest, Reply),
+    "/v1/responses": (ResponsesRequest, ResponseReply),
+    "/tokenize": (TokenizeRequest, TokensReply),
+    "/detokenize": (DetokenizeRequest, TokensReply),
+}
 
 
 def _named(find: FindModel, name: str | None) -> ServedModel:
@@ -29,14 +42,14 @@ def _named(find: FindModel, name: str | None) -> ServedModel:
         raise WrongParameter("model", refusal.findings[0]) from None
 
 
-def _reply(kind: type[ChatRequest | TextRequest], body: bytes, find: FindModel) -> Reply:
+def _answer(kind: type[Any], reply: Callable[..., Answer], body: bytes, find: FindModel) -> Answer:
     params = parse(kind, body)
     model = _named(find, params.model)
-    return Reply(params, model.codec, model.name)
+    return reply(params, model.codec, model.name)
 
 
 def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -> APIRouter:
-    router, created = APIRouter(prefix=PREFIX), int(time.time())
+    router, created = APIRouter(), int(time.time())
 
     def card(model: ServedModel) -> dict[str, object]:
         return {
@@ -51,20 +64,20 @@ def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -
         guard.check(request)
         return await read_body(request)
 
-    @router.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await handler.serve(request, admit, functools.partial(_reply, ChatRequest))
+    async def post(request: Request) -> Response:
+        return await handler.serve(
+            request, admit, functools.partial(_answer, *ANSWERS[request.scope["path"]])
+        )
 
-    @router.post("/completions")
-    async def text(request: Request) -> Response:
-        return await handler.serve(request, admit, functools.partial(_reply, TextRequest))
+    for path in ANSWERS:
+        router.add_api_route(path, post, methods=["POST"])
 
-    @router.get("/models")
+    @router.get("/v1/models")
     async def models(request: Request) -> Response:
         guard.check(request)
         return JSONResponse({"object": "list", "data": list(map(card, served.models()))})
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def one_model(request: Request, name: str) -> Response:
         guard.check(request)
         return JSONResponse(card(_named(served.find, name)))
@@ -73,7 +86,7 @@ def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -
 
 
 class OpenToPages:
-    """A page of any origin may call /v1, where it needs the key, and may read nothing else."""
+    """A page of any origin may call these routes, where it needs the key, and may read nothing else."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -86,5 +99,5 @@ class OpenToPages:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._shared if scope.get("path", "").startswith(f"{PREFIX}/") else self._app
+        app = self._shared if scope.get("path", "").startswith(PATHS) else self._app
         await app(scope, receive, send)
