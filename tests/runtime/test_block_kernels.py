@@ -1,6 +1,7 @@
 """The CPU kernels for ggml's blocks and for groups of 4-bit codes, with the widened values as judge."""
 
 import itertools
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -8,7 +9,7 @@ import torch
 from unicorn import arm64_const
 
 from flodl_modules.module_utils.model.architecture import parse_architecture
-from flodl_modules.module_utils.model.precision import INT4, STORED, parse_precision
+from flodl_modules.module_utils.model.precision import E4M3, INT4, STORED, parse_precision
 from flodl_modules.module_utils.model.tensors import EMBED, NORM, units
 from flodl_runtime.stage.backends.cpu_kernels import CpuKernels
 from flodl_runtime.stage.backends.plain_torch import PlainTorch
@@ -99,6 +100,29 @@ def test_a_product_has_the_stored_values_whatever_the_number_of_rows(kind, kerne
     assert torch.equal(torch.cat([stage.logits(some) for some in x[:7].split([1, 2, 4])]), got[:7])
     assert torch.equal(stage.embed(list(range(ARCH.vocab))), values)
     assert torch.equal(stage.embed([33]), values[33:34])
+
+
+@pytest.mark.parametrize("kernels", dict.fromkeys([*NAMES, *EMULATED]))
+@pytest.mark.parametrize("block", [(1, 512), (64, 96), "act-order"])
+def test_fp8_with_a_grid_of_scales_and_act_order_have_the_stored_values(block, kernels, monkeypatch):
+    shape, generator = (ARCH.vocab, ARCH.hidden), torch.Generator().manual_seed(0)
+    if block == "act-order":
+        weight = replace(matrix("awq", shape), groups=torch.randperm(512, generator=generator).int() // 128)
+    else:
+        codes = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn).view(torch.uint8)
+        scales = torch.rand(-(-shape[0] // block[0]), -(-512 // block[1]), generator=generator) / 20
+        weight = Blocks(E4M3, shape, block, codes, scales)
+    values = weight.widen().clone()
+    assert torch.equal(weight.part(range(64, 70)).widen(), values[64:])
+    weights = StageWeights(ARCH, (2, 2), STORED, {EMBED: weight, NORM: torch.ones(ARCH.hidden)})
+    stage = backend(kernels, monkeypatch).fused_llama(weights)
+    x = torch.randn(13, ARCH.hidden, generator=generator).sign()  # which no kernel's rounding changes
+
+    got = stage.logits(x)
+
+    torch.testing.assert_close(got, x @ values.T, atol=1e-4, rtol=1e-5)
+    assert torch.equal(torch.cat([stage.logits(some) for some in x[:7].split([1, 2, 4])]), got[:7])
+    assert torch.equal(stage.embed(list(range(ARCH.vocab))), values)
 
 
 def whole_model(kinds, on, arch=ARCH):

@@ -34,17 +34,7 @@ from .tiny import make_tiny_model
 
 TOKENS = torch.randint(3, 259, (20,), generator=torch.Generator().manual_seed(0)).tolist()
 UP = "model.layers.0.mlp.up_proj."
-IN_TORCH = (
-    "fp8-channel",
-    "fp8-short-blocks",
-    "fp8-blocks",
-    "w3a16",
-    "w8a8-asymmetric",
-    "gptq-act-order",
-    "gptq-2",
-    "gptq-3",
-    "gptq-8",
-)  # no kernel has these
+IN_TORCH = ("w3a16", "w8a8-asymmetric", "gptq-2", "gptq-3", "gptq-8")  # no kernel has these
 
 
 @pytest.fixture(scope="module")

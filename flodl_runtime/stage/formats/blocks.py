@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,6 +38,15 @@ class Blocks(Quantized):
         return sum(
             one.nbytes for one in (self.codes, self.scales, self.zeros, self.groups) if one is not None
         )
+
+    def part(self, rows: range) -> Quantized:
+        tall = self.block[0]
+        if rows.step != 1 or rows.start % tall:
+            return super().part(rows)
+        down = slice(rows.start // tall, -(-rows.stop // tall))
+        zeros = None if self.zeros is None else self.zeros[down]
+        codes, shape = self.codes[rows.start : rows.stop], (len(rows), self.shape[1])
+        return replace(self, shape=shape, codes=codes, scales=self.scales[down], zeros=zeros)
 
     def widen(self, rows: Rows = slice(None)) -> Tensor:
         wide = code_values(self.codes[rows], self.element)[:, : self.shape[1]]

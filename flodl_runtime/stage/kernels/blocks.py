@@ -15,10 +15,11 @@ from flodl_modules.module_utils.model.precision import INT4
 
 from ..formats.blocks import Blocks
 from ..formats.ggml import Ggml
-from ..formats.packed import Packed
+from ..formats.packed import Packed, split_codes
 from ..formats.quantized import Weight
 from . import library
-from .matrix import BLOCK, PANEL, WORDS, Kind, Panels, move, padded
+from .grid import GridPanels, has_grid
+from .matrix import BLOCK, PANEL, WORDS, Kind, Panels, move, padded, panel_bytes
 
 # The fields of each type's block, in order: the bytes of each, and how many a row has in one turn.
 _FIELDS = {
@@ -44,13 +45,20 @@ _STEP_BYTES = 1 << 20
 def has_kernel(weight: object) -> TypeGuard[Ggml | Blocks]:
     if isinstance(weight, Blocks):
         rows, span = weight.block
-        whole = rows == 1 and span in _SPANS and weight.shape[1] % span == 0 and weight.groups is None
-        return whole and weight.element == INT4 and weight.scales.itemsize == 2
+        whole = rows == 1 and span in _SPANS and weight.shape[1] % span == 0
+        is_even = weight.groups is None or bool((weight.groups.bincount() == span).all())
+        return has_grid(weight) or (
+            whole and is_even and weight.element == INT4 and weight.scales.itemsize == 2
+        )
     return isinstance(weight, Ggml) and weight.kind in _FIELDS
 
 
 def panels_of(weight: Weight, bias: Tensor | None, pairs: bool, memory: Tensor) -> Panels | BlockPanels:
     """Any matrix that the kernels read, moved into `memory`."""
+    if has_grid(weight):
+        return GridPanels(weight, bias, pairs, memory)
+    if isinstance(weight, Blocks) and weight.groups is not None:
+        return SortedPanels(weight, weight.groups, bias, memory)
     if has_kernel(weight):
         return BlockPanels(weight, bias, memory)
     assert isinstance(weight, Tensor | Packed)
@@ -112,6 +120,22 @@ class BlockPanels:
         elif self._like.kind in _FIFTH_BITS:
             low, high = _bit_tables(order)
             words.copy_(low[words & 0xFFFF] | high[words >> 16 & 0xFFFF])
+
+
+class SortedPanels(BlockPanels):
+    """With act-order. The columns are sorted by their groups, and a product gathers its input to match."""
+
+    def __init__(self, weight: Blocks, groups: Tensor, bias: Tensor | None, memory: Tensor) -> None:
+        self._order = groups.argsort(stable=True).int()
+        for some in weight.codes.split(max(1, _STEP_BYTES // weight.shape[1])):
+            halves = split_codes(some, 4).index_select(1, self._order).view(len(some), -1, 2, BLOCK // 2)
+            some.copy_((halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1))
+        weight = replace(weight, groups=None)
+        super().__init__(weight, bias, memory[: panel_bytes(weight)])
+        self.struct.order = self._order.data_ptr()
+
+    def rows(self, numbers: list[int]) -> Tensor:
+        return super().rows(numbers)[:, self._order.argsort()]
 
 
 def _places(memory: Tensor, fields: tuple[tuple[int, int], ...]) -> Iterator[Tensor]:

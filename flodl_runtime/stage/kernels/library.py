@@ -38,6 +38,7 @@ class Matrix(Structure):
         ("stride", c_long),
         ("ahead", c_long * 2),
         ("span", c_int),
+        *_fields(c_void_p, "grid order"),
     )
 
 

@@ -33,7 +33,9 @@ typedef struct {
     const int *blocks; // of values in the cache: the block that holds each 32 columns, in steps of `stride` bytes
     long stride;
     long ahead[2]; // of keys in the cache: how far away the bytes to fetch are, for the panel's first rows and the rest
-    int span;      // the columns of a stored block in blocks.h: 32 times a power of two
+    int span;      // the columns of a stored block in blocks.h: 32 times a power of two. Or those of a scale in `grid`
+    const float *grid; // of FP8: a scale for each row if `span` is all columns, else [panel][span]
+    const int *order;  // with act-order: the column of the input that each stored column multiplies
 } Matrix;
 
 // A block of one row of input, for the kinds that multiply bytes.
@@ -62,7 +64,7 @@ INLINE int offset_of(int kind) {
 // Whether what `encode` makes for one matrix also serves the other.
 INLINE int same_input(const Matrix *a, const Matrix *b) {
     return input_bytes(a->kind) == input_bytes(b->kind) && takes_bytes(a->kind) == takes_bytes(b->kind) &&
-           offset_of(a->kind) == offset_of(b->kind);
+           offset_of(a->kind) == offset_of(b->kind) && a->order == b->order;
 }
 INLINE long panel_bytes(const Matrix *w) { return groups_of(w->columns, BLOCK) * w->block_bytes; }
 

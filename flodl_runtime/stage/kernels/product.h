@@ -31,7 +31,11 @@ static void encode(const Matrix *w, const float *x, long row, long count, byte *
     long height = tile_height(count - top);
     byte *out = input + (top * blocks + row - top) * size;
     for (long block = 0; block < blocks; block++, x += BLOCK, out += height * size) {
-        if (takes_bytes(w->kind))
+        if (w->order) {
+            float gathered[BLOCK] __attribute__((aligned(64)));
+            ROLLED for (int k = 0; k < BLOCK; k++) gathered[k] = (x - block * BLOCK)[w->order[block * BLOCK + k]];
+            to_bytes(w->kind, gathered, (Bytes *)out);
+        } else if (takes_bytes(w->kind))
             to_bytes(w->kind, x, (Bytes *)out);
         else if (takes_pairs(w->kind))
             for (int k = 0; k < BLOCK; k += LANES) AT(shorts, out + 2 * k) = to_bf16(AT(floats, x + k));
@@ -40,6 +44,22 @@ static void encode(const Matrix *w, const float *x, long row, long count, byte *
         if (row == count - 1) // stale bytes in the padding could be subnormals, which are slow
             for (long spare = 1; spare < top + height - row; spare++)
                 for (long at = 0; at < size; at += 16) __builtin_memset(out + spare * size + at, 0, 16);
+    }
+}
+
+// `tile` for one panel of a matrix with a grid of scales.
+static void grid_tile(long height, const Matrix *w, long panel, const byte *data, const byte *x, float *sums) {
+    float own[TALL * PANEL] __attribute__((aligned(64)));
+    const long spans = groups_of(w->columns, w->span);
+    Matrix part = *w;
+    ROLLED for (long span = 0; span < spans; span++) {
+        const long block = span * w->span / BLOCK;
+        part.columns = MIN(w->span, w->columns - span * w->span);
+        tile(height, 1, &part, data + block * w->block_bytes, x + block * height * input_bytes(w->kind), own);
+        ROLLED for (long at = 0; at < height * PANEL; at += LANES) {
+            floats scale = spans == 1 ? AT(floats, w->grid + panel * PANEL + at % PANEL) : (floats)w->grid[panel * spans + span];
+            AT(floats, sums + at) = FMA(AT(floats, own + at), scale, span ? AT(floats, sums + at) : (floats)0);
+        }
     }
 }
 
@@ -53,7 +73,7 @@ static void multiply(Member *me, const Matrix *w, long from, long stop, const by
     const int copied = LANES == 8 && w->kind == BF16_SLIM && tile_height(count) == TALL;
     Matrix copy;
     const int waits = count <= 2 * TALL && !copied && w->kind != FP8 && w->kind != PLANES; // for memory, not arithmetic
-    const long most = waits ? STREAMS : 1;
+    const long most = waits && !w->grid ? STREAMS : 1;
     for (long start = 0; start < count; start += band)
         for (long panel = from; panel < stop; panel += most) {
             const byte *data = w->data + panel * panel_bytes(w);
@@ -62,7 +82,8 @@ static void multiply(Member *me, const Matrix *w, long from, long stop, const by
 #endif
             for (long top = start; top < MIN(count, start + band); top += TALL) {
                 long height = tile_height(count - top), streams = MIN(most, stop - panel);
-                tile(height, streams, copied ? &copy : w, copied ? copy.data : data, input + top * row_bytes, sums);
+                if (w->grid) grid_tile(height, w, panel, data, input + top * row_bytes, sums);
+                else tile(height, streams, copied ? &copy : w, copied ? copy.data : data, input + top * row_bytes, sums);
                 if (copied) add_strays(height, w, data, input + top * row_bytes, sums);
                 for (long m = 0; m < MIN(TALL, count - top); m++)
                     for (long at = 0; at < streams * PANEL; at += LANES) {

@@ -1,6 +1,6 @@
 """Records matrices as AutoAWQ and AutoGPTQ pack them, with a digest of what each reads back.
 
-Neither imports beside the pinned transformers, so this loads single files of their unpacked wheels:
+Neither is kept up any more, so this loads single files of their unpacked wheels:
 
     pip download --no-deps autoawq==0.2.7.post3 auto-gptq==0.7.1 && unzip -q '*.whl' -d wheels
     python tests/runtime/recorded/record.py wheels
