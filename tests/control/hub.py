@@ -13,6 +13,7 @@ class FakeHub(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
+        self.others = {}  # further repositories' folders, by name
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commit = "a" * 40
         self.token = None  # set, the model is gated
@@ -54,14 +55,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 if now < hub.reopens.setdefault((method, part), now + seconds):
                     hub.limited.append(self.path)
                     return self.reply(429, Retry_After=seconds)
-        if "/lab/tiny/" not in self.path:
+        folders = {"lab/tiny": hub.folder, **hub.others}
+        folder = next((one for name, one in folders.items() if f"/{name}/" in self.path), None)
+        if folder is None:
             return self.reply(401, X_Error_Code="RepoNotFound")
         if self.path.startswith("/api/"):
             if not re.search("/revision/(main|[0-9a-f]{40})", self.path):
                 return self.reply(404, X_Error_Code="RevisionNotFound")
             commit = hub.commit if "/main" in self.path else re.search("[0-9a-f]{40}", self.path)[0]
-            files = filter(Path.is_file, hub.folder.rglob("*"))
-            siblings = [{"rfilename": str(file.relative_to(hub.folder))} for file in files]
+            files = filter(Path.is_file, folder.rglob("*"))
+            siblings = [{"rfilename": str(file.relative_to(folder))} for file in files]
             return self.reply(
                 200, json.dumps({"id": "lab/tiny", "sha": commit, "siblings": siblings}).encode()
             )
@@ -69,7 +72,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(401, X_Error_Code="GatedRepo")
         if hub.redirect_to and self.command == "GET":
             return self.reply(302, Location=hub.redirect_to + self.path)
-        data = (hub.folder / self.path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
+        data = (folder / self.path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
         large = self.path.endswith(".safetensors")  # the others lie in git, and have its hash
         etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
         facts = {"ETag": f'"{etag.hexdigest()}"', "X_Repo_Commit": hub.commit}

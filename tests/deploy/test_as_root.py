@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -165,6 +166,36 @@ def test_a_second_run_changes_and_restarts_nothing(project):
     before = [processes(host) for host in project.bed.hosts]
     assert changes(project.playbook()) == dict.fromkeys(HOSTS, 0)
     assert [processes(host) for host in project.bed.hosts] == before
+
+
+def test_a_model_that_cannot_be_read_is_refused_by_file_and_fix_and_the_running_one_stays_up(project):
+    def cut_short(file):
+        file.write_bytes(file.read_bytes()[:-100])
+
+    def quantize(file):
+        config = json.loads(file.read_text()) | {"quantization_config": {"quant_method": "unheard-of"}}
+        file.write_text(json.dumps(config))
+
+    good = make_tiny_model(project.folder / "whole", max_shard_size="300KB")
+    text, before = project.file.read_text(), [processes(host) for host in project.bed.hosts]
+    for name, damage, fix in (
+        (max(good.glob("*.safetensors")).name, cut_short, "Download it again"),
+        ("config.json", quantize, "Choose the model's unquantised checkpoint"),
+        ("tokenizer.json", Path.unlink, "Save the tokenizer"),
+    ):
+        folder = shutil.copytree(good, project.folder / damage.__name__)
+        damage(folder / name)
+        try:
+            content = yaml.safe_load(text)
+            content["pipeline"]["model"] = str(folder)
+            project.file.write_text(yaml.safe_dump(content))
+            said = " ".join(project.cli("up", expect=2).stderr.split())
+        finally:
+            project.file.write_text(text)
+        assert name in said and fix in said, said
+
+    assert [processes(host) for host in project.bed.hosts] == before
+    assert project.json("generate", "--max-tokens", 1, "Hi")["token_ids"]
 
 
 def test_another_control_node_takes_over_without_a_change(project, cache, tmp_path):

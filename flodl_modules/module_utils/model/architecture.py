@@ -304,6 +304,7 @@ def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:
         qk_norm=family in ("qwen3", "qwen3_moe"),
         windows=_windows(keys, family, layers),
         storage=parse_storage(config),
+        sizes=(),
         experts=kind.experts and _experts(keys, kind.experts),
         **{name: keys.number(name, 1.0) for name in _MULTIPLIERS if family in ("granite", "granitemoe")},
     )

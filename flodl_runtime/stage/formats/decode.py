@@ -149,8 +149,8 @@ def _zeros(encoding: Encoding, stored: Mapping[str, StoredTensor], device: torch
         data = (words.T if encoding.layout == "raised" else words).flatten().view(torch.uint8).numpy()
         data = data.reshape(encoding.grid[1], -1)
         raised = _awq_unpacked(data, down) if encoding.layout == "awq" else _unpacked(data, bits).T[:down]
-        raised = raised.astype(np.int16, order="C") + encoding.scheme.zero_bias & (1 << bits) - 1
-        words = torch.from_numpy(raised - (1 << bits - 1)).to(torch.int8)
+        zeros = raised.astype(np.int16, order="C") + encoding.scheme.zero_bias & (1 << bits) - 1
+        words = torch.from_numpy(zeros - (1 << bits - 1)).to(torch.int8)
     return words.view(encoding.grid).to(device) if words.any() else None
 
 
