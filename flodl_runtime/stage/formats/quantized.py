@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -66,28 +65,3 @@ class _Part(Quantized):
     def widen(self, rows: Rows = slice(None)) -> Tensor:
         numbers = row_numbers(rows, len(self._rows), self.device)
         return self._whole.widen(self._rows.start + numbers * self._rows.step)
-
-
-class Joined(Quantized):
-    """The rows of several matrices, one after another, such as a gate and an up projection, uncopied."""
-
-    def __init__(self, parts: Sequence[Weight]) -> None:
-        self.parts, self.shape = tuple(parts), (sum(part.shape[0] for part in parts), parts[0].shape[1])
-
-    @property
-    def device(self) -> torch.device:
-        return self.parts[0].device
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
-
-    def widen(self, rows: Rows = slice(None)) -> Tensor:
-        numbers = row_numbers(rows, self.shape[0], self.device)
-        wide = torch.empty(len(numbers), self.shape[1], device=self.device)
-        for part in self.parts:
-            inside = (numbers >= 0) & (numbers < part.shape[0])
-            if inside.any():
-                wide[inside] = widened(part, numbers[inside])
-            numbers = numbers - part.shape[0]
-        return wide
