@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.model import vulkan
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.system.gpus.devices import device_fault
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 
 from .model import Cluster, Node, Pipeline
 
@@ -94,8 +96,11 @@ def _torch_gaps(cluster: Cluster) -> Iterator[_Gap]:
 
 def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
     planned = {index: node for index, node in enumerate(pipeline.nodes) if node.role != "draining"}
+    devices = {device for node in planned.values() for device in node.devices}
     for index, name in enumerate(pipeline.precision_ladder):
-        yield from _precision_gaps(f"{pipeline.key}.placement.objective.precision_ladder[{index}]", name)
+        yield from _precision_gaps(
+            f"{pipeline.key}.placement.objective.precision_ladder[{index}]", name, devices
+        )
     for key, value, fix in _node_gaps(pipeline.newcomer) if pipeline.newcomer else ():
         yield f"{pipeline.key}.discover.{key}", value, fix
     for index, node in planned.items():
@@ -106,11 +111,12 @@ def _pipeline_gaps(pipeline: Pipeline) -> Iterator[_Gap]:
 def _node_gaps(node: Node) -> Iterator[_Gap]:
     if fault := device_fault(node.devices):
         yield "device", "+".join(node.devices), f"{fault[1][:-1]}: {fault[0]}."
-    yield from _precision_gaps("precision", node.precision)
+    yield from _precision_gaps("precision", node.precision, node.devices)
 
 
-def _precision_gaps(key: str, name: str) -> Iterator[_Gap]:
+def _precision_gaps(key: str, name: str, devices: Collection[str]) -> Iterator[_Gap]:
     try:
-        parse_precision(name)
+        if not vulkan.holds(parse_precision(name)) and VULKAN in devices:
+            yield key, name, f"With a vulkan node, use one of {', '.join(vulkan.PRECISIONS)}."
     except Refusal as refusal:
         yield key, name, f"{refusal.findings[0].cause} {refusal.findings[0].fix}"

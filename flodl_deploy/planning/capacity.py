@@ -195,7 +195,7 @@ class Capacity:
     def sized(self, stage: Stage, blocks: int | None = None) -> Stage:
         """The stage with the memory that it takes with that many blocks of KV cache, or with the floor."""
         node, counts = stage.node, [card.layers for card in stage.cards]
-        build = node.host in self.machines and bool(self.machines[node.host].gpus)
+        build = node.host in self.machines and self.machines[node.host].has_gpu_build
         size = self.load.footprint(node, *stage.layers, counts, build, blocks)
         sizes = zip(stage.cards, size.cards or [0] * len(counts), strict=True)
         return replace(stage, ram=size.ram, cards=tuple(card._replace(vram=vram) for card, vram in sizes))

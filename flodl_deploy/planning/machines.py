@@ -11,6 +11,8 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.records import Report, Reports, Surveys
 from flodl_modules.module_utils.model.memory import TUNED_GPUS
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
+from flodl_modules.module_utils.system.gpus.vulkan import CHOICE
 from flodl_modules.module_utils.system.torch_builds import BUILDS, best_build, drives
 
 from ..config import Node
@@ -39,6 +41,11 @@ class Machine:
     round_trips: Mapping[str, float] = field(default_factory=dict)  # seconds, by the other host
     more_gpus: Mapping[str, Sequence[Gpu]] = field(default_factory=dict)  # a node's cards after its first
 
+    @property
+    def has_gpu_build(self) -> bool:
+        """Whether its torch is built for a GPU."""
+        return any(gpu["vendor"] != VULKAN for gpu in self.gpus.values())
+
     def cards_of(self, node: Node) -> list[Gpu]:
         first = self.gpus.get(node.addr)
         return [first, *self.more_gpus.get(node.addr, ())] if first else []
@@ -51,6 +58,8 @@ class Machine:
             return {}
         if gpu["vendor"] == "amd":
             return {"ROCR_VISIBLE_DEVICES": ",".join(str(card["index"]) for card in cards)}
+        if gpu["vendor"] == VULKAN:  # the loader's order may differ from one process to the next
+            return {CHOICE: gpu["uuid"] or str(gpu["index"])}
         if gpu["vendor"] == "intel":
             return {"ZE_FLAT_DEVICE_HIERARCHY": "FLAT", "ZE_AFFINITY_MASK": str(gpu["index"])}
         mask = ",".join(card["uuid"] or str(card["index"]) for card in cards)
@@ -140,6 +149,7 @@ def _may_add(node: Node, machine: Machine, added: Sequence[Gpu], gpu: Gpu) -> bo
     return (
         node.devices[0] in TUNED_GPUS
         and not (node.any_device or cards[0]["unified"] or gpu["unified"])
+        and gpu["vendor"] == cards[0]["vendor"]
         and build is not None
         and drives(BUILDS[build], gpu)
         and _is_idle(gpu)
@@ -210,7 +220,8 @@ def _is_idle(gpu: Gpu) -> bool:
 
 def _is_worthwhile(gpu: Gpu, assigned: Iterable[Gpu]) -> bool:
     """Whether a node that names no device should take it. Of integrated GPUs only Apple's surely works."""
-    return (gpu["vendor"] == "apple" or not gpu["unified"]) and _share_a_torch_build([*assigned, gpu])
+    is_card = not gpu["unified"] and gpu["vendor"] != VULKAN
+    return (gpu["vendor"] == "apple" or is_card) and _share_a_torch_build([*assigned, gpu])
 
 
 def _share_a_torch_build(gpus: Sequence[Gpu]) -> bool:

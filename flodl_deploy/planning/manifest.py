@@ -21,7 +21,7 @@ from flodl_modules.module_utils.model.tensors import file_stem, stage_units
 from ..config import Cluster, Controller, Host, Pipeline, certificate_digest
 from ..supply.app import STAGE, app_digest, service_digest
 from ..supply.models.model import Model
-from ..supply.requirements import Needs, build_for
+from ..supply.requirements import Needs, stage_needs
 from .capacity import Stage
 from .machines import Machine
 
@@ -64,7 +64,7 @@ class Blueprint:
         return self.controller.host == host
 
     def needs(self, host: str, machine: Machine) -> Needs:
-        return Needs(build_for(host, list(machine.gpus.values())) if self.stages_on(host) else None)
+        return stage_needs(host, list(machine.gpus.values())) if self.stages_on(host) else Needs(None)
 
     @cached_property
     def shared(self) -> Manifest:

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.install.release import CONTROLLER, pipelines_in
 from ..config import Cluster, Host, Pipeline
 from ..supply.models.model import Model
 from ..supply.models.source import Source
-from ..supply.requirements import Needs, build_for
+from ..supply.requirements import stage_needs
 from ..supply.target import Target
 from .assignment import (
     Assignment,
@@ -143,7 +143,7 @@ class Planner:
         machines = machines_of(self.cluster.nodes, self.reports, self.surveys, {})
         hosts: dict[str, HostPlan] = {}
         for name in (name for name in self.playing if self.cluster.nodes_on(name)):
-            needs = Needs(build_for(name, list(machines[name].gpus.values())))
+            needs = stage_needs(name, list(machines[name].gpus.values()))
             work = Work(name, cast(Manifest, {"nodes": {}}), self.surveys[name], needs)
             if obstacles := list(work.obstacles()):
                 raise Refusal(obstacles).on(name)

@@ -13,7 +13,9 @@ from packaging.utils import canonicalize_name
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.install.release import SCRIPT_ENVIRONMENTS
+from flodl_modules.module_utils.model.vulkan import GGML_BUILD
 from flodl_modules.module_utils.script.prepare import bad_requirement
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.torch_builds import BUILDS, Build, best_build, remedy
 
 from .target import OWN_PYTHONS, STANDALONE, Target
@@ -43,6 +45,7 @@ class Needs:
 
     build: str | None
     text: bool = field(default=True, kw_only=True)  # whether it can run a pipeline's tokenizer
+    vulkan: bool = field(default=False, kw_only=True)  # whether it holds ggml's Vulkan backend
 
     @property
     def requirements(self) -> tuple[str, ...]:
@@ -82,7 +85,8 @@ class Needs:
     def name(self) -> str:
         """The environment's name: the same on every control node, whatever versions the index offers."""
         torch = [one.replace("===", "==") for one in self.torch]  # as in the names that hosts already have
-        return f"{self.build or 'controller'}-{digest([self.requirements, torch])[:8]}"
+        ggml = f"-ggml{GGML_BUILD}" * self.vulkan
+        return f"{self.build or 'controller'}{ggml}-{digest([self.requirements, torch])[:8]}"
 
     @property
     def size(self) -> Build:
@@ -134,6 +138,11 @@ def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
     shown = line.partition("://")[0][:100]  # a URL may hold a password
     fix = "Write a name and a version, and put a wheel of your own in deploy.wheels or deploy.index."
     raise bad_requirement(f"{shown!r} does not name a package on an index", fix)
+
+
+def stage_needs(host: str, gpus: Sequence[Mapping[str, Any]]) -> Needs:
+    """The environment of a host whose stages use these GPUs."""
+    return Needs(build_for(host, gpus), vulkan=any(gpu["vendor"] == VULKAN for gpu in gpus))
 
 
 def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:

@@ -7,6 +7,7 @@ import tarfile
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from flodl_modules.module_utils.base.files import (
     digest,
@@ -24,6 +25,7 @@ from flodl_modules.module_utils.base.progress import Say
 
 from ..config import Cluster
 from ..records import CACHE_LOCK_WAIT, cache_folder
+from . import ggml
 from .requirements import UV, Needs
 from .target import CONDA_SUBDIRS, GLIBC, STANDALONE, Target
 from .upload import Span, Upload
@@ -40,6 +42,7 @@ class Wheelhouse:
     wheels: list[Upload]
     python: Upload | None  # None: the host's own serves
     torch: list[str]
+    own: list[Upload]  # wheels that we made, which no index has
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Wheelhouses:
         option = next(kept, None) or self._gather_first(needs, options)
         python = self.python(target) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
-        return Wheelhouse(cached_files(self._folder(needs, *option)), python, torch)
+        own = [self.ggml(target)] if needs.vulkan and target.os == "linux" else []
+        return Wheelhouse([*cached_files(self._folder(needs, *option)), *own], python, torch, own)
 
     def require_wheels(self, target: Target, needs: Needs) -> None:
         """Refuses a deploy.wheels that lacks a package altogether, unless the wheelhouse is here already."""
@@ -77,6 +81,17 @@ class Wheelhouses:
         def fill(partial: Path) -> None:
             self.say(f"gathering a standalone Python {STANDALONE} for {target.platform}")
             _pack_python(partial, target, channel, self.cluster.stall_timeout)
+
+        return ensure_cached(folder, fill)[0]
+
+    def ggml(self, target: Target) -> Upload:
+        """ggml's Vulkan backend for this platform, as a wheel."""
+        channel = self.cluster.supply.conda_channel
+        folder = cache_folder(self.cluster) / "ggml" / f"{target.platform}-{digest([ggml.SPEC, channel])}"
+
+        def fill(partial: Path) -> None:
+            self.say(f"gathering ggml's Vulkan backend for {target.platform}")
+            pack_ggml(partial, target, channel, self.cluster.stall_timeout)
 
         return ensure_cached(folder, fill)[0]
 
@@ -165,6 +180,20 @@ def _pack_python(folder: Path, target: Target, channel: str, stall: float) -> No
     remove(work)
 
 
+def pack_ggml(folder: Path, target: Target, channel: str, stall: float) -> None:
+    """Make the wheel of ggml's libraries in `folder`. They need none of the package's dependencies."""
+    work = folder / "work"
+    try:
+        install = install_conda(work, target, channel, ggml.SPEC, alone=True)
+        asyncio.run(_until_stalled(install, folder, stall))
+        ggml.write_wheel(folder, work / "prefix", next(work.glob("packages/*/info/licenses/LICENSE")), target)
+    except Exception as error:  # rattler has no common base for its errors
+        cause = f"Cannot get {ggml.SPEC} for {target.platform} from {channel}: {error}"
+        fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
+        raise refuse("no-ggml", cause, fix) from None
+    remove(work)
+
+
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -181,26 +210,31 @@ async def _until_stalled(work: Awaitable[None], folder: Path, stall: float) -> N
     task.result()
 
 
-async def install_conda(work: Path, target: Target, channel: str, spec: str) -> None:
-    """Install one package and all that it needs in `work`/prefix."""
+async def install_conda(work: Path, target: Target, channel: str, spec: str, *, alone: bool = False) -> None:
+    """Install one package in `work`/prefix, `alone` or with all that it needs."""
     import rattler
 
     system = (
         {"__osx": "14.0"} if target.os == "darwin" else {"__linux": "4.18", "__glibc": "{}.{}".format(*GLIBC)}
     )
     subdir = rattler.Subdir(CONDA_SUBDIRS[target.platform])
-    records = await rattler.solve(
-        [channel],
-        [spec],
-        gateway=rattler.Gateway(cache_dir=work / "index"),
-        platforms=[subdir, rattler.Subdir("noarch")],
-        virtual_packages=[
+    gateway, platforms = rattler.Gateway(cache_dir=work / "index"), [subdir, rattler.Subdir("noarch")]
+    records: list[Any]
+    if alone:
+        found = await gateway.query([channel], platforms, [spec], recursive=False)
+        records = sorted((one for some in found for one in some), key=lambda one: one.file_name)[-1:]
+        if not records:
+            raise LookupError("the channel has no such package")
+    else:
+        virtual = [
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
             )
             for name, version in {"__unix": "0", **system}.items()
-        ],
-    )
+        ]
+        records = await rattler.solve(
+            [channel], [spec], gateway=gateway, platforms=platforms, virtual_packages=virtual
+        )
     await rattler.install(
         records,
         target_prefix=work / "prefix",

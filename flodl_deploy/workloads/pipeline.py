@@ -14,6 +14,7 @@ from flodl_modules.module_utils.base.proof import api_key_check, client_key, fin
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.image.record import ADDRESS, CORES, DEVICE, NAME
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
 from ..config import Cluster, Host, Node
@@ -134,11 +135,12 @@ def _needs(cluster: Cluster, chosen: str | None) -> set[Needs]:
     needs = {Needs(chosen)} if chosen in cluster.image_variants else set()
     for host in cluster.hosts:
         devices = [node.devices[0] for node in cluster.nodes_on(host.name) if node.role != "draining"]
-        vendor = next(filter(None, map(DEVICE_VENDORS.get, devices)), None)
+        vendor = next((DEVICE_VENDORS.get(one) for one in devices if one not in ("cpu", VULKAN)), None)
         if not vendor and chosen in BUILDS and any(node.any_device for node in cluster.nodes_on(host.name)):
             vendor = BUILDS[chosen].vendor
         fitting = [name for name, build in BUILDS.items() if build.vendor == vendor]
-        needs.add(Needs((chosen if chosen in fitting else fitting[0]) if devices else None))
+        build = (chosen if chosen in fitting else fitting[0]) if devices else None
+        needs.add(Needs(build, vulkan=VULKAN in devices))
     return needs
 
 

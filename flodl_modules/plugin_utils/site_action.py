@@ -88,7 +88,7 @@ def build_environment(action: SiteAction, needs: Needs, site: Mapping[str, Any])
     action.say(f"building the environment {needs.name}")
     recipe = {
         "name": needs.name,
-        "requirements": list(needs.requirements),
+        "requirements": [*needs.requirements, *(f"./{wheel.name}" for wheel in wheelhouse.own)],
         "imports": needs.imports,
         "wheels": {wheel.name: wheel.sha256 for wheel in wheelhouse.wheels},
         "torch": wheelhouse.torch,

@@ -46,9 +46,7 @@ def passes(stages: Sequence[Stage], kv_cache: str, context: int, blocks: int) ->
     if kv_cache == "none":
         return [Recomputed(stages, context, blocks)]
     return [
-        OnHost(stage, context, blocks)
-        if kv_cache == "host" and stage.device.type != "cpu"
-        else OnDevice(stage, blocks)
+        OnHost(stage, context, blocks) if kv_cache == "host" and stage.on_gpu else OnDevice(stage, blocks)
         for stage in stages
     ]
 
@@ -81,12 +79,12 @@ class OnHost:
         self._cache[:, target] = self._cache[:, source]
 
     def _one(self, x: Tensor, span: Span) -> Tensor:
-        lent, table = self._lent[0], torch.from_numpy(span.blocks).long()
+        lent, table = self._lent, torch.from_numpy(span.blocks).long()
         old, new = slice(blocks_for(span.position)), slice(span.position // CACHE_BLOCK, len(table))
         for layer, kept in enumerate(self._cache):
-            lent[old] = kept[table[old]]
+            lent[0, old] = kept[table[old]]
             x = self._stage.forward(x, self._lent, span.position, layer)
-            kept[table[new]] = lent[new].cpu()
+            kept[table[new]] = lent[0, new].cpu()
         return x
 
 

@@ -12,7 +12,7 @@ from flodl_modules.module_utils.model.tensors import is_draft
 from ..integrity import Integrity
 from ..settings import Settings
 
-DEVICES = ("cpu", "cuda", "rocm", "metal", "oneapi")
+DEVICES = ("cpu", "cuda", "rocm", "metal", "oneapi", "vulkan")
 KV_CACHES = ("device", "host", "none")
 
 

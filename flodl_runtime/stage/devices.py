@@ -9,13 +9,19 @@ import torch
 
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.looks import numbers, read
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.hardware import memory
+
+from .vulkan import ggml
 
 GPU_BUILD = bool(torch.version.cuda or torch.version.hip or torch.version.xpu)
 
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu":
+        return torch.device("cpu")
+    if name == VULKAN:  # its hidden states are in RAM
+        ggml.chosen_gpu()
         return torch.device("cpu")
     family, _, index = name.partition(":")
     number = int(index or 0)
@@ -43,6 +49,8 @@ def gpu_name(device: torch.device) -> str:
 
 def room(name: str) -> int:
     """The memory of a device that this process holds or could take."""
+    if name == VULKAN:
+        return ggml.room()
     device = choose_device(name)
     if device.type == "cpu":
         own = numbers(read(Path("/proc/self/status"))).get("VmRSS", 0) * 1024

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,20 +12,24 @@ import torch
 
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import F32, Precision
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 
 from ..protocol import DraftOrder, Guesses, Run, Sampling, Step
 from . import devices, selfcheck
 from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
 from .backends.plain_torch import PlainTorch
+from .backends.vulkan import VulkanBackend
 from .caches import BlockTables, Pass, passes
 from .compute import ComputeThread
 from .config import Draft, StageConfig
 from .draft import DraftModel
 from .families import FAMILIES
+from .formats.quantized import Weight
 from .layers import Stage, StageWeights
 from .sampler import Controller, Sampler
 from .stored import Check, index_tensors
+from .vulkan.ggml import chosen_gpu, unfit
 from .weights import Progress, load_tensors
 
 
@@ -83,7 +88,9 @@ class Engine:
         torch.set_num_threads(config.threads)
         # A device that is named must be there, even if it gets no layer.
         self._gpus = [one for one in map(devices.choose_device, cards(config)) if one.type != "cpu"]
-        self.gpus = list(map(devices.gpu_name, self._gpus))
+        self.gpus = (
+            [chosen_gpu().name] if VULKAN in config.devices else list(map(devices.gpu_name, self._gpus))
+        )
         parts, family = shares(config, self.layers), FAMILIES[config.architecture.family]
         totals = [family.weight_bytes(config.architecture, layers, config.precision) for _, layers in parts]
         draft = self.draft.architecture if self.draft else None
@@ -146,19 +153,24 @@ def load_stage(
     wanted = family.tensor_shapes(arch, layers, found)
 
     def read() -> StageWeights:
-        return StageWeights(
-            arch, layers, precision, load_tensors(found, wanted, precision, backend.device, progress)
-        )
+        tensors = load_tensors(found, wanted, precision, backend.device, progress, hold)
+        return StageWeights(arch, layers, precision, tensors)
+
+    def hold(name: str, weight: Weight) -> Weight:
+        return backend.hold(weight, precision) if len(weight.shape) > 1 else weight
 
     if not backend.is_checked:
         return family.build(read(), backend)
     weights = read()
-    plain = selfcheck.results(family.build(weights, PlainTorch("torch", backend.device)), layers)
+    tick = functools.partial(progress, *[sum(one.nbytes for one in weights.tensors.values())] * 2)
+    plain = selfcheck.results(family.build(weights, PlainTorch("torch", backend.device)), layers, tick)
     try:
-        return selfcheck.checked(family.build(weights, backend), layers, plain)
+        return selfcheck.checked(family.build(weights, backend), layers, plain, tick)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
+        if isinstance(backend, VulkanBackend):  # the plan has left no RAM for torch to take over in
+            raise unfit(str(error)) if isinstance(error, selfcheck.Unfit) else error from None
         why = selfcheck.explain(error, backend.name, backend.device)
     del weights  # the fused layers have consumed some
     gc.collect()

@@ -82,6 +82,7 @@ class Stage(abc.ABC):
 
     def __init__(self, weights: StageWeights, device: torch.device) -> None:
         self.arch, self.device = weights.arch, device
+        self.on_gpu = device.type != "cpu"  # whether its cache is
         self.depth = weights.layers[1] - weights.layers[0]
         self.cache_type = DTYPES[weights.precision.cache]
 

@@ -60,6 +60,8 @@ def main(settings: Settings) -> None:
     config = StageConfig.parse(settings)
     _tune_libraries(config.threads)
     os.environ.setdefault("TRITON_CACHE_DIR", str(config.progress_file.with_name("triton")))
+    for name in ("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH") if config.device == "vulkan" else ():
+        os.environ.setdefault(name, str(config.progress_file.parent / "shaders"))
     Node(config).run()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,37 +35,48 @@ class Results(NamedTuple):
     ends: dict[str, Tensor]
 
 
-def results(stage: Stage, layers: tuple[int, int]) -> Results:
-    """What a stage makes of seeded inputs."""
+def results(stage: Stage, layers: tuple[int, int], tick: Callable[[], None] = lambda: None) -> Results:
+    """What a stage makes of seeded inputs. `tick` follows each step, as a CPU may take minutes for all."""
     ends = {}
     if layers[0] == 0:
         ends["the embedding"] = stage.embed([0, stage.arch.vocab // 2, stage.arch.vocab - 1])
     if layers[1] == stage.arch.layers:
         ends |= {f"the head, for {rows} rows": stage.logits(_inputs(stage, rows)) for rows in (3, 20, 40)}
     tried = sorted({0, stage.depth // 2, stage.depth - 1})
-    return Results([_steps(stage, only) for only in tried], {name: one.cpu() for name, one in ends.items()})
+    return Results(
+        [_steps(stage, only, tick) for only in tried], {name: one.cpu() for name, one in ends.items()}
+    )
 
 
-def checked(stage: Stage, layers: tuple[int, int], plain: Results) -> Stage:
+def checked(
+    stage: Stage, layers: tuple[int, int], plain: Results, tick: Callable[[], None] = lambda: None
+) -> Stage:
     """The stage. Raises Unfit where it differs from plain torch.
 
     Some layers of trained models magnify rounding. A fault of a kernel shows in every layer, so the layer
     that agrees best counts. A whole pass, which may be a graph, must then equal its layers one by one.
     """
-    own, allowed = results(stage, layers), _ALLOWED[min(stage.state_type.itemsize, stage.cache_type.itemsize)]
+    own = results(stage, layers, tick)
+    allowed = _ALLOWED[min(stage.state_type.itemsize, stage.cache_type.itemsize)]
+    routed = bool(stage.arch.experts)
     errors = {name: _error(own.ends[name], expected) for name, expected in plain.ends.items()}
     for index, counts in enumerate(_STEPS):
-        each = [_error(a[index], b[index]) for a, b in zip(own.layers, plain.layers, strict=True)]
+        each = [_error(a[index], b[index], routed) for a, b in zip(own.layers, plain.layers, strict=True)]
         errors[f"a step of {sum(counts)} positions"] = min(each)
     x, spans = _inputs(stage, 3), [Span(np.zeros(1, np.int32), 0, 2), Span(np.ones(1, np.int32), 0, 1)]
     whole, cache = stage.run(x, stage.new_cache(2 * CACHE_BLOCK), spans), stage.new_cache(2 * CACHE_BLOCK, 1)
     for only in range(stage.depth):
         x = stage.run(x, cache, spans, only)
-    errors["a pass through all layers"] = _error(whole, x)
+    errors["a pass through all layers"] = _error(whole, x, routed)
     for name, error in errors.items():
         if error > allowed:
             raise Unfit(f"{stage.kernel} differs from torch by {error:.1%} in {name}")
     return stage
+
+
+def agrees(got: Tensor, expected: Tensor, width: int) -> bool:
+    """Whether one result is close enough, where the narrowest type in it has `width` bytes."""
+    return _error(got, expected) <= _ALLOWED[width]
 
 
 def explain(error: Exception, name: str, device: torch.device) -> str:
@@ -85,18 +97,25 @@ def _inputs(stage: Stage, rows: int) -> Tensor:
     ).bfloat16()
 
 
-def _steps(stage: Stage, only: int) -> list[Tensor]:
+def _steps(stage: Stage, only: int, tick: Callable[[], None]) -> list[Tensor]:
     cache, done, outputs = stage.new_cache(_TABLES.size * CACHE_BLOCK, 1), np.zeros(2, int), []
     for counts in _STEPS:
         spans = list(map(Span, _TABLES, done.tolist(), counts))
         outputs.append(stage.run(_inputs(stage, sum(counts)), cache, spans, only).cpu())
         done += counts
+        tick()
     return outputs
 
 
-def _error(got: Tensor, expected: Tensor) -> float:
-    """As a share of the expected size. Where torch's own result is not finite, nothing can be told."""
+def _error(got: Tensor, expected: Tensor, routed: bool = False) -> float:
+    """As a share of the expected size. Where torch's own result is not finite, nothing can be told.
+
+    Rounding may send a `routed` position to another expert, so the worst quarter of those does not count.
+    """
     if not expected.isfinite().all():
         return 0.0
-    gap = (got.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
+    gaps = (got.double() - expected.double()).norm(dim=-1)
+    if routed and gaps.isfinite().all():
+        gaps = gaps.sort().values[: len(gaps) * 3 // 4]
+    gap = gaps.norm() / expected.double().norm().clamp(min=1e-30)
     return float(gap.nan_to_num(torch.inf, torch.inf))

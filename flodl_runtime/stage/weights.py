@@ -31,8 +31,12 @@ def load_tensors(
     precision: Precision,
     device: torch.device,
     progress: Progress,
+    hold: Callable[[str, Weight], Weight] = lambda name, weight: weight,
 ) -> dict[str, Weight]:
-    """`found` is the index for the same precision. A quantised stack of experts loads as one tall matrix."""
+    """`found` is the index for the same precision. A quantised stack of experts loads as one tall matrix.
+
+    `hold` may move each tensor elsewhere before the next is read.
+    """
     require_tensors(wanted, {name: (stored.dtype, stored.shape) for name, stored in found.items()})
     sizes = {name: _held_bytes(found[name], precision_of(name, precision)) for name in wanted}
     done, total, told = 0, sum(sizes.values()), 0
@@ -54,6 +58,7 @@ def load_tensors(
             done += size
             if done - told >= LOAD_BLOCK // 8 or done == total:
                 progress(told := done, total)
+        tensors[name] = hold(name, tensors[name])
     return tensors
 
 

@@ -45,7 +45,7 @@ def test_intel_gpus_are_those_that_level_zero_lists(machine, monkeypatch):
     ("device", "code", "words"),
     [
         ("ane", "device-unsupported", "cannot drive ane"),
-        ("cuda+vulkan", "device-unsupported", "cannot drive vulkan"),
+        ("cuda+vulkan", "device-unsupported", "both cuda and vulkan"),
         ("cpu+cuda", "device-unsupported", "Use cuda+cpu"),
         ("cuda+rocm", "device-unsupported", "both cuda and rocm"),
         ("metal+cpu", "gpu-missing", "Device metal"),

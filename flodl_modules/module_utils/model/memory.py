@@ -7,6 +7,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple, Sequence
 
+from . import vulkan
 from .architecture import Architecture, LlamaArchitecture
 from .experts import QWEN
 from .precision import GROUP, Precision
@@ -106,7 +107,7 @@ def stage_footprint(
     """The bytes that a stage with layers start:stop stays under, with `blocks` of KV cache or the floor.
 
     Its first `gpu_layers` are on a GPU of the kind `device`. For several cards, it has each one's count.
-    `gpu_build` says that the host's torch is built for a GPU. It is implied by `gpu_layers`.
+    `gpu_build` says that the host's torch is built for a GPU. `gpu_layers` imply it, except on Vulkan.
     `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
     A `draft` model goes where the head does.
     """
@@ -115,7 +116,9 @@ def stage_footprint(
     whole = min(max_requests, FLOOR_CONTEXTS)
     counts = [gpu_layers] if isinstance(gpu_layers, int) else gpu_layers
     cuts = [min(stop, cut) for cut in itertools.accumulate([start, *counts])]
-    border, tuned = cuts[-1], device in TUNED_GPUS
+    border, tuned, is_vulkan = cuts[-1], device in TUNED_GPUS, device == "vulkan"
+    if is_vulkan and kv_cache == "device" and not vulkan.runs_layers(arch):
+        kv_cache = "host"
 
     def part(begin: int, end: int, on_gpu: bool) -> int:
         if begin == end:
@@ -123,6 +126,7 @@ def stage_footprint(
         keeps = kv_cache == "device" if on_gpu else kv_cache != "none"  # else one layer's cache is lent
         cache = per_token * ((end - begin) * positions if keeps else _padded(context))
         work = _work_bytes(arch, precision, context, whole, end == arch.layers, on_gpu and tuned)
+        work += vulkan.gathered_bytes(arch, context) if on_gpu and is_vulkan else 0
         if draft and end == arch.layers:
             work += draft_bytes(draft, precision, context, on_gpu and tuned)
         return on_gpu * GPU_CONTEXT_BYTES + weight_bytes(arch, begin, end, precision) + cache + work
@@ -132,7 +136,13 @@ def stage_footprint(
     ram += (kv_cache == "none") * (positions + context) * arch.hidden * 4  # the inputs, and a working copy
     if border == start:
         return Footprint(ram + gpu_build * GPU_BUILD_BYTES)
-    ram += GPU_BUILD_BYTES + GPU_HOST_BYTES + (len(counts) - 1) * CARD_HOST_BYTES + tuned * TRITON_BYTES
+    if is_vulkan:  # each tensor passes through RAM, and torch runs some steps there
+        passing = _work_bytes(arch, precision, context, whole, True, False) + max(
+            _unit_bytes(arch, precision)
+        )
+        ram += gpu_build * GPU_BUILD_BYTES + vulkan.DRIVER_BYTES + passing
+    else:
+        ram += GPU_BUILD_BYTES + GPU_HOST_BYTES + (len(counts) - 1) * CARD_HOST_BYTES + tuned * TRITON_BYTES
     ram += (kv_cache == "host") * (border - start) * positions * per_token
     ram += (border == arch.layers) * arch.vocab * (4 * sampled_rows(arch) + _SAMPLING_BYTES)
     return Footprint(ram, tuple(part(begin, end, True) for begin, end in zip(cuts, cuts[1:])))

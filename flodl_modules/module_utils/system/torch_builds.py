@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Collection, Mapping, Sequence
 
-from .gpus.gpu import Gpu
+from .gpus.gpu import VULKAN, Gpu
 from .variants import ROCM_ARCHS, coverage, driver_suffices, gfx_override
 
 ANY = "*"
@@ -50,6 +50,8 @@ BUILDS = {
 
 def drives(build: Build, gpu: Mapping[str, Any]) -> bool:
     """Whether the build has kernels for this GPU of a probe's report, and its driver can run them."""
+    if gpu["vendor"] == VULKAN:  # ggml drives it, beside any build
+        return True
     if not _has_kernels(build, gpu):
         return False
     return not (build.cuda and gpu.get("driver")) or driver_suffices(gpu["driver"], build.cuda or "")

@@ -8,11 +8,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.system.gpus.gpu import VULKAN
+
 from .. import devices
 from ..formats.quantized import Weight
 from ..layers import Stage, StageWeights
 from . import cpu_kernels, gpu_kernels
 from .plain_torch import PlainTorch
+from .vulkan import VulkanBackend
 
 
 class Backend(Protocol):
@@ -20,6 +24,9 @@ class Backend(Protocol):
     device: torch.device  # where it wants weights loaded, and where hidden states are
     is_checked: bool  # whether its fused layers must first agree with plain torch, at each start
     computes: frozenset[str]  # the options, as `LlamaArchitecture.options` names them, of its fused layers
+
+    def hold(self, matrix: Weight, precision: Precision) -> Weight:
+        """What to keep of a matrix that was just loaded, and that only `linear` and `rows` will read."""
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x times the transposed weight, in x's type."""
@@ -45,5 +52,7 @@ _TUNED: dict[str, Callable[[torch.device], Backend | str]] = {
 def choose_backend(device: str) -> Backend:
     """The fastest backend that can run on a device, such as "cpu", "cuda" or "cuda:1"."""
     target = devices.choose_device(device)
+    if device == VULKAN:  # which torch does not know
+        return VulkanBackend()
     tuned = _TUNED[target.type](target) if target.type in _TUNED else device.partition(":")[0]
     return PlainTorch(f"torch ({tuned})", target) if isinstance(tuned, str) else tuned

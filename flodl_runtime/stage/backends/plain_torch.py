@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flodl_modules.module_utils.model.memory import WIDENED_ROWS
+from flodl_modules.module_utils.model.precision import Precision
 
 from ..formats.quantized import Weight, widened
 from ..layers import Stage, StageWeights
@@ -43,6 +44,9 @@ class PlainTorch:
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device = name, device
+
+    def hold(self, matrix: Weight, precision: Precision) -> Weight:
+        return matrix
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         return None

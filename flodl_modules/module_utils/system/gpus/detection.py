@@ -17,11 +17,12 @@ from ...base.looks import Seen, is_mac, listed, quoted
 from ...base.request import Request
 from ..hardware import memory, sysctl
 from .amd import INTEGRATED, apply_override, detect_amd
-from .devices import DEVICE_VENDORS, judge_devices
-from .gpu import MIB, VENDOR_NAMES, Detected, Gpu
+from .devices import DEVICE_VENDORS, device_fault, judge_devices
+from .gpu import MIB, VENDOR_NAMES, VULKAN, Detected, Gpu
 from .intel import detect_intel
 from .memory import read_nvidia_bandwidth
 from .nvidia import detect_nvidia
+from .vulkan import detect_vulkan
 
 SPOOF_VARIABLE = "FLODL_TESTING_GPU_JSON"
 VENDORS = {"nvidia": "nvidia", "cuda": "nvidia", "amd": "amd", "rocm": "amd", "hip": "amd"}
@@ -46,6 +47,10 @@ def look_at_gpus(request: Request, user: str) -> Seen:
             read_nvidia_bandwidth(detected["nvidia"].gpus, root)
         if request.any_device or "intel" in needed_vendors(request):
             detected["intel"] = detect_intel(root)
+    asked = request.node_devices.values()
+    if any(VULKAN in one and not device_fault(one) for one in asked) and not is_mac():
+        detected[VULKAN] = detect_vulkan(root, request.timeout / 2)
+        _leave_to_torch(detected, request)
     gpus = [gpu for found in detected.values() for gpu in found.gpus]
     for vendor, found in detected.items():
         faults = found.faults + apply_masks(vendor, found.gpus, os.environ)
@@ -57,6 +62,18 @@ def look_at_gpus(request: Request, user: str) -> Seen:
     if not any(finding.severity == ERROR for finding in findings):  # a broken driver is never "no GPU"
         findings += _shortfall(gpus, request)
     return Seen({"gpus": [gpu.to_json() for gpu in gpus]}, findings)
+
+
+def _leave_to_torch(detected: Mapping[str, Detected], request: Request) -> None:
+    """Vulkan lists those cards too that other nodes drive through torch. They get all of their maker's."""
+    makers = needed_vendors(request)
+    if request.any_device:
+        makers |= {vendor for vendor, found in detected.items() if any(not gpu.unified for gpu in found.gpus)}
+    for gpu in detected[VULKAN].gpus:
+        if gpu.offered and gpu.arch in makers:
+            gpu.offered = False
+            cause = f"{gpu} is not offered to Vulkan, as another node uses {VENDOR_NAMES[gpu.arch]} cards."
+            detected[VULKAN].faults.append(Finding("gpu-masked", cause, "", NOTICE))
 
 
 def _runs_on_nvidia(cards: Sequence[Gpu], request: Request) -> bool:

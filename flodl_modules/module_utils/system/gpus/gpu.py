@@ -11,12 +11,13 @@ from ...base.findings import Finding
 from ...base.looks import entries, read
 
 MIB = 1 << 20
-VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple", "intel": "Intel"}
+VULKAN = "vulkan"  # a device's name, and the `vendor` of a GPU as Vulkan lists it, whoever made it
+VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple", "intel": "Intel", VULKAN: "Vulkan"}
 
 
 @dataclass
 class Gpu:
-    index: int  # among its vendor's GPUs, in the order of nvidia-smi, KFD or Level Zero
+    index: int  # among its vendor's GPUs, in the order of nvidia-smi, KFD, Level Zero or Vulkan
     name: str
     vendor: str
     arch: str  # sm_89, gfx942

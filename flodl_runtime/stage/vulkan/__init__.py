@@ -1,0 +1,1 @@
+"""The Vulkan backend: weights in a device's memory, and ggml's graphs over them."""
