@@ -30,11 +30,14 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HEADERS = {"Authorization": f"Bearer {default_api_key(client_key(TOKEN))}"}
 PROSE = "The quick brown fox jumps over the lazy dog. "
 EMPTY = {"type": "text", "text": ""}
+SCHEMA = {"type": "object", "properties": {name: {"type": "string", "description": PROSE} for name in "abcd"}}
+TOOLS = [{"type": "function", "function": {"name": f"tool_{n}", "parameters": SCHEMA}} for n in range(1000)]
 KINDS = {  # how many clients, and what each sends
     "24 prompts of 320 kB": (24, TEXT, {"prompt": PROSE * 7100}),
     "24 prompts of 24 kB": (24, TEXT, {"prompt": PROSE * 530}),
     "6 chats of 135,000 parts": (6, CHAT, {"messages": [{"role": "user", "content": [EMPTY] * 135_000}]}),
     "6 chats of 10,000 messages": (6, CHAT, {"messages": [{"role": "user", "content": [EMPTY]}] * 10_000}),
+    "6 chats with 1,000 tools": (6, CHAT, {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS}),
     "6 prompts of 1.3 million ids": (6, TEXT, {"prompt": [5] * 1_300_000}),
     "6 bodies of nested lists": (6, TEXT, {"prompt": [[[[[[[[]]]]]]]] * 200_000}),
 }

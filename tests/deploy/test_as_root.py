@@ -10,6 +10,7 @@ import yaml
 
 from tests.bed.process import wait_until
 from tests.manual.pages import example, follow
+from tests.runtime.test_applications import APPLICATIONS, PROGRAMS
 from tests.runtime.tiny import make_tiny_model
 from tests.teardown.snapshot import snapshot, undocumented
 
@@ -142,6 +143,11 @@ def ask_with_openai(project):
 
 def test_key_export_sets_up_the_openai_client_for_https(project):
     assert ask_with_openai(project) == ["https://h1:1337/v1/", SMOL]
+
+
+def test_programs_for_openai_run_unchanged(project):
+    line = f'eval "$({BIN}/fdl-deploy key --export)" && {BIN}/python {shlex.quote(str(APPLICATIONS))}'
+    assert project.run("/bin/sh", "-c", line).stdout.split() == PROGRAMS
 
 
 def test_the_token_is_private_and_never_printed(project):

@@ -20,7 +20,7 @@ from flodl_runtime.serving.openai.answers import Reply
 from flodl_runtime.serving.openai.requests import ChatRequest, parse
 from flodl_runtime.serving.text import TextCodec
 
-from .chat_formats import FAMILIES, JSON, QWEN3, Family, write_chat_files
+from .chat_formats import FAMILIES, JSON, QWEN3, THINKS, Family, write_chat_files
 from .tiny import CHAT_TEMPLATE
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -205,6 +205,18 @@ def test_a_strict_tool_leaves_text_free_and_holds_a_call_to_its_schema(codecs, n
         says(codec, written.replace("2", "0"), tools=STRICT)
 
 
+def test_one_of_a_thousand_tools_can_be_demanded(tmp_path):
+    codec = TextCodec(write_chat_files(tmp_path, FAMILIES["hermes"]), 400_000)
+    schemas = {f"tool_{n}": {**NUMBER, "properties": {"n": {"const": n}}} for n in range(1000)}
+    tools = [
+        {"type": "function", "function": {"name": key, "parameters": one}} for key, one in schemas.items()
+    ]
+    [(name, arguments)] = calls(
+        babbles(codec, 0, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    )
+    assert name == f"tool_{arguments['n']}"
+
+
 def test_allowed_tools_are_all_that_can_be_called_and_none_hides_them_all(codecs):
     codec, only_time = codecs("hermes"), {"mode": "auto", "tools": TOOLS[1:]}
     with pytest.raises(Forbidden):
@@ -274,6 +286,17 @@ def test_a_call_that_is_cut_short_never_passes_for_a_whole_one(codecs):
 )
 def test_reasoning_comes_apart_from_the_answer_and_no_stop_string_ends_it(codecs, name, text, expected):
     assert parts(says(codecs(name), text, tools=TOOLS, stop="Stop")) == expected
+
+
+def test_reasoning_whose_markers_are_no_tokens_may_come_before_json(tmp_path):
+    codec = TextCodec(write_chat_files(tmp_path, Family("", "", prompt="\n" + THINKS)), 4096)
+    assert parts(says(codec, 'A <b>.</think>\n{"n": 1}', response_format=FORMAT)) == (
+        "A <b>.",
+        '{"n": 1}',
+        [],
+    )
+    with pytest.raises(Forbidden):
+        says(codec, 'A.</think> B.</think>{"n": 1}', response_format=FORMAT)
 
 
 def test_reasoning_is_switched_by_the_effort_or_by_the_templates_variable(codecs):

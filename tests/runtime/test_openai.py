@@ -266,12 +266,13 @@ def test_tokenize_gives_the_ids_of_a_prompt_also_of_one_that_is_too_long(rig):
 
 
 def test_a_client_that_stops_reading_holds_no_place_and_keeps_nobody_waiting(rig, client):
-    body = {"messages": HI, "stream": True, "max_tokens": 300, "logprobs": True, "top_logprobs": 20}
-    with contextlib.closing(send(rig, "POST", CHAT, {**body, "ignore_eos": True})) as connection:
+    body = {"prompt": "ab" * 800, "max_tokens": 1, "n": 12, "echo": True, "logprobs": 20, "stream": True}
+    with contextlib.closing(send(rig, "POST", TEXT, body)) as connection:
         response = connection.getresponse()
         assert chat(client).usage.completion_tokens == 12
         idle(rig)
-        assert response.read().endswith(b"data: [DONE]\n\n")
+        unread = response.read()
+    assert unread.endswith(b"data: [DONE]\n\n") and len(unread) > 8 << 20  # more than the sockets hold
 
 
 def tool(name, **schema):
@@ -338,6 +339,7 @@ def user(content, **more):
         (CHAT, user("a" * 8192), "context_length_exceeded", None),
         (CHAT, user("\ud800"), "bad_request", None),
         (TEXT, {"logprobs": 21}, "bad_request", "logprobs"),
+        (TEXT, {"prompt": "a" * 3000, "n": 16, "echo": True, "logprobs": 20}, "bad_request", "logprobs"),
         (TEXT, {"suffix": "a"}, "unsupported_parameter", "suffix"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "unsupported_parameter", "previous_response_id"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "bad_request", "tools[0].type"),
@@ -374,6 +376,12 @@ def test_a_wrong_request_gets_400_with_the_parameters_name(rig, path, ask, code,
 def test_a_body_that_is_no_json_object_gets_400(rig, body):
     status, _, text = fetch(rig, "POST", CHAT, body)
     assert (status, json.loads(text)["error"]["code"]) == (400, "bad_request")
+
+
+def test_a_response_can_repeat_any_number_of_its_request(rig):
+    tool = '{"type": "function", "name": "a", "parameters": {"maximum": 1e999}}'
+    body = f'{{"input": "a", "max_output_tokens": 1, "tools": [{tool}]}}'
+    assert json.loads(fetch(rig, "POST", RESPONSES, body)[2])["tools"][0]["name"] == "a"
 
 
 def test_the_client_raises_its_own_errors(client):

@@ -68,7 +68,7 @@ async function ask() {
   const content = byId("message").value.trim();
   if (!content || underWay) return;
   const conversation = history;
-  const text = element("p", "");
+  const [text, thought] = [element("p", ""), element("p", "quiet")];
   const [question, answer] = [element("li", "user", element("p", "", content)), element("li", "model", text)];
   const asked = performance.now();
   let first, reason;
@@ -81,6 +81,10 @@ async function ask() {
     for await (const { choices, usage } of chunks([...conversation, { role: "user", content }], underWay.signal)) {
       first ??= performance.now();
       reason ??= choices[0]?.finish_reason;
+      if (choices[0]?.delta.reasoning) {
+        thought.append(choices[0].delta.reasoning);
+        if (!thought.isConnected) text.before(thought);
+      }
       if (choices[0]?.delta.content) text.append(choices[0].delta.content);
       if (usage) answer.append(element("small", "quiet", summary(usage, reason, asked, first)));
     }

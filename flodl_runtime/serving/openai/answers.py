@@ -21,6 +21,7 @@ from .choices import ChatChoice, TextChoice
 from .options import chat_of, sampling_of
 from .requests import ChatRequest, TextRequest, failure, wrong_value
 
+MAX_ECHOED = 1_000_000  # logprobs of all prompts, those of the likeliest tokens included
 SSE = Framing(
     "text/event-stream; charset=utf-8", b"data: %s\n\n", b": waiting\n\n", b"data: [DONE]\n\n", failure
 )
@@ -127,4 +128,7 @@ def _text_choices(params: TextRequest, codec: TextCodec) -> list[TextChoice]:
         found += [
             TextChoice(one, codec, echo) for one in choices(codec, prompt, sampling, params.n, chat=False)
         ]
+    scored = sum(len(choice.completion.job.prompt) for choice in found) if sampling.prompt_logprobs else 0
+    if scored * ((params.logprobs or 0) + 1) > MAX_ECHOED:
+        raise wrong_value("logprobs", f"with echo, these prompts would have over {MAX_ECHOED:,} of them")
     return found

@@ -114,7 +114,7 @@ class ResponsesRequest(GenerationRequest, ChatOptions):
             if self.instructions
             else []
         )
-        messages: list[Json] = Field(default_factory=list)
+        messages: list[Json] = []
         for role, group in itertools.groupby([*rules, *self.input], lambda item: item.speaker):
             if role == "tool":
                 messages += [
