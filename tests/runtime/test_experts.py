@@ -183,7 +183,7 @@ def test_a_host_packs_stacked_experts_as_a_stage_would_and_never_the_router(spar
 def test_the_kernels_scratch_memory_stays_within_the_estimate(sparse):
     stage = load(sparse, "f32", NAMES[0])
     stage.forward(stage.embed([5] * PREFILL_CHUNK), stage.new_cache(PREFILL_CHUNK), 0)
-    assert stage._scratch.nbytes < sum(_activation_bytes(stage.arch)) * 0.8
+    assert stage._workers._scratch.nbytes < sum(_activation_bytes(stage.arch)) * 0.8
 
 
 def with_new_field(record, value):

@@ -28,6 +28,9 @@ class Backend(Protocol):
     def hold(self, matrix: Weight, precision: Precision) -> Weight:
         """What to keep of a matrix that was just loaded, and that only `linear` and `rows` will read."""
 
+    def hold_alone(self, matrix: Weight, precision: Precision) -> Weight:
+        """The same for a matrix that no fused layers will take over. It may consume the given one."""
+
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x times the transposed weight, in x's type."""
 

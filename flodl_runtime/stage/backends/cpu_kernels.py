@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
+from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
-from ..compute import Cores
 from ..experts import ROUTER, mlp_names
 from ..formats.packed import Packed
+from ..formats.quantized import Weight
 from ..kernels.blocks import BlockPanels, has_kernel, panels_of
 from ..kernels.library import Job, Layer, Library, Matrix, Shape, choose_library
 from ..kernels.library import Span as NativeSpan
+from ..kernels.lone import InPanels
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
+from ..kernels.workers import Workers
 from ..layers import LLAMA_OPTIONS, MULTIPLIERS, Span, Stage, StageWeights, check_spans, frequencies, times
-from .plain_torch import PlainTorch, rows_of
+from .plain_torch import PlainTorch, linear, rows_of
 
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
@@ -32,8 +33,13 @@ def load(device: torch.device) -> CpuKernels | str:
     return library if isinstance(library, str) else CpuKernels(library)
 
 
+def _takes_pairs(library: Library, precision: Precision) -> bool:
+    """Whether the CPU multiplies bf16, and the inputs may be rounded to it."""
+    return library.name == "avx512-bf16" and precision.cache != "f32"
+
+
 class CpuKernels(PlainTorch):
-    """The C code has only whole layers, so a lone product is torch's."""
+    """A lone product is the C code's for a matrix that `hold_alone` has taken, and else torch's."""
 
     computes = (
         LLAMA_OPTIONS
@@ -43,7 +49,19 @@ class CpuKernels(PlainTorch):
 
     def __init__(self, library: Library) -> None:
         super().__init__(library.name, torch.device("cpu"))
-        self._library = library
+        self._library, self._workers = library, Workers(library)
+
+    def hold_alone(self, matrix: Weight, precision: Precision) -> Weight:
+        is_narrow = matrix.itemsize == 2 if isinstance(matrix, Tensor) else isinstance(matrix, Packed)
+        if not (is_narrow or has_kernel(matrix)):
+            return matrix
+        return InPanels(matrix, self._library, _takes_pairs(self._library, precision))
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, InPanels):
+            return linear(x, weight, bias)
+        result = weight.times(x, self._workers)
+        return (result if bias is None else result.add_(bias)).to(x.dtype)
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         declined = self.declines(weights, Tensor, Packed, also=has_kernel)
@@ -57,18 +75,14 @@ class NativeStage(Stage):
         super().__init__(weights, torch.device("cpu"))
         arch, layers, precision, tensors = weights
         self.kernel, self._code = library.name, library.code
-        self._threads = torch.get_num_threads()
-        self._helpers = concurrent.futures.ThreadPoolExecutor(
-            max(self._threads, os.cpu_count() or 1), "kernels"
-        )
-        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._workers = Workers(library)
         self._vectors = {
             name: one.float() for name, one in tensors.items() if isinstance(one, Tensor) and one.dim() == 1
         }
         names = [name for index in range(*layers) for part in self._matrices(index) for name in part]
         self._head = EMBED if arch.tied else HEAD
         names += [self._head] * (layers[1] == arch.layers)
-        pairs = library.name == "avx512-bf16" and precision.cache != "f32"
+        pairs = _takes_pairs(library, precision)
         self._panels: dict[str, Panels | BlockPanels] = {}
         free = arena(sum(panel_bytes(tensors[name]) for name in names))
         for name in names:
@@ -125,29 +139,14 @@ class NativeStage(Stage):
         job = Job(spans=array, span_count=len(spans), layer_count=depth)
         job.cache, job.cache_blocks = cache.data_ptr(), cache.shape[1]
         job.layers = ctypes.pointer(self._layers[only or 0])
-        count = sum(span.length for span in spans)
-        return self._do(self._code.forward, job, x, count, self.arch.hidden)
+        return self._do(self._code.forward, job, x, self.arch.hidden)
 
     def logits(self, x: Tensor) -> Tensor:
         job = Job(head=ctypes.pointer(self._panels[self._head].struct))
         job.norm = self._vectors[NORM].data_ptr()
-        logits = self._do(self._code.head, job, x, len(x), padded(self.arch.vocab))[:, : self.arch.vocab]
+        logits = self._do(self._code.head, job, x, padded(self.arch.vocab))[:, : self.arch.vocab]
         return times(logits, 1 / self.arch.logits_scaling)
 
-    def _do(self, entry: Callable[[Job, int], None], job: Job, x: Tensor, count: int, width: int) -> Tensor:
-        if x.shape != (count, self.arch.hidden) or not count:
-            raise ValueError(f"{list(x.shape)} is not {count} hidden states")
-        if x.dtype != torch.float32 or not x.is_cpu or not x.is_contiguous():
-            x = x.to("cpu", torch.float32).contiguous()
-        out = torch.empty(count, width, dtype=torch.float32)
-        job.shape, job.x, job.out, job.count = self._shape, x.data_ptr(), out.data_ptr(), count
-        threads = job.team.threads = Cores.wanted or self._threads
-        if (size := self._code.scratch_bytes(job)) > self._scratch.nbytes:
-            self._scratch = torch.empty(size + size // 8, dtype=torch.uint8)
-        job.scratch = self._scratch.data_ptr()
-        helpers = [self._helpers.submit(entry, job, thread) for thread in range(1, threads)]
-        entry(job, 0)
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-        return out
+    def _do(self, entry: Callable[[Job, int], None], job: Job, x: Tensor, width: int) -> Tensor:
+        job.shape = self._shape
+        return self._workers.do(entry, job, x, self.arch.hidden, width)

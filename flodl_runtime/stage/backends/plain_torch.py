@@ -48,6 +48,9 @@ class PlainTorch:
     def hold(self, matrix: Weight, precision: Precision) -> Weight:
         return matrix
 
+    def hold_alone(self, matrix: Weight, precision: Precision) -> Weight:
+        return self.hold(matrix, precision)
+
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         return None
 

@@ -190,3 +190,17 @@ EXPORT void head(Job *job, int thread) {
     norm_for(me, job, &s, job->x, job->shape->hidden, job->norm, job->head);
     product(me, job->head, s.input, job->count, job->out, 0);
 }
+
+// The rows of x times `head`, with no norm. The shape's `hidden` is that matrix's number of columns.
+EXPORT void project_rows(Job *job, int thread) {
+    Scratch s = divide(job);
+    Member *me = &(Member){&job->team, .own = s.own + thread * s.own_floats};
+    long columns = job->head->columns;
+    SHARED(row, job->count) {
+        float *copy = s.normed + row * padded(columns);
+        __builtin_memcpy(copy, job->x + row * columns, 4 * columns);
+        pad(copy, columns);
+        encode(job->head, copy, row, job->count, s.input);
+    }
+    product(me, job->head, s.input, job->count, job->out, 0);
+}

@@ -132,6 +132,6 @@ def _load(variant: Variant) -> Library | str:
         file.write(image or compiled(variant))
     code = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
     code.scratch_bytes.argtypes, code.scratch_bytes.restype = [ctypes.POINTER(Job)], ctypes.c_long
-    for entry in (code.forward, code.head):
+    for entry in (code.forward, code.head, code.project_rows):
         entry.argtypes, entry.restype = [ctypes.POINTER(Job), ctypes.c_int], None
     return Library(variant.name, code)
