@@ -10,6 +10,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.sizes import sizes_from_json
 
@@ -89,6 +90,11 @@ class Settings:
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
         """Only the whole checkpoint tells its sizes and whether it is tied, so a deploy passes those on."""
+        if self.has("description"):
+            try:
+                return Description.from_json(self.section("description").values, config)
+            except (LookupError, TypeError, ValueError, AttributeError):
+                raise self.wrong("description", "a model's description from this release") from None
         found = parse_architecture(config)
         if self.has("sizes"):
             found = dataclasses.replace(found, sizes=sizes_from_json(self.section("sizes").values))

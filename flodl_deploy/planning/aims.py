@@ -6,9 +6,8 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from flodl_modules.module_utils.model.memory import GPU_CONTEXT_BYTES, TORCH_BYTES, as_read, weight_bytes
+from flodl_modules.module_utils.model.memory import GPU_CONTEXT_BYTES, TORCH_BYTES, read_bytes
 
 from ..config import Node
 from .capacity import Capacity, Stage, cap_of
@@ -49,10 +48,9 @@ class Clock:
     def _units(self, node: Node, device: str) -> tuple[int, int]:
         """The time of a layer and of the head: a token costs one read of the weights that it uses."""
         load, speed = self.capacity.load, self._speeds[node.addr, device != "cpu"]
-        three = replace(as_read(load.architecture), layers=3)
-        layer, last = (weight_bytes(three, start, start + 1, node.number_format) for start in (1, 2))
+        layer, head = read_bytes(load.architecture, node.number_format)
         reads = max(1, load.context / 2 / ROWS_PER_READ) if node.kv_cache == "none" else 1
-        return math.ceil(1e9 * layer * reads / speed), math.ceil(1e9 * (last - layer) / speed)
+        return math.ceil(1e9 * layer * reads / speed), math.ceil(1e9 * head / speed)
 
     def layer(self, node: Node) -> int:
         """The time of one layer on the node's first device."""

@@ -15,7 +15,7 @@ from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, 
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
 from flodl_modules.module_utils.install.release import pipelines_in
 from flodl_modules.module_utils.model.architecture import Architecture, without_defaults
-from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS, cache_numbers
 
 from ..config import Cluster, Node
 from .cache import limits_with_caches, with_caches
@@ -397,7 +397,7 @@ def _seed_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Fi
 def _memory_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     shape, given = placement.architecture, placement.pipeline.kv_bytes_per_layer_token
     width = max(stage.node.number_format.cache_width for stage in stages)
-    if given is not None and given < (real := 2 * shape.kv_heads * shape.head_dim * width):
+    if given is not None and given < (real := cache_numbers(shape, 0, shape.layers) * width // shape.layers):
         cause = (
             f"kv_bytes_per_layer_token is {given}, and this model's cache takes {real}, "
             "so the plan counts the latter."

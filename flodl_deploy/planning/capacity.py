@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.cuts import cuts_of, has_equal_layers
 from flodl_modules.module_utils.model.memory import (
     TUNED_GPUS,
     Footprint,
@@ -144,6 +145,8 @@ class Capacity:
     ) -> None:
         self.load, self.machines, self.reserve, self.controller = load, machines, reserve, controller
         self.layers = load.architecture.layers
+        # Empty where layers are alike, and a range may end at any of them.
+        self.cuts = () if has_equal_layers(load.architecture) else cuts_of(load.architecture)
         self.pools = {
             name: pool.free - reserve for machine in machines.values() for name, pool in machine.pools.items()
         }
@@ -173,9 +176,8 @@ class Capacity:
 
         if len(node.devices) == 1 or not overflows(None):
             return self.divided(node, start, stop, None)
-        return self.divided(
-            node, start, stop, bisect.bisect_left(range(1, stop - start), True, key=overflows)
-        )
+        counts = [cut - start for cut in cuts_of(self.load.architecture) if start <= cut < stop]
+        return self.divided(node, start, stop, counts[bisect.bisect_left(counts, True, 1, key=overflows) - 1])
 
     def divided(self, node: Node, start: int, stop: int, gpu_layers: int | None) -> Stage:
         """The stage with that many layers on its GPUs; with None, all on its first kind of device."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_modules.module_utils.base.files import sha256_file
 from flodl_modules.module_utils.base.findings import refuse
 
-from ..supply.models.model import Model, read_object
+from ..supply.models.model import TOKENIZER, VOCABULARIES, Model, read_object
 
 
 def check_draft(model: Model, draft: Model, context: int) -> None:
@@ -34,7 +35,10 @@ def check_draft(model: Model, draft: Model, context: int) -> None:
 
 def _vocabulary(model: Model) -> dict[str, Any]:
     """The id of each ordinary token. Added ones may differ within a family, which only costs some guesses."""
-    path = model.folder / "tokenizer.json"
+    path = model.folder / TOKENIZER
+    if not path.is_file():  # only transformers can read the others, so they must be the same files
+        files = (model.folder / name for name in VOCABULARIES)
+        return {file.name: sha256_file(file) for file in files if file.is_file()}
     try:
         vocab = read_object(path)["model"]["vocab"]
         if isinstance(vocab, dict):

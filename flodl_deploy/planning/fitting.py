@@ -182,7 +182,7 @@ class Fitting:
             Bin(self._drawer((s.node, *s.copies)), s.least, s.most, s.node.layers and s.node.layers[0])
             for s in candidates
         ]
-        found = split(self.capacity.layers, bins, self.pools, aim)
+        found = split(self.capacity.layers, bins, self.pools, aim, self.capacity.cuts)
         if found is None:
             return None
         stages = self._stages_for(found.ranges)
@@ -200,12 +200,13 @@ class Fitting:
 
     def _counts(self, spare: Node) -> Iterator[int]:
         """The numbers of layers that a standby could hold at best."""
-        layers = self.capacity.layers
+        layers, cuts = self.capacity.layers, self.capacity.cuts
         for count in range(1, layers + 1):
-            start = int(count < layers - 1)
-            draws = self._draws((spare,), start, start + count)
-            if draws is not None and all(size <= self.pools[name] for name, size in draws.items()):
-                yield count
+            for start in [one for one in cuts if one + count in cuts] if cuts else [int(count < layers - 1)]:
+                draws = self._draws((spare,), start, start + count)
+                if draws is not None and all(size <= self.pools[name] for name, size in draws.items()):
+                    yield count
+                    break
 
     def _ways_to_copy(
         self, candidates: Sequence[_Candidate], spare: Node, count: int

@@ -15,8 +15,9 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT
 from flodl_modules.module_utils.base.records import Manifest, NodeWeights, PlacementRecord, Service, Survey
 from flodl_modules.module_utils.install.release import CONTROLLER, TAKEN_UP
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.sizes import sizes_to_json
-from flodl_modules.module_utils.model.tensors import file_stem, stage_units
+from flodl_modules.module_utils.model.tensors import stage_units
 
 from ..config import Cluster, Controller, Host, Pipeline, certificate_digest
 from ..supply.app import STAGE, app_digest, service_digest
@@ -232,9 +233,9 @@ class Blueprint:
             )
             fix = "Set pipeline.model to the checkpoint that you mean, or give the node another ckpt_dir."
             raise refuse("other-checkpoint", cause, fix, permanent=True)
-        stems = [file_stem(unit, self.model.units[unit], node.number_format) for unit in units if not whole]
+        stems = [self.model.file_stem(unit, node.number_format) for unit in units if not whole]
         if draft := self._draft_on(stage):
-            stems += [file_stem(unit, tensors, node.number_format) for unit, tensors in draft.units.items()]
+            stems += [draft.file_stem(unit, node.number_format) for unit in draft.units]
         return {
             "ckpt_dir": node.ckpt_dir,
             "port": node.port,
@@ -255,6 +256,8 @@ def _draft_settings(draft: Model | None) -> dict[str, Any]:
 def _from_headers(model: Model) -> dict[str, Any]:
     """What a host cannot tell from the config."""
     arch = model.architecture
+    if isinstance(arch, Description):
+        return {"description": arch.to_json()}
     return {"tied": arch.tied, **({"sizes": sizes_to_json(arch.sizes)} if arch.sizes else {})}
 
 

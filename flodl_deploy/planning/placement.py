@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from . import aims
 from .aims import Clock
 from .capacity import Capacity, Load, Stage
 from .fitting import Fitting, Lineup, lineups
+from .generic import check_settings, sharing
 from .machines import Machine
 from .shortfall import explain, fits, nearest_miss
 from .split import Aim
@@ -55,6 +57,7 @@ class Placement:
         if self.context > architecture.max_positions:
             cause = f"The context is {self.context} tokens, and the model takes {architecture.max_positions}."
             raise refuse("context-too-long", cause, "Lower placement.objective.context.", permanent=True)
+        check_settings(pipeline, architecture, draft)
         load = Load(
             architecture, self.context, pipeline.max_requests, pipeline.kv_bytes_per_layer_token, draft
         )
@@ -108,7 +111,8 @@ class Placement:
 
     def _is_too_small(self, node: Node) -> bool:
         start = int(self.architecture.layers > 1)
-        return bool(self.capacity.exceeded([self.capacity.stage(node, start, start + 1)]))
+        smallest = list(itertools.pairwise(self.capacity.cuts)) or [(start, start + 1)]
+        return all(self.capacity.exceeded([self.capacity.stage(node, *span)]) for span in smallest)
 
     def _refusal(self, tried: Sequence[Lineup]) -> Refusal:
         """Why none of these lineups fits, and what would make one fit."""
@@ -119,7 +123,7 @@ class Placement:
         if not miss:
             first = next(lineups(self.nodes))
             fault = first.pin_fault(layers) or "no layer is left for a node that a standby names"
-            cause = f"{model} has {layers} layers, and {fault}."
+            cause = f"{model} has {layers} layers, and {fault}.{sharing(self.architecture)}"
             fix = f"In the file's order the ranges must cover 0:{layers} once, and 0:16 ends at 15."
             if leaving and not self._undrained().pin_fault(layers):
                 cause = (
@@ -138,7 +142,7 @@ class Placement:
             cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
             fix += " Or remove the standby."
             return refuse("standby-too-small", cause, fix, permanent=True).on(*hosts)
-        cause = f"{model} does not fit{rung}, {shortfall}."
+        cause = f"{model} does not fit{rung}, {shortfall}.{sharing(self.architecture)}"
         if small := [node for node in tried[-1].active if self._is_too_small(node)]:
             cause += f" Not even one layer fits {', '.join(node.addr for node in small)}."
             hosts += [node.host for node in small]

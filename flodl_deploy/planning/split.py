@@ -1,18 +1,19 @@
 """Cuts a model's layers into one range for each bin, in order, within limits on memory.
 
 A bin is a node, and a pool is memory that several bins draw on. Bins have the same site if hops from them
-take equally long. Layers are alike, so a range counts only by its length and by whether it is the first or
-the last. The search bisects on the heaviest load, and solves each step by dynamic programming over the bins.
+take equally long. Where layers are alike, a range counts only by its length and by whether it is the first
+or the last. The search bisects on the heaviest load, and solves each step by dynamic programming over bins.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -53,11 +54,16 @@ class Split(NamedTuple):
     ranges: list[Range]  # by bin; an empty bin's range is empty
 
 
-def split(layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> Split | None:
-    """The best split by `aim` that stays within the `pools`' bytes, or None if there is none."""
+def split(
+    layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim, cuts: Sequence[int] = ()
+) -> Split | None:
+    """The best split by `aim` that stays within the `pools`' bytes, or None if there is none.
+
+    With `cuts`, from 0 to `layers`, ranges start and stop only there, and each layer may have its own size.
+    """
     if not sum(bin.least for bin in bins) <= layers <= sum(bin.most for bin in bins):
         return None
-    search = _Search(layers, bins, pools, aim)
+    search = _Search(layers, bins, pools, aim, cuts)
     best = search.cheapest(IDLE, costs=False)
     if best is None:
         return None
@@ -89,32 +95,45 @@ class _Step(NamedTuple):
     draws: Draws
 
 
-_Table = dict[tuple[int, bool, bool], dict[int, _Step]]  # by site, first and last; then by length
+_Table = dict[tuple[int, int, bool], dict[int, _Step]]  # by site, origin and last; then by length
 
 
 class _Search:
-    def __init__(self, layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim) -> None:
-        self.layers, self.bins, self.pools, self.aim = layers, bins, pools, aim
+    def __init__(
+        self, layers: int, bins: Sequence[Bin], pools: Mapping[str, float], aim: Aim, cuts: Sequence[int]
+    ) -> None:
+        self.layers, self.bins, self.pools, self.aim, self.cuts = layers, bins, pools, aim, cuts
+        # For each start, the one that stands for it in the tables.
+        self.origins = [start if cuts else min(start, 1) for start in range(layers + 1)]
         self.sites = aim.sites or [0] * len(bins)
         self.tables = [self._table(index) for index in range(len(bins))]
         self.watched: list[str] = []  # the pools that several bins have been seen to overdraw together
 
     def _table(self, index: int) -> _Table:
         """Every range that fits this bin by itself, with its load, cost and draws."""
-        bin, layers = self.bins[index], self.layers
+        bin = self.bins[index]
         table: _Table = {}
         earlier = set(self.sites[:index])
-        for first, last in ((True, True), (True, False), (False, True), (False, False)):
-            longest = min(bin.most, layers - (not first) - (not last))
-            for count in range(max(1, bin.least, layers * (first and last)), longest + 1):
-                span = canonical(layers, first, last, count)
-                draws = bin.draws(*span)
+        for spans in self._growing_ranges():
+            for start, stop in (span for span in spans if bin.least <= span[1] - span[0] <= bin.most):
+                draws = bin.draws(start, stop)
                 if draws is None or any(size > self.pools[pool] for pool, size in draws.items()):
                     break  # nor will more layers fit
-                for site in {0} if first else earlier:
-                    step = _Step(*self.aim.weigh(index, site, *span), draws)
-                    table.setdefault((site, first, last), {})[count] = step
+                for site in earlier if start else {0}:
+                    step = _Step(*self.aim.weigh(index, site, start, stop), draws)
+                    table.setdefault((site, self.origins[start], stop == self.layers), {})[stop - start] = (
+                        step
+                    )
         return table
+
+    def _growing_ranges(self) -> Iterator[Iterator[Range]]:
+        """All ranges that differ, in series of which each range holds all that the one before does."""
+        layers = self.layers
+        for at, start in enumerate(self.cuts[:-1]):
+            yield ((start, stop) for stop in self.cuts[at + 1 :])
+        for first, last in () if self.cuts else itertools.product((True, False), repeat=2):
+            counts = range(max(1, layers * (first and last)), layers - (not first) - (not last) + 1)
+            yield map(functools.partial(canonical, layers, first, last), counts)
 
     def cheapest(self, ceiling: int, *, costs: bool) -> Split | None:
         """A split with no load over `ceiling`, and with `costs` the cheapest one.
@@ -130,7 +149,9 @@ class _Search:
             drawn: Counter[str] = Counter()
             for index, (start, stop) in enumerate(ranges):
                 if start < stop:
-                    steps.append(self.tables[index][site, start == 0, stop == self.layers][stop - start])
+                    steps.append(
+                        self.tables[index][site, self.origins[start], stop == self.layers][stop - start]
+                    )
                     drawn.update(steps[-1].draws)
                     site = self.sites[index]
             overdrawn = {pool for pool, size in drawn.items() if size > self.pools[pool]}
@@ -150,7 +171,8 @@ class _Search:
             ]
             for key, row in self.tables[index].items()
         }
-        return _Choices(moves, None if bin.least else IDLE * self.aim.fills_all, bin.start, self.sites[index])
+        idle = None if bin.least else IDLE * self.aim.fills_all
+        return _Choices(moves, idle, bin.start, self.sites[index], self.origins)
 
 
 class _Move(NamedTuple):
@@ -163,10 +185,11 @@ class _Move(NamedTuple):
 class _Choices:
     """The ranges that one bin may take."""
 
-    moves: Mapping[tuple[int, bool, bool], Sequence[_Move]]  # by the site before it, first, and last
+    moves: Mapping[tuple[int, int, bool], Sequence[_Move]]  # by the site before it, its origin, and last
     idle: int | None  # the cost of staying empty, if it may
     start: int | None
     site: int
+    origins: Sequence[int]
 
     @cached_property
     def cheapest(self) -> dict[int, tuple[int, ...]]:
@@ -255,12 +278,9 @@ def _cheapest_stops(layers: int, bins: Sequence[_Choices], limits: Sequence[floa
 def _moves(bin: _Choices, start: int, site: int, layers: int, nothing: tuple[int, ...]) -> list[_Move]:
     moves = [] if bin.idle is None else [_Move(0, bin.idle, nothing)]
     if bin.start in (None, start):
-        moves += [
-            move for move in bin.moves.get((site, start == 0, False), ()) if start + move.layers < layers
-        ]
-        moves += [
-            move for move in bin.moves.get((site, start == 0, True), ()) if start + move.layers == layers
-        ]
+        origin = bin.origins[start]
+        moves += [move for move in bin.moves.get((site, origin, False), ()) if start + move.layers < layers]
+        moves += [move for move in bin.moves.get((site, origin, True), ()) if start + move.layers == layers]
     return moves
 
 

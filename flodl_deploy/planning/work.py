@@ -17,7 +17,7 @@ from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey
 from flodl_modules.module_utils.install.release import model_of, release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_modules.module_utils.model.tensors import file_bytes, unit_of
+from flodl_modules.module_utils.model.tensors import unit_of
 
 from ..config import Cluster
 from ..config.credentials import masked
@@ -87,7 +87,7 @@ class Work:
         own = [(self.model, self.draft), *self.other_models][node.get("pipeline", 0)]
         models = {unit: one for one in own if one for unit in one.units}
         precision = parse_precision(node["precision"])
-        size = sum(file_bytes(models[unit].units[unit], precision) for unit in map(unit_of, stems))
+        size = sum(models[unit].file_bytes(unit, precision) for unit in map(unit_of, stems))
         sent = [models[unit].unit_size(unit) for unit in self.missing_units().get(service, ())]
         packs = any(stem != unit_of(stem) for stem in stems)
         return size + packs * min(sum(sent), max([RAW_BATCH, *sent]))

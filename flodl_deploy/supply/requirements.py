@@ -34,8 +34,9 @@ CONTROLLER = (
 )
 TRANSFORMERS = "transformers==5.27.1"  # one version, as token ids may differ between two
 LLGUIDANCE = "llguidance==1.6.1"  # later wheels need a newer glibc than torch does
-TEXT = ("jinja2>=3.1.6,<4", LLGUIDANCE, TRANSFORMERS)
-STAGE = ("gguf==0.19.0", "numpy>=1.26,<3")
+SENTENCEPIECE = ("protobuf>=5,<8", "sentencepiece>=0.2,<1")  # for a model that has no tokenizer.json
+TEXT = ("jinja2>=3.1.6,<4", LLGUIDANCE, *SENTENCEPIECE, TRANSFORMERS)
+STAGE = ("gguf==0.19.0", "greenlet>=3.1,<4", "numpy>=1.26,<3")
 WITHOUT_TORCH = Build(None, 0.1e9, 0.35e9)
 
 

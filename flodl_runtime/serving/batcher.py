@@ -39,6 +39,7 @@ class Limits(NamedTuple):
     blocks: int
     chunk: int  # positions in a step
     draft_model: bool = False  # whether the last has one
+    is_paged: bool = True  # else layers keep state outside the blocks, which no other request can start from
 
 
 @dataclass
@@ -222,6 +223,7 @@ class Batcher:
         if not self._queue or not self._slots or (request := self._queue[0]) is self._blocked:
             return None
         tokens, job = request.tokens, request.job
+        request.isolated |= not self._limits.is_paged
         prefix = self.pool.find(tokens[: request.reusable], job.cache_scope)
         if any(_computes_more_of(one, request, prefix.length) for one in batch.prompts):
             return None

@@ -13,6 +13,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.findings import OUT_OF_MEMORY, Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.cuts import cut_before, cuts_of, has_equal_layers
 from flodl_modules.module_utils.model.memory import Footprint, divide_layers, stage_footprint
 from flodl_modules.module_utils.model.precision import Precision, parse_precision
 from flodl_modules.module_utils.model.tensors import stage_units
@@ -170,7 +171,8 @@ class Capacity:
 
     def __init__(self, config: PipelineConfig, arch: Architecture) -> None:
         self._arch, self._context, self._draft = arch, config.context, config.draft_architecture
-        self._serves_weights = bool(config.weights)
+        self._serves_weights, self._cuts = bool(config.weights), frozenset(cuts_of(arch))
+        self._is_even = has_equal_layers(arch)
         footprint = functools.partial(
             stage_footprint, arch, context=config.context, max_requests=config.max_requests
         )
@@ -193,6 +195,8 @@ class Capacity:
         def fits(start: int, stop: int) -> bool:
             if (start, stop) == member.hello.layers:
                 return True
+            if start not in self._cuts or stop not in self._cuts:
+                return False
             if not fetches and not (
                 f"layer-{start}" in offer.units
                 and offer.units.issuperset(stage_units(self._arch, start, stop))
@@ -218,9 +222,10 @@ class Capacity:
         assert member.offer
         count, most = stop - start, member.offer.gpu_layers
         first = 0 if start == 0 else self._arch.layers - count if stop == self._arch.layers else 1
-        border = first + (count if most is None else min(count, most))
+        first = first if self._is_even else start
+        border = cut_before(self._arch, first + (count if most is None else min(count, most)))
         rooms = tuple(member.vitals.gpu_rooms) or (0,)
-        return self._footprint(  # ranges of one length cost the same, but for the model's two ends
+        return self._footprint(  # with equal layers, ranges of one length cost the same, but for the ends
             first,
             first + count,
             precision=member.hello.precision,

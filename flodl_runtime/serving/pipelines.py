@@ -46,6 +46,7 @@ def load(settings: Settings, running: Sequence[Pipeline] = ()) -> list[Loaded]:
             codecs[config.text_identity] = TextCodec(config.model_dir, config.context)
         codec = codecs[config.text_identity]
         arch = one.section("model").architecture(codec.config)
+        codec.config["vocab_size"] = arch.vocab  # a config may leave it to a default, or to its text part
         if config.chain and config.chain[-1].layers[1] != arch.layers:
             raise one.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
         loaded.append(Loaded(config, arch, codec))

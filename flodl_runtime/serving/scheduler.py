@@ -9,6 +9,7 @@ import secrets
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.model.description import Description
 
 from ..control import clock
 from ..protocol import Guesses, Score
@@ -175,8 +176,9 @@ class Scheduler:
         self._epoch, config, members = epoch, self._cluster.config, epoch.members
         blocks, chunk = min(one.blocks for one in members), min(one.chunk for one in members)
         draft_model = bool(config.draft and members[-1].draft)
-        limits = Limits(len(members), config.max_requests, blocks, chunk, draft_model)
-        new_drafter = NgramDrafter if config.speculation else None
+        is_paged = not isinstance(self._cluster.arch, Description) or self._cluster.arch.is_paged
+        limits = Limits(len(members), config.max_requests, blocks, chunk, draft_model, is_paged)
+        new_drafter = NgramDrafter if config.speculation and is_paged else None
         return Batcher(limits, self._queue, self.totals, new_drafter, lambda: _not_finite(epoch))
 
     def _take_out(self, request: ScheduledRequest) -> bool:

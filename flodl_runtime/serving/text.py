@@ -72,7 +72,8 @@ class TextCodec:
         generation = folder / "generation_config.json"
         self.generation_config = _read_object(generation) if generation.exists() else {}
         ends = self.generation_config.get("eos_token_id")
-        ends = self.config.get("eos_token_id") if ends is None else ends
+        for config in (self.config, self.config.get("text_config") or {}):
+            ends = config.get("eos_token_id") if ends is None else ends
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
         self._spellings: dict[int, bytes] = {}
         self.chat_format = self._probe_template()

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from flodl_modules.module_utils.base.findings import MEMORY_FAULTS
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.cuts import cut_before
 from flodl_modules.module_utils.model.memory import (
     CACHE_BLOCK,
     RAM_SHARE,
@@ -45,6 +46,7 @@ def shares(config: StageConfig, layers: Range) -> list[Share]:
     (start, stop), names = layers, cards(config)
     whole = len(config.devices) == 1 or config.gpu_layers is None
     border = stop if whole else min(stop, start + (config.gpu_layers or 0))
+    border = cut_before(config.architecture, border)
     counts = [border - start] * len(names)
     if len(names) > 1 and layers == config.layers:
         counts = list(config.card_layers)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 
 from ..protocol import Run
@@ -34,8 +35,8 @@ class BlockTables:
 class Pass(Protocol):
     """Some layers with their cache."""
 
-    def __call__(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
-        """Hidden states in and out, for the spans in order."""
+    def __call__(self, x: Tensor, spans: Sequence[Span], slots: Sequence[int]) -> Tensor:
+        """Hidden states in and out, for the spans in order. Each span is of the request in its slot."""
 
     def copy(self, source: int, target: int) -> None:
         """Make one block hold what another does."""
@@ -43,6 +44,10 @@ class Pass(Protocol):
 
 def passes(stages: Sequence[Stage], kv_cache: str, context: int, blocks: int) -> list[Pass]:
     """What runs these stages in order."""
+    if isinstance(stages[0].arch, Description):
+        from .generic.stage import Requests  # a tuned stage never imports transformers
+
+        return [Requests(stage, context, blocks, on_host=kv_cache == "host") for stage in stages]
     if kv_cache == "none":
         return [Recomputed(stages, context, blocks)]
     return [
@@ -57,7 +62,7 @@ class OnDevice:
     def __init__(self, stage: Stage, blocks: int) -> None:
         self._stage, self._cache = stage, stage.new_cache(blocks * CACHE_BLOCK)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
+    def __call__(self, x: Tensor, spans: Sequence[Span], slots: Sequence[int]) -> Tensor:
         return self._stage.run(x, self._cache, spans)
 
     def copy(self, source: int, target: int) -> None:
@@ -72,7 +77,7 @@ class OnHost:
         self._lent = stage.new_cache(context, 1)
         self._cache = torch.empty(stage.depth, blocks, *self._lent.shape[2:], dtype=stage.cache_type)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
+    def __call__(self, x: Tensor, spans: Sequence[Span], slots: Sequence[int]) -> Tensor:
         return torch.cat(list(map(self._one, x.split([span.length for span in spans]), spans)))
 
     def copy(self, source: int, target: int) -> None:
@@ -95,7 +100,7 @@ class Recomputed:
         self._stages = [(stage, stage.new_cache(context, 1)) for stage in stages]
         self._inputs = torch.empty(blocks, CACHE_BLOCK, stages[0].arch.hidden)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
+    def __call__(self, x: Tensor, spans: Sequence[Span], slots: Sequence[int]) -> Tensor:
         return torch.cat(list(map(self._one, x.split([span.length for span in spans]), spans)))
 
     def copy(self, source: int, target: int) -> None:

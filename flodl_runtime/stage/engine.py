@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,26 +10,25 @@ from pathlib import Path
 import torch
 
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_modules.module_utils.model.precision import F32, Precision
+from flodl_modules.module_utils.model.tensors import file_precision
 from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 
 from ..protocol import DraftOrder, Guesses, Run, Sampling, Step
-from . import devices, selfcheck
+from . import devices
 from .allocation import allocate_cache, cards, shares
 from .backends import choose_backend
-from .backends.plain_torch import PlainTorch
-from .backends.vulkan import VulkanBackend
 from .caches import BlockTables, Pass, passes
 from .compute import ComputeThread
 from .config import Draft, StageConfig
 from .draft import DraftModel
 from .families import FAMILIES
-from .formats.quantized import Weight
-from .layers import Stage, StageWeights
+from .layers import Stage
 from .sampler import Controller, Sampler
 from .stored import Check, index_tensors
-from .vulkan.ggml import chosen_gpu, unfit
-from .weights import Progress, load_tensors
+from .vulkan.ggml import chosen_gpu
+from .weights import Progress
 
 
 class Engine:
@@ -91,11 +89,11 @@ class Engine:
         self.gpus = (
             [chosen_gpu().name] if VULKAN in config.devices else list(map(devices.gpu_name, self._gpus))
         )
-        parts, family = shares(config, self.layers), FAMILIES[config.architecture.family]
-        totals = [family.weight_bytes(config.architecture, layers, config.precision) for _, layers in parts]
+        parts = shares(config, self.layers)
+        totals = [weight_bytes(config.architecture, *layers, config.precision) for _, layers in parts]
         draft = self.draft.architecture if self.draft else None
         if draft:
-            totals.append(FAMILIES[draft.family].weight_bytes(draft, (0, draft.layers), config.precision))
+            totals.append(weight_bytes(draft, 0, draft.layers, config.precision))
 
         def count(done: int, total: int) -> None:
             totals[len(self._stages)] = total
@@ -124,11 +122,11 @@ class Engine:
     ) -> torch.Tensor | list[int | None]:
         """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None."""
         x = self._stages[0].embed(self._sampler.tokens(step)) if x is None else x
-        spans = list(map(self._tables.span, step.runs))
+        spans, slots = list(map(self._tables.span, step.runs)), [run.slot for run in step.runs]
         for one in self._passes:
             for source, target in step.copies:
                 one.copy(source, target)
-            x = one(x, spans)
+            x = one(x, spans, slots)
         if self.layers[1] < self.config.architecture.layers:
             devices.finish(x.device)
             kind = self._stages[-1].state_type
@@ -148,30 +146,5 @@ def load_stage(
     check: Check | None = None,
 ) -> Stage:
     """Read some layers from weight files, and build them by the model's family on the device's backend."""
-    family, backend = FAMILIES[arch.family], choose_backend(device)
-    found = index_tensors(files, precision, check, arch.storage)
-    wanted = family.tensor_shapes(arch, layers, found)
-
-    def read() -> StageWeights:
-        tensors = load_tensors(found, wanted, precision, backend.device, progress, hold)
-        return StageWeights(arch, layers, precision, tensors)
-
-    def hold(name: str, weight: Weight) -> Weight:
-        return backend.hold(weight, precision) if len(weight.shape) > 1 else weight
-
-    if not backend.is_checked:
-        return family.build(read(), backend)
-    weights = read()
-    tick = functools.partial(progress, *[sum(one.nbytes for one in weights.tensors.values())] * 2)
-    plain = selfcheck.results(family.build(weights, PlainTorch("torch", backend.device)), layers, tick)
-    try:
-        return selfcheck.checked(family.build(weights, backend), layers, plain, tick)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        if isinstance(backend, VulkanBackend):  # the plan has left no RAM for torch to take over in
-            raise unfit(str(error)) if isinstance(error, selfcheck.Unfit) else error from None
-        why = selfcheck.explain(error, backend.name, backend.device)
-    del weights  # the fused layers have consumed some
-    gc.collect()
-    return family.build(read(), PlainTorch(f"torch ({why})", backend.device))
+    found = index_tensors(files, file_precision(arch, precision), check, arch.storage)
+    return FAMILIES[arch.family].load(arch, layers, found, precision, choose_backend(device), progress)

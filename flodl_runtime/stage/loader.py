@@ -20,7 +20,7 @@ from flodl_modules.module_utils.base.ledger import Ledger
 from flodl_modules.module_utils.base.tls import SERVER_NAME
 from flodl_modules.module_utils.install.weights import SUFFIX
 from flodl_modules.module_utils.model.architecture import Architecture
-from flodl_modules.module_utils.model.tensors import stage_units, units
+from flodl_modules.module_utils.model.tensors import file_precision, stage_units, units
 
 from ..integrity import DIGEST_HEADER, FETCHED_LEDGER, Damaged
 from ..links.credentials import host_credentials
@@ -232,7 +232,7 @@ def _fetch(
             try:
                 if _download(config, prefix + unit, raw, progress) != sha256_file(raw):
                     raise ControllerLost(f"{unit} arrived with the wrong SHA-256")
-                pack_file(raw, file, config.precision)
+                pack_file(raw, file, file_precision(arch, config.precision))
                 ledger.record(file)
             finally:
                 remove(raw)

@@ -20,13 +20,14 @@ from typing import Any
 
 from flodl_modules.module_utils.base.digests import HEADER, MAX_HEADER
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import Architecture, LlamaArchitecture
 from flodl_modules.module_utils.model.logical import FLOAT_TYPES, PLAIN, Logical, Storage, logical_tensors
 from flodl_modules.module_utils.model.precision import F32, Precision
 from flodl_modules.module_utils.model.tensors import (
     ITEM_BYTES,
     VERSION,
     as_stored,
+    file_precision,
     precision_of,
     raw_bytes,
     units,
@@ -149,16 +150,20 @@ def readable_layers(
 ) -> set[str]:
     """The units that these files can supply at this precision. Missing and damaged files supply none."""
     found: dict[str, StoredTensor] = {}
+    precision = file_precision(arch, precision)
     for file in files:
         try:
             found.update(index_tensors([file], precision, check))
         except Refusal:
             continue
     found = _presented(found, arch.storage)
-    shapes = {name: stored.shape for name, stored in found.items() if stored.dtype in FLOAT_TYPES}
-    return {
-        unit for unit, wanted in units(as_stored(arch, found)).items() if wanted.items() <= shapes.items()
-    }
+    if isinstance(arch, LlamaArchitecture):
+        arch, found = (
+            as_stored(arch, found),
+            {name: one for name, one in found.items() if one.dtype in FLOAT_TYPES},
+        )
+    shapes = {name: stored.shape for name, stored in found.items()}
+    return {unit for unit, wanted in units(arch).items() if wanted.items() <= shapes.items()}
 
 
 def is_readable(file: Path, check: Check | None) -> bool:

@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+HUGE = 1 << 30
+
 
 class FakeHub(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
@@ -72,7 +74,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(401, X_Error_Code="GatedRepo")
         if hub.redirect_to and self.command == "GET":
             return self.reply(302, Location=hub.redirect_to + self.path)
-        data = (folder / self.path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
+        file = folder / self.path.partition("/resolve/")[2].partition("/")[2]
+        if file.stat().st_size > HUGE:
+            return self.reply_in_part(file)
+        data = file.read_bytes()
         large = self.path.endswith(".safetensors")  # the others lie in git, and have its hash
         etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
         facts = {"ETag": f'"{etag.hexdigest()}"', "X_Repo_Commit": hub.commit}
@@ -82,5 +87,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
             hub.sent += len(data[: hub.cut_after]) * self.path.endswith(".safetensors")
         return self.reply(206 if wanted else 200, data, **facts)
+
+    def reply_in_part(self, file):
+        """A sparse file, of which only ranges are served. Its name stands in for the content in its hash."""
+        facts = {
+            "ETag": f'"{hashlib.sha256(file.name.encode()).hexdigest()}"',
+            "X_Repo_Commit": self.server.commit,
+        }
+        if self.command == "HEAD":
+            return self.reply(200, Content_Length=file.stat().st_size, **facts)
+        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        with file.open("rb") as stream:
+            stream.seek(start)
+            self.server.sent += last + 1 - start
+            return self.reply(206, stream.read(last + 1 - start), **facts)
 
     do_HEAD = do_GET

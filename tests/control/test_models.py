@@ -262,7 +262,7 @@ def edit_config(folder, **values):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda folder: edit_config(folder, model_type="gpt2"), "gpt2"),
+        (lambda folder: edit_config(folder, model_type="bert"), "bert"),
         (lambda folder: edit_config(folder, quantization_config={"bits": 4}), "quantization_config"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json"),

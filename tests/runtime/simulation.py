@@ -154,6 +154,7 @@ class Simulation:
         self.config.draft = speculation  # in use where `form` is given one
         self.model, self.now, self.live = model, 0.0, None
         self.recovering, self.progress_at, self.error = True, 0.0, None
+        self.arch = None  # only a described one bears on scheduling
         self.scheduler = Scheduler(self)
         self.answers, self.tasks = [], []
 

@@ -16,7 +16,9 @@ from flodl_runtime.stage import caches, engine
 from flodl_runtime.stage.allocation import shares
 from flodl_runtime.stage.backends.plain_torch import PlainTorch
 from flodl_runtime.stage.engine import Engine
+from flodl_runtime.stage.families import llama
 from flodl_runtime.stage.kernels.library import SWITCH
+from tests.planning.support import model
 
 from .rig import code_of
 from .test_logits import architecture_of
@@ -121,7 +123,8 @@ def test_tokens_are_the_same_however_many_rows_are_sampled_at_once(tiny, expecte
     ],
 )
 def test_each_layer_gets_one_device(devices, gpu_layers, placed):
-    assert shares(SimpleNamespace(devices=devices, gpu_layers=gpu_layers, card_layers=()), (4, 9)) == placed
+    config = SimpleNamespace(architecture=model(), devices=devices, gpu_layers=gpu_layers, card_layers=())
+    assert shares(config, (4, 9)) == placed
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
@@ -152,14 +155,14 @@ def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
 
 
 def test_a_load_that_is_given_up_keeps_no_tensor(tiny, monkeypatch):
-    read, load_tensors = [], engine.load_tensors
+    read, load_tensors = [], llama.load_tensors
 
     def give_up(*arguments):
         tensors = load_tensors(*arguments)
         read.extend(map(weakref.ref, tensors.values()))
         raise InterruptedError
 
-    monkeypatch.setattr(engine, "load_tensors", give_up)
+    monkeypatch.setattr(llama, "load_tensors", give_up)
     with pytest.raises(InterruptedError):
         start(tiny)
     gc.collect()

@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import json
 import math
 import struct
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.files import digest
-from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.model.architecture import Architecture, parse_architecture
+from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.model.architecture import Architecture, LlamaArchitecture, parse_architecture
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.logical import PLAIN, Logical, logical_tensors, parse_storage
+from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import (
+    EMBED,
+    HEAD,
     ITEM_BYTES,
     check_tensors,
     draft_prefix,
+    file_bytes,
+    file_precision,
+    file_stem,
     units,
     with_sizes,
 )
 
 HEADER_LIMIT = 100_000_000  # the format's own
 _MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+_NOT_TUNED = ("unsupported-architecture", "unsupported-config", "tensor-unexpected")
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+TOKENIZER = "tokenizer.json"
+# What AutoTokenizer converts where a model has no tokenizer.json.
+VOCABULARIES = (
+    *("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("sentencepiece.model", "tekken.json"),
+)
 # The generation settings, and what AutoTokenizer reads of a model that has a tokenizer.json.
 CONTROLLER_FILES = (
     CONFIG,
@@ -67,6 +82,7 @@ class Model:
     files: Mapping[str, WeightFile]
     tensors: Mapping[str, Tensor]
     is_draft: bool = False
+    description: Description | None = None  # for the generic family, once `describer` has found it
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -78,10 +94,21 @@ class Model:
         return logical_tensors(self.tensors, parse_storage(self.config), is_whole=True)
 
     @cached_property
-    def architecture(self) -> Architecture:
+    def tuned(self) -> LlamaArchitecture | None:
+        """Its architecture, if the tuned family computes all that its config and its tensors ask for."""
         found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.logical.items()}
-        arch = check_tensors(parse_architecture(self.config), found)
-        return arch if arch.storage == PLAIN else with_sizes(arch, self.logical)
+        if HEAD in found and EMBED not in found:  # of two tied tensors, a checkpoint may keep either
+            return None
+        with _unless_generic():
+            arch = check_tensors(parse_architecture(self.config), found)
+            return arch if arch.storage == PLAIN else with_sizes(arch, self.logical)
+        return None
+
+    @property
+    def architecture(self) -> Architecture:
+        found = self.description or self.tuned
+        assert found, "the model is not described yet"
+        return found
 
     @property
     def is_quantized(self) -> bool:
@@ -89,8 +116,14 @@ class Model:
 
     @cached_property
     def signature(self) -> str:
-        """A digest of the weights alone, so that an edited config or tokenizer moves no layer."""
-        return digest({name: file.sha256 for name, file in self.files.items()})
+        """A digest of the weights alone, so that an edited config or tokenizer moves no layer.
+
+        Where a description groups them into units, that counts too.
+        """
+        files = {name: file.sha256 for name, file in self.files.items()}
+        if self.description:
+            return digest([files, {name: unit.names for name, unit in self.description.units.items()}])
+        return digest(files)
 
     @property
     def prefix(self) -> str:
@@ -119,6 +152,13 @@ class Model:
         tensors = self.units[unit]
         return len(header_for(tensors)) + sum(tensor.stop - tensor.start for tensor in tensors.values())
 
+    def file_stem(self, unit: str, precision: Precision) -> str:
+        """The name of a unit's file on a node of this precision."""
+        return file_stem(unit, self.units[unit], file_precision(self.architecture, precision))
+
+    def file_bytes(self, unit: str, precision: Precision) -> int:
+        return file_bytes(self.units[unit], file_precision(self.architecture, precision))
+
     def files_of(self, names: Collection[str]) -> list[str]:
         """The weight files that hold these units."""
         return sorted({tensor.file for unit in names for tensor in self.units[unit].values()})
@@ -129,8 +169,19 @@ class Model:
         return path.is_file() and path.stat().st_size == self.files[file].size
 
     def controller_files(self) -> dict[str, Path]:
-        found = (file for pattern in CONTROLLER_FILES for file in sorted(self.folder.glob(pattern)))
+        patterns = _controller_patterns((self.folder / TOKENIZER).is_file())
+        found = (file for pattern in patterns for file in sorted(self.folder.glob(pattern)))
         return {str(file.relative_to(self.folder)): file for file in found if file.is_file()}
+
+
+@contextlib.contextmanager
+def _unless_generic() -> Iterator[None]:
+    """Drop the tuned family's refusal of a model that transformers may still run."""
+    try:
+        yield
+    except Refusal as refusal:
+        if not any(finding.code in _NOT_TUNED for finding in refusal.findings):
+            raise
 
 
 def weight_files(model: str, present: Collection[str], small_file: Callable[[str], Path]) -> list[str]:
@@ -144,8 +195,12 @@ def weight_files(model: str, present: Collection[str], small_file: Callable[[str
         require(ADAPTER, "Save the adapter again with peft. Pickled weights (.bin) are never loaded.")
         return [ADAPTER]
     require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
-    parse_architecture(read_object(small_file(CONFIG)))
-    require("tokenizer.json", "Save the tokenizer again with transformers, which writes that file.")
+    config = read_object(small_file(CONFIG))
+    parse_storage(config)
+    with _unless_generic():
+        parse_architecture(config)
+    if not any(name in present for name in VOCABULARIES):
+        require(TOKENIZER, "Save the tokenizer again with transformers, which writes that file.")
     if SINGLE in present or INDEX not in present:
         require(SINGLE, "Convert the weights to safetensors. Pickled weights (.bin, .pt) are never loaded.")
         return [SINGLE]
@@ -158,11 +213,15 @@ def weight_files(model: str, present: Collection[str], small_file: Callable[[str
     return names
 
 
+def _controller_patterns(has_tokenizer: bool) -> tuple[str, ...]:
+    return CONTROLLER_FILES if has_tokenizer else (*CONTROLLER_FILES, *VOCABULARIES, "merges.txt")
+
+
 def for_controller(names: Collection[str]) -> list[str]:
     """The files among these that the controller reads."""
     return [
         name
-        for pattern in CONTROLLER_FILES
+        for pattern in _controller_patterns(TOKENIZER in names)
         for name in sorted(fnmatch.filter(names, pattern))
         if name.count("/") == pattern.count("/")
     ]

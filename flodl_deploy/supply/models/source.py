@@ -26,6 +26,7 @@ from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder
 from ..upload import Span, Upload
 from .adapter import Adapter
+from .describer import described
 from .folder import damaged_in_folder, open_folder, read_part
 from .hub import Hub, corrupt_download
 from .model import ADAPTER, Model, Tensor, header_for, read_tensors
@@ -77,7 +78,8 @@ class Source:
         """Open the cluster's model. With `scratch` the cache is only read, and what it lacks goes there."""
         assert cluster.pipeline
         name, revision = cluster.pipeline.model, cluster.pipeline.revision
-        return cls._named(cluster, name, revision, say, commit, scratch, deployed)
+        source = cls._named(cluster, name, revision, say, commit, scratch, deployed)
+        return replace(source, model=described(source.model, cluster, say, scratch))
 
     @classmethod
     def open_draft(
@@ -89,8 +91,7 @@ class Source:
             return None
         with as_draft():
             source = cls._named(cluster, cluster.pipeline.draft_model, None, say, commit, scratch, None)
-            draft = replace(source.model, is_draft=True)
-            assert draft.architecture
+            draft = replace(described(source.model, cluster, say, scratch), is_draft=True)
         return replace(source, model=draft)
 
     @classmethod

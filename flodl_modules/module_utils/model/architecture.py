@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Union
 
 from ..base.findings import Refusal, refuse
+from .description import Description
 from .experts import GRANITE, MIXTRAL, QWEN, Experts
 from .logical import ADAPTER_KEY, PLAIN, Storage, parse_storage
 from .sizes import UnitSizes
@@ -257,9 +258,8 @@ def without_defaults(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return dict(item for item in items if item not in unused)
 
 
-# Any model that a pipeline runs. Each has family, layers, hidden, vocab, max_positions and tied.
-# Code that reads any other field takes a LlamaArchitecture.
-Architecture = LlamaArchitecture
+# Any model that a pipeline runs. Each has family, layers, hidden, vocab, max_positions and storage.
+Architecture = Union[LlamaArchitecture, Description]
 
 
 def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Sequence
 
 from . import vulkan
 from .architecture import Architecture, LlamaArchitecture
+from .description import Description
 from .experts import QWEN
 from .precision import GROUP, Precision
 from .sizes import Size
@@ -25,6 +26,7 @@ TUNED_GPUS = ("cuda", "rocm")  # the devices that it serves
 LOAD_BLOCK = 8 << 20  # bytes that reading and packing a checkpoint take at once
 WIDENED_ROWS = 256  # rows of a narrow matrix that a product holds in f32 at once
 TORCH_BYTES = 400_000_000  # Python, torch and the code that its kernels page in
+TRANSFORMERS_BYTES = 250_000_000  # more for the generic family: transformers, and all that it imports
 GPU_BUILD_BYTES = 500_000_000  # more host RAM where torch is a GPU build, even if no GPU is used
 GPU_HOST_BYTES = 1_200_000_000  # more again once a GPU's driver and libraries are at work
 CARD_HOST_BYTES = 400_000_000  # and for each card after the first
@@ -32,6 +34,7 @@ TRITON_BYTES = 500_000_000  # and for the compiler of that backend's kernels
 GPU_CONTEXT_BYTES = 800_000_000  # on each card: the context, kernels and the libraries' workspaces
 GRAPH_BYTES = 400_000_000  # and that backend's CUDA graphs and partial sums
 _EXPERT_BYTES = 12_000  # the objects that describe an expert's matrices
+_GENERIC_LOGITS = 32 << 20  # for rows of logits, of which a model's own code may make three copies
 _SAMPLING_BYTES = 64  # per entry of the vocabulary: one row's order and running sums
 _GPU_SAMPLING_BYTES = 48  # the same on a card, for each row
 
@@ -62,16 +65,38 @@ def sampled_rows(arch: Architecture) -> int:
 
     With their copy they fit in what is idle by then: the block for loading, and a quarter of the activations.
     """
+    if isinstance(arch, Description):
+        return max(1, min(arch.chunk, _GENERIC_LOGITS // (16 * arch.vocab)))
     idle = LOAD_BLOCK + sum(_activation_bytes(arch)) // 4
     return max(1, min(PREFILL_CHUNK, idle // (8 * arch.vocab)))
 
 
 def weight_bytes(arch: Architecture, start: int, stop: int, precision: Precision) -> int:
     """The weights of layers start:stop, with the embedding and the head if they go with these layers."""
+    if isinstance(arch, Description):
+        return arch.weight_bytes(start, stop, precision)
     *layers, embedding, head = _unit_bytes(arch, precision)
     first, last = start == 0, stop == arch.layers
     tables = (first or last) * embedding if arch.tied else first * embedding + last * head
     return sum(layers[start:stop]) + tables + last * arch.hidden * 4
+
+
+def cache_numbers(arch: Architecture, start: int, stop: int) -> int:
+    """The keys and values that layers start:stop keep in the KV cache for each position."""
+    if isinstance(arch, Description):
+        return arch.cache_width(start, stop)
+    return (stop - start) * 2 * arch.kv_heads * arch.head_dim
+
+
+def read_bytes(arch: Architecture, precision: Precision) -> tuple[int, int]:
+    """The weights that one token reads: in a layer, and in the head."""
+    if isinstance(arch, Description):
+        head = precision.tables.tensor_bytes((arch.vocab, arch.cuts[arch.layers][-1]))
+        layers = sum(arch.unit_bytes(precision)[f"layer-{index}"] for index in range(arch.layers))
+        return max(1, round(arch.read_share * layers / arch.layers)), head
+    three = replace(as_read(arch), layers=3)
+    layer, last = (weight_bytes(three, start, start + 1, precision) for start in (1, 2))
+    return layer, last - layer
 
 
 def as_read(arch: LlamaArchitecture) -> LlamaArchitecture:
@@ -111,7 +136,6 @@ def stage_footprint(
     `kv_bytes_per_layer_token` can only raise the cache's size, or the result would be no bound.
     A `draft` model goes where the head does.
     """
-    per_token = max(kv_bytes_per_layer_token or 0, 2 * arch.kv_heads * arch.head_dim * precision.cache_width)
     positions = CACHE_BLOCK * (blocks or pool_sizes(context, max_requests)[0])
     whole = min(max_requests, FLOOR_CONTEXTS)
     counts = [gpu_layers] if isinstance(gpu_layers, int) else gpu_layers
@@ -120,11 +144,17 @@ def stage_footprint(
     if is_vulkan and kv_cache == "device" and not vulkan.runs_layers(arch):
         kv_cache = "host"
 
+    def per_token(begin: int, end: int) -> int:
+        given = (kv_bytes_per_layer_token or 0) * (end - begin)
+        return max(given, cache_numbers(arch, begin, end) * precision.cache_width)
+
     def part(begin: int, end: int, on_gpu: bool) -> int:
         if begin == end:
             return 0
         keeps = kv_cache == "device" if on_gpu else kv_cache != "none"  # else one layer's cache is lent
-        cache = per_token * ((end - begin) * positions if keeps else _padded(context))
+        cache = per_token(begin, end) * positions if keeps else per_token(0, 1) * _padded(context)
+        if isinstance(arch, Description):
+            cache += arch.state_bytes(begin, end, positions, max_requests)
         work = _work_bytes(arch, precision, context, whole, end == arch.layers, on_gpu and tuned)
         work += vulkan.gathered_bytes(arch, context) if on_gpu and is_vulkan else 0
         if draft and end == arch.layers:
@@ -132,25 +162,33 @@ def stage_footprint(
         return on_gpu * GPU_CONTEXT_BYTES + weight_bytes(arch, begin, end, precision) + cache + work
 
     ram = TORCH_BYTES + LOAD_BLOCK + part(border, stop, False)
+    if isinstance(arch, Description) or (stop == arch.layers and isinstance(draft, Description)):
+        ram += TRANSFORMERS_BYTES
+    if isinstance(arch, Description) and border > start:  # tensors are converted in RAM
+        ram += arch.loading
     ram += (max_requests - whole) * blocks_for(context) * 4  # the further requests' block tables
     ram += (kv_cache == "none") * (positions + context) * arch.hidden * 4  # the inputs, and a working copy
     if border == start:
         return Footprint(ram + gpu_build * GPU_BUILD_BYTES)
     if is_vulkan:  # each tensor passes through RAM, and torch runs some steps there
-        passing = _work_bytes(arch, precision, context, whole, True, False) + max(
-            _unit_bytes(arch, precision)
-        )
-        ram += gpu_build * GPU_BUILD_BYTES + vulkan.DRIVER_BYTES + passing
+        ram += gpu_build * GPU_BUILD_BYTES + vulkan.DRIVER_BYTES
+        ram += _work_bytes(arch, precision, context, whole, True, False)
+        if isinstance(arch, Description):
+            ram += max(arch.unit_bytes(precision).values()) + arch.state_bytes(
+                start, border, positions, max_requests
+            )
+        else:
+            ram += max(_unit_bytes(arch, precision))
     else:
         ram += GPU_BUILD_BYTES + GPU_HOST_BYTES + (len(counts) - 1) * CARD_HOST_BYTES + tuned * TRITON_BYTES
-    ram += (kv_cache == "host") * (border - start) * positions * per_token
+    ram += (kv_cache == "host") * positions * per_token(start, border)
     ram += (border == arch.layers) * arch.vocab * (4 * sampled_rows(arch) + _SAMPLING_BYTES)
     return Footprint(ram, tuple(part(begin, end, True) for begin, end in zip(cuts, cuts[1:])))
 
 
 def draft_bytes(arch: Architecture, precision: Precision, context: int, tuned: bool) -> int:
     """A whole draft model, with a cache of one context and the room for its steps."""
-    cache = arch.layers * _padded(context) * 2 * arch.kv_heads * arch.head_dim * precision.cache_width
+    cache = cache_numbers(arch, 0, arch.layers) * _padded(context) * precision.cache_width
     work = _work_bytes(arch, precision, context, 1, True, tuned)
     return weight_bytes(arch, 0, arch.layers, precision) + cache + work
 
@@ -164,6 +202,8 @@ def divide_layers(
     """
     if len(rooms) == 1 or start == stop:
         return (stop - start,) * len(rooms)
+    if isinstance(arch, Description):
+        return _divide_at_cuts(arch, start, stop, rooms, precision, context)
     table, has_head = max(_unit_bytes(arch, precision)[-2:]), stop == arch.layers
     work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, has_head)]
 
@@ -184,6 +224,34 @@ def divide_layers(
 
     ends = itertools.combinations_with_replacement(range(len(rooms)), 2)
     return max(between(first, last) for first, last in ends if first == last or stop - start > 1)[1]
+
+
+def _divide_at_cuts(
+    arch: Description, start: int, stop: int, rooms: Sequence[int], precision: Precision, context: int
+) -> tuple[int, ...]:
+    """The division with the least share of any card's memory, to within a hundredth."""
+    fixed = GPU_CONTEXT_BYTES + _work_bytes(arch, precision, context, FLOOR_CONTEXTS, True, False)
+    positions, cuts = FLOOR_CONTEXTS * _padded(context), [cut for cut in arch.cuts if start < cut <= stop]
+
+    @functools.lru_cache(maxsize=None)
+    def need(begin: int, end: int) -> int:
+        cache = arch.cache_width(begin, end) * positions * precision.cache_width
+        return arch.weight_bytes(begin, end, precision) + cache
+
+    def filled(share: float) -> list[int]:
+        ends = [start]
+        for room in rooms:
+            begin, most = ends[-1], share * max(1, room - fixed)
+            fitting = itertools.takewhile(lambda cut: cut <= begin or need(begin, cut) <= most, cuts)  # noqa: B023
+            ends.append(max([begin, *fitting]))
+        return ends
+
+    low, high = 1e-6, float(need(start, stop))
+    while high > 1.01 * low:
+        share = (low * high) ** 0.5
+        low, high = (low, share) if filled(share)[-1] == stop else (share, high)
+    ends = filled(high)
+    return tuple(end - begin for begin, end in zip(ends, ends[1:]))
 
 
 @functools.lru_cache(maxsize=64)
@@ -210,9 +278,14 @@ def _padded(count: int) -> int:
 
 
 def _work_bytes(
-    arch: LlamaArchitecture, held: Precision, context: int, requests: int, head: bool, tuned: bool
+    arch: Architecture, held: Precision, context: int, requests: int, head: bool, tuned: bool
 ) -> int:
     """What a device needs besides weights and cache. Where the `tuned` backend fails, plain torch runs."""
+    if isinstance(arch, Description):
+        step = (
+            arch.step_bytes(context, FLOOR_CONTEXTS) + (4 * WIDENED_ROWS + 2 * arch.chunk) * arch.widest * 4
+        )
+        return max(arch.loading, step + head * (_GENERIC_LOGITS + arch.vocab * _SAMPLING_BYTES))
     plain = _step_bytes(arch, context, held) + head * arch.vocab * (8 * requests + _SAMPLING_BYTES)
     if not tuned or arch.experts:
         return plain

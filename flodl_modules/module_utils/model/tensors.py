@@ -9,6 +9,7 @@ from typing import Container, Mapping, Sequence
 
 from ..base.findings import Finding, Refusal
 from .architecture import Architecture, LlamaArchitecture
+from .description import Description
 from .encodings import TensorInfo
 from .experts import LAYOUTS, ROUTERS
 from .logical import FLOAT_TYPES, Logical, has_parts
@@ -21,8 +22,8 @@ HEAD = "lm_head.weight"
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 VERSION = 1  # of the files that hold narrowed tensors
 ITEM_BYTES = {
-    **dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
-    **{"F16": 2, "BF16": 2, "F32": 4, "I32": 4, "F64": 8},
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **{"F16": 2, "BF16": 2, "F32": 4, "I32": 4, "I64": 8, "F64": 8},
 }
 _HEADER_BYTES, _ENTRY_BYTES = 8192, 512  # of a unit's header: at least, and for each tensor
 
@@ -62,6 +63,8 @@ def layer_shapes(arch: LlamaArchitecture) -> dict[str, tuple[int, ...]]:
 
 def units(arch: Architecture) -> dict[str, dict[str, tuple[int, ...]]]:
     """Unit name -> tensor name -> shape."""
+    if isinstance(arch, Description):
+        return arch.tensors
     shapes = layer_shapes(arch)
     found: dict[str, dict[str, tuple[int, ...]]] = {"embed": {EMBED: (arch.vocab, arch.hidden)}}
     for index in range(arch.layers):
@@ -74,6 +77,8 @@ def units(arch: Architecture) -> dict[str, dict[str, tuple[int, ...]]]:
 
 def stage_units(arch: Architecture, start: int, stop: int) -> list[str]:
     """The units that the stage with layers start:stop loads, each once."""
+    if isinstance(arch, Description):
+        return arch.stage_units(start, stop)
     names = ["embed"] if start == 0 else []
     names += [f"layer-{index}" for index in range(start, stop)]
     if stop == arch.layers:
@@ -81,7 +86,7 @@ def stage_units(arch: Architecture, start: int, stop: int) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def as_stored(arch: Architecture, names: Container[str]) -> Architecture:
+def as_stored(arch: LlamaArchitecture, names: Container[str]) -> LlamaArchitecture:
     """The architecture, with the checkpoint's layout of experts, and untied if that has a head of its own.
 
     transformers uses a stored head that differs from the embedding whatever the config says. A header
@@ -96,7 +101,9 @@ def as_stored(arch: Architecture, names: Container[str]) -> Architecture:
     return dataclasses.replace(arch, tied=False) if HEAD in names else arch
 
 
-def check_tensors(arch: Architecture, found: Mapping[str, tuple[str, Sequence[int]]]) -> Architecture:
+def check_tensors(
+    arch: LlamaArchitecture, found: Mapping[str, tuple[str, Sequence[int]]]
+) -> LlamaArchitecture:
     """Refuse a checkpoint that is not this model. Plan with the RESULT, which is `as_stored`."""
     arch = as_stored(arch, found)
     wanted = {name: shape for unit in units(arch).values() for name, shape in unit.items()}
@@ -107,7 +114,7 @@ def check_tensors(arch: Architecture, found: Mapping[str, tuple[str, Sequence[in
     return arch
 
 
-def with_sizes(arch: Architecture, tensors: Mapping[str, Logical]) -> Architecture:
+def with_sizes(arch: LlamaArchitecture, tensors: Mapping[str, Logical]) -> LlamaArchitecture:
     """The checked architecture of a quantised or adapted checkpoint, with what each unit takes."""
     shapes = units(arch)
     order = [*(f"layer-{index}" for index in range(arch.layers)), "embed", "embed" if arch.tied else "head"]
@@ -156,6 +163,11 @@ def precision_of(name: str, precision: Precision) -> Precision:
     return precision.tables if name in (EMBED, HEAD) else precision
 
 
+def file_precision(arch: Architecture, precision: Precision) -> Precision:
+    """What a node's files are narrowed to. A generic stage does that as it loads, by each tensor's use."""
+    return F32 if isinstance(arch, Description) else precision
+
+
 def raw_bytes(tensor: TensorInfo) -> int:
     return math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
 
@@ -171,7 +183,9 @@ def narrowings(tensors: Mapping[str, TensorInfo], precision: Precision) -> dict[
     return {
         name: formats[name]
         for name, tensor in tensors.items()
-        if as_matrix(tensor.shape) and formats[name].tensor_bytes(tensor.shape) < raw_bytes(tensor)
+        if tensor.dtype in FLOAT_TYPES
+        and as_matrix(tensor.shape)
+        and formats[name].tensor_bytes(tensor.shape) < raw_bytes(tensor)
     }
 
 

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Protocol
 
 from flodl_modules.module_utils.model.architecture import CLASSES, Architecture
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..backends import Backend
-from ..layers import Stage, StageWeights
+from ..layers import Stage
+from ..stored import StoredTensor
+from ..weights import Progress
+from .generic import Generic
 from .llama import Llama
 
 
 class ModelFamily(Protocol):
-    def tensor_shapes(
-        self, arch: Architecture, layers: tuple[int, int], stored: Container[str]
-    ) -> dict[str, tuple[int, ...]]:
-        """The tensors that these layers need, from weight files that hold those named in `stored`."""
+    """Its units and their sizes come from `module_utils.model`, which the planner reads too."""
 
-    def weight_bytes(self, arch: Architecture, layers: tuple[int, int], precision: Precision) -> int:
-        """What those tensors take at most, known before any file is read."""
+    def load(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        found: Mapping[str, StoredTensor],
+        precision: Precision,
+        backend: Backend,
+        progress: Progress,
+    ) -> Stage:
+        """The forward pass and the cache of these layers, from the tensors that their files hold."""
 
-    def build(self, weights: StageWeights, backend: Backend) -> Stage:
-        """The forward pass and the cache of these layers, from their loaded tensors."""
 
-
-FAMILIES: dict[str, ModelFamily] = dict.fromkeys(CLASSES, Llama())  # by `Architecture.family`
+# By `Architecture.family`.
+FAMILIES: dict[str, ModelFamily] = {**dict.fromkeys(CLASSES, Llama()), Description.family: Generic()}

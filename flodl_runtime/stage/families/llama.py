@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flodl_modules.module_utils.model.architecture import LlamaArchitecture
-from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for, weight_bytes
+from flodl_modules.module_utils.model.architecture import Architecture, LlamaArchitecture
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import (
     EMBED,
@@ -23,24 +24,63 @@ from flodl_modules.module_utils.model.tensors import (
     units,
 )
 
+from .. import selfcheck
 from ..backends import Backend
+from ..backends.plain_torch import PlainTorch
+from ..backends.vulkan import VulkanBackend
 from ..experts import ROUTER, mix, mlp_names, separated
 from ..formats.quantized import Weight
 from ..layers import Span, Stage, StageWeights, frequencies, times
+from ..stored import StoredTensor
+from ..vulkan.ggml import unfit
+from ..weights import Progress, load_tensors
 
 
 class Llama:
-    """Its tensors and sizes come from `module_utils.model`, which the planner reads too."""
+    def load(
+        self,
+        arch: Architecture,
+        layers: tuple[int, int],
+        found: Mapping[str, StoredTensor],
+        precision: Precision,
+        backend: Backend,
+        progress: Progress,
+    ) -> Stage:
+        """A backend that `is_checked` must first agree with plain torch, which otherwise does the work."""
+        assert isinstance(arch, LlamaArchitecture)
+        wanted = self.tensor_shapes(arch, layers, found)
+
+        def read() -> StageWeights:
+            tensors = load_tensors(found, wanted, precision, backend.device, progress, hold)
+            return StageWeights(arch, layers, precision, tensors)
+
+        def hold(name: str, weight: Weight) -> Weight:
+            return backend.hold(weight, precision) if len(weight.shape) > 1 else weight
+
+        if not backend.is_checked:
+            return self.build(read(), backend)
+        weights = read()
+        tick = functools.partial(progress, *[sum(one.nbytes for one in weights.tensors.values())] * 2)
+        plain = selfcheck.results(self.build(weights, PlainTorch("torch", backend.device)), layers, tick)
+        try:
+            return selfcheck.checked(self.build(weights, backend), layers, plain, tick)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if isinstance(backend, VulkanBackend):  # the plan has left no RAM for torch to take over in
+                raise unfit(str(error)) if isinstance(error, selfcheck.Unfit) else error from None
+            why = selfcheck.explain(error, backend.name, backend.device)
+        del weights  # the fused layers have consumed some
+        gc.collect()
+        return self.build(read(), PlainTorch(f"torch ({why})", backend.device))
 
     def tensor_shapes(
         self, arch: LlamaArchitecture, layers: tuple[int, int], stored: Container[str]
     ) -> dict[str, tuple[int, ...]]:
+        """The tensors that these layers need, from weight files that hold those named in `stored`."""
         arch = as_stored(arch, stored)
         shapes = units(arch)
         return {name: shape for unit in stage_units(arch, *layers) for name, shape in shapes[unit].items()}
-
-    def weight_bytes(self, arch: LlamaArchitecture, layers: tuple[int, int], precision: Precision) -> int:
-        return weight_bytes(arch, *layers, precision)
 
     def build(self, weights: StageWeights, backend: Backend) -> Stage:
         weights = separated(weights._replace(arch=as_stored(weights.arch, weights.tensors)))

@@ -80,7 +80,17 @@ def compose(
             rows, top = slice(top, top + len(wide)), top + len(wide)
             yield rows, update.applied(wide, rows) if update else wide
 
-    shape = math.prod(matrix.shape[:-1]), matrix.shape[-1]
+    return rounded(name, runs, (math.prod(matrix.shape[:-1]), matrix.shape[-1]), held, device)
+
+
+def rounded(
+    name: str,
+    runs: Callable[[], Iterator[tuple[slice, Tensor]]],
+    shape: tuple[int, int],
+    held: Precision,
+    device: torch.device,
+) -> Weight:
+    """A matrix at a precision, from its rows in f32, which `runs` gives a few at a time."""
     if held.element:
         return _packed(name, runs, shape, held, device)
     plain = torch.empty(shape, dtype=TYPES[held.dtype.upper()], device=device)

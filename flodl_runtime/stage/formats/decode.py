@@ -25,6 +25,8 @@ TYPES = {
     **dict.fromkeys(("U8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), torch.uint8),
     "I8": torch.int8,
     "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
