@@ -135,13 +135,13 @@ def test_a_stage_takes_up_its_new_share_of_the_cores_and_answers_the_same(team):
 
 
 @pytest.mark.parametrize("holder", [0, 1])
-def test_a_conversation_returns_to_the_copy_that_holds_it(team, client, holder):
+def test_a_conversation_returns_to_the_copy_that_holds_it(team, holder):
     prompt = f"{holder} is where this was asked first. " * 10
     team.ask(prompt, node=team.addrs[holder])
     idle(team)
 
-    usage = complete(client, "chat", prompt + "And then?").usage
-    assert usage.prompt_tokens_details.cached_tokens >= len(prompt)
+    with running(team, prompt + "And then?", model="chat"):
+        assert loads(team.state()) == [int(index == holder) for index in range(3)]
 
 
 def test_requests_that_share_a_long_system_prompt_spread_over_the_copies(team):
