@@ -139,7 +139,9 @@ def client_hello(name):
 )
 def test_more_connections_than_files_cost_no_stage_no_client_and_no_line_of_the_log(rig, words):
     def logged():
-        return [line for line in rig.controller.log.splitlines() if "did not run for" not in line]
+        """Without the lines for this test's own requests, which carry a key."""
+        lines = rig.controller.log.splitlines()
+        return [line for line in lines if "did not run for" not in line and " 200 key=" not in line]
 
     epoch, log = rig.serving()["epoch"], logged()
     with plain(rig) as kept_alive, contextlib.ExitStack() as held:
