@@ -250,7 +250,7 @@ class Batcher:
 
     def _drafter(self, one: Running) -> Drafter | None:
         """The request's own drafter, unless the draft model has left it better guesses."""
-        own, model = one.request.drafter, self._model
+        own, model = one.request.drafter if one.request.may_draft else None, self._model
         if not (own and model and model.request is one.request and len(self.running) == 1):
             return own
         return min(own, model, key=lambda it: self._speculation.best(_odds(one, it), self._limits.chunk)[0])
@@ -265,7 +265,7 @@ class Batcher:
 
     def _guess_count(self, decoders: list[Running], now: float) -> int:
         """Only for a request that runs alone: others would wait while the draft model guesses."""
-        if not (self._model and decoders and len(self.running) == 1 and decoders[0].request.drafter):
+        if not (self._model and decoders and len(self.running) == 1 and decoders[0].request.may_draft):
             return 0
         if any(flight.order for flight in self._flights):  # that of a request which has gone
             return 0

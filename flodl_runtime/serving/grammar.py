@@ -179,5 +179,9 @@ def explained(error: str) -> str:
     message = " ".join(message.partition(" Enable ")[0].split()).rstrip(".")
     if message.startswith("Unimplemented keys: "):
         return printable(", ".join(re.findall(r'"(.+?)"', message)), 200) + " is not supported"
+    if message.startswith("NoExtension"):
+        return "no answer can be completed under it"
+    if re.search("row has|Too many items|too many (states|expressions)|fuel", message):
+        return "it leaves too many possibilities open at once"
     keyword = next((f"{keyword}: " for sign, keyword in _KEYWORDS if re.search(sign, message)), "")
     return keyword + printable(message, 300)

@@ -18,7 +18,7 @@ from llguidance import LLMatcher, LLParserLimits
 from ..process import python_command
 
 MAX_SECONDS = 2.0  # of CPU time
-MAX_BYTES = 1 << 30
+MAX_BYTES = 512 << 20
 LIMITS = LLParserLimits(
     max_items_in_row=10_000,  # a choice among thousands of tools or properties
     initial_lexer_fuel=10_000_000,

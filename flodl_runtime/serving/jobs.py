@@ -81,6 +81,11 @@ class ScheduledRequest:
         return self.job.scores_prompt and len(self.job.prompt_logprobs) < len(self.job.prompt)
 
     @property
+    def may_draft(self) -> bool:
+        """Not while its grammar is slow, as a whole step would wait for the masks of its drafts."""
+        return self.drafter is not None and not (self.constraint and self.constraint.is_slow)
+
+    @property
     def reusable(self) -> int:
         """How many of its tokens may come from the cache, which holds no logits."""
         if self.isolated:

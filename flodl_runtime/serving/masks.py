@@ -21,7 +21,7 @@ from llguidance import LLMatcher
 from ..protocol import MaskTable
 from .grammar import Grammar, explained
 
-SLOW = 0.01  # seconds of CPU time for one mask, past which other requests no longer wait for it
+SLOW = 0.005  # seconds of CPU time for one mask, past which other requests no longer wait for it
 _FADING = 0.8  # of that time, for each later token
 # A number ends at so many digits of its fraction, its exponent or its whole part, or it might never.
 _LONG_NUMBER = re.compile(rb"(\.\d{24,}|\d[eE][+-]?\d{3,}|\d{80})\Z")

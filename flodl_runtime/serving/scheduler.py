@@ -140,7 +140,6 @@ class Scheduler:
         for request in changed:
             request.changed.set()
             if request.constraint and request.constraint.is_slow and not request.ended:
-                request.drafter = None  # a step would wait for the masks of its drafts
                 prepare(request.constraint, len(request.tokens), self._advance)
 
     def _wait_or_refuse(self) -> None:

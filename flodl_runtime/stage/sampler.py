@@ -16,8 +16,7 @@ from torch.nn import functional
 
 from ..protocol import MAX_SCORES, SAMPLED, Penalties, Run, Sampling, Score, Step
 from .layers import Stage
-
-_FORBIDDEN = -1e30  # added to a logit. It is finite, so that an overflow in the model can be told from it.
+from .sampling import FORBIDDEN
 
 Entries = tuple[NDArray[np.int32], NDArray[np.float32]]  # some tokens, with a number for each
 
@@ -183,6 +182,6 @@ def _mask(logits: Tensor, by_row: dict[int, bytes]) -> None:
 @functools.cache
 def _bits(device: torch.device) -> Tensor:
     """For each value of a mask's byte, what it adds to its eight logits."""
-    return torch.tensor([[_FORBIDDEN * (~byte >> bit & 1) for bit in range(8)] for byte in range(256)]).to(
+    return torch.tensor([[FORBIDDEN * (~byte >> bit & 1) for bit in range(8)] for byte in range(256)]).to(
         device
     )

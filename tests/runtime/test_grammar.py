@@ -54,6 +54,7 @@ def nested(depth):
         ({"type": "integer", "minimum": 5, "maximum": 3}, "minimum"),
         ({"type": "text"}, "type"),
         ({"minLength": "a"}, "minLength"),
+        ({"$ref": "#"}, "no answer"),
         ([], "not a JSON object"),
         (nested(MAX_DEPTH + 1), "deep"),
         ({"enum": ["x" * MAX_GRAMMAR]}, "MiB"),
@@ -85,11 +86,8 @@ def test_large_schemas_within_the_limits_compile(codec):
     assert grammar.matcher().consume_tokens(codec.encode("tool999:{"))
 
 
-def test_a_schema_that_would_take_hours_or_crash_is_refused_while_others_compile(codec):
-    def either(at):
-        return {"anyOf": [{"required": [f"{name}{at}"]} for name in "ab"]}
-
-    exploding = {"type": "object", "allOf": list(map(either, range(60)))}
+def test_a_schema_that_would_take_all_memory_or_stack_is_refused_while_others_compile(codec):
+    exploding = {"type": "array", "minItems": 10**9}
     links = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(30_000)}
     chain = {"$ref": "#/$defs/d0", "$defs": {**links, "d30000": {}}}
 
