@@ -105,7 +105,8 @@ class Peer:
         else:
             how = api.llama_model_quantize_default_params()
             how.ftype = getattr(api, "LLAMA_FTYPE_MOSTLY_" + kind.replace("MXFP4", "MXFP4_MOE"))
-            how.pure, how.token_embedding_type = True, api.GGML_TYPE_Q8_0
+            if "_K" not in kind:  # a K-quant is a mix of types, as published
+                how.pure, how.token_embedding_type = True, api.GGML_TYPE_Q8_0
             if api.llama_model_quantize(bytes(self.gguf("bf16")), bytes(partial), ctypes.byref(how)):
                 sys.exit(f"llama.cpp could not make {kind}")
         return partial.rename(file)

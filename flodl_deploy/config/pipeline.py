@@ -25,7 +25,9 @@ from .values import (
     same_as,
 )
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(\w[\w.-]*/)?\w[\w.-]*(:\w[\w.+/-]*|(?<!\.gguf))", re.ASCII
+)  # a tag names a GGUF model
 _OF_A_PLAN = ("optimize", "hop_secs", "kv_bytes_per_layer_token", "precision_ladder")
 # Settings of rlx that have no meaning here, and why.
 _MEANINGLESS = {

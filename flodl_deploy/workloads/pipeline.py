@@ -27,11 +27,16 @@ from ..planning.plan import Planner
 from ..planning.records import Plan
 from ..supply.kernels import kernel_libraries
 from ..supply.models.folder import weights_in
+from ..supply.models.gguf.local import files_of, names_a_file
 from ..supply.models.model import Model
 from ..supply.models.source import Source, as_draft
 from ..supply.requirements import Needs
 from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
+
+
+def _check_local(model: Path) -> list[str]:
+    return files_of(model) if names_a_file(model) else weights_in(model)
 
 
 class Pipeline:
@@ -45,10 +50,10 @@ class Pipeline:
     def supply_checks(self, cluster: Cluster) -> Iterator[list[Check]]:
         for model in dict.fromkeys(one.model for one in cluster.pipelines):
             if Path(model).is_absolute():
-                yield [partial(weights_in, Path(model))]
+                yield [partial(_check_local, Path(model))]
         for draft in dict.fromkeys(one.draft_model for one in cluster.pipelines):
             if draft and Path(draft).is_absolute():
-                yield [partial(as_draft()(weights_in), Path(draft))]
+                yield [partial(as_draft()(_check_local), Path(draft))]
         needs = Needs("cpu" if cluster.nodes else None)
         yield [partial(Wheelhouses(cluster, lambda _: None).require_wheels, USUAL, needs)]
 

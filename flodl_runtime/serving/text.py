@@ -13,6 +13,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.model.ggml import GGUF
 
 from ..process import log
 from ..protocol import printable
@@ -46,10 +47,13 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer  # it takes a second, which a wrong setting should not wait for
+    import transformers  # it takes a second, which a wrong setting should not wait for
 
+    # For some model types AutoTokenizer replaces the pre-tokenizer, where a GGUF file has named its own.
+    is_gguf = _read_object(folder / "config.json").get("quantization_config") == {"quant_method": GGUF}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        loader: Any = transformers.PreTrainedTokenizerFast if is_gguf else transformers.AutoTokenizer
+        tokenizer = loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         tokenizer("")  # the first call turns off the file's truncation and padding, which threads cannot
     except Exception as error:  # transformers raises many kinds, and names no file
         for path in sorted(folder.glob("*.json")):

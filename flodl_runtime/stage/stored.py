@@ -141,7 +141,7 @@ def _presented(found: dict[str, StoredTensor], storage: Storage) -> dict[str, St
     for name, one in logical_tensors(found, storage, is_whole=False).items():
         first, sources = found[one.parts[0]], {part: found[part] for part in one.parts}
         joined = StoredTensor(first.path, one.dtype, one.shape, 0, logical=one, sources=sources)
-        presented[name] = joined if one.encoding or one.lora else first
+        presented[name] = first if isinstance(one.source, str) and not one.lora else joined
     return presented
 
 

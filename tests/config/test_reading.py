@@ -169,3 +169,11 @@ def test_what_is_not_a_file_is_refused_without_waiting(tmp_path, make):
     with pytest.raises(Refusal) as caught:
         load_cluster(tmp_path / "c.yml")
     assert codes(caught.value.findings) == ["file-unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_local"), [("org/m:Q4_K_M", False), ("org/m:Q8_0/m.gguf", False), ("models/m.gguf", True)]
+)
+def test_a_gguf_model_is_on_the_hub_only_with_a_tag(load, name, is_local):
+    model = load(YAML.replace("org/m", name)).pipeline.model
+    assert model.endswith(name) and model.startswith("/") == is_local

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 HUGE = 1 << 30
+_WEIGHTS = (".safetensors", ".gguf")
 
 
 class FakeHub(http.server.ThreadingHTTPServer):
@@ -78,14 +79,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if file.stat().st_size > HUGE:
             return self.reply_in_part(file)
         data = file.read_bytes()
-        large = self.path.endswith(".safetensors")  # the others lie in git, and have its hash
+        large = self.path.endswith(_WEIGHTS)  # the others lie in git, and have its hash
         etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
         facts = {"ETag": f'"{etag.hexdigest()}"', "X_Repo_Commit": hub.commit}
         if hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         if wanted := not hub.ignores_ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
-            hub.sent += len(data[: hub.cut_after]) * self.path.endswith(".safetensors")
+            hub.sent += len(data[: hub.cut_after]) * self.path.endswith(_WEIGHTS)
         return self.reply(206 if wanted else 200, data, **facts)
 
     def reply_in_part(self, file):

@@ -25,21 +25,30 @@ def weights_in(folder: Path) -> list[str]:
 
 def open_folder(folder: Path, cache: Path, say: Say, scratch: Path | None = None) -> Model:
     """Read the model's headers and hash its files. With `scratch`, new hashes go there, not in the cache."""
-    record = cache / "folders" / f"{digest(str(folder))}.json"
-    ledger = Ledger(record, lambda file: Digests(sha256_file(file), {}))
-    ledger.written_to = scratch / "hashes.json" if scratch else record
-    files, tensors = {}, {}
+    ledger, files, tensors = ledger_of(folder, cache, scratch), {}, {}
     for name in weights_in(folder):
-        path, size = folder / name, size_of(folder / name)
-        tensors.update(read_tensors(str(name), size, functools.partial(read_part, path)))
-        known = None if ledger.is_in_doubt(path) else ledger.hash_of(path)
-        if known is None:
-            say(f"hashing {name} ({gb(size)})")
-        files[name] = WeightFile(size, known or _checked_hash(ledger, path))
+        path = folder / name
+        tensors.update(read_tensors(str(name), size_of(path), functools.partial(read_part, path)))
+        files[name] = weight_file(ledger, path, say)
     model = Model(str(folder), None, folder, files, tensors)
     for path in model.controller_files().values():
         _checked_hash(ledger, path)
     return model
+
+
+def ledger_of(model: Path, cache: Path, scratch: Path | None) -> Ledger:
+    """The hashes of a model's files."""
+    record = cache / "folders" / f"{digest(str(model))}.json"
+    ledger = Ledger(record, lambda file: Digests(sha256_file(file), {}))
+    ledger.written_to = scratch / "hashes.json" if scratch else record
+    return ledger
+
+
+def weight_file(ledger: Ledger, path: Path, say: Say) -> WeightFile:
+    known = None if ledger.is_in_doubt(path) else ledger.hash_of(path)
+    if known is None:
+        say(f"hashing {path.name} ({gb(size_of(path))})")
+    return WeightFile(size_of(path), known or _checked_hash(ledger, path))
 
 
 def _checked_hash(ledger: Ledger, file: Path) -> str:

@@ -21,6 +21,7 @@ from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_store
 from flodl_modules.module_utils.base.progress import Meter, Say
 
 from ...records import CACHE_LOCK_WAIT
+from .gguf.files import tagged
 from .model import (
     ADAPTER,
     ADAPTER_CONFIG,
@@ -40,10 +41,14 @@ DESCRIPTION = "flodl-model.json"
 
 @dataclass(frozen=True)
 class Hub:
-    name: str
+    name: str  # owner/name, and for a GGUF model a colon and its tag
     cache: Path
     stall: float
     say: Say = lambda text: None  # told when the hub makes us wait
+
+    @property
+    def repository(self) -> str:
+        return self.name.partition(":")[0]
 
     @property
     def root(self) -> Path:
@@ -155,19 +160,16 @@ class Hub:
         except Refusal:
             if all((folder / name).is_file() for name in record["small"]):
                 hashes = {name: deployed.get(name) or sha256_file(folder / name) for name in record["small"]}
-                write_json(folder / DESCRIPTION, _with_digest({**record, "hashes": hashes}))
+                write_json(folder / DESCRIPTION, with_digest({**record, "hashes": hashes}))
 
     def _stored(self, commit: str) -> Model | None:
         record = read_stored(self.root / commit / DESCRIPTION)
-        if record is None or not _is_intact(record, self.root / commit):
+        if record is None or not is_intact(record, self.root / commit):
             return None
         if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):
             return None
         files = {name: WeightFile(**file) for name, file in record["files"].items()}
-        tensors = {
-            name: Tensor(**{**at, "shape": tuple(at["shape"])}) for name, at in record["tensors"].items()
-        }
-        return Model(self.name, commit, self.root / commit, files, tensors)
+        return Model(self.name, commit, self.root / commit, files, tensors_in(record))
 
     def _describe(self, revision: str) -> Model:
         """Download the small files, read the weight files' headers, and store that as the description."""
@@ -187,21 +189,36 @@ class Hub:
             return path
 
         with locked(self.root / "lock", CACHE_LOCK_WAIT):
-            files, tensors = {}, {}
-            for name in weight_files(self.name, present, small_file):
+            files, tensors, tag = {}, {}, self.name.partition(":")[2]
+            names = (
+                tagged(self.repository, tag, present) if tag else weight_files(self.name, present, small_file)
+            )
+            for name in names:
                 size, etag = self._size_and_hash(commit, name)
                 files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
-                tensors.update(read_tensors(name, size, functools.partial(self._read, commit, name)))
-            small = for_controller(present) + [ADAPTER_CONFIG] * (ADAPTER in files)
+            if tag:
+                from .gguf.checkpoint import read_checkpoint  # it brings numpy, which others do not wait for
+
+                sizes = {name: file.size for name, file in files.items()}
+                checkpoint = read_checkpoint(sizes, functools.partial(self._read, commit))
+                tensors, small = (
+                    checkpoint.tensors,
+                    {name: folder / name for name in checkpoint.write(folder)},
+                )
+            else:
+                for name, file in files.items():
+                    tensors.update(read_tensors(name, file.size, functools.partial(self._read, commit, name)))
+                wanted = for_controller(present) + [ADAPTER_CONFIG] * (ADAPTER in files)
+                small = {name: small_file(name) for name in wanted}
             record = {
                 "format": FORMAT,
-                "small": small,
-                "hashes": {name: sha256_file(small_file(name)) for name in small},
+                "small": list(small),
+                "hashes": {name: sha256_file(path) for name, path in small.items()},
                 "whole_tokenizer": True,
                 "files": {name: asdict(file) for name, file in files.items()},
                 "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
             }
-            write_json(folder / DESCRIPTION, _with_digest(record))
+            write_json(folder / DESCRIPTION, with_digest(record))
         return Model(self.name, commit, folder, files, tensors)
 
     def _listing(self, revision: str) -> tuple[str, set[str]]:
@@ -209,10 +226,10 @@ class Hub:
         from huggingface_hub import hf_api, utils
 
         with self._as_refusals(revision):
-            utils.validate_repo_id(self.name)
+            utils.validate_repo_id(self.repository)
             reply = utils.http_backoff(
                 "GET",
-                f"{hf_api.api.endpoint}/api/models/{self.name}/revision/{quote(revision, safe='')}",
+                f"{hf_api.api.endpoint}/api/models/{self.repository}/revision/{quote(revision, safe='')}",
                 headers=utils.build_hf_headers(library_name="flodl-deploy"),
                 timeout=min(ANSWER_WAIT, self.stall),
                 retry_on_exceptions=(),
@@ -253,7 +270,7 @@ class Hub:
     def _url(self, commit: str, file: str) -> str:
         import huggingface_hub
 
-        return huggingface_hub.hf_hub_url(self.name, file, revision=commit)
+        return huggingface_hub.hf_hub_url(self.repository, file, revision=commit)
 
     @contextlib.contextmanager
     def _as_refusals(self, revision: str = "") -> Iterator[None]:
@@ -319,16 +336,20 @@ def _matches(file: Path, etag: str) -> bool:
     return not etag or sha256_file(file) == etag
 
 
-def _with_digest(record: Mapping[str, Any]) -> dict[str, Any]:
+def tensors_in(record: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: Tensor(**{**at, "shape": tuple(at["shape"])}) for name, at in record["tensors"].items()}
+
+
+def with_digest(record: Mapping[str, Any]) -> dict[str, Any]:
     """The description with a digest of itself. It says where each tensor lies, so damage must show."""
     return {**record, "digest": digest({key: value for key, value in record.items() if key != "digest"})}
 
 
-def _is_intact(record: Mapping[str, Any], folder: Path) -> bool:
+def is_intact(record: Mapping[str, Any], folder: Path) -> bool:
     if "hashes" not in record:  # an older release wrote it, and this run may not add them
         return all((folder / name).is_file() for name in record["small"])
     files = ((folder / name, sha256) for name, sha256 in record["hashes"].items())
-    return record == _with_digest(record) and all(
+    return record == with_digest(record) and all(
         file.is_file() and sha256_file(file) == one for file, one in files
     )
 

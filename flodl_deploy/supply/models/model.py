@@ -32,6 +32,8 @@ from flodl_modules.module_utils.model.tensors import (
     with_sizes,
 )
 
+from .gguf.files import listed, models_among
+
 HEADER_LIMIT = 100_000_000  # the format's own
 _MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _NOT_TUNED = ("unsupported-architecture", "unsupported-config", "tensor-unexpected")
@@ -194,7 +196,11 @@ def weight_files(model: str, present: Collection[str], small_file: Callable[[str
     if ADAPTER_CONFIG in present and SINGLE not in present and INDEX not in present:
         require(ADAPTER, "Save the adapter again with peft. Pickled weights (.bin) are never loaded.")
         return [ADAPTER]
-    require(CONFIG, "Name a model in the format of transformers. GGUF and ONNX files are not read.")
+    if SINGLE not in present and INDEX not in present and (ggufs := models_among(present).values()):
+        how = f"{model}/FILE" if Path(model).is_absolute() else f"{model}:Q4_K_M, or {model}:FILE"
+        fix = f"Name one in pipeline.model, as {how}. It has {listed(ggufs)}."
+        raise refuse("incomplete-model", f"{model} has its weights as GGUF files.", fix, permanent=True)
+    require(CONFIG, "Name a model in the format of transformers, or a GGUF file. ONNX files are not read.")
     config = read_object(small_file(CONFIG))
     parse_storage(config)
     with _unless_generic():

@@ -28,6 +28,8 @@ from ..upload import Span, Upload
 from .adapter import Adapter
 from .describer import described
 from .folder import damaged_in_folder, open_folder, read_part
+from .gguf.files import is_gguf
+from .gguf.local import names_a_file, open_file
 from .hub import Hub, corrupt_download
 from .model import ADAPTER, Model, Tensor, header_for, read_tensors
 from .stream import Stream
@@ -140,7 +142,8 @@ class Source:
     ) -> Source:
         cache, limit = cache_folder(cluster), cluster.supply.cache_gb
         if Path(name).is_absolute():
-            return cls(open_folder(Path(name), cache, say, scratch), None, cache, None)
+            opener = open_file if names_a_file(Path(name)) else open_folder
+            return cls(opener(Path(name), cache, say, scratch), None, cache, None)
         hub = Hub(name, cache, cluster.stall_timeout, say)
         model = hub.open(revision, commit, scratch, deployed)
         return cls(model, hub, cache, None if limit is None else limit * 1e9)
@@ -148,6 +151,11 @@ class Source:
     def origin(self, file: str) -> Source:
         """The folder's or the hub's model that a weight file belongs to."""
         return (self.adapter if file == ADAPTER else self.base) or self
+
+    def own_path(self, file: str) -> Path:
+        """Where the user has a weight file of a model on the control node."""
+        named = Path(self.model.name)
+        return named.with_name(file) if names_a_file(named) else self.model.folder / file
 
     def absent_files(self, units: Collection[str]) -> list[str]:
         return [file for file in self.model.files_of(units) if not self.model.is_here(file)]
@@ -163,7 +171,8 @@ class Source:
         folder = origin.model.folder
         room: float = free_bytes(folder) - HEADROOM - reserved
         if self.cache_limit is not None:
-            room = min(room, self.cache_limit - sum(map(size_of, folder.glob("*.safetensors*"))))
+            held = (folder / f"{name}{end}" for name in origin.model.files for end in ("", ".part"))
+            room = min(room, self.cache_limit - sum(map(size_of, held)))
         if sum(self.model.files[file].size - size_of(folder / f"{file}.part") for file in absent) <= room:
             return 0
         largest = max(map(self.model.unit_size, units))
@@ -253,7 +262,7 @@ class Source:
         with file.open("wb") as stream:
             stream.write(header_for(tensors))
             for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
-                stream.writelines(self._from_hub(span.path.name, span.start, span.stop))
+                stream.writelines(self._from_hub(span.path.as_posix(), span.start, span.stop))
 
     def _check_files(self, units: Collection[str], say: Say) -> None:
         model, files = self.model, self.model.files_of(units)
@@ -261,13 +270,13 @@ class Source:
         if wrong:
             for file, origin in zip(wrong, map(self.origin, wrong), strict=True):
                 if origin.hub is None:
-                    raise damaged_in_folder(origin.model.folder / file)
+                    raise damaged_in_folder(origin.own_path(file))
                 if model.is_here(file):
                     origin.hub.mend(origin.model, file, say)
             hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
             if wrong:
                 raise corrupt_download(model.name, wrong[0])
-        for file in files:
+        for file in files[:1] if is_gguf(files[0]) else files:  # a GGUF model's are checked together
             self.origin(file)._check_header(file)
         write_json(self._hash_file, {"format": FORMAT, "units": {**self._hashes(), **hashes}})
 
@@ -287,16 +296,27 @@ class Source:
     def _check_header(self, file: str) -> None:
         """Check a hub model's list of tensors, which came from a read of the header that no hash covered."""
 
-        def read(start: int, stop: int) -> bytes:
-            if self.model.is_here(file):
-                return read_part(self.model.folder / file, start, stop)
-            return b"".join(self._from_hub(file, start, stop))
+        model = self.model
 
-        if self.hub:
-            listed = {name: at for name, at in self.model.tensors.items() if at.file == file}
-            if not listed.items() <= read_tensors(file, self.model.files[file].size, read).items():
-                self.hub.forget(self.model)
-                raise corrupt_download(self.model.name, f"The header of {file}")
+        def read(name: str, start: int, stop: int) -> bytes:
+            if model.is_here(name):
+                return read_part(model.folder / name, start, stop)
+            return b"".join(self._from_hub(name, start, stop))
+
+        if not self.hub:
+            return
+        if is_gguf(file):
+            from .gguf.checkpoint import read_checkpoint  # it brings numpy, which others do not wait for
+
+            sizes = {name: model.files[name].size for name in sorted(model.files)}
+            is_same = read_checkpoint(sizes, read).is_that_of(model)
+        else:
+            listed = {name: at for name, at in model.tensors.items() if at.file == file}
+            found = read_tensors(file, model.files[file].size, functools.partial(read, file))
+            is_same = listed.items() <= found.items()
+        if not is_same:
+            self.hub.forget(model)
+            raise corrupt_download(model.name, f"The header of {file}")
 
     def _hashes(self) -> dict[str, str]:
         return dict((read_stored(self._hash_file) or {}).get("units", {}))

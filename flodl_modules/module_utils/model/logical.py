@@ -11,6 +11,7 @@ from typing import Any, Iterable, Mapping, NamedTuple
 
 from ..base.findings import refuse
 from .encodings import Encoding, Malformed, TensorInfo, find_encoding, require
+from .ggml import GGUF, GgmlTensor, find_ggml
 from .precision import Precision
 from .quantization import Quantization, parse_quantization
 
@@ -69,7 +70,7 @@ class Logical:
 
     dtype: str
     shape: tuple[int, ...]
-    source: str | Encoding  # the name of a plain stored tensor, or a quantised matrix's parts
+    source: str | Encoding | GgmlTensor  # a plain stored tensor's name, or how to make it from others
     lora: Lora | None = None
     rank: int = 0
 
@@ -86,13 +87,15 @@ class Logical:
     @property
     def bits(self) -> int:
         """Of a quantised matrix's codes. 0 for a plain tensor."""
+        if isinstance(self.source, GgmlTensor):
+            return self.source.bits
         return self.encoding.element.bits if self.encoding else 0
 
     @property
     def kept_bytes(self) -> int:
         """What a quantised matrix, if it is one, and an adapter's factors then take."""
         factors = 4 * (self.rank + 1) * sum(self.shape) if self.lora else 0
-        return factors + (self.encoding.nbytes if self.encoding else 0)
+        return factors + (0 if isinstance(self.source, str) else self.source.nbytes)
 
 
 def is_kept(bits: int, precision: Precision) -> bool:
@@ -108,7 +111,11 @@ def logical_tensors(
     """A tensor with a missing or misshapen part is refused in a checkpoint that `is_whole`, else left out."""
     found = {name: Logical(one.dtype, one.shape, name) for name, one in stored.items()}
     faults: list[str] = []
-    if storage.quantization:
+    if storage.quantization and storage.quantization.method == GGUF:
+        for one in filter(None, (find_ggml(name, info.shape) for name, info in stored.items())):
+            _drop(found, one.parts)
+            found[one.name] = Logical("F32" if one.bits else one.kind, one.shape, one)
+    elif storage.quantization:
         _join_quantized(found, stored, storage.quantization, faults)
     sources = {name: found.get(source) for name, source in storage.replaced}
     for name, source in storage.replaced:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping
 
 from ..base.findings import Refusal, refuse
+from .ggml import GGUF
 
 METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", "awq", "gptq", "compressed-tensors")
 _FORMATS = (  # of compressed-tensors
@@ -54,6 +55,8 @@ def parse_quantization(config: Mapping[str, Any]) -> Quantization | None:
     if values is None:
         return None
     settings = _Settings(values)
+    if values == {"quant_method": GGUF}:  # each tensor names its own type
+        return Quantization(GGUF, ())
     method = settings.choice("quant_method", None, *METHODS)
     if method == "compressed-tensors":
         return Quantization(method, _compressed_schemes(settings))

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flodl_modules.module_utils.model.ggml import GgmlTensor
 from flodl_modules.module_utils.model.logical import Logical, Lora, is_kept
 from flodl_modules.module_utils.model.precision import Precision
 
 from ..stored import StoredTensor, packed_parts
 from .codec import pack_rows, scale_of_tensor
 from .decode import TYPES, decode, read
+from .ggml import read_ggml
 from .pack import not_finite
 from .packed import Packed
 from .quantized import Quantized, Rows, Weight, widened
@@ -69,10 +71,16 @@ def compose(
     source, kept = tensor.source, is_kept(tensor.bits, held)
     place = device if kept else torch.device("cpu")
     update = Update.read(tensor.lora, stored, place) if tensor.lora else None
+    matrix: StoredTensor | Weight
+    if isinstance(source, GgmlTensor):
+        matrix = read_ggml(source, stored[source.parts[0]], place)
+        if isinstance(matrix, Tensor) and matrix.ndim == 1:
+            return matrix.to(device, TYPES[held.dtype.upper()])
+    else:
+        matrix = stored[source] if isinstance(source, str) else decode(source, stored, place)
     if kept:
-        base = read(stored[source], place) if isinstance(source, str) else decode(source, stored, place)
+        base = read(matrix, place) if isinstance(matrix, StoredTensor) else matrix
         return Adapted(base, update) if update else base
-    matrix = stored[source] if isinstance(source, str) else decode(source, stored, place)
 
     def runs() -> Iterator[tuple[slice, Tensor]]:
         top = 0
@@ -99,12 +107,12 @@ def rounded(
     return plain
 
 
-def _runs(matrix: StoredTensor | Quantized) -> Iterator[Tensor]:
+def _runs(matrix: StoredTensor | Weight) -> Iterator[Tensor]:
     """All rows in f32, a few at a time."""
     columns = matrix.shape[-1]
-    if isinstance(matrix, Quantized):
+    if not isinstance(matrix, StoredTensor):
         step = max(1, _ELEMENTS // columns)
-        yield from (matrix.widen(slice(top, top + step)) for top in range(0, matrix.shape[0], step))
+        yield from (widened(matrix, slice(top, top + step)) for top in range(0, matrix.shape[0], step))
     else:
         kind = TYPES[matrix.dtype]
         for block in matrix.blocks(_ELEMENTS * kind.itemsize, columns * kind.itemsize):

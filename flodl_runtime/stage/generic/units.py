@@ -107,8 +107,8 @@ class Checkpoint:
                 )
                 loading = max(loading, *(4 * math.prod(one.shape[-2:]) * bool(one.lora) for one in tensors))
                 continue
-            kind = "F32" if any(one.encoding or one.lora for one in tensors) else tensors[0].dtype
-            copies = 3 if source.converter or tensors[0].encoding or tensors[0].lora else 1
+            kind = "F32" if any(one.bits or one.lora for one in tensors) else tensors[0].dtype
+            copies = 3 if source.converter or tensors[0].bits or tensors[0].lora else 1
             loading = max(loading, copies * ITEM_BYTES[kind] * sum(math.prod(one.shape) for one in tensors))
             for name, shape in self._made[source.target].items():
                 use = uses.get(pattern_of(name))
