@@ -22,9 +22,11 @@ from flodl_runtime.stage.gpu.sampling import sample_rows
 from flodl_runtime.stage.layers import Stage
 from flodl_runtime.stage.sampling import sample
 
+from .generic import opened
 from .in_process import run
 from .schemas import seeded_schema
 from .test_engine import start
+from .tiny_types import make_tiny_type
 
 CONTEXT, SLOTS = 1024, 16
 GREEDY = SamplingParams(60, 0, 1, 0, seed=1)
@@ -168,6 +170,23 @@ def test_failovers_preemption_drafts_and_running_ahead_change_no_answer(
     for kind in (ahead, drafted):
         assert any(one.penalized for one in kind)
     assert any(one.masked for one in ahead + drafted) != slow
+
+
+def test_a_recurrent_model_of_the_generic_family_takes_the_same_settings(codec, tmp_path):
+    model = make_tiny_type(tmp_path, "lfm2", eos_token_id=None, max_position_embeddings=512)
+    arch, completions = opened(tmp_path).model.architecture, varied(codec)[2:]
+    engine = start(tmp_path, (0, arch.layers), architecture=arch, context=256, max_requests=SLOTS)
+
+    async def scenario(pipeline):
+        pipeline.arch = arch
+        pipeline.form([engine])
+        await pipeline.answer(completions)
+
+    run(scenario, 256, SLOTS)
+    engine.close()
+    for one in completions:
+        assert one.finish_reason == ("stop" if one.job.grammar else "length")
+        check_against_transformers(model, one)
 
 
 def test_a_long_prompt_is_scored_though_it_is_cached_and_the_pipeline_is_lost_half_way(codec, model, chains):

@@ -29,9 +29,10 @@ GPU = "rocm" if torch.version.hip else "cuda"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def start(folder, layers=(0, 6), progress=lambda done, total: None, **changes):
+def start(folder, layers=(0, 6), progress=lambda done, total: None, architecture=None, **changes):
+    architecture = architecture or architecture_of(folder)
     settings = {
-        **{"addr": "node", "architecture": architecture_of(folder), "precision": F32, "devices": ("cpu",)},
+        **{"addr": "node", "architecture": architecture, "precision": F32, "devices": ("cpu",)},
         **{"gpu_layers": None, "kv_cache": "device", "threads": 1, "context": 300, "max_requests": 2},
     }
     settings |= {"layers": layers, "card_layers": (), "cache_blocks": None, "max_ram": None, "reserve": 0}
