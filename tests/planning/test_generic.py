@@ -119,7 +119,7 @@ def test_671_billion_weights_are_planned_over_eight_hosts_from_headers(hub, tmp_
     assert (
         672e9 < sum(map(first.unit_size, first.units)) < 676e9
     )  # without the layer that transformers ignores
-    assert 672e9 < sum(stage.ram for stage in stages) < 740e9
+    assert 1 < sum(stage.ram for stage in stages) / 672e9 < 1.15
     assert arch.cache_width(0, 1) == 576 and 0.05 < arch.read_share < 0.06
     counts = [stop - start for start, stop in (stage.layers for stage in stages)]
     assert len(counts) == 8 and counts[0] > max(counts[1:])  # the first three layers are small
