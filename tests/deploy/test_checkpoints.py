@@ -1,6 +1,8 @@
 """A quantised checkpoint, and then an adapter on it, deployed with no precision."""
 
+import peft
 import pytest
+import transformers
 
 from tests.runtime.quantized import make_quantized, rewrite
 from tests.runtime.test_adapters import edit, make_adapter
@@ -10,6 +12,7 @@ from tests.runtime.tiny import make_tiny_model
 from .project import Project, node
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long]
+PROMPT = "The quick brown fox"
 
 
 def test_they_are_served_as_stored(make_bed, cache, tmp_path):
@@ -19,13 +22,21 @@ def test_they_are_served_as_stored(make_bed, cache, tmp_path):
     make_adapter(twin, tmp_path / "adapter", target_modules="all-linear")
     edit(tmp_path / "adapter", base_model_name_or_path="awq")
     nodes = [{key: one for key, one in node(host).items() if key != "precision"} for host in ("h1", "h2")]
-    answers = []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(plain)
+    judge = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(twin), tmp_path / "adapter"
+    )
+    expected = {"adapter": int(judge(**tokenizer(PROMPT, return_tensors="pt")).logits[0, -1].argmax())}
+    with judge.disable_adapter():
+        expected["awq"] = int(judge(**tokenizer(PROMPT, return_tensors="pt")).logits[0, -1].argmax())
+    assert expected["awq"] != expected["adapter"]
     with make_bed(2) as bed:
         project = Project(tmp_path / "project", cache, bed)
         for model in ("awq", "adapter"):
             project.write(tmp_path / model, nodes)
             assert project.json("up")["serving"]
             assert project.cli("status").stdout.count(" stored ") == 2
-            answers.append(project.json("generate", "--raw", "--max-tokens", 8, "Hi")["token_ids"])
+            assert project.json("generate", "--raw", "--max-tokens", 1, PROMPT)["token_ids"] == [
+                expected[model]
+            ]
         assert not any(row["changed"] for row in project.json("up")["hosts"])
-    assert answers[0] != answers[1]

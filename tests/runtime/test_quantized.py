@@ -131,6 +131,18 @@ def test_transformers_reads_the_same_model_from_the_folder(plain, tmp_path, case
     assert error(got, judged(model.folder)) < 0.04
 
 
+@pytest.mark.parametrize("case", ["fp8-blocks", "gptq-act-order"])
+def test_quantised_experts_run_in_the_tuned_layers(tmp_path, case):
+    # Each token uses both experts, as rounding could change a choice.
+    sizes = {"num_hidden_layers": 2, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    plain = make_tiny_model(tmp_path / "plain", "qwen3_moe", **sizes)
+    assert any(".experts." in name for name in make_quantized(plain, tmp_path / "model", case))
+    source = opened(tmp_path / "model")
+    got, kernel = served(source.model.architecture, delivered(source, tmp_path / "units"), "stored")
+    assert error(got, judged(rewrite(plain, tmp_path / "twin", values(loaded(source.model))))) < 0.04
+    assert kernel.startswith("torch") == (not runnable())
+
+
 def test_gpt_oss_experts_are_read_as_transformers_reads_them(tmp_path):
     seeded = torch.Generator().manual_seed(0)
     blocks = torch.randint(256, (3, 40, 2, 16), dtype=torch.uint8, generator=seeded)
