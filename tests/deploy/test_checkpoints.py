@@ -20,7 +20,7 @@ def test_they_are_served_as_stored(make_bed, cache, tmp_path):
     make_quantized(plain, tmp_path / "awq", "awq")
     twin = rewrite(plain, tmp_path / "twin", values(loaded(opened(tmp_path / "awq").model)))
     make_adapter(twin, tmp_path / "adapter", target_modules="all-linear")
-    edit(tmp_path / "adapter", base_model_name_or_path="awq")
+    edit(tmp_path / "adapter", base_model_name_or_path="awq", lora_alpha=40)  # enough to change the answer
     nodes = [{key: one for key, one in node(host).items() if key != "precision"} for host in ("h1", "h2")]
     tokenizer = transformers.AutoTokenizer.from_pretrained(plain)
     judge = peft.PeftModel.from_pretrained(

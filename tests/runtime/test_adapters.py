@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,12 +13,15 @@ from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_modules.module_utils.model.precision import F32, STORED, parse_precision
 from flodl_runtime.stage.formats.pack import pack_file
+from flodl_runtime.stage.generic.describe import describe
 from flodl_runtime.stage.stored import readable_layers
 from tests.control.test_models import open_source
 
+from . import generic
 from .quantized import make_quantized, rewrite
 from .test_quantized import TOKENS, delivered, error, loaded, opened, served, values
 from .tiny import make_tiny_model
+from .tiny_types import make_tiny_type
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and saved embeddings
 TIED = {"tie_word_embeddings": True}
@@ -109,6 +113,30 @@ def test_a_quantised_base_is_not_rounded_again(base, tmp_path):
     assert sum(one.nbytes for one in loaded(model).values()) <= weight_bytes(model.architecture, 0, 2, STORED)
     torch.testing.assert_close(logits_of(tmp_path / "adapter"), expected, atol=2e-4, rtol=0)
     assert error(logits_of(tmp_path / "adapter", "stored"), expected) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {"target_modules": ["c_attn", "c_proj", "wte"]}),  # its matrices are [inputs, outputs]
+        ("gemma3", {"target_modules": ["q_proj", "up_proj"], "use_dora": True}),  # saved under other names
+        ("gpt_oss", {"target_modules": ["v_proj", "o_proj"], "modules_to_save": ["norm"]}),
+    ],
+)
+def test_an_adapter_is_served_in_transformers_own_layers(tmp_path, monkeypatch, kind, settings):
+    def described(model, *_):  # without starting a program for it
+        return replace(model, description=describe(model.config, model.logical))
+
+    monkeypatch.setattr("flodl_deploy.supply.models.source.described", described)
+    make_tiny_type(tmp_path / "base", kind)
+    make_adapter(tmp_path / "base", tmp_path / "adapter", **settings)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    with torch.no_grad():
+        expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(generic.TEXTS).logits
+    source = open_source(tmp_path / "adapter")
+    for precision, allowed in (("f32", 1e-4), ("stored", 0.02)):
+        got = generic.ours(generic.stages_of(source, (0, 2, 4), precision))
+        assert error(got, expected) < allowed
 
 
 def test_the_base_models_files_alone_supply_no_adapted_layer(base, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -181,8 +181,6 @@ def _tied_embedding(config: Mapping[str, Any], tensors: Mapping[str, Logical]) -
 
 def _small_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
     """An adapter that was saved with a tokenizer has its own special tokens and chat template."""
-    kept: Collection[str] = base
-    if "tokenizer_config.json" in own:
-        kept = ("generation_config.json", "tokenizer.json")
-    files = {name: path for name, path in base.items() if name in kept} | dict(own)
+    outdated = ("_map.json", "added_tokens.json", ".jinja") if "tokenizer_config.json" in own else ()
+    files = {name: path for name, path in base.items() if not name.endswith(outdated)} | dict(own)
     return {name: path for name, path in files.items() if name != CONFIG}
