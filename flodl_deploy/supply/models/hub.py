@@ -8,10 +8,11 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from flodl_modules.module_utils.base.download import ATTEMPTS, download
@@ -34,6 +35,7 @@ from .model import (
     weight_files,
 )
 
+T = TypeVar("T")
 ANSWER_WAIT = 20.0
 LONGEST_WAIT = 330.0  # for a rate limit, unless the stall limit is longer; the hub counts in 5-minute windows
 DESCRIPTION = "flodl-model.json"
@@ -193,8 +195,9 @@ class Hub:
             names = (
                 tagged(self.repository, tag, present) if tag else weight_files(self.name, present, small_file)
             )
-            for name in names:
-                size, etag = self._size_and_hash(commit, name)
+            for name, (size, etag) in zip(
+                names, _each(functools.partial(self._size_and_hash, commit), names), strict=True
+            ):
                 files[name] = WeightFile(size, etag if len(etag) == 64 else sha256_file(small_file(name)))
             if tag:
                 from .gguf.checkpoint import read_checkpoint  # it brings numpy, which others do not wait for
@@ -206,8 +209,13 @@ class Hub:
                     {name: folder / name for name in checkpoint.write(folder)},
                 )
             else:
-                for name, file in files.items():
-                    tensors.update(read_tensors(name, file.size, functools.partial(self._read, commit, name)))
+                for some in _each(
+                    lambda name: read_tensors(
+                        name, files[name].size, functools.partial(self._read, commit, name)
+                    ),
+                    names,
+                ):
+                    tensors.update(some)
                 wanted = for_controller(present) + [ADAPTER_CONFIG] * (ADAPTER in files)
                 small = {name: small_file(name) for name in wanted}
             record = {
@@ -216,7 +224,7 @@ class Hub:
                 "hashes": {name: sha256_file(path) for name, path in small.items()},
                 "whole_tokenizer": True,
                 "files": {name: asdict(file) for name, file in files.items()},
-                "tensors": {name: asdict(tensor) for name, tensor in tensors.items()},
+                "tensors": {name: vars(tensor) for name, tensor in tensors.items()},
             }
             write_json(folder / DESCRIPTION, with_digest(record))
         return Model(self.name, commit, folder, files, tensors)
@@ -322,6 +330,13 @@ class Hub:
     def _no_access(self, why: str) -> Refusal:
         fix = "Accept the model's terms on its page, and set HF_TOKEN to a token of that account."
         return refuse("model-gated", f"The hub denies access to {self.name}: {why}.", fix, permanent=True)
+
+
+def _each(ask: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
+    """Several at once, as a large model has hundreds of files. The first goes alone, to meet any refusal."""
+    yield from map(ask, names[:1])
+    with ThreadPoolExecutor(8) as pool:
+        yield from pool.map(ask, names[1:])
 
 
 def corrupt_download(model: str, file: str) -> Refusal:
