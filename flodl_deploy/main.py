@@ -20,6 +20,8 @@ from .cli.global_options import HELP, Command, apply_global_options
 COMMANDS = {
     **{name: name for name in ("init", "validate", "probe", "plan", "fetch", "up", "start", "status")},
     "logs": "status",
+    "stacks": "results",
+    "pull": "results",
     "generate": "ask",
     "chat": "ask",
     **{name: name for name in ("key", "join", "drain")},

@@ -28,6 +28,9 @@ EnvOption = Annotated[
     typer.Option("--env", help="Lay fdl.NAME.yml over the file, or take that farm.", metavar="NAME"),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+RunOption = Annotated[
+    int | None, typer.Option("--run", min=1, metavar="N", help="A PyTorch run's number. Default: the latest.")
+]
 DiffOption = Annotated[bool, typer.Option("--diff", help="Show what changes on each host, secrets masked.")]
 ForgetOption = Annotated[
     list[str] | None,

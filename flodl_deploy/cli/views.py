@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,9 +49,28 @@ def print_cohort(state: Mapping[str, Any]) -> None:
         print(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
     if state["error"]:
         print(Finding.from_json(state["error"]))
-    for line in (state["traceback"] or "").splitlines():
-        print("  " + _harmless(line))
+    if hang := state.get("hang"):
+        print(Finding.from_json(hang))
+    for line in ((hang["stacks"] if hang else state["traceback"]) or "").splitlines():
+        print("  " + harmless(line))
     print_runs(state.get("runs", ()), with_lines=not state["traceback"])
+    _print_history(state.get("history", ()))
+
+
+def _print_history(runs: Sequence[Mapping[str, Any]]) -> None:
+    rows = [
+        [
+            str(run["run"]),
+            run["outcome"],
+            _exit(run["exit"]),
+            _clock(run["began"]),
+            *(harmless(text) or "-" for text in (run["source"], shlex.join(run["args"]), run["folder"])),
+        ]
+        for run in runs
+    ]
+    if rows:
+        print()
+        print_table([["run", "outcome", "exit", "began", "source", "arguments", "folder"], *rows])
 
 
 def _print_gpu_faults(state: Mapping[str, Any]) -> None:
@@ -77,16 +97,16 @@ def print_runs(runs: Sequence[Run], *, with_lines: bool = True) -> None:
     print_table([["run", "host", "outcome", "at", "rank ids", "exits"], *rows])
     for run in {run["host"]: run for run in runs}.values() if with_lines else ():
         if run["outcome"] not in (CLEAN, RUNNING):
-            print(f"{run['host']}, run {run['run']}: {_harmless(run['cause'])}")
+            print(f"{run['host']}, run {run['run']}: {harmless(run['cause'])}")
             for line in run["lines"]:
-                print("  " + _harmless(line))
+                print("  " + harmless(line))
 
 
 def _exit(status: int | None) -> str:
     return "-" if status is None else f"signal {-status}" if status < 0 else str(status)
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """A program's output must not steer the terminal."""
     return "".join(char if char.isprintable() else " " for char in text)
 
@@ -101,7 +121,7 @@ def _devices(gpus: list[str]) -> str:
 
 def print_agents(state: Mapping[str, Any]) -> None:
     if launcher := state["launcher"]:
-        phase = _harmless(str(launcher["phase"]))
+        phase = harmless(str(launcher["phase"]))
         print(f"{state['cluster']}: the launcher's run is {phase}, with {len(launcher['members'])} host(s)")
         if phase == "staging" and not state["gone"]:
             print("It has its quorum. `fdl-deploy start` closes the window.")
@@ -114,7 +134,7 @@ def print_agents(state: Mapping[str, Any]) -> None:
             map(Finding.from_json, filter(None, [host["fault"], *host.get("gpu_faults", ())]))
         ):
             told = f"{host['host']}: {fault}"
-            print("\n".join(map(_harmless, told.splitlines())))
+            print("\n".join(map(harmless, told.splitlines())))
     explained = {host["member"] for host in state["hosts"] if host["state"] == "refused"}
     for member in state["gone"]:
         if member not in explained:

@@ -191,6 +191,8 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         checkpoint_path=doc.get("deploy", "checkpoint_path"),
         requirements=tuple(doc.get("deploy", "requirements", default=())),
         max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
+        hang_timeout=doc.get("deploy", "hang_timeout", default=Cluster.hang_timeout),
+        hang_restart=doc.get("deploy", "hang_restart", default=Cluster.hang_restart),
         image_variants=tuple(doc.get("deploy", "image", "variants", default=())),
         image_keeps=tuple(doc.get("deploy", "image", "keep", default=())),
         files=layers.files,
@@ -265,6 +267,10 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS]
     if workload != "torch":
         unused += [("deploy", "requirements"), ("deploy", "max_tries")]
+        unused += [("deploy", "hang_timeout"), ("deploy", "hang_restart")]
+    elif doc.get("deploy", "hang_restart") and doc.get("deploy", "hang_timeout") == 0:
+        cause = "deploy.hang_restart is not used, because hang_timeout is 0."
+        doc.flag(("deploy", "hang_restart"), "no-effect", cause, "Remove one of the two.", WARNING)
     for keys in (keys for keys in unused if doc.given(*keys)):
         reason = f"the workload is {workload}" if workload else "the file has no workload"
         cause = f"{dotted(keys)} is not used, because {reason}."

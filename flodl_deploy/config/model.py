@@ -284,6 +284,8 @@ class Cluster:
     checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
     requirements: tuple[str, ...] = ()  # deploy.requirements, besides those of the script
     max_tries: int = 3  # deploy.max_tries
+    hang_timeout: float = 600  # deploy.hang_timeout; 0: no watch
+    hang_restart: bool = False  # deploy.hang_restart
     image_variants: tuple[str, ...] = ()  # deploy.image.variants, as typed
     image_keeps: tuple[str, ...] = ()  # deploy.image.keep
     files: tuple[Path, ...] = ()  # every file that was merged, lowest first

@@ -33,4 +33,5 @@ def headline(state: Mapping[str, Any]) -> str:
         "failed": "has failed",
     }
     tries = f" ({state['failures']} of {state['max_tries']} tries have failed)" if state["failures"] else ""
-    return f"run {state['run']} {details[phase]}{tries}"
+    hang = ", and makes no progress" if state.get("hang") else ""
+    return f"run {state['run']} {details[phase]}{hang}{tries}"

@@ -37,6 +37,7 @@ LLGUIDANCE = "llguidance==1.6.1"  # later wheels need a newer glibc than torch d
 SENTENCEPIECE = ("protobuf>=5,<8", "sentencepiece>=0.2,<1")  # for a model that has no tokenizer.json
 TEXT = ("jinja2>=3.1.6,<4", LLGUIDANCE, *SENTENCEPIECE, TRANSFORMERS)
 STAGE = ("gguf==0.19.0", "greenlet>=3.1,<4", "numpy>=1.26,<3")
+TRAINING = ("py-spy>=0.4.1,<0.5",)  # for the stack of a rank that cannot answer
 WITHOUT_TORCH = Build(None, 0.1e9, 0.35e9)
 
 
@@ -51,7 +52,7 @@ class Needs:
     @property
     def requirements(self) -> tuple[str, ...]:
         """Its requirements, other than torch."""
-        return CONTROLLER + (TEXT if self.text else ()) + (STAGE if self.build else ())
+        return CONTROLLER + (TEXT if self.text else TRAINING) + (STAGE if self.build else ())
 
     @property
     def pythons(self) -> tuple[str, ...]:

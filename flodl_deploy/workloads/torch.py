@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -176,6 +177,7 @@ def host_service(cluster: Cluster, host: Host) -> Service:
     settings = {
         "recipe": asdict(recipe),
         "script": script_key(cluster, host),
+        "origin": _origin_shown(host),
         "checkpoint_path": cluster.checkpoint_path,
         "shared": _settings_digest(cluster, cluster.host_defaults, arguments=False),
     }
@@ -190,6 +192,8 @@ def controller_service(cluster: Cluster, host: Host) -> Service:
         "names": cluster.controller.names,
         "window": {**asdict(cluster.admission), "roster": [_joins_as(one) for one in _trainers(cluster)]},
         "max_tries": cluster.max_tries,
+        "hang_timeout": cluster.hang_timeout,
+        "hang_restart": cluster.hang_restart,
         "stall_timeout": cluster.stall_timeout,
     }
     return {"module": "flodl_runtime.training", "env": dict(host.env), "settings": settings}
@@ -209,6 +213,12 @@ def script_origin(host: Host) -> dict[str, Any]:
     if host.join.source is None:
         return {"bin": host.join.bin}
     return {"source": {**asdict(host.join.source), "build": host.join.given["source"].get("build", "")}}
+
+
+def _origin_shown(host: Host) -> str:
+    """For the list of runs. What comes before a URL's host may be a password."""
+    source = host.join and host.join.source
+    return re.sub("//[^/]*@", "//", source.from_) if source else ""
 
 
 def script_key(cluster: Cluster, host: Host) -> str:

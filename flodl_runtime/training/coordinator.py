@@ -16,6 +16,7 @@ from ..control.config import CommonConfig
 from ..control.window import JoinRules, Window
 from ..process import log
 from ..settings import Settings
+from .history import History
 from .membership import HostMember, HostMembership, departures
 from .run import Participant, RunTerms, TrainingRun, version_of
 
@@ -32,6 +33,8 @@ STRAGGLERS = 30.0  # how long a quorum waits for the rest of a cohort that is on
 class CohortConfig(CommonConfig):
     rules: JoinRules
     max_tries: int
+    hang_timeout: float = 0.0  # 0: no watch
+    hang_restart: bool = False
 
     @classmethod
     def parse(cls, settings: Settings) -> CohortConfig:
@@ -39,6 +42,8 @@ class CohortConfig(CommonConfig):
             **vars(CommonConfig.parse(settings)),
             rules=JoinRules.parse(settings.section("window")),
             max_tries=settings.count("max_tries"),
+            hang_timeout=settings.duration("hang_timeout"),
+            hang_restart=settings.flag("hang_restart"),
         )
 
 
@@ -64,6 +69,8 @@ class Coordinator:
         self.run = TrainingRun.read(self._file)
         self.run.write(self._file)  # a folder that cannot be written should show at once
         self.ended_runs = read_runs(config.state_dir, "torch")
+        self.history = History(config.state_dir)
+        self._hangs: dict[str, tuple[Finding, str]] = {}  # for the forming that is being stopped for one
         self._attempt: _Attempt | None = None
         self._mixed_since: float | None = None
         self._monitor = CohortMonitor(self, restarted=True)
@@ -101,6 +108,10 @@ class Coordinator:
             self.window.arm(self.offers())
         self.window.armed |= again and self.config.rules.has_quorum(self.offers())
         self.advance()
+
+    def abort(self, hang: Finding, stacks: str) -> None:
+        """Have the cohort stopped, which counts as a failed try."""
+        self._hangs = {self.run.forming: (hang, stacks)}
 
     def advance(self) -> None:
         if self.run.is_under_way and any(
@@ -260,9 +271,8 @@ class Coordinator:
         orders = {"epoch": run.epoch, "hosts": len(hellos), "master": first.ip, "port": first.port}
         for place, member in enumerate(attempt.members):
             member.pin(run.terms.id)
-            member.send(
-                "start", forming=attempt.forming, orders={**orders, "place": place, "backend": backend}
-            )
+            own = {**orders, "place": place, "backend": backend}
+            member.send("start", forming=attempt.forming, run=run.terms.id, orders=own)
         log.info("Epoch %d of run %d trains on %s.", run.epoch, run.number, ", ".join(h.host for h in hellos))
 
     def _check_cohort(self) -> None:
@@ -270,7 +280,7 @@ class Coordinator:
         if not self._monitor.update():
             return
         if all(peer.fate != "running" for peer in run.cohort):
-            if parts := run.conclude(self.config.max_tries):
+            if parts := run.conclude(self.config.max_tries, self._hangs.get(run.forming)):
                 record_runs(self.config.state_dir, "torch", parts)
                 self.ended_runs = read_runs(self.config.state_dir, "torch")
             self._open_window(
@@ -281,8 +291,11 @@ class Coordinator:
         self._store()
 
     def _stop_strays(self) -> None:
-        """Stop ranks that are not the cohort's: a host that was given up may come back with some."""
-        held = self.held()
+        """Stop ranks that are not the cohort's: a host that was given up may come back with some.
+
+        A cohort that was aborted has none of its own.
+        """
+        held = {} if self.run.forming in self._hangs else self.held()
         for member in self.members if self.run.epoch else ():
             report = member.report
             belongs = report and report.forming == self.run.forming and member.host in held
@@ -290,6 +303,8 @@ class Coordinator:
                 member.stop(report.forming)
 
     def _store(self) -> None:
+        reports = [member.report for member in self.members if member.report]
+        self.history.note(self.run, [one.status for one in reports if one.forming == self.run.forming])
         try:
             self.run.write(self._file)
         except OSError as error:  # a full disk must not end a job

@@ -39,6 +39,7 @@ from ..protocol import MAX_GPU_FAULTS, SILENCE_LIMIT, VERSION, Message, decode, 
 from ..settings import Settings
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
+from .reporter import Reporter
 
 POLL = 0.1
 LOOK_AGAIN = 1.0  # for what a deploy has left pending
@@ -56,7 +57,8 @@ class HostService:
         self._recipe = Recipe(**settings.section("recipe").values)
         self._script = settings.text("script")
         self._identity, self._instance = node_identity(self._layout), new_nonce()
-        self._runner = RankRunner(self._layout, self._recipe)
+        self._reporter = Reporter(self._layout, settings.optional_text("origin") or "")
+        self._runner = RankRunner(self._layout, self._recipe, self._reporter)
         self._job: Job | None = None
         self._pin: Pin | None = None
         self._unable: Refusal | None = None  # why it cannot offer the version of its pin
@@ -117,10 +119,12 @@ class HostService:
 
     def _exchange_messages(self, link: ControllerLink) -> None:
         self._failures, told, look_at = 0, None, 0.0
+        self._reporter.connect(link.address)
         try:
             self._tell_health(link)
             while True:
                 self._runner.poll()
+                self._reporter.tell(link.send)
                 if self._runner.report != told:
                     told = self._runner.report
                     self._publish(admitted=True, fault=None)
@@ -220,9 +224,11 @@ class HostService:
         elif kind == "pin" and self._job:
             self._pin = self._job.pin(message["run"])
         elif kind == "start":
-            runner.start(message["forming"], Orders(**message["orders"]))
+            runner.start(message["forming"], Orders(**message["orders"]), message["run"])
         elif kind == "stop":
             runner.stop(message["forming"])
+        else:
+            self._reporter.handle(message, link.send, self._job)
         return True
 
     def _is_stale(self) -> bool:
@@ -267,8 +273,9 @@ class HostService:
 class ControllerLink:
     """A connection to the controller. A thread answers pings, whatever the host is busy with."""
 
-    def __init__(self, connection: ClientConnection, place: str) -> None:
+    def __init__(self, connection: ClientConnection, place: str, address: tuple[str, int]) -> None:
         self._connection, self._place = connection, place
+        self.address = address  # at which this host reaches it, perhaps a tunnel's near end
         self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         spawn("link", self._listen)
 
@@ -305,7 +312,7 @@ def _dial(recipe: Recipe, layout: Layout, node: Message) -> Iterator[ControllerL
             connection = held.enter_context(connect(address, token, node))
         except BROKEN as error:
             raise _unreachable(far, error) from None
-        yield ControllerLink(connection, far)
+        yield ControllerLink(connection, far, address)
 
 
 def _unreachable(place: str, error: Exception) -> Refusal:

@@ -7,6 +7,9 @@ Before that a host sends the `files` that its hello counts, and hears `accepted`
 `pin` has it keep its version for a run. `unpin` ends that, and it answers `unpinned` or dials again.
 `look` has it read its files again. A host sends `health`, the faults of its GPUs, before its first report and
 then every second.
+
+A host says which `job` it runs, and sends its ranks' `output`, which the controller says it has `logged`. It
+answers `watch` with `progress`, and a `question` on a connection of its own.
 """
 
 from __future__ import annotations
@@ -19,6 +22,8 @@ from ..protocol import Message, printable
 
 MAX_DEVICES = 256
 MAX_FILES = 50_000
+TICKET = "Flodl-Ticket"  # the header by which an answer names its question
+ANSWER_STALL = 120.0
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,14 @@ from flodl_modules.module_utils.base.layout import FORMAT, Layout, read_stored
 
 from ..process import log
 from .messages import Report
+from .reporter import Reporter
 
 
 class RankRunner:
     """Starts and stops this host's ranks, and keeps the report on them."""
 
-    def __init__(self, layout: Layout, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, layout: Layout, recipe: Recipe, reporter: Reporter) -> None:
+        self._recipe, self._reporter = recipe, reporter
         self._file = layout.state / "outcome.json"  # so that a finish is heard of, even after a reboot
         stored = read_stored(self._file)
         self.report = Report.from_json(stored) if stored else Report()
@@ -47,7 +48,7 @@ class RankRunner:
             self._ready[2].close()
             self._ready, self.report = None, Report()
 
-    def start(self, forming: str, orders: Orders) -> None:
+    def start(self, forming: str, orders: Orders, run: str) -> None:
         if self._ready is None or self.report.forming != forming:
             return
         job, route, _ = self._ready
@@ -59,7 +60,9 @@ class RankRunner:
             orders.hosts,
             *vars(route).values(),
         )
-        self._ranks = Ranks(job, route, orders, name=self._recipe.host, stall=self._recipe.stall_timeout)
+        recipe, sink = self._recipe, self._reporter.begin(run, job)
+        self._ranks = Ranks(job, route, orders, name=recipe.host, stall=recipe.stall_timeout, sink=sink)
+        self._reporter.watch(self._ranks)
         self.report = Report("running", forming, route.ip)
 
     def stop(self, forming: str) -> None:
@@ -73,6 +76,7 @@ class RankRunner:
             self._end(self._ranks)
 
     def _end(self, ranks: Ranks) -> None:
+        self._reporter.watch(None)
         status, tail = ranks.status, ranks.close()
         log.info("The ranks %s.", "were stopped" if status is None else f"ended with status {status}")
         self._ranks = None

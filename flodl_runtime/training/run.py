@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -104,9 +104,14 @@ class TrainingRun:
             first += peer.ranks
         return []
 
-    def conclude(self, max_tries: int) -> list[Run]:
+    def failed_with(self) -> int | None:
+        """The status of the rank that failed first, where torchrun has told it."""
+        return _first_failure(self.traceback)[1]
+
+    def conclude(self, max_tries: int, hang: tuple[Finding, str] | None = None) -> list[Run]:
         """Judge a cohort of which every host has ended or is lost. A loss costs no try.
 
+        `hang` is the finding and the stacks of a cohort that was stopped for one.
         Returns each host's part, if the run is now over.
         """
         lost = [peer.host for peer in self.cohort if peer.fate == "lost"]
@@ -118,13 +123,19 @@ class TrainingRun:
             self.phase, self.error, self.traceback = "done", None, ""
         else:
             self.failures += 1
-            culprit = max(self.cohort, key=_suspicion)
-            cause = f"The script failed on {culprit.host}, in try {self.failures} of {max_tries}."
-            fix = f"See `fdl-deploy logs {culprit.host}`."
+            culprit, tries = max(self.cohort, key=_suspicion), f"try {self.failures} of {max_tries}"
+            cause = f"The script failed on {culprit.host}, in {tries}."
+            error, log = (
+                Finding("script-failed", cause, f"See `fdl-deploy logs {culprit.host}`."),
+                culprit.log,
+            )
+            if hang:
+                error, log = replace(hang[0], cause=f"{hang[0].cause} That ended {tries}."), hang[1]
             self.phase = "open" if self.failures < max_tries else "failed"
             if self.phase == "failed":
-                fix += " Deploy a fix, or try again with `fdl-deploy start --again`."
-            self.error, self.traceback = Finding("script-failed", cause, fix), culprit.log
+                again = "Deploy a fix, or try again with `fdl-deploy start --again`."
+                error = replace(error, fix=f"{error.fix} {again}")
+            self.error, self.traceback = error, log
         parts = [] if self.phase == "open" else [self._part_of(peer) for peer in self.cohort]
         for peer in self.cohort:
             peer.log = ""
@@ -134,9 +145,9 @@ class TrainingRun:
         """torchrun ends a host's other ranks when one fails, so only that one's exit is known then."""
         ranks = self.ranks_of(peer.host)
         exits: dict[int, int | None] = dict.fromkeys(ranks, 0) if peer.fate == "finished" else {}
-        if not exits and (first := _FIRST_FAILURE.search(peer.log)):
-            killed = signal.Signals.__members__.get(first[3])
-            exits[int(first[1])] = -int(killed) if killed else int(first[2]) if first[2] else None
+        first, status = _first_failure(peer.log)
+        if not exits and first is not None:
+            exits[first] = status
         return {
             "run": self.number,
             "host": peer.host,
@@ -146,6 +157,14 @@ class TrainingRun:
             "ranks": [{"rank": rank, "exit": exits.get(rank)} for rank in ranks],
             "lines": [line[:LINE_CHARS] for line in peer.log.splitlines()[-LINES_KEPT:]],
         }
+
+
+def _first_failure(log: str) -> tuple[int | None, int | None]:
+    """The rank and its status, negative for a signal."""
+    if not (found := _FIRST_FAILURE.search(log)):
+        return None, None
+    killed = signal.Signals.__members__.get(found[3])
+    return int(found[1]), -int(killed) if killed else int(found[2]) if found[2] else None
 
 
 def _suspicion(peer: Participant) -> tuple[bool, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
@@ -32,6 +32,8 @@ from ..protocol import Message
 from ..settings import Settings
 from .coordinator import CohortConfig, Coordinator
 from .membership import HostMember
+from .routes import run_routes
+from .watch import Watch
 
 TICK = 0.2
 UNHEARD = "its upgrade; it trains on with an agent that cannot dial this controller, until its ranks end"
@@ -87,6 +89,7 @@ def describe(coordinator: Coordinator) -> State:
         "max_tries": config.max_tries,
         "traceback": run.traceback or None,
         "runs": coordinator.ended_runs,
+        "history": coordinator.history.runs,
         "pending": theirs + [one for one in pending_here(config) if one not in theirs],
     }
 
@@ -100,7 +103,9 @@ def main(settings: Settings) -> None:
 async def _serve(config: CohortConfig, listening: socket.socket) -> None:
     coordinator = Coordinator(config, clock.now)
     log_start(config, f". Run {coordinator.run.number} is {coordinator.phase}.")
-    await asyncio.gather(Listener(config, build_app(coordinator)).serve(listening), _tick(coordinator))
+    watch = Watch(coordinator)
+    listener = Listener(config, build_app(coordinator, watch))
+    await asyncio.gather(listener.serve(listening), _tick(coordinator), watch.run())
 
 
 async def _tick(coordinator: Coordinator) -> None:
@@ -109,19 +114,27 @@ async def _tick(coordinator: Coordinator) -> None:
         await asyncio.sleep(TICK)
 
 
-def build_app(coordinator: Coordinator) -> FastAPI:
+def build_app(coordinator: Coordinator, watch: Watch) -> FastAPI:
     config, members = coordinator.config, coordinator.members
 
     def state(request: Request) -> State:
         """A script may print anything, so its output is only for those who hold the cluster's credentials."""
-        silent = {"traceback": None, "runs": [{**run, "lines": []} for run in coordinator.ended_runs]}
-        return describe(coordinator) | ({} if caller_of(request).role else silent)
+        hang = watch.describe()
+        silent = {
+            "traceback": None,
+            "runs": [{**run, "lines": []} for run in coordinator.ended_runs],
+            "history": [{**run, "source": "", "args": [], "folder": ""} for run in coordinator.history.runs],
+            "hang": hang and {**hang, "stacks": None},
+        }
+        return describe(coordinator) | ({"hang": hang} if caller_of(request).role else silent)
 
     async def admit(node: Message, origin: str) -> HostMember:
         return await members.admit(node, origin, coordinator.held)
 
     def hear(member: HostMember, message: Message) -> None:
         members.hear(member, message)
+        if members.connected.get(member.host) is member and member.accepted:
+            watch.hear(member, message)
         if message["type"] == "report":  # it may leave at once, to take up a new release
             coordinator.advance()
 
@@ -135,21 +148,23 @@ def build_app(coordinator: Coordinator) -> FastAPI:
     )
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused})
     app.include_router(control_routes(admission, state, commands, ("/", "/state.json")))
+    app.include_router(run_routes(coordinator, watch))
 
     @app.get("/metrics")
     async def figures(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(_Figures(coordinator)), media_type=media_type)
+        return Response(encode(_Figures(coordinator, watch)), media_type=media_type)
 
     return app
 
 
 class _Figures(Collector):
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, coordinator: Coordinator, watch: Watch) -> None:
+        self._coordinator, self._watch = coordinator, watch
 
     def collect(self) -> Iterator[Metric]:
-        return gpu_figures(describe(self._coordinator)["gpu_faults"])
+        yield from gpu_figures(describe(self._coordinator)["gpu_faults"])
+        yield GaugeMetricFamily("flodl_run_hung", "1 while the run hangs.", int(bool(self._watch.describe())))
 
 
 async def _refused(request: Request, refusal: Refusal) -> Response:

@@ -8,19 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
+from flodl_modules.module_utils.base.diffs import some
 from flodl_modules.module_utils.base.findings import refuse
 
 from ...config import Cluster
 from ..agents import ask_agents, is_well
-from ..common import EnvOption, FileOption, JsonOption, load, print_json
+from ..common import EnvOption, FileOption, JsonOption, RunOption, load, print_json, progress
 from ..controller import controller_client, load_deployed, state_of
 from ..passthrough import with_flags
+from ..run_log import follow_run, print_line
 from ..runner import Flags, run_playbook
 from ..views import print_agents, print_cohort, print_pipeline
+from .results import require_runs
 
 _VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
     "flodl": (print_agents, is_well),
-    "torch": (print_cohort, lambda state: state["phase"] != "failed"),
+    "torch": (print_cohort, lambda state: state["phase"] != "failed" and not state.get("hang")),
     "pipeline": (print_pipeline, lambda state: state["serving"]),
 }
 
@@ -29,7 +32,7 @@ _VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
 def status(
     flags: Flags, file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False
 ) -> None:
-    """Show how the cluster stands, and what is pending. Exits 1 when it cannot answer, or has failed."""
+    """Show how the cluster stands, and what is pending. Exits 1 if it cannot answer, has failed or hangs."""
     cluster = load_deployed(file, env, flags.inventories)
     state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
     show, is_good = _VIEWS[state["workload"]]
@@ -55,13 +58,38 @@ def _controllers_word(cluster: Cluster) -> dict[str, Any]:
 @with_flags(limit=False)
 def logs(
     flags: Flags,
-    host: Annotated[str, typer.Argument(help="A host's name, or a node's addr.")],
+    host: Annotated[str | None, typer.Argument(help="A host's name, or a node's addr.")] = None,
     file: FileOption = None,
     env: EnvOption = None,
     json_output: JsonOption = False,
-    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines of each service's log.")] = 100,
+    lines: Annotated[
+        int | None,
+        typer.Option(
+            "--lines", "-n", min=1, help="Last lines. Default: 100 of each service, or all of a run."
+        ),
+    ] = None,
+    run: RunOption = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run has ended.")] = False,
 ) -> None:
-    """Print the ends of a host's logs."""
+    """Print the ends of a host's logs, or what all ranks of a PyTorch run have printed."""
+    if host is None or run or follow:
+        cluster = load_deployed(file, env, flags.inventories)
+        require_runs(cluster, "`logs` with no HOST, or with --run or --follow,")
+        known = cluster.host(host) if host else None
+        member = (known and known.join and known.join.host) or host
+        show = print_json if json_output else print_line
+        ended = follow_run(cluster, run, show=show, host=member, last=lines, follow=follow)
+        if member and member not in ended["hosts"]:
+            cause, fix = (
+                f"{host} has had no part in run {ended['run']}.",
+                f"Name one of {some(ended['hosts'])}.",
+            )
+            raise refuse("not-in-cluster", cause, fix, permanent=True)
+        if follow:
+            progress(
+                f"Run {ended['run']}: {ended['outcome']}, exit {ended['exit']}. {ended['cause']}".rstrip()
+            )
+        return
     cluster = load(file, env, lenient=True)
     names = {node.addr: known.name for known in cluster.hosts for node in cluster.nodes_on(known.name)}
     name = names.get(host, host)
@@ -69,7 +97,7 @@ def logs(
         fix = f"Name one of {', '.join(known.name for known in cluster.hosts)}."
         raise refuse("not-in-cluster", f"{host} is not a host of {cluster.path}.", fix, permanent=True)
     flags = replace(flags, limit=name)
-    outcome = run_playbook("logs", cluster, flags, {"flodl_log_lines": lines})
+    outcome = run_playbook("logs", cluster, flags, {"flodl_log_lines": lines or 100})
     if outcome.rc:
         outcome.explain()
         raise typer.Exit(outcome.exit_code)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
+import json
 import os
 import pkgutil
-import re
-import threading
 from dataclasses import dataclass
-from typing import IO, Mapping
+from pathlib import Path
+from typing import Mapping
 
 from ..base.address import join_address
 from ..base.files import remove, write_atomically
+from ..base.proof import new_nonce
 from ..script.prepare import is_python
 from .job import Job
 from .offer import Offer
+from .output import Output, Sink
+from .rank_hook import VARIABLE
 from .route import Route
 from .tether import Tether
 
-KEPT_BYTES = 32 << 10
-TAIL_LINES, TAIL_CHARS = 50, 4000
-_TORCHRUNS_OWN = re.compile(r"[WEI]\d{4} \S+ \d+ \S*torch/distributed/")
+OWN_PIPES = 8  # at least, as another launcher may start more ranks than there are GPUs
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -55,10 +55,23 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
     }
 
 
+def with_hook(env: Mapping[str, str], folder: Path, name: str, output: Output) -> dict[str, str]:
+    """Puts rank_hook.py in the folder. Returns the environment in which every Python runs it."""
+    source = pkgutil.get_data(__name__.rpartition(".")[0], "rank_hook.py") or b""
+    write_atomically(folder / "sitecustomize.py", source)
+    return {
+        **env,
+        VARIABLE: json.dumps({**output.for_hook(), "agent": os.getpid(), "name": name}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")])),
+    }
+
+
 class Ranks:
     """They end with this object's `close`, or with our process, however it ends."""
 
-    def __init__(self, job: Job, route: Route, orders: Orders, *, name: str, stall: float) -> None:
+    def __init__(
+        self, job: Job, route: Route, orders: Orders, *, name: str, stall: float, sink: Sink
+    ) -> None:
         offer, script = job.offer, job.script
         launcher, logs = offer.store.root / "torchrun.py", offer.store.root / "torchrun-logs"
         write_atomically(launcher, pkgutil.get_data(__name__.rpartition(".")[0], "torchrun.py") or b"")
@@ -80,12 +93,12 @@ class Ranks:
             *("--", str(script), *offer.args),
         ]
         env = {**environment(offer, route, orders, job.environ), "FLODL_HOST_NAME": name}
-        self._output = b""
-        reader, writer = os.pipe()
-        with open(writer, "wb") as output:
+        self.hook = new_nonce()  # names the sockets on which the job's Pythons answer
+        self._output = Output(max(len(offer.gpus), OWN_PIPES), sink)
+        env = with_hook(env, offer.store.root / "hook", self.hook, self._output)
+        with open(self._output.shared, "wb", closefd=False) as output:
             self._tether = Tether(command, env=env, cwd=offer.cwd, stdout=output, stderr=output)
-        self._copier = threading.Thread(target=self._copy, args=(open(reader, "rb", 0),), daemon=True)  # noqa: SIM115
-        self._copier.start()
+        self.pid = self._tether.pid
 
     @property
     def status(self) -> int | None:
@@ -94,14 +107,4 @@ class Ranks:
     def close(self) -> str:
         """End them if they still run. Returns their last lines, which hold any traceback."""
         self._tether.__exit__()
-        self._copier.join(2)
-        lines = self._output.decode(errors="replace").splitlines()
-        kept = [line for line in lines if line.strip() and not _TORCHRUNS_OWN.match(line)]
-        return "\n".join(kept[-TAIL_LINES:])[-TAIL_CHARS:]
-
-    def _copy(self, output: IO[bytes]) -> None:
-        with output:
-            while block := output.read(1 << 16).replace(b"\r", b"\n"):  # a progress bar never ends its line
-                self._output = (self._output + block)[-KEPT_BYTES:]
-                with contextlib.suppress(OSError):
-                    os.write(1, block)
+        return self._output.close()

@@ -39,6 +39,11 @@ class Tether:
         os.close(leash)
         os.close(news)
 
+    @property
+    def pid(self) -> int:
+        """The keeper's, below which the whole tree lies."""
+        return self._keeper
+
     def wait(self, timeout: float | None = None) -> int | None:
         """The program's status, negative for a signal, once its tree is gone. None while it runs."""
         if self._status is None and select.select([self._news], [], [], timeout)[0]:

@@ -9,7 +9,7 @@ import socket
 import ssl
 import threading
 import time
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Generator, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from .address import join_address
@@ -77,6 +77,17 @@ class Client:
         query = "" if name is None else "?name=" + quote(name, safe="", errors="replace")
         with self._exchange() as exchange:
             return exchange.ask(method, f"/keys{query}", ("keys",) if name is None else ("key", "changed"))
+
+    def events(self, path: str) -> Generator[dict[str, Any], None, None]:
+        """The lines with which a route answers, up to the one that is `done`."""
+        with self._exchange() as exchange:
+            yield from exchange.stream(path, b"")
+
+    @contextlib.contextmanager
+    def download(self, path: str, request: Any = None) -> Iterator[Download]:
+        """A reply of any length. Only a pause in it is limited."""
+        with self._exchange() as exchange:
+            yield exchange.download(path, json.dumps(request).encode())
 
     def generate(
         self,
@@ -150,6 +161,39 @@ def _unreachable(place: str, error: BaseException) -> Refusal:
     return refuse("controller-unreachable", f"Nothing answers at {place}: {why}.", _LOOK)
 
 
+class Download:
+    """A reply that has lines of JSON, and bytes between them."""
+
+    def __init__(self, response: http.client.HTTPResponse, explain: Callable[[Exception], Refusal]) -> None:
+        self._response, self._explain = response, explain
+
+    def object(self) -> dict[str, Any]:
+        """The next line that is not empty."""
+        line = b"\n"
+        while line == b"\n":
+            line = self._read(self._response.readline, MAX_REPLY)
+        try:
+            return _Exchange._object(line)
+        except ValueError as error:
+            cut = ConnectionError("the connection closed")
+            raise self._explain(error if line.endswith(b"\n") else cut) from None
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """The next `size` bytes, as they arrive."""
+        while size:
+            block = self._read(self._response.read1, min(size, 1 << 20))
+            size -= len(block)
+            yield block
+
+    def _read(self, read: Callable[[int], bytes], most: int) -> bytes:
+        try:
+            if data := read(most):
+                return data
+            raise ConnectionError("the connection closed")
+        except (OSError, http.client.HTTPException) as error:
+            raise self._explain(error) from None
+
+
 class _Exchange:
     """One request on one connection."""
 
@@ -190,6 +234,13 @@ class _Exchange:
                 raise ValueError("the reply is not a stream of JSON lines")
         self._answered = True
         return self._events(response)
+
+    def download(self, path: str, body: bytes) -> Download:
+        with self._bounded():
+            self._http.request("POST", path, body, {"Content-Type": "application/json"})
+            response = self._response()
+        self._answered = True
+        return Download(response, self._explain)
 
     def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
         while True:

@@ -45,7 +45,7 @@ BOOKKEEPING = (
     *("lock", "current", "current.next", "roster.json", "build", _BLOB, "incoming/app.pyz"),
     *(f"state/{name}.json" for name in ("assignment", "checkpoints", "data", "good", "hold", "identity")),
     *(f"state/{name}.json" for name in ("outcome", "pin", "retiring", "run", "services", "signature")),
-    "state/runs.json",
+    *("state/runs.json", "state/history.json", "state/outputs.json"),
     *(f"run/*.{kind}*" for kind in ("lock", "status", "fault", "progress", "wake", "restart")),
     *(f"ssh/{name}" for name in ("tunnel", "data", "source", "farm", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),
@@ -53,6 +53,7 @@ BOOKKEEPING = (
     *("source/build.lock", "source/run.lock", "source/build.log", "source/records/fetch*.json"),
     *("script/lock", "script/build.log", "script/records/fetch*.json", f"script/records/{_HEX * 16}.json"),
     *("script/placed.json", "script/written.json", "script/torchrun.py"),
+    *("script/hook/sitecustomize.py", "script/hook/__pycache__/*"),
 )
 _SEALED = ("releases/*", "envs/*", "pythons/*", "script/trees/*")
 LEDGER = "ledger.json"

@@ -1,0 +1,76 @@
+"""Reads a run's log from its controller, and follows it to the run's end."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flodl_modules.module_utils.base.findings import Refusal
+
+from ..config import Cluster
+from .common import progress
+from .controller import controller_client
+
+RETURN_WAIT, DIAL_AGAIN = 300.0, 1.0  # for a controller that restarts, or a host that reboots
+_PASSING = ("controller-lost", "controller-unreachable", "unreachable")
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
+
+Line = Mapping[str, Any]  # at, host, rank and text. A launcher's has no rank, and the controller's no host.
+
+
+def print_line(line: Line) -> None:
+    """A script's output must not steer the terminal."""
+    who = ":".join(str(part) for part in (line["host"], line["rank"]) if part is not None) or "controller"
+    print(_CONTROL.sub(" ", f"[{who}] {_STYLE.sub('', line['text'])}"), flush=True)
+
+
+def follow_run(
+    cluster: Cluster,
+    run: int | None = None,
+    *,
+    show: Callable[[Line], None] = print_line,
+    host: str | None = None,
+    last: int | None = None,
+    follow: bool = True,
+) -> dict[str, Any]:
+    """Show the lines of a run, by default the current one, from its start until it has ended.
+
+    It waits for a run that has yet to begin, and outlasts a restart of the controller. Returns its entry
+    in `history` of /state.json, with its `outcome`, `exit` and `cause`. A window that expires is a Refusal.
+
+    Of the lines so far, only the `last` are shown. Without `follow` it ends with those.
+    """
+    position, standing, heard_at = 0, "", None
+    held: collections.deque[Line] | None = collections.deque(maxlen=last) if last else None
+    while True:
+        try:
+            query = f"/log?run={run or 0}&position={position}&follow={int(follow)}"
+            with (
+                controller_client(cluster, asks=True) as client,
+                contextlib.closing(client.events(query)) as events,
+            ):
+                for event in events:
+                    run, position, heard_at = event["run"], event["position"], time.monotonic()
+                    lines = [line for line in event["lines"] if host in (None, line["host"])]
+                    if held is not None:
+                        held.extend(lines)
+                        lines, held = ([], held) if event.get("more") else (list(held), None)
+                    for line in lines:
+                        show(line)
+                    if event.get("done"):
+                        return dict(event["outcome"])
+                    if event.get("standing", standing) != standing:
+                        progress(standing := event["standing"])
+        except Refusal as refusal:
+            passes = refusal.findings[0].code in _PASSING
+            if not (passes and follow and heard_at and time.monotonic() < heard_at + RETURN_WAIT):
+                raise
+            if standing:
+                progress(f"The controller does not answer. Dialling again for {RETURN_WAIT:.0f} s.")
+            standing = ""
+            time.sleep(DIAL_AGAIN)

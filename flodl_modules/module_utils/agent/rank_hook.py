@@ -1,0 +1,151 @@
+"""Runs as `sitecustomize` in each Python of a training job, and imports nothing of ours or of torch's.
+
+It gives a rank a pipe of its own for its output, and starts a thread that sleeps until the agent asks for the
+process's stacks and for how far its collectives have come. No failure here may reach the script.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+from types import FrameType
+from typing import Any
+
+VARIABLE = "FLODL_WATCH"
+PR_SET_PTRACER = 0x59616D61
+MOST_THREADS, MOST_FRAMES = 64, 200
+
+
+def address(name: str, pid: int) -> str:
+    """An abstract socket, which leaves no file."""
+    return f"\0flodl-{name}-{pid}"
+
+
+def peer_of(connection: socket.socket) -> int:
+    """The pid at the other end."""
+    return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def _take_own_pipe(settings: dict[str, Any]) -> None:
+    """Only where the output still goes to the pipe that all share: the job may have redirected it."""
+    shared = [number for number in (1, 2) if os.fstat(number).st_ino == settings["shared"]]
+    rank, (number, inode) = int(os.environ["RANK"]), settings["pipes"][int(os.environ["LOCAL_RANK"])]
+    path = f"/proc/{settings['agent']}/fd/{number}"
+    if shared and os.stat(path).st_ino == inode:
+        with open(path, "wb", 0) as pipe:
+            pipe.write(b"\0rank %d\n" % rank)
+            for number in shared:
+                os.dup2(pipe.fileno(), number)
+
+
+def _start_answering(settings: dict[str, Any]) -> None:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address(settings["name"], os.getpid()))
+    listener.listen(4)
+    # The thread takes no signal, so each still interrupts the script's own waits.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(_answer, (listener, settings["agent"], _thread.get_ident()))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # With ptrace_scope 1, only this lets the agent's py-spy read a process that cannot answer.
+    ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(settings["agent"]), 0, 0, 0)
+
+
+def _answer(listener: socket.socket, agent: int, main: int) -> None:
+    collectives = _Collectives()
+    with contextlib.suppress(Exception):
+        inode = os.fstat(listener.fileno()).st_ino
+        while os.fstat(listener.fileno()).st_ino == inode:  # a script may close what it did not open
+            with listener.accept()[0] as connection, contextlib.suppress(Exception):
+                if peer_of(connection) == agent:
+                    answer = {"threads": _threads(main), **collectives.describe()}
+                    connection.sendall(json.dumps(answer).encode(), socket.MSG_NOSIGNAL)
+    listener.detach()
+
+
+def _threads(main: int) -> list[dict[str, Any]]:
+    """The main thread is first, and so is each one's innermost frame."""
+    threading, own = sys.modules.get("threading"), _thread.get_ident()
+    names = {one.ident: one.name for one in threading.enumerate()} if threading else {}
+    tops = {ident: frame for ident, frame in sys._current_frames().items() if ident != own}
+    others = [(names.get(ident, "Thread"), frame) for ident, frame in tops.items() if ident != main]
+    threads = [("MainThread", tops.get(main)), *others][:MOST_THREADS]
+    return [{"name": name, "frames": _frames(frame)} for name, frame in threads]
+
+
+def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    frames: list[tuple[str, int, str]] = []
+    while frame and len(frames) < MOST_FRAMES:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames
+
+
+class _Collectives:
+    """Reads torch's flight recorders, one for NCCL and one for gloo. It asks nothing of a GPU."""
+
+    def __init__(self) -> None:
+        self._gloo: list[tuple[int, int]] = []
+        self._unfinished: bool | None = None  # by the entries, as long as gloo's counts are those
+
+    def describe(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        with contextlib.suppress(Exception):  # torch is absent, half imported, or too old for a recorder
+            c10d = sys.modules["torch.distributed.distributed_c10d"]
+            if c10d.is_initialized():
+                found["rank"] = c10d.get_rank()
+                nccl, gloo = self._counts("nccl"), self._counts("fr")
+                found["counts"] = nccl + gloo
+                found["pending"] = self._gloo_is_pending(gloo) or any(one > done for one, done in nccl)
+        return found
+
+    @staticmethod
+    def _dump(recorder: str, *, entries: bool = False) -> Any:
+        dump = getattr(sys.modules["torch._C._distributed_c10d"], f"_dump_{recorder}_trace_json", None)
+        return json.loads(dump(entries, False)) if dump else {}
+
+    def _counts(self, recorder: str) -> list[tuple[int, int]]:
+        """The last collective that each process group has enqueued, and the last that it has completed."""
+        groups = self._dump(recorder).get("pg_status", {})
+        ordered = (groups[key] for key in sorted(groups, key=int))
+        return [
+            (int(one["last_enqueued_collective"]), int(one["last_completed_collective"])) for one in ordered
+        ]
+
+    def _gloo_is_pending(self, counts: list[tuple[int, int]]) -> bool:
+        """gloo completes out of order, so its counts only suggest it. Its entries take a while to read."""
+        suggested = any(enqueued > completed for enqueued, completed in counts)
+        if counts != self._gloo or not suggested:
+            self._gloo, self._unfinished = counts, None
+            return suggested
+        if self._unfinished is None:
+            self._unfinished = not all(one["retired"] for one in self._dump("fr", entries=True)["entries"])
+        return self._unfinished
+
+
+def _install() -> None:
+    for step in (_take_own_pipe, _start_answering):
+        with contextlib.suppress(Exception):
+            step(json.loads(os.environ[VARIABLE]))
+    # The environment's own sitecustomize, which this one hides, runs too.
+    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _install()
