@@ -304,6 +304,7 @@ def _supply(doc: Document) -> Supply:
         index=(index,) if isinstance(index, str) else tuple(index),
         conda_channel=str(doc.path("deploy", "conda_channel")) if channel[0] in "./~" else channel,
         cache_gb=float(deploy["cache_gb"]) if "cache_gb" in deploy else None,
+        weights_from=deploy.get("weights_from", Supply.weights_from),
         libtorch_mirror=str(doc.path("deploy", "libtorch_mirror"))
         if mirror and "://" not in mirror
         else mirror,

@@ -238,6 +238,9 @@ class Network:
         return {**names, "NCCL_NET": "Socket"}
 
 
+CONTROL_NODE, WHOLE_FILES = "control-node", "hub-whole-files"
+
+
 @dataclass(frozen=True)
 class Supply:
     """Where software comes from, and how much of it the control node may keep."""
@@ -246,9 +249,15 @@ class Supply:
     index: tuple[str, ...] = ()  # deploy.index: hosts install from these indexes themselves
     conda_channel: str = "conda-forge"  # deploy.conda_channel: the source of the standalone Python
     cache_gb: float | None = None  # deploy.cache_gb: most model bytes on the control node's disk
+    weights_from: str = CONTROL_NODE  # deploy.weights_from
     libtorch_mirror: str | None = None  # deploy.libtorch_mirror: a URL, or an absolute path
     libtorch_wheel: str | None = None  # deploy.libtorch_wheel: a version, or an absolute path
     libtorch_sha256: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by variant, as typed
+
+    @property
+    def hosts_download(self) -> bool:
+        """Whether hosts take their weights from the hub themselves."""
+        return self.weights_from != CONTROL_NODE
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
         for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
             if getattr(cluster.supply, key):
                 yield f"deploy.{key}", "", "Remove it: no host of this file gets libtorch."
+    if cluster.supply.hosts_download and not any(map(_may_be_on_hub, cluster.pipelines)):
+        yield "deploy.weights_from", "", "Remove it: no model of this file comes from the hub."
     if cluster.join and cluster.join.given.get("persist") is False:
         yield (
             "join.persist",
@@ -63,6 +65,12 @@ def _gaps(cluster: Cluster) -> Iterator[_Gap]:
     for pipeline in cluster.pipelines:
         yield from _window_gaps(cluster, pipeline)
         yield from _pipeline_gaps(pipeline)
+
+
+def _may_be_on_hub(pipeline: Pipeline) -> bool:
+    """An adapter in a folder may have its base model there."""
+    names = filter(None, (pipeline.model, pipeline.draft_model))
+    return any(not os.path.isabs(name) or os.path.exists(f"{name}/adapter_config.json") for name in names)
 
 
 def _script_gaps(cluster: Cluster) -> Iterator[_Gap]:

@@ -16,6 +16,7 @@ from flodl_modules.module_utils.install.release import CONTROLLER, pipelines_in
 
 from ..config import Cluster, Host, Pipeline
 from ..supply.models.model import Model
+from ..supply.models.shares import Share, is_direct
 from ..supply.models.source import Source
 from ..supply.requirements import stage_needs
 from ..supply.target import Target
@@ -35,6 +36,7 @@ from .placement import context_of
 from .records import HostPlan, Plan
 from .sharing import assign_together
 from .skipping import skipping
+from .vulkan import check_formats
 from .work import Work, schedule
 
 
@@ -57,6 +59,12 @@ class _Opened:
     @property
     def draft(self) -> Model | None:
         return self.drafts.model if self.drafts else None
+
+    def shares(self, units: Sequence[str]) -> list[Share]:
+        """Those of a node's missing units that its host downloads itself, for each model."""
+        supply = self.cluster.supply
+        sources = [one for one in (self.source, self.drafts) if one and is_direct(one, supply)]
+        return [Share(one, own, supply) for one in sources if (own := one.model.own(units))]
 
     def to_json(self) -> Plan:
         model, draft = self.model, self.draft
@@ -101,7 +109,12 @@ class Planner:
             if host.name in self.playing and (part := _parts_on(host.name, blueprints)):
                 parts[host.name] = part
                 try:
-                    works[host.name] = self._work([blueprints[at] for at in part], host, machines[host.name])
+                    works[host.name] = self._work(
+                        [blueprints[at] for at in part],
+                        [opened[at] for at in part],
+                        host,
+                        machines[host.name],
+                    )
                 except Refusal as refusal:
                     if not host.optional:
                         raise refusal.on(host.name) from None
@@ -118,6 +131,9 @@ class Planner:
         ]
         witness = min(works, key=lambda name: not blueprints[0].controls(name), default=None)
         advice = {canonical(finding): finding for one in pipelines for finding in one["advice"]}
+        for name in works:
+            warnings = (share.warning(name) for shares in works[name].shares.values() for share in shares)
+            advice |= {canonical(one.to_json()): one.to_json() for one in warnings if one}
         return {
             **pipelines[0],
             "pipelines": pipelines,
@@ -168,6 +184,8 @@ class Planner:
             if drafts := Source.open_draft(cluster, self.say, commit, scratch=self.scratch):
                 check_draft(model, drafts.model, context_of(pipeline, model.architecture))
             nodes = tuple(node.for_checkpoint(model.is_quantized) for node in pipeline.nodes)
+            for one in filter(None, (sources[wanted], drafts)):
+                check_formats(one.model, nodes)
             cluster = cluster.with_pipelines(replace(pipeline, nodes=nodes))
             opened.append(_Opened(cluster, sources[wanted], drafts))
         return opened
@@ -191,13 +209,22 @@ class Planner:
         pipelines = [(one.pipeline, functools.partial(assign, one)) for one in opened]
         return assign_together(pipelines, self.reports, self.surveys, left_out)
 
-    def _work(self, blueprints: Sequence[Blueprint], host: Host, machine: Machine) -> Work:
-        """`blueprints` are those of the pipelines that the host has a part in."""
+    def _work(
+        self, blueprints: Sequence[Blueprint], opened: Sequence[_Opened], host: Host, machine: Machine
+    ) -> Work:
+        """`blueprints` and `opened` are those of the pipelines that the host has a part in."""
         survey = self.surveys[host.name]
         needs = max(blueprints, key=lambda one: bool(one.stages_on(host.name))).needs(host.name, machine)
         manifest = merge([one.manifest(host, machine, survey) for one in blueprints], survey["manifest"])
         first, *others = [(one.model, one.draft) for one in blueprints]
         work = Work(host.name, manifest, survey, needs, *first, others)
+        shares = {
+            service: opened[manifest["nodes"][service].get("pipeline", 0)].shares(units)
+            for service, units in work.missing_units().items()
+        }
+        told = self.reports[host.name]["findings"] if any(shares.values()) else ()
+        no_hub = [Finding.from_json(one) for one in told if one["code"] == "hub-unreachable"]
+        work = replace(work, shares=shares, no_hub=no_hub)
         if work.builds:
             Target.of_host(host.name, self.reports[host.name]["system"] or {})
         if host.optional and (obstacles := list(work.obstacles())):
@@ -235,13 +262,15 @@ def _supplies(opened: Sequence[_Opened], works: Iterable[HostPlan], reserved: in
         for service, units in work["units"].items():
             lacking[work["pipelines"][work["manifest"]["nodes"][service].get("pipeline", 0)]] += units
     for one, units in zip(opened, lacking, strict=True):
-        if one.drafts:  # it is small, so it is never streamed
+        if one.drafts and not is_direct(
+            one.drafts, one.cluster.supply
+        ):  # it is small, so it is never streamed
             reserved += one.drafts.require_room(one.drafts.model.own(set(units)), reserved=reserved)
     supplies: dict[int, Plan] = {}
     for source in {id(one.source): one.source for one in opened}.values():
         copies = (own for one, own in zip(opened, lacking, strict=True) if one.source is source)
         units = sorted(unit for own in copies for unit in own)
-        wanted = source.model.own(set(units))
+        wanted = [] if is_direct(source, opened[0].cluster.supply) else source.model.own(set(units))
         slots = source.slots_for(wanted, reserved=reserved)
         sizes = [source.model.files[file].size for file in source.absent_files(wanted)]
         reserved += slots * max(map(source.model.unit_size, wanted)) if slots else sum(sizes)

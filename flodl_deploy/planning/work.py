@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -22,6 +22,7 @@ from flodl_modules.module_utils.model.tensors import unit_of
 from ..config import Cluster
 from ..config.credentials import masked
 from ..supply.models.model import Model
+from ..supply.models.shares import Share
 from ..supply.requirements import Needs
 from .records import HostPlan, Plan
 
@@ -41,6 +42,8 @@ class Work:
     model: Model | None = None
     draft: Model | None = None
     other_models: Sequence[tuple[Model, Model | None]] = ()  # the same, for the manifest's other pipelines
+    shares: Mapping[str, Sequence[Share]] = field(default_factory=dict)  # that each service downloads itself
+    no_hub: Sequence[Finding] = ()  # why the probe did not reach the hub
 
     @property
     def release(self) -> str:
@@ -90,7 +93,8 @@ class Work:
         size = sum(models[unit].file_bytes(unit, precision) for unit in map(unit_of, stems))
         sent = [models[unit].unit_size(unit) for unit in self.missing_units().get(service, ())]
         packs = any(stem != unit_of(stem) for stem in stems)
-        return size + packs * min(sum(sent), max([RAW_BATCH, *sent]))
+        waiting = [share.most_unpacked() for share in self.shares.get(service, ()) if packs]
+        return size + packs * min(sum(sent), max([RAW_BATCH, *sent, *waiting]))
 
     def unchecked(self) -> list[str]:
         """The nodes whose own checkpoint has not been hashed as it is now."""
@@ -156,6 +160,8 @@ class Work:
         for finding in map(Finding.from_json, self.survey["findings"]):
             if finding.severity == ERROR:
                 yield Finding(finding.code, f"On {self.host}: {finding.cause}", finding.fix)
+        if any(self.shares.values()):
+            yield from (replace(finding, severity=ERROR) for finding in self.no_hub)
         user = self.survey["user"]
         need: Counter[int] = Counter()
         for place, _, size in self.writes():
@@ -181,7 +187,8 @@ class Work:
         for service, stems in self.missing_files().items():
             why = self._why_missing(service, stems)
             if service in units:
-                yield f"send {counted(len(units[service]), 'weight file')} to {service}{why}"
+                verb = "download" if self.shares.get(service) else "send"
+                yield f"{verb} {counted(len(units[service]), 'weight file')} to {service}{why}"
             if packed := sum(stem != unit_of(stem) for stem in stems):
                 yield f"pack {counted(packed, 'weight file')} for {service}{why * (service not in units)}"
         yield from (f"check the checkpoint of {service}" for service in self.unchecked())

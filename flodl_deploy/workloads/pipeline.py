@@ -28,7 +28,9 @@ from ..planning.records import Plan
 from ..supply.kernels import kernel_libraries
 from ..supply.models.folder import weights_in
 from ..supply.models.gguf.local import files_of, names_a_file
+from ..supply.models.hub import endpoint
 from ..supply.models.model import Model
+from ..supply.models.shares import is_direct
 from ..supply.models.source import Source, as_draft
 from ..supply.requirements import Needs
 from ..supply.wheelhouses import Wheelhouses
@@ -63,6 +65,9 @@ class Pipeline:
         mains = [Source.open(one, say) for one in models.values()]
         sources = [*mains, *filter(None, (Source.open_draft(one, say) for one in drafts.values()))]
         for one in sources:
+            if is_direct(one, cluster.supply):
+                say(f"leaving the weights of {one.model.name} on the hub, as deploy.weights_from says")
+                continue
             units = list(one.model.units)
             one.require_room(
                 units, " Or just run `up`, which streams it to the hosts." * (not one.model.is_draft)
@@ -80,6 +85,8 @@ class Pipeline:
 
     def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
         nodes = [node for node in cluster.nodes_on(host.name) if node.role != "draining"]
+        controls = cluster.controller is not None and cluster.controller.host == host.name
+        serves_weights = controls and any(one.serve_weights for one in cluster.pipelines)
         return {
             "training": False,
             "address": nodes[0].address if nodes else None,
@@ -89,6 +96,7 @@ class Pipeline:
             "ports": [{"address": node.address, "port": node.port, "use": "node"} for node in nodes],
             "measure_copy": any(one.needs_speeds for one in cluster.pipelines),
             "any_device": any(node.any_device for node in nodes),
+            "hub": endpoint() if cluster.supply.hosts_download and (nodes or serves_weights) else None,
         }
 
     def plan(self, cluster: Cluster, inputs: PlanInputs) -> Plan:

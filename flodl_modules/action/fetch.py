@@ -6,6 +6,7 @@ from typing import Any
 
 from flodl_deploy.planning.records import Plan
 from flodl_deploy.supply.kernels import kernel_libraries
+from flodl_deploy.supply.models.shares import is_direct
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_deploy.supply.requirements import Needs
@@ -31,6 +32,9 @@ class ActionModule(SiteAction):
     def _download(self, pipeline: Plan) -> None:
         for source in Source.of_plan(self.cluster, self._progress, pipeline):
             units = source.model.own(pipeline["units"])
+            if is_direct(source, self.cluster.supply):
+                source.check_description(units)
+                continue
             Stream.of(source.model, pipeline["slots"]).clear()
             if pipeline["slots"] and not source.model.is_draft:
                 self._progress("the model does not fit the cache, so it streams through to the hosts")

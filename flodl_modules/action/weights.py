@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flodl_deploy.planning.work import files_diff
+from flodl_deploy.supply.models.shares import Share, is_direct
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.models.stream import Stream
 from flodl_deploy.workloads import app_upload
@@ -76,15 +77,44 @@ class ActionModule(SiteAction):
                 "stall": self.cluster.stall_timeout,
             }
         due = {stem: "" for unit, stem in stems.items() if unit not in sent}
-        for hashes in self._send(source, service, node, sent) if sent else ():
+        deliver = self._download if is_direct(source, self.cluster.supply) else self._send
+        for hashes in deliver(source, service, node, sent) if sent else ():
             due.update({stems[unit]: sha256 for unit, sha256 in hashes.items()})
-            if packs:  # now, so that the wide copies do not pile up
+            if (
+                packs or deliver != self._send
+            ):  # now, so that wide copies do not pile up and a rerun keeps these
                 self.on_site(**place, units=due)
                 due = {}
         if checkpoint:
             self.say(f"checking the checkpoint in {node['ckpt_dir']}")
         if due or checkpoint:
             self.on_site(**place, units=due, checkpoint=checkpoint)
+
+    def _download(
+        self, source: Source, service: str, node: NodeWeights, units: list[str]
+    ) -> Iterator[dict[str, str]]:
+        """As `_send`, with the host reading the hub."""
+        share, folder = (
+            Share(source, units, self.cluster.supply),
+            self.survey["nodes"][str(node["port"])]["incoming"],
+        )
+        what = f"downloading {counted(len(units), 'weight file')} of {source.model.name} to {service}"
+        meter = Meter(self.say, what, sum(map(source.model.unit_size, units)))
+        options = {
+            "ckpt_dir": node["ckpt_dir"],
+            "port": node["port"],
+            "signature": model_of(self.work["manifest"], node)["signature"],
+            "authorization": share.authorization(),
+            "env": dict(self.host.env),
+            "stall": self.cluster.stall_timeout,
+        }
+        for batch in share.batches():
+            order, uploads = share.order(batch)
+            self.uploader(self.survey).send(folder, uploads)
+            hashes = self.on_site(**options, download=order)["hashes"]
+            meter.advance(sum(map(source.model.unit_size, batch.units)))
+            if batch.ready:
+                yield {unit: hashes[share.key(unit)] for unit in batch.ready}
 
     def _send(
         self, source: Source, service: str, node: NodeWeights, units: list[str]

@@ -188,6 +188,7 @@ def test_a_sound_file_loads(load, text, remarks):
         (pipeline(top="placement: {objective: {precision_ladder: [f4e3m1]}}"), "precision_ladder[0]: f4e3m1"),
         (pipeline(top="discover: {ssh_hosts: [a, b], ckpt_dir: /m, device: ane}"), "discover.device: ane"),
         (pipeline() + f"cluster: {{controller: {{join: {{start: auto, token: {TOKEN}}}}}}}", "join.start"),
+        (pipeline().replace("org/model", "/m") + "deploy: {weights_from: hub}", "deploy.weights_from"),
         (pipeline() + "deploy: {libtorch_mirror: m}", "deploy.libtorch_mirror"),
     ],
 )

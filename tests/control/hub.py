@@ -13,11 +13,11 @@ _WEIGHTS = (".safetensors", ".gguf")
 
 
 class FakeHub(http.server.ThreadingHTTPServer):
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
         self.folder = folder
         self.others = {}  # further repositories' folders, by name
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http://{address}:{self.server_port}"
         self.commit = "a" * 40
         self.token = None  # set, the model is gated
         self.cut_after = None  # bytes of a reply after which the connection drops
@@ -25,6 +25,7 @@ class FakeHub(http.server.ThreadingHTTPServer):
         self.corrupt = False
         self.redirect_to = None
         self.ignores_ranges = False
+        self.shift = 0  # bytes by which a reply misses its range
         self.limits = {}  # (method, part of a path): seconds for which it gets 429, from its first request
         self.limited = []  # the path of each 429
         self.reopens = {}
@@ -85,7 +86,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         if wanted := not hub.ignores_ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            data = data[int(wanted[1]) : int(wanted[2]) + 1]
+            start = int(wanted[1]) + hub.shift
+            facts["Content_Range"] = f"bytes {start}-{wanted[2]}/{len(data)}"
+            data = data[start : int(wanted[2]) + 1]
             hub.sent += len(data[: hub.cut_after]) * self.path.endswith(_WEIGHTS)
         return self.reply(206 if wanted else 200, data, **facts)
 

@@ -1,7 +1,16 @@
 """Vulkan nodes in a plan."""
 
+import contextlib
+
+import pytest
+
+from flodl_deploy.planning.vulkan import check_formats
 from flodl_deploy.supply.requirements import Needs, stage_needs
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.system.gpus.vulkan import CHOICE
+from tests.control.test_models import open_source
+from tests.runtime.quantized import make_quantized
+from tests.runtime.tiny import make_tiny_model
 
 from .support import GB, gpu, host, large, model, node, refusal, seat
 from .test_devices import masks
@@ -52,3 +61,16 @@ def test_a_node_that_names_no_device_takes_no_vulkan_card():
     nodes = [node("a", "vulkan"), node("a1", any_device=True)]
     assignment = seat(nodes, {"a": host(64, gpus=[card(0), card(1)])})
     assert [stage.node.devices for stage in assignment.layout.stages] == [("vulkan",), ("cpu",)]
+
+
+@pytest.mark.parametrize(("case", "runs"), [("awq", False), ("fp8-blocks", False), ("w4a16", True)])
+def test_a_quantisation_that_ggml_has_no_type_for_is_refused_from_the_headers(
+    tmp_path, monkeypatch, case, runs
+):
+    monkeypatch.setenv("FLODL_HOME", str(tmp_path / "home"))
+    make_quantized(make_tiny_model(tmp_path / "plain", num_hidden_layers=2), tmp_path / case, case)
+    found = open_source(tmp_path / case).model
+    check_formats(found, [node("a", precision="stored")])
+
+    with contextlib.nullcontext() if runs else pytest.raises(Refusal, match="GGUF"):
+        check_formats(found, [node("a", "vulkan", precision="stored")])

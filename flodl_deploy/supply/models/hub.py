@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import hashlib
@@ -13,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
-from flodl_modules.module_utils.base.download import ATTEMPTS, download
+from flodl_modules.module_utils.base.download import ATTEMPTS, LONGEST_WAIT, download
 from flodl_modules.module_utils.base.files import digest, locked, remove, sha256_file, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_stored
@@ -37,7 +38,6 @@ from .model import (
 
 T = TypeVar("T")
 ANSWER_WAIT = 20.0
-LONGEST_WAIT = 330.0  # for a rate limit, unless the stall limit is longer; the hub counts in 5-minute windows
 DESCRIPTION = "flodl-model.json"
 
 
@@ -82,6 +82,24 @@ class Hub:
 
     def check_access(self, model: Model, file: str) -> None:
         self._read(str(model.commit), file, 0, 1)
+
+    def url_for_hosts(self, model: Model, file: str) -> str:
+        return without_login(self._url(str(model.commit), file))
+
+    def authorization(self, model: Model, file: str) -> str | None:
+        """The header with which a host can read a file. The token stays here if the file is open to all."""
+        import huggingface_hub
+
+        url = self._url(str(model.commit), file)
+        if (parts := urlsplit(url)).username:  # of a mirror
+            login = unquote(f"{parts.username}:{parts.password or ''}")
+            return f"Basic {base64.b64encode(login.encode()).decode()}"
+        token = huggingface_hub.get_token()
+        if token:
+            with contextlib.suppress(Refusal), self._as_refusals():
+                huggingface_hub.get_hf_file_metadata(url, token=False, timeout=min(ANSWER_WAIT, self.stall))
+                return None
+        return f"Bearer {token}" if token else None
 
     def read(self, commit: str, file: str, start: int, stop: int) -> Iterator[bytes]:
         """A range of a file, across dropped connections.
@@ -337,6 +355,18 @@ def _each(ask: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
     yield from map(ask, names[:1])
     with ThreadPoolExecutor(8) as pool:
         yield from pool.map(ask, names[1:])
+
+
+def endpoint() -> str:
+    """The hub or its mirror, as hosts are told it."""
+    from huggingface_hub import hf_api
+
+    return without_login(hf_api.api.endpoint)
+
+
+def without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
 def corrupt_download(model: str, file: str) -> Refusal:

@@ -197,20 +197,33 @@ class Source:
             if (origin := self.origin(file)).hub:
                 origin.hub.download(origin.model, [file], say)
 
+    def known_hashes(self) -> dict[str, str]:
+        """Of the units whose files this machine has read and checked."""
+        return dict((read_stored(self._hash_file) or {}).get("units", {}))
+
     def known_hash(self, unit: str) -> str | None:
-        return self._hashes().get(unit)
+        return self.known_hashes().get(unit)
 
     def learn_hashes(self, units: Collection[str], say: Say) -> None:
         """Hash the units whose hash is unknown. A file that is not here is read from the hub."""
-        if not self._hashes().keys() >= set(units):
+        if not self.known_hashes().keys() >= set(units):
             with self._locked():
-                if unknown := set(units) - self._hashes().keys():
+                if unknown := set(units) - self.known_hashes().keys():
                     self._check_files(unknown, say)
 
     def verify(self, units: Collection[str], say: Say) -> None:
         """Read each file of these units now. A damaged one in the cache is downloaded again."""
         with self._locked():
             self._check_files(units, say)
+
+    def check_description(self, units: Collection[str]) -> None:
+        """Before hosts download these units: the headers that place them, and any file of a folder."""
+        for index, file in enumerate(self.model.files_of(units)):
+            origin = self.origin(file)
+            if not (index and is_gguf(file)):  # a GGUF model's are checked together
+                origin._check_header(file)
+            if not origin.hub and sha256_file(self.model.folder / file) != self.model.files[file].sha256:
+                raise damaged_in_folder(origin.own_path(file))
 
     def sent_damaged(self, recorded: Mapping[str, str], say: Say) -> list[str]:
         """Of the `recorded` weight files, the stems of those that an older release made from damaged bytes.
@@ -278,7 +291,7 @@ class Source:
                 raise corrupt_download(model.name, wrong[0])
         for file in files[:1] if is_gguf(files[0]) else files:  # a GGUF model's are checked together
             self.origin(file)._check_header(file)
-        write_json(self._hash_file, {"format": FORMAT, "units": {**self._hashes(), **hashes}})
+        write_json(self._hash_file, {"format": FORMAT, "units": {**self.known_hashes(), **hashes}})
 
     def _read(self, say: Say, file: str) -> Iterable[bytes]:
         size = self.model.files[file].size
@@ -317,9 +330,6 @@ class Source:
         if not is_same:
             self.hub.forget(model)
             raise corrupt_download(model.name, f"The header of {file}")
-
-    def _hashes(self) -> dict[str, str]:
-        return dict((read_stored(self._hash_file) or {}).get("units", {}))
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return locked(self._hash_file.with_suffix(".lock"), CACHE_LOCK_WAIT)

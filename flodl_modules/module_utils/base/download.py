@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import email.utils
 import http.client
+import re
 import time
 import urllib.error
 import urllib.request
@@ -12,9 +14,11 @@ from typing import Any, Callable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from .files import remove, sha256_file, size_of
-from .findings import Refusal, refuse
+from .findings import ERROR, Finding, Refusal, refuse
 
 ATTEMPTS = 4  # in a row that bring no byte
+WAITS = 5  # for a rate limit, in a row
+LONGEST_WAIT = 330.0  # for one, unless the stall limit is longer; the hub counts in 5-minute windows
 READ = 1 << 16  # larger reads come back part empty, which fragments the heap
 
 
@@ -35,14 +39,17 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 def read_range(
     url: str, start: int, stop: int, *, headers: Mapping[str, str], stall: float
 ) -> Iterator[bytes]:
-    """The bytes from `start` to `stop`, across dropped connections."""
+    """The bytes from `start` to `stop`, across dropped connections and rate limits."""
     opener = urllib.request.build_opener(_Redirects)
-    failures, active = 0, time.monotonic()
+    failures, waits, active = 0, 0, time.monotonic()
     while start < stop:
         request = urllib.request.Request(url, headers={**headers, "Range": f"bytes={start}-{stop - 1}"})
         try:
             with opener.open(request, timeout=stall / 2) as reply:
                 skip = 0 if reply.status == 206 else start  # a server may ignore the range
+                given = reply.headers.get("Content-Range") if reply.status == 206 else None
+                if given and not given.startswith(f"bytes {start}-"):
+                    raise http.client.HTTPException(f"it sent {given[:60]!r} for another range")
                 while start < stop:
                     block = reply.read1(min(READ, skip or stop - start))
                     if not block:
@@ -52,10 +59,55 @@ def read_range(
                         continue
                     start += len(block)
                     yield block
-                    failures, active = 0, time.monotonic()
+                    failures, waits, active = 0, 0, time.monotonic()
         except (OSError, http.client.HTTPException) as error:
-            failures += 1
-            _back_off(url, start, error, failures, time.monotonic() - active >= stall)
+            asked = _asked_wait(error)
+            if asked is None:
+                failures += 1
+                _back_off(url, start, error, failures, time.monotonic() - active >= stall)
+            elif waits < WAITS and asked <= max(LONGEST_WAIT, stall):
+                time.sleep(asked)
+                waits, active = waits + 1, time.monotonic()
+            else:
+                cause = f"{url} limits the rate of requests, and asks to wait {asked:.0f} s."
+                raise refuse("download-failed", cause, "Run again then; the download resumes.") from None
+
+
+def _asked_wait(error: Exception) -> float | None:
+    """The seconds for which a server asks to be left alone. Hugging Face says them in RateLimit."""
+    if not (isinstance(error, urllib.error.HTTPError) and error.code in (429, 503)):
+        return None
+    after, limit = error.headers.get("Retry-After", "").strip(), error.headers.get("RateLimit", "")
+    if re.fullmatch("[0-9]{1,9}", after):
+        return float(after)
+    if date := email.utils.parsedate_tz(after):
+        return max(0.0, email.utils.mktime_tz(date) - time.time())
+    found = re.search(r";\s*t=([0-9]{1,9})", limit) if error.code == 429 else None
+    return float(found[1]) if found else None
+
+
+def hub_out_of_reach(cause: str, severity: str = ERROR) -> Finding:
+    fix = (
+        "Run again; a download resumes. If the host has no way to the hub, set https_proxy in its `env`, "
+        "name a mirror in HF_ENDPOINT, or remove deploy.weights_from to have the weights sent."
+    )
+    return Finding("hub-unreachable", f"This host cannot download from the hub. {cause}", fix, severity)
+
+
+def why_silent(url: str, timeout: float) -> str | None:
+    """Why a server gives no answer of its own. None for any answer, also a refusal or a redirect."""
+
+    class Stay(urllib.request.HTTPRedirectHandler):
+        def redirect_request(self, *arguments: Any) -> None:
+            return None
+
+    try:
+        urllib.request.build_opener(Stay).open(url, timeout=timeout).close()
+    except urllib.error.HTTPError as error:
+        return str(error) if error.code in (407, 502, 504) else None  # those are a proxy's
+    except (OSError, http.client.HTTPException) as error:
+        return str(getattr(error, "reason", error))
+    return None
 
 
 @dataclass(frozen=True)

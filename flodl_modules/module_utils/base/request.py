@@ -50,6 +50,7 @@ class Request:
     disks: Sequence[str] = ()
     checkpoint_path: str | None = None
     measure_copy: bool = False
+    hub: str | None = None  # the URL from which the host downloads weights itself
 
     address: str | None = None  # as declared; None where no tensors travel to this host
     tunnels: bool = False  # it talks to the controller alone, through ssh

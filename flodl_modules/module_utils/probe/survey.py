@@ -88,6 +88,17 @@ def _name_holder(port: Mapping[str, Any], host: str) -> Seen:
     return Seen(findings=[port_held(port, host)])
 
 
+def _hub_look(url: str, timeout: float) -> Look:
+    """Its finding only warns. A plan for which the host must download fails with it."""
+    from ..base.download import hub_out_of_reach, why_silent  # other probes do not wait for urllib
+
+    def work() -> Seen:
+        why = why_silent(url, timeout)
+        return Seen(findings=[hub_out_of_reach(f"{url} gives no answer: {why}.", WARNING)] if why else [])
+
+    return Look(work, hub_out_of_reach(f"{url} gave no answer in {timeout:g} s.", WARNING))
+
+
 def _data_path(request: Request, account: Account) -> Path:
     return account.expand(request.data_path or DEFAULT_DATA_PATH)
 
@@ -122,6 +133,8 @@ def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
     if request.address or request.ports:
         work = partial(look_at_network, request, account, str(home))
         looks["network"] = Look(work, _late("The look at addresses and ports", request))
+    if request.hub:
+        looks["network hub"] = _hub_look(request.hub, timeout)
     if not request.skip_mount and (request.data_path or (request.training and request.data_default)):
         data = _data_path(request, account)
         work = partial(look_at_data, data, checkpoints, user, request)
