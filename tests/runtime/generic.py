@@ -36,7 +36,7 @@ def opened(folder):
     return Source(model, None, cache, None)
 
 
-def stages_of(source, cuts, precision="f32"):
+def stages_of(source, cuts, precision="f32", device="cpu"):
     """Each has the files of only its own units."""
     arch, stages = source.model.architecture, []
     for layers in itertools.pairwise(cuts):
@@ -45,7 +45,7 @@ def stages_of(source, cuts, precision="f32"):
             with source.unit(file.name, 0) as upload:
                 file.write_bytes(upload.read(0, upload.size))
         with torch.inference_mode():
-            stages.append(load_stage(arch, layers, files, parse_precision(precision)))
+            stages.append(load_stage(arch, layers, files, parse_precision(precision), device))
     return stages
 
 

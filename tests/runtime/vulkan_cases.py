@@ -21,12 +21,14 @@ from flodl_runtime.stage.formats.quantized import widened
 from flodl_runtime.stage.layers import Span
 from flodl_runtime.stage.vulkan import ggml, llama, matrix
 
+from . import generic
 from .rig import code_of
 from .test_block_kernels import matrix as stored_matrix
 from .test_engine import answers, start
 from .test_experts import MULTIPLIERS
 from .test_logits import TOKENS, YARN, architecture_of, theirs
 from .tiny import make_tiny_model
+from .tiny_types import make_tiny_type
 
 TWO = {"num_hidden_layers": 2}
 MODELS = {
@@ -92,6 +94,12 @@ class TestExact:
         held = matrix.DeviceMatrix(ggml.Device(exact=True), weight)
         assert held.nbytes == weight.nbytes
         torch.testing.assert_close(held.widen(), widened(weight), atol=1e-7, rtol=0)
+
+    def test_the_layers_of_transformers_multiply_on_the_device(self, tmp_path):
+        make_tiny_type(tmp_path / "model", "gemma2")
+        stages = generic.stages_of(generic.opened(tmp_path / "model"), (0, 2, 4), device="vulkan")
+        assert stages[0].kernel == "transformers on ggml-vulkan products"
+        assert generic.error(generic.ours(stages), generic.theirs(tmp_path / "model")) < 1e-4
 
     def test_layers_that_ggml_cannot_run_whole_multiply_on_the_device(self, awkward):
         stage = load(awkward)
