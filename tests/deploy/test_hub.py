@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from tests.runtime.tiny import make_tiny_model
+
 from .project import REPO, Project, node, states
 
 pytestmark = [pytest.mark.hosts, pytest.mark.long]
@@ -22,7 +24,8 @@ for _ in sys.stdin:
 """
 
 
-def test_hosts_download_their_shares_and_keep_no_token(make_bed, cache, tiny, tmp_path):
+def test_hosts_download_their_shares_and_keep_no_token(make_bed, cache, tmp_path):
+    tiny = make_tiny_model(tmp_path / "tiny", max_shard_size="300KB", seed=17)  # the cache has no hash of it
     nodes = [node("h1", layers="0:3"), node("h2", user="op", layers="3:6", precision="int8")]
     judge = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(tiny)("Hello", return_tensors="pt")
@@ -54,9 +57,10 @@ def test_hosts_download_their_shares_and_keep_no_token(make_bed, cache, tiny, tm
             line for host in bed.hosts for line in host.run(search).stdout.splitlines() if TOKEN in line
         ]
 
-    assert "weights-unchecked" in first.output and TOKEN not in first.output and not traces
+    assert TOKEN not in first.output and not traces
     assert size * 0.95 < downloaded < size * 1.1 and not list(cache.glob("models/lab--tiny/*/*.safetensors"))
     assert states(again) == {"h1": "joined", "h2": "joined"} and not any(
         row["changed"] for row in again["hosts"]
     )
     assert answer["token_ids"] == [judge(**prompt).logits[0, -1].argmax()]
+    assert "no hash covers" in " ".join(first.output.split())
