@@ -65,10 +65,11 @@ def measure(ranks: int, rounds: int) -> list[tuple[float, float, float]]:
         shared = running.enter_context(open(output.shared, "wb", closefd=False))
         for rank in map(str, range(ranks)):
             command = [sys.executable, "-uc", SCRIPT, f"{folder}/store"]
-            running.enter_context(
-                Tether(command, env={**env, "RANK": rank, "LOCAL_RANK": rank}, stdout=shared)
-            )
-        wait_for(lambda: len(steps) > 100, 120, 0.2)
+            ranked = {**env, "RANK": rank, "LOCAL_RANK": rank}
+            running.enter_context(Tether(command, env=ranked, stdout=shared, stderr=shared))
+        if not wait_for(lambda: len(steps) > 100, 120, 0.2):
+            running.close()
+            sys.exit(f"The ranks do not train:\n{output.close()}")
         progress, found = Progress(), []
         for _ in range(rounds):
             (plain, _), (watched, cpu) = spell(steps, name, None), spell(steps, name, progress)
