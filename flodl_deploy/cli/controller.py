@@ -25,16 +25,19 @@ from .common import load, note
 from .token import read_deployed
 
 # Joins standard input and output to a port. Unlike `ssh -W`, it works where forwarding is off.
-# It first prints GREETING, which ends whatever the login's shell has printed.
+# Once connected it prints GREETING, which ends whatever the login's shell has printed.
 GREETING = b"\0flodl-relay\0"
+NO_LISTENER = 111  # its exit status where the port is closed
 LOGIN_WAIT = 30.0
 RELAY = f"""
 import os, select, socket, sys
-os.write(1, {GREETING!r})
 try:
     link = socket.create_connection((sys.argv[1], int(sys.argv[2])), 10)
+except ConnectionRefusedError:
+    sys.exit({NO_LISTENER})
 except OSError as error:
     sys.exit("port %s: %s" % (sys.argv[2], error))
+os.write(1, {GREETING!r})
 while True:
     for source in select.select([0, link], [], [])[0]:
         data = os.read(0, 65536) if source == 0 else link.recv(65536)
@@ -107,13 +110,17 @@ def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None)
         from flodl_runtime.links.certificates import command_credentials
 
         credentials = command_credentials(token)
+    place = f"port {controller.port} of {host.name}"
+    cause = f"The cluster {cluster.name} is down: no controller listens on {place}."
+    fix = f"Start it with `fdl-deploy up`. If it should be up, see `fdl-deploy logs {host.name}`."
+    down = refuse("controller-unreachable", cause, fix)
     if record["ssh"] is None:
-        yield Client.direct(controller.inside, controller.port, credentials)
+        yield Client.direct(controller.inside, controller.port, credentials, down=down)
         return
     relay = shlex.join(python_command(RELAY, record["python"], controller.inside, str(controller.port)))
     command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
     with _Tunnel(command, host.name) as tunnel:
-        yield Client(tunnel.connect, credentials, place=f"port {controller.port} of {host.name}")
+        yield Client(tunnel.connect, credentials, place=place, down=down)
 
 
 def access_record(cluster: Cluster) -> dict[str, Any]:
@@ -163,6 +170,12 @@ class _Tunnel:
         try:
             while not heard.endswith(GREETING) and (byte := ours.recv(1)):
                 heard = heard[-len(GREETING) :] + byte
+            if not heard.endswith(GREETING):
+                self._end()
+                closed = self._process.returncode == NO_LISTENER
+                raise (
+                    ConnectionRefusedError if closed else ConnectionError("the login could not connect to it")
+                )
         except OSError:
             ours.close()
             raise
@@ -183,7 +196,11 @@ class _Tunnel:
         with self._errors:
             self._errors.seek(0)
             said = self._errors.read()[-1000:].decode(errors="replace").strip()
-        if not isinstance(error, Refusal) or not said:
+        if (
+            not isinstance(error, Refusal)
+            or not said
+            or (self._process and self._process.returncode == NO_LISTENER)
+        ):
             return
         if self._process and self._process.returncode == 255:
             fix = "Check that the host is up and that `ssh` logs in to it."

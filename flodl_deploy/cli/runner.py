@@ -27,6 +27,7 @@ from .common import note, progress, unified
 from .settings import ansible_environment
 
 GRACE = 5.0  # seconds that Ansible gets to stop its workers after Ctrl-C
+NO_TARGET = "leaves us with no hosts to target"  # Ansible says so before any plugin of ours sees the limit
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class _Watcher:
             note(text)
         elif text.startswith(PROGRESS_MARK):
             progress(text.removeprefix(PROGRESS_MARK))
+        elif text.startswith("[WARNING]: Could not match supplied host pattern, ignoring: "):
+            note(f"warning: no host or group is named {text.partition('ignoring: ')[2]}")
         elif text.startswith("[WARNING]"):
             # One event holds all of a task's warnings, and then the line with its result.
             warnings = re.split(r"\s+^(?:ok|changed|fatal): \[", text, maxsplit=1, flags=re.MULTILINE)[0]
@@ -207,8 +210,20 @@ def run_playbook(
         fix = "Run the command again. If nothing else says why, check this machine's memory."
         log = "\n".join(watcher.outcome.output[-30:])
         raise refuse("killed", "ansible-playbook was killed before it ended.", fix, log=log)
+    if run.rc and flags.limit and NO_TARGET in " ".join(" ".join(watcher.outcome.output).split()):
+        raise _no_match(flags.limit, cluster)
     watcher.outcome.rc = run.rc
     return watcher.outcome
+
+
+def _no_match(limit: str, cluster: Cluster | None) -> Refusal:
+    names = [host.name for host in cluster.hosts] if cluster else []
+    fix = (
+        f"Name some of {', '.join(names)}, or a group."
+        if names
+        else "Name a host or a group of the inventory."
+    )
+    return refuse("no-hosts", f"--limit {limit} matches no hosts.", fix, permanent=True)
 
 
 def _nameless_file() -> IO[bytes]:

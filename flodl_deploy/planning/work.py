@@ -14,7 +14,7 @@ import yaml
 from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME, Diff, counted, diff_of, some
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
-from flodl_modules.module_utils.install.release import model_of, release_name, runs_as_wanted
+from flodl_modules.module_utils.install.release import model_of, pipelines_in, release_name, runs_as_wanted
 from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_modules.module_utils.model.tensors import unit_of
@@ -215,11 +215,12 @@ class Work:
             self.survey["pending"] if self.survey["active"] == self.release else ["activate the new release"]
         )
         name = self.needs.name if self.needs and self.builds else None
+        swap = model_changes(self.survey["manifest"], self.manifest)
         steps = {
             "folders": [f"create {folder}" for folder in self.closed_folders()],
             "environment": [remaking("build", name, f"the environment {name}", self.survey)] if name else [],
             "weights": list(self._weight_steps()),
-            "release": [remaking("write", self.release, "the release", self.survey)] if stages else [],
+            "release": [remaking("write", self.release, "the release", self.survey), *swap] if stages else [],
         }
         return {
             "manifest": self.manifest,
@@ -242,6 +243,32 @@ def schedule(works: Mapping[str, Work], surveys: Surveys) -> Plan:
     changing = [name for name, work in hosts.items() if work["prepare"] or work["activate"]]
     idle = [name for name, survey in surveys.items() if name not in works and survey["installed"]]
     return {"hosts": hosts, "switching": changing + idle}
+
+
+def model_changes(before: Manifest | None, after: Manifest) -> list[str]:
+    """The step that says which models a host that serves now will serve instead. Empty if they stay."""
+    if not (before and "model" in before and "model" in after):
+        return []
+    old, new = (
+        {
+            (model["name"], model["signature"]): f"the draft model {model['name']}"
+            if key == "draft"
+            else model["name"]
+            for one in pipelines_in(manifest)
+            for key, model in (("model", one["model"]), ("draft", one.get("draft")))
+            if model
+        }
+        for manifest in (before, after)
+    )
+    coming, going = (
+        " and ".join(ours[key] for key in ours if key not in others)
+        for ours, others in ((new, old), (old, new))
+    )
+    if coming and going:
+        return [
+            f"serve another version of {coming}" if coming == going else f"serve {coming} in place of {going}"
+        ]
+    return [f"also serve {coming}"] if coming else [f"stop serving {going}"] if going else []
 
 
 def remaking(verb: str, name: str, what: str, survey: Survey) -> str:

@@ -63,6 +63,20 @@ class Wheelhouses:
         own = [self.ggml(target)] if needs.vulkan and target.os == "linux" else []
         return Wheelhouse([*cached_files(self._folder(needs, *option)), *own], python, torch, own)
 
+    def for_variant(self, target: Target, needs: Needs) -> Wheelhouse:
+        """As `for_host`, for an image, whose builds of torch `fetch` does not know unless it is told."""
+        try:
+            return self.for_host(target, needs)
+        except Unavailable as refusal:
+            if not needs.build:
+                raise
+            cause = f"The image's variant {needs.build} has not been fetched, and cannot be now."
+            fix = (
+                f"Run `fdl-deploy fetch --platform {target.platform}-{needs.build}` while online, "
+                "or list only the variants that you need in deploy.image.variants."
+            )
+            raise refuse("no-wheel", f"{cause} {refusal.findings[0].cause}", fix) from None
+
     def require_wheels(self, target: Target, needs: Needs) -> None:
         """Refuses a deploy.wheels that lacks a package altogether, unless the wheelhouse is here already."""
         folder = self.cluster.supply.wheels

@@ -187,12 +187,14 @@ def _run_pip(
     if "No space left" in log:
         cause = f"The control node's disk filled up at {scratch}."
         raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)
-    wanted = re.search(r"No matching distribution found for (\S+)", log)
-    if wanted or "ResolutionImpossible" in log:
-        source = only_from or "pip's indexes"
-        raise _unavailable(
-            f"No wheel of {wanted[1] if wanted else 'a package'} for {target} in {source}.", log
-        )
+    source = only_from or "pip's indexes"
+    if wanted := re.search(r"No matching distribution found for (\S+)", log):
+        raise _unavailable(f"No wheel of {wanted[1]} for {target} in {source}.", log)
+    if absent := re.search(r"no matching distributions available.*((?:\n +\S+$)+)", log, re.MULTILINE):
+        raise _unavailable(f"No wheel of {', '.join(absent[1].split())} for {target} in {source}.", "")
+    if "ResolutionImpossible" in log:
+        needs = re.findall(r"^ +(\S.* (?:depends on|requested) .*)", log, re.MULTILINE)
+        raise _unavailable(f"No wheels for {target} in {source} meet all the requirements.", "\n".join(needs))
     raise refuse("download-failed", f"pip could not gather wheels for {target}.", "See its log.", log=log)
 
 

@@ -80,7 +80,8 @@ def target_of(action: ClusterAction, host: str) -> Target:
 def build_environment(action: SiteAction, needs: Needs, site: Mapping[str, Any]) -> dict[str, Any]:
     """`site` holds the module's cluster, host and home."""
     cluster, survey = action.cluster, action.survey
-    wheelhouse = Wheelhouses(cluster, action.say).for_host(target_of(action, action.name), needs)
+    gather = Wheelhouses.for_variant if "flodl_builder" in action.variables else Wheelhouses.for_host
+    wheelhouse = gather(Wheelhouses(cluster, action.say), target_of(action, action.name), needs)
     uploads = [*wheelhouse.wheels, *filter(None, [wheelhouse.python])]
     what = "sending wheels and a standalone Python" if wheelhouse.python else "sending wheels"
     meter = Meter(action.say, what, sum(upload.size for upload in uploads))

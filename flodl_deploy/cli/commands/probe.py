@@ -90,18 +90,28 @@ def probe(
     else:
         if deep:
             require_torch(cluster)
-        reports = probe_hosts(cluster, options, flags)
+        try:
+            reports = probe_hosts(cluster, options, flags)
+        except Refusal as refusal:
+            _write_junit(
+                junit, [conclude(blank_report("control node"), {"probe": refusal.findings}, strict=False)]
+            )
+            raise
         red = sum(not report["ready"] for report in reports)
         result = {"hosts": reports, "hosts_total": len(reports), "hosts_red": red, "ready": not red}
     if json_output:
         print_json(result)
     else:
         print(render(reports))
-    if junit and junit.exists():  # perhaps a link or a pipe
-        junit.write_text(junit_xml(reports), encoding="utf-8")
-    elif junit:
-        write_atomically(junit, junit_xml(reports))
+    _write_junit(junit, reports)
     raise typer.Exit(0 if result["ready"] else 1)
+
+
+def _write_junit(file: Path | None, reports: list[Report]) -> None:
+    if file and file.exists():  # perhaps a link or a pipe
+        file.write_text(junit_xml(reports), encoding="utf-8")
+    elif file:
+        write_atomically(file, junit_xml(reports))
 
 
 def _empty_report(file: Path) -> None:
@@ -147,7 +157,11 @@ def probe_hosts(cluster: Cluster | None, options: Options, flags: Flags) -> list
     }
     if not reports or (outcome.rc and not outcome.refusals):
         outcome.explain()
-        raise typer.Exit(outcome.exit_code or 2)
+        cause, fix = (
+            "Ansible ended before any host was probed.",
+            "Mend what it has said, or run again with -v.",
+        )
+        raise refuse("not-probed", cause, fix, permanent=outcome.exit_code != 1)
     listed = [host.name for host in cluster.hosts] if cluster else []
     lost = refuse("not-probed", "Ansible ended without a report on this host.", "Run again with -v.")
     for name in {*outcome.refusals, *(() if flags.limit else listed)} - set(reports):

@@ -30,6 +30,7 @@ class Client:
     """`connect` returns a fresh stream socket to the controller, of any family.
 
     With `credentials` it speaks the cluster's TLS. Without, it can only read the state, in plain HTTP.
+    `down` is raised where nothing listens.
     """
 
     def __init__(
@@ -39,25 +40,32 @@ class Client:
         *,
         place: str = "the controller's port",
         timeout: float = TIMEOUT,
+        down: Refusal | None = None,
     ) -> None:
-        self._connect = connect
+        self._connect, self._down = connect, down
         self._context = credentials.client_context() if credentials else None
         self._place = place
         self._timeout = timeout
 
     @classmethod
     def direct(
-        cls, address: str, port: int, credentials: Credentials | None = None, *, timeout: float = TIMEOUT
+        cls,
+        address: str,
+        port: int,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float = TIMEOUT,
+        down: Refusal | None = None,
     ) -> Client:
         def connect() -> socket.socket:
             stream = socket.create_connection((address, port), min(timeout, CONNECT_TIMEOUT))
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return stream
 
-        return cls(connect, credentials, place=join_address(address, port), timeout=timeout)
+        return cls(connect, credentials, place=join_address(address, port), timeout=timeout, down=down)
 
     def anonymous(self) -> Client:
-        return Client(self._connect, place=self._place, timeout=self._timeout)
+        return Client(self._connect, place=self._place, timeout=self._timeout, down=self._down)
 
     def state(self) -> dict[str, Any]:
         with self._exchange() as exchange:
@@ -144,6 +152,8 @@ class Client:
         try:
             stream = self._connect()
         except (OSError, UnicodeError) as error:
+            if self._down and isinstance(error, ConnectionRefusedError):
+                raise self._down from None
             raise _unreachable(self._place, error) from None
         with contextlib.closing(_Exchange(stream, self._place, self._timeout)) as exchange:
             if self._context:
@@ -157,7 +167,8 @@ def body_too_large() -> Refusal:
 
 
 def _unreachable(place: str, error: BaseException) -> Refusal:
-    why = getattr(error, "strerror", None) or error
+    closed = isinstance(error, (http.client.RemoteDisconnected, ssl.SSLEOFError))
+    why = "the connection was closed" if closed else getattr(error, "strerror", None) or error
     return refuse("controller-unreachable", f"Nothing answers at {place}: {why}.", _LOOK)
 
 
