@@ -20,6 +20,8 @@ from .cli.global_options import HELP, Command, apply_global_options
 COMMANDS = {
     **{name: name for name in ("init", "validate", "probe", "plan", "fetch", "up", "start", "status")},
     "logs": "status",
+    "run": "run",
+    "cancel": "run",
     "stacks": "results",
     "pull": "results",
     "generate": "ask",

@@ -24,7 +24,7 @@ from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipelines, outline_pipeline
 from .schema import Document, Schema, child, cluster_schema
 from .syntax import Item, Keys, Report, dotted
-from .values import closest
+from .values import closest, is_local_source
 
 # The keys that decide which cluster is meant, on which hosts and as whom. `*` is any name or number.
 _DECIDING = [
@@ -146,6 +146,8 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
     if workload == "flodl" and _recipes(doc):
         flodl.check_admittance(doc)
+    if workload == "flodl":
+        _refuse_local_sources(doc)
     if workload in ("flodl", "torch"):
         _check_agents(doc, hosts or (defaults,))
     if workload is None and (lost := farm_without_recipe(Path(path))) and any(not h.worker for h in hosts):
@@ -240,6 +242,14 @@ def _check_agents(doc: Document, hosts: tuple[Host, ...]) -> None:
             at = ("deploy", "hosts", host.name, "join", "host")
             fix = "Remove join.host, or set it for each host under deploy.hosts."
             doc.flag(at if doc.given(*at) else ("join", "host"), "duplicate-host", cause, fix)
+
+
+def _refuse_local_sources(doc: Document) -> None:
+    for keys in ((*recipe, "source", "from") for recipe in _recipes(doc)):
+        if is_local_source(doc.get(*keys, default="")):
+            cause = f"{dotted(keys)} is a folder on this machine, and floDl's agents fetch their own source."
+            fix = "For a PyTorch script set deploy.workload: torch. For a folder on the hosts, write file:///path."
+            doc.flag(keys, "bad-value", cause, fix)
 
 
 def _check_farm_key(doc: Document, farm: Farm) -> None:

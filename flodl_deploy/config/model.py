@@ -14,7 +14,7 @@ from flodl_modules.module_utils.base.remote import parse_ip
 from flodl_modules.module_utils.model.precision import STORED, Precision, parse_precision
 
 from .farm import Farm
-from .values import names_loopback
+from .values import is_local_source, names_loopback
 
 Workload = str  # one of the names that the schema admits for deploy.workload
 State = Literal["ready", "dialing", "joined"]
@@ -127,6 +127,11 @@ class Source:
     cwd: str | None = None
     build: str = "cargo build --release"
     bin: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a folder on the control node, which `from_` names as it was typed."""
+        return is_local_source(self.from_)
 
 
 @dataclass(frozen=True)

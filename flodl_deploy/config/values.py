@@ -82,8 +82,15 @@ def _check_sshfs(text: str) -> None:
     Remote.parse(text.removeprefix("sshfs://"))
 
 
+def is_local_source(text: str) -> bool:
+    """Whether source.from names a folder on the control node."""
+    return text.startswith((".", "/", "~"))
+
+
 def _check_source(text: str) -> None:
     scheme, _, rest = text.partition("://")
+    if is_local_source(text) and text.isprintable():
+        return
     if scheme == "rsync":
         Remote.parse(rest)
     elif scheme in ("git+https", "git+ssh", "git+file"):

@@ -32,6 +32,8 @@ def headline(state: Mapping[str, Any]) -> str:
         "done": "is done; `fdl-deploy start --again` begins a new one",
         "failed": "has failed",
     }
+    if state.get("cancelled"):
+        details.update(training="is being cancelled", done="was cancelled; `fdl-deploy run` begins a new one")
     tries = f" ({state['failures']} of {state['max_tries']} tries have failed)" if state["failures"] else ""
     hang = ", and makes no progress" if state.get("hang") else ""
     return f"run {state['run']} {details[phase]}{hang}{tries}"

@@ -24,6 +24,7 @@ from ..planning.records import HostPlan, Plan
 from ..planning.work import Work, schedule
 from ..supply.app import app_digest
 from ..supply.requirements import TORCH, Needs, ScriptNeeds
+from ..supply.source_folder import choose_files, folder_of
 from ..supply.wheelhouses import Wheelhouses
 from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 from .flodl import clone_of, recipe_for, recipe_request, trainer_request
@@ -43,6 +44,9 @@ class Torch:
     def supply_checks(self, cluster: Cluster) -> Iterator[list[Check]]:
         wheelhouses, hosts = Wheelhouses(cluster, lambda _: None), cluster.hosts or (cluster.host_defaults,)
         yield [partial(wheelhouses.require_wheels, USUAL, AGENT)]
+        for host in {folder_of(cluster, host): host for host in (cluster.host_defaults, *hosts)}.values():
+            if folder_of(cluster, host):
+                yield [partial(choose_files, cluster, host)]
         joins = (cluster.join, *(host.join for host in hosts))
         for named in dict.fromkeys(join.libtorch for join in joins if join):
             builds = [named] if named and named in BUILDS else list(BUILDS)
@@ -97,6 +101,7 @@ def _script_request(cluster: Cluster, host: Host) -> dict[str, Any]:
     if (join := host.join) is None:
         return {"address": None, "checkpoint_path": None}
     unwanted = ["c++", *([] if "build" in join.given.get("source", {}) else ["cargo"])]
+    unwanted += ["rsync"] if join.source and join.source.is_local else []
     programs = [name for name in recipe_request(join)["programs"] if name not in unwanted]
     recipe = host_service(cluster, host)["settings"]["recipe"] if cluster.controller else None
     return {

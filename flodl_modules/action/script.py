@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from ansible.utils.display import Display
 
 from flodl_deploy.planning.work import files_diff, remaking
 from flodl_deploy.supply.app import yaml_zip
 from flodl_deploy.supply.requirements import ScriptNeeds, build_for
+from flodl_deploy.supply.source_folder import choose_files, folder_of, write_archive
+from flodl_deploy.supply.upload import Span, Upload
 from flodl_deploy.workloads.torch import script_key, script_origin
+from flodl_modules.module_utils.base.files import digest, locked
 from flodl_modules.module_utils.base.findings import gb, refuse
+from flodl_modules.module_utils.base.layout import LOCK_WAIT
 from flodl_modules.module_utils.base.records import Survey
 from flodl_modules.plugin_utils.action import ClusterAction, plain
-from flodl_modules.plugin_utils.forecast import after_groundwork
+from flodl_modules.plugin_utils.forecast import after_groundwork, run_folder
 from flodl_modules.plugin_utils.site_action import SiteAction, build_environment, target_of
 
 
@@ -23,8 +31,11 @@ def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any]
     if join is None:
         return None
     key = join.ssh and join.ssh.identity_file
+    args = plain(action.variables.get("flodl_run", {})).get("args")
     return {
         **script_origin(host),
+        "sent": _packed(action)[1] if folder_of(action.cluster, host) else None,
+        "args": args and json.dumps(args),
         "key": script_key(action.cluster, host),
         "identity_file": key and str(key),
         "ssh_options": list(join.ssh.options) if join.ssh else None,
@@ -35,6 +46,23 @@ def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any]
         "gpus": not _builds(action, given),
         **{name: plain(given.get(name, value)) for name, value in action.site_options.items()},
     }
+
+
+def _packed(action: ClusterAction) -> tuple[Path, str]:
+    """The archive of a source on the control node, and the digest of its listing.
+
+    It is packed once for a deploy, so that an edit meanwhile does not give hosts different files.
+    """
+    archive = run_folder() / f"source-{digest(str(folder_of(action.cluster, action.host)))}.zip"
+    note = archive.with_suffix(".digest")
+    with locked(archive.with_suffix(".lock"), LOCK_WAIT):
+        if not note.exists():
+            folder = choose_files(action.cluster, action.host)
+            for text in folder.notes:
+                Display().warning(text)
+            with archive.open("wb") as stream:
+                note.write_text(digest(write_archive(stream, folder)))
+        return archive, note.read_text()
 
 
 def _builds(action: ClusterAction, given: Mapping[str, Any]) -> list[str]:
@@ -83,6 +111,10 @@ class ActionModule(SiteAction):
         found = after_groundwork(self._task, self.name, lambda: self.call("script", **options), unasked)
         if "doubts" in found:
             return found
+        if options["sent"] and not found["script"] and not self._task.check_mode:
+            upload = Upload.of("the source", [Span.whole(_packed(self)[0])])
+            self.uploader(self.survey).send(self.survey["home"]["incoming"], [upload])
+            found = self.call("script", **options, archive=upload.sha256)
         needs = needs_of(self, self._task.args, found)
         result = changes_due(found, needs, self.survey)
         if result["changed"] and found["script"] and not self._task.check_mode:

@@ -95,6 +95,8 @@ class ActionModule(SiteAction):
         keep_access(self)
         seen = [(self._reached(name) or {}).get("run") for name in playing]
         if latest := max(filter(None, seen), key=lambda state: state["age_secs"], default=None):
+            if latest["phase"] == "failed" and "flodl_run" in self.variables:
+                return  # `fdl-deploy run` begins the next, or shows how its own has failed
             result["notes"].append(judge_run(latest, discovery=self.cluster.admission.discovery))
 
     def _on_network(self, row: dict[str, Any]) -> dict[str, Any]:

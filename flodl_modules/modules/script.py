@@ -25,6 +25,15 @@ options:
   source:
     description: Where to fetch the script from, as C(from_), C(cwd), C(build) and C(bin).
     type: dict
+  sent:
+    description: For a source on the control node, the digest of its listing.
+    type: str
+  archive:
+    description: The SHA-256 of that source's archive, once it has been uploaded.
+    type: str
+  args:
+    description: A list of arguments in place of the recipe's, from C(fdl-deploy run).
+    type: json
   identity_file:
     description: The SSH key for the fetch.
     type: str

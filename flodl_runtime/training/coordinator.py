@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from flodl_modules.module_utils.base.files import explain_os_error
@@ -27,6 +27,7 @@ RETURN_IF_NEEDED = 30.0  # where they could not
 RETURN_AFTER_RESTART = 60.0  # from the controller's own start, which a deploy may cause
 FAILURE_GRACE = 2.0  # for the other ranks to fail by themselves, so that no traceback is cut off
 STRAGGLERS = 30.0  # how long a quorum waits for the rest of a cohort that is on its way back
+UNDER_WAY_FIX = "Wait for it with `fdl-deploy logs --follow`, or end it with `fdl-deploy cancel`."
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Coordinator:
         self._hangs: dict[str, tuple[Finding, str]] = {}  # for the forming that is being stopped for one
         self._attempt: _Attempt | None = None
         self._mixed_since: float | None = None
+        self._request = ""  # of the `fdl-deploy run` that a host must have taken up to begin this run
         self._monitor = CohortMonitor(self, restarted=True)
         self._reopen_window()
 
@@ -102,11 +104,50 @@ class Coordinator:
         elif (again or reopen) and self.expired:
             self._reopen_window()
         elif phase not in ("waiting", "staging") and not reopen:
-            fix = "Start a new run with `fdl-deploy start --again`." if ended or self.expired else ""
-            raise refuse("window-closed", f"The window is closed: run {self.run.number} is {phase}.", fix)
+            raise refuse("window-closed", *self._why_not_start(again=again))
         elif not reopen:
             self.window.arm(self.offers())
         self.window.armed |= again and self.config.rules.has_quorum(self.offers())
+        self.advance()
+
+    def _why_not_start(self, *, again: bool) -> tuple[str, str]:
+        number, phase = self.run.number, self.phase
+        if phase in ("done", "failed"):
+            return f"Run {number} has ended.", "Start a new one with `fdl-deploy start --again`."
+        if again:
+            return (
+                f"Run {number} is still {phase}, and --again begins a run only after the last.",
+                UNDER_WAY_FIX,
+            )
+        return f"Run {number} is already {phase}.", "Follow it with `fdl-deploy logs --follow`."
+
+    def expect(self, request: str, members: Sequence[HostMember]) -> None:
+        """Have these hosts take up what they have staged. A new run begins when they have dialled again."""
+        ranks = sum(member.hello.ranks for member in members)
+        if self.run.phase == "open":
+            self._drop_attempt()
+            self.run.terms.inherited_ranks = ranks
+            self._reopen_window()
+        else:
+            self._next_run("for `fdl-deploy run`", ranks)
+        self._request = request
+        for member in members:
+            self.members.send_off(member, request)
+
+    def cancel(self, number: int) -> None:
+        """End that run for good, unless it has ended."""
+        run = self.run
+        if run.number != number or run.phase in ("done", "failed"):
+            return
+        if run.terms.upgraded and run.phase == "training":
+            cause = f"Run {number} began before the upgrade, and its agents do not hear this controller."
+            raise refuse("not-supported", cause, "Run `fdl-deploy down` and `up`, and cancel it then.")
+        log.info("Run %d is cancelled.", number)
+        run.terms.cancelled = True
+        if run.phase == "open":
+            self._drop_attempt()
+            run.phase, run.error, run.traceback, self.expired = "done", None, "", None
+        self._store()
         self.advance()
 
     def abort(self, hang: Finding, stacks: str) -> None:
@@ -171,7 +212,7 @@ class Coordinator:
     def _can_train(self, member: HostMember) -> bool:
         """Whether it has the version of the run under way or, with no such run, is pinned to none."""
         if member.hello.unable or not self.run.is_under_way:
-            return not (member.run or member.hello.unable)
+            return not (member.run or member.hello.unable) and self._request in ("", member.hello.request)
         return (
             member.run == self.run.terms.id
             if member.run
@@ -194,11 +235,15 @@ class Coordinator:
             Window.resuming(rules, ranks, STRAGGLERS, self.clock) if ranks else Window(rules, self.clock)
         )
 
-    def _next_run(self, why: str, inherited_ranks: int = 0) -> None:
+    def _drop_attempt(self) -> None:
         if attempt := self._attempt:
             for member in attempt.members:
                 member.stop(attempt.forming)
-        self.run, self._attempt = self.run.successor(), None
+        self._attempt = None
+
+    def _next_run(self, why: str, inherited_ranks: int = 0) -> None:
+        self._drop_attempt()
+        self.run, self._request = self.run.successor(), ""
         self.run.terms.inherited_ranks = inherited_ranks
         self._store()
         self._reopen_window()
@@ -293,9 +338,9 @@ class Coordinator:
     def _stop_strays(self) -> None:
         """Stop ranks that are not the cohort's: a host that was given up may come back with some.
 
-        A cohort that was aborted has none of its own.
+        A cohort that was aborted or cancelled has none of its own.
         """
-        held = {} if self.run.forming in self._hangs else self.held()
+        held = {} if self.run.forming in self._hangs or self.run.terms.cancelled else self.held()
         for member in self.members if self.run.epoch else ():
             report = member.report
             belongs = report and report.forming == self.run.forming and member.host in held

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import signal
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,14 +20,14 @@ from .run import TrainingRun
 RUNS_KEPT = 20
 SEGMENT_BYTES, SEGMENTS = 16 << 20, 4
 READ_BYTES = 256 << 10  # more than any line
-RUNNING, REPLACED = "running", "replaced"
+RUNNING, REPLACED, CANCELLED = "running", "replaced", "cancelled"
 _SEGMENT = re.compile(r"(\d{15})\.jsonl")
 
 
 class PastRun(TypedDict):
     run: int
     id: str
-    outcome: str  # running, done, failed, or replaced by the next run before it had ended
+    outcome: str  # running, done, failed, cancelled, or replaced by the next run before it had ended
     exit: int | None  # as a shell would give it; None while it runs
     cause: str
     began: float
@@ -117,7 +118,9 @@ class History:
         if run.terms.id:
             entry = self.find("id", run.terms.id) or self._add(run)
             entry["hosts"] = list(dict.fromkeys([*entry["hosts"], *(peer.host for peer in run.cohort)]))
-            if entry["outcome"] == RUNNING and not run.is_under_way:
+            if entry["outcome"] == RUNNING and not run.is_under_way and run.terms.cancelled:
+                _end(entry, CANCELLED, -signal.SIGTERM, "")
+            elif entry["outcome"] == RUNNING and not run.is_under_way:
                 status = 0 if run.phase == "done" else run.failed_with() or next(filter(None, statuses), 1)
                 _end(entry, run.phase, status, run.error.cause if run.error else "")
         self._store()

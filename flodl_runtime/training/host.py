@@ -37,6 +37,7 @@ from ..links.connect import BROKEN, connect
 from ..process import log, run_process, spawn
 from ..protocol import MAX_GPU_FAULTS, SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from ..settings import Settings
+from .intake import Intake
 from .messages import MAX_FILES
 from .rank_runner import RankRunner
 from .reporter import Reporter
@@ -57,7 +58,8 @@ class HostService:
         self._recipe = Recipe(**settings.section("recipe").values)
         self._script = settings.text("script")
         self._identity, self._instance = node_identity(self._layout), new_nonce()
-        self._reporter = Reporter(self._layout, settings.optional_text("origin") or "")
+        self._intake = Intake(self._layout, self._script, self._recipe.stall_timeout)
+        self._reporter = Reporter(self._layout, settings.optional_text("origin") or "", self._intake)
         self._runner = RankRunner(self._layout, self._recipe, self._reporter)
         self._job: Job | None = None
         self._pin: Pin | None = None
@@ -197,6 +199,7 @@ class HostService:
             "instance": self._instance,
             "release": self._release,
             "run": pin.run if pin else "",
+            "request": self._intake.request,
             "ends": bool(pin and pin.ended),
             "checkpoints": (self._job and self._job.offer.checkpoint_id) or "",
             "ip": runner.report.ip if runner.is_running else advertised(self._recipe, (), os.environ).ip,
@@ -221,6 +224,9 @@ class HostService:
             elif kind == "unpin":
                 self._publish()
                 link.send("unpinned")
+        elif kind == "take":
+            self._intake.take(message["request"])
+            return False
         elif kind == "pin" and self._job:
             self._pin = self._job.pin(message["run"])
         elif kind == "start":

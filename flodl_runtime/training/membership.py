@@ -167,6 +167,12 @@ class HostMembership(Membership[HostMember]):
                 cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
                 raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
 
+    def send_off(self, member: HostMember, request: str) -> None:
+        """It hangs up when it has read this. Meanwhile its old script must not keep the new one out."""
+        member.send("take", request=request)
+        if self.connected.get(member.host) is member:
+            del self.connected[member.host]
+
     def _ask_to_look(self, member: HostMember) -> None:
         """Have a host read its files again: it may be the one that the user has corrected."""
         if self._clock() >= member.looks_at:

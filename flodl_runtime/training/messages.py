@@ -9,7 +9,8 @@ Before that a host sends the `files` that its hello counts, and hears `accepted`
 then every second.
 
 A host says which `job` it runs, and sends its ranks' `output`, which the controller says it has `logged`. It
-answers `watch` with `progress`, and a `question` on a connection of its own.
+answers `watch` with `progress`, and a `question` on a connection of its own. `take` has it take up the source
+and arguments that a question has staged, and dial again.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ class HostHello:
     run: str = ""  # the id of the run whose version it keeps
     ends: bool = False  # `up --force` has ended that run
     unable: str = ""  # why it cannot offer that version
+    request: str = ""  # the id of the last `fdl-deploy run` that it has taken up
 
     @property
     def ranks(self) -> int:
@@ -53,7 +55,7 @@ class HostHello:
         """Raises ValueError for one that no agent would send."""
         hello = cls(**{one.name: node.get(one.name, one.default) for one in fields(cls)})
         texts = [hello.host, hello.identity, hello.instance, hello.release, hello.signature, hello.build]
-        texts += [hello.edition, hello.shared, hello.run]
+        texts += [hello.edition, hello.shared, hello.run, hello.request]
         kinds = [([*texts, hello.ip, hello.unable], str), ([hello.files], int), ([hello.ends], bool)]
         if not (all(_all(*one) for one in kinds) and _all(hello.devices, int) and _all(hello.gpus, str)):
             raise ValueError("an incomplete hello")

@@ -6,7 +6,9 @@ import concurrent.futures
 import contextlib
 import functools
 import http.client
+import shutil
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +17,7 @@ from flodl_modules.module_utils.agent.job import Job
 from flodl_modules.module_utils.agent.offer import current_token
 from flodl_modules.module_utils.agent.output import Sink
 from flodl_modules.module_utils.agent.ranks import Ranks
-from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.isolate import as_refusal
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.base.tls import SERVER_NAME, anonymous_context
@@ -24,8 +26,9 @@ from ..links.credentials import host_credentials
 from ..process import log, spawn
 from ..protocol import Message
 from .backlog import Backlog
+from .intake import Intake
 from .messages import ANSWER_STALL, TICKET
-from .outputs import Outputs, line
+from .outputs import STILL_HERE, Outputs, line
 from .processes import sample, spy
 from .progress import Progress
 
@@ -36,8 +39,8 @@ MOST_ARGUMENTS = 4000  # characters
 class Reporter:
     """It answers in threads, so a file system that hangs does not cost the host its place."""
 
-    def __init__(self, layout: Layout, origin: str) -> None:
-        self._layout, self._origin = layout, origin
+    def __init__(self, layout: Layout, origin: str, intake: Intake) -> None:
+        self._layout, self._origin, self._intake = layout, origin, intake
         self._backlog, self._outputs = Backlog(), Outputs(layout)
         self._watched: tuple[Ranks, Progress] | None = None
         self._looking = threading.Lock()
@@ -59,6 +62,7 @@ class Reporter:
             if room < 0:
                 break
         self._job = {"run": run, "source": source[:500], "args": args, "folder": str(job.offer.cwd)[:500]}
+        self._backlog.add(run, None, self._intake.notes())
         return functools.partial(self._backlog.add, run)
 
     def watch(self, ranks: Ranks | None) -> None:
@@ -98,6 +102,15 @@ class Reporter:
         try:
             if question["for"] == "stacks":
                 yield line({"ranks": self._stacks()})
+            elif question["for"] == "digests":
+                yield line({"digests": self._intake.digests()})
+            elif question["for"] == "stage":
+                with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                    staging = pool.submit(self._stage, question["request"])
+                    while not concurrent.futures.wait([staging], STILL_HERE).done:
+                        yield b"\n"
+                staging.result()
+                yield line({})
             elif question["for"] == "listing":
                 yield from self._outputs.listing(
                     question["run"], question["have"], job.delivered if job else {}
@@ -123,15 +136,29 @@ class Reporter:
             rows.append({"rank": rank.rank, "pid": rank.pid, **seen, "threads": threads, "note": note})
         return rows
 
+    def _stage(self, request: str) -> None:
+        with tempfile.TemporaryFile(dir=self._layout.state) as archive:
+            with self._connection() as connection:
+                connection.request("POST", "/run/archive", headers={TICKET: request})
+                response = connection.getresponse()
+                shutil.copyfileobj(response, archive)
+                if response.status != 200 or response.length:
+                    raise refuse("transfer-failed", "The source has not arrived whole.", "Run it again.")
+            self._intake.stage(request, archive)
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[http.client.HTTPConnection]:
+        with contextlib.closing(http.client.HTTPConnection("controller")) as connection:
+            token = current_token(self._layout)
+            context = host_credentials(token).client_context() if token else anonymous_context()
+            stream = socket.create_connection(self._controller, ANSWER_STALL)
+            connection.sock = context.wrap_socket(stream, server_hostname=SERVER_NAME)
+            yield connection
+
     def _answer(self, ticket: str, reply: Iterator[bytes]) -> None:
         """On a connection of its own, which takes any size and holds up no order."""
-        connection = http.client.HTTPConnection("controller")
         try:
-            with contextlib.closing(connection):
-                token = current_token(self._layout)
-                context = host_credentials(token).client_context() if token else anonymous_context()
-                stream = socket.create_connection(self._controller, ANSWER_STALL)
-                connection.sock = context.wrap_socket(stream, server_hostname=SERVER_NAME)
+            with self._connection() as connection:
                 connection.request("POST", "/answer", reply, {TICKET: ticket})
                 connection.getresponse()
         except Exception as error:  # nor must a question end the job

@@ -52,6 +52,7 @@ class RunTerms:
     shared: list[str] = field(default_factory=list)  # those of its first hosts
     upgraded: bool = False  # its latest cohort was formed by agents that cannot dial this controller
     inherited_ranks: int = 0  # of the run that `up --force` ended for it, so it needs no operator
+    cancelled: bool = False  # it is `done` once its ranks have ended, however they do
 
 
 @dataclass
@@ -115,7 +116,9 @@ class TrainingRun:
         Returns each host's part, if the run is now over.
         """
         lost = [peer.host for peer in self.cohort if peer.fate == "lost"]
-        if lost:
+        if self.terms.cancelled:
+            self.phase, self.error, self.traceback = "done", None, ""
+        elif lost:
             cause = f"{', '.join(lost)} was lost in epoch {self.epoch}."
             fix = "The cohort forms again from a quorum, and the script resumes from its checkpoint."
             self.phase, self.error, self.traceback = "open", Finding("host-lost", cause, fix), ""
@@ -136,7 +139,11 @@ class TrainingRun:
                 again = "Deploy a fix, or try again with `fdl-deploy start --again`."
                 error = replace(error, fix=f"{error.fix} {again}")
             self.error, self.traceback = error, log
-        parts = [] if self.phase == "open" else [self._part_of(peer) for peer in self.cohort]
+        parts = (
+            []
+            if self.phase == "open" or self.terms.cancelled
+            else [self._part_of(peer) for peer in self.cohort]
+        )
         for peer in self.cohort:
             peer.log = ""
         return parts

@@ -33,6 +33,7 @@ from ..settings import Settings
 from .coordinator import CohortConfig, Coordinator
 from .membership import HostMember
 from .routes import run_routes
+from .submission import Submissions
 from .watch import Watch
 
 TICK = 0.2
@@ -78,6 +79,7 @@ def describe(coordinator: Coordinator) -> State:
             config, "torch", run.epoch, coordinator.expired or run.error, coordinator.members.refusals
         ),
         "run": run.number,
+        "cancelled": run.terms.cancelled,
         "age_secs": round(coordinator.clock() - coordinator.started_at, 3),
         "cohort": [
             {"host": peer.host, "ranks": run.ranks_of(peer.host), "fate": peer.fate} for peer in run.cohort
@@ -149,6 +151,7 @@ def build_app(coordinator: Coordinator, watch: Watch) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused})
     app.include_router(control_routes(admission, state, commands, ("/", "/state.json")))
     app.include_router(run_routes(coordinator, watch))
+    app.include_router(Submissions(coordinator, watch.questions).router)
 
     @app.get("/metrics")
     async def figures(request: Request) -> Response:

@@ -194,6 +194,30 @@ def test_a_finished_run_stays_finished_whatever_is_deployed(scene):
         run.coordinator.start(again=True)
 
 
+def test_a_cancelled_run_stays_ended_whatever_returns_restarts_or_is_deployed(scene):
+    run = scene()
+    run.cut("c")
+    run.coordinator.cancel(2)
+    assert not run.state["cancelled"]
+    run.coordinator.cancel(1)
+    run.wait(0)
+    run.restart()
+    run.join("a", "b")
+    assert run.wait(1000) == run.join("c") == ("done", 1, "abc")
+    run.cut(*"abc")
+    assert run.join(*"abc", signature="s2") == ("done", 1, "abc")
+    assert run.reports["c"].stopped and run.pins == {}
+    assert [(one["outcome"], one["exit"]) for one in run.state["history"]] == [("cancelled", 143)]
+
+
+def test_a_submitted_run_begins_only_with_hosts_that_took_it_up(scene):
+    run = scene("ab", start="manual")
+    run.coordinator.expect("request", list(run.members))
+    run.join("a", "b")
+    assert run.wait(100) == ("waiting", 0, "")
+    assert run.join("a", "b", request="request") == ("training", 1, "ab")
+
+
 def test_after_a_power_cut_the_whole_cohort_is_waited_for(scene):
     run = scene()
     run.reports.clear()

@@ -120,6 +120,21 @@ def test_init_overwrites_only_when_told(tmp_path, command):
     )
 
 
+def test_init_writes_a_training_file_for_a_module_here(tmp_path, command):
+    assert "no script or module" in command("init", "localhost", "--train", "lab.train").stderr
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/train.py").touch()
+
+    done = command("init", "localhost", "--train", "lab.train")
+
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["Next: `fdl-deploy run`."]), done.stderr
+    written = json.loads(command("validate", "--strict", "--json").stdout)
+    assert (written["join"]["source"], written["deploy"]["workload"]) == (
+        {"from": ".", "bin": "lab.train"},
+        "torch",
+    )
+
+
 @pytest.mark.parametrize("host", ["a b", "h:port", "{{ x }}"])
 def test_init_refuses_what_is_no_host(tmp_path, command, host):
     done = command("init", host)

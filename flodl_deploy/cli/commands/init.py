@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.files import write_atomically
-from flodl_modules.module_utils.base.findings import Finding, Refusal, gb, refuse
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.owned import name_beside
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.module_utils.base.request import TIMEOUT
@@ -24,12 +21,12 @@ from ...config import Cluster, load_cluster
 from ...config.values import parse_ssh
 from ...probe.needs import Options
 from ..common import VerboseOption, note
-from ..probe_view import gpus_of, render
+from ..probe_view import render
 from ..runner import Flags
 from ..settings import ansible_cfg
+from ..starters import locate_script, starter_file, training_file
 from .probe import TimeoutOption, probe_hosts
 
-FIRST_PORT = 9100
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THIS_MACHINE = "localhost"
 
@@ -40,7 +37,15 @@ def init(
         typer.Argument(help="[user@]host[:port] or an ssh alias; localhost needs no ssh.", metavar="HOST"),
     ],
     file: Annotated[Path, typer.Option("--file", "-f", help="The file to write.")] = Path("fdl.cluster.yml"),
-    model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.", metavar="NAME")] = MODEL,
+    model: Annotated[
+        str | None, typer.Option(help=f"A Hugging Face name, or a folder. Default: {MODEL}.", metavar="NAME")
+    ] = None,
+    train: Annotated[
+        str | None,
+        typer.Option(
+            help="Write a file that trains this PyTorch script or module instead.", metavar="SCRIPT"
+        ),
+    ] = None,
     ssh_config: Annotated[
         Path | None, typer.Option(help="An OpenSSH config file.", exists=True, dir_okay=False)
     ] = None,
@@ -55,7 +60,10 @@ def init(
     _check_target(file, force)
     os.environ.pop("FDL_ENV", None)  # a new file has no overlay
     ssh_config = Path(os.path.abspath(ssh_config)) if ssh_config else None
-    model = os.path.abspath(model) if os.path.isdir(model) else model
+    if model and train:
+        raise typer.BadParameter("--model is for serving and --train for training. Give one of them.")
+    model = os.path.abspath(model) if model and os.path.isdir(model) else model or MODEL
+    source = None if train is None else locate_script(train, file.parent)
     hosts = list(dict.fromkeys(hosts))
     with tempfile.TemporaryDirectory(prefix="fdl-deploy-") as folder:
         draft = Path(folder, "fdl.cluster.yml")
@@ -66,7 +74,10 @@ def init(
         )
         _require_answers(reports)
         logins = [None if host == THIS_MACHINE else host for host in hosts]
-        text = starter_file(model, list(zip(logins, reports, strict=True)), ssh_config)
+        probed = list(zip(logins, reports, strict=True))
+        text = (
+            training_file(source, probed, ssh_config) if source else starter_file(model, probed, ssh_config)
+        )
         _loaded(draft, text, "the new file")
     _check_target(file, force)
     _write(file, text)
@@ -80,7 +91,11 @@ def init(
     reports = probe_hosts(load_cluster(file), Options(timeout=timeout, skip_plan=True), flags)
     print(render(reports))
     ready = all(report["ready"] for report in reports)
-    print("Next: `fdl-deploy up`." if ready else "Fix that, then run `fdl-deploy probe`.")
+    print(
+        f"Next: `fdl-deploy {'run' if source else 'up'}`."
+        if ready
+        else "Fix that, then run `fdl-deploy probe`."
+    )
     raise typer.Exit(0 if ready else 1)
 
 
@@ -139,63 +154,3 @@ def _write(file: Path, text: str) -> None:
     if os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
         note(f"The old {file.name} is now {file.rename(name_beside(file))}")
     write_atomically(file, text)
-
-
-def starter_file(model: str, hosts: Sequence[tuple[str | None, Report]], ssh_config: Path | None) -> str:
-    """The new file's text. `hosts` pairs each ssh login, or None for this machine, with its report."""
-    folder = re.sub(r"[^\w.-]+", "-", model.rstrip("/").rpartition("/")[2]).strip(".-").lower() or "model"
-    taken: Counter[str] = Counter()
-    nodes = []
-    for login, report in hosts:
-        assert report["network"]
-        address = report["network"]["address"]
-        nodes.append(_node(login, report, join_address(address, FIRST_PORT + taken[address]), folder))
-        taken[address] += 1
-    config = f"ssh_config: {_quoted(str(ssh_config))}" if ssh_config else "# ssh_config: ssh_config"
-    return f"""\
-# One language model, split by layers over the nodes below.
-#
-#   fdl-deploy validate   checks this file     fdl-deploy up     deploys it
-#   fdl-deploy probe      checks the hosts     fdl-deploy chat   talks to the model
-#   fdl-deploy plan       shows the split      fdl-deploy down   stops it
-
-pipeline:
-  # A Hugging Face name, or a folder on this machine.
-  model: {_quoted(model)}
-  placement:
-    # Each node gets layers in proportion to its memory. With `manual`, give each node `layers`.
-    policy: ram_balanced
-  # In pipeline order. The first node's host also runs the controller, on port 1337.
-  nodes:
-{"".join(nodes)}
-deploy:
-  # Clusters with different names share hosts without touching each other.
-  name: default
-  # An OpenSSH config file for every connection, bastions included.
-  {config}
-  # Install with sudo. -K asks for its password.
-  # become: true
-"""
-
-
-def _node(login: str | None, report: Report, addr: str, folder: str) -> str:
-    cpu, memory, system = report["cpu"], report["memory"], report["system"]
-    assert cpu and memory and system
-    facts = [f"{cpu['cores']} cores", f"{gb(memory['total'])} of RAM", gpus_of(report) or "no GPU"]
-    offered = [gpu for gpu in report["gpus"] if gpu["offered"]]
-    nvidia = [int(gpu["arch"][3:]) for gpu in offered if gpu["vendor"] == "nvidia"]
-    device = "cuda" if nvidia else "rocm" if any(gpu["vendor"] == "amd" for gpu in offered) else "cpu"
-    lines = [
-        "# " + " ".join(f"{system['hostname']}: {', '.join(facts)}".split()),
-        f"- addr: {_quoted(addr)}  # where it listens, and what the others dial",
-        f"  ssh: {_quoted(login)}" if login else "  # No `ssh`: it runs on this machine.",
-        f"  ckpt_dir: ~/models/{folder}  # its part of the weights",
-        f"  device: {device}",
-        f"  precision: {'f16' if nvidia and min(nvidia) < 80 else 'bf16'}  # int8 or int4 to fit more",
-        f"  # max_ram_gb: {max(1, memory['available'] // 2_000_000_000)}",
-    ]
-    return "".join(f"    {line}\n" for line in lines)
-
-
-def _quoted(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False)

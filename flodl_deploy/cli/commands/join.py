@@ -129,6 +129,9 @@ def _devices(text: str) -> str | list[str]:
 
 def _require_tree(url: str) -> None:
     """As in floDl, this fault is permanent. A deployed agent waits for the tree instead."""
+    from flodl_modules.module_utils.source.order import Origin
+
+    Origin.parse(url)
     if url.startswith("file://") and not os.path.isdir(url.removeprefix("file://")):
         cause = f"Cannot fetch {url}: there is no such folder."
         raise refuse("fetch-failed", cause, "Correct the path, or run `fdl publish` first.", permanent=True)

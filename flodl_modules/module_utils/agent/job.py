@@ -47,6 +47,12 @@ class Job:
         marked = {n: AS_DELIVERED * (self.delivered.get(n) == sha) + sha[:16] for n, sha in files.items()}
         return {**parts, **marked}
 
+    @property
+    def module(self) -> str | None:
+        """The name under which the script runs, as with `torchrun -m`, if source.bin gives one."""
+        script = self.offer.record.script
+        return script.path if script.tree and self.offer.cwd / script.path != self.script else None
+
     def pin(self, run: str) -> Pin:
         workspace = Workspace(self.offer.store, self.version)
         return workspace.pin(run, self.files, self.environ, self.recorded.script.signature)
@@ -60,7 +66,7 @@ def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -
         raise refuse("no-release", "No deploy has prepared the script here.", "Run the whole deploy.")
     recorded = record = Record(Script(**version.script), version.environments)
     if not (pin or record.script.tree):
-        record = replace(record, script=given_script(Path(record.script.path)))
+        record = replace(record, script=given_script(Path(record.script.path), record.script.args))
         version = replace(version, script=asdict(record.script))
     data = {"data_path": version.data_path, "data_source": version.data_source}
     recipe = replace(recipe, args=version.args, libtorch=version.libtorch, **data)  # type: ignore[arg-type]

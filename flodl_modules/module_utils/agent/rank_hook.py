@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any
 
 VARIABLE = "FLODL_WATCH"
+SOURCE_PATH = "FLODL_SOURCE_PATH"
 PR_SET_PTRACER = 0x59616D61
 MOST_THREADS, MOST_FRAMES = 64, 200
 
@@ -135,6 +136,8 @@ def _install() -> None:
     for step in (_take_own_pipe, _start_answering):
         with contextlib.suppress(Exception):
             step(json.loads(os.environ[VARIABLE]))
+    # So that lab/train.py can import lab.settings. It comes last, and hides no installed package.
+    sys.path.extend(filter(None, [os.environ.get(SOURCE_PATH)]))
     # The environment's own sitecustomize, which this one hides, runs too.
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     ours = sys.modules.pop(__name__)

@@ -16,7 +16,7 @@ from ..script.prepare import is_python
 from .job import Job
 from .offer import Offer
 from .output import Output, Sink
-from .rank_hook import VARIABLE
+from .rank_hook import SOURCE_PATH, VARIABLE
 from .route import Route
 from .tether import Tether
 
@@ -44,6 +44,7 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in offer.gpus)
     paths = {"FLODL_DATA_PATH": offer.data_path, "FLODL_CHECKPOINT_PATH": offer.checkpoint_path}
+    paths[SOURCE_PATH] = offer.record.script.tree and str(offer.cwd)
     return {
         **env,
         **route.variables(env),
@@ -89,8 +90,8 @@ class Ranks:
             f"--local-addr={route.ip}",
             f"--log-dir={logs}",
             "--max-restarts=0",
-            *([] if is_python(script) else ["--no-python"]),
-            *("--", str(script), *offer.args),
+            *(["--module"] if job.module else [] if is_python(script) else ["--no-python"]),
+            *("--", job.module or str(script), *offer.args),
         ]
         env = {**environment(offer, route, orders, job.environ), "FLODL_HOST_NAME": name}
         self.hook = new_nonce()  # names the sockets on which the job's Pythons answer

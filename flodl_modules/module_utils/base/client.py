@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import itertools
 import json
 import socket
 import ssl
 import threading
 import time
-from typing import Any, Callable, Generator, Iterator, Mapping, Sequence
+from typing import IO, Any, Callable, Generator, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from .address import join_address
@@ -96,6 +97,11 @@ class Client:
         """A reply of any length. Only a pause in it is limited."""
         with self._exchange() as exchange:
             yield exchange.download(path, json.dumps(request).encode())
+
+    def upload(self, path: str, head: bytes, file: IO[bytes]) -> Generator[dict[str, Any], None, None]:
+        """As `events`, for a request of any length: `head`, and then the file."""
+        with self._exchange() as exchange:
+            yield from exchange.upload(path, itertools.chain([head], iter(lambda: file.read(1 << 16), b"")))
 
     def generate(
         self,
@@ -243,6 +249,17 @@ class _Exchange:
             response = self._response()
             if response.getheader("content-type") != "application/x-ndjson":
                 raise ValueError("the reply is not a stream of JSON lines")
+        self._answered = True
+        return self._events(response)
+
+    def upload(self, path: str, blocks: Iterator[bytes]) -> Iterator[dict[str, Any]]:
+        """Only the time for each block is limited."""
+        try:
+            self._http.request("POST", path, blocks)
+        except (OSError, http.client.HTTPException) as error:
+            raise self._explain(error) from None
+        with self._bounded():
+            response = self._response()
         self._answered = True
         return self._events(response)
 

@@ -52,7 +52,7 @@ BOOKKEEPING = (
     *(f"source/records/{name}.json" for name in ("build", "work", "run", "job", "made-*", "answer-*")),
     *("source/build.lock", "source/run.lock", "source/build.log", "source/records/fetch*.json"),
     *("script/lock", "script/build.log", "script/records/fetch*.json", f"script/records/{_HEX * 16}.json"),
-    *("script/placed.json", "script/written.json", "script/torchrun.py"),
+    *("script/placed.json", "script/written.json", "script/torchrun.py", "script/fetched.partial"),
     *("script/hook/sitecustomize.py", "script/hook/__pycache__/*"),
 )
 _SEALED = ("releases/*", "envs/*", "pythons/*", "script/trees/*")

@@ -8,9 +8,10 @@ from __future__ import annotations
 import json
 import os
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 from ..base.files import digest, locked, remove, sha256_file, write_json
 from ..base.findings import Refusal, refuse
@@ -30,7 +31,8 @@ from ..source.fetch import (
 from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
-from .record import ORIGIN_DIGITS, STAMPS, Record, Script, ScriptStore
+from .archive import sent_listing, unpack
+from .record import ORIGIN_DIGITS, STAMPS, Record, Script, ScriptStore, script_file
 from .workspace import digests_of, imported_by
 
 NAME = "requirements.txt"
@@ -48,13 +50,13 @@ def is_python(script: Path) -> bool:
     return not (other and os.access(script, os.X_OK))
 
 
-def given_script(path: Path) -> Script:
+def given_script(path: Path, args: Sequence[str] | None = None) -> Script:
     if not (path.is_file() and os.access(path, os.R_OK)):
         cause = f"join.bin is {path}, and there is no script to read there."
         raise refuse("binary-missing", cause, "Put it there, or correct `bin`.", permanent=True)
     requirements = read_requirements(path.parent)
     modules = digests_of(path.parent, imported_by(path)[1:])
-    return Script(str(path), digest([sha256_file(path), modules, requirements]), requirements)
+    return Script(str(path), digest([sha256_file(path), modules, requirements]), requirements, args=args)
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,21 @@ class Preparation:
     origin: Order | Path  # join.source or join.bin
     env: Mapping[str, str]
     stall: float
+    args: Sequence[str] | None = None  # of `fdl-deploy run`
+    sent: str | None = None  # for a folder on the control node, the digest of its listing
+
+    def receive(self, archive: zipfile.ZipFile) -> None:
+        assert isinstance(self.origin, Order)
+        with locked(self.store.root / "lock", LOCK_WAIT):
+            unpack(archive, self.origin.folder)
 
     def look(self, *, check: bool) -> Script | None:
         """The script as its origin has it. Check mode fetches nothing, and gives None where it would."""
         order = self.origin
         if isinstance(order, Path):
-            return given_script(order)
+            return given_script(order, self.args)
+        if self.sent:  # None until it has been received
+            return self._describe(order, None)[0] if digest(sent_listing(order.folder)) == self.sent else None
         if check:
             return self._unchanged(order)
         require_fetchable(order)
@@ -81,7 +92,7 @@ class Preparation:
     def preview(self) -> list[str]:
         """Refuses what shows without a fetch. Returns the requirements, where the origin is a folder."""
         order = self.origin
-        tree = None if isinstance(order, Path) else require_origin(order, Shell(self.stall))
+        tree = None if isinstance(order, Path) or self.sent else require_origin(order, Shell(self.stall))
         return _locate(order, tree)[1] if tree and isinstance(order, Order) else []
 
     def _unchanged(self, order: Order) -> Script | None:
@@ -101,21 +112,30 @@ class Preparation:
         }
         signature = digest([listing, recipe])
         folder = digest([signature, self.key[:ORIGIN_DIGITS], recipe["build"] and order.env_digest])
-        script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], recipe["args"], commit)
+        args = recipe["args"] if self.args is None else self.args
+        script = Script(recipe["bin"], signature, requirements, folder, recipe["cwd"], args, commit)
         return script, listing, recipe["build"]
 
     def is_in_place(self, record: Record) -> bool:
         tree = record.script.tree
         return self.store.read(self.key) == record and (tree is None or _is_whole(self.store.trees / tree))
 
-    def install(self, record: Record) -> None:
+    def stage(self, record: Record) -> None:
+        """All of `install` that may be refused. No agent takes the script up yet."""
+        with locked(self.store.root / "lock", LOCK_WAIT):
+            self._stage(record)
+
+    def _stage(self, record: Record) -> None:
         script, order = record.script, self.origin
         python = self.store.python(next(iter(record.environments.values())))
+        if isinstance(order, Path):
+            self._check_syntax(python, order)
+        elif not _is_whole(self.store.trees / str(script.tree)):
+            self._write_tree(order, script, python)
+
+    def install(self, record: Record) -> None:
         with locked(self.store.root / "lock", LOCK_WAIT):
-            if isinstance(order, Path):
-                self._check_syntax(python, order)
-            elif not _is_whole(self.store.trees / str(script.tree)):
-                self._write_tree(order, script, python)
+            self._stage(record)
             self.store.write(self.key, record)
             with self.store.layout.lock():
                 self.store.prune(self.key)
@@ -137,9 +157,9 @@ class Preparation:
                 if status:
                     cause = f"source.build ended with status {status}."
                     raise refuse("build-failed", cause, "See its log.", log=shown(lines))
-            if not (cwd / script.path).is_file():
+            if not (file := script_file(cwd, script.path)).is_file():
                 raise _no_script(script.path)
-            self._check_syntax(python, cwd / script.path)
+            self._check_syntax(python, file)
             write_json(partial / STAMPS, {"format": FORMAT, "stamps": take_stamps(partial)})
             trees.flush(partial, names(partial), 0)
 
@@ -156,9 +176,10 @@ def _locate(order: Order, tree: Path) -> tuple[dict[str, Any], list[str]]:
     """The recipe and the requirements of the script in this tree."""
     recipe = recipe_of(order.source, read_manifest(tree, order.yaml_zip))
     cwd = require_cwd(tree, recipe["cwd"])
-    if not recipe["build"] and not (cwd / recipe["bin"]).is_file():
+    file = script_file(cwd, recipe["bin"])
+    if not recipe["build"] and not file.is_file():
         raise _no_script(recipe["bin"])
-    return recipe, read_requirements((cwd / recipe["bin"]).parent, cwd, tree)
+    return recipe, read_requirements(file.parent, cwd, tree)
 
 
 def _is_whole(tree: Path) -> bool:
@@ -167,7 +188,7 @@ def _is_whole(tree: Path) -> bool:
 
 
 def _no_script(path: str) -> Refusal:
-    cause = f"source.bin is {path}, and the fetched tree has no such file."
+    cause = f"source.bin is {path}, and the fetched tree has no such file or module."
     return refuse("artifact-missing", cause, "Give the script's path relative to cwd.", permanent=True)
 
 

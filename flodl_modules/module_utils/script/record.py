@@ -21,13 +21,23 @@ ORIGIN_DIGITS = 8  # those of a key that stand for the origin and requirements, 
 
 @dataclass(frozen=True)
 class Script:
-    path: str  # absolute for join.bin, else relative to `cwd`
+    path: str  # absolute for join.bin, else relative to `cwd`, or a module's name
     signature: str  # of its files and requirements; equal on hosts that run the same program
     requirements: Sequence[str]
     tree: str | None = None  # a fetched tree's folder, which never changes again
     cwd: str = "."
-    args: Sequence[str] | None = None  # a run manifest's, which replace the recipe's
+    args: Sequence[str] | None = (
+        None  # those of `fdl-deploy run` or a run manifest, which replace the recipe's
+    )
     commit: str | None = None
+
+
+def script_file(cwd: Path, name: str) -> Path:
+    """The file that source.bin names: by its path, or else as a module, such as `lab.train`."""
+    module = cwd.joinpath(*name.split("."))
+    is_module = all(map(str.isidentifier, name.split("."))) and not (cwd / name).is_file()
+    files = (module / "__main__.py", module.with_name(f"{module.name}.py")) if is_module else ()
+    return next((file for file in files if file.is_file()), cwd / name)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ..base.layout import FORMAT, read_stored
 from ..base.mounts import mounts_below
 from ..source import trees
 from ..versions.pin import Pin, Version
-from .record import STAMPS, Script, ScriptStore
+from .record import STAMPS, Script, ScriptStore, script_file
 
 CODE = (".py", ".so", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
@@ -48,7 +48,11 @@ class Workspace:
     @property
     def script(self) -> Path:
         script = self._script
-        return self.root / script.cwd / (script.path if script.tree else Path(script.path).name)
+        if not script.tree:
+            return Path(script.path)
+        cwd = self.store.trees / script.tree / script.cwd
+        file = script_file(cwd, script.path)
+        return self.root / script.cwd / (script.path if file == cwd / script.path else file.relative_to(cwd))
 
     @property
     def _note(self) -> Path:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import base64
 import json
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Mapping
 
 from ..agent.offer import offered_gpus
+from ..base.files import remove
 from ..base.remote import ssh_options
 from ..base.site import SITE_ARGUMENTS, Site
 from ..script.prepare import Preparation
@@ -17,7 +19,7 @@ from ..source.order import Folder, Order, Origin, Source
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
-    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml")},
+    **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml", "sent", "archive")},
     **{name: {"type": "dict"} for name in ("source", "script", "environments")},
     "builds": {"type": "list", "elements": "str"},
     "key": {"type": "str", "required": True, "no_log": False},
@@ -25,6 +27,7 @@ ARGUMENTS = {
     "gpus": {"type": "bool", "default": False},
     "devices": {"type": "list", "elements": "int"},
     "env": {"type": "json"},
+    "args": {"type": "json"},
     "stall_timeout": {"type": "float", "default": 120},
 }
 
@@ -37,7 +40,12 @@ def act(module: Any) -> dict[str, Any]:
 def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
     shelf, env, stall = ScriptStore(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
     origin = _order(site, shelf, given, env) if given["source"] else Path(site.account.expand(given["bin"]))
-    preparation = Preparation(shelf, given["key"], origin, env, stall)
+    args = json.loads(given["args"] or "null")
+    preparation = Preparation(shelf, given["key"], origin, env, stall, args, given["sent"])
+    if given["archive"] and not check:
+        with zipfile.ZipFile(site.layout.incoming / given["archive"]) as archive:
+            preparation.receive(archive)
+        remove(site.layout.incoming / given["archive"])
     if given["script"]:
         record = Record(Script(**given["script"]), given["environments"])
         changed = not preparation.is_in_place(record)
@@ -60,5 +68,6 @@ def _order(site: Site, shelf: ScriptStore, given: Mapping[str, Any], env: Mappin
     key = given["identity_file"] and str(site.account.expand(given["identity_file"]))
     options = ssh_options(site.layout.root / "ssh", "source", key, given["ssh_options"])
     yaml_zip = base64.b64decode(given["pyyaml"]) if given["pyyaml"] else None
-    origin, stall = Origin.parse(source.from_), given["stall_timeout"]
+    origin = Origin(source.from_) if given["sent"] else Origin.parse(source.from_)
+    stall = given["stall_timeout"]
     return Order(Folder(shelf.root), source, origin, {}, "", options, env, stall, yaml_zip)
