@@ -20,6 +20,10 @@ if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
 INTERN = sys.intern
 
 
+def pytest_collectstart():
+    sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
+
+
 def pytest_collection_finish():
     # A full collection over torch and transformers would stop a test's threads for long enough to time out.
     gc.freeze()
@@ -34,7 +38,7 @@ def require_hosts():
 
 
 def pytest_runtest_setup(item):
-    sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
+    sys.intern = INTERN
     if item.get_closest_marker("hosts"):
         require_hosts()
 
