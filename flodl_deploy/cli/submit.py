@@ -13,7 +13,7 @@ from flodl_modules.module_utils.install.release import release_name
 
 from ..config import Cluster, Host
 from ..supply.source_folder import SourceFolder, folder_of, write_archive
-from ..workloads.torch import manifest_for, script_origin
+from ..workloads.torch import manifest_for, script_origin, secrets_check
 from .common import progress
 from .controller import controller_client, own_token
 
@@ -34,7 +34,7 @@ def releases_of(cluster: Cluster) -> dict[str, str]:
         return {}
     return {
         (host.join and host.join.host) or host.name: release_name(
-            manifest_for(cluster, host, fingerprint(token))
+            manifest_for(cluster, host, fingerprint(token), secrets_check(cluster, token))
         )
         for host in cluster.hosts
     }

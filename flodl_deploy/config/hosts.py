@@ -255,6 +255,7 @@ class Roster:
             become=get("deploy", "become", default=False),
             user=get("deploy", "user"),
             home=get("deploy", "home"),
+            python=get("deploy", "python"),
             env=get("cluster", "env", default={}) | get("deploy", "env", default={}),
             join=None if recipe is None else build_join(recipe, self.controller, share),
         )
@@ -299,5 +300,5 @@ class Roster:
             env={**defaults.env, **env, **entry.get("env", {})},
             worker=worker,
             join=None if recipe is None else build_join(recipe, self.controller, share),
-            **{key: entry[key] for key in ("become", "user", "home") if key in entry},
+            **{key: entry[key] for key in ("become", "user", "home", "python") if key in entry},
         )

@@ -23,6 +23,7 @@ from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipelines, outline_pipeline
 from .schema import Document, Schema, child, cluster_schema
+from .script import build_launcher, secret_names
 from .syntax import Item, Keys, Report, dotted
 from .values import closest, is_local_source
 
@@ -159,6 +160,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     _check_deploy(doc, workload)
     _check_libtorch(doc)
     drivers = build_drivers(doc)
+    launcher, secrets = build_launcher(doc), secret_names(doc, (*hosts, defaults))
     tokens = token_sources(doc)
     api_key, certificate = api_key_source(doc), certificate_sources(doc)
     faults = report.excuse(partial(is_harmless, doc, tree)) if lenient else ()
@@ -192,6 +194,9 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         admission=admission,
         checkpoint_path=doc.get("deploy", "checkpoint_path"),
         requirements=tuple(doc.get("deploy", "requirements", default=())),
+        extras=tuple(doc.get("deploy", "extras", default=())),
+        launcher=launcher,
+        secrets=secrets if workload == "torch" else (),
         max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
         hang_timeout=doc.get("deploy", "hang_timeout", default=Cluster.hang_timeout),
         hang_restart=doc.get("deploy", "hang_restart", default=Cluster.hang_restart),
@@ -277,6 +282,8 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS]
     if workload != "torch":
         unused += [("deploy", "requirements"), ("deploy", "max_tries")]
+        unused += [("deploy", key) for key in ("python", "extras", "launcher", "secrets")]
+        unused += [("deploy", "hosts", name, "python") for name in doc.get("deploy", "hosts", default={})]
         unused += [("deploy", "hang_timeout"), ("deploy", "hang_restart")]
     elif doc.get("deploy", "hang_restart") and doc.get("deploy", "hang_timeout") == 0:
         cause = "deploy.hang_restart is not used, because hang_timeout is 0."

@@ -191,6 +191,7 @@ class Host:
     optional: bool = False  # only discover.ssh_hosts gives it work, so it is skipped if it fails
     worker: Worker | None = None  # its entry in cluster.workers
     join: Join | None = None  # the recipe with this host's overrides
+    python: str | None = None  # deploy.python, a path on that host
 
 
 @dataclass(frozen=True)
@@ -297,6 +298,9 @@ class Cluster:
     admission: Admission = Admission()
     checkpoint_path: str | None = None  # deploy.checkpoint_path, a path on every host
     requirements: tuple[str, ...] = ()  # deploy.requirements, besides those of the script
+    extras: tuple[str, ...] = ()  # deploy.extras, of the script's locked project
+    launcher: tuple[str, ...] = ()  # the words of deploy.launcher; none: torchrun
+    secrets: tuple[str, ...] = ()  # deploy.secrets: the names of variables on the control node
     max_tries: int = 3  # deploy.max_tries
     hang_timeout: float = 600  # deploy.hang_timeout; 0: no watch
     hang_restart: bool = False  # deploy.hang_restart

@@ -26,7 +26,7 @@ from ..supply.models.shares import Share
 from ..supply.requirements import Needs
 from .records import HostPlan, Plan
 
-HIDDEN = ("token", "api_key_check")  # as are all variables, whatever their names
+HIDDEN = ("token", "api_key_check", "secrets_check")  # as are all variables, whatever their names
 DERIVED = ("format", "key", "placement", "config")  # long, and they follow from the rest
 RELEASE_BYTES = 50_000_000  # a release, its logs and some air
 

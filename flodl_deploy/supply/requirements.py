@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.install.release import SCRIPT_ENVIRONMENTS
 from flodl_modules.module_utils.model.vulkan import GGML_BUILD
-from flodl_modules.module_utils.script.prepare import bad_requirement
+from flodl_modules.module_utils.script.requirements import bad_requirement
 from flodl_modules.module_utils.system.gpus.gpu import VULKAN
-from flodl_modules.module_utils.system.torch_builds import BUILDS, Build, best_build, remedy
+from flodl_modules.module_utils.system.torch_builds import (
+    BUILDS,
+    Build,
+    best_build,
+    build_named,
+    described,
+    remedy,
+)
 
+from .requirement_lines import OF_PYPIS_TORCH, Wanted
 from .target import OWN_PYTHONS, STANDALONE, Target
-from .wheels import companions
+from .torch_releases import TORCH as TORCH
+from .torch_releases import TorchRelease
+from .wheels import COMPANIONS, companions
 
-TORCH = "2.13.0"
 UV = "uv>=0.11,<1"
 CONTROLLER = (
     "cryptography>=45,<51",
@@ -42,6 +49,26 @@ WITHOUT_TORCH = Build(None, 0.1e9, 0.35e9)
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What a script's requirements say besides which packages to install."""
+
+    options: tuple[str, ...] = ()  # pip's, which say where to look
+    constraints: tuple[str, ...] = ()
+    hashes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by requirement
+
+    @property
+    def key(self) -> list[object]:
+        """For a digest, which stays what it was where there are none."""
+        return [] if self == Terms() else [self.options, self.constraints, self.hashes]
+
+    @property
+    def for_uv(self) -> list[str]:
+        """The lines of a constraints file, with which uv also checks the hashes."""
+        hashed = (" --hash=".join([need, *hashes]) for need, hashes in self.hashes.items())
+        return [*self.constraints, *hashed]
+
+
+@dataclass(frozen=True)
 class Needs:
     """One environment's contents. A host that runs only the controller has no torch."""
 
@@ -55,9 +82,18 @@ class Needs:
         return CONTROLLER + (TEXT if self.text else TRAINING) + (STAGE if self.build else ())
 
     @property
+    def terms(self) -> Terms:
+        return Terms()
+
+    @property
     def pythons(self) -> tuple[str, ...]:
         """The versions of a host's own Python that will do. transformers needs 3.11."""
         return tuple(one for one in OWN_PYTHONS if one != "3.10" or TRANSFORMERS not in self.requirements)
+
+    @property
+    def standalone(self) -> str:
+        """The version of the Python that we bring to a host whose own will not do."""
+        return STANDALONE if STANDALONE in self.pythons else self.pythons[0]
 
     @property
     def imports(self) -> list[str]:
@@ -88,11 +124,15 @@ class Needs:
         """The environment's name: the same on every control node, whatever versions the index offers."""
         torch = [one.replace("===", "==") for one in self.torch]  # as in the names that hosts already have
         ggml = f"-ggml{GGML_BUILD}" * self.vulkan
-        return f"{self.build or 'controller'}{ggml}-{digest([self.requirements, torch])[:8]}"
+        return f"{self.build or 'controller'}{ggml}-{digest([self.requirements, torch, *self._identity])[:8]}"
+
+    @property
+    def _identity(self) -> list[object]:
+        return self.terms.key
 
     @property
     def size(self) -> Build:
-        return BUILDS[self.build] if self.build else WITHOUT_TORCH
+        return build_named(self.build or "") or WITHOUT_TORCH
 
 
 @dataclass(frozen=True)
@@ -100,19 +140,85 @@ class ScriptNeeds(Needs):
     """The environment of a torchrun script: torch, and the script's own requirements."""
 
     wanted: tuple[str, ...] = ()
+    release: TorchRelease = field(default_factory=TorchRelease)
+    on_pypi: str = "cu130"  # the build that PyPI has of that release
+    given: Terms = field(default_factory=Terms)
+    allowed: tuple[str, ...] = OWN_PYTHONS
 
     @classmethod
-    def of(cls, build: str, lines: Iterable[str], target: Target) -> ScriptNeeds:
-        python = target.python if target.python in OWN_PYTHONS else STANDALONE
-        markers = {**Target(target.os, target.machine, python).markers(), "extra": ""}
-        wanted = {"numpy"}  # without it, torch warns at each import
-        for need in filter(None, (_parse(line, markers) for line in lines)):
-            if need.name != "torch":
-                wanted.add(str(need))
-            elif not any(need.specifier.contains(one) for one in (TORCH, f"{TORCH}+{build}")):
-                fix = "Loosen it or drop it: the deploy chooses each host's build of torch."
-                raise bad_requirement(f"they ask for {need}, and hosts get torch {TORCH}", fix)
-        return cls(build, tuple(sorted(wanted)))
+    def of(
+        cls,
+        build: str | None,
+        lines: Iterable[str],
+        target: Target,
+        *,
+        gpus: Sequence[Mapping[str, Any]] = (),
+        secrets: Collection[str] = (),
+        pythons: Sequence[str] = OWN_PYTHONS,
+    ) -> ScriptNeeds:
+        """With no `build`, the one that the lines pin or that fits the GPUs. `pythons` are a project's."""
+        lines = list(lines)
+
+        def read(allowed: Sequence[str]) -> tuple[Wanted, TorchRelease]:
+            python = next(one for one in (target.python, STANDALONE, *allowed) if one in allowed)
+            wanted = Wanted.of(lines, replace(target, python=python).markers(), secrets)
+            named = [need for need in (*wanted.requirements, *wanted.constraints) if need.name == "torch"]
+            return wanted, TorchRelease.allowed_by(named)
+
+        wanted, release = read(pythons)
+        allowed = tuple(one for one in pythons if one <= release.newest_python)
+        if not allowed:
+            why = f"torch {release.version} has no wheel for Python {pythons[0]}"
+            raise bad_requirement(why, "Lower requires-python, or pin a newer torch.")
+        if allowed != tuple(pythons):
+            wanted, release = read(allowed)
+        build, on_pypi = release.choose(build, gpus, wanted.builds), release.on_pypi(target)
+        as_written = bool(release.pinned) or build == on_pypi  # else pins and hashes are of another build
+
+        def kept(needs: Iterable[Requirement]) -> list[Requirement]:
+            return [need for need in needs if as_written or not OF_PYPIS_TORCH.fullmatch(str(need))]
+
+        hashes = {
+            f"{need.name}{need.specifier}": sorted(wanted.hashes[need.name])
+            for need in sorted(kept([*wanted.requirements, *wanted.constraints]), key=str)
+            if need.name in wanted.hashes and (as_written or need.name not in ("torch", *COMPANIONS))
+        }
+        constraints = sorted({str(need) for need in kept(wanted.constraints) if need.name != "torch"})
+        terms = Terms(tuple(sorted(wanted.options)), tuple(constraints), hashes)
+        packages = {str(need) for need in kept(wanted.requirements) if need.name != "torch"}
+        packages.add("numpy")  # without it, torch warns at each import
+        return cls(build, tuple(sorted(packages)), release, on_pypi, terms, allowed)
+
+    @property
+    def terms(self) -> Terms:
+        return self.given
+
+    @property
+    def pythons(self) -> tuple[str, ...]:
+        return self.allowed
+
+    @property
+    def torch(self) -> list[str]:
+        version = self.release.version
+        if self.build in (None, "mps"):
+            return [f"torch=={version}"] * bool(self.build)
+        own = f"torch=={version}+{self.build}"
+        if self.release.pinned:
+            return [own]
+        if any(Requirement(need).name == "torch" for need in self.given.hashes):
+            return [f"torch==={version}"]
+        if self.build == "cpu":
+            return [own, f"torch=={version}"]
+        return [own, *[f"torch==={version}"] * (self.build == self.on_pypi)]
+
+    @property
+    def has_known_gpus(self) -> bool:
+        """Whether `BUILDS` says exactly which GPUs its torch drives."""
+        return self.release.version == TORCH and self.build in BUILDS
+
+    @property
+    def _identity(self) -> list[object]:
+        return [*self.terms.key, *[self.allowed] * (self.allowed != OWN_PYTHONS)]
 
     @property
     def requirements(self) -> tuple[str, ...]:
@@ -128,20 +234,6 @@ class ScriptNeeds(Needs):
         return f"{SCRIPT_ENVIRONMENTS}{super().name}"
 
 
-def _parse(line: str, markers: dict[str, str]) -> Requirement | None:
-    """One line of requirements, or None where its marker is for other hosts."""
-    with contextlib.suppress(ValueError, LookupError):
-        need = Requirement(line)
-        if need.marker and not need.marker.evaluate(markers):
-            return None
-        if not need.url:
-            need.marker, need.name = None, canonicalize_name(need.name)
-            return need
-    shown = line.partition("://")[0][:100]  # a URL may hold a password
-    fix = "Write a name and a version, and put a wheel of your own in deploy.wheels or deploy.index."
-    raise bad_requirement(f"{shown!r} does not name a package on an index", fix)
-
-
 def stage_needs(host: str, gpus: Sequence[Mapping[str, Any]]) -> Needs:
     """The environment of a host whose stages use these GPUs."""
     return Needs(build_for(host, gpus), vulkan=any(gpu["vendor"] == VULKAN for gpu in gpus))
@@ -151,8 +243,5 @@ def build_for(host: str, gpus: Sequence[Mapping[str, Any]]) -> str:
     """The build that drives all of these GPUs."""
     if name := best_build(BUILDS, gpus):
         return name
-    found = ", ".join(
-        f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus
-    )
-    cause = f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {found}."
+    cause = f"No one build of torch {TORCH} drives the GPUs chosen on {host}: {described(gpus)}."
     raise refuse("no-torch-build", cause, remedy(gpus), permanent=True)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import os
 import tarfile
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from flodl_modules.module_utils.base.diffs import MASK
 from flodl_modules.module_utils.base.files import (
     digest,
     free_bytes,
@@ -19,22 +22,23 @@ from flodl_modules.module_utils.base.files import (
     staged,
     write_json,
 )
-from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Say
 
 from ..config import Cluster
 from ..records import CACHE_LOCK_WAIT, cache_folder
 from . import ggml
-from .requirements import UV, Needs
+from .requirement_lines import VARIABLE
+from .requirements import UV, Needs, Terms
 from .target import CONDA_SUBDIRS, GLIBC, STANDALONE, Target
 from .upload import Span, Upload
-from .wheels import Unavailable, WheelDownloader, require_packages
+from .wheels import Unavailable, WheelDownloader, require_hashes, require_packages
 
 ARCHIVE = "python.tar.gz"
 UNUSED = ("conda-meta", "include", "man", "share")  # folders of the standalone Python
 CONTENTS = "contents.json"
-OWN = "-own"  # ends the name of a wheelhouse that came from deploy.wheels
+OWN = "-own"  # ends the name of a wheelhouse that came from deploy.wheels, or from a script's own index
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Wheelhouses:
         options = list(self._options(target, needs))
         kept = (option for option in options if cached_files(self._folder(needs, *option)))
         option = next(kept, None) or self._gather_first(needs, options)
-        python = self.python(target) if option[0].python != target.python else None
+        python = self.python(target, option[0].python) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
         own = [self.ggml(target)] if needs.vulkan and target.os == "linux" else []
         return Wheelhouse([*cached_files(self._folder(needs, *option)), *own], python, torch, own)
@@ -85,16 +89,14 @@ class Wheelhouses:
         ):
             require_packages(folder, [*needs.torch[:1], *self._requirements(needs)], target)
 
-    def python(self, target: Target) -> Upload:
+    def python(self, target: Target, version: str = STANDALONE) -> Upload:
         """The standalone Python for this platform, as an archive."""
         channel = self.cluster.supply.conda_channel
-        folder = (
-            cache_folder(self.cluster) / "pythons" / f"{target.platform}-py{STANDALONE}-{digest(channel)}"
-        )
+        folder = cache_folder(self.cluster) / "pythons" / f"{target.platform}-py{version}-{digest(channel)}"
 
         def fill(partial: Path) -> None:
-            self.say(f"gathering a standalone Python {STANDALONE} for {target.platform}")
-            _pack_python(partial, target, channel, self.cluster.stall_timeout)
+            self.say(f"gathering a standalone Python {version} for {target.platform}")
+            _pack_python(partial, replace(target, python=version), channel, self.cluster.stall_timeout)
 
         return ensure_cached(folder, fill)[0]
 
@@ -111,7 +113,9 @@ class Wheelhouses:
 
     def _options(self, target: Target, needs: Needs) -> Iterator[tuple[Target, str | None]]:
         """The pairs of Python and torch to try, best first. The torch build matters more than the Python."""
-        pythons = dict.fromkeys(python for python in (target.python, STANDALONE) if python in needs.pythons)
+        pythons = dict.fromkeys(
+            python for python in (target.python, needs.standalone) if python in needs.pythons
+        )
         builds = needs.torch[-1:] if target.os == "darwin" else needs.torch  # which has only one
         for torch in builds if builds and not self.cluster.supply.index else [None]:
             for python in pythons:
@@ -120,9 +124,17 @@ class Wheelhouses:
     def _requirements(self, needs: Needs) -> list[str]:
         return [UV] if self.cluster.supply.index else [UV, *needs.requirements]
 
+    def _terms(self, needs: Needs) -> Terms:
+        """deploy.wheels and deploy.index replace the sources that a requirements.txt names."""
+        if self.cluster.supply.index:
+            return Terms()
+        return replace(needs.terms, options=()) if self.cluster.supply.wheels else needs.terms
+
     def _folder(self, needs: Needs, target: Target, torch: str | None) -> Path:
         wheels = self.cluster.supply.wheels
-        key = digest([self._requirements(needs), torch, str(wheels)]) + (OWN if wheels else "")
+        terms = self._terms(needs)
+        key = digest([self._requirements(needs), torch, str(wheels), *terms.key])
+        key += OWN if wheels or terms.options else ""
         return cache_folder(self.cluster) / "wheels" / f"{target}-{key}"
 
     def _gather_first(
@@ -141,14 +153,32 @@ class Wheelhouses:
     def _gather(self, needs: Needs, target: Target, torch: str | None) -> None:
         def fill(partial: Path) -> None:
             self.say(f"gathering wheels for {target}" + (f" with {torch}" if torch else ""))
-            if needs.build == "cpu" and target.os == "linux" and torch == needs.torch[-1]:
+            if needs.build == "cpu" and target.os == "linux" and torch in needs.torch[1:]:
                 self.say("no CPU build of torch is to be had; the default build may bring gigabytes of CUDA")
             wheels, others = self.cluster.supply.wheels, partial.parent.glob(f"*/{CONTENTS}")
             at_hand = [] if wheels else [file for one in others for file in _from_indexes(one.parent)]
             downloader = WheelDownloader(target, wheels, self.cluster.stall_timeout, self.say, at_hand)
-            downloader.gather(partial, self._requirements(needs), torch)
+            terms = self._terms(needs)
+            if terms.options:  # their index need not have it
+                downloader.gather(partial, [UV], None)
+            with _without_secrets(terms.options):
+                theirs = replace(downloader, options=terms.options, constraints=terms.constraints)
+                theirs.gather(partial, self._requirements(needs), torch)
+            require_hashes(partial, terms.hashes)
 
         ensure_cached(self._folder(needs, target, torch), fill)
+
+
+@contextlib.contextmanager
+def _without_secrets(options: Sequence[str]) -> Iterator[None]:
+    """pip hides a URL's password in its log, but not a token in its path."""
+    try:
+        yield
+    except Refusal as refusal:
+        log = refusal.log
+        for value in filter(None, map(os.environ.get, VARIABLE.findall(" ".join(options)))):
+            log = log.replace(value, MASK)
+        raise type(refusal)(refusal.findings, permanent=refusal.permanent, log=log) from None
 
 
 def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Upload]:
@@ -179,12 +209,13 @@ def _from_indexes(folder: Path) -> list[Path]:
 
 def _pack_python(folder: Path, target: Target, channel: str, stall: float) -> None:
     """Make the archive of a Python from conda in `folder`. It runs wherever it is unpacked."""
-    work = folder / "work"
+    work, tag = folder / "work", target.python.replace(".", "")
+    build = f"*_cp{tag}" if target.python >= "3.13" else "*cpython"  # not the free-threaded one
     try:
-        install = install_conda(work, target, channel, f"python {STANDALONE}.* *cpython")
+        install = install_conda(work, target, channel, f"python {target.python}.* {build}")
         asyncio.run(_until_stalled(install, folder, stall))
     except Exception as error:  # rattler has no common base for its errors
-        cause = f"Cannot get Python {STANDALONE} for {target.platform} from {channel}: {error}"
+        cause = f"Cannot get Python {target.python} for {target.platform} from {channel}: {error}"
         fix = "Run `fdl-deploy fetch` while online, or set deploy.conda_channel to a mirror."
         raise refuse("no-standalone-python", cause, fix) from None
     with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=3) as archive:

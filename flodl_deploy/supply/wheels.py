@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import email
+import hashlib
 import json
 import os
 import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -21,10 +22,12 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from flodl_modules.module_utils.base import commands
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Meter, Say
+from flodl_modules.module_utils.script.requirements import bad_requirement
 
 from .target import Target
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl/"
+COMPANIONS = ("torchaudio", "torchvision")  # each is compiled against one build of torch
 ROUNDS = 6
 UNPACK_WAIT = 300.0  # pip says nothing while it unpacks a wheel
 # pip judges markers by the machine that it runs on, so for a Mac it would look for torch's Linux libraries.
@@ -50,6 +53,8 @@ class WheelDownloader:
     stall: float
     say: Say
     at_hand: Sequence[Path] = ()  # other wheelhouses' wheels, which pip need not download again
+    options: Sequence[str] = ()  # lines of a requirements.txt that say where to look
+    constraints: Sequence[str] = ()
 
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""
@@ -84,7 +89,9 @@ class WheelDownloader:
         except Unavailable:
             if self.only_from or not build:
                 raise
-            self._pip(folder, ["--no-deps", f"--index-url={PYTORCH_INDEX}{build}", torch])
+            replace(self, options=())._pip(
+                folder, ["--no-deps", f"--index-url={PYTORCH_INDEX}{build}", torch]
+            )
             return (
                 [f"--extra-index-url={PYTORCH_INDEX}{build}"] if build != "cpu" or companions(others) else []
             )
@@ -105,10 +112,39 @@ class WheelDownloader:
                 progress.on_line(line)
 
             download = ["download", f"--dest={pool}", *self.target.pip_arguments(), *arguments]
+            download += self._files(pool, arguments)
             _run_pip(download, pool, self.target, self.only_from, self.stall, on_line)
             for wheel in pool.glob("*.whl"):
                 if wheel.name not in spare:
                     wheel.replace(folder / wheel.name)
+
+    def _files(self, pool: Path, arguments: Sequence[str]) -> list[str]:
+        """In a file, pip fills in a URL's variables itself. There --index-url drops every earlier index."""
+        options = sorted(self.options, key=lambda one: not one.startswith("--index-url"))
+        options += [one for one in arguments if options and one.startswith("--extra-index-url")]
+        files = {
+            kind: lines
+            for kind, lines in (("requirement", options), ("constraint", self.constraints))
+            if lines
+        }
+        for kind, lines in files.items():
+            (pool / kind).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        return [f"--{kind}={pool / kind}" for kind in files]
+
+
+def require_hashes(folder: Path, hashes: Mapping[str, Sequence[str]]) -> None:
+    """Refuses a wheel that has none of the hashes which its requirement lists."""
+    listed = {canonicalize_name(Requirement(need).name): known for need, known in hashes.items()}
+
+    def has(wheel: Path, known: Sequence[str], kind: str) -> bool:
+        with wheel.open("rb") as stream:
+            return f"{kind}:{hashlib.file_digest(stream, kind).hexdigest()}" in known
+
+    for wheel in folder.glob("*.whl"):
+        known = listed.get(parse_wheel_filename(wheel.name)[0], ())
+        if known and not any(has(wheel, known, kind) for kind in {one.partition(":")[0] for one in known}):
+            fix = "Make the hashes for this platform too. If they are, the index has served another file."
+            raise bad_requirement(f"{wheel.name} has none of the hashes that they list", fix)
 
 
 def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: float, say: Say) -> None:
@@ -121,7 +157,7 @@ def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: 
 
 def companions(requirements: Iterable[str]) -> list[str]:
     """The packages among these that are compiled against one build of torch."""
-    return sorted({Requirement(text).name for text in requirements} & {"torchvision", "torchaudio"})
+    return sorted({Requirement(text).name for text in requirements} & set(COMPANIONS))
 
 
 def require_packages(folder: Path, requirements: Iterable[str], target: Target) -> None:

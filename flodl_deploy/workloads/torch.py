@@ -12,14 +12,15 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT
 from flodl_modules.module_utils.base.progress import Say
-from flodl_modules.module_utils.base.proof import fingerprint
+from flodl_modules.module_utils.base.proof import fingerprint, prove
 from flodl_modules.module_utils.base.records import Manifest, Service, Surveys
 from flodl_modules.module_utils.install.release import CONTROLLER, JOIN
 from flodl_modules.module_utils.script.record import ORIGIN_DIGITS
-from flodl_modules.module_utils.system.torch_builds import BUILDS
+from flodl_modules.module_utils.system.torch_builds import BUILDS, build_named
 from flodl_modules.module_utils.versions.pin import names_interface
 
 from ..config import Cluster, Host, Join
+from ..config.script import secret_values
 from ..planning.records import HostPlan, Plan
 from ..planning.work import Work, schedule
 from ..supply.app import app_digest
@@ -47,7 +48,7 @@ class Torch:
         for host in {folder_of(cluster, host): host for host in (cluster.host_defaults, *hosts)}.values():
             if folder_of(cluster, host):
                 yield [partial(choose_files, cluster, host)]
-        joins = (cluster.join, *(host.join for host in hosts))
+        joins = [host.join for host in (cluster.host_defaults, *hosts) if not host.python]
         for named in dict.fromkeys(join.libtorch for join in joins if join):
             builds = [named] if named and named in BUILDS else list(BUILDS)
             yield [partial(_require_script_needs, wheelhouses, build) for build in builds]
@@ -57,8 +58,14 @@ class Torch:
         wheelhouses, names = Wheelhouses(cluster, say), []
         named = cluster.join and cluster.join.libtorch
         for target, chosen in wanted:
-            build = next(name for name in (chosen, named, "cpu") if name in BUILDS)
-            for needs in (AGENT, ScriptNeeds.of(build, cluster.requirements, target)):
+            build = next(name for name in (chosen, named, "cpu") if name and build_named(name))
+            builds = any(not host.python for host in _trainers(cluster) or [cluster.host_defaults])
+            script = (
+                [ScriptNeeds.of(build, cluster.requirements, target, secrets=cluster.secrets)]
+                if builds
+                else []
+            )
+            for needs in (AGENT, *script):
                 wheelhouses.for_host(target, needs)
                 names.append(needs.name)
             wheelhouses.python(target)
@@ -72,7 +79,7 @@ class Torch:
         assert inputs.token
         token = fingerprint(inputs.token)
         require_same_token(inputs.surveys, token, inputs.outside)
-        plan = plan_cohort(cluster, inputs.surveys, token)
+        plan = plan_cohort(cluster, inputs.surveys, token, secrets_check(cluster, inputs.token))
         require_whole(cluster, plan["hosts"], inputs.outsiders, token)
         return {**plan, "until": cluster.until or "joined"}
 
@@ -93,7 +100,14 @@ class Torch:
 
 
 def _require_script_needs(wheelhouses: Wheelhouses, build: str) -> None:
-    wheelhouses.require_wheels(USUAL, ScriptNeeds.of(build, wheelhouses.cluster.requirements, USUAL))
+    cluster = wheelhouses.cluster
+    needs = ScriptNeeds.of(build, cluster.requirements, USUAL, secrets=cluster.secrets)
+    wheelhouses.require_wheels(USUAL, needs)
+
+
+def secrets_check(cluster: Cluster, token: str) -> str | None:
+    """Changes with the values of deploy.secrets. Without the token, no guess can be tried against it."""
+    return prove(token, "secrets-check", secret_values(cluster)) if cluster.secrets else None
 
 
 def _script_request(cluster: Cluster, host: Host) -> dict[str, Any]:
@@ -135,12 +149,12 @@ def cohort_faults(cluster: Cluster) -> Iterator[Finding]:
             yield Finding("tunnel-only", cause, "Give its recipe join.ssh.").on(host.name)
 
 
-def plan_cohort(cluster: Cluster, surveys: Surveys, token: str) -> Plan:
+def plan_cohort(cluster: Cluster, surveys: Surveys, token: str, secrets: str | None = None) -> Plan:
     if findings := list(cohort_faults(cluster)):
         raise Refusal(findings, permanent=True)
     assert cluster.controller
     works = {
-        host.name: Work(host.name, manifest_for(cluster, host, token), surveys[host.name], AGENT)
+        host.name: Work(host.name, manifest_for(cluster, host, token, secrets), surveys[host.name], AGENT)
         for host in cluster.hosts
         if host.name in surveys and (host.join or host.name == cluster.controller.host)
     }
@@ -150,13 +164,13 @@ def plan_cohort(cluster: Cluster, surveys: Surveys, token: str) -> Plan:
     return {**schedule(works, surveys), "last": cluster.controller.host}
 
 
-def manifest_for(cluster: Cluster, host: Host, token: str | None) -> Manifest:
-    """One host's manifest. `token` is a fingerprint."""
+def manifest_for(cluster: Cluster, host: Host, token: str | None, secrets: str | None = None) -> Manifest:
+    """One host's manifest. `token` is a fingerprint, and `secrets` a `secrets_check`."""
     assert cluster.controller
     services = {JOIN: host_service(cluster, host)} if host.join else {}
     if host.name == cluster.controller.host:
         services[CONTROLLER] = controller_service(cluster, host)
-    return {
+    manifest: Manifest = {
         "format": FORMAT,
         "cluster": cluster.name,
         "workload": "torch",
@@ -169,6 +183,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None) -> Manifest:
         "nodes": {},
         "services": services,
     }
+    return {**manifest, "secrets_check": secrets} if secrets and host.join else manifest
 
 
 def host_service(cluster: Cluster, host: Host) -> Service:
@@ -184,6 +199,9 @@ def host_service(cluster: Cluster, host: Host) -> Service:
         "script": script_key(cluster, host),
         "origin": _origin_shown(host),
         "checkpoint_path": cluster.checkpoint_path,
+        "launcher": list(cluster.launcher),
+        "secret_names": list(cluster.secrets),
+        "firewalled": cluster.trusted_network and not cluster.network,
         "shared": _settings_digest(cluster, cluster.host_defaults, arguments=False),
     }
     return {"module": "flodl_runtime.training.host", "env": cluster.service_env(host), "settings": settings}
@@ -231,14 +249,18 @@ def script_key(cluster: Cluster, host: Host) -> str:
 
     The settings count too, or the active release could begin a run on the next one's script.
     """
-    origin = digest([script_origin(host), cluster.requirements, TORCH])
+    own = filter(None, [host.python, cluster.extras])
+    origin = digest([script_origin(host), cluster.requirements, TORCH, *own])
     return origin[:ORIGIN_DIGITS] + _settings_digest(cluster, host)[ORIGIN_DIGITS:]
 
 
 def _settings_digest(cluster: Cluster, host: Host, *, arguments: bool = True) -> str:
     join = host.join or Join()
     env = {name: value for name, value in host.env.items() if not names_interface(name)}
-    return digest([env, join.data_path, join.data_source, cluster.requirements, arguments and join.args])
+    own = filter(None, [cluster.extras, cluster.launcher])
+    return digest(
+        [env, join.data_path, join.data_source, cluster.requirements, arguments and join.args, *own]
+    )
 
 
 def require_same_token(surveys: Surveys, token: str, outside: list[str]) -> None:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from flodl_deploy.config.script import secret_values
 from flodl_deploy.planning.work import settings_diff
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.upload import Span, Upload
 from flodl_deploy.workloads import app_upload, workload_of
 from flodl_modules.module_utils.base.files import canonical
+from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.proof import prove
 from flodl_modules.module_utils.base.records import Manifest
 from flodl_modules.module_utils.install.release import (
     CERTIFICATE,
     CONTROLLER,
     CREDENTIALS,
+    RANK_SECRETS,
     TOKEN,
     model_folder,
     pipelines_in,
@@ -56,4 +60,7 @@ class ActionModule(SiteAction):
             secrets[CREDENTIALS] = canonical(command_credentials(secrets[TOKEN]).to_json())
         if CONTROLLER in manifest["services"] and (own := given_certificate(self.cluster, self._loader)):
             secrets[CERTIFICATE] = canonical(vars(own))
+        if "secrets_check" in manifest:  # salted, as the file's hash is an argument of the module
+            salt, values = prove(secrets[TOKEN], "secrets-salt"), secret_values(self.cluster)
+            secrets[RANK_SECRETS] = canonical({"format": FORMAT, "salt": salt, "values": values})
         return secrets

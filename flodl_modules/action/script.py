@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ from ansible.utils.display import Display
 
 from flodl_deploy.planning.work import files_diff, remaking
 from flodl_deploy.supply.app import yaml_zip
-from flodl_deploy.supply.requirements import ScriptNeeds, build_for
+from flodl_deploy.supply.own_python import check_own_python
+from flodl_deploy.supply.requirements import ScriptNeeds
 from flodl_deploy.supply.source_folder import choose_files, folder_of, write_archive
 from flodl_deploy.supply.upload import Span, Upload
+from flodl_deploy.supply.uv_lock import Project
 from flodl_deploy.workloads.torch import script_key, script_origin
 from flodl_modules.module_utils.base.files import digest, locked
 from flodl_modules.module_utils.base.findings import gb, refuse
 from flodl_modules.module_utils.base.layout import LOCK_WAIT
 from flodl_modules.module_utils.base.records import Survey
+from flodl_modules.module_utils.script.requirements import bad_requirement
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.forecast import after_groundwork, run_folder
 from flodl_modules.plugin_utils.site_action import SiteAction, build_environment, target_of
@@ -43,7 +47,9 @@ def arguments(action: ClusterAction, given: Mapping[str, Any]) -> dict[str, Any]
         "env": dict(host.env),
         "pyyaml": base64.b64encode(yaml_zip()).decode() if join.source else None,
         "stall_timeout": action.cluster.stall_timeout,
-        "gpus": not _builds(action, given),
+        "gpus": not given.get("builds") and join.libtorch != "cpu",
+        "python": host.python,
+        "launcher": next(iter(action.cluster.launcher), None),
         **{name: plain(given.get(name, value)) for name, value in action.site_options.items()},
     }
 
@@ -72,10 +78,25 @@ def _builds(action: ClusterAction, given: Mapping[str, Any]) -> list[str]:
 
 
 def needs_of(action: ClusterAction, given: Mapping[str, Any], found: Mapping[str, Any]) -> list[ScriptNeeds]:
-    """The environments for the script that the module has `found`."""
-    lines = [*(found["script"] or found)["requirements"], *action.cluster.requirements]
-    builds = _builds(action, given) or [build_for(action.name, found["gpus"])]
-    return [ScriptNeeds.of(build, lines, target_of(action, action.name)) for build in builds]
+    """The environments to build for the script that the module has `found`: none with deploy.python."""
+    cluster, target = action.cluster, target_of(action, action.name)
+    lines, project = (found["script"] or found)["requirements"], Project()
+    if found["project"]:
+        project = Project.of(json.loads(zlib.decompress(base64.b64decode(found["project"]))), cluster.extras)
+    elif cluster.extras and found["script"]:
+        fix = "Remove deploy.extras, or give the script a uv.lock in place of a requirements.txt."
+        raise bad_requirement("deploy.extras is set, and no uv.lock is in use", fix)
+    if found["python"]:
+        warnings = check_own_python(cluster, found["python"], [*lines, *project.declared], target)
+        action.warn({"findings": [finding.to_json() for finding in warnings]})
+        return []
+    lines = [*lines, *project.lines, *cluster.requirements]
+    return [
+        ScriptNeeds.of(
+            build, lines, target, gpus=found["gpus"], secrets=cluster.secrets, pythons=project.pythons
+        )
+        for build in _builds(action, given) or (None,)
+    ]
 
 
 def changes_due(found: Mapping[str, Any], needs: Sequence[ScriptNeeds], survey: Survey) -> dict[str, Any]:
@@ -84,6 +105,8 @@ def changes_due(found: Mapping[str, Any], needs: Sequence[ScriptNeeds], survey: 
         step = "fetch the script, and build its environment unless that is there"
         return {"changed": True, "steps": [step]}
     environments, lacking = {one.build: one.name for one in needs}, _lacking(needs, survey)
+    if own := found["python"]:
+        environments = {own["torch"]["build"] if own["torch"] else "cpu": own["path"]}
     steps = [remaking("build", one.name, f"the environment {one.name}", survey) for one in lacking]
     steps += ["put the script in place"] if environments != found["environments"] else []
     packages = [name for one in lacking for name in (one.torch[0], *one.requirements)]
@@ -121,7 +144,8 @@ class ActionModule(SiteAction):
             lacking = _lacking(needs, self.survey)
             _check_room(self.name, lacking, self.survey["home"])
             for one in lacking:
-                build_environment(self, one, {name: options[name] for name in self.site_options})
+                site = {name: options[name] for name in self.site_options}
+                build_environment(self, one, site, [] if one.has_known_gpus else found["gpus"])
             self.call("script", **options, script=found["script"], environments=result["environments"])
         return result
 

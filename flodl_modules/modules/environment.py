@@ -11,7 +11,9 @@ description:
 extends_documentation_fragment: flodl.cluster.site
 options:
   recipe:
-    description: The environment's C(name), C(requirements), C(imports), C(wheels), C(torch) and C(python).
+    description:
+      - The environment's C(name), C(requirements), C(imports), C(wheels), C(torch) and C(python).
+      - It may have C(constraints), and C(gpus) that its torch must drive.
     type: dict
     required: true
   index:

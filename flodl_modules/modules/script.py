@@ -6,7 +6,7 @@ DOCUMENTATION = r"""
 module: script
 short_description: Prepare a torchrun script and its environment
 description:
-  - Fetches the script or finds it on the host, and reads its C(requirements.txt).
+  - Fetches the script or finds it on the host, and reads its C(requirements.txt) or C(uv.lock).
   - The action plugin then builds an environment with those and the torch build that fits the host.
   - A running job is left alone. The agent takes the new script up when its cohort next forms.
 extends_documentation_fragment: flodl.cluster.site
@@ -34,6 +34,12 @@ options:
   args:
     description: A list of arguments in place of the recipe's, from C(fdl-deploy run).
     type: json
+  python:
+    description: A Python environment that the host already has. It is checked, and never changed.
+    type: str
+  launcher:
+    description: The program that starts the script in place of torchrun, which must exist.
+    type: str
   identity_file:
     description: The SSH key for the fetch.
     type: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -77,8 +77,10 @@ def target_of(action: ClusterAction, host: str) -> Target:
     return Target.of_host(host, action.fact(host, "flodl_report")["system"])
 
 
-def build_environment(action: SiteAction, needs: Needs, site: Mapping[str, Any]) -> dict[str, Any]:
-    """`site` holds the module's cluster, host and home."""
+def build_environment(
+    action: SiteAction, needs: Needs, site: Mapping[str, Any], gpus: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
+    """`site` holds the module's cluster, host and home. The built torch must drive `gpus`."""
     cluster, survey = action.cluster, action.survey
     gather = Wheelhouses.for_variant if "flodl_builder" in action.variables else Wheelhouses.for_host
     wheelhouse = gather(Wheelhouses(cluster, action.say), target_of(action, action.name), needs)
@@ -94,6 +96,8 @@ def build_environment(action: SiteAction, needs: Needs, site: Mapping[str, Any])
         "wheels": {wheel.name: wheel.sha256 for wheel in wheelhouse.wheels},
         "torch": wheelhouse.torch,
         "python": wheelhouse.python.sha256 if wheelhouse.python else None,
+        "constraints": needs.terms.for_uv,
+        "gpus": list(gpus),
     }
     options = {
         "index": list(cluster.supply.index),

@@ -10,7 +10,7 @@ from flodl_modules.module_utils.base.files import explain_os_error
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.base.runs import read_runs, record_runs
-from flodl_modules.module_utils.system.torch_builds import BUILDS
+from flodl_modules.module_utils.system.torch_builds import build_named
 
 from ..control.config import CommonConfig
 from ..control.window import JoinRules, Window
@@ -309,11 +309,11 @@ class Coordinator:
         run.phase, run.forming, run.epoch = "training", attempt.forming, run.epoch + 1
         self._store()
         self._monitor = CohortMonitor(self, restarted=False)
-        vendors = {
-            BUILDS[one.build].vendor if one.devices and one.build in BUILDS else None for one in hellos
-        }
+        builds = [build_named(one.build) if one.devices else None for one in hellos]
+        vendors = {build.vendor if build else None for build in builds}
         backend = "nccl" if len(vendors) == 1 and None not in vendors else "gloo"
         orders = {"epoch": run.epoch, "hosts": len(hellos), "master": first.ip, "port": first.port}
+        orders["ranks"] = sum(one.ranks for one in hellos)
         for place, member in enumerate(attempt.members):
             member.pin(run.terms.id)
             own = {**orders, "place": place, "backend": backend}

@@ -57,15 +57,25 @@ class Intake:
     def _preparation(self, index: Mapping[str, Any], deployed: Script) -> Preparation | None:
         service = join_service(self._store.layout)
         env = service["env"] if service else {}
+        launcher = next(iter(service["settings"].get("launcher", ())), None) if service else None
         if index["listing"] is not None:
             source, folder = Source(**index["source"]), Folder(self._store.root)
             order = Order(folder, source, Origin(source.from_), {}, "", (), env, self._stall, None)
             return Preparation(
-                self._store, self._key, order, env, self._stall, index["args"], digest(index["listing"])
+                self._store,
+                self._key,
+                order,
+                env,
+                self._stall,
+                index["args"],
+                digest(index["listing"]),
+                launcher,
             )
         if deployed.tree:
             return None
-        return Preparation(self._store, self._key, Path(deployed.path), env, self._stall, index["args"])
+        return Preparation(
+            self._store, self._key, Path(deployed.path), env, self._stall, index["args"], launcher=launcher
+        )
 
     def take(self, request: str) -> None:
         if self._staged and self._staged[0] == request:

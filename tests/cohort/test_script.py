@@ -16,8 +16,9 @@ from flodl_modules.module_utils.agent.offer import prepare_offer
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
-from flodl_modules.module_utils.script.prepare import Preparation, read_requirements
+from flodl_modules.module_utils.script.prepare import Preparation
 from flodl_modules.module_utils.script.record import Record, ScriptStore
+from flodl_modules.module_utils.script.requirements import read_requirements
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 
 LINUX = Target("linux", "x86_64")
@@ -93,7 +94,7 @@ def test_requirements_are_read_as_pip_reads_them(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "torch==2.4.0",
+        "torch==1.13.1",
         "-e .",
         "--index-url https://u:hush@x/",
         "a --hash=sha256:0",

@@ -12,6 +12,7 @@ from flodl_modules.module_utils.base.findings import ERROR, WARNING, Refusal
 
 from ...config import Cluster, api_key_findings, certificate_findings, token_findings
 from ...config.farm import HOSTS_FIX
+from ...config.script import secret_findings
 from ...refusals import refusals_of
 from ..common import EnvOption, FileOption, JsonOption, load, note, print_json
 
@@ -27,7 +28,7 @@ def validate(
     gaps = refusals_of(cluster)
     notices = [notice for notice in cluster.notices if notice.code not in {gap.code for gap in gaps}]
     findings = [*notices, *gaps, *token_findings(cluster), *api_key_findings(cluster)]
-    findings += certificate_findings(cluster)
+    findings += [*certificate_findings(cluster), *secret_findings(cluster)]
     failing = (ERROR, WARNING) if strict else (ERROR,)
     for finding in findings:
         if finding.severity not in failing:

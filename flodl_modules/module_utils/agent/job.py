@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Mapping
 
 from ..base.files import digest
 from ..base.findings import refuse
 from ..base.layout import Layout
+from ..script.launcher import require_launcher
 from ..script.prepare import given_script
 from ..script.record import Record, Script, ScriptStore
 from ..script.workspace import Workspace
 from ..versions.pin import Pin, Version, deployed_version, join_service, names_interface
 from .offer import Offer, prepare_offer
 from .recipe import Recipe
+from .route import require_no_public_address
+from .secrets import read_secrets
 
 AS_DELIVERED = "="  # marks the digest of a file that is as the deploy left it
 
@@ -29,6 +32,9 @@ class Job:
     delivered: Mapping[str, str]
     script: Path
     environ: Mapping[str, str]
+    secrets: Mapping[str, str] = field(
+        default_factory=dict, repr=False
+    )  # never pinned, so they can be renewed
 
     @property
     def signature(self) -> str:
@@ -74,14 +80,20 @@ def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -
     workspace = Workspace(ScriptStore(layout), version)
     offer.lay_out()
     delivered = workspace.delivered()
-    if pin is None:
-        return Job(offer, version, recorded, workspace.files(), delivered, workspace.script, dict(os.environ))
-    environ = {
-        **{name: value for name, value in os.environ.items() if name not in service["env"]},
-        **{name: value for name, value in pin.environ.items() if not names_interface(name)},
-        **{name: value for name, value in os.environ.items() if names_interface(name)},
-    }
-    return Job(offer, version, recorded, pin.files, delivered, workspace.script_of(pin), environ)
+    secrets = read_secrets(layout.releases / release, service["settings"].get("secret_names", ()))
+    environ = {name: value for name, value in os.environ.items() if name not in secrets}
+    if pin:
+        environ = {
+            **{name: value for name, value in environ.items() if name not in service["env"]},
+            **{name: value for name, value in pin.environ.items() if not names_interface(name)},
+            **{name: value for name, value in environ.items() if names_interface(name)},
+        }
+    if version.launcher:
+        require_launcher(version.launcher[0], offer.python, offer.cwd, environ)
+        if not service["settings"].get("firewalled"):
+            require_no_public_address()
+    files, script = (pin.files, workspace.script_of(pin)) if pin else (workspace.files(), workspace.script)
+    return Job(offer, version, recorded, files, delivered, script, environ, secrets)
 
 
 def drop_pin(layout: Layout) -> None:

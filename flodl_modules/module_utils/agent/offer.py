@@ -25,13 +25,14 @@ from ..libtorch.judge import find_gpus
 from ..script.record import Record, ScriptStore
 from ..source import trees
 from ..system.gpus.gpu import Gpu
-from ..system.torch_builds import best_build
+from ..system.python import describe_python, interpreter_at
 from .preparation import GPU_WAIT
 from .recipe import Place, Recipe
 from .tunnel import options_for
 
 FOLDER_ID = ".flodl-folder-id"
 FOLDER_WAIT = 20.0
+_PROVEN: set[str] = set()  # so that forming a cohort does not wait for an import of torch
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,21 @@ def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_pat
 
 
 def _build_for(gpus: Sequence[Gpu], record: Record) -> str:
-    if build := best_build(record.environments, [gpu.to_json() for gpu in gpus]):
+    if build := record.build_for(gpus):
+        if record.has_own_python:
+            _require_own_python(Path(record.environments[build]), gpus)
         return build
     cause = f"No installed build of torch ({listed(record.environments)}) drives {listed(gpus)}."
     raise refuse("no-torch-build", cause, "Deploy again, which installs the one that fits.")
+
+
+def _require_own_python(path: Path, gpus: Sequence[Gpu]) -> None:
+    """A deploy has checked it, but not on a clone's GPUs, nor on a card that has been swapped since."""
+    python, cards = interpreter_at(path), [gpu.to_json() for gpu in gpus]
+    key = digest([str(python), [(gpu.arch, gpu.driver) for gpu in gpus]])
+    if gpus and key not in _PROVEN:
+        describe_python(python, cards, {}, GPU_WAIT)
+        _PROVEN.add(key)
 
 
 def _folder_id(folder: Path) -> str:

@@ -9,7 +9,9 @@ import re
 import selectors
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Iterable, List, Optional
+
+from .secrets import Masking
 
 TAIL_LINES, TAIL_CHARS = 50, 4000
 LINE_CHARS = 4000  # a longer line is cut into pieces
@@ -32,9 +34,9 @@ class _Pipe:
 class Output:
     """The launcher writes to `shared`. Each Python rank turns to a pipe of its own, which names it."""
 
-    def __init__(self, ranks: int, sink: Sink) -> None:
+    def __init__(self, ranks: int, sink: Sink, secrets: Iterable[str] = ()) -> None:
         self._pipes = [_Pipe(*os.pipe()) for _ in range(ranks + 1)]
-        self._sink = sink
+        self._sink, self._masking = sink, Masking(secrets)
         self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
         self.shared = self._pipes[-1].writer
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -60,21 +62,22 @@ class Output:
                 for pipe in self._pipes:  # the launcher's is last, as it says how a rank has ended
                     block = os.read(pipe.reader, 1 << 16) if pipe.reader in ready else None
                     launcher_speaks = self._pipes[-1].reader in ready and pipe is not self._pipes[-1]
-                    self._take(pipe, block or b"", flush=block == b"" or launcher_speaks or not ready)
+                    self._take(pipe, block or b"", flush=launcher_speaks or not ready, last=block == b"")
                     if block == b"":
                         selector.unregister(pipe.reader)
         for pipe in self._pipes:
             os.close(pipe.reader)
 
-    def _take(self, pipe: _Pipe, block: bytes, *, flush: bool) -> None:
+    def _take(self, pipe: _Pipe, block: bytes, *, flush: bool, last: bool = False) -> None:
         if named := _RANK.search(block):
             pipe.rank, block = int(named[1]), _RANK.sub(b"", block)
         data = pipe.rest + block
         *whole, pipe.rest = _LINE_END.split(data.lstrip(b"\r") if not pipe.rest else data)
-        if pipe.rest and (flush or len(pipe.rest) > 16 * LINE_CHARS):
-            whole, pipe.rest = [*whole, pipe.rest], b""
+        if pipe.rest and (last or flush or len(pipe.rest) > 16 * LINE_CHARS):
+            shown, pipe.rest = (pipe.rest, b"") if last else self._masking.split(pipe.rest)
+            whole += filter(None, [shown])
         if whole:
-            self._emit(pipe.rank, [line.decode(errors="replace") for line in whole])
+            self._emit(pipe.rank, [self._masking.hide(line).decode(errors="replace") for line in whole])
 
     def _emit(self, rank: int | None, lines: list[str]) -> None:
         self._tail.extend(line for line in lines if line.strip() and not _TORCHRUNS_OWN.match(line))

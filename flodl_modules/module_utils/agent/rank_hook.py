@@ -137,7 +137,7 @@ def _install() -> None:
         with contextlib.suppress(Exception):
             step(json.loads(os.environ[VARIABLE]))
     # So that lab/train.py can import lab.settings. It comes last, and hides no installed package.
-    sys.path.extend(filter(None, [os.environ.get(SOURCE_PATH)]))
+    sys.path.extend(filter(None, os.environ.get(SOURCE_PATH, "").split(os.pathsep)))
     # The environment's own sitecustomize, which this one hides, runs too.
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     ours = sys.modules.pop(__name__)

@@ -40,6 +40,14 @@ def advertised(recipe: Recipe, peers: Iterable[str], env: Mapping[str, str]) -> 
     return route
 
 
+def require_no_public_address() -> None:
+    """For deploy.launcher. torchrun's store listens on every interface, unless it is we who start it."""
+    if public := [f"{ip} ({name})" for name, ip in interfaces() if is_public(ip)]:
+        cause = f"deploy.launcher may listen on {listed(public)}, and PyTorch's ports have no authentication."
+        fix = "Let a firewall admit only the cluster there, and set deploy.network: trusted."
+        raise refuse("public-address", cause, fix)
+
+
 def _listeners(route: Route, env: Mapping[str, str], known: list[tuple[str, str]]) -> Iterator[Route]:
     """The store takes the route's address. The others are told only interfaces, and take each one's first."""
     yield route

@@ -91,6 +91,7 @@ class Manifest(TypedDict):
     services: dict[str, Service]
     workload: NotRequired[str]  # absent for floDl and for a pipeline
     python: NotRequired[str]  # where it has no environment
+    secrets_check: NotRequired[str]  # changes with the values of deploy.secrets
     controller: NotRequired[Endpoint]  # where it is ours
     model: NotRequired[ModelVersion]  # this and the rest in a pipeline only
     draft: NotRequired[ModelVersion]

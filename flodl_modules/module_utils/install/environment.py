@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from ..base import commands
 from ..base.files import canonical, free_bytes, remove, write_atomically
@@ -16,6 +16,7 @@ from ..base.findings import Refusal, refuse
 from ..base.layout import FORMAT, Layout, read_stored
 from ..base.ledger import damage, take_stamps
 from ..base.owned import sealed
+from ..system.python import describe_python
 
 MARKER = "flodl-env.json"
 
@@ -28,6 +29,8 @@ class Recipe:
     wheels: Mapping[str, str]  # file name -> SHA-256, which is its name in `incoming`; uv's is among them
     torch: Sequence[str] = ()  # requirements for torch, best first
     python: str | None = None  # the SHA-256 of a standalone Python's archive; None: the host's own
+    constraints: Sequence[str] = ()  # lines of a constraints file, which may have hashes
+    gpus: Sequence[Mapping[str, Any]] = ()  # those that its torch must prove to drive
     index: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -100,10 +103,15 @@ class _Build:
         options = ["--relocatable", "--no-project", "--no-python-downloads"]
         self._run([*uv, "venv", *options, "--python", self._python(), str(folder)])
         install = [*uv, "pip", "install", "--python", python, *self._sources(), *self.recipe.requirements]
+        if self.recipe.constraints:
+            write_atomically(self.work / "constraints.txt", "\n".join(self.recipe.constraints))
+            install.append("--constraints=constraints.txt")
         *preferred, last = [[torch] for torch in self.recipe.torch] or [[]]
         if not any(self._try_install(install + torch) for torch in preferred):
             self._run(install + last)
         self._run([python, "-I", "-c", "import " + ", ".join(self.recipe.imports)])
+        if self.recipe.gpus:
+            describe_python(Path(python), self.recipe.gpus, self.recipe.env, self.stall)
         standalone = self.recipe.python and str(self._standalone)
         _mark(folder, python=os.path.realpath(python), standalone=standalone)
 

@@ -32,7 +32,6 @@ from ..base.looks import LOGIN_ONLY
 from ..base.records import Manifest
 from ..install.release import CONTROLLER, JOIN
 from ..script.record import ScriptStore
-from ..system.torch_builds import best_build
 from . import deep_worker
 from .dial import Line
 
@@ -95,7 +94,7 @@ def _of_script(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callab
         store.read(service["settings"].get("script", "")),
     )
     gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, service["env"])
-    build = record and best_build(record.environments, [gpu.to_json() for gpu in gpus])
+    build = record and record.build_for(gpus)
     if not (record and build):
         raise _not_deployed()
     env = {name: value for name, value in service["env"].items() if name not in _MASKS}

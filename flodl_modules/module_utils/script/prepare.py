@@ -1,17 +1,12 @@
-"""A deploy's two steps for a script: read it and its requirements.txt, then install it.
-
-What each requirement means is judged on the control node.
-"""
+"""A deploy's two steps for a script: read it and its requirements, then install it."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from ..base.files import digest, locked, remove, sha256_file, write_json
 from ..base.findings import Refusal, refuse
@@ -32,13 +27,11 @@ from ..source.manifest import read_manifest, recipe_of
 from ..source.order import Order
 from ..source.shell import Shell, shown
 from .archive import sent_listing, unpack
+from .launcher import require_launcher
 from .record import ORIGIN_DIGITS, STAMPS, Record, Script, ScriptStore, script_file
+from .requirements import project_in, read_project, read_requirements
 from .workspace import digests_of, imported_by
 
-NAME = "requirements.txt"
-LARGEST = 256 << 10
-MOST_FILES = 16
-_INCLUDE = re.compile(r"(?:-r\s*|--requirement[\s=]+)(\S.*)")
 _COMPILE = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
 
 
@@ -68,6 +61,7 @@ class Preparation:
     stall: float
     args: Sequence[str] | None = None  # of `fdl-deploy run`
     sent: str | None = None  # for a folder on the control node, the digest of its listing
+    launcher: str | None = None  # the program of deploy.launcher
 
     def receive(self, archive: zipfile.ZipFile) -> None:
         assert isinstance(self.origin, Order)
@@ -94,6 +88,12 @@ class Preparation:
         order = self.origin
         tree = None if isinstance(order, Path) or self.sent else require_origin(order, Shell(self.stall))
         return _locate(order, tree)[1] if tree and isinstance(order, Order) else []
+
+    def project(self, script: Script) -> dict[str, str] | None:
+        """The pyproject.toml and uv.lock that its requirements stand for, if they do."""
+        order = self.origin
+        folder = project_in(*script.folders(order.parent if isinstance(order, Path) else tree_of(order)))
+        return read_project(folder) if folder else None
 
     def _unchanged(self, order: Order) -> Script | None:
         record, shell = self.store.read(self.key), Shell(self.stall)
@@ -132,6 +132,11 @@ class Preparation:
             self._check_syntax(python, order)
         elif not _is_whole(self.store.trees / str(script.tree)):
             self._write_tree(order, script, python)
+        if self.launcher:
+            cwd = (
+                order.parent if isinstance(order, Path) else self.store.trees / str(script.tree) / script.cwd
+            )
+            require_launcher(self.launcher, python, cwd, {**os.environ, **self.env})
 
     def install(self, record: Record) -> None:
         with locked(self.store.root / "lock", LOCK_WAIT):
@@ -164,8 +169,10 @@ class Preparation:
             trees.flush(partial, names(partial), 0)
 
     def _check_syntax(self, python: Path, script: Path) -> None:
-        if is_python(script):
-            command = [str(python), "-I", "-S", "-c", _COMPILE, str(script)]
+        if is_python(script) and (
+            not self.launcher or script.suffix == ".py"
+        ):  # a launcher may take any file
+            command = [str(python), "-I", "-S", "-B", "-c", _COMPILE, str(script)]
             status, lines = Shell(self.stall).ask("Python", command, {**os.environ, **self.env})
             if status:
                 cause = f"The environment's Python cannot compile {script.name}."
@@ -190,41 +197,3 @@ def _is_whole(tree: Path) -> bool:
 def _no_script(path: str) -> Refusal:
     cause = f"source.bin is {path}, and the fetched tree has no such file or module."
     return refuse("artifact-missing", cause, "Give the script's path relative to cwd.", permanent=True)
-
-
-def read_requirements(*folders: Path) -> list[str]:
-    """The lines of the file in the first folder that has one, and of those that it includes."""
-    queue = [folder / NAME for folder in folders if (folder / NAME).is_file()][:1]
-    found = set()
-    for file in queue:
-        for line in _lines(file):
-            include = _INCLUDE.fullmatch(line)
-            if include is None and (option := re.search(r"(?:^|\s)(--[\w-]{0,40}|-.?)", line)):
-                fix = "Keep only requirements and -r there. deploy.index and deploy.wheels name sources."
-                raise bad_requirement(f"{file.name} has the option {option[1]!r}", fix)
-            if include is None:
-                found.add(line)
-            elif (other := Path(os.path.normpath(file.parent / include[1]))) not in queue:
-                queue.append(other)
-        if len(queue) > MOST_FILES:
-            raise bad_requirement(f"{NAME} includes over {MOST_FILES} files", "Join them.")
-    return sorted(found)
-
-
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(LARGEST + 1)
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", None) or "it is not text"
-        raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
-    if len(data) > LARGEST:
-        raise bad_requirement(f"{file} is larger than {LARGEST >> 10} KiB", "Shorten it.")
-    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
-        if line := re.sub(r"(^|\s)#.*", "", line).strip():
-            yield line
-
-
-def bad_requirement(why: str, fix: str) -> Refusal:
-    return refuse("bad-requirement", f"The script's requirements cannot be met: {why}.", fix, permanent=True)

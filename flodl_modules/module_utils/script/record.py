@@ -5,6 +5,7 @@ A record is named by a digest of the file's settings, so an older release keeps 
 
 from __future__ import annotations
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
@@ -13,6 +14,8 @@ from ..base.files import digest, read_json, remove, write_json
 from ..base.layout import FORMAT, Layout, read_stored
 from ..base.owned import Listing, clear, listing_of
 from ..install.release import JOIN, SCRIPT_ENVIRONMENTS
+from ..system.gpus.gpu import Gpu
+from ..system.torch_builds import best_build
 from ..versions.good import spared
 
 STAMPS = ".flodl-stamps.json"  # in each tree
@@ -31,6 +34,11 @@ class Script:
     )
     commit: str | None = None
 
+    def folders(self, root: Path) -> list[Path]:
+        """Where its requirements may lie, given a tree's root or the folder of join.bin."""
+        cwd = root / self.cwd
+        return [script_file(cwd, self.path).parent, cwd, root] if self.tree else [root]
+
 
 def script_file(cwd: Path, name: str) -> Path:
     """The file that source.bin names: by its path, or else as a module, such as `lab.train`."""
@@ -43,7 +51,17 @@ def script_file(cwd: Path, name: str) -> Path:
 @dataclass(frozen=True)
 class Record:
     script: Script
-    environments: Mapping[str, str]  # by torch build
+    environments: Mapping[str, str]  # by torch build: the name of ours, or the path of deploy.python
+
+    @property
+    def has_own_python(self) -> bool:
+        return any(map(os.path.isabs, self.environments.values()))
+
+    def build_for(self, gpus: Sequence[Gpu]) -> str | None:
+        """A user's own torch may have any kernels, so only it can say what it drives."""
+        if self.has_own_python:
+            return next(iter(self.environments))
+        return best_build(self.environments, [gpu.to_json() for gpu in gpus])
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,9 @@ class ScriptStore:
         return self.root / "records" / f"{key}.json"
 
     def python(self, environment: str) -> Path:
-        return self.layout.envs / environment / "bin" / "python"
+        return (
+            Path(environment) if os.path.isabs(environment) else self.layout.envs / environment / "bin/python"
+        )
 
     def listing(self, tree: str) -> Listing:
         return {name: found for name, found in listing_of(self.trees / tree).items() if name != STAMPS}

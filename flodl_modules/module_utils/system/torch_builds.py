@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Mapping, Sequence
 
 from .gpus.gpu import VULKAN, Gpu
@@ -48,6 +49,25 @@ BUILDS = {
 }
 
 
+# For the builds of other releases: the most that any has had for its CUDA. The built torch is then asked.
+_OTHER_CUDAS = {
+    (11, 0): {"x86_64": "3.7 5.0 6.0 7.0 7.5 8.0 8.6 9.0"},
+    (12, 0): BUILDS["cu126"].archs,
+    (12, 8): {"x86_64": "7.0 7.5 8.0 8.6 9.0 10.0 12.0", "aarch64": "8.0 9.0 10.0 12.0"},
+    (13, 0): BUILDS["cu130"].archs,
+}
+
+
+def build_named(name: str) -> Build | None:
+    """The build that PyTorch names so, in any release."""
+    if name in BUILDS:
+        return BUILDS[name]
+    if cuda := re.fullmatch(r"cu(1[1-9])([0-9])", name):
+        archs = _OTHER_CUDAS[max(one for one in _OTHER_CUDAS if one <= (int(cuda[1]), int(cuda[2])))]
+        return replace(BUILDS["cu126"], archs=archs, cuda=f"{cuda[1]}.{cuda[2]}")
+    return BUILDS["rocm7.2"] if re.fullmatch(r"rocm[0-9.]+", name) else None
+
+
 def drives(build: Build, gpu: Mapping[str, Any]) -> bool:
     """Whether the build has kernels for this GPU of a probe's report, and its driver can run them."""
     if gpu["vendor"] == VULKAN:  # ggml drives it, beside any build
@@ -61,17 +81,22 @@ def _has_kernels(build: Build, gpu: Mapping[str, Any]) -> bool:
     if build.vendor != gpu["vendor"]:
         return False
     archs = build.archs.get(gpu.get("machine", "x86_64"), "") if build.archs else ANY
-    return archs == ANY or bool(coverage(archs, _card(gpu)))
+    return archs == ANY or bool(coverage(archs, card_of(gpu)))
 
 
-def _card(gpu: Mapping[str, Any]) -> Gpu:
+def card_of(gpu: Mapping[str, Any]) -> Gpu:
     return Gpu(0, "", gpu["vendor"], gpu["arch"], 0, runs_as=gpu.get("runs_as"))
 
 
 def best_build(names: Collection[str], gpus: Sequence[Mapping[str, Any]]) -> str | None:
     """Of the builds named, the best that drives all these GPUs. Any of them runs on a CPU."""
-    fitting = (name for name, build in BUILDS.items() if all(drives(build, gpu) for gpu in gpus))
-    return next((name for name in fitting if name in names), None)
+    builds = {name: build_named(name) for name in (*BUILDS, *names) if name in names}
+    return next((name for name, one in builds.items() if one and all(drives(one, gpu) for gpu in gpus)), None)
+
+
+def described(gpus: Sequence[Mapping[str, Any]]) -> str:
+    names = (f"{gpu['name']} ({gpu['arch']}, driver {gpu.get('driver') or 'unknown'})" for gpu in gpus)
+    return ", ".join(dict.fromkeys(names))
 
 
 def remedy(gpus: Sequence[Mapping[str, Any]]) -> str:
@@ -81,7 +106,7 @@ def remedy(gpus: Sequence[Mapping[str, Any]]) -> str:
     lost = [gpu for gpu in gpus if not any(_has_kernels(build, gpu) for build in BUILDS.values())]
     if not lost:
         return "Use GPUs of one kind, or the CPU."
-    if override := gfx_override([_card(gpu) for gpu in gpus]):
+    if override := gfx_override([card_of(gpu) for gpu in gpus]):
         return f"Set HSA_OVERRIDE_GFX_VERSION={override} in `env`."
     archs = ", ".join(dict.fromkeys(gpu.get("runs_as") or gpu["arch"] for gpu in lost))
     return f"PyTorch publishes no kernels for {archs} on this platform. Use other GPUs, or the CPU."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Mapping
@@ -16,10 +17,12 @@ from ..base.site import SITE_ARGUMENTS, Site
 from ..script.prepare import Preparation
 from ..script.record import Record, Script, ScriptStore
 from ..source.order import Folder, Order, Origin, Source
+from ..system.python import describe_python, interpreter_at
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
     **{name: {"type": "str"} for name in ("bin", "identity_file", "pyyaml", "sent", "archive")},
+    **{name: {"type": "str"} for name in ("python", "launcher")},
     **{name: {"type": "dict"} for name in ("source", "script", "environments")},
     "builds": {"type": "list", "elements": "str"},
     "key": {"type": "str", "required": True, "no_log": False},
@@ -41,7 +44,7 @@ def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, 
     shelf, env, stall = ScriptStore(site.layout), json.loads(given["env"] or "{}"), given["stall_timeout"]
     origin = _order(site, shelf, given, env) if given["source"] else Path(site.account.expand(given["bin"]))
     args = json.loads(given["args"] or "null")
-    preparation = Preparation(shelf, given["key"], origin, env, stall, args, given["sent"])
+    preparation = Preparation(shelf, given["key"], origin, env, stall, args, given["sent"], given["launcher"])
     if given["archive"] and not check:
         with zipfile.ZipFile(site.layout.incoming / given["archive"]) as archive:
             preparation.receive(archive)
@@ -54,13 +57,22 @@ def run_task(site: Site, given: Mapping[str, Any], *, check: bool) -> dict[str, 
         return {"changed": changed}
     script, kept = preparation.look(check=check), shelf.read(given["key"])
     in_place = kept and kept.script == script and preparation.is_in_place(kept)
+    gpus = [gpu.to_json() for gpu in offered_gpus(given["devices"], env)] if given["gpus"] else []
+    python = given["python"] and interpreter_at(site.account.expand(given["python"]))
     return {
         "changed": False,
         "script": script and asdict(script),
         "requirements": script.requirements if script else preparation.preview(),
         "environments": kept.environments if kept and in_place else {},
-        "gpus": [gpu.to_json() for gpu in offered_gpus(given["devices"], env)] if given["gpus"] else [],
+        "gpus": gpus,
+        "project": _packed(script and preparation.project(script)),
+        "python": python and {"path": str(python), **describe_python(python, gpus, env, stall)},
     }
+
+
+def _packed(project: object) -> str | None:
+    """A lock is long, and Ansible would search it for templates."""
+    return base64.b64encode(zlib.compress(json.dumps(project).encode())).decode() if project else None
 
 
 def _order(site: Site, shelf: ScriptStore, given: Mapping[str, Any], env: Mapping[str, str]) -> Order:

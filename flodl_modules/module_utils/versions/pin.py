@@ -27,6 +27,7 @@ class Version:
     data_source: str | None
     checkpoint_path: str | None
     shared: str = field(compare=False)  # digests what of these the file gives to all hosts
+    launcher: list[str] = field(default_factory=list)  # none: torchrun
 
     @classmethod
     def of(cls, service: Service, record: Mapping[str, Any]) -> Version:
@@ -43,6 +44,7 @@ class Version:
             recipe["data_source"],
             service["settings"]["checkpoint_path"],
             service["settings"].get("shared", ""),
+            list(service["settings"].get("launcher", ())),
         )
 
 
