@@ -51,6 +51,10 @@ GEMMA2 = (
     "{{ raise_exception('Roles must alternate') if message.role != ['user', 'assistant'][loop.index0 % 2] }}"
     "{% endfor %}" + CHAT_TEMPLATE
 )
+ONE_SYSTEM = (  # drops the others without a word, as gpt-oss's does
+    "{% set messages = messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+    + CHAT_TEMPLATE
+)
 OWN_RESPONSES = {
     "start_anchor": "<|start|>assistant\n",
     "fields": {
@@ -68,6 +72,7 @@ OWN_RESPONSES = {
 OTHERS = {
     "plain": (Family("", ""), {"chat_template": CHAT_TEMPLATE}),
     "gemma2": (Family("", ""), {"chat_template": GEMMA2}),
+    "one-system": (Family("", ""), {"chat_template": ONE_SYSTEM}),
     "always-thinks": (Family("", "", "<think> </think>", prompt="\n<think>\n"), {}),
     "may-think": (FAMILIES["hermes"]._replace(tokens="<think> </think>"), {}),
     "unknown": (Family("", "<do {{ call.name }}>{{ call.arguments | tojson }}</do>"), {}),
@@ -344,6 +349,21 @@ def test_every_template_gets_the_tools_and_all_earlier_calls_and_results(codecs,
 def test_a_model_with_no_syntax_that_we_know_is_taught_one(codecs, name):
     assert HERMES in prompt(codecs(name), messages=history(JSON), tools=TOOLS)
     assert calls(says(codecs(name), HERMES, tools=TOOLS)) == [OSLO]
+
+
+@pytest.mark.parametrize(
+    ("name", "turns"),
+    [
+        ("plain", ["system\nA", "system\nB", "user\nC", "assistant\nD", "system\nE", "user\nF"]),
+        ("one-system", ["system\nA\n\nB", "user\nC", "assistant\nD", "user\nE\n\nF"]),
+        ("gemma2", ["user\nA\n\nB\n\nC", "assistant\nD", "user\nE\n\nF"]),
+    ],
+)
+def test_the_model_sees_every_system_message_whatever_its_template_takes(codecs, name, turns):
+    roles = ["system", "developer", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABCDEF", strict=True)]
+    wanted = "".join(f"<|start|>{turn}<|end|>\n" for turn in turns) + "<|start|>assistant\n"
+    assert prompt(codecs(name), messages=messages) == wanted
 
 
 PIECES = [

@@ -16,6 +16,8 @@ Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json] | None], str]
 
 _ASKED = {"role": "user", "content": "Question"}
+_ANSWERED = {"role": "assistant", "content": "Answer"}
+_RULES = {"role": "system", "content": "Rules"}
 _PARAMETERS = {"type": "object", "properties": {"argument": {"type": "string", "description": "Text"}}}
 _TOOLS = [
     {"type": "function", "function": {"name": "probe", "description": "Purpose", "parameters": _PARAMETERS}}
@@ -39,6 +41,7 @@ class ChatFormat:
     reasoning: Reasoning | None
     response_template: Json | None
     system: bool
+    later_system: bool  # whether it renders a system message that is not the first
     tools: bool
     with_tools: History
     without_tools: History  # a model may have a template for each
@@ -70,7 +73,8 @@ class ChatFormat:
             syntax=syntax,
             reasoning=CHANNELS if syntax is HARMONY else next(marked, None),
             response_template=response_template,
-            system="Rules" in tried([{"role": "system", "content": "Rules"}, _ASKED], None),
+            system="Rules" in tried([_RULES, _ASKED], None),
+            later_system=tried([_RULES, _RULES, _ASKED, _ANSWERED, _RULES, _ASKED], None).count("Rules") >= 3,
             tools="Purpose" in offered,
             with_tools=with_tools,
             without_tools=without_tools,
@@ -85,6 +89,8 @@ class ChatFormat:
         passed = list(tools) if tools and self.tools else None
         history, syntax = self.with_tools if passed else self.without_tools, self.syntax or HERMES
         adapted = list(_identified(messages, syntax))
+        if not self.later_system:
+            adapted = list(_without_later_system(adapted, keeps_first=self.system))
         if not history.calls:
             adapted = [_calls_as_content(message, syntax) for message in adapted]
         elif not history.parallel_calls:
@@ -145,6 +151,20 @@ def _identified(messages: Sequence[Json], syntax: CallSyntax) -> Iterator[Json]:
         yield {**message, **known.get(message.get("tool_call_id", ""), {})}
 
 
+def _without_later_system(messages: list[Json], *, keeps_first: bool) -> Iterator[Json]:
+    """The system messages at the start become one. Any other makes one turn with the user's next to it."""
+
+    def merged(role: str, run: list[Json]) -> Json:
+        return {**run[0], "role": role, "content": "\n\n".join(one["content"] for one in run)}
+
+    first = list(itertools.takewhile(lambda one: keeps_first and one["role"] == "system", messages))
+    if first:
+        yield merged("system", first)
+    for _, group in itertools.groupby(messages[len(first) :], lambda one: one["role"] in ("system", "user")):
+        run = list(group)
+        yield from [merged("user", run)] if any(one["role"] == "system" for one in run) else run
+
+
 def _calls_as_content(message: Json, syntax: CallSyntax) -> Json:
     if "tool_calls" not in message:
         return message
@@ -168,7 +188,7 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
         if message["role"] != "tool":
             yield from map(turn, waiting.values())
             waiting = {}
-        elif call := waiting.pop(message["tool_call_id"], None):
+        elif call := waiting.pop(message.get("tool_call_id", ""), None):
             yield turn(call)
         if len(message.get("tool_calls", ())) > 1:
             first, waiting = message, {call["id"]: call for call in message["tool_calls"]}
