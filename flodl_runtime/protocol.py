@@ -52,6 +52,8 @@ class Penalties:
     start: int  # the position of the answer's first token
     prompt: list[int]  # its distinct tokens, if `repetition` counts them
     answer: list[int]  # so far
+    stop_tokens: list[int]  # none is chosen until the answer has `min_tokens`
+    min_tokens: int
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import collections
 import operator
+import weakref
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,10 @@ class Block:
     parent: Block | None = None
     tokens: array[int] = field(default_factory=lambda: array("i"))  # that others may take from it
     children: list[Block] = field(default_factory=list)  # sorted by their tokens
+
+
+class _Root(Block):
+    """Holds no tokens, and lasts only while a request or a cached block of its scope refers to it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +73,9 @@ class BlockPool:
         self._empty: list[Block] = []
         # Longest unused first. A child always comes before its parent, so the first has no children.
         self._idle: collections.OrderedDict[Block, None] = collections.OrderedDict()
-        self._roots: dict[str, Block] = collections.defaultdict(lambda: Block(-1))  # by scope
+        self._roots = weakref.WeakValueDictionary[
+            str, _Root
+        ]()  # by scope, of which clients choose any number
 
     @property
     def cached(self) -> int:
@@ -81,7 +88,7 @@ class BlockPool:
 
     def find(self, tokens: array[int], scope: str) -> Prefix:
         """The longest start of these tokens that the cache holds for a scope, which shares with no other."""
-        root = self._roots[scope]
+        root = self._roots.setdefault(scope, _Root(-1))
         whole: list[Block] = []
         while True:
             at = len(whole) * CACHE_BLOCK

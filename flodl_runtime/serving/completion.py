@@ -66,7 +66,14 @@ class SamplingParams:
     repetition_penalty: float = 1.0  # this one the prompt's too
     min_p: float = 0.0
     grammar: Grammar | None = None
-    cache_scope: str = ""  # requests share cached prefixes only within one; by default their API key's name
+    stop_token_ids: Sequence[int] = ()
+    min_tokens: int = 0  # that the answer has before a stop token or a stop string can end it
+    cache_salt: str = ""
+
+
+def cache_scope(key: str, salt: str) -> str:
+    """Requests share cached prefixes only within one. No key's name has a slash, so no salt leaves its key."""
+    return f"{key}/{salt}"
 
 
 def _check(sampling: SamplingParams, vocab: int) -> None:
@@ -77,6 +84,10 @@ def _check(sampling: SamplingParams, vocab: int) -> None:
         cause = f"logit_bias has over {MAX_BIASES:,} tokens."
     elif not all(0 <= token < vocab for token in sampling.logit_bias):
         cause = f"logit_bias names a token that the model lacks: it has 0 to {vocab - 1}."
+    elif not all(0 <= token < vocab for token in sampling.stop_token_ids):
+        cause = f"stop_token_ids names a token that the model lacks: it has 0 to {vocab - 1}."
+    elif sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        cause = f"min_tokens is above the limit of {sampling.max_tokens} new tokens."
     elif not 1 / MAX_REPETITION_PENALTY <= sampling.repetition_penalty <= MAX_REPETITION_PENALTY:
         cause = f"repetition_penalty is not within a factor of {MAX_REPETITION_PENALTY:,.0f} of 1."
     else:
@@ -92,15 +103,17 @@ class Completion:
     """
 
     def __init__(self, codec: TextCodec, prompt: list[int], sampling: SamplingParams, *, chat: bool) -> None:
-        _check(sampling, codec.config["vocab_size"])
+        vocab = codec.config["vocab_size"]
+        _check(sampling, vocab)
         self._only_reads = sampling.max_tokens == 0
         most = 1 if self._only_reads else sampling.max_tokens or codec.context
         ends = frozenset() if sampling.ignore_eos else codec.stop_tokens(chat=chat)
-        ends |= codec.special_tokens(sampling.stop)
+        ends = ends.union(codec.special_tokens(sampling.stop), sampling.stop_token_ids)
+        ends |= sampling.grammar.ends if sampling.grammar else frozenset()
         self.job = GenerationJob(
             prompt=array("i", prompt),  # a list takes ten times the memory, and hundreds of prompts may wait
             max_tokens=min(most, codec.context - len(prompt)),
-            stop_tokens=ends | sampling.grammar.ends if sampling.grammar else ends,
+            stop_tokens={token for token in ends if 0 <= token < vocab},  # a config may name any
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
@@ -110,11 +123,13 @@ class Completion:
             repetition_penalty=sampling.repetition_penalty,
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
+            min_tokens=sampling.min_tokens,
             grammar=sampling.grammar,
             top_logprobs=sampling.logprobs,
             scores_prompt=sampling.prompt_logprobs,
-            cache_scope=sampling.cache_scope,
         )
+        self.cache_salt = sampling.cache_salt
+        self.counts_prompt = True  # of several choices, only the first does
         self.token_ids: list[int] = []
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs = self.job.prompt_logprobs
@@ -122,19 +137,25 @@ class Completion:
         self._decoder = codec.decoder(after=() if chat else prompt)
         self._stops = StopStrings(sampling.stop)
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether stop strings count in the newest token's text."""
+        return len(self.token_ids) > self.job.min_tokens
+
     async def pieces(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[str, None]:
         """The text that each token adds, which may be none. `finish_reason` is set before the last.
 
         With `max_tokens` 0 there is one empty piece, and no token.
         """
         job = self.job
-        job.cache_scope = job.cache_scope or meter.key
+        job.cache_scope = cache_scope(meter.key, self.cache_salt)
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:
             async for token in tokens:
                 if self.token_ids:
                     meter.next_token()
                 else:
-                    meter.first_token(len(job.prompt), job.cached, kept=not self._only_reads)
+                    prompt, cached = (len(job.prompt), job.cached) if self.counts_prompt else (0, 0)
+                    meter.first_token(prompt, cached, kept=not self._only_reads)
                 yield self._add(token)
                 if self.finish_reason:
                     return
@@ -149,7 +170,9 @@ class Completion:
         self.token_ids.append(token)
         ended = token in job.stop_tokens
         last = ended or len(self.token_ids) == job.max_tokens
-        piece = self._stops.push(self._decoder.push(token, last=last), last=last)
+        piece = self._decoder.flush() if ended else self._decoder.push(token, last=last)
+        if self.may_stop:
+            piece = self._stops.push(piece, last=last)
         if last or self._stops.found:
             self.finish_reason = "stop" if ended or self._stops.found else "length"
         return piece
@@ -166,7 +189,7 @@ def choices(
         found.append(
             Completion(codec, prompt, replace(sampling, seed=seed, prompt_logprobs=False), chat=chat)
         )
-        found[-1].prompt_logprobs = found[0].prompt_logprobs
+        found[-1].prompt_logprobs, found[-1].counts_prompt = found[0].prompt_logprobs, False
     return found
 
 

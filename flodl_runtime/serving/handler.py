@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 
 from ..links.callers import caller_of
 from ..links.request_log import notes_of
+from .completion import cache_scope
 from .grammar import Grammar
 from .handoff import TURNED_AWAY, RequestHold
 from .metrics import Metrics, RequestMeter
@@ -32,7 +33,7 @@ class Answer(Protocol):
 
     @property
     def prompt(self) -> Sequence[int]:
-        """Its first prompt, by which a copy of the model is chosen."""
+        """Its first prompt, by which a copy of the model is chosen, with its `cache_salt` if it has one."""
 
     def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]: ...
 
@@ -67,9 +68,7 @@ class RequestHandler:
                 return EventStream(events, held.pop_all(), answer.framing)
             return JSONResponse(await unless_left(request.receive, _only(events)))
 
-    async def _route(
-        self, request: Request, parse: Parse, body: bytes, scope: str
-    ) -> tuple[Answer, Pipeline]:
+    async def _route(self, request: Request, parse: Parse, body: bytes, key: str) -> tuple[Answer, Pipeline]:
         """Parse the body and choose a copy. If a deploy replaces the model meanwhile, parse it again."""
         while True:
             with self._router.emptiest().place(len(body)):
@@ -81,6 +80,7 @@ class RequestHandler:
                 if caller_of(request).cluster_tls:  # our own client has a short timeout, and asks again
                     raise self._holding.refusal()
                 await unless_left(request.receive, self._router.await_change(model, len(body)))
+            scope = cache_scope(key, getattr(answer, "cache_salt", ""))
             if pipeline := self._router.choose(model, answer.prompt, scope):
                 return answer, pipeline
 

@@ -44,6 +44,7 @@ class GenerationJob:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    min_tokens: int = 0  # before which no stop token is chosen
     grammar: Grammar | None = None
     top_logprobs: int | None = None  # with None, its new tokens get no logprobs
     scores_prompt: bool = False
@@ -71,7 +72,7 @@ class ScheduledRequest:
         self.cancel: Callable[[ScheduledRequest], None]  # set by the scheduler that has it now
         self.constraint = Constraint(job.grammar, self.tokens) if job.grammar else None
         penalties = job.logit_bias, job.repetition_penalty != 1, job.frequency_penalty, job.presence_penalty
-        self._penalized = any(penalties)
+        self._penalized = any(penalties) or job.min_tokens > 0
         self._plain = not (self._penalized or job.grammar or job.scores_prompt) and job.top_logprobs is None
         if job.scores_prompt:
             job.prompt_logprobs[:] = [Logprob(job.prompt[0], None, ())]
@@ -121,6 +122,8 @@ class ScheduledRequest:
             start=len(job.prompt),
             prompt=list(set(job.prompt)) if job.repetition_penalty != 1 else [],
             answer=self.tokens[len(job.prompt) :].tolist(),
+            stop_tokens=list(job.stop_tokens) if job.min_tokens else [],
+            min_tokens=job.min_tokens,
         )
 
     def add_prompt_scores(self, position: int, scores: Sequence[Score]) -> bool:

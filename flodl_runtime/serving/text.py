@@ -238,6 +238,10 @@ class TextDecoder:
         self._shown, self._held = self._held, []
         return piece
 
+    def flush(self) -> str:
+        """What was held back, for an answer whose last token is no part of its text."""
+        return self.push(self._held.pop(), last=True) if self._held else ""
+
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 

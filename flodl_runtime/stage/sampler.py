@@ -19,6 +19,7 @@ from .layers import Stage
 from .sampling import FORBIDDEN
 
 Entries = tuple[NDArray[np.int32], NDArray[np.float32]]  # some tokens, with a number for each
+_TOO_EARLY = -1e12  # a stop token's bias. It is above FORBIDDEN, for a grammar that allows no other token.
 
 
 class Controller(Protocol):
@@ -36,7 +37,9 @@ class _History:
     def __init__(self, penalties: Penalties) -> None:
         self._start, self._answer = penalties.start, array("i", penalties.answer)
         self._prompt = np.array(penalties.prompt, np.int32)
-        self._bias = np.array(penalties.biased, np.int32), np.array(penalties.biases, np.float32)
+        biases = dict(zip(penalties.biased, penalties.biases, strict=True))
+        self._bias, self._min_tokens = _entries(biases), penalties.min_tokens
+        self._early_bias = _entries(biases | dict.fromkeys(penalties.stop_tokens, _TOO_EARLY))
         self._repetition = penalties.repetition
         self._frequency, self._presence = penalties.frequency, penalties.presence
 
@@ -52,7 +55,12 @@ class _History:
         )
         seen = np.concatenate([self._prompt, used]) if self._repetition != 1 else used[:0]
         costs = (self._frequency * counts + self._presence).astype(np.float32)
-        return self._bias, (seen, np.full(len(seen), self._repetition, np.float32)), (used, costs)
+        bias = self._early_bias if position - self._start < self._min_tokens else self._bias
+        return bias, (seen, np.full(len(seen), self._repetition, np.float32)), (used, costs)
+
+
+def _entries(numbers: dict[int, float]) -> Entries:
+    return np.array(list(numbers), np.int32), np.array(list(numbers.values()), np.float32)
 
 
 class _Row(NamedTuple):

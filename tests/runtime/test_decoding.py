@@ -1,8 +1,10 @@
 """Logprobs, penalties and grammars, from a `Completion` down to the engines, against transformers."""
 
 import collections
+import gc
 import json
 import random
+from array import array
 from dataclasses import replace
 
 import jsonschema
@@ -11,9 +13,10 @@ import torch
 import transformers
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.model.memory import blocks_for
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_runtime.protocol import SAMPLED, Sampling
 from flodl_runtime.serving import masks
+from flodl_runtime.serving.blocks import BlockPool
 from flodl_runtime.serving.completion import Completion, SamplingParams, choices
 from flodl_runtime.serving.grammar import Grammar, json_rule
 from flodl_runtime.serving.jobs import draw
@@ -227,7 +230,7 @@ def test_choices_run_together_on_one_computation_of_their_prompt(codec, model, c
 
 def test_a_prefix_is_shared_only_within_its_scope(codec, chains):
     def asked(*scopes):
-        return [Completion(codec, TEXT[:70], replace(GREEDY, cache_scope=one), chat=False) for one in scopes]
+        return [Completion(codec, TEXT[:70], replace(GREEDY, cache_salt=one), chat=False) for one in scopes]
 
     async def scenario(pipeline):
         pipeline.form(chains[0])
@@ -236,6 +239,27 @@ def test_a_prefix_is_shared_only_within_its_scope(codec, chains):
             assert [one.job.cached for one in completions] == cached
 
     run(scenario, CONTEXT, SLOTS)
+
+
+def test_a_scope_is_forgotten_with_its_last_cached_block():
+    pool, tokens = BlockPool(2), array("i", TEXT[:CACHE_BLOCK])
+    for scope in map(str, range(100)):
+        table = pool.open(pool.find(tokens, scope), len(tokens), [], private=False)
+        pool.publish(table, tokens, len(tokens))
+        pool.close(table)
+    gc.collect()
+    assert sorted(pool._roots) == ["98", "99"]
+    assert [pool.find(tokens, scope).length for scope in ("97", "98")] == [0, CACHE_BLOCK]
+
+
+def test_min_tokens_holds_the_end_back_whatever_is_drafted_but_not_that_of_whole_json(codec, chains):
+    eager = replace(GREEDY, logit_bias={TEXT[0]: 100, TEXT[1]: 50}, stop_token_ids=[TEXT[0]], min_tokens=20)
+    whole = replace(GREEDY, min_tokens=20, grammar=Grammar.of_schema(codec, {"const": 7}))
+    for chain in chains:
+        first, second = (Completion(codec, [TEXT[1]] * 40, one, chat=False) for one in (eager, whole))
+        answers(chain, [first])
+        assert (first.token_ids, first.finish_reason) == ([TEXT[1]] * 20 + [TEXT[0]], "stop")
+        assert (answers(chain, [second]), second.finish_reason) == (["7"], "stop")
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,35 @@ def test_the_end_of_a_turn_stops_a_chat_unless_ignored_and_a_completion_that_nam
     assert complete(client, prompt=RENDERED, stop="<|end|>", **options).usage.completion_tokens == count
 
 
+def test_a_stop_token_never_shows_and_nothing_stops_an_answer_before_min_tokens(client):
+    a, b = (3 + ord(char) - ord("!") for char in "ab")
+    for extra, text, count in [
+        ({"stop_token_ids": [a]}, "", 1),
+        ({"stop_token_ids": [a], "min_tokens": 3}, "bbb", 4),
+        ({"stop": "a", "min_tokens": 3}, "aaa", 4),
+    ]:
+        options = {"logit_bias": {a: 100, b: 50}, "extra_body": extra}
+        written, answer = complete(client, **options), chat(client, **options)
+        assert written.choices[0].text == answer.choices[0].message.content == text
+        for one in (written, answer):
+            assert (one.choices[0].finish_reason, one.usage.completion_tokens) == ("stop", count)
+
+
+def test_a_prefix_is_shared_only_under_the_same_salt(client):
+    usages = [
+        complete(client, prompt="~salted" * 9, max_tokens=1, extra_body={"cache_salt": salt}).usage
+        for salt in ("one", "two", "one")
+    ]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 62]
+
+
+def test_the_metrics_count_the_prompt_of_several_choices_once_as_usage_does(rig, client):
+    before = figures(rig)
+    usage = complete(client, n=3, max_tokens=1).usage
+    name = ("flodl_prompt_tokens_total",)
+    assert figures(rig)[name] - before[name] == usage.prompt_tokens == 5
+
+
 def test_neutral_and_harmless_parameters_change_nothing(client):
     neutral = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "logprobs": False, "n": 1}
     neutral |= {
@@ -289,6 +318,9 @@ def user(content, **more):
         (CHAT, {"frequency_penalty": 2.5}, "bad_request", "frequency_penalty"),
         (CHAT, {"logit_bias": {"five": 1}}, "bad_request", "logit_bias"),
         (CHAT, {"logit_bias": {"259": 1}}, "bad_request", None),
+        (CHAT, {"stop_token_ids": [259]}, "bad_request", None),
+        (CHAT, {"min_tokens": 3, "max_tokens": 2}, "bad_request", None),
+        (CHAT, {"cache_salt": "a" * 1025}, "bad_request", "cache_salt"),
         (CHAT, {"top_logprobs": 2}, "bad_request", "top_logprobs"),
         (CHAT, {"tools": [{"type": "function"}]}, "bad_request", "tools[0].function"),
         (CHAT, {"tools": [{"type": "custom"}]}, "bad_request", "tools[0].type"),

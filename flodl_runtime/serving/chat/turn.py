@@ -174,7 +174,8 @@ class TurnAnswer:
                     break
                 self.calls += 1
                 yield Delta("content", self._stops.push("", last=True))
-            yield Delta(kind, self._stops.push(text) if kind == "content" else text)
+            may_stop = kind == "content" and self.completion.may_stop
+            yield Delta(kind, self._stops.push(text) if may_stop else text)
             if self._stops.found:
                 self.completion.finish_reason = "stop"
                 break

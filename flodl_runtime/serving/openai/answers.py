@@ -33,7 +33,7 @@ class Reply:
     def __init__(self, params: ChatRequest | TextRequest, codec: TextCodec, model: str) -> None:
         self.framing = SSE if params.stream else None
         self._ends_with_usage = params.stream_options.include_usage
-        self._n = params.n
+        self.cache_salt = params.cache_salt
         self._choices: Sequence[ChatChoice | TextChoice]
         if isinstance(params, ChatRequest):
             self._choices = _chat_choices(params, codec)
@@ -82,7 +82,7 @@ class Reply:
 
     def _usage(self) -> Event:
         """A prompt counts once, however many choices it has."""
-        firsts = [completion.job for completion in self._completions[:: self._n]]
+        firsts = [completion.job for completion in self._completions if completion.counts_prompt]
         prompt = sum(len(job.prompt) for job in firsts)
         new = sum(len(completion.token_ids) for completion in self._completions)
         reasoning = sum(one.answer.reasoning_tokens for one in self._choices if isinstance(one, ChatChoice))

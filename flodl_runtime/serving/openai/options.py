@@ -59,6 +59,9 @@ def sampling_of(params: GenerationRequest, codec: TextCodec, *limits: int | None
         seed=params.seed,
         stop=params.stop,
         ignore_eos=params.ignore_eos,
+        stop_token_ids=params.stop_token_ids,
+        min_tokens=params.min_tokens,
+        cache_salt=params.cache_salt,
     )
 
 

@@ -27,6 +27,8 @@ from .objects import Object, refused
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 1024
+MAX_SALT = 1024  # characters
 # Our codes as OpenAI names them, since clients act on those names.
 _CODES = {
     "prompt-too-long": "context_length_exceeded",
@@ -100,14 +102,13 @@ class GenerationRequest(Sampled):
         "function_call": ("none", "auto"),
         **refused("audio moderation web_search_options"),
         # vLLM's
-        "min_tokens": (0,),
         "length_penalty": (1,),
         "skip_special_tokens": (True,),
         "include_reasoning": (True,),
-        **dict.fromkeys(("stop_token_ids", "bad_words", "documents"), ([],)),
+        **dict.fromkeys(("bad_words", "documents"), ([],)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)),
         **dict.fromkeys(("return_tokens_as_token_ids", "prompt_logprobs"), (False,)),
-        **refused("guided_json guided_regex guided_choice guided_grammar structured_outputs cache_salt"),
+        **refused("guided_json guided_regex guided_choice guided_grammar structured_outputs"),
         **refused("allowed_token_ids truncate_prompt_tokens chat_template prompt_embeds logits_processors"),
     }
     instead: ClassVar = {
@@ -128,6 +129,9 @@ class GenerationRequest(Sampled):
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_as_biases)
     ] = Field(default_factory=dict)
     ignore_eos: bool = False
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=MAX_STOP_TOKENS, fail_fast=True)
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    cache_salt: str = Field("", max_length=MAX_SALT)
 
 
 class ChatOptions(Object):

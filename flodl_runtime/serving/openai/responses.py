@@ -72,6 +72,7 @@ class ResponseReply:
         self.prompt, self.grammar = self._answer.completion.job.prompt, self._answer.completion.job.grammar
         framing = Framing(SSE.media_type, SSE.frame, SSE.keep_alive, b"", self._failed, names_events=True)
         self.framing = framing if params.stream else None
+        self.cache_salt = params.cache_salt
         self._head = _head(params, codec, model)
         self._items: list[_Item] = []
         self._numbers = itertools.count()
