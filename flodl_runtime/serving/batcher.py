@@ -20,12 +20,11 @@ from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 from ..protocol import MAX_SAMPLED, SAMPLED, Guesses, Score, Step
 from .batch import Batch, Running
 from .blocks import BlockPool
-from .draft_model import ModelDrafter
+from .drafting import Drafting
 from .drafts import Drafter
 from .grammar import unsupported
 from .jobs import ScheduledRequest
 from .masks import MaskOrder
-from .speculation import MAX_ROWS, Speculation
 
 _SHORTEST_CHUNK = 60 / 256  # of the longest. Below it, reading the weights costs more than computing.
 _CHUNKS_PER_HOP = 8
@@ -72,8 +71,8 @@ class Batcher:
         self._prefilling: Running | None = None  # the youngest, until all of its prompt is sent
         self._blocked: ScheduledRequest | None = None  # it has too few blocks, until some are given back
         self._flights: collections.deque[Batch] = collections.deque()
-        self._speculation = Speculation()
-        self._model = ModelDrafter(self._speculation, limits.chunk) if limits.draft_model else None
+        self._drafting = Drafting(limits.stages, limits.chunk, draft_model=limits.draft_model)
+        self._model = self._drafting.model
         self._ids = itertools.count(1)
 
     def next_step(self, now: float) -> Step | None:
@@ -82,8 +81,11 @@ class Batcher:
             return None
         batch, decoders = Batch(now, len(self._flights)), self._decoders()
         self._add_prompts(batch, self._limits.chunk - len(decoders))
-        drafters = [] if batch.prompts or not self._new_drafter else list(map(self._drafter, decoders))
-        counts, guesses = self._draft_counts(decoders, drafters), self._guess_count(decoders, now)
+        drafting, alone = self._drafting, len(self.running) == 1
+        may_draft = self._new_drafter and not batch.prompts
+        drafters = [drafting.drafter(one, alone=alone) for one in decoders] if may_draft else []
+        counts = drafting.counts(decoders, drafters, self._decoding)
+        guesses = drafting.guess_count(decoders[0], self._flights, now) if decoders and alone else 0
         if (counts or guesses) and any(one.awaited for one in decoders):
             return None  # drafts would pay, and they need the token that is under way
         for at, one in enumerate(decoders):
@@ -126,7 +128,7 @@ class Batcher:
             raise ValueError("not the tokens and scores that the step asked for")
         self._flights.popleft()
         latency, guessing = now - batch.sent_at, guesses.seconds if guesses else 0.0
-        self._note_time(batch, seconds - guessing, latency - guessing)
+        self._drafting.note_time(batch, seconds - guessing, latency - guessing)
         changed, at, unread = [], 0, iter(scores)
         for one, positions in batch.scored:
             own = list(itertools.islice(unread, len(positions)))
@@ -248,40 +250,10 @@ class Batcher:
         shortest = math.ceil(_SHORTEST_CHUNK * longest)
         return max(1, length // (_CHUNKS_PER_HOP * hops * shortest)) * shortest if hops else longest
 
-    def _drafter(self, one: Running) -> Drafter | None:
-        """The request's own drafter, unless the draft model has left it better guesses."""
-        own, model = one.request.drafter if one.request.may_draft else None, self._model
-        if not (own and model and model.request is one.request and len(self.running) == 1):
-            return own
-        return min(own, model, key=lambda it: self._speculation.best(_odds(one, it), self._limits.chunk)[0])
-
-    def _draft_counts(
-        self, decoders: list[Running], drafters: list[Drafter | None]
-    ) -> collections.Counter[int]:
-        if not 0 < len(drafters) < MAX_ROWS:
-            return collections.Counter()
-        odds = list(map(_odds, decoders, drafters))
-        return self._speculation.choose(odds, self._decoding, self._limits.chunk)
-
-    def _guess_count(self, decoders: list[Running], now: float) -> int:
-        """Only for a request that runs alone: others would wait while the draft model guesses."""
-        if not (self._model and decoders and len(self.running) == 1 and decoders[0].request.may_draft):
-            return 0
-        if any(flight.order for flight in self._flights):  # that of a request which has gone
-            return 0
-        return self._model.worth_guessing(decoders[0].request, now)
-
     def _draft(self, one: Running, drafter: Drafter | None, count: int) -> Sequence[int]:
         """No request is preempted for a draft."""
         count = self.pool.grow(one.table, one.fed + 1 + count) - one.fed - 1
         return drafter.draft(count) if drafter and count else ()
-
-    def _note_time(self, batch: Batch, computing: float, latency: float) -> None:
-        alone = self._limits.stages == 1
-        if batch.timed:
-            self._speculation.note_step(len(batch.tokens), computing if alone else latency)
-        if alone and not batch.ahead:
-            self._speculation.note_round_trip(latency - computing)
 
     def _accept(
         self,
@@ -340,11 +312,3 @@ def _computes_more_of(one: Running, request: ScheduledRequest, cached: int) -> b
     if one.request.job.cache_scope != request.job.cache_scope:
         return False
     return theirs[cached] == tokens[cached] and theirs[:stop] == tokens[:stop]
-
-
-def _odds(one: Running, drafter: Drafter | None) -> Iterator[float]:
-    """Those of a request's drafts, past a token that is under way and short of its last."""
-    request = one.request
-    if not drafter:
-        return iter(())
-    return itertools.islice(drafter.odds(), one.awaited, request.limit - len(request.tokens) - 1)

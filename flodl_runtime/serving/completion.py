@@ -72,7 +72,7 @@ class SamplingParams:
 
 
 def cache_scope(key: str, salt: str) -> str:
-    """Requests share cached prefixes only within one. No key's name has a slash, so no salt leaves its key."""
+    """Requests share cached prefixes only within one. Names have no slash, so no salt leaves its key."""
     return f"{key}/{salt}"
 
 
