@@ -11,6 +11,7 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control.server import refusal_body
 from ..protocol import printable
+from .chat.turn import Chat, Turn, TurnAnswer
 from .completion import Completion, SamplingParams
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
@@ -59,28 +60,48 @@ class Generation:
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None
         codec = find(params.model, params.node).codec
-        if params.messages is not None and params.prompt is None:
-            prompt = codec.encode_chat([turn.model_dump() for turn in params.messages])
-        elif params.messages is None and params.prompt is not None:
-            prompt = codec.encode(params.prompt)
-        else:
+        if (params.messages is None) == (params.prompt is None):
             raise _bad_request("it must have either prompt or messages")
         sampling = SamplingParams(
             params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed
         )
-        self._completion = Completion(codec, prompt, sampling, chat=params.prompt is None)
+        self._turn: TurnAnswer | None = None
+        if params.messages:
+            [self._turn] = Turn(codec, Chat([one.model_dump() for one in params.messages])).answers(
+                sampling, 1
+            )
+            self._completion = self._turn.completion
+        else:
+            self._completion = Completion(codec, codec.encode(params.prompt or ""), sampling, chat=False)
         self.prompt = self._completion.job.prompt
 
     async def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         completion, text = self._completion, ""
+        reasoning = ""
         async with contextlib.aclosing(completion.pieces(scheduler, meter)) as pieces:
             async for piece in pieces:
-                text += piece
-                yield {"text": piece, "token_id": completion.token_ids[-1]}
+                said, thought = self._split(piece)
+                text, reasoning = text + said, reasoning + thought
+                yield {"text": said, "token_id": completion.token_ids[-1], **_if_any(thought)}
         yield {
             "done": True,
             "text": text,
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,
             "prompt_tokens": len(completion.job.prompt),
+            **_if_any(reasoning),
         }
+
+    def _split(self, piece: str) -> tuple[str, str]:
+        """What a piece adds to the answer, and to the reasoning."""
+        if not self._turn:
+            return piece, ""
+        deltas = self._turn.read(piece)
+        said, thought = (
+            "".join(one.text for one in deltas if one.kind == it) for it in ("content", "reasoning")
+        )
+        return said, thought
+
+
+def _if_any(reasoning: str) -> Event:
+    return {"reasoning": reasoning} if reasoning else {}

@@ -14,6 +14,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from flodl_deploy.cli.commands import ask
+
 from .chat_formats import QWEN3, write_chat_files
 from .rig import API_KEY, Rig
 from .test_real_model import MODEL
@@ -93,7 +95,7 @@ def test_a_trained_model_chooses_to_call_a_tool_and_uses_its_result(tmp_path):
             )
 
 
-def test_reasoning_and_calls_are_the_same_in_every_shape_and_across_a_failover(tmp_path):
+def test_reasoning_and_calls_are_the_same_in_every_shape_and_across_a_failover(tmp_path, capsys):
     size = DEFAULTS["vocab_size"] + len(QWEN3.tokens.split())
     model = make_tiny_model(tmp_path / "model", vocab_size=size, max_position_embeddings=8192)
     write_chat_files(model, QWEN3)
@@ -101,6 +103,18 @@ def test_reasoning_and_calls_are_the_same_in_every_shape_and_across_a_failover(t
         rig,
         client,
     ):
+        free = {"messages": HI, "max_tokens": 2000, "temperature": 2.0}
+        seed, said = next(
+            (seed, said)
+            for seed in range(50)
+            if (
+                said := client.chat.completions.create(model="test", seed=seed, **free).choices[0].message
+            ).content
+        )
+        assert ask._answer(rig.client, False, seed=seed, **free) == said.content
+        printed = capsys.readouterr()
+        assert (printed.out, printed.err) == (said.content + "\n", said.reasoning + "\n\n")
+
         usual = {"model": "test", "tool_choice": "required", "parallel_tool_calls": False}
         chat = {**usual, "messages": HI, "tools": [{"type": "function", "function": DIAL}]}
         response = {**usual, "input": HI, "tools": [{"type": "function", **DIAL}]}

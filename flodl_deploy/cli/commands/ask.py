@@ -111,18 +111,27 @@ def _read_line() -> str | None:
 
 
 def _answer(client: Client, json_output: bool, **request: Any) -> str:
-    """Print the answer as it comes, and return it."""
-    printed = ""
+    """Print the answer as it comes, and return it. The model's reasoning goes to standard error."""
+    printed, is_thinking = "", False
     try:
         with contextlib.closing(
             cast(Generator[dict[str, Any], None, None], client.generate(**request))
         ) as events:
             for event in events:
-                if not json_output:
-                    piece = event["text"][len(printed) :] if event.get("done") else event["text"]
-                    print(piece, end="", flush=True)
-                    printed += piece
+                if json_output:
+                    continue
+                if "reasoning" in event and not event.get("done"):
+                    typer.secho(event["reasoning"], nl=False, err=True, dim=True)
+                    is_thinking = True
+                piece = event["text"][len(printed) :] if event.get("done") else event["text"]
+                if piece and is_thinking:
+                    note("\n")
+                    is_thinking = False
+                print(piece, end="", flush=True)
+                printed += piece
     finally:
+        if is_thinking:
+            note("")
         if printed:
             print(flush=True)
     if json_output:

@@ -118,6 +118,7 @@ class Client:
     ) -> Iterator[dict[str, Any]]:
         """One {text, token_id} per token, then {done, text, token_ids, finish_reason, prompt_tokens}.
 
+        An event of a chat has the model's thinking, if any, as `reasoning`.
         `model` is one of the served names. `node` is an addr, and picks the copy that has that node.
         Closing the iterator ends the request. It waits while a deploy restarts the controller.
         """
