@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 from array import array
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from ..protocol import MAX_TOP
 from .grammar import Grammar
 from .jobs import GenerationJob, Logprob
 from .metrics import RequestMeter
+from .parsing import CHOICES_AT_ONCE
 from .scheduler import Scheduler
 from .text import TextCodec
 
@@ -178,10 +180,18 @@ class Completion:
         return piece
 
 
+def check_prompts(tokens: int, context: int) -> None:
+    """Refuse choices whose prompts, which are all held from the start, have too many tokens together."""
+    if tokens > CHOICES_AT_ONCE * context:
+        cause = f"The prompts of all choices have over {CHOICES_AT_ONCE * context:,} tokens together."
+        raise refuse("bad-request", cause, "Send fewer prompts at once, or lower n.", permanent=True)
+
+
 def choices(
     codec: TextCodec, prompt: list[int], sampling: SamplingParams, n: int, *, chat: bool
 ) -> list[Completion]:
     """`n` completions of one prompt, each with its own draws, to be run `together` in this order."""
+    check_prompts(n * len(prompt), codec.context)
     found = [Completion(codec, prompt, sampling, chat=chat)]
     for copy in range(1, n):
         # Left without a seed, a further choice would take the cluster's too, and repeat the first.
@@ -198,6 +208,7 @@ async def together(
 ) -> AsyncGenerator[tuple[int, str], None]:
     """Run completions at once, and give each piece with its completion's index. The caller closes this.
 
+    Past CHOICES_AT_ONCE, each joins the queue when another ends, so other requests do not wait for them all.
     A prompt, or the start of one, that several have is computed once. A completion does not move on while the
     caller has its piece, so its `token_ids`, `logprobs` and `finish_reason` are then those up to that piece.
     """
@@ -209,7 +220,9 @@ async def together(
             async for piece in streams[0]:
                 yield 0, piece
             return
-        asked = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+        unbegun = iter(range(len(streams)))
+        first = itertools.islice(unbegun, CHOICES_AT_ONCE)
+        asked = {asyncio.ensure_future(anext(streams[index])): index for index in first}
         try:
             while asked:
                 done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
@@ -218,7 +231,8 @@ async def together(
                     yield index, task.result()
                     if completions[index].finish_reason:
                         await streams[index].aclose()  # or after a stop string its tokens would go on
-                    else:
+                        index = next(unbegun, -1)
+                    if index >= 0:
                         asked[asyncio.ensure_future(anext(streams[index]))] = index
         finally:
             for task in asked:

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
-MAX_CHOICES = 16
+MAX_CHOICES = 64
+CHOICES_AT_ONCE = 16  # of one request. The prompts of all its choices may fill so many contexts.
 MAX_MESSAGES = 10_000
 MAX_PARTS = 10_000  # and tool calls, of all messages together
 MAX_TOOLS = 1024
@@ -32,7 +33,7 @@ def check_items(body: bytes, context: int) -> None:
     if items > MAX_ITEMS:
         cause = f"The body has over {MAX_ITEMS:,} strings, lists and objects."
         raise refuse("bad-request", cause, "Send fewer messages and parts.", permanent=True)
-    if commas > MAX_ITEMS + MAX_CHOICES * context:
+    if commas > MAX_ITEMS + CHOICES_AT_ONCE * context:
         cause = f"The body lists over {commas:,} values, and the context holds {context} tokens."
         raise refuse("prompt-too-long", cause, "Send fewer token ids.", permanent=True)
 

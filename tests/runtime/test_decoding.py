@@ -228,6 +228,19 @@ def test_choices_run_together_on_one_computation_of_their_prompt(codec, model, c
         assert len(one.prompt_logprobs) == 300
 
 
+def test_no_more_than_16_choices_are_ahead_of_another_request(codec, chains):
+    completions, ahead = choices(codec, TEXT[:3], replace(GREEDY, max_tokens=2), 40, chat=False), []
+
+    async def scenario(pipeline):
+        scheduler = pipeline.scheduler
+        pipeline.form(chains[0])
+        await pipeline.answer(completions, lambda: ahead.append(scheduler.running + len(scheduler._queue)))
+
+    run(scenario, CONTEXT, SLOTS)
+    assert max(ahead) == 16
+    assert [one.token_ids for one in completions] == [completions[0].token_ids] * 40
+
+
 def test_a_prefix_is_shared_only_within_its_scope(codec, chains):
     def asked(*scopes):
         return [Completion(codec, TEXT[:70], replace(GREEDY, cache_salt=one), chat=False) for one in scopes]

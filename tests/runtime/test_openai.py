@@ -139,6 +139,13 @@ def test_several_prompts_and_choices_come_in_order(client):
     assert len({choice.message.content for choice in chat(client, n=3).choices}) == 3
 
 
+def test_langchains_batch_of_20_prompts_is_answered_in_order(client):
+    prompts = [f"Number {number}" for number in range(20)]
+    answer = complete(client, prompt=prompts, max_tokens=2, echo=True)
+    assert [one.text[: len(prompt)] for one, prompt in zip(answer.choices, prompts, strict=True)] == prompts
+    assert {one.finish_reason for one in answer.choices} <= {"stop", "length"}
+
+
 def test_parts_and_the_developer_role_are_the_plain_messages(client):
     parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
     plain = said(client, messages=[{"role": "system", "content": "Be\nbrief"}, *HI], seed=2)
@@ -386,7 +393,9 @@ def user(content, **more):
         ("/tokenize", {"prompt": "a" * 70_000}, "bad_request", "body"),
         ("/detokenize", {"tokens": [-1]}, "bad_request", None),
         (TEXT, {"prompt": ["a", 1]}, "bad_request", "prompt"),
-        (TEXT, {"prompt": ["a"] * 9, "n": 2}, "bad_request", "prompt"),
+        (TEXT, {"prompt": ["a"] * 33, "n": 2}, "bad_request", "prompt"),
+        (TEXT, {"prompt": ["a" * 8000] * 17}, "bad_request", None),
+        (CHAT, {**user("a" * 8000), "n": 17}, "bad_request", None),
         (TEXT, {"prompt": [5] * 8192}, "context_length_exceeded", None),
         *((TEXT, {"prompt": ids}, "bad_request", None) for ids in ([], [-1], [259], [10**30])),
     ],

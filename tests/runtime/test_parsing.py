@@ -16,7 +16,7 @@ from flodl_runtime.serving import parsing
 from flodl_runtime.serving.native import Generation
 from flodl_runtime.serving.openai.answers import Reply
 from flodl_runtime.serving.openai.requests import ChatRequest, TextRequest, parse
-from flodl_runtime.serving.parsing import MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, BodyParser, check_items
+from flodl_runtime.serving.parsing import CHOICES_AT_ONCE, MAX_MESSAGES, MAX_PARTS, BodyParser, check_items
 from flodl_runtime.serving.router import ServedModel
 from flodl_runtime.serving.text import TextCodec
 
@@ -95,7 +95,7 @@ def test_the_most_that_a_request_may_hold_passes_the_count(codec):
     most = chat(*[[EMPTY]] * MAX_MESSAGES, name="a")
     check_items(json.dumps(most).encode(), 16)
     assert len(parse(ChatRequest, json.dumps(most).encode()).messages) == MAX_PARTS
-    answer(codec, TextRequest, json.dumps({"prompt": [[5] * (CONTEXT - 1)] * MAX_CHOICES}).encode())
+    answer(codec, TextRequest, json.dumps({"prompt": [[5] * (CONTEXT - 1)] * CHOICES_AT_ONCE}).encode())
 
 
 @given(st.lists(st.text('"\\[{,a', max_size=6), min_size=1, max_size=9))

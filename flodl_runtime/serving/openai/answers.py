@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from ..chat.turn import Turn
-from ..completion import choices, together
+from ..completion import check_prompts, choices, together
 from ..grammar import Grammar
 from ..metrics import RequestMeter
 from ..parsing import MAX_CHOICES
@@ -118,17 +118,17 @@ def _text_choices(params: TextRequest, codec: TextCodec) -> list[TextChoice]:
         prompt_logprobs=params.echo and params.logprobs is not None,
         grammar=None if schema is None else Grammar.of_schema(codec, schema),
     )
-    found = []
+    found, tokens = [], 0
     for given in params.prompt:
         is_text = isinstance(given, str)
         prompt = (
             codec.encode(given, special_tokens=params.add_special_tokens) if is_text else codec.checked(given)
         )
+        check_prompts(tokens := tokens + params.n * len(prompt), codec.context)
         echo = (given if is_text else codec.spell(prompt)) if params.echo else None
         found += [
             TextChoice(one, codec, echo) for one in choices(codec, prompt, sampling, params.n, chat=False)
         ]
-    scored = sum(len(choice.completion.job.prompt) for choice in found) if sampling.prompt_logprobs else 0
-    if scored * ((params.logprobs or 0) + 1) > MAX_ECHOED:
+    if sampling.prompt_logprobs and tokens * ((params.logprobs or 0) + 1) > MAX_ECHOED:
         raise wrong_value("logprobs", f"with echo, these prompts would have over {MAX_ECHOED:,} of them")
     return found
