@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flodl_modules.module_utils.base.files import write_json
+from flodl_modules.module_utils.base.files import digest, write_json
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 
@@ -35,6 +35,7 @@ class NamedKeys:
         self._file = file
         stored = (read_stored(file) or {}).get("keys", {})
         self.issues = {name: Issue(*issue) for name, issue in stored.items()}
+        self.digest = digest(self.issues)  # equal for equal copies
 
     def issue(self, name: str) -> bool:
         """Give the name a key, unless it has one. Returns whether it is new."""
@@ -62,6 +63,7 @@ class NamedKeys:
         newer = {name: one for name, one in offered.items() if one > self.issues.get(name, (-1,))}
         if newer:
             self.issues = self.issues | newer  # first: a full disk must not keep a revoked key valid
+            self.digest = digest(self.issues)
             write_json(self._file, {"format": FORMAT, "keys": self.issues}, 0o600)
         return bool(newer)
 

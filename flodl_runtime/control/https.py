@@ -103,7 +103,7 @@ async def _relay(outer: socket.socket, inner: socket.socket, context: ssl.SSLCon
         with contextlib.suppress(OSError):
             protocol = asyncio.StreamReaderProtocol(requests, lambda _, client: clients.append(client))
             await loop.connect_accepted_socket(lambda: protocol, outer, ssl=context)
-            await _copy(requests, controller, None)
+            await copy_stream(requests, controller, None)
         with contextlib.suppress(OSError):
             controller.write_eof()
 
@@ -111,7 +111,7 @@ async def _relay(outer: socket.socket, inner: socket.socket, context: ssl.SSLCon
     with contextlib.suppress(OSError, asyncio.TimeoutError):
         if first := await answers.read(_BLOCK):
             clients[0].write(first)
-            await _copy(answers, clients[0], _SEND_TIMEOUT)
+            await copy_stream(answers, clients[0], _SEND_TIMEOUT)
             clients[0].close()
             await asyncio.wait_for(clients[0].wait_closed(), _SEND_TIMEOUT)
     passing.cancel()
@@ -119,7 +119,9 @@ async def _relay(outer: socket.socket, inner: socket.socket, context: ssl.SSLCon
         writer.transport.abort()
 
 
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter, timeout: float | None) -> None:
+async def copy_stream(
+    source: asyncio.StreamReader, sink: asyncio.StreamWriter, timeout: float | None
+) -> None:
     while block := await source.read(_BLOCK):
         sink.write(block)
         await asyncio.wait_for(sink.drain(), timeout)

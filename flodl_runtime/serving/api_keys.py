@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hmac
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -55,15 +55,18 @@ class ApiKeyGuard:
         notes_of(request)["key"] = name
 
 
-def key_routes(guard: ApiKeyGuard) -> APIRouter:
+def key_routes(guard: ApiKeyGuard, publish: Callable[[], Awaitable[None]]) -> APIRouter:
+    """`publish` sends the keys to the stages."""
     router = APIRouter(prefix="/keys")
 
-    def change(request: Request, action: Callable[[str], bool], name: str, done: str) -> Response:
+    async def change(request: Request, action: Callable[[str], bool], name: str, done: str) -> Response:
         require(request, COMMAND)
         try:
             changed = action(name)
         except OSError as error:
             raise explain_os_error(error) from None
+        finally:  # also a change that could not be stored here
+            await publish()
         if changed:
             log.info("The key %s was %s.", name, done)
         return JSONResponse({"changed": changed, "key": guard.key_of(name)})
@@ -78,10 +81,10 @@ def key_routes(guard: ApiKeyGuard) -> APIRouter:
 
     @router.put("")
     async def issue(request: Request, name: str) -> Response:
-        return change(request, guard.named.issue, name, "issued")
+        return await change(request, guard.named.issue, name, "issued")
 
     @router.delete("")
     async def revoke(request: Request, name: str) -> Response:
-        return change(request, guard.named.revoke, name, "revoked")
+        return await change(request, guard.named.revoke, name, "revoked")
 
     return router

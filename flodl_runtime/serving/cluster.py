@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
@@ -21,6 +22,7 @@ from .placement import Placement, Quorum
 
 RETRY_AFTER = 2.0
 RETURN_GRACE = 10.0  # for a node to dial again, after it gave up on a controller that had stalled
+ARRIVAL_GRACE = 2.0  # for the other nodes, after one has come over from the other controller
 _LOOK_AGAIN = 0.5  # free memory, holds and settling change without a message
 _STALLED = Finding(
     "controller-stalled",
@@ -48,6 +50,7 @@ class Cluster:
         self.on_change: Callable[[], None] = lambda: None
         self._epoch: Epoch | None = None
         self._awaited: dict[str, asyncio.TimerHandle] = {}  # nodes that have RETURN_GRACE, by addr
+        self._arrived_at = -math.inf  # when a node last came over from the other controller
         self._changed = asyncio.Event()
 
     @property
@@ -90,7 +93,26 @@ class Cluster:
         complete = all(part.addr in self.members for part in self.placement.wanted)
         if complete and self.error and self.error.code == "node-lost":
             self.error = None
+        if self.serving:
+            self._share_placement([member])
         return member
+
+    def expect_arrivals(self) -> None:
+        """Nodes are coming over from the other controller. Requests wait, and no layers move just yet."""
+        if not self.serving:
+            self.recovering = True
+            self._arrived_at = self.membership.loading_at = clock.now()
+
+    def take_over(self, shared: Message) -> None:
+        """`shared` is what a node was told by the other controller."""
+        if not self.serving and self.placement.adopt(shared):
+            self.quorum, self.error = Quorum(None), None
+            if clock.now() - self._arrived_at > ARRIVAL_GRACE:
+                self.history.note("takeover", "Nodes have come over from the other controller.")
+
+    def _share_placement(self, members: Iterable[StageMember]) -> None:
+        for member in members if self.config.controllers else ():
+            member.send("served", record=self.placement.shared())
 
     def hear(self, member: StageMember, message: Message) -> None:
         if message["type"] == "loaded" and message["blocks"] < blocks_for(self.config.context):
@@ -205,13 +227,15 @@ class Cluster:
     def _choose_chain(self) -> Chain | None:
         """Choose a chain and tell each node what to load. Requests wait only while one is possible."""
         everyone = self._present(settling_too=True)
-        if self._awaited and not is_whole(self.placement.wanted, everyone):
+        since_arrival = clock.now() - self._arrived_at
+        if (self._awaited or since_arrival < ARRIVAL_GRACE) and not is_whole(self.placement.wanted, everyone):
             return None
         chain = self.placement.choose(self._present()) if self.quorum.may_form(everyone) else None
         if self.quorum.is_closed and not self.chain and everyone and not self.placement.best(everyone):
             cause = f"The {len(everyone)} nodes that have joined cannot hold the model."
             self.error = Finding("model-too-large", cause, "Boot another, or bake a narrower precision.")
-        if self.recovering and not (chain or self.placement.held or self.placement.best(everyone)):
+        may_come = self.placement.held or since_arrival < RETURN_GRACE
+        if self.recovering and not (chain or may_come or self.placement.best(everyone)):
             self._give_up()
         self._assign(self.placement.wanted, everyone)
         return chain
@@ -246,9 +270,11 @@ class Cluster:
 
     async def _serve(self, epoch: Epoch) -> None:
         self.error, self.recovering, self.has_served = None, True, True
+        self._arrived_at = -math.inf
         self.history.note_change(self.placement.chain, epoch.chain)
         self.history.note("serving", f"Serving in epoch {epoch.number}.")
         self.placement.commit(epoch.chain)
+        self._share_placement(self.members.values())
         self.on_change()
         while not epoch.fault:
             present = self._present(settling_too=True)

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from flodl_modules.module_utils.install.release import TAKEN_UP
 from flodl_modules.module_utils.model.architecture import Architecture
@@ -38,6 +39,16 @@ class PlannedStage:
         )
 
 
+class ControllerPlace(NamedTuple):
+    host: str
+    address: str
+    port: int
+
+    @classmethod
+    def parse(cls, one: Settings) -> ControllerPlace:
+        return cls(one.text("host"), one.text("address"), one.count("port", 65535))
+
+
 def pipeline_settings(settings: Settings) -> list[Settings]:
     """Each entry of `pipelines`, laid over the controller's own settings. With none, those describe one."""
     entries = settings.sections("pipelines") if settings.has("pipelines") else []
@@ -68,11 +79,14 @@ class PipelineConfig(CommonConfig):
     stages: tuple[PlannedStage, ...]
     api_key_check: str | None  # stands for the user's own API key
     admission: JoinRules | None  # only where nodes outside the plan may join
+    controllers: tuple[ControllerPlace, ...] = ()  # only where there are two
+    is_first: bool = True  # of those
 
     @classmethod
     def parse(cls, settings: Settings) -> PipelineConfig:
         model = settings.section("model")
         draft = settings.section("draft") if settings.has("draft") else None
+        pair = settings.sections("controllers") if settings.has("controllers") else []
         config = cls(
             **vars(CommonConfig.parse(settings)),
             plan_file=settings.optional_path("plan_file"),
@@ -95,7 +109,11 @@ class PipelineConfig(CommonConfig):
             heartbeat_timeout=settings.heartbeat_timeout(),
             stages=tuple(map(PlannedStage.parse, settings.sections("stages"))),
             admission=JoinRules.parse(settings.section("admission")) if settings.has("admission") else None,
+            controllers=tuple(map(ControllerPlace.parse, pair)),
+            is_first=not pair or settings.flag("is_first"),
         )
+        if len(pair) not in (0, 2):
+            raise settings.wrong("controllers", "two controllers")
         starts, stops = ([part.layers[end] for part in config.chain] for end in (0, 1))
         distinct = len({one.addr for one in config.stages}) == len(config.stages)
         if not distinct or (starts != [0, *stops[:-1]] and (config.stages or not config.discovers)):
@@ -129,7 +147,8 @@ class PipelineConfig(CommonConfig):
 
     def same_controller(self, other: PipelineConfig) -> bool:
         """Whether one process can serve both."""
-        names = {"generation", *(field.name for field in dataclasses.fields(CommonConfig))} - {"release"}
+        common = {field.name for field in dataclasses.fields(CommonConfig)} - {"release"}
+        names = {"generation", "controllers", "is_first", *common}
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def same_pipeline(self, other: PipelineConfig) -> bool:

@@ -77,7 +77,7 @@ class RequestHandler:
                     await answer.grammar.compile()
             notes_of(request)["model"] = model.name
             if self._router.is_changing(model):
-                if caller_of(request).cluster_tls:  # our own client has a short timeout, and asks again
+                if caller_of(request).role:  # our own client has a short timeout, and asks again
                     raise self._holding.refusal()
                 await unless_left(request.receive, self._router.await_change(model, len(body)))
             scope = cache_scope(key, getattr(answer, "cache_salt", ""))

@@ -28,10 +28,11 @@ from flodl_modules.module_utils.base.port import HOLD_LIMIT, Promise
 from ..control.config import CommonConfig
 from ..control.listener import Listener
 from ..links.callers import Caller
-from ..links.web import Connection
 from ..process import before_stop, log
 from .api_keys import ApiKeyGuard
+from .forwarding import ForwardingConnection, is_forwarded
 from .jobs import GenerationJob
+from .peer import Peer
 from .pipelines import DRAIN_SECONDS, Pipeline, Pipelines
 
 CAPACITY = 256  # connections that can be held
@@ -41,25 +42,40 @@ _ARRIVAL = struct.Struct("d")  # when a held request came
 _MODEL_ROUTES = (b"POST /v1/", b"POST /generate", b"POST /tokenize", b"POST /detokenize")
 _AUTHORIZATION = re.compile(rb"\nauthorization:[ \t]*([^\r\n]*)", re.IGNORECASE)
 _LINGER = 0.05  # seconds for connections that were only just accepted, and replies on their way
+_NOTICE = 2.0  # for the other controller to notice a drain, and hold its clients' requests itself
 
 
 class RequestHold:
-    """Whether new requests are held: while a deploy drains, and after a restart until a token has passed."""
+    """Whether new requests are held: while a deploy drains, and after a restart until a token has passed.
 
-    def __init__(self, pipelines: Pipelines, pending: PendingConnections) -> None:
-        self.pending = pending
+    A standby controller holds them while the active one does, or is silent.
+    """
+
+    def __init__(self, pipelines: Pipelines, pending: PendingConnections, peer: Peer) -> None:
+        self.pending, self.peer = pending, peer
         self._pipelines = pipelines
         self._promise = Promise(pipelines.config.state_dir)
         self._unverified = self._promise.stands
         self._fault: Finding | None = None
-        self._drain_until = 0.0
+        self._drain_from = self._drain_until = 0.0
+        self._leaving = False
 
     @property
     def holds(self) -> bool:
+        return self._leaving or (not self.peer.takes_requests if self.peer.leads else self.holds_itself)
+
+    @property
+    def holds_itself(self) -> bool:
         return self._unverified or time.monotonic() < self._drain_until
+
+    @property
+    def has_just_begun(self) -> bool:
+        return time.monotonic() - self._drain_from < _NOTICE and not self._leaving
 
     def drain(self) -> None:
         """Hold new requests from now on. It lapses, in case its deploy dies."""
+        if not self.holds_itself:
+            self._drain_from = time.monotonic()
         self._drain_until = time.monotonic() + DRAIN_SECONDS
 
     def resume(self) -> None:
@@ -68,11 +84,16 @@ class RequestHold:
     def leave(self) -> None:
         """This process is about to end."""
         self.drain()
-        if self._unverified or any(one.cluster.recovering for one in self._pipelines.all):
+        self._leaving = True
+        if self._unverified or self.peer.leads or any(one.cluster.recovering for one in self._pipelines.all):
             self._promise.give()
+        for member in self._pipelines.members if self._pipelines.held else ():
+            member.send("restarting")
 
     def refusal(self) -> Refusal:
         cause = f"A deploy restarts the controller. A request is held for {HOLD_LIMIT:.0f} s, room allowing."
+        if self.peer.leads and self.peer.is_silent:
+            cause = "The active controller does not answer. This one waits for it, or for its stages."
         return refuse("draining", cause, "Try again shortly.")
 
     def describe(self) -> dict[str, Any] | None:
@@ -81,7 +102,7 @@ class RequestHold:
 
     async def hold_until_verified(self) -> None:
         """End the hold once a token has passed. Not during a deploy, which may yet restart the nodes."""
-        while self._unverified and self._promise.stands:
+        while self._unverified and self._promise.stands and not (self.peer.leads and not self.holds):
             serving = [one for one in self._pipelines.all if one.cluster.serving and not self._pipelines.held]
             if serving and all([await self._passes_a_token(one) for one in serving]):
                 for one in self._pipelines.all:  # the nodes of the others may be a moment behind
@@ -103,7 +124,7 @@ class RequestHold:
         return True
 
 
-class _Connection(Connection):
+class _Connection(ForwardingConnection):
     """Parks a request for the model while requests are held, before HTTP has seen any of it."""
 
     def __init__(
@@ -114,7 +135,7 @@ class _Connection(Connection):
         server: uvicorn.Server,
         caller: Caller,
     ) -> None:
-        super().__init__(server, caller)
+        super().__init__(holding.peer, server, caller)
         self._holding, self._guard, self._waiting = holding, guard, waiting
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -124,14 +145,20 @@ class _Connection(Connection):
             self._take(waiting.received, waiting.since)
 
     def data_received(self, data: bytes) -> None:
-        if self.is_idle and data.startswith(_MODEL_ROUTES):
+        if self.unsent:
+            self.unsent += data
+        elif self.is_idle:
             self._take(data, time.time())
         else:
             super().data_received(data)
 
-    def _take(self, data: bytes, since: float) -> None:
-        holds = self._holding.holds
-        if not (
+    def _take(self, data: bytes, since: float, *, forwards: bool = True) -> None:
+        is_late = is_forwarded(data) and self._holding.has_just_begun
+        holds = data.startswith(_MODEL_ROUTES) and self._holding.holds and not is_late
+        if forwards and not holds and self.may_forward(data):
+            self.caller.has_key |= self._has_key(data)
+            self.forward(data, functools.partial(self._take, since=since, forwards=False))
+        elif not (
             holds and time.time() - since < HOLD_LIMIT and self._may_wait(data) and self.park(data, since)
         ):
             self.app_state[TURNED_AWAY] = holds
@@ -139,9 +166,11 @@ class _Connection(Connection):
 
     def _may_wait(self, data: bytes) -> bool:
         """Whether to hold it. A wrong key may be the next release's, so such requests get a few places."""
+        return self._has_key(data) or len(self._holding.pending) < CAPACITY // 4
+
+    def _has_key(self, data: bytes) -> bool:
         header = _AUTHORIZATION.search(data.partition(b"\r\n\r\n")[0])
-        has_key = header and self._guard.holder(header[1].decode("latin-1"))
-        return bool(has_key) or len(self._holding.pending) < CAPACITY // 4
+        return bool(header and self._guard.holder(header[1].decode("latin-1")))
 
     @property
     def is_owed(self) -> bool:
@@ -212,7 +241,7 @@ class Handoff:
         await asyncio.sleep(_LINGER)
         for connection in self._connections():
             if connection.is_idle:
-                connection.park(b"", time.time())
+                connection.park(connection.unsent, time.time())
         while self._listener.unread:
             self._holding.pending.put(self._listener.unread.pop().fileno(), b"", time.time())
 

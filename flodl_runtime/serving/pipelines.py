@@ -121,6 +121,10 @@ class Pipelines:
         """Whether a deploy is restarting nodes."""
         return any(one.cluster.placement.held for one in self.all)
 
+    @property
+    def members(self) -> list[StageMember]:
+        return [member for one in self.all for member in one.cluster.members.values()]
+
     def of_node(self, addr: str) -> Pipeline | None:
         return next((one for one in self.all if one.config.planned(addr)), None)
 
@@ -161,7 +165,12 @@ class Pipelines:
         return member
 
     def hear(self, member: StageMember, message: Message) -> None:
-        self._owners[member].hear(member, message)
+        if message["type"] != "served":
+            self._owners[member].hear(member, message)
+            return
+        self._owners[member].take_over(message["record"])
+        for one in self.all:
+            one.cluster.expect_arrivals()
 
     def remove(self, member: StageMember, why: str) -> None:
         self._owners.pop(member).membership.remove(member, why)

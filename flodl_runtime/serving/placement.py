@@ -137,6 +137,21 @@ class Placement:
         self._served, self._after_loss, self._settled_at, self._relief = True, False, 0.0, set()
         self._store()
 
+    def shared(self) -> dict[str, Any]:
+        """What a stage keeps for the other controller."""
+        return {key: value for key, value in self._record().items() if key in ("epoch", "plan", "chain")}
+
+    def adopt(self, shared: dict[str, Any]) -> bool:
+        """Go on from the chain that served under the other controller. False if that had another plan."""
+        chain = tuple(Assignment(addr, host, (start, stop)) for addr, host, start, stop in shared["chain"])
+        known = self._config.discovers or all(self._config.planned(part.addr) for part in chain)
+        if shared["plan"] != self._plan or not known:
+            return False
+        if shared["epoch"] >= self.epoch or not self.chain:
+            self.chain, self._trial, self._barred = chain, (), []
+        self.epoch, self._served, self._settled_at = max(self.epoch, shared["epoch"]), True, 0.0
+        return True
+
     def _record(self) -> dict[str, Any]:
         return {
             "format": FORMAT,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import gc
 import socket
 from collections.abc import Callable
@@ -31,9 +32,11 @@ from .config import PipelineConfig, pipeline_settings
 from .dashboard import dashboard_routes
 from .handler import RequestHandler
 from .handoff import Handoff, PendingConnections, RequestHold
+from .key_sharing import KeySharing
 from .metrics import Metrics
 from .openai import requests
 from .openai.routes import ANSWERS, PATHS, OpenToPages, openai_routes
+from .peer import Peer
 from .pipelines import Loaded, Pipelines, load
 from .router import Router
 from .scheduler import MAX_WAITING
@@ -54,18 +57,21 @@ async def _serve(loaded: list[Loaded], port: Port, listening: socket.socket) -> 
     config = pipelines.config
     missing = [addr for one in pipelines.all for addr in one.cluster.missing()]
     log_start(config, f" and waits for {', '.join(missing) or 'nodes'}.")
-    holding = RequestHold(pipelines, PendingConnections(*port.pending))
     keys = NamedKeys(config.state_dir / "keys.json")
+    sharing = KeySharing(keys, pipelines)
+    holding = RequestHold(pipelines, PendingConnections(*port.pending), Peer(pipelines, sharing))
     guard = ApiKeyGuard(config.token, lambda: pipelines.config.api_key_check, keys)
     handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
-    app = build_app(pipelines, holding, handoff, guard)
+    app = build_app(pipelines, holding, handoff, guard, sharing)
     gc.freeze()  # or each full collection walks transformers' objects, and holds up a step
     await asyncio.gather(
         handoff.serve(config, app, listening), holding.hold_until_verified(), pipelines.run()
     )
 
 
-def build_app(pipelines: Pipelines, holding: RequestHold, handoff: Handoff, guard: ApiKeyGuard) -> FastAPI:
+def build_app(
+    pipelines: Pipelines, holding: RequestHold, handoff: Handoff, guard: ApiKeyGuard, sharing: KeySharing
+) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     disable_created_metrics()
     metrics, router = Metrics(lambda: describe(pipelines)), Router(pipelines)
@@ -74,13 +80,18 @@ def build_app(pipelines: Pipelines, holding: RequestHold, handoff: Handoff, guar
         app.add_exception_handler(kind, _refused)
     app.add_middleware(OpenToPages)
     app.include_router(openai_routes(handler, guard, router))
-    app.include_router(key_routes(guard))
+    app.include_router(key_routes(guard, sharing.publish))
     app.include_router(dashboard_routes())
 
     def state(request: Request) -> State:
         found = describe(pipelines)
         found["requests"]["owed"] = handoff.owed
+        found["controllers"] = holding.peer.describe()
         return {**found, "holding": holding.describe(), "pending": pending_here(pipelines.config)}
+
+    def hold() -> None:
+        if pipelines.members or not pipelines.config.controllers:  # or it would draw the other's stages here
+            pipelines.hold()
 
     def release() -> None:
         pipelines.release()
@@ -88,15 +99,22 @@ def build_app(pipelines: Pipelines, holding: RequestHold, handoff: Handoff, guar
 
     commands: dict[str, Callable[[], None]] = {
         "/drain": holding.drain,
-        "/hold": pipelines.hold,
+        "/hold": hold,
         "/release": release,
         "/start": lambda: pipelines.all[0].cluster.quorum.start(),
         "/failback": pipelines.fail_back,
     }
     admission = Admission(
-        pipelines.config, pipelines.refusals, "addr", pipelines.admit, pipelines.hear, pipelines.remove
+        pipelines.config, pipelines.refusals, "addr", sharing.admit, sharing.hear, pipelines.remove
     )
     app.include_router(control_routes(admission, state, commands))
+
+    @app.get("/standing")
+    async def standing() -> Response:
+        """Always this controller's own, where /state.json is the active one's."""
+        own = dataclasses.asdict(holding.peer.own(holds=holding.holds_itself))
+        plan = {"release": pipelines.config.release, "refused_plan": pipelines.refused_plan}
+        return JSONResponse({"standing": own, **plan})
 
     @app.post("/drain/{addr}")
     async def drain_one(request: Request, addr: str) -> Response:

@@ -30,6 +30,10 @@ class Draft:
         return cls(settings.text("name"), settings.text("prefix"), architecture)
 
 
+def _endpoint(settings: Settings) -> tuple[str, int]:
+    return settings.text("address"), settings.count("port", 65535)
+
+
 @dataclass(frozen=True)
 class StageConfig:
     cluster: str
@@ -68,6 +72,8 @@ class StageConfig:
     heartbeat_timeout: float
     draft: Draft | None = None  # planned with `layers`; for others, the controller names it
     draft_weights: tuple[Path, ...] = ()
+    standby_controller: tuple[str, int] | None = None
+    keys_file: Path | None = None  # its copy of the named keys
 
     @classmethod
     def parse(cls, settings: Settings) -> StageConfig:
@@ -95,7 +101,11 @@ class StageConfig:
             port=settings.count("port", 65535),
             peers=tuple(settings.texts("peers")),
             trusted_network=settings.has("trusted_network") and settings.flag("trusted_network"),
-            controller=(controller.text("address"), controller.count("port", 65535)),
+            controller=_endpoint(controller),
+            standby_controller=_endpoint(controller.section("standby"))
+            if controller.has("standby")
+            else None,
+            keys_file=settings.optional_path("keys_file"),
             token=settings.token(),
             progress_file=settings.path("progress_file"),
             plan_file=settings.optional_path("plan_file"),

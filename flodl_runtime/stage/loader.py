@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import http.client
 import json
@@ -51,6 +52,9 @@ class LayerLoader:
         self.no_draft: str | None = None  # why the engine lacks the wanted draft model
         self._config, self._draft = config, config.draft
         self._turn = threading.Condition()
+
+    def fetch_from(self, controller: tuple[str, int]) -> None:
+        self._config = dataclasses.replace(self._config, controller=controller)
 
     def want(self, layers: Range, draft: Draft | None = None) -> None:
         """`draft` is the controller's. It goes with the model's last layers, unless a plan has decided."""

@@ -29,6 +29,7 @@ from flodl_modules.module_utils.system.hardware import memory
 
 from ..links.connect import BROKEN, connect
 from ..links.credentials import host_credentials
+from ..named_keys import NamedKeys
 from ..process import before_failing, log, spawn
 from ..protocol import (
     LOADING_SILENCE_LIMIT,
@@ -44,6 +45,7 @@ from ..protocol import (
 )
 from ..settings import Settings
 from .config import Draft, StageConfig
+from .controllers import Controllers
 from .listener import LinkListener
 from .loader import LayerLoader
 
@@ -81,6 +83,9 @@ class Node:
         self._relay: Relay | None = None
         self._connection: ClientConnection | None = None
         self._gpu_faults: list[Message] = []
+        self._controllers = Controllers(config)
+        self._keys = NamedKeys(config.keys_file or config.progress_file.with_suffix(".keys"))
+        self._served: tuple[tuple[str, int], Message] | None = None  # a controller, and what served under it
 
     def run(self) -> None:
         config = self._config
@@ -89,21 +94,27 @@ class Node:
         before_failing(self._report_fault)
         spawn("load", self._load)
         spawn("health", self._follow_health)
-        node, trouble = self._hello(), ""
+        node, controllers = self._hello(), self._controllers
+        troubles: dict[str, str] = {}
         while True:
+            place, hurries = join_address(*controllers.choose()), False
             try:
-                with connect(config.controller, config.token, node) as connection:
+                with connect(controllers.current, config.token, node) as connection:
                     log.info("Admitted by the controller at %s.", place)
-                    self._connection, trouble = connection, ""
+                    self._connection, troubles = connection, {}
+                    controllers.admitted(connection)
+                    self._loader.fetch_from(controllers.current)
                     self._follow_orders(connection)
+            except Refusal as refusal:
+                controllers.refused(refusal)
             except BROKEN as error:
                 closed = isinstance(error, ConnectionClosed) and "the connection closed"
                 why = closed or printable(getattr(error, "strerror", None) or error)
-                if why != trouble:
+                if why != troubles.get(place):
                     log.info("No controller at %s (%s). Dialling again; loaded weights are kept.", place, why)
-                trouble = why
+                troubles[place], hurries = why, controllers.lost(error)
             self._dialled.set()
-            time.sleep(REDIAL_AFTER)
+            time.sleep(REDIAL_AFTER / 10 if hurries else REDIAL_AFTER)
 
     def _report_fault(self, finding: Finding) -> None:
         """Let `status` say why this process ends, where the user must make room for it."""
@@ -153,6 +164,10 @@ class Node:
     def _follow_orders(self, connection: ClientConnection) -> None:
         loader, heartbeat = self._loader, self._config.heartbeat_timeout
         try:
+            for part in self._keys.parts():
+                connection.send(encode("keys", keys=part))
+            if self._served and self._served[0] != self._controllers.current:
+                connection.send(encode("served", record=self._served[1]))
             connection.send(encode("offer", offer=self._offer().to_json(), vitals=self._vitals()))
             self._dialled.set()
             while True:
@@ -171,6 +186,15 @@ class Node:
             connection.send(encode("pong", vitals=self._vitals()))
         elif kind == "halt":
             self._halt()
+        elif kind == "keys":
+            try:
+                self._keys.merge(message["keys"])
+            except OSError as error:
+                log.warning("Cannot store the named keys: %s.", error.strerror)
+        elif kind == "served":
+            self._served = self._controllers.current, message["record"]
+        elif kind == "restarting":
+            self._controllers.expect_restart()
         elif kind == "assign":
             self._halt()
             named = message.get("draft")

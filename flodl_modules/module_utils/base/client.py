@@ -72,6 +72,11 @@ class Client:
         with self._exchange() as exchange:
             return exchange.ask("GET", "/state.json")
 
+    def standing(self) -> dict[str, Any]:
+        """Of two controllers either gives the active one's state. This is the word of the one asked."""
+        with self._exchange() as exchange:
+            return exchange.ask("GET", "/standing", ("standing", "release"))
+
     def drain(self) -> dict[str, Any]:
         """Have the controller hold new requests for a short while."""
         return self.order("/drain")

@@ -46,6 +46,7 @@ BOOKKEEPING = (
     *(f"state/{name}.json" for name in ("assignment", "checkpoints", "data", "good", "hold", "identity")),
     *(f"state/{name}.json" for name in ("outcome", "pin", "retiring", "run", "services", "signature")),
     *("state/runs.json", "state/history.json", "state/outputs.json"),
+    *("state/assignment-*.json", "state/keys.json", "state/keys-node-*.json"),
     *(f"run/*.{kind}*" for kind in ("lock", "status", "fault", "progress", "wake", "restart")),
     *(f"ssh/{name}" for name in ("tunnel", "data", "source", "farm", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),

@@ -169,6 +169,7 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
             "weights": files.pop(service, []),
             "spare_weights": sorted({file for theirs in files.values() for file in theirs}),
             "fetch_dir": str(layout.fetched / service) if settings.get("fetches") else None,
+            "keys_file": str(layout.state / f"keys-{service}.json"),
             "progress_file": str(layout.service_file(service, "progress")),
         }
     pipelines = []
