@@ -110,7 +110,13 @@ class Records:
             origin = before.get("origin")
             before = before if before.get("key") == key else {}
             self.keep_access(
-                now["ssh"], now["python"], token, before.get("api_key"), before.get("https"), origin
+                now["ssh"],
+                now["python"],
+                token,
+                before.get("api_key"),
+                before.get("https"),
+                origin,
+                now.get("standby"),
             )
         self.end_switch(token if generated else None)
 
@@ -130,9 +136,11 @@ class Records:
         api_key: str | None,
         https: str | None,
         origin: dict[str, Any] | None = None,
+        standby: dict[str, Any] | None = None,
     ) -> None:
         """`api_key` is the user's own, if any, and `https` the controller's certificate.
 
+        `standby` has the `host`, `ssh` and `python` of a second controller.
         The token itself is not kept here: nothing in this record admits a host.
         """
         from flodl_runtime.links.certificates import command_credentials
@@ -146,6 +154,7 @@ class Records:
             "api_key": api_key,
             "https": https,
             "origin": origin,
+            **({"standby": standby} if standby else {}),
         }
         if record != self.access():
             write_json(self.folder / "access.json", record, 0o600)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 import shlex
 import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.tls import Credentials
 
-from ..config import Cluster, declared_token
+from ..config import Cluster, Controller, declared_token
 from ..fleet.roster import PRESENT, LocalRoster
 from ..login import python_command
 from ..records import Records
@@ -70,7 +72,9 @@ def _as_last_deployed(cluster: Cluster, inventories: Sequence[str]) -> Cluster:
     cluster = replace(cluster, name=name, home=str(local.home) if local.home else cluster.home)
     origin = (Records.of(cluster).access() or {}).get("origin")
     if cluster.controller and origin:
-        return replace(cluster, controller=replace(cluster.controller, port=origin["port"]))
+        first, port = cluster.controller, origin["port"]
+        standby = first.standby and replace(first.standby, port=port)
+        return replace(cluster, controller=replace(first, port=port, standby=standby))
     return cluster
 
 
@@ -102,32 +106,74 @@ def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None)
             "Pass a file of the workload pipeline or torch.",
             permanent=True,
         )
-    record = access_record(cluster)
+    record, controller = access_record(cluster), answering(cluster)
     credentials = Credentials.from_json(record["credentials"]) if "credentials" in record else None
     if not credentials:
-        token = token or own_token(cluster) or (read_deployed(cluster).token if asks else None)
+        token = token or own_token(cluster) or (read_deployed(cluster, controller).token if asks else None)
     if not credentials and token:
         from flodl_runtime.links.certificates import command_credentials
 
         credentials = command_credentials(token)
-    place = f"port {controller.port} of {host.name}"
+    with _client_of(cluster, controller, credentials) as client:
+        yield client
+
+
+def answering(cluster: Cluster) -> Controller:
+    """The controller to ask: of two, whichever answers first, as either speaks for the active one."""
+    assert cluster.controller
+    if not cluster.controller.standby:
+        return cluster.controller
+    answers: queue.SimpleQueue[Controller | None] = queue.SimpleQueue()
+
+    def ask(controller: Controller) -> None:
+        found = None
+        try:
+            with _client_of(cluster, controller, None) as client:
+                client.standing()
+            found = controller
+        except Refusal as refusal:
+            found = controller if refusal.findings[0].code == "plain-http" else None
+        finally:
+            answers.put(found)
+
+    for one in cluster.controller.each:
+        threading.Thread(target=ask, args=(one,), daemon=True).start()
+    return answers.get() or answers.get() or cluster.controller
+
+
+@contextlib.contextmanager
+def _client_of(cluster: Cluster, controller: Controller, credentials: Credentials | None) -> Iterator[Client]:
+    record = login_of(cluster, controller)
+    place = f"port {controller.port} of {controller.host}"
     cause = f"The cluster {cluster.name} is down: no controller listens on {place}."
-    fix = f"Start it with `fdl-deploy up`. If it should be up, see `fdl-deploy logs {host.name}`."
+    fix = f"Start it with `fdl-deploy up`. If it should be up, see `fdl-deploy logs {controller.host}`."
     down = refuse("controller-unreachable", cause, fix)
     if record["ssh"] is None:
         yield Client.direct(controller.inside, controller.port, credentials, down=down)
         return
     relay = shlex.join(python_command(RELAY, record["python"], controller.inside, str(controller.port)))
     command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
-    with _Tunnel(command, host.name) as tunnel:
+    with _Tunnel(command, controller.host) as tunnel:
         yield Client(tunnel.connect, credentials, place=place, down=down)
 
 
 def access_record(cluster: Cluster) -> dict[str, Any]:
     """How the last deploy reached the controller, else how the file says to."""
-    if record := Records.of(cluster).access():
+    host = cluster.controller.host if cluster.controller else ""
+    return Records.of(cluster).access() or _login_in_file(cluster, host)
+
+
+def login_of(cluster: Cluster, controller: Controller) -> dict[str, Any]:
+    """The `ssh` and `python` of either controller's host."""
+    record = access_record(cluster)
+    if controller is cluster.controller:
         return record
-    host = cluster.host(cluster.controller.host) if cluster.controller else None
+    standby: dict[str, Any] = record.get("standby", {})
+    return standby if standby.get("host") == controller.host else _login_in_file(cluster, controller.host)
+
+
+def _login_in_file(cluster: Cluster, name: str) -> dict[str, Any]:
+    host = cluster.host(name)
     ssh = ssh_arguments(cluster, host.ssh) if host and host.ssh and not is_local(host) else None
     return {"ssh": ssh, "python": None}
 

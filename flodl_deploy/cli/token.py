@@ -12,7 +12,7 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import path_name
 from flodl_modules.module_utils.install.release import CERTIFICATE, TOKEN
 
-from ..config import Cluster, check_token
+from ..config import Cluster, Controller, check_token
 from ..login import python_command, reply_in
 from ..ssh import UNSHARED, is_local, ssh_arguments
 
@@ -42,9 +42,9 @@ class Deployed(NamedTuple):
     certificate: str | None  # the user's own
 
 
-def read_deployed(cluster: Cluster) -> Deployed:
+def read_deployed(cluster: Cluster, controller: Controller) -> Deployed:
     """Nothing is kept here, so an admin who loses the login has nothing to ask with."""
-    host = cluster.host(cluster.controller.host) if cluster.controller else None
+    host = cluster.host(controller.host)
     assert host
     folder = f"clusters/{cluster.name}/hosts/{path_name(host.name)}/current"
     wanted = json.dumps([host.user, host.home, folder])

@@ -176,10 +176,14 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
         copies = sum(one["names"][0] in other["names"] for other in pipelines) if pipelines[1:] else 1
         _print_copy(state["cluster"], one, copies)
     _print_gpu_faults(state)
+    if pair := state.get("controllers"):
+        print("Controllers: " + ", ".join(f"{one['host']} is {one['state']}" for one in pair))
     if not state["as_planned"]:
         print("A failover is in force. `fdl-deploy failback` returns to the plan.")
     if holding := state.get("holding"):
-        print(f"A deploy restarts the controller, and {holding['requests']} request(s) are held meanwhile.")
+        is_lost = any(one["state"] == "absent" for one in pair or ())
+        why = "The other controller is silent" if is_lost else "A deploy restarts the controller"
+        print(f"{why}, and {holding['requests']} request(s) are held meanwhile.")
     if state["events"]:
         print()
         print_table(

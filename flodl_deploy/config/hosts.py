@@ -27,6 +27,7 @@ from .values import (
 LOCAL = "localhost"
 _HOSTS = ("deploy", "hosts")
 _OURS = ("deploy", "controller")
+STANDBY = ("deploy", "standby_controller")
 
 
 @dataclass
@@ -62,18 +63,21 @@ class Roster:
             at: parse_addr(node["addr"]) for at, node in nodes.items() if "addr" in node
         }
         self.nodes |= {at: (found.address, found.port) for at, found in self.found.items()}
-        self.logins = self._logins(own_controller)
+        self._keys: list[Keys] = [*[_OURS] * own_controller, *[STANDBY] * pipeline]  # may name a controller
+        self.logins = self._logins()
         self._add_workers()
         self._add_nodes()
         self._add_overrides()
         self.controller = self._own_controller() if own_controller else self._launcher()
+        if pipeline and self.controller and doc.get(*STANDBY, "host"):
+            self.controller = replace(self.controller, standby=self._standby(self.controller))
         for draft in self.drafts.values():
             if draft.overrides and (ssh := self._ssh((*draft.overrides, "ssh"))) is not None:
                 draft.ssh = (draft.ssh or {}) | ssh
         if self.torch and self.controller and doc.get(*WINDOW, "tunnel_only"):
             self.controller = replace(self.controller, tunnel_only=True)
         if own_controller and self.controller:
-            self._check_reach(self.controller)
+            self._check_reach(self.controller, self._controller_key())
         if self.controller and self.nodes and len(self.nodes) == len(nodes) + len(self.found):
             self._check_idle(self.controller)
         if self.controller and blocks[1:] and not self._controller_key() and len(self.drafts) > 1:
@@ -100,11 +104,10 @@ class Roster:
             tidy["identity_file"] = str(self.doc.path(*at, "identity_file"))
         return value | tidy
 
-    def _logins(self, own_controller: bool) -> dict[Keys, dict[str, Any]]:
+    def _logins(self) -> dict[Keys, dict[str, Any]]:
         """The ssh of each node and of our controller, each with its target."""
         owners = {at: address for at, (address, _) in self.nodes.items()}
-        if own_controller and (host := self.doc.get(*_OURS, "host")):
-            owners[_OURS] = parse_host(host)
+        owners |= {at: parse_host(host) for at in self._keys if (host := self.doc.get(*at, "host"))}
         found = {
             at: (self.found[at].ssh if at in self.found else self._ssh((*at, "ssh")), address)
             for at, address in owners.items()
@@ -152,8 +155,9 @@ class Roster:
             draft.address = draft.address or address
 
     def _add_overrides(self) -> None:
-        if _OURS in self.logins:
-            self._reached_by(_OURS)
+        for at in self._keys:
+            if at in self.logins:
+                self._reached_by(at)
         targets = {ssh["target"].lower() for ssh in self.logins.values()}
         for name, entry in self.doc.get(*_HOSTS, default={}).items():
             at = (*_HOSTS, name)
@@ -192,8 +196,20 @@ class Roster:
         if at is None:
             first = next(iter(self.nodes), None)
             return None if first is None else Controller(self.host_of[first], self.nodes[first][0], port)
+        return self._controller_at(at, port)
+
+    def _standby(self, first: Controller) -> Controller | None:
+        standby = self._controller_at((*STANDBY, "host"), first.port)
+        if standby.host != first.host and same_as(standby.address) != same_as(first.address):
+            self._check_reach(standby, (*STANDBY, "host"))
+            return standby
+        cause = f"The controller runs at {first.address} on {first.host} too, so both would fail together."
+        self.doc.flag((*STANDBY, "host"), "conflict", cause, "Name another host.")
+        return None
+
+    def _controller_at(self, at: Keys, port: int) -> Controller:
         address = parse_host(self.doc.get(*at))
-        draft = self._reached_by(_OURS) if _OURS in self.logins else self._known_as(address)
+        draft = self._reached_by(at[:-1]) if at[:-1] in self.logins else self._known_as(address)
         if draft is None:
             draft = self._draft(LOCAL if names_this_machine(address) else address, at)
         if address.lower() == draft.name.lower() and not names_loopback(address):
@@ -216,9 +232,9 @@ class Roster:
         target = ((draft.ssh or {}) | (override or {})).get("target")
         return draft.address or (target if target and not names_loopback(target) else draft.name)
 
-    def _check_reach(self, controller: Controller) -> None:
-        home, at = self.drafts[controller.host.lower()], self._controller_key()
-        serving = [draft for draft in self.drafts.values() if draft.nodes or draft is home]
+    def _check_reach(self, controller: Controller, at: Keys | None) -> None:
+        home, homes = self.drafts[controller.host.lower()], [one.host for one in controller.each]
+        serving = [draft for draft in self.drafts.values() if draft.nodes or draft.name in homes]
         machines = sorted({"this machine" if draft.local else draft.name for draft in serving})
         dialled: dict[Keys, str] = {(*node, "addr"): address for node, (address, _) in self.nodes.items()}
         for keys, address in (dialled | ({at: controller.address} if at else {})).items():
@@ -238,7 +254,8 @@ class Roster:
 
     def _check_idle(self, controller: Controller) -> None:
         """A misspelt name in deploy.hosts adds a host, and leaves the intended one as it was."""
-        busy = [d.name for d in self.drafts.values() if d.nodes or d.worker or d.name == controller.host]
+        homes = [one.host for one in controller.each]
+        busy = [d.name for d in self.drafts.values() if d.nodes or d.worker or d.name in homes]
         for draft in [draft for draft in self.drafts.values() if draft.name not in busy][:20]:
             cause = f"{draft.name} in deploy.hosts has no node, so it will serve no layers."
             fix = did_you_mean(draft.name, busy) + "A node's host is named for its ssh target."
@@ -265,7 +282,7 @@ class Roster:
         return tuple(self._host(draft, defaults, recipes) for draft in self.drafts.values())
 
     def _is_optional(self, draft: _Draft) -> bool:
-        controls = self.controller is not None and self.controller.host == draft.name
+        controls = self.controller is not None and draft.name in [one.host for one in self.controller.each]
         return bool(draft.nodes) and draft.nodes.keys() <= self.found.keys() and not controls
 
     def _host(self, draft: _Draft, defaults: Host, recipes: bool) -> Host:

@@ -17,7 +17,7 @@ from .blocks import blocks_of, pipeline_key
 from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
 from .drivers import build_drivers
 from .farm import Farm
-from .hosts import Roster
+from .hosts import STANDBY, Roster
 from .layers import Layers, chosen_overlay, farm_without_recipe
 from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
@@ -33,6 +33,7 @@ _DECIDING = [
     for keys in (
         "inherit-from",
         *(f"deploy.{key}" for key in ("name", "workload", "controller", "port", "ssh_config")),
+        "deploy.standby_controller",
         *(f"deploy{host}.{key}" for host in ("", ".hosts.*") for key in ("home", "user", "become")),
         *(f"deploy.hosts.*.{key}" for key in ("ssh", "address")),
         *(
@@ -279,7 +280,7 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
     if workload in (None, "flodl"):
         unused += [("deploy", "controller"), ("deploy", "port")]
     if workload != "pipeline":
-        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS]
+        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS, STANDBY]
     if workload != "torch":
         unused += [("deploy", "requirements"), ("deploy", "max_tries")]
         unused += [("deploy", key) for key in ("python", "extras", "launcher", "secrets")]

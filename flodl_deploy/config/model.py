@@ -202,6 +202,12 @@ class Controller:
     tunnel_only: bool = False  # ours then listens on loopback alone
     private: bool = False  # its address is on the private network, and it listens nowhere else
     path: str = field(default="", compare=False)  # the checkout in which floDl's launcher runs
+    standby: Controller | None = None  # a pipeline's second controller
+
+    @property
+    def each(self) -> tuple[Controller, ...]:
+        """This one, and its standby if it has one."""
+        return (self, self.standby) if self.standby else (self,)
 
     @property
     def inside(self) -> str:
@@ -215,7 +221,8 @@ class Controller:
     @property
     def names(self) -> list[str]:
         """What the cluster's own HTTPS certificate is valid for, a tunnel's near end included."""
-        return sorted(filter(str.isascii, {self.address, self.host, "localhost", "127.0.0.1", "::1"}))
+        own = {name for one in self.each for name in (one.address, one.host)}
+        return sorted(filter(str.isascii, {*own, "localhost", "127.0.0.1", "::1"}))
 
     @property
     def bind(self) -> str:
@@ -337,6 +344,12 @@ class Cluster:
 
     def host(self, name: str) -> Host | None:
         return next((host for host in self.hosts if host.name == name), None)
+
+    def controller_on(self, name: str) -> Controller | None:
+        """The controller, or its standby, that runs on this host."""
+        return (
+            next((one for one in self.controller.each if one.host == name), None) if self.controller else None
+        )
 
     def listen_address(self, declared: str) -> str:
         """What a service listens on, for `own_address` to resolve on its host."""

@@ -39,6 +39,10 @@ def build_network(
             cause = "The private network has its hub on the controller's host, and the file names none."
             doc.flag(_CHOICE, "missing-key", cause, "Add deploy.controller.")
         return None
+    if controller.standby:
+        cause = "The private network has its hub on the controller's host, and would be lost with that host."
+        fix = "Remove deploy.standby_controller, or `network: wireguard`: a pipeline uses TLS anyway."
+        doc.flag(("deploy", "standby_controller"), "conflict", cause, fix)
     if workload == "torch":
         _check_other_ways(doc, recipes)
     name, block = doc.get("deploy", "name", default="default"), doc.get(*_BLOCK, default={})

@@ -130,10 +130,9 @@ def builders(cluster: Cluster, inventory: Sequence[str], *, limited: bool) -> li
     """The hosts to bake: the file's dial-in hosts, else the inventory's others, else the file's workers."""
     if limited:
         return list(inventory)
-    controller = cluster.controller.host if cluster.controller else None
-    ours = [host for host in cluster.hosts if host.name in inventory and host.name != controller]
+    ours = [host for host in cluster.hosts if host.name in inventory and not cluster.controller_on(host.name)]
     spare = [host.name for host in ours if not host.worker and not cluster.nodes_on(host.name)]
-    others = [name for name in inventory if not cluster.host(name) and name != controller]
+    others = [name for name in inventory if not cluster.host(name) and not cluster.controller_on(name)]
     if spare and others:
         cause = f"The file names {listed(spare)}, and the inventory also has {listed(others)}."
         raise refuse("which-builder", cause, "Say which to bake with --limit.", permanent=True)

@@ -66,11 +66,12 @@ class Assignment:
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)
         machines = shared or machines_of(nodes, reports, surveys, held)
         pipeline = replace(cluster.pipeline, nodes=nodes)
-        placement = Placement(pipeline, architecture, machines, cluster.controller.host, draft)
+        standby = cluster.controller.standby.host if cluster.controller.standby else None
+        placement = Placement(pipeline, architecture, machines, cluster.controller.host, draft, standby)
         if not cluster.pipeline.nodes:  # all its nodes dial in, and the controller places them
             return cls(placement, Layout([], {}), False, left_out)
         unmoved = shared or machines_of(nodes, reports, surveys, held, keeping=held)
-        deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host, draft)
+        deployed = Placement(pipeline, architecture, unmoved, cluster.controller.host, draft, standby)
         for record in records:
             if layout := _kept_layout(deployed, record, running):
                 return cls(deployed, layout, True, left_out)
@@ -366,12 +367,12 @@ def _warnings(placement: Placement, stages: Sequence[Stage]) -> list[Finding]:
 def _standby_warnings(placement: Placement, stages: Sequence[Stage]) -> Iterator[Finding]:
     nodes = {stage.node.addr: stage.node for stage in stages}
     for spare, node in ((stage.node, nodes[stage.covers]) for stage in stages if stage.covers):
-        if node.host == placement.capacity.controller:
+        if node.host == placement.capacity.controller and not placement.capacity.standby:
             cause = (
                 f"The controller shares {node.host} with {node.addr}, which has a standby. "
                 "If that host fails, nothing is left to call the standby in."
             )
-            fix = "Set deploy.controller to a host that runs no stage."
+            fix = "Set deploy.controller to a host that runs no stage, or add deploy.standby_controller."
             yield Finding("controller-shares-host", cause, fix, WARNING)
         if spare.host == node.host:
             cause = (

@@ -141,8 +141,15 @@ class Capacity:
     """Sizes stages and checks them against the hosts' memory. A host not in `machines` has no limit."""
 
     def __init__(
-        self, load: Load, machines: Mapping[str, Machine], reserve: float, controller: str | None = None
+        self,
+        load: Load,
+        machines: Mapping[str, Machine],
+        reserve: float,
+        controller: str | None = None,
+        standby: str | None = None,
     ) -> None:
+        """`controller` and `standby` are the hosts of the controllers."""
+        self.standby = standby
         self.load, self.machines, self.reserve, self.controller = load, machines, reserve, controller
         self.layers = load.architecture.layers
         # Empty where layers are alike, and a range may end at any of them.
@@ -150,10 +157,14 @@ class Capacity:
         self.pools = {
             name: pool.free - reserve for machine in machines.values() for name, pool in machine.pools.items()
         }
-        for name in self.pools_of(controller):
+        for name in self.controller_pools:
             self.pools[name] -= CONTROLLER_BYTES + TOKENIZER_BYTES * load.architecture.vocab
         self.stage = functools.cache(self._stage)
         self.draw = functools.cache(self._draw)
+
+    @property
+    def controller_pools(self) -> list[str]:
+        return [*self.pools_of(self.controller), *self.pools_of(self.standby)]
 
     def pools_of(self, host: str | None) -> Sequence[str]:
         return list(self.machines[host].pools) if host and host in self.machines else []

@@ -61,8 +61,8 @@ class Blueprint:
         return [stage for stage in self.stages if stage.node.host == host]
 
     def controls(self, host: str) -> bool:
-        """Whether this host runs the controller."""
-        return self.controller.host == host
+        """Whether this host runs the controller, or its standby."""
+        return self.cluster.controller_on(host) is not None
 
     def needs(self, host: str, machine: Machine) -> Needs:
         return stage_needs(host, list(machine.gpus.values())) if self.stages_on(host) else Needs(None)
@@ -90,6 +90,8 @@ class Blueprint:
             "nodes": {},
             "services": {},
         }
+        if standby := self.controller.standby:
+            shared["controller"]["standby"] = {"address": standby.address, "port": standby.port}
         if draft := self.draft:
             shared["draft"] = {
                 "name": draft.name,
@@ -153,15 +155,22 @@ class Blueprint:
             "admission": {**asdict(rules), "roster": []} if rules.discovery else None,
             "stages": [{**stage.to_json(), "layers": list(stage.layers)} for stage in self.stages],
         }
-        settings = {
+        own = self.cluster.controller_on(host.name)
+        assert own
+        settings: dict[str, Any] = {
             "stall_timeout": self.cluster.stall_timeout,
-            "bind": self.controller.bind,
+            "bind": own.bind,
             "port": self.controller.port,
             "names": self.controller.names,
             "certificate": certificate_digest(self.cluster),
             "api_key_check": self.api_key_check,
             "pipelines": [pipeline],
         }
+        if self.controller.standby:
+            places = [
+                {"host": it.host, "address": it.address, "port": it.port} for it in self.controller.each
+            ]
+            settings |= {"controllers": places, "is_first": own is self.controller}
         return {"module": SERVING, "env": dict(host.env), "settings": settings}
 
     def stage_service(self, host: Host, machine: Machine, stage: Stage) -> Service:

@@ -51,6 +51,7 @@ class Placement:
         machines: Mapping[str, Machine],
         controller: str | None = None,
         draft: Architecture | None = None,
+        standby: str | None = None,  # the second controller's host
     ) -> None:
         self.pipeline, self.architecture = pipeline, architecture
         self.context = context_of(pipeline, architecture)
@@ -61,7 +62,7 @@ class Placement:
         load = Load(
             architecture, self.context, pipeline.max_requests, pipeline.kv_bytes_per_layer_token, draft
         )
-        self.capacity = Capacity(load, machines, pipeline.reserve_ram_gb * 1e9, controller)
+        self.capacity = Capacity(load, machines, pipeline.reserve_ram_gb * 1e9, controller, standby)
         self.nodes = [self._with_device(node) for node in pipeline.nodes]
 
     def _with_device(self, node: Node) -> Node:

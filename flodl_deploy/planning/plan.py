@@ -129,7 +129,8 @@ class Planner:
             {**one.to_json(), **assignment.to_json(), **supply}
             for one, assignment, supply in zip(opened, assignments, supplies, strict=True)
         ]
-        witness = min(works, key=lambda name: not blueprints[0].controls(name), default=None)
+        controllers = [one.host for one in blueprints[0].controller.each if one.host in works]
+        witness = next(iter([*controllers, *works]), None)
         advice = {canonical(finding): finding for one in pipelines for finding in one["advice"]}
         for name in works:
             warnings = (share.warning(name) for shares in works[name].shares.values() for share in shares)
@@ -152,6 +153,7 @@ class Planner:
                 addr for one in works.values() for addr in replaced(one.manifest, one.survey["manifest"])
             ],
             "witness": witness,
+            "controllers": controllers,
         }
 
     def environments(self) -> Plan:

@@ -69,4 +69,5 @@ class Plan(TypedDict, total=False):
     retired: list[str]
     retired_before: list[str]
     keeps_controller: bool
+    controllers: list[str]  # the hosts of this run that have one
     witness: str | None  # the host that asks the controller on behalf of all

@@ -83,7 +83,7 @@ def _taken(others: Sequence[Assignment], own: Pipeline) -> Counter[str]:
         if placement.pipeline.model not in read:
             read.add(placement.pipeline.model)
             size = TOKENIZER_BYTES * placement.architecture.vocab
-            taken.update(dict.fromkeys(capacity.pools_of(capacity.controller), size))
+            taken.update(dict.fromkeys(capacity.controller_pools, size))
     return taken
 
 

@@ -102,11 +102,11 @@ def _amount(limit: Limit) -> str:
 
 def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Iterator[str]:
     """Each change of one setting that is found to make the model fit."""
-    load = capacity.load
+    load, controllers = capacity.load, (capacity.controller, capacity.standby)
 
     def fits_with(**changes: int | None) -> bool:
         changed = replace(load, **changes)  # type: ignore[arg-type]
-        return fits(Capacity(changed, capacity.machines, capacity.reserve, capacity.controller), lineup)
+        return fits(Capacity(changed, capacity.machines, capacity.reserve, *controllers), lineup)
 
     narrowed = ((precision.name, lineup.at_most(precision)) for precision in NARROWER)
     if name := next((name for name, other in narrowed if other != lineup and fits(capacity, other)), None):
@@ -122,7 +122,7 @@ def _changes(capacity: Capacity, lineup: Lineup, limits: Sequence[Limit]) -> Ite
     if load.draft and fits_with(draft=None):
         yield "remove draft_model"
     reserve = (capacity.reserve - limits[0].excess) // GRAIN * GRAIN
-    if reserve >= 0 and fits(Capacity(load, capacity.machines, reserve, capacity.controller), lineup):
+    if reserve >= 0 and fits(Capacity(load, capacity.machines, reserve, *controllers), lineup):
         yield f"lower reserve_ram_gb from {capacity.reserve / 1e9:g} to {reserve / 1e9:g}"
     spilling = [
         replace(n, devices=(*n.devices, "cpu")) if "cpu" not in n.devices else n for n in lineup.active

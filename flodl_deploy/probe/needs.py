@@ -100,7 +100,6 @@ def request_for(
     cluster: Cluster, host: Host, options: Options, *, dialled: str | None = None
 ) -> dict[str, Any]:
     """`dialled` is what ssh connects to."""
-    is_controller = cluster.controller is not None and cluster.controller.host == host.name
     request: dict[str, Any] = {
         "host": host.name,
         "cluster": cluster.name,
@@ -113,10 +112,9 @@ def request_for(
         "ports": [],
         **workload_of(cluster).probe_request(cluster, host, dialled),
     }
-    if cluster.controller and is_controller:
+    if controller := cluster.controller_on(host.name):
         use = "controller" if workload_of(cluster).has_controller else "launcher"
-        bind = cluster.controller.bind
-        request["ports"].append({"address": bind, "port": cluster.controller.port, "use": use})
+        request["ports"].append({"address": controller.bind, "port": controller.port, "use": use})
     if cluster.network:
         request |= _on_network(cluster, host, request)
     return request | options.for_host()

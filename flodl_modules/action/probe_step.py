@@ -109,7 +109,9 @@ class ActionModule(ClusterAction):
             report = conclude(blank_report(self.name), {"connection": refusal.findings}, strict=False)
         report["checks"] = {"connection": [], **report["checks"]}
         listener = report.pop("listener", None)
-        controller = self.cluster.controller if self.has_file else None
+        controller = (
+            self.cluster.controller_on(self.name) or self.cluster.controller if self.has_file else None
+        )
         kept = {"report": report, "listener": listener, "options": vars(options)}
         card = card_of(report, listener, request, controller.address if controller else None)
         card["optional"] = self._is_optional

@@ -24,7 +24,8 @@ class ActionModule(SiteAction):
         manifest = canonical(self.work["manifest"]) if check else None
         result = self.on_site(release=self.work["release"], manifest=manifest, force=force, stall=stall)
         if CONTROLLER in self.work["manifest"]["services"] and not check:
-            keep_access(self, unproven=True)  # now, as a new token holds even if the run is interrupted
+            if self.name not in self.plan.get("controllers", [])[1:]:  # once, and not by both at a time
+                keep_access(self, unproven=True)  # now, as a new token holds even if the run is interrupted
             if self.plan["fallback"]["first"] and not self.plan["keeps_controller"]:
                 # No other host restarts for a controller that cannot start.
                 self.call("wait", **self.site_options, until="started", stall=stall)

@@ -65,8 +65,8 @@ class Questions:
         """Those of the module `survey`."""
         action, cluster = self._action, self._action.cluster
         nodes = [{"port": node.port, "ckpt_dir": node.ckpt_dir} for node in cluster.nodes_on(action.name)]
-        controller, serves = cluster.controller, any(one.serve_weights for one in cluster.pipelines)
-        if controller and controller.host == action.name and serves:
+        controller = cluster.controller_on(action.name)
+        if controller and any(one.serve_weights for one in cluster.pipelines):
             nodes.append({"port": controller.port, "ckpt_dir": ""})
         questions = [
             {"module": part, "arguments": action.with_account(options)}

@@ -61,7 +61,7 @@ class ActionModule(ClusterAction):
     def _may_be_ours(self, other: Mapping[str, Any]) -> bool:
         """Whether a cluster that runs here may be this file's, deployed under another name, home or user."""
         if other["hidden"]:
-            controls = self.cluster.controller and self.cluster.controller.host == self.name
+            controls = self.cluster.controller_on(self.name)
             return bool(
                 controls and other["cluster"] == self.cluster.name and CONTROLLER in other["services"]
             )

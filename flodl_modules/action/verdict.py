@@ -124,6 +124,8 @@ class ActionModule(SiteAction):
             if any(map(is_public, resolve(self.cluster.controller.address))):
                 url = url.replace("http", "https", 1)
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
+            if standby := self.cluster.controller.standby:
+                result["notes"].append(f"the same at the standby controller, {standby.address}")
             if self.cluster.network:
                 result["notes"].append("that address is private: `fdl-deploy key` gives an ssh tunnel to it")
         elif answer:

@@ -56,7 +56,7 @@ class InventoryModule(BaseInventoryPlugin):
             groups = {
                 own: True,
                 GROUP: True,
-                "flodl_controller": cluster.controller and cluster.controller.host == host.name,
+                "flodl_controller": cluster.controller_on(host.name),
                 "flodl_nodes": cluster.nodes_on(host.name),
                 "flodl_workers": host.worker,
             }

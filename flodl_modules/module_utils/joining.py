@@ -52,7 +52,23 @@ def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[Manifest, Client]
     if manifest is None:
         raise refuse("no-release", "This host has no active release.", "Run the whole deploy.")
     far = manifest["controller"]
+    if "standby" in far and _uses_standby(layout, manifest):
+        far = far["standby"]
     return manifest, Client.direct(far["address"], far["port"], credentials_of(layout), timeout=timeout)
+
+
+def _uses_standby(layout: Layout, manifest: Manifest) -> bool:
+    """Either controller speaks for the active one. A host asks its own, or else the first that answers."""
+    if CONTROLLER in manifest["services"]:
+        return not manifest["services"][CONTROLLER]["settings"]["is_first"]
+    first = manifest["controller"]
+    for far in (first, first["standby"]):
+        with contextlib.suppress(Refusal):
+            Client.direct(
+                far["address"], far["port"], credentials_of(layout), timeout=ANSWER_LIMIT
+            ).standing()
+            return far is not first
+    return False
 
 
 def await_idle(layout: Layout, stall: float, *, drain: bool = True, own_only: bool = False) -> None:
@@ -124,6 +140,8 @@ def await_listed(
         _raise_faults(layout, manifest, failures)
         try:
             state = client.state()
+            if CONTROLLER in manifest["services"] and "standby" in manifest["controller"]:
+                state.update(client.standing())  # the release of this host's controller
         except Refusal as refusal:
             if silence.lasts():
                 continue
@@ -201,7 +219,8 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     patience = Patience(max(stall * planned, DIAL_LIMIT))
     client.order("/release")
     while True:
-        state = client.state()
+        # A standby that has yet to hear from the active controller does not pass the order on.
+        state = client.order("/release") if "standby" in manifest["controller"] else client.state()
         if fault := (state["holding"] or {}).get("fault"):
             raise Refusal([Finding.from_json(fault)], log=logs_of(layout, manifest["services"]))
         if all(one["serving"] for one in state["pipelines"]) and not state["holding"]:

@@ -18,17 +18,22 @@ def keep_access(action: ClusterAction, *, unproven: bool = False) -> None:
     """`unproven` is for a version that has yet to come up."""
     cluster = action.cluster
     assert cluster.controller
-    name = cluster.controller.host
     token, records = cluster_token(cluster, action.variables, action._loader), Records.of(cluster)
-    ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
-    python = (action.fact(name, "flodl_survey") or {}).get("python")
+    first, *standby = (_login(action, one.host) for one in cluster.controller.each)
     api_key = given_api_key(cluster, action.variables, action._loader)
     https = given_certificate(cluster, action._loader) or https_identity(token, cluster.controller.names)
     if unproven:
         records.begin_switch()
-    records.keep_access(ssh, python, token, api_key, https.certificate, origin_of(cluster))
+    records.keep_access(
+        first["ssh"], first["python"], token, api_key, https.certificate, origin_of(cluster), *standby
+    )
     if not unproven:
         records.end_switch(token if is_set(action.variables, "flodl_new_token") else None)
+
+
+def _login(action: ClusterAction, name: str) -> dict[str, Any]:
+    ssh = None if action.fact(name, "ansible_connection") == "local" else _ssh_arguments(action, name)
+    return {"host": name, "ssh": ssh, "python": (action.fact(name, "flodl_survey") or {}).get("python")}
 
 
 def _ssh_arguments(action: ClusterAction, name: str) -> list[str]:

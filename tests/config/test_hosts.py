@@ -113,6 +113,32 @@ def test_our_controller_runs_on_a_host(load, text, controller, ssh):
 
 
 @pytest.mark.parametrize(
+    ("text", "standby", "ssh"),
+    [
+        ("host: b", Controller("b", "192.0.2.2", 1400), Ssh("b")),
+        ("host: ctl, ssh: op@door", Controller("door", "ctl", 1400), Ssh("door", "op")),
+    ],
+)
+def test_a_standby_controller_has_a_host_of_its_own_and_shares_the_certificate(load, text, standby, ssh):
+    cluster = load(TWO + f"deploy: {{port: 1400, standby_controller: {{{text}}}}}")
+    assert (cluster.controller_on(standby.host), cluster.host(standby.host).ssh) == (standby, ssh)
+    assert {"192.0.2.1", standby.address} <= set(cluster.controller.names)
+    assert not cluster.notices
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("standby_controller: {host: 192.0.2.1}", "conflict"),
+        ("standby_controller: {host: b}, network: wireguard", "conflict"),
+        ("standby_controller: {host: localhost}", "loopback-address"),
+    ],
+)
+def test_a_standby_controller_that_could_not_take_over_is_refused(errors, text, code):
+    assert codes(errors(TWO + f"deploy: {{{text}}}")) == [code]
+
+
+@pytest.mark.parametrize(
     ("text", "code"),
     [
         (pipeline("addr: 'localhost:1'", "addr: 'h2:1', ssh: h2"), "loopback-address"),

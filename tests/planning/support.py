@@ -47,7 +47,9 @@ def host(ram=8, free=None, speed=10.0, gpus=(), rtt_ms=None, pools=()):
     }
 
 
-def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), draft=None, **settings):
+def seat(
+    nodes, hosts, shape=None, *, controller="z", second=None, after=None, down=(), draft=None, **settings
+):
     """A host is a report or its GB of RAM. `after` is the assignment that runs now, but for `down`."""
     nodes = tuple(node(one) if isinstance(one, str) else one for one in nodes)
     reports = {name: one if isinstance(one, dict) else host(one) for name, one in hosts.items()}
@@ -58,7 +60,9 @@ def seat(nodes, hosts, shape=None, *, controller="z", after=None, down=(), draft
             surveys[stage.node.host]["agents"][f"node-{stage.node.port}"] = {"child": 1, "rss": 0}
     pipeline = Pipeline("lab/model", nodes, **settings)
     cluster = Cluster(
-        Path("fdl.cluster.yml"), pipeline=pipeline, controller=Controller(controller, controller)
+        Path("fdl.cluster.yml"),
+        pipeline=pipeline,
+        controller=Controller(controller, controller, standby=second and Controller(second, second)),
     )
     return Assignment.of(cluster, shape or model(), reports, surveys, [record] if record else [], {}, draft)
 

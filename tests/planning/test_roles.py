@@ -60,10 +60,18 @@ def test_draining_is_named_as_the_cause_only_where_it_is():
     assert "no other node is active" in refusal("drain-refused", [draining("a")], HOSTS).cause
 
 
+def test_both_controllers_take_room_from_their_hosts():
+    pools = seat(["a", "b"], HOSTS, controller="a", second="b").placement.capacity.pools
+    alone = seat(["a", "b"], HOSTS).placement.capacity.pools
+    taken = [alone[name] - pools[name] for name in pools if pools[name] != alone[name]]
+    assert len(taken) == 2 and taken[0] == taken[1] > 0
+
+
 def test_a_standby_that_cannot_do_all_its_job_draws_a_warning():
     nodes = ["a", "b", standby("s", "b")]
     assert warned(seat(nodes, HOSTS, controller="a")) == []
     assert warned(seat(nodes, HOSTS, controller="b")) == ["controller-shares-host"]
+    assert warned(seat(nodes, HOSTS, controller="b", second="s")) == []
     spare = standby("b1", "b", precision="f16")
     assert warned(seat(["a", "b", spare], HOSTS)) == ["standby-shares-host", "standby-precision"]
 

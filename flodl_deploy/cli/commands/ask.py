@@ -69,7 +69,9 @@ def chat(
     """Talk with the model, a line at a time. /reset forgets the conversation; Ctrl-D or /exit ends it."""
     sampling = _sampling(max_tokens, temperature, top_p, top_k, seed)
     history = _opening(system)
-    with controller_client(load_deployed(file, env), asks=True) as client:
+    cluster = load_deployed(file, env)
+    with contextlib.ExitStack() as held:
+        client = held.enter_context(controller_client(cluster, asks=True))
         state = client.state()
         name = model or (
             state["pipelines"][0]["names"][0] if "pipelines" in state else state["model"]["name"]
@@ -81,6 +83,9 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
+                    if cluster.controller and cluster.controller.standby:  # either may have gone meanwhile
+                        held.close()
+                        client = held.enter_context(controller_client(cluster, asks=True))
                     answer = _answer(client, json_output, model=model, messages=asked, **sampling)
                     history = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:

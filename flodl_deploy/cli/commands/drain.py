@@ -61,10 +61,9 @@ def _named(cluster: Cluster, name: str) -> list[Node]:
 
 def _failed_only_for_drained_host(cluster: Cluster, nodes: list[Node], outcome: Outcome) -> bool:
     """Whether the deploy's one fault is that it cannot reach the host that it was to leave with no work."""
-    assert cluster.controller
     host = nodes[0].host
     codes = {(name, one.code) for name, refusal in outcome.refusals.items() for one in refusal.findings}
-    emptied = host != cluster.controller.host and len(cluster.nodes_on(host)) == len(nodes)
+    emptied = not cluster.controller_on(host) and len(cluster.nodes_on(host)) == len(nodes)
     return emptied and codes == {(host, "unreachable")}
 
 

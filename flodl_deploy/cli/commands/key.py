@@ -7,7 +7,7 @@ import shlex
 import ssl
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import certifi
 import typer
@@ -19,10 +19,10 @@ from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.proof import client_key, default_api_key
 
-from ...config import Cluster, own_api_key, own_certificate
+from ...config import Cluster, Controller, own_api_key, own_certificate
 from ...records import Records
 from ..common import EnvOption, FileOption, JsonOption, note, print_json, print_table
-from ..controller import access_record, controller_client, load_deployed, own_token
+from ..controller import access_record, answering, controller_client, load_deployed, login_of, own_token
 from ..token import read_deployed
 
 _MARK = "\n# Added by fdl-deploy key\n"
@@ -60,7 +60,7 @@ def deployed_secrets(cluster: Cluster) -> tuple[str | None, str, str]:
         own = own_certificate(cluster)
         chain = own.certificate if own else None
     else:
-        token, chain = read_deployed(cluster)
+        token, chain = read_deployed(cluster, answering(cluster))
     return token, client_key(token), chain or https_identity(token, cluster.controller.names).certificate
 
 
@@ -77,6 +77,30 @@ def default_key(cluster: Cluster, root: str) -> str:
             else found.fix
         )
         raise refuse(found.code, found.cause, fix, permanent=True) from None
+
+
+class Urls(NamedTuple):
+    """Where clients reach one controller."""
+
+    plain: str
+    secure: str
+    tunnel: str | None  # an ssh command that forwards its port
+    hidden: bool  # it listens on another host's loopback or private network, so the URLs are the tunnel's
+
+    @classmethod
+    def of(cls, cluster: Cluster, controller: Controller, chain: str) -> Urls:
+        ssh = login_of(cluster, controller)["ssh"]
+        near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(controller.bind)
+        forward = f"{controller.port}:{join_address(near or controller.bind, controller.port)}"
+        tunnel = None if ssh is None else shlex.join(["ssh", "-N", "-L", forward, *ssh])
+        hidden = tunnel is not None and near is None
+        plain = f"http://localhost:{controller.port}" if hidden else controller.url
+        host = "localhost" if hidden else name_in(chain, controller.inside)
+        return cls(plain, f"https://{join_address(host, controller.port)}", tunnel, hidden)
+
+    def to_json(self) -> dict[str, str | None]:
+        places = {"base_url": f"{self.plain}/v1", "https_url": f"{self.secure}/v1"}
+        return {**places, "dashboard": f"{self.plain}/", "tunnel": self.tunnel}
 
 
 def print_names(keys: list[dict[str, Any]]) -> None:
@@ -124,7 +148,7 @@ def key(
         else:
             print_names(reply["keys"])
         return
-    (token, root, chain), ssh = deployed_secrets(cluster), access_record(cluster)["ssh"]
+    token, root, chain = deployed_secrets(cluster)
     if name is None:
         secret = default_key(cluster, root)
     else:
@@ -133,20 +157,15 @@ def key(
         secret = reply["key"]
         if reply["changed"]:
             note(f"Issued the key {name}.")
-    near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(controller.bind)
-    forward = f"{controller.port}:{join_address(near or controller.bind, controller.port)}"
-    tunnel = None if ssh is None else shlex.join(["ssh", "-N", "-L", forward, *ssh])
-    hidden = tunnel is not None and near is None  # it listens on another host's loopback or private network
-    forwarded = f"http://localhost:{controller.port}"
-    url = forwarded if hidden else controller.url
     bundle = Records.of(cluster).folder / "trusted.pem"
     write_bundle(bundle, chain)
-    host = "localhost" if hidden else name_in(chain, controller.inside)
-    secure = f"https://{join_address(host, controller.port)}"
+    first = Urls.of(cluster, answering(cluster) if export else controller, chain)
+    standby = Urls.of(cluster, controller.standby, chain) if controller.standby else None
     if json_output:
-        places = {"base_url": f"{url}/v1", "https_url": f"{secure}/v1", "dashboard": f"{url}/"}
-        print_json({"key": secret, **places, "ca_file": str(bundle), "tunnel": tunnel})
+        second = {"standby": standby.to_json()} if standby else {}
+        print_json({"key": secret, **first.to_json(), "ca_file": str(bundle), **second})
         return
+    url, secure, tunnel, hidden = first
     if export:
         # A certificate of the user's names the controller, and not the near end of a tunnel.
         base = url if hidden and cluster.certificate else secure
@@ -156,8 +175,10 @@ def key(
     else:
         print(secret, flush=True)
         note(f"API:       {secure}/v1\nDashboard: {secure}/\nTrust:     {bundle}")
+        if standby:
+            note(f"Standby:   {standby.secure}/v1 answers the same, also when the first host is down.")
         note(f"From a private address, {url}/ works too.")
     if hidden:
         note(f"First forward the port: {tunnel}")
     elif tunnel and not export:
-        note(f"Through SSH, as {forwarded}: {tunnel}")
+        note(f"Through SSH, as http://localhost:{controller.port}: {tunnel}")

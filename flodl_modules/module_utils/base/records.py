@@ -30,6 +30,7 @@ class NodeWeights(TypedDict):
 class Endpoint(TypedDict):
     address: str
     port: int
+    standby: NotRequired[Endpoint]  # a pipeline's second controller
 
 
 class ModelVersion(TypedDict):

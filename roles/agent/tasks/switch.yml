@@ -15,11 +15,13 @@
     # First, so that no node of the new release meets a controller of the old one.
     - name: Run the controller's host
       flodl.cluster.services:
-      when: inventory_hostname == flodl_plan.witness
+      when: inventory_hostname in [flodl_plan.witness] + flodl_plan.controllers | default([])
 
     - name: Run the other hosts
       flodl.cluster.services:
-      when: inventory_hostname not in [flodl_plan.witness, flodl_plan.last]
+      when:
+        - inventory_hostname not in [flodl_plan.witness, flodl_plan.last]
+        - inventory_hostname not in flodl_plan.controllers | default([])
 
     - name: Run the host that goes last
       flodl.cluster.services:
