@@ -20,6 +20,8 @@ from ..protocol import printable
 from .chat.template import ChatFormat
 
 _DISCARDED = 100_000  # characters of a prompt that may give no token, such as spaces that a tokenizer strips
+_TEKKEN_TOKENS = 131_072  # the size of Mistral's byte-level vocabulary
+_BYTE_SPACE = "\u0120"  # how such a vocabulary spells a space
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -53,12 +55,23 @@ def _load_tokenizer(folder: Path) -> Any:
     is_gguf = _read_object(folder / "config.json").get("quantization_config") == {"quant_method": GGUF}
     try:
         loader: Any = transformers.PreTrainedTokenizerFast if is_gguf else transformers.AutoTokenizer
-        tokenizer = loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        load = functools.partial(
+            loader.from_pretrained, folder, local_files_only=True, trust_remote_code=False
+        )
+        tokenizer = load()
+        # Some of Mistral's repositories split words otherwise than in training. transformers mends that only
+        # when asked, and then for any large vocabulary on a model of Mistral's types.
+        if not is_gguf and tokenizer.vocab_size == _TEKKEN_TOKENS and _BYTE_SPACE in tokenizer.get_vocab():
+            tokenizer = load(fix_mistral_regex=True)
         tokenizer("")  # the first call turns off the file's truncation and padding, which threads cannot
     except Exception as error:  # transformers raises many kinds, and names no file
         for path in sorted(folder.glob("*.json")):
             _read_object(path)
         raise _unreadable("tokenizer", folder, error) from None
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
+        tokenizer.chat_template = _read_object(path).get("chat_template")
+        if not isinstance(tokenizer.chat_template, str):
+            raise _unreadable(path.name, folder, "it has no text under chat_template")
     return tokenizer
 
 

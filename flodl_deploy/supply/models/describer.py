@@ -109,6 +109,7 @@ def _ask(python: str, question: bytes, name: str) -> object:
         source.write_bytes(question)
         # One thread: the tensors are small, and more would only wait for each other.
         env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env["HF_HUB_OFFLINE"] = "1"  # a config may name another repository, as for a tower's backbone
         options = ["-P"] if python == sys.executable else ["-I"]
         command = [python, *options, "-c", _PROGRAM, str(_ROOT), str(source), str(target)]
         ended = commands.run(command, stall=PATIENCE, env=env)

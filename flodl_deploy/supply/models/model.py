@@ -57,6 +57,7 @@ CONTROLLER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",  # a multimodal model's processor has it, and the tokenizer may have none
     "additional_chat_templates/default.jinja",  # the others there are used only by name
 )
 

@@ -6,6 +6,7 @@ through `logical_tensors`, so no model family knows of quantisation or adapters.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Mapping, NamedTuple
 
@@ -18,10 +19,9 @@ from .quantization import Quantization, parse_quantization
 ADAPTER_KEY = "flodl_adapter"  # the control node adds it to the base model's config
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 # Activations and the cache are not quantised here, so their scales go unused. Shapes come from headers.
-_UNUSED = (
-    *("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"),
-    *("activation_scale", "input_scale_ub", "prob_scale", "kv_scale", "weight_shape"),
-    *(f"{vector}_{what}" for vector in "qkv" for what in ("scale", "zero_point")),
+_UNUSED = re.compile(
+    r"(\.|_proj_)((input|output|[qkv])_(scale|zero_point)|(input_global|activation|prob|kv)_scale"
+    r"|input_scale_ub|weight_shape)$"
 )
 _CODE_TYPES = ("U8", "I8", "I32", "F8_")
 _LEFT_OVER = ("_zero_point", "_g_idx")  # older compressed-tensors writes these where they mean nothing
@@ -135,7 +135,17 @@ def logical_tensors(
         cause = f"The checkpoint's tensors do not fit its config: {'; '.join(faults[:3])}{more}."
         fix = "Use a whole checkpoint with the config.json that it was saved with, and an adapter's own base."
         raise refuse("tensor-shape", cause, fix, permanent=True)
+    if is_whole and storage.quantization and storage.quantization.method == "awq":
+        _refuse_scaled_activations(found)
     return found
+
+
+def _refuse_scaled_activations(names: Iterable[str]) -> None:
+    """Where an MLP has no gate, AWQ divides its activation by a vector that no model's own code reads."""
+    for name in (name for name in names if name.endswith(".scales")):
+        cause = f"The checkpoint has {name}: AWQ has scaled an activation there, which is not handled."
+        fix = "Choose the model's GPTQ checkpoint, or its unquantised one and set precision per node."
+        raise refuse("tensor-unexpected", cause, fix, permanent=True)
 
 
 def is_adapters(name: str) -> bool:
@@ -163,7 +173,7 @@ def _join_quantized(
             shape = (*experts, columns, rows) if encoding.is_transposed else encoding.shape
             _drop(found, [*encoding.parts, *(own + end for end in _LEFT_OVER)])
             found[own] = Logical("F32", shape, encoding)
-        elif name.endswith(_UNUSED):
+        elif _UNUSED.search(name):
             found.pop(name, None)
 
 
