@@ -6,9 +6,14 @@ socket, is shared with it by their port.
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import importlib
 import socket
 import sys
+import time
+
+LEFT, LEAVE_WAIT = "flodl/left", 5.0
 
 
 def main(arguments: list[str]) -> int:
@@ -31,6 +36,14 @@ def main(arguments: list[str]) -> int:
     )
     try:
         run.run(run.parse_args(arguments))
+        # The store must outlast the others' exit barrier, or they log a traceback after a clean run.
+        if store:
+            deadline = time.monotonic() + LEAVE_WAIT
+            while store.add(LEFT, 0) < int(options["nnodes"]) - 1 and time.monotonic() < deadline:
+                time.sleep(0.02)
+        else:
+            with contextlib.suppress(RuntimeError):
+                distributed.TCPStore(address, port, timeout=datetime.timedelta(seconds=1)).add(LEFT, 1)
     except elastic.errors.ChildFailedError as error:  # its own report would bury the script's traceback
         rank, failure = error.get_first_failure()
         killed = f"was killed by {failure.signal_name()}"
