@@ -199,6 +199,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         launcher=launcher,
         secrets=secrets if workload == "torch" else (),
         max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
+        stop_timeout=doc.get("deploy", "stop_timeout", default=Cluster.stop_timeout),
         hang_timeout=doc.get("deploy", "hang_timeout", default=Cluster.hang_timeout),
         hang_restart=doc.get("deploy", "hang_restart", default=Cluster.hang_restart),
         image_variants=tuple(doc.get("deploy", "image", "variants", default=())),
@@ -271,8 +272,8 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
         cause = f"deploy.until is {until}, but the file has no workload to join."
         doc.flag(("deploy", "until"), "conflict", cause, "Use ready, or add a `pipeline:` or `join:` block.")
     if workload == "torch" and doc.given(*flodl.WINDOW, "min_rank_start") and not doc.given(*_CHECKPOINTS):
-        cause = "The cohort may go on without rank 0's host, and no shared folder holds its checkpoints."
-        fix = "Set deploy.checkpoint_path to a folder that every host mounts, and have the script save there."
+        cause = "The cohort may go on without rank 0's host, and no other host would have its checkpoints."
+        fix = "Set deploy.checkpoint_path, shared or not, and have the script save there."
         doc.flag((*flodl.WINDOW, "min_rank_start"), "no-checkpoint-path", cause, fix, WARNING)
     if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
         doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
@@ -282,7 +283,7 @@ def _check_deploy(doc: Document, workload: Workload | None) -> None:
     if workload != "pipeline":
         unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS, STANDBY]
     if workload != "torch":
-        unused += [("deploy", "requirements"), ("deploy", "max_tries")]
+        unused += [("deploy", "requirements"), ("deploy", "max_tries"), ("deploy", "stop_timeout")]
         unused += [("deploy", key) for key in ("python", "extras", "launcher", "secrets")]
         unused += [("deploy", "hosts", name, "python") for name in doc.get("deploy", "hosts", default={})]
         unused += [("deploy", "hang_timeout"), ("deploy", "hang_restart")]

@@ -309,6 +309,7 @@ class Cluster:
     launcher: tuple[str, ...] = ()  # the words of deploy.launcher; none: torchrun
     secrets: tuple[str, ...] = ()  # deploy.secrets: the names of variables on the control node
     max_tries: int = 3  # deploy.max_tries
+    stop_timeout: int = 120  # deploy.stop_timeout
     hang_timeout: float = 600  # deploy.hang_timeout; 0: no watch
     hang_restart: bool = False  # deploy.hang_restart
     image_variants: tuple[str, ...] = ()  # deploy.image.variants, as typed

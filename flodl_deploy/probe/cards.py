@@ -62,6 +62,7 @@ def card_of(
         "data": data if "fingerprint" in data else None,
         "data_given": bool(request.data_path),
         "checkpoints": checkpoints.get("writable") and checkpoints["path"],
+        "copies": request.script,  # its hosts copy checkpoints where none shares the folder
     }
 
 
@@ -145,7 +146,12 @@ def _unshared(name: str, cards: Mapping[str, Card], markers: Collection[str]) ->
     """Hosts that see most of the writers' files have the shared folder. The others are at fault."""
     writers = [host for host, card in cards.items() if card["checkpoints"] and "called" in card]
     unseen = [host for host in writers if host not in markers]
-    if name not in writers or 2 * len(unseen) < len(writers):
+    if name not in writers:
+        return []
+    if cards[name].get("copies"):  # only a mix is a fault, and only those that share can see it
+        if not unseen or set(writers) - set(unseen) <= {name}:
+            return []
+    elif 2 * len(unseen) < len(writers):
         return []
     path = cards[name]["checkpoints"]
     cause = (

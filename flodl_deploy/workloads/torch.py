@@ -202,6 +202,7 @@ def host_service(cluster: Cluster, host: Host) -> Service:
         "launcher": list(cluster.launcher),
         "secret_names": list(cluster.secrets),
         "firewalled": cluster.trusted_network and not cluster.network,
+        "stop_timeout": cluster.stop_timeout,
         "shared": _settings_digest(cluster, cluster.host_defaults, arguments=False),
     }
     return {"module": "flodl_runtime.training.host", "env": cluster.service_env(host), "settings": settings}

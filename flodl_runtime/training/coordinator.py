@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from flodl_modules.module_utils.system.torch_builds import build_named
 from ..control.config import CommonConfig
 from ..control.window import JoinRules, Window
 from ..process import log
+from ..protocol import Message
 from ..settings import Settings
 from .history import History
-from .membership import HostMember, HostMembership, departures
+from .membership import HostMember, HostMembership, are_all_or_none_shared, departures
 from .run import Participant, RunTerms, TrainingRun, version_of
 
 # Ranks need no controller, so a host that is not connected may well be training. These are the seconds
@@ -207,7 +209,8 @@ class Coordinator:
         rules = self.config.rules
         listed = (member for member in self.members if rules.discovery or member.host in rules.roster)
         idle = (member for member in listed if member.report and member.report.stage != "running")
-        return [one for one in idle if self._can_train(one) and one.host not in self.members.gpu_faults]
+        fit = (one for one in idle if not one.is_stopping and one.host not in self.members.gpu_faults)
+        return [one for one in fit if self._can_train(one)]
 
     def _can_train(self, member: HostMember) -> bool:
         """Whether it has the version of the run under way or, with no such run, is pinned to none."""
@@ -278,8 +281,9 @@ class Coordinator:
         ]
         for member in late if self.clock() > attempt.deadline else ():
             self.members.remove(member, f"it did not get ready in {self.config.stall_timeout:g} s")
-        for member in () if late else attempt.members:
-            if member.checkpoints != attempt.members[0].checkpoints:
+        folders = [member.checkpoints for member in attempt.members]
+        for member in () if late or are_all_or_none_shared(folders) else attempt.members:
+            if member.checkpoints != statistics.mode(folders):
                 self.members.remove(member, "its checkpoint folder is no longer the others'")
         if any(member.gone.done() for member in attempt.members):
             self._attempt = None
@@ -314,10 +318,11 @@ class Coordinator:
         backend = "nccl" if len(vendors) == 1 and None not in vendors else "gloo"
         orders = {"epoch": run.epoch, "hosts": len(hellos), "master": first.ip, "port": first.port}
         orders["ranks"] = sum(one.ranks for one in hellos)
+        copies = _copies_among(attempt.members)
         for place, member in enumerate(attempt.members):
             member.pin(run.terms.id)
             own = {**orders, "place": place, "backend": backend}
-            member.send("start", forming=attempt.forming, run=run.terms.id, orders=own)
+            member.send("start", forming=attempt.forming, run=run.terms.id, orders=own, copies=copies)
         log.info("Epoch %d of run %d trains on %s.", run.epoch, run.number, ", ".join(h.host for h in hellos))
 
     def _check_cohort(self) -> None:
@@ -344,8 +349,9 @@ class Coordinator:
         for member in self.members if self.run.epoch else ():
             report = member.report
             belongs = report and report.forming == self.run.forming and member.host in held
-            if report and report.stage == "running" and not belongs:
-                member.stop(report.forming)
+            if report and report.stage == "running" and not (belongs or member.is_stopping):
+                is_cancelled = self.run.terms.cancelled and report.forming == self.run.forming
+                member.stop(report.forming, save=is_cancelled)
 
     def _store(self) -> None:
         reports = [member.report for member in self.members if member.report]
@@ -354,6 +360,14 @@ class Coordinator:
             self.run.write(self._file)
         except OSError as error:  # a full disk must not end a job
             log.warning("A restart would forget how this run stands. %s", explain_os_error(error))
+
+
+def _copies_among(members: list[HostMember]) -> Message | None:
+    """How hosts that share no checkpoint folder reach each other's. None where they do share it."""
+    if len({member.checkpoints for member in members if member.checkpoints}) < len(members):
+        return None
+    hosts = [(one.host, one.report.ip, one.report.copies_port) for one in members if one.report]
+    return {"key": new_nonce(), "hosts": hosts}
 
 
 class CohortMonitor:
@@ -367,6 +381,7 @@ class CohortMonitor:
         self._absent_since: dict[str, float] = {}
         self._cut_off = False  # no host is connected, so the fault is likely the controller's
         self._broken_at: float | None = None
+        self._is_planned = False  # a host is being shut down, so all scripts may save
 
     def update(self) -> bool:
         """Returns whether the fate of a host has changed."""
@@ -390,13 +405,13 @@ class CohortMonitor:
             if "lost" in fates or self._clock() - self._broken_at >= FAILURE_GRACE:
                 for peer in running:
                     if peer.fate == "running" and (member := self._members.get(peer.host)):
-                        member.stop(self._run.forming)
+                        member.stop(self._run.forming, save=self._is_planned)
         return any(peer.fate != "running" for peer in running)
 
     def _judge(self, peer: Participant, patience: float) -> None:
         member, now = self._members.get(peer.host), self._clock()
         report = member.report if member else None
-        if report is None:
+        if member is None or report is None:
             since = self._absent_since.setdefault(peer.host, now)
             expected = peer.host in self._unseen and now - self._started_at < RETURN_AFTER_RESTART
             if now - since >= patience and not expected:
@@ -406,6 +421,8 @@ class CohortMonitor:
         self._unseen.discard(peer.host)
         if report.forming != self._run.forming:
             peer.fate = "lost"  # it has restarted
+        elif member.is_stopping:
+            peer.fate, self._is_planned = "lost", self._is_planned or self._broken_at is None
         elif report.stage == "ended":
             peer.fate = "stopped" if report.stopped else "failed" if report.status else "finished"
             peer.log = report.log

@@ -34,7 +34,7 @@ from flodl_modules.module_utils.versions.good import pending
 from flodl_modules.module_utils.versions.pin import Pin
 
 from ..links.connect import BROKEN, connect
-from ..process import log, run_process, spawn
+from ..process import before_stop, log, run_process, spawn
 from ..protocol import MAX_GPU_FAULTS, SILENCE_LIMIT, VERSION, Message, decode, encode, printable
 from ..settings import Settings
 from .intake import Intake
@@ -60,7 +60,9 @@ class HostService:
         self._identity, self._instance = node_identity(self._layout), new_nonce()
         self._intake = Intake(self._layout, self._script, self._recipe.stall_timeout)
         self._reporter = Reporter(self._layout, settings.optional_text("origin") or "", self._intake)
-        self._runner = RankRunner(self._layout, self._recipe, self._reporter)
+        self._runner = RankRunner(
+            self._layout, self._recipe, self._reporter, settings.duration("stop_timeout")
+        )
         self._job: Job | None = None
         self._pin: Pin | None = None
         self._unable: Refusal | None = None  # why it cannot offer the version of its pin
@@ -69,6 +71,7 @@ class HostService:
         self._health = self._layout.service_file(JOIN, "health")
 
     def serve(self) -> None:
+        before_stop(self._runner.shut_down)
         self._drop_predecessor()
         while True:
             remove(self._layout.service_file(JOIN, "wake"))
@@ -120,13 +123,16 @@ class HostService:
                 raise Refusal.from_json(answer["refusal"])
 
     def _exchange_messages(self, link: ControllerLink) -> None:
-        self._failures, told, look_at = 0, None, 0.0
+        self._failures, told, look_at, warned = 0, None, 0.0, False
         self._reporter.connect(link.address)
         try:
             self._tell_health(link)
             while True:
                 self._runner.poll()
                 self._reporter.tell(link.send)
+                if self._runner.is_shutting_down and not warned:  # before any report that they have ended
+                    warned = True
+                    link.send("stopping")
                 if self._runner.report != told:
                     told = self._runner.report
                     self._publish(admitted=True, fault=None)
@@ -230,9 +236,9 @@ class HostService:
         elif kind == "pin" and self._job:
             self._pin = self._job.pin(message["run"])
         elif kind == "start":
-            runner.start(message["forming"], Orders(**message["orders"]), message["run"])
+            runner.start(message["forming"], Orders(**message["orders"]), message["run"], message["copies"])
         elif kind == "stop":
-            runner.stop(message["forming"])
+            runner.stop(message["forming"], save=message["save"])
         else:
             self._reporter.handle(message, link.send, self._job)
         return True

@@ -1,9 +1,9 @@
-"""The connected hosts, in the order of their admission, and whether they would run the same program."""
+"""The connected hosts, in the order of their ranks, and whether they would run the same program."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from flodl_modules.module_utils.agent.job import AS_DELIVERED
 from flodl_modules.module_utils.base.diffs import some
@@ -52,6 +52,11 @@ def departures(hello: HostHello, files: Files, run: TrainingRun) -> list[str]:
     return differences(hello, files, terms.signature, terms.files) + settings
 
 
+def are_all_or_none_shared(folders: Sequence[str]) -> bool:
+    """By the ids of the hosts' checkpoint folders. A mix means that a mount is missing."""
+    return len(set(folders)) == 1 or (len(set(folders)) == len(folders) and all(folders))
+
+
 def _require_terms(hello: HostHello, files: Files, run: TrainingRun) -> None:
     if found := departures(hello, files, run):
         cause = f"{hello.host} differs from run {run.number}, which keeps its version, in: {some(found)}."
@@ -71,6 +76,7 @@ class HostMember(Member):
         self.joined_at = joined_at
         self.report: Report | None = None  # until it has sent one, it is not listed
         self.returns = False  # it left only to dial again
+        self.is_stopping = False  # its agent is being shut down, and waits for the script to save
         self.pending: list[str] = []
         self.in_cohort = in_cohort  # it came back to its place in a cohort that trains
         self.files: dict[str, str] = {}
@@ -90,10 +96,11 @@ class HostMember(Member):
             self._unpinning = self.run
             self.send("unpin")
 
-    def stop(self, forming: str) -> None:
+    def stop(self, forming: str, *, save: bool = False) -> None:
+        """`save` is for a planned stop: the script gets `deploy.stop_timeout` to end by itself."""
         if self._stopping != forming:
             self._stopping = forming
-            self.send("stop", forming=forming)
+            self.send("stop", forming=forming, save=save)
 
 
 class HostMembership(Membership[HostMember]):
@@ -103,9 +110,12 @@ class HostMembership(Membership[HostMember]):
         full = Finding("cluster-full", f"{MAX_HOSTS} hosts have joined.", "Start a second cluster.")
         super().__init__(MAX_HOSTS, full, _log_loss)
         self._rules, self._clock, self._run = rules, clock, run
+        self._order = dict.fromkeys(rules.roster)
 
     def __iter__(self) -> Iterator[HostMember]:
-        return (member for member in list(self.connected.values()) if member.report)
+        """In the file's order. Hosts that it does not list follow, in the order of their first admission."""
+        self._order |= dict.fromkeys([*(peer.host for peer in self._run().cohort), *self.connected])
+        return iter([member for member in map(self.get, self._order) if member])
 
     def get(self, host: str) -> HostMember | None:
         member = self.connected.get(host)
@@ -153,6 +163,7 @@ class HostMembership(Membership[HostMember]):
             return
         if run.is_under_way and not new.run:
             _require_terms(hello, new.files, run)
+        folders = {new.host: new.checkpoints}
         for other in self.connected.values():
             if other is new or not other.accepted or other.run not in ("", run.terms.id * run.is_under_way):
                 continue
@@ -163,9 +174,12 @@ class HostMembership(Membership[HostMember]):
                 raise refuse(
                     "wrong-model", f"{new.host} differs from {other.host} in: {some(found)}.", _SAME_FILES
                 )
-            if new.checkpoints != other.checkpoints:
-                cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {other.host}."
-                raise refuse("checkpoint-not-shared", cause, "Mount one export there on every host.")
+            folders[other.host] = other.checkpoints
+        if not are_all_or_none_shared(list(folders.values())):
+            apart = [host for host, folder in folders.items() if folder != new.checkpoints]
+            cause = f"deploy.checkpoint_path is not the same folder on {new.host} as on {some(apart)}."
+            fix = "Mount one export there on every host, or on none."
+            raise refuse("checkpoint-not-shared", f"{cause} Some hosts share it.", fix)
 
     def send_off(self, member: HostMember, request: str) -> None:
         """It hangs up when it has read this. Meanwhile its old script must not keep the new one out."""
@@ -214,6 +228,8 @@ class HostMembership(Membership[HostMember]):
             self.gpu_faults.hear(member.host, member.host, message["faults"])
         elif message["type"] == "pending":
             member.pending = [printable(what, 200) for what in message["what"][:16]]
+        elif message["type"] == "stopping":
+            member.is_stopping = True
         elif message["type"] == "leave":
             member.returns = message["returns"] is True
             self.remove(member, printable(message["why"], 300))

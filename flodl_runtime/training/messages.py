@@ -11,6 +11,8 @@ then every second.
 A host says which `job` it runs, and sends its ranks' `output`, which the controller says it has `logged`. It
 answers `watch` with `progress`, and a `question` on a connection of its own. `take` has it take up the source
 and arguments that a question has staged, and dial again.
+
+A host that is being shut down says `stopping`. The others then get a `stop` that lets their scripts `save`.
 """
 
 from __future__ import annotations
@@ -79,9 +81,11 @@ class Report:
     status: int = 0
     stopped: bool = False  # it ended on the controller's word
     log: str = ""
+    copies_port: int = 0  # on which the other hosts can ask for its checkpoints
 
     @classmethod
     def from_json(cls, data: Message) -> Report:
+        data = {"copies_port": 0, **data}  # which the first release has not stored
         report = cls(**{entry.name: data[entry.name] for entry in fields(cls)})
         if any(type(getattr(report, entry.name)) is not type(entry.default) for entry in fields(cls)):
             raise ValueError("not a report")

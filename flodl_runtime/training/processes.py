@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -113,6 +114,11 @@ def sample(root: int, name: str) -> HostSample:
         numbers(read(Path("/proc/vmstat"))).get("nr_written", 0) * os.sysconf("SC_PAGESIZE"),
         threads,
     )
+
+
+def handles_sigterm(pid: int) -> bool:
+    caught = re.search(r"^SigCgt:\s*(\w+)", read(Path(f"/proc/{pid}/status")), re.M)
+    return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
 
 
 def _declared_rank(pid: int) -> int | None:

@@ -137,7 +137,7 @@ def build_app(coordinator: Coordinator, watch: Watch) -> FastAPI:
         members.hear(member, message)
         if members.connected.get(member.host) is member and member.accepted:
             watch.hear(member, message)
-        if message["type"] == "report":  # it may leave at once, to take up a new release
+        if message["type"] in ("report", "stopping"):  # it may leave at once, to take up a new release
             coordinator.advance()
 
     commands: dict[str, Callable[[], None]] = {

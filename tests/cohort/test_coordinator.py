@@ -112,6 +112,24 @@ def test_a_quorum_goes_on_without_rank_0_and_its_return_costs_nothing(scene):
     assert run.reports["a"].stopped  # its ranks were still waiting for the others
 
 
+def test_ranks_keep_the_files_order_and_other_hosts_their_first_place(scene):
+    run = scene("", roster=("b", "a"), discovery=True, target_ranks=4)
+    assert run.join(*"yaxb") == ("training", 1, "bayx")
+    run.restart()
+    run.join(*"xayb")
+    assert crash(run, *"abxy") == ("training", 2, "bayx")
+
+
+def test_hosts_share_the_checkpoint_folder_all_or_none(scene):
+    run = scene("", min_rank_start=3)
+    run.join("a", checkpoints="one")
+    run.join("b", checkpoints="two")
+    for folder in ("one", ""):
+        with pytest.raises(Refusal, match="checkpoint-not-shared"):
+            run.join("c", checkpoints=folder)
+    assert run.join("c", checkpoints="three")[0] == "training"
+
+
 def test_a_host_that_leaves_the_roster_finishes_its_run_and_gets_no_other(scene):
     run = scene()
     run.config = replace(run.config, rules=replace(run.config.rules, roster=tuple("ab")))
@@ -144,7 +162,7 @@ def test_without_a_quorum_it_waits_then_fails_and_can_go_on(scene):
     assert run.join("b")[0] == "failed"
     run.coordinator.start(reopen=True)
     assert run.wait(0)[0] == "waiting"
-    assert (run.wait(30), run.state["run"]) == (("training", 2, "cb"), 1)
+    assert (run.wait(30), run.state["run"]) == (("training", 2, "bc"), 1)
 
 
 def test_ranks_that_fail_because_a_host_is_gone_cost_no_try(scene):

@@ -103,12 +103,12 @@ def test_the_deep_probe_measures_idle_hosts_and_their_link_in_the_scripts_torch(
 
 
 def test_the_operator_starts_the_run(project):
-    project.bed["h1"].run("systemctl stop flodl-default-h1-join")  # so that h2 is admitted first
+    project.bed["h1"].run("systemctl stop flodl-default-h1-join")  # h2 is admitted first, and is still rank 1
     awaited(project, joined_hosts=1)
     project.bed["h1"].run("systemctl start flodl-default-h1-join")
     awaited(project, joined_hosts=2)
     assert "is forming" in project.cli("start").stdout
-    wait_until(lambda: "step 20 " in log(project, "h2"), "training")
+    wait_until(lambda: "step 20 " in log(project, "h1"), "training")
     follow(project, "torch.md#watch", NAMES)
 
 
@@ -141,8 +141,8 @@ def test_a_redeploy_with_new_settings_and_a_new_token_leaves_the_job_running(pro
     assert sorted(one["host"] for one in state["pending"]) == HOSTS
 
 
-def test_the_run_outlives_the_host_of_rank_0_and_keeps_its_arguments(project):
-    first_loss = float(re.search(r"step 1 loss (\S+)", log(project, "h2"))[1])
+def test_the_run_outlives_a_host_and_keeps_its_arguments(project):
+    first_loss = float(re.search(r"step 1 loss (\S+)", log(project, "h1"))[1])
     project.bed["h2"].kill()
     project.bed["h1"].run("touch /mnt/runs/go")
     awaited(project, phase="done", failures=0)

@@ -97,7 +97,7 @@ def prepare_offer(layout: Layout, recipe: Recipe, record: Record, checkpoint_pat
         gpus=gpus,
         data_path=ensure_data(recipe.data_path, recipe.data_source, options, check=False),
         checkpoint_path=str(folder) if folder else None,
-        checkpoint_id=_folder_id(folder) if folder else None,
+        checkpoint_id=_folder_id(folder, make=str(checkpoint_path)[0] == "~") if folder else None,
     )
 
 
@@ -119,13 +119,16 @@ def _require_own_python(path: Path, gpus: Sequence[Gpu]) -> None:
         _PROVEN.add(key)
 
 
-def _folder_id(folder: Path) -> str:
-    return unless_hung(lambda: _read_or_make_id(folder), folder, "The checkpoint path", FOLDER_WAIT)
+def _folder_id(folder: Path, *, make: bool) -> str:
+    """`make` is for a folder in the home. Anywhere else, one that is missing may be a missing mount."""
+    return unless_hung(lambda: _read_or_make_id(folder, make), folder, "The checkpoint path", FOLDER_WAIT)
 
 
-def _read_or_make_id(folder: Path) -> str:
+def _read_or_make_id(folder: Path, make: bool) -> str:
     file = folder / FOLDER_ID
     try:
+        if make:
+            folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError), file.open("x") as stream:
             stream.write(new_nonce())
         if not os.access(folder, os.W_OK):
@@ -138,7 +141,7 @@ def _read_or_make_id(folder: Path) -> str:
         raise OSError(0, f"{FOLDER_ID} was empty")
     except OSError as error:
         cause = f"Cannot write in deploy.checkpoint_path, {folder}: {error.strerror}."
-        fix = "Mount a shared folder there that the service's user may write to."
+        fix = "Create or mount a folder there that the service's user may write to."
         raise refuse("checkpoint-unwritable", cause, fix) from None
 
 

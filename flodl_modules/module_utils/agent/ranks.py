@@ -146,6 +146,10 @@ class Ranks:
     def status(self) -> int | None:
         return self._tether.wait(0)
 
+    def ask_to_end(self) -> None:
+        """torchrun passes the signal on to its ranks, and waits for them."""
+        self._tether.ask_to_end()
+
     def close(self) -> str:
         """End them if they still run. Returns their last lines, which hold any traceback."""
         self._tether.__exit__()

@@ -80,6 +80,7 @@ class _Supervisor:
             "child": None,
             "failures": 0,
             "fault": None,
+            "stop_timeout": self.spec["settings"].get("stop_timeout", 0),  # for a training script to save
         }
 
     def run(self) -> None:
@@ -192,7 +193,7 @@ class _Supervisor:
             if copier.is_alive():
                 child.terminate()
             try:
-                child.wait(STOP_GRACE)
+                child.wait(STOP_GRACE + self.status["stop_timeout"])
             except subprocess.TimeoutExpired:
                 child.kill()
             copier.join(1)

@@ -51,6 +51,11 @@ class Tether:
             os.waitpid(self._keeper, 0)
         return self._status
 
+    def ask_to_end(self) -> None:
+        """Send SIGTERM to the program's group. That group may then outlive the program, until we let go."""
+        with contextlib.suppress(OSError):
+            os.write(self._leash, b".")
+
     def __enter__(self) -> Tether:
         return self
 
@@ -84,11 +89,15 @@ def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, out
             os.set_blocking(wakes, False)
             signal.set_wakeup_fd(wakes)
             signal.signal(signal.SIGCHLD, lambda *_: None)
-            while program.poll() is None:
+            asked = False
+            while program.poll() is None or (asked and _has_members(program.pid)):
                 ready = select.select([leash, ended], [], [], 1.0)[0]
                 if leash in ready:
-                    break
-                if ready:
+                    if not (asked := bool(os.read(leash, 1))):
+                        break
+                    with contextlib.suppress(OSError):
+                        os.killpg(program.pid, signal.SIGTERM)
+                if ended in ready:
                     os.read(ended, 512)
             _end_tree(program)
             status = program.returncode if program.returncode is not None else -signal.SIGKILL
@@ -113,6 +122,14 @@ def _end_tree(program: subprocess.Popen[bytes]) -> None:
                         os.kill(pid, number)
             told |= alive
             time.sleep(0.02)
+
+
+def _has_members(group: int) -> bool:
+    for pid in _descendants():
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group:
+                return True
+    return False
 
 
 def _descendants() -> set[int]:

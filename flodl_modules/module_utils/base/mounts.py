@@ -122,7 +122,10 @@ def sees_marker(folder: Path, key: str) -> bool:
     return os.path.exists(folder / (MARKER_PREFIX + key))
 
 
-def look_at_checkpoints(folder: Path, user: str, root: Path) -> Seen:
+def look_at_checkpoints(folder: Path, user: str, root: Path, *, is_made: bool = False) -> Seen:
+    """`is_made`: the agent creates the folder if it is missing."""
+    if is_made and not os.path.lexists(folder):
+        return Seen()
     key = os.urandom(8).hex()
     seen = Seen({"checkpoint_path": {"path": str(folder), "writable": False}})
     try:
@@ -131,7 +134,7 @@ def look_at_checkpoints(folder: Path, user: str, root: Path) -> Seen:
     except OSError as error:
         cause = f"{user} cannot write in deploy.checkpoint_path, {folder}: {error.strerror}."
         finding = Finding(
-            "checkpoint-unwritable", cause, f"Mount a shared folder there that {user} may write to."
+            "checkpoint-unwritable", cause, f"Create or mount a folder there that {user} may write to."
         )
         seen.findings.append(
             stale(folder, "The checkpoint path", error, root) if error.errno in STALE else finding

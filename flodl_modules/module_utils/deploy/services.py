@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
+import signal
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
 from ..agent.admission import warning_before_stop
+from ..agent.supervisor import STOP_GRACE
 from ..base import commands
 from ..base.files import read_json, remove, write_json
 from ..base.findings import refuse
@@ -90,6 +93,20 @@ def is_training(site: Site) -> bool:
     child = site.running().get(JOIN, {}).get("child")
     news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
     return news.get("phase") in ("dialing", "training") and news["pid"] == child
+
+
+def let_script_save(site: Site) -> None:
+    """Stop a torch host's agent, and wait for it: a service manager would kill its script after 20 s."""
+    status = site.running().get(JOIN, {})
+    if status.get("stop_timeout") and is_training(site):
+
+        def signal_agent() -> None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(status["pid"], signal.SIGTERM)
+
+        site.do(signal_agent)
+        limit = status["stop_timeout"] + STOP_GRACE
+        commands.wait_for(lambda: site.running().get(JOIN, {}).get("pid") != status["pid"], limit)
 
 
 def minding_window(site: Site, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -189,6 +206,8 @@ def ensure_services(
         site.do(lambda: try_in_release(layout, await_idle, stall, own_only=True))
     if linger:
         enable_linger(site)
+    if JOIN in (*starts, *retired):
+        let_script_save(site)
     for service in retired:
         manager_of(site, known[service]).uninstall(service)
     _record(site, dict.fromkeys(wanted, kind))
@@ -231,6 +250,7 @@ def remove_services(site: Site, *, for_good: bool = True, check: bool) -> list[s
     """Stop everything, also across a reboot. Unless `for_good`, a rollback may start it again."""
     known = installed(site)
     if known and not check:
+        let_script_save(site)  # while the controller can still tell the other hosts
         for service, kind in known.items():
             manager_of(site, kind).uninstall(service)
         _record(site, {})

@@ -128,7 +128,8 @@ def _looks(request: Request, account: Account, home: Path) -> dict[str, Look]:
         looks[f"disks {name}"] = Look(partial(look_at_disk, path, root), hung(path, "The folder", timeout))
     checkpoints = account.expand(request.checkpoint_path) if request.checkpoint_path else None
     if checkpoints:
-        work = partial(look_at_checkpoints, checkpoints, user, root)
+        is_made = request.script and str(request.checkpoint_path).startswith("~")
+        work = partial(look_at_checkpoints, checkpoints, user, root, is_made=is_made)
         looks["checkpoints"] = Look(work, hung(checkpoints, "The checkpoint path", timeout))
     if request.address or request.ports:
         work = partial(look_at_network, request, account, str(home))

@@ -1,0 +1,54 @@
+"""Planned stops of real agents and torchrun, on loopback, with a checkpoint folder for each host."""
+
+import pytest
+
+from tests.runtime.rig import until
+
+from .rig import Rig
+
+pytestmark = pytest.mark.slow
+# It takes longer to save than the 5 s that a failure allows. A rank that is alone ignores the signal.
+SAVES = """
+import os, pathlib, signal, sys, time
+folder, rank = pathlib.Path(os.environ["FLODL_CHECKPOINT_PATH"]), os.environ["RANK"]
+
+def save(*_):
+    time.sleep(6)
+    (folder / "step-7").mkdir(exist_ok=True)
+    (folder / f"step-7/rank{rank}").write_text(rank)
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, save if os.environ["WORLD_SIZE"] == "2" else signal.SIG_IGN)
+print("found", sorted(file.read_text() for file in folder.glob("step-7/*")))
+time.sleep(3600)
+"""
+
+
+def test_all_ranks_save_when_one_host_is_stopped_and_the_rest_have_its_part(tmp_path):
+    window = {"min_rank_start": 1, "target_ranks": 2}
+    with Rig(tmp_path, SAVES, window=window, stop_timeout=60) as rig:
+        for name in "ab":
+            (tmp_path / name).mkdir()
+        b, a = (rig.host(name, checkpoint_path=tmp_path / name) for name in "ba")
+        until(lambda: all("found []" in host.log for host in (a, b)), 180)
+
+        a.popen.terminate()
+
+        assert a.popen.wait(120) == 0
+        until(lambda: "found ['0', '1']" in b.log, 180)
+        assert (tmp_path / "a/step-7/rank0").exists()
+        rig.state(phase="training", run=1, epoch=2, failures=0)
+
+
+def test_a_script_that_ignores_the_signal_is_ended_and_a_shared_folder_gets_no_copy(tmp_path):
+    script = SAVES.replace('== "2"', '== "0"')
+    with Rig(tmp_path, script, stop_timeout=1) as rig:
+        hosts = rig.host("a"), rig.host("b")
+        until(lambda: all("found []" in host.log for host in hosts), 180)
+
+        hosts[1].popen.terminate()
+
+        until(lambda: "The ranks were stopped" in hosts[0].log, 120)
+        rig.state(phase="waiting", failures=0)
+        assert hosts[1].popen.wait(120) == 0
+        assert [file.name for file in rig.checkpoints.iterdir()] == [".flodl-folder-id"]
