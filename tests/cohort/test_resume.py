@@ -65,9 +65,9 @@ def state(project):
 
 
 def log(project, host):
-    """Of the latest run's epochs."""
+    """Of its latest epoch."""
     text = project.bed[host].run(f"cat ~/.flodl/clusters/default/hosts/{host}/logs/join.log").stdout
-    return re.split(r"host \d of 3", text)[-1]
+    return re.split(r"Epoch \d+: host", text)[-1]
 
 
 def losses(text):
