@@ -16,6 +16,7 @@ MAX_MESSAGE = 64 << 10  # from any peer but a controller that has proved the tok
 MAX_SAMPLED = MAX_MESSAGE // 16  # tokens in a step's result
 MAX_TOP = 20  # likeliest tokens that come with a logprob
 MAX_SCORES = 64  # in one message, which has room for so many with MAX_TOP tokens each
+VECTOR_BYTES = MAX_MESSAGE // 2  # of a step's vectors in one message, where they are in base64
 KEPT_MASKS = 64  # that a last stage remembers
 SAMPLED = -1  # among a step's tokens: the one that the run's slot sampled last. Only for a lone stage.
 MAX_GPU_FAULTS = 32  # in one message
@@ -152,6 +153,8 @@ class Step:
     tokens: list[int] | None  # of all runs in order, for the first stage, and the last if it has penalties
     copies: list[list[int]]  # a source block and a target, each copied in order before the runs
     order: DraftOrder | None = None  # for the last stage
+    # For an embedding model's last stage: how many of each run's first positions its vector leaves out.
+    unpooled: list[int] | None = None
 
     @property
     def count(self) -> int:
@@ -175,6 +178,8 @@ class Step:
         ]
         reads = first or (last and any(run.extras and run.extras.penalized for run in self.runs))
         step = {"id": self.id, "runs": runs, "tokens": self.tokens if reads else None, "copies": self.copies}
+        if last and self.unpooled:
+            return {**step, "unpooled": self.unpooled}
         return {**step, "order": self.order} if last and self.order else step
 
     @classmethod
@@ -192,7 +197,7 @@ class Step:
             for slot, position, count, sampling, first_block, blocks, extras in data["runs"]
         ]
         order = DraftOrder.from_json(data["order"]) if "order" in data else None
-        return cls(data["id"], runs, data["tokens"], data["copies"], order)
+        return cls(data["id"], runs, data["tokens"], data["copies"], order, data.get("unpooled"))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.records import Manifest, PlacedStage, PlacementRecord, Reports, Surveys
 from flodl_modules.module_utils.install.release import pipelines_in
-from flodl_modules.module_utils.model.architecture import Architecture, without_defaults
+from flodl_modules.module_utils.model.architecture import Architecture, embedding_of, without_defaults
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, FLOOR_CONTEXTS, cache_numbers
 
 from ..config import Cluster, Node
@@ -323,7 +323,9 @@ def _summary(placement: Placement, layout: Layout) -> Plan:
                 "bytes": stage.bytes,
                 "gpu_layers": stage.gpu_layers,
                 "cards": [{"name": card.name, "layers": card.layers} for card in stage.cards],
-                "cache_tokens": (stage.blocks or 0) * CACHE_BLOCK,
+                "cache_tokens": 0
+                if embedding_of(placement.architecture)
+                else (stage.blocks or 0) * CACHE_BLOCK,
                 "memory": {
                     kind: {"need": need, "budget": int(budget) if known and budget < math.inf else None}
                     for kind, (need, budget) in memory.items()

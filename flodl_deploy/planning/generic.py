@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.architecture import Architecture, embedding_of
 from flodl_modules.module_utils.model.cuts import cuts_of, uncut_ranges
 from flodl_modules.module_utils.model.description import Description
 
@@ -12,12 +12,15 @@ from ..config import Pipeline
 
 def check_settings(pipeline: Pipeline, arch: Architecture, draft: Architecture | None) -> None:
     for name, one in ((pipeline.model, arch), (pipeline.draft_model, draft)) if draft else ():
+        if embedding_of(one):
+            cause = f"{name} is an embedding model, so it has no part in guessing tokens."
+            raise refuse("draft-mismatch", cause, "Remove pipeline.draft_model.", permanent=True)
         if isinstance(one, Description) and not one.is_paged:
             cause = f"{name} has layers whose state cannot be taken back, as a wrong guess would need."
             raise refuse("draft-mismatch", cause, "Remove pipeline.draft_model.", permanent=True)
     if not isinstance(arch, Description):
         return
-    places = ("device", "host") if arch.is_paged else ("device",)
+    places = ("device", "host") if arch.is_paged and not arch.embedding else ("device",)
     for node in filter(None, (*pipeline.nodes, pipeline.newcomer)):
         if node.kv_cache not in places:
             cause = (

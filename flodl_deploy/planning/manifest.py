@@ -134,7 +134,8 @@ class Blueprint:
         }
 
     def _identity(self) -> dict[str, Any]:
-        signature = digest([self.model.signature, self.model.config])
+        pooling = [self.model.embedding.to_json()] if self.model.embedding else []
+        signature = digest([self.model.signature, self.model.config, *pooling])
         return {"name": self.model.name, "signature": signature, **_from_headers(self.model)}
 
     def _draft_on(self, stage: Stage) -> Model | None:

@@ -204,7 +204,8 @@ def awaited(state: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _answer(client: Client, pipeline: Mapping[str, Any], planned: bool) -> dict[str, Any]:
     serving = [stage for stage in pipeline["stages"] if stage["role"] == "active"]
-    *_, answer = client.generate(prompt="Hello", max_tokens=1, node=serving[0]["addr"] if planned else None)
+    node, embed = serving[0]["addr"] if planned else None, pipeline["task"] == "embed"
+    *_, answer = client.generate(prompt="Hello", max_tokens=1, node=node, embed=embed)
     return {
         "token_ids": answer["token_ids"],
         "stages": serving,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,8 @@ from .membership import StageMember
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut
 
-# A step's tokens, the last stage's seconds, the draft model's guesses and the logprobs.
-Done = Callable[[Sequence[int | None], float, Guesses | None, Sequence[Score]], None]
+# A step's tokens, the last stage's seconds, the draft model's guesses, the logprobs and the vectors.
+Done = Callable[[Sequence[int | None], float, Guesses | None, Sequence[Score], bytes], None]
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Epoch:
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._flights: dict[int, _StepInFlight] = {}
         self._scores: list[Score] = []  # of the step that the last stage is at
+        self._vectors = b""  # and so are these
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self.moved_at = clock.now()
 
@@ -124,6 +126,8 @@ class Epoch:
             self._finish(index, message)
         elif kind == "scores":
             self._scores += message["scores"]
+        elif kind == "vectors":
+            self._vectors += base64.b64decode(message["data"])
         elif kind == "formed":
             self._formed.add(member)
             self._on_change()
@@ -146,7 +150,8 @@ class Epoch:
         if index == len(self.members) - 1:
             guesses = Guesses(**message["guesses"]) if "guesses" in message else None
             scores, self._scores = self._scores, []
-            self._flights.pop(message["id"]).done(message["tokens"], seconds, guesses, scores)
+            vectors, self._vectors = self._vectors, b""
+            self._flights.pop(message["id"]).done(message["tokens"], seconds, guesses, scores, vectors)
 
     def _link_down(self, link: int, why: str) -> None:
         sender, receiver = self.members[link].hello, self.members[link + 1].hello

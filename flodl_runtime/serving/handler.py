@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -35,7 +35,8 @@ class Answer(Protocol):
     def prompt(self) -> Sequence[int]:
         """Its first prompt, by which a copy of the model is chosen, with its `cache_salt` if it has one."""
 
-    def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]: ...
+    def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Any, None]:
+        """Each is an `Event`. With no framing, the only one may be a whole `Response` instead."""
 
 
 Parse = Callable[[bytes, FindModel], Answer]  # it looks up the model that the body names, once
@@ -66,7 +67,8 @@ class RequestHandler:
             events = answer.events(pipeline.scheduler, meter)
             if answer.framing:
                 return EventStream(events, held.pop_all(), answer.framing)
-            return JSONResponse(await unless_left(request.receive, _only(events)))
+            only = await unless_left(request.receive, _only(events))
+            return only if isinstance(only, Response) else JSONResponse(only)
 
     async def _route(self, request: Request, parse: Parse, body: bytes, key: str) -> tuple[Answer, Pipeline]:
         """Parse the body and choose a copy. If a deploy replaces the model meanwhile, parse it again."""
@@ -87,14 +89,14 @@ class RequestHandler:
     async def _parse(self, parse: Parse, body: bytes) -> tuple[Answer, ServedModel]:
         found = []
 
-        def find(name: str | None, node: str | None = None) -> ServedModel:
-            found.append(self._router.find(name, node))
+        def find(name: str | None, node: str | None = None, embeds: bool | None = None) -> ServedModel:
+            found.append(self._router.find(name, node, embeds))
             return found[0]
 
         answer = await self._parser.parse(lambda body: parse(body, find), body)
         return answer, found[0]
 
 
-async def _only(events: AsyncGenerator[Event, None]) -> Event:
+async def _only(events: AsyncGenerator[Event | Response, None]) -> Event | Response:
     [event] = [event async for event in events]
     return event

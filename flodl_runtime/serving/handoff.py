@@ -16,6 +16,7 @@ import socket
 import struct
 import tempfile
 import time
+from array import array
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -30,6 +31,7 @@ from ..control.listener import Listener
 from ..links.callers import Caller
 from ..process import before_stop, log
 from .api_keys import ApiKeyGuard
+from .embedding import EmbeddingRequest
 from .forwarding import ForwardingConnection, is_forwarded
 from .jobs import GenerationJob
 from .peer import Peer
@@ -116,8 +118,11 @@ class RequestHold:
     async def _passes_a_token(self, pipeline: Pipeline) -> bool:
         job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)
         try:
-            async with contextlib.aclosing(pipeline.scheduler.generate(job)) as tokens:
-                await anext(tokens)
+            if pipeline.codec.embedding:
+                await pipeline.scheduler.embed(EmbeddingRequest([array("i", job.prompt)]))
+            else:
+                async with contextlib.aclosing(pipeline.scheduler.generate(job)) as tokens:
+                    await anext(tokens)
         except Refusal as refusal:
             self._fault = refusal.findings[0]
             return False

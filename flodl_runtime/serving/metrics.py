@@ -112,6 +112,11 @@ class RequestMeter:
         self._metrics.prompt_tokens.inc(prompt)
         self._metrics.cached_tokens.inc(cached)
 
+    def read(self, prompt: int) -> None:
+        """Count tokens that were read for their vectors."""
+        self.tokens.update(prompt=prompt)
+        self._metrics.prompt_tokens.inc(prompt)
+
     def next_token(self) -> None:
         self._metrics.inter_token.observe(self._count())
 

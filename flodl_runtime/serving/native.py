@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from array import array
 from collections.abc import AsyncGenerator
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,6 +14,7 @@ from ..control.server import refusal_body
 from ..protocol import printable
 from .chat.turn import Chat, Turn, TurnAnswer
 from .completion import Completion, SamplingParams
+from .embedding import EmbeddingRequest
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
 from .router import FindModel
@@ -34,6 +36,7 @@ class ChatMessage(_Strict):
 class GenerateRequest(_Strict):
     model: str | None = None
     node: str | None = None  # instead of `model`: the copy that has the node with this addr
+    embed: bool = False  # only pass the prompt through an embedding model, as a deploy does to try it
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
@@ -59,9 +62,10 @@ class Generation:
             raise _bad_request(
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None
-        codec = find(params.model, params.node).codec
+        codec = find(params.model, params.node, params.embed).codec
         if (params.messages is None) == (params.prompt is None):
             raise _bad_request("it must have either prompt or messages")
+        self._embeds = params.embed
         sampling = SamplingParams(
             params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed
         )
@@ -77,6 +81,11 @@ class Generation:
 
     async def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         completion, text = self._completion, ""
+        if self._embeds:
+            await scheduler.embed(EmbeddingRequest([array("i", self.prompt)]))
+            meter.read(len(self.prompt))
+            yield {"done": True, "token_ids": list(self.prompt)}
+            return
         reasoning = ""
         async with contextlib.aclosing(completion.pieces(scheduler, meter)) as pieces:
             async for piece in pieces:

@@ -12,6 +12,7 @@ from flodl_modules.module_utils.base.files import modified_at
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.install.release import require_intact_settings
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.description import Description
 
 from ..control import clock
 from ..control.membership import Refusals
@@ -47,6 +48,8 @@ def load(settings: Settings, running: Sequence[Pipeline] = ()) -> list[Loaded]:
         codec = codecs[config.text_identity]
         arch = one.section("model").architecture(codec.config)
         codec.config["vocab_size"] = arch.vocab  # a config may leave it to a default, or to its text part
+        if isinstance(arch, Description) and arch.embedding and not codec.embedding:
+            codec.embed_with(arch.embedding, arch.width)
         if config.chain and config.chain[-1].layers[1] != arch.layers:
             raise one.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
         loaded.append(Loaded(config, arch, codec))

@@ -38,11 +38,27 @@ class Router:
         codecs = {name: one.codec for one in self._pipelines.all for name in one.config.served_as}
         return [ServedModel(name, codec) for name, codec in codecs.items()]
 
-    def find(self, name: str | None, node: str | None = None) -> ServedModel:
+    def find(self, name: str | None, node: str | None = None, embeds: bool | None = None) -> ServedModel:
         """The model of that name, by default the first, or else the one that this node serves.
 
-        A model that has no `names` also answers to its own without the owner or folder.
+        With `embeds`, it must be an embedding model, or must not be one.
         """
+        names = {
+            kind: [one.name for one in self.models() if bool(one.codec.embedding) == kind]
+            for kind in (False, True)
+        }
+        if name is None and embeds is not None:
+            name = next(iter(names[embeds]), None)
+        model = self._find(name, node)
+        if embeds in (None, bool(model.codec.embedding)):
+            return model
+        cause = f"The model {model.name!r} gives {'no embeddings' if embeds else 'only embeddings'}."
+        text, vectors = (" or ".join(map(repr, one)) or "no model" for one in names.values())
+        fix = f"Here, text comes from {text}, and /v1/embeddings from {vectors}."
+        raise refuse("wrong-task", cause, fix, permanent=True)
+
+    def _find(self, name: str | None, node: str | None) -> ServedModel:
+        """A model that has no `names` also answers to its own without the owner or folder."""
         if node is not None:
             if pipeline := self._pipelines.of_node(node):
                 return ServedModel(pipeline.config.served_as[0], pipeline.codec, node)

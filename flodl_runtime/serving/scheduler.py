@@ -17,6 +17,7 @@ from .batcher import Batcher, Limits, Totals
 from .blocks import BlockPool
 from .cluster import Cluster
 from .drafts import NgramDrafter
+from .embedding import EmbeddingBatcher, EmbeddingRequest
 from .epoch import Epoch
 from .jobs import GenerationJob, ScheduledRequest
 from .masks import Masker, prepare
@@ -37,7 +38,7 @@ class Scheduler:
         self._queue: collections.deque[ScheduledRequest] = collections.deque()
         self._places = self._bodies = 0
         self._epoch: Epoch | None = None
-        self._batcher: Batcher | None = None  # of that epoch
+        self._batcher: Batcher | EmbeddingBatcher | None = None  # of that epoch
         self._masker: Masker | None = None  # and so is this
         self._timer: asyncio.TimerHandle | None = None
         cluster.on_change = self._advance
@@ -100,6 +101,18 @@ class Scheduler:
             if not request.ended:
                 request.cancel(request)
 
+    async def embed(self, request: EmbeddingRequest) -> None:
+        """Fill its `vectors` in. The caller holds a place."""
+        self.check_open()
+        try:
+            self._add(request)
+            await request.changed.wait()
+        finally:
+            if not request.ended:
+                request.cancel(request)
+        if request.refusal:
+            raise request.refusal
+
     def _add(self, request: ScheduledRequest) -> None:
         request.cancel = self._cancel
         self._queue.append(request)
@@ -133,9 +146,13 @@ class Scheduler:
         seconds: float,
         guesses: Guesses | None,
         scores: Sequence[Score] = (),
+        vectors: bytes = b"",
     ) -> None:
         assert self._batcher
-        changed = self._batcher.take(tokens, seconds, clock.now(), guesses, scores)
+        if isinstance(self._batcher, EmbeddingBatcher):
+            changed = self._batcher.take(vectors)
+        else:
+            changed = self._batcher.take(tokens, seconds, clock.now(), guesses, scores)
         self._advance()  # first: tasks run in the order they are woken, so steps leave before any text does
         for request in changed:
             request.changed.set()
@@ -162,7 +179,7 @@ class Scheduler:
         other._add(request)
         return True
 
-    def _start_over(self, epoch: Epoch) -> Batcher:
+    def _start_over(self, epoch: Epoch) -> Batcher | EmbeddingBatcher:
         """Feed every token again: a new stage needs the hidden states of all before it to fill its cache."""
         fault = self._epoch.fault if self._epoch else None
         for request in reversed(list(self._batcher.running if self._batcher else ())):
@@ -175,8 +192,12 @@ class Scheduler:
         self._epoch, config, members = epoch, self._cluster.config, epoch.members
         blocks, chunk = min(one.blocks for one in members), min(one.chunk for one in members)
         draft_model = bool(config.draft and members[-1].draft)
-        is_paged = not isinstance(self._cluster.arch, Description) or self._cluster.arch.is_paged
+        arch = self._cluster.arch
+        is_paged = not isinstance(arch, Description) or arch.is_paged
         limits = Limits(len(members), config.max_requests, blocks, chunk, draft_model, is_paged)
+        if isinstance(arch, Description) and arch.embedding:
+            width = arch.width * len(arch.embedding.poolings)
+            return EmbeddingBatcher(limits, self._queue, width, lambda: _not_finite(epoch))
         new_drafter = NgramDrafter if config.speculation and is_paged else None
         return Batcher(limits, self._queue, self.totals, new_drafter, lambda: _not_finite(epoch))
 

@@ -30,7 +30,8 @@ def describe(pipelines: Pipelines) -> dict[str, Any]:
         names = list(one.config.served_as)
         copy = 1 + sum(names[0] in other["names"] for other in each)
         own = {key: states[-1][key] for key in _OF_EACH}
-        each.append({"names": names, "copy": copy, **own, "unfinished": one.load})
+        task = "embed" if one.codec.embedding else "generate"
+        each.append({"names": names, "copy": copy, "task": task, **own, "unfinished": one.load})
         if pipelines.all[1:]:
             label = names[0] + f" (copy {copy})" * (copy > 1)
             states[-1]["events"] = [{**it, "text": f"{label}: {it['text']}"} for it in states[-1]["events"]]

@@ -13,6 +13,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.model.embedding import Embedding
 from flodl_modules.module_utils.model.ggml import GGUF
 
 from ..process import log
@@ -94,6 +95,24 @@ class TextCodec:
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
         self._spellings: dict[int, bytes] = {}
         self.chat_format = self._probe_template()
+        self.embedding: Embedding | None = None
+        self.dimensions = 0  # of an embedding model's vectors
+
+    def embed_with(self, embedding: Embedding, width: int) -> None:
+        """Make it an embedding model's, whose hidden states have this width."""
+        from tokenizers import normalizers
+
+        if any(self._tokenizer("a").get("token_type_ids", ())):
+            cause = (
+                "The model's tokenizer gives the tokens of one text several types, which is not supported."
+            )
+            raise refuse("unsupported-embedding", cause, "Choose another model.", permanent=True)
+        if embedding.lowers_case:
+            backend = self._tokenizer.backend_tokenizer
+            steps = normalizers.Lowercase(), backend.normalizer
+            backend.normalizer = normalizers.Sequence([one for one in steps if one is not None])
+        width *= len(embedding.poolings)
+        self.embedding, self.dimensions = embedding, min(width, embedding.max_dimensions or width)
 
     def _probe_template(self) -> ChatFormat:
         from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -186,7 +205,7 @@ class TextCodec:
 
     def checked(self, ids: list[int]) -> list[int]:
         """The ids, if the model can take them as a prompt."""
-        if len(ids) >= self.context:
+        if len(ids) + (not self.embedding) > self.context:  # an answer needs room for a token
             raise self._too_long(f"{len(ids)} tokens")
         if not ids:
             raise refuse("bad-request", "The prompt is empty.", "Send some text.", permanent=True)
@@ -201,6 +220,9 @@ class TextCodec:
         return TextDecoder(self._tokenizer, after)
 
     def _too_long(self, size: str) -> Refusal:
+        if self.embedding:
+            cause = f"It has {size}, and the model takes {self.context} tokens, with those that it adds."
+            return refuse("prompt-too-long", cause, "Split it. No input is cut short.", permanent=True)
         return refuse(
             "prompt-too-long",
             f"The prompt has {size}, and leaves no room in a context of {self.context} tokens.",

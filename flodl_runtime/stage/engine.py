@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from flodl_modules.module_utils.model.architecture import Architecture
+from flodl_modules.module_utils.model.description import Description
 from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_modules.module_utils.model.precision import F32, Precision
 from flodl_modules.module_utils.model.tensors import file_precision
@@ -25,6 +26,7 @@ from .config import Draft, StageConfig
 from .draft import DraftModel
 from .families import FAMILIES
 from .layers import Stage
+from .pooling import pooled
 from .sampler import Controller, Sampler
 from .stored import Check, index_tensors
 from .vulkan.ggml import chosen_gpu
@@ -119,8 +121,11 @@ class Engine:
 
     def run(
         self, step: Step, x: torch.Tensor | None, controller: Controller | None = None
-    ) -> torch.Tensor | list[int | None]:
-        """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None."""
+    ) -> torch.Tensor | list[int | None] | bytes:
+        """Hidden states for the next stage; on the last stage, a token for each `Sampling`, or None.
+
+        An embedding model's last stage gives its vectors.
+        """
         x = self._stages[0].embed(self._sampler.tokens(step)) if x is None else x
         spans, slots = list(map(self._tables.span, step.runs)), [run.slot for run in step.runs]
         for one in self._passes:
@@ -131,6 +136,8 @@ class Engine:
             devices.finish(x.device)
             kind = self._stages[-1].state_type
             return x if x.dtype == kind else x.to(kind)
+        if isinstance(arch := self.config.architecture, Description) and arch.embedding:
+            return pooled(arch, step, x)
         if not (tokens := self._sampler.sample(self._stages[-1], step, x, controller)):
             devices.finish(x.device)
         return tokens

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import queue
 import threading
 import time
@@ -13,7 +14,7 @@ import torch
 from flodl_modules.module_utils.base.findings import refuse
 
 from ..process import log, spawn
-from ..protocol import LINK_TIMEOUT, MaskTable, Message, Score, Step, encode
+from ..protocol import LINK_TIMEOUT, VECTOR_BYTES, MaskTable, Message, Score, Step, encode
 from .compute import Cores
 from .engine import Engine
 from .links import Link, LinkDown, LinkSettings, Rendezvous
@@ -155,5 +156,9 @@ class Relay:
         if isinstance(result, torch.Tensor):
             self._report("done", id=step.id, seconds=seconds)
             self._links["downstream"].send(result)
+        elif isinstance(result, bytes):
+            for start in range(0, len(result), VECTOR_BYTES):
+                self._report("vectors", data=base64.b64encode(result[start : start + VECTOR_BYTES]).decode())
+            self._report("done", id=step.id, seconds=seconds, tokens=[])
         else:
             self._report("done", id=step.id, seconds=seconds, tokens=result, **more)

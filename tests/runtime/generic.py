@@ -31,7 +31,7 @@ def opened(folder):
     cache = folder.with_name(folder.name + "-cache")
     model = open_folder(folder, cache, lambda text: None)
     if not model.tuned:
-        record = json.loads(json.dumps(describe(model.config, model.logical).to_json()))
+        record = json.loads(json.dumps(describe(model.config, model.logical, model.embedding).to_json()))
         model = replace(model, description=Description.from_json(record, model.config))
     return Source(model, None, cache, None)
 

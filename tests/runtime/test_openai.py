@@ -429,7 +429,8 @@ def test_the_client_raises_its_own_errors(client):
     cases = [
         (lambda: chat(client, model="gpt-4o"), 404, "model_not_found"),
         (lambda: client.models.retrieve("org/other"), 404, "model_not_found"),
-        (lambda: client.embeddings.create(model="test", input="a"), 404, "unknown_url"),
+        (lambda: client.embeddings.create(model="test", input="a"), 400, "wrong_task"),
+        (lambda: client.moderations.create(input="a"), 404, "unknown_url"),
         (lambda: chat(client.copy(base_url=str(client.base_url)[:-3])), 404, "unknown_url"),
         (lambda: client.models.delete("test"), 405, "wrong_method"),
         (lambda: chat(client, **user("a" * MAX_BODY)), 413, "body_too_large"),

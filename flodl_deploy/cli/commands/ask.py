@@ -24,7 +24,9 @@ TopP = Annotated[
 ]
 TopK = Annotated[int, typer.Option("--top-k", min=0, help="Sample from this many tokens; 0 is all.")]
 Seed = Annotated[int | None, typer.Option("--seed", min=0, help="Makes sampling repeatable.")]
-Model = Annotated[str | None, typer.Option("--model", help="One of the served names. Default: the first.")]
+Model = Annotated[
+    str | None, typer.Option("--model", help="One of the served names. Default: the first that writes.")
+]
 System = Annotated[str | None, typer.Option("--system", help="A system message to start with.")]
 
 
@@ -73,9 +75,8 @@ def chat(
     with contextlib.ExitStack() as held:
         client = held.enter_context(controller_client(cluster, asks=True))
         state = client.state()
-        name = model or (
-            state["pipelines"][0]["names"][0] if "pipelines" in state else state["model"]["name"]
-        )
+        writers = (one["names"][0] for one in state.get("pipelines", ()) if one["task"] == "generate")
+        name = model or next(writers, state["model"]["name"])
         note(f"Chatting with {name}. Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D leaves.")
         while (line := _read_line()) not in (None, "/exit", "/quit"):
             if line == "/reset":

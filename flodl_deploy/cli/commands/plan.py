@@ -63,7 +63,7 @@ def _print_plan(made: dict[str, Any]) -> None:
     model = made["model"]
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
     room = f"up to {made['max_requests']} requests of {made['context']} tokens"
-    cache = f"{made['cache_tokens']} tokens of KV cache"
+    cache = f"{made['cache_tokens']} tokens of KV cache" if made["cache_tokens"] != 0 else "no KV cache"
     names = (
         f", as {', '.join(made['names'])}" if made.get("names", [model["name"]]) != [model["name"]] else ""
     )

@@ -49,7 +49,12 @@ def described(model: Model, cluster: Cluster, say: Say, scratch: Path | None) ->
     if model.tuned:
         return model
     tensors = {name: [one.dtype, one.shape] for name, one in model.tensors.items()}
-    question = json.dumps({"config": model.config, "tensors": tensors}, sort_keys=True).encode()
+    asked = {
+        "config": model.config,
+        "tensors": tensors,
+        "embedding": model.embedding and model.embedding.to_json(),
+    }
+    question = json.dumps(asked, sort_keys=True).encode()
     sources = (file.read_bytes() for folder in _SOURCES for file in sorted((_ROOT / folder).glob("*.py")))
     key = digest([hashlib.sha256(b"".join((question, *sources))).hexdigest(), TORCH, TRANSFORMERS])
     files = [folder / "descriptions" / f"{key}.json" for folder in (cache_folder(cluster), scratch) if folder]

@@ -11,6 +11,7 @@ from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.ledger import Ledger
 from flodl_modules.module_utils.base.progress import Say
 
+from .embedding import read_embedding
 from .model import Model, WeightFile, read_tensors, weight_files
 
 
@@ -20,6 +21,7 @@ def weights_in(folder: Path) -> list[str]:
         cause = f"The model folder {folder} does not exist on the control node."
         raise refuse("unknown-model", cause, "Correct pipeline.model, or give a hub name.", permanent=True)
     present = {file.name for file in folder.iterdir() if file.is_file()}
+    read_embedding(folder)
     return weight_files(str(folder), present, folder.joinpath)
 
 

@@ -21,6 +21,7 @@ from flodl_modules.module_utils.base.files import digest, locked, remove, sha256
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
+from flodl_modules.module_utils.model.tensors import EMBED
 
 from ...records import CACHE_LOCK_WAIT
 from .gguf.files import tagged
@@ -187,6 +188,8 @@ class Hub:
         if record is None or not is_intact(record, self.root / commit):
             return None
         if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):
+            return None
+        if not record.get("whole_tokenizer") and EMBED not in record["tensors"]:  # it may be for embeddings
             return None
         files = {name: WeightFile(**file) for name, file in record["files"].items()}
         return Model(self.name, commit, self.root / commit, files, tensors_in(record))

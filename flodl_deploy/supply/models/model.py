@@ -17,6 +17,7 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture, LlamaArchitecture, parse_architecture
 from flodl_modules.module_utils.model.description import Description
+from flodl_modules.module_utils.model.embedding import Embedding
 from flodl_modules.module_utils.model.logical import PLAIN, Logical, logical_tensors, parse_storage
 from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.tensors import (
@@ -32,6 +33,7 @@ from flodl_modules.module_utils.model.tensors import (
     with_sizes,
 )
 
+from .embedding import EMBEDDING_FILES, read_embedding
 from .gguf.files import listed, models_among
 
 HEADER_LIMIT = 100_000_000  # the format's own
@@ -59,6 +61,7 @@ CONTROLLER_FILES = (
     "chat_template.jinja",
     "chat_template.json",  # a multimodal model's processor has it, and the tokenizer may have none
     "additional_chat_templates/default.jinja",  # the others there are used only by name
+    *EMBEDDING_FILES,
 )
 
 
@@ -97,8 +100,14 @@ class Model:
         return logical_tensors(self.tensors, parse_storage(self.config), is_whole=True)
 
     @cached_property
+    def embedding(self) -> Embedding | None:
+        return read_embedding(self.folder)
+
+    @cached_property
     def tuned(self) -> LlamaArchitecture | None:
         """Its architecture, if the tuned family computes all that its config and its tensors ask for."""
+        if self.embedding:
+            return None
         found = {name: (tensor.dtype, tensor.shape) for name, tensor in self.logical.items()}
         if HEAD in found and EMBED not in found:  # of two tied tensors, a checkpoint may keep either
             return None

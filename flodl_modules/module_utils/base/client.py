@@ -120,11 +120,13 @@ class Client:
         seed: int | None = None,
         model: str | None = None,
         node: str | None = None,
+        embed: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """One {text, token_id} per token, then {done, text, token_ids, finish_reason, prompt_tokens}.
 
         An event of a chat has the model's thinking, if any, as `reasoning`.
         `model` is one of the served names. `node` is an addr, and picks the copy that has that node.
+        With `embed`, the prompt passes through an embedding model, and the only event is {done, token_ids}.
         Closing the iterator ends the request. It waits while a deploy restarts the controller.
         """
         if self._context is None:
@@ -138,6 +140,7 @@ class Client:
             "top_k": top_k,
             "seed": seed,
             **{key: value for key, value in (("model", model), ("node", node)) if value is not None},
+            **({"embed": True} if embed else {}),
         }
         body = json.dumps(request).encode()
         if len(body) > MAX_BODY:

@@ -9,6 +9,7 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 
 from ..base.findings import Refusal, refuse
 from .description import Description
+from .embedding import Embedding
 from .experts import GRANITE, MIXTRAL, QWEN, Experts
 from .logical import ADAPTER_KEY, PLAIN, Storage, parse_storage
 from .sizes import UnitSizes
@@ -260,6 +261,11 @@ def without_defaults(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 # Any model that a pipeline runs. Each has family, layers, hidden, vocab, max_positions and storage.
 Architecture = Union[LlamaArchitecture, Description]
+
+
+def embedding_of(arch: Architecture) -> Embedding | None:
+    """How it makes a vector, unless it is a model that writes."""
+    return arch.embedding if isinstance(arch, Description) else None
 
 
 def parse_architecture(config: Mapping[str, Any]) -> LlamaArchitecture:

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Mapping, NamedTuple
 
+from .embedding import Embedding
 from .logical import Storage, parse_storage
 from .precision import F32, Precision
 from .sizes import Size
@@ -94,6 +95,8 @@ class Description:
     read_share: float = 1.0  # of the layers' weights, what one token reads
     chunk_work: Work = Work()  # noqa: RUF009 - a tuple
     token_work: Work = Work()  # noqa: RUF009
+    # With this it gives vectors, not tokens. It then has no head and no cache, and takes an input whole.
+    embedding: Embedding | None = None
 
     def __hash__(self) -> int:
         return hash((self.stack, self.layers, self.vocab))
@@ -106,6 +109,11 @@ class Description:
     def hidden(self) -> int:
         """The numbers that cross a cut for each position: its hidden states, and its token."""
         return 1 + max(-math.prod(shape) for shape in self.cuts.values())
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states after the last layer."""
+        return self.cuts[self.layers][-1]
 
     @functools.cached_property
     def storage(self) -> Storage:
@@ -144,12 +152,16 @@ class Description:
 
     def span_bytes(self, length: int, positions: int) -> int:
         """The working memory for `length` new positions of a request. A recurrent layer may pad them."""
+        if self.embedding:
+            return length * self.token_work.at(positions)
         token, chunk = self.token_work.at(positions), self.chunk_work.at(positions)
         share = length - 1 if self.is_paged or length == 1 else self.chunk
         return token + chunk * share // self.chunk
 
     def step_bytes(self, context: int, requests: int) -> int:
         """The working memory for a chunk of a prompt, beside so many requests that decode."""
+        if self.embedding:  # a chunk of inputs, or one that is longer
+            return self.span_bytes(max(self.chunk, context), context)
         return self.span_bytes(self.chunk, context) + requests * self.span_bytes(1, context)
 
     @functools.cached_property
@@ -175,6 +187,7 @@ class Description:
             "kinds": _lists(kinds),
             "units": [[name, kinds.index(unit)] for name, unit in self.units.items()],
             "work": _lists([self.chunk_work, self.token_work]),
+            **({"embedding": self.embedding.to_json()} if self.embedding else {}),
         }
 
     @classmethod
@@ -197,6 +210,7 @@ class Description:
             outer=tuple(record["outer"]),
             chunk_work=chunk_work,
             token_work=token_work,
+            embedding=Embedding.from_json(record["embedding"]) if "embedding" in record else None,
             **{key: record[key] for key in _PLAIN_FIELDS},
         )
 

@@ -91,7 +91,7 @@ def cache_numbers(arch: Architecture, start: int, stop: int) -> int:
 def read_bytes(arch: Architecture, precision: Precision) -> tuple[int, int]:
     """The weights that one token reads: in a layer, and in the head."""
     if isinstance(arch, Description):
-        head = precision.tables.tensor_bytes((arch.vocab, arch.cuts[arch.layers][-1]))
+        head = 0 if arch.embedding else precision.tables.tensor_bytes((arch.vocab, arch.width))
         layers = sum(arch.unit_bytes(precision)[f"layer-{index}"] for index in range(arch.layers))
         return max(1, round(arch.read_share * layers / arch.layers)), head
     three = replace(as_read(arch), layers=3)
@@ -285,6 +285,7 @@ def _work_bytes(
         step = (
             arch.step_bytes(context, FLOOR_CONTEXTS) + (4 * WIDENED_ROWS + 2 * arch.chunk) * arch.widest * 4
         )
+        head = head and not arch.embedding
         return max(arch.loading, step + head * (_GENERIC_LOGITS + arch.vocab * _SAMPLING_BYTES))
     plain = _step_bytes(arch, context, held) + head * arch.vocab * (8 * requests + _SAMPLING_BYTES)
     if not tuned or arch.experts:

@@ -60,6 +60,7 @@ function heading(pipeline, pipelines) {
   const about = [
     copies > 1 && `copy ${pipeline.copy} of ${copies}`,
     !names.includes(model.name) && model.name,
+    pipeline.task === "embed" && "embeddings",
     `context ${pipeline.context}`,
     `${requests.running} running, ${requests.waiting} waiting`,
   ];
@@ -105,7 +106,8 @@ function offer(select, names) {
 function draw(state) {
   const { stages, model, pipelines } = state;
   const several = pipelines.length > 1;
-  const names = [...new Set(pipelines.map((one) => one.names[0]))];
+  const namesOf = (some) => [...new Set(some.map((one) => one.names[0]))];
+  const [names, writers] = [namesOf(pipelines), namesOf(pipelines.filter((one) => one.task === "generate"))];
   const joined = stages.filter((stage) => stage.state === "joined");
   const figures = {
     "Nodes joined": `${joined.length} of ${stages.length}`,
@@ -125,8 +127,10 @@ function draw(state) {
     ? `${pipelines.length} pipelines`
     : `${names[0] === model.name ? "" : `${model.name} · `}${model.layers} layers · context ${state.context} · epoch ${state.epoch}`);
   byId("title").textContent = several ? "Pipelines" : "Pipeline";
-  byId("choice").hidden = names.length < 2;
-  offer(byId("choice"), names);
+  byId("choice").hidden = writers.length < 2;
+  offer(byId("choice"), writers);
+  byId("no-chat").hidden = writers.length > 0;
+  byId("ask").hidden = !writers.length;
   announce(state.serving ? "serving" : state.phase, state.serving ? "good" : "warn", troubles);
   fill(byId("figures"), Object.entries(figures).map(([name, value]) =>
     element("div", "card", element("dt", "quiet", name), element("dd", "", String(value)))));

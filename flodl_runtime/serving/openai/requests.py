@@ -43,13 +43,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _as_prompts(value: Any) -> list[str] | list[list[int]]:
+def as_prompts(value: Any, most: int = MAX_CHOICES) -> list[str] | list[list[int]]:
     def is_tokens(item: Any) -> bool:
         return isinstance(item, list) and set(map(type, item)) <= {int}
 
     prompts = [value] if isinstance(value, str) or is_tokens(value) else value
-    if isinstance(prompts, list) and len(prompts) > MAX_CHOICES:
-        raise PydanticCustomError("too_many", f"Input should be at most {MAX_CHOICES} prompts")
+    if isinstance(prompts, list) and len(prompts) > most:
+        raise PydanticCustomError("too_many", f"Input should be at most {most} prompts")
     if isinstance(prompts, list) and (
         all(isinstance(one, str) for one in prompts) or all(map(is_tokens, prompts))
     ):
@@ -177,7 +177,7 @@ class TextRequest(CompletionRequest):
         "top_logprobs": (0,),
         **refused("max_completion_tokens reasoning_effort"),
     }
-    prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
+    prompt: Annotated[list[Any], BeforeValidator(lambda value: as_prompts(value))]
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP)
     echo: bool = False

@@ -19,6 +19,7 @@ from ..handler import Answer, RequestHandler
 from ..router import FindModel, Router, ServedModel
 from ..wire import read_body
 from .answers import Reply
+from .embeddings import EmbeddingsReply, EmbeddingsRequest
 from .requests import ChatRequest, TextRequest, WrongParameter, parse
 from .responses import ResponseReply
 from .responses_request import ResponsesRequest
@@ -30,21 +31,22 @@ ANSWERS: dict[str, tuple[type[Any], Callable[..., Answer]]] = {
     "/v1/chat/completions": (ChatRequest, Reply),
     "/v1/completions": (TextRequest, Reply),
     "/v1/responses": (ResponsesRequest, ResponseReply),
+    "/v1/embeddings": (EmbeddingsRequest, EmbeddingsReply),
     "/tokenize": (TokenizeRequest, TokensReply),
     "/detokenize": (DetokenizeRequest, TokensReply),
 }
 
 
-def _named(find: FindModel, name: str | None) -> ServedModel:
+def _named(find: FindModel, name: str | None, embeds: bool | None = None) -> ServedModel:
     try:
-        return find(name)
+        return find(name, None, embeds)
     except Refusal as refusal:
         raise WrongParameter("model", refusal.findings[0]) from None
 
 
 def _answer(kind: type[Any], reply: Callable[..., Answer], body: bytes, find: FindModel) -> Answer:
     params = parse(kind, body)
-    model = _named(find, params.model)
+    model = _named(find, params.model, None if reply is TokensReply else reply is EmbeddingsReply)
     return reply(params, model.codec, model.name)
 
 

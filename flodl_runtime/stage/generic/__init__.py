@@ -1,4 +1,4 @@
-"""The generic family: any decoder-only model, in transformers' own layers. No file here names a type."""
+"""The generic family: decoder-only and embedding models, in transformers' layers. No file names a type."""
 
 import os
 

@@ -26,7 +26,7 @@ from ..formats.decode import read
 from ..formats.quantized import Quantized, Weight, widened
 from ..stored import StoredTensor
 from ..weights import Progress, load_tensors
-from . import batching, skeleton
+from . import batching, encoder, skeleton
 from .checkpoint import AS_TABLE, BY_COLUMNS, Source, pattern_of, sources_of, ties_of
 from .matrices import Absent, Matrix, Operand
 from .slices import Slices
@@ -95,7 +95,10 @@ def load_stage(
     transformers.logging.set_verbosity_error()
     wanted = {name: shape for unit in arch.stage_units(*layers) for name, shape in arch.tensors[unit].items()}
     require_tensors(wanted, {name: ("F32", one.shape) for name, one in found.items()})  # of any type
-    model = skeleton.build(skeleton.read_config(arch.config), arch.has_towers)
+    config = skeleton.read_config(arch.config)
+    model = skeleton.build_encoder(config) if arch.embedding else skeleton.build(config, arch.has_towers)
+    if arch.embedding and backend.device != _CPU:
+        encoder.repeat_grouped_keys()
     places, own = model.state_dict(), tuple(f"{arch.stack}.{index}." for index in range(*layers))
     sources, reader = sources_of(model, wanted), _Reader(arch, model, found, precision, backend)
     skeleton.compute_buffers(

@@ -20,6 +20,7 @@ from transformers import (
 )
 
 Model = Any  # a PreTrainedModel, whose attributes depend on its type
+END = "last_states"  # the module that an embedding model has in place of a head
 
 # These choose code that is not the model's own, or say how weights are stored, which the reader handles.
 _IGNORED = (
@@ -43,9 +44,23 @@ def _without_ignored(value: Any) -> Any:
     return {key: _without_ignored(one) for key, one in value.items() if key not in _IGNORED}
 
 
+def build_encoder(config: Any) -> Model:
+    """An embedding model. Its head changes nothing, and it has no pooler, whose result nobody reads."""
+    config.get_text_config().use_cache = False
+    model = _build(AutoModel, config)
+    if hasattr(model, "pooler"):
+        model.pooler = None
+    model.add_module(END, nn.Identity())
+    model.get_output_embeddings = lambda: getattr(model, END)
+    return model
+
+
 def build(config: Any, has_towers: bool) -> Model:
+    return _build(AutoModelForImageTextToText if has_towers else AutoModelForCausalLM, config)
+
+
+def _build(auto: Any, config: Any) -> Model:
     """The model in f32, on the meta device. Its experts loop over those that a token uses."""
-    auto: Any = AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
     options = {"dtype": torch.float32, "experts_implementation": "eager", "trust_remote_code": False}
     original = AutoModel.from_config
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .encoder import is_encoder, states_of
 from .skeleton import Model
 
 HIDDEN = "hidden_states"
@@ -58,6 +59,8 @@ def call_with(
 
 def logits_of(model: Model, tokens: Tensor, position: int, cache: Any) -> Tensor:
     """The model's own pass over one request's tokens, called as transformers' `generate` calls it."""
+    if is_encoder(model):
+        return states_of(model, tokens)
     inputs = {"input_ids": tokens[None], "cache": cache, "use_cache": cache is not None}
     if _takes_positions(model.forward.__func__):
         inputs["position_ids"] = torch.arange(position, position + len(tokens), device=tokens.device)[None]

@@ -29,6 +29,7 @@ from .stage import GenericStage
 from .trace import tensors_in
 
 _CHUNKS = (0, 4, 7, 8)
+_MASK_BYTES = 16  # for each pair of positions: a sliding window needs a mask only in a long input
 _SLACK = 2  # over the measured working memory: the allocator's waste, and the copies of a batched product
 
 
@@ -123,6 +124,31 @@ class Trial:
         long, short = work(usages[2], usages[4], usages[0]), work(usages[1], usages[3])
         long = long if self._arch.takes_chunks else long._replace(per_position=short.per_position)
         return long, short, Work(max(0, fixed), growth)
+
+
+class EncoderTrial(Trial):
+    """For an embedding model, which takes each input whole."""
+
+    def error(self) -> float:
+        """By how much an input that passes every cut differs from the model's own single pass."""
+        tokens = list(range(5, 5 + _CHUNKS[-1]))
+        whole = self._slices.run((0, self._arch.layers + 1), torch.tensor(tokens))[0]
+        x = next(iter(self._stages.values())).embed(tokens)
+        for stage in self._stages.values():
+            x = _Request(stage, len(x)).feed(x)
+        gap = (x[:, : self._arch.width] - whole).norm(dim=1) / (whole - whole.mean(0)).norm(dim=1).mean()
+        return float(gap.max().nan_to_num(torch.inf))
+
+    def _measure(self, stage: GenericStage, parts: list[torch.nn.Module]) -> tuple[Work, Work, Work]:
+        """The working memory for each token of an input. What attention adds shows over three lengths."""
+        step, usages = max(1, min(32, self._arch.max_positions // 3)), []
+        for count in (step, 2 * step, 3 * step):
+            with _Usage(parts) as usage:
+                _Request(stage, count).feed(stage.embed([5] * count))
+            usages.append(usage)
+        pairs = max(0, usages[0].allocated - 2 * usages[1].allocated + usages[2].allocated) / (2 * step**2)
+        token = Work(_rounded_up(_SLACK * usages[2].peak / (3 * step)), _rounded_up(pairs + _MASK_BYTES))
+        return Work(), token, Work()
 
 
 def _rounded_up(size: float) -> int:
