@@ -12,9 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flodl_modules.module_utils.model.architecture import LlamaArchitecture, Rope
+from flodl_modules.module_utils.model.architecture import LlamaArchitecture
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, PREFILL_CHUNK, blocks_for, sampled_rows
 from flodl_modules.module_utils.model.precision import Precision
+from flodl_modules.module_utils.model.rope import Rope
 
 from ..protocol import Sampling
 from .formats.quantized import Weight

@@ -11,7 +11,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.files import digest, locked, staged, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.architecture import show
+from flodl_modules.module_utils.model.keys import show
 from flodl_modules.module_utils.model.logical import ADAPTER_KEY, Logical, Lora
 from flodl_modules.module_utils.model.tensors import HEAD
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.architecture import show
 from flodl_modules.module_utils.model.embedding import POOLINGS, Embedding
+from flodl_modules.module_utils.model.keys import show
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 _TRANSFORMER = "sentence_*_config.json"

@@ -1,21 +1,20 @@
-"""A model's shape, read from config.json as transformers reads it. What we cannot honour is refused."""
+"""A model's shape for the tuned family, from config.json. A model that it refuses may still be generic."""
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Iterable, Iterator, Mapping, Union
 
-from ..base.findings import Refusal, refuse
+from ..base.findings import refuse
 from .description import Description
 from .embedding import Embedding
 from .experts import GRANITE, MIXTRAL, QWEN, Experts
+from .keys import ConfigKeys, invalid, show, unsupported
 from .logical import ADAPTER_KEY, PLAIN, Storage, parse_storage
+from .rope import Rope, parse_rope
 from .sizes import UnitSizes
 
-MAX_SIZE = 1 << 31
-ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 MAX_LAYERS = 4096
 MAX_EXPERTS = 4096
 
@@ -71,136 +70,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tie_encoder_decoder": (False,),
     "pruned_heads": ({},),
 }
-
-
-def show(value: Any) -> str:
-    text = json.dumps(value, default=repr)
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
-def unsupported(cause: str, fix: str = "Choose a model without that setting.") -> Refusal:
-    return refuse("unsupported-config", f"The model's config.json {cause}.", fix, permanent=True)
-
-
-def invalid(cause: str) -> Refusal:
-    fix = "Correct config.json, or download the model again."
-    return refuse("invalid-config", f"The model's config.json {cause}.", fix, permanent=True)
-
-
-class ConfigKeys:
-    """Typed access to an object of config.json, which records the keys that were read."""
-
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._values = values
-        self._prefix = prefix
-        self._read: set[str] = set()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """The value as written: the default stands in for a missing key, but not for null."""
-        self._read.add(key)
-        return self._values.get(key, default)
-
-    def unread(self) -> list[str]:
-        return sorted(
-            str(key) for key, value in self._values.items() if key not in self._read and value is not None
-        )
-
-    def wrong(self, key: str, wanted: str) -> Refusal:
-        found = f"has {show(self._values[key])} for" if key in self._values else "lacks"
-        return invalid(f"{found} {self._prefix}{key}, which must be {wanted}")
-
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
-        value = default if self.get(key) is None else self.get(key)
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise self.wrong(key, f"a whole number from {least} to {most}")
-        return value
-
-    def count_or_null(self, key: str, default: int | None = None) -> int | None:
-        return None if self.get(key, default) is None else self.count(key, default)
-
-    def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
-        value = default if self.get(key) is None else self.get(key)
-        if isinstance(value, bool) or not isinstance(value, (int, float)) or not above < value < 1e30:
-            raise self.wrong(key, f"a number above {above:g}")
-        return float(value)
-
-    def number_or_unset(self, key: str) -> float | None:
-        """For the keys where transformers takes zero to mean unset."""
-        return self.number(key) if self.get(key) else None
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
-        if value is not None and not isinstance(value, bool):
-            raise self.wrong(key, "true or false")
-        return bool(value)
-
-    def require(self, key: str, *handled: Any) -> None:
-        value = self.get(key)
-        if value is not None and value not in handled:
-            raise unsupported(
-                f"sets {self._prefix}{key} to {show(value)}; only {show(handled[0])} is supported"
-            )
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Frequencies that turn over `fast` times in `trained` positions stay; those under `slow` are
-    divided by `factor`; llama3 and yarn differ in how they blend the rest."""
-
-    kind: str
-    theta: float
-    factor: float = 1.0
-    trained: int = 0
-    slow: float = 0.0
-    fast: float = 0.0
-    truncate: bool = True
-    amplitude: float = 1.0
-
-
-def parse_rope(config: ConfigKeys, max_positions: int, default_theta: float) -> Rope:
-    config.get("rope_parameters")
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    values = config.get(name) or {}
-    if not isinstance(values, dict):
-        raise config.wrong(name, "a mapping")
-    keys = ConfigKeys(values, f"{name}.")
-    for level in (config, keys):
-        level.require("partial_rotary_factor", 1)
-    kind = keys.get("rope_type", keys.get("type", "default"))
-    if kind not in ROPE_KINDS:
-        raise unsupported(f"asks for rope type {show(kind)} in {name}; supported are {', '.join(ROPE_KINDS)}")
-    theta = keys.number("rope_theta", config.number("rope_theta", default_theta, above=1), above=1)
-    trained = config.count(
-        "original_max_position_embeddings", keys.count("original_max_position_embeddings", max_positions)
-    )
-    if kind == "default":
-        keys.require("factor", 1)
-        rope = Rope(kind, theta)
-    elif kind == "linear":
-        rope = Rope(kind, theta, keys.number("factor"))
-    elif kind == "llama3":
-        slow = keys.number("low_freq_factor")
-        fast = keys.number("high_freq_factor", above=slow)
-        rope = Rope(kind, theta, keys.number("factor"), trained, slow, fast)
-    else:
-        rope = _yarn(keys, theta, trained, max_positions)
-    if keys.unread():
-        raise unsupported(f"sets {', '.join(f'{name}.{key}' for key in keys.unread())}, which is not handled")
-    return rope
-
-
-def _yarn(keys: ConfigKeys, theta: float, trained: int, max_positions: int) -> Rope:
-    factor = keys.number("factor", max_positions / trained)
-
-    def gain(weight: float) -> float:
-        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
-
-    above, below = keys.number_or_unset("mscale"), keys.number_or_unset("mscale_all_dim")
-    amplitude = keys.number("attention_factor", gain(above) / gain(below) if above and below else gain(1.0))
-    slow, fast = keys.number_or_unset("beta_slow") or 1.0, keys.number_or_unset("beta_fast") or 32.0
-    keys.get("finetuned")  # a note on training, which early yarn checkpoints carry
-    keys.get("attn_factor")  # DeepSeek-R1-0528-Qwen3-8B has it, and transformers does not read it
-    return Rope("yarn", theta, factor, trained, slow, fast, keys.flag("truncate", True), amplitude)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ..base.findings import Refusal, refuse
+from ..base.findings import Refusal
 from .ggml import GGUF
+from .keys import show, unsupported
 
 METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", "awq", "gptq", "compressed-tensors")
 _FORMATS = (  # of compressed-tensors
@@ -127,21 +127,21 @@ class _Settings:
 
     def __init__(self, values: Any, path: str = "quantization_config") -> None:
         if not isinstance(values, dict):
-            raise _refusal(f"has {_show(values)} for {path}, which must be a mapping")
+            raise _refusal(f"has {show(values)} for {path}, which must be a mapping")
         self.values, self._path = values, path
 
     def section(self, key: str) -> _Settings:
         return _Settings(self.values.get(key) or {}, f"{self._path}.{key}")
 
     def wrong(self, key: str, wanted: str) -> Refusal:
-        found = f"has {_show(self.values[key])} for" if key in self.values else "lacks"
+        found = f"has {show(self.values[key])} for" if key in self.values else "lacks"
         return _refusal(f"{found} {self._path}.{key}, where we read {wanted}")
 
     def choice(self, key: str, default: Any, *choices: Any) -> Any:
         value = default if self.values.get(key) is None else self.values[key]
         value = value.lower() if isinstance(value, str) else value
         if not any(value == one and type(value) is type(one) for one in choices):
-            raise self.wrong(key, ", ".join(map(_show, choices)))
+            raise self.wrong(key, ", ".join(map(show, choices)))
         return value
 
     def require_unset(self, *keys: str) -> None:
@@ -163,13 +163,9 @@ class _Settings:
         return sizes[0], sizes[1]
 
 
-def _show(value: Any) -> str:
-    return json.dumps(value, default=repr)[:80]
-
-
 def _refusal(cause: str) -> Refusal:
     fix = (
         "Choose the model's unquantised checkpoint and set precision per node, or one in FP8, MXFP4, AWQ, "
         "GPTQ, compressed-tensors or GGUF."
     )
-    return refuse("unsupported-config", f"The model's config.json {cause}.", fix, permanent=True)
+    return unsupported(cause, fix)

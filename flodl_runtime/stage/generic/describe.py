@@ -22,9 +22,10 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto import modeling_auto
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.architecture import CLASSES, MAX_LAYERS, show
+from flodl_modules.module_utils.model.architecture import CLASSES, MAX_LAYERS
 from flodl_modules.module_utils.model.description import Description, Layer, Pages
 from flodl_modules.module_utils.model.embedding import Embedding
+from flodl_modules.module_utils.model.keys import show
 from flodl_modules.module_utils.model.logical import Logical, logical_tensors, parse_storage
 
 from . import encoder, probes, skeleton

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flodl_modules.module_utils.model.architecture import MAX_EXPERTS, MAX_LAYERS, show
+from flodl_modules.module_utils.model.architecture import MAX_EXPERTS, MAX_LAYERS
+from flodl_modules.module_utils.model.keys import show
 
 from .header import Keys, unsupported
 

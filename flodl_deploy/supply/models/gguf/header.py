@@ -13,8 +13,8 @@ import gguf
 import numpy as np
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.model.architecture import show
 from flodl_modules.module_utils.model.ggml import BLOCKS
+from flodl_modules.module_utils.model.keys import show
 
 from ..model import HEADER_LIMIT, Tensor
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from flodl_modules.module_utils.model.architecture import show
 from flodl_modules.module_utils.model.experts import QWEN
 from flodl_modules.module_utils.model.ggml import GgmlTensor
+from flodl_modules.module_utils.model.keys import show
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
 from ..model import Tensor

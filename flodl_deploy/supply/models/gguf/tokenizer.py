@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gguf import TokenType
 
-from flodl_modules.module_utils.model.architecture import show
+from flodl_modules.module_utils.model.keys import show
 
 from .header import Keys, damaged, unsupported
 
