@@ -16,6 +16,10 @@ from flodl_deploy.workloads.torch import manifest_for, secrets_check
 from flodl_modules.module_utils.agent import route
 from flodl_modules.module_utils.agent.secrets import Masking, read_secrets
 from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.install.release import SECRETS
+from flodl_modules.module_utils.teardown.retirement import _remove_credentials
+from tests.control.test_source_folder import write
 from tests.deploy.project import REPO
 
 from .rig import TOKEN, Rig
@@ -61,6 +65,13 @@ def test_a_new_secret_makes_a_new_release_and_shows_nowhere(tmp_path, monkeypatc
         manifests.append(manifest_for(cluster, cluster.hosts[0], "t", secrets_check(cluster, TOKEN)))
     (diff,) = settings_diff(cluster, *manifests)
     assert "(new)" in diff["after"] and SECRET not in json.dumps([manifests, diff, cluster.merged])
+
+
+def test_a_retired_host_keeps_no_secret(tmp_path):
+    layout = Layout(tmp_path)
+    write(layout.releases / "old", dict.fromkeys([*SECRETS, "release.json"], SECRET))
+    assert _remove_credentials(layout, False) == ["remove the token"]
+    assert [file.name for file in (layout.releases / "old").iterdir()] == ["release.json"]
 
 
 @given(

@@ -32,7 +32,8 @@ PARTIAL = ".flodl-partial"  # a file that is being copied
 SAVED = "saved"
 MOST_NAMED = 20
 REMOVERS = 16  # threads: an unlink may wait milliseconds for a disk or a server, and torch has 15,000 files
-_SECRETS = dict.fromkeys(("token", "credentials.json"), BY_NAME)  # a release's must never stay behind
+# A release's must never stay behind.
+_SECRETS = dict.fromkeys(("token", "credentials.json", "certificate.json", "secrets.json"), BY_NAME)
 _UNTOUCHED = "untouched since "
 _DIGEST_LINE = re.compile(r"^\S+ SHA-256 ([0-9a-f]{64})( -->)?\n", re.MULTILINE)
 _UNPACK_NS = 3600 * 10**9  # no archive took longer

@@ -16,7 +16,7 @@ from ..base.machine import this_machine
 from ..base.roster import roster_file
 from ..base.site import Site
 from ..deploy.services import installed, is_training
-from ..install.release import JOIN, TOKEN
+from ..install.release import JOIN, SECRETS
 from ..system.services import manager_of
 from .task import tear_down
 
@@ -43,11 +43,11 @@ def retire(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
 
 
 def _remove_credentials(layout: Layout, check: bool) -> list[str]:
-    tokens = list(layout.releases.glob(f"*/{TOKEN}"))
-    for file in [] if check else [*tokens, roster_file(layout), layout.retiring]:
+    secrets = [file for name in SECRETS for file in layout.releases.glob(f"*/{name}")]
+    for file in [] if check else [*secrets, roster_file(layout), layout.retiring]:
         remove(file)
     keys = remove_keys(layout.root / "ssh", check=check)
-    return [*(["remove the token"] if tokens else []), *(["remove its ssh keys"] if keys else [])]
+    return [*(["remove the token"] if secrets else []), *(["remove its ssh keys"] if keys else [])]
 
 
 def retire_later(site: Site, others: Sequence[str], *, check: bool) -> dict[str, Any]:
