@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from flodl_modules.module_utils.agent.job import Job
+from flodl_modules.module_utils.agent.output import KILLED
 from flodl_modules.module_utils.agent.ranks import Orders, Ranks
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.agent.route import Route, advertised
@@ -92,7 +93,7 @@ class RankRunner:
 
         def launch() -> Ranks:
             store.close()
-            # torchrun would kill its ranks 30 s after a signal.
+            # torchrun would kill its ranks 30 s after a signal. Before torch 2.12 it does so anyway.
             patient = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(self._stop_timeout)), **job.environ}
             own = replace(job, environ=patient)
             return Ranks(own, route, orders, name=recipe.host, stall=recipe.stall_timeout, sink=sink)
@@ -167,7 +168,8 @@ class RankRunner:
         epoch.outcome = replace(self.report, status=0 if stopped else status or 0, stopped=stopped, log=tail)
         self._store(epoch.outcome)
         if epoch.copier:
-            clean = status == 0 or (epoch.saves and status is not None and "Traceback" not in tail)
+            cut_off = status is None or "Traceback" in tail or KILLED in tail
+            clean = status == 0 or (epoch.saves and not cut_off)
             epoch.copier.end(clean=clean)
             limit = min(epoch.deadline, time.monotonic() + self._stop_timeout * clean)
             epoch.deadline = max(limit, time.monotonic() + RECORD_WAIT)

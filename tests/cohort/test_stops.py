@@ -1,5 +1,7 @@
 """Planned stops of real agents and torchrun, on loopback, with a checkpoint folder for each host."""
 
+import json
+
 import pytest
 
 from tests.runtime.rig import until
@@ -52,3 +54,18 @@ def test_a_script_that_ignores_the_signal_is_ended_and_a_shared_folder_gets_no_c
         rig.state(phase="waiting", failures=0)
         assert hosts[1].popen.wait(120) == 0
         assert [file.name for file in rig.checkpoints.iterdir()] == [".flodl-folder-id"]
+
+
+@pytest.mark.long
+def test_a_save_that_torchrun_cuts_off_is_not_taken_for_complete(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")  # as an older torch has its own limit
+    with Rig(tmp_path, SAVES.replace("sleep(6)", "sleep(600)"), stop_timeout=120) as rig:
+        for name in "ab":
+            (tmp_path / name).mkdir()
+        a, b = (rig.host(name, checkpoint_path=tmp_path / name) for name in "ab")
+        until(lambda: all("found []" in host.log for host in (a, b)), 180)
+
+        a.popen.terminate()
+
+        assert a.popen.wait(180) == 0 and "forcefully exiting" in a.log
+        assert json.loads((tmp_path / "a/.flodl-state").read_text())["ended"] == "broken"

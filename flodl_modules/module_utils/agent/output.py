@@ -16,7 +16,8 @@ from .secrets import Masking
 TAIL_LINES, TAIL_CHARS = 50, 4000
 LINE_CHARS = 4000  # a longer line is cut into pieces
 UNFINISHED_WAIT = 1.0  # of silence, after which the start of a line counts as one
-_TORCHRUNS_OWN = re.compile(r"[WEI]\d{4} \S+ \d+ \S*torch/distributed/")
+KILLED = "forcefully exiting"  # torchrun's words when it kills a rank that has outlasted a signal
+_TORCHRUNS_OWN = re.compile(rf"[WEI]\d{{4}} \S+ \d+ \S*torch/distributed/(?!.*{KILLED})")
 _RANK = re.compile(rb"\0rank (\d{1,9})\n")  # rank_hook.py writes it
 _LINE_END = re.compile(rb"\r*\n|\r+")  # a progress bar never ends its line
 
