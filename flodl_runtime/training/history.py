@@ -31,6 +31,7 @@ class PastRun(TypedDict):
     exit: int | None  # as a shell would give it; None while it runs
     cause: str
     began: float
+    adopted: bool  # it had begun before an upgrade or a move of the controller, so `began` is too late
     ended: float | None
     hosts: list[str]  # all that took part, in the order in which they first did
     source: str
@@ -133,6 +134,7 @@ class History:
             "exit": None,
             "cause": "",
             "began": time.time(),
+            "adopted": run.terms.id != run.forming,
             "ended": None,
             "hosts": [],
             "source": "",

@@ -12,6 +12,7 @@ from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
 from flodl_runtime.training.coordinator import CohortConfig, Coordinator
 from flodl_runtime.training.messages import Report
 from flodl_runtime.training.server import describe
+from flodl_runtime.training.submission import Submissions
 from tests.runtime.rig import STATE_SCHEMA
 
 from .test_window import Clock, rules_of
@@ -283,6 +284,21 @@ def test_a_moved_controller_lets_the_job_end_and_does_not_repeat_a_finished_one(
         run.end(host, status)
     assert run.wait(0) == then
     assert run.pins == (pins if status else {})
+
+
+def test_run_does_not_take_a_moved_controllers_old_run_for_its_own(scene, tmp_path):
+    run = scene()
+
+    def begin():
+        return run.loop.run_until_complete(Submissions(run.coordinator, None)._begin(None, {}, 3600))
+
+    assert begin() == 1
+    for name in ("run.json", "history.json"):
+        (tmp_path / name).unlink()
+    run.restart()
+    run.join(*"abc")
+    with pytest.raises(Refusal, match="run-under-way"):
+        begin()
 
 
 def test_the_verdict_refuses_a_quorum_that_the_roster_cannot_make(scene):
