@@ -98,8 +98,8 @@ deploy:
   workload: torch
   # The first also runs the controller, on port 1337.
   hosts:
-{listed}  # A folder that every host mounts. The script finds it in FLODL_CHECKPOINT_PATH.
-  # checkpoint_path: /mnt/runs
+{listed}  # A folder on every host, shared or not. The script finds it in FLODL_CHECKPOINT_PATH.
+  # checkpoint_path: ~/checkpoints
   # How often a script that fails is tried. Raise it for a long run that resumes from its checkpoints.
   max_tries: 1
 {_deploy_keys(ssh_config)}"""
