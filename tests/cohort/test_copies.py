@@ -185,6 +185,18 @@ def test_a_file_that_is_open_for_writing_is_unfinished(tmp_path):
         assert own.view().unfinished == []
 
 
+def test_metrics_that_stay_open_do_not_cost_the_checkpoint_beside_them(hosts):
+    hosts.form()
+    with (hosts.root / "a/metrics.txt").open("w"):
+        hosts.write(("a", "model.pt", archive("one")))
+        hosts.copied("model.pt")
+    hosts.end(clean=False)
+
+    hosts.form()
+
+    assert all(hosts.files(name)["model.pt"] == archive("one") for name in "abc")
+
+
 @pytest.mark.parametrize("clean", [True, False])
 def test_what_the_user_deletes_or_adds_between_runs_is_followed(hosts, clean):
     hosts.form()

@@ -24,6 +24,7 @@ _NUMBERED = (
     re.compile(r"(?:^|/)\d{1,30}(?=/)"),
 )
 _LOG = re.compile(r"(?:^|[_.-])logs?(?:[_.-]|$)|tfevents|\.(?:out|err|jsonl|csv|wandb)$")
+_RECORDS = (".txt", ".tsv", ".db", ".db-wal", ".db-shm", ".sqlite", ".pid", ".lock")
 
 
 class Stamp(NamedTuple):
@@ -80,6 +81,11 @@ def is_numbered(path: str) -> bool:
 
 def is_log(path: str) -> bool:
     return bool(_LOG.search(posixpath.basename(path)))
+
+
+def may_stay_open(path: str) -> bool:
+    """Whether a script may hold it open for a whole run, so that no checkpoint can wait for it."""
+    return is_log(path) or (path.endswith(_RECORDS) and not is_numbered(path))
 
 
 def later_than(group: str, others: Collection[str]) -> list[str]:
