@@ -31,6 +31,7 @@ from .token import read_deployed
 GREETING = b"\0flodl-relay\0"
 NO_LISTENER = 111  # its exit status where the port is closed
 LOGIN_WAIT = 30.0
+ACTIVE_WAIT = 10.0  # for the other controller, once one with no stages has answered
 RELAY = f"""
 import os, select, socket, sys
 try:
@@ -119,26 +120,32 @@ def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None)
 
 
 def answering(cluster: Cluster) -> Controller:
-    """The controller to ask: of two, whichever answers first, as either speaks for the active one."""
+    """The controller to ask. Of two, one that has stages comes first: the other may be cut off from it."""
     assert cluster.controller
     if not cluster.controller.standby:
         return cluster.controller
-    answers: queue.SimpleQueue[Controller | None] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[tuple[Controller | None, bool]] = queue.SimpleQueue()
 
     def ask(controller: Controller) -> None:
-        found = None
+        found: Controller | None = None
+        has_stages = False
         try:
             with _client_of(cluster, controller, None) as client:
-                client.standing()
+                has_stages = client.standing()["standing"]["stages"] > 0
             found = controller
         except Refusal as refusal:
             found = controller if refusal.findings[0].code == "plain-http" else None
         finally:
-            answers.put(found)
+            answers.put((found, has_stages))
 
     for one in cluster.controller.each:
         threading.Thread(target=ask, args=(one,), daemon=True).start()
-    return answers.get() or answers.get() or cluster.controller
+    found, has_stages = answers.get()
+    if not has_stages:
+        with contextlib.suppress(queue.Empty):
+            other, has_stages = answers.get(timeout=ACTIVE_WAIT if found else None)
+            found = other if has_stages else found or other
+    return found or cluster.controller
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ class Standing:
     is_first: bool
     holds: bool = False  # it holds new requests
     keys: str = ""  # a digest of its named keys
+    is_stuck: bool = False  # no pipeline of its own serves, or is about to serve again
 
     @property
     def claim(self) -> tuple[bool, int]:

@@ -47,7 +47,9 @@ class Peer:
         """This controller's standing. A stage counts from its offer, which ends what it first sends."""
         pipelines = self._pipelines
         stages = sum(member.offer is not None for member in pipelines.members)
-        return Standing(pipelines.held, stages, pipelines.config.is_first, holds, self._sharing.keys.digest)
+        is_stuck = not any(one.cluster.serving or one.cluster.recovering for one in pipelines.all)
+        keys = self._sharing.keys.digest
+        return Standing(pipelines.held, stages, pipelines.config.is_first, holds, keys, is_stuck)
 
     @property
     def leads(self) -> bool:
@@ -59,8 +61,9 @@ class Peer:
         is_recent = self._silent_from is None or clock.now() - self._silent_from < patience
         if self._last.held:  # in a deploy, a stage may come here while the other restarts
             is_replaced = self.is_silent and any(one.cluster.serving for one in self._pipelines.all)
-        else:
-            is_replaced = own.stages > 0
+        else:  # a stage that cannot reach the other stays here, though the other serves without it
+            has_only_strays = own.is_stuck and not (self.is_silent or self._last.is_stuck)
+            is_replaced = own.stages > 0 and not has_only_strays
         return is_recent and self._last.rank > own.rank and not is_replaced
 
     @property

@@ -24,6 +24,7 @@ CONFIRM_AFTER = 0.7  # a controller that has just woken still counts the stages 
 FIRST_WAIT = 15.0  # for the first controller, when the whole cluster starts
 RESTART_WAIT = 30.0  # for one that a deploy restarts
 AFTER_REFUSAL = 5.0  # before a stage moves again to a controller that has refused it
+STRANDED_AFTER = 10.0  # stages that stay this long with the outranked controller cannot reach the other
 
 
 class Controllers:
@@ -39,6 +40,7 @@ class Controllers:
         self._first_until, self._restart_until = time.monotonic() + FIRST_WAIT, 0.0
         self._refusals: dict[int, float] = {}  # since when each has refused, until either admits
         self._refused_at = -math.inf
+        self._stuck_from = math.inf  # since when its controller cannot serve, while the other has stages
         if config.standby_controller:
             spawn("controllers", self._keep_comparing)
 
@@ -56,6 +58,7 @@ class Controllers:
     def admitted(self, connection: ClientConnection) -> None:
         self._connection, self._first_until, self._restart_until = connection, 0.0, 0.0
         self._refusals.clear()
+        self._stuck_from = math.inf
 
     def expect_restart(self) -> None:
         self._restart_until = time.monotonic() + RESTART_WAIT
@@ -91,10 +94,13 @@ class Controllers:
             return False
         return now > self._first_until or (other is not None and not other.is_idle)
 
-    def _is_outranked(self, at: int) -> bool:
+    def _should_move(self, at: int) -> bool:
+        """To the controller of higher rank, or to the other's stages if this one is stuck without them."""
         other = self._pollers[1 - at].standing()
         own = self._pollers[at].standing() if other and not other.is_idle else None
-        return bool(own and other and other.rank > own.rank)
+        now = time.monotonic()
+        self._stuck_from = min(self._stuck_from, now) if own and own.is_stuck and not own.held else math.inf
+        return bool(own and other and other.rank > own.rank) or now - self._stuck_from > STRANDED_AFTER
 
     def _keep_comparing(self) -> None:
         while True:
@@ -102,10 +108,10 @@ class Controllers:
             connection, at = self._connection, self._at
             if connection is None or time.monotonic() - self._refused_at < AFTER_REFUSAL:
                 continue
-            if not self._is_outranked(at):
+            if not self._should_move(at):
                 continue
             time.sleep(CONFIRM_AFTER)
-            if self._is_outranked(at) and connection is self._connection:
-                log.info("Moving to the active controller, at %s.", join_address(*self._places[1 - at]))
+            if self._should_move(at) and connection is self._connection:
+                log.info("Moving to the other controller, at %s.", join_address(*self._places[1 - at]))
                 self._leaving = True
                 connection.close()

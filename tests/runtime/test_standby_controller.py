@@ -6,9 +6,11 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from flodl_deploy.cli import controller as commands
 from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.port import Port
@@ -225,6 +227,37 @@ def test_a_stage_that_is_cut_off_serves_only_the_controller_that_it_reaches_and_
         assert pair.addrs[stray] not in [one["addr"] for one in pair.view(pair.active)["members"]]
         assert not pair.view(pair.other)["serving"]
     assert pair.settle() == pair.active
+
+
+def test_the_standby_passes_requests_on_though_a_stage_can_reach_only_it(pair):
+    stray = pair.addrs.index(pair.view(pair.active)["stages"][0]["addr"])
+    with pair.cut((stray, pair.active)):
+        until(lambda: (pair.stages_at(pair.active), pair.stages_at(pair.other)) == (2, 1))
+        assert pair.answer(pair.other) == pair.usual
+    pair.settle()
+
+
+def test_stages_that_cannot_serve_move_to_the_one_that_cannot_come_to_them(pair):
+    with pair.cut((1, pair.active)):  # the stage with no standby
+        until(lambda: pair.stages_at(pair.other) == 3)
+        assert [pair.answer(which) for which in (0, 1)] == [pair.usual] * 2
+    assert pair.settle() == pair.other
+
+
+def test_commands_ask_the_controller_with_the_stages_though_the_other_answers_first(pair, monkeypatch):
+    each = [SimpleNamespace(which=which) for which in (0, 1)]
+    cluster = SimpleNamespace(controller=SimpleNamespace(each=each, standby=each[1]))
+    answered = threading.Event()
+
+    @contextlib.contextmanager
+    def client_of(_cluster, controller, _credentials):
+        if controller.which == pair.active:
+            answered.wait(60)
+        yield pair.clients[controller.which].anonymous()
+        answered.set()
+
+    monkeypatch.setattr(commands, "_client_of", client_of)
+    assert commands.answering(cluster).which == pair.active
 
 
 def test_a_deploy_restarts_both_and_the_active_one_keeps_its_stages_and_both_their_requests(pair):
