@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 import hashlib
@@ -33,8 +34,7 @@ from ..records import control_home
 MOST_BYTES, MOST_FILES, LARGEST_NAMED = 500_000_000, 20_000, 5
 GIT_WAIT = 120.0
 _NO_SOURCE = re.compile(r"\.git|__pycache__|\.flodl(-.*)?")
-# A folder with one of these is a Python environment, or the results that `pull` has brought back.
-_MARKS = ("pyvenv.cfg", "conda-meta", ".flodl-pull")
+_MARKS = ("pyvenv.cfg", "conda-meta")  # of a Python environment
 _SECRET_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube")
 _SECRETS = (
     ".env",
@@ -131,16 +131,16 @@ def select(root: Path, private: Collection[Path] = ()) -> SourceFolder:
     @functools.cache
     def is_source(path: Path) -> bool:
         """Whether the files in a folder may be sent."""
-        if path == folder.root:
-            return True
-        if (
+        if path != folder.root and (
             not is_source(path.parent)
             or path.is_symlink()
             or path in hidden
             or _NO_SOURCE.fullmatch(path.name)
+            or any(os.path.lexists(path / mark) for mark in _MARKS)
         ):
             return False
-        return not any(os.path.lexists(path / mark) for mark in _MARKS)
+        hidden.update(pulled := _pulled_into(path))
+        return path == folder.root or path not in pulled
 
     for name in sorted(set(_not_ignored(folder.root))):
         path = folder.root / name
@@ -162,6 +162,21 @@ def select(root: Path, private: Collection[Path] = ()) -> SourceFolder:
             break
     _require_small(root, {**dict.fromkeys(folder.links, 0), **folder.sizes})
     return folder
+
+
+def _pulled_into(folder: Path) -> set[Path]:
+    """The folders that `pull` has filled there, such as HOST/run. All of it, if its ledger cannot be read."""
+    if not os.path.lexists(records := folder / ".flodl-pull"):
+        return set()
+    try:
+        lines = (records / "ledger.jsonl").read_bytes().splitlines()
+    except OSError:
+        return {folder}
+    filled = set()
+    for line in lines:
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # a crash has cut it short
+            filled.add(folder.joinpath(*PurePosixPath(json.loads(line)["name"]).parts[:2]))
+    return filled
 
 
 def _is_secret(name: str, path: Path, size: int) -> bool:

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+from flodl_deploy.cli.destination import Destination
 from flodl_deploy.config import load_cluster
 from flodl_deploy.refusals import refusals_of
 from flodl_deploy.supply import source_folder
@@ -51,6 +52,20 @@ def test_ignored_files_environments_secrets_and_outward_links_stay_behind(tmp_pa
 
     assert (sorted(folder.sizes), folder.secrets) == (sorted(sent), sorted(secrets))
     assert (folder.links, folder.outward) == ({"near": "train.py", "whole": "lab"}, ["far", "up"])
+
+
+@pytest.mark.parametrize("into", [".", "lab", "lab/new"])
+def test_what_pull_has_brought_stays_behind_and_the_source_beside_it_is_sent(tmp_path, into):
+    sent = {"train.py": "", "lab/settings.py": "", "h1/notes.py": ""}
+    write(tmp_path, sent)
+    for run in (1, 2):  # the first run's files are kept under other names
+        destination = Destination(tmp_path / into, f"id{run}", run)
+        with destination.opened():
+            for name in ("h1/run/out/loss.json", "h2/checkpoints/model.pt"):
+                destination.open(name, [0, run], 0).close()
+                destination.finish(name, [0, run], 0o644)
+
+    assert sorted(select(tmp_path).sizes) == sorted(sent)
 
 
 def test_the_rules_of_the_repository_around_it_count_unless_they_ignore_all_of_it(tmp_path):
