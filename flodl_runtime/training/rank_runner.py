@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from flodl_modules.module_utils.agent.job import Job
-from flodl_modules.module_utils.agent.output import KILLED
 from flodl_modules.module_utils.agent.ranks import Orders, Ranks
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.agent.route import Route, advertised
@@ -168,7 +167,7 @@ class RankRunner:
         epoch.outcome = replace(self.report, status=0 if stopped else status or 0, stopped=stopped, log=tail)
         self._store(epoch.outcome)
         if epoch.copier:
-            cut_off = status is None or "Traceback" in tail or KILLED in tail
+            cut_off = status is None or ranks.shows_failure
             clean = status == 0 or (epoch.saves and not cut_off)
             epoch.copier.end(clean=clean)
             limit = min(epoch.deadline, time.monotonic() + self._stop_timeout * clean)

@@ -1,6 +1,7 @@
 """Planned stops of real agents and torchrun, on loopback, with a checkpoint folder for each host."""
 
 import json
+import sys
 
 import pytest
 
@@ -54,6 +55,47 @@ def test_a_script_that_ignores_the_signal_is_ended_and_a_shared_folder_gets_no_c
         rig.state(phase="waiting", failures=0)
         assert hosts[1].popen.wait(120) == 0
         assert [file.name for file in rig.checkpoints.iterdir()] == [".flodl-folder-id"]
+
+
+# As `accelerate launch` does, it passes the signal on, waits for its rank, and ends with a traceback.
+LAUNCHER = """
+import os, signal, subprocess, sys
+env = {**os.environ, "RANK": os.environ["NODE_RANK"], "LOCAL_RANK": "0"}
+
+def stop(*_):
+    rank.terminate()
+    os.waitpid(rank.pid, 0)
+    raise RuntimeError("got a signal")
+
+signal.signal(signal.SIGTERM, stop)
+rank = subprocess.Popen([sys.executable, *sys.argv[1:]], env=env, start_new_session=True)
+while True:
+    signal.pause()
+"""
+FAILS_ON_RANK_1 = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit({"0": 0}[os.environ["RANK"]]))
+print("Traceback of a warning, long before the stop")
+time.sleep(3600)
+"""
+
+
+def test_only_a_ranks_traceback_after_the_signal_spoils_its_save(tmp_path):
+    (tmp_path / "launch.py").write_text(LAUNCHER)
+    launcher = f"{sys.executable} {tmp_path / 'launch.py'}"
+    with Rig(tmp_path, FAILS_ON_RANK_1, launcher=launcher, stop_timeout=120) as rig:
+        for name in "ab":
+            (tmp_path / name).mkdir()
+        a, b = (rig.host(name, checkpoint_path=tmp_path / name) for name in "ab")
+        until(lambda: all("long before" in host.log for host in (a, b)), 180)
+
+        a.popen.terminate()
+
+        def endings():
+            return [json.loads((tmp_path / name / ".flodl-state").read_text())["ended"] for name in "ab"]
+
+        until(lambda: all(endings()), 180)
+        assert endings() == ["clean", "broken"] and "got a signal" in a.log
 
 
 @pytest.mark.long
