@@ -185,9 +185,10 @@ def test_a_file_that_is_open_for_writing_is_unfinished(tmp_path):
         assert own.view().unfinished == []
 
 
-def test_metrics_that_stay_open_do_not_cost_the_checkpoint_beside_them(hosts):
+@pytest.mark.parametrize("metrics", ["metrics.txt", "history.h5"])
+def test_metrics_that_stay_open_do_not_cost_the_checkpoint_beside_them(hosts, metrics):
     hosts.form()
-    with (hosts.root / "a/metrics.txt").open("w"):
+    with (hosts.root / "a" / metrics).open("w"):
         hosts.write(("a", "model.pt", archive("one")))
         hosts.copied("model.pt")
     hosts.end(clean=False)
@@ -195,6 +196,20 @@ def test_metrics_that_stay_open_do_not_cost_the_checkpoint_beside_them(hosts):
     hosts.form()
 
     assert all(hosts.files(name)["model.pt"] == archive("one") for name in "abc")
+    assert metrics in hosts.files("a") and not hosts.aside("a")
+
+
+def test_after_a_crash_a_script_keeps_the_files_that_have_no_copy_yet(hosts, monkeypatch):
+    monkeypatch.setattr(snapshots, "QUIET", 3600)
+    hosts.form()
+    whole = [("a", "model.pt", archive("one")), ("a", "metrics.json", b"[1,")]
+    hosts.write(*whole, ("a", "best.pt", archive("one")[:20]))
+    hosts.end(clean=False)
+
+    hosts.form()
+
+    assert [hosts.files(name) for name in "abc"] == [contents(whole)] * 3
+    assert hosts.aside("a") == [archive("one")[:20]]
 
 
 @pytest.mark.parametrize("clean", [True, False])
@@ -264,3 +279,36 @@ def test_a_file_that_never_rests_holds_up_neither_itself_nor_its_folder():
         "metrics.json",
         "model.pt",
     ]
+
+
+def copied_beside(other, *, since, saves, seconds, cut_short=False):
+    """The times of the copied files at the end. `other` has a copy, and from `since` on is open and changes."""
+
+    def stamp(mtime):
+        return str(Stamp(1, mtime, 0o644, "a", ""))
+
+    follower, found = snapshots.Snapshots(), {"model.pt": stamp(0), other: stamp(0)}
+    kept = {path: [version] for path, version in found.items()}
+    for now in range(1, seconds):
+        opened = {other: cut_short} if now >= since else {}
+        files = {
+            "model.pt": stamp(max(at for at in (0, *saves) if at <= now)),
+            other: stamp(now * len(opened)),
+        }
+        inherited = dict(files.items() & found.items())
+        kept = follower.take(now, [View("a", files, inherited, [], [*opened], {}, kept, opened)], kept)
+    return {path: Stamp.of(version).mtime for path, (version,) in kept.items()}
+
+
+def test_a_file_that_was_open_before_a_save_began_is_no_part_of_it():
+    assert copied_beside("history.h5", since=1, saves=[10], seconds=15) == {"model.pt": 10}
+    assert copied_beside("history.h5", since=10, saves=[10, 20], seconds=25) == {"model.pt": 20}
+    assert copied_beside("samples.zip", since=1, saves=[400], seconds=405, cut_short=True) == {
+        "model.pt": 400
+    }
+
+
+@pytest.mark.parametrize(("other", "since"), [("adam.pkl", 10), ("adam.pkl", 11), ("adam.pt", 2)])
+def test_a_save_waits_for_its_slow_file(other, since):
+    found = copied_beside(other, since=since, saves=[10], seconds=100, cut_short=other.endswith(".pt"))
+    assert found == {"model.pt": 0, other: 0}

@@ -18,6 +18,7 @@ LINE_CHARS = 4000  # a longer line is cut into pieces
 UNFINISHED_WAIT = 1.0  # of silence, after which the start of a line counts as one
 KILLED = "forcefully exiting"  # torchrun's words when it kills a rank that has outlasted a signal
 _TORCHRUNS_OWN = re.compile(rf"[WEI]\d{{4}} \S+ \d+ \S*torch/distributed/(?!.*{KILLED})")
+_RANKS_TRACEBACK = re.compile(r"\[rank\d+\]:.*Traceback")  # torch marks it so, on whichever pipe
 _RANK = re.compile(rb"\0rank (\d{1,9})\n")  # rank_hook.py writes it
 _LINE_END = re.compile(rb"\r*\n|\r+")  # a progress bar never ends its line
 
@@ -39,6 +40,7 @@ class Output:
         self._pipes = [_Pipe(*os.pipe()) for _ in range(ranks + 1)]
         self._sink, self._masking = sink, Masking(secrets)
         self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
+        self.shows_failure = False  # a rank has printed a traceback, or torchrun has killed one
         self.shared = self._pipes[-1].writer
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -82,8 +84,17 @@ class Output:
 
     def _emit(self, rank: int | None, lines: list[str]) -> None:
         self._tail.extend(line for line in lines if line.strip() and not _TORCHRUNS_OWN.match(line))
+        if any(_is_failure(rank, line) for line in lines):
+            self.shows_failure = True
         self._sink(
             rank, [one[at : at + LINE_CHARS] for one in lines for at in range(0, len(one) or 1, LINE_CHARS)]
         )
         with contextlib.suppress(OSError):
             os.write(1, "".join(f"{line}\n" for line in lines).encode())
+
+
+def _is_failure(rank: int | None, line: str) -> bool:
+    """A launcher's own traceback is none: many answer SIGTERM with one, however well their ranks end."""
+    if rank is None:
+        return KILLED in line or bool(_RANKS_TRACEBACK.search(line))
+    return "Traceback" in line

@@ -148,7 +148,13 @@ class Ranks:
 
     def ask_to_end(self) -> None:
         """torchrun passes the signal on to its ranks, and waits for them."""
+        self._output.shows_failure = False
         self._tether.ask_to_end()
+
+    @property
+    def shows_failure(self) -> bool:
+        """Whether the output since `ask_to_end` says that a rank has failed or was killed."""
+        return self._output.shows_failure
 
     def close(self) -> str:
         """End them if they still run. Returns their last lines, which hold any traceback."""

@@ -24,7 +24,6 @@ _NUMBERED = (
     re.compile(r"(?:^|/)\d{1,30}(?=/)"),
 )
 _LOG = re.compile(r"(?:^|[_.-])logs?(?:[_.-]|$)|tfevents|\.(?:out|err|jsonl|csv|wandb)$")
-_RECORDS = (".txt", ".tsv", ".db", ".db-wal", ".db-shm", ".sqlite", ".pid", ".lock")
 
 
 class Stamp(NamedTuple):
@@ -54,6 +53,7 @@ class View:
     unfinished: list[str] = field(default_factory=list)  # open for writing, or cut short
     shards: dict[str, list[str]] = field(default_factory=dict)  # the names in each of DCP's .metadata
     copies: dict[str, list[Version]] = field(default_factory=dict)
+    open: dict[str, bool] = field(default_factory=dict)  # for writing, and whether it is cut short so far
     ended: str = ""
     state: dict[str, Any] = field(default_factory=dict)  # its stored record, where that was asked for
 
@@ -81,11 +81,6 @@ def is_numbered(path: str) -> bool:
 
 def is_log(path: str) -> bool:
     return bool(_LOG.search(posixpath.basename(path)))
-
-
-def may_stay_open(path: str) -> bool:
-    """Whether a script may hold it open for a whole run, so that no checkpoint can wait for it."""
-    return is_log(path) or (path.endswith(_RECORDS) and not is_numbered(path))
 
 
 def later_than(group: str, others: Collection[str]) -> list[str]:

@@ -25,7 +25,7 @@ from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.mounts import mounts_below
 from flodl_modules.module_utils.base.proof import new_nonce
 
-from .files import METADATA, Snapshot, Stamp, Version, View, is_log, is_numbered, may_stay_open
+from .files import METADATA, Snapshot, Stamp, Version, View, is_log, is_numbered
 
 OURS = ".flodl"
 STATE, COPY, NEW, PARTIAL, ASIDE = (f"{OURS}-{one}" for one in ("state", "copy-", "new-", "part-", "aside-"))
@@ -55,7 +55,7 @@ class Folder:
         base, files = self.state.get("base", {}), self.listing()
         writing = set() if files == self._listed else self._being_written()
         self._listed = None if writing & files.keys() else files
-        files = {path: one for path, one in files.items() if not (path in writing and may_stay_open(path))}
+        files = {path: one for path, one in files.items() if not (path in writing and is_log(path))}
         self._inspected = {
             key: self._inspected[key] if key in self._inspected else _inspect(self.root / key[0])
             for key in files.items()
@@ -69,7 +69,8 @@ class Folder:
         gone = [path for path in base.keys() - files.keys() if self.state["first"] or self._wrote(base[path])]
         shards = {path: found for (path, _), found in self._inspected.items() if found}
         unfinished = sorted((writing & files.keys()) | (cut_short - inherited.keys()))
-        return View(self.identity, files, inherited, gone, unfinished, shards, copies)
+        opened = {path: path in cut_short for path in writing & files.keys()}
+        return View(self.identity, files, inherited, gone, unfinished, shards, copies, opened)
 
     def listing(self) -> dict[str, Version]:
         """Regular files and links, but for logs, which stay with their host. It enters no link or mount."""

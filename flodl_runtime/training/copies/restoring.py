@@ -10,6 +10,7 @@ from flodl_modules.module_utils.base.findings import refuse
 
 from .files import (
     CLEAN,
+    METADATA,
     Snapshot,
     Stamp,
     Version,
@@ -46,6 +47,12 @@ def resume_from(views: Sequence[View], run: str) -> Snapshot:
         before = max(earlier, key=series_of, default=group)
         if whole[group] and _kinds(groups.get(before, {})) <= _kinds(live[group]):
             groups[group] = live[group]
+    cut_short = {path for view in members for path in view.unfinished if view.open.get(path, True)}
+    for group, files in live.items():  # with no earlier version to go back to, the script keeps what it has
+        if series_of(group)[1] < 0 and (whole[group] is not False or group in groups):
+            for path in files.keys() - cut_short:
+                if not path.endswith((".distcp", METADATA)):
+                    groups.setdefault(group, {}).setdefault(path, files[path])
     for view in members:
         _follow_user(view, groups, last["kept"])
     found = {group: available(files, views) for group, files in groups.items()}

@@ -20,6 +20,7 @@ from .files import (
     newest,
     series_of,
 )
+from .open_files import OpenFiles
 
 QUIET = 3.0  # seconds in which no host has changed a checkpoint whose format says nothing of its end
 RESTLESS = 3  # times that a file is rewritten with no such pause, after which none is waited for
@@ -38,6 +39,7 @@ class Snapshots:
         self.waiting: dict[str, float] = {}  # since when each group has been unfit to copy
         self.wants_look = False  # a checkpoint seems complete, but hosts are not seen at one instant
         self._missing: set[str] = set()  # on rank 0's host, at the last look
+        self._open = OpenFiles(QUIET)
         self._changes: dict[str, _Change] = {}
         self._counts: dict[str, int] = {}  # the files of each group that this cohort has written
         self._first_had: dict[str, set[tuple[int, int]]] = {}
@@ -47,8 +49,9 @@ class Snapshots:
 
     def take(self, now: float, views: Sequence[View], kept: Snapshot, *, final: bool = False) -> Snapshot:
         """The snapshot that should follow `kept`. `final`: all ranks have ended in good order."""
+        views = self._open.leave_out(now, views, kept)
         files = merged(views)
-        unfinished = {path for view in views for path in view.unfinished}
+        unfinished = {path for view in views for path in view.unfinished if path in view.files}
         self._note_changes(now, files, kept, unfinished)
         live, old = grouped(files), grouped(kept)
         written = {group_of(path) for view in views for path in view.files if path not in view.inherited}
