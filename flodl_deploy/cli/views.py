@@ -49,6 +49,8 @@ def print_cohort(state: Mapping[str, Any]) -> None:
         print(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
     if state["error"]:
         print(Finding.from_json(state["error"]))
+    for host, why in state.get("copy_faults", {}).items():
+        print(f"{host}: {harmless(why)}")
     if hang := state.get("hang"):
         print(Finding.from_json(hang))
     for line in ((hang["stacks"] if hang else state["traceback"]) or "").splitlines():

@@ -139,7 +139,7 @@ class HostService:
                     link.send("report", **asdict(told))
                 if time.monotonic() > look_at:
                     look_at = time.monotonic() + LOOK_AGAIN
-                    link.send("pending", what=pending(self._layout))
+                    link.send("pending", what=pending(self._layout), copy_fault=self._runner.copy_fault[:500])
                     self._tell_health(link)
                 if self._is_stale() or not self._handle(link, link.receive(POLL)):
                     link.send("leave", why="it takes up a new deploy or script", returns=True)

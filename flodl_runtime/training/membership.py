@@ -73,6 +73,7 @@ class HostMember(Member):
         self.host = hello.host
         self.ip = hello.ip  # loopback on the controller's own host, until it has heard of its peers
         self.checkpoints = checkpoints
+        self.copy_fault = ""  # why its cohort's checkpoints are not being copied
         self.joined_at = joined_at
         self.report: Report | None = None  # until it has sent one, it is not listed
         self.returns = False  # it left only to dial again
@@ -228,6 +229,7 @@ class HostMembership(Membership[HostMember]):
             self.gpu_faults.hear(member.host, member.host, message["faults"])
         elif message["type"] == "pending":
             member.pending = [printable(what, 200) for what in message["what"][:16]]
+            member.copy_fault = printable(" ".join(message.get("copy_fault", "").split()), 500)
         elif message["type"] == "stopping":
             member.is_stopping = True
         elif message["type"] == "leave":

@@ -61,6 +61,12 @@ class RankRunner:
     def is_running(self) -> bool:
         return self._epoch is not None
 
+    @property
+    def copy_fault(self) -> str:
+        """Why the checkpoints of ranks that run are not being copied. Empty if they are, or need not be."""
+        epoch = self._epoch
+        return epoch.copier.why_not_copying if epoch and epoch.ranks and epoch.copier else ""
+
     def get_ready(self, forming: str, job: Job, peers: list[str]) -> None:
         self.cancel_ready()
         route = advertised(self._recipe, peers, os.environ)

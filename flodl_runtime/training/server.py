@@ -87,6 +87,7 @@ def describe(coordinator: Coordinator) -> State:
         "absent": [host for host in config.rules.roster if host not in present],
         "unheard": unheard,
         "gpu_faults": sick.of([*present, *config.rules.roster, *(peer.host for peer in run.cohort)]),
+        "copy_faults": {one.host: one.copy_fault for one in coordinator.members if one.copy_fault},
         "failures": run.failures,
         "max_tries": config.max_tries,
         "traceback": run.traceback or None,
@@ -124,6 +125,7 @@ def build_app(coordinator: Coordinator, watch: Watch) -> FastAPI:
         hang = watch.describe()
         silent = {
             "traceback": None,
+            "copy_faults": {one.host: "No checkpoint is being copied." for one in members if one.copy_fault},
             "runs": [{**run, "lines": []} for run in coordinator.ended_runs],
             "history": [{**run, "source": "", "args": [], "folder": ""} for run in coordinator.history.runs],
             "hang": hang and {**hang, "stacks": None},

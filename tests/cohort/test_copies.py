@@ -158,6 +158,19 @@ def test_what_rank_0_deletes_goes_everywhere_and_what_it_renames_stays(hosts):
     ).stat().st_mtime
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+def test_parts_go_of_a_checkpoint_that_rank_0_has_deleted_before_it_was_seen(hosts, renamed):
+    hosts.form()
+    hosts.write(*(one for one in dcp(10, "best") if one[0] == "a" and renamed))
+    hosts.write(*(one for one in dcp(10) if one[0] != "a"), *dcp(20))
+    hosts.copied("step-20")
+    hosts.write(*dcp(30))
+    hosts.copied("step-30")
+    hosts.end(clean=True)
+
+    assert hosts.folders("b") == ["step-10"] * renamed + ["step-20", "step-30"]
+
+
 def test_a_file_that_is_overwritten_goes_back_to_its_last_whole_version_and_logs_stay(hosts):
     hosts.form()
     logs = [(name, "train.log", name.encode()) for name in "abc"]
@@ -242,6 +255,7 @@ def test_a_full_disk_is_told_and_costs_no_checkpoint_that_is_at_hand(hosts, monk
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 99, 1))
         hosts.write(("a", "model.pt", archive("one")))
         hosts.hear("checkpoint-no-room")
+        assert "checkpoint-no-room" in hosts.copiers["a"].why_not_copying
         assert "checkpoint-no-room" in hosts.form("ab")
     assert not hosts.form("ab") and hosts.files("b") == {"model.pt": archive("one")}
 
@@ -282,7 +296,7 @@ def test_a_file_that_never_rests_holds_up_neither_itself_nor_its_folder():
 
 
 def copied_beside(other, *, since, saves, seconds, cut_short=False):
-    """The times of the copied files at the end. `other` has a copy, and from `since` on is open and changes."""
+    """The times of the copies at the end. From `since` on, `other` is open and changes."""
 
     def stamp(mtime):
         return str(Stamp(1, mtime, 0o644, "a", ""))

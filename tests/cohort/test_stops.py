@@ -1,6 +1,7 @@
 """Planned stops of real agents and torchrun, on loopback, with a checkpoint folder for each host."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -111,3 +112,20 @@ def test_a_save_that_torchrun_cuts_off_is_not_taken_for_complete(tmp_path, monke
 
         assert a.popen.wait(180) == 0 and "forcefully exiting" in a.log
         assert json.loads((tmp_path / "a/.flodl-state").read_text())["ended"] == "broken"
+
+
+def test_status_is_not_green_while_checkpoints_cannot_be_copied(tmp_path):
+    with Rig(tmp_path, "echo started; exec sleep 3600", launcher="sh") as rig:
+        for name in "ab":
+            (tmp_path / name).mkdir()
+        a, b = (rig.host(name, checkpoint_path=tmp_path / name) for name in "ab")
+        until(lambda: all("started" in host.log for host in (a, b)), 180)
+
+        with (tmp_path / "b/model.pt").open("wb") as sparse:
+            sparse.truncate(shutil.disk_usage(tmp_path).free)
+
+        rig.state(lambda state: state["copy_faults"])
+        status = rig.cli("status")
+        assert status.returncode == 1 and "checkpoint-no-room" in status.stdout
+        (tmp_path / "b/model.pt").unlink()
+        rig.state(copy_faults={}, phase="training")

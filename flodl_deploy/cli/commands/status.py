@@ -23,7 +23,10 @@ from .results import require_runs
 
 _VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
     "flodl": (print_agents, is_well),
-    "torch": (print_cohort, lambda state: state["phase"] != "failed" and not state.get("hang")),
+    "torch": (
+        print_cohort,
+        lambda state: state["phase"] != "failed" and not (state.get("hang") or state.get("copy_faults")),
+    ),
     "pipeline": (print_pipeline, lambda state: state["serving"]),
 }
 

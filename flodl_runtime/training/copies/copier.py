@@ -40,6 +40,7 @@ class Copier:
     ) -> None:
         self.is_restored = False  # the ranks may start
         self.fault: str | None = None  # why they may not
+        self._leader: Leader | None = None
         self._place, self._say, self._ending = orders["place"], say, ""
         self._ended, self._closed = threading.Event(), threading.Event()
         self._recorded, self._finished = threading.Event(), threading.Event()
@@ -54,6 +55,11 @@ class Copier:
         """Whether nothing is left to do after `end`."""
         return self._recorded.is_set() and (self._ending == BROKEN or self._finished.is_set())
 
+    @property
+    def why_not_copying(self) -> str:
+        """Empty while all is well."""
+        return self.fault or (self._leader.fault if self._leader else "")
+
     def close(self) -> None:
         self._closed.set()
         self._ended.set()
@@ -65,7 +71,7 @@ class Copier:
             self._peers = Peers(orders["key"], orders["hosts"], stall, self._closed)
             spawn("copies", self._peers.serve, listener, self._handle)
             if self._place == 0:
-                leader = Leader(self._peers, len(orders["hosts"]), self._tell)
+                self._leader = leader = Leader(self._peers, len(orders["hosts"]), self._tell)
                 leader.restore(orders["run"], orders["cohort"])
                 leader.follow(self._ended)
             else:

@@ -25,6 +25,7 @@ AT_ONCE = 64
 
 class Leader:
     def __init__(self, peers: Peers, hosts: int, say: Callable[[str], None]) -> None:
+        self.fault = ""  # why nothing is being copied, for as long as that lasts
         self._peers, self._hosts, self._say = peers, hosts, say
         self._snapshots, self._serial = Snapshots(), 0
         self._kept: Snapshot = {}
@@ -59,11 +60,12 @@ class Leader:
                 final = all(view.ended == CLEAN for view in views)
                 if any(view.ended == BROKEN for view in views) or (self._copy(views, final=final) and final):
                     break
-                faults, pause = 0, 0.1 if self._snapshots.wants_look else pause
+                faults, pause, self.fault = 0, 0.1 if self._snapshots.wants_look else pause, ""
             except Refusal as refusal:
                 faults, pause, code = faults + 1, AFTER_FAULT, refusal.findings[0].code
                 if code != "checkpoint-peer-silent" or faults > 2:  # a lost host is the controller's news
-                    self._say_once(code, f"No checkpoint is being copied. {refusal}")
+                    self.fault = f"No checkpoint is being copied. {refusal}"
+                    self._say_once(code, self.fault)
                 if has_ended:
                     break
             if has_ended:

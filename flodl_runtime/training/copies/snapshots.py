@@ -43,6 +43,8 @@ class Snapshots:
         self._changes: dict[str, _Change] = {}
         self._counts: dict[str, int] = {}  # the files of each group that this cohort has written
         self._first_had: dict[str, set[tuple[int, int]]] = {}
+        self._first_saw: set[str] = set()
+        self._strays: set[str] = set()  # at the last look
 
     def is_restless(self, path: str) -> bool:
         return path in self._changes and self._changes[path].rewrites >= RESTLESS
@@ -123,6 +125,8 @@ class Snapshots:
         for group in (missed & self._missing) - groups.keys():  # one look can miss a folder as it is renamed
             if later_than(group, groups) and not self._first_had.pop(group) & present:
                 removed.add(group)
+        strays, self._strays = self._strays, self._find_strays(views, first, groups)
+        removed |= strays & self._strays
         gone = {path for view in views for path in view.gone if path not in kept}
         return [
             {
@@ -132,3 +136,22 @@ class Snapshots:
             }
             for view in views
         ]
+
+    def _find_strays(
+        self, views: Sequence[View], first: dict[str, Snapshot], kept: dict[str, Snapshot]
+    ) -> set[str]:
+        """Checkpoints whose part on rank 0's host came and went between two looks.
+
+        There are none while that host has one of another series, which may be such a part under a new name.
+        """
+        self._first_saw |= first.keys()
+        series = {series_of(group)[0] for group, files in first.items() if is_known(group, files)}
+        inherited = {group_of(path) for view in views for path in view.inherited}
+        return {
+            group
+            for group, files in grouped(merged(views)).items()
+            if group not in self._first_saw and group not in inherited and group not in kept
+            if series == {series_of(group)[0]}
+            and is_whole(group, files, views) is False
+            and later_than(group, kept)
+        }
