@@ -92,10 +92,12 @@ def _answers(cluster: Cluster) -> bool:
 
 
 @contextlib.contextmanager
-def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None) -> Iterator[Client]:
+def controller_client(
+    cluster: Cluster, *, asks: bool, token: str | None = None, at: Controller | None = None
+) -> Iterator[Client]:
     """`asks` is whether the client is to ask or steer, which needs credentials. The state needs none.
 
-    `token` is for a caller that has already read it on the host.
+    `token` is for a caller that has already read it on the host. `at` chooses among two controllers.
     """
     controller = cluster.controller
     host = cluster.host(controller.host) if controller else None
@@ -107,7 +109,7 @@ def controller_client(cluster: Cluster, *, asks: bool, token: str | None = None)
             "Pass a file of the workload pipeline or torch.",
             permanent=True,
         )
-    record, controller = access_record(cluster), answering(cluster)
+    record, controller = access_record(cluster), at or answering(cluster)
     credentials = Credentials.from_json(record["credentials"]) if "credentials" in record else None
     if not credentials:
         token = token or own_token(cluster) or (read_deployed(cluster, controller).token if asks else None)

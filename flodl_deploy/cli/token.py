@@ -17,16 +17,11 @@ from ..login import python_command, reply_in
 from ..ssh import UNSHARED, is_local, ssh_arguments
 
 WAIT = 60.0
-# With sudo and no deploy.user, the cluster lies in the home of whichever admin deployed it.
 _READ = f"""
-import json, os, pwd, sys
+import json, os, sys
 user, home, folder = json.loads(sys.argv[1])
-anyone = [one.pw_dir for one in pwd.getpwall()] if os.geteuid() == 0 else []
-own = os.path.expanduser("~" + os.environ.get("SUDO_USER", ""))
 home = home or os.environ.get("FLODL_HOME") or "~/.flodl"
-places = [os.path.join(base, home[2:] if home.startswith("~/") else home, folder)
-          for base in ([os.path.expanduser("~" + user)] if user else [own] + anyone)]
-place = next(filter(os.path.exists, places), places[0])
+place = os.path.join(os.path.expanduser("~" + (user or "")), home[2:] if home[:2] == "~/" else home, folder)
 try:
     token = open(os.path.join(place, {TOKEN!r})).read()
     file = os.path.join(place, {CERTIFICATE!r})
@@ -50,7 +45,7 @@ def read_deployed(cluster: Cluster, controller: Controller) -> Deployed:
     wanted = json.dumps([host.user, host.home, folder])
     remote = host.ssh if not is_local(host) else None
     program = python_command(_READ, None if remote else sys.executable, wanted)
-    for command in (program, ["sudo", "-n", *program])[: 1 + host.become]:
+    for command in (program, ["sudo", "-n", *program])[: 2 if host.become and host.user else 1]:
         if remote:
             login = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *ssh_arguments(cluster, remote)]
             command = [*login, shlex.join(command)]
@@ -73,6 +68,6 @@ def read_deployed(cluster: Cluster, controller: Controller) -> Deployed:
     cause = f"This machine has no token for {cluster.name}, and cannot read it on {host.name}: {said}."
     fix = (
         "If the cluster is down, run `fdl-deploy up`. Otherwise log in as the user who runs it, "
-        "or set deploy.become where sudo asks for no password."
+        "or name that user in deploy.user, with deploy.become and a sudo that asks for no password."
     )
     raise refuse("no-key", cause, fix)

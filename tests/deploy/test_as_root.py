@@ -207,6 +207,9 @@ def test_a_model_that_cannot_be_read_is_refused_by_file_and_fix_and_the_running_
 def test_another_control_node_takes_over_without_a_change(project, cache, tmp_path):
     other = Project(tmp_path, cache, project.bed)
     other.file.write_text(project.file.read_text())
+    assert other.json("key")["key"] == project.json("key")["key"]  # with no deploy, through SSH alone
+    assert other.json("generate", "--max-tokens", 1, "Hi")["token_ids"]
+    assert not list(other.home.glob("clusters/*/control/*/token"))
 
     run = other.playbook("-vvv")
 

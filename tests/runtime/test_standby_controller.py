@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from flodl_deploy.cli import controller as commands
+from flodl_deploy.cli.commands import key as key_command
 from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.port import Port
@@ -258,6 +259,22 @@ def test_commands_ask_the_controller_with_the_stages_though_the_other_answers_fi
 
     monkeypatch.setattr(commands, "_client_of", client_of)
     assert commands.answering(cluster).which == pair.active
+
+
+def test_a_key_is_revoked_at_each_controller_and_one_that_is_missed_is_named(pair, monkeypatch, capsys):
+    each = [SimpleNamespace(host=host, client=one) for host, one in enumerate(pair.clients)]
+    each.insert(0, SimpleNamespace(host="dead", client=Client.direct("127.0.0.1", free_ports(1)[0])))
+    monkeypatch.setattr(
+        key_command, "controller_client", lambda _, asks, at: contextlib.nullcontext(at.client)
+    )
+    secret = pair.clients[pair.active].keys("PUT", "eve")["key"]
+
+    assert key_command.revoke_at_each(SimpleNamespace(controller=SimpleNamespace(each=each)), "eve")[
+        "changed"
+    ]
+
+    assert [pair.answer(which, secret) for which in (0, 1)] == [(401, "invalid_api_key")] * 2
+    assert "if dead serves, the key holds there" in capsys.readouterr().err
 
 
 def test_a_deploy_restarts_both_and_the_active_one_keeps_its_stages_and_both_their_requests(pair):

@@ -103,6 +103,25 @@ class Urls(NamedTuple):
         return {**places, "dashboard": f"{self.plain}/", "tunnel": self.tunnel}
 
 
+def revoke_at_each(cluster: Cluster, name: str | None) -> dict[str, Any]:
+    """Two controllers that are cut off from each other may both serve, so each is told."""
+    assert cluster.controller
+    replies, missed = [], {}
+    for controller in cluster.controller.each:
+        try:
+            with controller_client(cluster, asks=True, at=controller) as client:
+                replies.append(client.keys("DELETE", name))
+        except Refusal as refusal:
+            missed[controller.host] = refusal
+    if not replies:
+        raise next(iter(missed.values()))
+    for host, why in missed.items():
+        note(
+            f"warning: if {host} serves, the key holds there until it hears of this. {why.findings[0].cause}"
+        )
+    return replies[0]
+
+
 def print_names(keys: list[dict[str, Any]]) -> None:
     rows = [
         (
@@ -138,13 +157,17 @@ def key(
     if cluster.workload != "pipeline" or controller is None:
         cause = f"{cluster.path} serves no model, so it has no API."
         raise refuse("no-controller", cause, "Pass a file with a pipeline.", permanent=True)
-    if revoke or listing:
-        with controller_client(cluster, asks=True) as client:
-            reply = client.keys("DELETE" if revoke else "GET", name)
+    if revoke:
+        reply = revoke_at_each(cluster, name)
+        note(f"The key {name} is revoked. Answers that are under way will finish.")
         if json_output:
             print_json(reply)
-        elif revoke:
-            note(f"The key {name} is revoked. Answers that are under way will finish.")
+        return
+    if listing:
+        with controller_client(cluster, asks=True) as client:
+            reply = client.keys("GET")
+        if json_output:
+            print_json(reply)
         else:
             print_names(reply["keys"])
         return
