@@ -26,7 +26,7 @@ Range = tuple[int, int]
 # Python, the web server and transformers. It counts only beside a stage. A full queue of requests comes on
 # top, out of the host's reserve.
 CONTROLLER_BYTES = 135_000_000
-TOKENIZER_BYTES = 1900  # per entry of the vocabulary: the tokenizer, and the index that grammars need
+TOKENIZER_BYTES = 1850  # per entry of the vocabulary: the tokenizer, and the index that grammars need
 
 
 class Card(NamedTuple):
