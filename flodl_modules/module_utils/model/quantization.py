@@ -150,7 +150,7 @@ class _Settings:
 
     def group(self, default: int) -> tuple[int, int] | None:
         size = default if self.values.get("group_size") is None else self.values["group_size"]
-        if type(size) is not int or not (size == -1 or size > 0):
+        if not (_is_count(size) or (size == -1 and isinstance(size, int))):
             raise self.wrong("group_size", "a number of columns, or -1")
         return (1, size) if size > 0 else None
 
@@ -158,7 +158,7 @@ class _Settings:
         sizes = self.values.get(key)
         if sizes is None:
             return None
-        if not isinstance(sizes, list) or len(sizes) != 2 or any(type(n) is not int or n < 1 for n in sizes):
+        if not isinstance(sizes, list) or len(sizes) != 2 or not all(map(_is_count, sizes)):
             raise self.wrong(key, "a number of rows and one of columns")
         return sizes[0], sizes[1]
 
@@ -169,3 +169,7 @@ def _refusal(cause: str) -> Refusal:
         "GPTQ, compressed-tensors or GGUF."
     )
     return unsupported(cause, fix)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
