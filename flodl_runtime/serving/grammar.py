@@ -32,6 +32,14 @@ _NOTES = frozenset({"title", "description", "examples", "default", "$comment", "
 _HOLD_ONE = frozenset({"items", "additionalItems", "additionalProperties"})
 _HOLD_LIST = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf"})
 _HOLD_MAP = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+# llguidance allows the year 0, 29 February of any year and a 60th second, which clients cannot parse.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DAY = (
+    f"({_YEAR}-(02-([01][0-9]|2[0-8])|(0[13-9]|1[0-2])-[0-9]{{2}})|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+)
+_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
+_CALENDAR = {"date": f"^{_DAY}$", "time": f"^{_TIME}", "date-time": f"^{_DAY}[Tt]{_TIME}"}
 # The keyword that a message of llguidance is about, where that does not spell it.
 _KEYWORDS = (
     ("patternProperty", "patternProperties"),
@@ -81,6 +89,8 @@ def _stripped(schema: Any, depth: int) -> Any:
         elif type(value) in (int, float):
             _check_bound(key, value, schema.get("required"))
         kept[key] = value
+    if (pattern := _CALENDAR.get(str(kept.get("format")))) and isinstance(kept.get("allOf", []), list):
+        kept["allOf"] = [*kept.get("allOf", []), {"pattern": pattern}]
     return kept
 
 

@@ -108,3 +108,21 @@ def test_masks_arrive_as_they_were_and_one_that_recurs_takes_a_few_bytes():
         for most in (300, 5):
             message = json.dumps(sender.pack(mask))
             assert len(message) < most and receiver.unpack(json.loads(message)) == mask
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        (
+            "date",
+            "0001-01-01 2024-02-29 2000-02-29 2023-12-31",
+            "0000-01-01 2023-02-29 1900-02-29 2023-04-31",
+        ),
+        ("time", "23:59:59Z", "23:59:60Z"),
+        ("date-time", "2024-02-29T10:00:59.5+01:00", "0000-01-01T10:00:00Z 2024-01-01T10:00:60Z"),
+    ],
+)
+def test_a_date_or_time_is_one_that_exists(codec, kind, right, wrong):
+    grammar = compiled(codec, {"type": "string", "format": kind})
+    texts = [*right.split(), *wrong.split()]
+    assert [text for text in texts if accepts(codec, grammar, f'"{text}"')] == right.split()
