@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from flodl_modules.module_utils.base.address import is_ours, resolve
@@ -48,3 +49,8 @@ def ssh_arguments(cluster: Cluster, ssh: Ssh) -> list[str]:
         if value:
             arguments += [flag, str(value)]
     return [*arguments, "--", ssh.target]
+
+
+def ssh_command(arguments: Sequence[str], remote: str) -> list[str]:
+    """The words that run one command on a connection of its own. `arguments` are as `ssh_arguments` gives."""
+    return ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *arguments, remote]

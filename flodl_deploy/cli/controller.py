@@ -22,7 +22,7 @@ from ..config import Cluster, Controller, declared_token
 from ..fleet.roster import PRESENT, LocalRoster
 from ..login import python_command
 from ..records import Records
-from ..ssh import UNSHARED, is_local, ssh_arguments
+from ..ssh import is_local, ssh_arguments, ssh_command
 from .common import load, note
 from .token import read_deployed
 
@@ -161,8 +161,7 @@ def _client_of(cluster: Cluster, controller: Controller, credentials: Credential
         yield Client.direct(controller.inside, controller.port, credentials, down=down)
         return
     relay = shlex.join(python_command(RELAY, record["python"], controller.inside, str(controller.port)))
-    command = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *record["ssh"], relay]
-    with _Tunnel(command, controller.host) as tunnel:
+    with _Tunnel(ssh_command(record["ssh"], relay), controller.host) as tunnel:
         yield Client(tunnel.connect, credentials, place=place, down=down)
 
 

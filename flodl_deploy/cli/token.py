@@ -14,7 +14,7 @@ from flodl_modules.module_utils.install.release import CERTIFICATE, TOKEN
 
 from ..config import Cluster, Controller, check_token
 from ..login import python_command, reply_in
-from ..ssh import UNSHARED, is_local, ssh_arguments
+from ..ssh import is_local, ssh_arguments, ssh_command
 
 WAIT = 60.0
 _READ = f"""
@@ -47,8 +47,7 @@ def read_deployed(cluster: Cluster, controller: Controller) -> Deployed:
     program = python_command(_READ, None if remote else sys.executable, wanted)
     for command in (program, ["sudo", "-n", *program])[: 2 if host.become and host.user else 1]:
         if remote:
-            login = ["ssh", "-T", "-o", "ConnectTimeout=10", *UNSHARED, *ssh_arguments(cluster, remote)]
-            command = [*login, shlex.join(command)]
+            command = ssh_command(ssh_arguments(cluster, remote), shlex.join(command))
         try:
             done = subprocess.run(
                 command,
