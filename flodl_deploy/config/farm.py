@@ -1,4 +1,8 @@
-"""The files that floDl's wizard, `fdl join-config NAME`, writes for a farm beside its `fdl.NAME.yml`."""
+"""The files that floDl's wizard, `fdl join-config NAME`, writes for a farm beside its `fdl.NAME.yml`.
+
+A host keeps the farm's key in its own folder, not at IDENTITY_FILE. It so replaces no file of the user's, two
+farms can share a host, and a purge finds it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Sizes each stage's KV cache from the memory that the placed layers leave."""
+"""Sizes each stage's KV cache from the memory that the placed layers leave.
+
+A stage could not tell what its neighbours will take, as RAM is committed late. The layout's record keeps the
+size: free memory varies, so one computed anew would restart stages at each `up`.
+"""
 
 from __future__ import annotations
 

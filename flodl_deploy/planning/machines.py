@@ -1,4 +1,8 @@
-"""Hosts' memory, devices and speed, as the planner sees them."""
+"""Hosts' memory, devices and speed, as the planner sees them.
+
+A card's speed is read from its driver. A timed copy needs a context on a card that may be full or busy, and
+its noise would move layers.
+"""
 
 from __future__ import annotations
 

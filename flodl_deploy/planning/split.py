@@ -3,6 +3,8 @@
 A bin is a node, and a pool is memory that several bins draw on. Bins have the same site if hops from them
 take equally long. Where layers are alike, a range counts only by its length and by whether it is the first
 or the last. The search bisects on the heaviest load, and solves each step by dynamic programming over bins.
+
+A solver library would not promise the same plan on every control node and version.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Directs the deep probe: which hosts work when, and what their results say."""
+"""Directs the deep probe: which hosts work when, and what their results say.
+
+Hosts get one order at a time, so a host that fails or gets a job holds up no other.
+"""
 
 from __future__ import annotations
 

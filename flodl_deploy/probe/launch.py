@@ -2,6 +2,8 @@
 
 The launcher logs in with the worker's own `ssh` block and enters its `path`. There it runs a binary that
 `fdl` built in the controller's checkout, or with --no-prebuild the worker's own `fdl`.
+
+That machine need not be one of the hosts, and only its own ssh set-up shows what the launcher will meet.
 """
 
 from __future__ import annotations

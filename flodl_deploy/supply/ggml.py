@@ -1,4 +1,8 @@
-"""ggml's Vulkan backend for hosts: two libraries of conda-forge's llama.cpp, as a wheel like any other."""
+"""ggml's Vulkan backend for hosts: two libraries of conda-forge's llama.cpp, as a wheel like any other.
+
+So they are cached, sent and checked with the rest of an environment. The build is pinned, as ggml has no
+stable ABI.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Keeps a stage's compiled kernels in the control node's cache, and fetches the compiler when it must."""
+"""Keeps a stage's compiled kernels in the control node's cache, and fetches the compiler when it must.
+
+Hosts get 600 KB in the zipapp and compile nothing. On each host, Zig's wheel would take 400 MB.
+"""
 
 from __future__ import annotations
 

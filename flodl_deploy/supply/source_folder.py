@@ -1,4 +1,8 @@
-"""Chooses the files of a source folder on the control node, and packs them for the hosts."""
+"""Chooses the files of a source folder on the control node, and packs them for the hosts.
+
+git lists them, as only git knows all its rules: nested files, the user's own, and tracked files that match
+one.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Which release and build of torch a script's requirements give a host."""
+"""Which release and build of torch a script's requirements give a host.
+
+This only chooses. The installed torch says which GPUs it drives, as a user's own build is in no table.
+"""
 
 from __future__ import annotations
 

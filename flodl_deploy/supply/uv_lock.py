@@ -1,4 +1,7 @@
-"""Turns a project's pyproject.toml and uv.lock into the lines of a requirements.txt, with uv itself."""
+"""Turns a project's pyproject.toml and uv.lock into the lines of a requirements.txt, with uv itself.
+
+One path then gathers wheels for both kinds of file, and a host needs no TOML parser or internet.
+"""
 
 from __future__ import annotations
 

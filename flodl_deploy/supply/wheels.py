@@ -1,4 +1,8 @@
-"""Gathers wheels for another platform with pip, so that the user's pip configuration applies."""
+"""Gathers wheels for another platform with pip, so that the user's pip configuration applies.
+
+uv ignores that configuration. pip is handed the target's markers, which it has no option for, and its result
+is checked against them. Hosts have no pip, and install with uv.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Surveys a host. Delegated, it looks at a host outside --limit, whose silence is no failure."""
+"""Surveys a host. Delegated, it looks at a host outside --limit, whose silence is no failure.
+
+It calls each preparing action's `arguments`, and so asks in check mode exactly what the role would.
+"""
 
 from __future__ import annotations
 

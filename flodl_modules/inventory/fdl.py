@@ -1,4 +1,7 @@
-"""Turns a cluster file into hosts and groups."""
+"""Turns a cluster file into hosts and groups.
+
+Connection settings sit on one group for each host: as host variables they would win over `group_vars`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The hosts that a play must cover."""
+"""The hosts that a play must cover.
+
+Ansible exits 0 when no host matches. A guard task would be skipped with the play, and the `hosts` keyword
+never is.
+"""
 
 from __future__ import annotations
 

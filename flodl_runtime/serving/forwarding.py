@@ -2,6 +2,9 @@
 
 The request crosses in the cluster's own TLS, with the rights of its caller and no more. It is the last on
 its connection, so the next one is routed anew.
+
+In a deploy the standby holds its clients' requests itself: one that it had passed on would be lost when it
+restarts.
 """
 
 from __future__ import annotations

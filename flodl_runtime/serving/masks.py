@@ -2,6 +2,8 @@
 
 A mask has a bit for each token. A step leaves without its masks, and the last stage waits for them only once
 it has the logits.
+
+A lone stage can so run a step ahead, and no stage needs the tokenizer or a grammar's memory.
 """
 
 from __future__ import annotations

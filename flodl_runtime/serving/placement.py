@@ -1,4 +1,8 @@
-"""Which node serves which layers now, when that may change, and when a pipeline with no plan first forms."""
+"""Which node serves which layers now, when that may change, and when a pipeline with no plan first forms.
+
+A chain is stored only once it has formed: when the controller's own link drops, nodes are lost one by one,
+and the failovers that this suggests come to nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The draft model on the last stage: a whole small model that guesses how one request goes on."""
+"""The draft model on the last stage: a whole small model that guesses how one request goes on.
+
+That stage knows the new tokens first, so guesses cost no round trip. The draft has a cache of its own: in the
+shared pool, every prompt would have to pass through it.
+"""
 
 from __future__ import annotations
 

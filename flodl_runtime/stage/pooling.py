@@ -1,4 +1,8 @@
-"""The end of a step on an embedding model's last stage: one vector for each input."""
+"""The end of a step on an embedding model's last stage: one vector for each input.
+
+sentence-transformers would load a whole model in one process, and bring scikit-learn and SciPy to every host.
+Tests hold us to its vectors.
+"""
 
 from __future__ import annotations
 

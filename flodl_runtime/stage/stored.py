@@ -3,6 +3,8 @@
 A file is a checkpoint's, or one of ours. Ours is a safetensors file too. Its metadata has the version of this
 layout and, for each matrix that is narrower than the checkpoint's, how it is held, its shape and its scale.
 A packed matrix NAME is the tensors NAME.codes and NAME.scales.
+
+Our own reader converts a few MiB at a time and maps no file, which bounds the peak while loading.
 """
 
 from __future__ import annotations

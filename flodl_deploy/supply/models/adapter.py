@@ -1,4 +1,8 @@
-"""A PEFT adapter on its base model, as one `Model`. Its folder has links to the files of both."""
+"""A PEFT adapter on its base model, as one `Model`. Its folder has links to the files of both.
+
+Its `config.json` lists each tensor that the adapter changes, so no stage can take the base's weights alone
+for an adapted layer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Describes and downloads a Hugging Face model at one commit. Once described, it opens offline."""
+"""Describes and downloads a Hugging Face model at one commit. Once described, it opens offline.
+
+`huggingface_hub` makes each request, and this joins them into downloads. Its `hf_hub_download` reads no
+range, drops a partial file when a run ends and takes no stall limit. Its header reader gives no offsets, and
+its `model_info` does not wait out a 429.
+"""
 
 from __future__ import annotations
 

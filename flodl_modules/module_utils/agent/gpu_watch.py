@@ -1,4 +1,7 @@
-"""Has a service's GPUs looked at once a minute, by a process that then ends, so the agent stays small."""
+"""Has a service's GPUs looked at once a minute, by a process that then ends, so the agent stays small.
+
+A hung driver then stops only that process, and a stage that keeps crashing is still watched.
+"""
 
 from __future__ import annotations
 

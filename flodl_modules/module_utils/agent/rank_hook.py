@@ -2,6 +2,9 @@
 
 It gives a rank a pipe of its own for its output, and starts a thread that sleeps until the agent asks for the
 process's stacks and for how far its collectives have come. No failure here may reach the script.
+
+Only torch's own counters tell a rank that spins in NCCL from one that computes, and a hook reaches ranks
+under any launcher. Under `ptrace_scope` 1, py-spy may read a rank only because the hook has allowed it.
 """
 
 from __future__ import annotations

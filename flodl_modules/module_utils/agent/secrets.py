@@ -1,4 +1,8 @@
-"""The variables of `deploy.secrets` on a host: where their values lie, and keeping them out of logs."""
+"""The variables of `deploy.secrets` on a host: where their values lie, and keeping them out of logs.
+
+They lie in the release, and the manifest has only their HMAC under the token. A new value so makes a new
+release, which a rollback undoes.
+"""
 
 from __future__ import annotations
 

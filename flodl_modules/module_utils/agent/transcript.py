@@ -1,4 +1,7 @@
-"""Reads what floDl's agent prints. Its exit status is 0 even when every rank has failed."""
+"""Reads what floDl's agent prints. Its exit status is 0 even when every rank has failed.
+
+The launcher cannot tell either: it lists dead members, and exits 0 too.
+"""
 
 from __future__ import annotations
 

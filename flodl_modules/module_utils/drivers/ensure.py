@@ -1,4 +1,8 @@
-"""Brings one vendor's driver on this host in line with the cluster file, short of a reboot."""
+"""Brings one vendor's driver on this host in line with the cluster file, short of a reboot.
+
+Ansible's `apt` and `dnf` would need the distribution's Python bindings, have no limit on a stall, and cannot
+choose a version that several packages share.
+"""
 
 from __future__ import annotations
 

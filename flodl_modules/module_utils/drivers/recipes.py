@@ -1,4 +1,8 @@
-"""Which repository, packages and services make a vendor's driver on a machine. It touches nothing."""
+"""Which repository, packages and services make a vendor's driver on a machine. It touches nothing.
+
+A pin names the exact version: an upgrade within NVIDIA's branch also breaks the loaded module, and RHEL 10
+has no module streams.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Puts a node's units together from ranges of the hub's files, and checks them where a hash is known."""
+"""Puts a node's units together from ranges of the hub's files, and checks them where a hash is known.
+
+The control node works the ranges out, so a host needs no environment and no knowledge of formats. The hub
+hashes whole files only, so the plan says how much a range leaves unchecked.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 `qweight`, `scales` and `lora_A` become one `weight`. The control node and the stages both read a checkpoint
 through `logical_tensors`, so no model family knows of quantisation or adapters.
+
+The makers' libraries need torch, widen whole matrices to 16 bits on a CPU, or are no longer maintained. Tests
+hold us to their code.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The controller's host: it leases addresses to the others, introduces them, and forwards for them."""
+"""The controller's host: it leases addresses to the others, introduces them, and forwards for them.
+
+Addresses are leased at run time: a host that dials in is in no plan, and adding one changes no other's
+release.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""An agent as a launch daemon of macOS, which starts at boot with nobody logged in."""
+"""An agent as a launch daemon of macOS, which starts at boot with nobody logged in.
+
+A Mac without root gets no service of launchd, as a launch agent starts only when its user logs in.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Splits an answer into reasoning, content and tool calls while it is written.
 
 The result does not depend on how the text is cut. What looks like a call and is none stays content.
+
+Calls in JSON have a parser of ours: that of transformers gives a call only once it is whole, and ends one at
+a marker inside a string.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What a model's chat template can render, found by trying it, and chats rewritten to suit it."""
+"""What a model's chat template can render, found by trying it, and chats rewritten to suit it.
+
+The model's name would not tell: fine-tunes change templates, and many drop calls or results with no error.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The backend for Vulkan devices, on ggml. Matrices are on the device, and hidden states pass through RAM."""
+"""The backend for Vulkan devices, on ggml. Matrices are on the device, and hidden states pass through RAM.
+
+A stage that fails its check stops: plain torch would need the weights in RAM, which the plan has not set
+aside.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Converts a checkpoint's tensors to a node's precision, a few rows at a time.
 
 A stage does that as it loads them. A deploy runs `main` on the host, to write each unit's file as it arrives.
+
+It uses numpy, so a running stage does not compete with a second torch for memory.
 """
 
 from __future__ import annotations

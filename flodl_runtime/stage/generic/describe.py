@@ -1,6 +1,9 @@
 """Describes a model from its config and its tensors' headers, or refuses it.
 
 The control node runs this as a program, with a file to read and one to write.
+
+It runs the model's own code on stand-in weights of the real size, as no table of ours could keep up with what
+each type shares between layers.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 A product's result is [splits, rows, width]: its columns are split among programs, to keep every processor
 reading, and the kernel that takes the result adds the splits up.
+
+A short step uses them even at 16 bits: cuBLAS picks its kernel by the number of rows, so a draft would change
+the rounding.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """One host's checkpoint folder: it lists the script's files, and keeps our copies and our record beside them.
 
 All of ours are hidden files with the time 0, so a script that looks for the newest folder or file finds none.
+
+A host copies its own files too, and makes no hard link: `torch.save` writes over a file in place. The copies
+get no folder of their own, which a script may take for a checkpoint.
 """
 
 from __future__ import annotations

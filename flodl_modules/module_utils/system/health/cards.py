@@ -1,4 +1,8 @@
-"""Examines a host's cards, and weighs what is found by whether the job uses the card."""
+"""Examines a host's cards, and weighs what is found by whether the job uses the card.
+
+It asks `nvidia-smi` and sysfs, not NVML or DCGM: hosts have only the standard library, and a call that hangs
+in the driver must be in a process that we can abandon.
+"""
 
 from __future__ import annotations
 
