@@ -1,9 +1,11 @@
-"""Checks API keys, and lets `fdl-deploy key` issue, list and revoke the named ones."""
+"""API keys: checks them, copies the named ones to the stages, and serves `fdl-deploy key`."""
 
 from __future__ import annotations
 
+import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -12,10 +14,14 @@ from flodl_modules.module_utils.base.files import explain_os_error
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.proof import api_key_check, client_key, default_api_key, named_api_key
 
+from ..control.membership import INCUMBENT_TIMEOUT
 from ..links.callers import COMMAND, caller_of, require
 from ..links.request_log import notes_of
 from ..named_keys import DEFAULT, NamedKeys
 from ..process import log
+from ..protocol import Message
+from .cluster.member import StageMember
+from .pipelines import Pipelines
 
 
 class ApiKeyGuard:
@@ -53,6 +59,43 @@ class ApiKeyGuard:
             raise refuse("wrong-api-key", cause, fix, permanent=True)
         caller_of(request).has_key = True
         notes_of(request)["key"] = name
+
+
+class KeySharing:
+    """A stage sends its copy before its offer, so no pipeline forms on an older record than its stages'."""
+
+    def __init__(self, keys: NamedKeys, pipelines: Pipelines) -> None:
+        self.keys, self._pipelines = keys, pipelines
+
+    async def admit(self, node: Message, origin: str) -> StageMember:
+        member = await self._pipelines.admit(node, origin)
+        self._send([member])
+        return member
+
+    def hear(self, member: StageMember, message: Message) -> None:
+        if message["type"] == "keys":
+            self.merge(message["keys"])
+        else:
+            self._pipelines.hear(member, message)
+
+    def merge(self, theirs: Mapping[str, Sequence[Any]]) -> None:
+        try:
+            if not self.keys.merge(theirs):
+                return
+        except OSError as error:
+            log.warning("Cannot store the named keys: %s.", error.strerror)
+        self._send(self._pipelines.members)
+
+    async def publish(self) -> None:
+        """Send a change, and wait for each stage's next word, so that the change outlives this host."""
+        members = self._pipelines.members
+        self._send(members)
+        await asyncio.gather(*(member.answers(INCUMBENT_TIMEOUT) for member in members))
+
+    def _send(self, members: Sequence[StageMember]) -> None:
+        for part in self.keys.parts():
+            for member in members:
+                member.send("keys", keys=part)
 
 
 def key_routes(guard: ApiKeyGuard, publish: Callable[[], Awaitable[None]]) -> APIRouter:

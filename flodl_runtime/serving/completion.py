@@ -7,46 +7,22 @@ import contextlib
 import itertools
 import secrets
 from array import array
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flodl_modules.module_utils.base.findings import refuse
 
 from ..protocol import MAX_TOP
-from .grammar import Grammar
-from .jobs import GenerationJob, Logprob
 from .metrics import RequestMeter
 from .parsing import CHOICES_AT_ONCE
-from .scheduler import Scheduler
-from .text import TextCodec
+from .scheduling.jobs import GenerationJob, Logprob
+from .scheduling.scheduler import Scheduler
+from .text.codec import TextCodec
+from .text.decoder import StopStrings
+from .text.grammar import Grammar
 
 MAX_BIASES = 16_384
 MAX_REPETITION_PENALTY = 1e6  # and its inverse is the least
-
-
-class StopStrings:
-    """Passes text on, but holds back an end that may yet become a stop string."""
-
-    def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
-        self._held = ""
-        self.found = False
-
-    def push(self, piece: str, *, last: bool = False) -> str:
-        if not self._stops:
-            return piece
-        text = self._held + piece
-        # The one that is complete first wins, so that the answer does not depend on the size of the pieces.
-        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if spans:
-            self.found, self._held = True, ""
-            return text[: min(spans)[1]]
-        safe = len(text) if last else next(at for at in range(len(text) + 1) if self._may_stop(text[at:]))
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _may_stop(self, end: str) -> bool:
-        return not end or any(stop.startswith(end) for stop in self._stops)
 
 
 @dataclass(frozen=True)

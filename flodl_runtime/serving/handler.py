@@ -12,13 +12,14 @@ from fastapi.responses import JSONResponse
 from ..links.callers import caller_of
 from ..links.request_log import notes_of
 from .completion import cache_scope
-from .grammar import Grammar
-from .handoff import TURNED_AWAY, RequestHold
+from .handoff.connections import TURNED_AWAY
+from .handoff.hold import RequestHold
 from .metrics import Metrics, RequestMeter
 from .parsing import BodyParser
 from .pipelines import Pipeline
 from .router import FindModel, Router, ServedModel
-from .scheduler import Scheduler
+from .scheduling.scheduler import Scheduler
+from .text.grammar import Grammar
 from .wire import Event, EventStream, Framing, unless_left
 
 

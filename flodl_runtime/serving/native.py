@@ -12,13 +12,13 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..control.server import refusal_body
 from ..protocol import printable
-from .chat.turn import Chat, Turn, TurnAnswer
 from .completion import Completion, SamplingParams
-from .embedding import EmbeddingRequest
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
 from .router import FindModel
-from .scheduler import Scheduler
+from .scheduling.embedding import EmbeddingRequest
+from .scheduling.scheduler import Scheduler
+from .turn import Chat, Turn, TurnAnswer
 from .wire import Event, Framing
 
 LINES = Framing("application/x-ndjson", b"%s\n", b"\n", b"", refusal_body)

@@ -19,11 +19,11 @@ from ..control.membership import Refusals
 from ..process import log
 from ..protocol import Message
 from ..settings import Settings
-from .cluster import Cluster
-from .config import PipelineConfig, pipeline_settings
-from .membership import StageMember
-from .scheduler import Scheduler
-from .text import TextCodec
+from .cluster.cluster import Cluster
+from .cluster.config import PipelineConfig, pipeline_settings
+from .cluster.member import StageMember
+from .scheduling.scheduler import Scheduler
+from .text.codec import TextCodec
 
 DRAIN_SECONDS = 20.0  # a drain lapses after so long, in case its deploy dies
 _LOOK_AGAIN = 0.5

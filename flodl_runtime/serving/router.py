@@ -12,10 +12,10 @@ from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
 from ..protocol import printable
-from .jobs import ScheduledRequest
 from .pipelines import Pipeline, Pipelines
-from .scheduler import Scheduler
-from .text import TextCodec
+from .scheduling.jobs import ScheduledRequest
+from .scheduling.scheduler import Scheduler
+from .text.codec import TextCodec
 
 TOKENS_PER_REQUEST = 128  # a copy with one more request must save so many prompt tokens to be chosen
 POLL = 0.1

@@ -27,19 +27,20 @@ from ..named_keys import COMMAND_LINE, NamedKeys
 from ..protocol import printable
 from ..settings import Settings
 from . import native
-from .api_keys import ApiKeyGuard, key_routes
-from .config import PipelineConfig, pipeline_settings
+from .api_keys import ApiKeyGuard, KeySharing, key_routes
+from .cluster.config import PipelineConfig, pipeline_settings
 from .dashboard import dashboard_routes
 from .handler import RequestHandler
-from .handoff import Handoff, PendingConnections, RequestHold
-from .key_sharing import KeySharing
+from .handoff.connections import Handoff
+from .handoff.hold import RequestHold
+from .handoff.peer import Peer
+from .handoff.pending import PendingConnections
 from .metrics import Metrics
 from .openai import requests
 from .openai.routes import ANSWERS, PATHS, OpenToPages, openai_routes
-from .peer import Peer
 from .pipelines import Loaded, Pipelines, load
 from .router import Router
-from .scheduler import MAX_WAITING
+from .scheduling.scheduler import MAX_WAITING
 from .state import describe
 from .weights import add_weights_route
 from .wire import as_refusal, headers_of, read_body, status_of

@@ -9,11 +9,12 @@ from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
 from ..control.server import common_state
 from ..protocol import Range
-from .assignment import Chain, span
-from .cluster import Cluster
-from .membership import EVENTS_KEPT, StageMember, StepTimes
+from .cluster.assignment import Chain, span
+from .cluster.cluster import Cluster
+from .cluster.member import StageMember, StepTimes
+from .cluster.membership import EVENTS_KEPT
 from .pipelines import Pipelines
-from .scheduler import Scheduler
+from .scheduling.scheduler import Scheduler
 
 _OF_EACH = (
     *("model", "context", "serving", "epoch", "error", "as_planned", "failovers"),

@@ -13,8 +13,8 @@ from flodl_deploy.supply.models import describer
 from flodl_modules.module_utils.model.memory import stage_footprint
 from flodl_modules.module_utils.model.precision import F32
 from flodl_runtime.protocol import Offer, Vitals
-from flodl_runtime.serving.assignment import Candidate, mend
-from flodl_runtime.serving.membership import Capacity
+from flodl_runtime.serving.cluster.assignment import Candidate, mend
+from flodl_runtime.serving.cluster.capacity import Capacity
 from tests.control.conftest import hub, sharded  # noqa: F401
 from tests.control.test_models import open_source
 from tests.runtime.generic import opened

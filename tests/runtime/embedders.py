@@ -12,10 +12,10 @@ import torch
 import transformers
 
 from flodl_runtime.protocol import Step, decode, encode
-from flodl_runtime.serving.batcher import Limits
-from flodl_runtime.serving.embedding import EmbeddingBatcher
 from flodl_runtime.serving.openai.embeddings import EmbeddingsReply, EmbeddingsRequest
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.scheduling.batcher import Limits
+from flodl_runtime.serving.scheduling.embedding import EmbeddingBatcher
+from flodl_runtime.serving.text.codec import TextCodec
 from flodl_runtime.stage.caches import BlockTables, passes
 from flodl_runtime.stage.pooling import pooled
 

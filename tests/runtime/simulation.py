@@ -13,8 +13,8 @@ from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_modules.module_utils.model.precision import F32
 from flodl_runtime.control import clock
 from flodl_runtime.protocol import MAX_MESSAGE, SAMPLED, Guesses, Step, decode, encode
-from flodl_runtime.serving.jobs import GenerationJob, draw
-from flodl_runtime.serving.scheduler import Scheduler
+from flodl_runtime.serving.scheduling.jobs import GenerationJob, draw
+from flodl_runtime.serving.scheduling.scheduler import Scheduler
 
 OVERFLOW = 999  # a token that makes its whole run not finite, as zero times infinity does in attention
 Cell = collections.namedtuple("Cell", "token before digest finite")

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.model.memory import stage_footprint
 from flodl_modules.module_utils.model.precision import parse_precision
 from flodl_runtime.process import is_out_of_memory
 from flodl_runtime.protocol import Offer, Vitals
-from flodl_runtime.serving.membership import Capacity
+from flodl_runtime.serving.cluster.capacity import Capacity
 from flodl_runtime.stage import allocation
 from tests.planning.support import GB, model
 

@@ -5,8 +5,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_runtime.serving.assignment import Assignment, Candidate, mend, standby_layers
-from flodl_runtime.serving.membership import History
+from flodl_runtime.serving.cluster.assignment import Assignment, Candidate, mend, standby_layers
+from flodl_runtime.serving.cluster.membership import History
 
 CHAIN = (Assignment("a", "h", (0, 2)), Assignment("b", "h", (2, 5)), Assignment("c", "h", (5, 6)))
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

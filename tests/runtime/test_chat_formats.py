@@ -18,7 +18,7 @@ from flodl_runtime.serving.chat.syntax import CALL_SYNTAXES, REASONINGS
 from flodl_runtime.serving.openai import objects
 from flodl_runtime.serving.openai.answers import Reply
 from flodl_runtime.serving.openai.requests import ChatRequest, parse
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
 
 from .chat_formats import FAMILIES, JSON, QWEN3, THINKS, Family, write_chat_files
 from .tiny import CHAT_TEMPLATE

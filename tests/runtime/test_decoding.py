@@ -15,12 +15,12 @@ import transformers
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 from flodl_runtime.protocol import SAMPLED, Sampling
-from flodl_runtime.serving import masks
-from flodl_runtime.serving.blocks import BlockPool
 from flodl_runtime.serving.completion import Completion, SamplingParams, choices
-from flodl_runtime.serving.grammar import Grammar, json_rule
-from flodl_runtime.serving.jobs import draw
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.scheduling import masks
+from flodl_runtime.serving.scheduling.blocks import BlockPool
+from flodl_runtime.serving.scheduling.jobs import draw
+from flodl_runtime.serving.text.codec import TextCodec
+from flodl_runtime.serving.text.grammar import Grammar, json_rule
 from flodl_runtime.stage.gpu.sampling import sample_rows
 from flodl_runtime.stage.layers import Stage
 from flodl_runtime.stage.sampling import sample

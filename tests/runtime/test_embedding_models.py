@@ -15,8 +15,8 @@ import pytest
 from flodl_deploy.supply.models.folder import weights_in
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_runtime.protocol import Run, Step
-from flodl_runtime.serving.batcher import Limits
-from flodl_runtime.serving.embedding import MAX_RUNS, EmbeddingBatcher, EmbeddingRequest
+from flodl_runtime.serving.scheduling.batcher import Limits
+from flodl_runtime.serving.scheduling.embedding import MAX_RUNS, EmbeddingBatcher, EmbeddingRequest
 from flodl_runtime.stage.generic.trial import _Usage
 
 from .embedders import TEXTS, TYPES, Embedder, make_embedder, mean_vectors, minilm, write_modules

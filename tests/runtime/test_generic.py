@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
 from flodl_runtime.stage.backends.plain_torch import PlainTorch
 from flodl_runtime.stage.caches import passes
 from flodl_runtime.stage.generic import load, slices

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.model.ggml import BLOCKS
 from flodl_modules.module_utils.model.memory import weight_bytes
 from flodl_modules.module_utils.model.precision import STORED, parse_precision
 from flodl_modules.module_utils.model.tensors import EMBED
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
 from flodl_runtime.stage.formats.quantized import widened
 from flodl_runtime.stage.kernels.library import SWITCH, runnable
 from flodl_runtime.stage.stored import index_tensors, readable_layers

@@ -8,8 +8,8 @@ import pytest
 
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_runtime.protocol import KEPT_MASKS, MaskTable
-from flodl_runtime.serving.grammar import MAX_DEPTH, MAX_GRAMMAR, Grammar, json_rule
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
+from flodl_runtime.serving.text.grammar import MAX_DEPTH, MAX_GRAMMAR, Grammar, json_rule
 
 from .schemas import seeded_schema
 

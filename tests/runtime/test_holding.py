@@ -11,7 +11,7 @@ import pytest
 
 from flodl_modules.module_utils.base.port import HOLD_LIMIT, Port
 from flodl_modules.module_utils.base.proof import client_key, default_api_key
-from flodl_runtime.serving.handoff import CAPACITY, PendingConnections
+from flodl_runtime.serving.handoff.pending import CAPACITY, PendingConnections
 
 from .rig import TOKEN, Rig
 from .tiny import make_tiny_model

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from flodl_modules.module_utils.base.client import MAX_BODY
 from flodl_modules.module_utils.base.proof import client_key
-from flodl_runtime.serving.scheduler import MAX_WAITING
+from flodl_runtime.serving.scheduling.scheduler import MAX_WAITING
 
 from .rig import API_KEY as KEY
 from .rig import TOKEN, Rig

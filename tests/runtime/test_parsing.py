@@ -18,7 +18,7 @@ from flodl_runtime.serving.openai.answers import Reply
 from flodl_runtime.serving.openai.requests import ChatRequest, TextRequest, parse
 from flodl_runtime.serving.parsing import CHOICES_AT_ONCE, MAX_MESSAGES, MAX_PARTS, BodyParser, check_items
 from flodl_runtime.serving.router import ServedModel
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
 
 from .rig import code_of
 from .test_real_model import MODEL

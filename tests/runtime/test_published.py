@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from flodl_deploy.supply.models.model import for_controller
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_runtime.serving.text import TextCodec
+from flodl_runtime.serving.text.codec import TextCodec
 
 from .generic import error, opened, ours, stages_of, theirs
 from .quantized import config_of, rewrite

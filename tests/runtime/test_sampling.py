@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from flodl_runtime.protocol import Sampling
-from flodl_runtime.serving.jobs import draw
+from flodl_runtime.serving.scheduling.jobs import draw
 from flodl_runtime.stage.sampling import sample
 
 LOGITS = torch.randn(20, generator=torch.Generator().manual_seed(0)) * 2

@@ -7,7 +7,7 @@ import pytest
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import blocks_for
 from flodl_runtime.protocol import SAMPLED
-from flodl_runtime.serving.scheduler import MAX_BODIES, MAX_REPLAYS
+from flodl_runtime.serving.scheduling.scheduler import MAX_BODIES, MAX_REPLAYS
 
 from .simulation import OVERFLOW, SmallModel, job, plain_answer, simulate
 

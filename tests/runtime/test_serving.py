@@ -16,7 +16,7 @@ from flodl_modules.module_utils.base.client import MAX_BODY, Client
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.tls import SERVER_NAME
 from flodl_runtime.links.certificates import command_credentials
-from flodl_runtime.serving.scheduler import MAX_WAITING
+from flodl_runtime.serving.scheduling.scheduler import MAX_WAITING
 
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
 

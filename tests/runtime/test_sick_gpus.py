@@ -10,8 +10,8 @@ from flodl_deploy.cli.views import print_pipeline
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.gpu_faults import record_faults
 from flodl_runtime.control import clock
-from flodl_runtime.serving.assignment import Assignment, Candidate, relieve
-from flodl_runtime.serving.placement import Placement
+from flodl_runtime.serving.cluster.assignment import Assignment, Candidate, relieve
+from flodl_runtime.serving.cluster.placement import Placement
 
 from .rig import Rig, code_of
 

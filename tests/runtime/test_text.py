@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_runtime.serving.completion import StopStrings
-from flodl_runtime.serving.text import TextCodec, TextDecoder
+from flodl_runtime.serving.text.codec import TextCodec
+from flodl_runtime.serving.text.decoder import StopStrings, TextDecoder
 
 from .rig import code_of
 from .test_real_model import MODEL

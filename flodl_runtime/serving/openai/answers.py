@@ -9,13 +9,13 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
-from ..chat.turn import Turn
 from ..completion import check_prompts, choices, together
-from ..grammar import Grammar
 from ..metrics import RequestMeter
 from ..parsing import MAX_CHOICES
-from ..scheduler import Scheduler
-from ..text import TextCodec
+from ..scheduling.scheduler import Scheduler
+from ..text.codec import TextCodec
+from ..text.grammar import Grammar
+from ..turn import Turn
 from ..wire import Event, Framing
 from .choices import ChatChoice, TextChoice
 from .options import chat_of, sampling_of

@@ -7,10 +7,10 @@ import secrets
 from collections.abc import Iterable, Iterator
 
 from ..chat.parsers import Delta
-from ..chat.turn import TurnAnswer
 from ..completion import Completion
-from ..jobs import Logprob
-from ..text import TextCodec
+from ..scheduling.jobs import Logprob
+from ..text.codec import TextCodec
+from ..turn import TurnAnswer
 from ..wire import Event
 
 _NEVER = -9999.0  # JSON has no infinity

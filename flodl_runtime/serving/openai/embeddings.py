@@ -18,10 +18,10 @@ from pydantic_core import to_json
 
 from flodl_modules.module_utils.base.findings import Refusal
 
-from ..embedding import EmbeddingRequest, Vector
 from ..metrics import RequestMeter
-from ..scheduler import Scheduler
-from ..text import TextCodec
+from ..scheduling.embedding import EmbeddingRequest, Vector
+from ..scheduling.scheduler import Scheduler
+from ..text.codec import TextCodec
 from .objects import Object, refused
 from .requests import WrongParameter, as_prompts, wrong_value
 

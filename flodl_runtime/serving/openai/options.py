@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from ..chat.syntax import CHANNELS
 from ..chat.template import ChatFormat, Json
-from ..chat.turn import THINKING_SWITCHES, Chat
 from ..completion import SamplingParams
-from ..text import TextCodec
+from ..text.codec import TextCodec
+from ..turn import THINKING_SWITCHES, Chat
 from .messages import Function
 from .objects import log_ignored
 from .requests import ChatOptions, Effort, GenerationRequest, Sampled, unsupported, wrong_value

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..chat.parsers import Delta
-from ..chat.turn import Turn
 from ..metrics import RequestMeter
-from ..scheduler import Scheduler
-from ..text import TextCodec
+from ..scheduling.scheduler import Scheduler
+from ..text.codec import TextCodec
+from ..turn import Turn
 from ..wire import Event, Framing
 from .answers import SSE
 from .choices import new_call_id

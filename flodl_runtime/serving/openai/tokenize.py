@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, Field
 
 from flodl_modules.module_utils.base.findings import Refusal
 
-from ..chat.turn import Turn
 from ..metrics import RequestMeter
-from ..scheduler import Scheduler
-from ..text import TextCodec
+from ..scheduling.scheduler import Scheduler
+from ..text.codec import TextCodec
+from ..turn import Turn
 from ..wire import Event
 from .messages import Message, Tool, counted, counted_tools
 from .objects import Object, refused

@@ -16,14 +16,14 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.embedding import Embedding
 from flodl_modules.module_utils.model.ggml import GGUF
 
-from ..process import log
-from ..protocol import printable
-from .chat.template import ChatFormat
+from ...process import log
+from ...protocol import printable
+from ..chat.template import ChatFormat
+from .decoder import PARTIAL, TextDecoder
 
 _DISCARDED = 100_000  # characters of a prompt that may give no token, such as spaces that a tokenizer strips
 _TEKKEN_TOKENS = 131_072  # the size of Mistral's byte-level vocabulary
 _BYTE_SPACE = "\u0120"  # how such a vocabulary spells a space
-_PARTIAL = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -188,7 +188,7 @@ class TextCodec:
             before = self._tokenizer.encode("a", add_special_tokens=False)
             text = self.spell([*before, token]).removeprefix(self.spell(before))
             name = self._tokenizer.convert_ids_to_tokens(token)
-            self._spellings[token] = (_PARTIAL in text and _raw_bytes(name)) or text.encode()
+            self._spellings[token] = (PARTIAL in text and _raw_bytes(name)) or text.encode()
         return self._spellings[token]
 
     def _check_length(self, text: str) -> None:
@@ -239,47 +239,3 @@ def _raw_bytes(name: str) -> bytes | None:
         return bytes.fromhex(byte[1])
     alphabet = {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
     return bytes(alphabet[char] for char in name) if alphabet.keys() >= set(name) else None
-
-
-@functools.lru_cache(maxsize=8192)
-def _repeated(tokenizer: Any, token: int, times: int) -> str:
-    return str(tokenizer.decode([token] * times, skip_special_tokens=True))
-
-
-class TextDecoder:
-    """Text for one token at a time, holding back the bytes of an unfinished character.
-
-    A token's text depends on what precedes it (a leading space is dropped at the start), so each is
-    decoded together with the tokens of the piece before.
-    """
-
-    def __init__(self, tokenizer: Any, after: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        tails = (list(after[-count:]) for count in range(1, 9))
-        self._shown = next((tail for tail in tails if self._is_whole(self._decode(tail))), [])
-        self._held: list[int] = []
-
-    def push(self, token: int, *, last: bool = False) -> str:
-        self._held.append(token)
-        shown, tokenizer = self._shown, self._tokenizer
-        before = _repeated(tokenizer, shown[0], 1) if len(shown) == 1 else self._decode(shown)
-        text = self._decode(shown + self._held)
-        # Byte fallback blanks a whole run of bytes, shown ones too, if any part of it is invalid.
-        piece = text[len(before) :] if text.startswith(before) else self._decode(self._held)
-        if not last and (not piece or piece.endswith(_PARTIAL)):
-            if not _repeated(tokenizer, token, 2):  # it never shows, so a run of them must not pile up
-                self._held.pop()
-            return ""
-        self._shown, self._held = self._held, []
-        return piece
-
-    def flush(self) -> str:
-        """What was held back, for an answer whose last token is no part of its text."""
-        return self.push(self._held.pop(), last=True) if self._held else ""
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
-
-    @staticmethod
-    def _is_whole(text: str) -> bool:
-        return bool(text) and _PARTIAL not in text

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..completion import Completion, SamplingParams, StopStrings, choices
-from ..grammar import Grammar
-from ..text import TextCodec
-from .lark import TurnGrammar
-from .parsers import Delta, Harmony, JsonCalls, Parser, Plain, Thinking
-from .response_template import TemplateParser, template_for_calls
-from .syntax import CHANNELS, HERMES
-from .template import Json
+from .chat.parsers import Delta, Harmony, JsonCalls, Parser, Plain, Thinking
+from .chat.response_template import TemplateParser, template_for_calls
+from .chat.syntax import CHANNELS, HERMES
+from .chat.template import Json
+from .completion import Completion, SamplingParams, choices
+from .text.codec import TextCodec
+from .text.decoder import StopStrings
+from .text.grammar import Grammar
+from .text.turn_grammar import TurnGrammar
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates name it
 _TAIL = 32  # tokens at a prompt's end, which show whether reasoning has begun

@@ -17,12 +17,12 @@ from typing import NamedTuple
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
-from ..protocol import MAX_SAMPLED, SAMPLED, Guesses, Score, Step
+from ...protocol import MAX_SAMPLED, SAMPLED, Guesses, Score, Step
+from ..text.grammar import unsupported
 from .batch import Batch, Running
 from .blocks import BlockPool
+from .drafters import Drafter
 from .drafting import Drafting
-from .drafts import Drafter
-from .grammar import unsupported
 from .jobs import ScheduledRequest
 from .masks import MaskOrder
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from flodl_modules.module_utils.base.findings import Refusal
 
-from ..protocol import Run, Step
+from ...protocol import Run, Step
 from .batcher import Limits
 from .jobs import GenerationJob, ScheduledRequest
 from .masks import MaskOrder

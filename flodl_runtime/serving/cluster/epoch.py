@@ -11,10 +11,10 @@ from typing import Any
 from flodl_modules.module_utils.base.findings import Finding
 from flodl_modules.module_utils.base.proof import new_nonce
 
-from ..control import clock
-from ..protocol import LINK_TIMEOUT, Guesses, Message, Score, Step
+from ...control import clock
+from ...protocol import LINK_TIMEOUT, Guesses, Message, Score, Step
 from .assignment import Chain
-from .membership import StageMember
+from .member import StageMember
 
 _GRACE = 0.25  # a dead node's neighbours notice first; its own connection says more
 _SLOWEST_LINK = 100_000  # bytes a second: anything slower counts as cut

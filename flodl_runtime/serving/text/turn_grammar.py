@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..grammar import json_rule
-from .syntax import CallSyntax, Reasoning
+from ..chat.syntax import CallSyntax, Reasoning
+from .grammar import json_rule
 
 _ANYTHING = "/(?s:.*)/"
 _SPACE = "/[ \\n]{0,4}/"

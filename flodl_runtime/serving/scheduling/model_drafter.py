@@ -8,9 +8,9 @@ import operator
 from array import array
 from collections.abc import Iterator, Sequence
 
-from ..protocol import DraftOrder, Guesses
+from ...protocol import DraftOrder, Guesses
+from .cost_model import LEAST_GAIN, CostModel, Timing
 from .jobs import ScheduledRequest
-from .speculation import LEAST_GAIN, Measure, Speculation
 
 MAX_GUESSES = 8
 _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.7, 4, 48  # the chance of a guess until it is measured; weights in tokens
@@ -29,9 +29,9 @@ class ModelDrafter:
     trip. The model is told what it has missed only when it is next asked, and costs nothing until then.
     """
 
-    def __init__(self, speculation: Speculation, chunk: int) -> None:
+    def __init__(self, costs: CostModel, chunk: int) -> None:
         self.request: ScheduledRequest | None = None
-        self._speculation, self._chunk = speculation, chunk
+        self._costs, self._chunk = costs, chunk
         self._tokens = array("i")  # that request's
         self._known = 0  # how many of them the model has read
         self._guesses: list[int] = []  # those that follow them
@@ -41,7 +41,7 @@ class ModelDrafter:
     def _forget(self) -> None:
         """Start from hopeful estimates, so that the model is tried and measured."""
         self._chance, self._weight = _PRIOR, _PRIOR_WEIGHT
-        self._guessing, self._reading = Measure(), Measure()  # the time of a token; the latter among many
+        self._guessing, self._reading = Timing(), Timing()  # the time of a token; the latter among many
         self._spent, self._retry_at = 0.0, math.inf
 
     def follow(self) -> None:
@@ -71,7 +71,7 @@ class ModelDrafter:
             self._rival = 0.0
         if now >= self._retry_at:
             self._forget()
-        best, left = self._speculation.best, request.limit - len(request.tokens) - 2
+        best, left = self._costs.best, request.limit - len(request.tokens) - 2
         answered = len(request.tokens) - len(request.job.prompt)
         own = 1 / best(request.drafter.odds(), self._chunk)[0]
         self._rival = max(own, _FADING * self._rival)

@@ -11,13 +11,15 @@ from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.memory import blocks_for
 
-from ..control import clock
-from ..process import log
-from ..protocol import SILENCE_LIMIT, Message
+from ...control import clock
+from ...process import log
+from ...protocol import SILENCE_LIMIT, Message
 from .assignment import Chain, Present, is_whole, standby_layers
+from .capacity import Capacity
 from .config import PipelineConfig
 from .epoch import Epoch
-from .membership import Capacity, History, StageMember, StageMembership, check_hello
+from .member import StageMember, check_hello
+from .membership import History, StageMembership
 from .placement import Placement, Quorum
 
 RETRY_AFTER = 2.0

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from flodl_modules.module_utils.base.findings import Refusal
 
-from ..protocol import Extras, Penalties, Sampling, Score
-from .drafts import Drafter
-from .grammar import Grammar
+from ...protocol import Extras, Penalties, Sampling, Score
+from ..text.grammar import Grammar
+from .drafters import Drafter
 from .masks import Constraint
 
 _GREEDY = Sampling(0, 1, 0, 0)

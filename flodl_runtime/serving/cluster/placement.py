@@ -15,9 +15,9 @@ from flodl_modules.module_utils.base.files import digest, write_json
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.layout import read_stored
 
-from ..control import clock
-from ..control.window import JoinRules, Window
-from ..process import log
+from ...control import clock
+from ...control.window import JoinRules, Window
+from ...process import log
 from .assignment import Assignment, Chain, Present, is_whole, mend, relieve
 from .config import PipelineConfig
 

@@ -12,11 +12,11 @@ from flodl_modules.module_utils.install.release import TAKEN_UP
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.precision import Precision
 
-from ..control.config import CommonConfig
-from ..control.window import JoinRules
-from ..integrity import Integrity
-from ..protocol import Message, Range
-from ..settings import Settings
+from ...control.config import CommonConfig
+from ...control.window import JoinRules
+from ...integrity import Integrity
+from ...protocol import Message, Range
+from ...settings import Settings
 from .assignment import Assignment, Chain
 
 

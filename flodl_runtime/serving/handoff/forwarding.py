@@ -15,10 +15,10 @@ from collections.abc import Callable
 
 import uvicorn
 
-from ..control.https import copy_stream
-from ..links.callers import HOST, Caller
-from ..links.web import HEAD_TIMEOUT, SEND_TIMEOUT, Connection
-from ..protocol import MAX_MESSAGE
+from ...control.https import copy_stream
+from ...links.callers import HOST, Caller
+from ...links.web import HEAD_TIMEOUT, SEND_TIMEOUT, Connection
+from ...protocol import MAX_MESSAGE
 from .peer import POLL, Peer, Streams
 
 _MARK = b"Flodl-Forwarded: 1\r\nConnection: close\r\n"

@@ -17,7 +17,7 @@ LEAST_GAIN = 1.05
 _SHORTEST_LIFE, _LONGEST_LIFE = 8, 512  # in steps
 
 
-class Measure:
+class Timing:
     """The median of the last three readings, which one slow step does not move."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Measure:
         self.seconds = sorted(self._readings)[(len(self._readings) - 1) // 2]
 
 
-class Speculation:
+class CostModel:
     """Knows what decoding steps of each size have cost one pipeline of late.
 
     A reading expires, and later each time that it is taken again. A size with none is guessed on the low
@@ -43,8 +43,8 @@ class Speculation:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._costs: dict[int, Measure] = collections.defaultdict(Measure)  # by rows
-        self._round_trip = Measure()
+        self._costs: dict[int, Timing] = collections.defaultdict(Timing)  # by rows
+        self._round_trip = Timing()
 
     def note_step(self, rows: int, seconds: float) -> None:
         self._steps += 1

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator
 
 from .batch import Batch, Running
-from .draft_model import ModelDrafter
-from .drafts import Drafter
-from .speculation import MAX_ROWS, Speculation
+from .cost_model import MAX_ROWS, CostModel
+from .drafters import Drafter
+from .model_drafter import ModelDrafter
 
 
 class Drafting:
@@ -17,15 +17,15 @@ class Drafting:
 
     def __init__(self, stages: int, chunk: int, *, draft_model: bool) -> None:
         self._stages, self._chunk = stages, chunk
-        self._speculation = Speculation()
-        self.model = ModelDrafter(self._speculation, chunk) if draft_model else None
+        self._costs = CostModel()
+        self.model = ModelDrafter(self._costs, chunk) if draft_model else None
 
     def drafter(self, one: Running, *, alone: bool) -> Drafter | None:
         """The request's own drafter, unless the draft model has left it better guesses."""
         own, model = one.request.drafter if one.request.may_draft else None, self.model
         if not (own and model and model.request is one.request and alone):
             return own
-        return min(own, model, key=lambda it: self._speculation.best(_odds(one, it), self._chunk)[0])
+        return min(own, model, key=lambda it: self._costs.best(_odds(one, it), self._chunk)[0])
 
     def counts(
         self, decoders: list[Running], drafters: list[Drafter | None], decoding: int
@@ -33,7 +33,7 @@ class Drafting:
         """The length of each draft, by its decoder's index. `decoding` counts those of other steps too."""
         if not 0 < len(drafters) < MAX_ROWS:
             return collections.Counter()
-        return self._speculation.choose(list(map(_odds, decoders, drafters)), decoding, self._chunk)
+        return self._costs.choose(list(map(_odds, decoders, drafters)), decoding, self._chunk)
 
     def guess_count(self, one: Running, flights: collections.deque[Batch], now: float) -> int:
         """Only for a request that runs alone: others would wait while the draft model guesses."""
@@ -46,9 +46,9 @@ class Drafting:
     def note_time(self, batch: Batch, computing: float, latency: float) -> None:
         lone_stage = self._stages == 1
         if batch.timed:
-            self._speculation.note_step(len(batch.tokens), computing if lone_stage else latency)
+            self._costs.note_step(len(batch.tokens), computing if lone_stage else latency)
         if lone_stage and not batch.ahead:
-            self._speculation.note_round_trip(latency - computing)
+            self._costs.note_round_trip(latency - computing)
 
 
 def _odds(one: Running, drafter: Drafter | None) -> Iterator[float]:

@@ -19,9 +19,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 
-from ..protocol import printable
+from ...protocol import printable
+from .codec import TextCodec
 from .grammar_trial import LIMITS, Trial
-from .text import TextCodec
 
 MAX_GRAMMAR = 2 << 20  # characters
 MAX_DEPTH = 40  # schemas within schemas

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llguidance import LLMatcher
 
-from ..protocol import MaskTable
-from .grammar import Grammar, explained
+from ...protocol import MaskTable
+from ..text.grammar import Grammar, explained
 
 SLOW = 0.005  # seconds of CPU time for one mask, past which other requests no longer wait for it
 _FADING = 0.8  # of that time, for each later token

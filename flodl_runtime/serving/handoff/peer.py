@@ -10,13 +10,13 @@ from typing import Any
 
 from flodl_modules.module_utils.base.tls import SERVER_NAME, Credentials, anonymous_context
 
-from ..control import clock
-from ..links.callers import COMMAND
-from ..links.credentials import derive, host_credentials
-from ..links.standing import ANSWER_LIMIT, Poller, Standing
-from ..process import spawn
-from .key_sharing import KeySharing
-from .pipelines import Pipelines
+from ...control import clock
+from ...links.callers import COMMAND
+from ...links.credentials import derive, host_credentials
+from ...links.standing import ANSWER_LIMIT, Poller, Standing
+from ...process import spawn
+from ..api_keys import KeySharing
+from ..pipelines import Pipelines
 
 POLL = 0.25
 ARRIVAL_WAIT = 5.0  # for stages to come here, after they have given up on a silent controller

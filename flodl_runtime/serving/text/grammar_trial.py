@@ -15,7 +15,7 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits
 
-from ..process import python_command
+from ...process import python_command
 
 MAX_SECONDS = 2.0  # of CPU time
 MAX_BYTES = 512 << 20

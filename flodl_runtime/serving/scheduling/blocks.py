@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from flodl_modules.module_utils.model.memory import CACHE_BLOCK, blocks_for
 
-from ..protocol import common_start
+from ...protocol import common_start
 
 _TOKENS = operator.attrgetter("tokens")
 

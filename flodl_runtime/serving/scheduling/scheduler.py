@@ -11,14 +11,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.description import Description
 
-from ..control import clock
-from ..protocol import Guesses, Score
+from ...control import clock
+from ...protocol import Guesses, Score
+from ..cluster.cluster import Cluster
+from ..cluster.epoch import Epoch
 from .batcher import Batcher, Limits, Totals
 from .blocks import BlockPool
-from .cluster import Cluster
-from .drafts import NgramDrafter
+from .drafters import NgramDrafter
 from .embedding import EmbeddingBatcher, EmbeddingRequest
-from .epoch import Epoch
 from .jobs import GenerationJob, ScheduledRequest
 from .masks import Masker, prepare
 

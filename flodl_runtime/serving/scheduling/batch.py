@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..protocol import DraftOrder, Run
+from ...protocol import DraftOrder, Run
 from .blocks import BlockTable
 from .jobs import ScheduledRequest
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..protocol import Range
+from ...protocol import Range
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Keeps clients' connections through a controller's restart, or passes them to the active controller."""

@@ -1,0 +1,1 @@
+"""Text and tokens: the tokenizer, streamed decoding, and the grammars that constrain an answer."""
