@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import random
+import os
 import select
 import socket
 import time
@@ -30,7 +30,7 @@ FORGOTTEN = 10.0  # for which an open window may lack a host that it has admitte
 
 def pause_after(streak: int) -> float:
     """Jittered, so that a fleet with one fault does not try again in step."""
-    return BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.0)
+    return BACKOFF[min(streak, len(BACKOFF) - 1)] * (0.8 + 0.2 * os.urandom(1)[0] / 255)
 
 
 class Owner:

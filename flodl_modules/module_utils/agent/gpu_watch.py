@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import subprocess
 import time
 from typing import Any, Callable, Mapping, Sequence
@@ -23,9 +22,8 @@ def has_gpus(settings: Mapping[str, Any], env: Mapping[str, str]) -> bool:
         wanted = settings.get("device") in ("cuda", "rocm")
     if not wanted or env.get("FLODL_TESTING_GPU_JSON"):
         return False
-    return any(map(os.path.exists, ("/dev/kfd", "/dev/dxg"))) or bool(
-        shutil.which("nvidia-smi", path=env.get("PATH"))
-    )
+    tools = (os.path.join(folder, "nvidia-smi") for folder in os.get_exec_path(env))
+    return any(map(os.path.exists, ("/dev/kfd", "/dev/dxg", *tools)))
 
 
 class GpuWatch:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 import signal
 import subprocess
 import threading
@@ -96,7 +95,7 @@ class _Supervisor:
             if self.summons.exists() or self.layout.current.resolve() != self.release:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
-            pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * random.uniform(0.8, 1.2)
+            pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * (0.8 + 0.4 * os.urandom(1)[0] / 255)
             fault = self._fault(status, kills)
             if _lacks_memory(fault):
                 memory_faults += 1

@@ -6,11 +6,9 @@ import contextlib
 import fcntl
 import glob
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -58,7 +56,7 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
     if not recipe.ssh:
         yield Way((recipe.controller_host, recipe.controller_port))
         return
-    if not shutil.which("ssh"):
+    if not any(os.access(os.path.join(one, "ssh"), os.X_OK) for one in os.get_exec_path()):
         from ..access.trial import require  # which an idle agent should not pay for
 
         require("ssh")
@@ -75,8 +73,9 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
 
         def attempt() -> tuple[str | None, str, subprocess.Popen[bytes], IO[bytes]]:
             held.close()
-            said = held.enter_context(tempfile.TemporaryFile(buffering=0))
-            fcntl.fcntl(said, fcntl.F_SETFL, os.O_APPEND)  # or ssh would write on where `check` has cut
+            # To append, or ssh would write on where `check` has cut.
+            said = held.enter_context(Path(folder, "said").open("ab+", buffering=0))
+            os.unlink(said.name)
             ssh = held.enter_context(_leashed(command, said))
             return _fault(ssh, port, said), _text(said), ssh, said
 
@@ -110,14 +109,16 @@ def found_nobody(fault: Refusal) -> bool:
 def _socket_folder() -> Iterator[str]:
     """In /tmp, since a socket's path must be short. It is locked for as long as it is in use."""
     remove_stale_sockets()
-    made = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))
+    made = Path("/tmp", os.urandom(4).hex())
+    made.mkdir(0o700)
     handle = os.open(made, os.O_RDONLY)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX)
         made = made.rename(made.with_name(_SOCKETS + made.name))  # unlocked, it would pass for stale
         yield str(made)
     finally:
-        shutil.rmtree(made, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            remove(made)
         os.close(handle)
 
 

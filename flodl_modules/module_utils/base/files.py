@@ -7,8 +7,6 @@ import errno
 import fcntl
 import json
 import os
-import shutil
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, Iterator
@@ -21,7 +19,8 @@ _AT_CWD, _EXCHANGE = -100, 2  # of renameat2(2)
 
 def write_atomically(path: Path, data: str | bytes, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    temporary = path.parent / f".{path.name}.{os.urandom(4).hex()}"  # tempfile costs an idle agent 1.5 MB
+    handle = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with os.fdopen(handle, "wb") as stream:
             stream.write(data.encode() if isinstance(data, str) else data)
@@ -90,7 +89,8 @@ def nearest_existing(path: Path) -> Path:
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
+    disk = os.statvfs(nearest_existing(path))
+    return disk.f_bavail * disk.f_frsize
 
 
 def remove(path: Path) -> bool:
