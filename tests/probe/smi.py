@@ -5,7 +5,7 @@ It is a shell script that starts no other program, so it also runs on a test hos
 
 import shlex
 
-# A well card of each kind. docs/hardware.md says where the values come from.
+# A well card of each kind, for tests to vary. recorded/ has real ones.
 H100 = {
     "name": "NVIDIA H100 80GB HBM3",
     "compute_cap": "9.0",
@@ -14,6 +14,7 @@ H100 = {
     "memory.free": "81080",
     "pstate": "P0",
     "compute_mode": "Default",
+    "mig.mode.current": "Disabled",
     "ecc.errors.uncorrected.volatile.total": "0",
     "ecc.errors.uncorrected.aggregate.total": "0",
     "retired_pages.pending": "[N/A]",
@@ -31,7 +32,7 @@ H100 = {
 }
 GEFORCE = {
     **H100,
-    **{field: "[N/A]" for field in H100 if field.startswith(("ecc.", "remapped_rows.", "fabric."))},
+    **{field: "[N/A]" for field in H100 if field.startswith(("ecc.", "remapped_rows.", "fabric.", "mig."))},
     "name": "NVIDIA GeForce RTX 4090",
     "compute_cap": "8.9",
     "memory.total": "24564",
@@ -54,6 +55,7 @@ A100 = {  # under an older driver, which prints numbers for the rows and has ano
     "links": ["25 GB/s"] * 12,
 }
 ROW = ("index", "name", "compute_cap", "memory.total", "driver_version", "uuid", "memory.free")
+PROCESS = ("gpu_bus_id", "gpu_uuid", "pid", "used_gpu_memory")
 NO_LINKS = "NVML: Unable to retrieve NVLink information as all links are inActive"
 
 _QUERY = """
@@ -103,7 +105,7 @@ def smi_script(*cards):
     values = [
         f"{shlex.quote(f'{what} {place} {field}')}) v={shlex.quote(value)};;"
         for what, table in tables.items()
-        for place, row in enumerate(table or [dict.fromkeys(("gpu_bus_id", "pid", "used_gpu_memory"), "")])
+        for place, row in enumerate(table or [dict.fromkeys(PROCESS, "")])
         for field, value in row.items()
     ]
     queries = [

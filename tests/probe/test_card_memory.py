@@ -1,7 +1,12 @@
 """A card's bandwidth, and what a process holds of its memory."""
 
+import pytest
+
+from flodl_modules.module_utils.agent import activity
+from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.system.gpus.memory import held_by
 
+from .smi import H100
 from .support import GIB, compile_library, smi_row
 
 NVML = """
@@ -57,3 +62,17 @@ def test_only_the_named_processes_memory_is_counted(machine, monkeypatch):
         "7": {"GPU-a": GIB, "GPU-b": 2 * GIB},
         "10": {"GPU-00000000000000ff": 4096},
     }
+
+
+def test_any_program_on_a_card_counts_as_a_job_and_a_driver_that_hangs_is_refused(machine, monkeypatch):
+    monkeypatch.setenv("PATH", machine.env["PATH"])
+    machine.cards(H100)
+    assert activity.gpu_program() is None
+
+    machine.cards(H100 | {"processes": {7: "[N/A]", "[Insufficient Permissions]": 10}})
+    assert activity.gpu_program() == "a program on a GPU (pid 7, hidden)"
+
+    machine.tool("nvidia-smi", "sleep 3600")
+    monkeypatch.setattr(activity, "SMI_WAIT", 0.1)
+    with pytest.raises(Refusal, match="gave no answer"):
+        activity.gpu_program()

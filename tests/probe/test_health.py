@@ -69,6 +69,8 @@ def machine(machine):
         H100 | {"ecc.errors.uncorrected.aggregate.total": "7"},
         H100 | {SLOWDOWNS: "0x0000000000000004"},  # at its power cap
         GEFORCE | {SLOWDOWNS: "0x0000000000000021"},
+        GEFORCE | {SLOWDOWNS: "0x0000000000000024"},  # idle, as its P8 shows
+        H100 | {"mig.mode.current": "Enabled", "links": []},
         H100 | {"compute_mode": "Exclusive_Process"},
         H100 | {"fabric.status": "NVML_SUCCESS"},
         H100 | {"fabric.state": "Not supported", "links": []},
@@ -301,6 +303,16 @@ def test_cards_that_do_not_tell_of_their_fabric_need_a_manager_of_the_drivers_ve
     assert verdict(train(machine)) == {}
 
 
+def test_a_fabric_manager_that_is_not_installed_may_run_outside_a_container(machine):
+    machine.cards(A100)
+    machine.write("proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information")
+    machine.write("run/systemd/system/.keep")
+    assert "not installed" in told(train(machine), "fabric-manager-stopped")
+
+    machine.write("run/systemd/container", "lxc\n")
+    assert verdict(train(machine)) == {}
+
+
 def test_another_process_on_the_card_is_named_and_our_own_are_not(machine):
     held = H100 | {"memory.free": "11000", "processes": {72: 70000}}
     machine.cards(held)
@@ -375,6 +387,13 @@ def test_an_infiniband_port_that_is_down_warns_where_there_are_other_hosts(netwo
     assert verdict(train(networked)) == {}
 
 
+@pytest.mark.parametrize(("chosen", "warns"), [("=mlx5_0:1", False), ("^mlx5_1", False), ("mlx5", True)])
+def test_a_port_that_nccl_is_told_to_leave_out_may_be_down(networked, chosen, warns):
+    port(networked, "mlx5_1", state="1: DOWN", link="2: Polling")
+
+    assert ("infiniband-down" in verdict(train(networked, peers=["b"], env={"NCCL_IB_HCA": chosen}))) == warns
+
+
 def test_peer_memory_comes_from_a_module_or_from_the_open_driver_on_a_new_kernel(networked):
     (networked.root / "sys/module/nvidia_peermem").rename(networked.root / "sys/module/other")
     networked.write("proc/sys/kernel/osrelease", "6.8.0-45-generic\n")
@@ -427,6 +446,13 @@ def test_acs_counts_on_a_switch_above_a_card(machine, bridge, control, size, fou
     (card.parents[2 - bridge] / "config").write_bytes(config[:size])
 
     assert verdict(train(machine)) == ({"pcie-acs-on": "warning"} if found else {})
+
+    machine.cards(GEFORCE, GEFORCE)  # which cannot reach each other's memory
+    assert verdict(train(machine)) == {}
+
+    machine.cards(H100, H100)
+    machine.write("proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information")
+    assert verdict(train(machine)) == {}
 
 
 @pytest.mark.parametrize(("size", "found"), [(64 << 20, {"shm-small": "warning"}), (16 * GIB, {})])

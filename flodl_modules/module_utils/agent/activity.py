@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Iterator
 
-from ..base import commands
 from ..base.files import read_json
+from ..base.findings import refuse
+from ..base.isolate import Overdue, isolated
 from ..base.layout import APP, Layout
 from ..base.looks import entries, listed, read
 from ..base.processes import all_processes
 from ..install.release import CONTROLLER, JOIN
+from ..system.gpus.nvidia import list_holders
 
 SMI_WAIT = 20.0
 
@@ -52,10 +53,12 @@ def runs_controller(own: Layout) -> bool:
 def gpu_program() -> str | None:
     """In words, the processes that compute on a GPU. A driver that does not answer is refused."""
     pids = [entry.name for entry in entries(Path("/sys/class/kfd/kfd/proc"))]
-    if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
-        told = commands.run(query, stall=SMI_WAIT)
-        pids += filter(str.isdecimal, told.output.splitlines()) if told.ok else _cuda_users()
+    try:
+        holders = isolated(lambda: list_holders(Path("/")), timeout=SMI_WAIT)
+    except Overdue:
+        cause = f"nvidia-smi gave no answer in {SMI_WAIT:g} s, so a job may run on its GPUs."
+        raise refuse("gpu-driver-hung", cause, "Read `dmesg` for driver faults, and reboot.") from None
+    pids += _cuda_users() if holders is None else [str(pid or "hidden") for pid, _, _ in holders]
     return f"a program on a GPU (pid {listed(dict.fromkeys(pids))})" if pids else None
 
 

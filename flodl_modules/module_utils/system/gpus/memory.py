@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from pathlib import Path
 from typing import Any, Sequence
 
-from ...base.looks import entries, numbers, read, run
+from ...base.looks import entries, numbers, read
 from .gpu import MIB, Gpu
-from .nvidia import FORMAT, WSL_TOOLS, find_smi
+from .nvidia import WSL_TOOLS, list_holders
 
 NVML = "libnvidia-ml.so.1"
 NVML_CLOCK_MEM = 2
-_PROCESS = re.compile(r"^(\d{1,10}), (GPU-[\w-]+), (\d{1,9})$", re.ASCII | re.MULTILINE)
 
 
 def read_nvidia_bandwidth(gpus: Sequence[Gpu], root: Path) -> None:
@@ -47,11 +45,9 @@ def held_by(pids: Sequence[int], root: Path) -> dict[str, dict[str, int]]:
     A process is missing where the driver does not tell, as in a container with process ids of its own.
     """
     held: dict[str, dict[str, int]] = {}
-    tool = find_smi(root)
-    rows = run([tool, "--query-compute-apps=pid,gpu_uuid,used_memory", FORMAT])[1] if tool else ""
-    for pid, uuid, size in _PROCESS.findall(rows):
-        if int(pid) in pids:
-            held.setdefault(pid, {})[uuid] = int(size) * MIB
+    for holder in list_holders(root) or ():
+        if holder.pid in pids and holder.held_mb:
+            held.setdefault(str(holder.pid), {})[holder.uuid] = holder.held_mb * MIB
     kfd = root / "sys/class/kfd/kfd"
     for node in entries(kfd / "topology/nodes"):
         unique, number = numbers(read(node / "properties")).get("unique_id"), read(node / "gpu_id").strip()

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from ...base.findings import NOTICE, WARNING, Finding
 from ...base.looks import listed, quoted, run
@@ -15,6 +16,7 @@ from .gpu import Detected, Gpu, cards_on_bus
 QUERY = "index,name,compute_cap,memory.total,driver_version,uuid,memory.free"
 FORMAT = "--format=csv,noheader,nounits"
 WSL_TOOLS = "usr/lib/wsl/lib"  # on the PATH of a WSL terminal, but not of an ssh login
+NVSWITCHES = "proc/driver/nvidia-nvswitch/devices"
 
 INTEGRATED = ("53", "62", "72", "87", "101", "110", "121")  # the compute capabilities of Jetson and GB10
 MIG_SHARE = 0.85  # an instance has at least this much of the GiB in its profile's name
@@ -27,6 +29,7 @@ _ROW = re.compile(
     rf"(?:, (?:(?P<uuid>[\w-]+)|{_HIDDEN}), (?:(?P<free>\d{{1,9}})|{_HIDDEN}))?",
     re.ASCII,
 )
+_HOLDER = re.compile(rf"^(?:(\d{{1,10}})|{_HIDDEN}), ([^,\n]+), (?:(\d{{1,9}})|{_HIDDEN})$", re.ASCII | re.M)
 _LOST = re.compile(r"Unable to determine the device handle.*: (?:Unknown Error|GPU is lost)")
 
 NO_DRIVER_EXITS = (6, 9, 12)  # what nvidia-smi in an image says on a machine without a card
@@ -42,6 +45,14 @@ FIXES = {
 }
 
 
+class Holder(NamedTuple):
+    """A process that computes on a card. A number that the driver hides is 0."""
+
+    pid: int
+    uuid: str  # the card's
+    held_mb: int
+
+
 def find_smi(root: Path) -> str | None:
     return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=str(root / WSL_TOOLS))
 
@@ -49,6 +60,15 @@ def find_smi(root: Path) -> str | None:
 def is_hidden(value: str) -> bool:
     """Whether nvidia-smi has printed a reason in place of a value."""
     return bool(re.fullmatch(_HIDDEN, value))
+
+
+def list_holders(root: Path) -> list[Holder] | None:
+    """None where nvidia-smi fails. It may hang, so call this in a child process."""
+    if not (tool := find_smi(root)):
+        return []
+    status, output, _ = run([tool, "--query-compute-apps=pid,gpu_uuid,used_gpu_memory", FORMAT])
+    rows = _HOLDER.findall(output)
+    return None if status else [Holder(int(pid or 0), uuid, int(size or 0)) for pid, uuid, size in rows]
 
 
 def sections(output: str) -> dict[int, str]:

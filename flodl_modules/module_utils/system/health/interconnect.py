@@ -15,6 +15,8 @@ from ...base.findings import ERROR, WARNING, Finding, gb
 from ...base.looks import Seen, entries, listed, read
 from ...base.request import Request
 from ..gpus.gpu import MIB, Gpu, cards_on_bus
+from ..gpus.nvidia import NVSWITCHES
+from ..interfaces import interface_matches
 
 PCI_VENDORS = {"nvidia": "0x10de", "amd": "0x1002"}
 ACS, ACS_REDIRECTS = 0x000D, 0x000C  # the capability's id, and its bits for requests and completions
@@ -38,19 +40,27 @@ def look_at_interconnect(request: Request, gpus: Sequence[Gpu], account: Account
     env = {**os.environ, **request.env}
     over_tcp = str(env.get("NCCL_IB_DISABLE")) == "1" or str(env.get("NCCL_NET")).lower() == "socket"
     ports = list(_ports(root)) if request.peers and not over_tcp else []
+    if chosen := re.sub(r":[0-9:]*", "", str(env.get("NCCL_IB_HCA", ""))):  # by adapter, whatever its ports
+        ports = [port for port in ports if interface_matches(chosen, port.name.partition(":")[0])]
     active = [port for port in ports if port.active]
     has_infiniband = any(port.infiniband for port in active)
     several = len(gpus) > 1 and (trains or len(request.node_devices) > 1)
     findings = list(_ports_down(ports))
-    if several or has_infiniband:
+    over_pcie = several and (bool(active) or not entries(root / NVSWITCHES))
+    if (over_pcie or has_infiniband) and _has_peer_access(gpus[0]):
         findings += _acs(root, gpus[0].vendor)
-    if has_infiniband:
+    if has_infiniband and _has_peer_access(gpus[0]):
         findings += _peer_memory(root, gpus[0])
     if active:
         findings += _memlock(request, account, ERROR if trains and has_infiniband else WARNING)
     if several or trains:
         findings += _shared_memory(root)
     return Seen(findings=findings)
+
+
+def _has_peer_access(gpu: Gpu) -> bool:
+    """Whether other devices can reach its memory directly, and gain by that."""
+    return not (gpu.unified or "GeForce" in gpu.name)
 
 
 def _ports(root: Path) -> Iterator[Port]:
@@ -109,8 +119,6 @@ def _redirects(bridge: Path) -> bool:
 
 
 def _peer_memory(root: Path, gpu: Gpu) -> Iterator[Finding]:
-    if gpu.unified or "GeForce" in gpu.name:  # these have no use for it, or cannot
-        return
     if entries(root / "sys/kernel/mm/memory_peers") or any((root / one).exists() for one in PEER_MEMORY):
         return
     kernel = tuple(map(int, re.findall(r"[0-9]+", read(root / "proc/sys/kernel/osrelease"))[:2]))

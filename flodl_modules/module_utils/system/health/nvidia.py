@@ -11,7 +11,7 @@ from typing import Callable, Dict, Iterator, Sequence
 from ...base.findings import NOTICE, WARNING, Finding
 from ...base.looks import entries, listed, quoted, read, run, side_by_side
 from ..gpus.gpu import Gpu
-from ..gpus.nvidia import FORMAT, find_smi, is_hidden, sections
+from ..gpus.nvidia import FORMAT, NVSWITCHES, Holder, find_smi, is_hidden, list_holders, sections
 from .holders import is_much, judge_holders, started_at
 from .kernel_log import Entry
 from .slow import narrow_link, throttled
@@ -24,10 +24,12 @@ RECOVERY, RESET_REQUIRED = "gpu_recovery_action", "reset_status.reset_required"
 RECOVERY_SINCE = 570  # the driver branch from which we ask for the first of those, in place of the second
 FIELDS = (
     *("index", "pci.bus_id", "pstate", "compute_mode", ECC, "retired_pages.pending"),
-    *("fabric.state", "fabric.status", SLOWDOWNS, WIDTH, MAX_WIDTH),
+    *("fabric.state", "fabric.status", "mig.mode.current", SLOWDOWNS, WIDTH, MAX_WIDTH),
 )
 ROW_FIELDS = ("gpu_bus_id", "remapped_rows.pending", "remapped_rows.failure")
-PROCESS_FIELDS = ("gpu_bus_id", "pid", "used_gpu_memory")
+NO_NVLINK = ("sm_89", "sm_120")
+# These cards have a connector of 8 lanes, on a chip for which the driver may say 16.
+EIGHT_LANES = re.compile(r"RTX (3050|4060|5050|5060|2000 Ada|A400|A1000)\b|Laptop GPU")
 
 IDLE, SOFTWARE_THERMAL = 0x01, 0x20
 REASONS = {0x08: "a hardware slowdown", SOFTWARE_THERMAL: "heat", 0x40: "heat", 0x80: "the power brake"}
@@ -51,6 +53,11 @@ def _is_set(row: Row, field: str) -> bool:
     return _value(row, field) == "Yes" or bool(_number(row, field))
 
 
+def _is_container(root: Path) -> bool:
+    """Also any system that systemd has not booted, since only that tells."""
+    return not (root / "run/systemd/system").is_dir() or (root / "run/systemd/container").exists()
+
+
 def _reset(gpu: Gpu) -> str:
     command = f"sudo nvidia-smi --gpu-reset -i {gpu.index}"
     return f"Stop what runs on it and reset it (`{command}`), or reboot. If this comes back, replace it."
@@ -69,7 +76,7 @@ class NvidiaHealth:
         calls: list[Callable[[], None]] = [self._read_rows]
         if any(int(gpu.arch[3:]) >= 80 for gpu in gpus):
             calls.append(self._read_remaps)
-        if links and len(gpus) > 1:
+        if links and len(gpus) > 1 and any(gpu.arch not in NO_NVLINK for gpu in gpus):
             calls.append(self._read_links)
         side_by_side(calls)
 
@@ -92,11 +99,12 @@ class NvidiaHealth:
             return []
         found = [*self._slowdowns(gpu, row), *self._nvlinks(gpu, row)]
         width, most = _number(row, WIDTH), _number(row, MAX_WIDTH)
+        most = min(most, 8) if most and EIGHT_LANES.search(gpu.name) else most
         if width and most and width < most and not gpu.unified:
             found.append(narrow_link(gpu, width, most))
         exclusive = _value(row, "compute_mode") == "Exclusive_Process"
         if exclusive or (is_much(gpu.vram_mb - (gpu.free_mb or 0), gpu) and not gpu.unified):
-            found += judge_holders(self._root, cluster, gpu, self._holders(row), exclusive=exclusive)
+            found += judge_holders(self._root, cluster, gpu, self._holders(gpu), exclusive=exclusive)
         return found
 
     def unstarted(self) -> Iterator[Finding]:
@@ -145,16 +153,14 @@ class NvidiaHealth:
             self._links[index] = len(re.findall(r"Link \d+: [0-9.]*[1-9][0-9.]* GB/s", text))
 
     @cached_property
-    def _processes(self) -> list[Row]:
-        return self._query("compute-apps", PROCESS_FIELDS)
+    def _processes(self) -> list[Holder]:
+        if (found := list_holders(self._root)) is None:
+            cause = "`nvidia-smi --query-compute-apps` fails, so other processes on a card are not checked."
+            self.unchecked.append(Finding("health-unchecked", cause, "", NOTICE))
+        return found or []
 
-    def _holders(self, row: Row) -> dict[int, int]:
-        return {
-            pid: _number(process, "used_gpu_memory") or 0
-            for process in self._processes
-            if slot_of(process["gpu_bus_id"]) == slot_of(row.get("pci.bus_id", ""))
-            and (pid := _number(process, "pid"))
-        }
+    def _holders(self, gpu: Gpu) -> dict[int, int]:
+        return {one.pid: one.held_mb for one in self._processes if one.pid and one.uuid == gpu.uuid}
 
     def _memory(self, gpu: Gpu, row: Row) -> Iterator[Finding]:
         remaps = self._remaps.get(slot_of(row.get("pci.bus_id", "")), {})
@@ -186,7 +192,7 @@ class NvidiaHealth:
         codes = list(dict.fromkeys(xid.code for xid in xids))
         cause = f"{gpu} has logged {listed(f'Xid {code} ({MEANINGS[code]})' for code in codes)}"
         counted = _number(row, ECC) is not None and set(codes) <= {*IN_ECC_COUNTERS, 154}
-        starts = (started_at(self._root, pid) for pid in self._holders(row))  # no reset while one lives
+        starts = (started_at(self._root, pid) for pid in self._holders(gpu))  # no reset while one lives
         if needed or (counted and _number(row, ECC)) or any(at and at < xids[-1].at for at in starts):
             yield Finding("gpu-xid", f"{cause}.", REBOOT if set(codes) & set(NEED_REBOOT) else fix)
         elif action or counted:
@@ -196,7 +202,7 @@ class NvidiaHealth:
 
     @cached_property
     def _has_switches(self) -> bool:
-        return bool(entries(self._root / "proc/driver/nvidia-nvswitch/devices"))
+        return bool(entries(self._root / NVSWITCHES))
 
     def _fabric(self, gpu: Gpu, row: Row) -> Iterator[Finding]:
         """Cards before Hopper do not tell of their fabric, so there the manager itself is looked at."""
@@ -212,13 +218,18 @@ class NvidiaHealth:
 
     @cached_property
     def _manager(self) -> list[Finding]:
-        """Nothing where it is not installed, as it may then run outside this container or machine."""
+        """One that is not installed may run outside: a container's host has it, or a guest's."""
         tool, driver = shutil.which("nv-fabricmanager"), self._gpus[0].driver
         names = (read(one / "comm") for one in entries(self._root / "proc") if one.name.isdecimal())
-        if tool is None or any(name.startswith("nv-fabricmanage") for name in names):
+        is_needed_here = self._has_switches and not _is_container(self._root)
+        if not (tool or is_needed_here) or any(name.startswith("nv-fabricmanage") for name in names):
             return []
         if run(["systemctl", "is-active", MANAGER])[0] == 0:  # /proc may hide other users' processes
             return []
+        if tool is None:
+            cause = "The fabric manager is not installed, and CUDA will not start on NVSwitches without it."
+            fix = f"Install the fabric manager {driver}, or set deploy.drivers."
+            return [Finding("fabric-manager-stopped", cause, fix)]
         version = re.search(r"version is\s*:\s*([0-9.]+)", run([tool, "--version"])[1])
         if version and driver and version[1] != driver:
             cause = f"The fabric manager is {version[1]} and the driver {driver}, so CUDA will not start."
@@ -230,7 +241,8 @@ class NvidiaHealth:
     def _slowdowns(self, gpu: Gpu, row: Row) -> Iterator[Finding]:
         """The power cap is how a busy card works. Some idle cards claim a thermal slowdown."""
         active = _number(row, SLOWDOWNS) or 0
-        active &= ~SOFTWARE_THERMAL if active & IDLE else active
+        if active & IDLE or _value(row, "pstate") == "P8":
+            active &= ~SOFTWARE_THERMAL
         if reasons := dict.fromkeys(text for bit, text in REASONS.items() if active & bit):
             yield throttled(gpu, " and ".join(reasons))
 
@@ -239,6 +251,8 @@ class NvidiaHealth:
         up = self._links.get(gpu.index)
         most = max(self._links.get(one.index, 0) for one in self._gpus if one.name == gpu.name)
         switched = self._has_switches or _value(row, "fabric.state") == "Completed"
+        if _value(row, "mig.mode.current") == "Enabled":  # which turns its links off
+            return
         if up is not None and (up < most if up else switched):
             like = f", where its like has {most}" if most else ""
             cause = f"{gpu} has {up} NVLinks up{like}, so collectives will be slow."

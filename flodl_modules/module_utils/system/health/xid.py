@@ -35,6 +35,8 @@ IN_ECC_COUNTERS = (48, 64, 95)  # the card's own counters show these until it is
 NEED_REBOOT = (79, 151)
 
 _LOADED = "NVRM: loading NVIDIA"
+# The first line of a longer message, which comes just before the one that says that the driver is loaded.
+_OFF_THE_BUS = re.compile(r"NVRM: The NVIDIA GPU ([0-9a-fA-F:.]+)(?:$|\\x0a)", re.M)
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)[^)]*\): (\d{1,4}),(.*)", re.ASCII)
 
 
@@ -50,8 +52,9 @@ def slot_of(address: str) -> str:
 
 def failed_starts(log: Sequence[Entry]) -> list[str]:
     """The PCI addresses of the cards that the driver could not start since it was last loaded."""
-    since = "\n".join(entry.text for entry in log).rpartition(_LOADED)[2]
-    return list(dict.fromkeys(re.findall(r"NVRM: GPU ([0-9a-fA-F:.]+): RmInitAdapter failed", since)))
+    *before, since = ["", *"\n".join(entry.text for entry in log).split(_LOADED)]
+    failed = re.findall(r"NVRM: GPU ([0-9a-fA-F:.]+): RmInitAdapter failed", since)
+    return list(dict.fromkeys([*_OFF_THE_BUS.findall(before[-1] + since), *failed]))
 
 
 def fatal_xids(log: Sequence[Entry], address: str) -> list[Xid]:
