@@ -16,9 +16,9 @@ from ..base.gpu_faults import read_faults, record_faults
 from ..base.layout import Layout
 from ..base.looks import Look, Seen, entries, read, take
 from ..base.request import Request
-from ..system.gpus.detection import look_at_gpus
+from ..system.gpus.detection import examinable, look_at_gpus
 from ..system.gpus.gpu import Gpu
-from ..system.health.cards import examinable, look_at_cards, usable_by_job
+from ..system.health.cards import look_at_cards, usable_by_job
 from ..system.health.kernel_log import read_kmsg
 
 PATIENCE = 60.0

@@ -9,10 +9,8 @@ from ..base.account import Account, service_account
 from ..base.findings import ERROR, WARNING, Finding
 from ..base.looks import Look, Seen, side_by_side, take
 from ..base.request import Request
+from ..system.gpus.detection import examinable
 from ..system.gpus.gpu import Gpu
-from ..system.health.cards import examinable, look_at_cards, usable_by_job, weigh_cards
-from ..system.health.interconnect import look_at_interconnect
-from ..system.health.kernel_log import read_kmsg
 
 
 def gpus_and_health(detection: Look, request: Request, account: Account) -> dict[str, Seen]:
@@ -23,6 +21,11 @@ def gpus_and_health(detection: Look, request: Request, account: Account) -> dict
     cards = examinable(gpus, request.env)
     if not cards:
         return {"gpus": detected}
+    # Late, so that a host without a card does not pay for them.
+    from ..system.health.cards import look_at_cards, usable_by_job, weigh_cards
+    from ..system.health.interconnect import look_at_interconnect
+    from ..system.health.kernel_log import read_kmsg
+
     usable = usable_by_job(cards, request)
     cause = f"The GPU driver hangs: it told nothing of the cards' health in {request.timeout:g} s."
     hung = Finding("gpu-driver-hung", cause, detection.overdue.fix, ERROR if usable else WARNING)

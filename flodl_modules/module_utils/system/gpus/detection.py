@@ -151,6 +151,13 @@ def _shortfall(gpus: Sequence[Gpu], request: Request) -> list[Finding]:
     return judge_devices(request.node_devices, offered)
 
 
+def examinable(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+    """`env` is added to this process's. Described GPUs have no health, nor do Apple's or Intel's tell it."""
+    if str({**os.environ, **env}.get(SPOOF_VARIABLE, "")).strip():
+        return []
+    return [gpu for gpu in gpus if gpu.vendor in ("nvidia", "amd")]
+
+
 def needed_vendors(request: Request) -> set[str]:
     """The vendors whose faults stop the job."""
     if request.training or request.script:

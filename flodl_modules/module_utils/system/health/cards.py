@@ -6,27 +6,19 @@ in the driver must be in a process that we can abandon.
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from ...base.findings import ERROR, NOTICE, WARNING, Finding
 from ...base.looks import Seen
 from ...base.request import Request
-from ..gpus.detection import SPOOF_VARIABLE, needed_vendors
+from ..gpus.detection import needed_vendors
 from ..gpus.devices import DEVICE_VENDORS
 from ..gpus.gpu import Gpu
 from .amd import AmdHealth
 from .kernel_log import Entry, read_journal
 from .nvidia import NvidiaHealth
-
-
-def examinable(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
-    """`env` is added to this process's. Described GPUs have no health, nor do Apple's or Intel's tell it."""
-    if str({**os.environ, **env}.get(SPOOF_VARIABLE, "")).strip():
-        return []
-    return [gpu for gpu in gpus if gpu.vendor in ("nvidia", "amd")]
 
 
 def key_of(gpu: Gpu) -> str:
