@@ -10,12 +10,20 @@ from typing import Any
 
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest, locked, remove, write_atomically, write_json
-from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import ABSENT, FORMAT, read_stored
 from flodl_modules.module_utils.base.proof import client_key
 
 from .config import Cluster, Ssh
 
 CACHE_LOCK_WAIT = 24 * 3600.0  # its holder gives up by itself when it stops making progress
+_LOGIN = {"ssh": ([str], None), "python": (str, None)}
+_ACCESS = {  # the first release wrote only the login and the keys
+    **_LOGIN,
+    **dict.fromkeys(("key", "api_key", "https"), (str, None, ABSENT)),
+    "credentials": ({"certificate": str, "key": str, "hosts": str}, ABSENT),
+    "origin": ({"files": [str], "route": str, "port": (int, None)}, None, ABSENT),
+    "standby": (_LOGIN, ABSENT),
+}
 
 
 def control_home(cluster: Cluster) -> Path:
@@ -126,7 +134,7 @@ class Records:
 
     def access(self) -> dict[str, Any] | None:
         """How the last deploy reached the controller, and what commands and API clients need there."""
-        return read_stored(self.folder / "access.json")
+        return read_stored(self.folder / "access.json", _ACCESS)
 
     def keep_access(
         self,

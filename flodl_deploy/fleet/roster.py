@@ -20,8 +20,8 @@ from typing import Any
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import canonical, digest, remove, write_json
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.base.layout import ABSENT, read_stored
 from flodl_modules.module_utils.base.layout import FORMAT as LOCAL_FORMAT
-from flodl_modules.module_utils.base.layout import read_stored
 from flodl_modules.module_utils.base.remote import parse_host, parse_ssh
 
 from ..config import Cluster
@@ -34,6 +34,8 @@ RETIRED = "retired"  # stopped; its files are there until a purge
 GONE = "gone"  # purged or forgotten
 MAX_MARKERS = 256
 MAX_ENTRIES = 4096
+_WAY = {"identity_file": (str, None, ABSENT), "options": ([str], ABSENT), "variables": (dict, ABSENT)}
+_LOCAL = {"roster": str, "ways": ({str: _WAY}, ABSENT)}
 _CLUSTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
@@ -200,8 +202,8 @@ class LocalRoster:
         self._older.discard(self._file.resolve())
         self._predecessor: LocalRoster | None = None
         self.roster, self.ways = Roster(), dict[str, Any]()
-        for record in filter(None, map(read_stored, [*self._older, self._file])):
-            self.roster.merge(Roster.parse(record.get("roster"), "this control node"))
+        for record in filter(None, (read_stored(file, _LOCAL) for file in (*self._older, self._file))):
+            self.roster.merge(Roster.parse(record["roster"], "this control node"))
             self.ways.update(record.get("ways", {}))
 
     def _file_name(self, cluster: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from flodl_modules.module_utils.base.files import digest, remove, size_of, write_json
-from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import FORMAT, NUMBER, read_stored
 
 from ..protocol import Message, printable
 from .run import TrainingRun
@@ -37,6 +37,10 @@ class PastRun(TypedDict):
     source: str
     args: list[str]
     folder: str  # HOST:PATH
+
+
+_PAST_RUN = {"run": int, "exit": (int, None), "began": NUMBER, "hosts": [str], "args": [str]}
+_STORED = {"runs": [_PAST_RUN | dict.fromkeys(("id", "outcome", "cause", "source", "folder"), str)]}
 
 
 class RunLog:
@@ -101,7 +105,7 @@ def own_line(text: str) -> Message:
 class History:
     def __init__(self, state_dir: Path) -> None:
         self._file, self._logs = state_dir / "history.json", state_dir.parent / "logs/runs"
-        self.runs: list[PastRun] = (read_stored(self._file) or {}).get("runs", [])  # oldest first
+        self.runs: list[PastRun] = (read_stored(self._file, _STORED) or {}).get("runs", [])  # oldest first
         self._stored = digest(self.runs)
         self._heard: dict[str, tuple[str, int]] = {}  # each host's process, and the last line of it
 

@@ -34,7 +34,8 @@ class Outputs:
         self._layout, self._file = layout, layout.state / "outputs.json"
 
     def _runs(self) -> list[Message]:
-        return list((read_stored(self._file) or {}).get("runs", ()))
+        stored = read_stored(self._file, {"runs": [{"id": str, "folders": {str: {"path": str}}}]})
+        return list(stored["runs"]) if stored else []
 
     def begin(self, run: str, job: Job) -> None:
         """Before its ranks start, each time that they do."""

@@ -15,7 +15,9 @@ FLOOD = ["sh", "-c", "head -c 5000000 /dev/zero | tr '\\0' x; echo end"]
 
 def test_a_services_line_without_an_end_stays_within_its_two_files(site_of, capfd):
     layout = site_of().layout
-    write_json(layout.current / "release.json", {"services": {"join": {"env": {}, "settings": {}}}})
+    write_json(
+        layout.current / "release.json", {"services": {"join": {"module": "m", "env": {}, "settings": {}}}}
+    )
 
     supervisor._Supervisor(layout, "join")._copy(io.BytesIO(b"x" * 5_000_000 + b"end"))
 

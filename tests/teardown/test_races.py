@@ -42,7 +42,10 @@ def test_a_fork_while_agents_are_listed_keeps_none_from_starting(site_of, monkey
 @pytest.mark.parametrize("summoned", [False, True])
 def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned):
     layout = site_of().layout
-    write_json(layout.current / "release.json", {"services": {"c": {"env": {}, "settings": {"port": 1}}}})
+    write_json(
+        layout.current / "release.json",
+        {"services": {"c": {"module": "m", "env": {}, "settings": {"port": 1}}}},
+    )
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now)
     monkeypatch.setattr(os, "execv", lambda *_: None)
@@ -60,7 +63,9 @@ def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned
 
 def test_a_new_agent_does_not_show_the_status_of_the_last(site_of, monkeypatch):
     layout, seen = site_of().layout, []
-    write_json(layout.current / "release.json", {"services": {"c": {"env": {}, "settings": {}}}})
+    write_json(
+        layout.current / "release.json", {"services": {"c": {"module": "m", "env": {}, "settings": {}}}}
+    )
     write_json(layout.service_file("c", "status"), {"pid": 6, "child": 7})
     monkeypatch.setattr(supervisor._Supervisor, "run", lambda _: seen.append(layout.running()))
 

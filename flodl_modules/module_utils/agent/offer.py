@@ -148,7 +148,7 @@ def _read_or_make_id(folder: Path, make: bool) -> str:
 def node_identity(layout: Layout) -> str:
     """A random id that tells this host from another of its name. It survives reboots, and is in no image."""
     file = layout.state / "identity.json"
-    if stored := read_stored(file):
+    if stored := read_stored(file, {"identity": str}):
         return str(stored["identity"])
     identity = new_nonce()
     write_json(file, {"format": FORMAT, "identity": identity}, 0o600)

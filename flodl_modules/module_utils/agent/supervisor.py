@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
-from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout
+from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout, has_shape
 from .gpu_watch import INTERVAL, GpuWatch, has_gpus
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class _Supervisor:
     def __init__(self, layout: Layout, service: str) -> None:
         self.layout, self.service = layout, service
         self.release = layout.current.resolve()
-        self.spec = read_json(self.release / "release.json")["services"][service]
         self.log = Log(layout.log(service), LOG_BYTES)
+        self.spec = self._read_spec()
         self.stopping = False
         self.summons = layout.service_file(service, "restart")  # a deploy's wish that we hand over now
         self.port: Port | None = None
@@ -81,6 +81,18 @@ class _Supervisor:
             "fault": None,
             "stop_timeout": self.spec["settings"].get("stop_timeout", 0),  # for a training script to save
         }
+
+    def _read_spec(self) -> dict[str, Any]:
+        file, spec = self.release / "release.json", {"module": str, "env": {str: str}, "settings": dict}
+        manifest = read_json(file)
+        if not has_shape(manifest, {"services": {self.service: spec}}):
+            cause = f"{file} is damaged, or does not define {self.service}."
+            refusal = refuse(
+                "record-damaged", cause, "Run `fdl-deploy up`, which restores it.", permanent=True
+            )
+            self._note(str(refusal))
+            raise SystemExit(refusal.exit_code)
+        return dict(manifest["services"][self.service])
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

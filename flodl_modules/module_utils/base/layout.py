@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +17,8 @@ from typing import Any, ContextManager, cast
 from urllib.parse import quote
 
 from .account import Account
-from .files import digest, locked, modified_at, read_json
-from .findings import refuse
+from .files import digest, locked, modified_at, read_json, size_of
+from .findings import Finding, refuse
 from .records import Manifest, Service
 
 FORMAT = 1
@@ -25,6 +27,9 @@ LOCK_WAIT = 600.0
 SETTLED = 120.0  # a service that has run this long no longer counts as failing
 HANDED_OVER = "handed_over_at"  # in the status of an agent that is becoming another release's
 HANDOVER_WAIT = 15.0
+SERVICE_FILES = ("lock", "status", "fault", "health", "progress", "wake", "restart")
+ABSENT = ...  # in a shape: the key may be missing
+NUMBER = (int, float)
 
 
 def path_name(text: str) -> str:
@@ -32,15 +37,46 @@ def path_name(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") if text.startswith(".") else quote(text, safe="")
 
 
-def read_stored(path: Path) -> dict[str, Any] | None:
-    """A record of ours, or None where it is missing or damaged."""
+def read_stored(path: Path, shape: Any = None) -> dict[str, Any] | None:
+    """A record of ours, or None where it is missing or damaged.
+
+    With a `shape`, one that does not have it is damaged too, and standard error is told of any damage.
+    """
     record = read_json(path)
-    if not isinstance(record, dict) or not isinstance(record.get("format", FORMAT), int):
-        return None
-    if record.get("format", FORMAT) > FORMAT:
-        cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
-        raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
-    return record
+    if isinstance(record, dict) and isinstance(record.get("format", FORMAT), int):
+        if record.get("format", FORMAT) > FORMAT:
+            cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
+            raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
+        if shape is None or has_shape(record, shape):
+            return record
+    if shape is not None and (record is not None or size_of(path)):
+        _warn_of_damage(path)
+    return None
+
+
+def has_shape(value: Any, shape: Any) -> bool:
+    """Whether a JSON value has what its readers rely on. Keys that the shape does not name may hold anything.
+
+    A shape is a type, None, ABSENT, `(one, or_another)`, `[item]`, `{"key": value}` or `{str: each_value}`.
+    """
+    if isinstance(shape, tuple):
+        return any(has_shape(value, one) for one in shape)
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(has_shape(item, shape[0]) for item in value)
+    if isinstance(shape, dict):
+        if not isinstance(value, dict):
+            return False
+        wanted = dict.fromkeys(value, shape[str]) if str in shape else shape
+        return all(has_shape(value.get(key, ABSENT), one) for key, one in wanted.items())
+    return isinstance(value, shape) if isinstance(shape, type) else value is shape
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_of_damage(path: Path) -> None:
+    cause = f"{path} is damaged, and counts as missing."
+    finding = Finding("record-damaged", cause, "Restore or delete it, and run `fdl-deploy up`.")
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"warning: {finding}\n")
 
 
 @dataclass(frozen=True)
@@ -101,7 +137,7 @@ class Layout:
         return self.root / "run"
 
     def service_file(self, service: str, kind: str) -> Path:
-        """`kind` is lock, status, fault, health, progress, wake or restart."""
+        """`kind` is one of SERVICE_FILES."""
         return self.run / f"{service}.{kind}"
 
     def log(self, service: str) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Sequence, TypedDict
 
 from .files import write_json
-from .layout import FORMAT, read_stored
+from .layout import FORMAT, NUMBER, read_stored
 
 RUNNING, CLEAN, DEGRADED, FAILED = "running", "clean", "degraded", "failed"
 RUNS_KEPT = 5
@@ -31,10 +31,14 @@ class Run(TypedDict):
     lines: list[str]  # the last that its ranks printed
 
 
+_RANK = {"rank": int, "exit": (int, None)}
+_RUN = {"run": int, "host": str, "outcome": str, "at": NUMBER, "cause": str, "ranks": [_RANK], "lines": [str]}
+
+
 def read_runs(state: Path, workload: str) -> list[Run]:
     """Oldest first. Those of a workload that the cluster had before do not count."""
-    stored = read_stored(state / "runs.json") or {}
-    return list(stored.get("runs", ())) if stored.get("workload") == workload else []
+    stored = read_stored(state / "runs.json", {"workload": str, "runs": [_RUN]}) or {}
+    return list(stored["runs"]) if stored.get("workload") == workload else []
 
 
 def record_runs(state: Path, workload: str, new: Sequence[Run]) -> None:

@@ -7,7 +7,7 @@ import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Sequence
+from typing import Any, ClassVar, Sequence
 
 from ..access.trial import try_data
 from ..base.diffs import Diff
@@ -106,7 +106,7 @@ def ensure_kept(
     kind = PROCESS if kind == LAUNCHD else kind
     kept = Kept(str(path), findings=[_not_at_boot(site, path)] if kind == PROCESS else [])
     wanted = {"format": FORMAT, "point": str(point), "source": data_source, "kind": kind}
-    known = site.do(lambda: read_stored(_record(site)))
+    known = kept_mount(site)
     if known and known != wanted:
         if not check:
             site.do(lambda: try_data(remote, chosen))  # or a typing error would cost the mount that works
@@ -139,7 +139,7 @@ def ensure_kept(
 
 def remove_kept(site: Site, *, check: bool) -> list[str]:
     """End this cluster's mount. Its folder stays, as does a mount that the user made."""
-    known = site.do(lambda: read_stored(_record(site)))
+    known = kept_mount(site)
     if not known:
         return []
     point, remote = Path(known["point"]), parse_source(known["source"])
@@ -178,6 +178,11 @@ def _note_point(site: Site, point: Path) -> None:
 
     begin(site)
     site.do(note)
+
+
+def kept_mount(site: Site) -> dict[str, Any] | None:
+    """The record of this cluster's mount, if it has one."""
+    return site.do(lambda: read_stored(_record(site), {"point": str, "source": str, "kind": str}))
 
 
 def _record(site: Site) -> Path:

@@ -138,8 +138,8 @@ def require_startable(site: Site, release: str) -> None:
 
 def installed(site: Site) -> dict[str, str]:
     """Each service that we have set up here, with its kind of manager."""
-    record = site.do(lambda: read_stored(site.layout.state / "services.json"))
-    return dict((record or {}).get("services", {}))
+    record = site.do(lambda: read_stored(site.layout.state / "services.json", {"services": {str: str}}))
+    return dict(record["services"]) if record else {}
 
 
 def _record(site: Site, services: Mapping[str, str]) -> None:

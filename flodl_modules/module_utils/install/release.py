@@ -60,8 +60,8 @@ def store_of(account: Account, manifest: Manifest, node: NodeWeights) -> Store:
 
 
 def release_faults(folder: Path) -> list[str]:
-    seal = read_stored(folder / SEAL)
-    if seal is None or "files" not in seal:
+    seal = read_stored(folder / SEAL, {"files": {str: str}})
+    if seal is None:
         return [f"{SEAL} is missing"]
     faults = _changed(folder, seal["files"])
     if faults:

@@ -69,7 +69,7 @@ def converge(order: Order, shell: Shell) -> None:
     listing, published = listing_of(tree), manifest.read_manifest(tree, order.yaml_zip)
     # Publishing the same code again, with new arguments, needs no build.
     code = {name: found for name, found in listing.items() if name != manifest.NAME}
-    record = read_stored(folder.record("build")) or {}
+    record = kept.build_record(folder) or {}
     last, old = record.get("state", {}), record if kept.is_whole(folder, record) else None
     state = state_of(order, last, published, digest(code), commit)
     new = {"format": FORMAT, "state": state, "manifest": published, "listing": digest(listing)}

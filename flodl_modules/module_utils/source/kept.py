@@ -49,8 +49,13 @@ def ready_to_run(folder: Path, build: Build) -> None:
     lay_out_waiting(place, build.binary.relative_to(place.kept).parts[0])
 
 
+def build_record(folder: Folder) -> dict[str, Any] | None:
+    state = {"cwd": str, "args": ([str], None), "run": (str, None), "libtorch": str}
+    return read_stored(folder.record("build"), {"kept": str, "binary": str, "files": dict, "state": state})
+
+
 def whole_record(folder: Folder) -> dict[str, Any] | None:
-    record = read_stored(folder.record("build"))
+    record = build_record(folder)
     return record if record and is_whole(folder, record) else None
 
 

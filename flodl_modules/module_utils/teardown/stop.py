@@ -10,7 +10,7 @@ from ..base.isolate import as_refusal
 from ..base.looks import entries, read
 from ..base.processes import end_all, members
 from ..base.site import Site
-from ..data.keeper import remove_kept
+from ..data.keeper import kept_mount, remove_kept
 from ..deploy.services import installed, remove_services
 from ..network.install import remove_network
 from ..network.settings import NetworkSettings
@@ -46,7 +46,7 @@ def stop(site: Site, others: Sequence[str] = (), *, check: bool) -> list[str]:
 
 def _services(site: Site, check: bool) -> list[str]:
     """Those on record, and those that run on although someone has deleted the record."""
-    known, mount = installed(site), site.do((site.layout.state / "data.json").exists)
+    known, mount = installed(site), kept_mount(site)
     managers: dict[str, ServiceManager] = dict.fromkeys(site.running(), Detached(site))
     for units in [Units(site, SYSTEM), Units(site, USER)] if has_systemd() else []:
         managers.update(dict.fromkeys(site.do(lambda: _services_of(units)), units))  # noqa: B023

@@ -12,7 +12,7 @@ from typing import Any, Mapping
 
 from ..base.files import read_json, remove, write_json
 from ..base.installed import NAME, Record
-from ..base.layout import FORMAT, Layout, read_stored
+from ..base.layout import ABSENT, FORMAT, Layout, read_stored
 from ..base.records import GoodVersion, Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
 from ..libtorch.claims import Claims
@@ -22,6 +22,7 @@ from ..libtorch.store import Libtorch, Store, damaged_libraries, replaced_copies
 from .pin import Pin, is_outdated
 
 _BUILD = "source/records/build.json"
+_VERSION = {"release": str, "program": {str: dict}}
 
 
 def _file(layout: Layout) -> Path:
@@ -50,7 +51,7 @@ def _active(layout: Layout) -> dict[str, Any]:
 
 def _known(layout: Layout) -> list[dict[str, Any]]:
     """The good version, and the one that waits for its job to end."""
-    good = read_stored(_file(layout)) or {}
+    good = read_stored(_file(layout), {**_VERSION, "next": (ABSENT, _VERSION)}) or {}
     return [one for one in (good, good.pop("next", None)) if one]
 
 
