@@ -13,11 +13,15 @@ from flodl_deploy.records import Records, origin_of
 from flodl_modules.module_utils.agent.supervisor import supervise
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import write_atomically, write_json
+from flodl_modules.module_utils.base.findings import Finding
+from flodl_modules.module_utils.base.gpu_faults import record_faults
 from flodl_modules.module_utils.base.layout import ABSENT, Layout, has_shape
+from flodl_modules.module_utils.base.owned import take_back
 from flodl_modules.module_utils.base.runs import read_runs, record_runs
 from flodl_modules.module_utils.base.site import Site
 from flodl_modules.module_utils.data.keeper import remove_kept
 from flodl_modules.module_utils.deploy.services import installed
+from flodl_modules.module_utils.deploy.written import written_in_host
 from flodl_modules.module_utils.versions.good import known_programs, last_good
 from flodl_runtime.training.history import History
 
@@ -130,3 +134,9 @@ def test_an_agent_logs_that_its_manifest_is_damaged(site, text):
 def test_a_missing_key_is_not_a_null():
     assert [has_shape({}, {"key": one}) for one in (None, ABSENT)] == [False, True]
     assert [has_shape({"key": None}, {"key": one}) for one in (None, ABSENT)] == [True, False]
+
+
+def test_a_purge_takes_the_record_of_a_sick_card_too(site):
+    record_faults(site.layout.service_file("join", "health"), [Finding("gpu-xid", "cause", "fix")])
+    remains = take_back(site.layout.root, written_in_host(site.layout), check=False)
+    assert (remains.others, site.layout.root.exists()) == ([], False)

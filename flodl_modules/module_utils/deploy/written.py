@@ -1,6 +1,6 @@
 """All that we have written on a host, and which of it is no longer needed.
 
-What a host no longer needs. Only `tidy` removes it, which a deploy calls once its release has come up.
+Only `tidy` removes that, which a deploy calls once its release has come up.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from ..base.account import Account
 from ..base.installed import LIBTORCH, TREE, Record, mount_holding
-from ..base.layout import Layout, read_stored
+from ..base.layout import SERVICE_FILES, Layout, read_stored
 from ..base.mounts import is_direct, mounts_below
 from ..base.owned import BY_NAME, SAVED, Listing, clear, is_folder, named_in, under, written_in
 from ..base.processes import in_use
@@ -47,7 +47,7 @@ BOOKKEEPING = (
     *(f"state/{name}.json" for name in ("outcome", "pin", "retiring", "run", "services", "signature")),
     *("state/runs.json", "state/history.json", "state/outputs.json"),
     *("state/assignment-*.json", "state/keys.json", "state/keys-node-*.json"),
-    *(f"run/*.{kind}*" for kind in ("lock", "status", "fault", "progress", "wake", "restart")),
+    *(f"run/*.{kind}*" for kind in SERVICE_FILES),
     *(f"ssh/{name}" for name in ("tunnel", "data", "source", "farm", "known_hosts", "known_hosts.old")),
     *("state/damaged", f"fetched/*/*/*{SUFFIX}*", "fetched/*/*/arriving", "fetched/*/ledger.json"),
     *(f"source/records/{name}.json" for name in ("build", "work", "run", "job", "made-*", "answer-*")),
