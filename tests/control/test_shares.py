@@ -177,6 +177,15 @@ def test_a_rate_limit_is_waited_out_as_asked_but_not_without_end(hub, sharded, t
     assert deliver(share, tmp_path / "in") == sent_by_control_node(sharded, SOME)
 
 
+def test_the_first_look_at_a_download_waits_out_a_rate_limit_too(hub, waits):
+    hub.limits = {("GET", "config.json"): 300}
+    download.time.sleep = lambda seconds: (waits.append(seconds), hub.limits.clear())
+
+    offer = download.peek(f"{hub.url}/lab/tiny/resolve/{hub.commit}/config.json", 1, headers={}, stall=20)
+
+    assert (offer.start, waits) == (b"{", [300])
+
+
 def test_the_token_goes_only_where_it_is_needed(hub, sharded, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     share = share_of(SOME)

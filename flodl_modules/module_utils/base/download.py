@@ -36,16 +36,54 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return request
 
 
+class _Retries:
+    """Decides after each failed request whether there is to be another, and waits for it."""
+
+    def __init__(self, url: str, stall: float) -> None:
+        self._url, self._stall = url, stall
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self._failures, self._waits, self._active = 0, 0, time.monotonic()
+
+    def wait(self, error: Exception, offset: int) -> None:
+        asked = _asked_wait(error)
+        if asked is None:
+            self._back_off(error, offset)
+        elif self._waits < WAITS and asked <= max(LONGEST_WAIT, self._stall):
+            time.sleep(asked)
+            self._waits, self._active = self._waits + 1, time.monotonic()
+        else:
+            cause = f"{self._url} limits the rate of requests, and asks to wait {asked:.0f} s."
+            raise refuse("download-failed", cause, "Run again then; the download resumes.") from None
+
+    def _back_off(self, error: Exception, offset: int) -> None:
+        if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
+            cause = f"{self._url} answered {error.code} {error.reason}."
+            finding = Finding("download-denied", cause, "Check the address and your access.")
+            raise Denied([finding], permanent=True) from None
+        self._failures += 1
+        if self._failures >= ATTEMPTS or time.monotonic() - self._active >= self._stall:
+            reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
+            cause = f"The download of {self._url} stopped at byte {offset}: {reason}."
+            fix = "Check the network or proxy and run again; the download resumes."
+            raise refuse("download-failed", cause, fix) from None
+        time.sleep(0.25 * 2**self._failures)
+
+
+def _open_range(url: str, start: int, stop: int, headers: Mapping[str, str], stall: float) -> Any:
+    request = urllib.request.Request(url, headers={**headers, "Range": f"bytes={start}-{stop - 1}"})
+    return urllib.request.build_opener(_Redirects).open(request, timeout=stall / 2)
+
+
 def read_range(
     url: str, start: int, stop: int, *, headers: Mapping[str, str], stall: float
 ) -> Iterator[bytes]:
     """The bytes from `start` to `stop`, across dropped connections and rate limits."""
-    opener = urllib.request.build_opener(_Redirects)
-    failures, waits, active = 0, 0, time.monotonic()
+    retries = _Retries(url, stall)
     while start < stop:
-        request = urllib.request.Request(url, headers={**headers, "Range": f"bytes={start}-{stop - 1}"})
         try:
-            with opener.open(request, timeout=stall / 2) as reply:
+            with _open_range(url, start, stop, headers, stall) as reply:
                 skip = 0 if reply.status == 206 else start  # a server may ignore the range
                 given = reply.headers.get("Content-Range") if reply.status == 206 else None
                 if given and not given.startswith(f"bytes {start}-"):
@@ -59,18 +97,9 @@ def read_range(
                         continue
                     start += len(block)
                     yield block
-                    failures, waits, active = 0, 0, time.monotonic()
+                    retries.note_progress()
         except (OSError, http.client.HTTPException) as error:
-            asked = _asked_wait(error)
-            if asked is None:
-                failures += 1
-                _back_off(url, start, error, failures, time.monotonic() - active >= stall)
-            elif waits < WAITS and asked <= max(LONGEST_WAIT, stall):
-                time.sleep(asked)
-                waits, active = waits + 1, time.monotonic()
-            else:
-                cause = f"{url} limits the rate of requests, and asks to wait {asked:.0f} s."
-                raise refuse("download-failed", cause, "Run again then; the download resumes.") from None
+            retries.wait(error, start)
 
 
 def _asked_wait(error: Exception) -> float | None:
@@ -123,12 +152,10 @@ class Offer:
 
 def peek(url: str, length: int, *, headers: Mapping[str, str], stall: float) -> Offer:
     """Ask for the first bytes, since signed addresses and some proxies refuse HEAD."""
-    opener = urllib.request.build_opener(_Redirects)
-    failures, began = 0, time.monotonic()
+    retries = _Retries(url, stall)
     while True:
-        request = urllib.request.Request(url, headers={**headers, "Range": f"bytes=0-{length - 1}"})
         try:
-            with opener.open(request, timeout=stall / 2) as reply:
+            with _open_range(url, 0, length, headers, stall) as reply:
                 said = reply.headers
                 size = said.get("Content-Range" if reply.status == 206 else "Content-Length", "")
                 size = size.rpartition("/")[2].strip()
@@ -136,22 +163,7 @@ def peek(url: str, length: int, *, headers: Mapping[str, str], stall: float) -> 
                 known = int(size) if size.isdecimal() else None
                 return Offer(reply.status, said.get_content_type(), known, edition, reply.read(length))
         except (OSError, http.client.HTTPException) as error:
-            failures += 1
-            _back_off(url, 0, error, failures, time.monotonic() - began >= stall)
-
-
-def _back_off(url: str, offset: int, error: Exception, failures: int, stalled: bool) -> None:
-    """Wait for the next attempt, or refuse where there is to be none."""
-    if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
-        cause = f"{url} answered {error.code} {error.reason}."
-        findings = refuse("download-denied", cause, "Check the address and your access.").findings
-        raise Denied(findings, permanent=True) from None
-    if failures >= ATTEMPTS or stalled:
-        reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
-        cause = f"The download of {url} stopped at byte {offset}: {reason}."
-        fix = "Check the network or proxy and run again; the download resumes."
-        raise refuse("download-failed", cause, fix) from None
-    time.sleep(0.25 * 2**failures)
+            retries.wait(error, 0)
 
 
 def download(
