@@ -7,6 +7,7 @@ import json
 import locale
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
+from flodl_modules.module_utils.base.diffs import escaped
 from flodl_modules.module_utils.base.findings import refuse
 
 from ..config import Cluster, chosen_overlay, find_cluster_file, load_cluster
@@ -48,6 +50,8 @@ VerboseOption = Annotated[
 ]
 WIDTH = 20
 VERBOSITY = "FLODL_VERBOSITY"  # floDl's: 0 for -q, and 2 to 4 for -v to -vvv
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def load(file: Path | None, env: str | None, *, lenient: bool = False) -> Cluster:
@@ -78,7 +82,19 @@ def progress(text: str) -> None:
         note(text)
 
 
+def harmless(text: str) -> str:
+    """A host's or a program's words as one line that cannot steer the terminal."""
+    return _CONTROL.sub(" ", _STYLE.sub("", text))
+
+
+def print_lines(text: object, indent: str = "") -> None:
+    """Print what a host or a program has said, with each line made harmless."""
+    for line in str(text).splitlines():
+        print(indent + harmless(line))
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[harmless(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -92,8 +108,7 @@ def unified(result: Mapping[str, Any]) -> str:
         if "after" in diff:
             old, new = (diff[side].splitlines() for side in ("before", "after"))
             lines += difflib.unified_diff(old, new, diff["before_header"], diff["after_header"], lineterm="")
-    # A host's file must not drive the terminal.
-    return "".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) + "\n" for line in lines)
+    return "".join(f"{escaped(line)}\n" for line in lines)
 
 
 def bar(start: float, stop: float, whole: float) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,21 +11,18 @@ from typing import Any
 from flodl_modules.module_utils.base.findings import Refusal
 
 from ..config import Cluster
-from .common import progress
+from .common import harmless, progress
 from .controller import controller_client
 
 RETURN_WAIT, DIAL_AGAIN = 300.0, 1.0  # for a controller that restarts, or a host that reboots
 _PASSING = ("controller-lost", "controller-unreachable", "unreachable")
-_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Line = Mapping[str, Any]  # at, host, rank and text. A launcher's has no rank, and the controller's no host.
 
 
 def print_line(line: Line) -> None:
-    """A script's output must not steer the terminal."""
     who = ":".join(str(part) for part in (line["host"], line["rank"]) if part is not None) or "controller"
-    print(_CONTROL.sub(" ", f"[{who}] {_STYLE.sub('', line['text'])}"), flush=True)
+    print(harmless(f"[{who}] {line['text']}"), flush=True)
 
 
 def follow_run(

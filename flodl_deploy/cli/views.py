@@ -12,7 +12,7 @@ from flodl_modules.module_utils.base.findings import Finding, gb
 from flodl_modules.module_utils.base.runs import CLEAN, RUNNING, Run
 
 from ..planning.run_report import headline
-from .common import print_table
+from .common import harmless, print_lines, print_table
 
 EVENTS_SHOWN = 8
 _HEADING = [
@@ -46,15 +46,14 @@ def print_cohort(state: Mapping[str, Any]) -> None:
     print_table([["host", "address", "ranks", "torch", "devices", "state"], *rows])
     _print_gpu_faults(state)
     for refusal in state["refusals"]:
-        print(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
+        print_lines(f"refused {refusal['addr']}: {refusal['cause']} [{refusal['code']}]")
     if state["error"]:
-        print(Finding.from_json(state["error"]))
+        print_lines(Finding.from_json(state["error"]))
     for host, why in state.get("copy_faults", {}).items():
         print(f"{host}: {harmless(why)}")
     if hang := state.get("hang"):
-        print(Finding.from_json(hang))
-    for line in ((hang["stacks"] if hang else state["traceback"]) or "").splitlines():
-        print("  " + harmless(line))
+        print_lines(Finding.from_json(hang))
+    print_lines((hang["stacks"] if hang else state["traceback"]) or "", "  ")
     print_runs(state.get("runs", ()), with_lines=not state["traceback"])
     _print_history(state.get("history", ()))
 
@@ -66,7 +65,7 @@ def _print_history(runs: Sequence[Mapping[str, Any]]) -> None:
             run["outcome"],
             _exit(run["exit"]),
             _clock(run["began"]),
-            *(harmless(text) or "-" for text in (run["source"], shlex.join(run["args"]), run["folder"])),
+            *(text or "-" for text in (run["source"], shlex.join(run["args"]), run["folder"])),
         ]
         for run in runs
     ]
@@ -77,7 +76,7 @@ def _print_history(runs: Sequence[Mapping[str, Any]]) -> None:
 
 def _print_gpu_faults(state: Mapping[str, Any]) -> None:
     for fault in state.get("gpu_faults", ()):
-        print(f"sick GPU on {fault['addr']}: {Finding.from_json(fault)}")
+        print_lines(f"sick GPU on {fault['addr']}: {Finding.from_json(fault)}")
 
 
 def print_runs(runs: Sequence[Run], *, with_lines: bool = True) -> None:
@@ -108,11 +107,6 @@ def _exit(status: int | None) -> str:
     return "-" if status is None else f"signal {-status}" if status < 0 else str(status)
 
 
-def harmless(text: str) -> str:
-    """A program's output must not steer the terminal."""
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
 def _span(ranks: list[int]) -> str:
     return "-" if not ranks else str(ranks[0]) if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}"
 
@@ -135,8 +129,7 @@ def print_agents(state: Mapping[str, Any]) -> None:
         for fault in dict.fromkeys(
             map(Finding.from_json, filter(None, [host["fault"], *host.get("gpu_faults", ())]))
         ):
-            told = f"{host['host']}: {fault}"
-            print("\n".join(map(harmless, told.splitlines())))
+            print_lines(f"{host['host']}: {fault}")
     explained = {host["member"] for host in state["hosts"] if host["state"] == "refused"}
     for member in state["gone"]:
         if member not in explained:
@@ -194,9 +187,9 @@ def print_pipeline(state: Mapping[str, Any]) -> None:
     for fault in filter(
         None, [*(one["error"] for one in pipelines), (state.get("refused_plan") or {}).get("fault")]
     ):
-        print(f"\n{Finding.from_json(fault)}")
+        print_lines(f"\n{Finding.from_json(fault)}")
     for refusal in [] if all(one["serving"] for one in pipelines) else state["refusals"]:
-        print(f"refused {refusal['addr']}: {refusal['cause']}")
+        print_lines(f"refused {refusal['addr']}: {refusal['cause']}")
 
 
 def _row(stage: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.base.diffs import SECRET_NAME
+from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.tls import Identity
@@ -18,7 +18,7 @@ from flodl_modules.module_utils.base.tls import Identity
 from .layers import read_bytes
 from .model import Cluster, TokenSource
 from .schema import Document
-from .syntax import MASK, Unreadable, decode, dotted, hide_passwords, redact
+from .syntax import Unreadable, decode, dotted, hide_passwords, redact
 
 EXAMPLE_TOKEN = "0123456789abcdef" * 2  # printed in floDl's own example file
 _VAULT = "$ANSIBLE_VAULT;"

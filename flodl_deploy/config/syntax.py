@@ -15,6 +15,7 @@ from typing import Literal
 
 import yaml
 
+from flodl_modules.module_utils.base.diffs import MASK, escaped
 from flodl_modules.module_utils.base.findings import ERROR, WARNING, Finding, Refusal
 
 MAX_BYTES = 1 << 20
@@ -23,7 +24,6 @@ MAX_VALUES = 100_000  # with aliases expanded
 MAX_TEXT = 8 << 20  # characters, with aliases expanded
 MAX_FILES = 32
 MAX_ERRORS = 200
-MASK = "********"
 
 Keys = tuple[str | int, ...]
 _TOKEN_LIKE = re.compile(r"(?<![0-9a-fA-F])[0-9a-fA-F]{28,36}(?![0-9a-fA-F])")
@@ -106,8 +106,7 @@ def hide_passwords(text: str) -> str:
 
 def redact(text: str) -> str:
     """A message without anything that may be a token typed in the wrong place, or drive a terminal."""
-    text = hide_passwords(_TOKEN_LIKE.sub(MASK, text))
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return escaped(hide_passwords(_TOKEN_LIKE.sub(MASK, text)))
 
 
 def quoted(text: str) -> str:

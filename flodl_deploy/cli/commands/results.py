@@ -17,10 +17,19 @@ from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.layout import path_name
 
 from ...config import Cluster
-from ..common import EnvOption, FileOption, JsonOption, RunOption, note, print_json, progress
+from ..common import (
+    EnvOption,
+    FileOption,
+    JsonOption,
+    RunOption,
+    harmless,
+    note,
+    print_json,
+    print_lines,
+    progress,
+)
 from ..controller import controller_client, load_deployed
 from ..destination import Destination, InTheWay, Stamp
-from ..views import harmless
 
 BATCH_CHARS = 40_000  # of names in one question, which has to fit a message
 TELL_EVERY = 10.0
@@ -41,7 +50,7 @@ def stacks(file: FileOption = None, env: EnvOption = None, json_output: JsonOpti
     if json_output:
         print_json(found)
     else:
-        print(text or "The launcher has started no rank yet.")
+        print_lines(text or "The launcher has started no rank yet.")
     for host in found["missing"]:
         note(f"{host} has not answered.")
     raise typer.Exit(int(bool(found["missing"])))

@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.findings import refuse
 
 from ...config import Cluster
 from ..agents import ask_agents, is_well
-from ..common import EnvOption, FileOption, JsonOption, RunOption, load, print_json, progress
+from ..common import EnvOption, FileOption, JsonOption, RunOption, load, print_json, print_lines, progress
 from ..controller import controller_client, load_deployed, state_of
 from ..passthrough import with_flags
 from ..run_log import follow_run, print_line
@@ -108,6 +108,6 @@ def logs(
     if json_output:
         print_json({"host": name, "logs": found})
     else:
-        print(
+        print_lines(
             "\n\n".join(f"== {service}\n{text}" for service, text in found.items()) or f"{name} has no logs."
         )

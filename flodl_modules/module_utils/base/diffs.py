@@ -34,6 +34,11 @@ def diff_of(name: str, before: str, after: str) -> list[Diff]:
     return [{"before_header": name, "after_header": name, "before": before, "after": after}]
 
 
+def escaped(text: str) -> str:
+    """With each character that could steer a terminal written as Python escapes it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
