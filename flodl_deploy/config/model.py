@@ -325,6 +325,11 @@ class Cluster:
     places: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
+    def label(self) -> str:
+        """What the commands call it: a farm with no deploy.name goes by the farm's."""
+        return self.farm.name if self.farm and self.name == Cluster.name else self.name
+
+    @property
     def takes_inventory(self) -> bool:
         """Whether the file leaves it to the inventory to name the hosts that follow its recipe."""
         if self.workload == "torch":

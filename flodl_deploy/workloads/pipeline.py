@@ -85,8 +85,9 @@ class Pipeline:
 
     def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
         nodes = [node for node in cluster.nodes_on(host.name) if node.role != "draining"]
-        controls = cluster.controller is not None and cluster.controller.host == host.name
-        serves_weights = controls and any(one.serve_weights for one in cluster.pipelines)
+        serves_weights = cluster.controller_on(host.name) and any(
+            one.serve_weights for one in cluster.pipelines
+        )
         return {
             "training": False,
             "address": nodes[0].address if nodes else None,

@@ -115,9 +115,9 @@ def _hosts_only(hosts: Sequence[str], ssh_config: Path | None) -> dict[str, Any]
     for host in hosts:
         try:
             ssh = parse_ssh(host)
-        except ValueError as error:
-            cause = f"{host!r} is not a host: {str(error).rstrip('.')}."
-            raise refuse("bad-request", cause, "Write it as [user@]host[:port].", permanent=True) from None
+        except ValueError as hint:
+            fix = f"{hint}Write it as [user@]host[:port]."
+            raise refuse("bad-request", f"{host!r} is not a host.", fix, permanent=True) from None
         name = ssh["target"].lower()
         if host != THIS_MACHINE and (name in entries or name == THIS_MACHINE):
             name = f"{name.replace(':', '-').strip('-')}-{len(entries) + 1}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import ssl
+from collections.abc import Callable
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -48,7 +50,7 @@ def name_in(chain: str, preferred: str) -> str:
     return next((name for name in names if not name.startswith("*")), preferred)
 
 
-def deployed_secrets(cluster: Cluster) -> tuple[str | None, str, str]:
+def deployed_secrets(cluster: Cluster, active: Callable[[], Controller]) -> tuple[str | None, str, str]:
     """The token if this machine has not deployed the cluster, its client key, and its HTTPS certificate."""
     from flodl_runtime.links.certificates import https_identity
 
@@ -60,7 +62,7 @@ def deployed_secrets(cluster: Cluster) -> tuple[str | None, str, str]:
         own = own_certificate(cluster)
         chain = own.certificate if own else None
     else:
-        token, chain = read_deployed(cluster, answering(cluster))
+        token, chain = read_deployed(cluster, active())
     return token, client_key(token), chain or https_identity(token, cluster.controller.names).certificate
 
 
@@ -171,18 +173,19 @@ def key(
         else:
             print_names(reply["keys"])
         return
-    token, root, chain = deployed_secrets(cluster)
+    active = cache(lambda: answering(cluster))  # it asks both controllers, and one may be slow to fail
+    token, root, chain = deployed_secrets(cluster, active)
     if name is None:
         secret = default_key(cluster, root)
     else:
-        with controller_client(cluster, asks=True, token=token) as client:
+        with controller_client(cluster, asks=True, token=token, at=active()) as client:
             reply = client.keys("PUT", name)
         secret = reply["key"]
         if reply["changed"]:
             note(f"Issued the key {name}.")
     bundle = Records.of(cluster).folder / "trusted.pem"
     write_bundle(bundle, chain)
-    first = Urls.of(cluster, answering(cluster) if export else controller, chain)
+    first = Urls.of(cluster, active() if export else controller, chain)
     standby = Urls.of(cluster, controller.standby, chain) if controller.standby else None
     if json_output:
         second = {"standby": standby.to_json()} if standby else {}

@@ -69,4 +69,4 @@ def _start_launcher(cluster: Cluster, flags: Flags, json_output: bool) -> None:
     if json_output:
         print_json(reply)
     else:
-        print(f"{cluster.name}: the run starts with {reply['joined_ranks']} rank(s)")
+        print(f"{cluster.label}: the run starts with {reply['joined_ranks']} rank(s)")

@@ -42,7 +42,7 @@ def status(
     if json_output:
         print_json(state)
     else:
-        show(state)
+        show({**state, "cluster": cluster.label} if state["cluster"] == cluster.name else state)
         for one in state.get("pending", ()):
             print(f"pending on {one['host']}: {one['what']}")
     raise typer.Exit(int(not is_good(state)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import subprocess
@@ -58,5 +59,6 @@ class Watch:
                 self._command = ()
                 return
             for line in lines:
-                if line.startswith(b"state "):  # a login's scripts may print too
-                    self._state, wait = parse_state(bytes.fromhex(line[6:].decode())), 0.0
+                if line.startswith(b"state "):
+                    with contextlib.suppress(ValueError):  # a login's scripts may print too
+                        self._state, wait = parse_state(bytes.fromhex(line[6:].decode())), 0.0
