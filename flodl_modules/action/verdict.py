@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ansible.utils.display import Display
 
+from flodl_deploy.config import Cluster
 from flodl_deploy.fleet.roster import with_departed
 from flodl_deploy.planning.run_report import judge_run
 from flodl_deploy.workloads import workload_of
@@ -124,8 +125,8 @@ class ActionModule(SiteAction):
             if any(map(is_public, resolve(self.cluster.controller.address))):
                 url = url.replace("http", "https", 1)
             result["notes"].append(f"dashboard: {url}/  API: {url}/v1  key: `fdl-deploy key`")
-            if standby := self.cluster.controller.standby:
-                result["notes"].append(f"the same at the standby controller, {standby.address}")
+            if self.cluster.controller.standby:
+                result["notes"].append(standby_note(self.cluster, answer["cut_off"], self.plan["hosts"]))
             if self.cluster.network:
                 result["notes"].append("that address is private: `fdl-deploy key` gives an ssh tunnel to it")
         elif answer:
@@ -135,6 +136,22 @@ class ActionModule(SiteAction):
             result["notes"].append(f"not serving yet: it waits for {', '.join(outside)}, outside --limit")
         else:
             raise refuse("not-serving", "No token has passed through the pipeline.", "Run the whole play.")
+
+
+def standby_note(cluster: Cluster, cut_off: Sequence[str], deployed: Collection[str]) -> str:
+    """Refuses where a controller does not reach the other, unless --limit has left one of them out."""
+    first = cluster.controller
+    assert first and first.standby
+    if not cut_off:
+        return f"the same at the standby controller, {first.standby.address}"
+    if outside := [one.host for one in first.each if one.host not in deployed]:
+        return f"the two controllers do not reach each other; {', '.join(outside)} is outside --limit"
+    cause = (
+        f"The model is served, but the controller at {' and '.join(cut_off)} does not answer or does not "
+        "reach the other one, so only one address takes requests."
+    )
+    fix = f"Let {first.host} and {first.standby.host} through to each other's port {first.port}."
+    raise refuse("controller-unreachable", cause, fix)
 
 
 def _serving_notes(pipeline: Mapping[str, Any], pipelines: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -17,7 +17,7 @@ from .base.files import modified_at
 from .base.findings import Finding, Refusal, refuse
 from .base.layout import Layout
 from .base.logs import tail
-from .base.records import Manifest
+from .base.records import Endpoint, Manifest
 from .base.tls import Credentials
 from .install.release import CONTROLLER, CREDENTIALS, JOIN, active_name, runs_as_wanted
 
@@ -47,6 +47,10 @@ def credentials_of(layout: Layout) -> Credentials:
     return Credentials.from_json(json.loads((layout.current / CREDENTIALS).read_bytes()))
 
 
+def _client(layout: Layout, far: Endpoint, timeout: float) -> Client:
+    return Client.direct(far["address"], far["port"], credentials_of(layout), timeout=timeout)
+
+
 def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[Manifest, Client]:
     manifest = layout.manifest()
     if manifest is None:
@@ -54,7 +58,7 @@ def _active(layout: Layout, timeout: float = TIMEOUT) -> tuple[Manifest, Client]
     far = manifest["controller"]
     if "standby" in far and _uses_standby(layout, manifest):
         far = far["standby"]
-    return manifest, Client.direct(far["address"], far["port"], credentials_of(layout), timeout=timeout)
+    return manifest, _client(layout, far, timeout)
 
 
 def _uses_standby(layout: Layout, manifest: Manifest) -> bool:
@@ -64,9 +68,7 @@ def _uses_standby(layout: Layout, manifest: Manifest) -> bool:
     first = manifest["controller"]
     for far in (first, first["standby"]):
         with contextlib.suppress(Refusal):
-            Client.direct(
-                far["address"], far["port"], credentials_of(layout), timeout=ANSWER_LIMIT
-            ).standing()
+            _client(layout, far, ANSWER_LIMIT).standing()
             return far is not first
     return False
 
@@ -213,6 +215,27 @@ def _answer(client: Client, pipeline: Mapping[str, Any], planned: bool) -> dict[
     }
 
 
+def await_contact(controllers: Mapping[str, Client], limit: float) -> list[str]:
+    """Until each of two controllers has heard the other. Returns the addresses of those that have not."""
+
+    def hears_other(client: Client) -> bool:
+        with contextlib.suppress(Refusal):
+            return bool(client.standing().get("hears_other"))
+        return False
+
+    waiting, patience = list(controllers), Patience(limit)
+    while (waiting := [one for one in waiting if not hears_other(controllers[one])]) and patience.lasts():
+        pass
+    return waiting
+
+
+def _cut_off(layout: Layout, manifest: Manifest, stall: float) -> list[str]:
+    first = manifest["controller"]
+    pair = (first, first["standby"]) if "standby" in first else ()
+    clients = {far["address"]: _client(layout, far, ANSWER_LIMIT) for far in pair}
+    return await_contact(clients, min(stall, DIAL_LIMIT))
+
+
 def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
     """Until one token has passed through every stage. With no nodes planned, there may be none to ask."""
     manifest, client = _active(layout)
@@ -227,7 +250,7 @@ def await_answer(layout: Layout, stall: float) -> dict[str, Any]:
         if all(one["serving"] for one in state["pipelines"]) and not state["holding"]:
             try:
                 answers = [_answer(client, one, planned) for one in state["pipelines"]]
-                return {**answers[0], "pipelines": answers}
+                return {**answers[0], "pipelines": answers, "cut_off": _cut_off(layout, manifest, stall)}
             except Refusal as refusal:
                 if refusal.findings[0].code != "queue-full":
                     raise Refusal(refusal.findings, log=logs_of(layout, manifest["services"])) from None

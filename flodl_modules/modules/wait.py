@@ -52,6 +52,10 @@ token_ids:
   description: The answer that passed through the pipeline.
   type: list
   returned: with O(until=serving), once all nodes have joined
+cut_off:
+  description: Of two controllers, the addresses of those that do not answer or do not reach the other.
+  type: list
+  returned: with O(until=serving), once all nodes have joined
 """
 
 from typing import Any, Callable

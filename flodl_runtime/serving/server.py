@@ -115,7 +115,7 @@ def build_app(
         """Always this controller's own, where /state.json is the active one's."""
         own = dataclasses.asdict(holding.peer.own(holds=holding.holds_itself))
         plan = {"release": pipelines.config.release, "refused_plan": pipelines.refused_plan}
-        return JSONResponse({"standing": own, **plan})
+        return JSONResponse({"standing": own, "hears_other": not holding.peer.is_silent, **plan})
 
     @app.post("/drain/{addr}")
     async def drain_one(request: Request, addr: str) -> Response:

@@ -6,15 +6,19 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from flodl_deploy.cli import controller as commands
 from flodl_deploy.cli.commands import key as key_command
+from flodl_deploy.config import Cluster, Controller
+from flodl_modules.action.verdict import standby_note
 from flodl_modules.module_utils.base.client import Client
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.port import Port
+from flodl_modules.module_utils.joining import await_contact
 from flodl_runtime.links.certificates import command_credentials
 from flodl_runtime.named_keys import NamedKeys
 
@@ -175,6 +179,18 @@ def test_the_standby_passes_requests_on_with_their_callers_rights(pair):
     assert list(pair.clients[pair.other].generate(prompt="Hello", max_tokens=3))[-1]["done"]
     with pytest.raises(Refusal, match="only for the cluster's own"):
         pair.clients[pair.other].anonymous().order("/hold")
+
+
+def test_a_deploy_finds_the_controller_that_does_not_reach_the_other(pair):
+    clients = {str(which): client for which, client in enumerate(pair.clients)}
+    assert await_contact(clients, 60) == []
+    with pair.cut(("peer", pair.other)):
+        until(lambda: await_contact(clients, 0) == [str(pair.active)])
+
+    cluster = Cluster(Path(), controller=Controller("a", "0", standby=Controller("b", "1")))
+    with pytest.raises(Refusal, match=r"(?s)controller at 1 does not.*Let a and b through .* port 1337"):
+        standby_note(cluster, ["1"], ["a", "b"])
+    assert standby_note(cluster, ["1"], ["a"]).endswith("b is outside --limit")
 
 
 def test_a_client_that_leaves_the_standby_ends_its_request(pair):
