@@ -41,7 +41,7 @@ def print_cohort(state: Mapping[str, Any]) -> None:
         for one in state["members"]
     ]
     listed = {one["host"] for one in state["members"]}
-    absent = dict.fromkeys([*state["absent"], *(seat["host"] for seat in state["cohort"])])
+    absent = dict.fromkeys([*state["absent"], *(one["host"] for one in state["cohort"])])
     rows += [[host, "-", "-", "-", "-", "absent"] for host in absent if host not in listed]
     print_table([["host", "address", "ranks", "torch", "devices", "state"], *rows])
     _print_gpu_faults(state)

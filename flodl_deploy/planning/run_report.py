@@ -21,7 +21,7 @@ def judge_run(state: Mapping[str, Any], *, discovery: bool) -> str:
 
 def headline(state: Mapping[str, Any]) -> str:
     """The run's phase in words, from the controller's /state.json."""
-    phase, ranks = state["phase"], sum(len(seat["ranks"]) for seat in state["cohort"])
+    phase, ranks = state["phase"], sum(len(one["ranks"]) for one in state["cohort"])
     hosts = len(state["cohort"])
     joined = f"{state['joined_ranks']} rank(s) have joined, and a quorum is {state['min_rank_start']}"
     details = {

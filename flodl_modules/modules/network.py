@@ -65,7 +65,8 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils.base.account import service_account
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
-from ..module_utils.network.install import ensure_network, network_diffs, programs, remove_network, status_of
+from ..module_utils.network.install import ensure_network, network_diffs, remove_network, status_of
+from ..module_utils.network.obstacles import programs
 from ..module_utils.network.settings import NetworkSettings
 from ..module_utils.network.users import check_alone, check_same_token, is_in_use
 from ..module_utils.packages import Needs, ensure_packages

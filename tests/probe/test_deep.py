@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from flodl_deploy.config import Cluster
 from flodl_deploy.probe.deep import DeepProbe, rounds_of
 from flodl_deploy.probe.needs import require_torch
-from flodl_modules.module_utils.agent import activity
+from flodl_modules.module_utils.base import processes
 from flodl_modules.module_utils.base.files import locked, write_json
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.layout import APP, Layout
@@ -142,7 +142,7 @@ def test_another_clusters_job_is_named_by_its_folder(tmp_path, monkeypatch):
     command = [sys.executable, "-c", "print(flush=True); input()", APP, "agent", str(other), "node-9100"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         agent.stdout.readline()
-        monkeypatch.setattr(activity, "all_processes", lambda: [Path(f"/proc/{agent.pid}")])
+        monkeypatch.setattr(processes, "all_processes", lambda: [Path(f"/proc/{agent.pid}")])
         (finding,) = begin(Layout(tmp_path), [], patience=1, lifetime=1)["findings"]
         agent.communicate(b"\n")
 

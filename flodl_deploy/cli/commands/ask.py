@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Generator
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -120,9 +119,7 @@ def _answer(client: Client, json_output: bool, **request: Any) -> str:
     """Print the answer as it comes, and return it. The model's reasoning goes to standard error."""
     printed, is_thinking = "", False
     try:
-        with contextlib.closing(
-            cast(Generator[dict[str, Any], None, None], client.generate(**request))
-        ) as events:
+        with contextlib.closing(client.generate(**request)) as events:
             for event in events:
                 if json_output:
                     continue

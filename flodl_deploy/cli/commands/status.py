@@ -37,7 +37,7 @@ def status(
 ) -> None:
     """Show how the cluster stands, and what is pending. Exits 1 if it cannot answer, has failed or hangs."""
     cluster = load_deployed(file, env, flags.inventories)
-    state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _controllers_word(cluster)
+    state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _ask_controller(cluster)
     show, is_good = _VIEWS[state["workload"]]
     if json_output:
         print_json(state)
@@ -48,7 +48,7 @@ def status(
     raise typer.Exit(int(not is_good(state)))
 
 
-def _controllers_word(cluster: Cluster) -> dict[str, Any]:
+def _ask_controller(cluster: Cluster) -> dict[str, Any]:
     with controller_client(cluster, asks=False) as client:
         state = state_of(client)
     if state.get("cluster") != cluster.name:

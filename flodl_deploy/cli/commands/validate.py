@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from flodl_modules.module_utils.base.diffs import counted
 from flodl_modules.module_utils.base.findings import ERROR, WARNING, Refusal
 
 from ...config import Cluster, api_key_findings, certificate_findings, token_findings
@@ -46,14 +47,10 @@ def validate(
 
 
 def _contents(cluster: Cluster) -> str:
-    hosts = _count(len(cluster.hosts), "host")
+    hosts = counted(len(cluster.hosts), "host")
     if cluster.pipeline:
         copies = Counter(one.model for one in cluster.pipelines)
         models = " and ".join(model + f" ({count} times)" * (count > 1) for model, count in copies.items())
-        return f"{models} over {_count(len(cluster.nodes), 'node')} on {hosts}"
+        return f"{models} over {counted(len(cluster.nodes), 'node')} on {hosts}"
     workload = f"the {cluster.workload} workload" if cluster.workload else "no workload"
     return f"{workload}, " + (hosts if cluster.hosts else "for the hosts of your inventory")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

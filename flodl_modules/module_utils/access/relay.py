@@ -25,20 +25,35 @@ WATCH, STATE = "watch", "GET /state.json"
 ANSWER_WAIT, WATCH_EVERY, LARGEST = 5.0, 0.5, 4 << 20
 
 
-def ask(address: tuple[str, int], request: str) -> bytes:
-    """The whole reply to one HTTP request, or nothing. `http.client` would load OpenSSL into an agent."""
-    host, reply, deadline = address[0], b"", time.monotonic() + ANSWER_WAIT
-    name = host.encode() if max(host, default="") < "\x80" else host  # text would load 1 MB of Unicode tables
-    try:
-        with socket.create_connection((name, address[1]), ANSWER_WAIT) as stream:  # type: ignore[arg-type]
-            stream.sendall(f"{request} HTTP/1.1\r\nHost: launcher\r\nConnection: close\r\n\r\n".encode())
-            for block in iter(lambda: stream.recv(1 << 14), b""):
-                reply += block
-                if len(reply) > LARGEST or time.monotonic() > deadline:
-                    break
-    except (OSError, UnicodeError):
-        pass
+def connect(address: tuple[str, int]) -> socket.socket:
+    host = address[0]
+    name = host.encode() if host.isascii() else host  # text would load 1 MB of Unicode tables
+    return socket.create_connection((name, address[1]), ANSWER_WAIT)  # type: ignore[arg-type]
+
+
+def http_request(request: str) -> bytes:
+    """`http.client` would load OpenSSL into an agent."""
+    return f"{request} HTTP/1.1\r\nHost: launcher\r\nConnection: close\r\n\r\n".encode()
+
+
+def exchange(stream: socket.socket, request: str) -> bytes:
+    """Send one HTTP request and close the connection. Returns what has come of the reply."""
+    reply, deadline = b"", time.monotonic() + ANSWER_WAIT
+    with stream, contextlib.suppress(OSError):
+        stream.sendall(http_request(request))
+        for block in iter(lambda: stream.recv(1 << 14), b""):
+            reply += block
+            if len(reply) > LARGEST or time.monotonic() > deadline:
+                break
     return reply
+
+
+def ask(address: tuple[str, int], request: str) -> bytes:
+    """The whole reply to one HTTP request, or nothing."""
+    try:
+        return exchange(connect(address), request)
+    except (OSError, UnicodeError):
+        return b""
 
 
 def watch(address: tuple[str, int]) -> None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Iterator
 
-from ..base.files import read_json
 from ..base.findings import refuse
 from ..base.isolate import Overdue, isolated
-from ..base.layout import APP, Layout
+from ..base.layout import Layout
 from ..base.looks import entries, listed, read
-from ..base.processes import all_processes
+from ..base.processes import all_processes, running_agents
 from ..install.release import CONTROLLER, JOIN
 from ..system.gpus.nvidia import list_holders
 
@@ -20,16 +19,13 @@ SMI_WAIT = 20.0
 def _agents(own: Layout) -> Iterator[tuple[Layout, str]]:
     """Each live agent's folder and service. /proc adds those of other clusters and users."""
     yield from ((own, service) for service in own.running())
-    for process in all_processes():
-        words = read(process / "cmdline").split("\0")[:-1]
-        if len(words) > 3 and words[-4].endswith(APP) and words[-3] == "agent":
-            yield Layout(Path(words[-2])), words[-1]
+    yield from running_agents()
 
 
 def _is_training(layout: Layout) -> bool:
     """An agent whose progress we may not read counts as training."""
     try:
-        news = read_json(layout.service_file(JOIN, "progress")) or {}
+        news = layout.progress(JOIN)
     except OSError:
         return True
     return news.get("phase") in ("dialing", "training")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ContextManager, Mapping
 
 from ..access.relay import ask
-from ..base.files import read_json
 from ..base.findings import Finding, Refusal, refuse
 from ..base.gpu_faults import read_faults
 from ..base.layout import Layout
@@ -99,7 +98,7 @@ class _Agent:
     @classmethod
     def of(cls, layout: Layout) -> _Agent:
         status = layout.running().get(JOIN, {})
-        news = read_json(layout.service_file(JOIN, "progress")) or {}
+        news = layout.progress(JOIN)
         return cls(layout, status, news if news.get("pid", 0) == status.get("child") else {})
 
     @property

@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from ..base.commands import ending
 from ..base.findings import Finding, Refusal, refuse
 from ..base.isolate import as_refusal
 from ..base.runs import read_runs, record_runs
@@ -223,7 +224,7 @@ class Dialer:
                 self._owner.report(phase="dialing", admitted=[], fault=None)
                 self._fault = None
                 status = self._follow(running, watch, number)
-                end = f"its binary {_ending(status)}"
+                end = f"its binary {ending(status)}"
         finally:
             watch.reset()
             if running and running.transcript.started:
@@ -274,10 +275,6 @@ class Dialer:
         self._binary.say(f"error: {self._fault}")
 
 
-def _ending(status: int | None) -> str:
-    return f"was killed by signal {-status}" if status and status < 0 else f"ended with status {status}"
-
-
 def _failed(status: int | None, heard: Transcript) -> Refusal:
-    cause = f"The binary {_ending(status)} before it could join."
+    cause = f"The binary {ending(status)} before it could join."
     return refuse("binary-failed", f"{cause} {heard.last_words}".strip(), "See its log.")

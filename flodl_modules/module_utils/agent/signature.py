@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
+from ..base.commands import ending
 from .tether import Tether
 
 TIME_LIMIT = 120.0
@@ -31,8 +32,6 @@ def model_signature(
         found = re.findall(rb"^flodl-model-sig: ([0-9a-fA-F]{64})\s*$", output.read(), re.MULTILINE)
     if status == 0 and found:
         return str(found[-1].decode().lower())
-    why = {None: f"ran past {limit:g} s", 0: "printed no signature"}.get(
-        status, f"ended with status {status}"
-    )
+    why = {None: f"ran past {limit:g} s", 0: "printed no signature"}.get(status, ending(status))
     say(f"warning: the signature probe {why}; joining without a model signature")
     return None

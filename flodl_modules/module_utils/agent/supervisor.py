@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from ..base.commands import ending
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
 from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout, has_shape
@@ -115,7 +116,7 @@ class _Supervisor:
                 if streak and _lacks_memory(self.status["fault"]):
                     pause = MEMORY_PAUSE
             streak += 1
-            self._note(f"{self.service} {_ending(status)}; starting it again in {pause:.0f} s")
+            self._note(f"{self.service} {ending(status)}; starting it again in {pause:.0f} s")
             self._publish(child=None, failures=self.status["failures"] + 1, fault=fault)
             resume = time.monotonic() + pause
             if self.watch:
@@ -215,7 +216,7 @@ class _Supervisor:
             self.log.info("%s", line.decode(errors="replace").rstrip())
 
     def _fault(self, status: int, oom_kills_before: int) -> Any:
-        code, cause, fix = "service-died", f"{self.service} {_ending(status)}.", "See its log."
+        code, cause, fix = "service-died", f"{self.service} {ending(status)}.", "See its log."
         if status == -signal.SIGKILL and _oom_kills() > oom_kills_before:
             code, cause = OUT_OF_MEMORY, f"The kernel ran out of memory, and killed {self.service}."
             fix = "Free memory on its host, or lower a node's max_ram_gb. Then run `fdl-deploy up`."
@@ -249,7 +250,3 @@ def _oom_kills(root: Path = Path("/")) -> int:
 
 def _lacks_memory(fault: Any) -> bool:
     return bool(fault) and fault["findings"][0]["code"] == OUT_OF_MEMORY
-
-
-def _ending(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -26,7 +26,6 @@ OPEN_WAIT = 20.0
 ANSWER_WAIT = 5.0
 _SOCKETS = "flodl-tunnel-"
 FORBIDDEN = "is forbidden there"
-_REQUEST = b"GET /state.json HTTP/1.1\r\nHost: controller\r\nConnection: close\r\n\r\n"
 # Becomes the command. A subshell stays behind, and ends their process group when our pipe closes.
 _LEASHED = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
@@ -140,7 +139,11 @@ def _try_relay(session: Sequence[str]) -> str:
     """What the far end says to one connection."""
     try:
         said = subprocess.run(
-            session, input=_REQUEST, capture_output=True, timeout=OPEN_WAIT, check=False
+            session,
+            input=relay.http_request(relay.STATE),
+            capture_output=True,
+            timeout=OPEN_WAIT,
+            check=False,
         ).stderr
     except subprocess.TimeoutExpired as late:
         said = late.stderr or b""
@@ -174,7 +177,7 @@ def _relayed(session: Sequence[str]) -> Iterator[int]:
         finally:
             ended.set()
             with contextlib.suppress(OSError):
-                _connect(listener.getsockname()[1]).close()  # ends the accept
+                relay.connect(listener.getsockname()).close()  # ends the accept
             thread.join(ANSWER_WAIT)
 
 
@@ -200,29 +203,13 @@ def _fault(ssh: subprocess.Popen[bytes], port: int, said: IO[bytes]) -> str | No
         if ssh.poll() is not None:
             return "did not open"
         try:
-            stream = _connect(port)
+            stream = relay.connect((LOOPBACK, port))
             break
         except OSError:
             if time.monotonic() > deadline:
                 return f"did not open in {OPEN_WAIT:g} s"
-    deadline = time.monotonic() + ANSWER_WAIT
-    with stream, contextlib.suppress(OSError):
-        stream.sendall(_REQUEST)
-        while stream.recv(1 << 16) and time.monotonic() < deadline:
-            pass
+    relay.exchange(stream, relay.STATE)
     return FORBIDDEN if "administratively prohibited" in _text(said) else None
-
-
-def _connect(port: int) -> socket.socket:
-    """`socket.create_connection` would load 1 MB of Unicode tables into an idle agent."""
-    stream = socket.socket()
-    try:
-        stream.settimeout(ANSWER_WAIT)
-        stream.connect((LOOPBACK, port))
-    except OSError:
-        stream.close()
-        raise
-    return stream
 
 
 def _text(said: IO[bytes]) -> str:

@@ -121,7 +121,7 @@ class Client:
         model: str | None = None,
         node: str | None = None,
         embed: bool = False,
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Generator[dict[str, Any], None, None]:
         """One {text, token_id} per token, then {done, text, token_ids, finish_reason, prompt_tokens}.
 
         An event of a chat has the model's thinking, if any, as `reasoning`.

@@ -30,6 +30,11 @@ class Ended:
         return self.status == 0
 
 
+def ending(status: int | None) -> str:
+    """How a process has ended, in words that follow its name."""
+    return f"was killed by signal {-status}" if status and status < 0 else f"ended with status {status}"
+
+
 def wait_for(condition: Callable[[], object], timeout: float, pause: float = 0.1) -> bool:
     """Whether the condition came true in time. It is always tried once more at the end."""
     deadline = time.monotonic() + timeout

@@ -22,9 +22,8 @@ def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
     """End the module with the result of `work`, or with its refusal under `refusal`."""
     gc.freeze()  # no collection walks the imports again, in a forked child or at the exit
     gc.enable()
-    folders = f"{os.environ.get('PATH', '')}:{SERVICE_PATH}".split(
-        ":"
-    )  # a login's PATH may lack the system's
+    # A login's PATH may lack the system's folders.
+    folders = f"{os.environ.get('PATH', '')}:{SERVICE_PATH}".split(":")
     os.environ["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
     try:
         result = work()

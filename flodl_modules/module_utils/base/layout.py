@@ -140,6 +140,10 @@ class Layout:
         """`kind` is one of SERVICE_FILES."""
         return self.run / f"{service}.{kind}"
 
+    def progress(self, service: str) -> dict[str, Any]:
+        """What a training host's service has last said of itself. It may have ended since."""
+        return read_json(self.service_file(service, "progress")) or {}
+
     def log(self, service: str) -> Path:
         return self.root / "logs" / f"{service}.log"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from .commands import wait_for
+from .layout import APP, Layout
 from .looks import entries, numbers, read
 
 MARK = "FLODL_DEPLOY_BUILD"
@@ -21,6 +22,14 @@ KILL_WAIT = 10.0
 def all_processes() -> list[Path]:
     """Each process's folder in /proc, which may be gone by the time that it is read."""
     return [entry for entry in entries(Path("/proc")) if entry.name.isdigit()]
+
+
+def running_agents() -> Iterator[tuple[Layout, str]]:
+    """The folder and service of each process, of any user, whose command is `Layout.agent_command`."""
+    for process in all_processes():
+        words = read(process / "cmdline").split("\0")[:-1]
+        if len(words) > 3 and words[-4].endswith(APP) and words[-3] == "agent":
+            yield Layout(Path(words[-2])), words[-1]
 
 
 def _others() -> Iterator[Path]:

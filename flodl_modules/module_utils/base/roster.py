@@ -8,14 +8,13 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any
 
 from .files import write_atomically
 from .isolate import Overdue, isolated
-from .layout import APP, Layout
-from .looks import read
+from .layout import Layout
 from .machine import identity
-from .processes import all_processes
+from .processes import running_agents
 
 LIMIT = 2 << 20
 TIMEOUT = 10.0
@@ -47,19 +46,11 @@ def neighbours(layout: Layout) -> list[dict[str, Any]]:
     """The other clusters or homes whose agents run on this machine under the same host name."""
     services: dict[Path, list[str]] = {}
     with contextlib.suppress(Overdue):  # a process that is stuck on a dead mount may block its reader
-        for root, service in isolated(lambda: list(_agents()), timeout=TIMEOUT):
-            if Path(root).name == layout.root.name and Path(root) != layout.root:
-                services.setdefault(Path(root), []).append(service)
+        agents = isolated(lambda: [(str(one.root), name) for one, name in running_agents()], timeout=TIMEOUT)
+        for root, service in ((Path(root), service) for root, service in agents):
+            if root.match("clusters/*/hosts/*") and root.name == layout.root.name and root != layout.root:
+                services.setdefault(root, []).append(service)
     return [_describe(Layout(root), names) for root, names in sorted(services.items())]
-
-
-def _agents() -> Iterator[tuple[str, str]]:
-    """The folder and service of each process whose command is `Layout.agent_command`."""
-    for process in all_processes():
-        words = read(process / "cmdline").split("\0")[2:6]
-        is_agent = len(words) == 4 and words[0].endswith(APP) and words[1] == "agent"
-        if is_agent and Path(words[2]).match("clusters/*/hosts/*"):
-            yield words[2], words[3]
 
 
 def _describe(layout: Layout, services: list[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 from ..agent.admission import warning_before_stop
 from ..agent.supervisor import STOP_GRACE
 from ..base import commands
-from ..base.files import read_json, remove, write_json
+from ..base.files import remove, write_json
 from ..base.findings import refuse
 from ..base.layout import APP, FORMAT, Layout, read_stored
 from ..base.logs import tail
@@ -58,7 +58,7 @@ def pin_unnamed_run(layout: Layout) -> None:
     active = join_service(layout)
     if active is None or is_pinning(active):
         return
-    news = read_json(layout.service_file(JOIN, "progress")) or {}
+    news = layout.progress(JOIN)
     if news.get("phase") != "training" and not (layout.state / "outcome.json").exists():
         return
     release = news.get("release") if join_service(layout, news.get("release")) else None
@@ -91,7 +91,7 @@ def roll_back(site: Site, stall: float, *, force: bool) -> list[str]:
 def is_training(site: Site) -> bool:
     """Whether to stop this host's agent may end a job, of either training workload."""
     child = site.running().get(JOIN, {}).get("child")
-    news = site.do(lambda: read_json(site.layout.service_file(JOIN, "progress"))) or {}
+    news = site.do(lambda: site.layout.progress(JOIN))
     return news.get("phase") in ("dialing", "training") and news["pid"] == child
 
 

@@ -19,10 +19,8 @@ from ..system.services import PATIENCE, has_systemd, systemctl, try_systemctl
 from ..system.unit import SYSTEM_UNITS, UnitFile, install_step, quote
 from . import daemon, device, hub, role, spoke
 from . import settings as settings_module
-from .obstacles import obstacles, programs
+from .obstacles import obstacles
 from .settings import FORMAT, Names, NetworkSettings, read_record
-
-__all__ = ["ensure_network", "programs", "remove_network", "status_of"]
 
 UNCONNECTED = "connect to the hub"
 

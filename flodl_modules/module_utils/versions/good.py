@@ -86,7 +86,7 @@ def is_behind(layout: Layout, release: str | None = None) -> bool:
     if is_outdated(layout, release):
         return True
     status = layout.running().get(JOIN, {})
-    progress = read_json(layout.service_file(JOIN, "progress")) or {}
+    progress = layout.progress(JOIN)
     if progress.get("phase") not in ("dialing", "training") or progress.get("pid") != status.get("child"):
         return False
     if status["release"] != (release or active_name(layout)):
