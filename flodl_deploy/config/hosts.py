@@ -47,7 +47,9 @@ class _Draft:
         return self.ssh is None and names_this_machine(self.name)
 
 
-class Roster:
+class HostList:
+    """Works out which hosts the file means, and where its controller runs. It flags what conflicts."""
+
     def __init__(self, doc: Document, *, pipeline: bool, own_controller: bool) -> None:
         self.doc = doc
         self.torch = own_controller and not pipeline

@@ -1,7 +1,4 @@
-"""From a path to a Cluster, or to all that is wrong with the file.
-
-Which faults leave no doubt about a file's cluster and hosts. `down` and `status` run despite those.
-"""
+"""From a path to a Cluster, or to all that is wrong with the file."""
 
 from __future__ import annotations
 
@@ -17,112 +14,18 @@ from .blocks import blocks_of, pipeline_key
 from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
 from .drivers import build_drivers
 from .farm import Farm
-from .hosts import STANDBY, Roster
+from .hosts import STANDBY, HostList
 from .layers import Layers, chosen_overlay, farm_without_recipe
+from .leniency import is_harmless
 from .model import Cluster, Host, Supply, Workload
 from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipelines, outline_pipeline
-from .schema import Document, Schema, child, cluster_schema
+from .schema import Document, cluster_schema
 from .script import build_launcher, secret_names
-from .syntax import Item, Keys, Report, dotted
-from .values import closest, is_local_source
+from .syntax import Keys, Report, dotted
+from .values import is_local_source
 
-# The keys that decide which cluster is meant, on which hosts and as whom. `*` is any name or number.
-_DECIDING = [
-    tuple(keys.split("."))
-    for keys in (
-        "inherit-from",
-        *(f"deploy.{key}" for key in ("name", "workload", "controller", "port", "ssh_config")),
-        "deploy.standby_controller",
-        *(f"deploy{host}.{key}" for host in ("", ".hosts.*") for key in ("home", "user", "become")),
-        *(f"deploy.hosts.*.{key}" for key in ("ssh", "address")),
-        *(
-            f"cluster.{key}"
-            for key in ("controller.host", "controller.port", "workers.*.host", "workers.*.ssh")
-        ),
-        *(
-            f"{block}.{key}"
-            for block in ("pipeline", "pipelines.*")
-            for key in ("nodes.*.addr", "nodes.*.ssh", "discover.ssh_hosts", "discover.port")
-        ),
-    )
-]
-# The blocks around those keys, and the recipes: to have one decides the workload.
-_BLOCKS = {("join",), ("deploy", "hosts", "*", "join")}
-_BLOCKS |= {keys[:length] for keys in _DECIDING for length in range(1, len(keys))}
-_NAMES = {keys[-1] for keys in (*_DECIDING, *_BLOCKS)} - {"*"}
 _CHECKPOINTS = ("deploy", "checkpoint_path")
-
-
-def is_harmless(doc: Document, tree: Item, code: str, keys: Keys) -> bool:
-    if code == "duplicate-key":
-        return keys[-1] not in _NAMES
-    if _decides(keys) or code == "outdated-key" or keys in (("pipeline",), ("pipelines",)):
-        return False
-    if keys[:2] == ("deploy", "hosts") and keys[2:3] and keys[2] in _keys_of(keys[:3]):
-        return False  # a host's key, indented as if it were a host
-    if doc.get(*keys):  # a rule objects to it, and it was read whole
-        return True
-    if _is_block(keys) or _holds_a_name(_item_at(tree, keys)):
-        return False
-    if code != "unknown-key":
-        return True
-    return not (_may_mean_one(doc, keys[:-1], str(keys[-1])) or _may_be_a_host(keys, _item_at(tree, keys)))
-
-
-def _matches(keys: Keys, pattern: tuple[str, ...]) -> bool:
-    return len(keys) == len(pattern) and all(
-        part in ("*", key) for key, part in zip(keys, pattern, strict=True)
-    )
-
-
-def _decides(keys: Keys) -> bool:
-    return any(_matches(keys[: len(pattern)], pattern) for pattern in _DECIDING)
-
-
-def _is_block(keys: Keys) -> bool:
-    return any(_matches(keys, pattern) for pattern in _BLOCKS)
-
-
-def _keys_of(block: Keys) -> list[str]:
-    schema: Schema = cluster_schema()
-    for step in block:
-        schema = child(schema, step) or {}
-    return list(schema.get("properties", ()))
-
-
-def _may_mean_one(doc: Document, parent: Keys, key: str) -> bool:
-    """Whether an unknown key may be a deciding one: wrongly indented, misspelt, or under a longer name."""
-    known = _keys_of(parent)
-    deciding = [name for name in known if _decides((*parent, name)) or _is_block((*parent, name))]
-    longer = any(name in key.lower() and not doc.given(*parent, name) for name in deciding)
-    return key in _NAMES or closest(key, known) in deciding or longer
-
-
-def _may_be_a_host(keys: Keys, item: Item | None) -> bool:
-    """Whether an unknown key looks like an entry of deploy.hosts that lacks its indentation."""
-    entry = (item and item.value) or {}
-    fits = isinstance(entry, dict) and entry.keys() <= set(_keys_of(("deploy", "hosts", "any")))
-    return fits and keys[:-1] in ((), ("deploy",))
-
-
-def _item_at(item: Item, keys: Keys) -> Item | None:
-    for key in keys:
-        if isinstance(item.value, dict) and key in item.value:
-            item = item.value[str(key)]
-        elif isinstance(item.value, list) and isinstance(key, int):
-            item = item.value[key]
-        else:
-            return None
-    return item
-
-
-def _holds_a_name(item: Item | None) -> bool:
-    """A block that was not read may have swallowed a deciding key."""
-    value = item.value if item else None
-    if isinstance(value, dict):
-        return not _NAMES.isdisjoint(value) or any(map(_holds_a_name, value.values()))
-    return isinstance(value, list) and any(map(_holds_a_name, value))
 
 
 def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -> Cluster:
@@ -142,10 +45,10 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     flodl.check_workers(doc, launcher=not ours)
     flodl.check_recipe(doc)
     check_pipelines(doc)
-    roster = Roster(doc, pipeline=workload == "pipeline", own_controller=ours)
-    network = build_network(doc, workload, roster.controller, _recipes(doc))
-    roster.controller = on_network(roster.controller, network)
-    hosts, defaults = roster.hosts(recipes), roster.defaults(recipes)
+    listed = HostList(doc, pipeline=workload == "pipeline", own_controller=ours)
+    network = build_network(doc, workload, listed.controller, _recipes(doc))
+    listed.controller = on_network(listed.controller, network)
+    hosts, defaults = listed.hosts(recipes), listed.defaults(recipes)
     if workload == "flodl" and _recipes(doc):
         flodl.check_admittance(doc)
     if workload == "flodl":
@@ -169,16 +72,16 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
 
     pipelines = []
     if workload == "pipeline" and faults:
-        pipelines = [outline_pipeline(doc, roster.nodes, roster.host_of)]
+        pipelines = [outline_pipeline(doc, listed.nodes, listed.host_of)]
     elif workload == "pipeline":
-        pipelines = [build_pipeline(block, roster.host_of) for block in blocks_of(doc)]
+        pipelines = [build_pipeline(block, listed.host_of) for block in blocks_of(doc)]
     return Cluster(
         path=Path(os.path.abspath(path)),
         name=doc.get("deploy", "name", default=Cluster.name),
         workload=workload,
         until=doc.get("deploy", "until"),
         hosts=hosts,
-        controller=roster.controller,
+        controller=listed.controller,
         pipeline=next(iter(pipelines), None),
         other_pipelines=tuple(pipelines[1:]),
         supply=_supply(doc),
@@ -191,7 +94,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         notices=report.findings(),
         faults=faults,
         merged=masked(doc.whole, tokens),
-        join=flodl.build_join(defaults.join.given, roster.controller, None) if defaults.join else None,
+        join=flodl.build_join(defaults.join.given, listed.controller, None) if defaults.join else None,
         admission=admission,
         checkpoint_path=doc.get("deploy", "checkpoint_path"),
         requirements=tuple(doc.get("deploy", "requirements", default=())),
