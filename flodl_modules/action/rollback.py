@@ -22,7 +22,7 @@ class ActionModule(SiteAction):
 
     def act(self) -> dict[str, Any]:
         if not self.has_file:
-            return self.on_site()
+            return self.warn(self.on_site())
         step = self._task.args.get("step", "switch")
         if step == "report":
             return self._report()
@@ -43,9 +43,9 @@ class ActionModule(SiteAction):
 
     def _switch(self) -> dict[str, Any]:
         if self.plan["fallback"]["hosts"][self.name] is None:
-            return self._call("services", state="absent")
+            return self.warn(self._call("services", state="absent"))
         result = self._call("rollback", force=self.plan["force"], stall=self.cluster.stall_timeout)
-        if result["steps"]:
+        if self.warn(result)["steps"]:
             self.say("restored the old version")
         if self.cluster.controller and self.cluster.controller.host == self.name and self._has_token:
             token = self._token()

@@ -13,6 +13,9 @@ from flodl_modules.plugin_utils.site_action import SiteAction
 class ActionModule(SiteAction):
     MODULE = "services"
 
+    def on_site(self, **arguments: Any) -> dict[str, Any]:
+        return self.warn(super().on_site(**arguments))
+
     def act(self) -> dict[str, Any]:
         if self._task.args.get("state") == "absent" or "release" in self._task.args:
             return self.on_site()

@@ -54,7 +54,10 @@ class ActionModule(ClusterAction):
                 "absent": stopped.get("absent", result["absent"]),
                 "neighbours": stopped.get("neighbours", [_described(one) for one in neighbours]),
                 "ends": ends_of(self, result["far_lines"], str(options["cluster"]), str(options["host"])),
-                "findings": [left_behind(one).to_json() for one in grants if one["failure"]],
+                "findings": [
+                    *result.get("findings", ()),
+                    *(left_behind(one).to_json() for one in grants if one["failure"]),
+                ],
             }
         )
 

@@ -169,8 +169,6 @@ class ClusterAction(ActionBase):
         if result.get("failed"):
             raise _module_refusal(self.name, result)
         result.pop("invocation", None)
-        if warning := result.pop("window_warning", None):
-            Display().warning(str(Finding.from_json(warning)))
         return result
 
     def with_account(self, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -110,11 +110,11 @@ def let_script_save(site: Site) -> None:
 
 
 def minding_window(site: Site, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The result of `work`, with `window_warning` if its steps stop a member of floDl's open window."""
+    """The result of `work`, with a warning in `findings` if it stops a member of floDl's open window."""
     warning = site.do(lambda: (found := warning_before_stop(site.layout)) and found.to_json())
     result = work()
     stops = {f"restart {JOIN}", f"remove {JOIN}"} & set(result["steps"])
-    return {**result, "window_warning": warning} if warning and stops else result
+    return {**result, "findings": [warning]} if warning and stops else result
 
 
 def hands_over(service: str, status: Mapping[str, Any] | None) -> bool:

@@ -57,6 +57,7 @@ class Departure:
         site = {"cluster": self.cluster_name, "host": entry.name, "home": entry.home, "user": entry.user}
         with deadline(LOOK_WAIT if arguments.get("state") == "seen" else WORK_WAIT, entry.name):
             result = self.host.call(module, **site, others=others, expect=[entry.identity], **arguments)
+        self.host.warn(result)
         self.steps += [step for step in result.get("steps", ()) if step not in self.steps]
         self.notes += result.get("stays", ())
         return result
