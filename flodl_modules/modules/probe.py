@@ -67,10 +67,7 @@ report:
   type: dict
 """
 
-import gc
 from typing import Any
-
-gc.disable()  # collections take a fifth of the time of these imports; `finish` turns them on again
 
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal

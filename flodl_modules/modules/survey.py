@@ -59,12 +59,9 @@ pending:
 """
 
 import contextlib
-import gc
 from typing import Any
 
 from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
-
-gc.disable()  # collections take a fifth of the time of these imports; `finish` turns them on again
 
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal

@@ -25,7 +25,7 @@ from .documentation import documented_options
 from .forecast import reported, run_folder
 from .hostvars import RESULTS, Hostvars
 from .interpreter import Interpreter, lacks_python
-from .payloads import kept_payload
+from .payloads import BOOTSTRAP, module_input, result_in
 from .source_file import cluster_at, config_path, is_lenient
 
 REPLY_LIMIT = 1500
@@ -189,17 +189,34 @@ class ClusterAction(ActionBase):
         return Interpreter(self.name, delegated.get(self.name, self.task_vars), self._templar.template)
 
     def _execute_once(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        variables = {**self.interpreter.variables, "ansible_python_interpreter": self.interpreter.path}
-        if self._task.delegate_to:
-            variables = {**self.task_vars, "ansible_delegated_vars": {self._task.delegate_to: variables}}
         try:
-            with kept_payload(module):
-                name = f"flodl.cluster.{module}"
-                return dict(self._execute_module(name, module_args=arguments, task_vars=variables))
+            return self._launch_module(module, arguments) or self._execute_wrapped(module, arguments)
         except AnsibleError as error:
             if isinstance(error.__cause__, BrokenPipeError) and (failure := self._python_failure()):
                 return failure
             raise self.connection_refusal(error) from None
+
+    def _launch_module(self, module: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        """Run a module from our own payload. None if Ansible must convert or refuse its arguments."""
+        task, shell = self._task, self._connection._shell
+        data = module_input(module, plain(arguments), check_mode=bool(task.check_mode), diff=bool(task.diff))
+        words = shlex.join([self.interpreter.path, "-c", BOOTSTRAP])
+        command = f"{self._compute_environment_string()} {words}".strip()
+        if self._connection.is_pipelining_enabled():
+            done = self._low_level_execute_command(command, in_data=data)
+        else:
+            folder = shell.tmpdir or self._make_tmp_path()
+            file = self._transfer_data(shell.join_path(folder, f"flodl_{module}"), data)
+            self._fixup_perms2([folder, file], self._get_remote_user())
+            done = self._low_level_execute_command(f"{command} < {shlex.quote(file)}")
+        return result_in(done)
+
+    def _execute_wrapped(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        variables = {**self.interpreter.variables, "ansible_python_interpreter": self.interpreter.path}
+        if self._task.delegate_to:
+            variables = {**self.task_vars, "ansible_delegated_vars": {self._task.delegate_to: variables}}
+        name = f"flodl.cluster.{module}"
+        return dict(self._execute_module(name, module_args=arguments, task_vars=variables))
 
     def _python_failure(self) -> dict[str, Any] | None:
         """Why a host read no module. Ansible calls it unreachable if ssh then takes over 1 ms to end."""
@@ -248,7 +265,7 @@ def plain(value: Any) -> Any:
     """Ansible's lazy and tagged values as ordinary JSON data."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         return [plain(item) for item in value]
     if value is None or isinstance(value, bool):
         return value
