@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
 import logging
+import math
 import os
 import re
 import signal
@@ -28,6 +30,27 @@ _fault_hooks: list[Callable[[Finding], object]] = []
 _FAULT_HOOK_LIMIT = 2.0  # seconds
 # How torch, CUDA, ROCm and their libraries say it.
 _NO_MEMORY = re.compile(r"out.of.(device.|host.)?memory|(can't|cannot) allocate|alloc_failed|bad_alloc", re.I)
+
+
+class LogLimit:
+    """Bounds the lines that callers with no credentials cause, as they could otherwise flush the log."""
+
+    def __init__(self, lines: int, what: str) -> None:
+        """At most so many `lines` are logged in any minute, the warning that `what` go unlogged included."""
+        self._what = what
+        self._times: collections.deque[float] = collections.deque([-math.inf] * lines, maxlen=lines)
+        self._warned_at = -math.inf
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        if now - self._times[0] < 60:
+            return False
+        self._times.append(now)
+        if now - self._times[0] < 60 <= now - self._warned_at:  # this is the last line for now
+            self._warned_at = now
+            log.warning("Further %s go unlogged for up to a minute.", self._what)
+            return False
+        return True
 
 
 def before_stop(work: Callable[[], object]) -> None:

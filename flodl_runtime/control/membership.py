@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 
-from ..process import log
+from ..process import LogLimit, log
 from ..protocol import SILENCE_LIMIT, encode
 from .gpu_faults import GpuFaults
 
 INCUMBENT_TIMEOUT = 2.0  # for a member to answer a ping, when a newcomer claims its name
 REFUSALS_KEPT = 8
-STRANGERS_A_MINUTE = 10  # in the log, which they could otherwise flush
+STRANGERS_A_MINUTE = 10  # lines in the log
 
 
 class Member:
@@ -96,7 +95,7 @@ class Refusals:
 
     def __init__(self) -> None:
         self._entries: collections.deque[dict[str, str]] = collections.deque(maxlen=REFUSALS_KEPT)
-        self._strangers: collections.deque[float] = collections.deque(maxlen=STRANGERS_A_MINUTE)
+        self._strangers = LogLimit(STRANGERS_A_MINUTE, "refusals of hosts without the token")
 
     def __iter__(self) -> Iterator[dict[str, str]]:
         return iter(self._entries)
@@ -107,15 +106,8 @@ class Refusals:
         entry = {"addr": addr, "code": finding.code, "cause": finding.cause}
         if entry not in self._entries:
             self._entries.append(entry)
-            if not stranger or self._may_log_stranger():
+            if not stranger or self._strangers.allows():
                 log.warning("Refused %s: %s [%s]", addr, finding.cause, finding.code)
-
-    def _may_log_stranger(self) -> bool:
-        now = time.monotonic()
-        if len(self._strangers) == STRANGERS_A_MINUTE and now - self._strangers[0] < 60:
-            return False
-        self._strangers.append(now)
-        return True
 
     def forget(self, addr: str) -> None:
         self._entries = collections.deque((one for one in self if one["addr"] != addr), REFUSALS_KEPT)

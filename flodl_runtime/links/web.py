@@ -18,12 +18,11 @@ from flodl_modules.module_utils.base.findings import refuse
 
 from ..protocol import MAX_MESSAGE
 from .callers import Caller
-from .request_log import RequestLog
+from .request_log import log_request
 
 HEAD_TIMEOUT = 10.0  # for a request's line and headers
 KEEP_ALIVE = 30
 SEND_TIMEOUT = 60.0  # for a client that has stopped reading
-_LOG = RequestLog()
 
 
 class Connection(H11Protocol):
@@ -31,7 +30,7 @@ class Connection(H11Protocol):
         super().__init__(server.config, server.server_state, {"caller": caller})
         self.caller, caller.is_answered = caller, self._is_answered
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self.app = functools.partial(_LOG.run, _refuse_plain_http if caller.is_exposed else self.app)
+        self.app = functools.partial(log_request, _refuse_plain_http if caller.is_exposed else self.app)
         if not caller.cluster_tls:
             self.ws_protocol_class = None
 
