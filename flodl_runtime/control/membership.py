@@ -41,13 +41,15 @@ class Member:
             self.gone.set_result(why)
 
     async def answers(self, within: float) -> bool:
+        """Ping it, and say whether any message comes in so many seconds."""
         self.heard.clear()
         self.send("ping")
         hearing = asyncio.ensure_future(self.heard.wait())
         either: list[asyncio.Future[Any]] = [hearing, self.gone]
         await asyncio.wait(either, timeout=within, return_when=asyncio.FIRST_COMPLETED)
+        was_heard = hearing.done()  # not `heard`, which the heartbeat's check may have cleared again
         hearing.cancel()
-        return self.heard.is_set() and not self.gone.done()
+        return was_heard and not self.gone.done()
 
 
 M = TypeVar("M", bound=Member)
