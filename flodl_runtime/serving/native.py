@@ -77,12 +77,13 @@ class Generation:
             self._completion = self._turn.completion
         else:
             self._completion = Completion(codec, codec.encode(params.prompt or ""), sampling, chat=False)
+        self._completion.job.pinned = params.node is not None
         self.prompt = self._completion.job.prompt
 
     async def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Event, None]:
         completion, text = self._completion, ""
         if self._embeds:
-            await scheduler.embed(EmbeddingRequest([array("i", self.prompt)]))
+            await scheduler.embed(EmbeddingRequest([array("i", self.prompt)], pinned=completion.job.pinned))
             meter.read(len(self.prompt))
             yield {"done": True, "token_ids": list(self.prompt)}
             return

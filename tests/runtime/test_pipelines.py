@@ -191,8 +191,13 @@ def test_a_lost_copys_request_goes_on_at_the_other_with_the_same_answer(team, cl
     sampled = {"temperature": 0.9, "seed": 5}
     wanted = team.ask(node=team.addrs[1], max_tokens=300, **sampled)["token_ids"]
     idle(team)
-    with running(team, node=team.addrs[0], **sampled) as (first, events):
+    with (
+        running(team, model="gpt-4o", **sampled) as (first, events),  # only the first copy has that name
+        running(team, node=team.addrs[0]) as (_, pinned),
+    ):
         team.stages.pop(0).kill()
+        with pytest.raises(Refusal, match="node-lost"):  # or a deploy would take a dead copy for a good one
+            list(pinned)
         state = team.state(lambda state: loads(state)[2] == 1)
         tokens = [first["token_id"], *(next(events)["token_id"] for _ in wanted[1:])]
 

@@ -92,9 +92,10 @@ class RequestHold:
 
     async def _passes_a_token(self, pipeline: Pipeline) -> bool:
         job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)
+        job.pinned = True
         try:
             if pipeline.codec.embedding:
-                await pipeline.scheduler.embed(EmbeddingRequest([array("i", job.prompt)]))
+                await pipeline.scheduler.embed(EmbeddingRequest([array("i", job.prompt)], pinned=True))
             else:
                 async with contextlib.aclosing(pipeline.scheduler.generate(job)) as tokens:
                     await anext(tokens)

@@ -29,8 +29,8 @@ Vector = NDArray[np.float32]
 class EmbeddingRequest(ScheduledRequest):
     """Inputs, each without its first `unpooled` positions in its vector. A failover keeps `vectors`."""
 
-    def __init__(self, inputs: Sequence[array[int]], unpooled: int = 0) -> None:
-        super().__init__(GenerationJob((), 0, (), 0, 1, 0, None), 0, 0)
+    def __init__(self, inputs: Sequence[array[int]], unpooled: int = 0, *, pinned: bool = False) -> None:
+        super().__init__(GenerationJob((), 0, (), 0, 1, 0, None, pinned=pinned), 0, 0)
         self.inputs, self.unpooled = inputs, unpooled
         self.vectors: list[Vector] = []
 

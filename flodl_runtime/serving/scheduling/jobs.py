@@ -49,6 +49,7 @@ class GenerationJob:
     top_logprobs: int | None = None  # with None, its new tokens get no logprobs
     scores_prompt: bool = False
     cache_scope: str = ""
+    pinned: bool = False  # it tests one copy of the model, so no other may finish it
     # The scheduler fills these in, by the time that it gives the token which they come with.
     cached: int = 0  # prompt tokens that were not computed for it
     prompt_logprobs: list[Logprob] = field(default_factory=list)

@@ -173,7 +173,7 @@ class Scheduler:
 
     def _hand_over(self, request: ScheduledRequest) -> bool:
         """Let another copy of the model go on with it, if one serves."""
-        if request.replays >= MAX_REPLAYS or not (other := self.other_copy(request)):
+        if request.job.pinned or request.replays >= MAX_REPLAYS or not (other := self.other_copy(request)):
             return False
         request.replays += self._take_out(request)
         other._add(request)
