@@ -50,15 +50,17 @@ class ApiKeyGuard:
         issue = self.named.issues.get(name)
         return named_api_key(self._secret, name, issue.at) if issue and not issue.revoked else None
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request) -> str:
+        """Refuse a request with no valid key. Returns the key's id: a name may outlast its key."""
         authorization = request.headers.get("authorization", "")
+        key = authorization.partition(" ")[2].strip()
         if not (name := self.holder(authorization)):
-            has_one = authorization.partition(" ")[2].strip()
-            cause = "The API key is wrong or revoked." if has_one else "The request has no API key."
+            cause = "The API key is wrong or revoked." if key else "The request has no API key."
             fix = "Send one that `fdl-deploy key` prints, as `Authorization: Bearer KEY`."
             raise refuse("wrong-api-key", cause, fix, permanent=True)
         caller_of(request).has_key = True
         notes_of(request)["key"] = name
+        return api_key_check(self._secret, key)
 
 
 class KeySharing:

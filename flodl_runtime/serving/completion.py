@@ -49,9 +49,9 @@ class SamplingParams:
     cache_salt: str = ""
 
 
-def cache_scope(key: str, salt: str) -> str:
-    """Requests share cached prefixes only within one. Names have no slash, so no salt leaves its key."""
-    return f"{key}/{salt}"
+def cache_scope(key_id: str, salt: str) -> str:
+    """Requests share cached prefixes only within one. An id has no slash, so no salt leaves its key."""
+    return f"{key_id}/{salt}"
 
 
 def _check(sampling: SamplingParams, vocab: int) -> None:
@@ -126,7 +126,7 @@ class Completion:
         With `max_tokens` 0 there is one empty piece, and no token.
         """
         job = self.job
-        job.cache_scope = cache_scope(meter.key, self.cache_salt)
+        job.cache_scope = cache_scope(meter.key_id, self.cache_salt)
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:
             async for token in tokens:
                 if self.token_ids:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Protocol
 
 from fastapi import Request, Response
@@ -20,10 +20,12 @@ from .pipelines import Pipeline
 from .router import FindModel, Router, ServedModel
 from .scheduling.scheduler import Scheduler
 from .text.grammar import Grammar
-from .wire import Event, EventStream, Framing, unless_left
+from .wire import Event, EventStream, Framing, read_body, unless_left
 
 
 class Answer(Protocol):
+    """A parsed request, ready to be answered."""
+
     @property
     def framing(self) -> Framing | None:
         """None where the answer is one event, sent as a plain JSON body."""
@@ -34,13 +36,17 @@ class Answer(Protocol):
 
     @property
     def prompt(self) -> Sequence[int]:
-        """Its first prompt, by which a copy of the model is chosen, with its `cache_salt` if it has one."""
+        """Its first prompt, by which a copy of the model is chosen."""
+
+    @property
+    def cache_salt(self) -> str:
+        """Of one key's requests, only those with the same share cached prefixes."""
 
     def events(self, scheduler: Scheduler, meter: RequestMeter) -> AsyncGenerator[Any, None]:
         """Each is an `Event`. With no framing, the only one may be a whole `Response` instead."""
 
 
-Parse = Callable[[bytes, FindModel], Answer]  # it looks up the model that the body names, once
+Parse = Callable[[bytes, FindModel], tuple[Answer, ServedModel]]  # with the model that the body names
 
 
 class RequestHandler:
@@ -50,19 +56,15 @@ class RequestHandler:
         self._metrics = metrics
         self._parser = BodyParser(lambda: max(one.codec.context for one in router.models()))
 
-    async def serve(
-        self,
-        request: Request,
-        admit: Callable[[Request], Awaitable[bytes]],
-        parse: Parse,
-    ) -> Response:
-        """`admit` checks the client and returns the body. `parse` may take a while, so it gets a thread."""
+    async def serve(self, request: Request, authorize: Callable[[Request], str], parse: Parse) -> Response:
+        """`authorize` refuses the client, or returns its key's id. `parse` gets a thread, as it is slow."""
         with contextlib.ExitStack() as held:
             meter = held.enter_context(self._metrics.request(request.scope["path"], notes_of(request)))
-            body = await admit(request)
+            meter.key_id = authorize(request)
+            body = await read_body(request)
             if request.scope["state"].get(TURNED_AWAY):
                 raise self._holding.refusal()
-            answer, pipeline = await self._route(request, parse, body, meter.key)
+            answer, pipeline = await self._route(request, parse, body, meter.key_id)
             held.enter_context(pipeline.answering(len(body)))
             pipeline.scheduler.check_open()
             events = answer.events(pipeline.scheduler, meter)
@@ -71,11 +73,13 @@ class RequestHandler:
             only = await unless_left(request.receive, _only(events))
             return only if isinstance(only, Response) else JSONResponse(only)
 
-    async def _route(self, request: Request, parse: Parse, body: bytes, key: str) -> tuple[Answer, Pipeline]:
+    async def _route(
+        self, request: Request, parse: Parse, body: bytes, key_id: str
+    ) -> tuple[Answer, Pipeline]:
         """Parse the body and choose a copy. If a deploy replaces the model meanwhile, parse it again."""
         while True:
             with self._router.emptiest().place(len(body)):
-                answer, model = await self._parse(parse, body)
+                answer, model = await self._parser.parse(lambda body: parse(body, self._router.find), body)
                 if answer.grammar:
                     await answer.grammar.compile()
             notes_of(request)["model"] = model.name
@@ -83,19 +87,8 @@ class RequestHandler:
                 if caller_of(request).role:  # our own client has a short timeout, and asks again
                     raise self._holding.refusal()
                 await unless_left(request.receive, self._router.await_change(model, len(body)))
-            scope = cache_scope(key, getattr(answer, "cache_salt", ""))
-            if pipeline := self._router.choose(model, answer.prompt, scope):
+            if pipeline := self._router.choose(model, answer.prompt, cache_scope(key_id, answer.cache_salt)):
                 return answer, pipeline
-
-    async def _parse(self, parse: Parse, body: bytes) -> tuple[Answer, ServedModel]:
-        found = []
-
-        def find(name: str | None, node: str | None = None, embeds: bool | None = None) -> ServedModel:
-            found.append(self._router.find(name, node, embeds))
-            return found[0]
-
-        answer = await self._parser.parse(lambda body: parse(body, find), body)
-        return answer, found[0]
 
 
 async def _only(events: AsyncGenerator[Event | Response, None]) -> Event | Response:

@@ -95,6 +95,7 @@ class RequestMeter:
         self._metrics, self._notes = metrics, notes
         self.tokens: collections.Counter[str] = collections.Counter()  # prompt, cached and generated
         self.arrived = self._latest = time.monotonic()
+        self.key_id = ""  # tells its API key from all others, earlier ones of the same name included
         self._begun = False
 
     @property

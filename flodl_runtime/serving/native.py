@@ -15,7 +15,7 @@ from ..protocol import printable
 from .completion import Completion, SamplingParams
 from .metrics import RequestMeter
 from .parsing import MAX_MESSAGES
-from .router import FindModel
+from .router import FindModel, ServedModel
 from .scheduling.embedding import EmbeddingRequest
 from .scheduling.scheduler import Scheduler
 from .turn import Chat, Turn, TurnAnswer
@@ -51,8 +51,11 @@ def _bad_request(why: str) -> Refusal:
 
 
 class Generation:
+    """The answer to a request for /generate."""
+
     framing = LINES
     grammar = None
+    cache_salt = ""
 
     def __init__(self, body: bytes, find: FindModel) -> None:
         try:
@@ -62,7 +65,8 @@ class Generation:
             raise _bad_request(
                 f"{printable('.'.join(map(str, first['loc']))) or 'body'}: {first['msg']}"
             ) from None
-        codec = find(params.model, params.node, params.embed).codec
+        self.model = find(params.model, params.node, params.embed)
+        codec = self.model.codec
         if (params.messages is None) == (params.prompt is None):
             raise _bad_request("it must have either prompt or messages")
         self._embeds = params.embed
@@ -111,6 +115,11 @@ class Generation:
             "".join(one.text for one in deltas if one.kind == it) for it in ("content", "reasoning")
         )
         return said, thought
+
+
+def parse(body: bytes, find: FindModel) -> tuple[Generation, ServedModel]:
+    answer = Generation(body, find)
+    return answer, answer.model
 
 
 def _if_any(reasoning: str) -> Event:

@@ -43,7 +43,7 @@ from .router import Router
 from .scheduling.scheduler import MAX_WAITING
 from .state import describe
 from .weights import add_weights_route
-from .wire import as_refusal, headers_of, read_body, status_of
+from .wire import as_refusal, headers_of, status_of
 
 
 def main(settings: Settings) -> None:
@@ -137,17 +137,18 @@ def build_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    async def authorized(request: Request) -> bytes:
-        require(request, COMMAND)
-        notes_of(request)["key"] = COMMAND_LINE
-        return await read_body(request)
-
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        return await handler.serve(request, authorized, native.Generation)
+        return await handler.serve(request, _require_command_line, native.parse)
 
     add_weights_route(app, pipelines)
     return app
+
+
+def _require_command_line(request: Request) -> str:
+    require(request, COMMAND)
+    notes_of(request)["key"] = COMMAND_LINE
+    return COMMAND_LINE
 
 
 async def _refused(request: Request, error: Exception) -> Response:

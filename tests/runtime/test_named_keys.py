@@ -81,6 +81,12 @@ def test_a_prefix_is_cached_only_for_its_own_key(rig, cli):
     assert [one["prompt_tokens_details"]["cached_tokens"] for one in usages] == [0, 0, len(SECRET) - 1]
 
 
+def test_a_name_that_is_issued_again_does_not_get_its_former_keys_prefixes(rig, cli):
+    assert ask(rig, cli("key", "guest"))[0] == 200
+    cli("key", "guest", "--revoke")
+    assert ask(rig, cli("key", "guest"))[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
 def test_an_api_key_cannot_manage_keys(rig, cli):
     headers = {"Authorization": f"Bearer {cli('key')}"}
     statuses = [fetch(rig, verb, "/keys?name=bob", None, headers)[0] for verb in ("GET", "PUT", "DELETE")]

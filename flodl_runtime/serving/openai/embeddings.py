@@ -55,6 +55,7 @@ class EmbeddingsRequest(Object):
 class EmbeddingsReply:
     framing = grammar = None
     prompt = ()
+    cache_salt = ""
 
     def __init__(self, params: EmbeddingsRequest, codec: TextCodec, model: str) -> None:
         assert codec.embedding

@@ -17,7 +17,6 @@ from flodl_modules.module_utils.base.findings import Refusal
 from ..api_keys import ApiKeyGuard
 from ..handler import Answer, RequestHandler
 from ..router import FindModel, Router, ServedModel
-from ..wire import read_body
 from .answers import Reply
 from .embeddings import EmbeddingsReply, EmbeddingsRequest
 from .requests import ChatRequest, TextRequest, WrongParameter, parse
@@ -44,10 +43,12 @@ def _named(find: FindModel, name: str | None, embeds: bool | None = None) -> Ser
         raise WrongParameter("model", refusal.findings[0]) from None
 
 
-def _answer(kind: type[Any], reply: Callable[..., Answer], body: bytes, find: FindModel) -> Answer:
+def _answer(
+    kind: type[Any], reply: Callable[..., Answer], body: bytes, find: FindModel
+) -> tuple[Answer, ServedModel]:
     params = parse(kind, body)
     model = _named(find, params.model, None if reply is TokensReply else reply is EmbeddingsReply)
-    return reply(params, model.codec, model.name)
+    return reply(params, model.codec, model.name), model
 
 
 def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -> APIRouter:
@@ -62,13 +63,9 @@ def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -
             "max_model_len": model.codec.context,
         }
 
-    async def admit(request: Request) -> bytes:
-        guard.check(request)
-        return await read_body(request)
-
     async def post(request: Request) -> Response:
         return await handler.serve(
-            request, admit, functools.partial(_answer, *ANSWERS[request.scope["path"]])
+            request, guard.check, functools.partial(_answer, *ANSWERS[request.scope["path"]])
         )
 
     for path in ANSWERS:

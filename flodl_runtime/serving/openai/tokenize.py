@@ -48,6 +48,7 @@ class TokensReply:
 
     framing = grammar = None
     prompt = ()
+    cache_salt = ""
 
     def __init__(self, params: TokenizeRequest | DetokenizeRequest, codec: TextCodec, model: str) -> None:
         roomy = copy.copy(codec)
