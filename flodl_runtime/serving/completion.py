@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+import time
 from array import array
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -125,12 +126,13 @@ class Completion:
 
         With `max_tokens` 0 there is one empty piece, and no token.
         """
-        job = self.job
+        job, latest = self.job, 0.0
         job.cache_scope = cache_scope(meter.key_id, self.cache_salt)
         async with contextlib.aclosing(scheduler.generate(job)) as tokens:
             async for token in tokens:
+                before, latest = latest, time.monotonic()
                 if self.token_ids:
-                    meter.next_token()
+                    meter.next_token(latest - before)
                 else:
                     prompt, cached = (len(job.prompt), job.cached) if self.counts_prompt else (0, 0)
                     meter.first_token(prompt, cached, kept=not self._only_reads)

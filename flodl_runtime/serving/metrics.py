@@ -94,7 +94,7 @@ class RequestMeter:
     def __init__(self, metrics: Metrics, notes: dict[str, Any]) -> None:
         self._metrics, self._notes = metrics, notes
         self.tokens: collections.Counter[str] = collections.Counter()  # prompt, cached and generated
-        self.arrived = self._latest = time.monotonic()
+        self.arrived = time.monotonic()
         self.key_id = ""  # tells its API key from all others, earlier ones of the same name included
         self._begun = False
 
@@ -103,29 +103,26 @@ class RequestMeter:
         """The name of its API key."""
         return str(self._notes.get("key", ""))
 
-    def first_token(self, prompt: int, cached: int, *, kept: bool = True) -> None:
-        """Count the first token of a choice, if it is `kept`, and its prompt."""
-        self.tokens.update(prompt=prompt, cached=cached)
-        waited = self._count(kept)
-        if not self._begun:
-            self._metrics.first_token.observe(waited)
-        self._begun = True
-        self._metrics.prompt_tokens.inc(prompt)
-        self._metrics.cached_tokens.inc(cached)
-
     def read(self, prompt: int) -> None:
-        """Count tokens that were read for their vectors."""
-        self.tokens.update(prompt=prompt)
+        """Count a prompt's tokens."""
+        self.tokens["prompt"] += prompt
         self._metrics.prompt_tokens.inc(prompt)
 
-    def next_token(self) -> None:
-        self._metrics.inter_token.observe(self._count())
+    def first_token(self, prompt: int, cached: int, *, kept: bool) -> None:
+        """Count the first token of a choice, if it is `kept`, and its prompt."""
+        self.read(prompt)
+        self.tokens.update(cached=cached, generated=int(kept))
+        self._metrics.cached_tokens.inc(cached)
+        self._metrics.generated_tokens.inc(kept)
+        if not self._begun:
+            self._metrics.first_token.observe(time.monotonic() - self.arrived)
+        self._begun = True
 
-    def _count(self, tokens: int = 1) -> float:
-        self._metrics.generated_tokens.inc(tokens)
-        self.tokens["generated"] += tokens
-        before, self._latest = self._latest, time.monotonic()
-        return self._latest - before
+    def next_token(self, seconds: float) -> None:
+        """Count a token that came so long after the one before it in its choice."""
+        self.tokens["generated"] += 1
+        self._metrics.generated_tokens.inc()
+        self._metrics.inter_token.observe(seconds)
 
 
 class _ClusterFigures(Collector):
