@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -194,6 +195,16 @@ def test_a_long_run_of_tokens_that_never_show_costs_each_no_more_than_the_first(
 
     assert "".join(map(decoder.push, [first, *[2, 100_000] * 50, second])) == "é"
     assert max(len(call.args[0]) for call in tokenizer.decode.call_args_list) == 2
+
+
+def test_a_long_run_of_invalid_bytes_is_passed_on_and_costs_no_more_as_it_grows(tiny):
+    for real in (Tokenizer.from_file(str(tiny / "tokenizer.json")), spaces_and_bytes()):
+        tokenizer, (lead, second, third) = mock.Mock(wraps=real), real.encode("日").ids
+        ids = random.Random(0).choices([lead, lead, lead, second], k=600) + [third] * 300
+        decoder = TextDecoder(tokenizer, [])
+
+        assert "".join(map(decoder.push, ids)) + decoder.flush() == real.decode(ids)
+        assert max(len(call.args[0]) for call in tokenizer.decode.call_args_list) < 100
 
 
 @given(st.lists(st.text("abé", max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))

@@ -94,6 +94,7 @@ class TextCodec:
             ends = config.get("eos_token_id") if ends is None else ends
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
         self._spellings: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
         self.chat_format = self._probe_template()
         self.embedding: Embedding | None = None
         self.dimensions = 0  # of an embedding model's vectors
@@ -217,7 +218,7 @@ class TextCodec:
         return ids
 
     def decoder(self, after: Sequence[int] = ()) -> TextDecoder:
-        return TextDecoder(self._tokenizer, after)
+        return TextDecoder(self._tokenizer, after, self._texts)
 
     def _too_long(self, size: str) -> Refusal:
         if self.embedding:

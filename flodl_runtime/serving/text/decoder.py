@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 PARTIAL = "\N{REPLACEMENT CHARACTER}"
-
-
-@functools.lru_cache(maxsize=8192)
-def _repeated(tokenizer: Any, token: int, times: int) -> str:
-    return str(tokenizer.decode([token] * times, skip_special_tokens=True))
+_MOST_HELD = 32  # tokens, past which those that no later byte can change are given out
+_UNFINISHED = 3  # the most bytes, and so tokens, of an unfinished character
 
 
 class TextDecoder:
@@ -21,23 +17,22 @@ class TextDecoder:
     decoded together with the tokens of the piece before.
     """
 
-    def __init__(self, tokenizer: Any, after: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, after: Sequence[int], texts: dict[int, str] | None = None) -> None:
+        """`after` are the tokens before the first. `texts` keeps single tokens' text between decoders."""
+        self._tokenizer, self._texts = tokenizer, {} if texts is None else texts
         tails = (list(after[-count:]) for count in range(1, 9))
         self._shown = next((tail for tail in tails if self._is_whole(self._decode(tail))), [])
         self._held: list[int] = []
 
     def push(self, token: int, *, last: bool = False) -> str:
         self._held.append(token)
-        shown, tokenizer = self._shown, self._tokenizer
-        before = _repeated(tokenizer, shown[0], 1) if len(shown) == 1 else self._decode(shown)
-        text = self._decode(shown + self._held)
+        before, text = self._decode(self._shown), self._decode(self._shown + self._held)
         # Byte fallback blanks a whole run of bytes, shown ones too, if any part of it is invalid.
         piece = text[len(before) :] if text.startswith(before) else self._decode(self._held)
         if not last and (not piece or piece.endswith(PARTIAL)):
-            if not _repeated(tokenizer, token, 2):  # it never shows, so a run of them must not pile up
+            if not self._decode([token] * 2):  # it never shows, so a run of them must not pile up
                 self._held.pop()
-            return ""
+            return self._flush_start() if len(self._held) > _MOST_HELD else ""
         self._shown, self._held = self._held, []
         return piece
 
@@ -45,8 +40,22 @@ class TextDecoder:
         """What was held back, for an answer whose last token is no part of its text."""
         return self.push(self._held.pop(), last=True) if self._held else ""
 
+    def _flush_start(self) -> str:
+        """Give out most of a long run of invalid bytes, or each further one would decode them all again."""
+        start, end = self._held[:-_UNFINISHED], self._held[-_UNFINISHED:]
+        if self._decode(start) + self._decode(end) != self._decode(self._held):  # that cuts a character
+            return ""
+        self._held = start
+        piece, self._held = self.flush(), end
+        return piece
+
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        if len(tokens) == 1 and tokens[0] in self._texts:
+            return self._texts[tokens[0]]
+        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        if len(tokens) == 1:
+            self._texts[tokens[0]] = text
+        return text
 
     @staticmethod
     def _is_whole(text: str) -> bool:
