@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.install.release import require_intact_settings
 from flodl_modules.module_utils.model.architecture import Architecture
 from flodl_modules.module_utils.model.description import Description
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
 from ..control import clock
 from ..control.membership import Refusals
@@ -22,10 +25,13 @@ from ..settings import Settings
 from .cluster.cluster import Cluster
 from .cluster.config import PipelineConfig, pipeline_settings
 from .cluster.member import StageMember
+from .scheduling.jobs import ScheduledRequest
 from .scheduling.scheduler import Scheduler
 from .text.codec import TextCodec
+from .text.grammar import compiler_for
 
 DRAIN_SECONDS = 20.0  # a drain lapses after so long, in case its deploy dies
+TOKENS_PER_REQUEST = 128  # a copy with one more request must save so many prompt tokens to be chosen
 _LOOK_AGAIN = 0.5
 
 
@@ -50,6 +56,8 @@ def load(settings: Settings, running: Sequence[Pipeline] = ()) -> list[Loaded]:
         codec.config["vocab_size"] = arch.vocab  # a config may leave it to a default, or to its text part
         if isinstance(arch, Description) and arch.embedding and not codec.embedding:
             codec.embed_with(arch.embedding, arch.width)
+        if not codec.embedding:
+            compiler_for(codec)  # now, and not at the first schema, which would pause the answers under way
         if config.chain and config.chain[-1].layers[1] != arch.layers:
             raise one.wrong("stages", f"nodes that cover the model's {arch.layers} layers")
         loaded.append(Loaded(config, arch, codec))
@@ -99,6 +107,28 @@ class Pipeline:
                 yield
             finally:
                 self._answering -= 1
+
+
+def best_copy(copies: Sequence[Pipeline], prompt: Sequence[int], scope: str) -> Pipeline | None:
+    """The one that should answer this prompt, among those that take requests."""
+    ready = [one for one in copies if one.takes_requests]
+    if len(ready) < 2:
+        return next(iter(ready), None)
+    return min(ready, key=functools.partial(_cost, array("i", prompt), scope))
+
+
+def _cost(prompt: array[int], scope: str, copy: Pipeline) -> tuple[bool, int, int]:
+    """First whether the request would have to wait, then the copy's load against the prefix that it holds.
+
+    The part of a prefix that running requests use, such as a system prompt, only breaks ties. It is worth
+    computing on every copy, and would otherwise draw all requests to the first that had it.
+    """
+    if (pool := copy.scheduler.pool) is None:
+        return True, TOKENS_PER_REQUEST * copy.load, 0
+    prefix = pool.find(prompt[:-1], scope)
+    is_full = copy.load >= copy.config.max_requests or pool.need(prefix, len(prompt)) > pool.available
+    idle = 0 if is_full else CACHE_BLOCK * sum(not block.users for block in prefix.whole)
+    return is_full, TOKENS_PER_REQUEST * copy.load - idle, -prefix.length
 
 
 class Pipelines:
@@ -188,13 +218,27 @@ class Pipelines:
 
     def _start(self, loaded: Loaded, position: int) -> Pipeline:
         pipeline = Pipeline(loaded, position)
-        pipeline.cluster.membership.refusals = self.refusals
-        pipeline.cluster.capacity.others = lambda host: self._promised(host, pipeline)
-        self._tasks[pipeline] = asyncio.create_task(pipeline.cluster.keep_formed())
+        cluster = pipeline.cluster  # a hook that held the pipeline would keep its tokenizer for ever
+        cluster.membership.refusals = self.refusals
+        cluster.capacity.others = functools.partial(self._promised, cluster)
+        pipeline.scheduler.other_copy = functools.partial(self._other_copy, cluster)
+        self._tasks[pipeline] = asyncio.create_task(cluster.keep_formed())
         return pipeline
 
-    def _promised(self, host: str, asking: Pipeline) -> int:
-        others = (one.cluster for one in self.all if one is not asking)
+    def _other_copy(self, lost: Cluster, request: ScheduledRequest) -> Scheduler | None:
+        """Where a request goes on when its pipeline has stopped serving."""
+        model, names = (lost.config.text_identity, lost.config.signature), set(lost.config.served_as)
+        copies = [
+            one
+            for one in self.all
+            if (one.config.text_identity, one.config.signature) == model
+            and names.intersection(one.config.served_as)
+        ]
+        chosen = best_copy(copies, request.tokens, request.job.cache_scope)
+        return chosen.scheduler if chosen else None
+
+    def _promised(self, asking: Cluster, host: str) -> int:
+        others = (one.cluster for one in self.all if one.cluster is not asking)
         return sum(other.capacity.promised(host, other.members.values()) for other in others)
 
     async def _take_up_plan(self) -> None:

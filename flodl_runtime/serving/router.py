@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.model.memory import CACHE_BLOCK
 
 from ..protocol import printable
-from .pipelines import Pipeline, Pipelines
-from .scheduling.jobs import ScheduledRequest
+from .pipelines import Pipeline, Pipelines, best_copy
 from .scheduling.scheduler import Scheduler
 from .text.codec import TextCodec
 
-TOKENS_PER_REQUEST = 128  # a copy with one more request must save so many prompt tokens to be chosen
 POLL = 0.1
 
 
@@ -106,42 +101,4 @@ class Router:
         """The best copy. Where none serves, one that may recover, so that the request waits for it."""
         if not (copies := self.copies(model)):
             return None
-        best = _best(copies, prompt, scope)
-        return self._watched(best or max(copies, key=lambda one: one.cluster.recovering))
-
-    def _watched(self, pipeline: Pipeline) -> Pipeline:
-        pipeline.scheduler.other_copy = functools.partial(self._other_copy, pipeline)
-        return pipeline
-
-    def _other_copy(self, lost: Pipeline, request: ScheduledRequest) -> Scheduler | None:
-        """Where a request goes on when its pipeline has stopped serving."""
-        names = set(lost.config.served_as)
-        copies = [
-            one
-            for one in self._pipelines.all
-            if (one.codec, one.config.signature) == (lost.codec, lost.config.signature)
-            and names.intersection(one.config.served_as)
-        ]
-        chosen = _best(copies, request.tokens, request.job.cache_scope)
-        return self._watched(chosen).scheduler if chosen else None
-
-
-def _best(copies: Sequence[Pipeline], prompt: Sequence[int], scope: str) -> Pipeline | None:
-    ready = [one for one in copies if one.takes_requests]
-    if len(ready) < 2:
-        return next(iter(ready), None)
-    return min(ready, key=functools.partial(_cost, array("i", prompt), scope))
-
-
-def _cost(prompt: array[int], scope: str, copy: Pipeline) -> tuple[bool, int, int]:
-    """First whether the request would have to wait, then the copy's load against the prefix that it holds.
-
-    The part of a prefix that running requests use, such as a system prompt, only breaks ties. It is worth
-    computing on every copy, and would otherwise draw all requests to the first that had it.
-    """
-    if (pool := copy.scheduler.pool) is None:
-        return True, TOKENS_PER_REQUEST * copy.load, 0
-    prefix = pool.find(prompt[:-1], scope)
-    is_full = copy.load >= copy.config.max_requests or pool.need(prefix, len(prompt)) > pool.available
-    idle = 0 if is_full else CACHE_BLOCK * sum(not block.users for block in prefix.whole)
-    return is_full, TOKENS_PER_REQUEST * copy.load - idle, -prefix.length
+        return best_copy(copies, prompt, scope) or max(copies, key=lambda one: one.cluster.recovering)

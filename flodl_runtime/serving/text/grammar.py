@@ -10,9 +10,8 @@ import asyncio
 import functools
 import json
 import re
-import threading
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -51,7 +50,7 @@ _KEYWORDS = (
 
 _threads = ThreadPoolExecutor(4, "grammar")  # several, so that one slow grammar keeps no other waiting
 _trial = Trial()
-_compilers: weakref.WeakKeyDictionary[TextCodec, Compiler] = weakref.WeakKeyDictionary()
+_compilers: weakref.WeakKeyDictionary[TextCodec, Compiler | str] = weakref.WeakKeyDictionary()
 
 
 def unsupported(why: str) -> Refusal:
@@ -116,8 +115,9 @@ class Grammar:
         """`lark` is in llguidance's dialect, with special tokens as <[ID]> and JSON from `json_rule`."""
         if len(lark) > MAX_GRAMMAR:
             raise unsupported(f"it has over {MAX_GRAMMAR >> 20} MiB, descriptions aside")
-        self.ends = codec.stop_tokens(chat=True)
-        self.compiler = _compilers.setdefault(codec, Compiler(codec.tokenizer, self.ends))
+        if isinstance(compiler := compiler_for(codec), str):
+            raise unsupported(compiler)
+        self.ends, self.compiler = codec.stop_tokens(chat=True), compiler
         self._lark = lark
         self._start: LLMatcher | None = None
 
@@ -146,41 +146,40 @@ class Grammar:
 
 
 class Compiler:
-    """Compiles grammars for one tokenizer, and keeps the latest."""
+    """Compiles grammars for one tokenizer in threads, and keeps the latest."""
 
     def __init__(self, tokenizer: Any, ends: frozenset[int]) -> None:
-        self._tokenizer, self._ends = tokenizer, ends
-        self._reading = threading.Lock()
-        self.submit = functools.lru_cache(maxsize=32)(self._submit)
-
-    @functools.cached_property
-    def vocabulary(self) -> LLTokenizer:
-        """Made for the first grammar, as it takes about as much memory as the tokenizer does."""
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if backend is None or not self._ends:
-            raise ValueError("it has no tokenizer.json" if self._ends else "no token ends an answer")
-        return LLTokenizer(backend.to_str(), eos_token=min(self._ends))
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None or not ends:
+            raise ValueError("it has no tokenizer.json" if ends else "no token ends an answer")
+        # Each call holds the GIL, so two shorter ones leave the event loop a turn for its pings.
+        unsliced = LLTokenizer(backend.to_str(), eos_token=min(ends), slices=[])
+        self.vocabulary = unsliced.with_slices(LLTokenizer.general_slices())
+        self.submit = functools.lru_cache(32)(functools.partial(_threads.submit, _compile, self.vocabulary))
 
     @functools.cached_property
     def digits(self) -> bytes:
         """The mask of the tokens that start with a digit."""
         return LLMatcher(self.vocabulary, "start: /[0-9](?s:.*)/").compute_bitmask()
 
-    def _submit(self, lark: str) -> Future[LLMatcher | str]:
-        return _threads.submit(self._compile, lark)
 
-    def _compile(self, lark: str) -> LLMatcher | str:
-        """A matcher at the grammar's start, or why there is none."""
-        if error := _trial.run(lark):
-            return explained(error)
+def compiler_for(codec: TextCodec) -> Compiler | str:
+    """The model's compiler, or why it has none. The first call stops all threads for a second or two."""
+    if codec not in _compilers:
         try:
-            with self._reading:
-                vocabulary = self.vocabulary
-        except ValueError as why:
-            return f"this model's tokenizer does not allow it: {printable(why)}"
-        matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()
-        return explained(matcher.get_error()) if matcher.is_error() else matcher
+            _compilers[codec] = Compiler(codec.tokenizer, codec.stop_tokens(chat=True))
+        except BaseException as why:  # a panic in llguidance is no Exception, and plain text is still served
+            _compilers[codec] = f"this model's tokenizer does not allow it: {printable(why)}"
+    return _compilers[codec]
+
+
+def _compile(vocabulary: LLTokenizer, lark: str) -> LLMatcher | str:
+    """A matcher at the grammar's start, or why there is none."""
+    if error := _trial.run(lark):
+        return explained(error)
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return explained(matcher.get_error()) if matcher.is_error() else matcher
 
 
 def explained(error: str) -> str:
