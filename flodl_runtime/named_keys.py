@@ -31,6 +31,8 @@ class Issue(NamedTuple):
 
 
 class NamedKeys:
+    """For each name, when its key was issued and whether it is revoked. Every change is stored in a file."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         stored = (read_stored(file) or {}).get("keys", {})

@@ -71,7 +71,7 @@ class Admission(Generic[M]):
         return node
 
     def _check(self, name: str, message: Message, caller: Caller) -> None:
-        """These refusals go to strangers too, so they tell nothing that state.json does not."""
+        """Check version, cluster and token. Strangers see these refusals, so they hold only public facts."""
         node = message["node"]
         if node.get("version") != VERSION:
             theirs = printable(node.get("version"))

@@ -20,7 +20,7 @@ _SOURCE = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # goes on while
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Any reading of its time notices a stall, so nothing that runs after one can see it as time passed."""
+    """An event loop whose time skips each stall. Every reading checks for one, so no timer sees it."""
 
     def __init__(self) -> None:
         self.stalls: collections.deque[tuple[float, float]] = collections.deque(maxlen=256)  # when, how long

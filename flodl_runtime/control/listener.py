@@ -31,6 +31,8 @@ Connect = Callable[[uvicorn.Server, Caller], Connection]
 
 
 class Listener:
+    """Accepts connections, tells their protocol from their first bytes, and hands them to the web server."""
+
     def __init__(self, config: CommonConfig, app: FastAPI, connect: Connect = Connection) -> None:
         self.server, self._connect = server_for(app), connect
         self.unread: set[socket.socket] = set()  # accepted, and nothing has been taken from them yet

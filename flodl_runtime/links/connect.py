@@ -1,4 +1,4 @@
-"""A host's half of admission on /join. No torch here, so that a refusal comes at once."""
+"""A host's side of /join. No torch here, so that a refusal comes at once."""
 
 from __future__ import annotations
 

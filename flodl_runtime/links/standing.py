@@ -1,4 +1,4 @@
-"""Asks one of a cluster's two controllers for its standing, which decides which of them is active."""
+"""Asks one of a cluster's two controllers for /standing: the facts that decide which of them is active."""
 
 from __future__ import annotations
 

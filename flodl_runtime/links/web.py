@@ -26,6 +26,8 @@ SEND_TIMEOUT = 60.0  # for a client that has stopped reading
 
 
 class Connection(H11Protocol):
+    """Knows its caller, logs its requests, and drops a client that is too slow to send or to read."""
+
     def __init__(self, server: uvicorn.Server, caller: Caller) -> None:
         super().__init__(server.config, server.server_state, {"caller": caller})
         self.caller, caller.is_answered = caller, self._is_answered

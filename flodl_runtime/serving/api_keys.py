@@ -64,13 +64,16 @@ class ApiKeyGuard:
 
 
 class KeySharing:
-    """A stage sends its copy before its offer, so no pipeline forms on an older record than its stages'."""
+    """Keeps a copy of the named keys on every connected stage, and merges in what is newer in theirs.
+
+    A stage sends its copy before its offer, so no pipeline forms on an older record than its stages'.
+    """
 
     def __init__(self, keys: NamedKeys, pipelines: Pipelines) -> None:
         self.keys, self._pipelines = keys, pipelines
 
     async def admit(self, node: Message, origin: str) -> StageMember:
-        member = await self._pipelines.admit(node, origin)
+        member = await self._pipelines.admit(node)
         self._send([member])
         return member
 
@@ -89,7 +92,7 @@ class KeySharing:
         self._send(self._pipelines.members)
 
     async def publish(self) -> None:
-        """Send a change, and wait for each stage's next word, so that the change outlives this host."""
+        """Send a change, and wait for each stage's next message, so that the change outlives this host."""
         members = self._pipelines.members
         self._send(members)
         await asyncio.gather(*(member.answers(INCUMBENT_TIMEOUT) for member in members))

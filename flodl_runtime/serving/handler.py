@@ -50,6 +50,8 @@ Parse = Callable[[bytes, FindModel], tuple[Answer, ServedModel]]  # with the mod
 
 
 class RequestHandler:
+    """Serves every route that needs a model, whatever the shape of its request and answer."""
+
     def __init__(self, router: Router, holding: RequestHold, metrics: Metrics) -> None:
         self._router = router
         self._holding = holding

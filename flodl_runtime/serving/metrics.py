@@ -44,6 +44,8 @@ _STAGE_FIGURES = (
 
 
 class Metrics:
+    """The controller's registry, and its counters of requests and tokens."""
+
     def __init__(self, state: Callable[[], State]) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_ClusterFigures(state))
@@ -132,7 +134,7 @@ class _ClusterFigures(Collector):
     def collect(self) -> Iterator[Metric]:
         state = self._state()
         pipelines = state["pipelines"]
-        labels = ["model", "copy"] if pipelines[1:] else []
+        labels = ["model", "copy"] if len(pipelines) > 1 else []
         for kind, name, section, key, meaning in _PIPELINE_FIGURES:
             family = kind(f"flodl_{name}", meaning, labels=labels)
             for one in pipelines:

@@ -75,9 +75,8 @@ class Generation:
         )
         self._turn: TurnAnswer | None = None
         if params.messages:
-            [self._turn] = Turn(codec, Chat([one.model_dump() for one in params.messages])).answers(
-                sampling, 1
-            )
+            chat = Chat([one.model_dump() for one in params.messages])
+            [self._turn] = Turn(codec, chat).answers(sampling, 1)
             self._completion = self._turn.completion
         else:
             self._completion = Completion(codec, codec.encode(params.prompt or ""), sampling, chat=False)

@@ -41,8 +41,8 @@ def check_items(body: bytes, context: int) -> None:
 class BodyParser:
     """Parses bodies in threads, one at a time for each class of size.
 
-    A request waits only for others that are within four times its size. After a refusal that class rests,
-    which is what slows a client that keeps sending what cannot be answered.
+    A request waits only for others that are within four times its size. After a refusal that class pauses,
+    which slows a client that keeps sending what cannot be answered.
     """
 
     def __init__(self, longest_context: Callable[[], int]) -> None:

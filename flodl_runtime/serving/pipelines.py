@@ -188,7 +188,7 @@ class Pipelines:
         if findings:
             raise Refusal(findings)
 
-    async def admit(self, node: Message, origin: str) -> StageMember:
+    async def admit(self, node: Message) -> StageMember:
         await self._take_up_plan()  # a node of a new release may dial before the next look
         pipeline = self.of_node(node["addr"]) or self.all[0]
         member = await pipeline.cluster.admit(node)

@@ -26,6 +26,8 @@ FindModel = Callable[..., ServedModel]  # `Router.find`
 
 
 class Router:
+    """Looks models and their copies up in the active plan."""
+
     def __init__(self, pipelines: Pipelines) -> None:
         self._pipelines = pipelines
 

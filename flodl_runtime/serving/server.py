@@ -37,12 +37,12 @@ from .handoff.peer import Peer
 from .handoff.pending import PendingConnections
 from .metrics import Metrics
 from .openai import requests
-from .openai.routes import ANSWERS, PATHS, OpenToPages, openai_routes
+from .openai.routes import ANSWERS, PATHS, ApiCors, openai_routes
 from .pipelines import Loaded, Pipelines, load
 from .router import Router
 from .scheduling.scheduler import MAX_WAITING
 from .state import describe
-from .weights import add_weights_route
+from .weights import weights_routes
 from .wire import as_refusal, headers_of, status_of
 
 
@@ -64,6 +64,7 @@ async def _serve(loaded: list[Loaded], port: Port, listening: socket.socket) -> 
     guard = ApiKeyGuard(config.token, lambda: pipelines.config.api_key_check, keys)
     handoff = Handoff(holding, guard, config.max_requests + MAX_WAITING)
     app = build_app(pipelines, holding, handoff, guard, sharing)
+    gc.collect()
     gc.freeze()  # or each full collection walks transformers' objects, and holds up a step
     await asyncio.gather(
         handoff.serve(config, app, listening), holding.hold_until_verified(), pipelines.run()
@@ -79,10 +80,11 @@ def build_app(
     handler = RequestHandler(router, holding, metrics)
     for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refused)
-    app.add_middleware(OpenToPages)
+    app.add_middleware(ApiCors)
     app.include_router(openai_routes(handler, guard, router))
     app.include_router(key_routes(guard, sharing.publish))
     app.include_router(dashboard_routes())
+    app.include_router(weights_routes(pipelines))
 
     def state(request: Request) -> State:
         found = describe(pipelines)
@@ -141,7 +143,6 @@ def build_app(
     async def generate(request: Request) -> Response:
         return await handler.serve(request, _require_command_line, native.parse)
 
-    add_weights_route(app, pipelines)
     return app
 
 
@@ -152,7 +153,7 @@ def _require_command_line(request: Request) -> str:
 
 
 async def _refused(request: Request, error: Exception) -> Response:
-    """One request's crash is logged by the server and ends that request alone."""
+    """The response for any error. A crash is logged by the server, and ends that request alone."""
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
     path, unrouted = request.scope["path"], error if isinstance(error, HTTPException) else None

@@ -23,7 +23,7 @@ _OF_EACH = (
 
 
 def describe(pipelines: Pipelines) -> dict[str, Any]:
-    """`pipelines` has each one's own fields. The others are of all together, or else of the first."""
+    """The state. Its `pipelines` has each one's fields; the rest are summed over all, or are the first's."""
     states: list[dict[str, Any]] = []
     each: list[dict[str, Any]] = []
     for one in pipelines.all:
@@ -33,13 +33,13 @@ def describe(pipelines: Pipelines) -> dict[str, Any]:
         own = {key: states[-1][key] for key in _OF_EACH}
         task = "embed" if one.codec.embedding else "generate"
         each.append({"names": names, "copy": copy, "task": task, **own, "unfinished": one.load})
-        if pipelines.all[1:]:
-            label = names[0] + f" (copy {copy})" * (copy > 1)
+        if len(pipelines.all) > 1:
+            label = f"{names[0]} (copy {copy})" if copy > 1 else names[0]
             states[-1]["events"] = [{**it, "text": f"{label}: {it['text']}"} for it in states[-1]["events"]]
     served = {name for one in each if one["serving"] for name in one["names"]}
     return {
         **states[0],
-        **(_together(states) if states[1:] else {}),
+        **(_together(states) if len(states) > 1 else {}),
         "serving": all(served.issuperset(one["names"]) for one in each),
         "pipelines": each,
         "refused_plan": pipelines.refused_plan,

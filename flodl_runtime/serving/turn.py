@@ -39,6 +39,8 @@ class Chat:
 
 
 class Turn:
+    """Renders a chat into `prompt`, and makes the answers to it, each with a parser for its syntax."""
+
     def __init__(self, codec: TextCodec, chat: Chat) -> None:
         self._codec, self._chat = codec, chat
         self._continues = chat.ending == "continued"
@@ -48,7 +50,7 @@ class Turn:
         self._own_template = None if self._constrained else found.response_template
         unknown = not found.syntax and not (self._own_template and found.tools)
         if chat.tools and (unknown or (found.syntax and found.syntax.is_bare and chat.schema is not None)):
-            self._format, self._own_template = found.taught(), None
+            self._format, self._own_template = found.with_prompted_tools(), None
         self._syntax = self._format.syntax or HERMES
         messages, tools = self._format.adapt(chat.messages, chat.tools)
         self.prompt = codec.encode_chat(

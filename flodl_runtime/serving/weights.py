@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from flodl_modules.module_utils.base.digests import read_blocks
@@ -18,8 +18,10 @@ from ..process import log
 from .pipelines import Pipelines
 
 
-def add_weights_route(app: FastAPI, pipelines: Pipelines) -> None:
-    @app.get("/weights/{signature}/{unit}")
+def weights_routes(pipelines: Pipelines) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/weights/{signature}/{unit}")
     async def weights(request: Request, signature: str, unit: str) -> Response:
         require(request, HOST)
         configs = [one.config for one in pipelines.all if one.config.signature == signature]
@@ -37,6 +39,8 @@ def add_weights_route(app: FastAPI, pipelines: Pipelines) -> None:
             headers={"content-length": str(size), DIGEST_HEADER: sha256},
             media_type="application/octet-stream",
         )
+
+    return router
 
 
 def _checked(file: Path, size: int, sha256: str, integrity: Integrity) -> Iterator[bytes]:

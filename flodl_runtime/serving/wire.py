@@ -1,4 +1,4 @@
-"""HTTP for every route: the body, refusals, and streamed responses."""
+"""HTTP for every route: reading a body, the status of a refusal, and streamed responses."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from ..process import log
 
 BODY_TIMEOUT = 30.0
-KEEP_ALIVE = 2.0  # seconds between two signs of life in a stream
+KEEP_ALIVE = 2.0  # seconds between keep-alives in a stream
 SMALL_BODY, LARGE_UPLOADS = 128 << 10, 8  # so many bodies may be past that size at once; others wait unread
 RETRY_AFTER = 1
 STATUS = {

@@ -1,1 +1,1 @@
-"""Chats in each model's own format: tools and reasoning, into a prompt and out of an answer."""
+"""Each model's format for tool calls and reasoning: how to write it in a prompt and parse it in an answer."""

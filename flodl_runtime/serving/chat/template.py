@@ -28,8 +28,8 @@ _TOOLS = [
 
 
 @dataclass(frozen=True)
-class History:
-    """What of earlier calls a template renders."""
+class CallSupport:
+    """What a template can render of earlier tool calls."""
 
     calls: bool = False
     parallel_calls: bool = False
@@ -39,6 +39,8 @@ class History:
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """What a model's chat template renders, and how the model writes calls and reasoning."""
+
     variables: frozenset[str]  # that the template reads
     syntax: CallSyntax | None  # None if it has none, or one that we do not know
     reasoning: Reasoning | None
@@ -46,8 +48,8 @@ class ChatFormat:
     system: bool
     later_system: bool  # whether it renders a system message that is not the first
     tools: bool
-    with_tools: History
-    without_tools: History  # a model may have a template for each
+    with_tools: CallSupport
+    without_tools: CallSupport  # a model may have a template for each
 
     @classmethod
     def probe(
@@ -70,7 +72,7 @@ class ChatFormat:
         syntax = next((syntax for sign, syntax in CALL_SYNTAXES.items() if sign in sample), None)
         marked = (one for one in REASONINGS if one.closing in source or one.closing in added_tokens)
         if "Purpose" not in offered and not with_tools.calls:
-            with_tools = without_tools = History()  # it may print any role, and know none for results
+            with_tools = without_tools = CallSupport()  # it may print any role, and know none for results
         return cls(
             variables=variables,
             syntax=syntax,
@@ -83,9 +85,11 @@ class ChatFormat:
             without_tools=without_tools,
         )
 
-    def taught(self) -> ChatFormat:
+    def with_prompted_tools(self) -> ChatFormat:
         """The same model, told of its tools in the system message, and to call them as Hermes does."""
-        return replace(self, syntax=HERMES, tools=False, with_tools=History(), without_tools=History())
+        return replace(
+            self, syntax=HERMES, tools=False, with_tools=CallSupport(), without_tools=CallSupport()
+        )
 
     def adapt(self, messages: Sequence[Json], tools: Sequence[Json]) -> tuple[list[Json], list[Json] | None]:
         """The messages and tools to render. What the template would drop goes into the messages' text."""
@@ -128,13 +132,13 @@ def _exchange(count: int, as_text: bool) -> list[Json]:
     return [_ASKED, _arguments_as_text(calling) if as_text else calling, *results]
 
 
-def _history(render: Render, tools: list[Json] | None) -> History:
+def _history(render: Render, tools: list[Json] | None) -> CallSupport:
     as_objects = render(_exchange(1, False), tools)
     # A template that wants text fails on an object, or prints it as Python does.
     as_text = "Value0" not in as_objects or "{'argument'" in as_objects
     one, two = (render(_exchange(count, as_text), tools) for count in (1, 2))
     calls = "Value0" in one
-    return History(calls, "Value1" in two, as_text and calls, "Outcome" in (one if calls else as_objects))
+    return CallSupport(calls, "Value1" in two, as_text and calls, "Outcome" in (one if calls else as_objects))
 
 
 def _identified(messages: Sequence[Json], syntax: CallSyntax) -> Iterator[Json]:

@@ -31,7 +31,7 @@ class Capacity:
             stage_footprint, arch, context=config.context, max_requests=config.max_requests
         )
         self._footprint = functools.lru_cache(4096)(footprint)
-        self.others: Callable[[str], int] = lambda host: 0  # the same as `promised`, for other pipelines
+        self.others: Callable[[str], int] = lambda host: 0  # what `promised` is for the other pipelines
         self._divide = functools.lru_cache(4096)(functools.partial(divide_layers, arch))
 
     def fits(self, member: StageMember, members: Collection[StageMember]) -> Callable[[int, int], bool]:

@@ -75,6 +75,7 @@ class Cluster:
         return max(self.membership.loading_at, self._epoch.moved_at if self._epoch else 0)
 
     def missing(self) -> list[str]:
+        """The nodes of the wanted chain that have not loaded their layers."""
         loaded = {
             addr: member.assigned
             for addr, member in self.membership.current(self.config).items()
@@ -83,6 +84,7 @@ class Cluster:
         return [part.addr for part in self.placement.wanted if loaded.get(part.addr) != part.layers]
 
     def outage(self) -> Refusal:
+        """The refusal for a request while the pipeline does not serve."""
         if self.error:
             return refuse("not-serving", f"The model is not being served. {self.error.cause}", self.error.fix)
         waits = ", ".join(self.missing()) if self.chain else "nodes"
@@ -106,7 +108,7 @@ class Cluster:
             self._arrived_at = self.membership.loading_at = clock.now()
 
     def take_over(self, shared: Message) -> None:
-        """`shared` is what a node was told by the other controller."""
+        """Go on from the other controller's placement, of which a node has brought its copy."""
         if not self.serving and self.placement.adopt(shared):
             self.quorum, self.error = Quorum(None), None
             if clock.now() - self._arrived_at > ARRIVAL_GRACE:
@@ -253,6 +255,7 @@ class Cluster:
                 self.members[addr].assign(layers, self.config.draft)
 
     def _give_up(self) -> None:
+        """Fail the requests that are waiting for the pipeline to form again."""
         self.recovering = False
         self.on_change()
 

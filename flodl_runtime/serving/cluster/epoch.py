@@ -51,7 +51,7 @@ class Epoch:
         self._linked_ends = [0] * (len(members) - 1)  # link n joins stages n and n + 1
         self._flights: dict[int, _StepInFlight] = {}
         self._scores: list[Score] = []  # of the step that the last stage is at
-        self._vectors = b""  # and so are these
+        self._vectors = b""  # of the same step
         self._finished = [(0, 0.0)] * len(members)  # each stage's last step, and when
         self.moved_at = clock.now()
 

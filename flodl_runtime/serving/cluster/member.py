@@ -40,7 +40,7 @@ class StageHello:
 
 
 def check_hello(config: PipelineConfig, node: Message) -> StageHello:
-    """Refuse a node that does not match the plan. Not for good: in a deploy, either end may restart first."""
+    """Refuse a node that does not match the plan. It may dial again: a deploy restarts either end first."""
     if any(type(node.get(key)) is not kind for key, kind in _FIELDS.items()):
         raise bad_hello("sent an incomplete hello")
     addr, planned = printable(node["addr"]), config.planned(node["addr"])

@@ -50,7 +50,7 @@ class StageMembership(Membership[StageMember]):
         return member
 
     def hear(self, member: StageMember, message: Message) -> None:
-        """A pong, an offer, or word that it has loaded or has run out of memory."""
+        """Take a `pong`, an `offer`, a `loaded`, or the `fault` of a node that has run out of memory."""
         if message["type"] == "fault":
             cause = f"Node {member.addr} on {member.hello.host} failed. {printable(message['cause'], 400)}"
             member.fault = Finding(OUT_OF_MEMORY, cause, printable(message["fix"], 400))

@@ -36,19 +36,17 @@ class Placement:
         try:
             self.epoch, held_until = int(stored["epoch"]), float(stored["held_until"])
             self._plan, self._served = str(stored["plan"]), bool(stored["served"])
-            self.chain: Chain = tuple(
-                Assignment(addr, host, (start, stop)) for addr, host, start, stop in stored["chain"]
-            )
+            self.chain = _chain_of(stored)
         except (KeyError, TypeError, ValueError):
             self.epoch, held_until, self._plan, self._served, self.chain = 0, 0.0, "", False, ()
         left = min(held_until - time.time(), config.stall_timeout)  # clocks get set back
         self._held_until = clock.now() + left
-        self._trial: Chain = ()
+        self._trial: Chain = ()  # chosen, and not yet formed
         self._barred: list[str] = []  # nodes blamed for a fault; the last is being done without
         self._failed_reliefs: set[str] = set()  # spares with which no chain formed in place of a sick node
         self._relief: set[str] = set()  # those that are being tried so
         self._after_loss = False
-        self._settled_at = clock.now() + RESTART_GRACE
+        self._settled_at = clock.now() + RESTART_GRACE  # until when no layers move
         self.follow(config)
         write_json(self._file, self._record())  # a folder that cannot be written should show at once
 
@@ -56,12 +54,11 @@ class Placement:
         """Take up a plan. One that splits the layers as before leaves a failover in place."""
         self._config = config
         plan = digest([config.signature, [[part.addr, *part.layers] for part in config.chain]])
-        known = config.discovers or all(config.planned(part.addr) for part in self.chain)
-        if plan != self._plan or not known:
+        if plan != self._plan or not self._is_allowed(self.chain):
             self._plan, self._served = plan, False
             self.return_to_plan()
         if not self._served:  # a first start may be slow, and the plan should get its turn
-            self._settled_at = clock.now() + config.stall_timeout * bool(config.chain)
+            self._settled_at = clock.now() + (config.stall_timeout if config.chain else 0)
 
     def move_to(self, position: int) -> None:
         self._file = _file_of(self._config, position)
@@ -101,15 +98,16 @@ class Placement:
         if self.held or clock.now() < self._settled_at:
             return chain
         placed = {part.addr for part in chain}
-        return relieve(chain, _without(present, list({*self._failed_reliefs, *self._barred} - placed)))
+        return relieve(chain, _without(present, {*self._failed_reliefs, *self._barred} - placed))
 
     def best(self, present: Present) -> Chain | None:
+        """The whole chain of these nodes that changes least, or None if there is none or it is too soon."""
         if self.held or clock.now() < self._settled_at:
             if is_whole(self.chain, present):
                 return self.chain
             if not self.chain or any(part.addr not in present for part in self.chain):
                 return None  # else one is back without the room or the weights, and waiting will not help
-        for nodes in (_without(present, self._barred[-1:]), present)[not self._barred :]:
+        for nodes in [_without(present, self._barred[-1:]), present] if self._barred else [present]:
             if is_whole(self._trial, nodes):
                 return self._trial
             if not self._after_loss and is_whole(self.chain, nodes):
@@ -147,14 +145,16 @@ class Placement:
 
     def adopt(self, shared: dict[str, Any]) -> bool:
         """Go on from the chain that served under the other controller. False if that had another plan."""
-        chain = tuple(Assignment(addr, host, (start, stop)) for addr, host, start, stop in shared["chain"])
-        known = self._config.discovers or all(self._config.planned(part.addr) for part in chain)
-        if shared["plan"] != self._plan or not known:
+        chain = _chain_of(shared)
+        if shared["plan"] != self._plan or not self._is_allowed(chain):
             return False
         if shared["epoch"] >= self.epoch or not self.chain:
             self.chain, self._trial, self._barred = chain, (), []
         self.epoch, self._served, self._settled_at = max(self.epoch, shared["epoch"]), True, 0.0
         return True
+
+    def _is_allowed(self, chain: Chain) -> bool:
+        return self._config.discovers or all(self._config.planned(part.addr) for part in chain)
 
     def _record(self) -> dict[str, Any]:
         return {
@@ -173,11 +173,15 @@ class Placement:
             log.warning("Cannot store %s: %s. A restart will forget it.", self._file, error.strerror)
 
 
+def _chain_of(record: dict[str, Any]) -> Chain:
+    return tuple(Assignment(addr, host, (start, stop)) for addr, host, start, stop in record["chain"])
+
+
 def _file_of(config: PipelineConfig, position: int) -> Path:
     return config.state_dir / (f"assignment-{position + 1}.json" if position else "assignment.json")
 
 
-def _without(present: Present, addrs: Sequence[str]) -> Present:
+def _without(present: Present, addrs: Collection[str]) -> Present:
     return {addr: node for addr, node in present.items() if addr not in addrs}
 
 

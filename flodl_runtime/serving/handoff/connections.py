@@ -83,7 +83,7 @@ class _Connection(ForwardingConnection):
 
     @property
     def is_owed(self) -> bool:
-        """Whether an answer of the model's has yet to leave this process."""
+        """Whether it has a request for the model whose answer is not yet fully sent."""
         if not self.cycle or (self.cycle.response_complete and not self.transport.get_write_buffer_size()):
             return False
         return f"{self.scope['method']} {self.scope['path']}".encode().startswith(_MODEL_ROUTES)

@@ -59,7 +59,7 @@ class RequestHold:
         self._drain_until = 0.0
 
     def leave(self) -> None:
-        """This process is about to end."""
+        """As this process ends, hold requests, and note on disk that the next one is to hold them too."""
         self.drain()
         self._leaving = True
         if self._unverified or self.peer.leads or any(one.cluster.recovering for one in self._pipelines.all):

@@ -25,7 +25,7 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Peer:
-    """In a cluster with one controller there is none, and it never `leads`."""
+    """The other controller, polled by a thread. In a cluster with only one, `leads` is always false."""
 
     def __init__(self, pipelines: Pipelines, sharing: KeySharing) -> None:
         self._pipelines, self._sharing = pipelines, sharing

@@ -37,7 +37,7 @@ class Reply:
         self._choices: Sequence[ChatChoice | TextChoice]
         if isinstance(params, ChatRequest):
             self._choices = _chat_choices(params, codec)
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * params.stream
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if params.stream else "chat.completion"
         else:
             self._choices = _text_choices(params, codec)
             prefix, kind = "cmpl", "text_completion"
@@ -99,8 +99,11 @@ def _chat_choices(params: ChatRequest, codec: TextCodec) -> list[ChatChoice]:
     if params.top_logprobs and not params.logprobs:
         raise wrong_value("top_logprobs", "it needs logprobs to be true")
     messages, schema = [one.for_template() for one in params.messages], params.response_format.content_schema
-    effort = "reasoning_effort", params.reasoning_effort
-    turn = Turn(codec, chat_of(params, codec, messages, params.functions, schema, effort))
+    functions, effort = (
+        [tool.function for tool in params.tools],
+        ("reasoning_effort", params.reasoning_effort),
+    )
+    turn = Turn(codec, chat_of(params, codec, messages, functions, schema, effort))
     sampling = sampling_of(params, codec, params.max_tokens, params.max_completion_tokens)
     sampling = replace(sampling, logprobs=params.top_logprobs if params.logprobs else None)
     return [ChatChoice(answer, codec) for answer in turn.answers(sampling, params.n)]

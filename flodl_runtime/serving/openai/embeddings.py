@@ -85,7 +85,8 @@ class EmbeddingsReply:
                 {"object": "embedding", "index": index, "embedding": self._written(vector)}
                 for index, vector in enumerate(vectors[first : first + size], first)
             ]
-            yield (b"," if first else start) + to_json(items)[1:-1] + b"]}" * (first + size >= len(vectors))
+            end = b"]}" if first + size >= len(vectors) else b""
+            yield (b"," if first else start) + to_json(items)[1:-1] + end
             await asyncio.sleep(0)
 
     def _written(self, vector: Vector) -> str | list[float]:

@@ -144,6 +144,9 @@ class Tool(Object):
     function: Function
 
 
+Tools = Annotated[list[Tool], Field(fail_fast=True), BeforeValidator(counted_tools)]
+
+
 class ToolChoice(Object):
     """`tool_choice` in any of its spellings."""
 

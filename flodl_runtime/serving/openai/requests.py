@@ -14,14 +14,12 @@ from ..completion import MAX_BIASES
 from ..parsing import MAX_CHOICES
 from ..wire import Event, status_of
 from .messages import (
-    Function,
     Message,
     ResponseFormat,
-    Tool,
     ToolChoice,
+    Tools,
     as_tool_choice,
     counted,
-    counted_tools,
 )
 from .objects import Object, refused
 
@@ -154,18 +152,12 @@ class CompletionRequest(GenerationRequest):
 class ChatRequest(CompletionRequest, ChatOptions):
     neutral: ClassVar = {**GenerationRequest.neutral, "echo": (False,), "add_special_tokens": (False,)}
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(counted)]
-    tools: Annotated[list[Tool], Field(fail_fast=True), BeforeValidator(counted_tools)] = Field(
-        default_factory=list
-    )
+    tools: Tools = Field(default_factory=list)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
     reasoning_effort: Effort | None = None
-
-    @property
-    def functions(self) -> list[Function]:
-        return [tool.function for tool in self.tools]
 
 
 class TextRequest(CompletionRequest):

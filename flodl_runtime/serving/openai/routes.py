@@ -84,8 +84,8 @@ def openai_routes(handler: RequestHandler, guard: ApiKeyGuard, served: Router) -
     return router
 
 
-class OpenToPages:
-    """A page of any origin may call these routes, where it needs the key, and may read nothing else."""
+class ApiCors:
+    """CORS for these routes alone: a page of any origin may call them with a key, and read no other."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

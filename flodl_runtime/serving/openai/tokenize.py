@@ -15,7 +15,7 @@ from ..scheduling.scheduler import Scheduler
 from ..text.codec import TextCodec
 from ..turn import Turn
 from ..wire import Event
-from .messages import Message, Tool, counted, counted_tools
+from .messages import Message, Tools, counted
 from .objects import Object, refused
 from .options import chat_of
 from .requests import ChatOptions, Effort, wrong_value
@@ -30,9 +30,7 @@ class TokenizeRequest(ChatOptions):
     messages: Annotated[list[Message], Field(fail_fast=True), BeforeValidator(counted)] = Field(
         default_factory=list
     )
-    tools: Annotated[list[Tool], Field(fail_fast=True), BeforeValidator(counted_tools)] = Field(
-        default_factory=list
-    )
+    tools: Tools = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -84,9 +82,7 @@ def _tokens(params: TokenizeRequest, codec: TextCodec) -> list[int]:
         return codec.encode(params.prompt, special_tokens=special)
     if params.add_special_tokens:
         raise wrong_value("add_special_tokens", "a chat has the special tokens of its template")
-    messages, functions = (
-        [one.for_template() for one in params.messages],
-        [one.function for one in params.tools],
-    )
+    messages = [one.for_template() for one in params.messages]
+    functions = [tool.function for tool in params.tools]
     effort = "reasoning_effort", params.reasoning_effort
     return Turn(codec, chat_of(params, codec, messages, functions, None, effort)).prompt

@@ -1,4 +1,4 @@
-"""A running request, and a step's part of each, from when the step is put together until its result is in."""
+"""What the batcher records of each running request, and of each step until its result is in."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Batch:
     asked: list[tuple[Running, Sequence[int]]] = field(default_factory=list)  # for a token, with a draft
     scored: list[tuple[Running, range]] = field(default_factory=list)  # these positions of its prompt
     scores: int = 0  # that its result has
-    # Those whose masks are yet to be ordered, each with the position of its new token and its draft.
+    # The requests whose masks are yet to be ordered, each with the position of its new token and its draft.
     masked: list[tuple[Running, int, Sequence[int]]] = field(default_factory=list)
     decodes: bool = False
     drafts: bool = False

@@ -136,9 +136,8 @@ class Batcher:
                 self._isolate_or_refuse(one)
                 changed.append(one.request)
         for one, draft in batch.asked:
-            own = (
-                [] if one.request.job.top_logprobs is None else list(itertools.islice(unread, len(draft) + 1))
-            )
+            is_scored = one.request.job.top_logprobs is not None
+            own = list(itertools.islice(unread, len(draft) + 1)) if is_scored else []
             if self._runs(one):
                 self._accept(one, draft, tokens[at : at + len(draft) + 1], own, from_model=batch.from_model)
                 changed.append(one.request)
@@ -211,6 +210,7 @@ class Batcher:
         return True
 
     def _add_prompts(self, batch: Batch, room: int) -> None:
+        """Fill up to `room` positions with prompts: the one that is part way, then newly admitted ones."""
         while room > 0 and (one := self._prefilling or self._admit(batch)):
             if not batch.prompts:
                 room = min(room, one.chunk)
@@ -251,7 +251,7 @@ class Batcher:
         return max(1, length // (_CHUNKS_PER_HOP * hops * shortest)) * shortest if hops else longest
 
     def _draft(self, one: Running, drafter: Drafter | None, count: int) -> Sequence[int]:
-        """No request is preempted for a draft."""
+        """Up to `count` drafted tokens, as far as free blocks allow: no request is preempted for them."""
         count = self.pool.grow(one.table, one.fed + 1 + count) - one.fed - 1
         return drafter.draft(count) if drafter and count else ()
 
@@ -291,9 +291,10 @@ class Batcher:
             self._publish(one)
 
     def _isolate_or_refuse(self, one: Running) -> None:
-        """A value that is not finite spreads to earlier positions of its step, so to a prefix others share.
+        """After an output that is not finite, run the request again with no sharing, and refuse it then.
 
-        It may thus have come from another request or a wrong draft, and only a run without either can tell.
+        Such a value spreads to earlier positions of its step, and so into prefixes that others share. It may
+        thus have come from another request or a wrong draft.
         """
         request = one.request
         self.pool.forget(one.table)
@@ -305,7 +306,7 @@ class Batcher:
 
 
 def _computes_more_of(one: Running, request: ScheduledRequest, cached: int) -> bool:
-    """Whether a prompt in this step goes on with these tokens past those cached. The next can share them."""
+    """Whether `one` computes more of this request's start in this step, so that it pays to wait a step."""
     tokens, theirs, stop = request.tokens, one.request.tokens, cached + 1
     if one.table.private or stop > min(one.fed, request.reusable):
         return False

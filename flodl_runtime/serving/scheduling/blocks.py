@@ -65,7 +65,7 @@ class Prefix(NamedTuple):
 
 
 class BlockPool:
-    """Deals out blocks. Those that no request uses stay as a prefix cache, until their room is needed."""
+    """Allocates blocks. Those that no request uses stay as a prefix cache, until their room is needed."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -73,9 +73,7 @@ class BlockPool:
         self._empty: list[Block] = []
         # Longest unused first. A child always comes before its parent, so the first has no children.
         self._idle: collections.OrderedDict[Block, None] = collections.OrderedDict()
-        self._roots = weakref.WeakValueDictionary[
-            str, _Root
-        ]()  # by scope, of which clients choose any number
+        self._roots = weakref.WeakValueDictionary[str, _Root]()  # by scope: clients can make any number
 
     @property
     def cached(self) -> int:
@@ -98,7 +96,7 @@ class BlockPool:
             whole.append(block)
 
     def need(self, prefix: Prefix, positions: int) -> int:
-        """By how much `open` would lower `available`."""
+        """How many of the available blocks `open` would take."""
         return blocks_for(positions) - sum(block.users > 0 for block in prefix.whole)
 
     def open(self, prefix: Prefix, positions: int, copies: list[list[int]], *, private: bool) -> BlockTable:
@@ -146,10 +144,10 @@ class BlockPool:
 
     def forget(self, table: BlockTable) -> None:
         """Take a table's blocks out of the prefix cache, with all that follows any of them."""
-        table.private, doomed = True, table.blocks[:1]
-        while doomed:
-            block = doomed.pop()
-            doomed += block.children
+        table.private, unvisited = True, table.blocks[:1]
+        while unvisited:
+            block = unvisited.pop()
+            unvisited += block.children
             _unlink(block)
             if not block.users:
                 del self._idle[block]

@@ -35,10 +35,10 @@ class Timing:
 
 
 class CostModel:
-    """Knows what decoding steps of each size have cost one pipeline of late.
+    """The recent times of one pipeline's decoding steps, by their number of rows.
 
-    A reading expires, and later each time that it is taken again. A size with none is guessed on the low
-    side, so one that did not pay is tried again now and then.
+    A size's timing expires, and lasts twice as long each time it is renewed. A size with none is guessed
+    on the low side, so one that did not pay is tried again now and then.
     """
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class Drafting:
         return self._costs.choose(list(map(_odds, decoders, drafters)), decoding, self._chunk)
 
     def guess_count(self, one: Running, flights: collections.deque[Batch], now: float) -> int:
-        """Only for a request that runs alone: others would wait while the draft model guesses."""
+        """How many guesses to ask the draft model for. `one` must run alone, as others would wait."""
         if not (self.model and one.request.may_draft):
             return 0
         if any(flight.order for flight in flights):  # that of a request which has gone
@@ -52,7 +52,7 @@ class Drafting:
 
 
 def _odds(one: Running, drafter: Drafter | None) -> Iterator[float]:
-    """Those of a request's drafts, past a token that is under way and short of its last."""
+    """The odds of a request's drafts, leaving out a token that is under way and its very last."""
     request = one.request
     if not drafter:
         return iter(())

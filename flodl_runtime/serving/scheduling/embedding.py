@@ -36,7 +36,7 @@ class EmbeddingRequest(ScheduledRequest):
 
 
 class EmbeddingBatcher:
-    """What `Batcher` is for a model that writes. Its vectors have `width` numbers."""
+    """The `Batcher` of an embedding model, whose vectors have `width` numbers."""
 
     pool = None
 
@@ -50,7 +50,7 @@ class EmbeddingBatcher:
         self.running: dict[ScheduledRequest, int] = {}  # oldest first, with how many inputs are sent or done
         self._limits, self._queue, self._width, self._not_finite = limits, queue, width, not_finite
         self._turns: collections.deque[EmbeddingRequest] = collections.deque()  # those with more to send
-        self._flights: collections.deque[list[EmbeddingRequest]] = collections.deque()  # the one of each run
+        self._flights: collections.deque[list[EmbeddingRequest]] = collections.deque()  # each run's request
         self._ids = itertools.count(1)
 
     def next_step(self, now: float) -> Step | None:
@@ -101,6 +101,6 @@ class EmbeddingBatcher:
         return ended
 
     def release(self, request: ScheduledRequest) -> None:
-        """What its steps under way bring is dropped."""
+        """End its turns. The results of its steps under way are ignored."""
         del self.running[request]
         self._turns = collections.deque(one for one in self._turns if one is not request)

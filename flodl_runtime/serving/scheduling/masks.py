@@ -113,11 +113,9 @@ class MaskOrder(NamedTuple):
     draft: Sequence[int]
 
     def masks(self) -> list[bytes | None]:
-        return (
-            self.constraint.masks(self.position, self.draft)
-            if self.constraint
-            else [None, *[None] * len(self.draft)]
-        )
+        if not self.constraint:
+            return [None] * (1 + len(self.draft))
+        return self.constraint.masks(self.position, self.draft)
 
 
 class Masker:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from array import array
 from collections.abc import Iterator, Sequence
 
-from ...protocol import DraftOrder, Guesses
+from ...protocol import DraftOrder, Guesses, common_start
 from .cost_model import LEAST_GAIN, CostModel, Timing
 from .jobs import ScheduledRequest
 
@@ -35,11 +33,11 @@ class ModelDrafter:
         self._tokens = array("i")  # that request's
         self._known = 0  # how many of them the model has read
         self._guesses: list[int] = []  # those that follow them
-        self._rival = 0.0  # the tokens a second that the request's own drafts have promised of late
-        self._forget()
+        self._own_rate = 0.0  # the tokens a second that the request's own drafts were lately expected to give
+        self._reset_estimates()
 
-    def _forget(self) -> None:
-        """Start from hopeful estimates, so that the model is tried and measured."""
+    def _reset_estimates(self) -> None:
+        """Start from optimistic estimates, so that the model is tried and measured."""
         self._chance, self._weight = _PRIOR, _PRIOR_WEIGHT
         self._guessing, self._reading = Timing(), Timing()  # the time of a token; the latter among many
         self._spent, self._retry_at = 0.0, math.inf
@@ -64,23 +62,22 @@ class ModelDrafter:
         """How many guesses to order with a lone request's next step. 0 unless they beat its other drafts."""
         assert request.drafter
         if request is not self.request:
-            same = itertools.takewhile(bool, map(operator.eq, self._tokens, request.tokens))
             shares = self.request and self.request.job.cache_scope == request.job.cache_scope
-            self._known = min(self._known, sum(same)) if shares else 0
+            self._known = min(self._known, common_start(self._tokens, request.tokens)) if shares else 0
             self.request, self._tokens, self._guesses = request, request.tokens, []
-            self._rival = 0.0
+            self._own_rate = 0.0
         if now >= self._retry_at:
-            self._forget()
+            self._reset_estimates()
         best, left = self._costs.best, request.limit - len(request.tokens) - 2
         answered = len(request.tokens) - len(request.job.prompt)
         own = 1 / best(request.drafter.odds(), self._chunk)[0]
-        self._rival = max(own, _FADING * self._rival)
+        self._own_rate = max(own, _FADING * self._own_rate)
         if left < 1 or answered < _FIRST_TOKENS:
             return 0
         seconds, count = best(self._odds(MAX_GUESSES), self._chunk, self._guessing.seconds)
         expected = min(left, _SHORTEST_ANSWER + answered)
         seconds += max(0, len(request.tokens) - self._known - _FEW_TOKENS) * self._reading.seconds / expected
-        if count and seconds * LEAST_GAIN * self._rival < 1:
+        if count and seconds * LEAST_GAIN * self._own_rate < 1:
             self._retry_at = math.inf
             return min(count, left)
         self._retry_at = min(self._retry_at, now + _PAUSE * self._spent)

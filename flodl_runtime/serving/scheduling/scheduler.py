@@ -24,7 +24,7 @@ from .masks import Masker, prepare
 
 MAX_WAITING = 512
 MAX_BODIES = 64 << 20  # bytes of all requests together, past which no more may wait
-MAX_REPLAYS = 3  # a request that ends every stage it meets must not go on to end them all
+MAX_REPLAYS = 3  # or a request that crashes a stage would crash every standby in turn
 
 
 class Scheduler:
@@ -39,7 +39,7 @@ class Scheduler:
         self._places = self._bodies = 0
         self._epoch: Epoch | None = None
         self._batcher: Batcher | EmbeddingBatcher | None = None  # of that epoch
-        self._masker: Masker | None = None  # and so is this
+        self._masker: Masker | None = None  # of that epoch
         self._timer: asyncio.TimerHandle | None = None
         cluster.on_change = self._advance
 
@@ -180,7 +180,7 @@ class Scheduler:
         return True
 
     def _start_over(self, epoch: Epoch) -> Batcher | EmbeddingBatcher:
-        """Feed every token again: a new stage needs the hidden states of all before it to fill its cache."""
+        """A batcher for a new epoch. Running requests queue again, as its stages' caches are empty."""
         fault = self._epoch.fault if self._epoch else None
         for request in reversed(list(self._batcher.running if self._batcher else ())):
             request.replays += 1
@@ -202,7 +202,7 @@ class Scheduler:
         return Batcher(limits, self._queue, self.totals, new_drafter, lambda: _not_finite(epoch))
 
     def _take_out(self, request: ScheduledRequest) -> bool:
-        """Returns whether it was running."""
+        """Remove it from the batcher or the queue. Returns whether it was running."""
         if self._batcher and request in self._batcher.running:
             self._batcher.release(request)
             return True

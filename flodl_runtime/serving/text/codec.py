@@ -82,9 +82,9 @@ class TextCodec:
     def __init__(self, folder: Path, context: int) -> None:
         self.context = context
         self.config = _read_object(folder / "config.json")
-        self._tokenizer = _load_tokenizer(folder)
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        added = self._tokenizer.added_tokens_decoder
+        self.tokenizer = _load_tokenizer(folder)
+        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        added = self.tokenizer.added_tokens_decoder
         self.added_tokens: dict[str, int] = {one.content: token for token, one in added.items()}
         self.special: dict[str, int] = {one.content: token for token, one in added.items() if one.special}
         generation = folder / "generation_config.json"
@@ -103,13 +103,13 @@ class TextCodec:
         """Make it an embedding model's, whose hidden states have this width."""
         from tokenizers import normalizers
 
-        if any(self._tokenizer("a").get("token_type_ids", ())):
+        if any(self.tokenizer("a").get("token_type_ids", ())):
             cause = (
                 "The model's tokenizer gives the tokens of one text several types, which is not supported."
             )
             raise refuse("unsupported-embedding", cause, "Choose another model.", permanent=True)
         if embedding.lowers_case:
-            backend = self._tokenizer.backend_tokenizer
+            backend = self.tokenizer.backend_tokenizer
             steps = normalizers.Lowercase(), backend.normalizer
             backend.normalizer = normalizers.Sequence([one for one in steps if one is not None])
         width *= len(embedding.poolings)
@@ -119,12 +119,12 @@ class TextCodec:
         from transformers.utils.chat_parsing.response_templates import load_response_template
         from transformers.utils.chat_template_utils import _get_template_variables
 
-        named = self._tokenizer.chat_template
+        named = self.tokenizer.chat_template
         sources = list(named.values()) if isinstance(named, dict) else [named or ""]
         variables: frozenset[str] = frozenset()
         with contextlib.suppress(TemplateSyntaxError):  # a chat is refused for that, and plain text is served
             variables = variables.union(*map(_get_template_variables, sources))
-        if response_template := getattr(self._tokenizer, "response_template", None):
+        if response_template := getattr(self.tokenizer, "response_template", None):
             try:
                 load_response_template(response_template)
             except ValueError as error:
@@ -136,17 +136,13 @@ class TextCodec:
 
         return ChatFormat.probe(render, "".join(sources), variables, self.added_tokens, response_template)
 
-    @property
-    def tokenizer(self) -> Any:
-        return self._tokenizer
-
     def stop_tokens(self, *, chat: bool) -> frozenset[int]:
         """Many chat models name the token that ends a turn only in their tokenizer's settings."""
-        ends = self._ends | {self._tokenizer.eos_token_id} if chat else self._ends
+        ends = self._ends | {self.tokenizer.eos_token_id} if chat else self._ends
         return frozenset(token for token in ends if token is not None)
 
     def special_tokens(self, texts: Iterable[str]) -> frozenset[int]:
-        """The tokens spelled so that never show in an answer's text, where no stop string could find them."""
+        """The special tokens among these texts. No answer shows them, so no stop string finds them."""
         return frozenset(self.special[text] for text in texts if text in self.special)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
@@ -157,11 +153,11 @@ class TextCodec:
 
     def _apply_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Any:
         try:
-            self._tokenizer.get_chat_template(tools=options.get("tools"))
+            self.tokenizer.get_chat_template(tools=options.get("tools"))
         except ValueError:
             raise _no_template("The model has no chat template.") from None
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 messages, **{"add_generation_prompt": True, **options}, return_dict=False
             )
         except TemplateSyntaxError as error:
@@ -177,18 +173,18 @@ class TextCodec:
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """`special_tokens` are those that the tokenizer adds, such as one that begins every text."""
         self._check_length(text)
-        return self.checked(self._tokenizer.encode(text, add_special_tokens=special_tokens))
+        return self.checked(self.tokenizer.encode(text, add_special_tokens=special_tokens))
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text of some tokens, special ones included."""
-        return str(self._tokenizer.decode(list(ids)))
+        return str(self.tokenizer.decode(list(ids)))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be a part of a character."""
         if token not in self._spellings:
-            before = self._tokenizer.encode("a", add_special_tokens=False)
+            before = self.tokenizer.encode("a", add_special_tokens=False)
             text = self.spell([*before, token]).removeprefix(self.spell(before))
-            name = self._tokenizer.convert_ids_to_tokens(token)
+            name = self.tokenizer.convert_ids_to_tokens(token)
             self._spellings[token] = (PARTIAL in text and _raw_bytes(name)) or text.encode()
         return self._spellings[token]
 
@@ -199,7 +195,7 @@ class TextCodec:
         # A cut changes the tokens next to it, and may leave a long one spelled out in bytes.
         size = too_many = self.context + 8 * self._longest_token
         while 2 * size <= len(text):
-            count = len(self._tokenizer.encode(text[:size], add_special_tokens=False))
+            count = len(self.tokenizer.encode(text[:size], add_special_tokens=False))
             if count >= too_many:
                 raise self._too_long(f"{len(text)} characters")
             size = int(size * min(max(1.1 * too_many / (count + 1), 1.5), 8))
@@ -212,13 +208,13 @@ class TextCodec:
             raise refuse("bad-request", "The prompt is empty.", "Send some text.", permanent=True)
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.config.get("vocab_size", 0):
-                name = self._tokenizer.convert_ids_to_tokens(token) if 0 <= token < 2**32 else None
+                name = self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < 2**32 else None
                 cause = f"The model has no embedding for the prompt's token {printable(name or token)}."
                 raise refuse("bad-request", cause, "Remove it from the prompt.", permanent=True)
         return ids
 
     def decoder(self, after: Sequence[int] = ()) -> TextDecoder:
-        return TextDecoder(self._tokenizer, after, self._texts)
+        return TextDecoder(self.tokenizer, after, self._texts)
 
     def _too_long(self, size: str) -> Refusal:
         if self.embedding:
