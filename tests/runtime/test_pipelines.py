@@ -193,7 +193,7 @@ def test_a_lost_copys_request_goes_on_at_the_other_with_the_same_answer(team, cl
     idle(team)
     with (
         running(team, model="gpt-4o", **sampled) as (first, events),  # only the first copy has that name
-        running(team, node=team.addrs[0]) as (_, pinned),
+        running(team, node=team.addrs[0], **sampled) as (_, pinned),
     ):
         team.stages.pop(0).kill()
         with pytest.raises(Refusal, match="node-lost"):  # or a deploy would take a dead copy for a good one

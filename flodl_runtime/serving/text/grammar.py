@@ -154,8 +154,8 @@ class Compiler:
             raise ValueError("it has no tokenizer.json" if ends else "no token ends an answer")
         # Each call holds the GIL, so two shorter ones leave the event loop a turn for its pings.
         unsliced = LLTokenizer(backend.to_str(), eos_token=min(ends), slices=[])
-        self.vocabulary = unsliced.with_slices(LLTokenizer.general_slices())
-        self.submit = functools.lru_cache(32)(functools.partial(_threads.submit, _compile, self.vocabulary))
+        vocabulary = self.vocabulary = unsliced.with_slices(LLTokenizer.general_slices())
+        self.submit = functools.lru_cache(32)(lambda lark: _threads.submit(_compile, vocabulary, lark))
 
     @functools.cached_property
     def digits(self) -> bytes:
