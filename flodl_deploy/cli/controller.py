@@ -156,12 +156,13 @@ def _client_of(cluster: Cluster, controller: Controller, credentials: Credential
     place = f"port {controller.port} of {controller.host}"
     cause = f"The cluster {cluster.name} is down: no controller listens on {place}."
     fix = f"Start it with `fdl-deploy up`. If it should be up, see `fdl-deploy logs {controller.host}`."
+    fix += " `logs` and `pull` read its runs meanwhile." * (cluster.workload == "torch")
     down = refuse("controller-unreachable", cause, fix)
     if record["ssh"] is None:
         yield Client.direct(controller.inside, controller.port, credentials, down=down)
         return
     relay = shlex.join(python_command(RELAY, record["python"], controller.inside, str(controller.port)))
-    with _Tunnel(ssh_command(record["ssh"], relay), controller.host) as tunnel:
+    with Tunnel(ssh_command(record["ssh"], relay), controller.host) as tunnel:
         yield Client(tunnel.connect, credentials, place=place, down=down)
 
 
@@ -204,7 +205,7 @@ def own_token(cluster: Cluster) -> str | None:
         return None
 
 
-class _Tunnel:
+class Tunnel:
     """Runs ssh for each connection, and adds what ssh said to a failure."""
 
     def __init__(self, command: Sequence[str], host: str) -> None:
@@ -242,7 +243,7 @@ class _Tunnel:
             self._process.kill()
             self._process.wait()
 
-    def __enter__(self) -> _Tunnel:
+    def __enter__(self) -> Tunnel:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

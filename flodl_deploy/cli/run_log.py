@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-from flodl_modules.module_utils.base.findings import Refusal
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 
 from ..config import Cluster
 from .common import harmless, progress
 from .controller import controller_client
+from .stored import ask_stored, is_down
 
 RETURN_WAIT, DIAL_AGAIN = 300.0, 1.0  # for a controller that restarts, or a host that reboots
 _PASSING = ("controller-lost", "controller-unreachable", "unreachable")
@@ -39,17 +40,17 @@ def follow_run(
     It waits for a run that has yet to begin, and outlasts a restart of the controller. Returns its entry
     in `history` of /state.json, with its `outcome`, `exit` and `cause`. A window that expires is a Refusal.
 
+    If the cluster is down from the start, it shows the stored log.
+
     Of the lines so far, only the `last` are shown. Without `follow` it ends with those.
     """
     position, standing, heard_at = 0, "", None
     held: collections.deque[Line] | None = collections.deque(maxlen=last) if last else None
     while True:
         try:
-            query = f"/log?run={run or 0}&position={position}&follow={int(follow)}"
-            with (
-                controller_client(cluster, asks=True) as client,
-                contextlib.closing(client.events(query)) as events,
-            ):
+            with contextlib.closing(
+                _events(cluster, run or 0, position, follow, stored=not heard_at)
+            ) as events:
                 for event in events:
                     run, position, heard_at = event["run"], event["position"], time.monotonic()
                     lines = [line for line in event["lines"] if host in (None, line["host"])]
@@ -70,3 +71,24 @@ def follow_run(
                 progress(f"The controller does not answer. Dialling again for {RETURN_WAIT:.0f} s.")
             standing = ""
             time.sleep(DIAL_AGAIN)
+
+
+def _events(
+    cluster: Cluster, run: int, position: int, follow: bool, *, stored: bool
+) -> Generator[dict[str, Any], None, None]:
+    """`stored` lets the controller's files answer in its place."""
+    try:
+        with controller_client(cluster, asks=True) as client:
+            yield from client.events(f"/log?run={run}&position={position}&follow={int(follow)}")
+            return
+    except Refusal as refusal:
+        if not (stored and is_down(refusal)):
+            raise
+    with ask_stored(cluster, None, {"for": "log", "run": run}) as reply:
+        while not (event := reply.object()).get("done"):
+            yield event
+    if follow and event["outcome"]["exit"] is None:
+        yield {**event, "done": False}
+        cause = f"The cluster {cluster.name} is down, and run {event['run']} has not ended."
+        raise refuse("not-training", cause, "Resume it with `fdl-deploy up`.")
+    yield event

@@ -16,6 +16,7 @@ from typing import IO, Any
 from flodl_modules.module_utils.agent.job import Job
 from flodl_modules.module_utils.base.files import write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.isolate import as_refusal
 from flodl_modules.module_utils.base.layout import FORMAT, Layout, read_stored
 from flodl_modules.module_utils.base.mounts import mounts_below, unless_hung
 from flodl_modules.module_utils.script.workspace import Workspace
@@ -67,7 +68,16 @@ class Outputs:
             for name, one in runs[index]["folders"].items()
         }
 
-    def listing(self, run: str, have: Collection[str], program: Mapping[str, str]) -> Iterator[bytes]:
+    def answer(self, question: Message, program: Mapping[str, str]) -> Iterator[bytes]:
+        if question["for"] == "contents":  # amid a file's bytes, a refusal would pass for more of them
+            yield from self.contents(question["run"], question["files"])
+            return
+        try:
+            yield from self._listing(question["run"], question["have"], program)
+        except (Refusal, OSError) as error:
+            yield line({"refusal": as_refusal(error).to_json()})
+
+    def _listing(self, run: str, have: Collection[str], program: Mapping[str, str]) -> Iterator[bytes]:
         """A line for each folder and then each of its files. `have` are ids of shared folders to leave out.
 
         `program` has the digests of what a deploy delivered, which is no output while it is unchanged.

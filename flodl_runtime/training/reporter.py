@@ -99,27 +99,22 @@ class Reporter:
             self._looking.release()
 
     def _reply(self, question: Message, job: Job | None) -> Iterator[bytes]:
+        if question["for"] in ("listing", "contents"):
+            yield from self._outputs.answer(question, job.delivered if job else {})
+            return
         try:
             if question["for"] == "stacks":
                 yield line({"ranks": self._stacks()})
             elif question["for"] == "digests":
                 yield line({"digests": self._intake.digests()})
-            elif question["for"] == "stage":
+            else:
                 with concurrent.futures.ThreadPoolExecutor(1) as pool:
                     staging = pool.submit(self._stage, question["request"])
                     while not concurrent.futures.wait([staging], STILL_HERE).done:
                         yield b"\n"
                 staging.result()
                 yield line({})
-            elif question["for"] == "listing":
-                yield from self._outputs.listing(
-                    question["run"], question["have"], job.delivered if job else {}
-                )
-            else:
-                yield from self._outputs.contents(question["run"], question["files"])
         except (Refusal, OSError) as error:
-            if question["for"] == "contents":
-                raise  # amid a file's bytes, a line would pass for more of them
             yield line({"refusal": as_refusal(error).to_json()})
 
     def _stacks(self) -> list[Message]:

@@ -71,7 +71,7 @@ def run_routes(coordinator: Coordinator, watch: Watch) -> APIRouter:
 
 def _entry(coordinator: Coordinator, number: int, *, awaited: bool) -> PastRun | None:
     """None for a run that is `awaited` and has yet to begin."""
-    runs, current = coordinator.history.runs, coordinator.run
+    current = coordinator.run
     if entry := coordinator.history.find("run", number):
         if awaited and coordinator.expired and entry["outcome"] == RUNNING:
             raise Refusal([coordinator.expired])
@@ -80,8 +80,7 @@ def _entry(coordinator: Coordinator, number: int, *, awaited: bool) -> PastRun |
         if coordinator.expired:
             raise Refusal([coordinator.expired])
         return None
-    fix = f"Name one from {runs[0]['run']} to {runs[-1]['run']}." if runs else "See `fdl-deploy status`."
-    raise refuse("no-such-run", f"Run {number} has not begun, or is no longer kept.", fix)
+    raise coordinator.history.lacks(number)
 
 
 async def _events(

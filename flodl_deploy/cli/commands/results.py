@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,9 +32,12 @@ from ..common import (
 )
 from ..controller import controller_client, load_deployed
 from ..destination import Destination, InTheWay, Stamp
+from ..stored import ask_stored, is_down
 
 BATCH_CHARS = 40_000  # of names in one question, which has to fit a message
 TELL_EVERY = 10.0
+
+Ask = Callable[[str, dict[str, Any]], AbstractContextManager[Download]]  # a host, and a question for it
 
 
 def require_runs(cluster: Cluster, what: str) -> None:
@@ -67,14 +72,19 @@ def pull(
     cluster = load_deployed(file, env)
     require_runs(cluster, "`pull`")
     with controller_client(cluster, asks=True) as client:
-        runs = client.state().get("history", [])
+        runs, ask = _runs_and_way(cluster, client)
         entry = next((one for one in reversed(runs) if run in (None, one["run"])), None)
         if entry is None:
             cause = f"Run {run} has not begun, or is no longer kept." if run else "No run has begun."
-            raise refuse("no-such-run", cause, "`fdl-deploy status` lists the runs.")
+            fix = (
+                f"Name one from {runs[0]['run']} to {runs[-1]['run']}."
+                if runs
+                else "See `fdl-deploy status`."
+            )
+            raise refuse("no-such-run", cause, fix)
         destination, shared = Destination(folder, entry["id"], entry["run"]), set[str]()
         with destination.opened():
-            results = [_Pull(client, destination, host, entry["id"]).all(shared) for host in entry["hosts"]]
+            results = [_Pull(ask, destination, host, entry["id"]).all(shared) for host in entry["hosts"]]
     if json_output:
         print_json({"run": entry["run"], "hosts": list(map(asdict, results))})
     for one in () if json_output else results:
@@ -85,6 +95,18 @@ def pull(
         ]:
             print(f"  {harmless(text)}")
     raise typer.Exit(int(any(one.faults for one in results)))
+
+
+def _runs_and_way(cluster: Cluster, client: Client) -> tuple[list[dict[str, Any]], Ask]:
+    """The last runs, and how to ask a host: through the controller, or through SSH if that is down."""
+    try:
+        runs = client.state().get("history", [])
+    except Refusal as refusal:
+        if not is_down(refusal):
+            raise
+        with ask_stored(cluster, None, {"for": "history"}) as reply:
+            return reply.object()["history"], functools.partial(ask_stored, cluster)
+    return runs, lambda host, question: client.download("/question", {"host": host, "question": question})
 
 
 @dataclass
@@ -100,8 +122,8 @@ class _Result:
 class _Pull:
     """One host's files."""
 
-    def __init__(self, client: Client, destination: Destination, host: str, run: str) -> None:
-        self._client, self._destination, self._run = client, destination, run
+    def __init__(self, ask: Ask, destination: Destination, host: str, run: str) -> None:
+        self._ask_host, self._destination, self._run = ask, destination, run
         self._result, self._prefix = _Result(host), f"{path_name(host)}/"
         self._told_at = time.monotonic()
 
@@ -110,20 +132,21 @@ class _Pull:
         try:
             folders, wanted = self._list(shared)
             for batch in _batches(wanted):
-                with self._client.download("/question", self._question("contents", files=batch)) as reply:
+                with self._ask("contents", files=batch) as reply:
                     for name, _, _ in batch:
                         self._receive(name, reply)
             shared |= folders
         except Refusal as refusal:
             self._result.faults += [f"{one.cause} {one.fix}" for one in refusal.findings]
+            self._result.faults += refusal.log.splitlines()[-1:]
         return self._result
 
-    def _question(self, what: str, **fields: Any) -> dict[str, Any]:
-        return {"host": self._result.host, "question": {"for": what, "run": self._run, **fields}}
+    def _ask(self, what: str, **fields: Any) -> AbstractContextManager[Download]:
+        return self._ask_host(self._result.host, {"for": what, "run": self._run, **fields})
 
     def _list(self, shared: set[str]) -> tuple[set[str], list[tuple[str, Stamp, int]]]:
         folders, wanted, result = set(), [], self._result
-        with self._client.download("/question", self._question("listing", have=sorted(shared))) as reply:
+        with self._ask("listing", have=sorted(shared)) as reply:
             while not (row := reply.object()).get("done"):
                 if "folder" in row:
                     folders |= {row["shared"]} - {None}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import io
 import itertools
 import json
 import socket
@@ -190,7 +191,7 @@ def _unreachable(place: str, error: BaseException) -> Refusal:
 class Download:
     """A reply that has lines of JSON, and bytes between them."""
 
-    def __init__(self, response: http.client.HTTPResponse, explain: Callable[[Exception], Refusal]) -> None:
+    def __init__(self, response: io.BufferedIOBase, explain: Callable[[Exception], Refusal]) -> None:
         self._response, self._explain = response, explain
 
     def object(self) -> dict[str, Any]:
