@@ -12,8 +12,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +58,7 @@ class RankSample:
     stack: Stack | None = None  # of its main thread; None if it did not answer
     counts: tuple[tuple[int, int], ...] = ()  # for each process group, collectives enqueued and completed
     pending: bool = False
+    traffic: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by connection: received, and sent
 
     @property
     def waits(self) -> bool:
@@ -103,7 +104,11 @@ def sample(root: int, name: str) -> HostSample:
             queue += children[pid]
             continue
         lead = (leads or [one for one in members if _is_python(one)] or members)[0]
-        ranks.append(_rank_sample(lead, declared, {one: stats[one] for one in members}, answers.get(lead)))
+        rank = _rank_sample(lead, declared, {one: stats[one] for one in members}, answers.get(lead))
+        traffic = {
+            name: own for one in members for name, own in answers.get(one, {}).get("traffic", {}).items()
+        }
+        ranks.append(replace(rank, traffic=traffic))
     threads = {pid: answer["threads"] for pid, answer in answers.items()}
     stacks = [_stack(thread) for pid in others for thread in threads.get(pid, ())]
     stacks += [rank.stack for rank in ranks if rank.stack and not rank.waits]

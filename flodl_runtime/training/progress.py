@@ -39,9 +39,14 @@ def has_progressed(before: RankSample, now: RankSample, seconds: float, places: 
     return (
         moved
         or is_busy(before.usage, now.usage, seconds)
-        or (now.wakes - before.wakes >= WAKES * seconds and not now.asleep)  # as in a slow upload
+        or (answered and _transferred(before, now) >= WRITTEN * seconds)
+        or (now.wakes - before.wakes >= WAKES * seconds and not now.asleep)  # as in short waits
         or (now.on_disk and flushed >= WRITTEN * seconds)  # as in a long fsync
     )
+
+
+def _transferred(before: RankSample, now: RankSample) -> int:
+    return sum(sum(counts) - sum(before.traffic.get(name, ())) for name, counts in now.traffic.items())
 
 
 class Progress:

@@ -22,7 +22,10 @@ from .questions import Questions
 LONGEST_INTERVAL, SHORTEST_INTERVAL = 8.0, 1.0
 LOOK_WAIT, STACKS_WAIT = 10.0, 15.0
 STACKS_CHARS = 100_000  # of a hang's, which /state.json carries
-_FIX = "`fdl-deploy stacks` shows all threads. If the run is healthy, raise deploy.hang_timeout."
+_FIX = (
+    "`fdl-deploy stacks` shows all threads. "
+    "If the script waits on purpose, let it print a line now and then, or raise deploy.hang_timeout."
+)
 
 
 class _Found(NamedTuple):

@@ -12,7 +12,7 @@ from flodl_modules.module_utils.agent.ranks import with_hook
 from flodl_modules.module_utils.agent.tether import Tether
 from flodl_runtime.training.hangs import HostLook, RankLook, judge
 from flodl_runtime.training.processes import HostSample, RankSample, Usage, sample
-from flodl_runtime.training.progress import Progress
+from flodl_runtime.training.progress import Progress, has_progressed
 from tests.runtime.rig import until
 
 HERE = (("train.py", 10, "<module>"),)
@@ -127,3 +127,33 @@ asyncio.run(asyncio.sleep(900))
     assert {rank: "".join(lines) for rank, lines in heard.items()} == dict.fromkeys((10, 11), "from the user")
     late = subprocess.run([sys.executable, "-c", "print(1)"], env=env, capture_output=True, text=True)
     assert (late.stdout, late.stderr) == ("1\n", "")  # the hook is silent where it cannot work
+
+
+def test_an_upload_that_proc_does_not_count_is_progress(tmp_path):
+    rank = """
+import os, socket, threading, time
+server = socket.create_server(("127.0.0.1", 0))
+near, far = socket.create_connection(server.getsockname()), server.accept()[0]
+def upload():
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    for _ in range(500):
+        far.recv(near.send(bytes(1000)), socket.MSG_WAITALL)
+    open("sent", "w")
+threading.Thread(target=upload).start()
+open("began", "w")
+threading.Event().wait()
+"""
+    output, name = Output(0, print), f"upload-{os.getpid()}"
+    env = with_hook({**os.environ, "RANK": "0", "LOCAL_RANK": "0"}, tmp_path / "hook", name, output)
+    with Tether([sys.executable, "-c", rank], env=env, cwd=tmp_path) as tether:
+
+        def traffic_once(file):
+            until((tmp_path / file).exists, 120)
+            return until(lambda: [one.traffic for one in sample(tether.pid, name).ranks if one.stack], 120)[0]
+
+        before = replace(ALONE, traffic=traffic_once("began"))
+        (tmp_path / "go").touch()
+        after = replace(ALONE, traffic=traffic_once("sent"))
+    output.close()
+    assert has_progressed(before, after, 8, 1, 0) and not has_progressed(after, after, 8, 1, 0)

@@ -84,7 +84,7 @@ def test_a_process_that_ends_while_it_is_listed_hides_no_other(monkeypatch):
 
     monkeypatch.setattr(Path, "stat", ended)
     with tether.Tether(["/bin/sleep", "600"]) as program:
-        assert program._keeper in tether._descendants()
+        assert program._keeper in tether.descendants()
 
 
 def test_a_status_that_is_removed_hides_no_other_port(site_of, monkeypatch):

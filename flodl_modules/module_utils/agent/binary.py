@@ -59,7 +59,7 @@ class Binary:
         }
         encoded = json.dumps({key: value for key, value in spec.items() if value is not None}).encode().hex()
         env = {**program.env, "FLODL_INTERNAL_AGENT_JSON": encoded}
-        return Tether(program.command, env=env, cwd=program.cwd, **outputs)
+        return Tether(program.command, env=env, cwd=program.cwd, is_launcher=False, **outputs)
 
     @contextlib.contextmanager
     def followed(self, program: Program, address: tuple[str, int], *, quiet: bool) -> Iterator[Running]:

@@ -22,9 +22,11 @@ from types import FrameType
 from typing import Any
 
 VARIABLE = "FLODL_WATCH"
-SOURCE_PATH = "FLODL_SOURCE_PATH"
+SOURCE_PATH, PACKAGE_PATH = "FLODL_SOURCE_PATH", "FLODL_PACKAGE_PATH"
+IN_RANK = "FLODL_IN_RANK"  # marks the programs that a rank starts
 PR_SET_PTRACER = 0x59616D61
 MOST_THREADS, MOST_FRAMES = 64, 200
+TCP_INFO = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
 def address(name: str, pid: int) -> str:
@@ -70,7 +72,7 @@ def _answer(listener: socket.socket, agent: int, main: int) -> None:
         while os.fstat(listener.fileno()).st_ino == inode:  # a script may close what it did not open
             with listener.accept()[0] as connection, contextlib.suppress(Exception):
                 if peer_of(connection) == agent:
-                    answer = {"threads": _threads(main), **collectives.describe()}
+                    answer = {"threads": _threads(main), "traffic": _traffic(), **collectives.describe()}
                     connection.sendall(json.dumps(answer).encode(), socket.MSG_NOSIGNAL)
     listener.detach()
 
@@ -91,6 +93,18 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return frames
+
+
+def _traffic() -> dict[str, tuple[int, int]]:
+    """The bytes that each TCP connection has received and sent. /proc counts neither `recv` nor `send`."""
+    found, getsockopt = {}, ctypes.CDLL(None).getsockopt
+    for name in os.listdir("/proc/self/fd"):
+        info, size = ctypes.create_string_buffer(TCP_INFO.size), ctypes.c_uint(TCP_INFO.size)
+        if getsockopt(int(name), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
+            with contextlib.suppress(OSError):
+                sent, received = TCP_INFO.unpack(info.raw)
+                found[os.readlink(f"/proc/self/fd/{name}")] = received, sent
+    return found
 
 
 class _Collectives:
@@ -139,6 +153,11 @@ def _install() -> None:
     for step in (_take_own_pipe, _start_answering):
         with contextlib.suppress(Exception):
             step(json.loads(os.environ[VARIABLE]))
+    if "RANK" in os.environ and "LOCAL_RANK" in os.environ:
+        os.environ[IN_RANK] = "1"
+    # A package of the source's own hides one of its name that another has had installed.
+    installed = next((at for at, one in enumerate(sys.path) if one.endswith("-packages")), len(sys.path))
+    sys.path[installed:installed] = filter(None, os.environ.get(PACKAGE_PATH, "").split(os.pathsep))
     # So that lab/train.py can import lab.settings. It comes last, and hides no installed package.
     sys.path.extend(filter(None, os.environ.get(SOURCE_PATH, "").split(os.pathsep)))
     # The environment's own sitecustomize, which this one hides, runs too.

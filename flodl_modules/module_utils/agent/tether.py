@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import IO, Any, Mapping, NoReturn, Sequence
 
+from .leftovers import Leftovers, descendants
+
 GRACE = 5.0
 PR_SET_CHILD_SUBREAPER = 36
 NOT_STARTED = 127
@@ -19,7 +21,10 @@ NOT_STARTED = 127
 
 class Tether:
     """A keeper process stands between us and the program. It adopts the program's orphans, and ends
-    them all when the program ends or when our end of its pipe closes, as it does if we are killed."""
+    them all when the program ends or when our end of its pipe closes, as it does if we are killed.
+
+    A program that `is_launcher` has ended only with the ranks that it has left running.
+    """
 
     def __init__(
         self,
@@ -29,13 +34,14 @@ class Tether:
         cwd: Path | str | None = None,
         stdout: IO[bytes] | None = None,
         stderr: IO[bytes] | None = None,
+        is_launcher: bool = False,
     ) -> None:
         leash, self._leash = os.pipe()
         self._news, news = os.pipe()
         self._status: int | None = None
         self._keeper = os.fork()
         if self._keeper == 0:
-            _keep(leash, news, command, env, cwd, {1: stdout, 2: stderr})
+            _keep(leash, news, command, env, cwd, {1: stdout, 2: stderr}, is_launcher)
         os.close(leash)
         os.close(news)
 
@@ -52,7 +58,7 @@ class Tether:
         return self._status
 
     def ask_to_end(self) -> None:
-        """Send SIGTERM to the program's group. That group may then outlive the program, until we let go."""
+        """Send SIGTERM to the program's group. All that a launcher has started may then outlive it."""
         with contextlib.suppress(OSError):
             os.write(self._leash, b".")
 
@@ -65,7 +71,9 @@ class Tether:
         os.close(self._news)
 
 
-def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, outputs: Any) -> NoReturn:
+def _keep(
+    leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, outputs: Any, is_launcher: bool
+) -> NoReturn:
     try:
         os.setsid()  # Ctrl-C reaches the agent alone, which then lets go
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -85,25 +93,36 @@ def _keep(leash: int, news: int, command: Sequence[str], env: Any, cwd: Any, out
             os.write(2, f"{command[0]}: {error.strerror}\n".encode())
             status = NOT_STARTED
         else:
-            ended, wakes = os.pipe()
-            os.set_blocking(wakes, False)
-            signal.set_wakeup_fd(wakes)
-            signal.signal(signal.SIGCHLD, lambda *_: None)
-            asked = False
-            while program.poll() is None or (asked and _has_members(program.pid)):
-                ready = select.select([leash, ended], [], [], 1.0)[0]
-                if leash in ready:
-                    if not (asked := bool(os.read(leash, 1))):
-                        break
-                    with contextlib.suppress(OSError):
-                        os.killpg(program.pid, signal.SIGTERM)
-                if ended in ready:
-                    os.read(ended, 512)
+            failure = _await(program, leash, is_launcher=is_launcher)
             _end_tree(program)
-            status = program.returncode if program.returncode is not None else -signal.SIGKILL
+            status = -signal.SIGKILL if program.returncode is None else program.returncode or failure
         os.write(news, str(status).encode())
     finally:
         os._exit(0)
+
+
+def _await(program: subprocess.Popen[bytes], leash: int, *, is_launcher: bool) -> int:
+    """Until it has ended, or we are let go. Returns the status of what a launcher has left running."""
+    ended, wakes = os.pipe()
+    os.set_blocking(wakes, False)
+    signal.set_wakeup_fd(wakes)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    asked, left = False, None
+    while True:
+        if program.poll() is not None:
+            if not is_launcher or (program.returncode and not asked):
+                return 0
+            left = left or Leftovers(program.pid)
+            if not (left.are_stopping() if asked else left.are_at_work()):
+                return left.status
+        ready = select.select([leash, ended], [], [], 1.0)[0]
+        if leash in ready:
+            if not (asked := bool(os.read(leash, 1))):
+                return -signal.SIGKILL if left else 0
+            with contextlib.suppress(OSError):
+                os.killpg(program.pid, signal.SIGTERM)
+        if ended in ready:
+            os.read(ended, 512)
 
 
 def _end_tree(program: subprocess.Popen[bytes]) -> None:
@@ -113,7 +132,7 @@ def _end_tree(program: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(OSError):
             os.killpg(program.pid, number)
         while time.monotonic() < deadline:
-            alive = _descendants()
+            alive = {pid for pid, one in descendants().items() if one.is_alive}
             if program.poll() is not None and not alive:
                 return
             for pid in alive - told:
@@ -122,24 +141,3 @@ def _end_tree(program: subprocess.Popen[bytes]) -> None:
                         os.kill(pid, number)
             told |= alive
             time.sleep(0.02)
-
-
-def _has_members(group: int) -> bool:
-    for pid in _descendants():
-        with contextlib.suppress(OSError):
-            if os.getpgid(pid) == group:
-                return True
-    return False
-
-
-def _descendants() -> set[int]:
-    parents = {}
-    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError, ValueError):  # it may end at any moment
-            state, parent = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                parents[int(name)] = int(parent)
-    found = {os.getpid()}
-    while more := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= more
-    return found - {os.getpid()}
