@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -23,6 +23,7 @@ from flodl_modules.module_utils.system.torch_builds import (
     remedy,
 )
 
+from .direct import Direct
 from .requirement_lines import OF_PYPIS_TORCH, Wanted
 from .target import OWN_PYTHONS, STANDALONE, Target
 from .torch_releases import TORCH as TORCH
@@ -55,11 +56,16 @@ class Terms:
     options: tuple[str, ...] = ()  # pip's, which say where to look
     constraints: tuple[str, ...] = ()
     hashes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by requirement
+    direct: tuple[Direct, ...] = ()  # packages that come from a URL
 
     @property
     def key(self) -> list[object]:
         """For a digest, which stays what it was where there are none."""
-        return [] if self == Terms() else [self.options, self.constraints, self.hashes]
+        return (
+            []
+            if self == Terms()
+            else [self.options, self.constraints, self.hashes, *map(astuple, self.direct)]
+        )
 
     @property
     def for_uv(self) -> list[str]:
@@ -184,7 +190,7 @@ class ScriptNeeds(Needs):
             if need.name in wanted.hashes and (as_written or need.name not in ("torch", *COMPANIONS))
         }
         constraints = sorted({str(need) for need in kept(wanted.constraints) if need.name != "torch"})
-        terms = Terms(tuple(sorted(wanted.options)), tuple(constraints), hashes)
+        terms = Terms(tuple(sorted(wanted.options)), tuple(constraints), hashes, tuple(sorted(wanted.direct)))
         packages = {str(need) for need in kept(wanted.requirements) if need.name != "torch"}
         packages.add("numpy")  # without it, torch warns at each import
         return cls(build, tuple(sorted(packages)), release, on_pypi, terms, allowed)

@@ -72,7 +72,10 @@ class Project:
         if not pythons:
             fix = f"Let requires-python allow one of {', '.join(OWN_PYTHONS)}."
             raise bad_requirement(f"{LOCK} is for Python {python}", fix)
-        return cls(lines, pythons, list(map(str, declared)))
+        local = {one["name"] for one in packages if one["source"].keys() & {"editable", "directory"}}
+        return cls(
+            lines, pythons, [str(need) for need in declared if canonicalize_name(need.name) not in local]
+        )
 
 
 def _export(files: Mapping[str, str], extras: Sequence[str]) -> list[str]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shutil
 import tarfile
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import parse_wheel_filename
 
 from flodl_modules.module_utils.base.diffs import MASK
 from flodl_modules.module_utils.base.files import (
@@ -29,6 +32,7 @@ from flodl_modules.module_utils.base.progress import Say
 from ..config import Cluster
 from ..records import CACHE_LOCK_WAIT, cache_folder
 from . import ggml
+from .direct import Direct
 from .requirement_lines import VARIABLE
 from .requirements import UV, Needs, Terms
 from .target import CONDA_SUBDIRS, GLIBC, STANDALONE, Target
@@ -46,7 +50,7 @@ class Wheelhouse:
     wheels: list[Upload]
     python: Upload | None  # None: the host's own serves
     torch: list[str]
-    own: list[Upload]  # wheels that we made, which no index has
+    own: list[str]  # requirements for those of the wheels that no index has
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,21 @@ class Wheelhouses:
         option = next(kept, None) or self._gather_first(needs, options)
         python = self.python(target, option[0].python) if option[0].python != target.python else None
         torch = needs.torch if self.cluster.supply.index else [*filter(None, [option[1]])]
-        own = [self.ggml(target)] if needs.vulkan and target.os == "linux" else []
-        return Wheelhouse([*cached_files(self._folder(needs, *option)), *own], python, torch, own)
+        own = [(self.ggml(target), "")] if needs.vulkan and target.os == "linux" else []
+        own += [(self._direct(one, option[0])[0], one.extras) for one in needs.terms.direct]
+        wheels = [*cached_files(self._folder(needs, *option)), *(wheel for wheel, _ in own)]
+        named = [f"./{wheel.name}{extras}" for wheel, extras in own]
+        return Wheelhouse(list({wheel.name: wheel for wheel in wheels}.values()), python, torch, named)
+
+    def _direct(self, direct: Direct, target: Target) -> tuple[Upload, Path]:
+        key = digest([direct.url, direct.hashes, direct.is_wheel and str(target)])
+        folder = cache_folder(self.cluster) / "direct" / key
+        with _without_secrets([direct.url]):
+            (wheel,) = ensure_cached(
+                folder,
+                lambda partial: direct.make_wheel(partial, target, self.cluster.stall_timeout, self.say),
+            )
+        return wheel, folder / wheel.name
 
     def for_variant(self, target: Target, needs: Needs) -> Wheelhouse:
         """As `for_host`, for an image, whose builds of torch `fetch` does not know unless it is told."""
@@ -134,7 +151,7 @@ class Wheelhouses:
         wheels = self.cluster.supply.wheels
         terms = self._terms(needs)
         key = digest([self._requirements(needs), torch, str(wheels), *terms.key])
-        key += OWN if wheels or terms.options else ""
+        key += OWN if wheels or terms.options or terms.direct else ""
         return cache_folder(self.cluster) / "wheels" / f"{target}-{key}"
 
     def _gather_first(
@@ -161,12 +178,21 @@ class Wheelhouses:
             terms = self._terms(needs)
             if terms.options:  # their index need not have it
                 downloader.gather(partial, [UV], None)
+            given = [(self._direct(one, target)[1], one.extras) for one in terms.direct]
+            wanted = [*self._requirements(needs), *(_put_in(partial, *one) for one in given)]
             with _without_secrets(terms.options):
                 theirs = replace(downloader, options=terms.options, constraints=terms.constraints)
-                theirs.gather(partial, self._requirements(needs), torch)
+                replace(theirs, given=[file for file, _ in given]).gather(partial, wanted, torch)
             require_hashes(partial, terms.hashes)
 
         ensure_cached(self._folder(needs, target, torch), fill)
+
+
+def _put_in(folder: Path, wheel: Path, extras: str) -> str:
+    """Returns the requirement that this wheel meets."""
+    shutil.copy(wheel, folder)
+    name, version = parse_wheel_filename(wheel.name)[:2]
+    return f"{name}{extras}=={version}"
 
 
 @contextlib.contextmanager

@@ -59,6 +59,7 @@ class WheelDownloader:
     at_hand: Sequence[Path] = ()  # other wheelhouses' wheels, which pip need not download again
     options: Sequence[str] = ()  # lines of a requirements.txt that say where to look
     constraints: Sequence[str] = ()
+    given: Sequence[Path] = ()  # wheels that take the place of an index's
 
     def gather(self, folder: Path, requirements: Sequence[str], torch: str | None) -> None:
         """Fill `folder` with the requirements and all that they need on the target."""
@@ -71,7 +72,7 @@ class WheelDownloader:
             if not missing:
                 return
             asked += missing
-            self._pip(folder, [*extra, *asked])
+            self._pip(folder, [*extra, *map(str, self.given), *asked])
         raise _unavailable(f"pip did not supply {', '.join(missing)} for {self.target}.", "")
 
     def gather_libraries(self, folder: Path, torch: str) -> None:
@@ -117,7 +118,7 @@ class WheelDownloader:
 
             download = ["download", f"--dest={pool}", *self.target.pip_arguments(), *arguments]
             download += self._files(pool, arguments)
-            _run_pip(download, pool, self.target, self.only_from, self.stall, on_line)
+            run_pip(download, pool, self.target, self.only_from, self.stall, on_line)
             for wheel in pool.glob("*.whl"):
                 if wheel.name not in spare:
                     wheel.replace(folder / wheel.name)
@@ -156,7 +157,7 @@ def install_tool(folder: Path, requirement: str, only_from: Path | None, stall: 
     arguments = ["install", "--no-deps", "--no-compile", "--no-user", "--only-binary=:all:"]
     arguments += [f"--target={folder}", requirement]
     patience = max(stall, UNPACK_WAIT)
-    _run_pip(arguments, folder, None, only_from, patience, _Progress(say).on_line)
+    run_pip(arguments, folder, None, only_from, patience, _Progress(say).on_line)
 
 
 def companions(requirements: Iterable[str]) -> list[str]:
@@ -203,7 +204,7 @@ def _requires(wheel: Path) -> list[Requirement]:
     return [Requirement(text) for text in metadata.get_all("Requires-Dist", [])]
 
 
-def _run_pip(
+def run_pip(
     arguments: Sequence[str],
     scratch: Path,
     host: Target | None,

@@ -13,6 +13,8 @@ from ansible.utils.display import Display
 
 from flodl_deploy.planning.work import files_diff, remaking
 from flodl_deploy.supply.app import yaml_zip
+from flodl_deploy.supply.direct import require_trusted
+from flodl_deploy.supply.local_packages import with_their_needs
 from flodl_deploy.supply.own_python import check_own_python
 from flodl_deploy.supply.requirements import ScriptNeeds
 from flodl_deploy.supply.source_folder import choose_files, folder_of, write_archive
@@ -23,7 +25,13 @@ from flodl_modules.module_utils.base.files import digest, locked
 from flodl_modules.module_utils.base.findings import gb, refuse
 from flodl_modules.module_utils.base.layout import LOCK_WAIT
 from flodl_modules.module_utils.base.records import Survey
-from flodl_modules.module_utils.script.requirements import bad_requirement
+from flodl_modules.module_utils.script.record import Script
+from flodl_modules.module_utils.script.requirements import (
+    bad_requirement,
+    project_in,
+    read_project,
+    read_requirements,
+)
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.forecast import after_groundwork, run_folder
 from flodl_modules.plugin_utils.site_action import SiteAction, build_environment, target_of
@@ -87,16 +95,32 @@ def needs_of(action: ClusterAction, given: Mapping[str, Any], found: Mapping[str
         fix = "Remove deploy.extras, or give the script a uv.lock in place of a requirements.txt."
         raise bad_requirement("deploy.extras is set, and no uv.lock is in use", fix)
     if found["python"]:
-        warnings = check_own_python(cluster, found["python"], [*lines, *project.declared], target)
+        lines = [*with_their_needs(lines)[0], *project.declared]
+        warnings = check_own_python(cluster, found["python"], lines, target)
         action.warn({"findings": [finding.to_json() for finding in warnings]})
         return []
-    lines = [*lines, *project.lines, *cluster.requirements]
-    return [
+    lines, warnings = with_their_needs([*lines, *project.lines, *cluster.requirements])
+    action.warn({"findings": [finding.to_json() for finding in warnings]})
+    needs = [
         ScriptNeeds.of(
             build, lines, target, gpus=found["gpus"], secrets=cluster.secrets, pythons=project.pythons
         )
         for build in _builds(action, given) or (None,)
     ]
+    if direct := [one for kind in needs for one in kind.terms.direct]:
+        require_trusted(direct, [*cluster.requirements, *_sent_lines(action, found)])
+    return needs
+
+
+def _sent_lines(action: ClusterAction, found: Mapping[str, Any]) -> list[str]:
+    """The script's requirements as the control node has them, where the source is a folder there."""
+    root = folder_of(action.cluster, action.host)
+    if not (root and found["script"]):
+        return []
+    folders = Script(**found["script"]).folders(root)
+    project = project_in(*folders)
+    exported = Project.of(read_project(project), action.cluster.extras).lines if project else ()
+    return with_their_needs([*read_requirements(*folders), *exported])[0]
 
 
 def changes_due(found: Mapping[str, Any], needs: Sequence[ScriptNeeds], survey: Survey) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def build_environment(
     action.say(f"building the environment {needs.name}")
     recipe = {
         "name": needs.name,
-        "requirements": [*needs.requirements, *(f"./{wheel.name}" for wheel in wheelhouse.own)],
+        "requirements": [*needs.requirements, *wheelhouse.own],
         "imports": needs.imports,
         "wheels": {wheel.name: wheel.sha256 for wheel in wheelhouse.wheels},
         "torch": wheelhouse.torch,

@@ -30,6 +30,7 @@ from flodl_modules.module_utils.install.environment import Recipe, ensure_enviro
 from flodl_modules.module_utils.script.requirements import project_in, read_project, read_requirements
 from flodl_modules.module_utils.system.gpus.gpu import Gpu
 from flodl_modules.module_utils.system.python import describe_python, interpreter_at
+from tests.control.test_source_folder import write
 
 LINUX = Target("linux", "x86_64", "{}.{}".format(*sys.version_info))
 PYTORCH = "https://download.pytorch.org/whl"
@@ -227,7 +228,7 @@ def build(site, tmp_path, monkeypatch):
         for wheel in found.wheels:
             (layout.incoming / wheel.sha256).write_bytes(wheel.read(0, wheel.size))
         blobs = {wheel.name: wheel.sha256 for wheel in found.wheels}
-        recipe = Recipe(needs.name, needs.requirements, needs.imports, blobs, found.torch)
+        recipe = Recipe(needs.name, [*needs.requirements, *found.own], needs.imports, blobs, found.torch)
         recipe = replace(recipe, **{"constraints": needs.terms.for_uv, **changes})
         ensure_environment(layout, recipe, stall=120, check=False)
         return layout.envs / needs.name / "bin/python"
@@ -256,6 +257,35 @@ def test_a_teams_index_constraints_and_hashes_reach_the_environment(site, build,
     with pytest.raises(Refusal, match="No wheel of absent") as caught:
         build(needs("absent"))
     assert "********" in str(caught.value) and "hush-hush" not in str(caught.value)
+
+
+BACKEND = """
+import glob, os, shutil
+def build_wheel(folder, *_, **__):
+    return os.path.basename(shutil.copy(glob.glob("*.whl")[0], folder))
+"""
+
+
+def repository(parent, name, version, **contents):
+    """A git repository of a package whose build needs no index."""
+    publish(parent, name, version, **contents)
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    write(parent / name, {"pyproject.toml": system, "backend.py": BACKEND})
+    commit = "git init -q; git add .; git -c user.name=op -c user.email=op@example.org commit -qm one"
+    subprocess.run(["sh", "-ec", commit], cwd=parent / name, check=True)
+    return f"git+file://{parent / name}"
+
+
+@pytest.mark.slow
+def test_a_package_from_git_or_a_url_takes_the_place_of_the_indexs(site, build, tmp_path):
+    leaf = repository(tmp_path, "leaf", "0.1.dev0", requires=["wandb; extra == 'track'"])
+    tool = f"{site.url}/${{TEAM}}/tool/tool-1.0-py3-none-any.whl"
+    text = f"torch==2.8.0\nleaf[track] @ {leaf}\n{tool} {site.hash}"
+
+    python = build(needs_of(tmp_path, text, secrets=["TEAM"]))
+
+    others = {"torch": "2.8.0+cpu", "numpy": "2.0", "wandb": "1.0"}
+    assert packages(python) == {**others, "tool": "1.0", "leaf": "0.1.dev0"}
 
 
 PYPROJECT = """

@@ -13,10 +13,13 @@ from uv import find_uv_bin
 from tests.deploy.project import REPO, Project
 from tests.manual.pages import example
 
+from .test_environment import repository
+
 pytestmark = pytest.mark.hosts
 NAMES = {"gpu1": "h1", "gpu2": "h2"}
 SECRET = "s3cr3t-of-ours"
 TELL = 'key = __import__("os").environ["WANDB_API_KEY"]\nprint("key", key, key[::-1])\n'
+RESULT = 'open("result.txt", "w").write(str(accelerator.process_index))\n'
 
 
 def write(project, **deploy):
@@ -34,7 +37,7 @@ def project(make_bed, tmp_path_factory, torch_cache):
         project = Project(tmp_path_factory.mktemp("theirs"), torch_cache, bed)
         shutil.copytree(REPO / "examples/accelerate", project.folder / "src")
         with (project.folder / "src/train.py").open("a") as script:
-            script.write(TELL)
+            script.write(TELL + RESULT)
         write(project)
         project.bed = None  # the control side has no way out
         assert [name[:10] for name in project.json("fetch")["environments"]] == ["controller"]
@@ -68,6 +71,18 @@ def test_accelerate_trains_in_the_hosts_environment_with_a_secret_that_shows_now
     )
 
 
+def test_the_log_and_the_results_are_there_after_down(project):
+    log, folder = project.cli("logs").stdout, project.folder / "results"
+    project.cli("down")
+
+    assert "`logs` and `pull`" in project.cli("status", expect=1).stderr
+    assert project.cli("logs", "--follow").stdout == log
+    assert "Name one from 1 to 1" in project.cli("logs", "--run", "2", expect=1).stderr
+    project.cli("pull", folder)
+    pulled = {str(file.relative_to(folder)): file.read_text() for file in folder.glob("h*/*/*")}
+    assert pulled == {"h1/run/result.txt": "0", "h2/run/result.txt": "1"}
+
+
 @pytest.mark.long
 def test_a_rerun_changes_nothing_and_a_new_secret_reaches_the_next_run(project):
     project.cli("up")  # which may tidy up after the run
@@ -93,9 +108,11 @@ PYPROJECT = """
 name = "lab"
 version = "1"
 requires-python = "=={}.{}.*"
-dependencies = ["torch==2.13.0", "numpy"]
+dependencies = ["torch==2.13.0", "numpy", "core", "tool @ {}"]
 [tool.uv]
 environments = ["sys_platform == 'linux'"]
+sources.core.workspace = true
+workspace.members = ["libs/*"]
 """
 
 
@@ -109,8 +126,14 @@ def test_a_locked_project_is_built_and_its_own_package_is_found(project):
     (source / "requirements.txt").unlink()
     (source / "src/lab").mkdir(parents=True)
     (source / "src/lab/__init__.py").write_text("NAME = 'ours'")
-    (source / "train.py").write_text("import lab, sys, torch\nprint(lab.NAME, torch.__version__, sys.prefix)")
-    (source / "pyproject.toml").write_text(PYPROJECT.format(*sys.version_info))
+    (source / "train.py").write_text(
+        "import core, lab, sys, tool, torch\nprint(lab.NAME, torch.__version__, sys.prefix)"
+    )
+    (source / "libs/core").mkdir(parents=True)
+    (source / "libs/core/core.py").touch()
+    (source / "libs/core/pyproject.toml").write_text('[project]\nname = "core"\nversion = "1"')
+    tool = repository(project.folder, "tool", "1", files={"tool.py": ""})
+    (source / "pyproject.toml").write_text(PYPROJECT.format(*sys.version_info[:2], tool))
     options = [
         "--offline",
         "--no-cache",

@@ -15,11 +15,11 @@ from ..base.files import remove, write_atomically
 from ..base.proof import new_nonce
 from ..script.launcher import search_path
 from ..script.prepare import is_python
-from ..script.requirements import project_in
+from ..script.requirements import package_roots, project_in
 from .job import Job
 from .offer import Offer
 from .output import Output, Sink
-from .rank_hook import SOURCE_PATH, VARIABLE
+from .rank_hook import PACKAGE_PATH, SOURCE_PATH, VARIABLE
 from .route import Route
 from .tether import Tether
 
@@ -49,7 +49,7 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in offer.gpus)
     paths = {"FLODL_DATA_PATH": offer.data_path, "FLODL_CHECKPOINT_PATH": offer.checkpoint_path}
-    paths[SOURCE_PATH] = os.pathsep.join(map(str, _import_roots(offer)))
+    paths.update({name: os.pathsep.join(map(str, roots)) for name, roots in _import_roots(offer).items()})
     prefix = offer.python.parents[1]
     paths.update({name: str(prefix) for name, mark in _PREFIXES.items() if (prefix / mark).exists()})
     return {
@@ -62,11 +62,13 @@ def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[s
     }
 
 
-def _import_roots(offer: Offer) -> list[Path]:
-    """A source's folder, and a locked project's own packages, which `uv sync` would have installed."""
+def _import_roots(offer: Offer) -> dict[str, list[Path]]:
+    """A source's folder, and the packages in it that pip or `uv sync` would have installed."""
     script = offer.record.script
-    project = project_in(*script.folders(offer.store.run if script.tree else offer.cwd))
-    return [*([offer.cwd] if script.tree else []), *([project / "src", project] if project else [])]
+    folders = script.folders(offer.store.run if script.tree else offer.cwd)
+    project = project_in(*folders)
+    last = [*([offer.cwd] if script.tree else []), *([project / "src", project] if project else [])]
+    return {SOURCE_PATH: last, PACKAGE_PATH: package_roots(script.requirements, folders)}
 
 
 def launcher_variables(offer: Offer, route: Route, orders: Orders) -> dict[str, str]:
@@ -139,7 +141,14 @@ class Ranks:
         self._output = Output(max(len(offer.gpus), OWN_PIPES), sink, job.secrets.values())
         env = with_hook(env, offer.store.root / "hook", self.hook, self._output)
         with open(self._output.shared, "wb", closefd=False) as output:
-            self._tether = Tether(command, env=env, cwd=offer.cwd, stdout=output, stderr=output)
+            self._tether = Tether(
+                command,
+                env=env,
+                cwd=offer.cwd,
+                stdout=output,
+                stderr=output,
+                is_launcher=bool(job.version.launcher),
+            )
         self.pid = self._tether.pid
 
     @property
