@@ -47,7 +47,8 @@ def test_a_run_that_down_has_stopped_is_ended_only_when_that_is_asked_for(projec
     project.cli("run", "--detach", "--", "wait")
     project.cli("down")
     assert "The cluster default is down" in project.cli("status", expect=1).stderr
-    assert "[run-under-way]" in project.cli("run", "--", "next", expect=1).stderr
+    said = project.cli("run", "--", "next", expect=1).stderr
+    assert "[run-under-way]" in said and "the deploy has resumed it" in said
     assert project.cli("run", "--replace", "--", "next").stdout.count("lr 2 ['next']") == 2
     assert runs(project)[2:] == [("cancelled", ["wait"]), ("done", ["next"])]
 

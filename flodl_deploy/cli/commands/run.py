@@ -27,6 +27,7 @@ from .up import report_deploy
 
 INTERRUPTED = 130
 MOST_ARGUMENTS = 100_000  # characters
+_WAIT_OR_REPLACE = "Wait for it with `fdl-deploy logs --follow`, or end it: `fdl-deploy run --replace`."
 
 
 @with_flags(limit=False)
@@ -72,8 +73,7 @@ def _begin(cluster: Cluster, flags: Flags, args: list[str] | None, *, replace: b
     state = _state(cluster)
     if state and _is_under_way(state):
         if not replace:
-            fix = "Wait for it with `fdl-deploy logs --follow`, or end it: `fdl-deploy run --replace`."
-            raise refuse("run-under-way", f"Run {state['run']} is under way.", fix)
+            raise refuse("run-under-way", f"Run {state['run']} is under way.", _WAIT_OR_REPLACE)
         note(_cancel(cluster, state["run"]))
     releases = {} if flags.inventories else releases_of(cluster)
     why = why_deploy(cluster, state, releases)
@@ -93,8 +93,11 @@ def _begin(cluster: Cluster, flags: Flags, args: list[str] | None, *, replace: b
     try:
         return submit(cluster, folder, args, deployed_for=time.monotonic() - began)
     except Refusal as refusal:  # the deploy has resumed a run that `down` had stopped
-        if not (replace and refusal.findings[0].code == "run-under-way" and (state := _state(cluster))):
+        if not (refusal.findings[0].code == "run-under-way" and (state := _state(cluster))):
             raise
+    if not replace:
+        cause = f"Run {state['run']} had not ended, so the deploy has resumed it. No new run has begun."
+        raise refuse("run-under-way", cause, _WAIT_OR_REPLACE)
     note(_cancel(cluster, state["run"]))
     return _begin(cluster, flags, args, replace=False)
 
