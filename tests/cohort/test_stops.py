@@ -1,11 +1,15 @@
 """Planned stops of real agents and torchrun, on loopback, with a checkpoint folder for each host."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
+from flodl_modules.module_utils.agent.output import Output
+from flodl_modules.module_utils.agent.ranks import with_hook
 from tests.runtime.rig import until
 
 from .rig import Rig
@@ -79,6 +83,24 @@ signal.signal(signal.SIGTERM, lambda *_: sys.exit({"0": 0}[os.environ["RANK"]]))
 print("Traceback of a warning, long before the stop")
 time.sleep(3600)
 """
+
+
+LOADS = """
+import os, signal, torch
+signal.signal(signal.SIGTERM, lambda *_: print("asked"))
+for step, _ in enumerate(torch.utils.data.DataLoader(range(20), num_workers=1)):
+    if step == 1:
+        os.killpg(0, signal.SIGTERM)  # as torchrun does
+print("saved")
+"""
+
+
+def test_a_data_loaders_workers_outlive_the_signal(tmp_path):
+    output = Output(0, print)
+    env = with_hook(os.environ, tmp_path, "loader", output)
+    output.close()
+    said = subprocess.check_output([sys.executable, "-c", LOADS], env=env, start_new_session=True, text=True)
+    assert said.split() == ["asked", "saved"]
 
 
 def test_only_a_ranks_traceback_after_the_signal_spoils_its_save(tmp_path):

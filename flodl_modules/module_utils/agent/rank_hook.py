@@ -149,7 +149,25 @@ class _Collectives:
         return self._unfinished
 
 
+def _spare_data_loader() -> None:
+    """In a fork. If it becomes a DataLoader's worker, it leaves the rank's process group.
+
+    Launchers send SIGTERM to that group. A worker would die of it, and torch would then raise in the rank,
+    which is about to save.
+    """
+    signals: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if begin := getattr(signals, "_set_worker_signal_handlers", None):
+
+        def begin_apart() -> None:
+            with contextlib.suppress(OSError):
+                os.setpgid(0, 0)
+            begin()
+
+        signals._set_worker_signal_handlers = begin_apart
+
+
 def _install() -> None:
+    os.register_at_fork(after_in_child=_spare_data_loader)
     for step in (_take_own_pipe, _start_answering):
         with contextlib.suppress(Exception):
             step(json.loads(os.environ[VARIABLE]))

@@ -140,6 +140,7 @@ class Ranks:
         self.hook = new_nonce()  # names the sockets on which the job's Pythons answer
         self._output = Output(max(len(offer.gpus), OWN_PIPES), sink, job.secrets.values())
         env = with_hook(env, offer.store.root / "hook", self.hook, self._output)
+        may_leave_ranks = bool(job.version.launcher) or not is_python(job.script)
         with open(self._output.shared, "wb", closefd=False) as output:
             self._tether = Tether(
                 command,
@@ -147,7 +148,7 @@ class Ranks:
                 cwd=offer.cwd,
                 stdout=output,
                 stderr=output,
-                is_launcher=bool(job.version.launcher),
+                is_launcher=may_leave_ranks,
             )
         self.pid = self._tether.pid
 
