@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncGenerator
 
 from fastapi import Request, Response
@@ -39,6 +40,11 @@ class Questions:
             del self._open[ticket]
             while not blocks.empty():  # so that the answer's handler wakes, and ends
                 blocks.get_nowait()
+
+    async def reply(self, member: HostMember, question: Message) -> Message:
+        """An answer that is one object. Raises ValueError if it breaks off."""
+        async with contextlib.aclosing(self.ask(member, question)) as answer:
+            return dict(json.loads(b"".join([block async for block in answer])))
 
     async def answer(self, request: Request) -> Response:
         ticket = request.headers.get(TICKET, "")

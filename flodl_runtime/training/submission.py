@@ -7,7 +7,6 @@ it up, and dial again to form the run. The controller keeps nothing of it.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import os
 import tempfile
@@ -189,8 +188,7 @@ class Submissions:
 
         async def ask(member: HostMember) -> Message:
             try:
-                async with contextlib.aclosing(self._questions.ask(member, question)) as answer:
-                    return dict(json.loads(b"".join([block async for block in answer])))
+                return await self._questions.reply(member, question)
             except ValueError:
                 silence = refuse(
                     "host-silent", "Its answer broke off.", f"See `fdl-deploy logs {member.host}`."

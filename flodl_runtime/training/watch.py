@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -113,11 +112,8 @@ class Watch:
         }
 
     async def _stacks_of(self, host: str) -> list[Message] | None:
-        async def read(member: HostMember) -> bytes:
-            async with contextlib.aclosing(self.questions.ask(member, {"for": "stacks"})) as answer:
-                return b"".join([block async for block in answer])
-
         with contextlib.suppress(Refusal, ValueError, KeyError, asyncio.TimeoutError):
             if member := self._coordinator.members.get(host):
-                return list(json.loads(await asyncio.wait_for(read(member), STACKS_WAIT))["ranks"])
+                reply = self.questions.reply(member, {"for": "stacks"})
+                return list((await asyncio.wait_for(reply, STACKS_WAIT))["ranks"])
         return None
