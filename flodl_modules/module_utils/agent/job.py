@@ -91,7 +91,8 @@ def prepare_job(layout: Layout, release: str, recipe: Recipe, pin: Pin | None) -
     if version.launcher:
         require_launcher(version.launcher[0], offer.python, offer.cwd, environ)
         if not service["settings"].get("firewalled"):
-            require_no_public_address()
+            manifest = layout.manifest(release)
+            require_no_public_address(manifest["cluster"] if manifest and recipe.trusted_network else None)
     files, script = (pin.files, workspace.script_of(pin)) if pin else (workspace.files(), workspace.script)
     return Job(offer, version, recorded, files, delivered, script, environ, secrets)
 

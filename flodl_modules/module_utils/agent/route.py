@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import Iterable, Iterator, Mapping
 
 from ..base.address import is_loopback, is_ours, is_public, resolve, source_towards
+from ..base.commands import wait_for
 from ..base.findings import Refusal, refuse
 from ..base.looks import listed
+from ..network.guard import is_guarded
 from ..system.interfaces import interface_matches, interfaces, routes
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+GUARD_WAIT = 10.0  # for the network's service to notice an agent that has just started
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,19 @@ def advertised(recipe: Recipe, peers: Iterable[str], env: Mapping[str, str]) -> 
     return route
 
 
-def require_no_public_address() -> None:
-    """For deploy.launcher. torchrun's store listens on every interface, unless it is we who start it."""
-    if public := [f"{ip} ({name})" for name, ip in interfaces() if is_public(ip)]:
-        cause = f"deploy.launcher may listen on {listed(public)}, and PyTorch's ports have no authentication."
-        fix = "Let a firewall admit only the cluster there, and set deploy.network: trusted."
-        raise refuse("public-address", cause, fix)
+def require_no_public_address(network: str | None = None) -> None:
+    """For deploy.launcher. torchrun's store listens on every interface, unless it is we who start it.
+
+    `network` names the cluster if it has a private network, whose firewall may keep callers out.
+    """
+    public = [f"{ip} ({name})" for name, ip in interfaces() if is_public(ip)]
+    if not public or (network and wait_for(lambda: is_guarded(network), GUARD_WAIT)):
+        return
+    cause = f"deploy.launcher may listen on {listed(public)}, and PyTorch's ports have no authentication."
+    fix = "Let a firewall admit only the cluster there, and set deploy.network: trusted."
+    if network:
+        cause += " The private network cannot close them here, which takes cgroup v2 and nftables 0.9.9."
+    raise refuse("public-address", cause, fix + " Or set it to wireguard." * (not network))
 
 
 def _listeners(route: Route, env: Mapping[str, str], known: list[tuple[str, str]]) -> Iterator[Route]:

@@ -16,6 +16,7 @@ from typing import Any
 from ..base.files import explain_os_error, write_json
 from ..base.findings import Refusal
 from .device import Device, has_firewall, install_firewall
+from .guard import job_cgroups
 from .hub import Hub
 from .role import Role, log
 from .settings import FORMAT, Names, NetworkSettings, read_record
@@ -31,11 +32,15 @@ class _Service:
         self.settings = NetworkSettings.from_json(record["settings"])
         self.role: Role | None = None
         self.published: dict[str, Any] = {}
+        self.cgroups: dict[str, int] = {}  # when the firewall was last installed
+        self.guarded: list[int] = []
 
     def reconcile(self, tick: int) -> dict[str, Any]:
         try:
-            if self.role is None or (tick % FIREWALL_TICKS == 0 and not has_firewall(self.names)):
-                install_firewall(self.settings)
+            cgroups = job_cgroups(self.names.cluster)
+            is_due = self.role is None or cgroups != self.cgroups
+            if is_due or (tick % FIREWALL_TICKS == 0 and not has_firewall(self.names)):
+                self.guarded, self.cgroups = install_firewall(self.settings, cgroups), cgroups
             if self.role is None:
                 kind = Hub if self.settings.hub else Spoke
                 self.role = kind(self.settings, self.names.secret.read_text())
@@ -46,7 +51,7 @@ class _Service:
             return {"connected": False, "fault": refusal.to_json()}
 
     def publish(self, status: dict[str, Any]) -> None:
-        status = {"format": FORMAT, "version": self.version, "fault": None, **status}
+        status = {"format": FORMAT, "version": self.version, "fault": None, "guarded": self.guarded, **status}
         if status["fault"] not in (None, self.published.get("fault")):
             log.warning("%s", Refusal.from_json(status["fault"]))
         if status != self.published:

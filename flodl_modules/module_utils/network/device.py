@@ -11,11 +11,12 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Mapping
+from typing import Collection, Mapping
 
 from ..base.address import interface_address
 from ..base.commands import SERVICE_PATH
 from ..base.findings import Refusal, refuse
+from .guard import guard_rules
 from .settings import Names, NetworkSettings
 
 TIMEOUT = 20.0
@@ -120,7 +121,7 @@ class Device:
                 tool("ip", "link", "delete", self.name)
 
 
-def rules(settings: NetworkSettings) -> str:
+def rules(settings: NetworkSettings, cgroups: Collection[str] = ()) -> str:
     """The whole table. It only ever drops, so it opens nothing that another table closes."""
     names, subnet, inner = settings.names, settings.subnet, settings.inner_port
     main, enrolment = f'"{names.interface}"', f'"{names.enrolment}"'
@@ -133,6 +134,7 @@ def rules(settings: NetworkSettings) -> str:
         "input priority -10": [
             f"iifname {enrolment} tcp {'dport' if settings.hub else 'sport'} {inner} accept",
             f"iifname {enrolment} drop",
+            *(rule for cgroup in cgroups for rule in guard_rules(cgroup)),
         ],
         "forward priority -10": [
             *([f"iifname {main} oifname {main} accept"] if settings.hub else []),
@@ -160,8 +162,14 @@ def has_firewall(names: Names) -> bool:
         return False
 
 
-def install_firewall(settings: NetworkSettings) -> None:
+def install_firewall(settings: NetworkSettings, cgroups: Mapping[str, int]) -> list[int]:
+    """Returns the ids of the cgroups that it guards: none where nftables cannot tell a socket's."""
+    if cgroups:
+        with contextlib.suppress(Refusal):
+            tool("nft", "-f", "-", input=rules(settings, cgroups))
+            return list(cgroups.values())
     tool("nft", "-f", "-", input=rules(settings))
+    return []
 
 
 def remove_firewall(names: Names) -> None:

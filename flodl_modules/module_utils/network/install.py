@@ -17,7 +17,7 @@ from ..base.files import digest, remove, write_atomically
 from ..base.findings import Refusal, refuse
 from ..system.services import PATIENCE, has_systemd, systemctl, try_systemctl
 from ..system.unit import SYSTEM_UNITS, UnitFile, install_step, quote
-from . import daemon, device, hub, role, spoke
+from . import daemon, device, guard, hub, role, spoke
 from . import settings as settings_module
 from .obstacles import obstacles
 from .settings import FORMAT, Names, NetworkSettings, read_record
@@ -30,7 +30,7 @@ def zipapp() -> bytes:
     packages = {
         "flodl": (),
         "flodl/base": (account, address, commands, files, findings, layout, proof, records),
-        "flodl/network": (daemon, device, hub, role, settings_module, spoke),
+        "flodl/network": (daemon, device, guard, hub, role, settings_module, spoke),
     }
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:

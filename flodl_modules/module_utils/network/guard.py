@@ -1,0 +1,46 @@
+"""Keeps callers on a public address from whatever a training job listens on, by the job's cgroup.
+
+A launcher of the user's listens on every address, and on ports that nobody knows beforehand.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from .settings import Names, read_record
+
+CGROUPS = Path("/sys/fs/cgroup")
+FIRST_NAMESPACE = 0xEFFFFFFB
+_PRIVATE = {
+    "ip": "10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16, 198.18.0.0/15",
+    "ip6": "fc00::/7, fe80::/10",
+}
+
+
+def job_cgroups(cluster: str) -> dict[str, int]:
+    """Each one's id, by its path. None in a container before Linux 6.12, where no rule would match."""
+    found = {}
+    with contextlib.suppress(OSError):
+        kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        if kernel >= (6, 12) or os.stat("/proc/self/ns/cgroup").st_ino == FIRST_NAMESPACE:
+            for unit in os.scandir(CGROUPS / "system.slice"):
+                if re.fullmatch(rf"flodl-{re.escape(cluster)}-[\w.]+-join\.service", unit.name):
+                    found[f"system.slice/{unit.name}"] = unit.stat().st_ino
+    return found
+
+
+def guard_rules(cgroup: str) -> list[str]:
+    """For the input chain. Connections that the job makes itself are left alone."""
+    calls = f'tcp flags & (syn | ack) == syn socket cgroupv2 level 2 "{cgroup}"'
+    return [f'iifname != "lo" {kind} daddr != {{ {nets} }} {calls} drop' for kind, nets in _PRIVATE.items()]
+
+
+def is_guarded(cluster: str) -> bool:
+    """Whether the network's service has those rules in place for this very process."""
+    with contextlib.suppress(OSError):
+        if own := re.search(r"^0::/(.+)", Path("/proc/self/cgroup").read_text(), re.M):
+            return (CGROUPS / own[1]).stat().st_ino in read_record(Names(cluster).status).get("guarded", ())
+    return False
