@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from flodl_modules.module_utils.agent.recipe import Recipe
-from flodl_modules.module_utils.agent.route import advertised
+from flodl_modules.module_utils.agent.route import advertised, require_no_public_address
 from flodl_modules.module_utils.base.findings import Refusal
 from tests.deploy.project import Project
 from tests.probe.support import errors_by_host, probe_bed, told
@@ -97,6 +97,11 @@ def test_a_host_that_dials_in_is_refused_too_and_the_others_listen_only_in_priva
         places.remove(f"127.0.0.1:{rig.port}")
         assert [place.rpartition(":")[0] for place in places] == ["10.1.0.9"] * 3  # the store, and gloo twice
         assert {member["host"] for member in rig.state()["members"]} == {"a", "b"}
+
+
+def test_a_launcher_is_refused_for_a_public_address_that_comes_second(apart):
+    with pytest.raises(Refusal, match=r"203\.0\.115\.9"):
+        require_no_public_address()
 
 
 def test_on_a_trusted_network_a_host_with_a_public_address_joins(apart, tmp_path):

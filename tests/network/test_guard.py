@@ -13,8 +13,9 @@ PUBLIC = "203.0.114."
 LAUNCHER = """
 import pathlib, socket, sys, time
 sys.path.insert(0, "/mnt/code")
-from flodl_modules.module_utils.agent.route import require_no_public_address
-require_no_public_address("default")
+from flodl_modules.module_utils.agent import route
+route.GUARD_WAIT = float(sys.argv[2])
+route.require_no_public_address("default")
 listener = socket.create_server(("", 29500))
 socket.create_connection((sys.argv[1], 22), 60).recv(1)
 pathlib.Path("/tmp/listens").touch()
@@ -31,10 +32,10 @@ def test_a_launcher_starts_beside_a_public_address_where_nobody_can_call_it(make
         assert enrol(ours, settings.to_json(), TOKEN) == ""
         ours.write("/tmp/launcher.py", LAUNCHER)
         command = f"python3 -B /tmp/launcher.py {PUBLIC}2"
-        assert "public-address" in ours.run(command, check=False).stderr  # outside the agent's unit
+        assert "public-address" in ours.run(f"{command} 0", check=False).stderr  # outside the agent's unit
 
         for _ in range(2):  # a restart gives it another cgroup
-            ours.run(f"rm -f /tmp/listens; systemd-run --collect --unit flodl-default-h1-join {command}")
+            ours.run(f"rm -f /tmp/listens; systemd-run --collect --unit flodl-default-h1-join {command} 120")
             wait_until(lambda: not ours.run("test -e /tmp/listens", check=False).returncode, "the launcher")
             assert reached(other, f"{PUBLIC}1:29500") == []
             for place in (f"{PUBLIC}1:22", f"{ours.address}:29500"):

@@ -11,7 +11,7 @@ from ..base.commands import wait_for
 from ..base.findings import Refusal, refuse
 from ..base.looks import listed
 from ..network.guard import is_guarded
-from ..system.interfaces import interface_matches, interfaces, routes
+from ..system.interfaces import interface_matches, interfaces, local_addresses, routes
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -48,7 +48,8 @@ def require_no_public_address(network: str | None = None) -> None:
 
     `network` names the cluster if it has a private network, whose firewall may keep callers out.
     """
-    public = [f"{ip} ({name})" for name, ip in interfaces() if is_public(ip)]
+    named = {**{ip: ip for ip in local_addresses()}, **{ip: f"{ip} ({name})" for name, ip in interfaces()}}
+    public = [shown for ip, shown in named.items() if is_public(ip)]
     if not public or (network and wait_for(lambda: is_guarded(network), GUARD_WAIT)):
         return
     cause = f"deploy.launcher may listen on {listed(public)}, and PyTorch's ports have no authentication."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 import socket
 import sys
 from pathlib import Path
@@ -19,6 +20,12 @@ def interfaces() -> list[tuple[str, str]]:
         if not row[0].startswith("fe80"):
             found.append((row[-1], str(ipaddress.IPv6Address(int(row[0], 16)))))
     return found
+
+
+def local_addresses() -> list[str]:
+    """All of Linux's IPv4 addresses, such as a floating one that is not its interface's first."""
+    found = re.findall(r"\|-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", read(Path("/proc/net/fib_trie")))
+    return list(dict.fromkeys(found))
 
 
 def routes() -> Iterator[tuple[str, ipaddress.IPv4Network]]:
