@@ -53,7 +53,7 @@ class Reporter:
         self._outputs.begin(run, job)
         script = job.offer.record.script
         source = " ".join(
-            filter(None, [self._origin, script.path, f"@{(script.commit or job.signature)[:8]}"])
+            filter(None, [self._origin, script.path, f"@{(script.commit or script.signature)[:8]}"])
         )
         args, room = [], MOST_ARGUMENTS
         for word in job.offer.args:

@@ -19,7 +19,7 @@ from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import fingerprint
 from flodl_modules.module_utils.install.release import activate, ensure_release, release_name
-from flodl_modules.module_utils.script.prepare import Preparation
+from flodl_modules.module_utils.script.prepare import Preparation, given_script
 from flodl_modules.module_utils.script.record import Record, ScriptStore
 from flodl_modules.module_utils.source.order import Folder, Order, Origin, Source
 from tests.control.test_source_folder import write
@@ -182,3 +182,4 @@ def test_a_script_that_the_hosts_have_gets_the_arguments(tmp_path):
         assert json.loads(lab.command("run", "--detach", "--json", "--", "x")[0]) == {"run": 1}
         until(lambda: lab.state()["phase"] == "done", 180)
         assert "lr 5 ['x']" in lab.command("logs")[0]
+        assert lab.state()["history"][0]["source"].endswith(given_script(lab.script).signature[:8])

@@ -146,7 +146,7 @@ def _cancel(cluster: Cluster, number: int) -> str:
     """Returns when its ranks have ended, or the controller has given up on their hosts."""
     with controller_client(cluster, asks=True) as client:
         with client.download(f"/run/cancel?run={number}"):
-            progress(f"Cancelling run {number}.")
+            progress(f"Cancelling run {number}. Its script has up to {cluster.stop_timeout:g} s to save.")
         while (state := client.state())["run"] == number and state["phase"] == "training":
             time.sleep(0.2)
     lost = [one["host"] for one in state["cohort"] if one["fate"] == "lost" and state["run"] == number]
