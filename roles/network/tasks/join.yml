@@ -13,6 +13,7 @@
 - name: Probe again, across the tunnel
   ansible.builtin.include_role:
     name: flodl.cluster.probe
+    rolespec_validate: false # which would cost every host a task
   when:
     - flodl_network_hub.unproven | default(false) or flodl_network_spoke.unproven | default(false)
     - flodl_file.workload == 'pipeline'

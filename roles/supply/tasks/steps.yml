@@ -15,6 +15,7 @@
 - name: Hear of packages that a host lacks and cannot install
   ansible.builtin.include_role:
     name: flodl.cluster.packages
+    rolespec_validate: false # which would cost every host a task
   vars:
     flodl_packages_look_only: true
     flodl_file_is_read: true

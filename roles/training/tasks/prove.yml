@@ -6,5 +6,6 @@
 - name: Probe again, with nothing left to excuse
   ansible.builtin.include_role:
     name: flodl.cluster.probe
+    rolespec_validate: false # which would cost every host a task
   vars:
     flodl_probe_before_deploy: false

@@ -49,6 +49,7 @@
 - name: Stop the tunnel's key from forwarding, once no release here needs that
   ansible.builtin.include_role:
     name: flodl.cluster.access
+    rolespec_validate: false # which would cost every host a task
   vars:
     flodl_file_is_read: true
   when:
