@@ -15,9 +15,8 @@ from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME, Diff, count
 from flodl_modules.module_utils.base.findings import ERROR, Finding, gb
 from flodl_modules.module_utils.base.records import Folder, Manifest, NodeSurvey, Survey, Surveys
 from flodl_modules.module_utils.install.release import model_of, pipelines_in, release_name, runs_as_wanted
-from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
+from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX, unit_of
 from flodl_modules.module_utils.model.precision import parse_precision
-from flodl_modules.module_utils.model.tensors import unit_of
 
 from ..config import Cluster
 from ..config.credentials import masked

@@ -16,8 +16,7 @@ from flodl_modules.module_utils.base.layout import APP
 from flodl_modules.module_utils.base.progress import Meter
 from flodl_modules.module_utils.base.records import NodeWeights
 from flodl_modules.module_utils.install.release import model_of
-from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX
-from flodl_modules.module_utils.model.tensors import unit_of
+from flodl_modules.module_utils.install.weights import RAW_BATCH, SUFFIX, unit_of
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 

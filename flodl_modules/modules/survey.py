@@ -71,7 +71,6 @@ from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.deploy.standing import glance
 from ..module_utils.deploy.survey import survey
 from ..module_utils.probe.survey import survey as probe
-from ..module_utils.tasks.parts import answer
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -106,7 +105,11 @@ def act(module: Any) -> dict[str, Any]:
 def look(module: Any, questions: list[dict[str, Any]]) -> dict[str, Any]:
     site = Site.of(module)
     found = survey(site, module.params["nodes"])
-    found["answers"] = [answer(question, validate) for question in questions]
+    found["answers"] = []
+    if questions:
+        from ..module_utils.tasks.parts import answers  # which a pipeline's host should not pay for
+
+        found["answers"] = answers(questions, validate)
     lacks = found["pending"] or any(one.get("changed") or "refusal" in one for one in found["answers"])
     if module.params["glance"] and found["agents"] and not lacks:
         found["standing"] = site.do(lambda: glance(site.layout, module.params["until"]))

@@ -20,7 +20,7 @@ from flodl_modules.module_utils.base.files import BLOCK, free_bytes, locked, sha
 from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
-from flodl_modules.module_utils.model.tensors import unit_of
+from flodl_modules.module_utils.install.weights import unit_of
 
 from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder

@@ -22,7 +22,6 @@ from ..base.layout import Layout, path_name
 from ..base.ledger import DamageReports, Ledger
 from ..base.owned import SAVED, fingerprint, set_aside
 from ..base.records import NodeFiles, NodeSurvey
-from ..model.tensors import unit_of
 
 SUFFIX = ".safetensors"
 RAW_BATCH = 128 << 20  # the most that is sent before it is packed, unless one unit is larger
@@ -71,6 +70,11 @@ class Store:
     def checkpoint(self) -> dict[str, int]:
         """The sizes of the user's own weight files."""
         return {file.name: size_of(file) for file in sorted(self.ckpt_dir.glob("*" + SUFFIX))}
+
+
+def unit_of(stem: str) -> str:
+    """The unit that a file of this stem holds, packed or not."""
+    return stem.partition(".")[0]
 
 
 def checkpoint_ledger_file(layout: Layout) -> Path:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ..base import commands
-from ..base.account import service_account
+from ..base.account import Account, service_account
 from ..base.findings import ERROR, Finding, Refusal, refuse
-from ..base.looks import Look, is_mac, listed, quoted, take
+from ..base.looks import Look, Seen, is_mac, listed, quoted, take
 from ..base.request import MAX_TIMEOUT, Request
 from ..system.gpus.detection import look_at_gpus
 from ..system.gpus.gpu import Gpu
@@ -23,10 +24,28 @@ from .checks import look_at_libtorch
 from .store import Libtorch, libtorch_environment
 
 _LOAD = "import ctypes, os, sys; ctypes.CDLL(sys.argv[1]); os._exit(0)"
+_memories: list[dict[str, Seen]] = []
 
 
 class Unusable(Refusal):
     """The variant's files do not load, whatever the GPUs."""
+
+
+@contextlib.contextmanager
+def looking_once() -> Iterator[None]:
+    """For work that changes nothing: within it, the same look at the GPUs or at a variant is made once."""
+    _memories.append({})
+    try:
+        yield
+    finally:
+        _memories.pop()
+
+
+def _take(look: Look, request: Request, account: Account) -> Seen:
+    memory, key = _memories[-1] if _memories else {}, repr((look.overdue, request, account))
+    if key not in memory:
+        memory[key] = take(look, request, account)
+    return memory[key]
 
 
 def find_gpus(
@@ -39,7 +58,7 @@ def find_gpus(
     )
     cause = f"The GPU driver gave no answer in {request.timeout:g} s."
     hung = Finding("gpu-driver-hung", cause, "Read `dmesg` for driver faults, and reboot.")
-    seen = take(Look(partial(look_at_gpus, request, account.name), hung), request, account)
+    seen = _take(Look(partial(look_at_gpus, request, account.name), hung), request, account)
     if faults := [one for one in _errors(seen.findings) if one.code != "gpu-missing"]:
         raise Refusal(faults)
     return [Gpu.from_json(gpu) for gpu in seen.facts["gpus"]]
@@ -85,7 +104,7 @@ class Judge:
         request = Request(libtorch_path=str(folder), env=self.env, timeout=min(self.timeout, MAX_TIMEOUT))
         cause = f"libtorch in {folder} gave no answer in {request.timeout:g} s."
         late = Finding("stalled", cause, "Check that disk, or raise deploy.stall_timeout.")
-        seen = take(Look(partial(look_at_libtorch, request, account, folder), late), request, account)
+        seen = _take(Look(partial(look_at_libtorch, request, account, folder), late), request, account)
         if late in seen.findings:
             raise Refusal([late])
         if faults := [one for one in _errors(seen.findings) if one.code != "libtorch-archs-unknown"]:

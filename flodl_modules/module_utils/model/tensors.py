@@ -205,10 +205,6 @@ def is_draft(name: str) -> bool:
     return bool(re.match(r"draft-[0-9a-f]{12}-", name))
 
 
-def unit_of(stem: str) -> str:
-    return stem.partition(".")[0]
-
-
 def file_bytes(tensors: Mapping[str, TensorInfo], precision: Precision) -> int:
     """At least the size of the unit's file."""
     held = narrowings(tensors, precision)

@@ -68,7 +68,7 @@ def _only_forwards(layout: Layout) -> bool:
     running = [
         layout.releases / status["release"] for status in layout.running().values() if "release" in status
     ]
-    for release in (layout.current, *running):
+    for release in {folder.resolve() for folder in (layout.current, *running)}:
         with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(release / APP) as app:
             if "flodl_modules/module_utils/access/relay.py" not in app.namelist():
                 return True

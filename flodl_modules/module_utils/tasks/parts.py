@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 from ..base.isolate import as_refusal
+from ..libtorch.judge import looking_once
 from . import access, data, libtorch, packages, script, source
 
 PARTS: dict[str, Any] = {
@@ -16,10 +17,16 @@ PARTS: dict[str, Any] = {
     "source": source,
     "script": script,
 }
+# Takes a module's argument spec and the arguments, and fills in the defaults.
+Validate = Callable[[Any, Any], Mapping[str, Any]]
 
 
-def answer(question: Mapping[str, Any], validate: Callable[[Any, Any], Mapping[str, Any]]) -> dict[str, Any]:
-    """`validate` takes a module's argument spec and the arguments, and fills in the defaults."""
+def answers(questions: Iterable[Mapping[str, Any]], validate: Validate) -> list[dict[str, Any]]:
+    with looking_once():
+        return [_answer(question, validate) for question in questions]
+
+
+def _answer(question: Mapping[str, Any], validate: Validate) -> dict[str, Any]:
     try:
         part = PARTS[question["module"]]
         params = validate(part.ARGUMENTS, question["arguments"])
