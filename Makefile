@@ -17,13 +17,14 @@ demo: .venv/base.stamp
 
 check: style
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m 'not (hosts or slow or long)' $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) -m 'not (hosts or slow or long)' $(ARGS)
 
+test: JOBS = 3  # the third works while the others wait for hosts
 test: lint
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m 'not long' $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) -m 'not long' $(ARGS)
 
 test-long: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m long $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) -m long $(ARGS)
 
 sanity: .venv/dev.stamp
 	$(BIN)/pytest tests/sanity $(ARGS)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from tests.bed import Bed, unavailable
+from tests.scheduling import FromBothEnds, put_in_order
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -22,6 +23,18 @@ INTERN = sys.intern
 
 def pytest_collectstart():
     sys.intern = INTERN  # importing Ansible replaces it, and torch then refuses to import
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        put_in_order(items)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    """Whole files, as the tests of one may share a cluster."""
+    config.option.loadscopereorder = False
+    return FromBothEnds(config, log)
 
 
 def pytest_collection_finish():
@@ -60,9 +73,15 @@ def fixtures():
 
 
 @pytest.fixture(scope="session")
-def torch_cache(tmp_path_factory):
-    """One control node's cache for all tests that train, so that torch is gathered once in a run."""
+def run_folder(tmp_path_factory):
+    """A temporary folder that all workers of this run share."""
     base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "torch-cache"
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def torch_cache(run_folder):
+    """One control node's cache for all tests that train, so that torch is gathered once in a run."""
+    shared = run_folder / "torch-cache"
     shared.mkdir(exist_ok=True)
     return shared
