@@ -43,16 +43,19 @@ class Host:
         timeout: float = PATIENCE,
     ) -> subprocess.CompletedProcess[str]:
         """Run a bash script (no `set -e`) in the user's home. It uses no ssh, so it works during a cut."""
+        return capture(self.command(shell_script, user=user), input=input, timeout=timeout, check=check)
+
+    def command(self, shell_script: str, *, user: str = "root") -> list[StrPath]:
+        """The command line with which `run` runs the script."""
         if self.power.pid is None:
             raise BedError(f"{self.name} is off")
-        argv = [
+        return [
             *cgroups.joining(self.power.cgroup / "init.scope"),
             *("nsenter", f"--target={self.power.pid}", "--all"),
             *WITHOUT_KERNEL_RIGHTS,
             *(f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"),
             *("/bin/bash", "-c", _LOGIN + shell_script),
         ]
-        return capture(argv, input=input, timeout=timeout, check=check)
 
     def write(self, path: StrPath, text: str, mode: int = 0o644) -> None:
         """Write a file as root, creating its parents. A link at that path is replaced, not followed."""

@@ -40,6 +40,14 @@ class Project:
             yaml.safe_dump(content | ({"deploy": deploy} if deploy else {}), allow_unicode=True)
         )
 
+    def move_home(self, folder):
+        """Ansible's folders stay: one has the modules' payloads, and one is short enough for sockets."""
+        self.env.update(
+            HOME=str(folder),
+            ANSIBLE_LOCAL_TEMP=str(Path.home() / ".ansible/tmp"),
+            ANSIBLE_SSH_CONTROL_PATH_DIR=str(Path.home() / ".ansible/cp"),
+        )
+
     def give_up_root(self):
         """Run commands as nobody, keeping only the right to pass file modes, to reach our Python."""
         if os.geteuid() == 0:

@@ -14,14 +14,16 @@ pytestmark = [pytest.mark.hosts, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
-def cluster(make_bed, cache, tmp_path_factory):
+def cluster(make_bed, cache, give_environment, tmp_path_factory):
     model = make_tiny_model(tmp_path_factory.mktemp("model"), eos_token_id=None, max_position_embeddings=2048)
     folder = tmp_path_factory.mktemp("failover")
     settings = {"heartbeat_timeout": 3, "speculation": False}  # drafts could end an answer before its fault
-    with make_bed(4) as bed, deployed(bed, folder, cache, model, **settings) as lab:
-        lab.unbroken = answer(lab)
-        assert len(set(lab.unbroken)) > 10
-        yield lab
+    with make_bed(4) as bed:
+        give_environment(*bed.hosts)
+        with deployed(bed, folder, cache, model, **settings) as lab:
+            lab.unbroken = answer(lab)
+            assert len(set(lab.unbroken)) > 10
+            yield lab
 
 
 @pytest.fixture

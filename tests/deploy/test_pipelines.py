@@ -94,8 +94,9 @@ class Site(Project):
 
 
 @pytest.fixture(scope="module")
-def site(make_bed, cache, tiny, tmp_path_factory):
+def site(make_bed, cache, give_environment, tiny, tmp_path_factory):
     with make_bed(2) as bed:
+        give_environment(*bed.hosts)
         site = Site(tmp_path_factory.mktemp("pipelines"), cache, bed)
         (site.folder / "key").write_text(OWN_KEY)
         site.copies = [block(tiny, "chat", host, max_requests=4) for host in ("h1", "h2")]

@@ -17,12 +17,13 @@ pytestmark = [pytest.mark.hosts, pytest.mark.long]
 
 
 @pytest.fixture(scope="module", params=["wireguard", "detached"])
-def project(request, make_bed, cache, tiny, tmp_path_factory):
+def project(request, make_bed, cache, give_environment, tiny, tmp_path_factory):
     """The private network comes with system units."""
     private = request.param == "wireguard"
     with make_bed(2) as bed:
         for host in bed.hosts:
             host.write("/etc/polkit-1/rules.d/10-no-linger.rules", NO_LINGER)
+        give_environment(*bed.hosts, user="root" if private else "op")
         project = Project(tmp_path_factory.mktemp("redeploy"), cache, bed)
         (project.folder / "key").write_text(OWN_KEY)
         nodes = [node(name, user=None if private else "op") for name in ("h1", "h2")]

@@ -1,1 +1,1 @@
-from tests.deploy.conftest import cache, tiny  # noqa: F401
+from tests.deploy.conftest import cache, give_environment, tiny  # noqa: F401

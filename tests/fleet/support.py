@@ -1,7 +1,6 @@
 """A floDl cluster whose job runs for as long as /srv/job exists. h1 is not in it, and has the data."""
 
 import json
-from pathlib import Path
 
 import yaml
 
@@ -28,8 +27,7 @@ def prepare(bed):
 
 def control_node(bed, folder):
     project = Project(folder, None, bed)
-    project.env["HOME"] = str(folder)
-    project.env["ANSIBLE_SSH_CONTROL_PATH_DIR"] = str(Path.home() / ".ansible/cp")  # short enough for sockets
+    project.move_home(folder)
     for variant in ("cpu", "cu128"):
         small_archive(folder / "mirror", variant, files={"libtorch/lib/libnccl.so.2": library(NCCL)})
     return project

@@ -14,8 +14,9 @@ pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
-def project(make_bed, cache, tiny, tmp_path_factory):
+def project(make_bed, cache, give_environment, tiny, tmp_path_factory):
     with make_bed(3) as bed:
+        give_environment(bed["h1"], bed["h3"])
         project = Project(tmp_path_factory.mktemp("fleet"), cache, bed)
         project.write(tiny, [node("h1"), node("h3")])
         project.cli("up")
@@ -24,7 +25,7 @@ def project(make_bed, cache, tiny, tmp_path_factory):
 
 def up_while_asked(project):
     with project.start(sys.executable, "-c", ASKER) as asker:
-        lab = Lab(project, asker)
+        lab = Lab(project, asker, "h1")
         try:
             answers = [[event["token_id"] for event in lab.ask("Once", 20)]]
             with project.start("fdl-deploy", "up", "--json") as up:
@@ -53,7 +54,10 @@ def test_a_host_is_added_and_another_removed_and_no_request_fails(project, tiny)
     assert (stages(project), processes(project.bed["h2"])) == (["h1:9100", "h3:9100"], [])
 
 
-def test_a_second_cluster_on_the_same_hosts_leaves_the_first_alone(project, cache, tiny, tmp_path):
+def test_a_second_cluster_on_the_same_hosts_leaves_the_first_alone(
+    project, cache, give_environment, tiny, tmp_path
+):
+    give_environment(project.bed["h1"], cluster="other")
     other, before = Project(tmp_path, cache, project.bed), processes(project.bed["h1"])
     other.write(tiny, [node("h1", port=9200)], name="other", port=1338)
     assert other.json("up")["serving"]
@@ -63,7 +67,7 @@ def test_a_second_cluster_on_the_same_hosts_leaves_the_first_alone(project, cach
     assert processes(project.bed["h1"]) == before
 
 
-def test_a_renamed_host_is_refused_with_a_fix_that_works(project, tiny):
+def test_a_renamed_host_is_refused_with_a_fix_that_works(project, give_environment, tiny):
     project.write(
         tiny, [node("h1"), {**node("h3"), "addr": f"{project.bed['h3'].address}:9100", "ssh": "198.18.0.3"}]
     )
@@ -72,6 +76,7 @@ def test_a_renamed_host_is_refused_with_a_fix_that_works(project, tiny):
     assert found == ["port-in-use"] and f"down --limit {name}" in said
 
     project.cli("down", "--limit", name)
+    give_environment(project.bed["h3"], name="198.18.0.3")
 
     assert project.json("up")["serving"]
 

@@ -1,3 +1,3 @@
-from tests.deploy.conftest import cache
+from tests.deploy.conftest import cache, give_environment, tiny
 
-__all__ = ["cache"]
+__all__ = ["cache", "give_environment", "tiny"]

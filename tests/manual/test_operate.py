@@ -10,9 +10,10 @@ pytestmark = [pytest.mark.hosts, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
-def project(make_bed, cache, tmp_path_factory):
+def project(make_bed, cache, give_environment, tmp_path_factory):
     assert example("operate.md") == example("../README.md")
     with make_bed(2) as bed:
+        give_environment(*bed.hosts, user="op")
         project = Project(tmp_path_factory.mktemp("operate"), cache, bed)
         project.file.write_text(next(blocks(DOCS / "operate.md", "yaml")).text)
         (project.folder / "fdl.deploy.yml").write_text(f"deploy: {{ssh_config: {bed.ssh_config}}}")

@@ -11,11 +11,13 @@ from tests.libtorch.archive import small_archive
 
 from .test_join import script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path, None)
-    project.env["HOME"] = str(tmp_path)
+    project.move_home(tmp_path)
     yield project
     project.cli("down")
 
