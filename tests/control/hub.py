@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-HUGE = 1 << 30
+HUGE = 1 << 29
 _WEIGHTS = (".safetensors", ".gguf")
 
 
