@@ -15,6 +15,7 @@ from flodl_runtime.training.processes import HostSample, RankSample, Usage, samp
 from flodl_runtime.training.progress import Progress, has_progressed
 from tests.runtime.rig import until
 
+pytestmark = pytest.mark.slow
 HERE = (("train.py", 10, "<module>"),)
 IN_NCCL = RankSample(0, 1, stack=HERE, counts=((8, 7),), pending=True)  # as in `loss.item()`
 ALONE = replace(IN_NCCL, counts=((8, 8),), pending=False)

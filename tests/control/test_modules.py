@@ -10,6 +10,7 @@ import yaml
 from flodl_modules.plugin_utils.documentation import section
 from tests.deploy.project import REPO, Project
 
+pytestmark = pytest.mark.slow
 MODULES = sorted(file.stem for file in REPO.glob("flodl_modules/modules/[a-z]*.py"))
 
 

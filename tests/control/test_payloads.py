@@ -21,6 +21,7 @@ HOST_MODULES = sorted(
 SAMPLES = [None, True, 0, 7, 2.5, "", "7", " yes ", "present", [], ["a"], [1], [True], [{}], {}, {"a": 1}]
 
 
+@pytest.mark.slow
 def test_a_later_run_uses_the_kept_payload_unless_others_could_have_written_it(tmp_path):
     project = Project(tmp_path, None)
     project.env["ANSIBLE_LOCAL_TEMP"] = str(tmp_path / "ansible")

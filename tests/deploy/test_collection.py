@@ -12,6 +12,8 @@ import yaml
 
 from .project import REPO, Project
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):

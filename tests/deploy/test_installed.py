@@ -15,6 +15,8 @@ from tests.pythons import NEWEST, install_python
 
 from .project import REPO, Project, changes
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)

@@ -14,6 +14,7 @@ from tests.libtorch.archive import small_archive
 
 from .project import REPO, Project, changes
 
+pytestmark = pytest.mark.slow
 MANUAL = (REPO / "docs/deploy.md").read_text()
 PUBLIC = re.findall(r"`(\w+)`", re.search(r"The roles (.*?) work alone", MANUAL, re.DOTALL)[1])
 PROGRAM = '#include <stdio.h>\nint torch_answer(void);\nint main(void) { printf("%d", torch_answer()); }\n'

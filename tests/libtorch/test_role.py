@@ -11,6 +11,7 @@ from tests.deploy.project import REPO, Project, changes
 from .archive import small_archive
 from .support import visible
 
+pytestmark = pytest.mark.slow
 SPOOF = "FLODL_TESTING_GPU_JSON"
 
 

@@ -15,6 +15,7 @@ from flodl_modules.module_utils.system.health.xid import MEANINGS, fatal_xids
 from .smi import A100, GEFORCE, H100, ROW, bus_id, smi_script
 from .support import GIB, codes, offered, smi_row, told
 
+pytestmark = pytest.mark.slow
 ECC = "ecc.errors.uncorrected.volatile.total"
 SLOWDOWNS = "clocks_throttle_reasons.active"
 OLDEST = {  # a driver that cannot say whether a card needs a reset

@@ -13,6 +13,7 @@ from flodl_modules.module_utils.base.proof import api_key_check, client_key
 from .rig import TOKEN, Rig
 from .test_openai import figures
 
+pytestmark = pytest.mark.slow
 KEY = "a-key-of-my-very-own"
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -39,7 +39,10 @@ ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
 PACKED = ["fp8", "fp8e5m2", "mxfp8", "f8e3m4", "f8e1m6", "int8", "int4", "mxfp4", "nvfp4", "f4e3m0"]
 TOKENS = torch.randint(3, 259, (400,), generator=torch.Generator().manual_seed(0)).tolist()
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+]
 
 
 class Interpreter:
@@ -248,7 +251,6 @@ def test_after_a_fault_that_spoils_the_card_the_process_starts_again_with_plain_
     assert ended.stderr.endswith("\ntriton cannot start: an illegal memory access\n")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cuda 90 32", "hip gfx942 64"])
 def test_every_kernel_compiles_from_the_zipapp_with_no_c_compiler(tmp_path, target):
     (tmp_path / "app.pyz").write_bytes(b"".join(pack(SERVICES, {}).parts))
@@ -279,7 +281,6 @@ def test_a_host_with_no_compiler_serves_from_the_kernels_over_two_stages(tiny, t
         assert rig.ask("Hello" * 60, temperature=0.8, seed=1)["token_ids"] == expected
 
 
-@pytest.mark.slow
 def test_the_benchmark_runs_at_a_small_size_on_the_cpu():
     command = [
         sys.executable,

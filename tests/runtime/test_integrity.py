@@ -28,6 +28,8 @@ from tests.damage import flip_bit
 from .rig import Rig, code_of, until
 from .test_packing import MATRIX, SHAPES, Node, checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def load(file, precision, integrity):
     found = index_tensors([file], parse_precision(precision), integrity.checker())

@@ -23,6 +23,7 @@ from flodl_runtime.stage.listener import MAX_PENDING, LinkListener, greeting
 
 from .rig import TOKEN, Recorder, Rig
 
+pytestmark = pytest.mark.slow
 OTHER_TOKEN = "the-token-of-another-cluster"
 
 

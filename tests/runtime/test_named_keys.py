@@ -12,6 +12,7 @@ from flodl_runtime.links.request_log import STRANGERS_A_MINUTE
 from .rig import Rig, until
 from .test_openai import TEXT, fetch, figures
 
+pytestmark = pytest.mark.slow
 TOKEN = "f00d" * 8
 SECRET = "The launch code is 0000, and nobody else may learn it."
 

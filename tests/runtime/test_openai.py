@@ -22,7 +22,10 @@ from .rig import TOKEN, Rig
 HI = [{"role": "user", "content": "Hi"}]
 RENDERED = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:deprecated"),  # as the client calls /v1/completions
+]
 NO_SPECIAL = dict.fromkeys("012", -100)
 ENDLESS = {"prompt": "Hello", "max_tokens": 8000}
 

@@ -19,6 +19,7 @@ from .team import Team
 from .test_dashboard import browser  # noqa: F401
 from .tiny import make_tiny_model
 
+pytestmark = pytest.mark.slow
 ENDLESS = 8000
 
 

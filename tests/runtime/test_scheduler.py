@@ -29,6 +29,7 @@ def random_job(rng, context, earlier):
     return job(prompt, most, rng.choice([(), (), (), (11,)]), rng.choice([0, 0, 1]), rng.randrange(2))
 
 
+@pytest.mark.slow
 def test_whatever_happens_every_request_gets_the_tokens_of_plain_decoding():
     seen = []
 

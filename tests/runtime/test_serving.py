@@ -20,6 +20,7 @@ from flodl_runtime.serving.scheduling.scheduler import MAX_WAITING
 
 from .rig import ROOT, TOKEN, Recorder, Rig, code_of, relay
 
+pytestmark = pytest.mark.slow
 CREDENTIALS = command_credentials(TOKEN)
 CONTEXT = CREDENTIALS.client_context()
 

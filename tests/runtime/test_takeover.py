@@ -1,7 +1,11 @@
 """No standby: the survivors share out a lost stage's layers."""
 
+import pytest
+
 from .rig import Rig
 from .test_failover import ASK, answers_through
+
+pytestmark = pytest.mark.slow
 
 
 def layers(state):

@@ -10,6 +10,8 @@ from flodl_modules.module_utils.source import last_build, ready_to_run
 
 from .support import c_program, output_of, snapshot
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_rebuilds_when_the_tree_the_command_or_libtorch_changed_and_only_then(shop):
     first = shop.ensure()

@@ -18,6 +18,7 @@ from tests.teardown.test_pruning import release
 
 from .support import c_program, until
 
+pytestmark = pytest.mark.slow
 SAVES = """#!/bin/sh
 mkdir -p "BUILT_IN/ckpt/best"
 echo "$1" > "BUILT_IN/ckpt/best/$1"

@@ -15,6 +15,8 @@ from tests.cohort.test_script import Origins
 from .support import contents, deliver, ensure_libtorch, libtorch, overwrite_unnoticeably, purge
 from .test_pruning import release
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_last_cluster_to_go_removes_what_the_first_one_made(disk, site_of, tmp_path):
     first, second, before = site_of("test-a"), site_of("test-b"), contents(disk)
