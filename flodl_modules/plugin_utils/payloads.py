@@ -63,6 +63,7 @@ _LAUNCHER = ascii((_ROOT / "module_utils/base/launch.py").read_text(encoding="ut
 def module_input(module: str, arguments: Mapping[str, Any], *, check_mode: bool, diff: bool) -> bytes:
     """The standard input for a Python that runs `BOOTSTRAP`."""
     name = f"{_PACKAGE}.modules.{module}"
+    Display().vvv(f"Using module file {_file_of(name)}")  # as Ansible says it
     call = {"module": name, "arguments": arguments, "check_mode": check_mode, "diff": diff}
     return f"{_LAUNCHER}\n{json.dumps(call)}\n".encode() + _payload(name)
 
