@@ -10,7 +10,7 @@ from tests.runtime.tiny import make_tiny_model
 from .project import states
 from .standbys import FAULTS, HOSTS, deployed, pid, serving
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from tests.drift.support import assert_clean, assert_steps, foreseen_and_done
 
 from .project import Project, changes, node, our_files, processes, states
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 HOME = """/srv/l'été "{{ 6 * 7 }}" $(id) $HOME %h"""
 TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0"
 JOINED = dict.fromkeys(["h1", "h2", "h3"], "joined")

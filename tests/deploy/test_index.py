@@ -10,9 +10,9 @@ from .project import Project, node, states
 pytestmark = pytest.mark.hosts
 
 
-@pytest.mark.long
 def test_a_host_installs_from_the_index_and_is_sent_only_uv(make_bed, cache, tiny, tmp_path):
-    wheels = next(one.parent for one in cache.glob("wheels/*/torch-*") if any(one.parent.glob("fastapi-*")))
+    of_stages = [one.parent for one in cache.glob("wheels/*/gguf-*")]
+    wheels = min(of_stages, key=lambda folder: folder.stat().st_mtime)  # other tests add later ones
     for wheel in wheels.glob("*.whl"):
         page = tmp_path / "simple" / wheel.name.split("-")[0].replace("_", "-").lower()
         page.mkdir(parents=True, exist_ok=True)

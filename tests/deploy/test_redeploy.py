@@ -13,7 +13,7 @@ from .project import Project, node, states
 from .redeploys import BREAKS_A_NODE, BREAKS_THE_CONTROLLER, OWN_KEY, active, edited, records
 from .test_without_root import NO_LINGER
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 
 
 @pytest.fixture(scope="module", params=["wireguard", "detached"])

@@ -12,7 +12,7 @@ from tests.teardown.snapshot import snapshot, undocumented
 from . import redeploys
 from .project import Project, changes, node, our_files, processes
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 HOSTS = ["h1", "h2", "h3"]
 NO_LINGER = "polkit.addRule(function(action) { if (/linger/.test(action.id)) return polkit.Result.NO; });\n"
 

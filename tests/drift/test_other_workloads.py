@@ -8,7 +8,7 @@ from tests.deploy.project import REPO, Project, node, processes
 from .clusters import SECRET, training
 from .support import assert_clean, assert_steps, changed_tasks, foreseen_and_done, snapshot
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1800)]
 STATE = "~/.flodl/clusters/default/hosts/$(hostname)"
 
 

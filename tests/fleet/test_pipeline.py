@@ -10,7 +10,7 @@ from tests.deploy.standbys import ASKER, Lab
 
 from .support import rows
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import yaml
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, processes, states
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1800)]
 SCRIPT = "import os, time\nwhile os.path.exists('/srv/job'):\n    time.sleep(0.2)\n"
 
 

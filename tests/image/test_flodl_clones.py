@@ -18,7 +18,7 @@ from tests.libtorch.archive import library, small_archive
 
 from .support import CONTROL_NODE, INPUTS, TOKEN, UNIT, await_line, eventually, journal, secrets_on
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 HERE = Path(__file__).parent
 ANSWERS = {"cu128": 128, "rocm7.0": 70, "cpu": 1}
 CARDS = {"h1": [{"arch": "sm_89"}], "h2": [{"vendor": "amd", "arch": "gfx1100"}], "h3": []}

@@ -17,7 +17,7 @@ from tests.deploy.project import Project, states
 
 from .support import INPUTS, TOKEN, await_line, eventually, secrets_on
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 PROMPT = "Hello there"
 
 

@@ -15,7 +15,7 @@ from tests.manual.pages import example, follow
 
 from .support import INPUTS, TOKEN, await_line, eventually, journal, secrets_on
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 NAMES = {"builder": "h1", "ctl": "h4", "nas": "h4"}  # for the manual's
 
 

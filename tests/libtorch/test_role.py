@@ -54,7 +54,6 @@ def test_the_role_works_alone_and_a_fleet_downloads_once(tmp_path, mirror):
 
 
 @pytest.mark.hosts
-@pytest.mark.long
 def test_hosts_without_internet_get_what_the_file_says(tmp_path, make_bed):
     for variant in ("cpu", "cu126"):
         small_archive(tmp_path / "mirror", variant)

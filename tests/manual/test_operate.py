@@ -6,7 +6,7 @@ from tests.deploy.project import Project
 
 from .pages import DOCS, blocks, example, follow
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tests.bed.nat import INSIDE, capturing, put_behind_nat
 from tests.bed.process import wait_until
 from tests.deploy.project import REPO, Project, changes, node, processes, states
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 TOKEN, NEW_TOKEN = "5f0e1d2c3b4a69788796a5b4c3d2e1f0", "cd" * 16
 NAMES, SUBNET = Names("default"), default_subnet("default")
 HUB = hub_address(SUBNET)

@@ -36,7 +36,6 @@ def test_only_a_dropped_login_is_tried_again_and_not_for_ever(said, calls, monke
 
 
 @pytest.mark.hosts
-@pytest.mark.long
 def test_a_host_mounts_fetches_and_joins_all_the_same(make_bed, tmp_path):
     with open_lab(1) as lab:
         lab.far.write("/srv/hang_up.py", HANG_UP)

@@ -14,7 +14,7 @@ from benchmarks.converge.lab import BUILD, open_lab
 from tests.bed.process import wait_until
 from tests.deploy.project import Project, changes, states
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long]
+pytestmark = pytest.mark.hosts
 LIVING = ("--limit", "h1,h2")
 
 
