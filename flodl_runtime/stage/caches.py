@@ -61,6 +61,7 @@ class OnDevice:
 
     def __init__(self, stage: Stage, blocks: int) -> None:
         self._stage, self._cache = stage, stage.new_cache(blocks * CACHE_BLOCK)
+        stage.prepare(self._cache)
 
     def __call__(self, x: Tensor, spans: Sequence[Span], slots: Sequence[int]) -> Tensor:
         return self._stage.run(x, self._cache, spans)

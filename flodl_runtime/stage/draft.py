@@ -22,6 +22,7 @@ class DraftModel:
     def __init__(self, stage: Stage, context: int, vocab: int) -> None:
         self._stage, self._context, self._vocab = stage, context, vocab
         self._cache = stage.new_cache(context)
+        stage.prepare(self._cache)
         self._cached: list[int] = []
         self.guess(DraftOrder(0, [0], 2, [Sampling(0, 1, 0, 0)] * 2), [0])  # a missing kernel must fail now
 

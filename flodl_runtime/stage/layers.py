@@ -36,6 +36,7 @@ LLAMA_OPTIONS = frozenset(
 MULTIPLIERS = frozenset(
     {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"}
 )
+EXPERTS = frozenset({"experts.count", "experts.per_token", "experts.normalized", "experts.layout"})
 
 BlockTable = NDArray[np.int32]
 
@@ -54,7 +55,7 @@ class Span(NamedTuple):
 
 
 def check_spans(x: Tensor, spans: Sequence[Span], cache: Tensor, depth: int) -> None:
-    """Native code checks no bounds, so it must never be given a place outside the cache."""
+    """Raise IndexError for a place outside the cache, as the kernels check no bounds."""
     blocks = np.concatenate([span.blocks for span in spans])
     if (
         len(cache) != depth
@@ -91,6 +92,9 @@ class Stage(abc.ABC):
     def new_cache(self, positions: int, depth: int | None = None) -> Tensor:
         """Keys and values as [layer, block, ...], for `depth` layers or all. RAM is committed as used."""
 
+    def prepare(self, cache: Tensor) -> None:  # noqa: B027 - most have nothing to do
+        """Do now what the first steps of all layers with this cache would otherwise wait for."""
+
     @abc.abstractmethod
     def embed(self, tokens: list[int]) -> Tensor: ...
 
@@ -124,7 +128,7 @@ class Stage(abc.ABC):
 
 
 def times(x: Tensor, multiplier: float) -> Tensor:
-    """Most models have no multipliers, and then pay for none."""
+    """x times a multiplier, with no work for the usual 1."""
     return x if multiplier == 1 else x * multiplier
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -80,15 +81,18 @@ def agrees(got: Tensor, expected: Tensor, width: int) -> bool:
 
 
 def explain(error: Exception, name: str, device: torch.device) -> str:
-    """Why a backend is not used. CUDA cannot go on after a kernel's fault, so the process starts anew."""
+    """Why a backend is not used.
+
+    After an error of the card, such as a kernel's fault or a failed capture, the process starts anew instead.
+    """
     detail = printable(str(error).strip().partition("\n")[0] or type(error).__name__, 140)
     why = detail if isinstance(error, Unfit) else f"{name} cannot start: {detail}"
     log.warning("Plain torch does the work, as %s.", why, exc_info=not isinstance(error, Unfit | ImportError))
-    try:
-        devices.finish(device)
-    except RuntimeError:
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, FAULT: why})
-    return why
+    if not isinstance(error, torch.AcceleratorError):
+        with contextlib.suppress(RuntimeError):
+            devices.finish(device)
+            return why
+    os.execve(sys.executable, sys.orig_argv, {**os.environ, FAULT: why})
 
 
 def _inputs(stage: Stage, rows: int) -> Tensor:

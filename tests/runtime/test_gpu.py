@@ -3,10 +3,13 @@
 The interpreter has no bf16, so there the packed formats multiply in f32.
 """
 
+import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +24,7 @@ from flodl_runtime.protocol import Sampling
 from flodl_runtime.stage import engine, selfcheck
 from flodl_runtime.stage.backends import gpu_kernels
 from flodl_runtime.stage.backends.plain_torch import PlainTorch
+from flodl_runtime.stage.caches import OnDevice
 from flodl_runtime.stage.layers import Span
 from flodl_runtime.stage.sampling import sample
 
@@ -153,8 +157,49 @@ def test_a_token_is_the_same_alone_and_among_drafts_and_other_requests(awkward, 
 def test_graphs_follow_tables_that_outgrow_their_buffer(awkward, monkeypatch):
     steps = [(40, 0, 0), (1, 1, 1), (20, 20, 20)]
     expected = logits(load(awkward, "bf16"), steps)
-    monkeypatch.setattr(graphs, "_FIRST_ENTRIES", 2 * matrix.FEW_ROWS + 6)
+    monkeypatch.setattr(graphs, "_FIRST_ENTRIES", 2 * matrix.GPU_ROWS + 6)
     assert torch.equal(logits(load(awkward, "bf16"), steps), expected)
+
+
+class Capturing(Interpreter):
+    """Stands in for CUDA's capture: a launch is recorded and not run, and a replay has its very tensors."""
+
+    captured, recording = (), None
+
+    def __call__(self, *arguments, **constants):
+        launch = functools.partial(super().__call__, *arguments, **constants)
+        launch() if self.recording is None else self.recording.append(launch)
+
+    @contextlib.contextmanager
+    def graph(self, graph, pool, stream, mode):
+        self.recording = launches = []
+        yield
+        self.recording, self.captured = None, [*self.captured, graph]
+        graph.replay = lambda: [launch() for launch in launches]
+
+
+@pytest.mark.skipif(ON_CARD, reason="the other tests then run real graphs")
+def test_each_graph_is_captured_once_for_a_cache_and_gives_the_results_of_its_launches(biased, monkeypatch):
+    monkeypatch.setattr(llama, "_SPLITS", 2)  # the interpreter takes milliseconds for each program
+    monkeypatch.setattr(graphs, "_SIZES", [1, 2, 4])
+    monkeypatch.setattr(graphs, "_FIRST_ENTRIES", 2 * 4 + 6)
+    card = Capturing()
+    monkeypatch.setitem(globals(), "Interpreter", lambda: card)
+    eager, stage = (load(biased, "f32", layers=(0, 1)) for _ in range(2))
+    stand_ins = {"graph": card.graph, "CUDAGraph": SimpleNamespace, "Stream": object}
+    for name, value in {**stand_ins, "graph_pool_handle": object}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    stage._has_graphs = True
+    runners = [OnDevice(one, 8) for one in (eager, stage)]
+
+    def captures_after(position, length, blocks):
+        x, spans = stage.embed(TOKENS[position:][:length]), [Span(np.int32(blocks), position, length)]
+        assert torch.equal(*(run(x, spans, [0]) for run in runners))
+        return len(card.captured)
+
+    assert len(card.captured) == 3
+    assert [captures_after(0, 3, [0]), captures_after(3, 1, [0])] == [3, 3]
+    assert [captures_after(4, 4, range(8)), captures_after(8, 1, range(8))] == [4, 5]  # a longer table
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -229,6 +274,23 @@ def test_other_kernels_give_way_to_plain_torch_which_says_why(
     stage, steps = load(biased, precision, check=True), [(40, 0, 2)]
     assert stage.kernel.startswith(f"torch ({why}")
     assert torch.equal(logits(stage, steps), logits(load(biased, precision, "torch"), steps))
+
+
+def test_after_a_capture_that_failed_the_process_starts_again_though_the_card_answers(monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execve", lambda program, arguments, env: started.append(env[selfcheck.FAULT]))
+    selfcheck.explain(OSError("no ptxas"), "triton", DEVICE)
+    selfcheck.explain(torch.AcceleratorError("an error during capture"), "triton", DEVICE)
+    assert started == ["triton cannot start: an error during capture"]
+
+
+def test_a_driver_that_lacks_memory_ends_the_load_and_does_not_choose_plain_torch(
+    biased, short_check, monkeypatch
+):
+    launcher = SimpleNamespace(_prefix="cu", _driver=SimpleNamespace(cuModuleLoadData=lambda: 2))
+    monkeypatch.setattr(llama, "Graphs", lambda states: Launcher._call(launcher, "ModuleLoadData"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        load(biased, "f16", check=True)
 
 
 def test_after_a_fault_that_spoils_the_card_the_process_starts_again_with_plain_torch():

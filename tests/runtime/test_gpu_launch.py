@@ -31,6 +31,11 @@ DRIVER = r"""
 enum { PARAMETER_RECORD = 0x17, SIZED_RECORD = 4 };
 struct CUfunc_st { int shared, count, sizes[32]; };
 
+CUresult cuDriverGetVersion(int *version) {
+    *version = atoi(getenv("DRIVER_VERSION"));
+    return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     if (memcmp(image, ELFMAG, SELFMAG)) return CUDA_ERROR_INVALID_IMAGE;
     *module = (CUmodule)image;
@@ -87,6 +92,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
 # After each launch it prints what the driver should have got, or the error.
 LAUNCHES = """
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -109,7 +115,7 @@ built = []
 triton.knobs.compilation.listener = lambda metadata, **_: built.append(metadata)
 torch._C._cuda_getCurrentRawStream = {1: int(sys.argv[1])}.get
 source, target = torch.zeros(16, dtype=torch.bfloat16), torch.zeros(16)
-for major in (9, 8):
+for major, os.environ["DRIVER_VERSION"] in ((9, "12030"), (8, "12030"), (9, "12020")):
     card = SimpleNamespace(major=major, minor=0, multi_processor_count=4, shared_memory_per_block_optin=10**5)
     torch.cuda.get_device_properties = lambda device: card
     launch = Launcher(torch.device("cuda", 1))
@@ -138,11 +144,11 @@ def printed(tmp_path_factory):
     ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stderr
     lines = list(map(json.loads, ended.stdout.splitlines()))
-    assert len(lines) == 6, lines
-    return {"sm_90": lines[:3], "sm_80": lines[3:]}
+    assert len(lines) == 9, lines
+    return {"sm_90": lines[:3], "sm_80": lines[3:6], "sm_90 on driver 535": lines[6:]}
 
 
-@pytest.mark.parametrize(("arch", "early"), [("sm_90", 1), ("sm_80", 0)])
+@pytest.mark.parametrize(("arch", "early"), [("sm_90", 1), ("sm_80", 0), ("sm_90 on driver 535", 0)])
 def test_the_driver_gets_a_launch_as_it_was_asked_for(printed, arch, early):
     got, (shared, source, target), _ = printed[arch]
     assert shared > 48 << 10, "the kernel must need more than a launch gets unasked"

@@ -1,4 +1,7 @@
-"""Decides how many drafted tokens a step verifies, from their odds and from measured step times."""
+"""Decides how many drafted tokens a step verifies, from their odds and from measured step times.
+
+On any device, a step with drafts has at most GPU_ROWS rows.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from collections.abc import Iterator, Sequence
 
 from flodl_modules.module_utils.model.memory import GPU_ROWS
 
-MAX_ROWS = GPU_ROWS  # of a step with drafts, on any device
 _FEW_ROWS = 8  # the first rows after one may cost more than later ones, and trying them costs little
 _LEAST_ODDS = 0.1
 LEAST_GAIN = 1.05
@@ -48,7 +50,7 @@ class CostModel:
 
     def note_step(self, rows: int, seconds: float) -> None:
         self._steps += 1
-        if rows > MAX_ROWS:
+        if rows > GPU_ROWS:
             return
         cost = self._costs[rows]
         cost.note(seconds, afresh=cost.expires < self._steps)
@@ -64,7 +66,7 @@ class CostModel:
 
         `decoding` counts the requests of other steps too, which a longer step holds up. `room` is in rows.
         """
-        rows, room = len(odds), min(room, MAX_ROWS)
+        rows, room = len(odds), min(room, GPU_ROWS)
         likeliest = [(-chance, at) for at, one in enumerate(odds) if (chance := next(one, 0)) >= _LEAST_ODDS]
         costs = self._curve(room) if likeliest else []
         if len(costs) <= rows + 1:
@@ -89,7 +91,7 @@ class CostModel:
 
         `guessing` is the time that it takes to draft one token.
         """
-        costs = self._curve(min(room, MAX_ROWS))
+        costs = self._curve(min(room, GPU_ROWS))
         if len(costs) < 2:
             return math.inf, 0
         plain, tokens = self._plain(costs[1]), 1.0

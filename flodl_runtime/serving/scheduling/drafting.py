@@ -6,8 +6,10 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from flodl_modules.module_utils.model.memory import GPU_ROWS
+
 from .batch import Batch, Running
-from .cost_model import MAX_ROWS, CostModel
+from .cost_model import CostModel
 from .drafters import Drafter
 from .model_drafter import ModelDrafter
 
@@ -31,7 +33,7 @@ class Drafting:
         self, decoders: list[Running], drafters: list[Drafter | None], decoding: int
     ) -> collections.Counter[int]:
         """The length of each draft, by its decoder's index. `decoding` counts those of other steps too."""
-        if not 0 < len(drafters) < MAX_ROWS:
+        if not 0 < len(drafters) < GPU_ROWS:
             return collections.Counter()
         return self._costs.choose(list(map(_odds, decoders, drafters)), decoding, self._chunk)
 

@@ -21,7 +21,17 @@ from ..kernels.library import Span as NativeSpan
 from ..kernels.lone import InPanels
 from ..kernels.matrix import PLAIN, Panels, arena, padded, panel_bytes, release
 from ..kernels.workers import Workers
-from ..layers import LLAMA_OPTIONS, MULTIPLIERS, Span, Stage, StageWeights, check_spans, frequencies, times
+from ..layers import (
+    EXPERTS,
+    LLAMA_OPTIONS,
+    MULTIPLIERS,
+    Span,
+    Stage,
+    StageWeights,
+    check_spans,
+    frequencies,
+    times,
+)
 from .plain_torch import PlainTorch, linear, rows_of
 
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
@@ -41,11 +51,7 @@ def _takes_pairs(library: Library, precision: Precision) -> bool:
 class CpuKernels(PlainTorch):
     """A lone product is the C code's for a matrix that `hold_alone` has taken, and else torch's."""
 
-    computes = (
-        LLAMA_OPTIONS
-        | MULTIPLIERS
-        | {"experts.count", "experts.per_token", "experts.normalized", "experts.layout"}
-    )
+    computes = LLAMA_OPTIONS | MULTIPLIERS | EXPERTS
 
     def __init__(self, library: Library) -> None:
         super().__init__(library.name, torch.device("cpu"))

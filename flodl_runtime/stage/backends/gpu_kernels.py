@@ -6,7 +6,10 @@ import os
 
 import torch
 
+from flodl_modules.module_utils.model.precision import Precision
+
 from ..formats.packed import Packed
+from ..formats.quantized import Weight
 from ..kernels.library import SWITCH
 from ..layers import DTYPES, LLAMA_OPTIONS, MULTIPLIERS, Stage, StageWeights
 from ..selfcheck import FAULT, Unfit
@@ -15,6 +18,8 @@ from .plain_torch import PlainTorch
 
 def load(device: torch.device) -> GpuKernels | str:
     """The backend, or the reason why this card cannot run it."""
+    # For torch's own layers: cuDNN builds a plan for each new length of the context, so for every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if os.environ.get(SWITCH) == "torch":
         return f"{SWITCH}=torch"
     if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
@@ -23,10 +28,14 @@ def load(device: torch.device) -> GpuKernels | str:
 
 
 class GpuKernels(PlainTorch):
-    """The kernels have only whole layers, so a lone product is torch's."""
+    """Runs whole Llama-like layers in the kernels. The products of any other layers are torch's."""
 
     is_checked = True
     computes = LLAMA_OPTIONS | MULTIPLIERS
+
+    def hold_alone(self, matrix: Weight, precision: Precision) -> Weight:
+        self.name = "torch (triton computes only whole layers)"
+        return matrix
 
     def fused_llama(self, weights: StageWeights) -> Stage | None:
         if self.declines(weights, torch.Tensor, Packed):
@@ -40,7 +49,7 @@ class GpuKernels(PlainTorch):
 
 
 def state_type(weights: StageWeights) -> torch.dtype:
-    """Packed weights multiply in bf16, which has the range that models are trained with."""
+    """The hidden states' type. With packed weights it is bf16, which has the range of training."""
     precision = weights.precision
     elements = [one.format.element for one in weights.tensors.values() if isinstance(one, Packed)]
     if not elements and not precision.keeps:

@@ -14,7 +14,7 @@ from flodl_modules.module_utils.model.precision import Precision
 from flodl_modules.module_utils.model.vulkan import runs_layers
 
 from ..formats.quantized import Weight, widened
-from ..layers import LLAMA_OPTIONS, MULTIPLIERS, Stage, StageWeights
+from ..layers import EXPERTS, LLAMA_OPTIONS, MULTIPLIERS, Stage, StageWeights
 from ..selfcheck import agrees
 from ..vulkan.ggml import Device, unfit
 from ..vulkan.matrix import DeviceMatrix
@@ -34,11 +34,7 @@ class VulkanBackend(PlainTorch):
     """Llama-like layers run whole on the device. Of other layers only the products do."""
 
     is_checked = True
-    computes = (
-        LLAMA_OPTIONS
-        | MULTIPLIERS
-        | {"experts.count", "experts.per_token", "experts.normalized", "experts.layout"}
-    )
+    computes = LLAMA_OPTIONS | MULTIPLIERS | EXPERTS
     linear = staticmethod(_linear)
 
     def __init__(self) -> None:

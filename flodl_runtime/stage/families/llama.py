@@ -24,6 +24,7 @@ from flodl_modules.module_utils.model.tensors import (
     units,
 )
 
+from ...process import is_out_of_memory
 from .. import selfcheck
 from ..backends import Backend
 from ..backends.plain_torch import PlainTorch
@@ -64,9 +65,9 @@ class Llama:
         plain = selfcheck.results(self.build(weights, PlainTorch("torch", backend.device)), layers, tick)
         try:
             return selfcheck.checked(self.build(weights, backend), layers, plain, tick)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             if isinstance(backend, VulkanBackend):  # the plan has left no RAM for torch to take over in
                 raise unfit(str(error)) if isinstance(error, selfcheck.Unfit) else error from None
             why = selfcheck.explain(error, backend.name, backend.device)

@@ -32,6 +32,8 @@ _POINTERS = {
 }
 _MAX_DYNAMIC_SHARED_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6  # of CUDA's enumerations
 _DEFAULT_SHARED_BYTES = 48 << 10
+_EARLY_IN_GRAPHS = 12030  # the first version of CUDA's driver whose graphs can start a kernel early
+_OUT_OF_MEMORY = 2  # the error's number in both drivers
 
 
 @triton.jit
@@ -58,7 +60,7 @@ def kind_of(name: str, value: Argument) -> Kind:
 def compile_for(
     target: GPUTarget, kernel: Any, kinds: tuple[Kind, ...], warps: int, stages: int, **constants: Any
 ) -> Any:
-    """Triton keeps the result on the disk, in TRITON_CACHE_DIR."""
+    """A kernel's code for a target. Triton keeps it on the disk, in TRITON_CACHE_DIR."""
     constants["early"] = starts_early(target)
     types = {name: kind for name, (kind, _) in zip(kernel.arg_names, kinds, strict=False)}
     hints = {(index,): [["tt.divisibility", 16]] for index, (_, even) in enumerate(kinds) if even}
@@ -99,7 +101,12 @@ class Launcher:
                 triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
         # HIP's library must be the copy that torch has loaded, which its own library leads to.
         self._driver = ctypes.PyDLL(torch._C.__file__ if self.is_amd else "libcuda.so.1")
-        self._early = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        self._early = None  # without this attribute, a kernel that could start early starts as any other
+        if starts_early(self._target):
+            self._call("DriverGetVersion", byref(version := c_int()))
+            if version.value >= _EARLY_IN_GRAPHS:
+                self._early = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        self._images: list[bytes] = []  # HIP does not promise to copy the code that it is given
         self._loaded = functools.cache(self._load)
 
     def __call__(
@@ -116,7 +123,7 @@ class Launcher:
         values = [*map(_in_c, arguments), c_void_p(), c_void_p()]  # Triton adds two scratch areas
         places = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape, stream = (*grid, threads, 1, 1, shared), torch._C._cuda_getCurrentRawStream(self.device.index)
-        if starts_early(self._target):
+        if self._early:
             self._call(
                 "LaunchKernelEx", byref(_Configuration(shape, stream, self._early, 1)), function, places, None
             )
@@ -136,6 +143,7 @@ class Launcher:
                 f"{built.name} needs {shared} bytes of shared memory; the card has {self._shared}"
             )
         module, function = c_void_p(), c_void_p()
+        self._images.append(built.kernel)
         self._call("ModuleLoadData", byref(module), built.kernel)
         self._call("ModuleGetFunction", byref(function), module, built.name.encode())
         if shared > _DEFAULT_SHARED_BYTES and not self.is_amd:
@@ -144,7 +152,8 @@ class Launcher:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if code := getattr(self._driver, self._prefix + name)(*arguments):
-            raise RuntimeError(f"{self._prefix}{name} failed with error {code}")
+            meaning = " (out of memory)" if code == _OUT_OF_MEMORY else ""
+            raise RuntimeError(f"{self._prefix}{name} failed with error {code}{meaning}")
 
 
 def _in_c(value: Argument) -> c_void_p | c_float | c_int:

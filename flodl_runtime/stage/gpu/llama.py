@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from flodl_modules.module_utils.model.memory import CACHE_BLOCK, GPU_CHUNK, blocks_for
+from flodl_modules.module_utils.model.memory import CACHE_BLOCK, GPU_CHUNK, GPU_ROWS, blocks_for
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
 from ...protocol import Sampling
@@ -20,7 +20,7 @@ from .attention import attend, combine
 from .batch import describe, tiles_of
 from .graphs import Graphs
 from .launch import Launcher
-from .matrix import FEW_ROWS, Matrix
+from .matrix import Matrix
 from .pointwise import add_and_norm, gate, rotate_and_cache
 from .sampling import sample_rows
 
@@ -44,10 +44,10 @@ class Layer(NamedTuple):
 
 
 class GpuStage(Stage):
-    """It consumes the tensors. Hidden states are in `kind`, and all sums in f32."""
+    """Layers in the Triton kernels, which consume the tensors. Hidden states are in `kind`, sums in f32."""
 
     chunk = GPU_CHUNK
-    logit_rows = FEW_ROWS
+    logit_rows = GPU_ROWS
 
     def __init__(self, weights: StageWeights, launch: Launcher, kind: torch.dtype) -> None:
         super().__init__(weights, launch.device)
@@ -66,11 +66,9 @@ class GpuStage(Stage):
         }
         self._channels = max(16, next_power_of_2(arch.head_dim))
         self._is_narrow = self.cache_type.itemsize * self._channels <= 256  # else tiles must be smaller
-        self._tile = max(
-            128 if self._is_narrow else 32,
-            next_power_of_2(self._heads["group"]),
-        )
-        self._graphs = Graphs(torch.zeros(FEW_ROWS, arch.hidden, dtype=kind, device=self.device))
+        self._tile = max(128 if self._is_narrow else 32, next_power_of_2(self._heads["group"]))
+        self._graphs = Graphs(torch.zeros(GPU_ROWS, arch.hidden, dtype=kind, device=self.device))
+        self._has_graphs = self.device.type == "cuda"  # Triton's interpreter has none
 
     def _layer(self, weights: StageWeights, index: int) -> Layer:
         prefix, tensors = layer_prefix(index), weights.tensors
@@ -103,6 +101,11 @@ class GpuStage(Stage):
         )
         return torch.empty(shape, dtype=self.cache_type, device=self.device)
 
+    def prepare(self, cache: Tensor) -> None:
+        if self._has_graphs:
+            with torch.accelerator.device_index(self.device.index):
+                self._graphs.capture_all(functools.partial(self._forward, self._layers, None), cache)
+
     def embed(self, tokens: list[int]) -> Tensor:
         if not 0 <= min(tokens) <= max(tokens) < self.arch.vocab:
             raise IndexError("a token is outside the vocabulary")
@@ -114,10 +117,10 @@ class GpuStage(Stage):
         layers = self._layers if only is None else [self._layers[only]]
         check_spans(x, spans, cache, len(layers))
         with torch.accelerator.device_index(self.device.index):
-            if len(x) <= FEW_ROWS and only is None and self.device.type == "cuda":
+            if len(x) <= GPU_ROWS and only is None and self._has_graphs:
                 return self._graphs.run(functools.partial(self._forward, layers, None), x, cache, spans)
             rows = self._tile // self._heads["group"]
-            tiles = self._on_card(tiles_of(spans, rows)) if len(x) > FEW_ROWS else None
+            tiles = self._on_card(tiles_of(spans, rows)) if len(x) > GPU_ROWS else None
             states = x.to(self.device, self.state_type, copy=True, memory_format=torch.contiguous_format)
             self._forward(layers, tiles, states, cache, self._on_card(describe(spans, len(x))))
             return states
@@ -126,7 +129,7 @@ class GpuStage(Stage):
         with torch.accelerator.device_index(self.device.index):
             normed = self._norm(x.to(self.device, self.state_type).contiguous(), self._vectors[NORM])
             head = self._tables[EMBED if self.arch.tied else HEAD]
-            parts = [part[0] if len(part) == 1 else part.sum(0) for part in map(head, normed.split(FEW_ROWS))]
+            parts = [part[0] if len(part) == 1 else part.sum(0) for part in map(head, normed.split(GPU_ROWS))]
             return times(torch.cat(parts) if parts[1:] else parts[0], 1 / self.arch.logits_scaling)
 
     def pick(self, logits: Tensor, sampling: Sequence[Sampling]) -> list[int | None]:
@@ -167,7 +170,7 @@ class GpuStage(Stage):
 
     def _gate(self, product: Tensor, bias: Tensor | None) -> Tensor:
         (splits, rows, _), width = product.shape, self.arch.intermediate
-        out, wide = product.new_empty(rows, width, dtype=self.state_type), 512 if rows <= FEW_ROWS else 2048
+        out, wide = product.new_empty(rows, width, dtype=self.state_type), 512 if rows <= GPU_ROWS else 2048
         arguments = product, _either(bias, product), out, width
         self._launch(
             gate, (cdiv(width, wide), rows, 1), *arguments, splits=splits, biased=bias is not None, wide=wide

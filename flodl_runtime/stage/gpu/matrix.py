@@ -25,7 +25,6 @@ from ..selfcheck import Unfit
 from .launch import Launcher
 from .products import multiply, widen
 
-FEW_ROWS = GPU_ROWS  # up to here a product is bound by memory, and no row's result depends on another
 _WORTH_WIDENING = 256  # rows
 _UNIT = 128  # columns, to whose multiple a packed row is padded
 _REORDERED = 1 << 24  # weights at once
@@ -53,7 +52,10 @@ _TUNINGS = {
 
 
 class Matrix:
-    """The parts' rows, one after another."""
+    """Several weight matrices as one, with their rows one after another.
+
+    Up to GPU_ROWS rows of x, a product is bound by memory, and no row's result depends on another.
+    """
 
     def __init__(self, parts: Sequence[Weight], launch: Launcher) -> None:
         self.width, self.columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
@@ -76,12 +78,12 @@ class Matrix:
     def __call__(self, x: Tensor) -> Tensor:
         """x times the transposed matrix, as [splits, rows, width]. The splits are still to be added up."""
         rows, bits, weights = len(x), self._format["bits"], self._held[0]
-        if rows > FEW_ROWS and not bits:
+        if rows > GPU_ROWS and not bits:
             return functional.linear(x, weights.to(x.dtype))[None]
         if rows > _WORTH_WIDENING:
             return functional.linear(x, self.rows(self._all, x.dtype))[None]
         tuning = _TUNINGS[bits or 8 * x.itemsize]._asdict() | {"in_f32": self._launch.is_amd}
-        tall, tiles = min(max(16, next_power_of_2(rows)), FEW_ROWS), cdiv(self.width, tuning["wide"])
+        tall, tiles = min(max(16, next_power_of_2(rows)), GPU_ROWS), cdiv(self.width, tuning["wide"])
         splits = tuning.pop("load") * self._launch.processors // (tiles * cdiv(rows, tall))
         splits = max(1, min(splits, _MOST_SPLITS, self.columns // (2 * _UNIT)))
         out = torch.empty(splits, rows, self.width, dtype=torch.float32, device=x.device)
@@ -103,7 +105,7 @@ class Matrix:
 
 
 def _merged(parts: Sequence[Packed]) -> tuple[Tensor, Tensor, Tensor]:
-    """The words, scales and factors of all rows. Only a few rows are held a third time."""
+    """The words, scales and factors of all parts, reordered a few rows at a time to bound the peak."""
     width, step, top = sum(part.shape[0] for part in parts), max(1, _REORDERED // parts[0].shape[1]), 0
     like = _reordered(parts[0], slice(1))
     words, factors = like[0].new_empty(width, like[0].shape[1]), like[2].new_empty(width)
@@ -118,7 +120,7 @@ def _merged(parts: Sequence[Packed]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _two_to(exponents: Tensor) -> Tensor:
-    """torch's own exp2 is compiled at run time, which can fail."""
+    """2 to these powers. torch's own exp2 is compiled at run time, which can fail."""
     return (exponents + 127 << 23).view(torch.float32)
 
 
