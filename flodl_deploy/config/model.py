@@ -46,7 +46,7 @@ class Node:
     role: str = "active"
     standby_for: str | None = None  # spelt as that node's addr
     discovered: bool = False
-    any_device: bool = False  # discovered with no device: it takes its host's largest GPU, if there is one
+    any_device: bool = False  # discovered with no device: it takes its host's GPUs, if there are any
     has_precision: bool = False  # whether the user has set `precision`
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.records import Report, Reports, Surveys
-from flodl_modules.module_utils.model.memory import TUNED_GPUS
+from flodl_modules.module_utils.model.memory import IDLE_SHARE, TUNED_GPUS
 from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.gpus.vulkan import CHOICE
@@ -23,7 +23,6 @@ from ..config import Node
 
 MIB = 2**20
 FREE_STEP = 2e9  # GPUs whose free memory is closer than this count as equal
-IDLE = 0.8  # a card with less than this share of its memory free is some other program's
 
 Gpu = Mapping[str, Any]
 Held = Mapping[str, Mapping[str, int]]  # by addr, a running stage's bytes on each of its GPUs, in order
@@ -151,8 +150,8 @@ def _may_add(node: Node, machine: Machine, added: Sequence[Gpu], gpu: Gpu) -> bo
     cards = [machine.gpus[node.addr], *added]
     build = best_build(BUILDS, list(machine.gpus.values()))
     return (
-        node.devices[0] in TUNED_GPUS
-        and not (node.any_device or cards[0]["unified"] or gpu["unified"])
+        gpu["vendor"] in map(DEVICE_VENDORS.get, TUNED_GPUS)
+        and not (cards[0]["unified"] or gpu["unified"])
         and gpu["vendor"] == cards[0]["vendor"]
         and build is not None
         and drives(BUILDS[build], gpu)
@@ -219,7 +218,7 @@ def _preference(
 
 
 def _is_idle(gpu: Gpu) -> bool:
-    return bool(gpu["free"] >= IDLE * gpu["vram_mb"] * MIB > 0)
+    return bool(gpu["free"] >= IDLE_SHARE * gpu["vram_mb"] * MIB > 0)
 
 
 def _is_worthwhile(gpu: Gpu, assigned: Iterable[Gpu]) -> bool:

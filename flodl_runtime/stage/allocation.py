@@ -17,6 +17,7 @@ from flodl_modules.module_utils.model.cuts import cut_before
 from flodl_modules.module_utils.model.memory import (
     CACHE_BLOCK,
     RAM_SHARE,
+    TUNED_GPUS,
     VRAM_SHARE,
     Footprint,
     divide_layers,
@@ -38,6 +39,8 @@ def cards(config: StageConfig) -> list[str]:
     kind = config.devices[0]
     if len(config.card_layers) > 1:
         return [f"{kind}:{index}" for index in range(len(config.card_layers))]
+    if config.layers is None and kind in TUNED_GPUS:  # it dials in, so no plan has chosen them
+        return list(devices.idle_cards(kind, config.max_ram)) or [kind]
     return [] if kind == "cpu" else [kind]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import resource
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from flodl_modules.module_utils.base.findings import refuse
 from flodl_modules.module_utils.base.looks import numbers, read
+from flodl_modules.module_utils.model.memory import IDLE_SHARE
 from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.hardware import memory
 
@@ -39,6 +41,24 @@ def choose_device(name: str) -> torch.device:
         return torch.device(kind, number)
     fix = "Check the GPU and its driver with `fdl-deploy probe`, or set the node's device to cpu."
     raise refuse("device-missing", f"The node's device is {name}, but {why}.", fix, permanent=True)
+
+
+@functools.cache
+def idle_cards(kind: str, most: int | None) -> tuple[str, ...]:
+    """The CUDA or ROCm cards that no other program uses, until they have `most` bytes free together.
+
+    Integrated graphics do not count. The first answer stays, as this process then fills the cards.
+    """
+    choose_device(kind)
+    cards: list[str] = []
+    taken = 0
+    for index in range(torch.cuda.device_count()):
+        if (most is None or taken < most) and not torch.cuda.get_device_properties(index).is_integrated:
+            free, total = torch.cuda.mem_get_info(index)
+            if free >= IDLE_SHARE * total:
+                cards.append(f"{kind}:{index}")
+                taken += free
+    return tuple(cards)
 
 
 def gpu_name(device: torch.device) -> str:

@@ -128,6 +128,15 @@ def test_spare_cards_are_dealt_in_turn_also_between_two_names_of_one_machine():
     assert visible(one) == visible(two) == ["GPU-0,GPU-2,GPU-4", "GPU-1,GPU-3"]
 
 
+def test_a_discovered_node_with_no_device_takes_all_idle_cards():
+    nodes, hosts = [node("a", any_device=True)], {"a": host(64, gpus=[gpu(0), gpu(1, free=12), gpu(2)])}
+    assignment = seat(nodes, hosts, large(36))
+    assert visible(assignment) == ["GPU-0,GPU-2"]
+    assert record(seat(nodes, hosts, large(36), after=assignment)) == record(
+        assignment
+    )
+
+
 def test_a_node_leaves_cards_that_are_busy_hidden_undriven_or_beyond_its_cap():
     cards = [gpu(0), gpu(1, free=12), gpu(2, offered=False), gpu(3, arch="sm_61"), gpu(4), gpu(5)]
     hosts = {"a": host(64, gpus=cards)}

@@ -94,6 +94,26 @@ def test_the_tightest_card_decides_and_other_layers_are_divided_by_room(rooms):
     assert allocation.shares(config(**cards), (1, 10)) == [("cuda:0", (1, 4)), ("cuda:1", (4, 10))]
 
 
+def test_a_node_that_dials_in_takes_every_idle_card_up_to_its_cap(rooms, monkeypatch):
+    free = [24 * GB, 24 * GB, 6 * GB, 24 * GB, 24 * GB]  # the first is integrated
+    monkeypatch.setattr(allocation.devices, "choose_device", torch.device)
+    monkeypatch.setattr(allocation.devices, "idle_cards", allocation.devices.idle_cards.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "device_count", free.__len__)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (free[index], 24 * GB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: SimpleNamespace(is_integrated=not at))
+    rooms |= {f"cuda:{index}": size for index, size in enumerate(free)}
+
+    def used(**changes):
+        settings = config(**{"devices": ("cuda",), "layers": None} | changes)
+        return [device for device, _ in allocation.shares(settings, (0, 12))]
+
+    assert used() == ["cuda:1", "cuda:3", "cuda:4"]
+    assert used(max_ram=30 * GB) == ["cuda:1", "cuda:3"]
+    assert used(layers=(0, 6)) == ["cuda"]  # a plan has given it one
+    free[1:] = [GB] * 4
+    assert used() == ["cuda"]
+
+
 def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(rooms):
     def allocate(most):
         def build(count):

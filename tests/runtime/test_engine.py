@@ -125,6 +125,7 @@ def test_tokens_are_the_same_however_many_rows_are_sampled_at_once(tiny, expecte
 )
 def test_each_layer_gets_one_device(devices, gpu_layers, placed):
     config = SimpleNamespace(architecture=model(), devices=devices, gpu_layers=gpu_layers, card_layers=())
+    config.layers = (4, 9)
     assert shares(config, (4, 9)) == placed
 
 

@@ -156,7 +156,7 @@ def choose(image: Image) -> Choice:
     why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
     if image.workload == "flodl":
         return Choice(_activate(image, judge), why)
-    # A stage takes the first GPU. As in a plan, the graphics inside a processor do not count.
+    # As in a plan, the graphics inside a processor do not count.
     gpus = judge.offered if image.workload == "torch" else [one for one in judge.offered if not one.unified]
     cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
     devices = (device for device, vendor in DEVICE_VENDORS.items() if cards and vendor == cards[0].vendor)

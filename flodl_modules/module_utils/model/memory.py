@@ -19,6 +19,7 @@ CACHE_BLOCK = 32  # positions in one block of the KV cache
 FLOOR_CONTEXTS = 2  # whole contexts that the KV cache holds at least
 RAM_SHARE = 0.5  # of the RAM that is free beyond that floor, what caches take; other programs need RAM too
 VRAM_SHARE = 0.9  # the same for a card's memory
+IDLE_SHARE = 0.8  # a card with less of its memory free is some other program's
 PREFILL_CHUNK = 256  # positions in one step
 GPU_CHUNK = 2048  # the same in the backend for CUDA and ROCm
 GPU_ROWS = 64  # that backend's longest step in a CUDA graph, and the rows of logits that it holds at once
