@@ -132,9 +132,7 @@ def test_a_discovered_node_with_no_device_takes_all_idle_cards():
     nodes, hosts = [node("a", any_device=True)], {"a": host(64, gpus=[gpu(0), gpu(1, free=12), gpu(2)])}
     assignment = seat(nodes, hosts, large(36))
     assert visible(assignment) == ["GPU-0,GPU-2"]
-    assert record(seat(nodes, hosts, large(36), after=assignment)) == record(
-        assignment
-    )
+    assert record(seat(nodes, hosts, large(36), after=assignment)) == record(assignment)
 
 
 def test_a_node_leaves_cards_that_are_busy_hidden_undriven_or_beyond_its_cap():

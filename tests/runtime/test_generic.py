@@ -55,6 +55,7 @@ def without(prefix):
     return lambda tensors: {name.removeprefix(prefix): one for name, one in tensors.items()}
 
 
+UNREAD = ("score.weight", "model.vision_tower.norm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
 SAVED = {
     "a base model": ("gpt2", without("transformer.")),
     "old masks": (
@@ -73,6 +74,10 @@ SAVED = {
     "a further layer": (
         "deepseek_v3",
         lambda t: t | {name.replace("layers.3.", "layers.4."): t[name] for name in t},
+    ),
+    "another head, a tower and an old buffer": (
+        "llama",
+        lambda t: t | dict.fromkeys(UNREAD, torch.ones(8)),
     ),
     "in 16 bits": ("gpt_oss", lambda t: {name: one.bfloat16() for name, one in t.items()}),
 }
@@ -148,6 +153,22 @@ def test_a_checkpoint_that_is_not_the_model_is_refused(folders, tmp_path, name, 
     with pytest.raises(Refusal, match=named) as caught:
         opened(rewrite(folders("deepseek_v3"), tmp_path / "model", tensors))
     assert code_of(caught) == code
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("llama", "model.layers.1.self_attn.q_proj.bias"),
+        ("llama", "model.layers.4.input_layernorm.weight"),
+        ("llama", "model.embed_norm.weight"),
+        ("llama", "lm_head.bias"),
+        ("gpt2", "h.2.attn.q_norm.weight"),
+    ],
+)
+def test_a_weight_that_the_model_would_run_without_is_refused(folders, tmp_path, kind, name):
+    with pytest.raises(Refusal, match=name) as caught:
+        opened(rewrite(folders(kind), tmp_path / "model", tensors_of(folders(kind)) | {name: torch.ones(64)}))
+    assert code_of(caught) == "tensor-unexpected"
 
 
 def test_a_model_whose_stages_would_differ_from_it_is_refused(folders, monkeypatch):

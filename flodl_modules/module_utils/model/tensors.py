@@ -110,7 +110,7 @@ def check_tensors(
     is_gptq = arch.storage.quantization and arch.storage.quantization.method == "gptq"
     unused = (*_DERIVED, ".bias") if is_gptq else _DERIVED  # AutoGPTQ gave every matrix a bias of zeros
     extra = [name for name in found if name not in wanted and not name.endswith(unused)]
-    _raise_any([*_mismatches(wanted, found), *_finding("tensor-unexpected", "has unknown tensors", extra)])
+    _raise_any([*_mismatches(wanted, found), *_unknown(extra)])
     return arch
 
 
@@ -127,6 +127,14 @@ def require_tensors(
 ) -> None:
     """Refuse unless every wanted tensor is there, whatever else is."""
     _raise_any(_mismatches(wanted, found))
+
+
+def refuse_unknown(names: list[str]) -> None:
+    _raise_any(_unknown(names))
+
+
+def _unknown(names: list[str]) -> list[Finding]:
+    return _finding("tensor-unexpected", "has tensors that its model would not use", names)
 
 
 def _mismatches(

@@ -76,13 +76,14 @@ class Source:
         return bool(self.converter.operations[0].check_dims)
 
 
-def sources_of(model: Model, names: Iterable[str]) -> list[Source]:
-    """As `from_pretrained` would match these tensors. Those that the model has no place for are left out."""
+def match_tensors(model: Model, names: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
+    """Match tensors as `from_pretrained` would. Also gives the model's name for each that has no place."""
     mapping, prefix, places = get_model_conversion_mapping(model), model.base_model_prefix, model.state_dict()
     renamings = [one for one in mapping if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in mapping if isinstance(one, loading.WeightConverter)]
     by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     sources: dict[str, Source] = {}
+    unplaced = {}
     for name in sorted(names, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, places)
         if target not in places and name in places:
@@ -91,7 +92,9 @@ def sources_of(model: Model, names: Iterable[str]) -> list[Source]:
             source = sources.setdefault(target, Source(target, by_pattern[pattern] if pattern else None))
             if source.converter or not source.inputs:
                 source.inputs.setdefault(pattern or name, []).append(name)
-    return list(sources.values())
+        else:
+            unplaced[name] = target
+    return list(sources.values()), unplaced
 
 
 def ties_of(model: Model, stored: Iterable[str]) -> dict[str, str]:

@@ -30,8 +30,10 @@ from flodl_modules.module_utils.model.description import Description, Layer, Pag
 from flodl_modules.module_utils.model.embedding import Embedding
 from flodl_modules.module_utils.model.keys import show
 from flodl_modules.module_utils.model.logical import Logical, logical_tensors, parse_storage
+from flodl_modules.module_utils.model.tensors import refuse_unknown
 
 from . import encoder, probes, skeleton
+from .leftovers import dropped_weights
 from .slices import Slices
 from .trace import STEPS, Trace, tensors_in
 from .trial import EncoderTrial, Trial
@@ -130,6 +132,7 @@ def _traced(
         raise _Unfit("its logits do not come from one head after its last layer")
     needs = _needs(trace, stack, marks)
     checkpoint.require(set().union(*needs))
+    refuse_unknown(dropped_weights(model, stack, values, checkpoint))
     uses = probes.uses_of(model, matrices)
     uses = encoder.without_small_tables(model, uses) if encoder.is_encoder(model) else uses
     units, unit_names = checkpoint.units(needs, uses)

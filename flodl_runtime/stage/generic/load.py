@@ -27,7 +27,7 @@ from ..formats.quantized import Quantized, Weight, widened
 from ..stored import StoredTensor
 from ..weights import Progress, load_tensors
 from . import batching, encoder, skeleton
-from .checkpoint import AS_TABLE, BY_COLUMNS, Source, pattern_of, sources_of, ties_of
+from .checkpoint import AS_TABLE, BY_COLUMNS, Source, match_tensors, pattern_of, ties_of
 from .matrices import Absent, Matrix, Operand
 from .slices import Slices
 from .stage import GenericStage
@@ -100,7 +100,7 @@ def load_stage(
     if arch.embedding and backend.device != _CPU:
         encoder.repeat_grouped_keys()
     places, own = model.state_dict(), tuple(f"{arch.stack}.{index}." for index in range(*layers))
-    sources, reader = sources_of(model, wanted), _Reader(arch, model, found, precision, backend)
+    sources, reader = match_tensors(model, wanted)[0], _Reader(arch, model, found, precision, backend)
     skeleton.compute_buffers(
         model, backend.device, lambda name: name.startswith(own) or not name.startswith(arch.stack + ".")
     )

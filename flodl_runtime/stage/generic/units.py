@@ -15,7 +15,7 @@ from flodl_modules.module_utils.model.logical import Logical
 from flodl_modules.module_utils.model.sizes import Size
 from flodl_modules.module_utils.model.tensors import ITEM_BYTES, require_tensors
 
-from .checkpoint import BY_COLUMNS, Source, pattern_of, sources_of, ties_of
+from .checkpoint import BY_COLUMNS, Source, match_tensors, pattern_of, ties_of
 from .load import role_of
 from .skeleton import Model
 
@@ -26,8 +26,9 @@ class Checkpoint:
     """What a checkpoint gives a model. Make it while the model's parameters are still on the meta device."""
 
     def __init__(self, model: Model, tensors: Mapping[str, Logical]) -> None:
-        self._tensors, self._places = tensors, model.state_dict()
-        self._sources = {source.target: source for source in sources_of(model, tensors)}
+        self.tensors, self._places = tensors, model.state_dict()
+        sources, self.unplaced = match_tensors(model, tensors)
+        self._sources = {source.target: source for source in sources}
         self._parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         known: dict[object, Shape] = {}
         self._made = {name: self._shapes(model, source, known) for name, source in self._sources.items()}
@@ -43,7 +44,7 @@ class Checkpoint:
 
     def _shapes(self, model: Model, source: Source, known: dict[object, Shape]) -> dict[str, Shape]:
         """Of the parameters that a source makes. Layers are alike, and stacking their experts takes long."""
-        shapes = {name: self._tensors[name].shape for name in source.names}
+        shapes = {name: self.tensors[name].shape for name in source.names}
         key = pattern_of(source.target), *shapes.values()
         if key in known:
             return {source.target: known[key]}
@@ -69,7 +70,7 @@ class Checkpoint:
             wanted[name], origin = tuple(self._places[name].shape), self._ties.get(name, name)
             if origin in self._owners:
                 target = self._owners[origin]
-                kind = self._tensors[self._sources[target].names[0]].dtype
+                kind = self.tensors[self._sources[target].names[0]].dtype
                 is_read = kind in ITEM_BYTES and not self._places[name].is_floating_point()
                 found[name] = "F32" if is_read else kind, self._made[target][origin]
         require_tensors(wanted, found)
@@ -100,8 +101,8 @@ class Checkpoint:
         sizes: collections.Counter[Size] = collections.Counter()
         loading = 0
         for source in sources:
-            use, tensors = uses.get(pattern_of(source.target)), [self._tensors[name] for name in source.names]
-            if source.as_stored(self._tensors, self._made[source.target][source.target], use):
+            use, tensors = uses.get(pattern_of(source.target)), [self.tensors[name] for name in source.names]
+            if source.as_stored(self.tensors, self._made[source.target][source.target], use):
                 sizes.update(
                     Size(role_of(use), one.dtype, one.shape, one.bits, one.kept_bytes) for one in tensors
                 )
@@ -117,7 +118,7 @@ class Checkpoint:
                 elif use == BY_COLUMNS:
                     shape = (*shape[:-2], shape[-1], shape[-2])
                 sizes[Size(role_of(use), kind, shape, 0, 0)] += 1
-        shapes = {name: self._tensors[name].shape for source in sources for name in source.names}
+        shapes = {name: self.tensors[name].shape for source in sources for name in source.names}
         counted = sorted(size._replace(copies=count) for size, count in sizes.items())
         return Unit(_patterns(shapes, unit.rpartition("-")[2]), tuple(counted), loading)
 
