@@ -24,7 +24,7 @@ SLOW = 4  # `auto` leaves out a node that takes over this many times as long for
 RESOLUTION = 10**9  # a share of memory is scaled by this, as a split compares whole numbers
 
 
-class Clock:
+class Timings:
     """Estimates the time of a token in each stage and hop, in whole nanoseconds so that equal plans tie."""
 
     def __init__(self, capacity: Capacity, nodes: Sequence[Node], hop_secs: float | None) -> None:
@@ -134,23 +134,23 @@ def by_peak(capacity: Capacity, nodes: Sequence[Node]) -> Aim:
     return Aim(weigh)
 
 
-def by_time(clock: Clock, nodes: Sequence[Node], *, latency: bool) -> Aim:
+def by_time(timings: Timings, nodes: Sequence[Node], *, latency: bool) -> Aim:
     """With `latency`, minimize one token's round trip. Else the slowest stage's time, then the spread."""
-    capacity = clock.capacity
+    capacity = timings.capacity
     # Hosts from which every hop takes as long are one site, which keeps the search small.
     hosts = [capacity.controller, *(node.host for node in nodes)]
-    rows = [tuple(clock.hop(host, node.host) for node in nodes) for host in hosts]
-    hops, home = list(dict.fromkeys(rows)), [clock.hop(node.host, capacity.controller) for node in nodes]
+    rows = [tuple(timings.hop(host, node.host) for node in nodes) for host in hosts]
+    hops, home = list(dict.fromkeys(rows)), [timings.hop(node.host, capacity.controller) for node in nodes]
 
     def weigh(index: int, site: int, start: int, stop: int) -> tuple[int, int]:
-        time = hops[site][index] + clock.compute(capacity.stage(nodes[index], start, stop))
+        time = hops[site][index] + timings.compute(capacity.stage(nodes[index], start, stop))
         return (0, time + (stop == capacity.layers) * home[index]) if latency else (time, time * time)
 
     return Aim(weigh, [hops.index(row) for row in rows[1:]])
 
 
-def slow_sets(clock: Clock, nodes: Sequence[Node]) -> Iterator[frozenset[str]]:
+def slow_sets(timings: Timings, nodes: Sequence[Node]) -> Iterator[frozenset[str]]:
     """The sets of addrs that `auto` tries to do without: first every slow node, then ever fewer."""
-    times = {node.addr: clock.layer(node) for node in nodes}
+    times = {node.addr: timings.layer(node) for node in nodes}
     slow = (frozenset(a for a in times if times[a] > SLOW * pace) for pace in sorted(times.values()))
     yield from dict.fromkeys(slow)

@@ -12,11 +12,11 @@ from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 
 from ..config import Node, Pipeline
 from . import aims
-from .aims import Clock
+from .aims import Timings
 from .capacity import Capacity, Load, Stage
 from .fitting import Fitting, Lineup, lineups
-from .generic import check_settings, sharing
 from .machines import Machine
+from .model_checks import check_settings, note_on_shared_state
 from .shortfall import explain, fits, nearest_miss
 from .split import Aim
 
@@ -85,8 +85,8 @@ class Placement:
                     return Layout(stages, self._unused(lineup, stages, excluded))
         raise self._refusal([*sound, *lowered])
 
-    def clock(self, nodes: Sequence[Node]) -> Clock:
-        return Clock(self.capacity, nodes, self.pipeline.hop_secs)
+    def timings(self, nodes: Sequence[Node]) -> Timings:
+        return Timings(self.capacity, nodes, self.pipeline.hop_secs)
 
     def _aim(self, lineup: Lineup) -> tuple[Aim, list[frozenset[str]]]:
         """What a split is judged by, and the sets of nodes to do without, in the order of trying."""
@@ -94,9 +94,9 @@ class Placement:
         if not self.pipeline.needs_speeds:
             by_memory = aims.by_peak if name == "memory" else aims.by_capacity
             return by_memory(self.capacity, nodes), [frozenset()]
-        clock = self.clock(nodes)
-        exclusions = list(aims.slow_sets(clock, nodes)) if name == "auto" else [frozenset()]
-        return aims.by_time(clock, nodes, latency=name == "latency"), exclusions
+        timings = self.timings(nodes)
+        exclusions = list(aims.slow_sets(timings, nodes)) if name == "auto" else [frozenset()]
+        return aims.by_time(timings, nodes, latency=name == "latency"), exclusions
 
     def _unused(self, lineup: Lineup, stages: Sequence[Stage], excluded: frozenset[str]) -> dict[str, str]:
         unused = {node.addr: DRAINING for node in self.nodes if node.role == "draining"}
@@ -124,7 +124,7 @@ class Placement:
         if not miss:
             first = next(lineups(self.nodes))
             fault = first.pin_fault(layers) or "no layer is left for a node that a standby names"
-            cause = f"{model} has {layers} layers, and {fault}.{sharing(self.architecture)}"
+            cause = f"{model} has {layers} layers, and {fault}.{note_on_shared_state(self.architecture)}"
             fix = f"In the file's order the ranges must cover 0:{layers} once, and 0:16 ends at 15."
             if leaving and not self._undrained().pin_fault(layers):
                 cause = (
@@ -143,7 +143,7 @@ class Placement:
             cause = f"No split of {model} lets every standby fit{rung}. The nearest misses {shortfall}."
             fix += " Or remove the standby."
             return refuse("standby-too-small", cause, fix, permanent=True).on(*hosts)
-        cause = f"{model} does not fit{rung}, {shortfall}.{sharing(self.architecture)}"
+        cause = f"{model} does not fit{rung}, {shortfall}.{note_on_shared_state(self.architecture)}"
         if small := [node for node in tried[-1].active if self._is_too_small(node)]:
             cause += f" Not even one layer fits {', '.join(node.addr for node in small)}."
             hosts += [node.host for node in small]

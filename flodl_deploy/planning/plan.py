@@ -20,23 +20,17 @@ from ..supply.models.shares import Share, is_direct
 from ..supply.models.source import Source
 from ..supply.requirements import stage_needs
 from ..supply.target import Target
-from .assignment import (
-    Assignment,
-    deployed_manifests,
-    placed_in,
-    record_of,
-    records_in,
-    skipped_outside_limit,
-)
-from .draft import check_draft
+from .assignment import Assignment
+from .deployed import deployed_manifests, placed_in, records_in, skipped_outside_limit
+from .layout_record import record_of
 from .machines import Machine, machines_of
 from .manifest import Blueprint
 from .merging import merge, replaced
+from .model_checks import check_draft, check_formats
 from .placement import context_of
 from .records import HostPlan, Plan
 from .sharing import assign_together
 from .skipping import skipping
-from .vulkan import check_formats
 from .work import Work, schedule
 
 
@@ -264,9 +258,8 @@ def _supplies(opened: Sequence[_Opened], works: Iterable[HostPlan], reserved: in
         for service, units in work["units"].items():
             lacking[work["pipelines"][work["manifest"]["nodes"][service].get("pipeline", 0)]] += units
     for one, units in zip(opened, lacking, strict=True):
-        if one.drafts and not is_direct(
-            one.drafts, one.cluster.supply
-        ):  # it is small, so it is never streamed
+        # A draft model is small, so it is never streamed.
+        if one.drafts and not is_direct(one.drafts, one.cluster.supply):
             reserved += one.drafts.require_room(one.drafts.model.own(set(units)), reserved=reserved)
     supplies: dict[int, Plan] = {}
     for source in {id(one.source): one.source for one in opened}.values():

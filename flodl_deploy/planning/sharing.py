@@ -15,8 +15,9 @@ from flodl_modules.module_utils.base.findings import Refusal, gb
 from flodl_modules.module_utils.base.records import Reports, Surveys
 
 from ..config import Node, Pipeline
-from .assignment import Assignment, held_cards
+from .assignment import Assignment
 from .capacity import TOKENIZER_BYTES
+from .deployed import held_cards
 from .machines import Machine, Pool, machines_of
 
 Assign = Callable[[Mapping[str, Machine] | None], Assignment]  # `Assignment.of`, but for its `shared`

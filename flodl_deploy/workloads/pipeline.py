@@ -18,8 +18,8 @@ from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
 from ..config import Cluster, Host, Node
-from ..planning.assignment import retired_before, with_retired
 from ..planning.capacity import Stage
+from ..planning.deployed import retired_before, with_retired
 from ..planning.machines import Machine
 from ..planning.manifest import SERVICES, Blueprint
 from ..planning.placement import Placement

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from flodl_deploy.config import Cluster, Controller, Node, Pipeline
-from flodl_deploy.planning.assignment import Assignment, record_of
+from flodl_deploy.planning.assignment import Assignment
+from flodl_deploy.planning.layout_record import record_of
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.architecture import parse_architecture
 

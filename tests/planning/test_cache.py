@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from flodl_deploy.planning import assignment as assignments
-from flodl_deploy.planning.assignment import record_of
+from flodl_deploy.planning import deployed
 from flodl_deploy.planning.cache import limits_with_caches
+from flodl_deploy.planning.layout_record import record_of
 from flodl_modules.module_utils.model.memory import divide_layers, stage_footprint
 from flodl_modules.module_utils.model.precision import parse_precision
 
@@ -155,7 +155,7 @@ def test_a_running_node_keeps_its_cards_and_their_layers_until_a_new_plan():
 
 def test_what_the_driver_counts_for_a_stage_replaces_its_estimate():
     entry = record(seat([node("a", "cuda")], {"a": host(64, gpus=[gpu(0), gpu(1)])}))["stages"]["a:9100"]
-    assert assignments._held(entry, {"GPU-0": 7}) == {"GPU-0": 7, "GPU-1": entry["cards"][1]["vram"]}
+    assert deployed._held(entry, {"GPU-0": 7}) == {"GPU-0": 7, "GPU-1": entry["cards"][1]["vram"]}
 
 
 def test_a_cards_bandwidth_counts_and_not_its_size():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from flodl_deploy.config import Cluster, Pipeline, load_cluster
-from flodl_deploy.planning.draft import check_draft
+from flodl_deploy.planning.model_checks import check_draft
 from flodl_deploy.supply.models.source import Source
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.model.memory import weight_bytes

@@ -132,10 +132,10 @@ def test_no_split_that_fits_is_better_by_the_aim(aim):
 
 def merit(aim, case, placement, plan):
     stages = [placement.capacity.stage(one, *plan[one.addr]) for one in case.active if one.addr in plan]
-    clock = placement.clock(case.active)
+    timings = placement.timings(case.active)
     return {
-        "throughput": max(clock.times(stages)),
-        "latency": sum(clock.times(stages)) + clock.hop(stages[-1].node.host, "z"),
+        "throughput": max(timings.times(stages)),
+        "latency": sum(timings.times(stages)) + timings.hop(stages[-1].node.host, "z"),
         "memory": max(stage.bytes for stage in stages),
         "ram_balanced": -len(stages),
     }[aim]

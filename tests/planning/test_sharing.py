@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_deploy.config import Cluster, Controller, Pipeline
-from flodl_deploy.planning.assignment import Assignment, record_of, with_retired
+from flodl_deploy.planning.assignment import Assignment
+from flodl_deploy.planning.deployed import with_retired
+from flodl_deploy.planning.layout_record import record_of
 from flodl_deploy.planning.sharing import assign_together
 from flodl_modules.module_utils.base.findings import Refusal
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from flodl_deploy.planning.vulkan import check_formats
+from flodl_deploy.planning.model_checks import check_formats
 from flodl_deploy.supply.requirements import Needs, stage_needs
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.system.gpus.vulkan import CHOICE
