@@ -28,7 +28,7 @@ from ..planning.records import Plan
 from ..supply.kernels import kernel_libraries
 from ..supply.models.folder import weights_in
 from ..supply.models.gguf.local import files_of, names_a_file
-from ..supply.models.hub import endpoint
+from ..supply.models.hub_client import endpoint
 from ..supply.models.model import Model
 from ..supply.models.shares import is_direct
 from ..supply.models.source import Source, as_draft

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,19 +65,6 @@ class Adapter:
             fix = "Set base_model_name_or_path to its folder or its name on the hub, in a folder of your own."
             raise self._invalid(f"has the base model {show(name)}, which is not on the control node", fix)
         return name, revision
-
-    def about_base(self, refusal: Refusal) -> Refusal:
-        """Have the findings say that they are on the base model, and where that is named."""
-        key = f"base_model_name_or_path in {ADAPTER_CONFIG}"
-        findings = [
-            replace(
-                one,
-                cause=f"The base of the adapter {self._model.name}: {one.cause}",
-                fix=one.fix.replace("pipeline.model", key).replace("pipeline.revision", "its revision"),
-            )
-            for one in refusal.findings
-        ]
-        return Refusal(findings, permanent=refusal.permanent)
 
     def on(self, base: Model, folders: Path) -> Model:
         """The adapted model, whose folder is made in `folders`."""

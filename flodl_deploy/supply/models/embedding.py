@@ -24,7 +24,7 @@ class _File:
     """One of its JSON objects, which may be absent."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._unread = path, _read(path, dict) if path.is_file() else {}
+        self._path, self._unread = path, read_json(path, dict) if path.is_file() else {}
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         value = self._unread.pop(key, None)
@@ -82,7 +82,7 @@ def read_embedding(folder: Path) -> Embedding | None:
 def _modules(folder: Path) -> list[Path]:
     """The folders of the modules that follow the transformer."""
     file = folder / MODULES
-    modules = _read(file, list)
+    modules = read_json(file, list)
     paths: list[Path] = []
     for module, expected in zip(modules, [*_ORDER, *[None] * len(modules)], strict=False):
         kind, path = (module.get("type"), module.get("path")) if isinstance(module, dict) else (module, None)
@@ -113,7 +113,8 @@ def _tokenizer_limit(folder: Path) -> int | None:
     return int(limit) if limit and 1 <= limit < 2**31 else None  # 1e30 stands for none
 
 
-def _read(path: Path, kind: type) -> Any:
+def read_json(path: Path, kind: type) -> Any:
+    """The object or list in one of a model's small files."""
     try:
         value = json.loads(path.read_bytes())
         if not isinstance(value, kind):

@@ -33,7 +33,7 @@ from flodl_modules.module_utils.model.tensors import (
     with_sizes,
 )
 
-from .embedding import EMBEDDING_FILES, read_embedding
+from .embedding import EMBEDDING_FILES, read_embedding, read_json
 from .gguf.files import listed, models_among
 
 HEADER_LIMIT = 100_000_000  # the format's own
@@ -63,6 +63,8 @@ CONTROLLER_FILES = (
     "additional_chat_templates/default.jinja",  # the others there are used only by name
     *EMBEDDING_FILES,
 )
+
+Piece = tuple[str, int, int]  # a file or a URL, and a range of its bytes
 
 
 @dataclass(frozen=True)
@@ -244,13 +246,7 @@ def for_controller(names: Collection[str]) -> list[str]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-        if not isinstance(value, dict):
-            raise ValueError("it holds no JSON object")
-    except (ValueError, RecursionError) as error:
-        cause = f"{path} is damaged: {error}."
-        raise refuse("damaged-checkpoint", cause, "Mend it, or download it again.", permanent=True) from None
+    value: dict[str, Any] = read_json(path, dict)
     return value
 
 
@@ -274,9 +270,13 @@ def read_tensors(file: str, size: int, read: Callable[[int, int], bytes]) -> dic
                     raise ValueError(f"the size of {name} does not match its shape")
                 tensors[name] = tensor
     except _MALFORMED as error:
-        fix = "Download it again. After a `git clone`, run `git lfs pull`."
-        raise refuse("damaged-checkpoint", f"{file} is damaged: {error}.", fix, permanent=True) from None
+        raise damaged(file, str(error)) from None
     return tensors
+
+
+def damaged(file: str, why: str) -> Refusal:
+    fix = "Download it again. After a `git clone`, run `git lfs pull`."
+    return refuse("damaged-checkpoint", f"{file} is damaged: {why}.", fix, permanent=True)
 
 
 def header_for(tensors: Mapping[str, Tensor]) -> bytes:
@@ -289,3 +289,13 @@ def header_for(tensors: Mapping[str, Tensor]) -> bytes:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Without the empty ones, and with adjacent ones joined, so that a layer is a request or two."""
+    merged: list[Piece] = []
+    for origin, start, stop in (piece for piece in pieces if piece[1] < piece[2]):
+        if merged and merged[-1][::2] == (origin, start):
+            start = merged.pop()[1]
+        merged.append((origin, start, stop))
+    return merged

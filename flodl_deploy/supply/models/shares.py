@@ -19,12 +19,11 @@ from flodl_modules.module_utils.install.weights import RAW_BATCH
 
 from ...config.model import WHOLE_FILES, Supply
 from ..upload import Span, Upload
-from .model import Tensor, header_for
+from .hub_client import without_login
+from .model import Piece, Tensor, header_for, joined
 from .source import Source
 
 NEARLY_ALL = 0.95
-
-Piece = tuple[str, int, int]  # a range of a URL, or of a file in the node's folder for what is incoming
 
 
 class Batch(NamedTuple):
@@ -90,7 +89,7 @@ class Share:
         return Finding("weights-unchecked", cause, fix, WARNING).on(host)
 
     def batches(self) -> Iterator[Batch]:
-        """Small units share a round trip."""
+        """The units in batches, so that small ones share a round trip."""
         size, left, waiting, due = self.source.model.unit_size, list(self.units), [], dict(self._checked)
         while left:
             units = [left.pop(0)]
@@ -126,7 +125,7 @@ class Share:
                 "key": self.key(unit),
                 "name": f"{unit} of {self.source.model.name}",
                 "sha256": self._known.get(unit),
-                "pieces": _merged(self._unit_pieces(unit, upload.sha256)),
+                "pieces": joined(self._unit_pieces(unit, upload.sha256)),
             }
             for unit, upload in zip(batch.units, uploads, strict=True)
         ]
@@ -134,7 +133,7 @@ class Share:
             {
                 "name": f"{file} of {self.source.model.name}",
                 "sha256": self.source.model.files[file].sha256,
-                "pieces": _merged(self._file_pieces(file)),
+                "pieces": joined(self._file_pieces(file)),
             }
             for file in batch.files
         ]
@@ -174,25 +173,21 @@ class Share:
     @cached_property
     def _urls(self) -> dict[str, str]:
         origins = {file: self.source.origin(file) for file in self._parts}
-        return {file: one.hub.url_for_hosts(one.model, file) for file, one in origins.items() if one.hub}
+        return {
+            file: without_login(one.hub.client.url(str(one.model.commit), file))
+            for file, one in origins.items()
+            if one.hub
+        }
 
     def authorization(self) -> str | None:
         """The header that opens the share's files, if they need one."""
         origins = {self.source.origin(file).model.name: file for file in self._parts}
         found = ((self.source.origin(file), file) for file in origins.values())
-        headers = (one.hub.authorization(one.model, file) for one, file in found if one.hub)
+        headers = (
+            one.hub.client.authorization(str(one.model.commit), file) for one, file in found if one.hub
+        )
         return next(filter(None, headers), None)
 
 
 def _size(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.stop - tensor.start for tensor in tensors)
-
-
-def _merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """Without the empty ones, and with adjacent ones joined, so that a layer is a request or two."""
-    merged: list[Piece] = []
-    for origin, start, stop in (piece for piece in pieces if piece[1] < piece[2]):
-        if merged and merged[-1][::2] == (origin, start):
-            start = merged.pop()[1]
-        merged.append((origin, start, stop))
-    return merged

@@ -1,22 +1,19 @@
 """Supplies a model's units (the embedding, a layer, the norm, the head) as files, each with its SHA-256.
 
-A unit is cut from whole files on the control node, or streamed from the hub where those do not fit. The hub
-publishes hashes of whole files only, so a unit's hash is taken in the same read that checks its files.
+A unit is cut from whole files on the control node, or streamed from the hub where those do not fit.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from flodl_modules.module_utils.base.digests import Splitter, read_blocks
-from flodl_modules.module_utils.base.files import BLOCK, free_bytes, locked, sha256_file, size_of, write_json
+from flodl_modules.module_utils.base.digests import read_blocks
+from flodl_modules.module_utils.base.files import free_bytes, locked, sha256_file, size_of, write_json
 from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
@@ -31,29 +28,30 @@ from .folder import damaged_in_folder, open_folder, read_part
 from .gguf.files import is_gguf
 from .gguf.local import names_a_file, open_file
 from .hub import Hub, corrupt_download
-from .model import ADAPTER, Model, Tensor, header_for, read_tensors
+from .model import ADAPTER, ADAPTER_CONFIG, Model, header_for, joined, read_tensors
 from .stream import Stream
+from .unit_hashes import hash_units
 
-IN_MEMORY = 16 * BLOCK
 HEADROOM = 200_000_000  # left free on the control node's disk
 MAX_SLOTS = 8
 
 
 @contextlib.contextmanager
-def as_draft() -> Iterator[None]:
-    """Have the findings on a model say that it is the draft model."""
+def _about(subject: str, **keys: str) -> Iterator[None]:
+    """Have findings name another model than the pipeline's own. `keys` has the names of its settings."""
     try:
         yield
     except Refusal as refusal:
-        findings = [
-            replace(
-                one,
-                cause=f"pipeline.draft_model: {one.cause}",
-                fix=one.fix.replace("pipeline.model", "pipeline.draft_model"),
-            )
-            for one in refusal.findings
-        ]
+        findings = [replace(one, cause=f"{subject}: {one.cause}") for one in refusal.findings]
+        for key, other in keys.items():
+            findings = [replace(one, fix=one.fix.replace(f"pipeline.{key}", other)) for one in findings]
         raise Refusal(findings, permanent=refusal.permanent) from None
+
+
+@contextlib.contextmanager
+def as_draft() -> Iterator[None]:
+    with _about("pipeline.draft_model", model="pipeline.draft_model"):
+        yield
 
 
 @dataclass(frozen=True)
@@ -116,37 +114,29 @@ class Source:
         deployed: Mapping[str, str] | None,
     ) -> Source:
         """An adapter's `commit` is its own and its base model's, joined by a plus."""
+        cache, limit = cache_folder(cluster), cluster.supply.cache_gb
+
+        def single(
+            name: str, revision: str | None, commit: str, deployed: Mapping[str, str] | None
+        ) -> Source:
+            if Path(name).is_absolute():
+                opener = open_file if names_a_file(Path(name)) else open_folder
+                return cls(opener(Path(name), cache, say, scratch), None, cache, None)
+            hub = Hub(name, cache, cluster.stall_timeout, say)
+            model = hub.open(revision, commit or None, scratch, deployed)
+            return cls(model, hub, cache, None if limit is None else limit * 1e9)
+
         own_commit, _, base_commit = (commit or "").partition("+")
-        own = cls._single(cluster, name, revision, say, own_commit or None, scratch, deployed)
+        own = single(name, revision, own_commit, deployed)
         if ADAPTER not in own.model.files:
             return own
         adapter = Adapter(own.model)
         base_name, base_revision = adapter.base(cluster.path.parent)
-        try:
-            base = cls._single(cluster, base_name, base_revision, say, base_commit or None, scratch, None)
-        except Refusal as refusal:
-            raise adapter.about_base(refusal) from None
-        model = adapter.on(base.model, (scratch or own.cache) / "adapted")
-        return cls(model, None, own.cache, base.cache_limit, base, own)
-
-    @classmethod
-    def _single(
-        cls,
-        cluster: Cluster,
-        name: str,
-        revision: str | None,
-        say: Say,
-        commit: str | None,
-        scratch: Path | None,
-        deployed: Mapping[str, str] | None,
-    ) -> Source:
-        cache, limit = cache_folder(cluster), cluster.supply.cache_gb
-        if Path(name).is_absolute():
-            opener = open_file if names_a_file(Path(name)) else open_folder
-            return cls(opener(Path(name), cache, say, scratch), None, cache, None)
-        hub = Hub(name, cache, cluster.stall_timeout, say)
-        model = hub.open(revision, commit, scratch, deployed)
-        return cls(model, hub, cache, None if limit is None else limit * 1e9)
+        keys = {"model": f"base_model_name_or_path in {ADAPTER_CONFIG}", "revision": "its revision"}
+        with _about(f"The base of the adapter {own.model.name}", **keys):
+            base = single(base_name, base_revision, base_commit, None)
+        model = adapter.on(base.model, (scratch or cache) / "adapted")
+        return cls(model, None, cache, base.cache_limit, base, own)
 
     def origin(self, file: str) -> Source:
         """The folder's or the hub's model that a weight file belongs to."""
@@ -167,7 +157,7 @@ class Source:
             return 0
         origin = self.origin(absent[-1])
         assert origin.hub
-        origin.hub.check_access(origin.model, absent[-1])
+        origin.hub.client.read_bytes(str(origin.model.commit), absent[-1], 0, 1)  # refuses a gated model now
         folder = origin.model.folder
         room: float = free_bytes(folder) - HEADROOM - reserved
         if self.cache_limit is not None:
@@ -198,7 +188,7 @@ class Source:
                 origin.hub.download(origin.model, [file], say)
 
     def known_hashes(self) -> dict[str, str]:
-        """Of the units whose files this machine has read and checked."""
+        """The hashes of the units whose files this machine has read and checked."""
         return dict((read_stored(self._hash_file) or {}).get("units", {}))
 
     def known_hash(self, unit: str) -> str | None:
@@ -274,19 +264,19 @@ class Source:
         tensors = self.model.units[unit]
         with file.open("wb") as stream:
             stream.write(header_for(tensors))
-            for span in _merged([Span(Path(at.file), at.start, at.stop) for at in tensors.values()]):
-                stream.writelines(self._from_hub(span.path.as_posix(), span.start, span.stop))
+            for piece in joined((at.file, at.start, at.stop) for at in tensors.values()):
+                stream.writelines(self._from_hub(*piece))
 
     def _check_files(self, units: Collection[str], say: Say) -> None:
         model, files = self.model, self.model.files_of(units)
-        hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
+        hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
         if wrong:
             for file, origin in zip(wrong, map(self.origin, wrong), strict=True):
                 if origin.hub is None:
                     raise damaged_in_folder(origin.own_path(file))
                 if model.is_here(file):
                     origin.hub.mend(origin.model, file, say)
-            hashes, wrong = _hash_units(model, files, functools.partial(self._read, say))
+            hashes, wrong = hash_units(model, files, functools.partial(self._read, say))
             if wrong:
                 raise corrupt_download(model.name, wrong[0])
         for file in files[:1] if is_gguf(files[0]) else files:  # a GGUF model's are checked together
@@ -304,11 +294,10 @@ class Source:
     def _from_hub(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         origin = self.origin(file)
         assert origin.hub
-        return origin.hub.read(str(origin.model.commit), file, start, stop)
+        return origin.hub.client.read(str(origin.model.commit), file, start, stop)
 
     def _check_header(self, file: str) -> None:
         """Check a hub model's list of tensors, which came from a read of the header that no hash covered."""
-
         model = self.model
 
         def read(name: str, start: int, stop: int) -> bytes:
@@ -337,70 +326,3 @@ class Source:
     @property
     def _hash_file(self) -> Path:
         return self.cache / "units" / f"{self.model.signature}.json"
-
-
-def _merged(spans: list[Span]) -> list[Span]:
-    """The spans with adjacent ones joined, so that a layer is one request."""
-    merged = spans[:1]
-    for span in spans[1:]:
-        if (span.path, span.start) == (merged[-1].path, merged[-1].stop):
-            merged[-1] = Span(span.path, merged[-1].start, span.stop)
-        else:
-            merged.append(span)
-    return merged
-
-
-def _hash_units(
-    model: Model, files: Iterable[str], read: Callable[[str], Iterable[bytes]]
-) -> tuple[dict[str, str], list[str]]:
-    """The hashes of the units that lie wholly in these files, and the files whose own hash is wrong."""
-    files = sorted(files)
-    units = {
-        unit: _UnitHasher(tensors)
-        for unit, tensors in model.units.items()
-        if set(model.files_of([unit])) <= set(files)
-    }
-    owners: dict[str, list[_UnitHasher]] = {}  # an adapter can give the embedding's numbers to the head too
-    for unit, hasher in units.items():
-        for name in model.units[unit]:
-            owners.setdefault(name, []).append(hasher)
-    wrong = []
-    for file in files:
-        here = {name: at for name in owners if (at := model.tensors[name]).file == file}
-        splitter = Splitter({name: (at.start, at.stop) for name, at in here.items()})
-        for name, piece in splitter.pieces(read(file)):
-            for hasher in owners[name]:
-                hasher.feed(name, piece)
-        if splitter.sha256 != model.files[file].sha256:
-            wrong.append(file)
-    return {unit: hasher.finish() for unit, hasher in units.items()}, wrong
-
-
-class _UnitHasher:
-    """Hashes a unit from its tensors' pieces. A tensor that comes out of order waits in a temporary file."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._hasher = hashlib.sha256(header_for(tensors))
-        self._left = {name: tensor.stop - tensor.start for name, tensor in tensors.items()}
-        self._early: dict[str, IO[bytes]] = {}
-
-    def feed(self, name: str, piece: memoryview) -> None:
-        if name in self._early or name != next(iter(self._left)):
-            if name not in self._early:
-                self._early[name] = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
-            self._early[name].write(piece)
-        else:
-            self._hasher.update(piece)
-        self._left[name] -= len(piece)
-        while self._left and not self._left[first := next(iter(self._left))]:
-            del self._left[first]
-            if first in self._early:
-                with self._early.pop(first) as kept:
-                    kept.seek(0)
-                    while block := kept.read(BLOCK):
-                        self._hasher.update(block)
-
-    def finish(self) -> str:
-        for kept in self._early.values():  # of a file that was cut short
-            kept.close()
-        return self._hasher.hexdigest()

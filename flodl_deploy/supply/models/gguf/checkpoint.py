@@ -15,9 +15,9 @@ import numpy as np
 from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.model.ggml import GGUF
 
-from ..model import CONFIG, Model, Tensor, read_object
+from ..model import CONFIG, Model, Tensor, damaged, read_object
 from .config import ROPE_TENSORS, Given, config_of, conversion_of
-from .header import Header, Keys, damaged, read_header, unsupported
+from .header import Header, Keys, read_header, unsupported
 from .tensors import renamed
 from .tokenizer import Vocabulary
 

@@ -16,7 +16,7 @@ from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.model.ggml import BLOCKS
 from flodl_modules.module_utils.model.keys import show
 
-from ..model import HEADER_LIMIT, Tensor
+from ..model import HEADER_LIMIT, Tensor, damaged
 
 MOST_VALUES = 3_000_000  # in all of a header's arrays. Gemma 4, with 262,144 tokens, has 1.3 million.
 MOST_ENTRIES = 100_000  # keys, and tensors
@@ -30,11 +30,6 @@ Read = Callable[[int, int], bytes]
 class Header:
     values: dict[str, Any]
     tensors: dict[str, Tensor]  # by ggml's names, with its types, and shapes in torch's order
-
-
-def damaged(file: str, why: str) -> Refusal:
-    fix = "Download it again. After a `git clone`, run `git lfs pull`."
-    return refuse("damaged-checkpoint", f"{file} is damaged: {why}.", fix, permanent=True)
 
 
 def unsupported(

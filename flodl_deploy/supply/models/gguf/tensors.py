@@ -11,9 +11,9 @@ from flodl_modules.module_utils.model.ggml import GgmlTensor
 from flodl_modules.module_utils.model.keys import show
 from flodl_modules.module_utils.model.tensors import EMBED, HEAD, NORM, layer_prefix
 
-from ..model import Tensor
+from ..model import Tensor, damaged
 from .config import Config, Conversion
-from .header import damaged, unsupported
+from .header import unsupported
 
 _OUTER = {"token_embd.weight": EMBED, "output_norm.weight": NORM, "output.weight": HEAD}
 _MODULES = {

@@ -13,7 +13,8 @@ from gguf import TokenType
 
 from flodl_modules.module_utils.model.keys import show
 
-from .header import Keys, damaged, unsupported
+from ..model import damaged
+from .header import Keys, unsupported
 
 
 class _Splitting(NamedTuple):
