@@ -204,7 +204,7 @@ def _assign_gpus(host: str, nodes: Sequence[Node], spare: list[Gpu], held: Held)
 def _preference(
     own: str | None, others: Sequence[str], assigned: Sequence[Gpu], gpu: Gpu
 ) -> tuple[float, ...]:
-    """An idle card comes before one that another node runs on, which would have to restart."""
+    """Ranks a GPU for a node. An idle one comes before another node's, which would have to restart."""
     driven, name = _share_a_torch_build([*assigned, gpu]), gpu_name(gpu)
     idle = name not in others and _is_idle(gpu)
     return (

@@ -13,7 +13,7 @@ from .manifest import keyed
 
 
 def merge(parts: Sequence[Manifest], deployed: Manifest | None = None) -> Manifest:
-    """A stage keeps the restart key that it has in its own part, so no other pipeline bears on it."""
+    """Join the parts. A stage keeps the restart key of its own, so no other pipeline bears on it."""
     manifest: Manifest = {
         **parts[0],
         "nodes": dict(parts[0]["nodes"]),
@@ -74,7 +74,7 @@ def _identity(pipeline: Mapping[str, Any]) -> str:
 
 
 def _generation(pipelines: Sequence[Mapping[str, Any]], deployed: Mapping[str, Any]) -> str:
-    """It stays while any pipeline does. With a new one the controller restarts, and holds all requests."""
+    """A value that stays while any pipeline does. A new one restarts the controller."""
     wanted = set(map(_identity, pipelines))
     stays = not wanted.isdisjoint(map(_identity, deployed.get("pipelines", ())))
     return str(deployed["generation"]) if stays else digest(sorted(wanted))

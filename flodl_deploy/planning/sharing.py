@@ -67,7 +67,7 @@ def _hosts(pipeline: Pipeline) -> int:
 
 
 def _without_cache(assignment: Assignment) -> Assignment:
-    """With only the floor of its KV cache."""
+    """The assignment with only the floor of its KV cache."""
     stages = [replace(stage, blocks=None) for stage in assignment.layout.stages]
     return replace(assignment, layout=replace(assignment.layout, stages=stages))
 

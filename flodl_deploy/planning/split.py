@@ -123,9 +123,8 @@ class _Search:
                     break  # nor will more layers fit
                 for site in earlier if start else {0}:
                     step = _Step(*self.aim.weigh(index, site, start, stop), draws)
-                    table.setdefault((site, self.origins[start], stop == self.layers), {})[stop - start] = (
-                        step
-                    )
+                    row = table.setdefault((site, self.origins[start], stop == self.layers), {})
+                    row[stop - start] = step
         return table
 
     def _growing_ranges(self) -> Iterator[Iterator[Range]]:

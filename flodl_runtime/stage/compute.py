@@ -29,7 +29,7 @@ class Cores:
 
 
 class ComputeThread:
-    """It is no ThreadPoolExecutor, whose hung thread would keep the process from ending."""
+    """Does jobs in order. Unlike a ThreadPoolExecutor's thread, a hung one lets the process end."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()

@@ -92,6 +92,7 @@ class StageConfig:
         if card_layers and not (layers and device != "cpu" and sum(card_layers) <= layers[1] - layers[0]):
             raise settings.wrong("card_layers", "a share of the stage's layers for each of its GPUs")
         own, spare = settings.paths("weights"), settings.paths("spare_weights")
+        standby = _endpoint(controller.section("standby")) if controller.has("standby") else None
         return cls(
             cluster=settings.text("cluster"),
             release=settings.text("release"),
@@ -102,9 +103,7 @@ class StageConfig:
             peers=tuple(settings.texts("peers")),
             trusted_network=settings.has("trusted_network") and settings.flag("trusted_network"),
             controller=_endpoint(controller),
-            standby_controller=_endpoint(controller.section("standby"))
-            if controller.has("standby")
-            else None,
+            standby_controller=standby,
             keys_file=settings.optional_path("keys_file"),
             token=settings.token(),
             progress_file=settings.path("progress_file"),

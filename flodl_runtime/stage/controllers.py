@@ -28,7 +28,7 @@ STRANDED_AFTER = 10.0  # stages that stay this long with the outranked controlle
 
 
 class Controllers:
-    """With one controller, that is always `current`."""
+    """Keeps the choice of controller. Where the cluster has only one, that is always `current`."""
 
     def __init__(self, config: StageConfig) -> None:
         self._config, self._at = config, 0

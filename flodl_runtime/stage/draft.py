@@ -17,7 +17,7 @@ from .layers import Stage
 
 
 class DraftModel:
-    """Its cache holds one context. `vocab` is the main model's, whose embedding may be padded otherwise."""
+    """Guesses tokens, with a cache of one context. `vocab` is the main model's, which may differ."""
 
     def __init__(self, stage: Stage, context: int, vocab: int) -> None:
         self._stage, self._context, self._vocab = stage, context, vocab

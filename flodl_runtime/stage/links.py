@@ -43,7 +43,7 @@ class LinkSettings:
 
 
 class Link:
-    """One end. Both know each tensor's shape from the step, so only its bytes travel."""
+    """One end of a link. Both ends know each tensor's shape from the step, so only its bytes travel."""
 
     def __init__(self, stream: ssl.SSLSocket, side: str, settings: LinkSettings) -> None:
         self._stream, self._side, self._settings = stream, side, settings
@@ -77,7 +77,7 @@ class Link:
         return tensor
 
     def close(self) -> None:
-        """This also wakes the neighbour that waits on the link."""
+        """Close the link, which also wakes a neighbour that waits on it."""
         self._stream.close()
         if self._channel:
             self._channel.close()
@@ -135,7 +135,7 @@ class Rendezvous:
         return Link(stream, "upstream", settings)
 
     def connect(self, ip: str, port: int, settings: LinkSettings) -> Link:
-        """It is turned away until the receiver has heard of the epoch too."""
+        """Dial the next stage again and again, as it accepts only once it has heard of the epoch."""
         place, why = join_address(ip, port), "the epoch ended"
         for _ in _while_forming(settings):
             try:

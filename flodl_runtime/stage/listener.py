@@ -24,7 +24,7 @@ def greeting(key: str) -> bytes:
 
 
 class LinkListener:
-    """One thread does all handshakes without blocking, and only while a link is awaited."""
+    """Accepts links. One thread does all handshakes without blocking, and only while one is awaited."""
 
     def __init__(self, server: socket.socket, context: ssl.SSLContext) -> None:
         self._server, self._context = server, context

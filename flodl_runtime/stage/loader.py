@@ -57,7 +57,7 @@ class LayerLoader:
         self._config = dataclasses.replace(self._config, controller=controller)
 
     def want(self, layers: Range, draft: Draft | None = None) -> None:
-        """`draft` is the controller's. It goes with the model's last layers, unless a plan has decided."""
+        """Ask for these layers. The controller's `draft` goes with the last ones, unless a plan says."""
         if layers == self._config.layers:
             draft = self._config.draft
         elif layers[1] < self._config.architecture.layers:
@@ -174,7 +174,7 @@ class LayerLoader:
         return files
 
     def _note_progress(self, phase: str, done: int, total: int) -> None:
-        """Replaced whole but not synced: it is worth nothing after a crash."""
+        """Replace the progress file. It is not synced, as it is worth nothing after a crash."""
         self.read += 1
         path = self._config.progress_file
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -244,7 +244,7 @@ def _fetch(
 
 
 def _download(config: StageConfig, unit: str, file: Path, progress: Callable[[int, int], None]) -> str:
-    """Returns the SHA-256 that the unit must have."""
+    """Download a unit from the controller, and return the SHA-256 that it must have."""
     path = f"/weights/{config.signature}/{unit}"
     context = host_credentials(config.token).client_context()
     with contextlib.closing(http.client.HTTPConnection("controller")) as link, file.open("wb") as stream:

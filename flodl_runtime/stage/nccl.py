@@ -65,7 +65,7 @@ def settings_for(ip: str) -> dict[str, str]:
 
 
 def identity(device: torch.device) -> str:
-    """Empty where NCCL has no GPU to drive."""
+    """The GPU's UUID, or nothing where NCCL cannot be used with it."""
     if device.type != "cuda" or os.environ.get(SWITCH) == "0":
         return ""
     return str(torch.cuda.get_device_properties(device).uuid) if torch.distributed.is_nccl_available() else ""

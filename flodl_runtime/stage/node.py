@@ -146,7 +146,7 @@ class Node:
             time.sleep(READ_FAULTS_EVERY)
 
     def _follow_health(self) -> None:
-        """The agent's record lies beside our progress file. A slow disk must not delay a pong."""
+        """Keep reading the GPU faults that the agent notes, so that a slow disk delays no pong."""
         while True:
             faults = read_faults(self._config.progress_file.with_suffix(".health"))
             self._gpu_faults = [fault.to_json() for fault in faults[:MAX_GPU_FAULTS]]

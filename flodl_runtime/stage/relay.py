@@ -59,7 +59,7 @@ class Relay:
         self._masks.put(None)
 
     def submit_masks(self, entries: list[Any]) -> None:
-        """Those of the next step that has masked runs."""
+        """Take the grammar masks for the next step that has masked runs."""
         self._masks.put(list(map(self._mask_table.unpack, entries)))
 
     def masks(self) -> Sequence[bytes | None]:
@@ -120,7 +120,7 @@ class Relay:
         self._report("unlinked", side=error.side, why=str(error))
 
     def _relay_all(self) -> None:
-        """On the compute thread, as handing it each step would slow every token.
+        """Run all steps, on the compute thread, as handing it each one would slow every token.
 
         So an abandoned epoch's step cannot write to a block that the next epoch has dealt out again.
         """

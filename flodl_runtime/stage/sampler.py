@@ -82,7 +82,7 @@ class Sampler:
         self._histories: dict[int, _History] = {}
 
     def tokens(self, step: Step) -> list[int]:
-        """The step's own, with the slot's last one in the place of `SAMPLED`."""
+        """The step's tokens, with each `SAMPLED` replaced by the one that its slot last got."""
         tokens = step.tokens or []
         if SAMPLED not in tokens:
             return tokens

@@ -160,10 +160,8 @@ def readable_layers(
             continue
     found = _presented(found, arch.storage)
     if isinstance(arch, LlamaArchitecture):
-        arch, found = (
-            as_stored(arch, found),
-            {name: one for name, one in found.items() if one.dtype in FLOAT_TYPES},
-        )
+        arch = as_stored(arch, found)
+        found = {name: one for name, one in found.items() if one.dtype in FLOAT_TYPES}
     shapes = {name: stored.shape for name, stored in found.items()}
     return {unit for unit, wanted in units(arch).items() if wanted.items() <= shapes.items()}
 

@@ -33,9 +33,9 @@ def load_tensors(
     progress: Progress,
     hold: Callable[[str, Weight], Weight] = lambda name, weight: weight,
 ) -> dict[str, Weight]:
-    """`found` is the index for the same precision. A quantised stack of experts loads as one tall matrix.
+    """Load the wanted tensors. `found` is the index for the same precision.
 
-    `hold` may move each tensor elsewhere before the next is read.
+    A quantised stack of experts loads as one tall matrix. `hold` may move each tensor once it is read.
     """
     require_tensors(wanted, {name: (stored.dtype, stored.shape) for name, stored in found.items()})
     sizes = {name: _held_bytes(found[name], precision_of(name, precision)) for name in wanted}
@@ -45,10 +45,8 @@ def load_tensors(
         stored, asked = found[name], precision_of(name, precision)
         held = asked.for_type(stored.dtype, shape)
         if stored.logical:
-            tensors[name], filling = (
-                compose(name, stored.logical, stored.sources, asked, device),
-                iter([sizes[name]]),
-            )
+            tensors[name] = compose(name, stored.logical, stored.sources, asked, device)
+            filling = iter([sizes[name]])
         elif held.packs(shape):
             tensors[name], filling = _packed(name, stored, held, device)
         else:

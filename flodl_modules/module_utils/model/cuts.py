@@ -10,7 +10,7 @@ from .description import Description
 
 
 def cuts_of(arch: Architecture) -> Sequence[int]:
-    """The layers at which a range may start or stop, in order. None parts layers that share state."""
+    """The layers at which a range may start or stop, in order. Layers that share state stay together."""
     return [0, *arch.cuts] if isinstance(arch, Description) else range(arch.layers + 1)
 
 

@@ -175,9 +175,8 @@ def stage_footprint(
         ram += gpu_build * GPU_BUILD_BYTES + vulkan.DRIVER_BYTES
         ram += _work_bytes(arch, precision, context, whole, True, False)
         if isinstance(arch, Description):
-            ram += max(arch.unit_bytes(precision).values()) + arch.state_bytes(
-                start, border, positions, max_requests
-            )
+            ram += max(arch.unit_bytes(precision).values())
+            ram += arch.state_bytes(start, border, positions, max_requests)
         else:
             ram += max(_unit_bytes(arch, precision))
     else:
@@ -274,7 +273,7 @@ def _unit_bytes(arch: LlamaArchitecture, precision: Precision) -> tuple[int, ...
 
 
 def _padded(count: int) -> int:
-    """The kernels round rows, columns and the context up to whole groups."""
+    """Rounded up to whole groups, as the kernels do with rows, columns and the context."""
     return -(-count // GROUP) * GROUP
 
 

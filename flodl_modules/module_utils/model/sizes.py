@@ -21,7 +21,7 @@ class Size(NamedTuple):
     copies: float = 1
 
     def nbytes(self, held: Precision) -> int:
-        """At most. Kernels round rows and columns up to whole groups, and widen norms and biases to f32."""
+        """Its most bytes. Kernels round rows and columns up to groups, and widen vectors to f32."""
         kept = is_kept(self.bits, held)
         matrix = as_matrix(self.shape)
         if matrix is None:

@@ -43,7 +43,7 @@ class VulkanBackend(PlainTorch):
         self._tried: set[tuple[int, int]] = set()
 
     def hold(self, matrix: Weight, precision: Precision) -> Weight:
-        """Moves it to the device. The first of each type and width must give torch's products there."""
+        """Move a matrix to the device. The first of each type and width must give torch's products."""
         self._device = self._device or Device(exact=precision.cache == "f32")
         matrix = matrix.flatten(0, -2) if isinstance(matrix, Tensor) else matrix
         held = DeviceMatrix(self._device, matrix)

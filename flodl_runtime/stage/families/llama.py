@@ -47,7 +47,7 @@ class Llama:
         backend: Backend,
         progress: Progress,
     ) -> Stage:
-        """A backend that `is_checked` must first agree with plain torch, which otherwise does the work."""
+        """Load the layers. Where a backend that `is_checked` differs from plain torch, that runs them."""
         assert isinstance(arch, LlamaArchitecture)
         wanted = self.tensor_shapes(arch, layers, found)
 

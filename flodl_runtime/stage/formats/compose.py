@@ -67,7 +67,7 @@ class Adapted(Quantized):
 def compose(
     name: str, tensor: Logical, stored: Mapping[str, StoredTensor], held: Precision, device: torch.device
 ) -> Weight:
-    """As stored where `held` keeps it. Otherwise its values, with any update, are rounded once to `held`."""
+    """The matrix as stored if `held` keeps it, else rounded once to `held`, with any update added."""
     source, kept = tensor.source, is_kept(tensor.bits, held)
     place = device if kept else torch.device("cpu")
     update = Update.read(tensor.lora, stored, place) if tensor.lora else None

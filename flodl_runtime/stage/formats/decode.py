@@ -54,7 +54,7 @@ def read(stored: StoredTensor, device: torch.device | None = None) -> Tensor:
 
 
 def decode(encoding: Encoding, stored: Mapping[str, StoredTensor], device: torch.device) -> Packed | Blocks:
-    """`Packed`, which all kernels read, if that holds the same values."""
+    """The matrix as `Packed`, which all kernels read, if that holds its values, else as `Blocks`."""
     codes, scales = _codes(encoding, stored[encoding.codes], device), read(stored[encoding.scales], device)
     scales = scales.T.contiguous() if encoding.layout in ("gptq", "awq") else scales.view(encoding.grid)
     zeros, groups = _zeros(encoding, stored, device), _groups(encoding, stored, device)
@@ -143,7 +143,7 @@ def _awq_unpacked(data: NDArray[np.uint8], outputs: int) -> Codes:
 
 
 def _zeros(encoding: Encoding, stored: Mapping[str, StoredTensor], device: torch.device) -> Tensor | None:
-    """In two's complement, like the codes. None if all are zero then."""
+    """Each block's zero point, in two's complement like the codes. None if all are 0."""
     if not encoding.zeros:
         return None
     words, (down, _), bits = read(stored[encoding.zeros]), encoding.grid, encoding.element.bits
@@ -157,7 +157,7 @@ def _zeros(encoding: Encoding, stored: Mapping[str, StoredTensor], device: torch
 
 
 def _groups(encoding: Encoding, stored: Mapping[str, StoredTensor], device: torch.device) -> Tensor | None:
-    """None where the columns are in order. compressed-tensors also says that with -1."""
+    """Each column's group, or None where they are in order, which compressed-tensors writes as -1."""
     if not encoding.groups:
         return None
     groups = read(stored[encoding.groups])

@@ -86,7 +86,7 @@ def not_finite(name: str) -> Refusal:
 def pack_file(
     source: Path, target: Path, precision: Precision, pulse: Callable[[], None] = lambda: None
 ) -> None:
-    """`source` holds a checkpoint's tensors. `target` appears only once it is whole and on the disk."""
+    """Write a checkpoint's tensors at a precision. `target` appears only once it is whole."""
     tensors = index_tensors([source])
     formats = narrowings(tensors, precision)
     scales = {name: measure_scale(name, tensors[name], held) for name, held in formats.items()}

@@ -49,7 +49,7 @@ def _by_heads(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 class RequestCache:
-    """`pool` is [positions, the description's `cache_width` for these layers]."""
+    """One request's cache for some layers. `pool` is [positions, their `cache_width`]."""
 
     def __init__(self, config: Any, arch: Description, layers: tuple[int, int], pool: Tensor) -> None:
         self.cache: Any = DynamicCache(config=config)

@@ -180,9 +180,8 @@ def _checked_config(values: Mapping[str, Any], *, embeds: bool = False) -> Any:
 def _stack_of(model: skeleton.Model) -> str:
     """The name of the outermost list of modules in the model's decoder, or the largest of those."""
     decoder = model.get_decoder()
-    inside = set(
-        map(id, (model if isinstance(decoder, nn.Linear) else decoder).modules())
-    )  # a head may be so named
+    decoder = model if isinstance(decoder, nn.Linear) else decoder  # a head may be so named
+    inside = set(map(id, decoder.modules()))
     lists = {
         name: (-name.count("."), sum(one.numel() for one in module.parameters()))
         for name, module in model.named_modules()
@@ -236,7 +235,7 @@ def _layer(
 
 
 def _max_positions(config: Any) -> int:
-    """longrope changes all positions' angles once a text is longer than in training, which a cache cannot."""
+    """The longest context. Past its trained length longrope turns all positions anew, unlike a cache."""
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", UNLIMITED)
     ropes = getattr(config, "rope_parameters", None) or {}
     for rope in [one for one in ropes.values() if isinstance(one, dict)] or [ropes]:

@@ -26,7 +26,7 @@ def states_of(model: Model, tokens: Tensor) -> Tensor:
 
 
 def max_tokens(model: Model, embedding: Embedding, positions: int) -> int:
-    """Of an input. Where a table of positions has a row for padding, they start after that."""
+    """The most tokens in an input. Where a table of positions has a row for padding, they follow it."""
     for table in model.modules():
         is_other = isinstance(table, nn.Embedding) and table is not model.get_input_embeddings()
         if is_other and table.num_embeddings == positions and table.padding_idx is not None:

@@ -76,7 +76,7 @@ class Held(Matrix):
 
 
 def _times(backend: Backend, runs: Sequence[Weight], x: Tensor) -> Tensor:
-    """A GPU multiplies in its weights' 16 bits, as widening them would take longer than the product."""
+    """x times the runs. A GPU multiplies in its weights' 16 bits, as widening them takes longer."""
     parts = [
         backend.linear(x.to(one.dtype) if isinstance(one, Tensor) and not x.is_cpu else x, one)
         for one in runs

@@ -74,7 +74,7 @@ def _takes_positions(forward: Any) -> bool:
 
 
 class Slices:
-    """Takes a model over. `outputs` has the length of the tuple that each layer returns, or 0 for none."""
+    """Wraps a model's parts. `outputs` has the length of the tuple that each layer returns, or 0."""
 
     def __init__(self, model: Model, stack: str, outputs: Sequence[int]) -> None:
         self._model = model

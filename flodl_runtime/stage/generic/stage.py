@@ -27,7 +27,7 @@ from .slices import Slices
 
 
 class GenericStage(Stage):
-    """Its hidden states are f32 at any precision."""
+    """Some layers of a model of transformers. Hidden states are f32 at any precision."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class Requests:
         return self._caches[slot]
 
     def _forget_ended(self, span: Span, slot: int) -> None:
-        """A request has ended once another has its slot or one of its blocks, and its state can go."""
+        """Drop the state of each request whose slot or blocks another now has, as it has ended."""
         ended = {*np.unique(self._holders[span.blocks]).tolist()} - {slot, -1}
         for other in ended if span.position else {*ended, slot}:
             self._caches.pop(other, None)

@@ -61,11 +61,8 @@ def gate(
     """SiLU of a row's first `width` columns, times its other ones."""
     await_previous(early)
     row, column = tl.program_id(1), tl.program_id(0) * wide + tl.arange(0, wide)
-    places, inside, stride = (
-        product + row * 2 * width + column,
-        column < width,
-        tl.num_programs(1) * 2 * width,
-    )
+    places, inside = product + row * 2 * width + column, column < width
+    stride = tl.num_programs(1) * 2 * width
     gates, ups = _total(places, inside, stride, splits), _total(places + width, inside, stride, splits)
     if biased:
         gates += tl.load(bias + column, inside, 0.0)

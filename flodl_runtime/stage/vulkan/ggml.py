@@ -65,7 +65,7 @@ def unusable(cause: str) -> Refusal:
 
 
 def unfit(cause: str) -> Refusal:
-    """Torch cannot take over, as the plan has left no RAM for the weights."""
+    """The refusal for a device that cannot run the stage. The plan has left no RAM for torch to do it."""
     fix = "Update the Vulkan driver, give the node another precision or a shorter context, or another device."
     cause = f"{chosen_gpu().name} cannot run this stage through Vulkan: {cause}."
     return refuse("vulkan-unfit", cause, fix, permanent=True)
@@ -116,7 +116,7 @@ def room() -> int:
 
 
 class Device:
-    """The device at work. Whether it is `exact` is settled by the first that a process makes."""
+    """ggml's backend for the device. A process's first one decides for all whether they are `exact`."""
 
     def __init__(self, exact: bool) -> None:
         self.ggml, self.exact = library(), exact

@@ -57,7 +57,7 @@ def _groups(spans: Sequence[Span], window: int | None) -> Iterator[_Group]:
 
 
 class VulkanStage(Stage):
-    """It takes the tensors over, and has one caller."""
+    """Layers on a Vulkan device, which consume the tensors. Only one thread may call it."""
 
     kernel = "ggml-vulkan"
 

@@ -25,7 +25,7 @@ _ALIGNED_ROWS = 256  # so many rows of any type start at an offset that every de
 
 
 class DeviceMatrix(Quantized):
-    """Its rows lie in pieces, as a shader may be unable to address more than `PIECE_BYTES` at once."""
+    """A matrix on the device, in pieces, as a shader may address no more than `PIECE_BYTES`."""
 
     def __init__(self, device: Device, weight: Weight) -> None:
         self.shape = rows, _ = weight.shape[0], weight.shape[1]
