@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import typer
@@ -69,3 +71,20 @@ def is_well(state: Mapping[str, Any]) -> bool:
     newest = {run["host"]: run["outcome"] for run in state["runs"]}
     ready = all(host["state"] in _WELL and not host["fault"] for host in state["hosts"])
     return ready and not state["gone"] and set(newest.values()) <= {CLEAN, RUNNING}
+
+
+def metrics_of(state: Mapping[str, Any]) -> Iterator[str]:
+    """Lines in Prometheus' text format, under the names that our controllers give a sick card."""
+    hosts = state["hosts"]
+    faults = Counter((host["host"], one["code"]) for host in hosts for one in host.get("gpu_faults", ()))
+    gauges: dict[str, list[tuple[dict[str, str], int]]] = {
+        "host_state": [({"host": host["host"], "state": host["state"]}, 1) for host in hosts],
+        "gpu_sick": [({}, len({host for host, _ in faults}))],
+        "gpu_faults": [({"host": host, "addr": host, "code": code}, n) for (host, code), n in faults.items()],
+    }
+    for name, samples in gauges.items():
+        yield f"# TYPE flodl_{name} gauge"
+        for own, value in samples:
+            labels = {"cluster": state["cluster"], **own}.items()
+            text = ",".join(f"{key}={json.dumps(label, ensure_ascii=False)}" for key, label in labels)
+            yield f"flodl_{name}{{{text}}} {value}"

@@ -7,7 +7,9 @@ import sys
 from functools import partial
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from flodl_deploy.cli.agents import metrics_of
 from flodl_deploy.cli.views import print_agents
 from flodl_deploy.supply.app import pack
 from flodl_modules.module_utils.agent import admission, dialer, health, watch
@@ -203,3 +205,17 @@ def test_status_shows_a_card_that_has_fallen_sick_under_a_run(layout, monkeypatc
 
     assert (row["state"], row["fault"]) == ("joined", FAULT.to_json())
     assert capsys.readouterr().out.count(f"a: {FAULT}") == 1
+
+
+def test_flodls_metrics_name_the_sick_host_and_the_one_that_does_not_answer():
+    hosts = [
+        {"host": 'a"\\', "state": "joined", "gpu_faults": [FAULT.to_json()] * 2},
+        {"host": "b", "state": "dialing", "gpu_faults": []},
+        {"host": "c", "state": "unknown"},
+    ]
+    families = text_string_to_metric_families("\n".join(metrics_of({"cluster": "c", "hosts": hosts})))
+
+    found = {(one.name, one.labels.get("host")): one for family in families for one in family.samples}
+
+    assert found["flodl_gpu_sick", None].value == 1 and found["flodl_gpu_faults", 'a"\\'].value == 2
+    assert found["flodl_host_state", "c"].labels == {"cluster": "c", "host": "c", "state": "unknown"}

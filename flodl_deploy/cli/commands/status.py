@@ -12,7 +12,7 @@ from flodl_modules.module_utils.base.diffs import some
 from flodl_modules.module_utils.base.findings import refuse
 
 from ...config import Cluster
-from ..agents import ask_agents, is_well
+from ..agents import ask_agents, is_well, metrics_of
 from ..common import EnvOption, FileOption, JsonOption, RunOption, load, print_json, print_lines, progress
 from ..controller import controller_client, load_deployed, state_of
 from ..passthrough import with_flags
@@ -33,11 +33,22 @@ _VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
 
 @with_flags(limit=False)
 def status(
-    flags: Flags, file: FileOption = None, env: EnvOption = None, json_output: JsonOption = False
+    flags: Flags,
+    file: FileOption = None,
+    env: EnvOption = None,
+    json_output: JsonOption = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="For floDl: print Prometheus' metrics.")] = False,
 ) -> None:
     """Show how the cluster stands, and what is pending. Exits 1 if it cannot answer, has failed or hangs."""
     cluster = load_deployed(file, env, flags.inventories)
+    if metrics and (json_output or cluster.workload != "flodl"):
+        cause = "--metrics is for floDl's workload, which has no controller to serve them, and is not JSON."
+        fix = "Leave out --json, or read the controller's /metrics."
+        raise refuse("bad-request", cause, fix, permanent=True)
     state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _ask_controller(cluster)
+    if metrics:
+        print(*metrics_of(state), sep="\n")
+        return
     show, is_good = _VIEWS[state["workload"]]
     if json_output:
         print_json(state)
