@@ -148,10 +148,12 @@ class DeepProbe:
             yield host, {**shared, "first": sum(ranks[:place]), "ranks": ranks[place]}
 
     def _backend(self, group: Hosts) -> str:
-        """NCCL joins the GPUs of one vendor. Any other group reduces on its CPUs."""
+        """NCCL joins the GPUs of one vendor. Any other group reduces on its CPUs, by gloo if it can."""
         devices = [device for host in group for device in self.results[host]["devices"]]
         kinds = {(device["type"], "rocm" in device["torch"]) for device in devices}
-        return "nccl" if len(kinds) == 1 and devices[0]["type"] == "cuda" else "gloo"
+        if len(kinds) == 1 and devices[0]["type"] == "cuda":
+            return "nccl"
+        return "tcp" if devices[0]["torch"].startswith("libtorch") else "gloo"
 
     def _record(self, group: Hosts, backend: str, speed: float) -> None:
         for host in group:

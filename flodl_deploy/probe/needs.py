@@ -83,10 +83,12 @@ class Options:
 
 
 def require_torch(cluster: Cluster | None) -> None:
-    """Refuse a deep probe where a deploy installs no torch for Python. floDl's hosts get only libtorch."""
-    if not (cluster and cluster.workload and workload_of(cluster).has_controller):
-        cause = "--deep runs in the torch that a deploy of a pipeline or of `workload: torch` installs."
-        raise refuse("bad-request", cause, "Leave it out, or name such a cluster file.", permanent=True)
+    """Refuse a deep probe where a deploy installs neither torch nor libtorch."""
+    if not (cluster and cluster.workload):
+        cause = (
+            "--deep runs in the torch or libtorch that a deploy installs, so it needs a file with a workload."
+        )
+        raise refuse("bad-request", cause, "Leave it out, or name such a file.", permanent=True)
 
 
 def request_without_file(

@@ -23,6 +23,11 @@ from .relay import LOGIN_SECONDS, tell
 
 RANK_TIMEOUTS = 3  # a rank waits this many of the probe's timeouts, as NCCL is slow to form a large group
 KEEP_ALIVE = 30.0  # seconds after which a host without work is told to wait on
+NO_AGENT = Finding(
+    "deep-skipped",
+    "The deep probe has not proved this listed worker: it has no agent to tell when a run begins.",
+    "Let it join with a `join` block, or leave it out with --limit.",
+)
 
 
 def _patience(action: ClusterAction, timeout: float) -> float:
@@ -32,6 +37,8 @@ def _patience(action: ClusterAction, timeout: float) -> float:
 
 def start_workers(action: ClusterAction, timeout: float) -> dict[str, Any]:
     """What the module `deep` returns, or only the findings of its refusal."""
+    if action.cluster.workload == "flodl" and (action.host.worker or not action.host.join):
+        return {"findings": [NO_AGENT.to_json()]} if action.host.worker else {}
     hosts, patience = len(action.variables["ansible_play_batch"]), _patience(action, timeout)
     limit = 2 * timeout + LOGIN_SECONDS
     others = limit * (math.ceil(hosts / action.variables.get("ansible_forks", hosts)) - 1)

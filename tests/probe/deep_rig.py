@@ -20,7 +20,8 @@ import json, os, sys
 sys.path.insert(0, {str(REPOSITORY)!r})
 from flodl_modules.module_utils.agent.route import Route
 from flodl_modules.module_utils.base.isolate import isolated
-from flodl_modules.module_utils.probe.deep import Device, start
+from flodl_modules.module_utils.probe.deep import start
+from flodl_modules.module_utils.probe.deep_devices import Device
 devices = [Device("cpu", {sys.executable!r}, {{"OMP_NUM_THREADS": "1"}})]
 job = lambda: "a test's job" if os.path.exists({JOB_FLAG!r}) else None
 work = lambda: start(devices, Route(sys.argv[1], "eth0"), job, patience={PATIENCE}, lifetime=600)

@@ -159,7 +159,7 @@ def test_one_wrong_element_of_a_product_is_found_and_is_an_error(monkeypatch):
     assert [(one.code, one.severity) for one in probe.findings["h1"]] == [("wrong-result", "error")]
 
 
-@pytest.mark.parametrize("workload", [None, "flodl"])
-def test_it_is_refused_where_no_torch_is_deployed(workload, tmp_path):
+def test_it_is_refused_where_no_torch_is_deployed(tmp_path):
     with pytest.raises(Refusal, match="--deep runs in the torch"):
-        require_torch(Cluster(tmp_path, workload=workload))
+        require_torch(Cluster(tmp_path, workload=None))
+    require_torch(Cluster(tmp_path, workload="flodl"))

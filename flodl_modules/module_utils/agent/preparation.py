@@ -57,7 +57,7 @@ class Preparation:
         options = options_for(recipe, self.place, "data")
         data_path = ensure_data(recipe.data_path, recipe.data_source, options, check=False)
         self._check_scratch()
-        libtorch = self._libtorch(gpus)
+        libtorch = self.libtorch(gpus)
         env = {
             name: value
             for name, value in os.environ.items()
@@ -138,7 +138,7 @@ class Preparation:
             if free_bytes(folder) < LOW_DISK:
                 self.say(f"warning: {folder} has only {gb(free_bytes(folder))} free")
 
-    def _libtorch(self, gpus: Sequence[Gpu]) -> Libtorch | None:
+    def libtorch(self, gpus: Sequence[Gpu]) -> Libtorch | None:
         recipe, work = self.recipe, self.place.work
         outcome = ensure_libtorch(
             Path(recipe.libtorch_root).expanduser() if recipe.libtorch_root else self.place.home,

@@ -1,4 +1,4 @@
-"""A host's side of the deep probe: a process that keeps one torch worker for each device of the job.
+"""A host's side of the deep probe: a process that keeps one worker for each device of the job.
 
 It takes orders on loopback from whoever has its key, and kills its workers as soon as a job begins here.
 """
@@ -17,36 +17,30 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, Callable, Mapping, NoReturn, Sequence
 
 from ..agent.activity import gpu_program, running_job
-from ..agent.offer import offered_gpus
-from ..agent.recipe import Recipe
 from ..agent.route import Route, advertised
-from ..base.address import listen, own_address, resolve
-from ..base.findings import WARNING, Finding, Refusal, refuse
+from ..base.address import listen, resolve
+from ..base.findings import WARNING, Finding, Refusal
 from ..base.layout import Layout
 from ..base.looks import LOGIN_ONLY
-from ..base.records import Manifest
-from ..install.release import CONTROLLER, JOIN
-from ..script.record import ScriptStore
-from . import deep_worker
+from . import deep_libtorch, deep_worker
+from .deep_devices import MASKS, Device, deployed_devices
 from .dial import Line
 
 WATCH = 0.25  # seconds between looks for a job, whose ranks need longer than that to import torch
-TORCH_DEVICES = {"cuda": "cuda:0", "rocm": "cuda:0", "metal": "mps", "oneapi": "xpu:0"}
-_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-
-
-@dataclass(frozen=True)
-class Device:
-    """One worker's device as torch names it, with the Python and the variables that the job has there."""
-
-    name: str
-    python: str
-    env: Mapping[str, str]
+PRIVATE = "In the host's env, let NCCL_SOCKET_IFNAME name a private interface that reaches the other hosts."
+# The job's Python has none of our code, so its command line brings the worker's modules.
+_LOADER = """
+import json, sys, types
+for name, source in json.loads(sys.argv.pop(1)):
+    module = sys.modules["probe." + name] = types.ModuleType("probe." + name)
+    module.__package__ = "probe"
+    exec(source, vars(module))
+sys.modules["probe.deep_worker"].serve(module.Worker, *sys.argv[1:])
+"""
 
 
 def lift_memlock() -> None:
@@ -60,10 +54,7 @@ def begin(layout: Layout, peers: Sequence[str], *, patience: float, lifetime: fl
     """Start the process for what is deployed here. Call it as the service's user, in a session of its own."""
     if job := running_job(layout) or gpu_program():
         return {"findings": [_skipped(job).to_json()]}
-    manifest = layout.manifest()
-    if manifest is None:
-        raise _not_deployed()
-    devices, recipe = (_of_script if JOIN in manifest["services"] else _of_stages)(layout, manifest)
+    devices, recipe = deployed_devices(layout)
     if not devices:
         return {}  # so its report has no such check, rather than one that passed
     route, findings = None, []
@@ -71,7 +62,8 @@ def begin(layout: Layout, peers: Sequence[str], *, patience: float, lifetime: fl
         route = advertised(recipe(), [ip for peer in peers for ip in resolve(peer)], devices[0].env)
     except Refusal as refusal:
         fault = refusal.findings[0]
-        findings.append(Finding("deep-skipped", f"No all-reduce ran here. {fault.cause}", fault.fix, WARNING))
+        fix = PRIVATE if fault.code == "public-address" and devices[0].in_libtorch else fault.fix
+        findings.append(Finding("deep-skipped", f"No all-reduce ran here. {fault.cause}", fix, WARNING))
     started = start(devices, route, partial(running_job, layout), patience=patience, lifetime=lifetime)
     return {**started, "findings": [finding.to_json() for finding in findings]}
 
@@ -80,49 +72,6 @@ def _skipped(job: str) -> Finding:
     """An error, since a probe that exits 0 would pass for proof of health."""
     fix = "Probe again when it has ended. If it is this cluster's, `fdl-deploy down` stops it."
     return Finding("deep-skipped", f"The deep probe has not proved this host, as it runs {job}.", fix)
-
-
-def _not_deployed() -> Refusal:
-    cause = "The deep probe runs in the deployed environment, and this host has none that fits its devices."
-    return refuse("deep-not-deployed", cause, "Run `fdl-deploy up` first.")
-
-
-def _of_script(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callable[[], Recipe]]:
-    service, store = manifest["services"][JOIN], ScriptStore(layout)
-    recipe, record = (
-        Recipe(**service["settings"]["recipe"]),
-        store.read(service["settings"].get("script", "")),
-    )
-    gpus = [] if recipe.libtorch == "cpu" else offered_gpus(recipe.devices, service["env"])
-    build = record and record.build_for(gpus)
-    if not (record and build):
-        raise _not_deployed()
-    env = {name: value for name, value in service["env"].items() if name not in _MASKS}
-    if gpus and gpus[0].vendor == "amd":
-        env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in gpus)
-    elif gpus:
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in gpus)
-    names = [f"cuda:{number}" for number in range(len(gpus))] or ["cpu"]
-    return [
-        Device(name, str(store.python(record.environments[build])), env) for name in names
-    ], lambda: recipe
-
-
-def _of_stages(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callable[[], Recipe]]:
-    """Each GPU that a stage has, or else the CPU. A host with only a controller has no torch."""
-    stages = [service for name, service in manifest["services"].items() if name != CONTROLLER]
-    python, devices = str(layout.current / "env/bin/python"), []
-    for stage in stages:
-        device = Device(TORCH_DEVICES.get(stage["settings"]["device"], "cpu"), python, stage["env"])
-        devices += [device] * (device not in devices)
-
-    def recipe() -> Recipe:
-        own, far = stages[0]["settings"], manifest["controller"]
-        address, trusted = own_address(own["address"], own["peers"]), own.get("trusted_network", False)
-        return Recipe(manifest["host"], far["address"], far["port"], address=address, trusted_network=trusted)
-
-    return [device for device in devices if device.name != "cpu"] or devices[:1], recipe
 
 
 def start(
@@ -139,7 +88,9 @@ def start(
     """
     key, store = os.urandom(16).hex(), listen(route.ip, 0) if route else None
     with store or contextlib.nullcontext(), listen("127.0.0.1", 0) as control:
-        pool = _Pool(devices, route, store, patience, inspect.getsource(deep_worker))
+        modules = (deep_worker, deep_libtorch) if devices[0].in_libtorch else (deep_worker,)
+        sources = [(module.__name__.rpartition(".")[2], inspect.getsource(module)) for module in modules]
+        pool = _Pool(devices, route, store, patience, json.dumps(sources))
         if os.fork() == 0:
             _live(pool, control, key, job, lifetime)
         return {
@@ -187,10 +138,10 @@ class _Pool:
         route: Route | None,
         store: socket.socket | None,
         patience: float,
-        source: str,
+        sources: str,
     ) -> None:
         self.store, self.patience = store, patience
-        self._devices, self._route, self._source = devices, route, source
+        self._devices, self._route, self._sources = devices, route, sources
         self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []  # each with its log
         self._job: str | None = None
         self._changing = threading.Lock()
@@ -246,9 +197,10 @@ class _Pool:
     def _spawn(self, number: int) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
         device, log = self._devices[number], tempfile.TemporaryFile()  # noqa: SIM115
         shared = [self.store.fileno()] if self.store and number == 0 else []
-        env = {name: value for name, value in os.environ.items() if name not in (*LOGIN_ONLY, *_MASKS)}
+        env = {name: value for name, value in os.environ.items() if name not in (*LOGIN_ONLY, *MASKS)}
         env.update({**device.env, **(self._route.variables(device.env) if self._route else {})})
-        command = [device.python, "-I", "-B", "-c", self._source, device.name, *map(str, (number, *shared))]
+        command = [device.python, "-I", "-B", "-c", _LOADER, self._sources, device.name]
+        command += map(str, (number, *shared))
         pipe = subprocess.PIPE
         return subprocess.Popen(
             command, 0, stdin=pipe, stdout=pipe, stderr=log, env=env, pass_fds=shared

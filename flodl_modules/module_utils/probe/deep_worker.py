@@ -1,8 +1,7 @@
 """The deep probe's work on one device: a checked matrix product, a copy in memory, and all-reduces.
 
 The job's own Python runs this file, and it needs only torch. With no arguments it tries each device of this
-machine and prints the results. With a device, its number among the host's workers and optionally a
-listening socket's descriptor, it answers each line of JSON on its input with one on its output.
+machine and prints the results. The probe calls `serve`.
 """
 
 from __future__ import annotations
@@ -46,7 +45,7 @@ class Worker:
         """All that makes one device comparable with another."""
         name, units = "Apple GPU", 0
         if self.on_cpu:
-            name, units = _cpu_name(), self.torch.get_num_threads()
+            name, units = cpu_name(), self.torch.get_num_threads()
         elif self.device.type != "mps":
             properties = self.torch.get_device_module(self.device).get_device_properties(self.device)
             name, units = properties.name, getattr(properties, "multi_processor_count", 0)
@@ -65,22 +64,6 @@ class Worker:
         if not self.on_cpu:
             self.torch.get_device_module(self.device).synchronize()
 
-    def _rate(self, work: Callable[[], object], tried: Callable[[], None] = lambda: None) -> float:
-        """Calls a second. `tried` is called after each try, outside its time."""
-        work()
-        self._wait()
-        best, batch = 0.0, 1 if self.on_cpu else 16
-        for _ in range(TRIES):
-            began, calls = time.perf_counter(), 0
-            while not calls or time.perf_counter() - began < SECONDS:
-                for _ in range(batch):
-                    work()
-                self._wait()
-                calls += batch
-            best = max(best, calls / (time.perf_counter() - began))
-            tried()
-        return best
-
     def _multiply(self, wrong: list[str]) -> float:
         """The factors hold -1, 0 and 1, so every sum is exact, in half precision too."""
         torch = self.torch
@@ -98,7 +81,9 @@ class Worker:
             if not wrong and not torch.equal(result.cpu().double() @ weights, expected):
                 wrong.append("matrix product")
 
-        return 2 * size**3 * self._rate(lambda: torch.matmul(left, right, out=result), check)
+        return (
+            2 * size**3 * rate(lambda: torch.matmul(left, right, out=result), self._wait, self.on_cpu, check)
+        )
 
     def _copy(self, wrong: list[str]) -> float:
         """Bytes read and written in a second."""
@@ -107,10 +92,10 @@ class Worker:
             source = torch.arange(size // 4, dtype=torch.int32, device=self.device)
             self._buffers = source, torch.empty_like(source)
         source, target = self._buffers
-        rate = self._rate(lambda: target.copy_(source))
+        copies = rate(lambda: target.copy_(source), self._wait, self.on_cpu)
         if not torch.equal(source, target):
             wrong.append("copy in memory")
-        return 2 * size * rate
+        return 2 * size * copies
 
     def reduce(
         self, name: str, store: list[Any], backend: str, first: int, ranks: int, size: int, timeout: float
@@ -122,19 +107,12 @@ class Worker:
         meeting = dist.PrefixStore(name, dist.TCPStore(*store, is_master=False, timeout=limit))
         device = self.device if backend == "nccl" else self.torch.device("cpu")
         dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=limit)
-        exact = True
-        for mib in (1, 16, 256) if backend == "nccl" else (1, 4, 16):
-            pattern = (self.torch.arange(mib * MIB // 4, dtype=self.torch.int32, device=device) % 251).float()
-            tries = [self._reduce_once(pattern, rank, size) for _ in range(TRIES)]
-            seconds, exact = min(tries)[0], exact and all(good for _, good in tries)
-            if seconds > LONGEST_REDUCE:
-                break
+        result = time_reduces(lambda mib: self._reduce_once(mib, device, rank, size), backend, size)
         dist.destroy_process_group()
-        carried = 2 * (size - 1) / size * mib * MIB  # by each rank, which is how nccl-tests counts
-        return {"gbps": carried / seconds / 1e9, "wrong": [] if exact else ["all-reduce"]}
+        return result
 
-    def _reduce_once(self, pattern: Any, rank: int, size: int) -> tuple[float, bool]:
-        """The seconds of the slowest rank, so that all choose the same next size, and if the sum is exact."""
+    def _reduce_once(self, mib: int, device: Any, rank: int, size: int) -> tuple[float, bool]:
+        pattern = (self.torch.arange(mib * MIB // 4, dtype=self.torch.int32, device=device) % 251).float()
         tensor = pattern + rank
         self._largest(0.0, tensor.device)  # so that all begin together
         began = time.perf_counter()
@@ -149,19 +127,59 @@ class Worker:
         return float(tensor.item())
 
 
-def _cpu_name() -> str:
+def rate(
+    work: Callable[[], object],
+    wait: Callable[[], None],
+    on_cpu: bool,
+    tried: Callable[[], None] = lambda: None,
+) -> float:
+    """Calls a second. `wait` returns when the device is done. `tried` follows each try, outside its time."""
+    work()
+    wait()
+    best, batch = 0.0, 1 if on_cpu else 16
+    for _ in range(TRIES):
+        began, calls = time.perf_counter(), 0
+        while not calls or time.perf_counter() - began < SECONDS:
+            for _ in range(batch):
+                work()
+            wait()
+            calls += batch
+        best = max(best, calls / (time.perf_counter() - began))
+        tried()
+    return best
+
+
+def time_reduces(once: Callable[[int], tuple[float, bool]], backend: str, ranks: int) -> dict[str, Any]:
+    """`once` all-reduces so many MiB, and says whether the sum is exact.
+
+    It returns the slowest rank's seconds, so that all choose the same next size.
+    """
+    exact = True
+    for mib in (1, 16, 256) if backend == "nccl" else (1, 4, 16):
+        tries = [once(mib) for _ in range(TRIES)]
+        seconds, exact = min(tries)[0], exact and all(good for _, good in tries)
+        if seconds > LONGEST_REDUCE:
+            break
+    carried = 2 * (ranks - 1) / ranks * mib * MIB  # by each rank, which is how nccl-tests counts
+    return {"gbps": carried / seconds / 1e9, "wrong": [] if exact else ["all-reduce"]}
+
+
+def cpu_name() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as stream:
         if named := re.search(r"^(?:model name|CPU part)\s*: (.+)", stream.read(), re.MULTILINE):
             return named[1]
     return platform.machine()
 
 
-def serve(device: str, *numbers: str) -> None:
-    """Any exception ends the process, and is its last answer."""
+def serve(kind: Callable[..., object], device: str, *numbers: str) -> None:
+    """Answers each line of JSON on the input with one on the output. An exception is the last answer.
+
+    `numbers` are the device's among the host's workers, and optionally a listening socket's descriptor.
+    """
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # gloo and NCCL print there
         try:
-            worker = Worker(device, *map(int, numbers))
+            worker = kind(device, *map(int, numbers))
             for order in map(json.loads, sys.stdin):
                 print(json.dumps(getattr(worker, order.pop("do"))(**order)), file=answers, flush=True)
         except Exception as error:
@@ -184,6 +202,4 @@ def try_devices() -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(try_devices())
-    serve(*sys.argv[1:])
+    sys.exit(try_devices())
