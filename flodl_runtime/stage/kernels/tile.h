@@ -75,6 +75,7 @@ INLINE void low_fp8_tile(int height, const Matrix *matrix, const byte *data, con
             }
             fp8_to_f16(width, first, next, pair, mantissa, wide[~left & 1]);
         }
+        __builtin_prefetch(next + BLOCK * PANEL + 2 * AHEAD); // with its scales, a block has one line more
         if (scaled) EACH_VECTOR EACH_ROW SUM = FMA(sum[m][v], from_e8m0(data + BLOCK * PANEL + ROW), SUM);
         else EACH_VECTOR EACH_ROW SUM += sum[m][v];
     }
