@@ -17,6 +17,8 @@ from flodl_modules.module_utils.base.findings import Refusal
 
 from .hub import FakeHub
 
+pytestmark = pytest.mark.slow
+
 
 def open_source(
     model="lab/tiny", *, revision=None, cache_gb=None, stall=20, commit=None, scratch=None, say=print

@@ -40,6 +40,7 @@ def test_a_later_run_uses_the_kept_payload_unless_others_could_have_written_it(t
     assert probes()
 
 
+@pytest.mark.slow
 def test_without_pipelining_a_module_gets_its_environment_and_ansible_converts_an_option(tmp_path):
     site = {"cluster": "lab", "host": "here", "home": None}
     tasks = [
@@ -70,6 +71,7 @@ def call(tmp_path, monkeypatch):
     return partial(payloads.module_input, check_mode=True, diff=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", HOST_MODULES)
 def test_a_payload_holds_all_that_its_module_imports(call, module, tmp_path):
     assert launched(call(module, {"colour": "red"}), tmp_path) is None  # it got as far as its arguments

@@ -19,6 +19,7 @@ from tests.runtime.test_adapters import edit, make_adapter
 from .hub import FakeHub
 from .test_models import code_of, download_all, open_source, weight_bytes
 
+pytestmark = pytest.mark.slow
 SOME = ["layer-2", "layer-3"]
 
 

@@ -171,6 +171,7 @@ def gather(site, tmp_path, monkeypatch):
     return gather
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("machine", "build"), [*KITS, ("aarch64", "cpu")])
 def test_pip_finds_the_build_and_its_triton(gather, machine, build):
     # To save a run of pip, all but AMD's come from an index that the user has configured.

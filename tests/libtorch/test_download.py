@@ -13,6 +13,7 @@ from .archive import small_archive
 from .faults import kill_rounds, start_install
 from .support import refused, visible
 
+pytestmark = pytest.mark.slow
 DENIED = b"<Error><Code>AccessDenied</Code></Error>"
 
 

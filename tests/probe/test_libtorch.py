@@ -8,6 +8,8 @@ from tests.libtorch.archive import real_libtorch
 
 from .support import CU126, CU128, codes, compile_library, compile_nccl, smi_row, told
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("archs", "arch", "way"),

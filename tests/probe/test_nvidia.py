@@ -12,6 +12,7 @@ from flodl_modules.module_utils.system.gpus.nvidia import parse_rows
 from .smi import H100, smi_script
 from .support import CU128, GIB, codes, offered, smi_row, told
 
+pytestmark = pytest.mark.slow
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 SMALL = smi_row(0, "NVIDIA GeForce RTX 2060", "7.5", 6144, uuid="GPU-aaaa1111-0000")
 LARGE = smi_row(1, "NVIDIA GeForce RTX 4090", "8.9", 24564, uuid="GPU-aaaa2222-0000")

@@ -25,6 +25,7 @@ from .rig import code_of
 from .tiny import make_tiny_model
 from .tiny_types import make_tiny_type
 
+pytestmark = pytest.mark.slow
 CUTS = (0, 2, 4)
 
 

@@ -32,6 +32,7 @@ from .quantized import CASES, config_of, make_quantized, rewrite, scheme_of
 from .recorded.record import digest
 from .tiny import make_tiny_model
 
+pytestmark = pytest.mark.slow
 TOKENS = torch.randint(3, 259, (20,), generator=torch.Generator().manual_seed(0)).tolist()
 UP = "model.layers.0.mlp.up_proj."
 IN_TORCH = ("w3a16", "w8a8-asymmetric", "gptq-2", "gptq-3", "gptq-8")  # no kernel has these

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy
+import pytest
 import safetensors.numpy
 
 from flodl_modules.module_utils.base.files import locked, write_atomically, write_json
@@ -18,6 +19,8 @@ from flodl_modules.module_utils.install.weights import Store, ensure_units
 from flodl_modules.module_utils.script.record import Record, Script, ScriptStore
 
 from .support import deliver, libtorch, overwrite_unnoticeably
+
+pytestmark = pytest.mark.slow
 
 
 def release(site, name, *, nodes=None, join=None):

@@ -16,6 +16,7 @@ from .support import overwrite_unnoticeably, purge
 from .test_pruning import release
 from .test_purge import kept
 
+pytestmark = pytest.mark.slow
 # With the release's own code and test helpers.
 INSTALL = """
 import os, sys
