@@ -168,7 +168,6 @@ def test_a_finished_run_survives_a_reboot_and_a_redeploy_that_changes_nothing(pr
     }
 
 
-@pytest.mark.long
 def test_force_applies_what_an_earlier_run_left_pending_and_the_script_resumes(project):
     def logged(text):
         wait_until(lambda: text in log(project, "h1") + log(project, "h2"), text)

@@ -7,7 +7,7 @@ from tests.deploy.project import Project, node
 from .clusters import training
 from .support import assert_clean, interrupted_in_turn
 
-pytestmark = [pytest.mark.hosts, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1800)]
 
 
 def converges(project, state):

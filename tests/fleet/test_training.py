@@ -49,7 +49,6 @@ def project(make_bed, tmp_path):
         yield control_node(bed, tmp_path / "project")
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_a_limit_a_change_of_mind_a_dead_host_and_force(project):
     bed, both = project.bed, {"h2": {}, "h3": AS_OP}
@@ -86,7 +85,6 @@ def test_a_limit_a_change_of_mind_a_dead_host_and_force(project):
     assert (rows(project.json("up")), authorized(bed)) == ({"h2": STAYS}, ["h2"])
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_a_new_name_home_or_user_and_a_purge_of_them_all(project):
     bed, host = project.bed, project.bed["h2"]
@@ -117,7 +115,6 @@ def test_a_new_name_home_or_user_and_a_purge_of_them_all(project):
     assert (authorized(bed), list(project.folder.rglob("roster-*"))) == ([], [])
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_two_clusters_share_a_home_and_each_keeps_its_own_libtorch(project, tmp_path):
     host, other = project.bed["h2"], control_node(project.bed, tmp_path / "other")

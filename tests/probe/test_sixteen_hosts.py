@@ -7,7 +7,6 @@ from .support import block, errors_by_host, give_project, mount_sshfs, probe_bed
 pytestmark = pytest.mark.hosts
 
 
-@pytest.mark.long
 def test_three_stuck_hosts_and_one_blocked_pair_are_exactly_what_is_reported(make_bed, tmp_path):
     with make_bed(16, binds={"/opt/torch": real_libtorch()}) as bed:
         for host in bed.hosts:

@@ -205,7 +205,6 @@ def test_a_new_token_is_pending_until_force_applies_it(project):
     assert (row["state"], row["steps"]) == ("joined", ["remove what it no longer needs"])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("build", "finding", "restored"),
     [
