@@ -172,10 +172,10 @@ class ScriptNeeds(Needs):
             return wanted, TorchRelease.allowed_by(named)
 
         wanted, release = read(pythons)
-        allowed = tuple(one for one in pythons if one <= release.newest_python)
+        allowed = tuple(filter(release.has_wheels_for, pythons))
         if not allowed:
             why = f"torch {release.version} has no wheel for Python {pythons[0]}"
-            raise bad_requirement(why, "Lower requires-python, or pin a newer torch.")
+            raise bad_requirement(why, "Change requires-python, or pin another torch.")
         if allowed != tuple(pythons):
             wanted, release = read(allowed)
         build, on_pypi = release.choose(build, gpus, wanted.builds), release.on_pypi(target)

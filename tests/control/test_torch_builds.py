@@ -1,5 +1,6 @@
 """Which build of torch each host gets, and that pip finds it with its Triton among the files in `index`."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -12,11 +13,12 @@ from packaging.utils import parse_wheel_filename
 from flodl_deploy.supply import wheels
 from flodl_deploy.supply.requirements import Needs, ScriptNeeds, build_for
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.torch_releases import TorchRelease
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.install import environment
 from flodl_modules.module_utils.system.gpus.gpu import Gpu
 from flodl_modules.module_utils.system.torch_builds import BUILDS, drives
-from flodl_modules.module_utils.system.variants import covering
+from flodl_modules.module_utils.system.variants import coverage, covering
 
 from .test_supply import make_wheel
 
@@ -122,6 +124,49 @@ def lines_of(name):
     return [line for line in lines if not line.startswith("#")]
 
 
+RELEASES = {}
+for versions, name, machines, pypi, kernels in map(str.split, lines_of("releases.txt")):
+    for version in versions.split(","):
+        RELEASES.setdefault(version, {})[name] = machines.split(","), pypi == "pypi", kernels
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_every_release_gives_a_card_only_a_build_that_exists_and_has_its_kernels(version):
+    release, listed = TorchRelease(version), RELEASES[version]
+
+    def fits(name, gpu):
+        machines, _, kernels = listed[name]
+        if name.startswith("cu") and gpu.machine == "x86_64" and not coverage(kernels, gpu):
+            return False
+        return gpu.machine in machines
+
+    assert set(release.builds) - {"cpu", "mps"} == set(listed) - {"rocm7.14"}
+    assert listed[release.on_pypi(Target("linux", "x86_64"))][1]
+    for gpu in (gpu for gpu, _ in CASES if gpu.vendor != "apple"):
+        for preferred in listed:
+            with contextlib.suppress(Refusal):
+                assert fits(release.choose(None, [gpu.to_json()], [preferred]), gpu), (gpu, preferred)
+
+
+@pytest.mark.parametrize(
+    ("asked", "card", "torch"),
+    [
+        ("==2.8.0", ("sm_90", "570.172.08", "aarch64"), "2.8.0+cu129"),
+        ("==2.7.1", ("sm_90", "570.172.08", "aarch64"), "2.7.1+cu128"),
+        ("<2.13", ("sm_100", "570.172.08", "x86_64"), "2.12.1+cu129"),
+        (">2.13", ("sm_70", "580.95.05", "x86_64"), "2.14.1+cu126"),
+        ("==2.16.0", ("sm_90", "580.95.05", "x86_64"), "2.16.0+cu132"),
+    ],
+)
+def test_another_release_has_builds_of_its_own(asked, card, torch):
+    arch, driver, machine = card
+    gpus = [Gpu(0, "", "nvidia", arch, 0, driver=driver, machine=machine).to_json()]
+
+    needs = ScriptNeeds.of(None, [f"torch{asked}"], Target("linux", machine, "3.10"), gpus=gpus)
+
+    assert needs.torch[0] == f"torch=={torch}" and ("3.10" in needs.pythons) == (asked != "==2.16.0")
+
+
 def publish(index, file, requires=()):
     """Add an empty wheel of that name to an index that pip reads from a folder."""
     name, version, tag = file.removesuffix(".whl").split("-", 2)
@@ -148,8 +193,8 @@ def site(tmp_path_factory):
         if section := re.fullmatch(r"\[(.+)]", line):
             build = section[1]
         else:
-            tritons = [f"{name}==3.7.1" for name in TRITONS.get(build, ["triton"])]
-            publish(site / build, line, tritons if line.startswith("torch") else ())
+            file, *requires = line.removeprefix("?").split()
+            publish(site / build, file, requires)
     return site
 
 
@@ -164,7 +209,7 @@ def gather(site, tmp_path, monkeypatch):
     def gather(machine, torch, own_index=None):
         if own_index:
             monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{site.as_uri()}/{own_index}")
-        target = Target("darwin" if machine == "arm64" else "linux", machine)
+        target = Target("darwin" if machine == "arm64" else "linux", machine, "3.12")
         wheels.WheelDownloader(target, None, 120, print).gather(tmp_path, [], torch)
         return {file.name.partition("-")[0]: file.name for file in tmp_path.glob("*.whl")}
 
@@ -185,7 +230,7 @@ def test_pip_finds_the_build_and_its_triton(gather, machine, build):
 def test_the_fallback_for_cu130_is_pypis_build_although_a_cpu_build_is_on_offer(gather):
     found = gather("x86_64", Needs("cu130").torch[1], "cpu")
 
-    assert found["torch"].startswith("torch-2.13.0-cp311") and {"triton", "nvidia_nccl_cu13"} <= set(found)
+    assert found["torch"].startswith("torch-2.13.0-cp312") and {"triton", "nvidia_nccl_cu13"} <= set(found)
 
 
 @pytest.mark.parametrize(
