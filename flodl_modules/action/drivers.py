@@ -51,11 +51,10 @@ class ActionModule(RosterAction):
     def _is_baking(self) -> bool:
         return "flodl_baking" in self.variables
 
-    def converge(self) -> dict[str, Any]:
+    def converge(self, *, rebooting: bool = False) -> dict[str, Any]:
         """Run the module. To look takes a bounded time, and to install as long as it makes progress."""
         assert self.cluster.drivers
         stall, vendors = self.cluster.stall_timeout, self.cluster.drivers.vendors
         with deadline(stall, self.name) if self._task.check_mode else contextlib.nullcontext():
-            return self.call(
-                "drivers", **self.site_options, vendors=vendors, baking=self._is_baking, stall=stall
-            )
+            options = {"vendors": vendors, "baking": self._is_baking, "rebooting": rebooting, "stall": stall}
+            return self.call("drivers", **self.site_options, **options)

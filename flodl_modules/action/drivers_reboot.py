@@ -39,6 +39,9 @@ class ActionModule(drivers.ActionModule):
                 "." if is_control_node else ", or set deploy.drivers.reboot."
             )
             raise refuse("reboot-needed", "The new GPU driver is installed, and only a reboot loads it.", fix)
+        found = self.converge(rebooting=True)  # from this look on, its agents begin no job
+        if not found["reboot"]:
+            return self.warn(found)
         unfinished.write_text(self.name)
         self.say("rebooting to load its driver")
         self._reboot()

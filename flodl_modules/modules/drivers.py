@@ -7,7 +7,7 @@ module: drivers
 short_description: Install and pin the GPU vendors' drivers
 description:
   - A part of the role C(flodl.cluster.drivers), which takes its options from C(deploy.drivers).
-  - Changes nothing while a job runs on the host, and never reboots it.
+  - Changes nothing while a job runs on the host, lets no agent begin one meanwhile, and never reboots it.
 extends_documentation_fragment: flodl.cluster.site
 options:
   vendors:
@@ -16,6 +16,10 @@ options:
     default: {}
   baking:
     description: Whether the host becomes an image. Its driver is then installed, and not loaded.
+    type: bool
+    default: false
+  rebooting:
+    description: Whether the host is rebooted next, if it needs that. Its agents then join no job until then.
     type: bool
     default: false
   stall:
@@ -54,7 +58,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.agent.activity import gpu_program, running_job, runs_controller
+from ..module_utils.agent.activity import controlled_job, gpu_program, running_job, runs_controller
 from ..module_utils.base.entry import finish
 from ..module_utils.base.isolate import isolated
 from ..module_utils.base.machine import identity
@@ -66,6 +70,7 @@ ARGUMENTS = {
     **SITE_ARGUMENTS,
     "vendors": {"type": "dict", "default": {}},
     "baking": {"type": "bool", "default": False},
+    "rebooting": {"type": "bool", "default": False},
     "stall": {"type": "float", "default": 120},
 }
 
@@ -74,9 +79,17 @@ def act(module: Any) -> dict[str, Any]:
     site, given = Site.of(module), module.params
     wishes = {vendor: Wish(**wish) for vendor, wish in given["vendors"].items()}
     job, controls = site.do(lambda: (running_job(site.layout), runs_controller(site.layout)))
-    options = {"baking": given["baking"], "stall": given["stall"], "check": module.check_mode}
+    options = {name: given[name] for name in ("baking", "rebooting", "stall")}
+
+    def job_now() -> str | None:
+        """Asked anew, as the agents have been held since."""
+        ours = site.do(
+            lambda: running_job(site.layout) or (given["rebooting"] and controlled_job(site.layout))
+        )
+        return ours or gpu_program()
+
     # In a session of its own it has no terminal to ask on, and a dropped connection does not interrupt it.
-    result = isolated(lambda: vars(ensure_drivers(wishes, lambda: job or gpu_program(), **options)))
+    result = isolated(lambda: vars(ensure_drivers(wishes, job_now, **options, check=module.check_mode)))
     host = {"job": job, "controls": controls, "boot": boot_id(), **site.do(lambda: identity(site.layout))}
     return {"changed": bool(result["steps"]), **result, **host}
 

@@ -5,7 +5,7 @@ module: drivers_reboot
 short_description: Reboot a host whose new GPU driver needs that
 description:
   - A part of the role C(flodl.cluster.drivers). Fails unless C(deploy.drivers.reboot) allows it.
-  - Looks for a job once more just before, and checks afterwards that the driver has loaded.
+  - Looks for a job once more just before, lets none begin, and checks afterwards that the driver has loaded.
   - After a host for which that fails, no other is rebooted.
 author: The flodl-deploy maintainers (!UNKNOWN)
 """

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from flodl_modules.module_utils.base.driver_hold import driver_holds
 from flodl_modules.module_utils.base.files import explain_os_error
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.module_utils.base.proof import new_nonce
@@ -287,7 +288,7 @@ class Coordinator:
             self._open_window(
                 sum(m.hello.ranks for m in attempt.members if m.returns or not m.gone.done()) or 1
             )
-        elif not late:
+        elif not late and not driver_holds():  # this machine may be about to reboot
             self._attempt = None
             self._begin(attempt)
 

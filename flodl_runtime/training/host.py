@@ -21,6 +21,7 @@ from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
 from flodl_modules.module_utils.agent.tunnel import way_to_launcher
 from flodl_modules.module_utils.base.address import join_address
+from flodl_modules.module_utils.base.driver_hold import driver_holds
 from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.gpu_faults import read_faults, record_faults
@@ -152,7 +153,8 @@ class HostService:
             self._runner.cancel_ready()
 
     def _tell_health(self, link: ControllerLink) -> None:
-        link.send("health", faults=[fault.to_json() for fault in read_faults(self._health)[:MAX_GPU_FAULTS]])
+        faults = driver_holds() or read_faults(self._health)
+        link.send("health", faults=[fault.to_json() for fault in faults[:MAX_GPU_FAULTS]])
 
     def _current_route(self) -> Recipe:
         """The recipe, with the active release's controller: a deploy may move that during a job."""
@@ -227,6 +229,9 @@ class HostService:
                 return False
             if kind == "form":
                 runner.get_ready(message["forming"], self._job, message["peers"])
+                self._publish()
+                if holds := driver_holds():  # only now would that deploy see the job
+                    raise Refusal(holds)
             elif kind == "unpin":
                 self._publish()
                 link.send("unpinned")

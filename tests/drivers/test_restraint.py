@@ -112,7 +112,7 @@ def test_a_controller_reboots_only_if_no_host_may_have_a_job(
             self._task, self._connection = SimpleNamespace(check_mode=False), SimpleNamespace(transport="ssh")
             self.variables = {"ansible_play_hosts": list(playing)}
 
-        def converge(self):
+        def converge(self, **_):
             return {"reboot": not rebooted, "controls": controls, "boot": "another", "findings": []}
 
         def fact(self, host, name):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Iterator
 
+from ..base.files import read_json
 from ..base.findings import refuse
 from ..base.isolate import Overdue, isolated
 from ..base.layout import Layout
@@ -44,6 +46,16 @@ def running_job(own: Layout) -> str | None:
 
 def runs_controller(own: Layout) -> bool:
     return any(service == CONTROLLER for _, service in _agents(own))
+
+
+def controlled_job(own: Layout) -> str | None:
+    """In words, a training job of any cluster whose controller is here. One that we may not read counts."""
+    for layout in (layout for layout, service in _agents(own) if service == CONTROLLER):
+        with contextlib.suppress(OSError):
+            if (read_json(layout.state / "run.json") or {}).get("run", {}).get("phase") != "training":
+                continue
+        return "the controller of a training job"
+    return None
 
 
 def gpu_program() -> str | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..base.commands import ending
+from ..base.driver_hold import driver_holds
 from ..base.findings import Finding, Refusal, refuse
 from ..base.isolate import as_refusal
 from ..base.runs import read_runs, record_runs
@@ -164,7 +165,7 @@ class Dialer:
 
     def _obstacle(self, state: State | None) -> Refusal | None:
         """Why an open window would refuse this host, or should not get it."""
-        if faults := self._owner.gpu_faults():
+        if faults := driver_holds() or self._owner.gpu_faults():
             return Refusal(faults)
         if is_open(state) and lists(state, self._host):
             return already_joined(self._host)
@@ -222,6 +223,8 @@ class Dialer:
         try:
             with self._binary.followed(program, watch.way.address, quiet=False) as running:
                 self._owner.report(phase="dialing", admitted=[], fault=None)
+                if holds := driver_holds():  # only now would that deploy see us
+                    raise Refusal(holds)
                 self._fault = None
                 status = self._follow(running, watch, number)
                 end = f"its binary {ending(status)}"

@@ -6,6 +6,7 @@ choose a version that several packages share.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from ..base.download import peek
+from ..base.driver_hold import hold_until_reboot, holding
 from ..base.files import remove, write_atomically
 from ..base.findings import NOTICE, WARNING, Finding, Refusal, refuse
 from ..base.layout import FORMAT, read_stored
@@ -23,14 +25,7 @@ from ..packages import run_when_unlocked
 from ..source.shell import Shell, shown
 from ..system.gpus.gpu import VENDOR_NAMES
 from ..system.package_managers import Run
-from .machine import (
-    DKMS_CERTIFICATE,
-    UBUNTU_CERTIFICATE,
-    Machine,
-    read_machine,
-    require_loadable,
-    version_key,
-)
+from .machine import SIGNING_FILES, Machine, read_machine, require_loadable, version_key
 from .recipes import MODULES, Wish, choose, recipe_for, upstream, vendors_for
 from .repositories import HEAD, AptRepository, DnfRepository, Repository
 
@@ -38,12 +33,7 @@ STATE = Path("/var/lib/flodl-drivers")
 LOADED = Path("/sys/module")
 WANTED_UNITS = Path("/etc/systemd/system/multi-user.target.wants")
 RIVALS = {"nvidia": ("nouveau", "nova_core"), "amd": ()}  # the kernel's own modules, which hold the cards
-SIGNING_FILES = (
-    DKMS_CERTIFICATE,
-    "var/lib/dkms/mok.key",
-    UBUNTU_CERTIFICATE,
-    "var/lib/shim-signed/mok/MOK.priv",
-)
+DEBIAN_MODULES = ("nvidia-current", "nvidia-current-open")  # the files, in Debian's own packaging
 RUNFILE_TOOL = "/usr/bin/nvidia-uninstall"
 KEY_BYTES = 1 << 16
 
@@ -61,9 +51,26 @@ def boot_id() -> str:
 
 
 def ensure_drivers(
+    wishes: Mapping[str, Wish],
+    job: Callable[[], str | None],
+    *,
+    baking: bool,
+    stall: float,
+    check: bool,
+    rebooting: bool = False,
+) -> Result:
+    """Nothing changes while `job` names one, and no agent begins one meanwhile, nor until the reboot if
+    the caller is `rebooting` the host at once. Call it in a session of its own."""
+    with contextlib.nullcontext() if check or baking or os.geteuid() else holding():
+        result = _ensure(wishes, job, baking=baking, stall=stall, check=check)
+        if rebooting and result.reboot:
+            hold_until_reboot()
+    return result
+
+
+def _ensure(
     wishes: Mapping[str, Wish], job: Callable[[], str | None], *, baking: bool, stall: float, check: bool
 ) -> Result:
-    """Nothing changes while `job` names one. Call it in a session of its own."""
     machine, result = read_machine(), Result()
     run = partial(run_when_unlocked, Shell(stall, session=os.getsid(0)))
     drivers = []
@@ -104,8 +111,11 @@ def ensure_drivers(
 
 def _built(run: Run, vendor: str, machine: Machine) -> str:
     """The version of the module on disk. The kernel's own amdgpu has none."""
-    status, lines = run(["modinfo", "-k", machine.kernel or "", "-F", "version", MODULES[vendor]])
-    return "" if status else "".join(lines[:1])
+    for name in (MODULES[vendor], *DEBIAN_MODULES * (vendor == "nvidia" and machine.family == "debian")):
+        status, lines = run(["modinfo", "-k", machine.kernel or "", "-F", "version", name])
+        if not status:
+            return "".join(lines[:1])
+    return ""
 
 
 class _Driver:

@@ -14,9 +14,12 @@ from ..system.gpus.gpu import cards_on_bus
 
 NVIDIA, AMD, MELLANOX = "0x10de", "0x1002", "0x15b3"
 MAXWELL = 0x1340  # NVIDIA's device ids rise with its generations, and no current driver has older cards
-AMD_CARDS = range(0x66A0, 0x7600)  # Vega and later. The graphics in a Ryzen lie outside.
+# Vega 20, 10 and 12, then Navi and Instinct. Older Radeons lie between them, and a Ryzen's graphics below.
+AMD_CARDS = (range(0x66A0, 0x66B0), range(0x6860, 0x6880), range(0x69A0, 0x69B0), range(0x7310, 0x7600))
 # Where DKMS keeps the certificate of its signing key, and where Ubuntu has it do so.
 DKMS_CERTIFICATE, UBUNTU_CERTIFICATE = "var/lib/dkms/mok.pub", "var/lib/shim-signed/mok/MOK.der"
+DKMS_KEY, UBUNTU_KEY = "var/lib/dkms/mok.key", "var/lib/shim-signed/mok/MOK.priv"
+SIGNING_FILES = (DKMS_CERTIFICATE, DKMS_KEY, UBUNTU_CERTIFICATE, UBUNTU_KEY)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def read_machine(root: Path = Path("/")) -> Machine:
         # A builder may be a chroot, whose kernel is not the one that runs.
         kernel=system.release if system.release in kernels else max(kernels, key=version_key, default=None),
         nvidia=[device for device in _device_ids(root, NVIDIA) if device >= MAXWELL],
-        amd=[device for device in _device_ids(root, AMD) if device in AMD_CARDS],
+        amd=[device for device in _device_ids(root, AMD) if any(device in ids for ids in AMD_CARDS)],
         fabric=_fabric(root),
     )
 
@@ -93,7 +96,10 @@ def require_loadable(machine: Machine, root: Path = Path("/")) -> None:
     certificate = _bytes(root / path)
     if certificate and certificate in variable("MokListRT") + variable("db-"):
         return
-    make = "update-secureboot-policy --new-key" if machine.family == "ubuntu" else "dkms generate_mok"
+    make = {"ubuntu": "update-secureboot-policy --new-key"}.get(machine.family, "dkms generate_mok")
+    if (machine.family, machine.release) == ("debian", "12"):  # whose dkms lacks that command
+        make = f"openssl req -x509 -nodes -days 36500 -subj /CN=DKMS -keyout /{DKMS_KEY} -outform DER"
+        make += f" -out /{path}"
     cause = f"Secure Boot is on, and the firmware does not trust /{path}, so the driver would not load."
     first = "Run" if certificate else f"Install dkms, run `sudo {make}`, then"
     fix = (
