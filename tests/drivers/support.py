@@ -11,6 +11,11 @@ KERNELS = {"apt": "6.1.0-1-amd64", "dnf": "5.14.0-1.el9.x86_64"}
 # The fabric manager of the newest 580 is not out yet, so a host that needs one must take the one before.
 NVIDIA = ("580.65.06", "580.95.05", "580.105.08", "595.71.05")
 WITHOUT_FABRIC_MANAGER = "580.105.08"
+PROPRIETARY = {
+    "nvidia-kernel-open-dkms": "nvidia-kernel-dkms",
+    "kmod-nvidia-open-dkms": "kmod-nvidia-latest-dkms",
+}
+CONFLICTS = {name: f"Conflicts: {other}\n" for other, name in PROPRIETARY.items()}
 UNIT = "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=test -d /sys/module/nvidia\n"
 STAND_INS = {
     "modinfo": 'cat "/lib/modules/$2/updates/$5.version"',
@@ -91,6 +96,8 @@ def nvidia_packages(version, module):
         module: (None, {"usr/src/nvidia.version": version}),
         **{name: (None, files) for name, files in units.items()},
     }
+    if version == NVIDIA[-1]:
+        packages[PROPRIETARY[module]] = packages[module]
     if version == WITHOUT_FABRIC_MANAGER:
         del packages["nvidia-fabricmanager"]
     return packages
@@ -133,9 +140,9 @@ class Mirror:
         headers = {manager: (None, {f"usr/src/headers-{kernel}": ""}) for manager, kernel in KERNELS.items()}
         self._debs(base, "1", {f"linux-headers-{KERNELS['apt']}": headers["apt"]})
         self._debs(base, "2:9", {"amdgpu-dkms": (None, {})})  # an upgrade that the pin must hold off
-        self._rpms(
-            base, "5.14.0", {"kernel-devel": headers["dnf"], "python3-dnf-plugin-versionlock": (None, {})}
-        )
+        empty = dict.fromkeys(("kernel-devel-matched", "python3-dnf-plugin-versionlock"), (None, {}))
+        self._rpms(base, "5.14.0", {"kernel-devel": headers["dnf"], **empty})
+        self._rpms(base, "5.14.1", {"kernel-devel-matched": (None, {})})  # of a kernel that does not run
         self._run("dpkg-scanpackages . >Packages; createrepo_c -q .", base)
         self._index(debs, ".", "Packages")
         self._index(amd_debs, "dists/jammy", "main/binary-amd64/Packages")
@@ -162,6 +169,7 @@ class Mirror:
                 f"Package: {name}\nVersion: {version}-1\nArchitecture: all\nMaintainer: x\nDescription: x\n"
             )
             control += f"Depends: {needs} (= {version}-1)\n" if needs else ""
+            control += CONFLICTS.get(name, "")
             for path, text in {"DEBIAN/control": control, **files}.items():
                 (tree / path).parent.mkdir(parents=True, exist_ok=True)
                 (tree / path).write_text(text)
@@ -173,6 +181,7 @@ class Mirror:
         parts, install = "", "%install\n"
         for name, (needs, files) in packages.items():
             parts += f"%package -n {name}\nSummary: x\n" + f"Requires: {needs} = {version}\n" * bool(needs)
+            parts += CONFLICTS.get(name, "")
             parts += f"%description -n {name}\n%files -n {name}\n" + "".join(f"/{path}\n" for path in files)
             for path, text in files.items():
                 install += f"install -Dm644 /dev/stdin %{{buildroot}}/{path} <<'END'\n{text}\nEND\n"

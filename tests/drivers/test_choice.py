@@ -34,7 +34,8 @@ def code_of(work):
 
 def test_cards_are_found_without_a_driver_and_built_in_or_ancient_graphics_are_not(tmp_path):
     ryzen, kepler = ("0x1002", "0x164e", "0x030000"), ("0x10de", "0x128b", "0x030000")
-    for number, device in enumerate([H100, NVSWITCH, MI300X, ryzen, kepler]):
+    polaris, cedar = ("0x1002", "0x67df", "0x030000"), ("0x1002", "0x68f9", "0x030000")
+    for number, device in enumerate([H100, NVSWITCH, MI300X, ryzen, kepler, polaris, cedar]):
         put(tmp_path / "sys/bus/pci/devices", pci_device(number, *device))
     put(tmp_path, {"etc/os-release": 'ID="almalinux"\nID_LIKE="rhel centos fedora"\nVERSION_ID="9.6"\n'})
     put(tmp_path, {f"lib/modules/5.14.0-{build}.el9/kernel/x": "" for build in (70, 570)})
@@ -77,6 +78,7 @@ def test_the_branch_and_the_modules_fit_the_cards(machine, place, version, packa
         ({"nvidia": [V100], "release": "26.04"}, Wish()),
         ({"nvidia": [V100]}, Wish(modules="open")),
         ({"nvidia": [B200]}, Wish(modules="proprietary")),
+        ({}, Wish("615", modules="proprietary")),
         ({"nvidia": [V100, B200]}, Wish()),
         ({"family": "arch"}, Wish()),
         ({"kernel": None}, Wish()),

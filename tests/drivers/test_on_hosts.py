@@ -107,6 +107,7 @@ def test_each_host_gets_the_newest_whole_driver_and_a_reboot_waits_for_permissio
     assert "nvidia-fabricmanager\t580.95.05-1" in packages(project)[0]
     units = on_each(project, "systemctl is-active nvidia-{persistenced,fabricmanager} | xargs")
     assert units == ["active active", "active inactive"]
+    project.bed["h2"].run("rpm -q kernel-devel-matched-5.14.0")
 
 
 def test_a_second_run_changes_nothing_and_the_pins_hold_off_an_upgrade(project):
@@ -135,6 +136,18 @@ def test_it_then_replaces_the_old_one_and_hosts_reboot_in_turn(project):
     went_down = on_each(project, "journalctl -q -b -1 -n 1 -o short-unix | cut -d' ' -f1")
     came_up = on_each(project, "stat -c %.3Y /run/bed-ready")
     assert min(map(float, came_up)) < max(map(float, went_down))
+
+
+@pytest.mark.long
+def test_the_other_kind_of_module_takes_the_place_of_the_first_while_agents_are_held(project):
+    write(project, version="595", modules="proprietary")
+    on_each(project, "echo 'ls /run | grep flodl-drivers >>/srv/holds; true' >/tmp/first")
+    on_each(project, "sed -i '1r /tmp/first' /usr/local/sbin/modinfo")
+    assert failed_with("reboot-needed", play(project, expect=2)) == ["h1", "h2"]
+    installed = on_each(project, "dpkg -l '*nvidia*dkms' | grep ^ii; rpm -qa 'kmod-*'")
+    assert "nvidia-kernel-dkms" in installed[0] and "kmod-nvidia-latest-dkms" in installed[1]
+    assert "open" not in "".join(installed)
+    assert all(on_each(project, "cat /srv/holds")) and not any(on_each(project, "ls /run/flodl-drivers.*"))
 
 
 @pytest.mark.long

@@ -22,6 +22,7 @@ TURING = 0x1E00  # from this device id on, the open kernel modules work
 LAST_WITH_BOTH = 0x2900  # from Blackwell on, only they do
 GRACE_HOPPER = (0x2342, 0x2348)  # which needs them too
 LAST_FOR_OLD_CARDS = 580  # the last branch for Maxwell, Pascal and Volta, and the first with today's names
+FIRST_ONLY_OPEN = 615  # whose packages with the proprietary names install the open modules
 # By NVIDIA's name for a distribution: its signing key, and the branch to take if the file names none.
 NVIDIA_REPOSITORIES = {
     "debian12": ("3bf863cc", "580"),
@@ -143,6 +144,9 @@ def _uses_open_modules(wish: Wish, machine: Machine, version: str) -> bool:
         cause = f"Driver {version} does not drive the device {listed(old)}, which is older than Turing."
         fix = f"Set deploy.drivers.nvidia.version to {LAST_FOR_OLD_CARDS}, on a distribution that has it."
         raise refuse("driver-unsupported", cause, fix, permanent=True)
+    if not is_open and version_key(version)[0] >= FIRST_ONLY_OPEN:
+        cause = f"Driver {version} has no proprietary kernel modules."
+        raise refuse("driver-unsupported", cause, "Remove deploy.drivers.nvidia.modules.", permanent=True)
     if unfit := old if is_open else new:
         kind = "open" if is_open else "proprietary"
         cause = f"NVIDIA's {kind} kernel modules do not drive the device {listed(unfit)}."

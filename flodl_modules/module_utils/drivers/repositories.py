@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Mapping, Protocol, Sequence
+from typing import Iterable, Mapping, Protocol, Sequence
 
 from ..base.findings import refuse
 from ..base.looks import entries, listed, read
 from ..base.owned import with_digest
 from ..source.shell import shown
-from ..system.package_managers import APT, DNF, DPKG_REPAIR, Run
+from ..system.package_managers import APT, DNF, Run, apt_install
 from .recipes import Recipe
 
 HEAD = "# Written by flodl-deploy for deploy.drivers.\n"
@@ -55,10 +55,17 @@ def checked(done: tuple[int, list[str]], what: str) -> list[str]:
         raise refuse("driver-unsigned", cause, fix, log=shown(lines))
     if any(map(_UNKNOWN.search, lines)):
         cause = f"This host's repositories lack a package that it needs to {what}."
-        fix = "For a kernel's headers, boot a kernel that they still have. On RHEL, dkms comes from EPEL."
+        fix = "For a kernel's headers, boot a kernel that they still have. On RHEL, enable EPEL and CRB."
         raise refuse("package-unavailable", cause, fix, log=shown(lines))
     fix = "Fix what the log shows, then run this again."
     raise refuse("packages-failed", f"This host could not {what}.", fix, log=shown(lines))
+
+
+def require_only_driver(removed: Iterable[str], recipe: Recipe) -> None:
+    """An install may remove packages of another version or kind of the driver, and nothing else."""
+    if strangers := [one for one in removed if not any(fnmatch(one, name) for name in recipe.names)]:
+        cause = f"To install the driver, the package manager would remove {listed(strangers)}."
+        raise refuse("packages-failed", cause, "Remove them yourself if they may go.", permanent=True)
 
 
 class AptRepository:
@@ -128,29 +135,14 @@ class AptRepository:
             for name in wanted
             if any("|" in line for line in self._run(["apt-cache", "madison", name])[1])
         ]
-        self._install(
-            ["--no-remove", "--no-upgrade", *self.prerequisites(kernel), *offered], "get the kernel's headers"
-        )
+        words = ["--no-remove", "--no-upgrade", *self.prerequisites(kernel), *offered]
+        checked(apt_install(self._run, words), "get the kernel's headers")
 
     def install(self, packages: Mapping[str, str], others: Sequence[str]) -> None:
-        """It may remove another version of the driver, and nothing else."""
         words = ["--allow-downgrades", *(f"{name}={version}" for name, version in packages.items()), *others]
-        plan = self._install(["--simulate", *words], "install the driver")
-        removed = [line.split()[1] for line in plan if line.startswith("Remv ")]
-        if strangers := [
-            one for one in removed if not any(fnmatch(one, name) for name in self._recipe.names)
-        ]:
-            cause = f"To install the driver, apt would remove {listed(strangers)}."
-            raise refuse("packages-failed", cause, "Remove them yourself if they may go.", permanent=True)
-        self._install(words, "install the driver")
-
-    def _install(self, words: Sequence[str], what: str) -> list[str]:
-        command = [*APT, "--no-install-recommends", "install", *words]
-        done = self._run(command)
-        if any("dpkg was interrupted" in line for line in done[1]):
-            self._run(DPKG_REPAIR)
-            done = self._run(command)
-        return checked(done, what)
+        plan = checked(apt_install(self._run, ["--simulate", *words]), "install the driver")
+        require_only_driver((line.split()[1] for line in plan if line.startswith("Remv ")), self._recipe)
+        checked(apt_install(self._run, words), "install the driver")
 
 
 class DnfRepository:
@@ -204,12 +196,26 @@ class DnfRepository:
         return offers
 
     def prepare(self, kernel: str) -> None:
-        """dkms comes from EPEL, for which Rocky and AlmaLinux have a package of their own."""
+        """dkms comes from EPEL, for which Rocky and AlmaLinux have a package of their own.
+
+        It needs some kernel-devel-matched. The newest would bring the core of a new kernel without its
+        modules, and the host would boot that next.
+        """
         wanted = self.prerequisites(kernel)
-        found = self._run([*DNF, "repoquery", "--qf=%{name}", "dkms", "epel-release"])[1]
+        devel, _, version = wanted[0].partition("-devel-")
+        matched = f"{devel}-devel-matched"
+        found = self._run([*DNF, "repoquery", "--qf=%{name}", "dkms", "epel-release", matched])[1]
+        wanted += [f"{matched}-{version}"] * (matched in found and matched not in self.installed())
         wanted += ["epel-release"] * ("dkms" not in found and "epel-release" in found)
         checked(self._run([*DNF, "install", *wanted]), "get the kernel's headers")
 
     def install(self, packages: Mapping[str, str], others: Sequence[str]) -> None:
         names = [f"{name}-{version}" for name, version in packages.items()]
-        checked(self._run([*DNF, "install", *names, *others]), "install the driver")
+        command = [*DNF, "--setopt=clean_requirements_on_remove=False", "install", *names, *others]
+        done = self._run(command)
+        if done[0]:  # as when the other kind of kernel module is in the way
+            plan = self._run([*command, "--allowerasing", "--assumeno"])[1]
+            if removed := "".join(re.findall(r"^Removing.*\n((?: .*\n)+)", "\n".join(plan), re.MULTILINE)):
+                require_only_driver(re.findall(r"^ (\S+)", removed, re.MULTILINE), self._recipe)
+                done = self._run([*command, "--allowerasing"])
+        checked(done, "install the driver")

@@ -14,8 +14,17 @@ COMPANIONS = {"cmake": "make", "git": "ca-certificates"}
 _KEEP_SETTINGS = ("--force-confdef", "--force-confold")
 _DPKG_OPTIONS = ("-o", "Dpkg::Use-Pty=0", *(f"-oDpkg::Options::={one}" for one in _KEEP_SETTINGS))
 APT = ("apt-get", "-q", "-y", *_DPKG_OPTIONS)
-DPKG_REPAIR = ("dpkg", *_KEEP_SETTINGS, "--configure", "-a")
 DNF = ("dnf", "-y", "--setopt=install_weak_deps=False", "--setopt=exit_on_lock=True")
+
+
+def apt_install(run: Run, words: Sequence[str]) -> tuple[int, list[str]]:
+    """Finishes an earlier install first, if that was interrupted."""
+    command = [*APT, "--no-install-recommends", "install", *words]
+    done = run(command)
+    if any("dpkg was interrupted" in line for line in done[1]):
+        run(["dpkg", *_KEEP_SETTINGS, "--configure", "-a"])
+        return run(command)
+    return done
 
 
 class PackageManager(Protocol):
@@ -43,16 +52,12 @@ class Apt:
         companions = [COMPANIONS[name] for name in packages if name in COMPANIONS]
         absent = [name for name in companions if run(["dpkg", "-s", name])[0]]
         # --reinstall, since a package may be on record although its program is gone.
-        options = ["--no-remove", "--no-install-recommends", "--reinstall"]
-        install = [*APT, *options, "install", *packages, *absent]
-        status, lines = run(install)
-        if any("dpkg was interrupted" in line for line in lines):
-            run(DPKG_REPAIR)
-            status, lines = run(install)
+        words = ["--no-remove", "--reinstall", *packages, *absent]
+        status, lines = apt_install(run, words)
         skipped = any("it cannot be downloaded" in line for line in lines)  # which apt counts as success
         if skipped or (status and not any(line.startswith("dpkg: error") for line in lines)):
             refresh = run([*APT, "update"])[1]
-            status, lines = run(install)
+            status, lines = apt_install(run, words)
             lines = [line for line in refresh if line.startswith(("E:", "W:"))] + lines
         return status, lines
 
