@@ -28,7 +28,13 @@ from flodl_modules.module_utils.base import driver_hold
 from flodl_runtime.training.rank_runner import RankRunner
 
 driver_hold.FOLDER, get_ready = Path(__file__).parent, RankRunner.get_ready
-RankRunner.get_ready = lambda *given: (driver_hold.hold_until_reboot(), get_ready(*given))
+
+def once(*given):
+    RankRunner.get_ready = get_ready
+    driver_hold.hold_until_reboot()
+    get_ready(*given)
+
+RankRunner.get_ready = once
 """
 
 
