@@ -40,7 +40,8 @@ _RELEASES = {
     "2.5.1": "cu124 cu121 cu118 rocm6.2 rocm6.1",
     "2.4.1": "cu121 cu124 cu118 rocm6.1 rocm6.0",
 }
-_ON_AARCH64 = {(2, 8): "cu129", (2, 7): "cu128", (2, 6): "cu126"}  # from 2.9 on, every CUDA build is
+# The one CUDA build that these series have for aarch64. From 2.9 on, there is every one.
+_ON_AARCH64: dict[tuple[int, ...], str] = {(2, 8): "cu129", (2, 7): "cu128", (2, 6): "cu126"}
 _CU128_HAS_VOLTA = ((2, 8), (2, 9), (2, 10))
 
 
