@@ -149,7 +149,7 @@ def test_a_deploy_installs_rsync_and_builds_a_published_run_across_a_dropped_con
             while not output.endswith(">> h2: at the gate\n"):
                 output += (line := run.stdout.readline())
                 assert line, output + run.stderr.read()
-            until(lambda: host.run("pgrep -u root -xf '[^ ]*python3[.0-9]*'", check=False).stdout)
+            until(lambda: host.run("pgrep -u root -f '^[^ ]*python3[.0-9]* -c '", check=False).stdout)
             host.run("kill -9 $(pgrep -P $(systemctl show -P MainPID ssh))")
         finally:
             host.run("touch /tmp/gate")
