@@ -28,6 +28,8 @@ from .settings import ansible_environment
 
 GRACE = 5.0  # seconds that Ansible gets to stop its workers after Ctrl-C
 NO_TARGET = "leaves us with no hosts to target"  # Ansible says so before any plugin of ours sees the limit
+# With display_skipped_hosts off, a task's banner comes with its first result, ahead of that one's warnings.
+_LATE_BANNER = re.compile(r"\A\s*TASK \[.*\s*")
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class _Watcher:
         kind, data, text = event.get("event", ""), event.get("event_data", {}), event.get("stdout", "")
         if kind == "playbook_on_start":
             self.pid = event.get("pid")
+        if kind.startswith("runner_") and not self.flags.verbose:
+            text = _LATE_BANNER.sub("", text)
         if text and self.flags.verbose:
             note(text)
         elif text.startswith(PROGRESS_MARK):
