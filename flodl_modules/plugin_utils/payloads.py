@@ -32,9 +32,10 @@ from ..module_utils.base.files import locked, write_atomically
 from .forecast import run_folder
 from .interpreter import OLDEST
 
-# As the oldest Python 2 can parse it, and any login shell quote it.
+# As the oldest Python 2 can parse it, and any login shell quote it. A shell or a traceback may repeat it
+# when a module dies, so it must not itself hold the words that `lacks_python` looks for.
 BOOTSTRAP = (
-    f'import sys;sys.version_info<{OLDEST} and sys.exit("This requires Python {OLDEST[0]}.{OLDEST[1]}.");'
+    f'import sys;sys.version_info<{OLDEST} and sys.exit("This requires "+"Python {OLDEST[0]}.{OLDEST[1]}.");'
     "sys.path[:]=filter(None,sys.path);exec(eval(sys.stdin.buffer.readline()))"
 )
 _PACKAGE = "flodl_modules"

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import shlex
 import subprocess
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
 from flodl_modules.module_utils.base import launch
 from flodl_modules.plugin_utils import payloads
+from flodl_modules.plugin_utils.interpreter import lacks_python
 from tests.deploy.project import REPO, Project
 
 HOST_MODULES = sorted(
@@ -91,6 +93,19 @@ def test_a_secret_option_is_masked_in_the_result(call, tmp_path):
 
     assert result["failed"] and "deploy.user is ********" in result["msg"]
     assert "hush-hush" not in json.dumps(result)
+
+
+def test_a_killed_module_is_not_taken_for_a_missing_python():
+    command = shlex.join([sys.executable, "-IS", "-c", payloads.BOOTSTRAP])
+    program = ascii("import os; os.kill(os.getpid(), 9)")
+
+    done = subprocess.run(
+        ["bash", "-c", f"{command} && sleep 0"], input=program, capture_output=True, text=True, check=False
+    )
+
+    assert "sys.version_info" in done.stderr  # the shell has repeated the command
+    result = payloads.result_in({"rc": done.returncode, "stdout": done.stdout, "stderr": done.stderr})
+    assert result["failed"] and not lacks_python(result)
 
 
 def test_a_host_cannot_give_ansible_orders():
