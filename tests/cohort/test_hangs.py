@@ -158,3 +158,20 @@ threading.Event().wait()
         after = replace(ALONE, traffic=traffic_once("sent"))
     output.close()
     assert has_progressed(before, after, 8, 1, 0) and not has_progressed(after, after, 8, 1, 0)
+
+
+def test_a_rank_that_spins_in_python_answers_however_many_files_it_has_open(tmp_path):
+    rank = """
+import socket
+held = [socket.socket() for _ in range(900)]
+open("began", "w")
+while True:
+    pass
+"""
+    output, name = Output(0, print), f"spin-{os.getpid()}"
+    env = with_hook({**os.environ, "RANK": "0", "LOCAL_RANK": "0"}, tmp_path / "hook", name, output)
+    with Tether([sys.executable, "-c", rank], env=env, cwd=tmp_path) as tether:
+        until((tmp_path / "began").exists, 120)
+        (answered,) = until(lambda: [one for one in sample(tether.pid, name).ranks if one.stack], 120)
+    output.close()
+    assert len(answered.traffic) == 900

@@ -96,14 +96,20 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
 
 
 def _traffic() -> dict[str, tuple[int, int]]:
-    """The bytes that each TCP connection has received and sent. /proc counts neither `recv` nor `send`."""
-    found, getsockopt = {}, ctypes.CDLL(None).getsockopt
-    for name in os.listdir("/proc/self/fd"):
-        info, size = ctypes.create_string_buffer(TCP_INFO.size), ctypes.c_uint(TCP_INFO.size)
-        if getsockopt(int(name), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
-            with contextlib.suppress(OSError):
-                sent, received = TCP_INFO.unpack(info.raw)
-                found[os.readlink(f"/proc/self/fd/{name}")] = received, sent
+    """The bytes that each TCP connection has received and sent. /proc counts neither `recv` nor `send`.
+
+    PyDLL keeps Python's lock. A busy script would take 5 ms to give it back, for each open file.
+    """
+    found, libc = {}, ctypes.PyDLL(None)
+    with open("/proc/self/status", "rb") as status:
+        slots = int(status.read().partition(b"\nFDSize:")[2].split()[0])
+    info, link = ctypes.create_string_buffer(TCP_INFO.size), ctypes.create_string_buffer(64)
+    size = ctypes.pointer(ctypes.c_uint(TCP_INFO.size))
+    for fd in range(slots):
+        is_tcp = libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, size) == 0
+        if is_tcp and (length := libc.readlink(b"/proc/self/fd/%d" % fd, link, len(link))) > 0:
+            sent, received = TCP_INFO.unpack(info.raw)
+            found[link.raw[:length].decode(errors="replace")] = received, sent
     return found
 
 
