@@ -40,4 +40,8 @@ def test_a_launcher_starts_beside_a_public_address_where_nobody_can_call_it(make
             assert reached(other, f"{PUBLIC}1:29500") == []
             for place in (f"{PUBLIC}1:22", f"{ours.address}:29500"):
                 wait_until(lambda: reached(other, place), place)  # noqa: B023
+            other.run(f"ip route add {ours.address} dev eth0 src {PUBLIC}2")  # as if a cloud forwarded it
+            wait_until(lambda: reached(other, f"{ours.address}:22"), "SSH")
+            assert reached(other, f"{ours.address}:29500") == []
+            other.run(f"ip route delete {ours.address}")
             ours.run("systemctl stop flodl-default-h1-join")

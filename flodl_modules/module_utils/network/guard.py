@@ -33,9 +33,16 @@ def job_cgroups(cluster: str) -> dict[str, int]:
 
 
 def guard_rules(cgroup: str) -> list[str]:
-    """For the input chain. Connections that the job makes itself are left alone."""
+    """For the input chain. Connections that the job makes itself are left alone.
+
+    The caller's address counts too, as a cloud forwards a host's public address to its private one.
+    """
     calls = f'tcp flags & (syn | ack) == syn socket cgroupv2 level 2 "{cgroup}"'
-    return [f'iifname != "lo" {kind} daddr != {{ {nets} }} {calls} drop' for kind, nets in _PRIVATE.items()]
+    return [
+        f'iifname != "lo" {kind} {end} != {{ {nets} }} {calls} drop'
+        for kind, nets in _PRIVATE.items()
+        for end in ("daddr", "saddr")
+    ]
 
 
 def is_guarded(cluster: str) -> bool:
