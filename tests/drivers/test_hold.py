@@ -48,6 +48,7 @@ def holds(tmp_path, monkeypatch):
 def test_the_hold_of_a_deploy_that_has_gone_lapses(holds):
     with subprocess.Popen(["true"]) as gone:
         (holds / f"flodl-drivers.{gone.pid}").touch()
+    (holds / f"flodl-drivers.{os.getpid()}").touch()  # another process has that deploy's id by now
     hold_until_reboot()
     assert driver_holds() == [HELD]
 

@@ -7,6 +7,7 @@ least one sees the other. A hold is an empty file in /run, where only root write
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -26,13 +27,16 @@ HELD = Finding(
 
 @contextlib.contextmanager
 def holding() -> Iterator[None]:
-    """The hold is named for this process, and lapses if that is killed."""
+    """The hold stands while its file is locked, so it lapses if this process is killed."""
     file = FOLDER / f"{PREFIX}{os.getpid()}"
-    file.touch()
-    try:
-        yield
-    finally:
-        remove(file)
+    remove(file)
+    with file.open("wb") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX)
+        file.chmod(0o644)  # for agents of any user
+        try:
+            yield
+        finally:
+            remove(file)
 
 
 def hold_until_reboot() -> None:
@@ -45,11 +49,11 @@ def driver_holds() -> list[Finding]:
 
 
 def _stands(file: Path) -> bool:
-    holder = file.name[len(PREFIX) :]
-    if not holder.isdecimal():
+    if file.name == PREFIX + REBOOT:
         return abs(time.time() - modified_at(file)) < REBOOT_WAIT
     try:
-        os.kill(int(holder), 0)
+        with file.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
+        return isinstance(error, BlockingIOError)
+    return False
