@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Say
-from flodl_modules.module_utils.script.requirements import bad_requirement
+from flodl_modules.module_utils.script.requirements import bad_requirement, without_logins
 
 from .target import Target
 from .wheels import UNPACK_WAIT, Unavailable, run_pip
@@ -49,7 +49,7 @@ class Direct:
         return self.url.startswith("http") and self.file.endswith(".whl")
 
     def __str__(self) -> str:
-        return re.sub(r"(?<=//)[^/:]*:[^/]*@", "", self.url)
+        return without_logins(self.url)
 
     def make_wheel(self, folder: Path, target: Target, stall: float, say: Say) -> None:
         """Download it into `folder`, or build it there."""

@@ -105,6 +105,11 @@ def _text(file: Path) -> str:
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or "it is not text"
         raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
+    return without_logins(text)
+
+
+def without_logins(text: str) -> str:
+    """Masks the login of each URL, unless it is SSH's user or its secret is a variable."""
 
     def shown(login: re.Match[str]) -> str:
         is_user = text.endswith("ssh://", 0, login.start()) and ":" not in login[0]
