@@ -85,6 +85,8 @@ def test_the_log_and_the_results_are_there_after_down(project):
 
 @pytest.mark.long
 def test_a_rerun_changes_nothing_and_a_new_secret_reaches_the_next_run(project):
+    project.cli("up")
+    followed(project, "logs", "--follow")  # of the first run, if this test runs alone
     project.cli("up")  # which may tidy up after the run
     assert not any(row["changed"] for row in project.json("up")["hosts"])
 
