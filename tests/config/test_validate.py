@@ -80,7 +80,7 @@ SOURCE = "source: {from: 'file:///srv/train', bin: train.py}"
         (pipeline().replace("org/model", "./absent"), "unknown-model", "absent"),
         (pipeline().replace("org/model", "./"), "incomplete-model", "config.json"),
         (TORCH % "requirements: ['torch<2']", "bad-requirement", "torch<2"),
-        (TORCH % "requirements: ['tool @ https://example.org/tool.zip']", "bad-requirement", "tool @"),
+        (TORCH % "requirements: ['tool @ hg+https://example.org/tool']", "bad-requirement", "tool @"),
         ("deploy: {workload: torch, controller: {host: h1}}", "nothing-to-run", "No host trains"),
         (FLODL % ("bin: train.py", ""), "not-supported", "deploy.workload: torch"),
         (FLODL % (SOURCE, ""), "not-supported", "join.source.bin: train.py"),
@@ -102,6 +102,7 @@ def test_it_refuses_what_a_deploy_would(write, text, code, words):
     "text",
     [
         TORCH % "requirements: ['torch>=2', tqdm]",
+        TORCH % "requirements: ['tool @ https://example.org/tool.zip']",
         "join: {bin: train.py}\ndeploy: {workload: torch, controller: {host: h1}}",  # with an inventory
         FLODL % ("bin: wrapper.py", "workload: flodl"),
         FLODL % ("bin: t, libtorch: auto", "libtorch_mirror: 'https://example.org/libtorch'"),
