@@ -56,8 +56,9 @@ def commands(bed: Bed, folder: Path) -> dict[str, list[str | Path]]:
         "ping": [BIN / "ansible", "all", "-i", ",".join(names), "-m", "ping", "-e", json.dumps(plain)],
         "playbook, pipeline": [BIN / "ansible-playbook", "-i", pipeline, "flodl.cluster.probe"],
         "fdl-deploy, pipeline": [BIN / "fdl-deploy", "probe", "-f", pipeline],
-        "the same, --skip-plan": [BIN / "fdl-deploy", "probe", "-f", pipeline, "--skip-plan"],
+        "pipeline, --skip-plan": [BIN / "fdl-deploy", "probe", "-f", pipeline, "--skip-plan"],
         "fdl-deploy, floDl workers": [BIN / "fdl-deploy", "probe", "-f", training],
+        "workers, --skip-plan": [BIN / "fdl-deploy", "probe", "-f", training, "--skip-plan"],
     }
 
 
