@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from flodl_modules.module_utils.base.files import digest, remove, size_of, write_json
-from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT, NUMBER, read_stored
 
 from ..protocol import Message, printable
@@ -112,11 +111,6 @@ class History:
 
     def find(self, key: str, value: object) -> PastRun | None:
         return next((one for one in reversed(self.runs) if dict(one)[key] == value), None)
-
-    def lacks(self, number: int) -> Refusal:
-        runs = self.runs
-        fix = f"Name one from {runs[0]['run']} to {runs[-1]['run']}." if runs else "See `fdl-deploy status`."
-        return refuse("no-such-run", f"Run {number} has not begun, or is no longer kept.", fix)
 
     def log_of(self, run: PastRun) -> RunLog:
         return RunLog(self._logs / f"{run['run']}-{digest(run['id'])[:8]}")

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from flodl_modules.module_utils.base.findings import Refusal, refuse
+from flodl_modules.module_utils.base.runs import no_such_run
 
 from ..links.callers import COMMAND, require
 from ..protocol import Message
@@ -80,7 +81,7 @@ def _entry(coordinator: Coordinator, number: int, *, awaited: bool) -> PastRun |
         if coordinator.expired:
             raise Refusal([coordinator.expired])
         return None
-    raise coordinator.history.lacks(number)
+    raise no_such_run(number, coordinator.history.runs)
 
 
 async def _events(

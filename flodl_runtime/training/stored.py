@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flodl_modules.module_utils.base.layout import Layout
+from flodl_modules.module_utils.base.runs import no_such_run
 from flodl_modules.module_utils.script.record import ScriptStore
 from flodl_modules.module_utils.script.workspace import Workspace
 from flodl_modules.module_utils.versions.pin import Pin, deployed_version
@@ -41,7 +42,7 @@ def _answer(layout: Layout, question: Message) -> Iterator[bytes]:
 def _log(history: History, number: int) -> Iterator[bytes]:
     entry, position = history.find("run", number) if number else next(reversed(history.runs), None), 0
     if entry is None:
-        yield line({"refusal": history.lacks(number or 1).to_json()})
+        yield line({"refusal": no_such_run(number or 1, history.runs).to_json()})
         return
     while (read := history.log_of(entry).read(position))[1] > position:
         lines, position = read

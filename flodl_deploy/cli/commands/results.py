@@ -15,8 +15,9 @@ from typing import Annotated, Any
 import typer
 
 from flodl_modules.module_utils.base.client import Client, Download
-from flodl_modules.module_utils.base.findings import Refusal, gb, refuse
+from flodl_modules.module_utils.base.findings import Refusal, gb
 from flodl_modules.module_utils.base.layout import path_name
+from flodl_modules.module_utils.base.runs import no_such_run
 
 from ...config import Cluster
 from ..common import (
@@ -75,13 +76,7 @@ def pull(
         runs, ask = _runs_and_way(cluster, client)
         entry = next((one for one in reversed(runs) if run in (None, one["run"])), None)
         if entry is None:
-            cause = f"Run {run} has not begun, or is no longer kept." if run else "No run has begun."
-            fix = (
-                f"Name one from {runs[0]['run']} to {runs[-1]['run']}."
-                if runs
-                else "See `fdl-deploy status`."
-            )
-            raise refuse("no-such-run", cause, fix)
+            raise no_such_run(run or None, runs)
         destination, shared = Destination(folder, entry["id"], entry["run"]), set[str]()
         with destination.opened():
             results = [_Pull(ask, destination, host, entry["id"]).all(shared) for host in entry["hosts"]]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Sequence, TypedDict
+from typing import Any, Mapping, Sequence, TypedDict
 
 from .files import write_json
+from .findings import Refusal, refuse
 from .layout import FORMAT, NUMBER, read_stored
 
 RUNNING, CLEAN, DEGRADED, FAILED = "running", "clean", "degraded", "failed"
@@ -49,3 +50,10 @@ def record_runs(state: Path, workload: str, new: Sequence[Run]) -> None:
         kept = list(dict.fromkeys(one["run"] for one in runs))[-RUNS_KEPT:]
         record = {"format": FORMAT, "workload": workload, "runs": [one for one in runs if one["run"] in kept]}
         write_json(state / "runs.json", record, 0o600)
+
+
+def no_such_run(number: int | None, kept: Sequence[Mapping[str, Any]]) -> Refusal:
+    """For a run that is not among those `kept`, oldest first. None stands for the latest."""
+    cause = "No run has begun." if number is None else f"Run {number} has not begun, or is no longer kept."
+    fix = f"Name one from {kept[0]['run']} to {kept[-1]['run']}." if kept else "See `fdl-deploy status`."
+    return refuse("no-such-run", cause, fix)
