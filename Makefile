@@ -43,13 +43,14 @@ types:
 roles:
 	$(BIN)/ansible-lint --offline -q
 
-# ansible-galaxy keeps the link `plugins` as a link, behind which ansible-test does not look. So build a copy.
+# ansible-galaxy keeps the link `plugins` as a link, behind which ansible-test does not look. So build
+# again from what it packed, with a real folder.
 collection:
 	rm -rf '$(DIST)/collection'
-	mkdir -p '$(DIST)/collection'
-	cp -RL CHANGELOG.md LICENSE README.md meta playbooks plugins roles '$(DIST)/collection'
+	ansible-galaxy collection build --output-path '$(DIST)/collection' >/dev/null
+	cd '$(DIST)/collection' && tar -xzf *.tar.gz && rm *.tar.gz *.json plugins && mv flodl_modules plugins
 	$(PYTHON) tests/sanity/ignores.py '$(DIST)/collection'
-	grep -vx '  - tests' galaxy.yml >'$(DIST)/collection/galaxy.yml'
+	sed '/^build_ignore:/,$$d' galaxy.yml >'$(DIST)/collection/galaxy.yml'
 	ansible-galaxy collection build --force --output-path '$(DIST)' '$(DIST)/collection'
 
 .venv/base.stamp: pyproject.toml
