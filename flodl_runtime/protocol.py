@@ -229,7 +229,7 @@ class Vitals:
     used: int | None = None
     peak: int | None = None
     available: int | None = None  # on its host
-    gpu_rooms: Sequence[int] = ()  # what it holds or could take of each of its cards
+    gpu_capacities: Sequence[int] = ()  # what it holds or could take of each of its cards
     read: int = 0  # grows while it loads
     awaits: list[int] | None = None  # the epoch and step whose hidden states it is waiting for
     gpu_faults: list[Message] | None = None  # the findings of its agent's last look at its GPU

@@ -18,7 +18,7 @@ from typing import Any
 from flodl_modules.module_utils.base.address import is_ours, resolve
 from flodl_modules.module_utils.base.commands import SERVICE_PATH
 from flodl_modules.module_utils.base.looks import quoted, read
-from flodl_modules.module_utils.base.remote import past_the_crowd
+from flodl_modules.module_utils.base.remote import retry_dropped_login
 
 from ..config import Cluster, Ssh
 from ..config.values import names_loopback
@@ -162,7 +162,7 @@ def over_ssh(arguments: Sequence[str], text: str) -> Reply:
     """Run the script through the control node's own ssh. It cannot be asked to accept an unknown host."""
     options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=10", *KEEPALIVE, *UNSHARED]
     command = ["ssh", "-T", *options, *arguments, "/bin/sh -s"]
-    return Reply.read(*past_the_crowd(lambda: _run(command, text), lambda printed: printed[1]))
+    return Reply.read(*retry_dropped_login(lambda: _run(command, text), lambda printed: printed[1]))
 
 
 def trusted_here(arguments: Sequence[str]) -> frozenset[str]:

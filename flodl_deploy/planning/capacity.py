@@ -196,12 +196,12 @@ class Capacity:
         if node.devices[0] == "cpu":
             return self.sized(stage)
         gpus, border = self.cards_of(node), stop if gpu_layers is None else start + gpu_layers
-        rooms, names = [gpu["free"] for gpu in gpus] or [0], list(map(gpu_name, gpus)) or [""]
+        capacities, names = [gpu["free"] for gpu in gpus] or [0], list(map(gpu_name, gpus)) or [""]
         load = self.load
         if load.draft and border == self.layers:
             tuned = node.devices[0] in TUNED_GPUS
-            rooms[-1] -= draft_bytes(load.draft, node.number_format, load.context, tuned)
-        counts = divide_layers(load.architecture, start, border, rooms, node.number_format, load.context)
+            capacities[-1] -= draft_bytes(load.draft, node.number_format, load.context, tuned)
+        counts = divide_layers(load.architecture, start, border, capacities, node.number_format, load.context)
         cards = tuple(Card(name, count, 0) for name, count in zip(names, counts, strict=True))
         return self.sized(replace(stage, cards=cards))
 

@@ -260,7 +260,7 @@ def _supplies(opened: Sequence[_Opened], works: Iterable[HostPlan], reserved: in
     for one, units in zip(opened, lacking, strict=True):
         # A draft model is small, so it is never streamed.
         if one.drafts and not is_direct(one.drafts, one.cluster.supply):
-            reserved += one.drafts.require_room(one.drafts.model.own(set(units)), reserved=reserved)
+            reserved += one.drafts.require_space(one.drafts.model.own(set(units)), reserved=reserved)
     supplies: dict[int, Plan] = {}
     for source in {id(one.source): one.source for one in opened}.values():
         copies = (own for one, own in zip(opened, lacking, strict=True) if one.source is source)

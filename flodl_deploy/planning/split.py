@@ -290,11 +290,11 @@ def _pruned(front: _Front, left: int, remaining: _Remaining, limits: Sequence[fl
 
     Of the rest, `breadth` of the cheapest stay, and as many of those with the most room.
     """
-    room = {drawn: holds for drawn in front if (holds := remaining.holds(drawn, limits)) >= left}
+    holding = {drawn: holds for drawn in front if (holds := remaining.holds(drawn, limits)) >= left}
     kept: list[tuple[int, ...]] = []
     for order in (
-        sorted(room, key=lambda drawn: (front[drawn][0], -room[drawn], sum(drawn), front[drawn][1])),
-        sorted(room, key=lambda drawn: (-room[drawn], sum(drawn), front[drawn])),
+        sorted(holding, key=lambda drawn: (front[drawn][0], -holding[drawn], sum(drawn), front[drawn][1])),
+        sorted(holding, key=lambda drawn: (-holding[drawn], sum(drawn), front[drawn])),
     ):
         enough = len(kept) + breadth
         for drawn in order:

@@ -69,7 +69,7 @@ class Pipeline:
                 say(f"leaving the weights of {one.model.name} on the hub, as deploy.weights_from says")
                 continue
             units = list(one.model.units)
-            one.require_room(
+            one.require_space(
                 units, " Or just run `up`, which streams it to the hosts." * (not one.model.is_draft)
             )
             one.download(units, say)

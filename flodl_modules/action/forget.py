@@ -14,7 +14,7 @@ from flodl_modules.plugin_utils.fleet.copies import RosterAction
 
 class ActionModule(RosterAction):
     def act(self) -> dict[str, Any]:
-        self.strike_off()
+        self.remove_purged()
         purged, roster = set(self.variables["ansible_play_hosts"]), self.local_roster.roster
         everyone = [*(host.name for host in self.cluster.hosts), *self.variables["ansible_play_hosts_all"]]
         formers = {one.former for one in roster} - {"", *(one.former for one in roster if one.state != GONE)}

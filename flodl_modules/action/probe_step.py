@@ -24,7 +24,7 @@ from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
-from flodl_modules.module_utils.base.remote import past_the_crowd
+from flodl_modules.module_utils.base.remote import retry_dropped_login
 from flodl_modules.module_utils.probe.dial import CONNECT_WAIT, longest_dialling
 from flodl_modules.module_utils.probe.report import blank_report, conclude, errors_of
 from flodl_modules.plugin_utils.action import ClusterAction, plain
@@ -207,7 +207,7 @@ class ActionModule(ClusterAction):
 
         try:
             with deadline(2 * (options.timeout + LOGIN_SECONDS), launcher.name):
-                printed = past_the_crowd(attempt, lambda printed: printed[1])
+                printed = retry_dropped_login(attempt, lambda printed: printed[1])
         except Refusal as late:
             printed = "", late.findings[0].cause
         return {"launch": judge_launch(cluster, self.host, *printed)}

@@ -94,7 +94,7 @@ class ActionModule(RosterAction):
         text, copies = self.local_roster.roster.text(), list(self._copies().values())[:COPIES]
         return {**self.report(rows), "due": bool(self._left()) or any(copy != text for copy in copies)}
 
-    def _heir(self, old: Entry) -> Entry | None:
+    def _successor(self, old: Entry) -> Entry | None:
         """The file's host that is to be installed on the same machine, under another name, home or user."""
         fresh = (new for name, new in self.seen.items() if not self.surveys[name]["installed"])
         same = (new for new in fresh if new.machine == old.machine and not keys_differ(new.marks, old.marks))
@@ -104,7 +104,7 @@ class ActionModule(RosterAction):
         """The two would want the same ports, GPUs, mount point or units, so the old one goes first."""
         moves = {}
         for old in self._left():
-            if (new := self._heir(old)) and not self._is_given_up(old):
+            if (new := self._successor(old)) and not self._is_given_up(old):
                 login = replace(new.login, user=old.login.user)  # its old alias may be gone
                 moves[Departure(self, replace(old, login=login), self.local_roster.ways[new.key])] = new
         fatal = ("host-moved", "cluster-renamed")
@@ -133,7 +133,7 @@ class ActionModule(RosterAction):
         return old.row(RETIRED)
 
     def _retire(self) -> list[Row]:
-        left = [old for old in self._left() if self._is_given_up(old) or not self._heir(old)]
+        left = [old for old in self._left() if self._is_given_up(old) or not self._successor(old)]
         rows = [self.forget(old) for old in self.departures(filter(self._is_given_up, left))]
         left = [old for old in left if not self._is_given_up(old)]
         if why := left and self._reason_to_wait():

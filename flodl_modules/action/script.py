@@ -166,7 +166,7 @@ class ActionModule(SiteAction):
         result = changes_due(found, needs, self.survey)
         if result["changed"] and found["script"] and not self._task.check_mode:
             lacking = _lacking(needs, self.survey)
-            _check_room(self.name, lacking, self.survey["home"])
+            _check_space(self.name, lacking, self.survey["home"])
             for one in lacking:
                 site = {name: options[name] for name in self.site_options}
                 build_environment(self, one, site, [] if one.has_known_gpus else found["gpus"])
@@ -174,7 +174,7 @@ class ActionModule(SiteAction):
         return result
 
 
-def _check_room(host: str, needs: Sequence[ScriptNeeds], home: Mapping[str, Any]) -> None:
+def _check_space(host: str, needs: Sequence[ScriptNeeds], home: Mapping[str, Any]) -> None:
     size = sum(one.size.wheel_bytes + one.size.installed_bytes for one in needs) - home["received"]
     if size > home["free"]:
         cause = f"{host} needs {gb(size)} for torch at {home['path']}, which has {gb(home['free'])} free."

@@ -64,7 +64,7 @@ from ..module_utils.base.isolate import isolated
 from ..module_utils.base.machine import identity
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.drivers.ensure import boot_id, ensure_drivers
-from ..module_utils.drivers.recipes import Wish
+from ..module_utils.drivers.recipes import DriverSettings
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -77,7 +77,7 @@ ARGUMENTS = {
 
 def act(module: Any) -> dict[str, Any]:
     site, given = Site.of(module), module.params
-    wishes = {vendor: Wish(**wish) for vendor, wish in given["vendors"].items()}
+    by_vendor = {vendor: DriverSettings(**settings) for vendor, settings in given["vendors"].items()}
     job, controls = site.do(lambda: (running_job(site.layout), runs_controller(site.layout)))
     options = {name: given[name] for name in ("baking", "rebooting", "stall")}
 
@@ -89,7 +89,7 @@ def act(module: Any) -> dict[str, Any]:
         return ours or gpu_program()
 
     # In a session of its own it has no terminal to ask on, and a dropped connection does not interrupt it.
-    result = isolated(lambda: vars(ensure_drivers(wishes, job_now, **options, check=module.check_mode)))
+    result = isolated(lambda: vars(ensure_drivers(by_vendor, job_now, **options, check=module.check_mode)))
     host = {"job": job, "controls": controls, "boot": boot_id(), **site.do(lambda: identity(site.layout))}
     return {"changed": bool(result["steps"]), **result, **host}
 

@@ -50,7 +50,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
-from ..module_utils.deploy.services import minding_window, roll_back
+from ..module_utils.deploy.services import roll_back, with_window_warning
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -67,7 +67,7 @@ def act(module: Any) -> dict[str, Any]:
 
 def main() -> None:
     module = AnsibleModule(ARGUMENTS)
-    finish(module, lambda: minding_window(Site.of(module), lambda: act(module)))
+    finish(module, lambda: with_window_warning(Site.of(module), lambda: act(module)))
 
 
 if __name__ == "__main__":

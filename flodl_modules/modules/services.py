@@ -52,7 +52,7 @@ from ..module_utils.base.entry import finish
 from ..module_utils.base.records import Manifest
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.base.unlogged import UnloggedModule
-from ..module_utils.deploy.services import ensure_services, is_training, minding_window, remove_services
+from ..module_utils.deploy.services import ensure_services, is_training, remove_services, with_window_warning
 from ..module_utils.source import stop_build
 from ..module_utils.system.services import choose_kind, manager_of
 
@@ -95,7 +95,7 @@ def main() -> None:
     module = UnloggedModule(
         ARGUMENTS, required_if=[("state", "started", ["release"])], supports_check_mode=True
     )
-    finish(module, lambda: minding_window(Site.of(module), lambda: act(module)))
+    finish(module, lambda: with_window_warning(Site.of(module), lambda: act(module)))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from ..module_utils.base.address import resolve
 from ..module_utils.base.files import digest
 
 CONFIG_WAIT = 10.0  # `Match exec` may run anything
-PATH_ROOM = 86  # a socket's path on a Mac, less the suffix that ssh adds while it binds one
+MAX_SOCKET_PATH = 86  # a socket's path on a Mac, less the suffix that ssh adds while it binds one
 _ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
 _FLAGS = {"port": "-p", "remote_user": "-l", "private_key_file": "-i"}
 # Ansible's default adds -C, and compressing weights and wheels only slows them down.
@@ -44,7 +44,8 @@ ALIASES = {
 def socket_for_run(host: str, folder: str) -> str:
     """The control path for tasks that are not ours: one that no other run or inventory host uses."""
     name = digest([constants.DEFAULT_LOCAL_TMP, host])[:8]
-    fits = len(os.fsencode(os.path.realpath(os.path.expanduser(folder)))) + len(f"/{name}") + 40 <= PATH_ROOM
+    real = os.fsencode(os.path.realpath(os.path.expanduser(folder)))
+    fits = len(real) + len(f"/{name}") + 40 <= MAX_SOCKET_PATH
     return f"%(directory)s/{name}%%C" if fits else "none"  # %C is 40 digits for the host, port and user
 
 

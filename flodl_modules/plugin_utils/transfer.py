@@ -78,11 +78,11 @@ class Uploader:
             advance(len(data))
 
     def _next_pieces(self, sizes: dict[str, int], held: dict[str, int]) -> list[tuple[str, int, int]]:
-        pieces, room = [], self._batch
+        pieces, left = [], self._batch
         for sha256, size in sizes.items():
-            if length := min(room, size - held[sha256]):
+            if length := min(left, size - held[sha256]):
                 pieces.append((sha256, held[sha256], length))
-                room -= length
+                left -= length
         return pieces
 
     def _ask(self, request: dict[str, Any], data: bytes, place: str) -> dict[str, Any]:

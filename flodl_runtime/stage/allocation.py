@@ -54,20 +54,22 @@ def shares(config: StageConfig, layers: Range) -> list[Share]:
     if len(names) > 1 and layers == config.layers:
         counts = list(config.card_layers)
     elif len(names) > 1:
-        rooms = list(map(devices.room, names))
-        counts = [*divide_layers(config.architecture, start, border, rooms, config.precision, config.context)]
+        capacities = list(map(devices.capacity, names))
+        counts = [
+            *divide_layers(config.architecture, start, border, capacities, config.precision, config.context)
+        ]
     cuts = [*itertools.accumulate([start, *counts]), stop]
     parts = zip([*names, "cpu"], itertools.pairwise(cuts), strict=True)
     return [(device, part) for device, part in parts if part[0] < part[1]]
 
 
-def has_room(config: StageConfig, layers: Range, draft: Architecture) -> bool:
+def has_capacity(config: StageConfig, layers: Range, draft: Architecture) -> bool:
     """Whether a draft model fits beside these layers and the floor of their cache."""
     parts, cap = shares(config, layers), config.max_ram or math.inf
     need = _footprint(config, parts, pool_sizes(config.context, config.max_requests)[0], draft)
-    rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
-    on_cards = need.vram <= cap and all(map(operator.le, need.cards, rooms))
-    return on_cards and need.ram <= min(cap, devices.room("cpu") - config.reserve)
+    capacities = [devices.capacity(device) for device, _ in parts if device != "cpu"]
+    on_cards = need.vram <= cap and all(map(operator.le, need.cards, capacities))
+    return on_cards and need.ram <= min(cap, devices.capacity("cpu") - config.reserve)
 
 
 def allocate_cache(
@@ -104,8 +106,8 @@ def cache_blocks(config: StageConfig, parts: Sequence[Share], draft: Architectur
     """
     sizes = pool_sizes(config.context, config.max_requests)
     floor = _footprint(config, parts, sizes[0], draft)
-    ram = devices.room("cpu") - config.reserve
-    rooms = [devices.room(device) for device, _ in parts if device != "cpu"]
+    ram = devices.capacity("cpu") - config.reserve
+    capacities = [devices.capacity(device) for device, _ in parts if device != "cpu"]
     if config.cache_blocks and config.layers:
         its_draft = config.draft.architecture if config.draft else None
         planned = _footprint(config, shares(config, config.layers), config.cache_blocks, its_draft)
@@ -113,10 +115,11 @@ def cache_blocks(config: StageConfig, parts: Sequence[Share], draft: Architectur
     else:
         caps = [config.max_ram or math.inf] * 2
         ram = floor.ram + int(RAM_SHARE * (ram - floor.ram))
-        rooms = [
-            need + int(VRAM_SHARE * (room - need)) for need, room in zip(floor.cards, rooms, strict=True)
+        capacities = [
+            need + int(VRAM_SHARE * (capacity - need))
+            for need, capacity in zip(floor.cards, capacities, strict=True)
         ]
-    limits = [min(ram, caps[0]), caps[1], *rooms]
+    limits = [min(ram, caps[0]), caps[1], *capacities]
 
     def too_large(blocks: int) -> bool:
         size = _footprint(config, parts, blocks, draft)

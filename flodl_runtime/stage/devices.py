@@ -67,10 +67,10 @@ def gpu_name(device: torch.device) -> str:
     )
 
 
-def room(name: str) -> int:
+def capacity(name: str) -> int:
     """The memory of a device that this process holds or could take."""
     if name == VULKAN:
-        return ggml.room()
+        return ggml.capacity()
     device = choose_device(name)
     if device.type == "cpu":
         own = numbers(read(Path("/proc/self/status"))).get("VmRSS", 0) * 1024

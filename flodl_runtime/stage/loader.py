@@ -48,7 +48,7 @@ class LayerLoader:
         self.wanted = config.layers
         self.engine: Engine | None = None  # only while it has the wanted layers
         self.read = 0  # grows while it loads
-        self.gpu_rooms: list[int] = []  # the memory of each card that this stage holds or could take
+        self.gpu_capacities: list[int] = []  # the memory of each card that this stage holds or could take
         self.no_draft: str | None = None  # why the engine lacks the wanted draft model
         self._config, self._draft = config, config.draft
         self._turn = threading.Condition()
@@ -88,7 +88,7 @@ class LayerLoader:
     def _measure_cards(self) -> None:
         from . import allocation, devices
 
-        self.gpu_rooms = list(map(devices.room, allocation.cards(self._config)))
+        self.gpu_capacities = list(map(devices.capacity, allocation.cards(self._config)))
 
     def keep_loaded(self, on_loaded: Callable[[], None]) -> None:
         loaded: Engine | None = None
@@ -151,13 +151,13 @@ class LayerLoader:
 
     def _draft_files(self, layers: Range, draft: Draft, progress: Callable[[int, int], None]) -> list[Path]:
         """The draft model's weights. With no plan for it, a stage that lacks them or room goes without."""
-        from .allocation import has_room
+        from .allocation import has_capacity
 
         config, planned = self._config, layers == self._config.layers
         files = [file for file in config.draft_weights if file.name.startswith(draft.prefix)]
         if planned and not config.fetch_dir:
             return files
-        if not (planned or has_room(config, layers, draft.architecture)):
+        if not (planned or has_capacity(config, layers, draft.architecture)):
             self.no_draft = "has too little memory for it"
             return []
         check = config.integrity.checker()

@@ -254,7 +254,7 @@ class Node:
             used=own.get("VmRSS", 0) * 1024 or most,
             peak=own.get("VmHWM", 0) * 1024 or most,
             available=(memory(Path("/")) or {}).get("available"),
-            gpu_rooms=self._loader.gpu_rooms,
+            gpu_capacities=self._loader.gpu_capacities,
             read=self._loader.read,
             awaits=relay.awaits if relay else None,
             gpu_faults=self._gpu_faults,

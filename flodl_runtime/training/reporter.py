@@ -55,11 +55,11 @@ class Reporter:
         source = " ".join(
             filter(None, [self._origin, script.path, f"@{(script.commit or script.signature)[:8]}"])
         )
-        args, room = [], MOST_ARGUMENTS
+        args, left = [], MOST_ARGUMENTS
         for word in job.offer.args:
-            room -= len(word) + 1
-            args.append(word if room >= 0 else "...")
-            if room < 0:
+            left -= len(word) + 1
+            args.append(word if left >= 0 else "...")
+            if left < 0:
                 break
         self._job = {"run": run, "source": source[:500], "args": args, "folder": str(job.offer.cwd)[:500]}
         self._backlog.add(run, None, self._intake.notes())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from flodl_deploy.config import load_cluster
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.drivers.machine import Machine, read_machine, require_loadable, version_key
-from flodl_modules.module_utils.drivers.recipes import Wish, choose, recipe_for, vendors_for
+from flodl_modules.module_utils.drivers.recipes import DriverSettings, choose, recipe_for, vendors_for
 from flodl_modules.module_utils.drivers.repositories import AptRepository
 
 from .support import H100, MI300X, NVSWITCH, pci_device
@@ -65,33 +65,34 @@ def test_cards_are_found_without_a_driver_and_built_in_or_ancient_graphics_are_n
     ],
 )
 def test_the_branch_and_the_modules_fit_the_cards(machine, place, version, package):
-    recipe = recipe_for("nvidia", Wish(), replace(NOBLE, **machine), None)
+    recipe = recipe_for("nvidia", DriverSettings(), replace(NOBLE, **machine), None)
     assert recipe.url.endswith(f"/repos/{place}") and recipe.key_url.startswith("https://")
     assert recipe.version == version and package in recipe.pinned
     assert "nvidia-fabricmanager" not in recipe.pinned
 
 
 @pytest.mark.parametrize(
-    ("machine", "wish"),
+    ("machine", "settings"),
     [
-        ({"nvidia": [V100]}, Wish("595")),
-        ({"nvidia": [V100], "release": "26.04"}, Wish()),
-        ({"nvidia": [V100]}, Wish(modules="open")),
-        ({"nvidia": [B200]}, Wish(modules="proprietary")),
-        ({}, Wish("615", modules="proprietary")),
-        ({"nvidia": [V100, B200]}, Wish()),
-        ({"family": "arch"}, Wish()),
-        ({"kernel": None}, Wish()),
+        ({"nvidia": [V100]}, DriverSettings("595")),
+        ({"nvidia": [V100], "release": "26.04"}, DriverSettings()),
+        ({"nvidia": [V100]}, DriverSettings(modules="open")),
+        ({"nvidia": [B200]}, DriverSettings(modules="proprietary")),
+        ({}, DriverSettings("615", modules="proprietary")),
+        ({"nvidia": [V100, B200]}, DriverSettings()),
+        ({"family": "arch"}, DriverSettings()),
+        ({"kernel": None}, DriverSettings()),
     ],
 )
-def test_a_driver_that_could_not_work_is_refused(machine, wish):
+def test_a_driver_that_could_not_work_is_refused(machine, settings):
     assert (
-        code_of(lambda: recipe_for("nvidia", wish, replace(NOBLE, **machine), None)) == "driver-unsupported"
+        code_of(lambda: recipe_for("nvidia", settings, replace(NOBLE, **machine), None))
+        == "driver-unsupported"
     )
 
 
 def test_nvlink_5_gets_its_subnet_manager_too():
-    recipe = recipe_for("nvidia", Wish(), replace(NOBLE, nvidia=[B200], fabric="bridges"), None)
+    recipe = recipe_for("nvidia", DriverSettings(), replace(NOBLE, nvidia=[B200], fabric="bridges"), None)
     assert "nvidia-fabricmanager" in recipe.pinned and "nvlsm" in recipe.support
 
 
@@ -99,7 +100,7 @@ def test_nvlink_5_gets_its_subnet_manager_too():
     ("asked", "wanted"), [(None, "590.48.01"), ("590", "590.48.01"), ("580", "580"), ("590.4", "590.4")]
 )
 def test_a_pinned_version_stays_until_the_file_asks_for_another(asked, wanted):
-    assert recipe_for("nvidia", Wish(asked), NOBLE, "590.48.01").version == wanted
+    assert recipe_for("nvidia", DriverSettings(asked), NOBLE, "590.48.01").version == wanted
 
 
 @pytest.mark.parametrize(
@@ -111,15 +112,19 @@ def test_a_pinned_version_stays_until_the_file_asks_for_another(asked, wanted):
     ],
 )
 def test_amd_has_a_repository_for_each_release(family, release, version, place):
-    recipe = recipe_for("amd", Wish(version), replace(NOBLE, family=family, release=release), None)
+    recipe = recipe_for("amd", DriverSettings(version), replace(NOBLE, family=family, release=release), None)
     assert f"{recipe.url} {recipe.suite}" == f"https://repo.radeon.com/amdgpu/{place}"
 
 
 def test_a_host_gets_drivers_for_its_cards_and_a_builder_those_that_are_named():
     bare = replace(NOBLE, nvidia=[])
     assert vendors_for({}, NOBLE, baking=False) == ["nvidia"]
-    assert vendors_for({"amd": Wish()}, NOBLE, baking=False) == vendors_for({}, bare, baking=False) == []
-    assert vendors_for({"amd": Wish()}, bare, baking=True) == ["amd"]
+    assert (
+        vendors_for({"amd": DriverSettings()}, NOBLE, baking=False)
+        == vendors_for({}, bare, baking=False)
+        == []
+    )
+    assert vendors_for({"amd": DriverSettings()}, bare, baking=True) == ["amd"]
     assert code_of(lambda: vendors_for({}, bare, baking=True)) == "missing-key"
 
 
@@ -128,7 +133,7 @@ VERSIONS = st.sets(st.sampled_from(["580.9.01", "580.65.06", "580.105.08", "590.
 
 @given(st.lists(VERSIONS, min_size=3, max_size=3))
 def test_driver_and_fabric_manager_get_the_newest_version_of_the_branch_that_all_have(sets):
-    recipe = recipe_for("nvidia", Wish(fabric_manager=True), NOBLE, None)
+    recipe = recipe_for("nvidia", DriverSettings(fabric_manager=True), NOBLE, None)
     offers = {name: [f"3:{one}-1" for one in own] for name, own in zip(recipe.pinned, sets, strict=True)}
     newest = max((one for one in set.intersection(*sets) if one < "590"), key=version_key, default=None)
     assert choose(recipe, offers, {}) == (newest and (newest, dict.fromkeys(recipe.pinned, f"3:{newest}-1")))
@@ -140,7 +145,7 @@ def test_apt_may_remove_an_old_driver_and_nothing_else():
             ran.append(command)
             return 0, [f"Remv {name} [1]" for name in removed]
 
-        return AptRepository(recipe_for("nvidia", Wish(), NOBLE, None), run)
+        return AptRepository(recipe_for("nvidia", DriverSettings(), NOBLE, None), run)
 
     ran = []
     assert code_of(lambda: apt(["libnvidia-gl-570", "slurmd"]).install({}, [])) == "packages-failed"

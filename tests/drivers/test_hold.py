@@ -13,7 +13,7 @@ from flodl_modules.module_utils.base.driver_hold import HELD, driver_holds, hold
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
 from flodl_modules.module_utils.drivers import ensure
-from flodl_modules.module_utils.drivers.recipes import Wish
+from flodl_modules.module_utils.drivers.recipes import DriverSettings
 from tests.cohort.rig import Rig
 from tests.cohort.test_coordinator import scene as scene
 from tests.training.test_dialer import agent
@@ -75,7 +75,7 @@ def test_a_deploy_holds_agents_before_it_looks_for_a_job(tmp_path, monkeypatch, 
         return job
 
     done = ensure.ensure_drivers(
-        {"nvidia": Wish()}, look, baking=False, stall=1, check=False, rebooting=rebooting
+        {"nvidia": DriverSettings()}, look, baking=False, stall=1, check=False, rebooting=rebooting
     )
 
     assert (held, done.reboot, bool(driver_holds())) == ([HELD], not job, stays)

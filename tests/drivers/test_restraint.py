@@ -9,7 +9,7 @@ import pytest
 
 from flodl_modules.action import drivers_reboot
 from flodl_modules.module_utils.drivers import ensure, recipes
-from flodl_modules.module_utils.drivers.recipes import Wish, recipe_for
+from flodl_modules.module_utils.drivers.recipes import DriverSettings, recipe_for
 from flodl_modules.module_utils.drivers.repositories import AptRepository
 
 from .test_choice import KEY, NOBLE, code_of, put
@@ -23,8 +23,10 @@ def no_packages(command):
 
 
 def test_the_key_comes_from_the_vendor_and_never_from_a_mirror(tmp_path, monkeypatch):
-    def fetch(wish):
-        return ensure._Driver("nvidia", wish, {}, NOBLE, no_packages, baking=False, stall=120)._fetch_key()
+    def fetch(settings):
+        return ensure._Driver(
+            "nvidia", settings, {}, NOBLE, no_packages, baking=False, stall=120
+        )._fetch_key()
 
     put(tmp_path, {"ubuntu2404/x86_64/3bf863cc.pub": KEY})
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
@@ -34,14 +36,14 @@ def test_the_key_comes_from_the_vendor_and_never_from_a_mirror(tmp_path, monkeyp
         monkeypatch.setenv("no_proxy", "*")
         threading.Thread(target=server.handle_request, daemon=True).start()
 
-        assert fetch(Wish()) == KEY
-        assert code_of(lambda: fetch(Wish(mirror=site))) == "missing-key"
+        assert fetch(DriverSettings()) == KEY
+        assert code_of(lambda: fetch(DriverSettings(mirror=site))) == "missing-key"
 
 
 @pytest.fixture
 def apt(tmp_path, monkeypatch):
     monkeypatch.setattr(AptRepository, "SOURCES", tmp_path / "sources.list")
-    return AptRepository(recipe_for("nvidia", Wish(), NOBLE, None), no_packages)
+    return AptRepository(recipe_for("nvidia", DriverSettings(), NOBLE, None), no_packages)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_a_driver_from_elsewhere_is_left_alone_unless_a_version_is_named(
     monkeypatch.setattr(ensure, "run_when_unlocked", lambda _, command: no_packages(command))
 
     done = ensure.ensure_drivers(
-        {"nvidia": Wish(version)}, lambda: "a job", baking=False, stall=1, check=True
+        {"nvidia": DriverSettings(version)}, lambda: "a job", baking=False, stall=1, check=True
     )
 
     assert (done.steps, done.reboot, [one["code"] for one in done.findings]) == ([], False, [code])

@@ -173,19 +173,23 @@ def test_layers_are_divided_so_that_they_fit_whenever_they_can():
         draw = random.Random(seed)
         shape = model(draw.randint(3, 9), vocab=draw.choice([8000, 60000]))
         start, stop = draw.choice([0, 1]), shape.layers - draw.choice([0, 1])
-        rooms = [int(draw.uniform(1.4, 2.2) * GB) for _ in range(draw.randint(2, 3))]
-        splits = itertools.product(range(stop - start + 1), repeat=len(rooms))
+        capacities = [int(draw.uniform(1.4, 2.2) * GB) for _ in range(draw.randint(2, 3))]
+        splits = itertools.product(range(stop - start + 1), repeat=len(capacities))
         limits = {"precision": bf16, "context": 512, "max_requests": 64}
         fitting = [
             counts
             for counts in splits
             if sum(counts) == stop - start
             and all(
-                map(int.__le__, stage_footprint(shape, start, stop, gpu_layers=counts, **limits).cards, rooms)
+                map(
+                    int.__le__,
+                    stage_footprint(shape, start, stop, gpu_layers=counts, **limits).cards,
+                    capacities,
+                )
             )
         ]
 
-        counts = divide_layers(shape, start, stop, rooms, bf16, 512)
+        counts = divide_layers(shape, start, stop, capacities, bf16, 512)
 
         assert sum(counts) == stop - start, seed
         if fitting:

@@ -79,19 +79,19 @@ def test_what_a_recurrent_model_cannot_do_is_refused_and_its_state_is_counted(tm
 @pytest.mark.parametrize("seed", range(30))
 def test_a_split_of_unequal_layers_is_the_best_at_the_cuts(seed):
     dice = random.Random(seed)
-    sizes, rooms = [dice.randint(1, 9) for _ in range(8)], [dice.randint(8, 30) for _ in range(3)]
+    sizes, capacities = [dice.randint(1, 9) for _ in range(8)], [dice.randint(8, 30) for _ in range(3)]
     cuts = [0, *sorted(dice.sample(range(1, 8), 4)), 8]
 
     def draws(room):
         return lambda start, stop: {} if sum(sizes[start:stop]) <= room else None
 
     aim = Aim(lambda index, site, start, stop: (sum(sizes[start:stop]), 0))
-    found = split(8, [Bin(draws(room), 0, 8) for room in rooms], {}, aim, cuts)
+    found = split(8, [Bin(draws(room), 0, 8) for room in capacities], {}, aim, cuts)
     ways = (
         [sum(sizes[a:b]) for a, b in itertools.pairwise([0, *inner, 8])]
         for inner in itertools.combinations_with_replacement(cuts, 2)
     )
-    best = min((max(way) for way in ways if all(map(int.__le__, way, rooms))), default=None)
+    best = min((max(way) for way in ways if all(map(int.__le__, way, capacities))), default=None)
     assert (found and found.score[1]) == best
     assert not found or {end for span in found.ranges for end in span} <= set(cuts)
 

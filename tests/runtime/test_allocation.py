@@ -37,71 +37,71 @@ def need(blocks, stop=6, **more):
 
 
 @pytest.fixture
-def rooms(monkeypatch):
-    rooms = {"cpu": 64 * GB}
-    monkeypatch.setattr(allocation.devices, "room", rooms.__getitem__)
+def capacities(monkeypatch):
+    capacities = {"cpu": 64 * GB}
+    monkeypatch.setattr(allocation.devices, "capacity", capacities.__getitem__)
     monkeypatch.setattr(allocation.devices, "GPU_BUILD", False)
-    return rooms
+    return capacities
 
 
 def blocks(layers=(0, 6), **changes):
     return allocation.cache_blocks(config(**changes), allocation.shares(config(**changes), layers))
 
 
-def test_a_stage_takes_its_planned_cache_or_as_much_of_it_as_is_free(rooms):
+def test_a_stage_takes_its_planned_cache_or_as_much_of_it_as_is_free(capacities):
     assert blocks(cache_blocks=500) == 500
-    rooms["cpu"] = need(300).ram + GB
+    capacities["cpu"] = need(300).ram + GB
     assert blocks(cache_blocks=500, reserve=GB) == 300
-    rooms["cpu"] = 0
+    capacities["cpu"] = 0
     assert blocks(cache_blocks=500) == FLOOR
 
 
-def test_a_draft_model_needs_room_under_the_cap_and_leaves_the_planned_cache_whole(rooms):
+def test_a_draft_model_needs_room_under_the_cap_and_leaves_the_planned_cache_whole(capacities):
     small = model(2)
     both = need(FLOOR, 12, draft=small).ram
-    assert allocation.has_room(config(max_ram=both), (0, 12), small)
-    assert not allocation.has_room(config(max_ram=both - 1), (0, 12), small)
+    assert allocation.has_capacity(config(max_ram=both), (0, 12), small)
+    assert not allocation.has_capacity(config(max_ram=both - 1), (0, 12), small)
 
     planned = config(layers=(0, 12), cache_blocks=500, draft=SimpleNamespace(architecture=small))
     assert allocation.cache_blocks(planned, [("cpu", (0, 12))], small) == 500
-    rooms["cpu"] = both - 1
-    assert not allocation.has_room(config(), (0, 12), small)
+    capacities["cpu"] = both - 1
+    assert not allocation.has_capacity(config(), (0, 12), small)
 
 
-def test_a_gpu_build_that_the_plan_did_not_expect_costs_no_cache(rooms, monkeypatch):
+def test_a_gpu_build_that_the_plan_did_not_expect_costs_no_cache(capacities, monkeypatch):
     monkeypatch.setattr(allocation.devices, "GPU_BUILD", True)  # as where only PyPI's torch is at hand
     assert blocks(cache_blocks=500, max_ram=need(500).ram) == 500
 
 
-def test_with_more_layers_a_stage_stays_within_the_bytes_that_it_was_planned(rooms):
+def test_with_more_layers_a_stage_stays_within_the_bytes_that_it_was_planned(capacities):
     fewer = blocks((0, 8), cache_blocks=500)
     assert need(fewer, 8).ram <= need(500).ram < need(fewer + 1, 8).ram
     assert blocks((0, 11), cache_blocks=100) == FLOOR
 
 
-def test_with_no_plan_a_stage_takes_half_of_what_is_free_within_its_cap(rooms):
+def test_with_no_plan_a_stage_takes_half_of_what_is_free_within_its_cap(capacities):
     assert (blocks(), blocks(max_ram=need(100).ram), blocks(max_ram=1)) == (WHOLE, 100, FLOOR)
-    rooms["cpu"] = need(FLOOR + 200).ram
+    capacities["cpu"] = need(FLOOR + 200).ram
     assert blocks() == FLOOR + 100
 
 
-def test_the_tightest_card_decides_and_other_layers_are_divided_by_room(rooms):
+def test_the_tightest_card_decides_and_other_layers_are_divided_by_room(capacities):
     cards = {"devices": ("cuda",), "card_layers": (4, 2), "cache_blocks": 500}
-    rooms |= {"cuda:0": 24 * GB, "cuda:1": need(200, gpu_layers=(4, 2)).cards[1]}
+    capacities |= {"cuda:0": 24 * GB, "cuda:1": need(200, gpu_layers=(4, 2)).cards[1]}
     assert blocks(**cards) == 200
-    rooms |= {"cuda:0": 4 * GB, "cuda:1": 7 * GB}
+    capacities |= {"cuda:0": 4 * GB, "cuda:1": 7 * GB}
     assert allocation.shares(config(**cards), (0, 6)) == [("cuda:0", (0, 4)), ("cuda:1", (4, 6))]
     assert allocation.shares(config(**cards), (1, 10)) == [("cuda:0", (1, 4)), ("cuda:1", (4, 10))]
 
 
-def test_a_node_that_dials_in_takes_every_idle_card_up_to_its_cap(rooms, monkeypatch):
+def test_a_node_that_dials_in_takes_every_idle_card_up_to_its_cap(capacities, monkeypatch):
     free = [24 * GB, 24 * GB, 6 * GB, 24 * GB, 24 * GB]  # the first is integrated
     monkeypatch.setattr(allocation.devices, "choose_device", torch.device)
     monkeypatch.setattr(allocation.devices, "idle_cards", allocation.devices.idle_cards.__wrapped__)
     monkeypatch.setattr(torch.cuda, "device_count", free.__len__)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (free[index], 24 * GB))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: SimpleNamespace(is_integrated=not at))
-    rooms |= {f"cuda:{index}": size for index, size in enumerate(free)}
+    capacities |= {f"cuda:{index}": size for index, size in enumerate(free)}
 
     def used(**changes):
         settings = config(**{"devices": ("cuda",), "layers": None} | changes)
@@ -114,7 +114,7 @@ def test_a_node_that_dials_in_takes_every_idle_card_up_to_its_cap(rooms, monkeyp
     assert used() == ["cuda"]
 
 
-def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(rooms):
+def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(capacities):
     def allocate(most):
         def build(count):
             return torch.empty(count if count <= most else 1 << 60, dtype=torch.uint8)
@@ -131,7 +131,7 @@ def test_a_cache_that_cannot_be_allocated_is_halved_down_to_the_floor(rooms):
 
 @pytest.mark.parametrize(("faults", "count"), [(1, 500), (2, 250), (99, FLOOR)])
 def test_a_stage_that_has_run_out_of_memory_starts_again_with_half_the_cache(
-    rooms, monkeypatch, faults, count
+    capacities, monkeypatch, faults, count
 ):
     monkeypatch.setenv(MEMORY_FAULTS, str(faults))
     assert allocation.allocate_cache(config(cache_blocks=1000), [("cpu", (0, 6))], int) == (count, count)

@@ -153,7 +153,7 @@ def test_closing_gives_the_weights_back_to_the_system(tmp_path):
 def test_a_gpu_gives_the_tokens_of_a_cpu(tiny, expected, kv_cache, gpu_layers):
     loaded = start(tiny, devices=(GPU, "cpu"), gpu_layers=gpu_layers, kv_cache=kv_cache)
     assert answers(loaded) == expected
-    assert engine.devices.room(GPU) > loaded.weight_bytes
+    assert engine.devices.capacity(GPU) > loaded.weight_bytes
 
 
 def test_a_load_that_is_given_up_keeps_no_tensor(tiny, monkeypatch):

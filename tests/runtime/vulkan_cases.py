@@ -124,7 +124,7 @@ class TestExact:
         before = on_device(), in_ram()
         engine = start(small, (0, 2), devices=("vulkan",))
         assert on_device() - before[0] > engine.weight_bytes and in_ram() == before[1]
-        assert devices.room("vulkan") > engine.weight_bytes
+        assert devices.capacity("vulkan") > engine.weight_bytes
         engine.close()
         assert on_device() == before[0]
 

@@ -53,7 +53,7 @@ def test_an_agent_that_hands_over_is_never_absent(site_of, monkeypatch, summoned
         agent = supervisor._Supervisor(layout, "c")
         agent._publish(child=7)
         if summoned:
-            agent.summons.touch()
+            agent.restart_request.touch()
         agent._hand_over()
 
     assert layout.running() == {"c": {}}

@@ -31,7 +31,7 @@ def test_only_a_dropped_login_is_tried_again_and_not_for_ever(said, calls, monke
     pauses, outcomes = [], iter(said)
     monkeypatch.setattr(remote.time, "sleep", pauses.append)
 
-    assert remote.past_the_crowd(lambda: next(outcomes), lambda text: text) == said[calls - 1]
+    assert remote.retry_dropped_login(lambda: next(outcomes), lambda text: text) == said[calls - 1]
     assert len(pauses) == calls - 1
 
 

@@ -30,8 +30,8 @@ def down(
 ) -> None:
     """Stop the cluster, also across a reboot. Without --purge, all files stay."""
     cluster = load(file, env, lenient=True)
-    wishes = {"flodl_purge": purge, "flodl_forget": forget or []}
-    outcome = run_playbook("teardown", cluster, replace(flags, check=check), wishes)
+    variables = {"flodl_purge": purge, "flodl_forget": forget or []}
+    outcome = run_playbook("teardown", cluster, replace(flags, check=check), variables)
     rows = []
     for host in outcome.hosts:
         ended: dict[str, Any] = outcome.results["flodl.cluster.teardown"].get(host, {})

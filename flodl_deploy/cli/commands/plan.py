@@ -62,12 +62,12 @@ def plan(
 def _print_plan(made: dict[str, Any]) -> None:
     model = made["model"]
     commit = f" at {model['commit'][:12]}" if model["commit"] else ""
-    room = f"up to {made['max_requests']} requests of {made['context']} tokens"
+    limits = f"up to {made['max_requests']} requests of {made['context']} tokens"
     cache = f"{made['cache_tokens']} tokens of KV cache" if made["cache_tokens"] != 0 else "no KV cache"
     names = (
         f", as {', '.join(made['names'])}" if made.get("names", [model["name"]]) != [model["name"]] else ""
     )
-    print(f"{model['name']}{commit}{names}: {model['layers']} layers, {room}, {cache}")
+    print(f"{model['name']}{commit}{names}: {model['layers']} layers, {limits}, {cache}")
     how = "as already deployed" if made["kept"] else REASONS[made["aim"]]
     print(f"Placed {how} ({made['aim']}).\n")
     rows = [row for stage in made["stages"] for row in _rows(stage, model["layers"])]

@@ -43,9 +43,9 @@ def up(
 ) -> None:
     """Probe, plan, prepare and join every host."""
     flags = replace(flags, check=check, diff=diff)
-    wishes = {"flodl_force": force, "flodl_new_token": new_token, "flodl_forget": forget}
+    variables = {"flodl_force": force, "flodl_new_token": new_token, "flodl_forget": forget}
     outcome = run_playbook(
-        "deploy", load(file, env), flags, {name: wish for name, wish in wishes.items() if wish}
+        "deploy", load(file, env), flags, {name: value for name, value in variables.items() if value}
     )
     report_deploy(outcome, json_output)
     rows = (outcome.result("verdict") or {}).get("hosts", ())

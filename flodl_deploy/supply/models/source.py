@@ -159,22 +159,21 @@ class Source:
         assert origin.hub
         origin.hub.client.read_bytes(str(origin.model.commit), absent[-1], 0, 1)  # refuses a gated model now
         folder = origin.model.folder
-        room: float = free_bytes(folder) - HEADROOM - reserved
+        space: float = free_bytes(folder) - HEADROOM - reserved
         if self.cache_limit is not None:
             held = (folder / f"{name}{end}" for name in origin.model.files for end in ("", ".part"))
-            room = min(room, self.cache_limit - sum(map(size_of, held)))
-        if sum(self.model.files[file].size - size_of(folder / f"{file}.part") for file in absent) <= room:
+            space = min(space, self.cache_limit - sum(map(size_of, held)))
+        if sum(self.model.files[file].size - size_of(folder / f"{file}.part") for file in absent) <= space:
             return 0
         largest = max(map(self.model.unit_size, units))
-        if largest > room:
-            cause = (
-                f"The control node has {gb(max(room, 0))} for {folder}; the largest unit takes {gb(largest)}."
-            )
+        if largest > space:
+            free = gb(max(space, 0))
+            cause = f"The control node has {free} for {folder}; the largest unit takes {gb(largest)}."
             fix = "Free some space there, raise deploy.cache_gb, or move FLODL_HOME."
             raise refuse("disk-full", cause, fix)
-        return min(MAX_SLOTS, int(room // largest))
+        return min(MAX_SLOTS, int(space // largest))
 
-    def require_room(self, units: Collection[str], fix: str = "", *, reserved: int = 0) -> int:
+    def require_space(self, units: Collection[str], fix: str = "", *, reserved: int = 0) -> int:
         """The bytes to download for these units. Refuses where the whole files do not fit this machine."""
         size = sum(self.model.files[file].size for file in self.absent_files(units))
         if self.slots_for(units, reserved=reserved):

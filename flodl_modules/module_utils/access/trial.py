@@ -16,7 +16,7 @@ from ..base.account import service_account
 from ..base.findings import Refusal, refuse
 from ..base.isolate import Overdue, isolated
 from ..base.looks import quoted
-from ..base.remote import Remote, past_the_crowd
+from ..base.remote import Remote, retry_dropped_login
 from ..system.programs import install_fix
 from . import relay
 
@@ -112,7 +112,7 @@ def gives_shell(remote: Remote, options: Sequence[str], timeout: float = TIMEOUT
         return isolated(lambda: commands.run(command, stall=timeout).output, timeout=timeout)
 
     with contextlib.suppress(Overdue):
-        return "flodlshell" in past_the_crowd(attempt, lambda said: said)
+        return "flodlshell" in retry_dropped_login(attempt, lambda said: said)
     return False
 
 
@@ -120,7 +120,7 @@ def _try(remote: Remote, aim: str, attempt: Callable[[], str | None], timeout: f
     """`attempt` returns what went wrong, or None. It raises Overdue after `timeout`."""
     require("ssh")
     try:
-        said = past_the_crowd(attempt, lambda text: text)
+        said = retry_dropped_login(attempt, lambda text: text)
     except Overdue:
         said = f"It did not answer in {timeout:g} s."
     if said is not None:

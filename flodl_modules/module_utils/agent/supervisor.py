@@ -62,7 +62,7 @@ class _Supervisor:
         self.log = Log(layout.log(service), LOG_BYTES)
         self.spec = self._read_spec()
         self.stopping = False
-        self.summons = layout.service_file(service, "restart")  # a deploy's wish that we hand over now
+        self.restart_request = layout.service_file(service, "restart")  # a deploy writes it
         self.port: Port | None = None
         self.env = {**os.environ, **self.spec["env"]}
         self.watch: GpuWatch | None = None
@@ -98,14 +98,14 @@ class _Supervisor:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
-        remove(self.summons)
+        remove(self.restart_request)
         streak = memory_faults = 0
         while not self.stopping:
             started, kills = time.monotonic(), _oom_kills()
             status = self._attempt()
             if self.stopping:
                 break
-            if self.summons.exists() or self.layout.current.resolve() != self.release:
+            if self.restart_request.exists() or self.layout.current.resolve() != self.release:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
             pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * (0.8 + 0.4 * os.urandom(1)[0] / 255)
@@ -122,7 +122,7 @@ class _Supervisor:
             if self.watch:
                 self.watch.look_in(0)  # a card may be why it ended
             while not self.stopping and time.monotonic() < resume:
-                if self.summons.exists():
+                if self.restart_request.exists():
                     self._hand_over()
                 self._close_port_if_hopeless()
                 self._watch_gpus()
@@ -143,28 +143,28 @@ class _Supervisor:
             for number in self.port.numbers:
                 os.set_inheritable(number, True)
         is_last = all(status.get("release") != self.release.name for status in others)
-        if is_last and self.status["port"] is None and not self.summons.exists():
+        if is_last and self.status["port"] is None and not self.restart_request.exists():
             from ..base.owned import clear  # which an idle agent should not pay for
 
             clear(self.release, self.layout.saved)  # the deploy left it only for our training job
-        if self.summons.exists():  # first, as a full disk may refuse the next
+        if self.restart_request.exists():  # first, as a full disk may refuse the next
             remove(self.layout.service_file(self.service, "status"))
         self.status = {"format": FORMAT, "pid": os.getpid(), "child": None}
         self._publish(**{HANDED_OVER: time.time()})
         os.execv(command[0], command)
 
     def _open_port(self) -> None:
-        from ..base.port import Port, Promise  # which only a controller's agent should pay for
+        from ..base.port import HoldMarker, Port  # which only a controller's agent should pay for
 
-        self.port, self.promise = self.port or Port.inherited(), Promise(self.layout.state)
+        self.port, self.hold_marker = self.port or Port.inherited(), HoldMarker(self.layout.state)
         if self.port is None:
             self.port = Port.new()
-            self.promise.withdraw()  # nothing waits here from before
+            self.hold_marker.remove()  # nothing waits here from before
         self.port.try_open(self.spec["settings"]["bind"], self.spec["settings"]["port"])
 
     def _close_port_if_hopeless(self) -> None:
         """Outside a deploy, a client is better refused than left to wait for a controller that has died."""
-        if self.port and not self.promise.stands:
+        if self.port and not self.hold_marker.is_valid:
             self.port.close()
             self.port = None
             self._publish(listens=False)
@@ -199,7 +199,7 @@ class _Supervisor:
             self._publish(child=child.pid, listens=bool(self.port and self.port.listener))
             copier = threading.Thread(target=self._copy, args=(child.stdout,), daemon=True)
             copier.start()
-            while copier.is_alive() and not (self.stopping or self.summons.exists()):
+            while copier.is_alive() and not (self.stopping or self.restart_request.exists()):
                 self._watch_gpus()
                 copier.join(0.2)
             if copier.is_alive():

@@ -18,7 +18,7 @@ from ..access import relay
 from ..base.address import join_address
 from ..base.files import remove
 from ..base.findings import Refusal, refuse
-from ..base.remote import Purpose, Remote, past_the_crowd, ssh_options
+from ..base.remote import Purpose, Remote, retry_dropped_login, ssh_options
 from .recipe import Place, Recipe
 
 LOOPBACK = "127.0.0.1"
@@ -78,7 +78,7 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
             ssh = held.enter_context(_leashed(command, said))
             return _fault(ssh, port, said), _text(said), ssh, said
 
-        fault, log, ssh, said = past_the_crowd(attempt, lambda outcome: outcome[0] and outcome[1])
+        fault, log, ssh, said = retry_dropped_login(attempt, lambda outcome: outcome[0] and outcome[1])
 
         def check() -> None:
             if ssh.poll() is not None:

@@ -76,7 +76,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Promise:
+class HoldMarker:
     """A file that a controller writes as it stops for a deploy. While it is valid, the port stays open."""
 
     state_dir: Path
@@ -85,15 +85,15 @@ class Promise:
     def _file(self) -> Path:
         return self.state_dir / "hold.json"
 
-    def give(self) -> None:
+    def write(self) -> None:
         with contextlib.suppress(OSError):
             write_json(self._file, {"format": FORMAT, "until": time.time() + HOLD_LIMIT})
 
-    def withdraw(self) -> None:
+    def remove(self) -> None:
         with contextlib.suppress(OSError):
             self._file.unlink()
 
     @property
-    def stands(self) -> bool:
+    def is_valid(self) -> bool:
         left = (read_json(self._file) or {}).get("until", 0) - time.time()
         return bool(0 < left <= HOLD_LIMIT)

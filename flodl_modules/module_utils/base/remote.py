@@ -122,7 +122,7 @@ def _quoted(path: str) -> str:
     return text if re.fullmatch(r"[\w%~/.+-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
-def past_the_crowd(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
+def retry_dropped_login(attempt: Callable[[], T], complaint: Callable[[T], str | None]) -> T:
     """Retry a login that a busy sshd drops (MaxStartups). `complaint` finds ssh's error in an outcome."""
     for number in range(1, ATTEMPTS):
         outcome = attempt()

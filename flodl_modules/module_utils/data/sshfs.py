@@ -23,7 +23,7 @@ from ..base.findings import refuse
 from ..base.looks import quoted, read
 from ..base.mounts import Mount, mount_of
 from ..base.processes import all_processes, send_signal
-from ..base.remote import Remote, past_the_crowd
+from ..base.remote import Remote, retry_dropped_login
 
 TIMEOUT = 45.0
 LOG_BYTES = 4096
@@ -74,7 +74,7 @@ def command(point: Path, remote: Remote, options: Sequence[str]) -> list[str]:
 
 def start(point: Path, remote: Remote, options: Sequence[str]) -> None:
     """Mount, and leave sshfs running apart from this process."""
-    if said := past_the_crowd(lambda: _launch(point, remote, options), lambda text: text):
+    if said := retry_dropped_login(lambda: _launch(point, remote, options), lambda text: text):
         fix = "Check that /dev/fuse exists and is open to this user, and that fusermount3 is setuid root."
         raise refuse("mount-failed", f"sshfs could not mount {remote.spec} at {point}: {quoted(said)}", fix)
 

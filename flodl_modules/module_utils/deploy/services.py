@@ -109,7 +109,7 @@ def let_script_save(site: Site) -> None:
         commands.wait_for(lambda: site.running().get(JOIN, {}).get("pid") != status["pid"], limit)
 
 
-def minding_window(site: Site, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def with_window_warning(site: Site, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The result of `work`, with a warning in `findings` if it stops a member of floDl's open window."""
     warning = site.do(lambda: (found := warning_before_stop(site.layout)) and found.to_json())
     result = work()
@@ -236,8 +236,8 @@ def _set_up_step(kind: str, service: str, fault: str | None) -> str:
 
 def _await_agent(site: Site, service: str, release: str) -> None:
     deadline = time.monotonic() + START_WAIT
-    summons = site.layout.service_file(service, "restart")
-    while site.do(summons.exists) or site.running().get(service, {}).get("release") != release:
+    restart_request = site.layout.service_file(service, "restart")
+    while site.do(restart_request.exists) or site.running().get(service, {}).get("release") != release:
         if time.monotonic() > deadline:
             log = site.do(lambda: tail(site.layout, service, 15))
             cause = f"The agent of {service} did not start within {START_WAIT:.0f} s."

@@ -26,7 +26,7 @@ from ..source.shell import Shell, shown
 from ..system.gpus.gpu import VENDOR_NAMES
 from ..system.package_managers import Run
 from .machine import SIGNING_FILES, Machine, read_machine, require_loadable, version_key
-from .recipes import MODULES, Wish, choose, recipe_for, upstream, vendors_for
+from .recipes import MODULES, DriverSettings, choose, recipe_for, upstream, vendors_for
 from .repositories import HEAD, AptRepository, DnfRepository, Repository
 
 STATE = Path("/var/lib/flodl-drivers")
@@ -51,7 +51,7 @@ def boot_id() -> str:
 
 
 def ensure_drivers(
-    wishes: Mapping[str, Wish],
+    by_vendor: Mapping[str, DriverSettings],
     job: Callable[[], str | None],
     *,
     baking: bool,
@@ -62,29 +62,37 @@ def ensure_drivers(
     """Nothing changes while `job` names one, and no agent begins one meanwhile, nor until the reboot if
     the caller is `rebooting` the host at once. Call it in a session of its own."""
     with contextlib.nullcontext() if check or baking or os.geteuid() else holding():
-        result = _ensure(wishes, job, baking=baking, stall=stall, check=check)
+        result = _ensure(by_vendor, job, baking=baking, stall=stall, check=check)
         if rebooting and result.reboot:
             hold_until_reboot()
     return result
 
 
 def _ensure(
-    wishes: Mapping[str, Wish], job: Callable[[], str | None], *, baking: bool, stall: float, check: bool
+    by_vendor: Mapping[str, DriverSettings],
+    job: Callable[[], str | None],
+    *,
+    baking: bool,
+    stall: float,
+    check: bool,
 ) -> Result:
     machine, result = read_machine(), Result()
     run = partial(run_when_unlocked, Shell(stall, session=os.getsid(0)))
     drivers = []
-    for vendor in vendors_for(wishes, machine, baking=baking):
-        wish, record = wishes.get(vendor, Wish()), read_stored(STATE / f"{vendor}.json") or {}
+    for vendor in vendors_for(by_vendor, machine, baking=baking):
+        settings, record = (
+            by_vendor.get(vendor, DriverSettings()),
+            read_stored(STATE / f"{vendor}.json") or {},
+        )
         loaded = "" if baking else read(LOADED / MODULES[vendor] / "version").strip()
-        if not (record or wish.version) and (other := _built(run, vendor, machine) or loaded):
+        if not (record or settings.version) and (other := _built(run, vendor, machine) or loaded):
             cause = (
                 f"{VENDOR_NAMES[vendor]}'s driver {other} was installed by other means, and is left as it is."
             )
             fix = f"To have it replaced and pinned, set deploy.drivers.{vendor}.version."
             result.findings.append(Finding("driver-unmanaged", cause, fix, NOTICE).to_json())
         else:
-            drivers.append(_Driver(vendor, wish, record, machine, run, baking=baking, stall=stall))
+            drivers.append(_Driver(vendor, settings, record, machine, run, baking=baking, stall=stall))
     due = [(driver, driver.drift()) for driver in drivers]
     steps = [step for driver, drift in due for step in drift or driver.inactive()]
     result.reboot = any(driver.needs_reboot() for driver in drivers)
@@ -124,7 +132,7 @@ class _Driver:
     def __init__(
         self,
         vendor: str,
-        wish: Wish,
+        settings: DriverSettings,
         record: dict[str, Any],
         machine: Machine,
         run: Run,
@@ -132,11 +140,11 @@ class _Driver:
         baking: bool,
         stall: float,
     ) -> None:
-        self._recipe = recipe = recipe_for(vendor, wish, machine, record.get("version"))
+        self._recipe = recipe = recipe_for(vendor, settings, machine, record.get("version"))
         self._repository: Repository = (DnfRepository if machine.family == "rhel" else AptRepository)(
             recipe, run
         )
-        self._wish, self._record, self._machine, self._run = wish, record, machine, run
+        self._wish, self._record, self._machine, self._run = settings, record, machine, run
         self._baking, self._stall, self._kernel = baking, stall, str(machine.kernel)
         self._installed = self._repository.installed()
 

@@ -57,7 +57,7 @@ PERSISTENCE = "[Service]\nExecStartPost=-+/usr/bin/nvidia-smi --persistence-mode
 
 
 @dataclass(frozen=True)
-class Wish:
+class DriverSettings:
     """What the cluster file says of one vendor."""
 
     version: str | None = None
@@ -86,15 +86,15 @@ class Recipe:
         return MODULES[self.vendor]
 
 
-def vendors_for(wishes: Mapping[str, Wish], machine: Machine, *, baking: bool) -> list[str]:
+def vendors_for(by_vendor: Mapping[str, DriverSettings], machine: Machine, *, baking: bool) -> list[str]:
     """A host gets the drivers of its cards. A builder gets those that the file names, if it names any."""
     found = [vendor for vendor, cards in (("nvidia", machine.nvidia), ("amd", machine.amd)) if cards]
     if not baking:
-        return [vendor for vendor in found if vendor in wishes or not wishes]
-    if not (wishes or found):
+        return [vendor for vendor in found if vendor in by_vendor or not by_vendor]
+    if not (by_vendor or found):
         cause = "The builder has no GPU, so nothing says which driver its clones need."
         raise refuse("missing-key", cause, "Add `nvidia: {}` or `amd: {}` to deploy.drivers.", permanent=True)
-    return list(wishes) or found
+    return list(by_vendor) or found
 
 
 def is_of(version: str, wanted: str) -> bool:
@@ -102,7 +102,7 @@ def is_of(version: str, wanted: str) -> bool:
     return f"{version}.".startswith(f"{wanted}.")
 
 
-def recipe_for(vendor: str, wish: Wish, machine: Machine, pinned: str | None) -> Recipe:
+def recipe_for(vendor: str, settings: DriverSettings, machine: Machine, pinned: str | None) -> Recipe:
     """`pinned` is the version that an earlier run chose. It stays unless the file asks for another."""
     family, release = machine.family, machine.release
     distribution = family + (release.replace(".", "") if family == "ubuntu" else release.partition(".")[0])
@@ -111,19 +111,18 @@ def recipe_for(vendor: str, wish: Wish, machine: Machine, pinned: str | None) ->
     if machine.kernel is None:
         raise _unsupported("This host has no kernel in /lib/modules to build a driver for")
     if vendor == "amd":
-        return _amd(wish, machine, distribution, wish.version or pinned or AMD_RELEASE)
+        return _amd(settings, machine, distribution, settings.version or pinned or AMD_RELEASE)
     key, usual = NVIDIA_REPOSITORIES[distribution]
-    version = pinned if pinned and is_of(pinned, wish.version or pinned) else wish.version or usual
-    url = (
-        f"{(wish.mirror or NVIDIA_SITE).rstrip('/')}/{distribution}/{machine.arch.replace('aarch64', 'sbsa')}"
-    )
+    version = pinned if pinned and is_of(pinned, settings.version or pinned) else settings.version or usual
+    site = (settings.mirror or NVIDIA_SITE).rstrip("/")
+    url = f"{site}/{distribution}/{machine.arch.replace('aarch64', 'sbsa')}"
     packages = [
-        *NVIDIA_PACKAGES[family][not _uses_open_modules(wish, machine, version)],
+        *NVIDIA_PACKAGES[family][not _uses_open_modules(settings, machine, version)],
         "nvidia-persistenced",
     ]
     units, support = ["nvidia-persistenced.service"], []
     files = {"/etc/systemd/system/nvidia-persistenced.service.d/flodl.conf": PERSISTENCE}
-    if machine.fabric if wish.fabric_manager is None else wish.fabric_manager:
+    if machine.fabric if settings.fabric_manager is None else settings.fabric_manager:
         packages.append("nvidia-fabricmanager")
         units.append("nvidia-fabricmanager.service")
         if machine.fabric != "switches":  # NVLink 5 is managed like InfiniBand, and an image may meet it
@@ -136,10 +135,10 @@ def recipe_for(vendor: str, wish: Wish, machine: Machine, pinned: str | None) ->
     )
 
 
-def _uses_open_modules(wish: Wish, machine: Machine, version: str) -> bool:
+def _uses_open_modules(settings: DriverSettings, machine: Machine, version: str) -> bool:
     old = [f"{card:#06x}" for card in machine.nvidia if card < TURING]
     new = [f"{card:#06x}" for card in machine.nvidia if card >= LAST_WITH_BOTH or card in GRACE_HOPPER]
-    is_open = wish.modules == "open" if wish.modules else not old
+    is_open = settings.modules == "open" if settings.modules else not old
     if old and version_key(version)[0] > LAST_FOR_OLD_CARDS:
         cause = f"Driver {version} does not drive the device {listed(old)}, which is older than Turing."
         fix = f"Set deploy.drivers.nvidia.version to {LAST_FOR_OLD_CARDS}, on a distribution that has it."
@@ -155,11 +154,11 @@ def _uses_open_modules(wish: Wish, machine: Machine, version: str) -> bool:
     return is_open
 
 
-def _amd(wish: Wish, machine: Machine, distribution: str, release: str) -> Recipe:
+def _amd(settings: DriverSettings, machine: Machine, distribution: str, release: str) -> Recipe:
     """Each release has a repository of its own."""
     if machine.arch != "x86_64":
         raise _unsupported(f"AMD has no driver for {machine.arch}")
-    url, suite = f"{(wish.mirror or AMD_SITE).rstrip('/')}/{release}", ""
+    url, suite = f"{(settings.mirror or AMD_SITE).rstrip('/')}/{release}", ""
     if machine.family == "rhel":
         by_minor = distribution == "rhel9" and version_key(release)[0] < 31
         url += f"/el/{machine.release if by_minor else distribution[len('rhel') :]}/main/x86_64"

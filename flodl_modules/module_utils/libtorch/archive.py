@@ -81,7 +81,7 @@ class Archive:
         with self.opened() as zipped:
             entries = self._entries(zipped)
             size = sum(entry.file_size for entry in entries.values())
-            need_room(folder, size, f"Unpacking {self.name}")
+            require_space(folder, size, f"Unpacking {self.name}")
             advance = meter(f"unpacking {self.name}", size)
             for parent in {os.path.dirname(name) for name in entries}:
                 (folder / parent).mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ class Archive:
         return entries
 
 
-def need_room(folder: Path, size: int, what: str) -> None:
+def require_space(folder: Path, size: int, what: str) -> None:
     if size > (free := free_bytes(folder)):
         cause = f"{what} takes {gb(size)}, and {folder} has {gb(free)} free."
         raise refuse("disk-full", cause, "Free some space, or point deploy.home at a larger disk.")

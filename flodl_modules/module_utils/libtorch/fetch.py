@@ -14,7 +14,7 @@ from ..base.files import BLOCK, read_json, remove, size_of, write_json
 from ..base.findings import refuse
 from ..base.layout import FORMAT, read_stored
 from ..base.looks import quoted
-from .archive import Archive, BadArchive, need_room
+from .archive import Archive, BadArchive, require_space
 from .store import Turn
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ def _fetch(url: str, path: Path, headers: dict[str, str], turn: Turn) -> None:
         write_json(note, edition)
     if not path.exists():
         held = size_of(path.with_name(path.name + ".part"))
-        need_room(path.parent, offer.size - held, f"Downloading {path.name}")
+        require_space(path.parent, offer.size - held, f"Downloading {path.name}")
         advance = turn.meter(f"downloading {path.name}", offer.size)
         read = functools.partial(read_range, url, headers=headers, stall=turn.stall)
         download(url, path, size=offer.size, sha256=None, read=read, advance=advance)

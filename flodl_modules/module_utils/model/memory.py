@@ -194,22 +194,24 @@ def draft_bytes(arch: Architecture, precision: Precision, context: int, tuned: b
 
 
 def divide_layers(
-    arch: Architecture, start: int, stop: int, rooms: Sequence[int], precision: Precision, context: int
+    arch: Architecture, start: int, stop: int, capacities: Sequence[int], precision: Precision, context: int
 ) -> tuple[int, ...]:
-    """How many of layers start:stop go on each card, in order. `rooms` has the bytes that each can give.
+    """How many of layers start:stop go on each card, in order. `capacities` has the bytes that each can give.
 
     The card with the least memory for each of its layers gets as much as it can, and so the cache does.
     """
-    if len(rooms) == 1 or start == stop:
-        return (stop - start,) * len(rooms)
+    if len(capacities) == 1 or start == stop:
+        return (stop - start,) * len(capacities)
     if isinstance(arch, Description):
-        return _divide_at_cuts(arch, start, stop, rooms, precision, context)
+        return _divide_at_cuts(arch, start, stop, capacities, precision, context)
     table, has_head = max(_unit_bytes(arch, precision)[-2:]), stop == arch.layers
     work = [_work_bytes(arch, precision, context, FLOOR_CONTEXTS, head, True) for head in (False, has_head)]
 
     def between(first: int, last: int) -> tuple[float, tuple[int, ...]]:
         """The best division that starts and ends on these cards, which so get the embedding and the head."""
-        left = {card: rooms[card] - GPU_CONTEXT_BYTES - work[card == last] for card in range(first, last + 1)}
+        left = {
+            card: capacities[card] - GPU_CONTEXT_BYTES - work[card == last] for card in range(first, last + 1)
+        }
         left[first] -= (start == 0) * table
         left[last] -= (has_head and not (arch.tied and start == 0 and first == last)) * table
         total = sum(max(1, size) for size in left.values())
@@ -220,14 +222,14 @@ def divide_layers(
         for _ in range(stop - start - sum(counts.values())):
             counts[max(left, key=lambda card: left[card] / (counts[card] + 1))] += 1
         least = min(left[card] / count for card, count in counts.items() if count)
-        return least, tuple(counts.get(card, 0) for card in range(len(rooms)))
+        return least, tuple(counts.get(card, 0) for card in range(len(capacities)))
 
-    ends = itertools.combinations_with_replacement(range(len(rooms)), 2)
+    ends = itertools.combinations_with_replacement(range(len(capacities)), 2)
     return max(between(first, last) for first, last in ends if first == last or stop - start > 1)[1]
 
 
 def _divide_at_cuts(
-    arch: Description, start: int, stop: int, rooms: Sequence[int], precision: Precision, context: int
+    arch: Description, start: int, stop: int, capacities: Sequence[int], precision: Precision, context: int
 ) -> tuple[int, ...]:
     """The division with the least share of any card's memory, to within a hundredth."""
     fixed = GPU_CONTEXT_BYTES + _work_bytes(arch, precision, context, FLOOR_CONTEXTS, True, False)
@@ -240,8 +242,8 @@ def _divide_at_cuts(
 
     def filled(share: float) -> list[int]:
         ends = [start]
-        for room in rooms:
-            begin, most = ends[-1], share * max(1, room - fixed)
+        for capacity in capacities:
+            begin, most = ends[-1], share * max(1, capacity - fixed)
             fitting = itertools.takewhile(lambda cut: cut <= begin or need(begin, cut) <= most, cuts)  # noqa: B023
             ends.append(max([begin, *fitting]))
         return ends

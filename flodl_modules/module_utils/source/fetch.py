@@ -24,7 +24,7 @@ from ..base.owned import (
     take_back,
     under,
 )
-from ..base.remote import past_the_crowd
+from ..base.remote import retry_dropped_login
 from ..system.programs import install_fix
 from .manifest import NAME
 from .order import Folder, Order, masked
@@ -111,7 +111,7 @@ def _call(
     run: Callable[..., tuple[int, list[str]]], command: Sequence[str], env: Mapping[str, str]
 ) -> tuple[int, list[str]]:
     """A command that may log in to the origin."""
-    return past_the_crowd(
+    return retry_dropped_login(
         lambda: run(command[0], command, env), lambda ended: shown(ended[1]) if ended[0] else None
     )
 

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 from ..base.findings import Refusal
 from ..base.installed import FAR_LINE, Entry, Record
 from ..base.site import Site
-from ..deploy.services import minding_window
+from ..deploy.services import with_window_warning
 from ..deploy.written import is_installed
 from .purge import Purge, finish_as_root, resolved
 from .stop import stop
@@ -26,7 +26,7 @@ def tear_down(
     """`steps` says what changed and `stays` what a purge has left. `far_lines` are for the control node."""
     far_lines = site.do(lambda: _far_lines(site))
     absent = None if site.do(lambda: is_installed(site.layout)) else str(site.layout.flodl_home)
-    stopped = minding_window(site, lambda: {"steps": stop(site, others, check=check)})
+    stopped = with_window_warning(site, lambda: {"steps": stop(site, others, check=check)})
     steps, stays = stopped.pop("steps"), []
     if purge:
         root = os.geteuid() == 0

@@ -124,7 +124,7 @@ class RosterAction(ClusterAction):
             if copies[name] != text:
                 self.on_copy(name, text)
 
-    def strike_off(self) -> None:
+    def remove_purged(self) -> None:
         """After a purge of the play's hosts. The roster stays for as long as it has any other."""
         roster = self.local_roster.roster
         for entry in (entry for entry in roster.having(PRESENT) if entry.name in self.playing):

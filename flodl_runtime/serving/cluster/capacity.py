@@ -57,7 +57,7 @@ class Capacity:
             ):
                 return False
             need = self._need(member, start, stop)
-            on_cards = all(map(operator.le, need.cards, vitals.gpu_rooms or [0]))
+            on_cards = all(map(operator.le, need.cards, vitals.gpu_capacities or [0]))
             return need.ram <= ram and need.vram <= (offer.max_ram or math.inf) and on_cards
 
         return fits
@@ -78,7 +78,7 @@ class Capacity:
         first = 0 if start == 0 else self._arch.layers - count if stop == self._arch.layers else 1
         first = first if self._is_even else start
         border = cut_before(self._arch, first + (count if most is None else min(count, most)))
-        rooms = tuple(member.vitals.gpu_rooms) or (0,)
+        capacities = tuple(member.vitals.gpu_capacities) or (0,)
         return self._footprint(  # with equal layers, ranges of one length cost the same, but for the ends
             first,
             first + count,
@@ -88,5 +88,5 @@ class Capacity:
             kv_cache=member.offer.kv_cache,
             gpu_build=member.offer.gpu_build,
             device=member.hello.device,
-            gpu_layers=self._divide(first, border, rooms, member.hello.precision, self._context),
+            gpu_layers=self._divide(first, border, capacities, member.hello.precision, self._context),
         )

@@ -9,7 +9,7 @@ from array import array
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
-from flodl_modules.module_utils.base.port import HOLD_LIMIT, Promise
+from flodl_modules.module_utils.base.port import HOLD_LIMIT, HoldMarker
 
 from ...process import log
 from ..pipelines import DRAIN_SECONDS, Pipeline, Pipelines
@@ -31,8 +31,8 @@ class RequestHold:
     def __init__(self, pipelines: Pipelines, pending: PendingConnections, peer: Peer) -> None:
         self.pending, self.peer = pending, peer
         self._pipelines = pipelines
-        self._promise = Promise(pipelines.config.state_dir)
-        self._unverified = self._promise.stands
+        self._marker = HoldMarker(pipelines.config.state_dir)
+        self._unverified = self._marker.is_valid
         self._fault: Finding | None = None
         self._drain_from = self._drain_until = 0.0
         self._leaving = False
@@ -63,7 +63,7 @@ class RequestHold:
         self.drain()
         self._leaving = True
         if self._unverified or self.peer.leads or any(one.cluster.recovering for one in self._pipelines.all):
-            self._promise.give()
+            self._marker.write()
         for member in self._pipelines.members if self._pipelines.held else ():
             member.send("restarting")
 
@@ -79,7 +79,7 @@ class RequestHold:
 
     async def hold_until_verified(self) -> None:
         """End the hold once a token has passed. Not during a deploy, which may yet restart the nodes."""
-        while self._unverified and self._promise.stands and not (self.peer.leads and not self.holds):
+        while self._unverified and self._marker.is_valid and not (self.peer.leads and not self.holds):
             serving = [one for one in self._pipelines.all if one.cluster.serving and not self._pipelines.held]
             if serving and all([await self._passes_a_token(one) for one in serving]):
                 for one in self._pipelines.all:  # the nodes of the others may be a moment behind
@@ -88,7 +88,7 @@ class RequestHold:
                 break
             await asyncio.sleep(1.0 if self._fault else POLL)
         self._unverified = False
-        self._promise.withdraw()
+        self._marker.remove()
 
     async def _passes_a_token(self, pipeline: Pipeline) -> bool:
         job = GenerationJob([0], max_tokens=1, stop_tokens=(), temperature=0.0, top_p=1.0, top_k=0, seed=0)

@@ -195,9 +195,9 @@ class Batcher:
             and not one.lacks_mask
         ]
         share = min(math.ceil(self._decoding / stages), self._limits.chunk)
-        return list(itertools.islice(filter(self._make_room, ready), share))
+        return list(itertools.islice(filter(self._reserve_block, ready), share))
 
-    def _make_room(self, one: Running) -> bool:
+    def _reserve_block(self, one: Running) -> bool:
         """Whether it has a block for its next position, if need be from younger requests."""
         if one.request not in self.running:
             return False
@@ -209,16 +209,16 @@ class Batcher:
             self._totals.preemptions += 1
         return True
 
-    def _add_prompts(self, batch: Batch, room: int) -> None:
-        """Fill up to `room` positions with prompts: the one that is part way, then newly admitted ones."""
-        while room > 0 and (one := self._prefilling or self._admit(batch)):
+    def _add_prompts(self, batch: Batch, budget: int) -> None:
+        """Fill up to `budget` positions with prompts: the one that is part way, then newly admitted ones."""
+        while budget > 0 and (one := self._prefilling or self._admit(batch)):
             if not batch.prompts:
-                room = min(room, one.chunk)
-            part = one.request.tokens[one.fed : one.fed + room]
+                budget = min(budget, one.chunk)
+            part = one.request.tokens[one.fed : one.fed + budget]
             ends = one.fed + len(part) == len(one.request.tokens)
             batch.add(one, part, asks=ends)
             batch.prompts.append(one)
-            self._prefilling, room = None if ends else one, room - len(part)
+            self._prefilling, budget = None if ends else one, budget - len(part)
 
     def _admit(self, batch: Batch) -> Running | None:
         """Give the head of the queue a slot and blocks for all its tokens, unless it has to wait."""

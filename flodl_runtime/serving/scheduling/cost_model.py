@@ -61,14 +61,16 @@ class CostModel:
         """Time that `note_step` leaves out, as plain steps hide it by running ahead. Drafts cannot."""
         self._round_trip.note(seconds)
 
-    def choose(self, odds: Sequence[Iterator[float]], decoding: int, room: int) -> collections.Counter[int]:
+    def choose(
+        self, odds: Sequence[Iterator[float]], decoding: int, max_rows: int
+    ) -> collections.Counter[int]:
         """How many tokens to draft for each request of a step, by its index, for the most tokens a second.
 
-        `decoding` counts the requests of other steps too, which a longer step holds up. `room` is in rows.
+        `decoding` counts the requests of other steps too, which a longer step holds up.
         """
-        rows, room = len(odds), min(room, GPU_ROWS)
+        rows, max_rows = len(odds), min(max_rows, GPU_ROWS)
         likeliest = [(-chance, at) for at, one in enumerate(odds) if (chance := next(one, 0)) >= _LEAST_ODDS]
-        costs = self._curve(room) if likeliest else []
+        costs = self._curve(max_rows) if likeliest else []
         if len(costs) <= rows + 1:
             return collections.Counter()
         heapq.heapify(likeliest)
@@ -86,12 +88,12 @@ class CostModel:
                 heapq.heappush(likeliest, (-chance, at))
         return collections.Counter(order[:count])
 
-    def best(self, odds: Iterator[float], room: int, guessing: float = 0.0) -> tuple[float, int]:
+    def best(self, odds: Iterator[float], max_rows: int, guessing: float = 0.0) -> tuple[float, int]:
         """A lone request's seconds for each token with the best draft at these odds, and that draft's length.
 
         `guessing` is the time that it takes to draft one token.
         """
-        costs = self._curve(min(room, GPU_ROWS))
+        costs = self._curve(min(max_rows, GPU_ROWS))
         if len(costs) < 2:
             return math.inf, 0
         plain, tokens = self._plain(costs[1]), 1.0

@@ -114,7 +114,7 @@ def load_stage(
     for name in set(arch.outer) - set(values):
         is_matrix = pattern_of(name) in arch.uses
         absent = Absent(places[name].shape, backend.device)
-        values[name] = Operand(absent) if is_matrix else skeleton.hollow(places[name], backend.device, 1)
+        values[name] = Operand(absent) if is_matrix else skeleton.placeholder(places[name], backend.device, 1)
     for name, value in values.items():
         skeleton.place(model, name, value)
     progress(total, total)

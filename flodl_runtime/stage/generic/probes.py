@@ -60,7 +60,7 @@ def fill(model: skeleton.Model) -> tuple[dict[str, Tensor], dict[str, Probe]]:
             marks[name] = probes[name].mark
             skeleton.place(model, name, Operand(probes[name]))
         else:
-            marks[name] = skeleton.hollow(parameter, torch.device("cpu"), 0.5)
+            marks[name] = skeleton.placeholder(parameter, torch.device("cpu"), 0.5)
             skeleton.place(model, name, marks[name])
     return marks, probes
 

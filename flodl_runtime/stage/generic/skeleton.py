@@ -88,11 +88,11 @@ def place(model: Model, name: str, value: object) -> None:
     if isinstance(value, Tensor):
         registry[key] = value
     else:  # transformers learns a model's device and type from its first parameter
-        registry[key] = hollow(registry[key], value.device)  # type: ignore[attr-defined]
+        registry[key] = placeholder(registry[key], value.device)  # type: ignore[attr-defined]
         vars(module)[key] = value
 
 
-def hollow(like: Tensor, device: torch.device, value: float = 0) -> Tensor:
+def placeholder(like: Tensor, device: torch.device, value: float = 0) -> Tensor:
     """A tensor of this shape and type that is one number throughout, and takes no memory."""
     return torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
 

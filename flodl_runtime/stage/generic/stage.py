@@ -92,7 +92,7 @@ class Requests:
         assert isinstance(stage, GenericStage)
         self._stage, self._arch = stage, stage.description
         self._pool = stage.new_cache(blocks * CACHE_BLOCK, device="cpu" if on_host else None)
-        self._room = self._arch.step_bytes(context, FLOOR_CONTEXTS)
+        self._step_bytes = self._arch.step_bytes(context, FLOOR_CONTEXTS)
         self._caches: dict[int, RequestCache] = {}
         self._holders = np.full(blocks, -1)  # the slot that last used each block
 
@@ -112,7 +112,7 @@ class Requests:
         first, taken = 0, 0
         for at, (span, _) in enumerate(requests):
             need = self._arch.span_bytes(span.length, span.position + span.length)
-            if at > first and taken + need > self._room:
+            if at > first and taken + need > self._step_bytes:
                 yield requests[first:at]
                 first, taken = at, 0
             taken += need

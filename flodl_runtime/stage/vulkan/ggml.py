@@ -104,7 +104,7 @@ def library() -> Any:
     return code
 
 
-def room() -> int:
+def capacity() -> int:
     """The device's memory that this process holds in tensors or could take."""
     gpu, held = chosen_gpu(), sum(one.nbytes for one in _memories)
     if gpu.unified:

@@ -122,7 +122,7 @@ class Copier:
         folder, changed = self._folder, []
         files = [one for one in files if not (folder.root / name_of(kind, *one[:2])).exists()]
         size = sum(Stamp.of(version).size for _, version, _ in files)
-        folder.require_room(2 * size if kind == COPY else size)  # the script's next checkpoint comes first
+        folder.require_space(2 * size if kind == COPY else size)  # the script's next checkpoint comes first
         for path, version, host in files:
             if host == self._place:
                 blocks = folder.read(path, version)

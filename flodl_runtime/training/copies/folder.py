@@ -157,7 +157,7 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
-    def require_room(self, size: int) -> None:
+    def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.root).free):
             cause = f"The disk of {self.root} has {gb(free)} free, and copies of checkpoints need {gb(size)}."
             raise refuse("checkpoint-no-room", cause, "Free some space, or have the script keep fewer.")

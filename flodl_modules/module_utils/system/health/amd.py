@@ -77,7 +77,7 @@ class AmdHealth:
             found.append(Finding("gpu-needs-recovery", cause, REBOOT))
         return found
 
-    def hindrances(self, gpu: Gpu, cluster: str) -> list[Finding]:
+    def slowdowns(self, gpu: Gpu, cluster: str) -> list[Finding]:
         """What slows a job on the card, or competes with it."""
         if gpu.index >= len(self._nodes) or gpu.unified:
             return []

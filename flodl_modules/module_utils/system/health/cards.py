@@ -48,7 +48,7 @@ def look_at_cards(
         seen.findings += nvidia.unstarted()
     for gpu in gpus:
         health = vendors[gpu.vendor]
-        found = health.faults(gpu) + ([] if faults_only else health.hindrances(gpu, request.cluster))
+        found = health.faults(gpu) + ([] if faults_only else health.slowdowns(gpu, request.cluster))
         seen.facts[key_of(gpu)] = [finding.to_json() for finding in found]
     seen.findings += sorted(unchecked, key=str)
     return seen

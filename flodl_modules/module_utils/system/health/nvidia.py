@@ -92,7 +92,7 @@ class NvidiaHealth:
             found.append(Finding("gpu-compute-prohibited", cause, fix))
         return found
 
-    def hindrances(self, gpu: Gpu, cluster: str) -> list[Finding]:
+    def slowdowns(self, gpu: Gpu, cluster: str) -> list[Finding]:
         """What slows a job on the card, or competes with it."""
         row = self._rows.get(str(gpu.index))
         if row is None:
