@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 
 import pytest
@@ -59,3 +60,12 @@ def test_our_own_tasks_give_only_known_options():
     assert calls
     for module, given in calls:
         importlib.import_module(f"flodl_modules.action.{module}").ActionModule.refuse_unknown(given or {})
+
+
+def test_plugins_reach_shared_code_by_one_name_so_that_there_is_one_refusal_class():
+    """Ansible imports them under the collection's name, where a relative import would load a second copy."""
+    files = [*REPO.glob("flodl_modules/action/*.py"), *REPO.glob("flodl_modules/inventory/*.py")]
+    files += REPO.glob("flodl_modules/lookup/*.py")
+    other_name = re.compile(r"^ *(from \.\.|(from|import) ansible_collections)", re.MULTILINE)
+    assert files
+    assert [file.name for file in files if other_name.search(file.read_text())] == []
