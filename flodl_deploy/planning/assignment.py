@@ -47,7 +47,8 @@ class Assignment:
         assert cluster.pipeline and cluster.controller
         nodes = tuple(node for node in cluster.pipeline.nodes if node.host not in left_out)
         surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
-        running, held = running_stages(nodes, surveys), held_cards(nodes, surveys)
+        running = running_stages(nodes, surveys)
+        held = held_cards(nodes, surveys, running)
         known = {node.addr for node in nodes}
         # A standby whose node is skipped copies whichever stage is the largest.
         nodes = tuple(n if n.standby_for in known else replace(n, standby_for=None) for n in nodes)

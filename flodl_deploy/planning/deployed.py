@@ -25,8 +25,8 @@ def running_stages(nodes: Sequence[Node], surveys: Surveys) -> dict[str, PlacedS
     }
 
 
-def held_cards(nodes: Sequence[Node], surveys: Surveys) -> Held:
-    running = running_stages(nodes, surveys)
+def held_cards(nodes: Sequence[Node], surveys: Surveys, running: Mapping[str, PlacedStage | None]) -> Held:
+    """The bytes that each of the `running` stages holds on its GPUs."""
     return {
         node.addr: _held(entry, surveys[node.host]["agents"][service_on(node)].get("vram", {}))
         for node in nodes

@@ -17,7 +17,7 @@ from flodl_modules.module_utils.base.records import Reports, Surveys
 from ..config import Node, Pipeline
 from .assignment import Assignment
 from .capacity import TOKENIZER_BYTES
-from .deployed import held_cards
+from .deployed import held_cards, running_stages
 from .machines import Machine, Pool, machines_of
 
 Assign = Callable[[Mapping[str, Machine] | None], Assignment]  # `Assignment.of`, but for its `shared`
@@ -34,7 +34,7 @@ def assign_together(
         return [pipelines[0][1](None)]
     nodes = [node for pipeline, _ in pipelines for node in pipeline.nodes if node.host not in left_out]
     surveys = {name: survey for name, survey in surveys.items() if name not in left_out}
-    held = held_cards(nodes, surveys)
+    held = held_cards(nodes, surveys, running_stages(nodes, surveys))
     unmoved = machines_of(nodes, reports, surveys, held, keeping=held)
     done: dict[int, Assignment] = {}
     for at, (_, assign) in enumerate(pipelines):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import random
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -21,6 +20,7 @@ from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.route import advertised
 from flodl_modules.module_utils.agent.tunnel import way_to_launcher
 from flodl_modules.module_utils.base.address import join_address
+from flodl_modules.module_utils.base.commands import backoff
 from flodl_modules.module_utils.base.driver_hold import driver_holds
 from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
@@ -264,10 +264,9 @@ class HostService:
 
     def _back_off(self) -> None:
         """Pause before dialling again, with jitter so that hosts are not in step. A deploy ends it."""
-        pause = BACKOFF[min(self._failures, len(BACKOFF) - 1)]
+        pauses = [min(one, WHILE_RUNNING) for one in BACKOFF] if self._runner.is_running else BACKOFF
+        resume = time.monotonic() + backoff(pauses, self._failures)
         self._failures += 1
-        pause = min(pause, WHILE_RUNNING) if self._runner.is_running else pause
-        resume = time.monotonic() + pause * random.uniform(0.8, 1.0)
         while time.monotonic() < resume and not self._layout.service_file(JOIN, "wake").exists():
             self._runner.poll()
             self._hand_over_if_due()

@@ -11,10 +11,11 @@ import yaml
 
 from flodl_deploy.config import load_cluster, with_flags
 from flodl_deploy.workloads.flodl import recipe_for
-from flodl_modules.module_utils.agent.dialer import pause_after
+from flodl_modules.module_utils.agent.dialer import BACKOFF
 from flodl_modules.module_utils.agent.preparation import Preparation
 from flodl_modules.module_utils.agent.recipe import Place, Recipe
 from flodl_modules.module_utils.agent.signature import model_signature
+from flodl_modules.module_utils.base.commands import backoff
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import Layout
 from tests.bed.process import wait_until
@@ -218,7 +219,7 @@ def test_persist_dials_again_after_a_failure(project):
 
 def test_the_backoff_doubles_up_to_a_minute_with_jitter():
     for streak, ceiling in enumerate([5, 10, 20, 40, 60, 60]):
-        pauses = {pause_after(streak) for _ in range(20)}
+        pauses = {backoff(BACKOFF, streak) for _ in range(20)}
         assert len(pauses) > 1
         assert all(0.8 * ceiling <= pause <= ceiling for pause in pauses)
 

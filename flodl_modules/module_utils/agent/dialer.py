@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import select
 import socket
 import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..base.commands import ending
+from ..base.commands import backoff, ending
 from ..base.driver_hold import driver_holds
 from ..base.findings import Finding, Refusal, refuse
 from ..base.isolate import as_refusal
@@ -28,11 +27,6 @@ TICK = 0.25
 REFRESH = 600.0  # how often an idle agent prepares again, and so notices a lost GPU or a new tree
 REFRESH_IF_REFUSED = 60.0
 FORGOTTEN = 10.0  # for which an open window may lack a host that it has admitted
-
-
-def pause_after(streak: int) -> float:
-    """Jittered, so that a fleet with one fault does not try again in step."""
-    return BACKOFF[min(streak, len(BACKOFF) - 1)] * (0.8 + 0.2 * os.urandom(1)[0] / 255)
 
 
 class Owner:
@@ -94,7 +88,7 @@ class Dialer:
                     if fault.findings[0].code != "tunnel-failed":
                         self._prepares_at = 0.0
                     pause, streak = (
-                        (UNREACHED, 0) if found_nobody(fault) else (pause_after(streak), streak + 1)
+                        (UNREACHED, 0) if found_nobody(fault) else (backoff(BACKOFF, streak), streak + 1)
                     )
                     with contextlib.suppress(Refusal, OSError):  # a tunnel that closes is opened again
                         self._wait(time.monotonic() + pause, fault)

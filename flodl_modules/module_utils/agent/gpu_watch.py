@@ -11,6 +11,8 @@ import subprocess
 import time
 from typing import Any, Callable, Mapping, Sequence
 
+from ..base.commands import is_on_path
+
 INTERVAL = 60.0
 
 
@@ -22,8 +24,7 @@ def has_gpus(settings: Mapping[str, Any], env: Mapping[str, str]) -> bool:
         wanted = settings.get("device") in ("cuda", "rocm")
     if not wanted or env.get("FLODL_TESTING_GPU_JSON"):
         return False
-    tools = (os.path.join(folder, "nvidia-smi") for folder in os.get_exec_path(env))
-    return any(map(os.path.exists, ("/dev/kfd", "/dev/dxg", *tools)))
+    return is_on_path("nvidia-smi", env) or any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))
 
 
 class GpuWatch:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ..base.commands import ending
+from ..base.commands import backoff, ending
 from ..base.files import locked, read_json, remove, size_of, write_json
 from ..base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
 from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout, has_shape
@@ -108,7 +108,7 @@ class _Supervisor:
             if self.restart_request.exists() or self.layout.current.resolve() != self.release:
                 self._hand_over()
             streak = 0 if time.monotonic() - started > SETTLED else streak
-            pause = BACKOFF[min(streak, len(BACKOFF) - 1)] * (0.8 + 0.4 * os.urandom(1)[0] / 255)
+            pause = backoff(BACKOFF, streak)
             fault = self._fault(status, kills)
             if _lacks_memory(fault):
                 memory_faults += 1

@@ -16,6 +16,7 @@ from typing import IO, Any, Callable, Iterator, NamedTuple, Sequence
 
 from ..access import relay
 from ..base.address import join_address
+from ..base.commands import is_on_path
 from ..base.files import remove
 from ..base.findings import Refusal, refuse
 from ..base.remote import Purpose, Remote, retry_dropped_login, ssh_options
@@ -55,7 +56,7 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
     if not recipe.ssh:
         yield Way((recipe.controller_host, recipe.controller_port))
         return
-    if not any(os.access(os.path.join(one, "ssh"), os.X_OK) for one in os.get_exec_path()):
+    if not is_on_path("ssh"):
         from ..access.trial import require  # which an idle agent should not pay for
 
         require("ssh")

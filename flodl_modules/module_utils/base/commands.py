@@ -45,6 +45,16 @@ def wait_for(condition: Callable[[], object], timeout: float, pause: float = 0.1
     return True
 
 
+def backoff(pauses: Sequence[float], failures: int) -> float:
+    """The pause after so many earlier failures, less up to a fifth, so that hosts do not retry in step."""
+    return pauses[min(failures, len(pauses) - 1)] * (0.8 + 0.2 * os.urandom(1)[0] / 255)
+
+
+def is_on_path(program: str, env: Mapping[str, str] | None = None) -> bool:
+    """For an idle agent, which should not pay for `shutil`."""
+    return any(os.access(os.path.join(folder, program), os.X_OK) for folder in os.get_exec_path(env))
+
+
 def bus_environment() -> dict[str, str]:
     """Lets `systemctl --user` find this user's manager, whatever the login has set."""
     return {**os.environ, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", "LC_ALL": "C"}
