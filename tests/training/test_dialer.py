@@ -2,12 +2,14 @@
 
 import contextlib
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from flodl_modules.module_utils.agent import dialer, watch
 from flodl_modules.module_utils.agent.binary import Binary
 from flodl_modules.module_utils.agent.recipe import Place, Program, Recipe
+from flodl_modules.module_utils.agent.tunnel import Way
 
 
 class Enough(Exception):
@@ -77,3 +79,20 @@ def test_a_window_that_opens_ends_the_trial(tmp_path, monkeypatch, closed_port, 
         agent(tmp_path, closed_port).run()
 
     assert dialled == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("is_forwarded", "state", "looks"),
+    [(False, None, 8), (True, {"phase": "training", "members": []}, 8), (True, None, 4)],
+)
+def test_a_look_that_the_far_sshd_logs_is_made_half_as_often(monkeypatch, is_forwarded, state, looks):
+    asked, clock = [], SimpleNamespace()
+    monkeypatch.setattr(watch, "time", clock)
+    monkeypatch.setattr(watch, "launcher_state", lambda address: asked.append(address) or state)
+    watching = watch.Watch(Way(("127.0.0.1", 1), is_forwarded=is_forwarded))
+
+    for tick in range(32):
+        clock.monotonic = lambda tick=tick: tick * dialer.TICK
+        watching.state()
+
+    assert len(asked) == looks

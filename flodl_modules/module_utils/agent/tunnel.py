@@ -41,6 +41,7 @@ class Way(NamedTuple):
     address: tuple[str, int]  # to dial
     check: Callable[[], None] = lambda: None  # refuses once the tunnel has closed
     watch_command: Sequence[str] = ()  # has the far end's relay print the launcher's state
+    is_forwarded: bool = False  # the far sshd then logs each connection that finds no launcher
 
 
 @contextlib.contextmanager
@@ -96,7 +97,7 @@ def open_way(recipe: Recipe, place: Place) -> Iterator[Way]:
             cause = f"The tunnel to {far} through {hop.login} {fault}."
             fix = "Check that host, and that this user's key may forward to that port."
             raise refuse("tunnel-failed", cause, fix, log=log)
-        yield Way((LOOPBACK, port), check, watch)
+        yield Way((LOOPBACK, port), check, watch, is_forwarded=not watch)
 
 
 def found_nobody(fault: Refusal) -> bool:

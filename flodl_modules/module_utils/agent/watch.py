@@ -12,6 +12,7 @@ from .launcher import State, launcher_state, parse_state
 from .tunnel import OPEN_WAIT, Way
 
 POLL = 1.0
+POLL_IF_LOGGED = 2.0  # the longest that still has a host admitted within 3 s
 
 
 class Watch:
@@ -26,12 +27,14 @@ class Watch:
         self._due = 0.0
 
     def state(self) -> State | None:
-        """At most a second old. Refuses once the tunnel has closed."""
+        """At most one poll old. Refuses once the tunnel has closed."""
         if self._command:
             self._read_relay()
         if not self._command and time.monotonic() >= self._due:
             self.way.check()
-            self._state, self._due = launcher_state(self.way.address), time.monotonic() + POLL
+            self._state = launcher_state(self.way.address)
+            is_logged = self.way.is_forwarded and self._state is None
+            self._due = time.monotonic() + (POLL_IF_LOGGED if is_logged else POLL)
         return self._state
 
     def reset(self) -> None:
