@@ -1,11 +1,13 @@
 """What `status` makes of the records of a host's agent."""
 
+import time
+
 import pytest
 
 from flodl_modules.module_utils.agent import admission
 from flodl_modules.module_utils.agent.recipe import Recipe
 from flodl_modules.module_utils.base.files import locked, write_json
-from flodl_modules.module_utils.base.findings import refuse
+from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.layout import Layout
 
 FAULT = refuse("gpu-missing", "This host offers no GPU.", "Mend it.", permanent=True).to_json()
@@ -43,3 +45,23 @@ def test_a_host_that_has_just_been_admitted_is_joined(layout, monkeypatch):
     monkeypatch.setattr(admission.Patience, "lasts", lambda _: not tell(layout, **dialing, admitted=[0]))
 
     assert admission.standing(layout)["state"] == "joined"
+
+
+@pytest.mark.parametrize("launcher", [None, {"phase": "waiting", "members": []}])
+def test_a_binary_that_hangs_before_it_dials_fails_status_and_a_deploy(layout, monkeypatch, launcher):
+    monkeypatch.setattr(admission, "_recipe", lambda *_: Recipe("a", "127.0.0.1", 1, stall_timeout=1000))
+    monkeypatch.setattr(admission, "launcher_state", lambda _: launcher)
+    dialing = {"phase": "dialing", "via": ["127.0.0.1", 1], "signed": True}
+
+    tell(layout, **dialing, admitted=[], dialing_at=time.time() - 10)
+    assert admission.standing(layout)["state"] == "dialing"
+    assert admission.UNDIALLED in admission.await_launcher(layout, 0, "dialing")["notes"]
+
+    tell(layout, **dialing, admitted=[], dialing_at=time.time() - 1001)
+    found = admission.standing(layout)
+    assert (found["state"], found["fault"]["code"]) == ("failing", "binary-stalled")
+    with pytest.raises(Refusal, match=r"over 1000 s.*binary-stalled"):
+        admission.await_launcher(layout, 0, "dialing")
+
+    tell(layout, **dialing, admitted=[0], dialing_at=time.time() - 1001)
+    assert admission.standing(layout)["fault"] is None

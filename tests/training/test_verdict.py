@@ -37,6 +37,7 @@ def write(project, argument):
     }
     env = {"FLODL_TESTING_GPU_JSON": json.dumps([{"vendor": "amd", "arch": "gfx1100"}])}
     deploy = {"hosts": {"localhost": {}}, "env": env, "libtorch_mirror": str(project.folder / "mirror")}
+    deploy["stall_timeout"] = 300  # for as long as the binary sleeps
     project.file.write_text(yaml.safe_dump({"join": join, "deploy": deploy}))
 
 

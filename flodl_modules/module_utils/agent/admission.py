@@ -26,6 +26,7 @@ STEADY = 2.0  # seconds for which a binary that has yet to dial must live, to sh
 ADMISSION_LAG = 5.0  # the launcher lists a host a moment before its agent can tell of it
 LATER = "It keeps its present run; the new build and settings apply from its next one."
 UNSIGNED = "Its binary gave no model signature: see `fdl-deploy logs`."
+UNDIALLED = "Its binary is still starting, and has not dialled: see `fdl-deploy status` later."
 REFUSALS = ("already-joined", "not-admitted")
 
 
@@ -49,6 +50,8 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
             if agent.is_admitted and lists(state, recipe.host):
                 return {"state": "joined", "notes": later}
             agent.raise_faults(first)
+            if stalled := agent.stalled(recipe, state):
+                raise Refusal([stalled], log=logs_of(layout, [JOIN]))
             looked = agent.is_idle and (agent.news != first.news if stall else agent.is_unchanged)
             refusable = is_open(state) and lists(state, recipe.host)
             if not refusable and (until == "dialing" or (until is None and not is_open(state))):
@@ -57,7 +60,8 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
                     why = f"The launcher's run is {state['phase']}" if state else "No launcher answers"
                     notes = [] if is_open(state) else [f"{why}; it joins the next one."]
                     unsigned = [UNSIGNED] if recipe.sig_probe and not agent.news["signed"] else []
-                    return {"state": "dialing", "notes": [*notes, *later, *unsigned]}
+                    undialled = [UNDIALLED] if agent.awaits_answer else []
+                    return {"state": "dialing", "notes": [*notes, *later, *unsigned, *undialled]}
             if stall and looked and not agent.is_current:
                 layout.service_file(JOIN, "wake").touch()
             if not patience.lasts():
@@ -72,6 +76,7 @@ def _overdue(recipe: Recipe, agent: _Agent, state: State | None, limit: float) -
         cause += " The binary of an earlier deploy still runs."
         fix = "Deploy again when it has ended, or end it with `fdl-deploy down`."
     elif is_open(state):
+        cause += " Its binary runs, and has not joined." * agent.awaits_answer
         fix = "See the log, and the launcher's."
     return refuse("not-joined", cause, fix, log=logs_of(agent.layout, [JOIN]))
 
@@ -152,6 +157,20 @@ class _Agent:
         build = last_build(folder) if built else None
         return build is None or str(build.binary) == self.news["binary"]
 
+    def stalled(self, recipe: Recipe, state: State | None) -> Finding | None:
+        """A trial ends as the binary dials, and a launcher answers at once. So one with no answer hangs.
+
+        It is left to run, as it may only be slow, or be training by itself.
+        """
+        if not self.awaits_answer or self.lived < recipe.stall_timeout or lists(state, recipe.host):
+            return None
+        cause = f"The binary has run for over {recipe.stall_timeout:g} s, and has not joined or ended."
+        fix = (
+            "See its log. If it is only slow to start, raise deploy.stall_timeout. "
+            "Otherwise mend it, and run `fdl-deploy down` and then `fdl-deploy up`."
+        )
+        return Finding("binary-stalled", cause, fix)
+
     def raise_faults(self, first: _Agent) -> None:
         """Those that it has met since the wait began."""
         if self.status.get("fault") and self.status["failures"] > first.status.get("failures", 0):
@@ -188,7 +207,8 @@ def standing(layout: Layout) -> dict[str, Any]:
     while listed and is_open(launcher) and agent.awaits_answer and patience.lasts():
         agent = _Agent.of(layout)
     runs = agent.runs()
-    fault = agent.fault and agent.fault["findings"][0]
+    stalled = recipe and agent.stalled(_recipe(layout) or recipe, launcher)
+    fault = stalled.to_json() if stalled else agent.fault and agent.fault["findings"][0]
     if JOIN not in layout.running():
         state = "stopped"
     elif agent.is_admitted and listed:
