@@ -29,17 +29,17 @@ def agenda(
     each builds on those before it. If nothing changes anywhere, `standing` has the state that each host's
     survey saw, and those hosts skip the last wait.
     """
-    workload = workload_of(cluster)
+    workload, parts = workload_of(cluster), cluster.traits.parts
     dead = [name for name, survey in surveys.items() if "dead" in survey]
     alive = [name for name, survey in surveys.items() if not survey.keys() & {"dead", "left_out"}]
     settled = {name for name in alive if surveys[name].get("settled")} - unconfirmed(surveys)
-    unsettled = [name for name in alive if workload.parts and name not in settled]
+    unsettled = [name for name in alive if parts and name not in settled]
     working = [name for name, work in plan["hosts"].items() if work["prepare"]]
     working += plan.get("checking", ())
     preparing: dict[str, list[str]] = {
         **{name: [] for name in (*dead, *working)},
         **{name: ["access"] for name in doubted},
-        **{name: list(workload.parts) for name in unsettled},
+        **{name: list(parts) for name in unsettled},
     }
     untidy = any(_is_untidy(cluster, surveys[name]) for name in alive)
     unchanged = not (unsettled or working or plan["switching"] or untidy)

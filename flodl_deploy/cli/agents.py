@@ -1,4 +1,4 @@
-"""How a cluster of floDl's workload stands. It has no controller of ours, so each host is asked."""
+"""How a cluster with no controller of ours stands, such as floDl's. Each host is asked."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ from typing import Any
 import typer
 
 from flodl_modules.module_utils.agent.launcher import is_open, lists
-from flodl_modules.module_utils.base.runs import CLEAN, RUNNING
 
 from ..config import Cluster
 from .runner import Flags, Outcome, run_playbook
-
-_WELL = ("joined", "dialing", "preparing", "starting")
 
 
 def ask_agents(cluster: Cluster, flags: Flags) -> dict[str, Any]:
@@ -58,19 +55,13 @@ def gather(cluster: Cluster, outcome: Outcome) -> dict[str, Any]:
     return {
         "format": 1,
         "cluster": deployed,
-        "workload": "flodl",
+        "workload": cluster.workload,
         "hosts": hosts,
         "launcher": launcher,
         "gone": gone,
         "runs": runs,
         "pending": pending,
     }
-
-
-def is_well(state: Mapping[str, Any]) -> bool:
-    newest = {run["host"]: run["outcome"] for run in state["runs"]}
-    ready = all(host["state"] in _WELL and not host["fault"] for host in state["hosts"])
-    return ready and not state["gone"] and set(newest.values()) <= {CLEAN, RUNNING}
 
 
 def metrics_of(state: Mapping[str, Any]) -> Iterator[str]:

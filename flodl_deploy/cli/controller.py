@@ -53,7 +53,7 @@ while True:
 def load_deployed(file: Path | None, env: str | None, inventories: Sequence[str] | None = None) -> Cluster:
     """The file's cluster, despite harmless faults, and with the name, home and port of its last deploy."""
     cluster = load(file, env, lenient=True)
-    if cluster.workload == "flodl":  # it has no controller of ours, and the playbook that asks it does this
+    if cluster.traits.asks_hosts:  # the playbook that asks them does this
         return cluster
     for fault in cluster.faults:
         note(f"warning: {fault}")
@@ -101,7 +101,7 @@ def controller_client(
     """
     controller = cluster.controller
     host = cluster.host(controller.host) if controller else None
-    if controller is None or host is None or cluster.workload == "flodl":
+    if controller is None or host is None or cluster.traits.asks_hosts:
         cause = f"{cluster.path} describes no controller of ours."
         raise refuse(
             "no-controller",
@@ -156,7 +156,7 @@ def _client_of(cluster: Cluster, controller: Controller, credentials: Credential
     place = f"port {controller.port} of {controller.host}"
     cause = f"The cluster {cluster.name} is down: no controller listens on {place}."
     fix = f"Start it with `fdl-deploy up`. If it should be up, see `fdl-deploy logs {controller.host}`."
-    fix += " `logs` and `pull` read its runs meanwhile." * (cluster.workload == "torch")
+    fix += " `logs` and `pull` read its runs meanwhile." * cluster.traits.has_runs
     down = refuse("controller-unreachable", cause, fix)
     if record["ssh"] is None:
         yield Client.direct(controller.inside, controller.port, credentials, down=down)

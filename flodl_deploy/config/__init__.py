@@ -27,7 +27,6 @@ from .model import (
     State,
     Supply,
     Worker,
-    Workload,
 )
 from .support import unsupported
 
@@ -46,7 +45,6 @@ __all__ = [
     "State",
     "Supply",
     "Worker",
-    "Workload",
     "api_key_findings",
     "certificate_digest",
     "certificate_findings",

@@ -143,8 +143,8 @@ def _host(cluster: Cluster, host: Host, doc: Document) -> Host:
     }
     if address := doc.get("flodl_address"):
         changes["address"] = parse_host(address)
-    if doc.get("flodl_join") is not None and cluster.workload == "pipeline":
-        cause = "flodl_join is not used, because the workload is pipeline."
+    if doc.get("flodl_join") is not None and cluster.workload and not cluster.traits.trains:
+        cause = f"flodl_join is not used, because the workload is {cluster.workload}."
         doc.flag((), "no-effect", cause, "Remove it for this host.", WARNING)
     elif doc.get("flodl_join") is not None:
         recipe = patch_recipe(doc, host.join.given if host.join else {}, ("flodl_join",))

@@ -11,19 +11,20 @@ from flodl_modules.module_utils.libtorch.origin import Origin
 
 from . import flodl
 from .blocks import blocks_of, pipeline_key
-from .credentials import CERTIFICATE_KEYS, api_key_source, certificate_sources, masked, token_sources
+from .credentials import api_key_source, certificate_sources, masked, token_sources
 from .drivers import build_drivers
 from .farm import Farm
-from .hosts import STANDBY, HostList
+from .hosts import HostList
 from .layers import Layers, chosen_overlay, farm_without_recipe
 from .leniency import is_harmless
-from .model import Cluster, Host, Supply, Workload
+from .model import Cluster, Host, Supply
 from .network import build_network, on_network
 from .pipeline import build_pipeline, check_pipelines, outline_pipeline
 from .schema import Document, cluster_schema
 from .script import build_launcher, secret_names
 from .syntax import Keys, Report, dotted
 from .values import is_local_source
+from .workloads import WORKLOADS, Traits, traits_of
 
 _CHECKPOINTS = ("deploy", "checkpoint_path")
 
@@ -39,21 +40,22 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     doc = Document(tree, cluster_schema(), report)
 
     workload = _workload(doc)
-    ours, recipes = workload not in (None, "flodl"), workload != "pipeline"
+    traits = traits_of(workload)
+    recipes = traits.trains or workload is None
     admission = flodl.build_admission(doc)
     flodl.check_window(doc, admission)
-    flodl.check_workers(doc, launcher=not ours)
+    flodl.check_workers(doc, launcher=not traits.has_controller)
     flodl.check_recipe(doc)
     check_pipelines(doc)
-    listed = HostList(doc, pipeline=workload == "pipeline", own_controller=ours)
-    network = build_network(doc, workload, listed.controller, _recipes(doc))
+    listed = HostList(doc, pipeline=traits.serves, own_controller=traits.has_controller)
+    network = build_network(doc, traits, listed.controller, _recipes(doc))
     listed.controller = on_network(listed.controller, network)
     hosts, defaults = listed.hosts(recipes), listed.defaults(recipes)
-    if workload == "flodl" and _recipes(doc):
+    if traits.has_launcher and _recipes(doc):
         flodl.check_admittance(doc)
-    if workload == "flodl":
+    if traits.has_launcher:
         _refuse_local_sources(doc)
-    if workload in ("flodl", "torch"):
+    if traits.trains:
         _check_agents(doc, hosts or (defaults,))
     if workload is None and (lost := farm_without_recipe(Path(path))) and any(not h.worker for h in hosts):
         cause = f"The farm's hosts have no recipe, because {lost.recipe} is missing."
@@ -61,7 +63,8 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         doc.flag(("cluster",), "nothing-to-run", cause, fix)
     if layers.farm:
         _check_farm_key(doc, layers.farm)
-    _check_deploy(doc, workload)
+    _check_deploy(doc, traits)
+    _check_unused(doc, traits)
     _check_libtorch(doc)
     drivers = build_drivers(doc)
     launcher, secrets = build_launcher(doc), secret_names(doc, (*hosts, defaults))
@@ -71,14 +74,17 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
     report.raise_errors()
 
     pipelines = []
-    if workload == "pipeline" and faults:
+    if traits.serves and faults:
         pipelines = [outline_pipeline(doc, listed.nodes, listed.host_of)]
-    elif workload == "pipeline":
+    elif traits.serves:
         pipelines = [build_pipeline(block, listed.host_of) for block in blocks_of(doc)]
     return Cluster(
         path=Path(os.path.abspath(path)),
         name=doc.get("deploy", "name", default=Cluster.name),
         workload=workload,
+        settings={
+            key: doc.get("deploy", key, default=one.get("default")) for key, one in traits.keys.items()
+        },
         until=doc.get("deploy", "until"),
         hosts=hosts,
         controller=listed.controller,
@@ -100,7 +106,7 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         requirements=tuple(doc.get("deploy", "requirements", default=())),
         extras=tuple(doc.get("deploy", "extras", default=())),
         launcher=launcher,
-        secrets=secrets if workload == "torch" else (),
+        secrets=secrets if traits.has_runs else (),
         max_tries=doc.get("deploy", "max_tries", default=Cluster.max_tries),
         stop_timeout=doc.get("deploy", "stop_timeout", default=Cluster.stop_timeout),
         hang_timeout=doc.get("deploy", "hang_timeout", default=Cluster.hang_timeout),
@@ -110,8 +116,8 @@ def load_cluster(path: Path, env: str | None = None, *, lenient: bool = False) -
         files=layers.files,
         farm=layers.farm,
         tokens=tokens,
-        api_key=api_key if workload == "pipeline" else None,
-        certificate=certificate if workload == "pipeline" else (),
+        api_key=api_key if traits.serves else None,
+        certificate=certificate if traits.serves else (),
         host_defaults=defaults,
         places={dotted(keys): str(place) for keys, place in doc.places.items()},
     )
@@ -122,18 +128,18 @@ def _recipes(doc: Document) -> list[Keys]:
     return [keys for keys in (("join",), *overrides) if doc.given(*keys)]
 
 
-def _workload(doc: Document) -> Workload | None:
+def _workload(doc: Document) -> str | None:
     at, key = ("deploy", "workload"), pipeline_key(doc)
-    chosen: Workload | None = doc.get(*at)
+    chosen: str | None = doc.get(*at)
     if not doc.given(*at) and doc.given(key) and _recipes(doc):
         cause = f"The file has both a pipeline and a join recipe (at {doc.place(*_recipes(doc)[0])})."
         doc.flag((key,), "conflict", cause, "Choose one with deploy.workload: pipeline or flodl.")
-    if chosen == "pipeline" and not doc.given(key):
+    if traits_of(chosen).serves and not doc.given(key):
         doc.flag(
-            at, "missing-key", "The workload is pipeline, and there is no such block.", "Add `pipeline:`."
+            at, "missing-key", f"The workload is {chosen}, and there is no such block.", "Add `pipeline:`."
         )
-    if chosen == "flodl" and not (_recipes(doc) or doc.given("cluster")):
-        doc.flag(at, "missing-key", "The workload is flodl, and there is no recipe.", "Add `join:`.")
+    if traits_of(chosen).has_launcher and not (_recipes(doc) or doc.given("cluster")):
+        doc.flag(at, "missing-key", f"The workload is {chosen}, and there is no recipe.", "Add `join:`.")
     return chosen or ("pipeline" if doc.given(key) else "flodl" if _recipes(doc) else None)
 
 
@@ -169,32 +175,34 @@ def _check_farm_key(doc: Document, farm: Farm) -> None:
         doc.flag(at, "file-unreadable", cause, f"Restore it, or run `fdl join-config {farm.name}` again.")
 
 
-def _check_deploy(doc: Document, workload: Workload | None) -> None:
+def _check_deploy(doc: Document, traits: Traits) -> None:
     until = doc.get("deploy", "until", default="ready")
-    if workload is None and until != "ready" and not doc.broken("deploy", "workload"):
+    if traits.name is None and until != "ready" and not doc.broken("deploy", "workload"):
         cause = f"deploy.until is {until}, but the file has no workload to join."
         doc.flag(("deploy", "until"), "conflict", cause, "Use ready, or add a `pipeline:` or `join:` block.")
-    if workload == "torch" and doc.given(*flodl.WINDOW, "min_rank_start") and not doc.given(*_CHECKPOINTS):
+    if traits.has_runs and doc.given(*flodl.WINDOW, "min_rank_start") and not doc.given(*_CHECKPOINTS):
         cause = "The cohort may go on without rank 0's host, and no other host would have its checkpoints."
         fix = "Set deploy.checkpoint_path, shared or not, and have the script save there."
         doc.flag((*flodl.WINDOW, "min_rank_start"), "no-checkpoint-path", cause, fix, WARNING)
     if doc.given("deploy", "wheels") and doc.given("deploy", "index"):
         doc.flag(("deploy", "index"), "conflict", "deploy has both wheels and index.", "Keep one of the two.")
-    unused: list[Keys] = _recipes(doc) if workload == "pipeline" else [(pipeline_key(doc),)]
-    if workload in (None, "flodl"):
-        unused += [("deploy", "controller"), ("deploy", "port")]
-    if workload != "pipeline":
-        unused += [("deploy", "api_key_file"), ("deploy", "api_key_env"), *CERTIFICATE_KEYS, STANDBY]
-    if workload != "torch":
-        unused += [("deploy", "requirements"), ("deploy", "max_tries"), ("deploy", "stop_timeout")]
-        unused += [("deploy", key) for key in ("python", "extras", "launcher", "secrets")]
-        unused += [("deploy", "hosts", name, "python") for name in doc.get("deploy", "hosts", default={})]
-        unused += [("deploy", "hang_timeout"), ("deploy", "hang_restart")]
-    elif doc.get("deploy", "hang_restart") and doc.get("deploy", "hang_timeout") == 0:
+    if traits.has_runs and doc.get("deploy", "hang_restart") and doc.get("deploy", "hang_timeout") == 0:
         cause = "deploy.hang_restart is not used, because hang_timeout is 0."
         doc.flag(("deploy", "hang_restart"), "no-effect", cause, "Remove one of the two.", WARNING)
+
+
+def _check_unused(doc: Document, traits: Traits) -> None:
+    """Warn of the keys that only another workload uses, under `deploy` or under one of its hosts."""
+    unused: list[Keys] = [] if traits.trains else _recipes(doc)
+    if not traits.serves:
+        unused += [(pipeline_key(doc),)]
+    if not traits.has_controller:
+        unused += [("deploy", "controller"), ("deploy", "port")]
+    blocks = [("deploy",), *(("deploy", "hosts", name) for name in doc.get("deploy", "hosts", default={}))]
+    others = dict.fromkeys(key for one in WORKLOADS.values() for key in one.keys if key not in traits.keys)
+    unused += [(*at, key) for key in others for at in blocks if doc.get(*at, key) is not None]
     for keys in (keys for keys in unused if doc.given(*keys)):
-        reason = f"the workload is {workload}" if workload else "the file has no workload"
+        reason = f"the workload is {traits.name}" if traits.name else "the file has no workload"
         cause = f"{dotted(keys)} is not used, because {reason}."
         doc.flag(keys, "no-effect", cause, "Remove it, or change deploy.workload.", WARNING)
 

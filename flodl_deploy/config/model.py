@@ -15,8 +15,8 @@ from flodl_modules.module_utils.model.precision import STORED, Precision, parse_
 
 from .farm import Farm
 from .values import is_local_source, names_loopback
+from .workloads import Traits, traits_of
 
-Workload = str  # one of the names that the schema admits for deploy.workload
 State = Literal["ready", "dialing", "joined"]
 
 
@@ -285,7 +285,9 @@ class Drivers:
 class Cluster:
     path: Path  # absolute
     name: str = "default"
-    workload: Workload | None = None
+    workload: str | None = None
+    # The workload's own keys of `deploy`, as typed. One that is unset has its schema's default, or None.
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     until: State | None = None  # None: the workload's default
     hosts: tuple[Host, ...] = ()
     controller: Controller | None = None
@@ -325,6 +327,10 @@ class Cluster:
     places: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.workload)
+
+    @property
     def label(self) -> str:
         """What the commands call it: a farm with no deploy.name goes by the farm's."""
         return self.farm.name if self.farm and self.name == Cluster.name else self.name
@@ -332,7 +338,7 @@ class Cluster:
     @property
     def takes_inventory(self) -> bool:
         """Whether the file leaves it to the inventory to name the hosts that follow its recipe."""
-        if self.workload == "torch":
+        if self.traits.has_runs:
             return not any(host.join for host in self.hosts)
         return not self.hosts and not self.pipeline
 

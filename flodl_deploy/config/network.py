@@ -8,34 +8,35 @@ from flodl_modules.module_utils.base.findings import WARNING
 from flodl_modules.module_utils.network.settings import Names, default_subnet, hub_address
 
 from .flodl import WORKERS
-from .model import Controller, Network, Workload
+from .model import Controller, Network
 from .schema import Document
 from .syntax import Keys, dotted
 from .values import parse_host
+from .workloads import Traits
 
 _CHOICE = ("deploy", "network")
 _BLOCK = ("deploy", "wireguard")
 
 
 def build_network(
-    doc: Document, workload: Workload | None, controller: Controller | None, recipes: list[Keys]
+    doc: Document, traits: Traits, controller: Controller | None, recipes: list[Keys]
 ) -> Network | None:
     if doc.get(*_CHOICE) != "wireguard":
         if doc.given(*_BLOCK) and not doc.broken(*_CHOICE):
             cause = "deploy.wireguard is not used, because deploy.network is not wireguard."
             doc.flag(_BLOCK, "no-effect", cause, "Add `network: wireguard`, or remove it.", WARNING)
-        if doc.get(*_CHOICE) == "trusted" and workload in (None, "flodl"):
+        if doc.get(*_CHOICE) == "trusted" and not traits.has_controller:
             cause = (
                 "deploy.network: trusted is not used, because only a pipeline and workload: torch heed it."
             )
             doc.flag(_CHOICE, "no-effect", cause, "Remove it.", WARNING)
         return None
-    if workload in (None, "flodl"):
+    if not traits.has_controller:
         cause = "The private network needs a controller of ours as its hub, and this file has none."
         doc.flag(_CHOICE, "conflict", cause, "Use it with a pipeline or workload: torch. floDl has join.ssh.")
         return None
     if controller is None:
-        if workload == "torch":
+        if traits.trains:
             cause = "The private network has its hub on the controller's host, and the file names none."
             doc.flag(_CHOICE, "missing-key", cause, "Add deploy.controller.")
         return None
@@ -43,7 +44,7 @@ def build_network(
         cause = "The private network has its hub on the controller's host, and would be lost with that host."
         fix = "Remove deploy.standby_controller, or `network: wireguard`: a pipeline uses TLS anyway."
         doc.flag(("deploy", "standby_controller"), "conflict", cause, fix)
-    if workload == "torch":
+    if traits.trains:
         _check_other_ways(doc, recipes)
     name, block = doc.get("deploy", "name", default="default"), doc.get(*_BLOCK, default={})
     public = [parse_host(block["public_address"])] if "public_address" in block else []

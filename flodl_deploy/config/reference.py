@@ -1,11 +1,12 @@
-"""docs/reference.md, written from the schema. Run this module to print it."""
+"""Run this module to write what is generated: the workloads' lines of the schema, and docs/reference.md."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 
-from .schema import Schema, cluster_schema, combine, expectation, walk
+from .schema import FILE, GENERATED, Schema, cluster_schema, combine, expectation, walk, workload_keys
 
 _INTRODUCTION = """\
 # Cluster file reference
@@ -16,10 +17,17 @@ that is not deployed yet.
 
 This page is generated from [the schema](../schemas/cluster.schema.json):
 
-    python -m flodl_deploy.config.reference > docs/reference.md
+    python -m flodl_deploy.config.reference
 """
 _HEAD = "| Key | Value | Default | Meaning |\n|---|---|---|---|"
 _RECIPE_COPY = "hosts.<name>.join."  # the same keys as the `join` block
+
+
+def published_schema() -> str:
+    """The schema's text, with its generated lines as the workloads' folders now have them."""
+    text = FILE.read_text(encoding="utf-8")
+    lines = [f'        "{key}": {json.dumps(rules)},\n' for key, rules in workload_keys().items()]
+    return re.sub(rf'(?m)(^ +"\w+": {{"{GENERATED}".*\n)+', lambda _: "".join(lines), text)
 
 
 def render() -> str:
@@ -59,4 +67,5 @@ def _outdated(root: Schema) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(render(), end="")
+    FILE.write_text(published_schema(), encoding="utf-8")
+    (FILE.resolve().parents[1] / "docs/reference.md").write_text(render(), encoding="utf-8")

@@ -18,12 +18,14 @@ from flodl_modules.module_utils.base.findings import ERROR, WARNING
 from .layers import SUBCOMMAND_KEYS, local_path
 from .syntax import MAX_ERRORS, Item, Keys, Place, Report, dotted, quoted
 from .values import FORMATS, closest, did_you_mean
+from .workloads import WORKLOADS
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 Schema = dict[str, Any]
-_FILE = Path(__file__).parents[1] / "schemas" / "cluster.schema.json"
+FILE = Path(__file__).parents[1] / "schemas" / "cluster.schema.json"
+GENERATED = "x-generated-from"
 TYPE_NAMES = {
     "string": "text",
     "integer": "a whole number",
@@ -45,10 +47,24 @@ class Fault:
     fix: str
 
 
+def workload_keys() -> dict[str, Schema]:
+    """The keys of `deploy` that follow from the workloads' folders. The published schema has a copy."""
+    source = "flodl_deploy/workloads/{}/workload.yml".format
+    meaning = "What the hosts run. Unset: `pipeline` with a `pipeline` block, `flodl` with a `join` block, "
+    meaning += "else none."
+    choice = {GENERATED: source("*"), "type": "string", "description": meaning, "enum": list(WORKLOADS)}
+    return {"workload": choice} | {
+        key: {GENERATED: source(name), **rules}
+        for name, traits in WORKLOADS.items()
+        for key, rules in traits.keys.items()
+    }
+
+
 @functools.cache
 def cluster_schema() -> Schema:
     """The schema with each $ref written out in place, so that one walk finds all that holds for a key."""
-    root: Schema = json.loads(_FILE.read_text(encoding="utf-8"))
+    root: Schema = json.loads(FILE.read_text(encoding="utf-8"))
+    root["properties"]["deploy"]["properties"] |= workload_keys()
     definitions = {"$defs": root.pop("$defs"), "properties": root["properties"]}
 
     def expand(node: Any) -> Any:

@@ -46,11 +46,13 @@ def _place(cluster: Cluster, key: str) -> str:
 
 
 def _gaps(cluster: Cluster) -> Iterator[_Gap]:
-    if cluster.workload == "torch":
+    if cluster.traits.has_runs:
         yield from _torch_gaps(cluster)
-    if cluster.workload == "flodl" and "deploy.workload" not in cluster.places:
+    if cluster.traits.has_launcher and "deploy.workload" not in cluster.places:
         yield from _script_gaps(cluster)
-    if cluster.workload != "flodl" and not any(host.worker and host.worker.arch for host in cluster.hosts):
+    if not cluster.traits.has_launcher and not any(
+        host.worker and host.worker.arch for host in cluster.hosts
+    ):
         for key in ("libtorch_mirror", "libtorch_wheel", "libtorch_sha256"):
             if getattr(cluster.supply, key):
                 yield f"deploy.{key}", "", "Remove it: no host of this file gets libtorch."

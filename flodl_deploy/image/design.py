@@ -48,10 +48,10 @@ class Design:
     def check(self) -> None:
         """Refuse an image whose clones could not join, or that would hold a secret."""
         self.workload.image_builds(self.cluster)
-        if not self.cluster.workload or not (self.workload.serves or self.join.bin or self.join.source):
+        if not self.cluster.workload or not (self.cluster.traits.serves or self.join.bin or self.join.source):
             cause = f"{self.cluster.path} gives a clone of {self.builder.name} nothing to run."
             raise refuse("nothing-to-run", cause, "Add a `join:` recipe with bin or source.", permanent=True)
-        if self.workload.has_controller and self.cluster.controller is None:
+        if self.cluster.traits.has_controller and self.cluster.controller is None:
             cause = "The file names no host for the controller."
             raise refuse("no-controller", cause, "Set deploy.controller.", permanent=True)
         if self.cluster.controller and self.cluster.controller.tunnel_only and not self.join.ssh:
@@ -74,7 +74,7 @@ class Design:
         if unknown := [name for name in names if name not in known]:
             cause = f"{place}: A clone of this {self.cluster.workload} cluster cannot use {listed(unknown)}."
             raise refuse("bad-value", cause, f"Choose among {listed(known)}.", permanent=True)
-        wanted = self.join.libtorch or (None if "libtorch" in self.workload.parts else "auto")
+        wanted = self.join.libtorch or (None if "libtorch" in self.cluster.traits.parts else "auto")
         if wanted == "auto":
             return names or [name for name in ONE_FOR_EACH_VENDOR if name in known]
         if names and names != [wanted]:
@@ -120,7 +120,7 @@ class Design:
         )
 
     def warnings(self) -> Iterator[Finding]:
-        if self.workload.has_runs and not self.cluster.admission.discovery:
+        if self.cluster.traits.has_runs and not self.cluster.admission.discovery:
             cause = "The controller admits only the file's hosts, and a clone makes up its name."
             fix = "Set cluster.controller.join.discovery: true, or give each clone a listed `name` input."
             yield Finding("no-discovery", cause, fix, WARNING)

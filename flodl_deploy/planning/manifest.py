@@ -20,6 +20,7 @@ from flodl_modules.module_utils.model.sizes import sizes_to_json
 from flodl_modules.module_utils.model.tensors import stage_units
 
 from ..config import Cluster, Controller, Host, Pipeline, certificate_digest
+from ..config.workloads import traits_of
 from ..supply.app import STAGE, app_digest, service_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs, stage_needs
@@ -27,7 +28,7 @@ from .capacity import Stage
 from .machines import Machine
 
 SERVING = "flodl_runtime.serving"
-SERVICES: tuple[str, ...] = (SERVING, STAGE)
+SERVICES = traits_of("pipeline").services
 # A node needs its peers only at its start, and follows `threads`. The controller's `generation` stands for
 # its `pipelines`.
 _NO_RESTART = (*TAKEN_UP, "peers", "threads", "pipelines")

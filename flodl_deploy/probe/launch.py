@@ -55,7 +55,7 @@ exit 0 # Ansible would take ssh's 255 for its own connection's
 
 def launcher_host(cluster: Cluster, worker: Host) -> Host | None:
     """The machine whose launcher starts this host, which need not be one of the cluster's hosts."""
-    if not (worker.worker and cluster.controller and cluster.workload in (None, "flodl")):
+    if not (worker.worker and cluster.controller and (cluster.traits.has_launcher or not cluster.workload)):
         return None
     name = cluster.controller.host
     for host in cluster.hosts:

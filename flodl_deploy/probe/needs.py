@@ -84,7 +84,7 @@ class Options:
 
 def require_torch(cluster: Cluster | None) -> None:
     """Refuse a deep probe where a deploy installs neither torch nor libtorch."""
-    if not (cluster and cluster.workload):
+    if not (cluster and (cluster.traits.trains or cluster.traits.serves)):
         cause = (
             "--deep runs in the torch or libtorch that a deploy installs, so it needs a file with a workload."
         )
@@ -115,7 +115,7 @@ def request_for(
         **workload_of(cluster).probe_request(cluster, host, dialled),
     }
     if controller := cluster.controller_on(host.name):
-        use = "controller" if workload_of(cluster).has_controller else "launcher"
+        use = "controller" if cluster.traits.has_controller else "launcher"
         request["ports"].append({"address": controller.bind, "port": controller.port, "use": use})
     if cluster.network:
         request |= _on_network(cluster, host, request)

@@ -1,7 +1,8 @@
 """The zipapp that a host's services run from. Each workload has its own, with only the runtime that it needs.
 
 A package of the runtime that has a `__main__.py` is a service. None imports another, so a zipapp holds those
-that its workload names, and the rest of the runtime, which all share.
+that its workload names, and the rest of the runtime, which all share. A service may also be a package in its
+workload's own folder.
 
 A plan names a zipapp by its sources, so planning packs nothing and needs no compiler.
 """
@@ -46,9 +47,9 @@ DEPLOY_ONLY = tuple(
 )
 
 
-def app_digest(services: tuple[str, ...]) -> str:
+def app_digest(services: Collection[str]) -> str:
     """A digest of all sources of the zipapp for these services."""
-    return _digest(services, ())
+    return _digest(tuple(services), ())
 
 
 def service_digest(service: str) -> str:
@@ -76,16 +77,25 @@ def _files_for(services: Collection[str]) -> dict[str, bytes]:
     mains = Path(flodl_runtime.__path__[0]).glob("*/__main__.py")
     others = [main.parent.name for main in mains if f"flodl_runtime.{main.parent.name}" not in services]
     folders = tuple(f"flodl_runtime/{name}/" for name in others) if services else ("flodl_runtime/",)
-    return {name: data for name, data in _sources().items() if not name.startswith(folders)}
+    files = {name: data for name, data in _sources().items() if not name.startswith(folders)}
+    for service in (service for service in services if service.startswith("flodl_deploy.")):
+        path = Path(*service.split("."))
+        # The packages around it are empty on a host: their code is the control node's.
+        files |= {f"{parent}/__init__.py": b"" for parent in path.parents[:-1]}
+        files |= _package_files(service, Path(__file__).parents[2] / path)
+    return files
+
+
+def _package_files(package: str, folder: Path) -> dict[str, bytes]:
+    packed = (file for file in folder.rglob("*") if file.suffix in PACKED)
+    return {f"{package.replace('.', '/')}/{file.relative_to(folder)}": file.read_bytes() for file in packed}
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
     files = {"__main__.py": MAIN.encode(), "flodl_modules/__init__.py": b"", **_yaml_files()}
     for package in (module_utils, flodl_runtime):
-        name, folder = package.__name__.replace(".", "/"), Path(package.__path__[0])
-        packed = (file for file in folder.rglob("*") if file.suffix in PACKED)
-        files |= {f"{name}/{file.relative_to(folder)}": file.read_bytes() for file in packed}
+        files |= _package_files(package.__name__, Path(package.__path__[0]))
     return files
 
 

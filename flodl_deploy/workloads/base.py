@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from flodl_modules.module_utils.base.findings import Finding
+from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
+from flodl_modules.module_utils.base.layout import FORMAT
 from flodl_modules.module_utils.base.progress import Say
-from flodl_modules.module_utils.base.records import Manifest, Report, Surveys
+from flodl_modules.module_utils.base.proof import fingerprint
+from flodl_modules.module_utils.base.records import Manifest, Report, Service, Surveys
 
 from ..config import Cluster, Host
 from ..planning.records import Plan
+from ..planning.work import Work, schedule
+from ..supply.app import app_digest
 from ..supply.models.model import Model
 from ..supply.requirements import Needs
 from ..supply.target import Target
@@ -53,13 +57,7 @@ class Bake:
 
 
 class Workload(Protocol):
-    """A kind of job. `WORKLOADS` has one instance for each name."""
-
-    has_controller: bool  # one of ours runs, so a token is made and hosts outside --limit must agree
-    has_runs: bool  # that controller forms numbered runs, which outlast an agent's restart
-    serves: bool  # it answers requests, and has no job that a deploy must let finish
-    parts: Sequence[str]  # the roles that prepare a host before its release, in order
-    services: tuple[str, ...]  # the packages of the runtime that its zipapp holds
+    """How a kind of job is checked, planned and baked. Its folder has one instance, `WORKLOAD`."""
 
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         """What a deploy would refuse, by the file alone."""
@@ -86,3 +84,75 @@ class Workload(Protocol):
 
     def image_manifest(self, bake: Bake) -> Manifest:
         """A clone's manifest, with a placeholder for its name. Its key arrives at boot."""
+
+
+def checked_plan(works: Mapping[str, Work], surveys: Surveys) -> Plan:
+    """The plan for this work. Refuses with all that would stop it."""
+    if findings := [finding.on(name) for name, work in works.items() for finding in work.obstacles()]:
+        raise Refusal(findings)
+    return schedule(works, surveys)
+
+
+class Standalone:
+    """A `Workload` with no controller: every host runs its one service, in the host's own Python.
+
+    The service is a package. Its `__main__.py` runs until it is stopped, and its `check.py` exits 0 once the
+    host has joined. The argument of each is a JSON file with the `settings`.
+    """
+
+    def settings(self, cluster: Cluster, host: Host) -> dict[str, Any]:
+        """Of the host's service. The probe checks that a `port` among them is free, or already its own."""
+        return dict(cluster.settings)
+
+    def faults(self, cluster: Cluster) -> Iterable[Finding]:
+        return ()
+
+    def supply_checks(self, cluster: Cluster) -> Iterable[list[Check]]:
+        return ()
+
+    def fetch(self, cluster: Cluster, wanted: Platforms, say: Say) -> Fetched:
+        return {}, []
+
+    def probe_request(self, cluster: Cluster, host: Host, dialled: str | None) -> dict[str, Any]:
+        port = self.settings(cluster, host).get("port")
+        ports = [{"address": "0.0.0.0", "port": port, "use": "node"}] if port else []
+        return {"training": False, "address": None, "ports": ports}
+
+    def plan(self, cluster: Cluster, inputs: PlanInputs) -> Plan:
+        token = inputs.token and fingerprint(inputs.token)
+        works = {
+            host.name: Work(host.name, self.manifest(cluster, host, survey["python"], token), survey)
+            for host in cluster.hosts
+            if (survey := inputs.surveys.get(host.name))
+        }
+        return {**checked_plan(works, inputs.surveys), "until": cluster.until or "joined"}
+
+    def manifest(self, cluster: Cluster, host: Host, python: str, token: str | None) -> Manifest:
+        name, (module,) = str(cluster.workload), cluster.traits.services
+        service: Service = {"module": module, "env": dict(host.env), "settings": self.settings(cluster, host)}
+        return {
+            "format": FORMAT,
+            "cluster": cluster.name,
+            "workload": name,
+            "host": host.name,
+            "app": app_digest([module]),
+            "token": token,
+            "python": python,
+            "environment": None,
+            "model_files": {},
+            "nodes": {},
+            "services": {name: {**service, "check": f"{module}.check"}},
+        }
+
+    def waits_for(self, cluster: Cluster, dead: str) -> bool:
+        return False
+
+    def image_builds(self, cluster: Cluster) -> list[str]:
+        cause = f"The workload {cluster.workload} has no image."
+        raise refuse("not-supported", cause, "Deploy its hosts with `up`.", permanent=True)
+
+    def image_needs(self, variant: str) -> Needs | None:
+        return None
+
+    def image_manifest(self, bake: Bake) -> Manifest:
+        return self.manifest(bake.cluster, bake.builder, bake.python, None)

@@ -8,7 +8,6 @@ from ansible.utils.display import Display
 
 from flodl_deploy.access.far_end import doubted_hosts
 from flodl_deploy.agenda import agenda
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import WARNING, Finding
 from flodl_modules.module_utils.base.records import Surveys
 from flodl_modules.plugin_utils.site_action import SiteAction
@@ -20,7 +19,7 @@ class ActionModule(SiteAction):
         surveys: Surveys = {name: self.fact(name, "flodl_survey") for name in playing}
         ends = {name: survey["far_ends"] for name, survey in surveys.items() if survey.get("settled")}
         found = agenda(self.cluster, self.plan, surveys, doubted_hosts(self.cluster, ends))
-        if self.cluster.workload and not workload_of(self.cluster).serves and not found["probes_again"]:
+        if self.cluster.traits.trains and not found["probes_again"]:
             self._show_warnings(list(ends))
         if awaited := [name for name in found["dead"] if name in found["needed"]]:
             limit = ",".join(["all", *(f"!{name}" for name in awaited)])

@@ -9,7 +9,7 @@ from ansible.utils.display import Display
 from flodl_deploy.access.far_end import trusted_here
 from flodl_deploy.config import Ssh, unsupported
 from flodl_deploy.ssh import ssh_arguments
-from flodl_deploy.workloads import app_upload, workload_of
+from flodl_deploy.workloads import app_upload
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.image.builder import marks
 from flodl_modules.module_utils.image.record import AS_IT_IS, host_of
@@ -41,7 +41,7 @@ class ActionModule(ImageAction):
 
     def _variant(self, name: str) -> dict[str, Any]:
         """Each libtorch has a pointer of its own during the bake, and none is active before a boot."""
-        has_libtorch = "libtorch" in workload_of(self.cluster).parts and name != AS_IT_IS
+        has_libtorch = "libtorch" in self.cluster.traits.parts and name != AS_IT_IS
         return {
             "name": name,
             "host": host_of(name),

@@ -9,16 +9,26 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.config.support import require_ssh_config
+from flodl_deploy.config.workloads import NO_WORKLOAD, Traits
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.connection import login_of, missing_from
 
 MAY_HOLD_SECRETS = ("flodl_env", "flodl_join")
 
 
+def _workload(traits: Traits) -> dict[str, Any]:
+    return {
+        "workload": traits.name,
+        "trains": traits.trains,
+        "serves": traits.serves,
+        "parts": list(traits.parts),
+    }
+
+
 class ActionModule(ClusterAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
-            return {"settings": [], "outside": [], "workload": None, "hub": None}
+            return {"settings": [], "outside": [], "hub": None, **_workload(NO_WORKLOAD)}
         if any(host.ssh for host in self.cluster.hosts):
             require_ssh_config(self.cluster)
         for notice in self.cluster.notices:
@@ -40,7 +50,7 @@ class ActionModule(ClusterAction):
         return {
             "settings": settings,
             "outside": [host.name for host in known if host.name not in playing],
-            "workload": self.cluster.workload,
+            **_workload(self.cluster.traits),
             "hub": self.cluster.controller.host if self.cluster.network and self.cluster.controller else None,
             "path": self.config_path,
             "overrides": json.dumps(shared),

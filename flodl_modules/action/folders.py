@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.workloads import workload_of
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
@@ -20,5 +19,5 @@ class ActionModule(SiteAction):
             return {**self.on_site(paths=paths, record=False), **steps} if paths else {}
         nodes = self.work["manifest"]["nodes"]
         stores = [self.survey["nodes"][str(nodes[name]["port"])]["path"] for name in self.work["files"]]
-        scratch = "source" in workload_of(self.cluster).parts
+        scratch = "source" in self.cluster.traits.parts
         return {**self.on_site(paths=paths, stores=stores, scratch=scratch), **steps}

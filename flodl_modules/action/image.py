@@ -7,7 +7,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from flodl_deploy.records import Records
-from flodl_deploy.workloads import app_upload, workload_of
+from flodl_deploy.workloads import app_upload
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.looks import listed
 from flodl_modules.module_utils.image.record import Image, Places
@@ -34,6 +34,6 @@ class ActionModule(ImageAction):
         inputs = Places(image.cluster).inputs
         awaited = dict.fromkeys("token" if name == "token" else "key" for name in image.awaits)
         notes = [f"A clone waits for {' and '.join(str(inputs / name) for name in awaited)}."] * bool(awaited)
-        if "token" in awaited and not has_token and workload_of(self.cluster).has_controller:
+        if "token" in awaited and not has_token and self.cluster.traits.has_controller:
             notes.append(f"`fdl-deploy up` keeps the token in {Records.of(self.cluster).folder / 'token'}.")
         return notes

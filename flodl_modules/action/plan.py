@@ -59,11 +59,11 @@ class ActionModule(ClusterAction):
         return {**plan, "workload": self.cluster.workload}
 
     def _inputs(self) -> PlanInputs:
-        cluster, workload = self.cluster, workload_of(self.cluster)
-        read_token = cluster_token if workload.has_controller else given_token
+        cluster, traits = self.cluster, self.cluster.traits
+        read_token = cluster_token if traits.has_controller else given_token
         token = read_token(cluster, self.variables, self._loader) if cluster.workload else None
         api_key = None
-        if workload.serves:
+        if traits.serves:
             api_key = given_api_key(cluster, self.variables, self._loader)
             given_certificate(cluster, self._loader)  # refused now, before any host changes
         playing = [str(name) for name in self.variables["ansible_play_hosts"]]

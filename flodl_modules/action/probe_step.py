@@ -20,7 +20,6 @@ from flodl_deploy.probe.cards import card_of, compare, order_for
 from flodl_deploy.probe.flows import judge_flows
 from flodl_deploy.probe.launch import judge_launch, launcher_host, script
 from flodl_deploy.probe.needs import OPTIONS, Options, request_for, request_without_file, require_torch
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import WARNING, Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
@@ -135,7 +134,7 @@ class ActionModule(ClusterAction):
             questions = survey.Questions(self, probe_survey.parts_of(self.cluster, options), glance=False)
             return questions.arguments(), min(EARLY_SECONDS, options.timeout)
         if self.has_file and self.variables.get(survey.EARLY):
-            parts = workload_of(self.cluster).parts
+            parts = self.cluster.traits.parts
             return survey.Questions(self, parts, glance=not self._task.check_mode).arguments(), EARLY_SECONDS
         return None, 0
 

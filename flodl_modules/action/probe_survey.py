@@ -11,7 +11,6 @@ from typing import Any, cast
 from flodl_deploy.config import Cluster
 from flodl_deploy.planning.skipping import skipping
 from flodl_deploy.probe.needs import Options
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.records import Report
 from flodl_modules.plugin_utils.action import ClusterAction
@@ -32,7 +31,7 @@ def parts_of(cluster: Cluster, options: Options) -> list[str]:
         "data": options.skip_mount or options.data_path,
         "libtorch": options.skip_libtorch or options.libtorch_path,
     }
-    return [part for part in workload_of(cluster).parts if not waived.get(part)]
+    return [part for part in cluster.traits.parts if not waived.get(part)]
 
 
 class ActionModule(survey.ActionModule):

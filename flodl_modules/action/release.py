@@ -8,7 +8,7 @@ from flodl_deploy.config.script import secret_values
 from flodl_deploy.planning.work import settings_diff
 from flodl_deploy.supply.models.source import Source
 from flodl_deploy.supply.upload import Span, Upload
-from flodl_deploy.workloads import app_upload, workload_of
+from flodl_deploy.workloads import app_upload
 from flodl_modules.module_utils.base.files import canonical
 from flodl_modules.module_utils.base.layout import FORMAT
 from flodl_modules.module_utils.base.proof import prove
@@ -56,7 +56,7 @@ class ActionModule(SiteAction):
         if not manifest["token"]:
             return {}
         secrets = {TOKEN: cluster_token(self.cluster, self.variables, self._loader)}
-        if workload_of(self.cluster).has_controller:
+        if self.cluster.traits.has_controller:
             secrets[CREDENTIALS] = canonical(command_credentials(secrets[TOKEN]).to_json())
         if CONTROLLER in manifest["services"] and (own := given_certificate(self.cluster, self._loader)):
             secrets[CERTIFICATE] = canonical(vars(own))

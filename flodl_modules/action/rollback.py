@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from flodl_deploy.records import Records
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.install.release import TOKEN
 from flodl_modules.plugin_utils.cluster_token import given_token, is_set
@@ -56,7 +55,7 @@ class ActionModule(SiteAction):
 
     @property
     def _has_token(self) -> bool:
-        return workload_of(self.cluster).has_controller
+        return self.cluster.traits.has_controller
 
     def _token(self) -> str:
         return self.uploader(self.survey).read(f"{self.survey['home']['path']}/current/{TOKEN}").strip()
@@ -69,7 +68,7 @@ class ActionModule(SiteAction):
         if self.cluster.network and self.cluster.controller and self.cluster.controller.host != self.name:
             self._restore_network(self._token())
         stall = self.cluster.stall_timeout
-        if workload_of(self.cluster).serves:
+        if self.cluster.traits.serves:
             self._call("wait", until=self.plan["until"], stall=stall)
         elif self._switched(self.name).get("steps"):
             self._call("admission", until=self.cluster.until, stall=stall)

@@ -11,7 +11,6 @@ from flodl_deploy.config import Cluster
 from flodl_deploy.fleet.keeper import COPIES
 from flodl_deploy.fleet.roster import GONE, LEFT, PRESENT, RETIRED, Entry, anchors
 from flodl_deploy.planning.records import Plan
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.machine import keys_differ, wrong_machine
 from flodl_modules.module_utils.base.records import Surveys
@@ -147,7 +146,7 @@ class ActionModule(RosterAction):
         if plan["until"] == "ready":
             unswitched = any(self.surveys[name]["agents"] for name in plan["switching"])
         else:
-            serves = workload_of(self.cluster).serves
+            serves = self.cluster.traits.serves
             asks = serves and plan["until"] == "joined" and not self._task.check_mode
             unswitched = asks and "token_ids" not in (self.fact(str(plan["witness"]), "flodl_answer") or {})
         return "it has left the file, and is retired once the others run without it" if unswitched else None

@@ -34,7 +34,7 @@ def _from_file(action: ClusterAction) -> dict[str, Any]:
     host, join = action.host, action.host.join
     options = action.site_options
     # floDl's launcher builds for the workers that it starts itself.
-    if join and join.source and not (host.worker and action.cluster.workload == "flodl"):
+    if join and join.source and not (host.worker and action.cluster.traits.has_launcher):
         options |= {key.rstrip("_"): value for key, value in vars(join.source).items()}
     if join and join.ssh:
         options |= {"identity_file": join.ssh.identity_file, "ssh_options": join.ssh.options}

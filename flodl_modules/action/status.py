@@ -1,4 +1,4 @@
-"""Asks a host of floDl's workload how it stands."""
+"""Asks a host how it stands, where no controller of ours can say."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ class ActionModule(DeployedAction):
         return bool(result["standing"]["state"] != "stopped")
 
     def act(self) -> dict[str, Any]:
-        if self.has_file and (self.host.worker or not self.host.join):
+        if (
+            self.has_file
+            and not self.cluster.traits.is_standalone
+            and (self.host.worker or not self.host.join)
+        ):
             return {"skipped": True, "msg": "This host has no agent: floDl's launcher starts it."}
         return super().act()

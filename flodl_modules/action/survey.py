@@ -13,7 +13,6 @@ from typing import Any, cast
 from flodl_deploy.agenda import asks_origin, origin_seen
 from flodl_deploy.planning.skipping import is_dead, reason_of, skipping
 from flodl_deploy.probe.needs import Options, request_for
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.proof import fingerprint
@@ -106,7 +105,7 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
-        if self._task.delegate_to and not workload_of(self.cluster).has_controller:
+        if self._task.delegate_to and not self.cluster.traits.has_controller:
             return {}  # floDl's hosts share no plan
         if not self._task.delegate_to:
             if self._report and is_dead(self._report):
@@ -151,7 +150,7 @@ class ActionModule(SiteAction):
         return Questions(self, self._parts() if ready and not task.args else (), glance=glance)
 
     def _parts(self) -> Iterable[str]:
-        return workload_of(self.cluster).parts
+        return self.cluster.traits.parts
 
     def _survey(self) -> Survey:
         survey = cast(Survey, self.call("survey", **self.questions.arguments() | plain(self._task.args)))
@@ -159,7 +158,7 @@ class ActionModule(SiteAction):
         manifest = survey["manifest"] if survey["active"] in survey["releases"] else None
         deployed = manifest["token"] if manifest else None
         if (
-            workload_of(self.cluster).has_controller
+            self.cluster.traits.has_controller
             and deployed
             and not given_token(self.cluster, self.variables, self._loader)
         ):

@@ -10,7 +10,6 @@ from ansible.utils.display import Display
 from flodl_deploy.config import Cluster
 from flodl_deploy.fleet.roster import with_departed
 from flodl_deploy.planning.run_report import judge_run
-from flodl_deploy.workloads import workload_of
 from flodl_modules.module_utils.base.address import is_public, resolve
 from flodl_modules.module_utils.base.findings import Finding, refuse
 from flodl_modules.plugin_utils.action import plain
@@ -45,10 +44,10 @@ class ActionModule(SiteAction):
             "pending": [name for name in playing if self._is_pending(name)],
             "advice": self.plan["advice"],
         }
-        workload = workload_of(self.cluster)
-        if workload.serves and self.plan["hosts"] and not self._task.check_mode:
+        traits = self.cluster.traits
+        if traits.serves and self.plan["hosts"] and not self._task.check_mode:
             self._check_pipeline(result)
-        elif workload.has_runs and self.plan["until"] != "ready" and not self._task.check_mode:
+        elif traits.has_runs and self.plan["until"] != "ready" and not self._task.check_mode:
             self._check_run(result, playing)
         if result["pending"]:
             hosts = ", ".join(result["pending"])
@@ -62,7 +61,7 @@ class ActionModule(SiteAction):
         return result
 
     def _is_pending(self, name: str) -> bool:
-        if workload_of(self.cluster).serves or self.plan["until"] == "ready":
+        if self.cluster.traits.serves or self.plan["until"] == "ready":
             return False
         if name in self.plan["hosts"]:
             return bool((self._reached(name) or {}).get("pending"))

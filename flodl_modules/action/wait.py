@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flodl_deploy.workloads import WORKLOADS
+from flodl_deploy.config.workloads import traits_of
 from flodl_modules.module_utils.joining import awaited
 from flodl_modules.plugin_utils.site_action import SiteAction
 
@@ -19,7 +19,7 @@ class ActionModule(SiteAction):
         planned = "flodl_plan" in self.variables
         if until in ("held", "idle") and planned and self.work and not self.work["activate"]:
             return {}  # nothing restarts here
-        if until == "idle" and planned and self.survey["agents"] and WORKLOADS[self.plan["workload"]].serves:
+        if until == "idle" and planned and self.survey["agents"] and traits_of(self.plan["workload"]).serves:
             self.say("letting requests in flight finish")
         elif until in ("dialing", "joined") and planned and self.work.get("activate"):
             self.say("waiting for the controller to list it")

@@ -139,7 +139,7 @@ def await_listed(
     progress = Patience(stall)
     silence = Patience(stall if CONTROLLER in manifest["services"] else min(stall, DIAL_LIMIT))
     while True:
-        _raise_faults(layout, manifest, failures)
+        raise_faults(layout, manifest, failures)
         try:
             state = client.state()
             if CONTROLLER in manifest["services"] and "standby" in manifest["controller"]:
@@ -178,7 +178,7 @@ def _unlisted(layout: Layout, manifest: Manifest, state: Mapping[str, Any]) -> I
             yield service
 
 
-def _raise_faults(layout: Layout, manifest: Manifest, failures: Mapping[str, int]) -> None:
+def raise_faults(layout: Layout, manifest: Manifest, failures: Mapping[str, int]) -> None:
     running = layout.running()
     for service in manifest["services"]:
         status = running.get(service)

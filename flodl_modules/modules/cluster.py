@@ -24,8 +24,20 @@ outside:
   type: list
   returned: success
 workload:
-  description: V(flodl), V(torch) or V(pipeline), or null.
+  description: The file's workload, such as V(torch), or null.
   type: str
+  returned: success
+trains:
+  description: Whether the workload's hosts follow a C(join) recipe.
+  type: bool
+  returned: success
+serves:
+  description: Whether the workload serves a pipeline.
+  type: bool
+  returned: success
+parts:
+  description: The steps that prepare a host for the workload, such as V(libtorch).
+  type: list
   returned: success
 hub:
   description: The host that runs the private network's hub, or null.

@@ -26,7 +26,7 @@ hosts:
   type: dict
   returned: success
 workload:
-  description: V(flodl), V(torch) or V(pipeline).
+  description: The file's workload, such as V(torch).
   type: str
   returned: success
 """

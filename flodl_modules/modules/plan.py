@@ -27,7 +27,7 @@ stages:
   type: list
   returned: success
 workload:
-  description: V(flodl), V(torch) or V(pipeline), or null for a file that asks for none.
+  description: The file's workload, such as V(torch), or null for a file that asks for none.
   type: str
   returned: success
 """

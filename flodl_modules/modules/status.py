@@ -29,14 +29,14 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.agent.admission import standing
 from ..module_utils.base.entry import finish
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
+from ..module_utils.deploy.standing import host_standing
 
 
 def act(module: Any) -> dict[str, Any]:
     site = Site.of(module)
-    return {"changed": False, "standing": site.do(lambda: standing(site.layout))}
+    return {"changed": False, "standing": site.do(lambda: host_standing(site.layout))}
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def records_of(cluster: Cluster, variables: Any) -> Records:
 
 def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
     given = given_token(cluster, variables, loader)
-    if given == EXAMPLE_TOKEN and cluster.workload != "flodl":
+    if given == EXAMPLE_TOKEN and not cluster.traits.has_launcher:
         cause = "The token is floDl's public example token, so anyone could pose as a host of this cluster."
         raise refuse("token-public", cause, "Make one with `openssl rand -hex 16`.", permanent=True)
     if given:

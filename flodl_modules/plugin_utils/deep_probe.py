@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from flodl_deploy.probe.deep import DeepProbe, Orders
-from flodl_deploy.workloads import workload_of
 
 from ..module_utils.base.findings import ERROR, WARNING, Finding, Refusal
 from ..module_utils.base.looks import side_by_side
@@ -37,7 +36,7 @@ def _patience(action: ClusterAction, timeout: float) -> float:
 
 def start_workers(action: ClusterAction, timeout: float) -> dict[str, Any]:
     """What the module `deep` returns, or only the findings of its refusal."""
-    if action.cluster.workload == "flodl" and (action.host.worker or not action.host.join):
+    if action.cluster.traits.has_launcher and (action.host.worker or not action.host.join):
         return {"findings": [NO_AGENT.to_json()]} if action.host.worker else {}
     hosts, patience = len(action.variables["ansible_play_batch"]), _patience(action, timeout)
     limit = 2 * timeout + LOGIN_SECONDS
@@ -62,7 +61,7 @@ def examine(action: ClusterAction, timeout: float) -> dict[str, Any]:
         action, {name: one["listener"] for name, one in taking.items()}, _patience(action, timeout)
     )
     # Stages link over ports of their own, so a firewall that stops an all-reduce need not stop them.
-    broken = WARNING if workload_of(action.cluster).serves else ERROR
+    broken = WARNING if action.cluster.traits.serves else ERROR
     try:
         stores = {name: one["store"] for name, one in taking.items()}
         probe = DeepProbe(hosts.ask, stores, timeout=RANK_TIMEOUTS * timeout, broken=broken)

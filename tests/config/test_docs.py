@@ -8,7 +8,7 @@ import jsonschema
 import yaml
 
 from flodl_deploy import config
-from flodl_deploy.config.reference import render
+from flodl_deploy.config.reference import published_schema, render
 from flodl_deploy.config.schema import cluster_schema, walk
 
 from .samples import launcher, pipeline
@@ -17,8 +17,13 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_reference_page_is_current():
-    command = "python -m flodl_deploy.config.reference > docs/reference.md"
+    command = "python -m flodl_deploy.config.reference"
     assert (ROOT / "docs/reference.md").read_text() == render(), f"Run: {command}"
+
+
+def test_the_published_schema_has_the_keys_of_every_workload():
+    command = "python -m flodl_deploy.config.reference"
+    assert (ROOT / "schemas/cluster.schema.json").read_text() == published_schema(), f"Run: {command}"
 
 
 def test_an_editor_can_use_the_schema_as_it_is():

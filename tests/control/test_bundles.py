@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from flodl_deploy.config import Cluster, Pipeline, Supply
+from flodl_deploy.config.workloads import WORKLOADS
 from flodl_deploy.planning.manifest import keyed
 from flodl_deploy.supply import app
 from flodl_deploy.supply.kernels import kernel_libraries
-from flodl_deploy.workloads import WORKLOADS, app_upload
+from flodl_deploy.workloads import app_upload
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_runtime.stage.kernels import build
 
@@ -62,7 +63,7 @@ def restart_keys():
     modules = {"controller": "flodl_runtime.serving", "stage": "flodl_runtime.stage"}
     specs = {name: {"module": module, "env": {}, "settings": {}} for name, module in modules.items()}
     keys = {name: keyed(manifest, name, spec)["key"] for name, spec in specs.items()}
-    return keys | {name: app.app_digest(workload.services) for name, workload in WORKLOADS.items() if name}
+    return keys | {name: app.app_digest(WORKLOADS[name].services) for name in ("flodl", "torch", "pipeline")}
 
 
 def test_training_ships_no_model_server_and_compiles_nothing(tmp_path):

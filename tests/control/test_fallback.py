@@ -1,9 +1,10 @@
 """The way back from a failed deploy: what is remembered of it, and what a plan makes of that."""
 
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
+from flodl_deploy.config import Cluster
 from flodl_deploy.records import Records
 from flodl_deploy.redeploy import fallback, require_generated
 from flodl_deploy.workloads.torch import require_same_token
@@ -103,7 +104,7 @@ def test_a_plan_knows_what_each_host_of_a_pipeline_returns_to(workload, ran, pla
     surveys = {name: {"good": goods.get(name), "installed": name in ran} for name in "ab"}
     plan = {"hosts": {name: {"release": release} for name, release in planned.items()}}
 
-    assert fallback(SimpleNamespace(workload=workload), plan, surveys)["hosts"] == way_back
+    assert fallback(Cluster(Path(), workload=workload), plan, surveys)["hosts"] == way_back
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_a_plan_knows_what_each_host_of_a_pipeline_returns_to(workload, ran, pla
 )
 def test_new_token_is_refused_where_it_would_do_nothing(workload, until, given):
     with pytest.raises(Refusal, match="conflict"):
-        require_generated(SimpleNamespace(workload=workload, until=until), given=given)
+        require_generated(Cluster(Path(), workload=workload, until=until), given=given)
 
 
 def test_a_torch_cluster_changes_its_token_only_as_a_whole():

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from flodl_deploy.cli.views import print_pipeline
+from flodl_deploy.workloads.pipeline.view import show as print_pipeline
 from flodl_modules.module_utils.base.proof import api_key_check, client_key
 
 from .rig import TOKEN, Rig

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flodl_deploy.cli.views import print_pipeline
 from flodl_deploy.supply.models.folder import open_folder
 from flodl_deploy.supply.models.model import Model
+from flodl_deploy.workloads.pipeline.view import show as print_pipeline
 from flodl_runtime.protocol import DraftOrder, Sampling
 from flodl_runtime.stage.draft import DraftModel
 from flodl_runtime.stage.engine import load_stage

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from flodl_deploy.cli.views import print_pipeline
+from flodl_deploy.workloads.pipeline.view import show as print_pipeline
 
 from .rig import API_KEY, Rig
 from .test_openai import figures

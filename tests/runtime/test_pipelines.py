@@ -11,7 +11,7 @@ import openai
 import pytest
 from playwright.sync_api import expect
 
-from flodl_deploy.cli.views import print_pipeline
+from flodl_deploy.workloads.pipeline.view import show as print_pipeline
 from flodl_modules.module_utils.base.findings import Refusal
 
 from .rig import API_KEY, until

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flodl_deploy.cli.views import print_pipeline
+from flodl_deploy.workloads.pipeline.view import show as print_pipeline
 from flodl_modules.module_utils.base.findings import Finding, Refusal
 from flodl_modules.module_utils.base.gpu_faults import record_faults
 from flodl_runtime.control import clock

@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from flodl_deploy.cli.agents import metrics_of
-from flodl_deploy.cli.views import print_agents
 from flodl_deploy.supply.app import pack
+from flodl_deploy.workloads.flodl.view import show as print_agents
 from flodl_modules.module_utils.agent import admission, dialer, health, watch
 from flodl_modules.module_utils.agent.binary import Binary
 from flodl_modules.module_utils.agent.gpu_watch import GpuWatch, has_gpus

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flodl_deploy.cli.agents import is_well
+from flodl_deploy.workloads.flodl.view import is_good as is_well
 from flodl_modules.module_utils.agent.launcher import is_same_window, parse_state, turned_away
 from flodl_modules.module_utils.agent.transcript import Transcript
 from flodl_modules.module_utils.base.runs import RUNS_KEPT, read_runs, record_runs

@@ -87,8 +87,8 @@ def join(
         cause = f"The overlay {chosen_overlay(env)} has no file to lie over."
         raise refuse("no-cluster-file", cause, "Pass -f FILE, or drop --env and FDL_ENV.", permanent=True)
     cluster = load(path, env) if path else Cluster(Path.cwd())
-    if cluster.workload == "torch":
-        cause = f"`join` runs floDl's agent, and the workload of {cluster.path} is torch."
+    if cluster.traits.trains and not cluster.traits.has_launcher:
+        cause = f"`join` runs floDl's agent, and the workload of {cluster.path} is {cluster.workload}."
         raise refuse("not-supported", cause, "Deploy this host with `up`, or bake an image.", permanent=True)
     for notice in cluster.notices:
         note(f"{notice.severity}: {notice}")

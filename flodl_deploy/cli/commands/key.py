@@ -156,7 +156,7 @@ def key(
         raise typer.BadParameter("--export and --json exclude each other.")
     cluster = load_deployed(file, env)
     controller = cluster.controller
-    if cluster.workload != "pipeline" or controller is None:
+    if not cluster.traits.serves or controller is None:
         cause = f"{cluster.path} serves no model, so it has no API."
         raise refuse("no-controller", cause, "Pass a file with a pipeline.", permanent=True)
     if revoke:

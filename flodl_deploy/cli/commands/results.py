@@ -42,7 +42,7 @@ Ask = Callable[[str, dict[str, Any]], AbstractContextManager[Download]]  # a hos
 
 
 def require_runs(cluster: Cluster, what: str) -> None:
-    if cluster.workload != "torch":
+    if not cluster.traits.has_runs:
         raise typer.BadParameter(f"{what} is for the workload torch, and this file's is {cluster.workload}.")
 
 

@@ -120,7 +120,7 @@ def _state(cluster: Cluster) -> dict[str, Any] | None:
     """None where a deploy has to make the controller answer, or to say why it cannot."""
     with contextlib.suppress(Refusal), controller_client(cluster, asks=False) as client:
         state = state_of(client)
-        if (state.get("cluster"), state.get("workload")) == (cluster.name, "torch"):
+        if (state.get("cluster"), state.get("workload")) == (cluster.name, cluster.workload):
             return state
     return None
 

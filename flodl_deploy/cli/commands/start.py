@@ -31,9 +31,9 @@ def start(
 ) -> None:
     """Begin now with the hosts that have joined. For a file with `start: manual` or `hybrid`."""
     cluster = load_deployed(file, env, flags.inventories)
-    if again and cluster.workload == "pipeline":
+    if again and cluster.traits.serves:
         raise typer.BadParameter("--again is for the workload torch: a pipeline has no runs.")
-    if cluster.workload == "flodl":
+    if cluster.traits.has_launcher:
         if again:
             raise typer.BadParameter("--again is for the workload torch: start floDl's launcher again.")
         return _start_launcher(cluster, flags, json_output)
@@ -42,9 +42,7 @@ def start(
     if json_output:
         print_json(state)
     else:
-        print(
-            f"{cluster.name}: {headline(state) if state['workload'] == 'torch' else 'the window is closed'}"
-        )
+        print(f"{cluster.name}: {headline(state) if 'run' in state else 'the window is closed'}")
 
 
 def _start_launcher(cluster: Cluster, flags: Flags, json_output: bool) -> None:

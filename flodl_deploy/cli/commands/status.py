@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -12,23 +11,15 @@ from flodl_modules.module_utils.base.diffs import some
 from flodl_modules.module_utils.base.findings import refuse
 
 from ...config import Cluster
-from ..agents import ask_agents, is_well, metrics_of
+from ...config.workloads import WORKLOADS
+from ..agents import ask_agents, metrics_of
 from ..common import EnvOption, FileOption, JsonOption, RunOption, load, print_json, print_lines, progress
 from ..controller import controller_client, load_deployed, state_of
 from ..passthrough import with_flags
 from ..run_log import follow_run, print_line
 from ..runner import Flags, run_playbook
-from ..views import print_agents, print_cohort, print_pipeline
+from ..views import view_of
 from .results import require_runs
-
-_VIEWS: dict[str, tuple[Callable[[Any], None], Callable[[Any], bool]]] = {
-    "flodl": (print_agents, is_well),
-    "torch": (
-        print_cohort,
-        lambda state: state["phase"] != "failed" and not (state.get("hang") or state.get("copy_faults")),
-    ),
-    "pipeline": (print_pipeline, lambda state: state["serving"]),
-}
 
 
 @with_flags(limit=False)
@@ -41,22 +32,22 @@ def status(
 ) -> None:
     """Show how the cluster stands, and what is pending. Exits 1 if it cannot answer, has failed or hangs."""
     cluster = load_deployed(file, env, flags.inventories)
-    if metrics and (json_output or cluster.workload != "flodl"):
+    if metrics and (json_output or not cluster.traits.asks_hosts):
         cause = "--metrics is for floDl's workload, which has no controller to serve them, and is not JSON."
         fix = "Leave out --json, or read the controller's /metrics."
         raise refuse("bad-request", cause, fix, permanent=True)
-    state = ask_agents(cluster, flags) if cluster.workload == "flodl" else _ask_controller(cluster)
+    state = ask_agents(cluster, flags) if cluster.traits.asks_hosts else _ask_controller(cluster)
     if metrics:
         print(*metrics_of(state), sep="\n")
         return
-    show, is_good = _VIEWS[state["workload"]]
+    view = view_of(state["workload"])
     if json_output:
         print_json(state)
     else:
-        show({**state, "cluster": cluster.label} if state["cluster"] == cluster.name else state)
+        view.show({**state, "cluster": cluster.label} if state["cluster"] == cluster.name else state)
         for one in state.get("pending", ()):
             print(f"pending on {one['host']}: {one['what']}")
-    raise typer.Exit(int(not is_good(state)))
+    raise typer.Exit(int(not view.is_good(state)))
 
 
 def _ask_controller(cluster: Cluster) -> dict[str, Any]:
@@ -66,6 +57,9 @@ def _ask_controller(cluster: Cluster) -> dict[str, Any]:
         owner = state.get("cluster", "another program")
         cause = f"The controller on that port belongs to {owner}, not {cluster.name}."
         raise refuse("not-a-controller", cause, "Give each cluster its own deploy.port.")
+    if state.get("workload") not in WORKLOADS:
+        cause = "The controller runs a workload that this version of flodl-deploy does not have."
+        raise refuse("not-a-controller", cause, "Use the version that deployed it.")
     return state
 
 

@@ -83,7 +83,7 @@ def _overdue(recipe: Recipe, agent: _Agent, state: State | None, limit: float) -
 
 def _recipe(layout: Layout, release: str | None = None) -> Recipe | None:
     manifest, join = layout.manifest(release), layout.service(JOIN, release)
-    if not (manifest and join) or manifest.get("workload") == "torch":
+    if not (manifest and join) or "workload" in manifest:  # floDl's manifest names none
         return None
     return Recipe(**join["settings"]["recipe"])
 

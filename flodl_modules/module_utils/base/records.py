@@ -16,6 +16,7 @@ class Service(TypedDict):
     env: dict[str, str]
     settings: dict[str, Any]
     key: NotRequired[str]  # a digest of all that its process depends on
+    check: NotRequired[str]  # a module that exits 0 once the host has joined, where no controller says so
 
 
 class NodeWeights(TypedDict):

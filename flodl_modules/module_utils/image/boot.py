@@ -150,14 +150,16 @@ def choose(image: Image) -> Choice:
     baked = list(image.variants)
     if baked == [AS_IT_IS]:
         return Choice(AS_IT_IS, "the recipe asks for no libtorch")
-    if image.workload != "flodl" and baked == ["cpu"]:
+    manifest = image.variants[baked[0]]
+    has_libtorch = "python" in manifest  # it has no environment, and so no torch
+    if not has_libtorch and baked == ["cpu"]:
         return Choice("cpu", "it is the only torch build baked")
     judge = Judge(find_gpus(image.devices, {}, GPU_TIMEOUT), {}, GPU_TIMEOUT, from_wheel=True)
     why = f"this machine offers {listed(judge.offered) or 'no GPU'}"
-    if image.workload == "flodl":
+    if has_libtorch:
         return Choice(_activate(image, judge), why)
     # As in a plan, the graphics inside a processor do not count.
-    gpus = judge.offered if image.workload == "torch" else [one for one in judge.offered if not one.unified]
+    gpus = [one for one in judge.offered if not (one.unified and "model" in manifest)]
     cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"] or gpus
     devices = (device for device, vendor in DEVICE_VENDORS.items() if cards and vendor == cards[0].vendor)
     build = best_build(baked, [gpu.to_json() for gpu in cards])

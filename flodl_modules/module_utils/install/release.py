@@ -155,7 +155,7 @@ def _settings(layout: Layout, account: Account, manifest: Manifest, service: str
         "token_file": str(folder / TOKEN),
         "fault_file": str(layout.service_file(service, "fault")),
     }
-    if service == JOIN:
+    if service == JOIN or "check" in manifest["services"][service]:
         return {**settings, "root": str(layout.root)}
     if service == CONTROLLER and "pipelines" not in settings:
         return {**settings, "state_dir": str(layout.state)}

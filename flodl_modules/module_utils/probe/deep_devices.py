@@ -40,7 +40,7 @@ def deployed_devices(layout: Layout) -> tuple[list[Device], Callable[[], Recipe]
         raise _not_deployed()
     if JOIN not in manifest["services"]:
         return _of_stages(layout, manifest)
-    return (_of_script if manifest.get("workload") == "torch" else _of_flodl)(layout, manifest)
+    return (_of_script if "script" in manifest["services"][JOIN]["settings"] else _of_flodl)(layout, manifest)
 
 
 def _not_deployed() -> Refusal:

@@ -53,7 +53,7 @@ def is_at(entry: Entry, host: Host, variables: Mapping[str, Any]) -> bool:
 
 
 def head_of(cluster: Cluster, host: Host) -> str:
-    if cluster.controller and cluster.workload != "flodl":
+    if cluster.controller and not cluster.traits.has_launcher:
         return digest([cluster.controller.host, cluster.controller.port])
     join = host.join or Join()
     return digest([join.controller, join.ssh and join.ssh.target])

@@ -28,7 +28,7 @@
     devices: [] # the builder's GPUs say nothing of a clone's
     case: "{{ flodl_variant.case }}"
   register: flodl_libtorch_result
-  when: flodl_plan.workload == 'flodl'
+  when: "'libtorch' in flodl_file.parts"
 
 - name: Build the environment
   flodl.cluster.environment:
@@ -38,10 +38,10 @@
   flodl.cluster.source:
     host: "{{ flodl_variant.host }}"
     case: "{{ flodl_variant.case }}"
-  when: flodl_plan.workload == 'flodl'
+  when: "'source' in flodl_file.parts"
 
 - name: Prepare the script and its environment
   flodl.cluster.script:
     host: "{{ flodl_variant.host }}"
     builds: ["{{ flodl_variant.name }}"]
-  when: flodl_plan.workload == 'torch'
+  when: "'script' in flodl_file.parts"

@@ -16,5 +16,5 @@
     rolespec_validate: false # which would cost every host a task
   when:
     - flodl_network_hub.unproven | default(false) or flodl_network_spoke.unproven | default(false)
-    - flodl_file.workload == 'pipeline'
+    - not flodl_file.trains
     - not ansible_check_mode

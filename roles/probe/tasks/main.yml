@@ -22,7 +22,7 @@
       # A training host is probed again once it is prepared, and only those warnings count.
       show_warnings: >-
         {{ flodl_probe_show_warnings | bool
-           and not (flodl_probe_before_deploy | bool and flodl_file.workload in ['flodl', 'torch']) }}
+           and not (flodl_probe_before_deploy | bool and flodl_file.trains) }}
   register: flodl_probe_survey
 
 - name: Collect where each host listens

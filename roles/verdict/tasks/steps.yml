@@ -12,7 +12,7 @@
       flodl.cluster.wait:
         until: "{{ flodl_plan.until }}"
       register: flodl_joined
-      when: flodl_plan.workload == 'pipeline' and inventory_hostname in flodl_plan.hosts
+      when: flodl_file.serves and inventory_hostname in flodl_plan.hosts
 
     - name: Pass one token through the pipeline
       flodl.cluster.wait:
@@ -25,7 +25,7 @@
     - name: Wait to be admitted for training
       flodl.cluster.admission:
       register: flodl_admitted
-      when: flodl_plan.workload != 'pipeline' and inventory_hostname in flodl_plan.hosts
+      when: not flodl_file.serves and inventory_hostname in flodl_plan.hosts
   rescue:
     - name: Restore the old version
       ansible.builtin.include_role:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -21,21 +21,17 @@ from flodl_modules.module_utils.install.release import JOIN
 from flodl_modules.module_utils.libtorch.ensure import download_named
 from flodl_modules.module_utils.system.variants import VARIANTS
 
-from ..config import Cluster, Host, Join, Ssh, Worker
-from ..planning.records import Plan
-from ..planning.work import Work, schedule
-from ..supply.app import app_digest
-from ..supply.libtorch import fetch_libtorch, origin_of, wanted_by
-from ..supply.requirements import Needs
-from ..supply.target import CONDA_SUBDIRS
-from .base import Bake, Check, Fetched, PlanInputs, Platforms
+from ...config import Cluster, Host, Join, Ssh, Worker
+from ...planning.records import Plan
+from ...planning.work import Work
+from ...supply.app import app_digest
+from ...supply.libtorch import fetch_libtorch, origin_of, wanted_by
+from ...supply.requirements import Needs
+from ...supply.target import CONDA_SUBDIRS
+from ..base import Bake, Check, Fetched, PlanInputs, Platforms, checked_plan
 
 
 class Flodl:
-    has_controller = has_runs = serves = False
-    parts: Sequence[str] = ("packages", "access", "libtorch", "data", "source")
-    services: tuple[str, ...] = ()
-
     def faults(self, cluster: Cluster) -> Iterator[Finding]:
         return training_faults(cluster, cluster.hosts)
 
@@ -78,6 +74,9 @@ class Flodl:
         return join_manifest(
             bake.cluster, replace(clone, join=replace(join, source=source)), bake.python, None
         )
+
+
+WORKLOAD = Flodl()
 
 
 class NoWorkload(Flodl):
@@ -138,17 +137,13 @@ def plan_training(cluster: Cluster, surveys: Surveys, token: str | None) -> Plan
     if faults := list(training_faults(cluster, (host for host in cluster.hosts if host.name in surveys))):
         raise Refusal(faults, permanent=True)
     works = {}
-    findings: list[Finding] = []
     for host in cluster.hosts:
         if host.name not in surveys or host.worker or not host.join:
             continue
         if host.join.bin or host.join.source:
             survey = surveys[host.name]
             works[host.name] = Work(host.name, join_manifest(cluster, host, survey["python"], token), survey)
-            findings += (finding.on(host.name) for finding in works[host.name].obstacles())
-    if findings:
-        raise Refusal(findings)
-    return schedule(works, surveys)
+    return checked_plan(works, surveys)
 
 
 def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) -> Manifest:
@@ -159,7 +154,7 @@ def join_manifest(cluster: Cluster, host: Host, python: str, token: str | None) 
         "format": FORMAT,
         "cluster": cluster.name,
         "host": host.name,
-        "app": app_digest(Flodl.services),
+        "app": app_digest(cluster.traits.services),
         "token": token,
         "python": python,
         "environment": None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -19,26 +19,22 @@ from flodl_modules.module_utils.script.record import ORIGIN_DIGITS
 from flodl_modules.module_utils.system.torch_builds import BUILDS, build_named
 from flodl_modules.module_utils.versions.pin import names_interface
 
-from ..config import Cluster, Host, Join
-from ..config.script import secret_values
-from ..planning.records import HostPlan, Plan
-from ..planning.work import Work, schedule
-from ..supply.app import app_digest
-from ..supply.requirements import TORCH, Needs, ScriptNeeds
-from ..supply.source_folder import choose_files, folder_of
-from ..supply.wheelhouses import Wheelhouses
-from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
-from .flodl import clone_of, recipe_for, recipe_request, trainer_request
+from ...config import Cluster, Host, Join
+from ...config.script import secret_values
+from ...planning.records import HostPlan, Plan
+from ...planning.work import Work
+from ...supply.app import app_digest
+from ...supply.requirements import TORCH, Needs, ScriptNeeds
+from ...supply.source_folder import choose_files, folder_of
+from ...supply.wheelhouses import Wheelhouses
+from ..base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms, checked_plan
+from ..flodl import clone_of, recipe_for, recipe_request, trainer_request
 
 AGENT = Needs(None, text=False)  # torch is in the script's own environment
 ROUTE_KEYS = ("host", "controller_host", "controller_port", "ssh", "address", "trusted_network")
 
 
 class Torch:
-    has_controller, has_runs, serves = True, True, False
-    parts: Sequence[str] = ("packages", "access", "data", "script")
-    services: tuple[str, ...] = ("flodl_runtime.training",)
-
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         return () if cluster.takes_inventory and cluster.join else cohort_faults(cluster)
 
@@ -97,6 +93,9 @@ class Torch:
         clone, join = clone_of(bake.builder)
         on_cpu = replace(join, libtorch="cpu") if list(bake.variants) == ["cpu"] else join
         return manifest_for(bake.cluster, replace(clone, join=on_cpu), None)
+
+
+WORKLOAD = Torch()
 
 
 def _require_script_needs(wheelhouses: Wheelhouses, build: str) -> None:
@@ -158,10 +157,8 @@ def plan_cohort(cluster: Cluster, surveys: Surveys, token: str, secrets: str | N
         for host in cluster.hosts
         if host.name in surveys and (host.join or host.name == cluster.controller.host)
     }
-    if findings := [finding.on(name) for name, work in works.items() for finding in work.obstacles()]:
-        raise Refusal(findings)
     # Or the new controller could start a run with agents that still have the old settings.
-    return {**schedule(works, surveys), "last": cluster.controller.host}
+    return {**checked_plan(works, surveys), "last": cluster.controller.host}
 
 
 def manifest_for(cluster: Cluster, host: Host, token: str | None, secrets: str | None = None) -> Manifest:
@@ -175,7 +172,7 @@ def manifest_for(cluster: Cluster, host: Host, token: str | None, secrets: str |
         "cluster": cluster.name,
         "workload": "torch",
         "host": host.name,
-        "app": app_digest(Torch.services),
+        "app": app_digest(cluster.traits.services),
         "token": token,
         "controller": {"address": cluster.controller.inside, "port": cluster.controller.port},
         "environment": AGENT.name,

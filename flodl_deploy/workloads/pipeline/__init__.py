@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,24 +17,24 @@ from flodl_modules.module_utils.system.gpus.devices import DEVICE_VENDORS
 from flodl_modules.module_utils.system.gpus.gpu import VULKAN
 from flodl_modules.module_utils.system.torch_builds import BUILDS
 
-from ..config import Cluster, Host, Node
-from ..planning.capacity import Stage
-from ..planning.deployed import retired_before, with_retired
-from ..planning.machines import Machine
-from ..planning.manifest import SERVICES, Blueprint
-from ..planning.placement import Placement
-from ..planning.plan import Planner
-from ..planning.records import Plan
-from ..supply.kernels import kernel_libraries
-from ..supply.models.folder import weights_in
-from ..supply.models.gguf.local import files_of, names_a_file
-from ..supply.models.hub_client import endpoint
-from ..supply.models.model import Model
-from ..supply.models.shares import is_direct
-from ..supply.models.source import Source, as_draft
-from ..supply.requirements import Needs
-from ..supply.wheelhouses import Wheelhouses
-from .base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
+from ...config import Cluster, Host, Node
+from ...planning.capacity import Stage
+from ...planning.deployed import retired_before, with_retired
+from ...planning.machines import Machine
+from ...planning.manifest import Blueprint
+from ...planning.placement import Placement
+from ...planning.plan import Planner
+from ...planning.records import Plan
+from ...supply.kernels import kernel_libraries
+from ...supply.models.folder import weights_in
+from ...supply.models.gguf.local import files_of, names_a_file
+from ...supply.models.hub_client import endpoint
+from ...supply.models.model import Model
+from ...supply.models.shares import is_direct
+from ...supply.models.source import Source, as_draft
+from ...supply.requirements import Needs
+from ...supply.wheelhouses import Wheelhouses
+from ..base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms
 
 
 def _check_local(model: Path) -> list[str]:
@@ -42,10 +42,6 @@ def _check_local(model: Path) -> list[str]:
 
 
 class Pipeline:
-    has_controller, has_runs, serves = True, False, True
-    parts: Sequence[str] = ()
-    services = SERVICES
-
     def faults(self, cluster: Cluster) -> Iterable[Finding]:
         return ()
 
@@ -142,6 +138,9 @@ class Pipeline:
 
     def image_manifest(self, bake: Bake) -> Manifest:
         return stage_manifest(bake.cluster, bake.builder, bake.model(), bake.variant)
+
+
+WORKLOAD = Pipeline()
 
 
 def _needs(cluster: Cluster, chosen: str | None) -> set[Needs]:

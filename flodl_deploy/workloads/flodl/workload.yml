@@ -1,0 +1,4 @@
+---
+has_launcher: true
+trains: true
+parts: [packages, access, libtorch, data, source]
