@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from flodl_modules.module_utils.base.diffs import hide_url_secrets
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import PROGRESS_MARK
 
@@ -118,6 +119,7 @@ class _Watcher:
 
     def on_event(self, event: Mapping[str, Any]) -> bool:
         kind, data, text = event.get("event", ""), event.get("event_data", {}), event.get("stdout", "")
+        text = hide_url_secrets(text)  # with -v, results show the settings
         if kind == "playbook_on_start":
             self.pid = event.get("pid")
         if kind.startswith("runner_") and not self.flags.verbose:

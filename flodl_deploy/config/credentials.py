@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME
+from flodl_modules.module_utils.base.diffs import MASK, SECRET_NAME, hide_url_secrets
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING, Finding, Refusal, refuse
 from flodl_modules.module_utils.base.tls import Identity
@@ -18,7 +18,7 @@ from flodl_modules.module_utils.base.tls import Identity
 from .layers import read_bytes
 from .model import Cluster, TokenSource
 from .schema import Document
-from .syntax import Unreadable, decode, dotted, hide_passwords, redact
+from .syntax import Unreadable, decode, dotted, redact
 
 EXAMPLE_TOKEN = "0123456789abcdef" * 2  # printed in floDl's own example file
 _VAULT = "$ANSIBLE_VAULT;"
@@ -144,7 +144,7 @@ def _stored(source: TokenSource) -> str:
 
 
 def masked(value: Any, sources: Iterable[TokenSource]) -> Any:
-    """The value without tokens, passwords in URLs, or the values of keys named like secrets."""
+    """The value without tokens, secrets in URLs, or the values of keys named like secrets."""
     known = [re.escape(source.value) for source in sources if source.kind == "text"]
     tokens = re.compile("|".join([*known, r"(?<=--token[ =])[0-9a-f]{32}"]), re.IGNORECASE)
 
@@ -155,7 +155,7 @@ def masked(value: Any, sources: Iterable[TokenSource]) -> Any:
             return [mask(item, key, parent) for item in entry]
         if entry is not None and (key == "token" or (parent == "env" and SECRET_NAME.search(key))):
             return MASK
-        return hide_passwords(tokens.sub(MASK, entry)) if isinstance(entry, str) else entry
+        return hide_url_secrets(tokens.sub(MASK, entry)) if isinstance(entry, str) else entry
 
     return mask(value, "", "")
 

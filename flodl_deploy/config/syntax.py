@@ -15,7 +15,7 @@ from typing import Literal
 
 import yaml
 
-from flodl_modules.module_utils.base.diffs import MASK, escaped
+from flodl_modules.module_utils.base.diffs import MASK, escaped, hide_url_secrets
 from flodl_modules.module_utils.base.findings import ERROR, WARNING, Finding, Refusal
 
 MAX_BYTES = 1 << 20
@@ -27,7 +27,6 @@ MAX_ERRORS = 200
 
 Keys = tuple[str | int, ...]
 _TOKEN_LIKE = re.compile(r"(?<![0-9a-fA-F])[0-9a-fA-F]{28,36}(?![0-9a-fA-F])")
-_CREDENTIALS = re.compile(r"(?<=://)([^/@:\s]*):[^/\s]*@")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", "!unsafe", "!vault"} | {
@@ -100,13 +99,9 @@ class Unreadable(Exception):
         self.finding = (place, code, cause, fix)
 
 
-def hide_passwords(text: str) -> str:
-    return _CREDENTIALS.sub(rf"\1:{MASK}@", text)
-
-
 def redact(text: str) -> str:
     """A message without anything that may be a token typed in the wrong place, or drive a terminal."""
-    return escaped(hide_passwords(_TOKEN_LIKE.sub(MASK, text)))
+    return escaped(hide_url_secrets(_TOKEN_LIKE.sub(MASK, text)))
 
 
 def quoted(text: str) -> str:

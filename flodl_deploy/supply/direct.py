@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from flodl_modules.module_utils.base.diffs import hide_url_secrets
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Say
-from flodl_modules.module_utils.script.requirements import bad_requirement, without_logins
+from flodl_modules.module_utils.script.requirements import bad_requirement
 
 from .target import Target
 from .wheels import UNPACK_WAIT, Unavailable, run_pip
@@ -49,7 +50,7 @@ class Direct:
         return self.url.startswith("http") and self.file.endswith(".whl")
 
     def __str__(self) -> str:
-        return without_logins(self.url)
+        return hide_url_secrets(self.url)
 
     def make_wheel(self, folder: Path, target: Target, stall: float, say: Say) -> None:
         """Download it into `folder`, or build it there."""

@@ -197,7 +197,7 @@ def _put_in(folder: Path, wheel: Path, extras: str) -> str:
 
 @contextlib.contextmanager
 def _without_secrets(options: Sequence[str]) -> Iterator[None]:
-    """pip hides a URL's password in its log, but not a token in its path."""
+    """Masks the values of the URLs' variables in pip's log. In a path, nothing else tells them apart."""
     try:
         yield
     except Refusal as refusal:

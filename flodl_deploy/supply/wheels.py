@@ -24,6 +24,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from flodl_modules.module_utils.base import commands
+from flodl_modules.module_utils.base.diffs import hide_url_secrets
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Meter, Say
 from flodl_modules.module_utils.script.requirements import bad_requirement
@@ -224,7 +225,8 @@ def run_pip(
     ended = commands.run(command, stall=stall, env=env, on_line=on_line)
     if ended.ok:
         return
-    log = "\n".join(line for line in ended.output.splitlines() if "is ignored" not in line)[-1500:]
+    said = hide_url_secrets(ended.output)  # before the cut, which may split a URL
+    log = "\n".join(line for line in said.splitlines() if "is ignored" not in line)[-1500:]
     if "No space left" in log:
         cause = f"The control node's disk filled up at {scratch}."
         raise refuse("disk-full", cause, "Free some space there, or move FLODL_HOME.", log=log)

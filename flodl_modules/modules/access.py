@@ -86,15 +86,14 @@ findings:
   returned: if another machine is named
 """
 
-from ansible.module_utils.basic import AnsibleModule
-
 from ..module_utils.base.entry import finish
+from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.tasks.access import ARGUMENTS, act
 
 
 def main() -> None:
     arguments = {**ARGUMENTS, "grants": {"type": "list", "elements": "dict"}}
-    module = AnsibleModule(arguments, supports_check_mode=True)
+    module = UnloggedModule(arguments, supports_check_mode=True)
     finish(module, lambda: act(module))
 
 

@@ -92,15 +92,14 @@ build:
   type: dict
 """
 
-from ansible.module_utils.basic import AnsibleModule
-
 from ..module_utils.base.entry import finish
+from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.tasks.source import ARGUMENTS, act
 
 
 def main() -> None:
     arguments = {**ARGUMENTS, "case": {"type": "str"}}
-    module = AnsibleModule(arguments, supports_check_mode=True, required_by={"cluster": "host"})
+    module = UnloggedModule(arguments, supports_check_mode=True, required_by={"cluster": "host"})
     finish(module, lambda: act(module))
 
 

@@ -77,6 +77,14 @@ def test_a_password_in_the_url_is_shown_and_stored_nowhere(shop, refused):
     ] == []
 
 
+def test_a_query_that_git_repeats_is_shown_nowhere_and_closed_to_other_users(shop, refused):
+    shop.url = "git+https://127.0.0.1:1/train.git?token=hunter2#v1"
+
+    assert "hunter2" not in str(refused("fetch-failed", 1, env={"no_proxy": "*"}))
+    holders = [path for path in shop.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert [(path.name, path.stat().st_mode & 0o077) for path in holders] == [("build.log", 0)]
+
+
 @pytest.mark.parametrize(
     "url",
     [

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
+from flodl_modules.module_utils.base.diffs import hide_url_secrets
 from flodl_modules.module_utils.base.download import ATTEMPTS, LONGEST_WAIT
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Say
@@ -171,7 +172,7 @@ class HubClient:
 
     def _on_retry(self, record: logging.LogRecord) -> bool:
         """Pass on a note that huggingface_hub logs before it waits. It would wait as long as it is told."""
-        text, longest = record.getMessage(), max(LONGEST_WAIT, self.stall)
+        text, longest = hide_url_secrets(record.getMessage()), max(LONGEST_WAIT, self.stall)
         asked = re.search(r"Waiting ([\d.]+)s", text)
         seconds = float(asked[1]) if asked else 0
         if seconds > longest:

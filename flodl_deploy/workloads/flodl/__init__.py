@@ -69,7 +69,7 @@ class Flodl:
 
     def image_manifest(self, bake: Bake) -> Manifest:
         clone, join = clone_of(bake.builder)
-        # A clone never fetches from git again, so it needs no login.
+        # A clone never fetches from git again, so it needs no login, nor one in a query.
         source = join.source and replace(join.source, from_=_without_login(join.source.from_))
         return join_manifest(
             bake.cluster, replace(clone, join=replace(join, source=source)), bake.python, None
@@ -223,4 +223,4 @@ def clone_of(builder: Host) -> tuple[Host, Join]:
 
 
 def _without_login(url: str) -> str:
-    return re.sub(r"^(git\+https://)[^/]*@", r"\1", url)
+    return re.sub(r"^(git\+https://)(?:[^/]*@)?([^?#]*)[^#]*", r"\1\2", url)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from flodl_modules.module_utils.base.diffs import hide_url_secrets
 from flodl_modules.module_utils.base.files import digest
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.layout import FORMAT
@@ -237,9 +237,9 @@ def script_origin(host: Host) -> dict[str, Any]:
 
 
 def _origin_shown(host: Host) -> str:
-    """For the list of runs. What comes before a URL's host may be a password."""
+    """For the list of runs."""
     source = host.join and host.join.source
-    return re.sub("//[^/]*@", "//", source.from_) if source else ""
+    return hide_url_secrets(source.from_) if source else ""
 
 
 def script_key(cluster: Cluster, host: Host) -> str:

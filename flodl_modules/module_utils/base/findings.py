@@ -1,9 +1,14 @@
-"""What we tell a user when something is wrong: a stable code, the cause and the fix."""
+"""What we tell a user when something is wrong: a stable code, the cause and the fix.
+
+A finding or a refusal masks the secrets of every URL in it, so callers may quote settings and other programs.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Iterable, Mapping
+
+from .diffs import hide_url_secrets
 
 ERROR = "error"
 WARNING = "warning"
@@ -19,6 +24,11 @@ class Finding:
     fix: str
     severity: str = ERROR
     hosts: tuple[str, ...] = field(default=(), compare=False)  # those at fault, where one task judges all
+
+    def __post_init__(self) -> None:
+        for name in ("cause", "fix"):
+            if isinstance(text := getattr(self, name), str):  # `from_json` takes what a peer has sent
+                object.__setattr__(self, name, hide_url_secrets(text))
 
     def on(self, *hosts: str) -> Finding:
         return replace(self, hosts=tuple(dict.fromkeys(hosts)))
@@ -42,7 +52,7 @@ class Refusal(Exception):
     def __init__(self, findings: Iterable[Finding], *, permanent: bool = False, log: str = "") -> None:
         self.findings = tuple(findings)
         self.permanent = permanent
-        self.log = log
+        self.log = log = hide_url_secrets(str(log or ""))
         super().__init__("\n".join(map(str, self.findings)) + (f"\nLog:\n{log}" if log else ""))
 
     @property

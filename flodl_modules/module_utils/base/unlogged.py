@@ -8,7 +8,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 
 class UnloggedModule(AnsibleModule):
-    """`env` may hold secrets, and no_log would blank each of its values out of the result too."""
+    """`env` or a URL may hold secrets, and no_log would blank each of its values out of the result too."""
 
     def log(self, msg: str, log_args: Any = None) -> None:
         pass

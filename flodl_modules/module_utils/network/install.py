@@ -11,7 +11,7 @@ import sys
 import zipfile
 from typing import Any
 
-from ..base import account, address, commands, files, findings, layout, proof, records
+from ..base import account, address, commands, diffs, files, findings, layout, proof, records
 from ..base.diffs import Diff, diff_of
 from ..base.files import digest, remove, write_atomically
 from ..base.findings import Refusal, refuse
@@ -29,7 +29,7 @@ def zipapp() -> bytes:
     """The service alone, so that it is updated only when its own code changes."""
     packages = {
         "flodl": (),
-        "flodl/base": (account, address, commands, files, findings, layout, proof, records),
+        "flodl/base": (account, address, commands, diffs, files, findings, layout, proof, records),
         "flodl/network": (daemon, device, guard, hub, role, settings_module, spoke),
     }
     data = io.BytesIO()

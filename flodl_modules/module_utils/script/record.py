@@ -105,7 +105,7 @@ class ScriptStore:
             return None
 
     def write(self, key: str, record: Record) -> None:
-        write_json(self.file(key), {"format": FORMAT, **asdict(record)})
+        write_json(self.file(key), {"format": FORMAT, **asdict(record)}, 0o600)  # a URL may hold a token
 
     def prune(self, key: str) -> None:
         """Remove what no `key`, release, rollback or running job needs. The caller holds the lock."""

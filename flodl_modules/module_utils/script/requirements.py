@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
 
-from ..base.diffs import MASK
+from ..base.diffs import hide_url_secrets
 from ..base.files import digest
 from ..base.findings import Refusal, refuse
 
@@ -23,12 +23,10 @@ FOLDER = "--folder "  # begins the line that stands for a package in a folder; s
 LARGEST = 16 << 20
 MOST_FILES = 64
 _INCLUDE = re.compile(r"(?:-(r|c)\s*|--(r|c)(?:equirement|onstraint)[\s=]+)(\S.*)")
-_LOGIN = re.compile(r"(?<=://)[^/\s\"']{1,4096}(?=@)")
 _PATH = re.compile(
     r"((?:-e|--editable)[\s=]*)?[\"']?(?:file:(?://)?)?([^\[#\"'\0]+)(\[[\w\s,.-]*])?[\"']?(?:#egg=\S*)?"
 )
 _LOCKED_PATH = re.compile(r'^source = \{ (?:editable|directory) = "([^"\0]+)" }', re.M)
-_BY_VARIABLE = re.compile(r"([^:]*:)?\$\{\w+\}:?")
 
 
 def read_requirements(*folders: Path) -> list[str]:
@@ -95,7 +93,7 @@ def read_project(folder: Path) -> dict[str, str]:
 
 
 def _text(file: Path) -> str:
-    """Without passwords in URLs, as it goes into records and results."""
+    """Without the logins of URLs, which are refused. A query stays, as the download needs it."""
     try:
         with file.open("rb") as stream:
             data = stream.read(LARGEST + 1)
@@ -105,17 +103,7 @@ def _text(file: Path) -> str:
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or "it is not text"
         raise bad_requirement(f"{file.name!r} cannot be read: {why}", "Correct the file.") from None
-    return without_logins(text)
-
-
-def without_logins(text: str) -> str:
-    """Masks the login of each URL, unless it is SSH's user or its secret is a variable."""
-
-    def shown(login: re.Match[str]) -> str:
-        is_user = text.endswith("ssh://", 0, login.start()) and ":" not in login[0]
-        return login[0] if is_user or _BY_VARIABLE.fullmatch(login[0]) else MASK
-
-    return _LOGIN.sub(shown, text)
+    return hide_url_secrets(text, only_logins=True)
 
 
 def _lines(file: Path) -> Iterator[str]:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from ..base.diffs import hide_url_secrets
 from ..base.files import digest, remove, write_json
 from ..base.findings import ERROR, Finding, Refusal, refuse
 from ..base.layout import FORMAT, Layout, read_stored
@@ -22,7 +23,7 @@ from ..system.programs import install_fix, look_at_headers
 from ..versions.good import spared
 from . import kept, manifest, trees
 from .fetch import fetch, files_differ, missing_program, remote_commit, require_cwd, tree_of
-from .order import Order, masked
+from .order import Order
 from .shell import Shell, shown
 from .work import Work
 
@@ -42,7 +43,7 @@ def state_of(
     order: Order, last: Mapping[str, Any], published: Mapping[str, Any] | None, tree: str, commit: str | None
 ) -> dict[str, Any]:
     """All that a build depends on or hands on, as a diff shows it. `last` is the state on record."""
-    origin = {"from": masked(order.source.from_), "commit": commit, "tree": tree}
+    origin = {"from": hide_url_secrets(order.source.from_), "commit": commit, "tree": tree}
     env = order.env_digest if order.env_is_declared else last.get("env")
     recipe = manifest.recipe_of(order.source, published)
     return {**origin, **recipe, "libtorch": order.libtorch_identity, "env": env}
@@ -50,7 +51,7 @@ def state_of(
 
 def expected_state(order: Order, record: Mapping[str, Any] | None, ask_origin: bool) -> dict[str, Any]:
     """What `converge` would leave, as far as that is known without fetching."""
-    unknown = {"from": masked(order.source.from_), "tree": "(to be fetched)"}
+    unknown = {"from": hide_url_secrets(order.source.from_), "tree": "(to be fetched)"}
     if not record or not kept.is_laid_out(order.folder, record):
         return unknown
     state, shell, tree = record["state"], Shell(order.stall), tree_of(order)

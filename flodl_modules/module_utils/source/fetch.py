@@ -27,7 +27,7 @@ from ..base.owned import (
 from ..base.remote import retry_dropped_login
 from ..system.programs import install_fix
 from .manifest import NAME
-from .order import Folder, Order, masked
+from .order import Folder, Order
 from .shell import Shell, shown
 
 EXCLUDED = ("target/", "/libtorch/", ".git/")
@@ -205,7 +205,7 @@ def files_differ(order: Order, shell: Shell) -> bool:
 
 
 def _failure(order: Order, lines: Sequence[str]) -> Refusal:
-    log, url = shown(lines), masked(order.source.from_)
+    log, url = shown(lines), order.source.from_
     if "find remote ref" in log or "not our ref" in log or "unadvertised object" in log:
         fix = "Push it, or name a tag, a branch or a commit's full 40 digits."
         return refuse("ref-missing", f"The origin of {url} has no such ref.", fix, log=log)

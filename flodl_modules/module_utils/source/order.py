@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..base.diffs import SECRET_NAME
+from ..base.diffs import SECRET_NAME, hide_url_secrets
 from ..base.files import digest
 from ..base.findings import refuse
 from ..base.remote import Remote
@@ -53,12 +53,7 @@ class Origin:
                 return cls(rest)
         except ValueError:
             pass
-        raise refuse("bad-source", f"{masked(url)!r} is not a source.", _FORMS, permanent=True)
-
-
-def masked(text: str) -> str:
-    """Without the credentials of any https URL in it."""
-    return re.sub(r"(https?://)[^/\s]*@", r"\1***@", text)
+        raise refuse("bad-source", f"{hide_url_secrets(url)!r} is not a source.", _FORMS, permanent=True)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from ..base import commands
+from ..base.diffs import hide_url_secrets
 from ..base.files import size_of
 from ..base.findings import Refusal, refuse
 from ..base.processes import MARK, effort, end_all
-from .order import masked
 
 LARGEST_LOG = 64 << 20
 READ_BACK = 1 << 20
@@ -38,7 +38,9 @@ def end_of(log: Path, size: int = READ_BACK) -> list[str]:
 
 def shown(lines: Sequence[str]) -> str:
     """The last of these lines, short and safe to print."""
-    cut = (masked(line[: 4 * LONGEST_LINE])[:LONGEST_LINE] for line in lines[-commands.KEPT_LINES :])
+    cut = (
+        hide_url_secrets(line[: 4 * LONGEST_LINE])[:LONGEST_LINE] for line in lines[-commands.KEPT_LINES :]
+    )
     return "\n".join("".join(char if char.isprintable() else " " for char in line) for line in cut)
 
 
@@ -52,7 +54,7 @@ class Shell:
     def note(self, text: str) -> None:
         if self.log:
             with self.log.open("a", encoding="utf-8", errors="replace") as stream:
-                stream.write(masked(text) + "\n")
+                stream.write(hide_url_secrets(text) + "\n")
 
     def ask(self, what: str, command: Sequence[str], env: Mapping[str, str]) -> tuple[int, list[str]]:
         """Its exit status and all its lines."""
@@ -64,6 +66,8 @@ class Shell:
     ) -> tuple[int, list[str]]:
         """Its exit status and the end of the log, to which its output goes."""
         assert self.log
+        self.log.touch()
+        self.log.chmod(0o600)  # git and a build write URLs there as they are
         status = self._watch(what, ["/bin/sh", "-c", _LOGGED, "sh", str(self.log), *command], env, cwd, [])
         self._trim()
         return status, end_of(self.log)
