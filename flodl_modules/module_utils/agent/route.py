@@ -10,12 +10,12 @@ from ..base.address import is_loopback, is_ours, is_public, resolve, source_towa
 from ..base.commands import wait_for
 from ..base.findings import Refusal, refuse
 from ..base.looks import listed
-from ..network.guard import is_guarded
+from ..network.guard import guard_fault, is_guarded
 from ..system.interfaces import interface_matches, interfaces, local_addresses, routes
 from .recipe import Recipe
 
 CHOSEN_BY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-GUARD_WAIT = 10.0  # for the network's service to notice an agent that has just started
+GUARD_WAIT = 15.0  # for the network's service to notice an agent that has just started, and to try twice
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def require_no_public_address(network: str | None = None) -> None:
     fix = "Let a firewall admit only the cluster there, and set deploy.network: trusted."
     if network:
         cause += " The private network cannot close them here, which takes cgroup v2 and nftables 0.9.9."
+        cause += f" {fault}" if (fault := guard_fault(network)) else ""
     raise refuse("public-address", cause, fix + " Or set it to wireguard." * (not network))
 
 

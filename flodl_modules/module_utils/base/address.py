@@ -12,6 +12,17 @@ from typing import Iterable
 
 from .findings import refuse
 
+# The addresses that the internet does not route. Any other is public, also for the firewall's rules.
+PRIVATE_NETWORKS = tuple(
+    ipaddress.ip_network(network)
+    for network in (
+        *("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"),
+        *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "::/127", "fe80::/10"),  # this host or link
+        *("192.0.0.0/24", "198.18.0.0/15", "240.0.0.0/4"),  # reserved, and used within some sites
+        *("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24", "2001:db8::/32"),  # for examples
+    )
+)
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -22,7 +33,9 @@ def is_loopback(ip: str) -> bool:
 
 
 def is_public(ip: str) -> bool:
-    return ipaddress.ip_address(ip.partition("%")[0]).is_global
+    address = ipaddress.ip_address(ip.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    return not any(address in network for network in PRIVATE_NETWORKS)
 
 
 def family_of(ip: str) -> socket.AddressFamily:

@@ -22,7 +22,7 @@ from .role import Role, log
 from .settings import FORMAT, Names, NetworkSettings, read_record
 from .spoke import Spoke
 
-FIREWALL_TICKS = 5  # a reload of the host's firewall may have flushed it
+FIREWALL_TICKS = 5  # a reload of the host's firewall may have flushed it, or nft may have failed
 
 
 class _Service:
@@ -32,15 +32,33 @@ class _Service:
         self.settings = NetworkSettings.from_json(record["settings"])
         self.role: Role | None = None
         self.published: dict[str, Any] = {}
-        self.cgroups: dict[str, int] = {}  # when the firewall was last installed
+        self.cgroups: dict[str, int] | None = None  # the jobs' at the last try; None while there is no table
         self.guarded: list[int] = []
+        self.guard_fault: str | None = None
+
+    def _keep_firewall(self, tick: int) -> None:
+        """Where nft refuses a job's rules, as an old one does, the tunnel runs and they are tried again."""
+        cgroups = job_cgroups(self.names.cluster)
+        if cgroups == self.cgroups and tick % FIREWALL_TICKS:
+            return
+        if self.cgroups is not None and not has_firewall(self.names):
+            self.cgroups, self.guarded = None, []
+        if cgroups == self.cgroups and not self.guard_fault:
+            return
+        try:
+            install_firewall(self.settings, cgroups)
+            self.guarded, self.guard_fault = list(cgroups.values()), None
+        except Refusal as refusal:
+            if self.cgroups is None:
+                install_firewall(self.settings)
+            if cgroups and not self.guard_fault:
+                log.warning("The job's ports are open to public addresses until this works: %s", refusal)
+            self.guard_fault = refusal.findings[0].cause
+        self.cgroups = cgroups
 
     def reconcile(self, tick: int) -> dict[str, Any]:
         try:
-            cgroups = job_cgroups(self.names.cluster)
-            is_due = self.role is None or cgroups != self.cgroups
-            if is_due or (tick % FIREWALL_TICKS == 0 and not has_firewall(self.names)):
-                self.guarded, self.cgroups = install_firewall(self.settings, cgroups), cgroups
+            self._keep_firewall(tick)
             if self.role is None:
                 kind = Hub if self.settings.hub else Spoke
                 self.role = kind(self.settings, self.names.secret.read_text())
@@ -51,7 +69,8 @@ class _Service:
             return {"connected": False, "fault": refusal.to_json()}
 
     def publish(self, status: dict[str, Any]) -> None:
-        status = {"format": FORMAT, "version": self.version, "fault": None, "guarded": self.guarded, **status}
+        status = {"format": FORMAT, "version": self.version, "fault": None, **status}
+        status.update(guarded=self.guarded, guard_fault=self.guard_fault)
         if status["fault"] not in (None, self.published.get("fault")):
             log.warning("%s", Refusal.from_json(status["fault"]))
         if status != self.published:

@@ -162,14 +162,9 @@ def has_firewall(names: Names) -> bool:
         return False
 
 
-def install_firewall(settings: NetworkSettings, cgroups: Mapping[str, int]) -> list[int]:
-    """Returns the ids of the cgroups that it guards: none where nftables cannot tell a socket's."""
-    if cgroups:
-        with contextlib.suppress(Refusal):
-            tool("nft", "-f", "-", input=rules(settings, cgroups))
-            return list(cgroups.values())
-    tool("nft", "-f", "-", input=rules(settings))
-    return []
+def install_firewall(settings: NetworkSettings, cgroups: Collection[str] = ()) -> None:
+    """Replaces the table at once. Where that fails, the old one stays."""
+    tool("nft", "-f", "-", input=rules(settings, cgroups))
 
 
 def remove_firewall(names: Names) -> None:

@@ -10,14 +10,11 @@ import os
 import re
 from pathlib import Path
 
+from ..base.address import PRIVATE_NETWORKS
 from .settings import Names, read_record
 
 CGROUPS = Path("/sys/fs/cgroup")
 FIRST_NAMESPACE = 0xEFFFFFFB
-_PRIVATE = {
-    "ip": "10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16, 198.18.0.0/15",
-    "ip6": "fc00::/7, fe80::/10",
-}
 
 
 def job_cgroups(cluster: str) -> dict[str, int]:
@@ -38,9 +35,13 @@ def guard_rules(cgroup: str) -> list[str]:
     The caller's address counts too, as a cloud forwards a host's public address to its private one.
     """
     calls = f'tcp flags & (syn | ack) == syn socket cgroupv2 level 2 "{cgroup}"'
+    private = {
+        kind: ", ".join(str(network) for network in PRIVATE_NETWORKS if network.version == version)
+        for kind, version in (("ip", 4), ("ip6", 6))
+    }
     return [
         f'iifname != "lo" {kind} {end} != {{ {nets} }} {calls} drop'
-        for kind, nets in _PRIVATE.items()
+        for kind, nets in private.items()
         for end in ("daddr", "saddr")
     ]
 
@@ -51,3 +52,8 @@ def is_guarded(cluster: str) -> bool:
         if own := re.search(r"^0::/(.+)", Path("/proc/self/cgroup").read_text(), re.M):
             return (CGROUPS / own[1]).stat().st_ino in read_record(Names(cluster).status).get("guarded", ())
     return False
+
+
+def guard_fault(cluster: str) -> str | None:
+    """What nft said, while the network's service cannot put those rules in place."""
+    return read_record(Names(cluster).status).get("guard_fault")
