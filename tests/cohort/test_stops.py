@@ -86,21 +86,41 @@ time.sleep(3600)
 
 
 LOADS = """
-import os, signal, torch
-signal.signal(signal.SIGTERM, lambda *_: print("asked"))
-for step, _ in enumerate(torch.utils.data.DataLoader(range(20), num_workers=1)):
-    if step == 1:
-        os.killpg(0, signal.SIGTERM)  # as torchrun does
-print("saved")
+import multiprocessing, os, signal, sys
+
+class Stop:
+    "A new Python takes it up before it knows its task."
+
+    def __reduce__(self):
+        return os.killpg, (0, signal.SIGTERM)
+
+if __name__ == "__main__":
+    import torch
+
+    signal.signal(signal.SIGTERM, lambda *_: print("asked"))
+    for method in sys.argv[1:]:
+        data = [*range(20), Stop()]
+        options = {"sampler": range(20), "num_workers": 1, "multiprocessing_context": method}
+        for step, _ in enumerate(torch.utils.data.DataLoader(data, **options)):
+            if step == 1:
+                os.killpg(0, signal.SIGTERM)  # as torchrun does
+        print("saved")
+        other = multiprocessing.get_context(method).Process(target=id, args=[Stop()])
+        other.start()
+        other.join()
+        print(other.exitcode)
 """
 
 
-def test_a_data_loaders_workers_outlive_the_signal(tmp_path):
+def test_a_data_loaders_workers_outlive_the_signal_and_other_children_do_not(tmp_path):
     output = Output(0, print)
-    env = with_hook(os.environ, tmp_path, "loader", output)
+    env = with_hook(os.environ, tmp_path / "hook", "loader", output)
     output.close()
-    said = subprocess.check_output([sys.executable, "-c", LOADS], env=env, start_new_session=True, text=True)
-    assert said.split() == ["asked", "saved"]
+    (tmp_path / "train.py").write_text(LOADS)
+    command = [sys.executable, tmp_path / "train.py", "fork", "spawn", "forkserver"]
+    said = subprocess.check_output(command, env=env, start_new_session=True, text=True)
+    forked, fresh = ["asked", "saved", "0"], ["asked", "asked", "saved", "asked", "-15"]
+    assert said.split() == forked + fresh + fresh
 
 
 def test_only_a_ranks_traceback_after_the_signal_spoils_its_save(tmp_path):

@@ -24,6 +24,7 @@ from typing import Any
 VARIABLE = "FLODL_WATCH"
 SOURCE_PATH, PACKAGE_PATH = "FLODL_SOURCE_PATH", "FLODL_PACKAGE_PATH"
 IN_RANK = "FLODL_IN_RANK"  # marks the programs that a rank starts
+STARTS = ("from multiprocessing.spawn import spawn_main", "from multiprocessing.forkserver import main")
 PR_SET_PTRACER = 0x59616D61
 MOST_THREADS, MOST_FRAMES = 64, 200
 TCP_INFO = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
@@ -155,25 +156,56 @@ class _Collectives:
         return self._unfinished
 
 
-def _spare_data_loader() -> None:
-    """In a fork. If it becomes a DataLoader's worker, it leaves the rank's process group.
+class _LoaderGuard:
+    """Keeps the SIGTERM that launchers send to a rank's process group from a DataLoader's workers.
 
-    Launchers send SIGTERM to that group. A worker would die of it, and torch would then raise in the rank,
-    which is about to save.
+    A worker would die of it, and torch would then raise in the rank, which is about to save. So a worker
+    leaves the group. A new Python of multiprocessing's loads torch for seconds before it learns its task, and
+    holds the signal back until then. A fork server holds it for good, as its workers end with it.
     """
-    signals: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if begin := getattr(signals, "_set_worker_signal_handlers", None):
 
-        def begin_apart() -> None:
-            with contextlib.suppress(OSError):
+    def __init__(self) -> None:
+        self._is_due = self._has_wrapped = False
+
+    def install(self) -> None:
+        os.register_at_fork(after_in_child=self._after_fork)
+        command = " ".join(getattr(sys, "orig_argv", ()))
+        if any(start in command for start in STARTS) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            __import__("multiprocessing.process")
+            self._wrap_bootstrap()
+            signal.signal(signal.SIGTERM, self._hold)
+
+    def _hold(self, *_: object) -> None:
+        self._is_due = True
+
+    def _after_fork(self) -> None:
+        self._is_due = False
+        self._wrap_bootstrap()
+
+    def _wrap_bootstrap(self) -> None:
+        """Under each start method, a child begins its task in `_bootstrap`."""
+        kind: Any = getattr(sys.modules.get("multiprocessing.process"), "BaseProcess", None)
+        if not self._has_wrapped and (bootstrap := getattr(kind, "_bootstrap", None)):
+
+            def begin(process: Any, *arguments: Any, **options: Any) -> Any:
+                self._settle(getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop")
+                return bootstrap(process, *arguments, **options)
+
+            kind._bootstrap, self._has_wrapped = begin, True
+
+    def _settle(self, is_worker: bool) -> None:
+        with contextlib.suppress(OSError):
+            if is_worker:
                 os.setpgid(0, 0)
-            begin()
-
-        signals._set_worker_signal_handlers = begin_apart
+        if signal.getsignal(signal.SIGTERM) == self._hold:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self._is_due and not is_worker:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _install() -> None:
-    os.register_at_fork(after_in_child=_spare_data_loader)
+    with contextlib.suppress(Exception):
+        _LoaderGuard().install()
     for step in (_take_own_pipe, _start_answering):
         with contextlib.suppress(Exception):
             step(json.loads(os.environ[VARIABLE]))
