@@ -16,6 +16,7 @@ from ..base.proof import new_nonce
 from ..script.launcher import search_path
 from ..script.prepare import is_python
 from ..script.requirements import package_roots, project_in
+from ..system.gpus.gpu import with_only
 from .job import Job
 from .offer import Offer
 from .output import Output, Sink
@@ -25,7 +26,6 @@ from .tether import Tether
 
 OWN_PIPES = 8  # at least, as another launcher may start more ranks than there are GPUs
 _PREFIXES = {"VIRTUAL_ENV": "pyvenv.cfg", "CONDA_PREFIX": "conda-meta"}
-_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,7 @@ class Orders:
 
 
 def environment(offer: Offer, route: Route, orders: Orders, inherited: Mapping[str, str]) -> dict[str, str]:
-    env = {name: value for name, value in inherited.items() if name not in _MASKS}
-    if offer.gpus and offer.gpus[0].vendor == "amd":
-        env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in offer.gpus)
-    else:
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in offer.gpus)
+    env = with_only(offer.gpus, inherited)
     paths = {"FLODL_DATA_PATH": offer.data_path, "FLODL_CHECKPOINT_PATH": offer.checkpoint_path}
     paths.update({name: os.pathsep.join(map(str, roots)) for name, roots in _import_roots(offer).items()})
     prefix = offer.python.parents[1]

@@ -26,8 +26,9 @@ from ..base.address import listen, resolve
 from ..base.findings import WARNING, Finding, Refusal
 from ..base.layout import Layout
 from ..base.looks import LOGIN_ONLY
+from ..system.gpus.gpu import MASKS
 from . import deep_libtorch, deep_worker
-from .deep_devices import MASKS, Device, deployed_devices
+from .deep_devices import Device, deployed_devices
 from .dial import Line
 
 WATCH = 0.25  # seconds between looks for a job, whose ranks need longer than that to import torch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Mapping
 
 from ..agent.offer import offered_gpus
 from ..agent.preparation import Preparation
@@ -17,10 +17,9 @@ from ..base.records import Manifest
 from ..install.release import CONTROLLER, JOIN
 from ..libtorch.store import libtorch_environment
 from ..script.record import ScriptStore
-from ..system.gpus.gpu import Gpu
+from ..system.gpus.gpu import MASKS, with_only
 
 TORCH_DEVICES = {"cuda": "cuda:0", "rocm": "cuda:0", "metal": "mps", "oneapi": "xpu:0"}
-MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,6 @@ def _not_deployed() -> Refusal:
     return refuse("deep-not-deployed", cause, "Run `fdl-deploy up` first.")
 
 
-def _showing(gpus: Sequence[Gpu], given: Mapping[str, str]) -> dict[str, str]:
-    """The variables, with masks that show these cards in this order."""
-    env = {name: value for name, value in given.items() if name not in MASKS}
-    if gpus and gpus[0].vendor == "amd":
-        env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in gpus)
-    elif gpus:
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in gpus)
-    return env
-
-
 def _of_flodl(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callable[[], Recipe]]:
     """In the libtorch that the agent would choose."""
     service, python = manifest["services"][JOIN], str(layout.current / "env/bin/python")
@@ -73,7 +61,7 @@ def _of_flodl(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callabl
     env = {**service["env"], **libtorch_environment(libtorch, service["env"])}
     gpus, kind = [gpu for gpu in gpus if gpu.vendor == libtorch.vendor], env["FDL_GPU_FEATURE"]
     names = [f"{kind}:{gpu.name}, {round(gpu.vram_mb / 1024)} GiB" for gpu in gpus] or ["cpu"]
-    masked = (_showing(gpus[number:] + gpus[:number], env) for number in range(len(names)))
+    masked = (with_only(gpus[number:] + gpus[:number], env) for number in range(len(names)))
     return [Device(name, python, own, in_libtorch=True) for name, own in zip(names, masked)], lambda: recipe
 
 
@@ -87,7 +75,7 @@ def _of_script(layout: Layout, manifest: Manifest) -> tuple[list[Device], Callab
     build = record and record.build_for(gpus)
     if not (record and build):
         raise _not_deployed()
-    env = _showing(gpus, service["env"])
+    env = with_only(gpus, service["env"])
     names = [f"cuda:{number}" for number in range(len(gpus))] or ["cpu"]
     return [
         Device(name, str(store.python(record.environments[build])), env) for name in names

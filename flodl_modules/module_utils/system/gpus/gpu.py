@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 from ...base.findings import Finding
 from ...base.looks import entries, read
@@ -13,6 +13,7 @@ from ...base.looks import entries, read
 MIB = 1 << 20
 VULKAN = "vulkan"  # a device's name, and the `vendor` of a GPU as Vulkan lists it, whoever made it
 VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "apple": "Apple", "intel": "Intel", VULKAN: "Vulkan"}
+MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass
@@ -48,6 +49,17 @@ class Detected:
     gpus: list[Gpu] = field(default_factory=list)
     faults: list[Finding] = field(default_factory=list)
     unusable: list[Gpu] = field(default_factory=list)  # seen, but kept out of `gpus` by a fault
+
+
+def with_only(gpus: Sequence[Gpu], given: Mapping[str, str]) -> dict[str, str]:
+    """The variables, with masks under which a job sees just these cards, in this order."""
+    env = {name: value for name, value in given.items() if name not in MASKS}
+    if gpus and gpus[0].vendor == "amd":
+        env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in gpus)
+    else:
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or str(gpu.index) for gpu in gpus)
+    return env
 
 
 def cards_on_bus(root: Path, vendor_id: str) -> list[str]:
