@@ -12,13 +12,12 @@ import contextlib
 import functools
 import logging
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
 from flodl_modules.module_utils.base.diffs import hide_url_secrets
-from flodl_modules.module_utils.base.download import ATTEMPTS, LONGEST_WAIT
+from flodl_modules.module_utils.base.download import LONGEST_WAIT, Retries
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.progress import Say
 
@@ -53,27 +52,23 @@ class HubClient:
         return f"Bearer {token}" if token else None
 
     def read(self, commit: str, file: str, start: int, stop: int) -> Iterator[bytes]:
-        """A range of a file, across dropped connections."""
+        """A range of a file. huggingface_hub waits out a rate limit, but resumes no reply that broke off."""
         from huggingface_hub.utils import httpx
 
-        url, failures, active = self.url(commit, file), 0, time.monotonic()
+        url = self.url(commit, file)
+        retries = Retries(url, self.stall)
         while start < stop:
             with self.as_refusals():
                 try:
                     for block in self._request_range(url, start, stop):
                         start += len(block)
                         yield block
-                        failures, active = 0, time.monotonic()
+                        retries.note_progress()
                     reason, final = "the reply ended early", False
                 except httpx.HTTPError as error:  # for a status, huggingface_hub has already tried again
                     reason, final = str(error).strip(), not isinstance(error, httpx.TransportError)
             if start < stop:
-                failures += 1
-                if final or failures >= ATTEMPTS or time.monotonic() - active >= self.stall:
-                    cause = f"The download of {url} stopped at byte {start}: {reason}."
-                    fix = "Check the network or proxy and run again; the download resumes."
-                    raise refuse("download-failed", cause, fix)
-                time.sleep(0.25 * 2**failures)
+                retries.back_off(reason, start, final=final)
 
     def _request_range(self, url: str, start: int, stop: int) -> Iterator[bytes]:
         from huggingface_hub.utils import build_hf_headers, http_stream_backoff

@@ -36,7 +36,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return request
 
 
-class _Retries:
+class Retries:
     """Decides after each failed request whether there is to be another, and waits for it."""
 
     def __init__(self, url: str, stall: float) -> None:
@@ -49,7 +49,7 @@ class _Retries:
     def wait(self, error: Exception, offset: int) -> None:
         asked = _asked_wait(error)
         if asked is None:
-            self._back_off(error, offset)
+            self._unless_denied(error, offset)
         elif self._waits < WAITS and asked <= max(LONGEST_WAIT, self._stall):
             time.sleep(asked)
             self._waits, self._active = self._waits + 1, time.monotonic()
@@ -57,14 +57,18 @@ class _Retries:
             cause = f"{self._url} limits the rate of requests, and asks to wait {asked:.0f} s."
             raise refuse("download-failed", cause, "Run again then; the download resumes.") from None
 
-    def _back_off(self, error: Exception, offset: int) -> None:
+    def _unless_denied(self, error: Exception, offset: int) -> None:
         if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
             cause = f"{self._url} answered {error.code} {error.reason}."
             finding = Finding("download-denied", cause, "Check the address and your access.")
             raise Denied([finding], permanent=True) from None
+        reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
+        self.back_off(str(reason), offset)
+
+    def back_off(self, reason: str, offset: int, *, final: bool = False) -> None:
+        """Wait before the next request, or refuse if there is to be none."""
         self._failures += 1
-        if self._failures >= ATTEMPTS or time.monotonic() - self._active >= self._stall:
-            reason = error if isinstance(error, urllib.error.HTTPError) else getattr(error, "reason", error)
+        if final or self._failures >= ATTEMPTS or time.monotonic() - self._active >= self._stall:
             cause = f"The download of {self._url} stopped at byte {offset}: {reason}."
             fix = "Check the network or proxy and run again; the download resumes."
             raise refuse("download-failed", cause, fix) from None
@@ -80,7 +84,7 @@ def read_range(
     url: str, start: int, stop: int, *, headers: Mapping[str, str], stall: float
 ) -> Iterator[bytes]:
     """The bytes from `start` to `stop`, across dropped connections and rate limits."""
-    retries = _Retries(url, stall)
+    retries = Retries(url, stall)
     while start < stop:
         try:
             with _open_range(url, start, stop, headers, stall) as reply:
@@ -152,7 +156,7 @@ class Offer:
 
 def peek(url: str, length: int, *, headers: Mapping[str, str], stall: float) -> Offer:
     """Ask for the first bytes, since signed addresses and some proxies refuse HEAD."""
-    retries = _Retries(url, stall)
+    retries = Retries(url, stall)
     while True:
         try:
             with _open_range(url, 0, length, headers, stall) as reply:
