@@ -123,6 +123,35 @@ def test_a_data_loaders_workers_outlive_the_signal_and_other_children_do_not(tmp
     assert said.split() == forked + fresh + fresh
 
 
+ENDS = """
+import multiprocessing, os, signal, time
+
+def _worker_loop(began):
+    "Like torch's, it ends with its parent, which is the fork server."
+    parent, until = os.getppid(), time.monotonic() + 40
+    began.send(True)
+    while os.getppid() == parent and time.monotonic() < until:
+        time.sleep(0.05)
+
+if __name__ == "__main__":
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("forkserver").Process(target=_worker_loop, args=[theirs]).start()
+    ours.recv()
+    os.killpg(0, signal.SIGTERM)
+"""
+
+
+def test_a_script_that_dies_of_the_signal_leaves_no_fork_server_to_wait_for(tmp_path):
+    output = Output(0, print)
+    env = with_hook(os.environ, tmp_path / "hook", "loader", output)
+    output.close()
+    (tmp_path / "train.py").write_text(ENDS)
+    command = [sys.executable, tmp_path / "train.py"]
+    # The output ends only with the last process that holds it.
+    ended = subprocess.run(command, env=env, start_new_session=True, capture_output=True, timeout=20)
+    assert (ended.returncode, ended.stderr) == (-15, b"")
+
+
 def test_only_a_ranks_traceback_after_the_signal_spoils_its_save(tmp_path):
     (tmp_path / "launch.py").write_text(LAUNCHER)
     launcher = f"{sys.executable} {tmp_path / 'launch.py'}"

@@ -25,7 +25,7 @@ VARIABLE = "FLODL_WATCH"
 SOURCE_PATH, PACKAGE_PATH = "FLODL_SOURCE_PATH", "FLODL_PACKAGE_PATH"
 IN_RANK = "FLODL_IN_RANK"  # marks the programs that a rank starts
 STARTS = ("from multiprocessing.spawn import spawn_main", "from multiprocessing.forkserver import main")
-PR_SET_PTRACER = 0x59616D61
+PR_SET_PDEATHSIG, PR_SET_PTRACER = 1, 0x59616D61
 MOST_THREADS, MOST_FRAMES = 64, 200
 TCP_INFO = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
@@ -161,11 +161,13 @@ class _LoaderGuard:
 
     A worker would die of it, and torch would then raise in the rank, which is about to save. So a worker
     leaves the group. A new Python of multiprocessing's loads torch for seconds before it learns its task, and
-    holds the signal back until then. A fork server holds it for good, as its workers end with it.
+    holds the signal back until then. A fork server holds it for as long as the rank lives, as its workers
+    end with it.
     """
 
     def __init__(self) -> None:
         self._is_due = self._has_wrapped = False
+        self._parent = os.getppid()
 
     def install(self) -> None:
         os.register_at_fork(after_in_child=self._after_fork)
@@ -176,10 +178,15 @@ class _LoaderGuard:
             signal.signal(signal.SIGTERM, self._hold)
 
     def _hold(self, *_: object) -> None:
+        """From now on it ends with its parent. A fork server and its workers would wait for each other."""
         self._is_due = True
+        with contextlib.suppress(AttributeError):  # Linux only
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != self._parent:
+            signal.raise_signal(signal.SIGKILL)
 
     def _after_fork(self) -> None:
-        self._is_due = False
+        self._is_due, self._parent = False, os.getppid()
         self._wrap_bootstrap()
 
     def _wrap_bootstrap(self) -> None:
