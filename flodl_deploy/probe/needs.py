@@ -85,9 +85,8 @@ class Options:
 def require_torch(cluster: Cluster | None) -> None:
     """Refuse a deep probe where a deploy installs neither torch nor libtorch."""
     if not (cluster and (cluster.traits.trains or cluster.traits.serves)):
-        cause = (
-            "--deep runs in the torch or libtorch that a deploy installs, so it needs a file with a workload."
-        )
+        cause = "--deep runs in the torch or libtorch that a deploy installs, "
+        cause += "so it needs a file whose workload trains or serves."
         raise refuse("bad-request", cause, "Leave it out, or name such a file.", permanent=True)
 
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import jsonschema
@@ -15,16 +16,19 @@ import pytest
 
 import flodl_runtime
 from flodl_deploy.cli.views import view_of
+from flodl_deploy.config.schema import FILE, GENERATED
 from flodl_deploy.config.workloads import WORKLOADS
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.findings import Refusal
 from flodl_modules.module_utils.base.layout import APP, Layout
 from flodl_modules.module_utils.base.site import Site
+from flodl_modules.module_utils.deploy import standing
 from flodl_modules.module_utils.deploy.services import ensure_services, remove_services
 from flodl_modules.module_utils.deploy.standing import await_admission, glance, host_standing
 from flodl_modules.module_utils.deploy.survey import survey
 from flodl_modules.module_utils.install.release import ensure_release
 from flodl_modules.module_utils.system.services import PROCESS
+from flodl_modules.module_utils.teardown.purge import Purge
 
 ROOT = Path(__file__).parents[2]
 # Run in a copy of the library that has one more folder.
@@ -64,6 +68,13 @@ def test_the_workloads_ship_exactly_the_services_of_the_runtime():
     assert shipped == {f"flodl_runtime.{main.parent.name}" for main in mains}
 
 
+def test_no_workload_takes_a_key_of_deploy_that_another_owns():
+    published = json.loads(FILE.read_text())["properties"]["deploy"]["properties"]
+    shared = [key for key, rules in published.items() if GENERATED not in rules]
+    keys = Counter([*shared, "workload", *(key for traits in WORKLOADS.values() for key in traits.keys)])
+    assert [key for key in keys if keys[key] > 1] == []
+
+
 def test_nothing_compares_or_lists_the_names_of_workloads():
     name = rf"""["']({"|".join(WORKLOADS)})["']"""
     compared = rf"workload\b.{{0,20}}(==|!=|\bin\b) *[(\[{{]?(None, )?{name}|{name} *(==|!=).*workload"
@@ -72,7 +83,7 @@ def test_nothing_compares_or_lists_the_names_of_workloads():
         file
         for folder in ("flodl_deploy", "flodl_modules", "flodl_runtime", "roles", "playbooks", "schemas")
         for file in (ROOT / folder).rglob("*")
-        if file.suffix in (".py", ".yml", ".json")
+        if file.suffix in (".py", ".yml", ".json") and file.name != "state.schema.json"  # our controllers'
     ]
     texts = {file: re.sub(r".*x-generated-from.*", "", file.read_text()) for file in files}
     found = [
@@ -85,7 +96,7 @@ def test_nothing_compares_or_lists_the_names_of_workloads():
 
 
 @pytest.mark.slow
-def test_one_more_folder_is_loaded_planned_shipped_run_and_checked(tmp_path):
+def test_one_more_folder_is_loaded_planned_shipped_run_checked_and_purged(tmp_path, monkeypatch):
     library = shutil.copytree(ROOT / "flodl_deploy", tmp_path / "flodl_deploy")
     shutil.copytree(Path(__file__).with_name("hello"), library / "workloads/hello", dirs_exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -123,8 +134,15 @@ def test_one_more_folder_is_loaded_planned_shipped_run_and_checked(tmp_path):
         settings = layout.current / "hello.json"
         settings.write_text(json.dumps({**json.loads(settings.read_text()), "text": "other"}))
         assert glance(layout, None) is None and host_standing(layout)["state"] == "failing"
+        assert "it answers with another text." in host_standing(layout)["fault"]["cause"]
+        monkeypatch.setattr(standing, "CHECK_LIMIT", 0.5)
+        monkeypatch.setattr(standing, "_RUN", "import time\nwhile not time.sleep(0.01): print(flush=True)")
+        assert "gave no answer in 0.5 s" in host_standing(layout)["fault"]["cause"]
     finally:
         remove_services(site, check=False)
     assert host_standing(layout)["state"] == "stopped"
     with pytest.raises(Refusal, match="service-died"):
         await_admission(layout, 120, None)
+    assert layout.log("hello").exists()
+    Purge(site, check=False).run()
+    assert not layout.log("hello").parent.exists()

@@ -6,14 +6,16 @@ Its manifest decides who can say so: its services' own checks, our controller, o
 from __future__ import annotations
 
 import os
+import subprocess
 from typing import Any
 
 from ..agent.admission import await_launcher, standing
 from ..agent.cohort import await_cohort
-from ..base import commands
+from ..base.commands import ending
 from ..base.delegate import in_release
 from ..base.findings import Refusal, refuse
 from ..base.layout import APP, Layout
+from ..base.looks import quoted
 from ..base.records import Manifest
 from ..install.release import runs_as_wanted
 from ..joining import Patience, await_listed, logs_of, raise_faults
@@ -87,8 +89,12 @@ def _why_not_joined(layout: Layout, manifest: Manifest, service: str) -> str | N
         return None
     python, app, settings = (str(folder / name) for name in ("env/bin/python", APP, f"{service}.json"))
     command = [python, "-I", "-c", _RUN, app, spec["check"], settings]
-    try:
-        ended = commands.run(command, stall=CHECK_LIMIT, env={**os.environ, **spec["env"]})
-    except Refusal:
-        return f"it gave no answer in {CHECK_LIMIT:.0f} s."
-    return None if ended.ok else ended.output.rpartition("\n")[2] or f"it {commands.ending(ended.status)}."
+    env = {**os.environ, **spec["env"]}
+    try:  # a limit on its whole time, as one that keeps printing makes no progress
+        ended = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=CHECK_LIMIT)
+    except subprocess.TimeoutExpired:
+        return f"it gave no answer in {CHECK_LIMIT:g} s."
+    except OSError as error:
+        return f"{python}: {error.strerror}."
+    last = (ended.stderr.strip() or ended.stdout.strip()).rpartition(b"\n")[2].decode(errors="replace")
+    return quoted(last) or f"it {ending(ended.returncode)}." if ended.returncode else None

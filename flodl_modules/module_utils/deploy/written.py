@@ -115,12 +115,15 @@ def written_in_store(store: Path) -> Listing:
     return written
 
 
-def pipeline_logs(layout: Layout) -> Listing:
-    """A training job's logs are the record of its runs, and so is its controller's."""
+def disposable_logs(layout: Layout) -> Listing:
+    """All but a training job's and its controller's, which are the record of its runs."""
+    manifest = layout.manifest()
     logs = list(_matches(layout.root, ["logs/node-*.log*"]))
     trained = any(_matches(layout.root, ["logs/join.log*", "state/run.json"]))
-    if not trained and (logs or "model" in (layout.manifest() or {})):
+    if not trained and (logs or "model" in (manifest or {})):
         logs += _matches(layout.root, ["logs/controller.log*"])
+    services = manifest.get("services", {}) if manifest else {}
+    logs += _matches(layout.root, [f"logs/{name}.log*" for name in services if "check" in services[name]])
     return dict.fromkeys(logs, BY_NAME)
 
 

@@ -33,7 +33,7 @@ from ..base.mounts import STALE, is_direct, mounts_below, stale, unless_hung
 from ..base.owned import MOST_NAMED, SAVED, Remains, take_back
 from ..base.site import Site
 from ..data.mount import is_running, units_of
-from ..deploy.written import LEDGER, pipeline_logs, saved_units, written_in_host, written_in_store
+from ..deploy.written import LEDGER, disposable_logs, saved_units, written_in_host, written_in_store
 from ..install.release import JOIN
 from ..install.weights import SUFFIX, Store
 from ..libtorch.claims import Claims
@@ -156,7 +156,7 @@ class Purge:
     def _own_folder(self, layout: Layout, stores: Sequence[Path]) -> None:
         root = layout.root
         remains = take_back(
-            root, {**pipeline_logs(layout), **written_in_host(layout, stores)}, check=self.check
+            root, {**disposable_logs(layout), **written_in_host(layout, stores)}, check=self.check
         )
         for name, what in HOLDS.items():
             if any(root / name in (one, *one.parents) for one in remains.others):
