@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING
+from flodl_modules.module_utils.base.remote import parse_host, parse_ssh
 
 from .blocks import Block
 from .model import Node
 from .syntax import Keys
-from .values import parse_addr, parse_devices, parse_host, parse_ssh, same_as
+from .values import parse_addr, parse_devices, same_as
 
 DIALS_IN = ("cluster", "controller", "join", "discovery")
 PORT = 9100

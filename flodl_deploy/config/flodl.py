@@ -9,11 +9,12 @@ from typing import Any
 
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.findings import WARNING
+from flodl_modules.module_utils.base.remote import parse_endpoint, parse_host
 
 from .model import Admission, Controller, Join, Source, Ssh, Worker
 from .schema import Document
 from .syntax import Keys, dotted
-from .values import names_this_machine, parse_endpoint, parse_host, same_as
+from .values import names_this_machine, same_as
 
 WINDOW = ("cluster", "controller", "join")
 WORKERS = ("cluster", "workers")

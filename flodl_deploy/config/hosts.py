@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import NOTICE, WARNING
+from flodl_modules.module_utils.base.remote import parse_host, parse_ssh
 
 from .blocks import blocks_of
 from .discover import candidates
@@ -19,8 +20,6 @@ from .values import (
     names_loopback,
     names_this_machine,
     parse_addr,
-    parse_host,
-    parse_ssh,
     same_as,
 )
 

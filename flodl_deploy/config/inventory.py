@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from flodl_modules.module_utils.base.findings import WARNING, Refusal
+from flodl_modules.module_utils.base.remote import parse_host
 
 from .flodl import build_join, patch_recipe
 from .model import Cluster, Host, Node, Ssh
 from .schema import Document, Schema, cluster_schema, walk
 from .syntax import MAX_DEPTH, Item, Place, Report, Unreadable, parse_yaml, quoted, too_deep
-from .values import names_this_machine, parse_devices, parse_host
+from .values import names_this_machine, parse_devices
 
 # Each variable, and the key of the file whose rules it follows.
 _KEYS = {

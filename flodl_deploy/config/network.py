@@ -5,13 +5,13 @@ from __future__ import annotations
 import ipaddress
 
 from flodl_modules.module_utils.base.findings import WARNING
+from flodl_modules.module_utils.base.remote import parse_host
 from flodl_modules.module_utils.network.settings import Names, default_subnet, hub_address
 
 from .flodl import WORKERS
 from .model import Controller, Network
 from .schema import Document
 from .syntax import Keys, dotted
-from .values import parse_host
 from .workloads import Traits
 
 _CHOICE = ("deploy", "network")

@@ -9,10 +9,7 @@ import re
 import socket
 from collections.abc import Callable, Iterable
 
-from flodl_modules.module_utils.base.remote import Remote, parse_ip
-from flodl_modules.module_utils.base.remote import parse_endpoint as parse_endpoint
-from flodl_modules.module_utils.base.remote import parse_host as parse_host
-from flodl_modules.module_utils.base.remote import parse_ssh as parse_ssh
+from flodl_modules.module_utils.base.remote import Remote, parse_endpoint, parse_host, parse_ip, parse_ssh
 
 _DEVICES = {
     "cpu": (),

@@ -26,8 +26,7 @@ from flodl_modules.module_utils.system.torch_builds import (
 from .direct import Direct
 from .requirement_lines import OF_PYPIS_TORCH, Wanted
 from .target import OWN_PYTHONS, STANDALONE, Target
-from .torch_releases import TORCH as TORCH
-from .torch_releases import TorchRelease
+from .torch_releases import TORCH, TorchRelease
 from .wheels import COMPANIONS, companions
 
 UV = "uv>=0.11,<1"

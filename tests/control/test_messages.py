@@ -7,8 +7,9 @@ import pytest
 
 from flodl_deploy.config import Cluster, Supply
 from flodl_deploy.planning.work import model_changes
-from flodl_deploy.supply.requirements import TORCH, ScriptNeeds
+from flodl_deploy.supply.requirements import ScriptNeeds
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.torch_releases import TORCH
 from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_modules.module_utils.base.findings import Refusal
 from tests.deploy.project import Project

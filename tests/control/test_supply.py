@@ -9,8 +9,9 @@ import pytest
 
 from flodl_deploy.config import Cluster, Supply
 from flodl_deploy.supply.app import pack
-from flodl_deploy.supply.requirements import TORCH, Needs, ScriptNeeds
+from flodl_deploy.supply.requirements import Needs, ScriptNeeds
 from flodl_deploy.supply.target import Target
+from flodl_deploy.supply.torch_releases import TORCH
 from flodl_deploy.supply.wheelhouses import Wheelhouses
 from flodl_deploy.supply.wheels import WheelDownloader
 from flodl_modules.module_utils.base import commands

@@ -15,10 +15,10 @@ from flodl_modules.module_utils.base.files import write_atomically
 from flodl_modules.module_utils.base.findings import Finding, Refusal, refuse
 from flodl_modules.module_utils.base.owned import name_beside
 from flodl_modules.module_utils.base.records import Report
+from flodl_modules.module_utils.base.remote import parse_ssh
 from flodl_modules.module_utils.base.request import TIMEOUT
 
 from ...config import Cluster, load_cluster
-from ...config.values import parse_ssh
 from ...probe.needs import Options
 from ..common import VerboseOption, note
 from ..probe_view import render

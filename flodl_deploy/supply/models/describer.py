@@ -28,8 +28,9 @@ from flodl_modules.module_utils.model.description import Description
 
 from ...config import Cluster
 from ...records import CACHE_LOCK_WAIT, cache_folder
-from ..requirements import STAGE, TORCH, TRANSFORMERS, Needs
+from ..requirements import STAGE, TRANSFORMERS, Needs
 from ..target import Target
+from ..torch_releases import TORCH
 from ..upload import Span
 from ..wheelhouses import Wheelhouses
 from .model import Model

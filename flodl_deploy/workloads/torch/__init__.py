@@ -24,8 +24,9 @@ from ...config.script import secret_values
 from ...planning.records import HostPlan, Plan
 from ...planning.work import Work
 from ...supply.app import app_digest
-from ...supply.requirements import TORCH, Needs, ScriptNeeds
+from ...supply.requirements import Needs, ScriptNeeds
 from ...supply.source_folder import choose_files, folder_of
+from ...supply.torch_releases import TORCH
 from ...supply.wheelhouses import Wheelhouses
 from ..base import USUAL, Bake, Check, Fetched, PlanInputs, Platforms, checked_plan
 from ..flodl import clone_of, recipe_for, recipe_request, trainer_request
