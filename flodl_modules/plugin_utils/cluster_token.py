@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from functools import partial
 from typing import Any
 
 from ansible.errors import AnsibleError
@@ -25,6 +27,11 @@ def is_set(variables: Any, switch: str) -> bool:
         raise refuse("bad-request", cause, "Give it true or false.", permanent=True) from None
 
 
+def _decrypt(loader: Any, text: str) -> str:
+    """With the run's Vault passwords. The round trip drops Ansible's tags, and refuses what is not UTF-8."""
+    return str(loader.load(f"!vault {json.dumps(text)}")).encode().decode()
+
+
 def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
     """The inventory's `flodl_token`, else the file's. None where neither names one."""
     try:
@@ -36,11 +43,7 @@ def given_token(cluster: Cluster, variables: Any, loader: Any) -> str | None:
         if len(tokens) > 1:
             cause = "Hosts have different values of flodl_token, and the controller admits only one."
             raise refuse("wrong-token", cause, "Set it once, for all hosts.", permanent=True)
-        return (
-            tokens.pop()
-            if tokens
-            else declared_token(cluster, lambda text: loader._vault.decrypt(text).decode())
-        )
+        return tokens.pop() if tokens else declared_token(cluster, partial(_decrypt, loader))
     except AnsibleError as error:
         fix = "Pass --ask-vault-pass or --vault-password-file with the right password."
         raise refuse("token-locked", f"Cannot read the token: {error.message}", fix, permanent=True) from None
@@ -64,11 +67,11 @@ def cluster_token(cluster: Cluster, variables: Any, loader: Any) -> str:
 
 def given_api_key(cluster: Cluster, variables: Any, loader: Any) -> str | None:
     token = cluster_token(cluster, variables, loader)
-    return own_api_key(cluster, token, lambda text: loader._vault.decrypt(text).decode())
+    return own_api_key(cluster, token, partial(_decrypt, loader))
 
 
 def given_certificate(cluster: Cluster, loader: Any) -> Identity | None:
-    return own_certificate(cluster, lambda text: loader._vault.decrypt(text).decode())
+    return own_certificate(cluster, partial(_decrypt, loader))
 
 
 def token_warnings(cluster: Cluster, variables: Any, loader: Any) -> list[Finding]:

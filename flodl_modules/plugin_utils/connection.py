@@ -59,7 +59,7 @@ def name_socket(connection: Any, host: str) -> None:
         return
     command = [option("ssh_executable"), "-G"]
     for name in _ARGUMENTS:
-        command += connection._split_ssh_args(option(name) or "")
+        command += shlex.split(option(name) or "")
     for name, flag in _FLAGS.items():
         command += [flag, option(name)] if option(name) else []
     words = [str(word) for word in (*command, "--", option("host") or host)]
