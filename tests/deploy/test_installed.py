@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.fleet import support as fleet
 from tests.manual.pages import follow
 from tests.pythons import NEWEST, install_python
 
@@ -106,6 +107,22 @@ def test_the_wheel_deploys_in_every_form_without_torch_or_root(installed, cache,
     assert list(tmp_path.glob(".ansible/tmp/flodl-payloads-*/*.modules.survey-*"))
     assert "torch" not in run(installed / "pip", "list")
     assert re.fullmatch(r"fdl-deploy \d+\.\d+\.\d+\n", project.cli("--version").stdout)
+
+
+@pytest.mark.hosts
+@pytest.mark.long
+def test_the_newest_ansible_deploys_over_ssh_and_retires_a_host(installed, make_bed, tmp_path):
+    """Reaching a host outside the play is where we use most of what Ansible does not promise to keep."""
+    with make_bed(3) as bed:
+        fleet.prepare(bed)
+        project = fleet.control_node(bed, tmp_path / "project")
+        project.programs = installed
+        fleet.write(project, {"h2": {}, "h3": {"ssh": {"user": "op"}}})
+        assert fleet.rows(project.json("up")) == {"h2": ("dialing", True), "h3": ("dialing", True)}
+
+        fleet.write(project, {"h2": {}})
+        assert fleet.rows(project.json("up")) == {"h2": ("dialing", False), "h3": ("retired", True)}
+        assert (fleet.traces(bed["h3"]), fleet.authorized(bed)) == ([], ["h2"])
 
 
 def test_pip_takes_the_newest_ansible_that_the_collection_accepts(installed):
