@@ -10,7 +10,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.account import service_account
 from flodl_modules.module_utils.base.files import digest, locked, remove, write_atomically, write_json
-from flodl_modules.module_utils.base.layout import ABSENT, FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import ABSENT, FORMAT, optional, read_stored
 from flodl_modules.module_utils.base.proof import client_key
 
 from .config import Cluster, Ssh
@@ -114,7 +114,7 @@ class Records:
         """Return the access record to the restored release, whose token is `token`."""
         key, now = client_key(token), self.access()
         if now:
-            before = read_stored(self._before) or now
+            before = read_stored(self._before, {**_ACCESS, **optional(**_LOGIN)}) or now
             origin = before.get("origin")
             before = before if before.get("key") == key else {}
             self.keep_access(

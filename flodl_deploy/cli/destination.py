@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from flodl_modules.module_utils.base.files import digest, locked, remove, size_of
 from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.base.layout import FORMAT
+from flodl_modules.module_utils.base.layout import FORMAT, has_shape
 
 OURS = ".flodl-pull"
 Stamp = list[int]  # a host's file's size and time of change
@@ -48,7 +48,8 @@ class Destination:
                         raise refuse(
                             "newer-format", cause, "Upgrade, or name another folder.", permanent=True
                         )
-                    self._written[entry["name"]].append(entry)
+                    if has_shape(entry, {"id": str, "run": int, "stamp": list, "local": list}):
+                        self._written[entry["name"]].append(entry)
             yield
 
     def _entry(self, name: str) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flodl_modules.module_utils.base.files import digest, remove, staged, write_json
 from flodl_modules.module_utils.base.findings import Refusal
-from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import FORMAT, NUMBER, is_refusal, read_stored
 from flodl_modules.module_utils.base.progress import Say
 from flodl_modules.module_utils.libtorch.archive import Archive, BadArchive
 from flodl_modules.module_utils.libtorch.ensure import download_named
@@ -51,8 +51,9 @@ class LibtorchCache:
         failure = self.folder / f"{variant.folder}-{platform}.failure"
         with take_turn(self.folder / "lock", self.say, self.stall) as turn:
             # Or each waiting host would sit through the same dead mirror in its turn.
-            last = read_stored(failure)
-            if last and asked < last["at"] <= time.time() and last["origin"] == digest(self.origin.to_json()):
+            last = read_stored(failure, {"at": NUMBER, "origin": str})
+            is_fresh = last and asked < last["at"] <= time.time() and is_refusal(last)
+            if last and is_fresh and last["origin"] == digest(self.origin.to_json()):
                 raise Refusal.from_json(last)
             remove(failure)
             try:

@@ -222,7 +222,7 @@ def ensure_cached(folder: Path, fill: Callable[[Path], None]) -> list[Upload]:
 
 def cached_files(folder: Path) -> list[Upload]:
     """The folder's files, or none unless all are there."""
-    files = (read_stored(folder / CONTENTS) or {}).get("files", {})
+    files = (read_stored(folder / CONTENTS, {"files": {str: [int, str]}}) or {}).get("files", {})
     if any(size_of(folder / name) != size for name, (size, _) in files.items()):
         return []
     return [Upload(name, [Span.whole(folder / name)], sha256) for name, (_, sha256) in files.items()]

@@ -6,7 +6,6 @@ A deploy calls these through `delegate.in_release`, so their names and parameter
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 from urllib.parse import quote
@@ -15,7 +14,7 @@ from .base.client import TIMEOUT, Client
 from .base.delegate import in_release
 from .base.files import modified_at
 from .base.findings import Finding, Refusal, refuse
-from .base.layout import Layout
+from .base.layout import Layout, has_shape, read_stored
 from .base.logs import tail
 from .base.records import Endpoint, Manifest
 from .base.tls import Credentials
@@ -44,7 +43,12 @@ class Patience:
 
 
 def credentials_of(layout: Layout) -> Credentials:
-    return Credentials.from_json(json.loads((layout.current / CREDENTIALS).read_bytes()))
+    file = layout.current / CREDENTIALS
+    stored = read_stored(file)
+    if not (stored and has_shape(stored, dict.fromkeys(("certificate", "key", "hosts"), str))):
+        cause = f"{file} is missing or damaged."
+        raise refuse("release-damaged", cause, "Run `fdl-deploy up`, which writes it again.")
+    return Credentials.from_json(stored)
 
 
 def _client(layout: Layout, far: Endpoint, timeout: float) -> Client:

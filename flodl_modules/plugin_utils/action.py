@@ -18,7 +18,7 @@ from flodl_deploy.config import HOST_VARIABLES, Cluster, Host, with_inventory
 from flodl_deploy.lifetime import end_with_parent
 
 from ..module_utils.base.files import explain_os_error
-from ..module_utils.base.findings import Finding, Refusal, refuse
+from ..module_utils.base.findings import Finding, Refusal, damaged_records, record_damaged, refuse
 from ..module_utils.base.progress import PROGRESS_MARK
 from .connection import accept_sudo_rs, name_socket
 from .documentation import documented_options
@@ -45,6 +45,7 @@ class ClusterAction(ActionBase):
     def run(self, tmp: None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
         end_with_parent()
         gc.freeze()  # a collection would make this forked worker copy all that it inherited
+        damaged_records.is_collected = True
         super().run(tmp, task_vars)
         self.task_vars = task_vars or {}
         self.variables = {**self.task_vars, "hostvars": Hostvars(self.task_vars["hostvars"])}
@@ -61,6 +62,8 @@ class ClusterAction(ActionBase):
             refusal = explain_os_error(error)
         finally:
             self._remove_tmp_path(self._connection._shell.tmpdir)
+            for path in sorted(set(damaged_records)):
+                Display().warning(f"The control node: {record_damaged(path)}")
         return {"failed": True, "msg": str(refusal), "refusal": refusal.to_json()}
 
     @classmethod
@@ -164,6 +167,8 @@ class ClusterAction(ActionBase):
     def call(self, module: str, **arguments: Any) -> dict[str, Any]:
         """Run one of our modules on the host, for the user who runs its services."""
         result = self.execute(module, self.with_account(arguments))
+        for path in result.pop("damaged_records", ()):
+            Display().warning(f"{self.name}: {record_damaged(path)}")
         if "refusal" in result:
             raise Refusal.from_json(result["refusal"])
         if result.get("failed"):

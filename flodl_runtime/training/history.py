@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from flodl_modules.module_utils.base.files import digest, remove, size_of, write_json
-from flodl_modules.module_utils.base.layout import FORMAT, NUMBER, read_stored
+from flodl_modules.module_utils.base.layout import FORMAT, NUMBER, has_shape, optional, read_stored
 
 from ..protocol import Message, printable
 from .run import TrainingRun
@@ -40,6 +40,7 @@ class PastRun(TypedDict):
 
 
 _PAST_RUN = {"run": int, "exit": (int, None), "began": NUMBER, "hosts": [str], "args": [str]}
+_PAST_RUN |= optional(ended=(NUMBER, None))
 _STORED = {"runs": [_PAST_RUN | dict.fromkeys(("id", "outcome", "cause", "source", "folder"), str)]}
 
 
@@ -88,7 +89,7 @@ class RunLog:
         for text in filter(None, data.split(b"\n")):
             with contextlib.suppress(ValueError):
                 lines.append(json.loads(text))
-        return [line for line in lines if isinstance(line, dict) and "text" in line], position + len(data)
+        return [line for line in lines if has_shape(line, {"text": str})], position + len(data)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

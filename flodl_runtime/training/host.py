@@ -22,11 +22,11 @@ from flodl_modules.module_utils.agent.tunnel import way_to_launcher
 from flodl_modules.module_utils.base.address import join_address
 from flodl_modules.module_utils.base.commands import backoff
 from flodl_modules.module_utils.base.driver_hold import driver_holds
-from flodl_modules.module_utils.base.files import digest, read_json, remove, write_json
+from flodl_modules.module_utils.base.files import digest, remove, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.gpu_faults import read_faults, record_faults
 from flodl_modules.module_utils.base.isolate import as_refusal
-from flodl_modules.module_utils.base.layout import FORMAT, Layout
+from flodl_modules.module_utils.base.layout import FORMAT, UNREADABLE, Layout, optional, read_stored
 from flodl_modules.module_utils.base.owned import clear
 from flodl_modules.module_utils.base.proof import new_nonce
 from flodl_modules.module_utils.install.release import JOIN, active_name
@@ -94,7 +94,7 @@ class HostService:
 
     def _drop_predecessor(self) -> None:
         """Remove the release that a deploy had kept for a job, if a reboot has since ended that job."""
-        last = read_json(self._layout.service_file(JOIN, "progress")) or {}
+        last = self._layout.progress(JOIN)
         in_use = {self._release, active_name(self._layout)}
         if last.get("phase") == "training" and last.get("release", self._release) not in in_use:
             clear(self._layout.releases / last["release"], self._layout.saved)
@@ -142,6 +142,8 @@ class HostService:
                     look_at = time.monotonic() + LOOK_AGAIN
                     link.send("pending", what=pending(self._layout), copy_fault=self._runner.copy_fault[:500])
                     self._tell_health(link)
+                    if self._layout.progress(JOIN) == UNREADABLE:
+                        self._publish()
                 if self._is_stale() or not self._handle(link, link.receive(POLL)):
                     link.send("leave", why="it takes up a new deploy or script", returns=True)
                     return
@@ -158,9 +160,10 @@ class HostService:
 
     def _current_route(self) -> Recipe:
         """The recipe, with the active release's controller: a deploy may move that during a job."""
-        active = (read_json(self._layout.current / f"{JOIN}.json") or {}).get("recipe", {})
-        keys = active.keys() & {"controller_host", "controller_port", "ssh"}
-        return replace(self._recipe, **{key: active[key] for key in keys})
+        route = optional(controller_host=str, controller_port=int, ssh=({"target": str}, None))
+        stored = read_stored(self._layout.current / f"{JOIN}.json", {"recipe": route}, any_format=True)
+        active = stored["recipe"] if stored else {}
+        return replace(self._recipe, **{key: active[key] for key in route if key in active})
 
     def _prepare(self) -> None:
         """Prepare the job. A host that cannot offer its run's version still dials, to hear when that ends."""

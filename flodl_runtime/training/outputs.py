@@ -17,7 +17,7 @@ from flodl_modules.module_utils.agent.job import Job
 from flodl_modules.module_utils.base.files import write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
 from flodl_modules.module_utils.base.isolate import as_refusal
-from flodl_modules.module_utils.base.layout import FORMAT, Layout, read_stored
+from flodl_modules.module_utils.base.layout import FORMAT, TEXT_OR_NONE, Layout, read_stored
 from flodl_modules.module_utils.base.mounts import mounts_below, unless_hung
 from flodl_modules.module_utils.script.workspace import Workspace
 
@@ -26,6 +26,7 @@ from .history import RUNS_KEPT
 
 BLOCK, DEEPEST = 1 << 20, 100
 FOLDER_WAIT, STILL_HERE = 10.0, 2.0
+_FOLDER = {"path": str, "since": int, "shared": TEXT_OR_NONE}
 
 
 class Outputs:
@@ -35,7 +36,7 @@ class Outputs:
         self._layout, self._file = layout, layout.state / "outputs.json"
 
     def _runs(self) -> list[Message]:
-        stored = read_stored(self._file, {"runs": [{"id": str, "folders": {str: {"path": str}}}]})
+        stored = read_stored(self._file, {"runs": [{"id": str, "folders": {str: _FOLDER}}]})
         return list(stored["runs"]) if stored else []
 
     def begin(self, run: str, job: Job) -> None:

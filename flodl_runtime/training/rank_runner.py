@@ -51,7 +51,7 @@ class RankRunner:
     def __init__(self, layout: Layout, recipe: Recipe, reporter: Reporter, stop_timeout: float) -> None:
         self._recipe, self._reporter, self._stop_timeout = recipe, reporter, stop_timeout
         self._file = layout.state / "outcome.json"  # so that a finish is heard of, even after a reboot
-        stored = read_stored(self._file)
+        stored = read_stored(self._file, Report.from_json)
         self.report = Report.from_json(stored) if stored else Report()
         self.is_shutting_down = False
         self._ready: tuple[Job, Route, socket.socket, socket.socket] | None = None

@@ -7,11 +7,11 @@ import signal
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from flodl_modules.module_utils.base.files import digest, write_json
 from flodl_modules.module_utils.base.findings import Finding, refuse
-from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import ABSENT, FINDING, FORMAT, exactly, has_shape, read_stored
 from flodl_modules.module_utils.base.runs import CLEAN, FAILED, LINE_CHARS, LINES_KEPT, Run
 from flodl_modules.module_utils.versions.pin import UNNAMED_RUN
 
@@ -55,6 +55,13 @@ class RunTerms:
     cancelled: bool = False  # it is `done` once its ranks have ended, however they do
 
 
+_SEAT = exactly(host=str, identity=str, ranks=int, version=str, fate=str, log=str)
+_RUN = {"number": int, "phase": str, "epoch": int, "forming": str, "failures": int, "traceback": str}
+_TERMS: dict[str, Any] = {name: type(value) for name, value in vars(RunTerms()).items()}
+_TERMS |= {"files": {str: str}, "shared": [str]}
+_STORED = {"run": exactly(**_RUN, seats=[_SEAT], error=(FINDING, None)), "terms": (exactly(**_TERMS), ABSENT)}
+
+
 @dataclass
 class TrainingRun:
     number: int = 1
@@ -76,16 +83,15 @@ class TrainingRun:
         stored = read_stored(file)
         if stored is None and not file.exists():
             return cls()
-        try:
-            fields = {**(stored or {})["run"]}
-            cohort = [Participant(**peer) for peer in fields.pop("seats")]
-            run = cls(**fields, cohort=cohort)
-            run.error = run.error and Finding.from_json(fields["error"])
-            unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.cohort else {}
-            run.terms = RunTerms(**(stored or {}).get("terms", unnamed))
-        except (KeyError, TypeError):  # to guess might train a finished run again
+        if not (stored and has_shape(stored, _STORED)):  # to guess might train a finished run again
             fix = "Remove it, and the next quorum starts a new run."
-            raise refuse("bad-runtime-config", f"{file} is damaged.", fix, permanent=True) from None
+            raise refuse("bad-runtime-config", f"{file} is damaged.", fix, permanent=True)
+        fields = stored["run"]
+        cohort = [Participant(**peer) for peer in fields.pop("seats")]
+        run = cls(**fields, cohort=cohort)
+        run.error = run.error and Finding.from_json(fields["error"])
+        unnamed = {"id": UNNAMED_RUN, "upgraded": True} if run.cohort else {}
+        run.terms = RunTerms(**stored.get("terms", unnamed))
         return run
 
     def write(self, file: Path) -> None:

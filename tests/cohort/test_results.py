@@ -84,9 +84,8 @@ def test_a_host_reads_nothing_through_a_link_or_outside_the_runs_folder(tmp_path
     (folder / "file").symlink_to(tmp_path / "secret")
     (folder / "folder").symlink_to(tmp_path)
     os.mkfifo(folder / "pipe")
-    write_json(
-        layout.state / "outputs.json", {"runs": [{"id": "id", "folders": {"run": {"path": str(folder)}}}]}
-    )
+    folders = {"run": {"path": str(folder), "since": 0, "shared": None}}
+    write_json(layout.state / "outputs.json", {"runs": [{"id": "id", "folders": folders}]})
     names = [
         "run/file",
         "run/folder/secret",

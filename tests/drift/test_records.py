@@ -86,7 +86,11 @@ def test_the_controllers_history(site, capsys):
         ("services", {"services": {"join": "process"}}, lambda site: sorted(installed(site).values())),
         (
             "good",
-            {"release": "r", "program": {"p": {}}, "next": {"release": "s", "program": {}}},
+            {
+                "release": "r",
+                "program": {"source/records/build.json": {"kept": "k"}},
+                "next": {"release": "s", "program": {}},
+            },
             lambda site: (last_good(site.layout), known_programs(site.layout)),
         ),
     ],

@@ -59,8 +59,8 @@ def described(model: Model, cluster: Cluster, say: Say, scratch: Path | None) ->
     sources = (file.read_bytes() for folder in _SOURCES for file in sorted((_ROOT / folder).glob("*.py")))
     key = digest([hashlib.sha256(b"".join((question, *sources))).hexdigest(), TORCH, TRANSFORMERS])
     files = [folder / "descriptions" / f"{key}.json" for folder in (cache_folder(cluster), scratch) if folder]
-    records = (record for record in map(read_stored, files) if record)
-    record = next((one for one in records if one.get("digest") == digest(one.get("description"))), None)
+    records = filter(None, (read_stored(file, {"digest": str}) for file in files))
+    record = next((one for one in records if one["digest"] == digest(one.get("description"))), None)
     if record is None:
         python = sys.executable if _has_runtime() else _environment(cluster, say)
         say(f"asking transformers about {model.name}")

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from flodl_modules.module_utils.base.download import download
 from flodl_modules.module_utils.base.files import digest, locked, remove, sha256_file, write_json
 from flodl_modules.module_utils.base.findings import Refusal, refuse
-from flodl_modules.module_utils.base.layout import FORMAT, path_name, read_stored
+from flodl_modules.module_utils.base.layout import ABSENT, FORMAT, exactly, path_name, read_stored
 from flodl_modules.module_utils.base.progress import Meter, Say
 from flodl_modules.module_utils.model.tensors import EMBED
 
@@ -34,6 +34,12 @@ from .model import (
 
 T = TypeVar("T")
 DESCRIPTION = "flodl-model.json"
+_FILE = exactly(size=int, sha256=str)
+_TENSOR = exactly(file=str, start=int, stop=int, dtype=str, shape=[int])
+_DESCRIBED = (  # one with hashes has a digest of itself too, and the first release's has neither
+    {"hashes": {str: str}},
+    {"hashes": ABSENT, "small": [str], "files": {str: _FILE}, "tensors": {str: _TENSOR}},
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Hub:
         `deployed` has the hashes of the small files that the cluster runs with, at `commit`.
         """
         pin = self.root / "pins" / f"{path_name(revision or 'main')}.json"
-        commit = commit or (read_stored(pin) or {}).get("commit")
+        commit = commit or (read_stored(pin, {"commit": str}) or {}).get("commit")
         if commit and not scratch:
             self._add_hashes(commit, deployed or {})
         model = self._stored(commit) if commit else None
@@ -100,7 +106,7 @@ class Hub:
     def _add_hashes(self, commit: str, deployed: Mapping[str, str]) -> None:
         """Add the small files' hashes to an older release's description: the hub's, else as deployed."""
         folder = self.root / commit
-        record = read_stored(folder / DESCRIPTION)
+        record = read_stored(folder / DESCRIPTION, _DESCRIBED)
         if record is None or "hashes" in record:
             return
         try:
@@ -111,7 +117,7 @@ class Hub:
                 write_json(folder / DESCRIPTION, with_digest({**record, "hashes": hashes}))
 
     def _stored(self, commit: str) -> Model | None:
-        record = read_stored(self.root / commit / DESCRIPTION)
+        record = read_stored(self.root / commit / DESCRIPTION, _DESCRIBED)
         if record is None or not is_intact(record, self.root / commit):
             return None
         if not record.get("whole_tokenizer") and _reads_further_files(self.root / commit):

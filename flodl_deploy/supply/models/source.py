@@ -188,7 +188,7 @@ class Source:
 
     def known_hashes(self) -> dict[str, str]:
         """The hashes of the units whose files this machine has read and checked."""
-        return dict((read_stored(self._hash_file) or {}).get("units", {}))
+        return dict((read_stored(self._hash_file, {"units": {str: str}}) or {}).get("units", {}))
 
     def known_hash(self, unit: str) -> str | None:
         return self.known_hashes().get(unit)
@@ -223,7 +223,7 @@ class Source:
         sent = {
             stem: sha256 if stem == unit_of(stem) else note.get("sha256")
             for stem, sha256 in recorded.items()
-            if (note := read_stored(notes / f"{unit_of(stem)}.json") or {})
+            if (note := read_stored(notes / f"{unit_of(stem)}.json", {"sha256": str}) or {})
             or not self.absent_files([unit_of(stem)])
         }
         self.learn_hashes([unit_of(stem) for stem, sha256 in sent.items() if sha256], say)

@@ -6,10 +6,9 @@ import contextlib
 from pathlib import Path
 from typing import Iterator
 
-from ..base.files import read_json
 from ..base.findings import refuse
 from ..base.isolate import Overdue, isolated
-from ..base.layout import Layout
+from ..base.layout import Layout, read_stored
 from ..base.looks import entries, listed, read
 from ..base.processes import all_processes, running_agents
 from ..install.release import CONTROLLER, JOIN
@@ -52,7 +51,9 @@ def controlled_job(own: Layout) -> str | None:
     """In words, a training job of any cluster whose controller is here. One that we may not read counts."""
     for layout in (layout for layout, service in _agents(own) if service == CONTROLLER):
         with contextlib.suppress(OSError):
-            if (read_json(layout.state / "run.json") or {}).get("run", {}).get("phase") != "training":
+            file = layout.state / "run.json"
+            stored = read_stored(file, {"run": {"phase": str}}, any_format=True)
+            if not file.exists() or (stored and stored["run"]["phase"] != "training"):
                 continue
         return "the controller of a training job"
     return None

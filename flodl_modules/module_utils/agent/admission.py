@@ -11,7 +11,7 @@ from typing import Any, ContextManager, Mapping
 from ..access.relay import ask
 from ..base.findings import Finding, Refusal, refuse
 from ..base.gpu_faults import read_faults
-from ..base.layout import Layout
+from ..base.layout import UNREADABLE, Layout
 from ..base.runs import FAILED, RUNNING, Run, read_runs
 from ..install.release import JOIN, TOKEN, active_name
 from ..joining import Patience, logs_of
@@ -35,7 +35,7 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
     recipe, first = _required_recipe(layout), _Agent.of(layout)
     way: ContextManager[tuple[str, int]]
     if stall:
-        if first.phase == "resting":
+        if first.phase == "resting" or layout.progress(JOIN) == UNREADABLE:
             layout.service_file(JOIN, "wake").touch()
         way = way_to_launcher(recipe, Place.of(layout))
     elif first.address:
@@ -59,7 +59,7 @@ def await_launcher(layout: Layout, stall: float, until: str | None) -> dict[str,
                 if alive or (looked and agent.is_current and not is_open(state)):
                     why = f"The launcher's run is {state['phase']}" if state else "No launcher answers"
                     notes = [] if is_open(state) else [f"{why}; it joins the next one."]
-                    unsigned = [UNSIGNED] if recipe.sig_probe and not agent.news["signed"] else []
+                    unsigned = [UNSIGNED] if recipe.sig_probe and not agent.news.get("signed") else []
                     undialled = [UNDIALLED] if agent.awaits_answer else []
                     return {"state": "dialing", "notes": [*notes, *later, *unsigned, *undialled]}
             if stall and looked and not agent.is_current:
@@ -134,7 +134,7 @@ class _Agent:
     @property
     def is_idle(self) -> bool:
         """Whether it waits for a window, with nothing wrong."""
-        return self.phase == "resting" and not self.news["fault"]
+        return self.phase == "resting" and not self.news.get("fault")
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -173,11 +173,11 @@ class _Agent:
 
     def raise_faults(self, first: _Agent) -> None:
         """Those that it has met since the wait began."""
-        if self.status.get("fault") and self.status["failures"] > first.status.get("failures", 0):
+        if self.status.get("fault") and self.status.get("failures", 0) > first.status.get("failures", 0):
             fault = Refusal.from_json(self.status["fault"])
             raise Refusal(fault.findings, permanent=fault.permanent, log=logs_of(self.layout, [JOIN]))
         fresh = self.news != first.news and self.status.get("release") == active_name(self.layout)
-        if fresh and self.phase == "resting" and self.news["fault"]:
+        if fresh and self.phase == "resting" and self.news.get("fault"):
             findings = Refusal.from_json(self.news["fault"]).findings
             never_dialled = findings[0].code == "already-joined"  # so the log holds only earlier runs
             raise Refusal(findings, log="" if never_dialled else logs_of(self.layout, [JOIN]))

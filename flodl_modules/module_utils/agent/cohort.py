@@ -6,7 +6,6 @@ import contextlib
 from typing import Any, ContextManager, Mapping
 
 from ..base.client import Client
-from ..base.files import read_json
 from ..base.findings import Finding, Refusal, refuse
 from ..base.layout import Layout
 from ..base.records import Manifest
@@ -63,13 +62,13 @@ def _state(client: Client) -> dict[str, Any] | None:
 
 
 def _progress(layout: Layout) -> dict[str, Any]:
-    progress: dict[str, Any] = read_json(layout.service_file(JOIN, "progress")) or {}
+    progress = layout.progress(JOIN)
     return progress if progress.get("pid", 0) == layout.running().get(JOIN, {}).get("child") else {}
 
 
 def _raise_crashes(layout: Layout, before: Mapping[str, int]) -> None:
     for service, status in layout.running().items():
-        if status.get("fault") and status["failures"] > before.get(service, 0):
+        if status.get("fault") and status.get("failures", 0) > before.get(service, 0):
             raise with_log(layout, service, status["fault"])
 
 
@@ -92,7 +91,7 @@ def _state_of_host(
         is_active, pin = member["release"] == active_name(layout), Pin.read(layout)
         if member["state"] == "training" or (is_active and under_way and pin and not pin.ended):
             notes = [LATER] if is_outdated(layout) else []
-        elif is_active and not pin and record and progress["script"] == record.script.signature:
+        elif is_active and not pin and record and progress.get("script") == record.script.signature:
             notes = []
         else:
             return None
@@ -108,7 +107,7 @@ def _state_of_host(
         return {"state": "dialing", "notes": [fault.findings[0].cause, "It takes part in the next run."]}
     if code == "controller-unreachable" and (state or CONTROLLER in layout.running()):
         return None  # it has only just started
-    if code in ("controller-unreachable", "wrong-model") and progress["failing_for"] < 15:
+    if code in ("controller-unreachable", "wrong-model") and progress.get("failing_for", 0) < 15:
         return None
     raise with_log(layout, JOIN, progress["fault"])
 

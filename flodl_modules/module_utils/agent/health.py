@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..base.account import service_account
-from ..base.files import read_json
 from ..base.findings import ERROR, Finding
 from ..base.gpu_faults import read_faults, record_faults
-from ..base.layout import Layout
+from ..base.layout import Layout, read_stored
 from ..base.looks import Look, Seen, entries, read, take
 from ..base.request import Request
 from ..system.gpus.detection import examinable, look_at_gpus
@@ -24,6 +23,7 @@ from ..system.health.kernel_log import read_kmsg
 PATIENCE = 60.0
 SECOND_LOOK_AFTER = 5.0
 PROCESSES = Path("/proc")
+_SETTINGS = ({"recipe": {"devices": ([int], None)}}, {"addr": str, "device": str})
 # Those of detection's errors that mean that a card or its driver has failed, and not that a setting is wrong.
 FAILURES = ("gpu-driver-hung", "nvidia-smi-failed", "gpu-unparsable", "gpu-missing", "gpu-index-missing")
 
@@ -73,10 +73,13 @@ def _look(settings_file: Path) -> None:
     record = Layout(settings_file.parents[2]).service_file(settings_file.stem, "health")
     if _still_hangs(record):
         return
-    before, faults = read_faults(record), faults_of_service(read_json(settings_file))
+    settings = read_stored(settings_file, _SETTINGS, any_format=True)
+    if settings is None:
+        return
+    before, faults = read_faults(record), faults_of_service(settings)
     if not before and any(fault.code in FAILURES and fault.code != "gpu-driver-hung" for fault in faults):
         time.sleep(SECOND_LOOK_AFTER)  # nvidia-smi may fail once, and a handover is not undone by itself
-        faults = faults_of_service(read_json(settings_file))
+        faults = faults_of_service(settings)
     record_faults(record, faults)
     if faults != before:
         print("\n".join(map(str, faults)) or "Its GPUs are well again.")

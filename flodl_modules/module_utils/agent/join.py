@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ..base.files import read_json, remove, write_json
 from ..base.findings import Finding, Refusal
 from ..base.gpu_faults import read_faults
-from ..base.isolate import as_refusal
+from ..base.isolate import as_refusal, isolated
 from ..base.layout import FORMAT, Layout
 from .binary import Binary
 from .dialer import Dialer, Owner
@@ -78,12 +78,19 @@ class _Service(Owner):
 
 
 def _serve(settings_file: Path) -> None:
-    release, service, settings = settings_file.parent, settings_file.stem, read_json(settings_file)
-    layout, token_file = Layout(release.parent.parent), Path(settings["token_file"])
-    token = token_file.read_text() if token_file.exists() else None
-    os.chdir(Path.home())
-    binary = Binary(Recipe(**settings["recipe"]), Place.of(layout), token, say, deployed=True)
+    def check() -> None:
+        from ..install.release import require_intact_settings  # in a child, so an idle agent does not pay
+
+        require_intact_settings(settings_file)
+
+    release, service, layout = settings_file.parent, settings_file.stem, Layout(settings_file.parents[2])
     try:
+        isolated(check)
+        settings = read_json(settings_file)
+        token_file = Path(settings["token_file"])
+        token = token_file.read_text() if token_file.exists() else None
+        os.chdir(Path.home())
+        binary = Binary(Recipe(**settings["recipe"]), Place.of(layout), token, say, deployed=True)
         join(binary, _Service(layout, service, release.name))
     except Refusal as refusal:
         say(f"error: {refusal}")

@@ -15,7 +15,7 @@ from typing import Mapping, Sequence
 from ..base.account import service_account
 from ..base.files import digest, write_json
 from ..base.findings import refuse
-from ..base.layout import FORMAT, Layout, read_stored
+from ..base.layout import FORMAT, Layout, optional, read_stored
 from ..base.looks import listed
 from ..base.mounts import unless_hung
 from ..base.proof import new_nonce
@@ -62,7 +62,7 @@ class Offer:
         if script.tree is None:
             return
         note = store.root / "placed.json"
-        placed = read_stored(note) or {}
+        placed = read_stored(note, optional(tree=str)) or {}
         if "files" in placed and (store.trees / placed.get("tree", "none")).is_dir():
             # The first release noted no digests. Without them an output would be set aside under its run.
             write_json(note, {"format": FORMAT, "written": store.listing(placed["tree"])})

@@ -22,7 +22,8 @@ SHORTEST = 4  # to mask less would garble a log, and tell the value by doing so
 
 def read_secrets(release: Path, names: Sequence[str]) -> dict[str, str]:
     """A deploy puts them in the release. A clone inherits them from its `env` input."""
-    known = {**os.environ, **(read_stored(release / RANK_SECRETS) or {}).get("values", {})}
+    stored = read_stored(release / RANK_SECRETS, {"values": {str: str}})
+    known = {**os.environ, **(stored["values"] if stored else {})}
     if missing := [name for name in names if not known.get(name)]:
         cause = f"deploy.secrets names {', '.join(missing)}, for which this host has no value."
         raise refuse(

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ..base.commands import backoff, ending
-from ..base.files import locked, read_json, remove, size_of, write_json
+from ..base.files import locked, modified_at, read_json, remove, size_of, write_json
 from ..base.findings import MEMORY_FAULTS, OUT_OF_MEMORY, refuse
-from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout, has_shape
+from ..base.layout import APP, FORMAT, HANDED_OVER, SETTLED, Layout, has_shape, is_refusal, read_stored
 from .gpu_watch import INTERVAL, GpuWatch, has_gpus
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class _Supervisor:
         self.spec = self._read_spec()
         self.stopping = False
         self.restart_request = layout.service_file(service, "restart")  # a deploy writes it
+        self.status_file, self.published_at = layout.service_file(service, "status"), 0.0
         self.port: Port | None = None
         self.env = {**os.environ, **self.spec["env"]}
         self.watch: GpuWatch | None = None
@@ -126,6 +127,7 @@ class _Supervisor:
                     self._hand_over()
                 self._close_port_if_hopeless()
                 self._watch_gpus()
+                self._restore_status()
                 time.sleep(0.1)
         if self.watch:
             self.watch.close()
@@ -148,7 +150,7 @@ class _Supervisor:
 
             clear(self.release, self.layout.saved)  # the deploy left it only for our training job
         if self.restart_request.exists():  # first, as a full disk may refuse the next
-            remove(self.layout.service_file(self.service, "status"))
+            remove(self.status_file)
         self.status = {"format": FORMAT, "pid": os.getpid(), "child": None}
         self._publish(**{HANDED_OVER: time.time()})
         os.execv(command[0], command)
@@ -201,6 +203,7 @@ class _Supervisor:
             copier.start()
             while copier.is_alive() and not (self.stopping or self.restart_request.exists()):
                 self._watch_gpus()
+                self._restore_status()
                 copier.join(0.2)
             if copier.is_alive():
                 child.terminate()
@@ -223,7 +226,8 @@ class _Supervisor:
         elif status == -signal.SIGKILL:
             fix = "The host may have run out of memory (see its system log): free some, or lower max_ram_gb."
         died = refuse(code, cause, fix)
-        return read_json(self.layout.service_file(self.service, "fault")) or died.to_json()
+        file = self.layout.service_file(self.service, "fault")
+        return read_stored(file, is_refusal, any_format=True) or died.to_json()
 
     def _note(self, text: str) -> None:
         self.log.info("%s agent: %s", time.strftime("%Y-%m-%d %H:%M:%S"), text)
@@ -231,7 +235,14 @@ class _Supervisor:
     def _publish(self, **changes: Any) -> None:
         self.status.update(changes)
         with contextlib.suppress(OSError):  # a full disk must not stop a running service
-            write_json(self.layout.service_file(self.service, "status"), self.status)
+            write_json(self.status_file, self.status)
+            self.published_at = modified_at(self.status_file)
+
+    def _restore_status(self) -> None:
+        """If it was edited. A deploy reads there whether a job runs, and which process to stop."""
+        with contextlib.suppress(OSError):
+            if modified_at(self.status_file) not in (0, self.published_at):
+                self._publish()
 
 
 def _oom_kills(root: Path = Path("/")) -> int:

@@ -10,7 +10,7 @@ import json
 import subprocess
 from typing import Any, Callable
 
-from .findings import Refusal, refuse
+from .findings import Refusal, damaged_records, refuse
 from .layout import APP, Layout
 
 _CALL = """
@@ -22,6 +22,7 @@ try:
     reply = {"result": getattr(module, function)(module.Layout(pathlib.Path(root)), *arguments, **options)}
 except module.Refusal as refusal:
     reply = {"refusal": refusal.to_json()}
+reply["damaged"] = getattr(sys.modules[module.Refusal.__module__], "damaged_records", [])
 json.dump(reply, sys.stdout)
 """
 
@@ -45,6 +46,7 @@ def in_release(
         cause, log = f"The code of release {folder.name} cannot run.", ended.stderr.decode(errors="replace")
         raise refuse("agent-not-started", cause, "Run the whole deploy, which restores it.", log=log[-2000:])
     reply = json.loads(ended.stdout)
+    damaged_records.note(reply["damaged"])
     if "refusal" in reply:
         raise Refusal.from_json(reply["refusal"])
     return reply["result"]

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 from .account import Account, service_account
 from .commands import SERVICE_PATH
+from .findings import damaged_records
 from .isolate import as_refusal
 
 # Who runs the services. Paths are `str` everywhere: Ansible's `path` would expand `$NAME` in them.
@@ -22,6 +23,7 @@ def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
     """End the module with the result of `work`, or with its refusal under `refusal`."""
     gc.freeze()  # no collection walks the imports again, in a forked child or at the exit
     gc.enable()
+    damaged_records.is_collected = True
     # A login's PATH may lack the system's folders.
     folders = f"{os.environ.get('PATH', '')}:{SERVICE_PATH}".split(":")
     os.environ["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
@@ -29,6 +31,11 @@ def finish(module: Any, work: Callable[[], dict[str, Any]]) -> None:
         result = work()
     except Exception as error:
         refusal = as_refusal(error)
-        module.fail_json(msg=str(refusal), refusal=refusal.to_json())
+        module.fail_json(msg=str(refusal), refusal=refusal.to_json(), **_damage())
     else:
-        module.exit_json(**result)
+        module.exit_json(**result, **_damage())
+
+
+def _damage() -> dict[str, list[str]]:
+    """For the module's action, which warns of each."""
+    return {"damaged_records": sorted(set(damaged_records))} if damaged_records else {}

@@ -46,7 +46,7 @@ def read_json(path: Path) -> Any:
     """The file's value, or None where it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
 
 

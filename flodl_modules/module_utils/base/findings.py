@@ -5,8 +5,10 @@ A finding or a refusal masks the secrets of every URL in it, so callers may quot
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from dataclasses import dataclass, field, replace
-from typing import Any, Collection, Iterable, Mapping
+from typing import Any, Collection, Iterable, List, Mapping
 
 from .diffs import hide_url_secrets
 
@@ -87,6 +89,30 @@ class Refusal(Exception):
 def refuse(code: str, cause: str, fix: str, *, permanent: bool = False, log: str = "") -> Refusal:
     """A refusal with one finding, ready to raise."""
     return Refusal([Finding(code, cause, fix)], permanent=permanent, log=log)
+
+
+def record_damaged(path: str) -> Finding:
+    cause = f"{path} is damaged, and counts as missing."
+    return Finding("record-damaged", cause, "If this comes again, restore or delete it.", WARNING)
+
+
+class _DamagedRecords(List[str]):
+    """The paths of those that this process and its children have met.
+
+    A list, because one thread may read it while another adds to it. Two may then add the same path.
+    """
+
+    is_collected = False  # by a module or an action, whose standard error is not for the user
+
+    def note(self, paths: Iterable[str]) -> None:
+        for path in (path for path in paths if path not in self):
+            self.append(path)
+            if not self.is_collected:
+                with contextlib.suppress(OSError):
+                    sys.stderr.write(f"warning: {record_damaged(path)}\n")
+
+
+damaged_records = _DamagedRecords()
 
 
 def gb(size: float) -> str:

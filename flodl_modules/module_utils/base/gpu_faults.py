@@ -6,16 +6,16 @@ import contextlib
 from pathlib import Path
 from typing import Sequence
 
-from .files import read_json, remove, write_json
+from .files import remove, write_json
 from .findings import Finding
-from .layout import FORMAT
+from .layout import FINDING, FORMAT, read_stored
 
 
 def read_faults(file: Path) -> list[Finding]:
-    try:
-        return [Finding.from_json(one) for one in read_json(file)["findings"]]
-    except (OSError, LookupError, TypeError):
-        return []
+    with contextlib.suppress(OSError):
+        if stored := read_stored(file, {"findings": [FINDING]}, any_format=True):
+            return list(map(Finding.from_json, stored["findings"]))
+    return []
 
 
 def record_faults(file: Path, faults: Sequence[Finding]) -> None:

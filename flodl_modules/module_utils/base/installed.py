@@ -14,12 +14,12 @@ from typing import Any, Iterable, Mapping, Sequence
 
 from .account import Account
 from .files import digest, nearest_existing, remove, write_json
-from .layout import FORMAT, Layout, read_stored
+from .layout import FORMAT, TEXT_OR_NONE, Layout, has_shape, optional, read_stored
 from .mounts import mount_of
 from .site import Site
 
 NAME = ".installed"
-# The kinds of entry. libtorch/claims.py adds those of a libtorch folder's record.
+# The kinds of entry. libtorch/claims.py adds more for a libtorch folder's record.
 SITE = "site"  # this cluster is on this host
 TREE = "tree"  # a folder of weights
 FOLDER = "folder"  # we made it, and it may go once it is empty
@@ -28,6 +28,15 @@ LENT = "lent"  # root's mount point, handed to the service's user
 LINGER = "linger"
 LIBTORCH = "libtorch"  # a folder with a record of its own
 FAR_LINE = "far-line"
+POINTER = "pointer"  # in a libtorch folder's record: a file that names the active variant
+_ENTRY = dict.fromkeys(("kind", "name", "site", "machine"), str)
+_FACTS = {
+    **{kind: {"mount": str} for kind in (TREE, FOLDER, LIBTORCH)},
+    LENT: {"mount": str, "group": int},
+    SITE: optional(variant=str),
+    FAR_LINE: {"host": str, "user": str, "port": (int, None), "key": str, "purpose": str},
+    POINTER: {"before": TEXT_OR_NONE, "ours": [str]},
+}
 
 
 @dataclass(frozen=True)
@@ -73,12 +82,13 @@ class Record:
             return []
 
     def _entry_in(self, file: Path) -> Entry | None:
-        try:
-            entry = Entry(**(read_stored(file) or {})["entry"])
-            is_whole = entry.kind not in (TREE, FOLDER, LENT, LIBTORCH) or "mount" in entry.facts
-        except (KeyError, TypeError):
-            return None
-        return entry if is_whole and self.file(entry) == file else None
+        def is_whole(stored: Any) -> bool:
+            entry = Entry(**stored["entry"])
+            shape = {**_ENTRY, "facts": _FACTS.get(entry.kind, dict)}
+            return has_shape(stored["entry"], shape) and self.file(entry) == file
+
+        stored = read_stored(file, is_whole)
+        return Entry(**stored["entry"]) if stored else None
 
     def damaged(self, kind: str = "*", *, own: bool = False) -> list[Path]:
         """The files that hold no entry. A name still has its kind, and digests of its site and name."""

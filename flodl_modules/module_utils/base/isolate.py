@@ -16,7 +16,7 @@ from typing import Any, Callable, Mapping, NoReturn, TypeVar, cast
 
 from .account import Account
 from .files import explain_os_error
-from .findings import Refusal, refuse
+from .findings import Refusal, damaged_records, refuse
 
 T = TypeVar("T")
 
@@ -55,6 +55,7 @@ def isolated(
     if not line.endswith(b"\n"):
         raise refuse("killed", "A helper process was killed before it answered.", "Check the host's memory.")
     reply = json.loads(line)
+    damaged_records.note(reply["damaged"])
     if "refusal" in reply:
         raise Refusal.from_json(reply["refusal"])
     return cast(T, reply["result"])
@@ -73,9 +74,9 @@ def _answer(
                 account.assume()
                 os.chdir("/")
             os.environ.update(env)
-            reply = json.dumps({"result": work()})
+            reply = json.dumps({"result": work(), "damaged": damaged_records})
         except Exception as error:
-            reply = json.dumps({"refusal": as_refusal(error).to_json()})
+            reply = json.dumps({"refusal": as_refusal(error).to_json(), "damaged": damaged_records})
         with os.fdopen(writer, "w") as pipe:
             pipe.write(reply + "\n")
     finally:

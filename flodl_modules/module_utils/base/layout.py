@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import os
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ContextManager, cast
+from typing import Any, ContextManager, Mapping, cast
 from urllib.parse import quote
 
 from .account import Account
-from .files import digest, locked, modified_at, read_json, size_of
-from .findings import Finding, refuse
+from .files import digest, locked, modified_at, read_json
+from .findings import damaged_records, refuse
 from .records import Manifest, Service
 
 FORMAT = 1
@@ -30,6 +28,8 @@ HANDOVER_WAIT = 15.0
 SERVICE_FILES = ("lock", "status", "fault", "health", "progress", "wake", "restart")
 ABSENT = ...  # in a shape: the key may be missing
 NUMBER = (int, float)
+TEXT_OR_NONE = (str, None)
+UNREADABLE = {"phase": "training"}  # in place of a damaged progress: a job may be running
 
 
 def path_name(text: str) -> str:
@@ -37,46 +37,70 @@ def path_name(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") if text.startswith(".") else quote(text, safe="")
 
 
-def read_stored(path: Path, shape: Any = None) -> dict[str, Any] | None:
-    """A record of ours, or None where it is missing or damaged.
+def read_stored(path: Path, shape: Any = None, *, any_format: bool = False) -> dict[str, Any] | None:
+    """A record of ours, or None where it is missing, or is damaged or not of that `shape`.
 
-    With a `shape`, one that does not have it is damaged too, and standard error is told of any damage.
+    Damage is told to the user. A caller that only compares the record, or itself refuses, gives no shape.
+    `any_format` is for what the processes of two releases read of each other while both run.
     """
     record = read_json(path)
     if isinstance(record, dict) and isinstance(record.get("format", FORMAT), int):
-        if record.get("format", FORMAT) > FORMAT:
+        if record.get("format", FORMAT) > FORMAT and not any_format:
             cause = f"{path} has format {record['format']}, written by a newer flodl-deploy."
             raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
         if shape is None or has_shape(record, shape):
             return record
-    if shape is not None and (record is not None or size_of(path)):
-        _warn_of_damage(path)
+    # The second read is for a file that has only just appeared.
+    if shape is not None and (record is not None or (path.is_file() and read_json(path) is None)):
+        damaged_records.note([str(path)])
     return None
 
 
 def has_shape(value: Any, shape: Any) -> bool:
-    """Whether a JSON value has what its readers rely on. Keys that the shape does not name may hold anything.
+    """Whether a JSON value has what its readers rely on.
 
-    A shape is a type, None, ABSENT, `(one, or_another)`, `[item]`, `{"key": value}` or `{str: each_value}`.
+    A shape is a type, None, ABSENT, `(one, or_another)`, `[each_item]`, `[first, second]`, `{"key": value}`,
+    or a function that returns something true. The key `str` stands for all keys that are not named.
     """
+    if isinstance(shape, type):
+        return isinstance(value, shape)
     if isinstance(shape, tuple):
         return any(has_shape(value, one) for one in shape)
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(has_shape(item, shape[0]) for item in value)
-    if isinstance(shape, dict):
-        if not isinstance(value, dict):
-            return False
-        wanted = dict.fromkeys(value, shape[str]) if str in shape else shape
-        return all(has_shape(value.get(key, ABSENT), one) for key, one in wanted.items())
-    return isinstance(value, shape) if isinstance(shape, type) else value is shape
+    if isinstance(shape, list) and isinstance(value, list):
+        items = shape * len(value) if len(shape) == 1 else shape
+        return len(items) == len(value) and all(map(has_shape, value, items))
+    if isinstance(shape, dict) and isinstance(value, dict):
+        wanted = {**dict.fromkeys(value if str in shape else (), shape.get(str)), **shape}
+        return all(has_shape(value.get(key, ABSENT), one) for key, one in wanted.items() if key is not str)
+    try:
+        return bool(shape(value)) if callable(shape) else value is shape
+    except (LookupError, TypeError, ValueError):
+        return False
 
 
-@functools.lru_cache(maxsize=None)
-def _warn_of_damage(path: Path) -> None:
-    cause = f"{path} is damaged, and counts as missing."
-    finding = Finding("record-damaged", cause, "Restore or delete it, and run `fdl-deploy up`.")
-    with contextlib.suppress(OSError):
-        sys.stderr.write(f"warning: {finding}\n")
+def optional(**shapes: Any) -> dict[str, Any]:
+    """The shape of a dict that may lack any of these keys."""
+    return {key: (shape, ABSENT) for key, shape in shapes.items()}
+
+
+def exactly(**shapes: Any) -> dict[Any, Any]:
+    """The shape of a dict with no other keys, such as a dataclass's fields."""
+    return {str: ABSENT, **shapes}
+
+
+def is_refusal(value: Any) -> bool:
+    return has_shape(value, {"findings": [FINDING], **optional(log=str)}) and bool(value["findings"])
+
+
+FINDING = {"code": str, "cause": str, "fix": str, **optional(severity=str, hosts=[str])}
+_STATUS = {
+    **optional(pid=int, child=(int, None), release=str, port=(int, None), failures=int),
+    **optional(fault=(is_refusal, None), stop_timeout=NUMBER, handed_over_at=NUMBER),
+}
+_PROGRESS = {
+    **optional(pid=int, attempt=int, phase=str, release=str, fault=(is_refusal, None), failing_for=NUMBER),
+    **optional(binary=str, stamps=dict, via=[str, int], dialing_at=NUMBER, uses=[(str, None)]),
+}
 
 
 @dataclass(frozen=True)
@@ -142,7 +166,9 @@ class Layout:
 
     def progress(self, service: str) -> dict[str, Any]:
         """What a training host's service has last said of itself. It may have ended since."""
-        return read_json(self.service_file(service, "progress")) or {}
+        file = self.service_file(service, "progress")
+        news = read_stored(file, _PROGRESS, any_format=True)
+        return news or (dict(UNREADABLE) if str(file) in damaged_records and file.exists() else {})
 
     def log(self, service: str) -> Path:
         return self.root / "logs" / f"{service}.log"
@@ -172,10 +198,21 @@ class Layout:
             file = lock.with_suffix(".status")
             with contextlib.suppress(FileNotFoundError):  # a purge may be removing it
                 # The second look is for an agent that has finished handing over since the first.
-                if _is_held(lock) or _is_handing_over(read_json(file) or {}) or _is_held(lock):
-                    status = read_json(file) or {}
+                if _is_held(lock) or _is_handing_over(_status_in(file)) or _is_held(lock):
+                    status = _status_in(file)
                     agents[lock.stem] = {} if HANDED_OVER in status else status
         return agents
+
+
+def has_job(progress: Mapping[str, Any], status: Mapping[str, Any]) -> bool:
+    """Whether a training host's progress tells of a job, and is that of its agent's present child."""
+    child = status.get("child")
+    is_current = child and progress.get("pid", child) == child
+    return bool(is_current) and progress.get("phase") in ("dialing", "training")
+
+
+def _status_in(file: Path) -> dict[str, Any]:
+    return read_stored(file, _STATUS, any_format=True) or {}
 
 
 def _is_held(lock: Path) -> bool:
@@ -192,7 +229,7 @@ def _is_handing_over(status: dict[str, Any]) -> bool:
     """Its lock is free until the new code runs. It cannot pass the lock on: an older release would wait."""
     if not 0 <= time.time() - status.get(HANDED_OVER, 0) < HANDOVER_WAIT:
         return False
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, KeyError):
         os.kill(status["pid"], 0)
         return True
     return False
@@ -205,6 +242,8 @@ def own_ports(
     layout, held, restarting = Layout.of(account, home, cluster_name, host_name), set(), set()
     with contextlib.suppress(OSError):
         for name, status in layout.running().items():
+            if "port" not in status:
+                continue
             if status.get("child") or status.get("listens"):
                 held.add(status["port"])
             written = modified_at(layout.service_file(name, "status"))

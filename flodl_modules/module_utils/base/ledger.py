@@ -14,10 +14,12 @@ from typing import Any, Callable, Dict, List
 
 from .digests import Digests, digests_of
 from .files import digest, remove, write_json
-from .layout import FORMAT, read_stored
+from .layout import FORMAT, has_shape, optional, read_stored
 
 # By folder, then by name. Times are whole seconds, which is all that an image or a tar file keeps.
 Stamps = Dict[str, Dict[str, List[int]]]
+STAMPED = {"stamps": {str: dict}}  # `damage` takes any entry, which spares a second pass over them
+_LEDGER = {"files": {str: {"sha256": str, **optional(parts=(dict, None))}}}
 
 
 def take_stamps(root: Path) -> Stamps:
@@ -37,15 +39,16 @@ def damage(root: Path, stamps: Stamps) -> list[str]:
     faults = []
     for folder, files in stamps.items():
         prefix = f"{root}/{folder}/"  # plain strings: an environment with torch has 15,000 files
-        for name, (size, time) in files.items():
+        for name, known in files.items():
             try:
                 status = os.lstat(prefix + name)
             except (FileNotFoundError, NotADirectoryError):
                 fault = "is missing"
             else:
-                if status.st_size == size and int(status.st_mtime) == time:
+                if [status.st_size, int(status.st_mtime)] == known:
                     continue
-                fault = "is truncated" if status.st_size < size else "was changed"
+                is_shorter = has_shape(known, [int, int]) and status.st_size < known[0]
+                fault = "is truncated" if is_shorter else "was changed"
             faults.append(f"{os.path.normpath(os.path.join(folder, name))} {fault}")
     return faults
 
@@ -69,13 +72,13 @@ class Ledger:
 
     def __init__(self, path: Path | None, read: Callable[[Path], Digests] = digests_of) -> None:
         self._read = read
-        self._files: dict[str, Any] = ((path and read_stored(path)) or {}).get("files", {})
+        self._files: dict[str, Any] = ((path and read_stored(path, _LEDGER)) or {}).get("files", {})
         self.written_to = path
 
     def _valid_entry(self, file: Path) -> dict[str, Any]:
         """The file's entry, if its size and time are still those."""
         entry = self._files.get(str(file))
-        return entry if entry and file.exists() and entry["stamp"] == stamp(file) else {}
+        return entry if entry and file.exists() and entry.get("stamp") == stamp(file) else {}
 
     def hash_of(self, file: Path) -> str | None:
         """None for a file that is unknown, has changed, or was found damaged."""
@@ -92,7 +95,7 @@ class Ledger:
 
     def is_damaged(self, file: Path) -> bool:
         entry = self._valid_entry(file)
-        return bool(entry.get("damaged")) and entry["ctime"] == _ctime(file)
+        return bool(entry.get("damaged")) and entry.get("ctime") == _ctime(file)
 
     def is_in_doubt(self, file: Path) -> bool:
         """Whether it may have been written to since it was read, though its size and time are the same."""
@@ -146,7 +149,7 @@ class DamageReports:
             write_json(self._path(file), {"format": FORMAT, "file": str(file), "ctime": _ctime(file)})
 
     def has(self, file: Path) -> bool:
-        report = read_stored(self._path(file)) if os.path.exists(self._path(file)) else None
+        report = read_stored(self._path(file), {"ctime": int}) if os.path.exists(self._path(file)) else None
         return report is not None and file.exists() and report.get("ctime") == _ctime(file)
 
     def clear(self, file: Path) -> None:

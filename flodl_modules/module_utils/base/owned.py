@@ -17,7 +17,7 @@ import stat
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping
+from typing import Dict, Iterator, Mapping
 
 from .files import canonical, remove, sha256_file, staged, write_atomically
 from .layout import FORMAT, read_stored
@@ -25,6 +25,7 @@ from .looks import side_by_side
 from .mounts import mounts_below
 
 Listing = Dict[str, str]  # each relative path's fingerprint, a folder before what it holds
+LISTING = {str: str}  # its shape
 FOLDER = "folder"
 BY_NAME = "by name"  # in place of a fingerprint: a record, a lock, a key or unfinished work of ours
 RECORD = ".flodl-written.json"  # the listing of a folder that is written once
@@ -113,11 +114,10 @@ def untouched_since(record: Path) -> str:
     return f"{_UNTOUCHED}{record.lstat().st_mtime_ns}"
 
 
-def listing_in(record: Mapping[str, Any], key: str = "written") -> Listing | None:
-    """None where the record has none, or is damaged."""
-    listing = record.get(key)
-    sound = isinstance(listing, dict) and all(isinstance(one, str) for one in listing.values())
-    return listing if sound else None
+def listing_in(record: Path) -> Listing | None:
+    """None where it is missing or damaged."""
+    stored = read_stored(record, {"written": LISTING})
+    return stored["written"] if stored else None
 
 
 def under(prefix: str, listing: Mapping[str, str]) -> Listing:
@@ -134,7 +134,7 @@ def written_in(folder: Path) -> Listing:
     """The listing of a sealed folder: a release, an environment, a Python, a script's tree, a libtorch."""
     if folder.suffix == ".partial":  # one that was never finished
         return {"": BY_NAME}
-    listing = listing_in(read_stored(folder / RECORD) or {})
+    listing = listing_in(folder / RECORD)
     return {**(_unsealed(folder) if listing is None else listing), RECORD: BY_NAME, **_SECRETS}
 
 

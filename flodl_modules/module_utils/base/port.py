@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .address import listen
-from .files import read_json, write_json
+from .files import write_json
 from .findings import Refusal
-from .layout import FORMAT
+from .layout import FORMAT, NUMBER, read_stored
 
 VARIABLE = "FLODL_INTERNAL_PORT"
 HOLD_LIMIT = 600.0  # seconds; OpenAI's clients give up then by themselves
@@ -95,5 +95,5 @@ class HoldMarker:
 
     @property
     def is_valid(self) -> bool:
-        left = (read_json(self._file) or {}).get("until", 0) - time.time()
-        return bool(0 < left <= HOLD_LIMIT)
+        stored = read_stored(self._file, {"until": NUMBER}, any_format=True)
+        return bool(stored and 0 < stored["until"] - time.time() <= HOLD_LIMIT)

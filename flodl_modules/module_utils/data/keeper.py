@@ -53,6 +53,8 @@ _KEEP = "; ".join(
     ]
 )
 
+_RECORD = {"point": str, "source": str, "kind": str}
+
 
 @dataclass(frozen=True)
 class MountUnit(Units):
@@ -165,7 +167,8 @@ def _is_shared(site: Site, point: Path) -> bool:
     """Whether another cluster keeps it too: by a unit, or else by an agent that runs."""
     roots = site.layout.root.parents[2].glob(f"*/hosts/{glob.escape(site.layout.root.name)}")
     others = [Layout(root) for root in roots if root != site.layout.root]
-    points = [(read_stored(one.state / "data.json") or {}).get("point") for one in others if one.running()]
+    records = (read_stored(one.state / "data.json", _RECORD) for one in others if one.running())
+    points = [record["point"] for record in records if record]
     return str(point) in points or is_running(units_of(point))
 
 
@@ -182,7 +185,7 @@ def _note_point(site: Site, point: Path) -> None:
 
 def kept_mount(site: Site) -> dict[str, Any] | None:
     """The record of this cluster's mount, if it has one."""
-    return site.do(lambda: read_stored(_record(site), {"point": str, "source": str, "kind": str}))
+    return site.do(lambda: read_stored(_record(site), _RECORD))
 
 
 def _record(site: Site) -> Path:

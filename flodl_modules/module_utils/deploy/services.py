@@ -16,7 +16,7 @@ from ..agent.supervisor import STOP_GRACE
 from ..base import commands
 from ..base.files import remove, write_json
 from ..base.findings import refuse
-from ..base.layout import APP, FORMAT, Layout, read_stored
+from ..base.layout import APP, FORMAT, Layout, has_job, read_stored
 from ..base.logs import tail
 from ..base.records import Manifest
 from ..base.site import Site
@@ -90,9 +90,8 @@ def roll_back(site: Site, stall: float, *, force: bool) -> list[str]:
 
 def is_training(site: Site) -> bool:
     """Whether to stop this host's agent may end a job, of either training workload."""
-    child = site.running().get(JOIN, {}).get("child")
-    news = site.do(lambda: site.layout.progress(JOIN))
-    return news.get("phase") in ("dialing", "training") and news["pid"] == child
+    status = site.running().get(JOIN, {})
+    return has_job(site.do(lambda: site.layout.progress(JOIN)), status)
 
 
 def let_script_save(site: Site) -> None:

@@ -107,10 +107,10 @@ def written_in_host(layout: Layout, stores: Iterable[Path] = ()) -> Listing:
 def written_in_store(store: Path) -> Listing:
     """The ledger names each file by the path that `ckpt_dir` then gave it."""
     written = dict.fromkeys(_matches(store, [LEDGER, _BLOB, "*/*.partial"]), BY_NAME)
-    try:
-        files = (read_stored(store / LEDGER) or {})["files"]
+    if ledger := read_stored(store / LEDGER, {"files": {str: {"sha256": str}}}):
+        files = ledger["files"]
         written.update({"/".join(name.split("/")[-2:]): f"file {files[name]['sha256']}" for name in files})
-    except (KeyError, TypeError, AttributeError):
+    else:
         written.pop(LEDGER, None)
     return written
 

@@ -36,6 +36,7 @@ RIVALS = {"nvidia": ("nouveau", "nova_core"), "amd": ()}  # the kernel's own mod
 DEBIAN_MODULES = ("nvidia-current", "nvidia-current-open")  # the files, in Debian's own packaging
 RUNFILE_TOOL = "/usr/bin/nvidia-uninstall"
 KEY_BYTES = 1 << 16
+_RECORD = {"version": str, "packages": {str: str}}
 
 
 @dataclass
@@ -82,7 +83,7 @@ def _ensure(
     for vendor in vendors_for(by_vendor, machine, baking=baking):
         settings, record = (
             by_vendor.get(vendor, DriverSettings()),
-            read_stored(STATE / f"{vendor}.json") or {},
+            read_stored(STATE / f"{vendor}.json", _RECORD) or {},
         )
         loaded = "" if baking else read(LOADED / MODULES[vendor] / "version").strip()
         if not (record or settings.version) and (other := _built(run, vendor, machine) or loaded):

@@ -116,8 +116,8 @@ def own_name(places: Places, prefix: str | None) -> str:
     It belongs to one machine id, so a disk that was copied with a name on it gets a new one with a new id.
     """
     machine = digest(["flodl-deploy identity", read(places.root / "etc/machine-id").strip()])
-    record = read_stored(places.identity)
-    if record is None or record.get("machine") != machine:
+    record = read_stored(places.identity, {"machine": str, "name": str})
+    if record is None or record["machine"] != machine:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", prefix or socket.gethostname().partition(".")[0])
         name = f"{stem[:48].strip('-') or 'clone'}-{secrets.token_hex(4)}"
         record = {"format": FORMAT, "machine": machine, "name": name}

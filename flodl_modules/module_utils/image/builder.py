@@ -74,7 +74,7 @@ def _require_idle(flodl_homes: Iterable[Path]) -> None:
     deployed = [file.name for file in units if '"agent"' in read(file)]
     for folder in flodl_homes:
         for record in [] if deployed else folder.glob("clusters/*/hosts/*/state/services.json"):
-            services = (read_stored(record) or {}).get("services", ())
+            services = (read_stored(record, {"services": dict}) or {}).get("services", ())
             deployed += [f"{service} of cluster {record.parents[3].name}" for service in services]
     if deployed:
         cause = f"This host is deployed: it has {listed(deployed)}."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..base.findings import refuse
-from ..base.layout import APP, FORMAT, Layout, read_stored
+from ..base.layout import APP, FORMAT, TEXT_OR_NONE, Layout, exactly, has_shape, optional, read_stored
 from ..base.records import Manifest
 
 # A baked manifest holds these where a clone's own values go. No text of a cluster file can hold a NUL.
@@ -25,6 +25,12 @@ _FORMS = {
     "key": (r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----\n.*\n-----END [A-Z ]*PRIVATE KEY-----", "a private key"),
     "name": (r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "a host name of up to 63 characters"),
 }
+_IMAGE = exactly(
+    **dict.fromkeys(("cluster", "workload", "user", "flodl_home"), str),
+    **dict.fromkeys(("controller", "prefix", "identity_file", "mount_point"), TEXT_OR_NONE),
+    **optional(format=int, awaits=[str], devices=([int], None), network=(dict, None)),
+    variants={str: dict},
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class Image:
     @classmethod
     def read(cls, places: Places) -> Image:
         record = read_stored(places.record)
-        if record is None:
+        if not (record and has_shape(record, _IMAGE)):
             cause = f"{places.record} is missing or damaged."
             raise refuse("no-image", cause, "Bake the image again.", permanent=True)
         return cls.from_json(record)

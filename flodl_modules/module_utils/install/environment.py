@@ -13,12 +13,13 @@ from typing import Any, Mapping, Sequence
 from ..base import commands
 from ..base.files import canonical, free_bytes, remove, write_atomically
 from ..base.findings import Refusal, refuse
-from ..base.layout import FORMAT, Layout, read_stored
-from ..base.ledger import damage, take_stamps
+from ..base.layout import FORMAT, TEXT_OR_NONE, Layout, read_stored
+from ..base.ledger import STAMPED, damage, take_stamps
 from ..base.owned import sealed
 from ..system.python import describe_python
 
 MARKER = "flodl-env.json"
+_MARKER = {**STAMPED, "python": str, "standalone": TEXT_OR_NONE}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Recipe:
 
 def environment_faults(folder: Path) -> list[str]:
     """What keeps it from being whole, or on the interpreter that it was built for, as after an upgrade."""
-    marker, python = read_stored(folder / MARKER), folder / "bin" / "python"
-    if marker is None or "stamps" not in marker:
+    marker, python = read_stored(folder / MARKER, _MARKER), folder / "bin" / "python"
+    if marker is None:
         return [f"{MARKER} is missing"]
     if not python.exists() or os.path.realpath(python) != marker["python"]:
         return ["its Python is missing or was replaced"]
@@ -59,7 +60,7 @@ def is_built(folder: Path) -> bool:
 
 
 def _python_faults(home: Path) -> list[str]:
-    marker = read_stored(home / MARKER)
+    marker = read_stored(home / MARKER, STAMPED)
     return damage(home, marker["stamps"]) if marker else [f"{MARKER} is missing"]
 
 

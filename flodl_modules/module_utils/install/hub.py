@@ -14,6 +14,7 @@ from typing import Any, Iterator, Mapping, Sequence
 from ..base.download import Denied, hub_out_of_reach, read_range
 from ..base.files import BLOCK, read_json, remove, size_of, write_json
 from ..base.findings import Refusal, refuse
+from ..base.layout import read_stored
 
 NOTE_EVERY = 64 << 20  # bytes of a download; at most so many are lost with the process
 
@@ -70,11 +71,11 @@ class Downloader:
 
     def _resumed(self, key: str) -> tuple[Any, int]:
         """The hasher and the size of what an earlier run left, if that is still as it was noted."""
-        note, hasher = read_json(self._note(key)), hashlib.sha256()
-        if isinstance(note, dict) and 0 < note.get("size", 0) <= size_of(self.folder / key):
+        note, hasher = read_stored(self._note(key), {"size": int, "sha256": str}), hashlib.sha256()
+        if note and 0 < note["size"] <= size_of(self.folder / key):
             for block in self._read(key, 0, note["size"]):
                 hasher.update(block)
-            if hasher.hexdigest() == note.get("sha256"):
+            if hasher.hexdigest() == note["sha256"]:
                 return hasher, note["size"]
         return hashlib.sha256(), 0
 

@@ -25,6 +25,7 @@ CERTIFICATE = "certificate.json"  # the user's own for HTTPS, and its key
 RANK_SECRETS = "secrets.json"  # the values of deploy.secrets
 SECRETS = (TOKEN, CREDENTIALS, CERTIFICATE, RANK_SECRETS)
 SEAL = "seal.json"
+_SEALED = {"files": {str: str}}
 SCRIPT_ENVIRONMENTS = "script-"  # how their names begin; ScriptStore prunes them
 TAKEN_UP = ("stages", "seed", "aliases", "api_key_check")  # the settings that a running controller follows
 
@@ -60,7 +61,7 @@ def store_of(account: Account, manifest: Manifest, node: NodeWeights) -> Store:
 
 
 def release_faults(folder: Path) -> list[str]:
-    seal = read_stored(folder / SEAL, {"files": {str: str}})
+    seal = read_stored(folder / SEAL, _SEALED)
     if seal is None:
         return [f"{SEAL} is missing"]
     faults = _changed(folder, seal["files"])
@@ -88,7 +89,7 @@ def _changed(folder: Path, hashes: Mapping[str, str]) -> list[str]:
 def require_intact_settings(settings: Path) -> None:
     """A stage's settings hold the model's config, and the controller's tokenizer lies beside its own."""
     folder = settings.parent
-    sealed = (read_stored(folder / SEAL) or {}).get("files", {})
+    sealed = (read_stored(folder / SEAL, _SEALED) or {}).get("files", {})
     read = [
         name
         for name in sealed

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.files import remove, write_atomically
-from ..base.installed import NAME, SITE, Entry, Record, missing
+from ..base.installed import NAME, POINTER, SITE, Entry, Record, missing
 from ..base.looks import read
 from ..base.mounts import is_direct, mounts_below
 from ..base.owned import SAVED, take_back, written_in
 from ..base.processes import is_loaded
-from .sharing import POINTER
 from .store import Store, discard, receipt, replaced_copies
 
 USES = "uses"  # it stays for as long as a job may be running on it
@@ -44,7 +43,7 @@ class Claims:
         return os.access(self.record.folder, os.W_OK)
 
     def claimed(self) -> str | None:
-        return next((entry.facts["variant"] for entry in self.record.own(SITE)), None)
+        return next((entry.facts.get("variant") for entry in self.record.own(SITE)), None)
 
     def claim(self, store: Store, name: str, installs: bool, activates: bool) -> None:
         """Call it before the folder is changed. In one that no deploy has changed, nothing is written."""

@@ -28,7 +28,8 @@ class Checksums:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._files: dict[str, Any] = (read_stored(path) or {}).get("files", {})
+        stored = read_stored(path, {"files": {str: {"sha256": str}}})
+        self._files: dict[str, Any] = stored["files"] if stored else {}
 
     def read(self, path: Path, source: str, turn: Turn) -> Archive:
         """A file that has not changed since it was recorded is not hashed again."""

@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..base.installed import NAME, SITE, Record
+from ..base.installed import NAME, POINTER, SITE, Record
 from ..base.layout import path_name
-
-POINTER = "pointer"
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Sharing:
     def is_anothers(self, variant: str | None) -> bool:
         claims = Record(self.folder / NAME, "").entries(SITE)
         return any(
-            one.facts["variant"] == variant and one.site.split("/")[0] != self.cluster for one in claims
+            one.facts.get("variant") == variant and one.site.split("/")[0] != self.cluster for one in claims
         )
 
     def chosen(self, active: str | None) -> str | None:

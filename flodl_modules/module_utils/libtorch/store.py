@@ -18,7 +18,7 @@ from ..base.files import digest, exchange, locked, remove, write_atomically, wri
 from ..base.findings import Refusal
 from ..base.installed import NAME as INSTALLED
 from ..base.layout import FORMAT, read_stored
-from ..base.ledger import damage, take_stamps
+from ..base.ledger import STAMPED, damage, take_stamps
 from ..base.looks import entries, read
 from ..base.owned import SAVED, set_aside, take_back, written_in
 from ..base.progress import Meter, Say
@@ -160,7 +160,7 @@ def precompiled(variant: Variant) -> str:
 
 def receipt(folder: Path) -> dict[str, Any]:
     """What we unpacked there. Empty for a variant that floDl installed."""
-    return read_stored(folder / RECEIPT) or {}
+    return read_stored(folder / RECEIPT, {"sha256": str, **STAMPED}) or {}
 
 
 def arch_note(variant: Variant, version: str, machine: str) -> str:

@@ -19,7 +19,7 @@ from .device import Device, has_firewall, install_firewall
 from .guard import job_cgroups
 from .hub import Hub
 from .role import Role, log
-from .settings import FORMAT, Names, NetworkSettings, read_record
+from .settings import FORMAT, SETTINGS, Names, NetworkSettings, read_record
 from .spoke import Spoke
 
 FIREWALL_TICKS = 5  # a reload of the host's firewall may have flushed it, or nft may have failed
@@ -27,7 +27,9 @@ FIREWALL_TICKS = 5  # a reload of the host's firewall may have flushed it, or nf
 
 class _Service:
     def __init__(self, names: Names) -> None:
-        record = read_record(names.settings)
+        record = read_record(names.settings, SETTINGS)
+        if not record:
+            sys.exit(f"{names.settings} is missing or damaged. Run `fdl-deploy up`, which writes it again.")
         self.names, self.version = names, record["version"]
         self.settings = NetworkSettings.from_json(record["settings"])
         self.role: Role | None = None
@@ -80,7 +82,7 @@ class _Service:
 
     @property
     def is_outdated(self) -> bool:
-        return bool(read_record(self.names.settings).get("version", self.version) != self.version)
+        return bool(read_record(self.names.settings, SETTINGS).get("version", self.version) != self.version)
 
 
 def _notify_ready() -> None:

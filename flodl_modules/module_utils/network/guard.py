@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 
 from ..base.address import PRIVATE_NETWORKS
-from .settings import Names, read_record
+from .settings import STATUS, Names, read_record
 
 CGROUPS = Path("/sys/fs/cgroup")
 FIRST_NAMESPACE = 0xEFFFFFFB
@@ -50,10 +50,11 @@ def is_guarded(cluster: str) -> bool:
     """Whether the network's service has those rules in place for this very process."""
     with contextlib.suppress(OSError):
         if own := re.search(r"^0::/(.+)", Path("/proc/self/cgroup").read_text(), re.M):
-            return (CGROUPS / own[1]).stat().st_ino in read_record(Names(cluster).status).get("guarded", ())
+            guarded = read_record(Names(cluster).status, STATUS).get("guarded", ())
+            return (CGROUPS / own[1]).stat().st_ino in guarded
     return False
 
 
 def guard_fault(cluster: str) -> str | None:
     """What nft said, while the network's service cannot put those rules in place."""
-    return read_record(Names(cluster).status).get("guard_fault")
+    return read_record(Names(cluster).status, STATUS).get("guard_fault")

@@ -18,6 +18,7 @@ from typing import Any, Iterable, Mapping
 from ..base.address import listen
 from ..base.files import digest
 from ..base.findings import Refusal, refuse
+from ..base.layout import TEXT_OR_NONE, exactly
 from . import role
 from .device import forward_within
 from .role import Role, log, spawn
@@ -28,6 +29,7 @@ MAX_ADDRESSES = 4
 _KEY = re.compile(r"[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=")
 MAX_CALLERS = 64
 ENROLMENT_TICKS = 3
+_LEASES = [exactly(key=str, host=str, address=str, addresses=[str], endpoint=TEXT_OR_NONE, active=bool)]
 
 
 @dataclass
@@ -122,6 +124,8 @@ def _checked(request: Any) -> tuple[str, str, list[str]]:
 
 
 class Hub(Role):
+    STORED = _LEASES
+
     def __init__(self, settings: NetworkSettings, secret: str) -> None:
         super().__init__(settings, secret)
         self._leases = Leases(settings.subnet, self.stored or (), time.monotonic())

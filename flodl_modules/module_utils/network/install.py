@@ -20,7 +20,7 @@ from ..system.unit import SYSTEM_UNITS, UnitFile, install_step, quote
 from . import daemon, device, guard, hub, role, spoke
 from . import settings as settings_module
 from .obstacles import obstacles
-from .settings import FORMAT, Names, NetworkSettings, read_record
+from .settings import FORMAT, STATUS, Names, NetworkSettings, read_record
 
 UNCONNECTED = "connect to the hub"
 
@@ -70,7 +70,7 @@ WantedBy=multi-user.target
 
 
 def status_of(cluster: str) -> dict[str, Any]:
-    return read_record(Names(cluster).status)
+    return read_record(Names(cluster).status, STATUS)
 
 
 def _unit(names: Names) -> UnitFile:

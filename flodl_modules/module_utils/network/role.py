@@ -19,7 +19,7 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, ClassVar, Iterator, Mapping
 
 from ..base.address import join_address
 from ..base.files import write_json
@@ -41,13 +41,15 @@ log = logging.getLogger("network")
 class Role:
     """What `Hub` and `Spoke` have in common: this host's keys, its interface and its stored state."""
 
+    STORED: ClassVar[Any]  # the shape of what it stores
+
     def __init__(self, settings: NetworkSettings, secret: str) -> None:
         self.settings, self.secret = settings, secret
         self.keys = own_keys(settings.names.folder)
         self.device = Device(settings.names.interface)
         self.lock = threading.Lock()
         self._file = settings.names.folder / "state.json"
-        record = read_record(self._file)
+        record = read_record(self._file, {"key": str, "state": self.STORED})
         self.stored = record.get("state") if record.get("key") == self.keys[1] else None
 
     def reconcile(self, tick: int) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def own_keys(folder: Path) -> tuple[str, str]:
     """Made here, and only ever given to `wg`. A copy of this disk on another machine makes its own."""
     identity = Path("/etc/machine-id")
     machine = identity.read_text().strip() if identity.exists() else ""
-    record = read_record(folder / "key.json")
+    record = read_record(folder / "key.json", {"machine": str, "private": str})
     if record.get("machine") != machine:
         record = {"format": FORMAT, "machine": machine, "private": tool("wg", "genkey").strip()}
         write_json(folder / "key.json", record, 0o600)

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..base.files import digest
-from ..base.layout import read_stored
+from ..base.layout import TEXT_OR_NONE, exactly, is_refusal, optional, read_stored
 from ..base.proof import prove
 
 FORMAT = 1
 PREFIX = "flodl-"  # of every interface
 ENROLMENT_SIZE = 128  # the subnet's last addresses, which serve enrolment
 MAX_HOSTS = 1024
+_FIELDS = {"cluster": str, "host": str, "subnet": str, "port": int, "mtu": int, "hub": bool}
+SETTINGS = {"version": str, "settings": exactly(**_FIELDS, endpoints=[str], address=TEXT_OR_NONE)}
+STATUS = optional(fault=(is_refusal, None), guarded=[int], peers=dict)
 
 
 def default_subnet(cluster: str) -> str:
@@ -31,9 +34,9 @@ def secret_of(token: str) -> str:
     return prove(token.strip(), "network")
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, shape: Any) -> dict[str, Any]:
     """A record of the network's. Empty where it is missing or damaged."""
-    return read_stored(path) or {}
+    return read_stored(path, shape) or {}
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class NetworkSettings:
 
     @classmethod
     def installed(cls, cluster: str) -> NetworkSettings | None:
-        record = read_record(Names(cluster).settings)
+        record = read_record(Names(cluster).settings, SETTINGS)
         return cls.from_json(record["settings"]) if "settings" in record else None
 
     def to_json(self) -> dict[str, Any]:

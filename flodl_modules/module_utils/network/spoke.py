@@ -36,6 +36,8 @@ RETRY = 10
 LONG_RETRY = 600  # for a path that carries handshakes and no data
 
 Member = Mapping[str, Any]
+_MEMBER = {"key": str, "host": str, "address": str, "addresses": [str], "seen_at": str, "nat": bool}
+_LEASE = {"address": str, "hub": str, "hub_ip": str, "members": [_MEMBER]}
 
 
 class Echo:
@@ -149,6 +151,8 @@ def no_answer(settings: NetworkSettings, why: str) -> Refusal:
 
 
 class Spoke(Role):
+    STORED = _LEASE
+
     def __init__(self, settings: NetworkSettings, secret: str) -> None:
         super().__init__(settings, secret)
         self._lease: dict[str, Any] = self.stored or {}  # address, hub, hub_ip, version, members

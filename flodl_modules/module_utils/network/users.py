@@ -9,7 +9,7 @@ from typing import Sequence
 from ..base.files import canonical, read_json
 from ..base.findings import refuse
 from ..base.site import Site
-from .settings import Names, NetworkSettings, read_record
+from .settings import STATUS, Names, NetworkSettings, read_record
 
 
 def is_in_use(site: Site) -> bool:
@@ -40,7 +40,7 @@ def check_alone(site: Site, others: Sequence[str]) -> None:
 def check_same_token(site: Site, secret: str) -> None:
     """For a run that leaves hosts out: a new token here would part this host from them."""
     names = Names(site.cluster)
-    connected = read_record(names.status).get("connected")
+    connected = read_record(names.status, STATUS).get("connected")
     if connected and os.access(names.secret, os.R_OK) and names.secret.read_text() != secret:
         cause = f"This run changes the token on {site.host}, and hosts outside --limit keep the old one."
         raise refuse("limit-splits-cluster", cause, "Run without --limit.", permanent=True)

@@ -11,7 +11,7 @@ from typing import Any, Mapping, Sequence
 from ..base.files import digest, locked, remove, sha256_file, write_json
 from ..base.findings import Refusal, refuse
 from ..base.layout import FORMAT, LOCK_WAIT, read_stored
-from ..base.ledger import damage, take_stamps
+from ..base.ledger import STAMPED, damage, take_stamps
 from ..base.owned import Listing, listing_of, names, sealed
 from ..source import trees
 from ..source.fetch import (
@@ -190,7 +190,7 @@ def _locate(order: Order, tree: Path) -> tuple[dict[str, Any], list[str]]:
 
 
 def _is_whole(tree: Path) -> bool:
-    record = read_stored(tree / STAMPS)
+    record = read_stored(tree / STAMPS, STAMPED)
     return record is not None and not damage(tree, record["stamps"])
 
 

@@ -10,13 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
-from ..base.files import digest, read_json, remove, write_json
-from ..base.layout import FORMAT, Layout, read_stored
+from ..base.files import digest, remove, write_json
+from ..base.layout import FORMAT, UNREADABLE, Layout, has_shape, optional, read_stored
 from ..base.owned import Listing, clear, listing_of
 from ..install.release import JOIN, SCRIPT_ENVIRONMENTS
 from ..system.gpus.gpu import Gpu
 from ..system.torch_builds import best_build
 from ..versions.good import spared
+from ..versions.pin import SCRIPT_RECORD, Pin
 
 STAMPS = ".flodl-stamps.json"  # in each tree
 ORIGIN_DIGITS = 8  # those of a key that stand for the origin and requirements, which a build depends on
@@ -98,28 +99,29 @@ class ScriptStore:
         return {name: found for name, found in listing_of(self.trees / tree).items() if name != STAMPS}
 
     def read(self, key: str) -> Record | None:
-        stored = read_stored(self.file(key))
-        try:
-            return Record(Script(**stored["script"]), stored["environments"]) if stored else None
-        except (KeyError, TypeError):
-            return None
+        stored = read_stored(self.file(key), SCRIPT_RECORD)
+        return Record(Script(**stored["script"]), stored["environments"]) if stored else None
 
     def write(self, key: str, record: Record) -> None:
         write_json(self.file(key), {"format": FORMAT, **asdict(record)}, 0o600)  # a URL may hold a token
 
     def prune(self, key: str) -> None:
         """Remove what no `key`, release, rollback or running job needs. The caller holds the lock."""
-        joins = (read_json(file) or {} for file in self.layout.releases.glob("*/join.json"))
+        files = self.layout.releases.glob("*/join.json")
+        joins = (read_stored(file, optional(script=str)) or {} for file in files)
         for path in self.spare({key, *(join.get("script") for join in joins)}):
             remove(path) if path.parent.name == "records" else clear(path, self.layout.saved)
 
     def spare(self, keys: Collection[str | None]) -> list[Path]:
         """The records, trees and environments that neither these keys nor a running job need."""
+        progress = self.layout.progress(JOIN)
+        if progress == UNREADABLE or Pin.is_damaged(self.layout):  # a run may need any of them
+            return []
         records = [record for record in (self.read(key) for key in keys if key) if record]
         needed = {name for record in records for name in (record.script.tree, *record.environments.values())}
-        needed.update((read_json(self.layout.service_file(JOIN, "progress")) or {}).get("uses", ()))
+        needed.update(progress.get("uses", ()))
         needed.update(spared(self.layout))
         folders = (*self.trees.glob("*"), *self.layout.envs.glob(f"{SCRIPT_ENVIRONMENTS}*"))
         files = [file for file in self.root.glob("records/*.json") if file.stem not in keys]
-        files = [file for file in files if self.read(file.stem)]
+        files = [file for file in files if has_shape(read_stored(file), SCRIPT_RECORD)]  # a fetch has others
         return [*files, *(folder for folder in folders if folder.name not in needed)]

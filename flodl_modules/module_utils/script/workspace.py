@@ -60,7 +60,7 @@ class Workspace:
 
     def files(self) -> dict[str, str]:
         """The digest of each file of the program, but for those that are as a run has left them."""
-        note = read_stored(self._note) or {}
+        note = read_stored(self._note, {"folder": str, "files": {str: str}}) or {}
         written = note.get("files", {}) if note.get("folder") == str(self.root) else {}
         return {name: sha for name, sha in self._on_disk().items() if written.get(name) != sha}
 

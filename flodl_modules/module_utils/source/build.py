@@ -17,7 +17,7 @@ from typing import Any, Mapping, Sequence
 from ..base.diffs import hide_url_secrets
 from ..base.files import digest, remove, write_json
 from ..base.findings import ERROR, Finding, Refusal, refuse
-from ..base.layout import FORMAT, Layout, read_stored
+from ..base.layout import ABSENT, FORMAT, Layout, read_stored
 from ..base.owned import Listing, listing_of, names
 from ..system.programs import install_fix, look_at_headers
 from ..versions.good import spared
@@ -37,6 +37,7 @@ _CUT_SHORT = re.compile(
     r"\b(Killed|Terminated|Interrupt|signal:? \d+|Error 1(29|3\d|43)|No space left|quota exceeded)\b"
 )
 _SETUP = ("cwd", "build", "bin", "libtorch", "env")  # build tools do not notice that these changed
+_WORK = ({"setup": str, "sources": [str]}, {"setup": ABSENT})
 
 
 def state_of(
@@ -94,7 +95,7 @@ def converge(order: Order, shell: Shell) -> None:
 def _compile(order: Order, shell: Shell, code: Listing, state: Mapping[str, Any]) -> Path:
     """Build on top of the last build where that can be trusted, else from nothing."""
     work, note, started = order.folder.work, order.folder.record("work"), time.time()
-    setup, last = digest([state[key] for key in _SETUP]), read_stored(note) or {}
+    setup, last = digest([state[key] for key in _SETUP]), read_stored(note, _WORK) or {}
     from_nothing = last.get("setup") != setup or not work.is_dir()
     write_json(note, {"format": FORMAT})  # until the build has ended in good order
     binary = Path(os.path.normpath(work / state["cwd"] / state["bin"]))

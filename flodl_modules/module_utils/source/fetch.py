@@ -232,7 +232,7 @@ def fetching(folder: Folder) -> Iterator[bool]:
 
 
 def written_in_fetched(folder: Folder) -> Listing:
-    written = listing_in(read_stored(folder.record("fetched")) or {})
+    written = listing_in(folder.record("fetched"))
     return {**(_unlisted(folder) if written is None else written), "git/.git": BY_NAME}
 
 

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
 from ..base.files import locked, modified_at, remove, write_json
-from ..base.findings import Refusal, refuse
+from ..base.findings import Refusal, damaged_records, refuse
 from ..base.isolate import as_refusal
-from ..base.layout import FORMAT, read_stored
+from ..base.layout import FORMAT, is_refusal, optional, read_stored
 from ..base.looks import read
 from ..base.processes import KILL_WAIT, end_all
 from . import manifest
@@ -36,6 +36,8 @@ HEARTBEAT = 0.25
 SILENCE = 30.0  # beyond the stall time, after which the lock's holder counts as stuck
 ANSWER_SECONDS = 7 * 86400
 POLL = 0.05
+_JOB = {"mark": str}
+_ANSWER = {"ended": bool, **optional(refusal=(is_refusal, None), damaged=[str])}
 SAY_EVERY = 2.0
 STUCK_POLLS = 20  # in a row: a holder that has just taken the lock looks stuck for a moment
 
@@ -130,7 +132,8 @@ def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], 
         if over:
             return False
         time.sleep(POLL)
-    if answer["refusal"]:
+    damaged_records.note(answer.get("damaged", ()))
+    if answer.get("refusal"):
         raise Refusal.from_json(answer["refusal"])
     return True
 
@@ -138,7 +141,7 @@ def _follow(order: Order, ticket: str, wait: float | None, say: Callable[[str], 
 def stop_build(folder: Path) -> bool:
     """End a running fetch or build with all its processes. Returns whether there was one."""
     place = Folder(folder.absolute())
-    job = read_stored(place.record("job"))
+    job = read_stored(place.record("job"), _JOB)
     if job:
         remove(place.record("job"))
         with locked(_lock_file(place), 2 * KILL_WAIT):
@@ -150,13 +153,13 @@ def _poll(order: Order, ticket: str) -> dict[str, Any] | None:
     """The answer of the ticket's job once it has ended. Starts that job as soon as no other one runs."""
     folder, answer_file = order.folder, order.folder.record(f"answer-{ticket}")
     with _lock_if_free(folder) as lock:
-        answer = read_stored(answer_file)
+        answer = read_stored(answer_file, _ANSWER)
         if answer and answer["ended"]:
             remove(answer_file)
             return answer
         if lock is None:
             return None
-        orphans = read_stored(folder.record("job"))
+        orphans = read_stored(folder.record("job"), _JOB)
         if orphans:
             end_all(orphans["mark"])
             remove(folder.record("job"))
@@ -194,7 +197,8 @@ def _detach(order: Order, lock: int, mark: str, answer_file: Path) -> NoReturn:
         except Exception as error:
             refusal = as_refusal(error).to_json()
         end_all("", shell.session)  # a daemon that left the session, such as sccache, may serve others
-        write_json(answer_file, {"format": FORMAT, "ended": True, "refusal": refusal})
+        answer = {"format": FORMAT, "ended": True, "refusal": refusal, "damaged": damaged_records}
+        write_json(answer_file, answer)
         remove(order.folder.record("job"))
     finally:
         os._exit(0)

@@ -11,15 +11,21 @@ from pathlib import Path
 from typing import Any, Collection, Mapping, Sequence
 
 from ..base.files import digest, locked, remove, sha256_file, write_json
-from ..base.layout import FORMAT, LOCK_WAIT, read_stored
+from ..base.layout import FORMAT, LOCK_WAIT, TEXT_OR_NONE, optional, read_stored
 from ..base.ledger import stamp
-from ..base.owned import FOLDER, Listing, clear, fingerprint, is_folder, names, sealed, written_in
+from ..base.owned import FOLDER, LISTING, Listing, clear, fingerprint, is_folder, names, sealed, written_in
 from ..base.processes import in_use
 from .order import Folder
 from .trees import flush, lay_out, link_to, noted, update
 from .work import products
 
 WAITING = ".flodl-sources"  # beside a binary that was built while a job ran
+_STATE = {"cwd": str, "tree": str, "libtorch": str, "args": ([str], None)}
+_BUILD = {
+    **{"kept": str, "binary": str, "listing": str, "files": dict, **optional(stamps=dict)},
+    "manifest": (optional(bin=str, cwd=str, build=str, args=[str], run=str), None),
+    "state": {**_STATE, "run": TEXT_OR_NONE, "commit": TEXT_OR_NONE},
+}
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,7 @@ def ready_to_run(folder: Path, build: Build) -> None:
 
 
 def build_record(folder: Folder) -> dict[str, Any] | None:
-    state = {"cwd": str, "args": ([str], None), "run": (str, None), "libtorch": str}
-    return read_stored(folder.record("build"), {"kept": str, "binary": str, "files": dict, "state": state})
+    return read_stored(folder.record("build"), _BUILD)
 
 
 def whole_record(folder: Folder) -> dict[str, Any] | None:
@@ -142,7 +147,7 @@ def has_job(folder: Folder) -> bool:
 
 def lay_out_waiting(folder: Folder, kept: str) -> None:
     """Between two jobs, give the program's folder the sources that have waited with this build."""
-    waiting = read_stored(folder.kept / kept / f"{WAITING}.json")
+    waiting = read_stored(folder.kept / kept / f"{WAITING}.json", {"wanted": LISTING, "made": [str]})
     if waiting and (read_stored(folder.record("run")) or {}).get("kept") != kept:
         _lay_out(folder, folder.kept / kept / WAITING, waiting["wanted"], waiting["made"], kept)
 

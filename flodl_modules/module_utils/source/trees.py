@@ -11,33 +11,34 @@ from pathlib import Path
 from typing import Any, Callable, Collection, Iterable, Mapping
 
 from ..base.files import remove, write_json
-from ..base.layout import FORMAT, read_stored
+from ..base.layout import FORMAT, optional, read_stored
 from ..base.mounts import is_direct, mounts_below
 from ..base.owned import (
     FOLDER,
+    LISTING,
     PARTIAL,
     Listing,
     fingerprint,
     is_as_written,
     is_folder,
-    listing_in,
     set_aside,
     untouched_since,
 )
 
 _LINK = "link "
 _UNDIGESTED = ("files", "placed", "linked", "ours")  # the lists of names in the first release's notes
+NOTE = optional(written=LISTING, next=LISTING, strays=[str], **{key: [str] for key in _UNDIGESTED})
 
 
 def noted(note: Path, root: Path) -> Listing:
     """What a note says that we wrote in `root`, a change that was interrupted included."""
-    record = read_stored(note) or {}
-    written = listing_in(record)
+    record = read_stored(note, NOTE) or {}
+    written = record.get("written")
     if written is None:
-        lists = [record[key] for key in _UNDIGESTED if isinstance(record.get(key), list)]
+        lists = [record[key] for key in _UNDIGESTED if key in record]
         untouched = untouched_since(note) if lists else ""
-        written = {str(name): untouched for listed in lists for name in listed}
-    begun = listing_in(record, "next") or {}
+        written = {name: untouched for listed in lists for name in listed}
+    begun = record.get("next", {})
     return {**written, **{name: new for name, new in begun.items() if is_as_written(root / name, new)}}
 
 

@@ -28,7 +28,7 @@ from ..base.owned import (
 )
 from ..base.processes import in_use, works_in
 from .order import Folder
-from .trees import noted, update
+from .trees import NOTE, noted, update
 
 _INTERMEDIATE = re.compile(
     r"(.*/)?(CMakeFiles|(debug|release)/(build|deps|incremental|\.fingerprint))/.*"
@@ -44,7 +44,7 @@ def _note(folder: Folder) -> Path:
 
 
 def written_in_work(folder: Folder) -> Listing:
-    written, record = noted(_note(folder), folder.work), read_stored(_note(folder)) or {}
+    written, record = noted(_note(folder), folder.work), read_stored(_note(folder), NOTE) or {}
     if "strays" in record and is_folder(folder.work):  # the build was killed
         theirs = set(record["strays"])
         found = (name for name in names(folder.work) if _COMPILED.fullmatch(name) and name not in theirs)

@@ -12,7 +12,7 @@ from typing import Any, Collection, Mapping, Sequence
 
 from ..agent.tunnel import remove_stale_sockets
 from ..base.account import Account
-from ..base.files import read_json, remove
+from ..base.files import remove
 from ..base.findings import Finding, Refusal
 from ..base.installed import (
     FAR_LINE,
@@ -27,7 +27,7 @@ from ..base.installed import (
     Record,
     mount_holding,
 )
-from ..base.layout import Layout
+from ..base.layout import Layout, optional, read_stored
 from ..base.looks import quoted, read
 from ..base.mounts import STALE, is_direct, mounts_below, stale, unless_hung
 from ..base.owned import MOST_NAMED, SAVED, Remains, take_back
@@ -244,7 +244,8 @@ def _trainers(layout: Layout) -> set[str]:
     """The home's other floDl hosts whose file names no libtorch: they take the active one, with no claim."""
     found = set()
     for file in layout.root.parents[2].glob(f"*/hosts/*/current/{JOIN}.json"):
-        other, settings = Layout(file.parents[1]), read_json(file) or {}
+        other = Layout(file.parents[1])
+        settings = read_stored(file, optional(recipe=dict), any_format=True) or {}
         if other != layout and not settings.get("script") and not settings.get("recipe", {}).get("libtorch"):
             found.add(Record.of(other).site)
     return found

@@ -11,18 +11,24 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from ..base.files import read_json, remove, write_json
-from ..base.installed import NAME, Record
-from ..base.layout import ABSENT, FORMAT, Layout, read_stored
+from ..base.installed import NAME, POINTER, Record
+from ..base.layout import ABSENT, FORMAT, TEXT_OR_NONE, Layout, has_job, optional, read_stored
 from ..base.records import GoodVersion, Manifest
 from ..install.release import CONTROLLER, JOIN, active_name
 from ..libtorch.claims import Claims
 from ..libtorch.ensure import STALL
-from ..libtorch.sharing import POINTER, Sharing
+from ..libtorch.sharing import Sharing
 from ..libtorch.store import Libtorch, Store, damaged_libraries, replaced_copies, swap, take_turn
 from .pin import Pin, is_outdated
 
 _BUILD = "source/records/build.json"
-_VERSION = {"release": str, "program": {str: dict}}
+_BUILT = {"kept": str}
+_SCRIPT = {"script": {"tree": TEXT_OR_NONE}, "environments": {str: str}}
+_VERSION = {
+    "release": str,
+    "program": {_BUILD: (_BUILT, ABSENT), str: _SCRIPT},
+    **optional(libtorch=TEXT_OR_NONE, copy=TEXT_OR_NONE),
+}
 
 
 def _file(layout: Layout) -> Path:
@@ -40,7 +46,7 @@ def _program(layout: Layout, release: str | None = None) -> dict[str, Any]:
         return {}
     script = join["settings"].get("script")
     path = f"script/records/{script}.json" if script else _BUILD
-    record = read_json(layout.root / path)
+    record = read_stored(layout.root / path, _SCRIPT if script else _BUILT)
     return {path: record} if record else {}
 
 
@@ -87,9 +93,9 @@ def is_behind(layout: Layout, release: str | None = None) -> bool:
         return True
     status = layout.running().get(JOIN, {})
     progress = layout.progress(JOIN)
-    if progress.get("phase") not in ("dialing", "training") or progress.get("pid") != status.get("child"):
+    if not has_job(progress, status):
         return False
-    if status["release"] != (release or active_name(layout)):
+    if status.get("release") != (release or active_name(layout)):
         return True
     binary, build = Path(progress.get("binary", "/")), _program(layout, release).get(_BUILD)
     return bool(build and layout.root / "source" in binary.parents and build["kept"] not in binary.parts)

@@ -6,12 +6,36 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..base.files import read_json, remove, write_json
-from ..base.layout import FORMAT, Layout, read_stored
+from ..base.files import remove, write_json
+from ..base.layout import FORMAT, TEXT_OR_NONE, Layout, exactly, read_stored
 from ..base.records import Service
 from ..install.release import JOIN
 
 UNNAMED_RUN = "unnamed"  # the id of a run that began before runs had ids
+_SCRIPT = exactly(
+    **dict.fromkeys(("path", "signature", "cwd"), str),
+    **dict.fromkeys(("tree", "commit"), TEXT_OR_NONE),
+    requirements=[str],
+    args=([str], None),
+)
+SCRIPT_RECORD: dict[str, Any] = {"script": _SCRIPT, "environments": {str: str}}
+_VERSION = exactly(
+    **SCRIPT_RECORD,
+    **dict.fromkeys(("libtorch", "data_path", "data_source", "checkpoint_path"), TEXT_OR_NONE),
+    args=[str],
+    env={str: str},
+    shared=str,
+    launcher=[str],
+)
+_PIN = exactly(
+    run=str,
+    version=_VERSION,
+    files={str: str},
+    copy=TEXT_OR_NONE,
+    environ={str: str},
+    recorded=str,
+    ended=bool,
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +89,10 @@ def is_pinning(service: Service | None) -> bool:
 
 def deployed_version(layout: Layout, release: str | None = None) -> Version | None:
     service = join_service(layout, release)
-    record = service and read_json(layout.root / f"script/records/{service['settings']['script']}.json")
-    return Version.of(service, record) if service and record else None
+    if service is None:
+        return None
+    record = read_stored(layout.root / f"script/records/{service['settings']['script']}.json", SCRIPT_RECORD)
+    return Version.of(service, record) if record else None
 
 
 @dataclass(frozen=True)
@@ -81,11 +107,12 @@ class Pin:
 
     @classmethod
     def read(cls, layout: Layout) -> Pin | None:
-        try:
-            stored = (read_stored(_file(layout)) or {})["pin"]
-            return cls(**{**stored, "version": Version(**stored["version"])})
-        except (KeyError, TypeError):
-            return None
+        stored = (read_stored(_file(layout), {"pin": _PIN}) or {}).get("pin")
+        return cls(**{**stored, "version": Version(**stored["version"])}) if stored else None
+
+    @classmethod
+    def is_damaged(cls, layout: Layout) -> bool:
+        return _file(layout).exists() and cls.read(layout) is None
 
     def write(self, layout: Layout) -> None:
         write_json(_file(layout), {"format": FORMAT, "pin": asdict(self)}, 0o600)

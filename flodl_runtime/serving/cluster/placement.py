@@ -13,7 +13,7 @@ from typing import Any
 
 from flodl_modules.module_utils.base.files import digest, write_json
 from flodl_modules.module_utils.base.findings import refuse
-from flodl_modules.module_utils.base.layout import read_stored
+from flodl_modules.module_utils.base.layout import NUMBER, read_stored
 
 from ...control import clock
 from ...control.window import JoinRules, Window
@@ -23,6 +23,7 @@ from .config import PipelineConfig
 
 FORMAT = 1
 RESTART_GRACE = 30.0  # for nodes to find a controller that has just started
+_STORED = {"epoch": int, "held_until": NUMBER, "plan": str, "served": bool, "chain": [[str, str, int, int]]}
 
 
 class Placement:
@@ -32,14 +33,12 @@ class Placement:
         """`position` is the pipeline's among the controller's."""
         self._layers = layers
         self._file = _file_of(config, position)
-        stored = read_stored(self._file) or {}
-        try:
-            self.epoch, held_until = int(stored["epoch"]), float(stored["held_until"])
-            self._plan, self._served = str(stored["plan"]), bool(stored["served"])
-            self.chain = _chain_of(stored)
-        except (KeyError, TypeError, ValueError):
-            self.epoch, held_until, self._plan, self._served, self.chain = 0, 0.0, "", False, ()
-        left = min(held_until - time.time(), config.stall_timeout)  # clocks get set back
+        stored = read_stored(self._file, _STORED) or {}
+        self.epoch: int = stored.get("epoch", 0)
+        self._plan: str = stored.get("plan", "")
+        self._served: bool = stored.get("served", False)
+        self.chain = _chain_of(stored) if stored else ()
+        left = min(stored.get("held_until", 0) - time.time(), config.stall_timeout)  # clocks get set back
         self._held_until = clock.now() + left
         self._trial: Chain = ()  # chosen, and not yet formed
         self._barred: list[str] = []  # nodes blamed for a fault; the last is being done without

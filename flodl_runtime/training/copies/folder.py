@@ -24,7 +24,7 @@ from urllib.parse import quote
 
 from flodl_modules.module_utils.base.files import BLOCK, canonical, digest, read_json
 from flodl_modules.module_utils.base.findings import gb, refuse
-from flodl_modules.module_utils.base.layout import FORMAT, read_stored
+from flodl_modules.module_utils.base.layout import FORMAT, optional, read_stored
 from flodl_modules.module_utils.base.mounts import mounts_below
 from flodl_modules.module_utils.base.proof import new_nonce
 
@@ -34,6 +34,10 @@ OURS = ".flodl"
 STATE, COPY, NEW, PARTIAL, ASIDE = (f"{OURS}-{one}" for one in ("state", "copy-", "new-", "part-", "aside-"))
 MOST_FILES = 20_000
 SYNC_BLOCKS = 256  # so that no one fsync outlasts a peer's patience
+_STORED = {
+    **optional(serial=int, run=str, cohort=str, hosts=int, ended=str, left=({str: str}, None)),
+    **optional(base={str: str}, kept={str: [str]}, wanted={str: [str]}),
+}
 
 
 class Changed(OSError):
@@ -43,7 +47,7 @@ class Changed(OSError):
 class Folder:
     def __init__(self, root: Path, identity: str) -> None:
         self.root, self.identity = Path(os.path.realpath(root)), identity
-        self.state: dict[str, Any] = read_stored(self.root / STATE) or {}
+        self.state: dict[str, Any] = read_stored(self.root / STATE, _STORED) or {}
         self._turn = threading.Lock()
         self._inspected: dict[tuple[str, Version], list[str] | None] = {}
         self._listed: dict[str, Version] | None = None  # while no file of these is open
@@ -69,7 +73,9 @@ class Folder:
         for path, versions in _pairs(self.state.get("kept", {}), self.state.get("wanted", {})).items():
             copies[path] = [one for one in versions if name_of(COPY, path, one) in names]
         # A copy that a user deletes to make room is no reason to delete the original.
-        gone = [path for path in base.keys() - files.keys() if self.state["first"] or self._wrote(base[path])]
+        gone = [
+            path for path in base.keys() - files.keys() if self.state.get("first") or self._wrote(base[path])
+        ]
         shards = {path: found for (path, _), found in self._inspected.items() if found}
         unfinished = sorted((writing & files.keys()) | (cut_short - inherited.keys()))
         opened = {path: path in cut_short for path in writing & files.keys()}

@@ -45,7 +45,7 @@ def open_file(path: Path, cache: Path, say: Say, scratch: Path | None = None) ->
 
 
 def _is_described(folder: Path) -> bool:
-    record = read_stored(folder / DESCRIPTION) or {}
+    record = read_stored(folder / DESCRIPTION, {"hashes": {str: str}}) or {}
     return (
         "hashes" in record
         and is_intact(record, folder)
