@@ -26,19 +26,29 @@ os.write(1, {GREETING!r})
 main(sys.argv[1])
 """
 # The release belongs to the services' user, so root never runs it.
+_AS_USER = """
+import os, pwd, sys
+user, *command = sys.argv[1:]
+owner = user and pwd.getpwnam(user)
+if owner and os.geteuid() == 0 != owner.pw_uid:
+    os.initgroups(user, owner.pw_gid)
+    os.setgid(owner.pw_gid)
+    os.setuid(owner.pw_uid)
+try:
+    os.execv(command[0], command)
+except OSError as error:
+    sys.exit("%s: %s" % (command[0], error.strerror))
+"""
+# It goes by way of root, as a deploy does: sudo may allow that, and no other user.
 _START = f"""
 import json, os, pwd, sys
 user, become, home, folder = json.loads(sys.argv[1])
 home = home or os.environ.get("FLODL_HOME") or "~/.flodl"
 root = os.path.join(os.path.expanduser("~" + (user or "")), home[2:] if home[:2] == "~/" else home, folder)
 command = [root + "/current/env/bin/python", "-IBc", {_ANSWER!r}, root]
-owner = user and pwd.getpwnam(user)
-if owner and os.geteuid() == 0 != owner.pw_uid:
-    os.initgroups(user, owner.pw_gid)
-    os.setgid(owner.pw_gid)
-    os.setuid(owner.pw_uid)
-if owner and os.geteuid() != owner.pw_uid and become:
-    command = ["sudo", "-n", "-u", user, *command]
+command = [sys.executable, "-ISc", {_AS_USER!r}, user or "", *command]
+if user and become and os.geteuid() not in (0, pwd.getpwnam(user).pw_uid):
+    command = ["sudo", "-n", *command]
 try:
     os.execvp(command[0], command)
 except OSError as error:
@@ -72,6 +82,10 @@ def ask_stored(cluster: Cluster, member: str | None, question: Mapping[str, Any]
             "Run `fdl-deploy up`, and try again. "
             f"After a purge, copy logs/runs and script/run from {folder} in the host's flodl home."
         )
+        if host.user:
+            fix += (
+                f" A login other than {host.user} needs deploy.become, and a sudo that asks for no password."
+            )
         return refuse("controller-unreachable", cause, fix)
 
     with Tunnel(command, host.name) as tunnel, contextlib.ExitStack() as held:
