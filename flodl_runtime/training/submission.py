@@ -112,7 +112,7 @@ class Submissions:
 
         def begun() -> int | None:
             last = coordinator.history.runs[-1:]
-            if deployed_for and last and last[0]["began"] >= since and not last[0]["adopted"]:
+            if deployed_for and last and last[0]["began"] >= since and not last[0].get("adopted"):
                 return last[0]["run"]
             if coordinator.run.is_under_way:
                 raise refuse("run-under-way", f"Run {coordinator.run.number} is under way.", UNDER_WAY_FIX)

@@ -17,7 +17,7 @@ ENROLMENT_SIZE = 128  # the subnet's last addresses, which serve enrolment
 MAX_HOSTS = 1024
 _FIELDS = {"cluster": str, "host": str, "subnet": str, "port": int, "mtu": int, "hub": bool}
 SETTINGS = {"version": str, "settings": exactly(**_FIELDS, endpoints=[str], address=TEXT_OR_NONE)}
-STATUS = optional(fault=(is_refusal, None), guarded=[int], peers=dict)
+STATUS = optional(fault=(is_refusal, None), guarded=[int], guard_fault=TEXT_OR_NONE, peers=dict)
 
 
 def default_subnet(cluster: str) -> str:
