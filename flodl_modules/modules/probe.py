@@ -71,6 +71,8 @@ from typing import Any
 
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal
+from ..module_utils.base.looks import sparing_forks
+from ..module_utils.base.request import Request
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.probe.report import errors_of
 from ..module_utils.probe.survey import survey
@@ -93,7 +95,8 @@ def main() -> None:
     require_ready, request = given.pop("require_ready"), given.pop("request")
 
     def work() -> dict[str, Any]:
-        report = survey({**request, **given})
+        settings = {**request, **given}
+        report = sparing_forks(Request.from_json(settings), lambda: survey(settings))
         if report["ready"] or not require_ready:
             return {"changed": False, "report": report}
         refusal = Refusal(errors_of(report))

@@ -63,9 +63,12 @@ from typing import Any
 
 from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
+from ..module_utils.base.bounded import bounded
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal
-from ..module_utils.base.isolate import Overdue, isolated
+from ..module_utils.base.isolate import Overdue
+from ..module_utils.base.looks import sparing_forks
+from ..module_utils.base.request import Request
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.deploy.standing import glance
@@ -95,11 +98,16 @@ def act(module: Any) -> dict[str, Any]:
     if request is None:
         return look(module, questions)
     account = {name: module.params[name] for name in ACCOUNT_ARGUMENTS if module.params[name] is not None}
-    report, found = probe({**request, **account}), None
-    if report["ready"]:
-        with contextlib.suppress(Overdue, Refusal):  # a survey of its own then says what is wrong
-            found = isolated(lambda: look(module, questions), timeout=module.params["patience"])
-    return {"changed": False, "report": report, "survey": found}
+    settings = {**request, **account}
+
+    def work() -> dict[str, Any]:
+        report, found = probe(settings), None
+        if report["ready"]:
+            with contextlib.suppress(Overdue, Refusal):  # a survey of its own then says what is wrong
+                found = bounded(lambda: look(module, questions), timeout=module.params["patience"])
+        return {"changed": False, "report": report, "survey": found}
+
+    return sparing_forks(Request.from_json(settings), work)
 
 
 def look(module: Any, questions: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Inspects a host: runs checks in parallel, and reads the files and tools that they need.
 
-Each check (a `Look`) runs in a child process with a time limit, so a hung mount or driver stops no other.
+Each check (a `Look`) runs apart with a time limit, so a hung mount or driver stops no other.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
-from .account import Account
+from .account import Account, service_account
+from .bounded import bounded, is_as_here, with_threads
 from .findings import Finding, Refusal
-from .isolate import Overdue, isolated
+from .isolate import Overdue
 from .request import Request
 
 T = TypeVar("T")
@@ -55,20 +56,32 @@ def take(look: Look, request: Request, account: Account) -> Seen:
     """Run one check. A timeout or a refusal becomes its finding."""
 
     def work() -> Any:
-        if request.service:
-            for name in set(LOGIN_ONLY) - set(request.env):
-                os.environ.pop(name, None)
         seen = look.work()
         return seen.facts, [finding.to_json() for finding in seen.findings]
 
-    env = {name: str(value) for name, value in request.env.items()}
     try:
-        facts, findings = isolated(work, timeout=request.timeout, account=account, env=env)
+        facts, findings = bounded(work, timeout=request.timeout, account=account, env=_service_env(request))
     except Overdue:
         return Seen(findings=[look.overdue])
     except Refusal as refusal:
         return Seen(findings=list(refusal.findings))
     return Seen(facts, [Finding.from_json(finding) for finding in findings])
+
+
+def _service_env(request: Request) -> dict[str, str | None]:
+    unset = dict.fromkeys(LOGIN_ONLY if request.service else ())
+    return {**unset, **{name: str(value) for name, value in request.env.items()}}
+
+
+def sparing_forks(request: Request, work: Callable[[], T]) -> T:
+    """The result of `work`, whose checks run in threads if none of them needs a process of its own.
+
+    It is all or none, since a fork amid busy threads inherits their locks and pipes. A node's checks load
+    drivers and time the memory, and a Mac's load libtorch.
+    """
+    loads = request.node_devices or request.any_device or request.measure_copy or is_mac()
+    account = service_account(request.user, become=request.become)
+    return with_threads(work) if is_as_here(account, _service_env(request)) and not loads else work()
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]], width: int = WIDTH) -> list[T]:

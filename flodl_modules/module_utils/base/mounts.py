@@ -10,8 +10,9 @@ import shlex
 from pathlib import Path
 from typing import Callable, Collection, NamedTuple, TypeVar
 
+from .bounded import bounded
 from .findings import WARNING, Finding, Refusal, gb
-from .isolate import Overdue, isolated
+from .isolate import Overdue
 from .looks import Seen, is_mac, read, run
 
 T = TypeVar("T")
@@ -72,9 +73,9 @@ def hung(path: Path, what: str, timeout: float) -> Finding:
 
 
 def unless_hung(work: Callable[[], T], path: Path, what: str, timeout: float) -> T:
-    """The result of `work`, which touches `path` and so runs in a child. A refusal calls it `what`."""
+    """The result of `work`, which touches `path` and so may hang. A refusal calls it `what`."""
     try:
-        return isolated(work, timeout=timeout)
+        return bounded(work, timeout=timeout)
     except Overdue:
         raise Refusal([hung(path, what, timeout)]) from None
 

@@ -15,9 +15,10 @@ from typing import Sequence
 from ..access.trial import require, try_data
 from ..base import commands
 from ..base.account import service_account
+from ..base.bounded import bounded
 from ..base.files import digest, nearest_existing
 from ..base.findings import Refusal, refuse
-from ..base.isolate import Overdue, isolated
+from ..base.isolate import Overdue
 from ..base.mounts import STALE, Mount, hung, mount_of, stale, unless_hung
 from ..base.remote import Remote
 from ..base.request import DEFAULT_DATA_PATH
@@ -117,7 +118,7 @@ def health_of(point: Path, timeout: float) -> Health:
     for _ in range(3):  # a unit may mount or unmount meanwhile, and an automount does when asked
         mount = mount_at(point)
         try:
-            error, read_only = isolated(ask, timeout=timeout)
+            error, read_only = bounded(ask, timeout=timeout)
         except Overdue:
             error, read_only = HUNG, 0
         if mount == mount_at(point):
@@ -138,7 +139,7 @@ def first_entry(point: Path, timeout: float) -> str | None:
         return name
 
     with contextlib.suppress(Overdue):
-        return isolated(ask, timeout=timeout)
+        return bounded(ask, timeout=timeout)
     return "..."
 
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping, Sequence, cast
 
+from ..base.bounded import bounded
 from ..base.diffs import some
 from ..base.files import free_bytes, nearest_existing, size_of
 from ..base.findings import WARNING, Finding, Refusal, refuse
@@ -37,7 +38,7 @@ DRIVER_LIMIT = 10.0
 def survey(site: Site, nodes: Sequence[Mapping[str, Any]]) -> Survey:
     root = os.geteuid() == 0
     try:
-        return isolated(lambda: _survey(site, nodes, root), account=site.account, timeout=TIME_LIMIT)
+        return bounded(lambda: _survey(site, nodes, root), account=site.account, timeout=TIME_LIMIT)
     except Overdue:
         places = ", ".join([str(site.layout.root), *(node["ckpt_dir"] for node in nodes)])
         cause = f"Looking at {places} took over {TIME_LIMIT:.0f} s."

@@ -44,8 +44,9 @@ def start_listener(report: Report, request: Request) -> Seen:
         public = listen(ports[0]["address"], ports[0]["port"])  # the one port that a lone controller opens
     if listener.shared:
         write_marker(listener.shared, listener.key)
-    if os.fork() == 0:
+    if (pid := os.fork()) == 0:
         listener.live(control, public, request.listen)
+    os.setpgid(pid, pid)  # the checks' own group is killed when they are done
     contact = {
         "python": sys.executable,
         "key": listener.key,
@@ -53,6 +54,8 @@ def start_listener(report: Report, request: Request) -> Seen:
         "control_key": listener.control_key,
         "control_port": control.getsockname()[1],
     }
+    for server in filter(None, (control, public)):
+        server.close()
     return Seen({"listener": contact})
 
 
@@ -67,7 +70,6 @@ class _Listener:
 
     def live(self, control: socket.socket, public: socket.socket | None, lifetime: float) -> NoReturn:
         try:
-            os.setsid()
             os.chdir("/")
             with contextlib.suppress(OSError):
                 Path("/proc/self/comm").write_text(PROCESS_NAME)
