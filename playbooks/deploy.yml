@@ -19,12 +19,14 @@
   any_errors_fatal: true # so no host changes unless all that answer can
   vars:
     flodl_probe_before_deploy: true
-    flodl_probe_spare_dead: true
     flodl_surveys_early: true
     flodl_takes_lock: true
   tasks:
+    - name: Probe
+      ansible.builtin.import_role: {name: flodl.cluster.probe, tasks_from: look}
+
     - name: Plan
-      ansible.builtin.import_role: {name: flodl.cluster.plan, rolespec_validate: false}
+      ansible.builtin.import_role: {name: flodl.cluster.plan, tasks_from: steps}
 
     - name: Roster
       ansible.builtin.import_role: {name: flodl.cluster.roster, rolespec_validate: false}

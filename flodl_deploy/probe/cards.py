@@ -39,7 +39,8 @@ def card_of(
     checkpoints = report["checkpoint_path"] or {}
     nodes = [port for port in report["ports"] if port["use"] == "node"]
     address = report["network"]["address"] if report["network"] else controller
-    place = (address, listener and listener["port"], "free")
+    key, port = (listener["key"], listener["port"]) if listener else (None, None)
+    place = (address, port, "free")
     own = [port for port in nodes if (port["address"], port["port"], port["state"]) == place]
     ports = [
         {"address": controller if port["use"] != "node" else port["address"], "port": port["port"]}
@@ -47,8 +48,8 @@ def card_of(
         if port["state"] == "free" and port not in own
     ]
     return {
-        "key": listener and listener["key"],
-        "port": listener and listener["port"],
+        "key": key,
+        "port": port,
         "network": report["network"],  # None for a controller without a node, which calls nobody
         "address": address,
         "listens_on": "port" if own or not report["network"] else "spare" if nodes else "ephemeral",

@@ -16,6 +16,7 @@ from flodl_modules.module_utils.base.records import Report
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.cluster_token import cluster_token
 from flodl_modules.plugin_utils.forecast import GROUNDWORK, lacks_groundwork
+from flodl_modules.plugin_utils.probe_verdict import verdict_of
 
 from . import survey
 from .network import network_options
@@ -37,19 +38,21 @@ def parts_of(cluster: Cluster, options: Options) -> list[str]:
 class ActionModule(survey.ActionModule):
     """`stopped` marks a host at which a deploy would stop before it plans."""
 
+    follows_probe = True
+
     def act(self) -> dict[str, Any]:
         self._task.check_mode = True
         # In check mode, a token that is taken over from a host ends with the run.
-        self.variables = {**self.variables, survey.EARLY: True, "ansible_check_mode": True}
+        self.variables = {**self.variables, "ansible_check_mode": True}
         if self._task.delegate_to:
-            return super().act()
+            return self.look()
         if self._report is None:
-            stop = Finding.from_json(json.loads(self.variables["flodl_probe_verdict"]["stop"]))
+            stop = Finding.from_json(verdict_of(self, self.name)["stop"])
             return (
                 {"left_out": skipping(self.name, stop).to_json()} if self.host.optional else {"stopped": True}
             )
         try:
-            found = super().act()
+            found = self.look()
         except Refusal as refusal:
             return {"stopped": True, "refusals": list(map(Finding.to_json, _with_log(refusal)))}
         if "left_out" in found:
@@ -60,7 +63,7 @@ class ActionModule(survey.ActionModule):
     @cached_property
     def _report(self) -> Report | None:
         """Green wherever a deploy would go on, so that it is asked about its parts. Else None."""
-        stop = json.loads(self.variables["flodl_probe_verdict"]["stop"])
+        stop = verdict_of(self, self.variables["inventory_hostname"])["stop"]
         return None if stop else cast(Report, {"ready": True, "findings": []})
 
     def _parts(self) -> list[str]:

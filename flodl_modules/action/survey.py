@@ -21,6 +21,7 @@ from flodl_modules.module_utils.install.release import TOKEN
 from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.cluster_token import given_token, records_of
 from flodl_modules.plugin_utils.deadline import deadline
+from flodl_modules.plugin_utils.probe_verdict import require_ready, verdict_of
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 from . import access, data, libtorch, packages, script, source
@@ -37,7 +38,7 @@ PARTS = {
 }
 ROLE_VARIABLES = (*(f"flodl_{part}_" for part in PARTS), "flodl_identity_file", "flodl_ssh_options")
 
-EARLY = "flodl_surveys_early"  # set by a play whose only survey comes right after its only probe
+EARLY = "flodl_surveys_early"  # set by a play whose survey stands in for the last tasks of its only probe
 
 
 class Questions:
@@ -101,8 +102,17 @@ class Questions:
 
 class ActionModule(SiteAction):
     MODULE = "survey"
+    follows_probe = False  # so that the probe's call may have brought the answer
 
     def act(self) -> dict[str, Any]:
+        if not self.variables.get(EARLY) or self._task.delegate_to:
+            return self.look()
+        self.follows_probe, self._report = True, verdict_of(self, self.name)["report"]
+        assert self._report
+        require_ready(self, self._report, before_deploy=True, spare_dead=True)
+        return {**self.look(), "ansible_facts": {"flodl_report": self._report}}
+
+    def look(self) -> dict[str, Any]:
         if not self.has_file:
             return self.on_site()
         if self._task.delegate_to and not self.cluster.traits.has_controller:
@@ -121,7 +131,7 @@ class ActionModule(SiteAction):
             return {}
 
     def execute(self, module: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        if self.variables.get(EARLY) and not self._task.delegate_to:
+        if self.follows_probe and not self._task.delegate_to:
             answers = json.loads(self.variables["flodl_probe_survey"]["early"])
             if answer := answers.get(digest(arguments)):
                 return dict(answer)

@@ -71,11 +71,9 @@ from typing import Any
 
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal
-from ..module_utils.base.looks import sparing_forks
-from ..module_utils.base.request import Request
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.probe.report import errors_of
-from ..module_utils.probe.survey import survey
+from ..module_utils.probe.survey import sparing_forks, survey
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
@@ -96,7 +94,7 @@ def main() -> None:
 
     def work() -> dict[str, Any]:
         settings = {**request, **given}
-        report = sparing_forks(Request.from_json(settings), lambda: survey(settings))
+        report = sparing_forks(settings, lambda: survey(settings))
         if report["ready"] or not require_ready:
             return {"changed": False, "report": report}
         refusal = Refusal(errors_of(report))

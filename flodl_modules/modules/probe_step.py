@@ -9,15 +9,11 @@ description:
 options:
   step:
     description: >-
-      Look at the host, have it call the others, conclude, add what the plan refuses, or collect what the
-      hosts made known. For the deep probe, start the workers, direct them, or add their results.
+      Look at the host, compare all hosts once they have called each other, set the host's report, or add what
+      the plan refuses. For the deep probe, start the workers, direct them, or add their results.
     type: str
-    choices: [survey, pairs, verdict, plan, cards, workers, measure, deep]
+    choices: [survey, compare, report, plan, workers, measure, deep]
     required: true
-  of:
-    description: The step whose cards are collected.
-    type: str
-    choices: [survey, pairs]
   settings:
     description: The role's variables, without their prefix.
     type: dict
@@ -32,21 +28,17 @@ EXAMPLES = r"""
 
 RETURN = r"""
 kept:
-  description: What the host's next step needs, as JSON.
+  description: What the later steps need of this host, as JSON.
   type: str
-  returned: with O(step=survey) or O(step=pairs)
-card:
-  description: What the other hosts need to know of this one, as JSON.
-  type: str
-  returned: with O(step=survey) or O(step=pairs)
-cards:
-  description: Every host's RV(card), as JSON.
-  type: str
-  returned: with O(step=cards)
+  returned: with O(step=survey)
+verdicts:
+  description: By host, its report as JSON.
+  type: dict
+  returned: with O(step=compare)
 further:
   description: The parts with which the probe goes on, of V(plan) and V(deep).
   type: list
-  returned: with O(step=verdict)
+  returned: with O(step=report)
 started:
   description: What the module M(flodl.cluster.deep) returned, as JSON.
   type: str

@@ -67,12 +67,11 @@ from ..module_utils.base.bounded import bounded
 from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal
 from ..module_utils.base.isolate import Overdue
-from ..module_utils.base.looks import sparing_forks
-from ..module_utils.base.request import Request
 from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.deploy.standing import glance
 from ..module_utils.deploy.survey import survey
+from ..module_utils.probe.survey import sparing_forks
 from ..module_utils.probe.survey import survey as probe
 
 ARGUMENTS = {
@@ -107,7 +106,7 @@ def act(module: Any) -> dict[str, Any]:
                 found = bounded(lambda: look(module, questions), timeout=module.params["patience"])
         return {"changed": False, "report": report, "survey": found}
 
-    return sparing_forks(Request.from_json(settings), work)
+    return sparing_forks(settings, work)
 
 
 def look(module: Any, questions: list[dict[str, Any]]) -> dict[str, Any]:

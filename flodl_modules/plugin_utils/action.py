@@ -129,9 +129,12 @@ class ClusterAction(ActionBase):
 
     @property
     def host(self) -> Host:
-        host = self.cluster.host(self.name)
+        return self.host_named(self.name)
+
+    def host_named(self, name: str) -> Host:
+        host = self.cluster.host(name)
         if host is None:
-            cause = f"{self.name} is not a host of {self.cluster.path}."
+            cause = f"{name} is not a host of {self.cluster.path}."
             raise refuse(
                 "not-in-cluster", cause, "Add it to the file, or leave it out of the play.", permanent=True
             )

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import math
 import os
 import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TypeVar
 
-from ..module_utils.base.findings import refuse
+from ..module_utils.base.findings import Refusal, refuse
+from ..module_utils.base.looks import side_by_side
+
+T = TypeVar("T")
 
 
 class _Expired(BaseException):
@@ -25,14 +33,40 @@ def deadline(seconds: float, host: str) -> Iterator[None]:
         yield
     except _Expired:
         _end_children()
-        cause = f"Cannot reach {host}: it gave no answer to a command in {seconds:.0f} s."
-        fix = (
-            "Check its network, and that `ssh` there runs `true` promptly: a hung home folder blocks logins."
-        )
-        raise refuse("unreachable", cause, fix) from None
+        raise _overdue(host, seconds) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, *earlier)
         signal.signal(signal.SIGALRM, handler)
+
+
+def each_within(
+    seconds: float, calls: Mapping[str, Callable[[], T]], *, width: int | None = None, host: str | None = None
+) -> dict[str, T | Refusal]:
+    """Each call's result or refusal, `width` at a time. A call's key names its host, unless `host` does."""
+    if not calls:
+        return {}
+    ended: dict[str, T | Refusal] = {}
+    width = width or len(calls)
+    seconds *= math.ceil(len(calls) / width)
+    end = time.monotonic() + seconds
+
+    def make(name: str) -> None:
+        try:
+            result: T | Refusal = calls[name]() if time.monotonic() < end else _overdue(host or name, seconds)
+        except Refusal as refusal:
+            result = refusal
+        if time.monotonic() < end:  # or it has only seen its ssh being ended
+            ended[name] = result
+
+    with contextlib.suppress(Refusal), deadline(seconds, "a host"):
+        side_by_side([partial(contextvars.copy_context().run, make, name) for name in calls], width)
+    return {name: ended.get(name, _overdue(host or name, seconds)) for name in calls}
+
+
+def _overdue(host: str, seconds: float) -> Refusal:
+    cause = f"Cannot reach {host}: it gave no answer to a command in {seconds:.0f} s."
+    fix = "Check its network, and that `ssh` there runs `true` promptly: a hung home folder blocks logins."
+    return refuse("unreachable", cause, fix)
 
 
 def _end_children() -> None:

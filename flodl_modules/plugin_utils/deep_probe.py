@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import json
 import math
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from flodl_deploy.probe.deep import DeepProbe, Orders
 
 from ..module_utils.base.findings import ERROR, WARNING, Finding, Refusal
-from ..module_utils.base.looks import side_by_side
 from .action import ClusterAction
 from .deadline import deadline
-from .fleet.other_host import OtherHost
-from .relay import LOGIN_SECONDS, tell
+from .relay import LOGIN_SECONDS, Listeners
 
 RANK_TIMEOUTS = 3  # a rank waits this many of the probe's timeouts, as NCCL is slow to form a large group
 KEEP_ALIVE = 30.0  # seconds after which a host without work is told to wait on
@@ -82,28 +77,15 @@ def examine(action: ClusterAction, timeout: float) -> dict[str, Any]:
 class _Hosts:
     def __init__(self, action: ClusterAction, listeners: Mapping[str, Any], patience: float) -> None:
         self.told = dict.fromkeys(listeners, 0.0)  # when each host that still answers had its last order
-        self._listeners, self._seconds = listeners, patience + LOGIN_SECONDS
-        self._ways = {name: OtherHost.to(action, name) for name in listeners}
+        self._listeners, self._seconds = Listeners(action, listeners), patience + LOGIN_SECONDS
 
     def ask(self, orders: Orders) -> dict[str, Any]:
         """Each host's reply, or its `fault` if it gave none."""
         idle = {name: {"do": "wait"} for name, at in self.told.items() if time.monotonic() - at > KEEP_ALIVE}
-        sent = {**idle, **orders}
-        replies: dict[str, Any] = {}
-        faults: dict[str, Finding] = {}
-
-        def send(name: str) -> None:
-            try:
-                replies[name] = tell(self._ways[name], name, self._listeners[name], sent[name], self._seconds)
-            except Refusal as refusal:
-                faults[name] = refusal.findings[0]
-
-        jobs = [partial(contextvars.copy_context().run, send, name) for name in sent]
-        with contextlib.suppress(Refusal), deadline(self._seconds + LOGIN_SECONDS, "a host"):
-            side_by_side(jobs, len(jobs))
-        for name in sent:
+        replies = self._listeners.tell({**idle, **orders}, self._seconds)
+        for name, reply in replies.items():
             self.told[name] = time.monotonic()
-            if name not in replies:
+            if isinstance(reply, Refusal):
                 del self.told[name]
-        late = Finding("unreachable", "It stopped answering during the deep probe.", "Check that it is up.")
-        return {name: replies.get(name, {"fault": faults.get(name, late).to_json()}) for name in orders}
+                replies[name] = {"fault": reply.findings[0].to_json()}
+        return {name: replies[name] for name in orders}

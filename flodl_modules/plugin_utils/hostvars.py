@@ -17,7 +17,6 @@ RESULTS = (
     "flodl_libtorch_result",
     "flodl_outsiders",
     "flodl_plan",
-    "flodl_probe_pairs",
     "flodl_probe_survey",
     "flodl_report",
     "flodl_survey",

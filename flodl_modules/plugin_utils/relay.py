@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ansible.errors import AnsibleError
@@ -13,6 +14,8 @@ from flodl_deploy.login import python_command, reply_in
 
 from ..module_utils.base.findings import refuse
 from .action import ClusterAction
+from .deadline import each_within
+from .fleet.other_host import OtherHost
 
 LOGIN_SECONDS = 20.0  # for ssh, sudo and Python to start on a busy host
 # To import `socket` would double the cost of this program.
@@ -23,8 +26,23 @@ RELAY = (
 )
 
 
-def tell(host: ClusterAction, name: str, listener: Mapping[str, Any], order: Any, seconds: float) -> Any:
-    """The reply. The caller bounds the wait for the connection."""
+class Listeners(dict[str, Mapping[str, Any]]):
+    """By host, how to reach such a process."""
+
+    def __init__(self, action: ClusterAction, listeners: Mapping[str, Mapping[str, Any]]) -> None:
+        super().__init__(listeners)
+        self._ways = {name: OtherHost.to(action, name) for name in listeners}
+
+    def tell(self, orders: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+        """Give all hosts their orders at once. Returns each one's reply, or a Refusal."""
+        calls = {
+            name: partial(_tell, self._ways[name], name, self[name], order, seconds)
+            for name, order in orders.items()
+        }
+        return each_within(seconds + LOGIN_SECONDS, calls)
+
+
+def _tell(host: ClusterAction, name: str, listener: Mapping[str, Any], order: Any, seconds: float) -> Any:
     lines = [listener["control_port"], seconds, listener["control_key"], json.dumps(order), ""]
     command, text = shlex.join(python_command(RELAY, listener["python"])), "\n".join(map(str, lines))
     try:

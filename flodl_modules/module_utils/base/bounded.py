@@ -1,7 +1,7 @@
 """Bounds work that only looks at a host, in threads of one child where it can.
 
-A fork costs more than most checks, and a deploy with nothing to change has twenty. A thread that is stuck on a
-dead mount keeps its process from ending, so the threads run in a child for which nobody waits.
+A fork costs more than most checks, and a deploy with nothing to change has twenty. A thread that is stuck on
+a dead mount keeps its process from ending, so the threads run in a child for which nobody waits.
 """
 
 from __future__ import annotations

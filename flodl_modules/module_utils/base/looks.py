@@ -15,8 +15,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
-from .account import Account, service_account
-from .bounded import bounded, is_as_here, with_threads
+from .account import Account
+from .bounded import bounded
 from .findings import Finding, Refusal
 from .isolate import Overdue
 from .request import Request
@@ -60,7 +60,7 @@ def take(look: Look, request: Request, account: Account) -> Seen:
         return seen.facts, [finding.to_json() for finding in seen.findings]
 
     try:
-        facts, findings = bounded(work, timeout=request.timeout, account=account, env=_service_env(request))
+        facts, findings = bounded(work, timeout=request.timeout, account=account, env=service_env(request))
     except Overdue:
         return Seen(findings=[look.overdue])
     except Refusal as refusal:
@@ -68,20 +68,10 @@ def take(look: Look, request: Request, account: Account) -> Seen:
     return Seen(facts, [Finding.from_json(finding) for finding in findings])
 
 
-def _service_env(request: Request) -> dict[str, str | None]:
+def service_env(request: Request) -> dict[str, str | None]:
+    """How a check's environment differs from the login's. None unsets a name."""
     unset = dict.fromkeys(LOGIN_ONLY if request.service else ())
     return {**unset, **{name: str(value) for name, value in request.env.items()}}
-
-
-def sparing_forks(request: Request, work: Callable[[], T]) -> T:
-    """The result of `work`, whose checks run in threads if none of them needs a process of its own.
-
-    It is all or none, since a fork amid busy threads inherits their locks and pipes. A node's checks load
-    drivers and time the memory, and a Mac's load libtorch.
-    """
-    loads = request.node_devices or request.any_device or request.measure_copy or is_mac()
-    account = service_account(request.user, become=request.become)
-    return with_threads(work) if is_as_here(account, _service_env(request)) and not loads else work()
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]], width: int = WIDTH) -> list[T]:

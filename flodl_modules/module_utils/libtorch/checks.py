@@ -209,8 +209,13 @@ def _cut_short(library: Path) -> str | None:
     return None
 
 
+def has_ldd() -> bool:
+    """Without glibc's, the check loads libtorch into its own process."""
+    return bool(glibc_version() and shutil.which("ldd"))
+
+
 def _loader_complaint(parts: list[Path], search: str) -> str:
-    if not (glibc_version() and shutil.which("ldd")):
+    if not has_ldd():
         import ctypes
 
         try:

@@ -38,10 +38,12 @@ def start_listener(report: Report, request: Request) -> Seen:
     ports = [port for port in report["ports"] if port["state"] == "free"]
     own = next((port for port in ports if (port["use"], port["address"]) == ("node", address)), None)
     listener = _Listener([port for port in ports if port is not own], shared, request.timeout)
-    control = listen("127.0.0.1", 0)
     public = listen(address, own["port"] if own else 0) if address else None
     if ports and ports[0]["use"] == "controller" and not request.address:
         public = listen(ports[0]["address"], ports[0]["port"])  # the one port that a lone controller opens
+    if not (public or shared):  # as behind a tunnel: it calls nobody, and nobody looks for it
+        return Seen({"listener": {}})
+    control = listen("127.0.0.1", 0)
     if listener.shared:
         write_marker(listener.shared, listener.key)
     if (pid := os.fork()) == 0:

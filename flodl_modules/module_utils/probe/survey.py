@@ -6,15 +6,16 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Mapping, cast
+from typing import Any, Callable, Mapping, TypeVar, cast
 
 from ..base.account import Account, service_account
+from ..base.bounded import is_as_here, with_threads
 from ..base.findings import ERROR, WARNING, Finding
-from ..base.looks import Look, Seen, look_at, side_by_side, take
+from ..base.looks import Look, Seen, look_at, service_env, side_by_side, take
 from ..base.mounts import hung, look_at_checkpoints, look_at_disk
 from ..base.records import Report
 from ..base.request import DEFAULT_DATA_PATH, Request
-from ..libtorch.checks import look_at_its_nccl, look_at_libtorch
+from ..libtorch.checks import has_ldd, look_at_its_nccl, look_at_libtorch
 from ..system.gpus.detection import look_at_gpus, needed_vendors
 from ..system.gpus.gpu import Gpu
 from ..system.hardware import look_at_machine
@@ -25,6 +26,8 @@ from .health import gpus_and_health
 from .listener import start_listener
 from .network import displace_listener, look_at_network, look_at_private_network, port_held
 from .report import blank_report, conclude
+
+T = TypeVar("T")
 
 
 def survey(settings: Mapping[str, Any]) -> Report:
@@ -77,6 +80,18 @@ def survey(settings: Mapping[str, Any]) -> Report:
         report.update(cast(Report, listening.facts))
         findings.setdefault("network", []).extend(listening.findings)
     return conclude(report, findings, strict=request.strict)
+
+
+def sparing_forks(settings: Mapping[str, Any], work: Callable[[], T]) -> T:
+    """The result of `work`, whose checks run in threads if none of them needs a process of its own.
+
+    It is all or none, since a fork amid busy threads inherits their locks and pipes. A node's checks load
+    drivers and time the memory.
+    """
+    request = Request.from_json(settings)
+    loads = request.node_devices or request.any_device or request.measure_copy or not has_ldd()
+    account = service_account(request.user, become=request.become)
+    return with_threads(work) if is_as_here(account, service_env(request)) and not loads else work()
 
 
 def _displace(port: int, request: Request) -> None:

@@ -1,52 +1,10 @@
 ---
-- name: Read the cluster file
-  ansible.builtin.import_role:
-    name: flodl.cluster.cluster
-    rolespec_validate: false # which would cost every host a task
+- name: Look
+  ansible.builtin.import_tasks: look.yml
 
-- name: Look at the host
+- name: Report
   flodl.cluster.probe_step:
-    step: survey
-    settings:
-      cpu: "{{ flodl_probe_cpu }}"
-      skip_mount: "{{ flodl_probe_skip_mount }}"
-      skip_libtorch: "{{ flodl_probe_skip_libtorch }}"
-      data_path: "{{ flodl_probe_data_path | default(none) }}"
-      libtorch_path: "{{ flodl_probe_libtorch_path | default(none) }}"
-      docker: "{{ flodl_probe_docker | default(none) }}"
-      strict: "{{ flodl_probe_strict }}"
-      timeout: "{{ flodl_probe_timeout }}"
-      bandwidth: "{{ flodl_probe_bandwidth }}"
-      deep: "{{ flodl_probe_deep }}"
-      skip_plan: "{{ flodl_probe_skip_plan }}"
-      # A training host is probed again once it is prepared, and only those warnings count.
-      show_warnings: >-
-        {{ flodl_probe_show_warnings | bool
-           and not (flodl_probe_before_deploy | bool and flodl_file.trains) }}
-  register: flodl_probe_survey
-
-- name: Collect where each host listens
-  flodl.cluster.probe_step:
-    step: cards
-    of: survey
-  register: flodl_probe_survey_cards
-  run_once: true # noqa: run-once[task]
-
-- name: Call the other hosts
-  flodl.cluster.probe_step:
-    step: pairs
-  register: flodl_probe_pairs
-
-- name: Collect whom each host reached
-  flodl.cluster.probe_step:
-    step: cards
-    of: pairs
-  register: flodl_probe_pairs_cards
-  run_once: true # noqa: run-once[task]
-
-- name: Compare the hosts and report
-  flodl.cluster.probe_step:
-    step: verdict
+    step: report
   register: flodl_probe_verdict
 
 - name: Pass a host that is ready
