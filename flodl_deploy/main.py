@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import re
 import sys
@@ -70,7 +71,9 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 def main() -> None:
     sys.argv[1:] = apply_global_options(sys.argv[1:])
     try:
-        make_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)()  # imports take time
+        app = make_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)  # imports take time
+        gc.freeze()  # no collection walks them again, not even at the exit
+        app()
     except (Refusal, OSError) as error:
         refusal = error if isinstance(error, Refusal) else explain_os_error(error)
         note(f"error: {refusal}")

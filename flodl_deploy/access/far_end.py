@@ -11,6 +11,7 @@ import shlex
 import subprocess
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,10 @@ wanted() {
 differs() {
     [ "$FLODL_DATA" != confined ] || is_current "$confine" "$FLODL_CONFINE" || return 0
     [ "$FLODL_TUNNEL" != confined ] || is_current "$relay" "$FLODL_RELAY" || return 0
-    while [ $# -gt 0 ]; do
-        [ "$(grep -asF -e "$1" "$file" || true)" = "$(wanted "$@")" ] || return 0
-        shift 3
-    done
-    return 1
+    [ $# -gt 0 ] || return 1
+    keys=$(while [ $# -gt 0 ]; do printf '%s\n' "$1"; shift 3; done)
+    lines=$(while [ $# -gt 0 ]; do wanted "$@"; shift 3; done | sed '/^$/d' | sort)
+    [ "$(grep -asF -e "$keys" "$file" | sort)" != "$lines" ]
 }
 differs "$@" || { echo flodl-done; exit 0; }
 [ ! -e "$file" ] || [ -w "$file" ] || { echo "$file is not writable" >&2; exit 1; }
@@ -218,8 +218,10 @@ def _doubted(cluster: Cluster, ends: Mapping[str, Mapping[str, Any]]) -> list[st
     if arguments is None:
         return list(ends)
     lines = {key: line for end in ends.values() for key, line in end["lines"].items()}
-    reply = over_ssh(arguments, script(first["user"], lines, first["folder"], check=True))
+    text = script(first["user"], lines, first["folder"], check=True)
+    with ThreadPoolExecutor() as pool:
+        trusted, reply = pool.submit(trusted_here, arguments), over_ssh(arguments, text)
     if reply.changed or reply.failure or reply.refused:
         return list(ends)
-    host_keys = reply.host_keys | trusted_here(arguments)
+    host_keys = reply.host_keys | trusted.result()
     return [name for name, end in ends.items() if not (end["lines"] and host_keys <= set(end["trusted"]))]

@@ -12,7 +12,7 @@ from flodl_modules.module_utils.base.remote import parse_host
 
 from .flodl import build_join, patch_recipe
 from .model import Cluster, Host, Node, Ssh
-from .schema import Document, Schema, cluster_schema, walk
+from .schema import Document, Schema, child, cluster_schema
 from .syntax import MAX_DEPTH, Item, Place, Report, Unreadable, parse_yaml, quoted, too_deep
 from .values import names_this_machine, parse_devices
 
@@ -83,8 +83,14 @@ def with_flags(cluster: Cluster, host: Host, flags: Mapping[str, Any]) -> Host:
 
 
 def _schema() -> Schema:
-    rules = {name: entry for name, entry, _ in walk(cluster_schema())}
-    return {"type": "object", "properties": {name: rules[key] for name, key in _KEYS.items()}}
+    return {"type": "object", "properties": {name: _rules(key) for name, key in _KEYS.items()}}
+
+
+def _rules(key: str) -> Schema:
+    found: Any = cluster_schema()
+    for part in key.replace("[]", ".[]").split("."):
+        found = child(found, 0 if part == "[]" else part)
+    return dict(found)
 
 
 def _place(cluster: Cluster, host: str) -> Place:

@@ -29,7 +29,7 @@ def bounded(
     env: Mapping[str, str | None] | None = None,
 ) -> T:
     """As `isolated`, for work that leaves the process's own state alone."""
-    if os.getpid() not in _in_threads or not is_as_here(account, env or {}):
+    if not (is_only_looking() and is_as_here(account, env or {})):
         return isolated(work, timeout=timeout, account=account, env=env)
     replies: list[str] = []
     thread = threading.Thread(target=lambda: replies.append(reply_of(work)), daemon=True)
@@ -39,6 +39,11 @@ def bounded(
         raise Overdue
     result: T = result_of(replies[0])
     return result
+
+
+def is_only_looking() -> bool:
+    """Whether this is the child of `with_threads`, which changes nothing and lives for one call."""
+    return os.getpid() in _in_threads
 
 
 def is_as_here(account: Account | None, env: Mapping[str, str | None]) -> bool:

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
 from .account import Account
-from .bounded import bounded
+from .bounded import bounded, is_only_looking
 from .findings import Finding, Refusal
 from .isolate import Overdue
 from .request import Request
 
 T = TypeVar("T")
+_answers: dict[str, tuple[int, str, str]] = {}
 
 QUOTE_LIMIT = 400
 WIDTH = 64  # jobs at once
@@ -137,6 +138,14 @@ def run(command: Sequence[str], *, stdin: str = "", **env: str) -> tuple[int, st
     except OSError as error:
         return 127, "", f"{command[0]}: {error.strerror}"
     return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+
+def run_once(command: Sequence[str], **env: str) -> tuple[int, str, str]:
+    """As `run`, for a slow tool. A probe and a survey in one process share its answer."""
+    key = repr((command, env))
+    if key not in _answers or not is_only_looking():
+        _answers[key] = run(command, **env)
+    return _answers[key]
 
 
 def quoted(text: str) -> str:

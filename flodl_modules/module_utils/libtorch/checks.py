@@ -11,7 +11,7 @@ from typing import Any, Sequence
 
 from ..base.account import Account
 from ..base.findings import Finding, refuse
-from ..base.looks import Seen, entries, is_mac, quoted, read, run
+from ..base.looks import Seen, entries, is_mac, quoted, read, run_once
 from ..base.request import Request
 from ..system.gpus.amd import runtime_folder
 from ..system.hardware import glibc_version
@@ -228,7 +228,7 @@ def _loader_complaint(parts: list[Path], search: str) -> str:
     for part in parts:
         if f"\t{part.name} => " in linked:
             continue
-        status, output, errors = run(["ldd", "-d", str(part)], LD_LIBRARY_PATH=search)
+        status, output, errors = run_once(["ldd", "-d", str(part)], LD_LIBRARY_PATH=search)
         lines = (output + errors).splitlines()
         faults = [line for line in lines if "not found" in line or "undefined symbol" in line]
         if faults or status:

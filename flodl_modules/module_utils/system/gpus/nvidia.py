@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...base.findings import NOTICE, WARNING, Finding
-from ...base.looks import listed, quoted, run
+from ...base.looks import listed, quoted, run, run_once
 from ..variants import DRIVER_FLOORS, driver_suffices
 from .gpu import Detected, Gpu, cards_on_bus
 
@@ -84,7 +84,7 @@ def detect_nvidia(root: Path) -> Detected:
             return Detected()
         cause = f"This host has an NVIDIA GPU ({listed(_signs_of_a_card(root))}), but no nvidia-smi on PATH."
         return Detected(faults=[Finding("nvidia-smi-missing", cause, REINSTALL)])
-    status, output, errors = run([tool, f"--query-gpu={QUERY}", FORMAT])
+    status, output, errors = run_once([tool, f"--query-gpu={QUERY}", FORMAT])
     if lost := _LOST.search(f"{output}\n{errors}"):
         # Newer drivers go on to list the other cards, on which CUDA then often fails too.
         cause = f"The NVIDIA driver has lost a card. nvidia-smi says {quoted(lost[0])}"
