@@ -117,6 +117,10 @@ def test_a_listener_holds_a_jobs_port_only_while_it_is_tried_and_obeys_only_its_
     assert not is_open(port["port"])
 
 
+def test_a_host_that_nobody_calls_starts_no_listener():
+    assert survey({"training": False, "listen": 30})["listener"] == {}
+
+
 @pytest.mark.parametrize(("use", "address"), [("controller", None), ("node", "127.0.0.1")])
 def test_a_listener_left_on_a_jobs_port_gives_way_to_the_next_probe(machine, use, address):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -260,6 +260,27 @@ def test_the_role_and_the_module_work_in_a_users_own_play(bed, tmp_path):
         assert len(fact["pairs"]) == 1
 
 
+def test_the_role_passes_over_a_skipped_host_and_is_never_green_with_pairs_unchecked(bed, tmp_path):
+    role = {"import_role": {"name": "flodl.cluster.probe"}}
+    waived = {f"flodl_probe_{name}": True for name in ("cpu", "skip_mount", "skip_libtorch")}
+    play = {"hosts": "all", "gather_facts": False, "vars": waived}
+    two = [
+        {**role, "when": "inventory_hostname != 'h1'"},
+        {"assert": {"that": "inventory_hostname == 'h1' or flodl_report.pairs | length == 1"}},
+    ]
+    plays = [{**play, "tasks": two}, {**play, "strategy": "free", "tasks": [role]}]
+    (tmp_path / "play.yml").write_text(json.dumps(plays))
+    env = command_env(
+        ANSIBLE_COLLECTIONS_PATH=str(REPOSITORY / "collections"),
+        ANSIBLE_SSH_COMMON_ARGS=f"-F {bed.ssh_config}",
+    )
+
+    done = bed.run([BIN / "ansible-playbook", "-i", "h1,h2,h3", "play.yml"], env=env, cwd=tmp_path)
+
+    assert done.stdout.count("All assertions passed") == 3, done.stdout
+    assert len(re.findall(r"(?m)^fatal: .*pairs-unchecked", done.stdout)) == 3, done.stdout
+
+
 def test_init_writes_files_that_ansible_playbook_takes_as_they_are(bed, tmp_path):
     give_project(bed["h2"])
     with bed.ssh_config.open("a") as config:

@@ -142,8 +142,9 @@ def run(command: Sequence[str], *, stdin: str = "", **env: str) -> tuple[int, st
 
 def run_once(command: Sequence[str], **env: str) -> tuple[int, str, str]:
     """As `run`, for a slow tool. A probe and a survey in one process share its answer."""
-    key = repr((command, env))
-    if key not in _answers or not is_only_looking():
+    if not is_only_looking():
+        return run(command, **env)
+    if (key := repr((command, env))) not in _answers:
         _answers[key] = run(command, **env)
     return _answers[key]
 
