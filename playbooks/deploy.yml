@@ -19,6 +19,7 @@
   any_errors_fatal: true # so no host changes unless all that answer can
   vars:
     flodl_probe_before_deploy: true
+    flodl_probe_spare_dead: true
     flodl_surveys_early: true
     flodl_takes_lock: true
   tasks:

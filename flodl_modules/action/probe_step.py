@@ -22,7 +22,7 @@ from flodl_modules.plugin_utils.action import ClusterAction, plain
 from flodl_modules.plugin_utils.deadline import deadline
 from flodl_modules.plugin_utils.deep_probe import examine, start_workers
 from flodl_modules.plugin_utils.probe_verdict import conclude_all, show_warnings, verdict_of
-from flodl_modules.plugin_utils.relay import LOGIN_SECONDS
+from flodl_modules.plugin_utils.relay import LOGIN_SECONDS, with_login
 
 from . import probe_survey, survey
 
@@ -68,7 +68,7 @@ class ActionModule(ClusterAction):
         limit = 2 * options.timeout + LOGIN_SECONDS + (patience if asked else 0)
         if hosts > 1:
             rounds = math.ceil(hosts / self.variables.get("ansible_forks", hosts))
-            request["listen"] = rounds * limit + longest_dialling(hosts, options.timeout) + 2 * LOGIN_SECONDS
+            request["listen"] = rounds * (limit + longest_dialling(hosts, options.timeout) + LOGIN_SECONDS)
         try:
             with deadline(limit, self.name):
                 if asked:
@@ -83,6 +83,7 @@ class ActionModule(ClusterAction):
             report = conclude(blank_report(self.name), {"connection": refusal.findings}, strict=False)
         report["checks"] = {"connection": [], **report["checks"]}
         listener = report.pop("listener", None)
+        listener = listener and with_login(self, listener)
         controller = (
             self.cluster.controller_on(self.name) or self.cluster.controller if self.has_file else None
         )
@@ -119,9 +120,10 @@ class ActionModule(ClusterAction):
         return bool(self._connection.transport == "ssh")
 
     def _report(self) -> dict[str, Any]:
-        options = probe_survey.options_of(self)
+        options, verdict = probe_survey.options_of(self), verdict_of(self)
         further = ["plan"] * self._plans(options) + ["deep"] * (options.deep and self._stands_alone)
-        return {"ansible_facts": {"flodl_report": verdict_of(self, self.name)["report"]}, "further": further}
+        facts = {"flodl_report": verdict["report"]}
+        return {"ansible_facts": facts, "further": further, "stop": json.dumps(verdict["stop"])}
 
     def _with_plan(self) -> dict[str, Any]:
         """The report with what a deploy would refuse on this host, less the faults that it has already."""

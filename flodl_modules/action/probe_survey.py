@@ -16,7 +16,6 @@ from flodl_modules.module_utils.base.records import Report
 from flodl_modules.plugin_utils.action import ClusterAction
 from flodl_modules.plugin_utils.cluster_token import cluster_token
 from flodl_modules.plugin_utils.forecast import GROUNDWORK, lacks_groundwork
-from flodl_modules.plugin_utils.probe_verdict import verdict_of
 
 from . import survey
 from .network import network_options
@@ -47,7 +46,7 @@ class ActionModule(survey.ActionModule):
         if self._task.delegate_to:
             return self.look()
         if self._report is None:
-            stop = Finding.from_json(verdict_of(self, self.name)["stop"])
+            stop = Finding.from_json(json.loads(self.variables["flodl_probe_verdict"]["stop"]))
             return (
                 {"left_out": skipping(self.name, stop).to_json()} if self.host.optional else {"stopped": True}
             )
@@ -63,7 +62,7 @@ class ActionModule(survey.ActionModule):
     @cached_property
     def _report(self) -> Report | None:
         """Green wherever a deploy would go on, so that it is asked about its parts. Else None."""
-        stop = verdict_of(self, self.variables["inventory_hostname"])["stop"]
+        stop = json.loads(self.variables["flodl_probe_verdict"]["stop"])
         return None if stop else cast(Report, {"ready": True, "findings": []})
 
     def _parts(self) -> list[str]:

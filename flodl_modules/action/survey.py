@@ -107,7 +107,7 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.variables.get(EARLY) or self._task.delegate_to:
             return self.look()
-        self.follows_probe, self._report = True, verdict_of(self, self.name)["report"]
+        self.follows_probe, self._report = True, verdict_of(self)["report"]
         assert self._report
         require_ready(self, self._report, before_deploy=True, spare_dead=True)
         return {**self.look(), "ansible_facts": {"flodl_report": self._report}}

@@ -73,7 +73,7 @@ from ..module_utils.base.entry import ACCOUNT_ARGUMENTS, finish
 from ..module_utils.base.findings import Refusal
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.probe.report import errors_of
-from ..module_utils.probe.survey import sparing_forks, survey
+from ..module_utils.probe.survey import examine, sparing_forks, with_listener
 
 ARGUMENTS = {
     **ACCOUNT_ARGUMENTS,
@@ -94,7 +94,7 @@ def main() -> None:
 
     def work() -> dict[str, Any]:
         settings = {**request, **given}
-        report = sparing_forks(settings, lambda: survey(settings))
+        report = with_listener(settings, sparing_forks(settings, lambda: examine(settings)))
         if report["ready"] or not require_ready:
             return {"changed": False, "report": report}
         refusal = Refusal(errors_of(report))

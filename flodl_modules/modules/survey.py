@@ -71,8 +71,7 @@ from ..module_utils.base.site import SITE_ARGUMENTS, Site
 from ..module_utils.base.unlogged import UnloggedModule
 from ..module_utils.deploy.standing import glance
 from ..module_utils.deploy.survey import survey
-from ..module_utils.probe.survey import sparing_forks
-from ..module_utils.probe.survey import survey as probe
+from ..module_utils.probe.survey import examine, sparing_forks, with_listener
 
 ARGUMENTS = {
     **SITE_ARGUMENTS,
@@ -100,13 +99,14 @@ def act(module: Any) -> dict[str, Any]:
     settings = {**request, **account}
 
     def work() -> dict[str, Any]:
-        report, found = probe(settings), None
+        report, found = examine(settings), None
         if report["ready"]:
             with contextlib.suppress(Overdue, Refusal):  # a survey of its own then says what is wrong
                 found = bounded(lambda: look(module, questions), timeout=module.params["patience"])
         return {"changed": False, "report": report, "survey": found}
 
-    return sparing_forks(settings, work)
+    result = sparing_forks(settings, work)
+    return {**result, "report": with_listener(settings, result["report"])}
 
 
 def look(module: Any, questions: list[dict[str, Any]]) -> dict[str, Any]:

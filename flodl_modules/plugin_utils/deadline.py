@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import math
 import os
 import signal
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
+from ..module_utils.base.files import explain_os_error
 from ..module_utils.base.findings import Refusal, refuse
 from ..module_utils.base.looks import side_by_side
 
@@ -43,24 +43,24 @@ def each_within(
     seconds: float, calls: Mapping[str, Callable[[], T]], *, width: int | None = None, host: str | None = None
 ) -> dict[str, T | Refusal]:
     """Each call's result or refusal, `width` at a time. A call's key names its host, unless `host` does."""
-    if not calls:
-        return {}
+    names, width = list(calls), width or max(1, len(calls))
     ended: dict[str, T | Refusal] = {}
-    width = width or len(calls)
-    seconds *= math.ceil(len(calls) / width)
-    end = time.monotonic() + seconds
 
-    def make(name: str) -> None:
+    def make(name: str, end: float) -> None:
         try:
-            result: T | Refusal = calls[name]() if time.monotonic() < end else _overdue(host or name, seconds)
+            result: T | Refusal = calls[name]()
         except Refusal as refusal:
             result = refusal
+        except OSError as error:
+            result = explain_os_error(error)
         if time.monotonic() < end:  # or it has only seen its ssh being ended
             ended[name] = result
 
-    with contextlib.suppress(Refusal), deadline(seconds, "a host"):
-        side_by_side([partial(contextvars.copy_context().run, make, name) for name in calls], width)
-    return {name: ended.get(name, _overdue(host or name, seconds)) for name in calls}
+    for start in range(0, len(names), width):
+        group, end = names[start : start + width], time.monotonic() + seconds
+        with contextlib.suppress(Refusal), deadline(seconds, "a host"):
+            side_by_side([partial(contextvars.copy_context().run, make, name, end) for name in group], width)
+    return {name: ended.get(name, _overdue(host or name, seconds)) for name in names}
 
 
 def _overdue(host: str, seconds: float) -> Refusal:

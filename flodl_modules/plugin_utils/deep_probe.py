@@ -13,7 +13,7 @@ from flodl_deploy.probe.deep import DeepProbe, Orders
 from ..module_utils.base.findings import ERROR, WARNING, Finding, Refusal
 from .action import ClusterAction
 from .deadline import deadline
-from .relay import LOGIN_SECONDS, Listeners
+from .relay import LOGIN_SECONDS, Listeners, with_login
 
 RANK_TIMEOUTS = 3  # a rank waits this many of the probe's timeouts, as NCCL is slow to form a large group
 KEEP_ALIVE = 30.0  # seconds after which a host without work is told to wait on
@@ -40,11 +40,14 @@ def start_workers(action: ClusterAction, timeout: float) -> dict[str, Any]:
     lifetime = patience + KEEP_ALIVE + limit + others
     try:
         with deadline(limit, action.name):
-            return action.call(
+            started = action.call(
                 "deep", **action.site_options, peers=peers, patience=patience, lifetime=lifetime
             )
     except Refusal as refusal:
         return refusal.to_json()
+    return (
+        {**started, "listener": with_login(action, started["listener"])} if "listener" in started else started
+    )
 
 
 def examine(action: ClusterAction, timeout: float) -> dict[str, Any]:

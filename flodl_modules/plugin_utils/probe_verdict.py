@@ -50,21 +50,29 @@ class _Probed:
 
 def conclude_all(action: ClusterAction) -> dict[str, str]:
     """For each host, JSON that `verdict_of` reads."""
-    batch = [str(name) for name in action.variables["ansible_play_batch"]]
-    alone = action._task.get_play().strategy.endswith(UNSTEPPED)
-    results = {name: action.fact(name, "flodl_probe_survey") for name in ([action.name] if alone else batch)}
-    hosts = {name: _Probed(result) for name, result in results.items() if result}
-    if len(batch) > 1:
-        cards = {name: host.card for name, host in hosts.items()}
-        _compare(action, hosts, dict.fromkeys(batch if alone else ()) | cards)
+    if action._task.get_play().strategy.endswith(UNSTEPPED):
+        return {}
+    verdicts = _conclude(action, map(str, action.variables["ansible_play_batch"]), unchecked=())
+    return {name: json.dumps(verdict) for name, verdict in verdicts.items()}
+
+
+def verdict_of(action: ClusterAction) -> dict[str, Any]:
+    """The host's `report`, and under `stop` the first error at which a deploy would stop, if it plans."""
+    if text := _verdicts(action).get(action.name):
+        return dict(json.loads(text))
+    others = map(str, action.variables["ansible_play_batch"])  # with which it is out of step
+    return _conclude(action, [action.name], unchecked=others)[action.name]
+
+
+def _conclude(
+    action: ClusterAction, names: Iterable[str], unchecked: Iterable[str]
+) -> dict[str, dict[str, Any]]:
+    results = {name: action.fact(name, "flodl_probe_survey") or {} for name in names}
+    hosts = {name: _Probed(result) for name, result in results.items() if "kept" in result}
+    _compare(action, hosts, dict.fromkeys(unchecked) | {name: host.card for name, host in hosts.items()})
     if action.has_file:
         _try_launches(action, hosts)
-    return {name: json.dumps(_verdict(action, name, host)) for name, host in hosts.items()}
-
-
-def verdict_of(action: ClusterAction, name: str) -> dict[str, Any]:
-    """The host's `report`, and under `stop` the first error at which a deploy would stop, if it plans."""
-    return dict(json.loads(_verdicts(action)[name]))
+    return {name: _verdict(action, name, host) for name, host in hosts.items()}
 
 
 def _verdicts(action: ClusterAction) -> Mapping[str, str]:
@@ -75,7 +83,8 @@ def _compare(action: ClusterAction, hosts: Mapping[str, _Probed], cards: Cards) 
     listeners = Listeners(action, {name: one.listener for name, one in hosts.items() if one.listener})
     timeout = max((one.options.timeout for one in hosts.values()), default=0)
     orders = {name: order_for(name, cards, bandwidth=hosts[name].options.bandwidth) for name in listeners}
-    replies = listeners.tell(orders, longest_dialling(len(orders), timeout))
+    forks = action.variables.get("ansible_forks")
+    replies = listeners.tell(orders, longest_dialling(len(orders), timeout), forks)
     present = {name: one for name, one in hosts.items() if one.listener is not None}
     for name, host in list(present.items()):
         reply = replies.get(name, {"pairs": [], "markers": []})
@@ -86,7 +95,7 @@ def _compare(action: ClusterAction, hosts: Mapping[str, _Probed], cards: Cards) 
             host.report["pairs"], host.markers = reply["pairs"], reply["markers"]
             host.card["called"] = {pair["to"]: pair if pair["faults"] else None for pair in reply["pairs"]}
     stops = {name: {"do": "stop"} for name in listeners if name in present}
-    ends = listeners.tell(stops, CONNECT_WAIT + timeout)
+    ends = listeners.tell(stops, CONNECT_WAIT + timeout, forks)
     for name, host in present.items():
         unended = end.findings if isinstance(end := ends.get(name), Refusal) else ()
         flows = judge_flows(host.report, cards, bandwidth=host.options.bandwidth)
@@ -105,7 +114,7 @@ def _try_launches(action: ClusterAction, hosts: Mapping[str, _Probed]) -> None:
         return
     seconds = 2 * (max(hosts[name].options.timeout for name in jobs) + LOGIN_SECONDS)
     assert cluster.controller
-    width = action.variables.get("ansible_forks")  # they all log in to one sshd
+    width = action.variables.get("ansible_forks")
     for name, reply in each_within(seconds, jobs, width=width, host=cluster.controller.host).items():
         printed = ("", reply.findings[0].cause) if isinstance(reply, Refusal) else reply
         hosts[name].add(launch=judge_launch(cluster, workers[name], *printed))

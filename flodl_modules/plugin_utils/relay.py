@@ -13,7 +13,7 @@ from ansible.errors import AnsibleError
 from flodl_deploy.login import python_command, reply_in
 
 from ..module_utils.base.findings import refuse
-from .action import ClusterAction
+from .action import ClusterAction, plain
 from .deadline import each_within
 from .fleet.other_host import OtherHost
 
@@ -26,20 +26,32 @@ RELAY = (
 )
 
 
+def with_login(action: ClusterAction, listener: Mapping[str, Any]) -> dict[str, Any]:
+    """A listener on the action's own host, with what the task's keywords say of the way there.
+
+    Another host's task has those keywords only as they are for itself.
+    """
+    link = action._connection
+    options = {"ansible_user": "remote_user", "ansible_port": "port"}
+    login = {name: link.get_option(option) for name, option in options.items() if link.has_option(option)}
+    login = {name: value for name, value in login.items() if value}
+    return {**listener, "login": plain({**login, "ansible_connection": link.ansible_name})}
+
+
 class Listeners(dict[str, Mapping[str, Any]]):
-    """By host, how to reach such a process."""
+    """By host, how to reach such a process, as `with_login` gives it."""
 
     def __init__(self, action: ClusterAction, listeners: Mapping[str, Mapping[str, Any]]) -> None:
         super().__init__(listeners)
-        self._ways = {name: OtherHost.to(action, name) for name in listeners}
+        self._ways = {name: OtherHost.to(action, name, one["login"]) for name, one in listeners.items()}
 
-    def tell(self, orders: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-        """Give all hosts their orders at once. Returns each one's reply, or a Refusal."""
+    def tell(self, orders: Mapping[str, Any], seconds: float, width: int | None = None) -> dict[str, Any]:
+        """Give the hosts their orders, `width` or all at once. Returns each one's reply, or a Refusal."""
         calls = {
             name: partial(_tell, self._ways[name], name, self[name], order, seconds)
             for name, order in orders.items()
         }
-        return each_within(seconds + LOGIN_SECONDS, calls)
+        return each_within(seconds + LOGIN_SECONDS, calls, width=width)
 
 
 def _tell(host: ClusterAction, name: str, listener: Mapping[str, Any], order: Any, seconds: float) -> Any:

@@ -31,6 +31,12 @@ MAX_CALLERS = 256
 PROCESS_NAME = "flodl-probe"
 
 
+def is_needed(report: Report) -> bool:
+    """Behind a tunnel, with no shared folder, a host calls nobody and nobody looks for it."""
+    network, checkpoints = report["network"] or {}, report["checkpoint_path"] or {}
+    return bool(network.get("address") or report["ports"] or checkpoints.get("writable"))
+
+
 def start_listener(report: Report, request: Request) -> Seen:
     address = (report["network"] or {}).get("address")
     checkpoints = report["checkpoint_path"] or {}
@@ -38,17 +44,14 @@ def start_listener(report: Report, request: Request) -> Seen:
     ports = [port for port in report["ports"] if port["state"] == "free"]
     own = next((port for port in ports if (port["use"], port["address"]) == ("node", address)), None)
     listener = _Listener([port for port in ports if port is not own], shared, request.timeout)
+    control = listen("127.0.0.1", 0)
     public = listen(address, own["port"] if own else 0) if address else None
     if ports and ports[0]["use"] == "controller" and not request.address:
         public = listen(ports[0]["address"], ports[0]["port"])  # the one port that a lone controller opens
-    if not (public or shared):  # as behind a tunnel: it calls nobody, and nobody looks for it
-        return Seen({"listener": {}})
-    control = listen("127.0.0.1", 0)
     if listener.shared:
         write_marker(listener.shared, listener.key)
-    if (pid := os.fork()) == 0:
+    if os.fork() == 0:
         listener.live(control, public, request.listen)
-    os.setpgid(pid, pid)  # the checks' own group is killed when they are done
     contact = {
         "python": sys.executable,
         "key": listener.key,
@@ -56,8 +59,6 @@ def start_listener(report: Report, request: Request) -> Seen:
         "control_key": listener.control_key,
         "control_port": control.getsockname()[1],
     }
-    for server in filter(None, (control, public)):
-        server.close()
     return Seen({"listener": contact})
 
 
@@ -72,6 +73,7 @@ class _Listener:
 
     def live(self, control: socket.socket, public: socket.socket | None, lifetime: float) -> NoReturn:
         try:
+            os.setsid()
             os.chdir("/")
             with contextlib.suppress(OSError):
                 Path("/proc/self/comm").write_text(PROCESS_NAME)

@@ -23,7 +23,7 @@ from ..system.programs import HEADERS, look_at_headers, look_at_programs
 from ..system.variants import judge_libtorch
 from .data import look_at_data
 from .health import gpus_and_health
-from .listener import start_listener
+from .listener import is_needed, start_listener
 from .network import displace_listener, look_at_network, look_at_private_network, port_held
 from .report import blank_report, conclude
 
@@ -31,7 +31,26 @@ T = TypeVar("T")
 
 
 def survey(settings: Mapping[str, Any]) -> Report:
-    """The report for a JSON request. With `listen`, it also says under `listener` where peers may call."""
+    """The report for a JSON request."""
+    return with_listener(settings, examine(settings))
+
+
+def with_listener(settings: Mapping[str, Any], report: Report) -> Report:
+    """If the request has `listen`, the report also says under `listener` where peers may call.
+
+    Never from `sparing_forks`, where the listener would inherit the open files of a check that hangs.
+    """
+    request, listening = Request.from_json(settings), Seen({"listener": {}})
+    if not request.listen:
+        return report
+    if is_needed(report):
+        look = Look(partial(start_listener, report, request), _late("The listener", request))
+        listening = take(look, request, service_account(request.user, become=request.become))
+    report = cast(Report, {**report, **listening.facts})
+    return conclude(report, {"network": listening.findings}, strict=request.strict)
+
+
+def examine(settings: Mapping[str, Any]) -> Report:
     request = Request.from_json(settings)
     account = service_account(request.user, become=request.become)
     home = account.flodl_home(request.home)
@@ -74,11 +93,6 @@ def survey(settings: Mapping[str, Any]) -> Report:
             unnamed = Finding("port-in-use", f"Port {port['port']} is in use.", "Stop what holds it.")
             look = Look(partial(_name_holder, port, report["host"]), unnamed)
             findings["network"] += take(look, request, service_account(None)).findings
-    if request.listen:
-        look = Look(partial(start_listener, report, request), _late("The listener", request))
-        listening = take(look, request, account)
-        report.update(cast(Report, listening.facts))
-        findings.setdefault("network", []).extend(listening.findings)
     return conclude(report, findings, strict=request.strict)
 
 
