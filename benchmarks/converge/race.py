@@ -64,7 +64,7 @@ def against_peers(
     theirs = dict(zip(peers, walls[len(ours) :], strict=True))
     for tool, wall in zip(ours, walls, strict=False):
         if "ping" in theirs:
-            report.add_figure(f"{tool.name} / ping", wall / theirs["ping"], "<=", 3)
+            report.add_figure(f"{tool.name} / ping", wall / theirs["ping"], "<=", 1.5)
         if "stock" in theirs:
             report.add_figure(f"stock modules / {tool.name}", theirs["stock"] / wall, ">=", 4)
         if "pyinfra" in theirs:
