@@ -35,7 +35,7 @@ class NamedKeys:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        stored = (read_stored(file, {"keys": {str: [int, bool]}}) or {}).get("keys", {})
+        stored = (read_stored(file, {"keys": {str: [int, bool]}}, entries="keys") or {}).get("keys", {})
         self.issues = {name: Issue(*issue) for name, issue in stored.items()}
         self.digest = digest(self.issues)  # equal for equal copies
 

@@ -202,7 +202,8 @@ class LocalRoster:
         self._older.discard(self._file.resolve())
         self._predecessor: LocalRoster | None = None
         self.roster, self.ways = Roster(), dict[str, Any]()
-        for record in filter(None, (read_stored(file, _LOCAL) for file in (*self._older, self._file))):
+        records = (read_stored(file, _LOCAL, entries="ways") for file in (*self._older, self._file))
+        for record in filter(None, records):
             self.roster.merge(Roster.parse(record["roster"], "this control node"))
             self.ways.update(record.get("ways", {}))
 

@@ -106,7 +106,8 @@ def own_line(text: str) -> Message:
 class History:
     def __init__(self, state_dir: Path) -> None:
         self._file, self._logs = state_dir / "history.json", state_dir.parent / "logs/runs"
-        self.runs: list[PastRun] = (read_stored(self._file, _STORED) or {}).get("runs", [])  # oldest first
+        stored = read_stored(self._file, _STORED, entries="runs") or {}
+        self.runs: list[PastRun] = stored.get("runs", [])  # oldest first
         self._stored = digest(self.runs)
         self._heard: dict[str, tuple[str, int]] = {}  # each host's process, and the last line of it
 

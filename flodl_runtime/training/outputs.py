@@ -36,7 +36,7 @@ class Outputs:
         self._layout, self._file = layout, layout.state / "outputs.json"
 
     def _runs(self) -> list[Message]:
-        stored = read_stored(self._file, {"runs": [{"id": str, "folders": {str: _FOLDER}}]})
+        stored = read_stored(self._file, {"runs": [{"id": str, "folders": {str: _FOLDER}}]}, entries="runs")
         return list(stored["runs"]) if stored else []
 
     def begin(self, run: str, job: Job) -> None:

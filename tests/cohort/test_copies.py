@@ -137,6 +137,19 @@ def test_whichever_host_is_lost_amid_a_save_all_find_the_last_whole_checkpoint(h
     assert all(hosts.files(name) == contents(checkpoint(10)) for name in "abc")
 
 
+def test_a_damaged_record_costs_no_copy_of_a_lost_hosts_file(hosts):
+    hosts.form("ab")
+    hosts.write(("a", "model.pt", archive("one")))
+    hosts.copied("model.pt")
+    hosts.cut()
+    hosts.write(("b", folder.STATE, b'{"ended": 7}'))
+
+    assert not hosts.form("b")
+
+    assert hosts.aside("b") == [archive("one"), b'{"ended": 7}']
+    hosts.hear("was damaged")
+
+
 def test_what_rank_0_deletes_goes_everywhere_and_what_it_renames_stays(hosts):
     hosts.form()
     for step in (10, 20):

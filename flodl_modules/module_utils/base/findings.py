@@ -93,7 +93,8 @@ def refuse(code: str, cause: str, fix: str, *, permanent: bool = False, log: str
 
 def record_damaged(path: str) -> Finding:
     cause = f"{path} is damaged, and counts as missing."
-    return Finding("record-damaged", cause, "If this comes again, restore or delete it.", WARNING)
+    fix = "If this comes again, mend or restore it, or else delete it. A list's sound entries still count."
+    return Finding("record-damaged", cause, fix, WARNING)
 
 
 class _DamagedRecords(List[str]):

@@ -37,10 +37,13 @@ def path_name(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") if text.startswith(".") else quote(text, safe="")
 
 
-def read_stored(path: Path, shape: Any = None, *, any_format: bool = False) -> dict[str, Any] | None:
+def read_stored(
+    path: Path, shape: Any = None, *, entries: str = "", any_format: bool = False
+) -> dict[str, Any] | None:
     """A record of ours, or None where it is missing, or is damaged or not of that `shape`.
 
     Damage is told to the user. A caller that only compares the record, or itself refuses, gives no shape.
+    `entries` is the key of a list or dict in which a damaged entry costs only itself.
     `any_format` is for what the processes of two releases read of each other while both run.
     """
     record = read_json(path)
@@ -50,10 +53,23 @@ def read_stored(path: Path, shape: Any = None, *, any_format: bool = False) -> d
             raise refuse("newer-format", cause, "Upgrade flodl-deploy on this control node.", permanent=True)
         if shape is None or has_shape(record, shape):
             return record
+        if entries and has_shape(rest := _with_sound_entries(record, entries, shape[entries]), shape):
+            damaged_records.note([str(path)])
+            return rest
     # The second read is for a file that has only just appeared.
     if shape is not None and (record is not None or (path.is_file() and read_json(path) is None)):
         damaged_records.note([str(path)])
     return None
+
+
+def _with_sound_entries(record: dict[str, Any], key: str, shape: Any) -> dict[str, Any]:
+    rest = dict(record)
+    found = rest.pop(key, None)
+    if isinstance(found, list) and has_shape([], shape):
+        rest[key] = [one for one in found if has_shape([one], shape)]
+    elif isinstance(found, dict):
+        rest[key] = {name: one for name, one in found.items() if has_shape({name: one}, shape)}
+    return rest
 
 
 def has_shape(value: Any, shape: Any) -> bool:

@@ -72,7 +72,8 @@ class Ledger:
 
     def __init__(self, path: Path | None, read: Callable[[Path], Digests] = digests_of) -> None:
         self._read = read
-        self._files: dict[str, Any] = ((path and read_stored(path, _LEDGER)) or {}).get("files", {})
+        stored = path and read_stored(path, _LEDGER, entries="files")
+        self._files: dict[str, Any] = stored["files"] if stored else {}
         self.written_to = path
 
     def _valid_entry(self, file: Path) -> dict[str, Any]:

@@ -38,7 +38,7 @@ _RUN = {"run": int, "host": str, "outcome": str, "at": NUMBER, "cause": str, "ra
 
 def read_runs(state: Path, workload: str) -> list[Run]:
     """Oldest first. Those of a workload that the cluster had before do not count."""
-    stored = read_stored(state / "runs.json", {"workload": str, "runs": [_RUN]}) or {}
+    stored = read_stored(state / "runs.json", {"workload": str, "runs": [_RUN]}, entries="runs") or {}
     return list(stored["runs"]) if stored.get("workload") == workload else []
 
 

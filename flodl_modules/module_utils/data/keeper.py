@@ -167,9 +167,9 @@ def _is_shared(site: Site, point: Path) -> bool:
     """Whether another cluster keeps it too: by a unit, or else by an agent that runs."""
     roots = site.layout.root.parents[2].glob(f"*/hosts/{glob.escape(site.layout.root.name)}")
     others = [Layout(root) for root in roots if root != site.layout.root]
-    records = (read_stored(one.state / "data.json", _RECORD) for one in others if one.running())
-    points = [record["point"] for record in records if record]
-    return str(point) in points or is_running(units_of(point))
+    files = (one.state / "data.json" for one in others if one.running())
+    records = (read_stored(file, _RECORD) for file in files if file.exists())  # a damaged one may name it
+    return any(not one or one["point"] == str(point) for one in records) or is_running(units_of(point))
 
 
 def _note_point(site: Site, point: Path) -> None:

@@ -176,8 +176,8 @@ def ensure_services(
     ends_run = force and site.do(lambda: has_edit(layout, release))
     if ends_run or (force and site.do(lambda: is_behind(layout, release))):
         running[JOIN] = {}
-    elif JOIN in wanted and JOIN in known and is_training(site):
-        kind = known[JOIN]
+    elif JOIN in wanted and is_training(site):
+        kind = known.get(JOIN, kind)
         manager = manager_of(site, kind)
         running[JOIN]["release"] = release  # it takes the release up by itself, when its run has ended
     retired = [service for service, old in known.items() if service not in wanted or old != kind]

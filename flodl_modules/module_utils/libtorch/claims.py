@@ -91,6 +91,8 @@ class Claims:
         copies = [one for name in self._installed() for one in replaced_copies(self.folder, name)]
         names = [*ours, *(f"precompiled/{one.name}" for one in copies)]
         folders = [self.folder / name for name in names if name not in needed and self._is_ours(name)]
+        if folders and self.record.damaged(USES) != self.record.damaged(USES, own=True):
+            folders = []  # another host's job may run on any of them
         unused = [folder for folder in folders if not is_loaded(folder)]
         return [*map(self.record.file, lapsed), *unused, *self.folder.glob("precompiled/.removing-*")]
 

@@ -28,7 +28,7 @@ class Checksums:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        stored = read_stored(path, {"files": {str: {"sha256": str}}})
+        stored = read_stored(path, {"files": {str: {"sha256": str}}}, entries="files")
         self._files: dict[str, Any] = stored["files"] if stored else {}
 
     def read(self, path: Path, source: str, turn: Turn) -> Archive:

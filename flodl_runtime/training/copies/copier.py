@@ -139,6 +139,8 @@ class Copier:
 
     def _put_in_place(self, request: Message) -> None:
         folder = self._folder
+        if folder.set_aside_if_damaged():
+            self._tell(f"{folder.root / STATE} was damaged. It and its copies are set aside as {ASIDE}*.")
         if folder.state:  # should this break off, what it has moved must not pass for the user's doing
             folder.record(left=None)
         if aside := folder.place(request["files"], request["unwanted"]):

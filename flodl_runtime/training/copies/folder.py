@@ -175,6 +175,15 @@ class Folder:
         with self._turn:
             self.discard((COPY, NEW, PARTIAL), needed)
 
+    def set_aside_if_damaged(self) -> bool:
+        """A damaged record and its copies, which `prune` would take though a lost host's are among them."""
+        if self.state or not (self.root / STATE).exists():
+            return False
+        mark = _aside_mark()
+        for file in (*self.root.glob(f"{COPY}*"), self.root / STATE):
+            file.rename(self.root / f"{mark}-{file.name}")
+        return True
+
     def discard(self, kinds: tuple[str, ...], needed: Collection[str] = ()) -> None:
         for name in os.listdir(self.root):
             if name.startswith(kinds) and name not in needed:
@@ -196,7 +205,7 @@ class Folder:
     def place(self, files: Mapping[str, Version], unwanted: Collection[str]) -> list[str]:
         """Put the fetched files in place. Returns the paths that were set aside. Our own copies just go."""
         aside: list[str] = []
-        mark = f"{ASIDE}{time.strftime('%Y%m%d-%H%M%S')}-{new_nonce()[:4]}"
+        mark = _aside_mark()
         for path in dict.fromkeys([*unwanted, *files]):
             if (version := self._version(path)) and not self._wrote(version):
                 self._inside(path).unlink()
@@ -249,6 +258,10 @@ class Folder:
         if self.root not in target.parents or os.path.realpath(target.parent) != str(target.parent):
             raise OSError(errno.EPERM, "It lies behind a link, or outside the checkpoint folder", path)
         return target
+
+
+def _aside_mark() -> str:
+    return f"{ASIDE}{time.strftime('%Y%m%d-%H%M%S')}-{new_nonce()[:4]}"
 
 
 def name_of(kind: str, path: str, version: Version) -> str:
