@@ -107,10 +107,10 @@ class ActionModule(SiteAction):
     def act(self) -> dict[str, Any]:
         if not self.variables.get(EARLY) or self._task.delegate_to:
             return self.look()
-        self.follows_probe, self._report = True, verdict_of(self)["report"]
-        assert self._report
-        require_ready(self, self._report, before_deploy=True, spare_dead=True)
-        return {**self.look(), "ansible_facts": {"flodl_report": self._report}}
+        facts = {"flodl_report": verdict_of(self)["report"]}
+        self.follows_probe, self.variables = True, {**self.variables, **facts}
+        require_ready(self, facts["flodl_report"], before_deploy=True, spare_dead=True)
+        return {**self.look(), "ansible_facts": facts}
 
     def look(self) -> dict[str, Any]:
         if not self.has_file:
