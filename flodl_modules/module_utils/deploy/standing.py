@@ -91,7 +91,9 @@ def _why_not_joined(layout: Layout, manifest: Manifest, service: str) -> str | N
     command = [python, "-I", "-c", _RUN, app, spec["check"], settings]
     env = {**os.environ, **spec["env"]}
     try:  # a limit on its whole time, as one that keeps printing makes no progress
-        ended = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=CHECK_LIMIT)
+        ended = subprocess.run(
+            command, input=b"", capture_output=True, env=env, timeout=CHECK_LIMIT, check=False
+        )
     except subprocess.TimeoutExpired:
         return f"it gave no answer in {CHECK_LIMIT:g} s."
     except OSError as error:
