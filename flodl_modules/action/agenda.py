@@ -10,6 +10,7 @@ from flodl_deploy.access.far_end import doubted_hosts
 from flodl_deploy.agenda import agenda
 from flodl_modules.module_utils.base.findings import WARNING, Finding
 from flodl_modules.module_utils.base.records import Surveys
+from flodl_modules.plugin_utils.probe_verdict import show_warnings
 from flodl_modules.plugin_utils.site_action import SiteAction
 
 
@@ -36,6 +37,5 @@ class ActionModule(SiteAction):
     def _show_warnings(self, hosts: list[str]) -> None:
         """The first probe of a training host keeps them back for the second, which this run does without."""
         for name in hosts if self.variables.get("flodl_probe_show_warnings", True) else ():
-            for finding in self.variables["hostvars"][name]["ansible_facts"]["flodl_report"]["findings"]:
-                if finding["severity"] == WARNING:
-                    Display().warning(f"{name}: {Finding.from_json(finding)}")
+            report = self.variables["hostvars"][name]["ansible_facts"]["flodl_report"]
+            show_warnings(name, map(Finding.from_json, report["findings"]))
